@@ -1,0 +1,1 @@
+"""An agent harness whose runs survive a crash without repeating an effect."""

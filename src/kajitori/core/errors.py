@@ -1,0 +1,79 @@
+"""Every error that kajitori raises on purpose. A message says what happened and what to do next."""
+
+from __future__ import annotations
+
+from typing import Any, Literal
+
+from kajitori.core.usage import Usage
+
+ModelFault = Literal["transient", "too_long", "cut", "auth", "invalid"]
+
+
+class KajitoriError(Exception):
+    """The base of our errors. The CLI prints these without a traceback."""
+
+
+class UsageError(KajitoriError, ValueError):
+    """The caller asked for something that cannot be done as asked."""
+
+
+class NotStorable(UsageError):
+    """A value cannot be written to the journal and read back as the same type."""
+
+
+class RunNotFound(UsageError):
+    """The journal has no such run."""
+
+
+class JournalError(KajitoriError):
+    """The journal cannot be opened, read or written."""
+
+
+class RunBusy(KajitoriError):
+    """A live process owns the run."""
+
+
+class LeaseLost(JournalError):
+    """Another owner took the run over, so this one may record nothing more."""
+
+
+class RunFailed(KajitoriError):
+    """A run ended in an error. `run` is the failed run, which can be resumed."""
+
+    def __init__(self, run: Any) -> None:
+        super().__init__(f"Run {run.id} failed: {run.reason}")
+        self.run = run
+
+    def __reduce__(self) -> tuple[type, tuple[Any]]:
+        return type(self), (self.run,)
+
+
+class NoOutput(KajitoriError):
+    """`run.output` was read on a run that has not completed."""
+
+
+class StepFailed(KajitoriError):
+    """A step did not take effect because a person or the gate said so."""
+
+
+class ToolError(KajitoriError):
+    """Raised by a tool or a hook to tell the model what was wrong, in exactly these words."""
+
+
+class ModelError(KajitoriError):
+    """A model call gave no usable reply. Only a `transient` fault is worth sending again unchanged."""
+
+    def __init__(
+        self,
+        message: str,
+        *,
+        fault: ModelFault = "invalid",
+        status: int | None = None,
+        retry_after: float | None = None,
+        usage: Usage | None = None,
+    ) -> None:
+        super().__init__(message)
+        self.fault = fault
+        self.status = status
+        self.retry_after = retry_after
+        self.usage = usage  # a reply that was cut is still billed

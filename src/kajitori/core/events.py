@@ -1,0 +1,100 @@
+"""The events that a run is made of, and the pauses that interrupt it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+Status = Literal["queued", "running", "paused", "stopped", "failed", "completed", "cancelled"]
+FINAL: tuple[Status, ...] = ("completed", "cancelled")
+
+EventKind = Literal[
+    "run.created",
+    "run.started",
+    "run.paused",
+    "run.stopped",
+    "run.failed",
+    "run.completed",
+    "run.cancelled",
+    "message",
+    "epoch",
+    "compaction",
+    "notice",
+    "value",
+    "gate.decided",
+    "pause.decided",
+    "model.started",
+    "model.failed",
+    "model.finished",
+    "tool.started",
+    "tool.finished",
+    "step.started",
+    "step.failed",
+    "step.finished",
+    "child.started",
+    "child.finished",
+    # Heard live and never journalled:
+    "text.delta",
+    "reasoning.delta",
+    "reset",
+    "progress",
+]
+
+STATUS_AFTER: dict[str, Status] = {
+    "run.created": "queued",
+    "run.started": "running",
+    "run.paused": "paused",
+    "run.stopped": "stopped",
+    "run.failed": "failed",
+    "run.completed": "completed",
+    "run.cancelled": "cancelled",
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Event:
+    """Everything but `data` is the envelope, which holds no personal text. `seq` is 0 if not journalled."""
+
+    run_id: str
+    seq: int
+    kind: EventKind
+    step: str
+    time: float
+    data: dict[str, Any]
+
+
+PauseKind = Literal["approval", "unknown_outcome", "diverged"]
+Choice = Literal["approve", "reject", "happened", "retry", "failed"]
+CHOICES: dict[PauseKind, tuple[Choice, ...]] = {
+    "approval": ("approve", "reject"),
+    "unknown_outcome": ("happened", "retry", "failed"),
+    "diverged": ("happened",),
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Pause:
+    """A question that only a person can answer. `run_id` is the run that asks, which may be a sub-agent's."""
+
+    id: str
+    run_id: str
+    kind: PauseKind
+    step: str
+    name: str
+    reason: str
+    arguments: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def choices(self) -> tuple[Choice, ...]:
+        return CHOICES[self.kind]
+
+
+@dataclass(frozen=True, slots=True)
+class Decision:
+    """A person's answer to a pause. `result` is what a step that `happened` returned, if that is known."""
+
+    choice: Choice
+    pause: str | None = None
+    note: str = ""
+    result: Any = None
+    by: str = ""

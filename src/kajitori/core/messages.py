@@ -1,0 +1,158 @@
+"""A conversation in one provider-neutral form, and that form as JSON."""
+
+from __future__ import annotations
+
+import base64
+from dataclasses import dataclass, field
+from os import PathLike
+from typing import Any, Literal
+
+from kajitori.core.errors import UsageError
+
+MAX_IMAGE_BYTES = 20_000_000
+_SIGNATURES = {b"\x89PNG\r\n": "png", b"\xff\xd8\xff": "jpeg", b"GIF87a": "gif", b"GIF89a": "gif"}
+
+
+@dataclass(frozen=True, slots=True)
+class Text:
+    text: str
+
+
+@dataclass(frozen=True, slots=True)
+class Image:
+    """A picture, held as base64 so that the journal has exactly what the model saw."""
+
+    media_type: str
+    data: str = field(repr=False)
+
+    @classmethod
+    def from_bytes(cls, content: bytes) -> Image:
+        media_type = image_type(content)
+        if media_type is None:
+            raise UsageError("That is not a PNG, JPEG, GIF or WebP image. Convert it to one of these.")
+        if len(content) > MAX_IMAGE_BYTES:
+            raise UsageError(f"An image may be {MAX_IMAGE_BYTES // 10**6} MB at most. Scale it down.")
+        return cls(media_type, base64.b64encode(content).decode("ascii"))
+
+    @classmethod
+    def from_file(cls, path: str | PathLike[str]) -> Image:
+        try:
+            with open(path, "rb") as file:
+                return cls.from_bytes(file.read(MAX_IMAGE_BYTES + 1))
+        except OSError as error:
+            raise UsageError(f"Cannot read the image {path}: {error.strerror}.") from error
+
+
+def image_type(content: bytes) -> str | None:
+    """The media type that the first bytes announce, if it is one that models accept."""
+    if content[:4] == b"RIFF" and content[8:12] == b"WEBP":
+        return "image/webp"
+    return next((f"image/{name}" for start, name in _SIGNATURES.items() if content.startswith(start)), None)
+
+
+@dataclass(frozen=True, slots=True)
+class Reasoning:
+    """A model's thinking. `data` is whatever its provider wants back, and goes only to `origin`.
+
+    `signed` reasoning is bound to the prefix that it followed, so a new epoch drops it.
+    """
+
+    text: str
+    origin: str
+    data: Any = None
+    signed: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class ToolCall:
+    """`malformed` holds the model's own text when that was no JSON object; `arguments` is then empty."""
+
+    id: str
+    name: str
+    arguments: dict[str, Any]
+    malformed: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class ToolResult:
+    call_id: str
+    name: str
+    text: str
+    images: tuple[Image, ...] = ()
+    is_error: bool = False
+
+
+Part = Text | Image | Reasoning | ToolCall | ToolResult
+Role = Literal["user", "assistant", "tool"]
+
+
+@dataclass(frozen=True, slots=True)
+class Message:
+    """One turn. A `tool` message holds the results of every call in the message before it, in order."""
+
+    role: Role
+    parts: tuple[Part, ...]
+    # An adapter keeps its wire form here, so that a history is encoded once and then only joined.
+    encoded: dict[Any, Any] = field(default_factory=dict, init=False, repr=False, compare=False)
+
+    @property
+    def text(self) -> str:
+        return "".join([part.text for part in self.parts if isinstance(part, Text | ToolResult)])
+
+    @property
+    def calls(self) -> list[ToolCall]:
+        return [part for part in self.parts if isinstance(part, ToolCall)]
+
+    def to_data(self) -> dict[str, Any]:
+        return {"role": self.role, "parts": [part_to_data(part) for part in self.parts]}
+
+    @classmethod
+    def from_data(cls, data: dict[str, Any]) -> Message:
+        return cls(data["role"], tuple([part_from_data(part) for part in data["parts"]]))
+
+
+def part_to_data(part: Part) -> dict[str, Any]:
+    data: dict[str, Any]
+    if isinstance(part, Text):
+        return {"type": "text", "text": part.text}
+    if isinstance(part, ToolCall):
+        data = {"type": "call", "id": part.id, "name": part.name, "arguments": part.arguments}
+        if part.malformed is not None:
+            data["malformed"] = part.malformed
+        return data
+    if isinstance(part, ToolResult):
+        data = {"type": "result", "id": part.call_id, "name": part.name, "text": part.text}
+        if part.images:
+            data["images"] = [part_to_data(image) for image in part.images]
+        if part.is_error:
+            data["is_error"] = True
+        return data
+    if isinstance(part, Image):
+        return {"type": "image", "media_type": part.media_type, "data": part.data}
+    return {
+        "type": "reasoning",
+        "text": part.text,
+        "origin": part.origin,
+        "data": part.data,
+        "signed": part.signed,
+    }
+
+
+def part_from_data(data: dict[str, Any]) -> Part:
+    match data["type"]:
+        case "text":
+            return Text(data["text"])
+        case "call":
+            return ToolCall(data["id"], data["name"], data["arguments"], data.get("malformed"))
+        case "result":
+            return result_from_data(data)
+        case "image":
+            return Image(data["media_type"], data["data"])
+        case "reasoning":
+            return Reasoning(data["text"], data["origin"], data["data"], data["signed"])
+    raise UsageError(f"A message has a part of unknown type {data['type']!r}. Upgrade kajitori to read it.")
+
+
+def result_from_data(data: dict[str, Any]) -> ToolResult:
+    images = tuple([Image(image["media_type"], image["data"]) for image in data.get("images", ())])
+    return ToolResult(data["id"], data["name"], data["text"], images, data.get("is_error", False))

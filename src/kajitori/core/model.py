@@ -1,0 +1,123 @@
+"""What the harness asks of a model, and what it gets back."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, Protocol, get_args
+
+from kajitori.core.errors import ModelError, UsageError
+from kajitori.core.messages import Message
+from kajitori.core.usage import Usage
+
+Effort = Literal["none", "minimal", "low", "medium", "high"]
+ToolChoice = Literal["auto", "required", "none"]
+Stop = Literal["end", "length", "refusal"]
+
+
+@dataclass(frozen=True, slots=True)
+class ModelSettings:
+    """None leaves a setting to the provider. `extra_body` is merged into the request last."""
+
+    temperature: float | None = None
+    max_output_tokens: int | None = None
+    reasoning_effort: Effort | None = None
+    extra_body: Mapping[str, Any] | None = None
+
+    def __post_init__(self) -> None:
+        if self.temperature is not None and not 0 <= self.temperature <= 2:
+            raise UsageError(f"temperature must be between 0 and 2; got {self.temperature!r}.")
+        if self.max_output_tokens is not None and self.max_output_tokens < 1:
+            raise UsageError(f"max_output_tokens must be 1 or more; got {self.max_output_tokens!r}.")
+        if self.reasoning_effort not in (None, *get_args(Effort)):
+            raise UsageError(
+                f"reasoning_effort is one of {', '.join(get_args(Effort))}; got {self.reasoning_effort!r}."
+            )
+
+
+@dataclass(frozen=True, slots=True)
+class ToolSpec:
+    """A tool as a model sees it. `parameters` is the JSON Schema of an object."""
+
+    name: str
+    description: str
+    parameters: dict[str, Any]
+
+
+@dataclass(frozen=True, slots=True)
+class Epoch:
+    """The part of a request that stays the same from call to call, as one object for as long as it does."""
+
+    instructions: str = ""
+    tools: tuple[ToolSpec, ...] = ()
+    settings: ModelSettings = ModelSettings()
+    encoded: dict[Any, Any] = field(default_factory=dict, init=False, repr=False, compare=False)
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    """`messages` is already valid: every call has its result, and no message or text is empty."""
+
+    epoch: Epoch
+    messages: Sequence[Message]
+    tool_choice: ToolChoice = "auto"
+    stream: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Reply:
+    """`stop` is `length` only for cut text: a reply cut inside a tool call is a `ModelError`.
+
+    `recipe` is the JSON from which `kajitori.models.render` rebuilds the body that was sent, given the same
+    request, and `sent_bytes` is that body's length, to check the rebuilt one against.
+    """
+
+    message: Message
+    usage: Usage
+    model: str
+    stop: Stop = "end"
+    recipe: dict[str, Any] | None = None
+    sent_bytes: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Profile:
+    """Sizes that suit a model. A `small` one reads slowly and needs to be led."""
+
+    result_tokens: int = 8_000
+    small: bool = False
+
+
+class Listener:
+    """Hears a model call as it happens. This one ignores it all."""
+
+    def text(self, delta: str) -> None: ...
+
+    def reasoning(self, delta: str) -> None: ...
+
+    def notice(self, text: str) -> None:
+        """Something the user should know, such as a setting that was left out."""
+
+    def progress(
+        self, what: str, done: int, total: int, unit: Literal["bytes", "tokens", "items"]
+    ) -> None: ...
+
+    def failed(self, model: str, error: ModelError, then: str | None) -> None:
+        """A try failed, and the deltas it sent are void. `then` says what comes next, if anything does."""
+
+
+class Model(Protocol):
+    """Making one needs no key, network or download: only `complete` does."""
+
+    @property
+    def name(self) -> str:
+        """The model string, such as `anthropic/claude-sonnet-4-5`."""
+
+    @property
+    def profile(self) -> Profile: ...
+
+    def is_priced(self) -> bool:
+        """Whether every reply will come with a known `usage.usd`."""
+
+    async def complete(self, request: Request, listener: Listener) -> Reply:
+        """One try. Raises `ModelError`."""

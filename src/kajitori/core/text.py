@@ -1,0 +1,65 @@
+"""Bytes to text, text to JSON, and text to a token estimate, for English and Japanese alike."""
+
+from __future__ import annotations
+
+import codecs
+import json
+from typing import Any
+
+from pydantic_core import PydanticSerializationError, to_json
+
+_BOMS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+
+
+def decode(content: bytes) -> str:
+    """Text as editors save it: Unicode with a byte-order mark, UTF-8, or cp932. Raises `UnicodeError`."""
+    for bom, encoding in _BOMS:
+        if content.startswith(bom):
+            return content.decode(encoding)
+    try:
+        return content.decode("utf-8-sig")
+    except UnicodeDecodeError:
+        return content.decode("cp932")
+
+
+def mend(text: str) -> str:
+    """The text with U+FFFD for each lone surrogate, which UTF-8 cannot hold."""
+    if text.isascii():
+        return text
+    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+
+
+def dump(data: Any) -> bytes:
+    """Plain data as compact UTF-8 JSON, with no `\\u` escapes for letters."""
+    try:
+        return to_json(data)
+    except (PydanticSerializationError, UnicodeEncodeError):
+        return mend(json.dumps(data, ensure_ascii=False, separators=(",", ":"))).encode()
+
+
+def estimate_tokens(text: str) -> int:
+    """A guess that errs high: a token per 3.5 ASCII characters, and 1.2 for each kana or kanji."""
+    if text.isascii():
+        return (len(text) * 2 + 6) // 7
+    narrow = len(text.encode("ascii", "ignore"))
+    wide_bytes = len(text.encode("utf-8", "replace")) - narrow
+    return (narrow * 2 + 6) // 7 + (wide_bytes * 2 + 4) // 5
+
+
+def fitting(text: str, tokens: int) -> int:
+    """How many characters from the start of `text` fit in `tokens`."""
+    size = min(len(text), tokens * 7 // 2)
+    while (estimate := estimate_tokens(text[:size])) > tokens:
+        size = size * tokens // estimate
+    return size
+
+
+def shorten(text: str, limit: int) -> str:
+    """One line of at most `limit` characters."""
+    line = " ".join(text[: limit * 4].split())
+    return line if len(line) <= limit and len(text) <= limit * 4 else line[: limit - 1] + "…"

@@ -1,0 +1,78 @@
+"""Runs blocking functions beside the event loop.
+
+`asyncio.to_thread` will not do: its few workers would queue concurrent runs behind each other, and a tool
+that hangs past its timeout would keep the process from exiting.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import contextvars
+import inspect
+import os
+import queue
+import threading
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+_Job = tuple[asyncio.Future[Any], Callable[[], Any]]
+_KEPT_IDLE = 32
+_idle: list[queue.SimpleQueue[_Job]] = []
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_idle.clear)
+
+
+def in_thread(function: Callable[..., T], /, *args: Any, **kwargs: Any) -> asyncio.Future[T]:
+    """Cancelling the future abandons the call, which runs on to its end."""
+    future: asyncio.Future[T] = asyncio.get_running_loop().create_future()
+    context = contextvars.copy_context()
+    try:
+        jobs = _idle.pop()
+    except IndexError:
+        jobs = queue.SimpleQueue()
+        threading.Thread(target=_work, args=(jobs,), name="kajitori-worker", daemon=True).start()
+    jobs.put((future, lambda: context.run(function, *args, **kwargs)))
+    return future
+
+
+async def call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """The result of a sync or an async function."""
+    if inspect.iscoroutinefunction(function):
+        return await function(*args, **kwargs)
+    result = await in_thread(function, *args, **kwargs)
+    return await result if inspect.isawaitable(result) else result
+
+
+def settle(future: asyncio.Future[Any], result: Any = None, error: BaseException | None = None) -> None:
+    """Finish a future from any thread."""
+    with contextlib.suppress(RuntimeError):  # its loop has closed, so nobody is waiting
+        future.get_loop().call_soon_threadsafe(_finish, future, result, error)
+
+
+def _finish(future: asyncio.Future[Any], result: Any, error: BaseException | None) -> None:
+    if future.done():
+        return
+    if error is None:
+        future.set_result(result)
+    else:
+        future.set_exception(error)
+
+
+def _work(jobs: queue.SimpleQueue[_Job]) -> None:
+    wanted = True
+    while wanted:
+        future, job = jobs.get()
+        result = error = None
+        try:
+            result = job()
+        except (StopIteration, SystemExit) as raised:  # a future cannot carry one; the other ends the loop
+            error = RuntimeError(f"the function raised {raised!r}")
+        except BaseException as raised:
+            error = raised  # type: ignore[assignment]
+        if wanted := len(_idle) < _KEPT_IDLE:
+            _idle.append(jobs)
+        settle(future, result, error)
+        del future, job, result, error

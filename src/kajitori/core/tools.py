@@ -1,0 +1,75 @@
+"""A tool, as the loop and the gate know it. `kajitori.tool` makes one from a function."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
+from typing import Any, Generic, Literal, ParamSpec, TypeVar, get_args
+
+from kajitori.core.errors import UsageError
+from kajitori.core.labels import Label
+from kajitori.core.model import Profile, ToolSpec
+
+Effect = Literal["read", "write", "send", "destroy"]
+EFFECTS: tuple[Effect, ...] = get_args(Effect)
+
+P = ParamSpec("P")
+R = TypeVar("R")
+Deps = TypeVar("Deps")
+
+
+def check_effect(effect: str) -> None:
+    if effect not in EFFECTS:
+        raise UsageError(f"An effect is one of {', '.join(EFFECTS)}; got {effect!r}.")
+
+
+@dataclass(frozen=True, slots=True)
+class ToolContext(Generic[Deps]):
+    """What a tool gets in a parameter of this type. The model never sees that parameter."""
+
+    run_id: str
+    user: str
+    thread: str | None
+    step_key: str
+    """Unique to this call and the same on every try: hand it to a service as an idempotency key."""
+    deps: Deps
+    profile: Profile
+    cancelled: threading.Event = field(default_factory=threading.Event)
+    """Set when nobody waits for the call. Python cannot stop a thread: a long sync tool checks it."""
+
+
+@dataclass(frozen=True, eq=False)
+class Tool(Generic[P, R]):
+    """Calling a tool directly calls its function, outside any run."""
+
+    spec: ToolSpec
+    function: Callable[P, R]
+    validate: Callable[[dict[str, Any]], dict[str, Any]]
+    """From the model's JSON arguments to the function's own. Raises `ToolError`."""
+    invoke: Callable[[dict[str, Any], Callable[[], ToolContext[Any]]], Awaitable[Any]]
+    """Runs the function on validated arguments without blocking the event loop."""
+    label: Label
+    effect: Effect = "write"
+    idempotent: bool = False
+    timeout: float | None = None
+    destination: str | None = None
+
+    @property
+    def name(self) -> str:
+        return self.spec.name
+
+    @property
+    def repeatable(self) -> bool:
+        return self.effect == "read" or self.idempotent
+
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
+        return self.function(*args, **kwargs)
+
+
+@dataclass(frozen=True, slots=True)
+class Labelled:
+    """A tool's result with a label of its own, in place of the tool's."""
+
+    value: Any
+    label: Label

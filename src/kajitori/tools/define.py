@@ -1,0 +1,146 @@
+"""`@tool`: a tool's schema and validation, from a function's type hints and docstring."""
+
+from __future__ import annotations
+
+import asyncio
+import inspect
+import typing
+from collections.abc import Callable
+from typing import Annotated, Any, ParamSpec, TypeVar, overload
+
+import docstring_parser
+from pydantic import ConfigDict, Field, PydanticUserError, create_model
+
+from kajitori.core import threads
+from kajitori.core.errors import UsageError
+from kajitori.core.labels import Label
+from kajitori.core.model import ToolSpec
+from kajitori.core.tools import Effect, Tool, ToolContext, check_effect
+from kajitori.core.typed import type_hints
+from kajitori.tools.schemas import CompactSchema, validated
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+DEFAULT_TIMEOUT = 120.0
+
+
+@overload
+def tool(function: Callable[P, R], /) -> Tool[P, R]: ...
+
+
+@overload
+def tool(
+    *,
+    effect: Effect = "write",
+    name: str | None = None,
+    description: str | None = None,
+    idempotent: bool = False,
+    timeout: float | None = DEFAULT_TIMEOUT,
+    destination: str | None = None,
+    label: Label | None = None,
+) -> Callable[[Callable[P, R]], Tool[P, R]]: ...
+
+
+def tool(
+    function: Callable[..., Any] | None = None,
+    /,
+    *,
+    effect: Effect = "write",
+    name: str | None = None,
+    description: str | None = None,
+    idempotent: bool = False,
+    timeout: float | None = DEFAULT_TIMEOUT,
+    destination: str | None = None,
+    label: Label | None = None,
+) -> Any:
+    """Make a function, sync or async, a tool.
+
+    Args:
+        effect: `read`, `write` (changes local state), `send` (leaves the system) or `destroy`.
+        name: The name that the model calls, if not the function's.
+        description: What the model is told, if not the docstring.
+        idempotent: Doing it twice is the same as doing it once, so it may be tried again.
+        timeout: Seconds for one try.
+        destination: Where the arguments travel, such as a host. A fetch reads, yet carries data out.
+        label: The label of the results. By default they are trusted.
+    """
+    check_effect(effect)
+    if timeout is not None and not timeout > 0:
+        raise UsageError(f"A tool's timeout is a number of seconds above zero, or None; got {timeout!r}.")
+
+    def define(function: Callable[..., Any]) -> Tool[..., Any]:
+        if not callable(function):
+            raise UsageError(
+                f'A tool is a function; got {function!r}. Options go by name: @tool(effect="read").'
+            )
+        called = name or getattr(function, "__name__", type(function).__name__)
+        doc = docstring_parser.parse(inspect.getdoc(function) or "")
+        notes = {param.arg_name: param.description for param in doc.params}
+        schema, validate, context_name = _parameters(function, called, notes)
+        return Tool(
+            ToolSpec(called, description or (doc.description or "").strip(), schema),
+            function,
+            validate,
+            _invoker(function, context_name),
+            label or Label(f"tool:{called}"),
+            effect,
+            idempotent,
+            timeout,
+            destination,
+        )
+
+    return define if function is None else define(function)
+
+
+def _parameters(
+    function: Callable[..., Any], name: str, notes: dict[str, str | None]
+) -> tuple[dict[str, Any], Callable[[dict[str, Any]], dict[str, Any]], str | None]:
+    """The schema of the arguments, their validator, and the name of the context parameter."""
+    hints = type_hints(function)
+    context_name = None
+    fields: dict[str, Any] = {}
+    names: dict[str, str] = {}
+    for parameter in inspect.signature(function).parameters.values():
+        hint = hints.get(parameter.name, Any)
+        if parameter.kind not in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
+            raise UsageError(f"Tool {name}: a model passes arguments by name, so it cannot fill {parameter}.")
+        if (typing.get_origin(hint) or hint) is ToolContext:
+            context_name = parameter.name
+            continue
+        # Behind an alias, a parameter may have a name that pydantic keeps for itself, such as `schema`.
+        field = f"field_{len(fields)}"
+        names[field] = parameter.name
+        options: dict[str, Any] = {"description": note} if (note := notes.get(parameter.name)) else {}
+        default = ... if parameter.default is parameter.empty else parameter.default
+        fields[field] = (Annotated[hint, Field(alias=parameter.name, **options)], default)
+    try:
+        model = create_model(
+            name, __config__=ConfigDict(extra="forbid", coerce_numbers_to_str=True), **fields
+        )
+        schema = model.model_json_schema(schema_generator=CompactSchema)
+    except PydanticUserError as error:
+        raise UsageError(
+            f"Tool {name} has a parameter that a model cannot write as JSON: {error.message.split('. ')[0]}. "
+            "Pass such objects in `deps=` and take a ToolContext."
+        ) from None
+
+    def validate(arguments: dict[str, Any]) -> dict[str, Any]:
+        values = validated(model.model_validate_json, arguments, f"Bad arguments for {name}").__dict__
+        return {parameter: values[field] for field, parameter in names.items()}
+
+    return schema, validate, context_name
+
+
+def _invoker(function: Callable[..., Any], context_name: str | None) -> Callable[..., Any]:
+    async def invoke(arguments: dict[str, Any], make_context: Callable[[], ToolContext[Any]]) -> Any:
+        if context_name is None:
+            return await threads.call(function, **arguments)
+        context = make_context()
+        try:
+            return await threads.call(function, **arguments, **{context_name: context})
+        except asyncio.CancelledError:
+            context.cancelled.set()
+            raise
+
+    return invoke

@@ -1,0 +1,39 @@
+import os
+from pathlib import Path
+
+import pytest
+
+DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
+PROVIDERS = ("OPENAI_", "ANTHROPIC_", "OPENROUTER_", "GEMINI_", "GOOGLE_API", "AZURE_OPENAI_", "OLLAMA_")
+
+
+@pytest.fixture(autouse=True)
+def home(tmp_path_factory, monkeypatch):
+    """A journal of the test's own, and no way to reach the developer's accounts."""
+    for name in list(os.environ):
+        if name.startswith(PROVIDERS) or name in ("KAJITORI_MODEL", "KAJITORI_DB"):
+            monkeypatch.delenv(name)
+    folder = tmp_path_factory.mktemp("home")
+    monkeypatch.setenv("KAJITORI_HOME", str(folder))
+    return folder
+
+
+@pytest.fixture
+def data():
+    if not DATA.is_dir():
+        pytest.skip("needs the data sets in ../shared/data")
+    return DATA
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item, call):
+    """With KAJITORI_TEST_NO_SKIPS set, as in CI, only missing data sets excuse a test."""
+    report = yield
+    if (
+        report.skipped
+        and os.environ.get("KAJITORI_TEST_NO_SKIPS")
+        and "shared/data" not in str(report.longrepr)
+    ):
+        report.outcome = "failed"
+        report.longrepr = f"This test may not be skipped here: {report.longrepr}"
+    return report
