@@ -1,0 +1,44 @@
+"""Rebuilds the body of a past request from its recipe, so that the journal need not keep a copy."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from kajitori.core.model import Request
+from kajitori.core.text import dump
+
+
+def render(recipe: dict[str, Any] | None, request: Request) -> bytes:
+    """Exactly the bytes that were sent. With no recipe, as from a scripted model, a neutral JSON form."""
+    if recipe is None:
+        return _neutral(request)
+    if recipe.get("wire") == "local":
+        from kajitori.models import local
+
+        return local.render(recipe, request)
+    from kajitori.models.hosted import render_hosted
+
+    return render_hosted(recipe, request)
+
+
+def _neutral(request: Request) -> bytes:
+    epoch, settings = request.epoch, request.epoch.settings
+    chosen = {
+        "temperature": settings.temperature,
+        "max_output_tokens": settings.max_output_tokens,
+        "reasoning_effort": settings.reasoning_effort,
+        "extra_body": dict(settings.extra_body) if settings.extra_body else None,
+    }
+    return dump(
+        {
+            "instructions": epoch.instructions,
+            "tools": [
+                {"name": tool.name, "description": tool.description, "parameters": tool.parameters}
+                for tool in epoch.tools
+            ],
+            "settings": {name: value for name, value in chosen.items() if value is not None},
+            "messages": [message.to_data() for message in request.messages],
+            "tool_choice": request.tool_choice,
+            "stream": request.stream,
+        }
+    )

@@ -1,0 +1,73 @@
+"""Scripts: the replies that a stand-in for a model gives, one after another."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Sequence
+from typing import Any
+
+from pydantic_core import to_jsonable_python
+
+from kajitori.core.errors import ModelError, UsageError
+from kajitori.core.messages import Message, Part, Reasoning, Text, ToolCall
+
+
+def call(tool: str, /, **arguments: Any) -> ToolCall:
+    """A script item in which the model calls `tool`."""
+    return ToolCall("", tool, to_jsonable_python(arguments))
+
+
+class Script:
+    """Hands out its items in order. One that is a single function answers every request."""
+
+    def __init__(self, items: Sequence[Any]) -> None:
+        self._items = items
+        self._used = 0
+        self._endless = len(items) == 1 and _is_function(items[0])
+
+    async def next(self, request: Any) -> Any:
+        """The next item, or what it makes of `request` if it is a function."""
+        if not self._endless and self._used == len(self._items):
+            raise ModelError(
+                f"The script has run out after {self._used} item{'' if self._used == 1 else 's'}, "
+                "and the model was asked again. Add an item for this call."
+            )
+        item = self._items[0 if self._endless else self._used]
+        self._used += 1
+        while _is_function(item):
+            item = item(request)
+            if inspect.isawaitable(item):
+                item = await item
+        if isinstance(item, type) and issubclass(item, BaseException):
+            return item()
+        return item
+
+
+def _is_function(item: Any) -> bool:
+    return callable(item) and not isinstance(item, type)
+
+
+def to_message(item: Any, turn: int) -> Message:
+    """The assistant message that a text, a call or a list of them stands for."""
+    parts: list[Part] = []
+    for index, piece in enumerate(item if isinstance(item, list | tuple) else [item]):
+        if isinstance(piece, str):
+            if piece:
+                parts.append(Text(piece))
+        elif isinstance(piece, ToolCall):
+            parts.append(
+                ToolCall(piece.id or f"call_{turn}_{index}", piece.name, piece.arguments, piece.malformed)
+            )
+        elif isinstance(piece, Text | Reasoning):
+            parts.append(piece)
+        else:
+            raise UsageError(
+                f"A script cannot hold {piece!r}. An item is a string, call(...), a list of those, "
+                "an exception, or a function that returns one of them."
+            )
+    return Message("assistant", tuple(parts))
+
+
+def pieces(text: str, size: int = 8) -> list[str]:
+    """Text as a stream delivers it, cut with no regard for words."""
+    return [text[start : start + size] for start in range(0, len(text), size)]
