@@ -1,0 +1,175 @@
+"""The model `local`: builds the runtime's request, and turns its stream into a reply."""
+
+from __future__ import annotations
+
+import contextlib
+import platform
+import sys
+from pathlib import Path
+from typing import Any
+
+from kajitori.core.errors import ModelError, UsageError
+from kajitori.core.messages import Message
+from kajitori.core.model import Listener, Profile, Reply, Request
+from kajitori.core.text import dump
+from kajitori.core.usage import Usage
+from kajitori.models.local import prompt, runtime, weights
+from kajitori.models.local.grammar import grammar
+from kajitori.models.local.reply import Transcript
+
+VERSION = 1
+MAX_OUTPUT_TOKENS = 2_048
+
+
+class LocalModel:
+    """SmolLM3-3B, fetched on first use, or the ChatML model in the GGUF file at `path`."""
+
+    def __init__(self, path: str | None = None) -> None:
+        self._path = None if path is None else Path(path).expanduser().absolute()
+
+    @property
+    def name(self) -> str:
+        return "local" if self._path is None else f"local/{self._path}"
+
+    @property
+    def profile(self) -> Profile:
+        # Only on Apple silicon is a GPU certain without loading the runtime to ask.
+        has_gpu = sys.platform == "darwin" and platform.machine() == "arm64"
+        return Profile(result_tokens=1_500 if has_gpu else 550, small=True)
+
+    def is_priced(self) -> bool:
+        return True
+
+    async def complete(self, request: Request, listener: Listener) -> Reply:
+        prompt.conversation(request, thinks=False)  # refuses an image before gigabytes are fetched
+        epoch = request.epoch
+        if epoch.settings.reasoning_effort not in (None, "none") and "local effort" not in epoch.encoded:
+            epoch.encoded["local effort"] = True
+            listener.notice("The local model runs with reasoning off, so reasoning_effort is left out.")
+        server, recipe = await self.load(listener)
+        if "local loose" not in epoch.encoded:
+            with contextlib.suppress(_GrammarRefused):
+                return await self._reply(server, recipe, request, listener)
+            epoch.encoded["local loose"] = True
+            listener.notice("A tool's schema cannot be made a grammar, so arguments are held only to JSON.")
+        try:
+            return await self._reply(server, recipe | {"loose": True}, request, listener)
+        except _GrammarRefused:
+            raise ModelError(
+                f"The runtime cannot apply the grammar of this request to {self.name}."
+            ) from None
+
+    async def load(self, listener: Listener) -> tuple[runtime.Runtime, dict[str, Any]]:
+        """The running model, and the recipe for requests to it."""
+        if not runtime.is_installed():
+            raise ModelError(
+                f"The local model needs xllamacpp, which is not installed ({sys.platform}, "
+                f"{platform.machine()}). Where it has no wheel, `pip install xllamacpp` builds it from "
+                "source. Or choose another model, such as --model ollama/<model>."
+            )
+        server = await runtime.start(_checked(self._path) if self._path else await weights.prepare(listener))
+        if server.dialect is None:
+            server.dialect = await _dialect(server)
+        return server, {"wire": "local", "version": VERSION, **server.dialect}
+
+    async def _reply(
+        self, server: runtime.Runtime, recipe: dict[str, Any], request: Request, listener: Listener
+    ) -> Reply:
+        body = render(recipe, request)
+        transcript = Transcript(has_tools=bool(request.epoch.tools))
+        usage, finished = await generate(server, body, transcript, listener)
+        try:
+            parts = transcript.parts()
+        except ValueError:
+            cause = "kept repeating itself" if transcript.is_looping() else "reached its output limit"
+            raise ModelError(
+                f"The local model {cause} inside a tool call, so the call was not run. "
+                "Ask for less at once, or raise max_output_tokens.",
+                fault="cut",
+                usage=usage,
+            ) from None
+        message = Message("assistant", parts)
+        if not finished and (message.calls or (request.tool_choice == "required" and request.epoch.tools)):
+            raise ModelError(
+                "The local model reached its output limit while calling tools. Raise max_output_tokens.",
+                fault="cut",
+                usage=usage,
+            )
+        return Reply(message, usage, self.name, "end" if finished else "length", recipe, len(body))
+
+
+def render(recipe: dict[str, Any], request: Request) -> bytes:
+    """The body sent to the runtime. Its `prompt` is the opening token's number, then pieces of text."""
+    if recipe.get("version") != VERSION:
+        raise UsageError("Another version of kajitori made this request, and this one cannot rebuild it.")
+    epoch, thinks = request.epoch, recipe["thinks"]
+    settings = epoch.settings
+    body = {
+        "prompt": [*recipe["opening"], *prompt.system(epoch, thinks), *prompt.conversation(request, thinks)],
+        "n_predict": settings.max_output_tokens or MAX_OUTPUT_TOKENS,
+        "temperature": settings.temperature or 0,
+        "cache_prompt": True,
+    }
+    if epoch.tools:
+        body["grammar"] = grammar(epoch.tools, request.tool_choice, recipe.get("loose", False))
+    return dump({**body, **(settings.extra_body or {}), "stream": True, "return_progress": True})
+
+
+class _GrammarRefused(Exception):
+    """Raised before any text has reached the listener."""
+
+
+async def generate(
+    server: runtime.Runtime, body: bytes, transcript: Transcript, listener: Listener
+) -> tuple[Usage, bool]:
+    """Fills `transcript`. Returns what that took, and whether the model ended the reply itself."""
+    refused = server.refused_grammars()
+    read = cached = written = 0
+    finished = False
+    async with contextlib.aclosing(server.stream(body)) as events:
+        async for event in events:
+            if progress := event.get("prompt_progress"):
+                read, cached = progress["total"], progress["cache"]
+                listener.progress("Reading", progress["processed"] - cached, read - cached, "tokens")
+                continue
+            if not written and server.refused_grammars() > refused:
+                raise _GrammarRefused
+            written = event["tokens_predicted"]
+            if text := transcript.add(event["content"]):
+                listener.text(text)
+            if event["stop"]:
+                finished = event["stop_type"] != "limit"
+                break
+            if transcript.is_looping():
+                listener.notice("The local model kept repeating itself, so its reply was cut short.")
+                break
+        else:
+            raise ModelError("The local model's reply broke off.", fault="transient")
+    if text := transcript.add("", last=True):
+        listener.text(text)
+    return Usage(input_tokens=read, output_tokens=written, cache_read_tokens=cached), finished
+
+
+def _checked(path: Path) -> Path:
+    try:
+        with path.open("rb") as file:
+            is_gguf = file.read(4) == b"GGUF"
+    except OSError as error:
+        raise ModelError(f"Cannot read the model {path}: {error.strerror}. Name a .gguf file.") from error
+    if not is_gguf:
+        raise ModelError(f"{path} is not a GGUF file. Name one, or use --model local for the default.")
+    return path
+
+
+async def _dialect(server: runtime.Runtime) -> dict[str, Any]:
+    """What the prompt must know of this model's vocabulary."""
+
+    async def tokens(text: str, first: bool = False) -> list[int]:
+        return list((await server.post("/tokenize", {"content": text, "add_special": first}))["tokens"])
+
+    if len(await tokens(prompt.START + prompt.END)) != 2:
+        raise ModelError(
+            f"{server.model} is not a ChatML model, as SmolLM and Qwen are, and `local` speaks only that. "
+            "Serve it with Ollama and use --model ollama/<model>."
+        )
+    return {"opening": await tokens(prompt.START, first=True), "thinks": len(await tokens("<think>")) == 1}

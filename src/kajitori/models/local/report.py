@@ -1,0 +1,45 @@
+"""What `kajitori doctor` says about the embedded model."""
+
+from __future__ import annotations
+
+import subprocess
+import sys
+from dataclasses import dataclass
+from importlib import metadata
+from pathlib import Path
+
+from kajitori.models.local.runtime import is_installed
+from kajitori.models.local.weights import DEFAULT
+
+_LIST_DEVICES = (
+    "import xllamacpp\nfor d in xllamacpp.get_device_info(): print(f\"{d['name']} ({d['description']})\")"
+)
+
+
+@dataclass(frozen=True, slots=True)
+class Status:
+    """`runtime` is its version, or None if it is not installed. With no `devices`, it does not start."""
+
+    runtime: str | None
+    devices: tuple[str, ...]
+    model: str
+    prepared: bool
+    path: Path
+    download_bytes: int
+
+
+def status() -> Status:
+    """Downloads nothing and loads no model."""
+    version, devices = (metadata.version("xllamacpp"), _devices()) if is_installed() else (None, ())
+    path = DEFAULT.path
+    return Status(version, devices, DEFAULT.repository, path.exists(), path, DEFAULT.download_bytes)
+
+
+def _devices() -> tuple[str, ...]:
+    """Asked in another process, because on a processor that it does not suit the runtime crashes."""
+    command = [sys.executable, "-P", "-X", "utf8", "-c", _LIST_DEVICES]
+    try:
+        listing = subprocess.run(command, capture_output=True, timeout=60, check=True)
+    except subprocess.SubprocessError:
+        return ()
+    return tuple(listing.stdout.decode(errors="replace").splitlines())

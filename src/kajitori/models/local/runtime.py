@@ -1,0 +1,172 @@
+"""Starts llama.cpp's server once per model file, and talks to it over loopback.
+
+It runs in a child process. Inside this one it would hold the interpreter lock for the seconds that loading
+takes, print to our terminal, and take the run down with it when it aborts on a bad file.
+"""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import json
+import os
+import secrets
+import subprocess
+import sys
+import tempfile
+import threading
+from collections.abc import AsyncGenerator, AsyncIterator
+from importlib.util import find_spec
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from kajitori.core.errors import ModelError
+from kajitori.core.text import dump, shorten
+from kajitori.core.threads import in_thread
+from kajitori.models.http import session
+from kajitori.models.sse import events
+
+if TYPE_CHECKING:
+    import aiohttp
+
+
+def is_installed() -> bool:
+    return find_spec("xllamacpp") is not None
+
+
+class Runtime:
+    """One loaded model. It belongs to no event loop, and serves one request at a time."""
+
+    def __init__(self, model: Path) -> None:
+        self.model = model
+        self.address = ""
+        self.dialect: dict[str, Any] | None = None
+        self._key = secrets.token_urlsafe()
+        self._loading = threading.Lock()
+        self._folder = tempfile.TemporaryDirectory(prefix="kajitori-", ignore_cleanup_errors=True)
+        self._log = Path(self._folder.name, "log")
+        with self._log.open("wb") as log:
+            self.process = subprocess.Popen(
+                [sys.executable, "-P", str(Path(__file__).with_name("serve.py"))],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=log,
+                # Ctrl-C is for the parent, which may want to cancel one turn and keep the model.
+                start_new_session=True,
+                creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
+            )
+
+    def load(self) -> None:
+        assert self.process.stdin and self.process.stdout
+        with self._loading:
+            if self.address:
+                return
+            settings = {"model": str(self.model), "key": self._key, "import_path": list(map(str, sys.path))}
+            with contextlib.suppress(OSError):  # it has died, and its log says why
+                self.process.stdin.write(json.dumps(settings).encode() + b"\n")
+                self.process.stdin.flush()
+            self.address = self.process.stdout.readline().decode().strip()
+            if not self.address:
+                raise ModelError(
+                    f"Cannot load {self.model}: {self._cause()}. "
+                    "If the file is damaged, delete it and fetch it again."
+                )
+
+    def close(self) -> None:
+        self.process.kill()
+        self.process.wait()
+        for pipe in (self.process.stdin, self.process.stdout):
+            if pipe:
+                with contextlib.suppress(OSError):
+                    pipe.close()
+        self._folder.cleanup()
+
+    def refused_grammars(self) -> int:
+        """The server samples freely under a grammar that it cannot compile, and says so only in its log."""
+        return self._log.read_bytes().count(b"llg error")
+
+    async def post(self, path: str, data: Any) -> Any:
+        async with self._request(path, dump(data)) as response:
+            return json.loads(await response.read())
+
+    async def stream(self, body: bytes) -> AsyncGenerator[dict[str, Any], None]:
+        """The events of one completion. Closing this hangs up, which stops the model."""
+        async with self._request("/completion", body) as response:
+            async for data in events(response.content.iter_any()):
+                event = json.loads(data)
+                if "error" in event:
+                    raise _refusal(event["error"])
+                yield event
+
+    @contextlib.asynccontextmanager
+    async def _request(self, path: str, body: bytes) -> AsyncIterator[aiohttp.ClientResponse]:
+        import aiohttp
+
+        # A connection kept alive would hold one of the server's few threads.
+        headers = {"Authorization": f"Bearer {self._key}", "Connection": "close"}
+        headers["Content-Type"] = "application/json"
+        try:
+            async with (await session()).post(self.address + path, data=body, headers=headers) as response:
+                if response.status != 200:
+                    raise _refusal((await response.json(content_type=None))["error"])
+                yield response
+        except aiohttp.ClientError as error:
+            cause = await in_thread(self._cause)
+            raise ModelError(f"The local model stopped: {cause}.", fault="transient") from error
+
+    def _cause(self) -> str:
+        try:
+            code = self.process.wait(2)
+        except subprocess.TimeoutExpired:
+            return "the connection to it broke"
+        if code in (-4, 0xC000001D):
+            return "this processor lacks instructions that the runtime needs, such as AVX2"
+        if code == -9:
+            return "its process was killed, perhaps for lack of memory"
+        lines = self._log.read_text(encoding="utf-8", errors="replace").splitlines()
+        telling = [line for line in lines if "error" in line.lower()] or lines[-1:]
+        return shorten(telling[0], 300) if telling else f"its process ended with code {code}"
+
+
+def _refusal(error: dict[str, Any]) -> ModelError:
+    if error.get("type") == "exceed_context_size_error":
+        return ModelError(
+            f"The prompt has {error['n_prompt_tokens']} tokens, and the local model's window holds "
+            f"{error['n_ctx']}. Send less, or use a model with a larger window.",
+            fault="too_long",
+        )
+    return ModelError(f"The local model refused the request: {shorten(str(error.get('message')), 300)}")
+
+
+_running: dict[Path, Runtime] = {}
+_starting = threading.Lock()
+
+
+async def start(model: Path) -> Runtime:
+    """The runtime of this file: the one that is running, or a new one if there is none or it has died."""
+    known = _running.get(model)
+    if known and known.address and known.process.poll() is None:
+        return known
+    return await in_thread(_start, model)
+
+
+def _start(model: Path) -> Runtime:
+    with _starting:
+        runtime = _running.get(model)
+        if runtime is None or runtime.process.poll() is not None:
+            if runtime:
+                runtime.close()
+            runtime = _running[model] = Runtime(model)
+    runtime.load()
+    return runtime
+
+
+@atexit.register
+def stop_all() -> None:
+    """Also ends one that is still loading, which would not notice our exit until it had finished."""
+    while _running:
+        _running.popitem()[1].close()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_running.clear)
