@@ -18,7 +18,13 @@ _KEPT |= {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"}
 _FORMATS = {"date", "time", "date-time", "duration", "email", "hostname", "ipv4", "ipv6", "uuid"}
 _BEYOND_AUTOMATA = re.compile(r"\(\?<?[=!]|\\[bBZ1-9]")
 
-_TEXT = r"TEXT: /[^<\s](?s:.*)/ & ~/(?s:.*)<\/?(tools>|tool_call|tool_response|think>)(?s:.*)/"
+# Left alone, the model often echoes the tool list, or writes a call without its tags. So text has none of
+# the prompt's tags, and no line of it starts a JSON object unless a code fence has come first.
+_TEXT = (
+    r"TEXT: /[^<{\s](?s:.*)/"
+    r" & ~/(?s:.*)<\/?(tools>|tool_call|tool_response|think>)(?s:.*)/"
+    r" & ~/[^`]*\n\{(?s:.*)/"
+)
 
 
 def grammar(tools: Sequence[ToolSpec], choice: ToolChoice, loose: bool = False) -> str:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import platform
 import sys
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ from kajitori.core.messages import Message
 from kajitori.core.model import Listener, Profile, Reply, Request
 from kajitori.core.text import dump
 from kajitori.core.usage import Usage
-from kajitori.models.local import prompt, runtime, weights
+from kajitori.models.local import prefixes, prompt, runtime, weights
 from kajitori.models.local.grammar import grammar
 from kajitori.models.local.reply import Transcript
 
@@ -77,7 +78,13 @@ class LocalModel:
     ) -> Reply:
         body = render(recipe, request)
         transcript = Transcript(has_tools=bool(request.epoch.tools))
+        read_ahead = 0
+        if server.is_fresh:
+            server.is_fresh = False
+            prefix = [*recipe["opening"], *prompt.system(request.epoch, recipe["thinks"])]
+            read_ahead = await prefixes.recall(server, prefix, listener)
         usage, finished = await generate(server, body, transcript, listener)
+        usage = replace(usage, cache_read_tokens=max(usage.cache_read_tokens - read_ahead, 0))
         try:
             parts = transcript.parts()
         except ValueError:

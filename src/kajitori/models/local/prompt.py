@@ -80,13 +80,12 @@ def _call(call: ToolCall) -> str:
 
 
 def _results(pieces: _Pieces, message: Message) -> None:
+    """A result is a user turn to this model. Without a heading it reads one as a new question."""
     for index, result in enumerate(part for part in message.parts if isinstance(part, ToolResult)):
-        pieces.markup("\n<tool_response>\n" if index else "<tool_response>\n")
-        failed = result.is_error and not result.text.lower().startswith("error")
-        pieces.plain(f"Error: {result.text}" if failed else result.text)
+        heading = "Error from" if result.is_error else "Result of"
+        pieces.plain(("\n\n" if index else "") + f"{heading} {result.name}:\n{result.text}")
         if result.images:
             pieces.plain(f"\n[{len(result.images)} image(s) left out: you cannot see images.]")
-        pieces.markup("\n</tool_response>")
 
 
 @cache

@@ -20,6 +20,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from kajitori.core import places
 from kajitori.core.errors import ModelError
 from kajitori.core.text import dump, shorten
 from kajitori.core.threads import in_thread
@@ -41,6 +42,8 @@ class Runtime:
         self.model = model
         self.address = ""
         self.dialect: dict[str, Any] | None = None
+        self.is_fresh = True
+        self.prefixes = places.cache() / "prompts"
         self._key = secrets.token_urlsafe()
         self._loading = threading.Lock()
         self._folder = tempfile.TemporaryDirectory(prefix="kajitori-", ignore_cleanup_errors=True)
@@ -62,6 +65,7 @@ class Runtime:
             if self.address:
                 return
             settings = {"model": str(self.model), "key": self._key, "import_path": list(map(str, sys.path))}
+            settings["prefixes"] = f"{self.prefixes}{os.sep}"
             with contextlib.suppress(OSError):  # it has died, and its log says why
                 self.process.stdin.write(json.dumps(settings).encode() + b"\n")
                 self.process.stdin.flush()

@@ -49,6 +49,7 @@ def main() -> None:
     params.api_keys = [settings["key"]]
     params.hostnames = ["127.0.0.1"]
     params.ui = params.endpoint_slots = params.warmup = params.ctx_shift = False
+    params.slot_save_path = settings["prefixes"]
     params.use_jinja = False
     params.chat_template = "chatml"  # never used, but a template that the runtime cannot parse stops it
     params.verbosity = 1  # errors only
