@@ -130,7 +130,7 @@ async def generate(
     server: runtime.Runtime, body: bytes, transcript: Transcript, listener: Listener
 ) -> tuple[Usage, bool]:
     """Fills `transcript`. Returns what that took, and whether the model ended the reply itself."""
-    refused = server.refused_grammars()
+    refused = server.refused_grammars
     read = cached = written = 0
     finished = False
     async with contextlib.aclosing(server.stream(body)) as events:
@@ -139,7 +139,7 @@ async def generate(
                 read, cached = progress["total"], progress["cache"]
                 listener.progress("Reading", progress["processed"] - cached, read - cached, "tokens")
                 continue
-            if not written and server.refused_grammars() > refused:
+            if not written and server.refused_grammars > refused:
                 raise _GrammarRefused
             written = event["tokens_predicted"]
             if text := transcript.add(event["content"]):

@@ -28,6 +28,11 @@ class Status:
     download_bytes: int
 
 
+def is_ready() -> bool:
+    """Whether `local` can answer without a download."""
+    return is_installed() and DEFAULT.path.exists()
+
+
 def status() -> Status:
     """Downloads nothing and loads no model."""
     version, devices = (metadata.version("xllamacpp"), _devices()) if is_installed() else (None, ())

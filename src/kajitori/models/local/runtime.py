@@ -13,8 +13,8 @@ import os
 import secrets
 import subprocess
 import sys
-import tempfile
 import threading
+from collections import deque
 from collections.abc import AsyncGenerator, AsyncIterator
 from importlib.util import find_spec
 from pathlib import Path
@@ -43,21 +43,31 @@ class Runtime:
         self.address = ""
         self.dialect: dict[str, Any] | None = None
         self.is_fresh = True
+        # The server samples freely under a grammar that it cannot compile, and says so only in its log.
+        self.refused_grammars = 0
         self.prefixes = places.cache() / "prompts"
         self._key = secrets.token_urlsafe()
         self._loading = threading.Lock()
-        self._folder = tempfile.TemporaryDirectory(prefix="kajitori-", ignore_cleanup_errors=True)
-        self._log = Path(self._folder.name, "log")
-        with self._log.open("wb") as log:
-            self.process = subprocess.Popen(
-                [sys.executable, "-P", str(Path(__file__).with_name("serve.py"))],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                stderr=log,
-                # Ctrl-C is for the parent, which may want to cancel one turn and keep the model.
-                start_new_session=True,
-                creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
-            )
+        self._log: deque[str] = deque(maxlen=50)
+        self.process = subprocess.Popen(
+            [sys.executable, "-P", str(Path(__file__).with_name("serve.py"))],
+            bufsize=0,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            # Ctrl-C is for the parent, which may want to cancel one turn and keep the model.
+            start_new_session=True,
+            creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
+        )
+        self._logger = threading.Thread(target=self._keep_log, name="kajitori-local-log", daemon=True)
+        self._logger.start()
+
+    def _keep_log(self) -> None:
+        assert self.process.stderr
+        with self.process.stderr as lines:
+            for line in lines:
+                self.refused_grammars += b"llg error" in line
+                self._log.append(line.decode(errors="replace"))
 
     def load(self) -> None:
         assert self.process.stdin and self.process.stdout
@@ -68,7 +78,6 @@ class Runtime:
             settings["prefixes"] = f"{self.prefixes}{os.sep}"
             with contextlib.suppress(OSError):  # it has died, and its log says why
                 self.process.stdin.write(json.dumps(settings).encode() + b"\n")
-                self.process.stdin.flush()
             self.address = self.process.stdout.readline().decode().strip()
             if not self.address:
                 raise ModelError(
@@ -83,11 +92,6 @@ class Runtime:
             if pipe:
                 with contextlib.suppress(OSError):
                     pipe.close()
-        self._folder.cleanup()
-
-    def refused_grammars(self) -> int:
-        """The server samples freely under a grammar that it cannot compile, and says so only in its log."""
-        return self._log.read_bytes().count(b"llg error")
 
     async def post(self, path: str, data: Any) -> Any:
         async with self._request(path, dump(data)) as response:
@@ -127,7 +131,8 @@ class Runtime:
             return "this processor lacks instructions that the runtime needs, such as AVX2"
         if code == -9:
             return "its process was killed, perhaps for lack of memory"
-        lines = self._log.read_text(encoding="utf-8", errors="replace").splitlines()
+        self._logger.join(2)
+        lines = list(self._log)
         telling = [line for line in lines if "error" in line.lower()] or lines[-1:]
         return shorten(telling[0], 300) if telling else f"its process ended with code {code}"
 
