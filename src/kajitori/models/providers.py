@@ -74,7 +74,7 @@ _FORMS = (
 
 
 def resolve(spec: str | Model | None = None) -> Model:
-    """The model that a string names; None means `KAJITORI_MODEL`, then `local`. It needs no key or network."""
+    """The model that a string names; None means `KAJITORI_MODEL`, then `local`. Needs no key or network."""
     where = ""
     if spec is None:
         spec, where = os.environ.get("KAJITORI_MODEL", "").strip() or "local", " in KAJITORI_MODEL"

@@ -16,9 +16,10 @@ def render(recipe: dict[str, Any] | None, request: Request) -> bytes:
         from kajitori.models import local
 
         return local.render(recipe, request)
-    from kajitori.models.hosted import render_hosted
+    from kajitori.models.wire.body import build
+    from kajitori.models.wire.recipe import Recipe
 
-    return render_hosted(recipe, request)
+    return build(Recipe.from_data(recipe), request)[0]
 
 
 def _neutral(request: Request) -> bytes:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import threading
 from collections.abc import Sequence
 from typing import Any
 
@@ -23,24 +24,28 @@ class Script:
     def __init__(self, items: Sequence[Any]) -> None:
         self._items = items
         self._used = 0
+        self._lock = threading.Lock()
         self._endless = len(items) == 1 and _is_function(items[0])
 
-    async def next(self, request: Any) -> Any:
-        """The next item, or what it makes of `request` if it is a function."""
-        if not self._endless and self._used == len(self._items):
-            raise ModelError(
-                f"The script has run out after {self._used} item{'' if self._used == 1 else 's'}, "
-                "and the model was asked again. Add an item for this call."
-            )
-        item = self._items[0 if self._endless else self._used]
-        self._used += 1
-        while _is_function(item):
-            item = item(request)
-            if inspect.isawaitable(item):
-                item = await item
-        if isinstance(item, type) and issubclass(item, BaseException):
-            return item()
-        return item
+    def next(self, request: Any) -> Any:
+        """The next item, or what it makes of `request` if it is a function. That may be an awaitable."""
+        with self._lock:
+            if not self._endless and self._used == len(self._items):
+                raise ModelError(
+                    f"The script has run out after {self._used} item{'' if self._used == 1 else 's'}, "
+                    "and the model was asked again. Add an item for this call."
+                )
+            item = self._items[0 if self._endless else self._used]
+            self._used += 1
+        return item(request) if _is_function(item) else item
+
+
+async def settled(item: Any) -> Any:
+    return await item if inspect.isawaitable(item) else item
+
+
+def is_error(item: Any) -> bool:
+    return isinstance(item, BaseException) or (isinstance(item, type) and issubclass(item, BaseException))
 
 
 def _is_function(item: Any) -> bool:

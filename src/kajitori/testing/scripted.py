@@ -5,11 +5,11 @@ from __future__ import annotations
 import asyncio
 from typing import Any
 
-from kajitori.core.messages import Message, Reasoning, Text, ToolCall, ToolResult
+from kajitori.core.messages import Reasoning, Text
 from kajitori.core.model import Listener, Profile, Reply, Request
-from kajitori.core.text import dump, estimate_tokens
 from kajitori.core.usage import Usage
-from kajitori.testing.script import Script, pieces, to_message
+from kajitori.models import tokens
+from kajitori.testing.script import Script, is_error, pieces, settled, to_message
 
 
 class ScriptedModel:
@@ -41,9 +41,9 @@ class ScriptedModel:
         # The caller may go on appending to its list, and the record must stay as it was sent.
         request = Request(request.epoch, tuple(request.messages), request.tool_choice, request.stream)
         self.requests.append(request)
-        item = await self._script.next(request)
+        item = await settled(self._script.next(request))
         await asyncio.sleep(self._delay)
-        if isinstance(item, BaseException):
+        if is_error(item):
             raise item
         reply = item if isinstance(item, Reply) else self._reply(item, request)
         for part in reply.message.parts if request.stream else ():
@@ -54,16 +54,5 @@ class ScriptedModel:
 
     def _reply(self, item: Any, request: Request) -> Reply:
         message = to_message(item, len(request.messages))
-        epoch = request.epoch
-        tools = dump([(tool.name, tool.description, tool.parameters) for tool in epoch.tools]).decode()
-        sent = estimate_tokens(epoch.instructions + tools) + sum(map(_tokens, request.messages))
-        return Reply(message, Usage(sent, _tokens(message), usd=self._usd), self.name)
-
-
-def _tokens(message: Message) -> int:
-    count: int | None = message.encoded.get(ScriptedModel)
-    if count is None:
-        texts = [part.text for part in message.parts if isinstance(part, Text | Reasoning | ToolResult)]
-        calls = [p.name + dump(p.arguments).decode() for p in message.parts if isinstance(p, ToolCall)]
-        count = message.encoded[ScriptedModel] = estimate_tokens("".join(texts + calls))
-    return count
+        usage = Usage(tokens.in_request(request), tokens.in_message(message), usd=self._usd)
+        return Reply(message, usage, self.name)

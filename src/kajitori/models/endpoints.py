@@ -1,0 +1,144 @@
+"""Where a provider is and how to be let in, worked out once from the provider's own environment variables."""
+
+from __future__ import annotations
+
+import base64
+import math
+import os
+import re
+from dataclasses import dataclass, field
+from urllib.parse import SplitResult, parse_qsl, quote, unquote, urlsplit, urlunsplit
+
+from kajitori.core.errors import ModelError
+from kajitori.models.http import is_loopback
+from kajitori.models.providers import Provider, WireName
+
+TIMEOUT_VARIABLE = "KAJITORI_MODEL_TIMEOUT"
+_PATHS = {"chat": "/chat/completions", "responses": "/responses", "anthropic": "/v1/messages"}
+_DIALECTS = {
+    "api.openai.com": "openai",
+    "api.anthropic.com": "anthropic",
+    "openrouter.ai": "openrouter",
+    "googleapis.com": "google",
+    "azure.com": "azure",
+    "api.deepseek.com": "deepseek",
+    "mistral.ai": "mistral",
+}
+_OPENAI_HEADERS = {"OpenAI-Organization": "OPENAI_ORG_ID", "OpenAI-Project": "OPENAI_PROJECT_ID"}
+_KEY_SHAPES = (
+    r"(?<![\w-])(?:sk-|gsk_|AIza)[\w*.-]{8,}[\w*]"  # a provider may echo a key with its middle masked
+)
+
+
+@dataclass(frozen=True, slots=True)
+class Endpoint:
+    """`host` is all that a message may say of the address: any other part of a URL can hold a credential."""
+
+    provider: Provider
+    wire: WireName
+    dialect: str
+    host: str
+    is_local: bool
+    is_providers_own: bool
+    key_variable: str | None
+    timeout: float | None
+    url: str = field(repr=False)
+    headers: dict[str, str] = field(repr=False)
+    secrets: tuple[str, ...] = field(repr=False)
+
+    def redact(self, text: str) -> str:
+        for secret in sorted(self.secrets, key=len, reverse=True):
+            # A placeholder key such as "x" must not eat the letters of other words.
+            pattern = re.escape(secret) if len(secret) >= 8 else rf"(?<![\w-]){re.escape(secret)}(?![\w-])"
+            text = re.sub(pattern, "[redacted]", text)
+        return re.sub(_KEY_SHAPES, "[redacted]", text)
+
+
+def settings(provider: Provider) -> list[str | None]:
+    """The variables whose change calls for `locate` again."""
+    return [
+        os.environ.get(name) for name in (provider.url_variable, TIMEOUT_VARIABLE, *provider.key_variables)
+    ]
+
+
+def locate(provider: Provider) -> Endpoint:
+    address = _address(provider)
+    hostname = address.hostname or ""
+    at = next((name for domain, name in _DIALECTS.items() if f".{hostname}".endswith(f".{domain}")), None)
+    wire = provider.wire or ("responses" if at == "openai" else "chat")
+    variable = next((name for name in provider.key_variables if _read(name)), None)
+    key = _read(variable) if variable else ""
+    if not (key.isascii() and key.isprintable()):
+        raise ModelError(f"{variable} holds characters that no key has. Copy the key again.", fault="auth")
+    headers = {"Content-Type": "application/json"}
+    if wire == "anthropic":
+        headers["anthropic-version"] = "2023-06-01"
+    if at == "openai":
+        headers |= {header: _read(name) for header, name in _OPENAI_HEADERS.items() if _read(name)}
+    if variable:
+        name = {"ANTHROPIC_API_KEY": "x-api-key", "AZURE_OPENAI_API_KEY": "api-key"}.get(variable)
+        headers[name or "Authorization"] = key if name else f"Bearer {key}"
+    secrets = [key, quote(key, safe=""), *[value for _, value in parse_qsl(address.query) if len(value) >= 8]]
+    if address.username or address.password:
+        user, password = unquote(address.username or ""), unquote(address.password or "")
+        token = base64.b64encode(f"{user}:{password}".encode()).decode()
+        headers["Authorization"] = f"Basic {token}"
+        secrets += [token, password or user, address.password or ""]
+    host = address.netloc.rpartition("@")[2]
+    path = _base_path(provider, address.path.rstrip("/")).removesuffix(_PATHS[wire]) + _PATHS[wire]
+    return Endpoint(
+        provider,
+        wire,
+        dialect=(at or "compatible") if provider.id == "openai" else provider.id,
+        host=host,
+        is_local=is_loopback(hostname),
+        is_providers_own=at == provider.id,
+        key_variable=variable,
+        timeout=_timeout(),
+        url=urlunsplit((address.scheme, host, path, address.query, "")),
+        headers=headers,
+        secrets=tuple(filter(None, secrets)),
+    )
+
+
+def _read(variable: str) -> str:
+    return os.environ.get(variable, "").strip()
+
+
+def _address(provider: Provider) -> SplitResult:
+    variable = provider.url_variable
+    url = _read(variable) or provider.url
+    if not url:
+        raise ModelError(f"Set {variable} to your resource's address, such as https://NAME.openai.azure.com.")
+    if provider.id == "ollama":  # the variable is also the server's, where it says what to listen on
+        if "://" not in url:
+            host, slash, path = url.partition("/")
+            host = f"127.0.0.1{host}" if host.startswith(":") else host
+            url = f"http://{host}{'' if re.search(r':[0-9]+$', host) else ':11434'}{slash}{path}"
+        url = url.replace("://0.0.0.0", "://127.0.0.1")
+    try:
+        address = urlsplit(url)
+        if address.scheme in ("http", "https") and address.hostname and address.port != 0:
+            return address
+    except ValueError:
+        pass
+    raise ModelError(f"{variable} is not an address. Write it as https://HOST/PATH or http://HOST:PORT/PATH.")
+
+
+def _base_path(provider: Provider, path: str) -> str:
+    if provider.id == "azure":
+        return path.partition("/openai")[0] + "/openai/v1"
+    if provider.id == "ollama":
+        return path.removesuffix("/v1") + "/v1"
+    return path.removesuffix("/v1") if provider.id == "anthropic" else path
+
+
+def _timeout() -> float | None:
+    if not (text := _read(TIMEOUT_VARIABLE)):
+        return None
+    try:
+        if 0 < float(text) < math.inf:
+            return float(text)
+    except ValueError:
+        pass
+    raise ModelError(f"{TIMEOUT_VARIABLE} must be a number of seconds above zero; got {text!r}.")

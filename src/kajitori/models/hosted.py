@@ -1,0 +1,169 @@
+"""A model behind an HTTP API."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING
+
+from kajitori.core.errors import ModelError
+from kajitori.core.messages import Message
+from kajitori.core.model import Listener, Profile, Reply, Request, Stop
+from kajitori.core.threads import in_thread
+from kajitori.core.usage import Usage
+from kajitori.models import endpoints, failures, prices, tokens
+from kajitori.models.providers import Provider
+from kajitori.models.wire import quirks
+from kajitori.models.wire.anthropic import AnthropicDecoder
+from kajitori.models.wire.body import build
+from kajitori.models.wire.chat_reply import ChatDecoder
+from kajitori.models.wire.decoder import Complaint, Decoder
+from kajitori.models.wire.recipe import Recipe
+from kajitori.models.wire.responses import ResponsesDecoder
+
+if TYPE_CHECKING:
+    from kajitori.models.transport import Transport
+
+_DECODERS: dict[str, type[Decoder]] = {
+    "chat": ChatDecoder,
+    "responses": ResponsesDecoder,
+    "anthropic": AnthropicDecoder,
+}
+_MAX_REMEDIES = 6
+_NOTED = "noted"
+
+
+@dataclass(slots=True)
+class _Server:
+    """What is known of the model at one address. It is dropped when the variables change."""
+
+    settings: list[str | None]
+    endpoint: endpoints.Endpoint
+    recipe: Recipe
+    transport: Transport | None = None
+    prices: dict[str, prices.Price | None] = field(default_factory=dict)
+
+
+class HostedModel:
+    def __init__(self, name: str, provider: Provider, model: str) -> None:
+        self.name = name
+        # Ollama serves a small window unless told otherwise, and cuts a longer prompt in silence.
+        self.profile = Profile(result_tokens=1_500) if provider.id == "ollama" else Profile()
+        self._provider = provider
+        self._model = model
+        self._known: _Server | None = None
+
+    def __repr__(self) -> str:
+        return f"HostedModel({self.name!r})"
+
+    def is_priced(self) -> bool:
+        try:
+            endpoint = self._server().endpoint
+        except ModelError:
+            return False
+        if self._is_free(endpoint) or endpoint.dialect == "openrouter":  # its every reply states the cost
+            return True
+        return endpoint.dialect != "ollama" and prices.find(self._model, endpoint.url) is not None
+
+    async def complete(self, request: Request, listener: Listener) -> Reply:
+        server = self._server()
+        recipe = server.recipe
+        body, notes = build(recipe, request)
+        refused: list[bytes] = []
+        while True:
+            try:
+                message, stop, usage = await self._exchange(server, body, request, listener)
+                break
+            except _Refused as refusal:
+                refused.append(body)
+                remedy = _remedy(recipe, request, str(refusal.error), refused)
+                if remedy is None:
+                    raise refusal.error from None
+                recipe = remedy
+                body, notes = build(recipe, request)
+        if refused:  # kept only now that it has worked
+            server.recipe = replace(recipe, quirks=recipe.quirks - {"bad_signature"})
+            if "bad_signature" in recipe.quirks:
+                notes = (*notes, "rejected its own earlier reasoning, so that was left out")
+        for note in notes:
+            if (_NOTED, self.name, note) not in request.epoch.encoded:
+                request.epoch.encoded[_NOTED, self.name, note] = True
+                listener.notice(f"{self.name} {note}.")
+        return Reply(message, usage, self.name, stop, recipe.data, len(body))
+
+    def _server(self) -> _Server:
+        settings = endpoints.settings(self._provider)
+        if self._known is None or self._known.settings != settings:
+            endpoint = endpoints.locate(self._provider)
+            recipe = quirks.assume(endpoint.wire, self.name, self._model, endpoint.dialect)
+            self._known = _Server(settings, endpoint, recipe)
+        return self._known
+
+    async def _exchange(
+        self, server: _Server, body: bytes, request: Request, listener: Listener
+    ) -> tuple[Message, Stop, Usage]:
+        endpoint = server.endpoint
+        if server.transport is None:
+            if endpoint.is_providers_own and not endpoint.key_variable:
+                variable = self._provider.key_variables[0]
+                raise ModelError(f"{variable} is not set. Set it, or use the model 'local'.", fault="auth")
+            from kajitori.models.transport import Transport
+
+            server.transport = Transport(endpoint)
+        decoder = _DECODERS[endpoint.wire](self.name, request)
+        try:
+            await server.transport.post(body, decoder, listener)
+            message, stop = _finish(decoder, endpoint)
+        except Complaint as complaint:
+            error = failures.explain(complaint, endpoint)
+            if complaint.status and error.fault == "invalid":
+                raise _Refused(error) from None
+        except ModelError as raised:
+            error = raised
+        else:
+            if decoder.bill:
+                return message, stop, await self._usage(server, decoder.bill)
+            # With no counts a token budget would never run out, so they are estimated. The price is not.
+            usd = 0.0 if self._is_free(endpoint) else None
+            return message, stop, Usage(tokens.in_request(request), tokens.in_message(message), usd=usd)
+        if decoder.bill:
+            error.usage = await self._usage(server, decoder.bill)
+        raise error
+
+    async def _usage(self, server: _Server, bill: prices.Bill) -> Usage:
+        endpoint = server.endpoint
+        if bill.usd is not None:
+            return bill.usage(bill.usd)
+        if endpoint.dialect == "ollama":
+            return bill.usage(0.0 if self._is_free(endpoint) else None)
+        # The reply names the model that ran, which an alias or an Azure deployment hides.
+        for model in (str(bill.model), self._model):
+            if model not in server.prices and prices.might_be_listed(model, endpoint.url):
+                server.prices[model] = await in_thread(prices.find, model, endpoint.url)
+            if price := server.prices.setdefault(model, None):
+                return bill.usage(price.of(bill))
+        return bill.usage(None)
+
+    def _is_free(self, endpoint: endpoints.Endpoint) -> bool:
+        return endpoint.dialect == "ollama" and endpoint.is_local and not self._model.endswith("cloud")
+
+
+@dataclass(eq=False)
+class _Refused(Exception):
+    """The request was turned down before any work was done, so a changed one may follow at once."""
+
+    error: ModelError
+
+
+def _finish(decoder: Decoder, endpoint: endpoints.Endpoint) -> tuple[Message, Stop]:
+    try:
+        return decoder.finish()
+    except (LookupError, TypeError, AttributeError):
+        raise ModelError(f"The reply from {endpoint.host} is not in the format that was asked for.") from None
+
+
+def _remedy(recipe: Recipe, request: Request, complaint: str, refused: list[bytes]) -> Recipe | None:
+    if len(refused) > _MAX_REMEDIES:
+        return None
+    return next(
+        (new for new in quirks.remedies(recipe, complaint) if build(new, request)[0] not in refused), None
+    )

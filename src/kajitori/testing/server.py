@@ -1,0 +1,245 @@
+"""A real HTTP server on the loopback address that plays a script in each provider's wire format."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import inspect
+import json
+import socket
+import ssl
+import threading
+from dataclasses import replace
+from http.server import BaseHTTPRequestHandler
+from socketserver import ThreadingTCPServer
+from typing import Any, Self
+
+from kajitori.core.errors import ModelError, UsageError
+from kajitori.core.model import Reply
+from kajitori.core.text import dump, estimate_tokens
+from kajitori.core.usage import Usage
+from kajitori.models import tokens
+from kajitori.models.providers import PROVIDERS
+from kajitori.testing import faults, frames, histories
+from kajitori.testing.script import Script, is_error, settled, to_message
+
+_FORMATS = {
+    "/chat/completions": (frames.chat, histories.chat),
+    "/responses": (frames.responses, histories.responses),
+    "/messages": (frames.anthropic, histories.anthropic),
+}
+_STATUS_OF = {"transient": 503, "auth": 401, "too_long": 413}
+
+
+class ModelServer:
+    """Takes the items that `ScriptedModel` takes, and those of `kajitori.testing.faults`.
+
+    A function item gets the parsed body, on the server's thread. If it raises, so does the `with` block.
+    """
+
+    def __init__(self, *script: Any, tls: ssl.SSLContext | None = None) -> None:
+        self.requests: list[dict[str, Any]] = []
+        self.bodies: list[bytes] = []
+        self.headers: list[dict[str, str]] = []
+        self.paths: list[str] = []
+        self._script = Script(script)
+        self._tls = tls
+        self._lock = threading.Lock()
+        self._raised: list[BaseException] = []
+        self._listener: _Listener | None = None
+
+    def __enter__(self) -> Self:
+        self._listener = _Listener(self)
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        if self._listener:
+            self._listener.stop()
+        if self._raised:
+            raise self._raised[0]
+
+    @property
+    def url(self) -> str:
+        if self._listener is None:
+            raise UsageError(
+                "A ModelServer has an address only once started: `with ModelServer(...) as server`."
+            )
+        return f"http{'s' if self._tls else ''}://127.0.0.1:{self._listener.server_address[1]}"
+
+    @property
+    def env(self) -> dict[str, str]:
+        """Variables that send every hosted model here, with a dummy key in place of any real one."""
+        env = {}
+        for provider in PROVIDERS.values():
+            env[provider.url_variable] = self.url + ("/v1" if provider.id in ("openai", "openrouter") else "")
+            env[provider.key_variables[0]] = "scripted-key"
+        return env
+
+    def _answer(
+        self, path: str, headers: dict[str, str], raw: bytes
+    ) -> faults.Raw | tuple[frames.Frames, faults.Order]:
+        known = [forms for end, forms in _FORMATS.items() if path.partition("?")[0].endswith(end)]
+        if not known:
+            return faults.status(404, f"No model API is at {path}.")
+        write, check = known[0]
+        try:
+            body = json.loads(raw)
+            with self._lock:
+                self.requests.append(body)
+                self.bodies.append(raw)
+                self.headers.append(headers)
+                self.paths.append(path)
+                turn = len(self.requests)
+            problem, model = next(check(body), None), body["model"]
+        except (ValueError, LookupError, TypeError, AttributeError) as error:
+            problem = f"The request is malformed: {error!r}."
+        if problem:
+            return faults.status(400, problem, code="invalid_request_error")
+        try:
+            item = self._script.next(body)
+            if inspect.isawaitable(item):
+                item = asyncio.run(settled(item))
+            if isinstance(item, faults.Raw) or is_error(item):
+                return item if isinstance(item, faults.Raw) else _as_status(item)
+            order = faults.order(item)
+            reply = order.item
+            if not isinstance(reply, Reply):
+                message = to_message(reply, turn)
+                reply = Reply(
+                    message, Usage(estimate_tokens(raw.decode()), tokens.in_message(message)), model
+                )
+        except ModelError as error:
+            return _as_status(error)
+        except BaseException as error:  # pytest's own failures are not Exceptions
+            self._raised.append(error)
+            return faults.status(400, f"The script raised {error!r}.")
+        if order.stream is None:
+            order = replace(order, stream=bool(body.get("stream")))
+        return write(replace(reply, model=model, stop="length" if order.is_cut else reply.stop), order), order
+
+
+def _as_status(error: Any) -> faults.Raw:
+    if not isinstance(error, ModelError):
+        return faults.status(500, repr(error))
+    status = error.status or _STATUS_OF.get(error.fault, 400)
+    return faults.status(status, str(error), retry_after=error.retry_after)
+
+
+class _Listener(ThreadingTCPServer):
+    """A thread for each connection, so that a script item may block without holding up the others."""
+
+    daemon_threads = True
+    block_on_close = False
+    request_queue_size = 1024
+
+    def __init__(self, owner: ModelServer) -> None:
+        super().__init__(("127.0.0.1", 0), _Handler)
+        self.owner = owner
+        self.connections: set[socket.socket] = set()
+        self._stopping = False
+        self._thread = threading.Thread(target=self._accept, name="kajitori-model-server", daemon=True)
+        self._thread.start()
+
+    def _accept(self) -> None:
+        while not self._stopping:
+            self.handle_request()
+
+    def get_request(self) -> tuple[socket.socket, Any]:
+        connection, address = super().get_request()
+        if tls := self.owner._tls:
+            connection = tls.wrap_socket(connection, server_side=True, do_handshake_on_connect=False)
+        self.connections.add(connection)
+        return connection, address
+
+    def shutdown_request(self, request: Any) -> None:
+        self.connections.discard(request)
+        super().shutdown_request(request)
+
+    def stop(self) -> None:
+        if self._stopping:
+            return
+        self._stopping = True
+        with socket.create_connection(("127.0.0.1", self.server_address[1])):  # wakes the accepting thread
+            self._thread.join()
+        self.server_close()
+        for connection in list(self.connections):
+            with contextlib.suppress(OSError):
+                connection.shutdown(socket.SHUT_RDWR)
+
+
+class _Handler(BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+    wbufsize = -1
+    server: _Listener
+
+    def log_message(self, format: str, *args: Any) -> None:
+        """Keeps the tests' stderr clean."""
+
+    def handle(self) -> None:
+        with contextlib.suppress(OSError):  # a client that hangs up, or is killed, is what tests are made of
+            super().handle()
+
+    def finish(self) -> None:
+        with contextlib.suppress(OSError):
+            super().finish()
+
+    def do_POST(self) -> None:
+        size = int(self.headers.get("Content-Length", 0))
+        if len(raw := self.rfile.read(size)) < size:
+            self.close_connection = True
+            return
+        headers = {name.lower(): value for name, value in self.headers.items()}
+        answer = self.server.owner._answer(self.path, headers, raw)
+        if isinstance(answer, faults.Raw):
+            self._head(answer.status, {**answer.headers, "Content-Length": str(len(answer.body))})
+            self.wfile.write(answer.body)
+        elif answer[1].stream:
+            self._stream(*answer)
+        else:
+            self._plain(*answer)
+
+    def _head(self, status: int, headers: dict[str, str]) -> None:
+        self.send_response_only(status)
+        for name, value in headers.items():
+            self.send_header(name, value)
+        self.end_headers()
+
+    def _plain(self, written: frames.Frames, order: faults.Order) -> None:
+        if order.ending == "silence":
+            self._wait_for_hang_up()
+            return
+        body = dump(written.error if order.ending == "error" else written.whole)
+        sent = body[: len(body) // 2] if order.ending in ("disconnect", "no_final_frame") else body
+        promised = body if order.ending == "disconnect" else sent
+        self._head(200, {"Content-Type": "application/json", "Content-Length": str(len(promised))})
+        self.wfile.write(sent)
+        self.close_connection |= order.ending == "disconnect"
+
+    def _stream(self, written: frames.Frames, order: faults.Order) -> None:
+        self._head(200, {"Content-Type": "text/event-stream", "Transfer-Encoding": "chunked"})
+        ending = (
+            written.closing if order.ending == "whole" else [written.error] if order.ending == "error" else []
+        )
+        for number, event in enumerate([*written.opening, *ending]):
+            if isinstance(event, str):
+                frame = f"data: {event}\n\n".encode()
+            elif "type" in event:
+                numbered = (
+                    event | {"sequence_number": number} if event["type"].startswith("response.") else event
+                )
+                frame = b"event: %b\ndata: %b\n\n" % (event["type"].encode(), dump(numbered))
+            else:
+                frame = b"data: %b\n\n" % dump(event)
+            self.wfile.write(b"%x\r\n%b\r\n" % (len(frame), frame))
+        if order.ending == "silence":
+            self._wait_for_hang_up()
+        elif order.ending == "disconnect":
+            self.close_connection = True
+        else:
+            self.wfile.write(b"0\r\n\r\n")
+
+    def _wait_for_hang_up(self) -> None:
+        self.wfile.flush()
+        self.rfile.read(1)
+        self.close_connection = True
