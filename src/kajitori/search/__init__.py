@@ -1,0 +1,1 @@
+"""Text extraction, chunks and the word index. Nothing here is public API."""
