@@ -1,4 +1,6 @@
 import contextlib
+from datetime import UTC, datetime
+from types import SimpleNamespace
 
 import pytest
 
@@ -17,6 +19,14 @@ def serve(monkeypatch):
             return server
 
         yield start
+
+
+@pytest.fixture
+def price_day(monkeypatch):
+    """The price list holds changes that are still to come, so a test of a figure needs a fixed day."""
+    day = datetime(2026, 11, 2, 12, tzinfo=UTC)
+    monkeypatch.setattr("kajitori.models.prices.datetime", SimpleNamespace(now=lambda zone: day))
+    return day
 
 
 @pytest.fixture

@@ -10,7 +10,10 @@ from kajitori.models import ask, resolve
 from kajitori.testing import ScriptedModel, faults
 from tests.models.kit import CHAT, Ears, asked, calls, every_wire, request, results, user
 
-INVOKE = '<invoke name="weather">\n<parameter name="city">1042</parameter>\n<parameter name="days">2</parameter>\n</invoke>'
+INVOKE = """<invoke name="weather">
+<parameter name="city">1042</parameter>
+<parameter name="days">2</parameter>
+</invoke>"""
 FUNCTION = (
     "<function=weather>\n<parameter=city>\n1042\n</parameter>\n<parameter=days>\n2\n</parameter>\n</function>"
 )

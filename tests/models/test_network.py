@@ -119,6 +119,17 @@ async def test_fault_26_an_unknown_authority_is_refused_with_the_way_to_trust_it
     assert (await complete(CHAT)).message.text == "Hi"
 
 
+async def test_fault_26_the_authority_is_trusted_where_truststore_finds_the_store(
+    serve, monkeypatch, authority
+):
+    serve("Hi", tls=authority.tls)
+    monkeypatch.setenv("SSL_CERT_FILE", authority.file)
+    no_file = ssl.get_default_verify_paths()._replace(cafile=None)
+    monkeypatch.setattr(ssl, "get_default_verify_paths", lambda: no_file)
+    assert (await complete(CHAT)).message.text == "Hi"
+    assert type(http.request_options("https://models.test")["ssl"]).__module__.startswith("truststore")
+
+
 @pytest.mark.parametrize(
     ("url", "no_proxy", "direct"),
     [

@@ -14,6 +14,7 @@ from kajitori.models import prices, resolve
 from kajitori.testing import faults
 from tests.models.kit import CHAT, both_ways, complete, every_wire
 
+pytestmark = pytest.mark.usefixtures("price_day")
 URLS = {
     "openai": "https://api.openai.com/v1",
     "anthropic": "https://api.anthropic.com/v1",
@@ -41,7 +42,8 @@ async def test_fault_12_every_format_gives_the_same_usage(serve, name, stream):
 
 
 async def test_fault_12_running_totals_in_a_stream_are_not_added_up(serve):
-    chunk = '{"choices":[{"delta":{"content":"a"},"finish_reason":%s}],"usage":{"prompt_tokens":9,"completion_tokens":%d}}'
+    chunk = '{"choices":[{"delta":{"content":"a"},"finish_reason":%s}],'
+    chunk += '"usage":{"prompt_tokens":9,"completion_tokens":%d}}'
     serve(
         faults.raw(
             "".join(f"data: {chunk % end}\n\n" for end in [("null", 1), ("null", 2), ('"stop"', 3)]).encode()
@@ -52,7 +54,7 @@ async def test_fault_12_running_totals_in_a_stream_are_not_added_up(serve):
 
 
 @pytest.mark.parametrize("provider", URLS)
-def test_fault_12_our_sum_equals_the_librarys_for_every_model(provider):
+def test_fault_12_our_sum_equals_the_librarys_for_every_model(provider, price_day):
     seeded, checked = random.Random(12), 0
     for model in get_snapshot().find_provider(None, provider, None).models:
         if (price := prices.find(model.id, URLS[provider])) is None:
@@ -68,7 +70,9 @@ def test_fault_12_our_sum_equals_the_librarys_for_every_model(provider):
                 cache_write_1h_tokens=written // 3,
                 output_reasoning_tokens=200,
             )
-            expected = genai_prices.calc_price(counts, model.id, provider_id=provider).total_price
+            expected = genai_prices.calc_price(
+                counts, model.id, provider_id=provider, genai_request_timestamp=price_day
+            ).total_price
             assert price.of(bill) == pytest.approx(float(expected)), (model.id, size)
             checked += 1
     assert checked >= 20
@@ -85,11 +89,15 @@ async def test_fault_12_cache_writes_cost_more_by_how_long_they_last(serve):
     assert reply.usage.usd == pytest.approx((2000 * 1.25 + 1000 * 2) / 1e6)
 
 
-def test_fault_12_a_service_tier_changes_the_price():
+def test_fault_12_a_service_tier_changes_the_price(price_day):
     price = prices.find("gpt-5.5", URLS["openai"])
     counts = genai_prices.Usage(input_tokens=1000, output_tokens=100)
     flex = genai_prices.calc_price(
-        counts, "gpt-5.5", provider_id="openai", price_context={"service_tier": "flex"}
+        counts,
+        "gpt-5.5",
+        provider_id="openai",
+        genai_request_timestamp=price_day,
+        price_context={"service_tier": "flex"},
     )
     assert price.of(prices.Bill("", 1000, 100, tier="flex")) == pytest.approx(float(flex.total_price))
 

@@ -117,7 +117,7 @@ async def test_fault_2_recorded_reasoning_returns_to_its_maker_only(data, serve,
         ("openai-chat/ollama-parallel-tools.json", None),
     ],
 )
-async def test_fault_12_a_recording_costs_what_it_was_billed(data, serve, file, usd):
+async def test_fault_12_a_recording_costs_what_it_was_billed(data, serve, price_day, file, usd):
     name, item, _ = recording(data, file)
     serve(item)
     assert (await complete(name)).usage.usd == (usd and pytest.approx(usd))

@@ -1,5 +1,7 @@
 """Settings and schemas that a model would reject."""
 
+# ruff: noqa: E501 (the tables read best with one case to a line)
+
 import datetime
 import enum
 import json

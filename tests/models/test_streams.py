@@ -44,24 +44,56 @@ async def test_fault_3_any_mix_of_quirks_gives_the_calls_of_a_clean_stream(serve
 A, B = ("weather", {"city": "A"}), ("weather", {"city": "B"})
 ODD_STREAMS = {
     "interleaved": (
-        [piece('{"city":', "weather", index=0, id="a"), piece('{"city":', "weather", index=1, id="b"),
-         piece('"A"}', index=0), piece('"B"}', index=1)], [A, B]),
+        [
+            piece('{"city":', "weather", index=0, id="a"),
+            piece('{"city":', "weather", index=1, id="b"),
+            piece('"A"}', index=0),
+            piece('"B"}', index=1),
+        ],
+        [A, B],
+    ),
     "interleaved by id alone": (
-        [piece('{"city":', "weather", id="a"), piece('{"city":', "weather", id="b", index=1),
-         piece('"A"}', id="a"), piece('"B"}', id="b")], [A, B]),
-    "a new id in each chunk": ([piece('{"city":', "weather", index=0, id="a"), piece('"A"}', index=0, id="b")], [A]),
-    "a new index in each chunk": ([piece('{"city":', "weather", index=0, id="a"), piece('"A"}', index=1)], [A]),
+        [
+            piece('{"city":', "weather", id="a"),
+            piece('{"city":', "weather", id="b", index=1),
+            piece('"A"}', id="a"),
+            piece('"B"}', id="b"),
+        ],
+        [A, B],
+    ),
+    "a new id in each chunk": (
+        [piece('{"city":', "weather", index=0, id="a"), piece('"A"}', index=0, id="b")],
+        [A],
+    ),
+    "a new index in each chunk": (
+        [piece('{"city":', "weather", index=0, id="a"), piece('"A"}', index=1)],
+        [A],
+    ),
     "one id for every call": (
-        [piece('{"city":"A"}', "weather", index=0, id="call_0"), piece('{"city":"B"}', "weather", index=1, id="call_0")], [A, B]),
+        [
+            piece('{"city":"A"}', "weather", index=0, id="call_0"),
+            piece('{"city":"B"}', "weather", index=1, id="call_0"),
+        ],
+        [A, B],
+    ),
     "the name comes late": ([piece("", index=0, id="a"), piece('{"city":"A"}', "weather", index=0)], [A]),
-    "the name comes in pieces": ([piece("", "wea", index=0, id="a"), piece('{"city":"A"}', "ther", index=0)], [A]),
+    "the name comes in pieces": (
+        [piece("", "wea", index=0, id="a"), piece('{"city":"A"}', "ther", index=0)],
+        [A],
+    ),
     "the whole call is restated": ([piece('{"city":"A"}', "weather", index=0, id="a")] * 2, [A]),
-    "a placeholder comes first": ([piece("{}", "weather", index=0, id="a"), piece('{"city":"A"}', index=0)], [A]),
+    "a placeholder comes first": (
+        [piece("{}", "weather", index=0, id="a"), piece('{"city":"A"}', index=0)],
+        [A],
+    ),
     "twins with no ids": ([piece('{"city":"A"}', "weather", id="")] * 2, [A, A]),
-    "twins with no arguments": ([piece("", "clock", index=0, id="a"), piece("", "clock", index=0, id="b")], [("clock", {})] * 2),
+    "twins with no arguments": (
+        [piece("", "clock", index=0, id="a"), piece("", "clock", index=0, id="b")],
+        [("clock", {})] * 2,
+    ),
     "quoted twice": ([piece(json.dumps('{"city":"A"}'), "weather", index=0, id="a")], [A]),
     "null arguments": ([piece("null", "clock", index=0, id="a")], [("clock", {})]),
-}  # fmt: skip
+}
 
 
 @pytest.mark.parametrize("case", ODD_STREAMS)

@@ -118,15 +118,21 @@ def _trust(file: str | None, folder: str | None) -> ssl.SSLContext:
         return known
     import ssl
 
-    import truststore
+    uses_openssl = sys.platform not in ("darwin", "win32")
+    if uses_openssl and ssl.get_default_verify_paths().cafile:
+        # truststore would use this same file, but take 30 ms to read it again for each connection.
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        context.load_default_certs()
+    else:
+        import truststore
 
-    context = truststore.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        context = truststore.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     context.set_alpn_protocols(["http/1.1"])
     try:
         if file:
             context.load_verify_locations(cafile=file)
         # OpenSSL finds the folder by itself, but it is not what verifies on macOS and Windows.
-        if folder and sys.platform in ("darwin", "win32"):
+        if folder and not uses_openssl:
             context.load_verify_locations(capath=folder)
     except OSError as error:
         raise UsageError(f"Cannot load certificates from SSL_CERT_FILE={file}: {error}") from error

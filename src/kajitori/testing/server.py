@@ -41,7 +41,6 @@ class ModelServer:
         self.requests: list[dict[str, Any]] = []
         self.bodies: list[bytes] = []
         self.headers: list[dict[str, str]] = []
-        self.paths: list[str] = []
         self._script = Script(script)
         self._tls = tls
         self._lock = threading.Lock()
@@ -88,7 +87,6 @@ class ModelServer:
                 self.requests.append(body)
                 self.bodies.append(raw)
                 self.headers.append(headers)
-                self.paths.append(path)
                 turn = len(self.requests)
             problem, model = next(check(body), None), body["model"]
         except (ValueError, LookupError, TypeError, AttributeError) as error:
