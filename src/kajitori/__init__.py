@@ -1,1 +1,133 @@
-"""An agent harness whose runs survive a crash without repeating an effect."""
+"""An agent harness whose runs survive a crash without repeating an effect.
+
+Every name is imported on first use, so `import kajitori` itself costs almost nothing.
+"""
+
+TYPE_CHECKING = False  # importing `typing` would double the time of `kajitori --help`
+if TYPE_CHECKING:
+    from kajitori import runs
+    from kajitori.agent.agent import Agent
+    from kajitori.agent.handle import RunHandle
+    from kajitori.agent.replay import Replay
+    from kajitori.agent.run import Run
+    from kajitori.agent.workflow import Workflow, workflow
+    from kajitori.context.engine import ContextEngine
+    from kajitori.control.gate import Action, Gate, Verdict
+    from kajitori.core.capability import Capability, RunContext
+    from kajitori.core.errors import (
+        JournalError,
+        KajitoriError,
+        ModelError,
+        NoOutput,
+        NotStorable,
+        RunBusy,
+        RunFailed,
+        RunNotFound,
+        StepFailed,
+        ToolError,
+        UsageError,
+    )
+    from kajitori.core.events import Decision, Event, Pause
+    from kajitori.core.labels import Label
+    from kajitori.core.messages import Image, Message, Reasoning, Text, ToolCall, ToolResult
+    from kajitori.core.model import Listener, Model, ModelSettings, Profile, Reply, Request
+    from kajitori.core.tools import Labelled, Tool, ToolContext
+    from kajitori.core.usage import Budget, Usage
+    from kajitori.journal.steps import now, random, step, step_key, uuid
+    from kajitori.tools.define import tool
+    from kajitori.tools.files import Files
+
+_HOMES = {
+    "agent.agent": "Agent",
+    "agent.handle": "RunHandle",
+    "agent.replay": "Replay",
+    "agent.run": "Run",
+    "agent.workflow": "Workflow workflow",
+    "context.engine": "ContextEngine",
+    "control.gate": "Action Gate Verdict",
+    "core.capability": "Capability RunContext",
+    "core.errors": "JournalError KajitoriError ModelError NoOutput NotStorable RunBusy RunFailed RunNotFound "
+    "StepFailed ToolError UsageError",
+    "core.events": "Decision Event Pause",
+    "core.labels": "Label",
+    "core.messages": "Image Message Reasoning Text ToolCall ToolResult",
+    "core.model": "Listener Model ModelSettings Profile Reply Request",
+    "core.tools": "Labelled Tool ToolContext",
+    "core.usage": "Budget Usage",
+    "journal.steps": "now random step step_key uuid",
+    "tools.define": "tool",
+    "tools.files": "Files",
+}
+
+__all__ = [
+    "Action",
+    "Agent",
+    "Budget",
+    "Capability",
+    "ContextEngine",
+    "Decision",
+    "Event",
+    "Files",
+    "Gate",
+    "Image",
+    "JournalError",
+    "KajitoriError",
+    "Label",
+    "Labelled",
+    "Listener",
+    "Message",
+    "Model",
+    "ModelError",
+    "ModelSettings",
+    "NoOutput",
+    "NotStorable",
+    "Pause",
+    "Profile",
+    "Reasoning",
+    "Replay",
+    "Reply",
+    "Request",
+    "Run",
+    "RunBusy",
+    "RunContext",
+    "RunFailed",
+    "RunHandle",
+    "RunNotFound",
+    "StepFailed",
+    "Text",
+    "Tool",
+    "ToolCall",
+    "ToolContext",
+    "ToolError",
+    "ToolResult",
+    "Usage",
+    "UsageError",
+    "Verdict",
+    "Workflow",
+    "now",
+    "random",
+    "runs",
+    "step",
+    "step_key",
+    "tool",
+    "uuid",
+    "workflow",
+]
+__version__ = "0.1.0"
+
+if not TYPE_CHECKING:  # so that a type checker still reports a misspelt name
+
+    def __getattr__(name: str) -> object:
+        from importlib import import_module
+
+        if name == "runs":
+            return import_module("kajitori.runs")
+        for home, names in _HOMES.items():
+            if name in names.split():
+                value = globals()[name] = getattr(import_module(f"kajitori.{home}"), name)
+                return value
+        raise AttributeError(f"module 'kajitori' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

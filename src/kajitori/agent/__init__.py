@@ -1,0 +1,1 @@
+"""Agents, workflows, and the one loop and one runner behind them."""

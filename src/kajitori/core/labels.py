@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Any, Literal, get_args
@@ -40,3 +41,11 @@ class Label:
     def from_data(cls, data: dict[str, Any], arrived: datetime | None = None) -> Label:
         observed = datetime.fromisoformat(data["observed_at"]) if "observed_at" in data else arrived
         return cls(data["source"], data["trust"], data["sensitivity"], observed)
+
+
+def representatives(labels: Iterable[Label]) -> list[dict[str, Any]]:
+    """One label of each trust and sensitivity, as data: what crosses into another run, however much was read."""
+    kinds: dict[tuple[str, str], Label] = {}
+    for label in labels:
+        kinds.setdefault((label.trust, label.sensitivity), label)
+    return [label.to_data() for label in kinds.values()]

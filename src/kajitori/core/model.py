@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Any, Literal, Protocol, get_args
 
 from kajitori.core.errors import ModelError, UsageError
@@ -33,6 +33,12 @@ class ModelSettings:
             raise UsageError(
                 f"reasoning_effort is one of {', '.join(get_args(Effort))}; got {self.reasoning_effort!r}."
             )
+
+    def to_data(self) -> dict[str, Any]:
+        """The settings that are set. `ModelSettings(**data)` reads them back."""
+        given = {setting.name: getattr(self, setting.name) for setting in fields(self)}
+        given["extra_body"] = dict(self.extra_body) if self.extra_body else None
+        return {name: value for name, value in given.items() if value is not None}
 
 
 @dataclass(frozen=True, slots=True)

@@ -76,3 +76,10 @@ def _work(jobs: queue.SimpleQueue[_Job]) -> None:
             _idle.append(jobs)
         settle(future, result, error)
         del future, job, result, error
+
+
+def running_loop() -> asyncio.AbstractEventLoop | None:
+    try:
+        return asyncio.get_running_loop()
+    except RuntimeError:
+        return None

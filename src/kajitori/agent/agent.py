@@ -1,0 +1,172 @@
+"""`Agent`: a model, instructions, tools and capabilities, and the ways to run them."""
+
+from __future__ import annotations
+
+from collections.abc import AsyncIterator, Callable, Sequence
+from functools import partial
+from typing import Any, TypeVar, Unpack, overload
+
+from kajitori.agent import blocking, commands
+from kajitori.agent.conversation import Conversation, Hooks
+from kajitori.agent.handle import RunHandle
+from kajitori.agent.inputs import Input, to_message
+from kajitori.agent.loop import loop
+from kajitori.agent.output import TypedOutput
+from kajitori.agent.run import Run, RunState
+from kajitori.agent.runnable import Launch, Models, Runnable, RunOptions, to_models
+from kajitori.agent.runner import Runner
+from kajitori.context.engine import ContextEngine
+from kajitori.control.gate import Gate
+from kajitori.core.capability import Capability
+from kajitori.core.errors import UsageError
+from kajitori.core.events import Event
+from kajitori.core.labels import Label
+from kajitori.core.messages import Message
+from kajitori.core.model import Model, ModelSettings
+from kajitori.core.tools import Tool
+from kajitori.core.typed import Codec
+from kajitori.core.usage import Budget
+from kajitori.journal.store import Store
+from kajitori.models import resolve
+from kajitori.tools.define import tool
+
+T = TypeVar("T")
+Tools = Sequence[Tool[..., Any] | Callable[..., Any]]
+
+
+class Agent(Runnable[T]):
+    """Holds no state of any run, so one agent serves any number of runs at once.
+
+    Args:
+        model: A model string or object, or a list whose rest are fallbacks. By default `KAJITORI_MODEL`,
+            and then `local`.
+        tools: Tools, or plain functions, which count as `write`.
+        output: The type of the result. By default, text.
+        use: Capabilities. A `Gate` or a `ContextEngine` among them replaces the default one.
+    """
+
+    @overload
+    def __init__(
+        self: Agent[str],
+        name: str = ...,
+        *,
+        model: Models | None = ...,
+        instructions: str = ...,
+        tools: Tools = ...,
+        settings: ModelSettings | None = ...,
+        budget: Budget | None = ...,
+        use: Sequence[Capability] = ...,
+    ) -> None: ...
+
+    @overload
+    def __init__(
+        self,
+        name: str = ...,
+        *,
+        model: Models | None = ...,
+        instructions: str = ...,
+        tools: Tools = ...,
+        output: type[T],
+        settings: ModelSettings | None = ...,
+        budget: Budget | None = ...,
+        use: Sequence[Capability] = ...,
+    ) -> None: ...
+
+    def __init__(
+        self,
+        name: str = "agent",
+        *,
+        model: Models | None = None,
+        instructions: str = "",
+        tools: Tools = (),
+        output: Any = str,
+        settings: ModelSettings | None = None,
+        budget: Budget | None = None,
+        use: Sequence[Capability] = (),
+    ) -> None:
+        super().__init__(name)
+        for what, value, kind in (
+            ("instructions", instructions, str),
+            ("settings", settings or ModelSettings(), ModelSettings),
+            ("budget", budget or Budget(), Budget),
+            *(("use", capability, Capability) for capability in use),
+        ):
+            if not isinstance(value, kind):
+                raise UsageError(f"{what}= takes a {kind.__name__}; got {value!r:.80}.")
+        self.instructions = instructions
+        self.tools = tuple(given if isinstance(given, Tool) else tool(given) for given in tools)
+        self.settings = settings or ModelSettings()
+        self.budget = budget or Budget()
+        self.use = tuple(use)
+        self._chosen = None if model is None else to_models(model)
+        self._output = None if output in (str, None) else TypedOutput(output)
+        self._output_codec = Codec(output or str, f"The output of {name}")
+        self._gate = only(Gate, use)
+        self._context = only(ContextEngine, use)
+        self._hooks = Hooks(self.use)
+        self._effect = "read" if not use and all(given.effect == "read" for given in self.tools) else "write"
+
+    async def run(self, input: Input, **options: Unpack[RunOptions]) -> Run[T]:
+        """Run until the end, a pause or a limit. Raises `RunFailed`. Inside another run, it is a sub-agent."""
+        return await self._run(self._launch(input), options)
+
+    def run_sync(self, input: Input, **options: Unpack[RunOptions]) -> Run[T]:
+        return blocking.wait_for(self.run(input, **options))
+
+    def stream(self, input: Input, **options: Unpack[RunOptions]) -> AsyncIterator[Event]:
+        """`run`, as its events. The last says how it ended. Closing the stream early leaves the run stopped."""
+        return self._stream(self._launch(input), options)
+
+    async def start(self, input: Input, **options: Unpack[RunOptions]) -> RunHandle[T]:
+        """Returns as soon as the run is recorded, and leaves it working on this event loop."""
+        return await self._start(self._launch(input), options)
+
+    async def send(self, run_id: str, text: str) -> None:
+        """Say something to a run, from any process. The model reads it before its next call."""
+        await commands.send(Store(), run_id, text)
+
+    @property
+    def _codec(self) -> Codec:
+        return self._output_codec
+
+    def _launch(self, given: Input) -> Launch:
+        message = to_message(given)
+
+        async def data(user: str) -> dict[str, Any]:
+            screened = await self._screen(message, user)
+            return {"message": screened.to_data(), "labels": [Label("user").to_data()]}
+
+        return Launch(message.to_data(), data)
+
+    async def _screen(self, message: Message, user: str) -> Message:
+        for hook in self._hooks.on_input:
+            message = await hook(message, user) or message
+        return message
+
+    def _models(self, state: RunState | None, parent: Runner | None) -> list[Model]:
+        if state and state.overrides.get("model"):
+            return to_models(state.overrides["model"])
+        if parent and not isinstance(parent.program, Agent) and parent.models:
+            return parent.models  # the model that a workflow was given is for its agents
+        if self._chosen:
+            return self._chosen
+        # A run goes on with the model that it had, whatever KAJITORI_MODEL says in the process that resumes it.
+        return to_models(state.started["models"]) if state and state.started else [resolve(None)]
+
+    async def _main(self, runner: Runner) -> T:
+        run = Conversation(self, runner)
+        if not runner.is_replay:
+            runner.log.listeners += [partial(hook, run) for hook in self._hooks.on_event]
+            runner.after += [partial(hook, run) for hook in self._hooks.after_run]
+        output: T = await loop(run)
+        return output
+
+
+C = TypeVar("C", bound=Capability)
+
+
+def only(kind: type[C], use: Sequence[Capability]) -> C:
+    found = [capability for capability in use if isinstance(capability, kind)]
+    if len(found) > 1:
+        raise UsageError(f"use= has {len(found)} of {kind.__name__}, and a run has exactly one.")
+    return found[0] if found else kind()

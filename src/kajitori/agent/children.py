@@ -1,0 +1,95 @@
+"""An agent or workflow that is run from inside another run: a run of its own, and a step of its parent."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from hashlib import blake2b
+from typing import Any
+
+from kajitori.agent.run import Run, load
+from kajitori.agent.runner import Runner
+from kajitori.core.errors import RunFailed, UsageError
+from kajitori.core.events import Decision
+from kajitori.core.labels import representatives
+from kajitori.core.tools import Effect
+from kajitori.core.typed import Codec
+from kajitori.journal.execution import Outcome, Plan
+from kajitori.journal.scope import current
+
+MAX_DEPTH = 16
+
+
+class ChildStep:
+    """A container: it is entered again freely, because the child's own journal guards its effects."""
+
+    repeatable = True
+
+    def __init__(
+        self,
+        parent: Runner,
+        name: str,
+        identity: bytes,
+        effect: Effect,
+        open_child: Callable[[str], Awaitable[Runner | None]],
+    ) -> None:
+        if len(parent.line) >= MAX_DEPTH:
+            raise UsageError(
+                f"Runs may nest {MAX_DEPTH} deep, and {name} would go deeper. Does it call itself?"
+            )
+        scope = current.get()
+        assert scope is not None
+        self.parent, self.name, self.effect, self.open_child = parent, name, effect, open_child
+        self.key = scope.key_for(name, identity)
+        self.run_id = blake2b(f"{parent.log.run_id}/{self.key}".encode(), digest_size=8).hexdigest()
+        self.error: BaseException | None = None
+
+    async def result(self, codec: Codec) -> Run[Any]:
+        ended = (await self.parent.execution.perform(self)).data
+        run = await load(self.parent.store, ended["run"], codec, upto=ended["seq"])
+        if run.status == "failed":
+            failure = RunFailed(run)
+            self.parent.failed_children.append((self.key, failure))
+            raise failure from self.error
+        return run
+
+    async def begin(self) -> Plan:
+        return Plan("child.started", {"name": self.name, "run": self.run_id}, self._work)
+
+    def settle(self, decision: Decision) -> Outcome:
+        raise AssertionError("a container has no unknown outcome")
+
+    async def _work(self) -> Outcome:
+        parent, above = self.parent, self.parent.execution
+        while True:
+            run = await self.drive()
+            if above.ending:
+                await above.end(above.ending)
+            if run.status != "paused":
+                break
+            scope = current.get()
+            assert scope is not None
+            await above.waits.for_person(scope, run.pauses)
+        seq = await parent.store.last_seq(await parent.store.row(run.id))
+        labels = representatives(run.labels)
+        return Outcome("child.finished", {"run": run.id, "seq": seq, "status": run.status, "labels": labels})
+
+    async def drive(self) -> Run[Any]:
+        above = self.parent.execution
+        child = await self.open_child(self.run_id)
+        if child is None:
+            return await load(self.parent.store, self.run_id)  # it ended just before its parent crashed
+        child.log.listeners.append(self.parent.log.tell)
+        above.children.add(child.execution)
+        if above.ending:
+            child.execution.halt(above.ending.passed_on())
+        task = asyncio.create_task(child.drive())
+        try:
+            return await task
+        except RunFailed as failure:
+            self.error = failure.__cause__
+            run: Run[Any] = failure.run
+            return run
+        finally:
+            above.children.discard(child.execution)
+            child.log.release()

@@ -1,0 +1,126 @@
+"""What any process can ask of a run without owning it: cancel, take a message, take a decision."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import getpass
+import secrets
+import time
+from collections.abc import Sequence
+from dataclasses import asdict, replace
+
+from pydantic_core import from_json
+
+from kajitori.agent.inputs import to_message
+from kajitori.agent.run import RunState, load
+from kajitori.core.errors import RunBusy, UsageError
+from kajitori.core.events import FINAL, Choice, Decision, Pause
+from kajitori.core.text import dump
+from kajitori.journal.execution import Execution
+from kajitori.journal.log import Command
+from kajitori.journal.store import Store
+
+CANCEL_WAIT = 15.0
+Decisions = Choice | Decision | Sequence[Decision]
+
+
+async def cancel(store: Store, run_id: str, reason: str = "It was cancelled.") -> None:
+    """Returns once the run is final. The command stands even if the wait for a stuck owner is given up."""
+    with contextlib.suppress(UsageError):  # it is final already, or does not exist, which the next line says
+        await store.post(run_id, Command("cancel", "cancel", {"reason": reason}))
+    deadline = time.monotonic() + CANCEL_WAIT
+    while (status := (await store.row(run_id)).status) not in FINAL:
+        if not store.is_owned(run_id):
+            with contextlib.suppress(RunBusy):
+                await _cancel_unowned(store, run_id, reason)
+        elif time.monotonic() > deadline:
+            raise RunBusy(
+                f"The process that owns run {run_id} is not answering. The run takes no further step, "
+                "and is cancelled as soon as that process moves or ends."
+            )
+        else:
+            await asyncio.sleep(0.01)
+    if status == "cancelled":
+        await cancel_descendants(store, run_id, reason)
+
+
+async def cancel_descendants(store: Store, run_id: str, reason: str) -> None:
+    for row in await store.descendants(run_id):
+        if row.parent == run_id and row.status not in FINAL:
+            await cancel(store, row.id, reason)
+
+
+async def _cancel_unowned(store: Store, run_id: str, reason: str) -> None:
+    lease = await store.claim(run_id)
+    try:
+        state = RunState(lease.events)
+        if state.status not in FINAL:
+            doubts = {p["id"]: p for p in state.ended.get("pauses", ()) if p["run_id"] != run_id}
+            pauses = [p for p in doubts.values() if p["kind"] == "unknown_outcome"]
+            execution = Execution(lease)
+            for pause in state.ended.get("pauses", ()):
+                execution.decided(Pause(**pause))  # an answer that was given is part of the record
+            pauses += map(asdict, execution.unknown_outcomes())
+            data = {"reason": reason, "cause": "", "pauses": pauses, "command": "cancel", "afterwards": True}
+            await lease.commit("run.cancelled", "", data)
+    finally:
+        lease.release()
+
+
+async def supersede(store: Store, run_id: str) -> None:
+    """A new turn has come on a thread that waits for an approval."""
+    approvals = [pause for pause in (await load(store, run_id)).pauses if pause.kind == "approval"]
+    for pause in approvals:
+        decision = Decision("reject", pause.id, "Superseded by a new turn on the thread.", by="kajitori")
+        with contextlib.suppress(UsageError):  # another turn has just done the same
+            await store.post(pause.run_id, Command(pause.id, "decision", asdict(decision)))
+    if approvals:
+        await cancel(store, run_id, "Its approval was superseded by a new turn on the thread.")
+
+
+async def send(store: Store, run_id: str, text: str) -> None:
+    if "message" not in (await store.events(run_id, upto=1))[0].data:
+        raise UsageError(f"Run {run_id} is a workflow, which has no conversation to send a message to.")
+    await store.post(run_id, Command(secrets.token_hex(8), "message", {"text": to_message(text).text}))
+
+
+async def decide(store: Store, run_id: str, given: Decisions) -> bool:
+    """False if someone else had answered first, in which case their answer stands."""
+    run = await load(store, run_id)
+    listed = (
+        [Decision(given)] if isinstance(given, str) else [given] if isinstance(given, Decision) else given
+    )
+    if run.status in FINAL:
+        return False
+    answers = [(_pause_for(run.id, run.pauses, decision), decision) for decision in listed]
+    first = True
+    for pause, decision in answers:
+        signed = replace(decision, pause=pause.id, by=decision.by or _who())
+        try:
+            data = from_json(dump(asdict(signed)))
+        except (TypeError, ValueError) as error:
+            raise UsageError(f"A decision's result must be JSON: {error}") from None
+        first &= await store.post(pause.run_id, Command(pause.id, "decision", data))
+    return first
+
+
+def _pause_for(run_id: str, pauses: Sequence[Pause], decision: Decision) -> Pause:
+    if not pauses:
+        raise UsageError(f"Run {run_id} is not waiting for a decision. Resume it without one.")
+    matches = [pause for pause in pauses if decision.pause in (None, pause.id)]
+    if len(matches) != 1:
+        listing = "".join(f"\n  {pause.id}: {pause.reason}" for pause in pauses)
+        problem = f"has {len(pauses)} pauses" if matches else f"has no pause {decision.pause!r}"
+        raise UsageError(f"Run {run_id} {problem}. Say which one you mean:{listing}")
+    if decision.choice not in matches[0].choices:
+        choices = " or ".join(matches[0].choices)
+        raise UsageError(f"{matches[0].reason} The answer is {choices}, not {decision.choice!r}.")
+    return matches[0]
+
+
+def _who() -> str:
+    try:
+        return getpass.getuser()
+    except (OSError, KeyError, ImportError):
+        return "unknown"

@@ -1,0 +1,152 @@
+"""One execution of an agent: its folds of the journal, its hooks, and the `RunContext` that hooks are given."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from pydantic_core import from_json
+
+from kajitori.agent.turns import Turns
+from kajitori.context.projection import epoch_to_data
+from kajitori.core.capability import Capability
+from kajitori.core.errors import UsageError
+from kajitori.core.events import EventKind
+from kajitori.core.labels import Label
+from kajitori.core.messages import Message, Text, ToolCall
+from kajitori.core.model import Epoch, ModelSettings
+from kajitori.core.text import dump, mend
+from kajitori.core.usage import Usage
+from kajitori.journal.execution import Ending
+from kajitori.journal.scope import current
+from kajitori.tools.toolset import Toolset
+
+if TYPE_CHECKING:
+    from kajitori.agent.agent import Agent
+    from kajitori.agent.runner import Runner
+
+
+class Hooks:
+    """Each hook's implementations, in order. One that nobody overrides costs nothing."""
+
+    def __init__(self, capabilities: Sequence[Capability]) -> None:
+        self._capabilities = capabilities
+
+    def __getattr__(self, name: str) -> list[Callable[..., Any]]:
+        default = getattr(Capability, name)
+        bound = [getattr(capability, name) for capability in self._capabilities]
+        found = [method for method in bound if getattr(method, "__func__", None) is not default]
+        setattr(self, name, found)
+        return found
+
+
+class Conversation:
+    def __init__(self, agent: Agent[Any], runner: Runner) -> None:
+        self.agent, self.runner, self.log, self.execution = agent, runner, runner.log, runner.execution
+        self.run_id, self.user, self.thread, self.deps = (
+            runner.log.run_id,
+            runner.user,
+            runner.thread,
+            runner.deps,
+        )
+        self.hooks = agent._hooks
+        self.models = runner.models
+        self.profile = self.models[0].profile
+        if agent._context.result_tokens:
+            self.profile = replace(self.profile, result_tokens=agent._context.result_tokens)
+        self.settings = ModelSettings(
+            **{**agent.settings.to_data(), **runner.state.overrides.get("settings", {})}
+        )
+        self.input = Message.from_data(self.log.events[0].data["message"])
+        self.turns = Turns(self.log.events)
+        self.replies_at_start = self.turns.replies
+        self.projection = agent._context.projection()
+        for event in (*runner.history, *self.log.events):
+            self.projection.apply(event)
+        self.log.folds += [self.turns.apply, self.projection.apply]
+        self.toolset = Toolset(())
+        self.asked_for: list[tuple[str, ToolCall, str]] = []  # by `call`, and not yet journalled
+        self._offer: object = None
+
+    @property
+    def messages(self) -> Sequence[Message]:
+        return tuple(self.projection.messages)
+
+    @property
+    def labels(self) -> Sequence[Label]:
+        return tuple(self.runner.state.labels)
+
+    @property
+    def usage(self) -> Usage:
+        return self.runner.usage
+
+    def add(self, text: str, *, reason: str, label: Label | None = None) -> None:
+        labels = [(label or Label(f"capability:{reason}")).to_data()]
+        message = Message("user", (Text(mend(text)),)).to_data()
+        self._write_once("message", text, {"message": message, "reason": reason, "labels": labels})
+
+    def call(self, tool: str, arguments: dict[str, Any], *, reason: str) -> None:
+        encoded = dump(arguments)
+        if (key := self._key("call", tool.encode() + encoded)) not in self.turns.written:
+            self.asked_for.append((key, ToolCall("", tool, from_json(encoded)), reason))
+
+    def compact(self, summary: str, *, keep_last: int, reason: str) -> None:
+        if not summary.strip() or keep_last < 0:
+            raise UsageError("compact() needs a summary, and a keep_last of zero or more.")
+        self._write_once(
+            "compaction", summary, {"summary": mend(summary), "keep_last": keep_last, "reason": reason}
+        )
+
+    def notice(self, text: str) -> None:
+        self.log.append("notice", "", {"text": text})
+
+    def stop(self, reason: str) -> None:
+        self.execution.halt(Ending("stopped", reason, "capability"))
+
+    def say(self, text: str, reason: str, *, reopens: bool = False) -> None:
+        """The harness's own word to the model. One that `reopens` sets aside the answer that it has given."""
+        message = Message("user", (Text(mend(text)),)).to_data()
+        self.log.append("message", "", {"message": message, "reason": reason, "reopens": reopens})
+
+    def with_unique_ids(self, message: Message) -> Message:
+        """Providers leave ids blank, or use `call_0` on every turn. A result is found by its call's id."""
+        taken, parts, renamed = self.projection.results, [], False
+        seen: set[str] = set()
+        for part in message.parts:
+            if isinstance(part, ToolCall):
+                number = len(taken) + len(seen)
+                while not part.id or part.id in taken or part.id in seen:
+                    number += 1
+                    part, renamed = replace(part, id=f"call_{number}"), True
+                seen.add(part.id)
+            parts.append(part)
+        return Message(message.role, tuple(parts)) if renamed else message
+
+    def refresh(self) -> None:
+        """Gather the instructions and tools, and start an epoch if they are not those of the last call."""
+        agent = self.agent
+        tools = [*agent.tools, *[tool for hook in self.hooks.tools for tool in hook(self)]]
+        own = [*agent._context.own_tools(self.projection, self.profile, bool(tools))]
+        texts = [agent.instructions, *[hook(self) for hook in self.hooks.instructions]]
+        if (offer := (tools, own, texts)) == self._offer:
+            return
+        self._offer = offer
+        self.toolset = Toolset(tools, [*own, agent._output.tool] if agent._output else own)
+        instructions = mend("\n\n".join(text.strip() for text in texts if text and text.strip()))
+        data = from_json(dump(epoch_to_data(Epoch(instructions, self.toolset.specs, self.settings))))
+        last = epoch_to_data(self.projection.epoch)
+        changed = [part for part in ("instructions", "tools", "settings") if data[part] != last[part]]
+        # Each turn of a thread records its own, so that it stays whole if an earlier turn is deleted.
+        if changed or not self.turns.has_epoch:
+            self.log.append("epoch", "", {**data, "changed": changed if self.projection.epoch_number else []})
+
+    def _write_once(self, kind: EventKind, identity: str, data: dict[str, Any]) -> None:
+        if (key := self._key(kind, mend(identity).encode())) not in self.turns.written:
+            self.log.append(kind, key, data)
+
+    def _key(self, name: str, identity: bytes) -> str:
+        scope = current.get()
+        if scope is None or scope.execution is not self.execution:
+            raise UsageError("The context can be changed only from a hook, while the run is at work.")
+        return scope.key_for(name, identity)

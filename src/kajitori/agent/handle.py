@@ -1,0 +1,83 @@
+"""A handle on a run that is under way, here or in another process."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import AsyncIterator
+from typing import Any, Generic, TypeVar
+
+from kajitori.agent import commands
+from kajitori.agent.run import Run, load
+from kajitori.agent.runner import Runner
+from kajitori.core.errors import RunFailed
+from kajitori.core.events import Event
+from kajitori.core.typed import Codec
+from kajitori.journal.store import Store
+
+T = TypeVar("T")
+_POLL = 0.05
+_driving: set[asyncio.Task[Any]] = set()  # asyncio alone would let a task that nobody holds be collected
+
+
+class RunHandle(Generic[T]):
+    def __init__(self, store: Store, run_id: str, codec: Codec, runner: Runner | None = None) -> None:
+        self.id = run_id
+        self._store, self._codec, self._runner = store, codec, runner
+        self._task: asyncio.Task[Run[T]] | None = None
+        if runner:
+            self._task = asyncio.create_task(runner.drive(), name=f"kajitori run {run_id}")
+            _driving.add(self._task)
+            self._task.add_done_callback(lambda task: _forget(task, runner))
+
+    async def wait(self) -> Run[T]:
+        """The run once it ends or pauses. Raises `RunFailed`. Giving up the wait leaves the run at work."""
+        if self._task:
+            return await asyncio.shield(self._task)
+        while self._store.is_owned(self.id):
+            await asyncio.sleep(_POLL)
+        run = await load(self._store, self.id, self._codec)
+        if run.status == "failed":
+            raise RunFailed(run)
+        return run
+
+    async def events(self) -> AsyncIterator[Event]:
+        """Every event so far and then each new one. Deltas are heard only in the process that owns the run."""
+        if self._runner is None or self._task is None:
+            seq, owned = 0, True
+            while owned:
+                owned = self._store.is_owned(self.id)
+                for event in await self._store.events(self.id, after=seq):
+                    seq = event.seq
+                    yield event
+                await asyncio.sleep(_POLL if owned else 0)
+            return
+        log = self._runner.log
+        queue: asyncio.Queue[Event | None] = asyncio.Queue()
+        for event in log.events[: log.published]:
+            queue.put_nowait(event)
+        self._runner.watch(queue.put_nowait)
+        self._task.add_done_callback(lambda _: queue.put_nowait(None))
+        try:
+            while heard := await queue.get():
+                yield heard
+        finally:
+            log.listeners.remove(queue.put_nowait)
+
+    async def send(self, text: str) -> None:
+        """The model reads it before its next call."""
+        await commands.send(self._store, self.id, text)
+
+    async def cancel(self) -> Run[T]:
+        await commands.cancel(self._store, self.id)
+        return await load(self._store, self.id, self._codec)
+
+    async def _own(self) -> Run[T]:
+        """Like `wait`, but the run lives no longer than the wait."""
+        return await (self._task or self.wait())
+
+
+def _forget(task: asyncio.Task[Any], runner: Runner) -> None:
+    _driving.discard(task)
+    runner.log.release()  # a task that is cancelled before it starts runs none of its code
+    if not task.cancelled():
+        task.exception()  # `wait` reports it, and a run that nobody waits for has it in its journal

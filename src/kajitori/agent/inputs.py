@@ -1,0 +1,42 @@
+"""What a caller hands to a run, checked before anything is recorded."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from kajitori.core.errors import UsageError
+from kajitori.core.messages import Image, Message, Text
+from kajitori.core.text import mend
+from kajitori.journal.transfer import RUN_ID
+
+Input = str | Image | Sequence[str | Image]
+MAX_INPUT_CHARACTERS = 10_000_000
+MAX_INPUT_IMAGES = 100
+MAX_NAME_CHARACTERS = 500
+DEFAULT_USER = "default"
+
+
+def to_message(given: Input) -> Message:
+    parts: list[Text | Image] = []
+    for item in given if isinstance(given, list | tuple) else [given]:
+        if not isinstance(item, str | Image):
+            raise UsageError(f"Input is a string, an Image or a list of those; got {type(item).__name__}.")
+        if isinstance(item, Image) or item.strip():
+            parts.append(Text(mend(item)) if isinstance(item, str) else item)
+    if not parts:
+        raise UsageError("The input is empty. Say what the agent should do.")
+    if sum(len(part.text) for part in parts if isinstance(part, Text)) > MAX_INPUT_CHARACTERS:
+        raise UsageError(f"Input may have {MAX_INPUT_CHARACTERS:,} characters at most. Let a tool read it.")
+    if sum(isinstance(part, Image) for part in parts) > MAX_INPUT_IMAGES:
+        raise UsageError(f"Input may have {MAX_INPUT_IMAGES} images at most.")
+    return Message("user", tuple(parts))
+
+
+def check_name(what: str, value: object) -> None:
+    if not (isinstance(value, str) and 0 < len(value) <= MAX_NAME_CHARACTERS and mend(value) == value):
+        raise UsageError(f"{what} is a string of 1 to {MAX_NAME_CHARACTERS} characters; got {value!r:.80}.")
+
+
+def check_run_id(run_id: object) -> None:
+    if not (isinstance(run_id, str) and RUN_ID.fullmatch(run_id)):
+        raise UsageError(f"A run's id is 1 to 128 ASCII letters, digits and . _ : -; got {run_id!r:.80}.")

@@ -1,0 +1,125 @@
+"""The loop: ask the model, run its tool calls, repeat. It learns where it stands from the journal alone."""
+
+from __future__ import annotations
+
+import asyncio
+import itertools
+from typing import Any
+
+from kajitori.agent.conversation import Conversation
+from kajitori.agent.inputs import to_message
+from kajitori.agent.model_step import ModelStep
+from kajitori.agent.output import FINAL_ANSWER
+from kajitori.agent.tool_step import ToolStep
+from kajitori.core.errors import KajitoriError, ToolError
+from kajitori.core.labels import Label
+from kajitori.core.messages import Message
+from kajitori.core.prompts import prompt
+from kajitori.journal.execution import Ending
+
+MAX_REJECTIONS = 3
+MAX_CONCURRENT_CALLS = 32
+_NOT_DONE = object()
+
+
+async def loop(run: Conversation) -> Any:
+    await _call_hooks(run, run.hooks.before_run, "start")
+    run.refresh()
+    while True:
+        if run.turns.pending:
+            await _run_calls(run)
+        elif run.turns.final is None:
+            await _ask_model(run)
+        elif (output := await _finish(run)) is not _NOT_DONE:
+            return output
+
+
+async def _ask_model(run: Conversation) -> None:
+    key = f"m{run.turns.replies + 1}"
+    await _take_messages(run)
+    await _check_progress(run)
+    await run.runner.check_budget()
+    await _call_hooks(run, run.hooks.before_model, f"{key}.before")
+    run.refresh()
+    if run.asked_for:
+        place, call, reason = run.asked_for.pop(0)
+        message = run.with_unique_ids(Message("assistant", (call,)))
+        run.log.append("message", place, {"message": message.to_data(), "reason": reason})
+    else:
+        await run.execution.perform(ModelStep(run, key))
+
+
+async def _run_calls(run: Conversation) -> None:
+    """Calls that only read run together. Any other waits for those before it and holds up those after."""
+    steps = [ToolStep(run, key, call) for key, call in run.turns.pending.items()]
+    steps.sort(key=lambda step: step.is_answer)  # an answer is judged once its siblings have run
+    batch = steps[:1]
+    if not batch[0].is_answer:
+        room = min(MAX_CONCURRENT_CALLS, await run.runner.check_tool_budget())
+        batch = [
+            *itertools.takewhile(lambda s: s.effect == "read" and not s.is_answer, steps[:room])
+        ] or batch
+    if len(batch) == 1:
+        await run.execution.perform(batch[0])
+    else:
+        await asyncio.gather(*map(run.execution.perform, batch))
+
+
+async def _finish(run: Conversation) -> Any:
+    final, typed = run.turns.final, run.agent._output
+    assert final is not None
+    if final.get("stop") == "length":
+        if run.turns.replies > run.replies_at_start:
+            reason = (
+                "The reply was cut off at the output limit. Raise max_output_tokens, or resume to try again."
+            )
+            await run.execution.end(Ending("stopped", reason, "length"))
+        run.say(prompt(__file__, "cut"), "cut", reopens=True)
+        return _NOT_DONE
+    output: Any = Message.from_data(final["message"]).text if "message" in final else None
+    try:
+        if typed:
+            output = typed.parse_text(output) if "message" in final else typed.parse(final["arguments"])
+    except ToolError as error:
+        text = prompt(__file__, "untyped answer", problem=error, tool=FINAL_ANSWER)
+        run.say(text, "invalid answer", reopens=True)
+        return _NOT_DONE
+    try:
+        with run.execution.scope(f"t{run.turns.turn}.finish"):
+            for hook in run.hooks.before_finish:
+                output = output if (changed := await hook(run, output)) is None else changed
+    except ToolError as error:
+        run.say(str(error), "sent back", reopens=True)
+        return _NOT_DONE
+    if await run.log.seal():
+        return output
+    await _take_messages(run)
+    return _NOT_DONE
+
+
+async def _take_messages(run: Conversation) -> None:
+    for command in [command for command in run.log.inbox.values() if command.kind == "message"]:
+        message = await run.agent._screen(to_message(command.data["text"]), run.user)
+        data = {"message": message.to_data(), "reason": "sent", "labels": [Label("user").to_data()]}
+        run.log.append("message", "", {**data, "reopens": True, "command": command.id})
+
+
+async def _check_progress(run: Conversation) -> None:
+    loops = run.turns.loops
+    if loops.verdict == "stop":
+        reason = f"The model kept calling {loops.name} with the same arguments and getting the same result."
+        await run.execution.end(Ending("stopped", reason, "loop"))
+    if loops.verdict == "nudge":
+        run.say(prompt(__file__, "repeating", name=loops.name), "repeating")
+    if run.turns.rejections > MAX_REJECTIONS:
+        raise KajitoriError(
+            f"The model gave {run.turns.rejections} invalid answers in a row. "
+            f"It was last told: {run.projection.messages[-1].text}"
+        )
+
+
+async def _call_hooks(run: Conversation, hooks: list[Any], place: str) -> None:
+    if hooks:
+        with run.execution.scope(place):
+            for hook in hooks:
+                await hook(run)

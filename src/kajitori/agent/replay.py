@@ -1,0 +1,282 @@
+"""Runs today's code on a run's recorded results, in memory, and names the first place where it differs."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import takewhile
+from typing import TYPE_CHECKING, Any, NoReturn
+
+from kajitori.agent.children import ChildStep
+from kajitori.agent.model_step import ModelStep
+from kajitori.agent.requests import requests_in
+from kajitori.agent.run import RunState
+from kajitori.agent.runner import Runner
+from kajitori.core.errors import RunFailed
+from kajitori.core.events import Decision, Event, Pause
+from kajitori.core.messages import Message
+from kajitori.core.model import Request
+from kajitori.core.text import dump, shorten
+from kajitori.core.usage import Budget
+from kajitori.journal.execution import Ending, Execution, Outcome, Step
+from kajitori.journal.log import Command, Log
+from kajitori.journal.recorded import Recorded, StepRecord
+from kajitori.journal.scope import Scope, current
+from kajitori.journal.store import Store
+
+if TYPE_CHECKING:
+    from kajitori.agent.runnable import Runnable
+
+_END_OF_RECORDING = Ending("stopped", "The recording ends here.", "recording")
+
+
+@dataclass(frozen=True, slots=True)
+class Difference:
+    run_id: str
+    step: str
+    what: str
+    recorded: str
+    now: str
+
+    def __str__(self) -> str:
+        return (
+            f"At {self.step or 'the end'}: {self.what}\n  recorded: {self.recorded}\n  now:      {self.now}"
+        )
+
+
+@dataclass(frozen=True, slots=True)
+class Replay:
+    steps: int
+    """How many steps matched."""
+    difference: Difference | None
+
+    @property
+    def same(self) -> bool:
+        return self.difference is None
+
+
+async def replay(store: Store, program: Runnable[Any], run_id: str, deps: Any) -> Replay:
+    runner = await open_replay(store, program, run_id, deps, None)
+    with contextlib.suppress(RunFailed):
+        await runner.drive()
+    return Replay(len(runner.matched), runner.difference)
+
+
+async def open_replay(
+    store: Store, program: Runnable[Any], run_id: str, deps: Any, parent: Runner | None
+) -> ReplayRunner:
+    events = await store.events(run_id)
+    history = await store.earlier_turns(RunState(events).started.get("previous"))
+    return ReplayRunner(store, program, events, history, deps, parent)
+
+
+class ReplayRunner(Runner):
+    is_replay = True
+
+    def __init__(
+        self,
+        store: Store,
+        program: Runnable[Any],
+        events: list[Event],
+        history: list[Event],
+        deps: Any,
+        parent: Runner | None,
+    ) -> None:
+        self.recording, self.original = events, RunState(events)
+        self.matched: set[str] = set()
+        self.difference: Difference | None = None
+        # A fork is replayed from where it branched: what came before is its base's to replay.
+        log = Log(self.original.created.run_id, events[: self.original.created.seq])
+        models = program._models(self.original, parent)
+        super().__init__(
+            store, log, program, overrides=self.original.overrides, models=models, deps=deps, parent=parent
+        )
+        self.history, self.budget = history, Budget(steps=None)
+
+    def _make_execution(self) -> Execution:
+        return _ReplayExecution(self)
+
+    def differ(self, step: str, what: str, recorded: object, now: object) -> None:
+        before, after = (
+            value if isinstance(value, str) else dump(value).decode() for value in (recorded, now)
+        )
+        start = max(0, sum(1 for _ in takewhile(bool, map(str.__eq__, before, after))) - 40)
+        before, after = (("…" if start else "") + shorten(text[start:], 200) for text in (before, after))
+        found = Difference(self.log.run_id, step, what, before, after)
+        for runner in self.line:
+            assert isinstance(runner, ReplayRunner)
+            runner.difference = runner.difference or found
+            runner.execution.halt(_END_OF_RECORDING)
+
+    async def _prepare(self, started: dict[str, Any]) -> None:
+        started["labels"] = self.original.started.get("labels", [])
+
+    async def _execute(self) -> Ending:
+        ending, progress = await super()._execute(), -1
+        while (
+            ending.cause in ("loop", "length", "capability")
+            and self._missed()
+            and len(self.matched) > progress
+        ):
+            progress = len(self.matched)  # the run stopped here too, and was resumed
+            await self._record(ending)
+            self.restart()
+            ending = await super()._execute()
+        self._judge(ending)
+        return ending
+
+    def restart(self) -> None:
+        self.log.folds[:] = [self._count]
+        self._install(self._make_execution())
+
+    def _missed(self) -> list[tuple[str, StepRecord]]:
+        """The recorded steps that the code has not come to. Those inside another step are never entered."""
+        steps = self.execution.recorded.steps
+        return [
+            (key, record)
+            for key, record in steps.items()
+            if key not in self.matched
+            and (record.ended and record.ended.seq > self.original.created.seq)
+            and not any(key[:end] in steps for end, letter in enumerate(key) if letter == "/")
+        ]
+
+    def _judge(self, ending: Ending) -> None:
+        was, missed = self.original, self._missed()
+        now = self._describe(ending) if ending.status != "completed" else "it completes"
+        if self.execution.ending is _END_OF_RECORDING and (self.difference or was.status != "completed"):
+            return
+        if missed:
+            key, record = missed[0]
+            self.differ(key, "the code no longer reaches this step", record.name, now)
+        elif was.status == "completed" and ending.status != "completed":
+            self.differ("", "the run no longer completes", was.ended["output"], now)
+        elif was.status == "completed" and ending.output != was.ended["output"]:
+            self.differ("", "the output differs", was.ended["output"], ending.output)
+        elif (ending.status == "failed" and now != was.ended.get("reason")) or (
+            ending.status == "completed" and was.status == "failed"
+        ):
+            self.differ("", "the run ends differently", was.ended.get("reason") or was.status, now)
+
+
+class _ReplayExecution(Execution):
+    def __init__(self, runner: ReplayRunner) -> None:
+        super().__init__(runner.log, Recorded(runner.recording))
+        self._runner = runner
+        self._requests = _Requests(runner)
+        self._deliver_after(runner.log.events[-1].seq if not runner.matched else 0)
+
+    async def perform(self, step: Step) -> Event:
+        runner, record = self._runner, self.recorded.steps.get(step.key)
+        parent = current.get() or self.root
+        if self.ending:
+            await self.end(self.ending)
+        if record is None or record.ended is None:
+            return await self._unrecorded(step, record)
+        if isinstance(step, ChildStep):
+            with Scope(self, parent, step.key):
+                step.run_id = record.ended.data["run"]
+                await step.drive()
+        elif not record.ended.kind.startswith("step."):
+            with Scope(self, parent, step.key):
+                await self._compare(step, record)
+        if self.ending:
+            await self.end(self.ending)
+        runner.matched.add(step.key)
+        ended = await super().perform(step)
+        for event in self._inside(record):
+            self.log.append(event.kind, event.step, event.data)
+        self._deliver_after(ended.seq)
+        return ended
+
+    async def ask(self, pause: Pause) -> Decision:
+        if (decision := self.recorded.decisions.get(pause.id)) is None:
+            self._runner.differ(
+                pause.step, "it needs a decision that was never made", "no pause", pause.reason
+            )
+            await self.end(_END_OF_RECORDING)
+        return decision
+
+    def unknown_outcomes(self) -> list[Pause]:
+        return []
+
+    async def _unrecorded(self, step: Step, record: StepRecord | None) -> NoReturn:
+        """Either the recording ends here, or the code has gone another way. Its siblings may settle which."""
+        with Scope(self, current.get() or self.root, step.key) as scope:
+            await self.waits.for_start(scope)
+            missed = self._runner._missed()
+            if record is None and (missed or self._runner.original.status == "completed"):
+                recorded = f"{missed[0][1].name} ({missed[0][0]})" if missed else "the end of the run"
+                self._runner.differ(
+                    step.key, "the code asks for a step that was not recorded", recorded, step.key
+                )
+            if record is not None:
+                await self.waits.for_person(scope, ())  # it was cut off, perhaps by a race that it lost
+            await self.end(_END_OF_RECORDING)
+
+    async def _compare(self, step: Step, record: StepRecord) -> None:
+        assert record.ended is not None
+        plan = await step.begin()
+        if isinstance(step, ModelStep):
+            for what, recorded, now in _differences(self._requests.get(step.key), step.request):
+                return self._runner.differ(step.key, f"the request differs in {what}", recorded, now)
+            return None
+        now = f"refused: {plan.data['text']}" if isinstance(plan, Outcome) else _call(plan.data)
+        recorded = _call(record.started.data) if record.started else f"refused: {record.ended.data['text']}"
+        if now != recorded:
+            self._runner.differ(step.key, "the tool call differs", recorded, now)
+        return None
+
+    def _inside(self, record: StepRecord) -> list[Event]:
+        """The step's end, and what hooks added to the context while it ran, since they do not run again."""
+        assert record.ended is not None
+        first, prefix = (record.started or record.ended).seq, record.ended.step + "/"
+        during = self._runner.recording[first - 1 : record.ended.seq - 1]
+        written = {event.step for event in self.log.events if event.step.startswith(prefix)} if during else ()
+        added = [e for e in during if e.step.startswith(prefix) and e.step not in written]
+        return [*(e for e in added if e.kind in ("message", "compaction", "child.finished")), record.ended]
+
+    def _deliver_after(self, seq: int) -> None:
+        """Put in the inbox the messages that the run was sent before its next step."""
+        for event in self._runner.recording[seq:] if seq else ():
+            if event.kind in ("model.started", "model.finished", "tool.finished"):
+                return
+            if event.kind == "message" and "command" in event.data:
+                text = Message.from_data(event.data["message"]).text
+                self.log.inbox[event.data["command"]] = Command(
+                    event.data["command"], "message", {"text": text}
+                )
+
+
+class _Requests:
+    """The recorded requests, rebuilt one at a time as the replay comes to them."""
+
+    def __init__(self, runner: ReplayRunner) -> None:
+        self._runner = runner
+        self._rest: Iterator[tuple[str, Request]] | None = None
+
+    def get(self, key: str) -> Request:
+        self._rest = self._rest or requests_in(self._runner.history, self._runner.recording)
+        return next(request for step, request in self._rest if step == key)
+
+
+def _call(data: dict[str, Any]) -> str:
+    return f"{data['name']} {dump(data['arguments']).decode()}"
+
+
+def _differences(recorded: Request, now: Request) -> Iterator[tuple[str, object, object]]:
+    before, after = recorded.epoch, now.epoch
+    if before.instructions != after.instructions:
+        yield "the instructions", before.instructions, after.instructions
+    if (names := [tool.name for tool in before.tools]) != (new_names := [tool.name for tool in after.tools]):
+        yield "the tools", names, new_names
+    for tool, new_tool in zip(before.tools, after.tools, strict=False):
+        if tool != new_tool:
+            yield f"the tool {tool.name}", tool, new_tool
+    if before.settings != after.settings:
+        yield "the settings", before.settings.to_data(), after.settings.to_data()
+    for number, (message, new) in enumerate(zip(recorded.messages, now.messages, strict=False), 1):
+        if message != new:
+            yield f"message {number}", message.to_data(), new.to_data()
+    if len(recorded.messages) != len(now.messages):
+        yield "its last message", recorded.messages[-1].to_data(), now.messages[-1].to_data()

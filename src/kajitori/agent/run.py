@@ -1,0 +1,159 @@
+"""A run as its caller sees it, folded from its events."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass, field, replace
+from datetime import UTC, datetime
+from typing import Any, Generic, TypeVar
+
+from kajitori.core.errors import NoOutput
+from kajitori.core.events import STATUS_AFTER, Event, Pause, Status
+from kajitori.core.labels import Label
+from kajitori.core.text import shorten
+from kajitori.core.typed import Codec
+from kajitori.core.usage import Budget, Usage
+from kajitori.journal.rows import LAST_SEQ
+from kajitori.journal.store import Store
+
+T = TypeVar("T", covariant=True)
+_TOOL_CALL = Usage(tool_calls=1)
+_PARTIAL_CHARACTERS = 1_000
+
+
+@dataclass(frozen=True, slots=True)
+class Run(Generic[T]):
+    """A run at one moment. `usage` includes its sub-agents' and not, for a fork, what came before the fork."""
+
+    id: str
+    name: str
+    status: Status
+    usage: Usage
+    user: str
+    thread: str | None
+    created_at: datetime
+    reason: str = ""
+    """Why it failed, stopped, paused or was cancelled."""
+    partial: str = ""
+    """The model's latest words or, if it has said nothing, the start of the latest result."""
+    pauses: tuple[Pause, ...] = ()
+    """What a paused run waits for. On a run that has ended otherwise, the effects of unknown outcome."""
+    labels: tuple[Label, ...] = field(default=(), repr=False)
+    budget: Budget | None = field(default=None, repr=False)
+    _stored: Any = field(default=None, repr=False)
+    _codec: Codec | None = field(default=None, repr=False, compare=False)
+
+    @property
+    def output(self) -> T:
+        """Plain JSON data where the run was loaded without its agent or workflow."""
+        if self.status != "completed":
+            raise NoOutput(
+                f"Run {self.id} is {self.status} and has no output. {self.reason} `.partial` holds what there is."
+            )
+        output: T = self._codec.decode(self._stored) if self._codec else self._stored
+        return output
+
+    def to_data(self) -> dict[str, Any]:
+        """The run as `--json` prints it."""
+        return {
+            "id": self.id,
+            "name": self.name,
+            "status": self.status,
+            "output": self._stored,
+            "usage": {**asdict(self.usage), "seconds": round(self.usage.seconds, 3)},
+            "reason": self.reason or None,
+            "partial": self.partial if self.status != "completed" else None,
+            "pauses": [{**asdict(pause), "choices": list(pause.choices)} for pause in self.pauses],
+            "user": self.user,
+            "thread": self.thread,
+            "created_at": self.created_at.isoformat(),
+        }
+
+
+class RunState:
+    def __init__(self, events: Iterable[Event]) -> None:
+        self.created: Event
+        self.status: Status = "queued"
+        self.started: dict[str, Any] = {}  # what every `run.started` has said, the latest winning
+        self.ended: dict[str, Any] = {}
+        self.overrides: dict[str, Any] = {}
+        self.usage = Usage()
+        self.seconds = 0.0
+        self.labels: list[Label] = []
+        self._sources: set[tuple[str, str, str]] = set()
+        self._said: list[dict[str, Any]] = []
+        self._result: dict[str, Any] | None = None
+        self._time = 0.0
+        for event in events:
+            self.apply(event)
+
+    def apply(self, event: Event) -> Usage | None:
+        """Returns what the event cost."""
+        kind, data = event.kind, event.data
+        if self.status == "running" and kind != "run.started" and not data.get("afterwards"):
+            self.seconds += max(0.0, event.time - self._time)
+        self._time = event.time
+        for label in data.get("labels", ()):
+            if (source := (label["source"], label["trust"], label["sensitivity"])) not in self._sources:
+                self._sources.add(source)
+                self.labels.append(Label.from_data(label, datetime.fromtimestamp(event.time, UTC)))
+        spent = None
+        if kind == "tool.finished" and not data.get("answer"):
+            spent = _TOOL_CALL
+            self._result = self._result if data.get("is_error") else data
+        elif kind == "model.finished":
+            spent = Usage(**data["usage"], steps=1)
+            parts = data["message"]["parts"]
+            self._said = [
+                part for part in parts if part["type"] == "text" and part["text"].strip()
+            ] or self._said
+        elif kind == "model.failed" and "usage" in data:
+            spent = Usage(**data["usage"])
+        elif kind in STATUS_AFTER:
+            self._change_status(event)
+        if spent:
+            self.usage += spent
+        return spent
+
+    def to_run(self, below: Usage, codec: Codec | None = None) -> Run[Any]:
+        created, budget = self.created.data, self.started.get("budget")
+        partial = "".join(part["text"] for part in self._said)
+        if not partial and self._result:
+            partial = f"{self._result['name']}: {shorten(self._result['text'], _PARTIAL_CHARACTERS)}"
+        return Run(
+            id=self.created.run_id,
+            name=created["name"],
+            status=self.status,
+            usage=replace(self.usage + below, seconds=self.seconds),
+            user=created["user"],
+            thread=created.get("thread"),
+            created_at=datetime.fromtimestamp(self.created.time, UTC),
+            reason=self.ended.get("reason", ""),
+            partial=partial,
+            pauses=tuple(Pause(**pause) for pause in self.ended.get("pauses", ())),
+            labels=tuple(self.labels),
+            budget=budget and Budget(**budget),
+            _stored=self.ended.get("output"),
+            _codec=codec,
+        )
+
+    def _change_status(self, event: Event) -> None:
+        self.status, self.ended = STATUS_AFTER[event.kind], {}
+        self.overrides.update(event.data.get("overrides", {}))
+        if event.kind == "run.created":
+            self.created, self.usage, self.seconds = event, Usage(), 0.0
+        elif event.kind == "run.started":
+            self.started.update(event.data)
+        else:
+            self.ended = event.data
+
+
+async def usage_below(store: Store, run_id: str) -> Usage:
+    total = Usage()
+    for row in await store.descendants(run_id):
+        total += RunState(await store.events(row.id)).usage
+    return total
+
+
+async def load(store: Store, run_id: str, codec: Codec | None = None, upto: int = LAST_SEQ) -> Run[Any]:
+    return RunState(await store.events(run_id, upto=upto)).to_run(await usage_below(store, run_id), codec)

@@ -1,0 +1,291 @@
+"""What agents and workflows have in common: starting a run, and resuming, cancelling or replaying one."""
+
+from __future__ import annotations
+
+import abc
+import asyncio
+import os
+import secrets
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from dataclasses import asdict, dataclass
+from typing import TYPE_CHECKING, Any, Generic, TypedDict, TypeVar, Unpack
+
+from kajitori.agent import blocking, commands, entry
+from kajitori.agent.children import ChildStep
+from kajitori.agent.handle import RunHandle
+from kajitori.agent.inputs import DEFAULT_USER, check_name, check_run_id
+from kajitori.agent.run import Run, RunState
+from kajitori.agent.runner import OnEvent, Runner, check_priced, enclosing
+from kajitori.control.gate import Gate
+from kajitori.core.errors import RunBusy, UsageError
+from kajitori.core.events import FINAL, Event
+from kajitori.core.labels import representatives
+from kajitori.core.model import Model, ModelSettings
+from kajitori.core.tools import Effect
+from kajitori.core.typed import Codec
+from kajitori.core.usage import Budget
+from kajitori.journal.log import Log
+from kajitori.journal.steps import fingerprint
+from kajitori.journal.store import Store
+from kajitori.models import resolve
+
+if TYPE_CHECKING:
+    from kajitori.agent.replay import Replay
+
+T = TypeVar("T")
+Models = str | Model | Sequence[str | Model]
+
+
+class ResumeOptions(TypedDict, total=False):
+    deps: Any
+    """The caller's own objects, for tools and hooks. They are never stored, so pass them again to resume."""
+    budget: Budget | None
+    model: Models | None
+    settings: ModelSettings | None
+    on_event: OnEvent | None
+
+
+class RunOptions(ResumeOptions, total=False):
+    id: str | None
+    """Starting a run with an id that exists starts nothing new."""
+    user: str | None
+    thread: str | None
+
+
+@dataclass(frozen=True, slots=True)
+class Launch:
+    """What a run is started with. `data` is async because hooks see the input before it is journalled."""
+
+    identity: Any
+    data: Callable[[str], Awaitable[dict[str, Any]]]
+
+
+class Runnable(abc.ABC, Generic[T]):
+    name: str
+    budget: Budget
+    _gate: Gate
+    _effect: Effect  # the most that a run of it can do
+
+    def __init__(self, name: str) -> None:
+        check_name("A name", name)
+        self.name = name
+        self._namespace = entry.defining_module()
+        self._entry: dict[str, Any] = {}  # set by whoever knows better where this came from
+
+    @property
+    @abc.abstractmethod
+    def _codec(self) -> Codec:
+        """Of the output."""
+
+    @abc.abstractmethod
+    async def _main(self, runner: Runner) -> T: ...
+
+    @abc.abstractmethod
+    def _models(self, state: RunState | None, parent: Runner | None) -> list[Model]: ...
+
+    async def resume(
+        self, run_id: str, decision: commands.Decisions | None = None, **options: Unpack[ResumeOptions]
+    ) -> Run[T]:
+        """Go on after a crash, a pause, a failure or a limit, in any process. A final run is just returned.
+
+        `decision` answers a pause: a word such as `"approve"`, or `Decision`s that name their pauses.
+        """
+        _check_options(options, ResumeOptions)
+        entry.refuse_while_loading()
+        store = Store()
+        row = await store.row(run_id)
+        self._check_is_mine(row.id, row.name)
+        if row.parent:
+            raise UsageError(f"Run {run_id} is part of run {row.parent}. Resume that one.")
+        if decision is not None:
+            await commands.decide(store, run_id, decision)
+        runner = await self._take_over(store, run_id, options)
+        return await RunHandle[T](store, run_id, self._codec, runner)._own()
+
+    def resume_sync(
+        self, run_id: str, decision: commands.Decisions | None = None, **options: Unpack[ResumeOptions]
+    ) -> Run[T]:
+        return blocking.wait_for(self.resume(run_id, decision, **options))
+
+    async def cancel(self, run_id: str) -> Run[T]:
+        """End a run for good, with its sub-agents, whichever process it is in."""
+        return await RunHandle[T](Store(), run_id, self._codec).cancel()
+
+    async def replay(self, run_id: str, *, deps: Any = None) -> Replay:
+        """Run today's code on a run's recorded results, with no network and no effects."""
+        from kajitori.agent.replay import replay
+
+        store = Store()
+        self._check_is_mine(run_id, (await store.row(run_id)).name)
+        return await replay(store, self, run_id, deps)
+
+    async def _run(self, launch: Launch, options: RunOptions) -> Run[T]:
+        if (parent := enclosing()) is None:
+            return await (await self._start(launch, options))._own()
+        _check_options(options, RunOptions)
+        user, thread = options.get("user") or parent.user, options.get("thread")
+        if thread and any((above.user, above.thread) == (user, thread) for above in parent.line):
+            raise UsageError(
+                f"{self.name} would wait for ever for its turn on thread {thread!r}. Give it another."
+            )
+        options = {"deps": parent.deps, **options, "user": user}
+        self._check(options, parent)
+
+        async def open_child(run_id: str) -> Runner | None:
+            if parent.is_replay:
+                from kajitori.agent.replay import open_replay
+
+                return await open_replay(parent.store, self, run_id, options.get("deps"), parent)
+            created = await self._create(parent.store, run_id, launch, options, parent)
+            return created or await self._take_over(parent.store, run_id, options, parent)
+
+        identity = fingerprint(self.name, options.get("id") or (launch.identity, user, thread))
+        return await ChildStep(parent, self.name, identity, self._effect, open_child).result(self._codec)
+
+    async def _start(self, launch: Launch, options: RunOptions) -> RunHandle[T]:
+        _check_options(options, RunOptions)
+        entry.refuse_while_loading()
+        if (inside := enclosing()) and (inside.is_replay or options.get("id") is None):
+            raise UsageError(
+                "Inside a run, start() needs an id=, or resuming would start it again. Or use run()."
+            )
+        self._check(options, None)
+        store, run_id = Store(), options.get("id") or secrets.token_hex(6)
+        runner = await self._create(store, run_id, launch, options, None)
+        if runner is None:
+            row = await store.row(run_id)
+            if (row.name, row.user) != (self.name, options.get("user") or DEFAULT_USER) or row.parent:
+                raise UsageError(
+                    f"The id {run_id} belongs to a run of another agent or user. Choose another."
+                )
+            if row.status in ("queued", "running") and not store.is_owned(run_id):  # its process died
+                try:
+                    runner = await self._take_over(store, run_id, options)
+                except RunBusy:
+                    runner = None
+        return RunHandle(store, run_id, self._codec, runner)
+
+    async def _stream(self, launch: Launch, options: RunOptions) -> AsyncIterator[Event]:
+        queue: asyncio.Queue[Event | None] = asyncio.Queue()
+        also = options.get("on_event")
+
+        def hear(event: Event) -> None:
+            queue.put_nowait(event)
+            if also:
+                also(event)
+
+        task = asyncio.create_task(self._run(launch, {**options, "on_event": hear}))
+        task.add_done_callback(lambda _: queue.put_nowait(None))
+        try:
+            while event := await queue.get():
+                yield event
+            await task
+        finally:
+            if task.cancel():
+                await asyncio.wait([task])
+
+    def _check(self, options: RunOptions, parent: Runner | None) -> None:
+        """Refuse what cannot work before anything is recorded."""
+        for what in ("user", "thread"):
+            if (value := options.get(what)) is not None:
+                check_name(f"{what}=", value)
+        if (run_id := options.get("id")) is not None and parent is None:
+            check_run_id(run_id)
+        budgets = [
+            options.get("budget") or self.budget,
+            *(above.budget for above in (parent.line if parent else ())),
+        ]
+        check_priced(_given_models(options) or self._models(None, parent), budgets)
+
+    async def _create(
+        self, store: Store, run_id: str, launch: Launch, options: RunOptions, parent: Runner | None
+    ) -> Runner | None:
+        user = options.get("user") or DEFAULT_USER
+        data = {
+            **{
+                "name": self.name,
+                "user": user,
+                "thread": options.get("thread"),
+                "seed": secrets.token_hex(16),
+            },
+            **await launch.data(user),
+            "overrides": _overrides(options),
+        }
+        if parent:
+            data["parent"] = parent.log.run_id
+            data["labels"] = [*data.get("labels", ()), *representatives(parent.state.labels)]
+        else:
+            data |= {"entry": entry.locate(self, self._namespace), "cwd": os.getcwd(), **self._entry}
+        lease = await store.create(run_id, data)
+        if lease is None:
+            return None
+        runner = self._runner(store, lease, {}, options, parent)
+        lease.tell(lease.events[0])
+        return runner
+
+    async def _take_over(
+        self, store: Store, run_id: str, options: ResumeOptions, parent: Runner | None = None
+    ) -> Runner | None:
+        """None if the run is final."""
+        if (await store.row(run_id)).status in FINAL:
+            return None
+        lease = await store.claim(run_id)
+        if lease.events[-1].kind in ("run.completed", "run.cancelled"):
+            lease.release()
+            return None
+        return self._runner(store, lease, _overrides(options), options, parent)
+
+    def _runner(
+        self, store: Store, log: Log, overrides: dict[str, Any], options: ResumeOptions, parent: Runner | None
+    ) -> Runner:
+        try:
+            models, deps = _given_models(options), options.get("deps")
+            runner = Runner(store, log, self, overrides=overrides, models=models, deps=deps, parent=parent)
+            check_priced(runner.models, [above.budget for above in runner.line])
+        except BaseException:
+            log.release()
+            raise
+        if listener := options.get("on_event"):
+            runner.watch(listener)
+        return runner
+
+    def _check_is_mine(self, run_id: str, name: str) -> None:
+        if name != self.name:
+            raise UsageError(f"Run {run_id} is a run of {name!r}, not of {self.name!r}.")
+
+
+def to_models(given: Models) -> list[Model]:
+    models = [resolve(model) for model in _listed(given)]
+    if not models:
+        raise UsageError("The list of models is empty.")
+    return models
+
+
+def _listed(given: Models) -> Sequence[str | Model]:
+    return given if isinstance(given, Sequence) and not isinstance(given, str) else [given]
+
+
+def _given_models(options: ResumeOptions) -> list[Model] | None:
+    return None if (given := options.get("model")) is None else to_models(given)
+
+
+def _overrides(options: ResumeOptions) -> dict[str, Any]:
+    """The options that a later execution keeps. A model can be recorded only if it was given as a string."""
+    overrides: dict[str, Any] = {}
+    if budget := options.get("budget"):
+        overrides["budget"] = asdict(budget)
+    if settings := options.get("settings"):
+        overrides["settings"] = settings.to_data()
+    if (given := options.get("model")) is not None:
+        named = all(isinstance(model, str) for model in _listed(given))
+        overrides["model"] = [model.name for model in to_models(given)] if named else None
+    return overrides
+
+
+def _check_options(options: Any, known: Any) -> None:
+    if unknown := options.keys() - known.__optional_keys__:
+        names = ", ".join(sorted(known.__optional_keys__))
+        raise UsageError(f"There is no option {min(unknown)!r}. The options are {names}.")
+    for name, kind in (("budget", Budget), ("settings", ModelSettings)):
+        if not isinstance(options.get(name), kind | None):
+            raise UsageError(f"{name}= takes a {kind.__name__}; got {options[name]!r:.80}.")

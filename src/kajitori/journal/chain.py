@@ -1,0 +1,38 @@
+"""The keyed hash chain over envelopes and salted payload digests, which outlives an erased payload."""
+
+from __future__ import annotations
+
+import os
+from hashlib import blake2b
+from pathlib import Path
+
+from kajitori.core.errors import JournalError
+from kajitori.core.events import Event
+
+EVENT_VERSION = 1
+SIZE = 16
+_KEY_SIZE = 32
+
+
+def load_key(path: Path) -> bytes:
+    """The key lives beside the database, so that whoever has only the database cannot rewrite it."""
+    if not path.exists():
+        draft = path.with_suffix(".new")
+        with open(draft, "wb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+            file.write(os.urandom(_KEY_SIZE))
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    key = path.read_bytes()
+    if len(key) != _KEY_SIZE:
+        raise JournalError(f"its key {path} is damaged. Restore that file, or remove it to start a new key")
+    return key
+
+
+def digest(salt: bytes, payload: bytes) -> bytes:
+    return blake2b(payload, digest_size=SIZE, salt=salt).digest()
+
+
+def link(key: bytes, head: bytes, event: Event, version: int, payload_digest: bytes) -> bytes:
+    envelope = f"{version}\0{event.run_id}\0{event.seq}\0{event.kind}\0{event.step}\0{event.time.hex()}"
+    return blake2b(head + payload_digest + envelope.encode(), digest_size=SIZE, key=key).digest()

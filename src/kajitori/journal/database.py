@@ -1,0 +1,244 @@
+"""One SQLite connection on one thread, which commits whatever is waiting as a group."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import queue
+import sqlite3
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, Literal, NamedTuple, TypeVar
+
+from kajitori.core.errors import JournalError
+from kajitori.core.threads import settle
+from kajitori.journal import chain, schema
+from kajitori.journal.locks import Locks
+
+T = TypeVar("T")
+Mode = Literal["read", "write", "fsync"]
+
+TICK = 0.05
+_IDLE_SECONDS = 5.0
+_BUSY_SECONDS = 60.0
+_OPENING = "\0opening"
+
+
+class _Job(NamedTuple):
+    work: Callable[[sqlite3.Connection], Any]
+    mode: Mode
+    future: asyncio.Future[Any]
+    on_error: Callable[[Exception], None] | None
+
+
+_Outcome = tuple[_Job, Any, Exception | None]
+
+
+class Database:
+    """A `write` survives the death of the process. An `fsync` survives the loss of power as well."""
+
+    def __init__(self, folder: Path) -> None:
+        self.path = folder / "journal.db"
+        self.key = b""  # read when the connection opens
+        try:
+            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            self.locks = Locks(folder / "journal.lock")
+        except OSError as error:
+            raise JournalError(
+                f"Cannot keep a journal in {folder}: {error.strerror}. Set KAJITORI_HOME to another folder."
+            ) from error
+        # Called on the writer thread every TICK, with the connection if another process has written since.
+        self.watchers: dict[str, Callable[[sqlite3.Connection | None], None]] = {}
+        self.mutex = threading.Lock()  # held while the connection is in use
+        self._jobs: queue.SimpleQueue[_Job] = queue.SimpleQueue()
+        self._starting = threading.Lock()
+        self._serving = False
+        self._connection: sqlite3.Connection | None = None
+        self._fsyncing = False
+        self._data_version = 0
+
+    def submit(
+        self,
+        work: Callable[[sqlite3.Connection], T],
+        mode: Mode = "read",
+        on_error: Callable[[Exception], None] | None = None,
+    ) -> asyncio.Future[T]:
+        """The work is done even if the future is cancelled. `on_error` is called before any later work."""
+        future: asyncio.Future[T] = asyncio.get_running_loop().create_future()
+        with self._starting:
+            self._jobs.put(_Job(work, mode, future, on_error))
+            if not self._serving:
+                self._serving = True
+                threading.Thread(target=self._serve, name="kajitori-journal", daemon=True).start()
+        return future
+
+    def close(self) -> None:
+        """The caller holds `mutex`. The next job opens the connection again."""
+        if self._connection is not None:
+            self._connection.close()
+            self._connection = None
+
+    def _serve(self) -> None:
+        last_job = last_tick = time.monotonic()
+        while True:
+            try:
+                jobs = [self._jobs.get(timeout=TICK)]
+            except queue.Empty:
+                jobs = []
+            while not self._jobs.empty():
+                jobs.append(self._jobs.get())
+            now = time.monotonic()
+            with self.mutex:
+                outcomes = self._run(jobs) if jobs else []
+                if self.watchers and now - last_tick >= TICK:
+                    last_tick = now
+                    self._tick()
+                if jobs or self.watchers:
+                    last_job = now
+                elif now - last_job > _IDLE_SECONDS and self._retire():
+                    return
+            for job, result, error in outcomes:
+                settle(job.future, result, error)
+
+    def _retire(self) -> bool:
+        with self._starting:
+            if not self._jobs.empty():
+                return False
+            self._serving = False
+        self.close()
+        return True
+
+    def _tick(self) -> None:
+        try:
+            (version,) = self._connect().execute("PRAGMA data_version").fetchone()
+        except (sqlite3.Error, OSError, JournalError):
+            return  # each owner meets the error at its next commit
+        changed, self._data_version = version != self._data_version, version
+        for watcher in list(self.watchers.values()):
+            watcher(self._connection if changed else None)
+
+    def _run(self, jobs: list[_Job]) -> list[_Outcome]:
+        outcomes: list[_Outcome] = []
+        if writes := [job for job in jobs if job.mode != "read"]:
+            try:
+                outcomes += self._commit(writes)
+            except Exception as error:
+                self.close()  # which rolls back
+                outcomes += [self._failed(job, error) for job in writes]
+        for job in jobs:
+            if job.mode == "read":
+                try:
+                    outcomes.append((job, job.work(self._connect()), None))
+                except Exception as error:
+                    outcomes.append(self._failed(job, error))
+        return outcomes
+
+    def _commit(self, jobs: list[_Job]) -> list[_Outcome]:
+        connection = self._connect()
+        if (fsync := any(job.mode == "fsync" for job in jobs)) != self._fsyncing:
+            connection.execute("PRAGMA synchronous = FULL" if fsync else "PRAGMA synchronous = NORMAL")
+            self._fsyncing = fsync
+        connection.execute("BEGIN IMMEDIATE")
+        if len(jobs) == 1:
+            outcomes: list[_Outcome] = [(jobs[0], jobs[0].work(connection), None)]
+        else:
+            outcomes = [self._isolated(connection, job) for job in jobs]
+        connection.execute("COMMIT")
+        return outcomes
+
+    def _isolated(self, connection: sqlite3.Connection, job: _Job) -> _Outcome:
+        """One run's failure must not undo what the others in its group wrote."""
+        connection.execute("SAVEPOINT job")
+        try:
+            outcome: _Outcome = (job, job.work(connection), None)
+        except Exception as error:
+            if not connection.in_transaction:  # a full disk has rolled the whole group back
+                raise
+            connection.execute("ROLLBACK TO job")
+            outcome = self._failed(job, error)
+        connection.execute("RELEASE job")
+        return outcome
+
+    def _connect(self) -> sqlite3.Connection:
+        if self._connection is not None:
+            return self._connection
+        # Switching to WAL does not wait for other processes as other statements do, so they take turns here.
+        deadline = time.monotonic() + _BUSY_SECONDS
+        while not self.locks.take(_OPENING):
+            if time.monotonic() > deadline:
+                raise JournalError(f"Another process has been opening {self.path} for a minute. End it.")
+            time.sleep(0.005)
+        try:
+            self._connection = self._open()
+        except JournalError as error:
+            raise JournalError(f"Cannot open the journal {self.path}: {error}.") from None
+        finally:
+            self.locks.release(_OPENING)
+        return self._connection
+
+    def _open(self) -> sqlite3.Connection:
+        self.key = chain.load_key(self.path.with_suffix(".key"))
+        if not self.path.exists():
+            os.close(os.open(self.path, os.O_CREAT | os.O_RDWR, 0o600))
+        connection = sqlite3.connect(self.path, _BUSY_SECONDS, isolation_level=None, check_same_thread=False)
+        try:
+            schema.migrate(connection)
+            connection.executescript(
+                "PRAGMA synchronous = NORMAL; PRAGMA fullfsync = 1; PRAGMA secure_delete = 1"
+            )
+        except BaseException:
+            connection.close()
+            raise
+        self._fsyncing, self._data_version = False, -1
+        return connection
+
+    def _failed(self, job: _Job, error: Exception) -> _Outcome:
+        if isinstance(error, sqlite3.Error | OSError):
+            cause, error = (
+                error,
+                JournalError(
+                    f"The journal {self.path} failed: {error}. Check the disk, or move KAJITORI_HOME."
+                ),
+            )
+            error.__cause__ = cause
+        if job.on_error:
+            job.on_error(error)
+        return job, None, error
+
+
+_databases: dict[Path, Database] = {}
+_registry = threading.Lock()
+
+
+def database_in(folder: Path) -> Database:
+    folder = folder.resolve()
+    with _registry:
+        known = _databases.get(folder)
+        if known is None or not (known.watchers or known.path.with_suffix(".lock").exists()):
+            known = _databases[folder] = Database(folder)
+        return known
+
+
+def _before_fork() -> None:
+    # A SQLite connection that crosses a fork can corrupt the database, so none is open at that moment.
+    _registry.acquire()
+    for database in _databases.values():
+        database.mutex.acquire()
+        database.close()
+
+
+def _in_parent() -> None:
+    for database in _databases.values():
+        database.mutex.release()
+    _registry.release()
+
+
+def _in_child() -> None:
+    _databases.clear()
+    _registry.release()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_before_fork, after_in_parent=_in_parent, after_in_child=_in_child)

@@ -1,0 +1,196 @@
+"""A run's events as its owner writes them: appended at once, committed in groups, then published."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import sqlite3
+import time
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from pydantic_core import from_json
+
+from kajitori.core.errors import JournalError, LeaseLost
+from kajitori.core.events import Event, EventKind
+from kajitori.core.text import dump
+from kajitori.journal import rows
+from kajitori.journal.database import Database
+
+CommandKind = Literal["cancel", "message", "decision"]
+
+
+@dataclass(frozen=True, slots=True)
+class Command:
+    """What another process asks of a run. An event whose data has `command: id` takes it out of the inbox."""
+
+    id: str
+    kind: CommandKind
+    data: dict[str, Any]
+
+
+class Log:
+    """A log that lives in memory, which is all that a replay needs."""
+
+    def __init__(self, run_id: str, events: list[Event]) -> None:
+        self.run_id = run_id
+        self.events = events
+        self.inbox: dict[str, Command] = {}
+        self.folds: list[Callable[[Event], object]] = []  # state, updated as each event is appended
+        self.listeners: list[
+            Callable[[Event], object]
+        ] = []  # the outside, told once an event can be relied on
+        self.on_mail: Callable[[], object] | None = None
+        self.published = len(events)
+
+    def append(self, kind: EventKind, step: str, data: dict[str, Any]) -> Event:
+        """Record an event that nothing waits for. It is committed with the next that something does."""
+        event = self._add(kind, step, data)
+        if self.published == len(self.events) - 1:
+            self._publish(len(self.events))
+        return event
+
+    async def commit(self, kind: EventKind, step: str, data: dict[str, Any], *, fsync: bool = False) -> Event:
+        """Record an event and wait until it, and all before it, would survive a crash."""
+        event = self._add(kind, step, data)
+        count = len(self.events)
+        try:
+            await self.flush(fsync=fsync)
+        except asyncio.CancelledError:
+            self._publish(count)  # it is written all the same, and later events must not wait behind it
+            raise
+        self._publish(count)
+        return event
+
+    def announce(self, kind: EventKind, step: str, data: dict[str, Any]) -> None:
+        """Tell the listeners something that is not journalled."""
+        if self.listeners:
+            self.tell(Event(self.run_id, 0, kind, step, time.time(), data))
+
+    def tell(self, event: Event) -> None:
+        for listener in tuple(self.listeners):
+            try:
+                listener(event)
+            except Exception as error:
+                # Raising here would make a step that has finished look as if it had failed.
+                asyncio.get_running_loop().call_exception_handler(
+                    {"message": f"A listener of run {self.run_id} failed on {event.kind}", "exception": error}
+                )
+
+    async def flush(self, *, fsync: bool = False) -> None: ...
+
+    async def seal(self) -> bool:
+        """Take no more messages, unless one is waiting: it would be lost if the run finished now."""
+        return not any(command.kind == "message" for command in self.inbox.values())
+
+    def release(self) -> None: ...
+
+    def _add(self, kind: EventKind, step: str, data: dict[str, Any]) -> Event:
+        event = Event(self.run_id, self.events[-1].seq + 1, kind, step, time.time(), data)
+        self._store(event)
+        self.events.append(event)
+        if "command" in data:
+            self.inbox.pop(data["command"], None)
+        for fold in self.folds:
+            fold(event)
+        return event
+
+    def _store(self, event: Event) -> None: ...
+
+    def _publish(self, count: int) -> None:
+        while self.published < count:
+            self.published += 1
+            if self.listeners:
+                self.tell(self.events[self.published - 1])
+
+
+class Lease(Log):
+    """The log of a run that this process owns. Every commit checks that it still does."""
+
+    def __init__(self, database: Database, run_id: str, events: list[Event], n: int, fence: int, head: bytes):
+        super().__init__(run_id, events)
+        self._database = database
+        self._loop = asyncio.get_running_loop()
+        self._unwritten: deque[tuple[Event, bytes]] = deque()
+        self._broken: Exception | None = None
+        self._released = False
+        self._n, self._fence, self._head, self._mail = n, fence, head, 0  # the writer thread's, from here on
+        database.watchers[run_id] = self._on_tick
+
+    async def flush(self, *, fsync: bool = False) -> None:
+        await self._submit(self._write, fsync)
+
+    async def seal(self) -> bool:
+        def write_and_seal(connection: sqlite3.Connection) -> None:
+            self._write(connection)
+            connection.execute(
+                "UPDATE runs SET sealed = 1 WHERE n = ? AND NOT EXISTS "
+                "(SELECT 1 FROM inbox WHERE run = runs.n AND kind = 'message' AND payload IS NOT NULL)",
+                (self._n,),
+            )
+
+        await self._submit(write_and_seal, False)
+        return await super().seal()
+
+    def release(self) -> None:
+        if not self._released:
+            self._released = True
+            self._broken = self._broken or LeaseLost(f"This process no longer owns run {self.run_id}.")
+            del self._database.watchers[self.run_id]
+            self._database.locks.release(self.run_id)
+
+    def _store(self, event: Event) -> None:
+        if self._broken:
+            raise self._broken
+        self._unwritten.append((event, dump(event.data)))
+
+    def _submit(self, work: Callable[[sqlite3.Connection], None], fsync: bool) -> asyncio.Future[None]:
+        return self._database.submit(work, "fsync" if fsync else "write", on_error=self._break)
+
+    def _break(self, error: Exception) -> None:
+        # Events have been lost, and whatever came after them would record a run that never was.
+        self._broken = self._broken or error
+
+    def _write(self, connection: sqlite3.Connection) -> None:
+        if self._broken:
+            raise self._broken
+        found = connection.execute("SELECT fence, mail FROM runs WHERE n = ?", (self._n,)).fetchone()
+        if found is None or found[0] != self._fence:
+            raise LeaseLost(f"Another process has taken over run {self.run_id}, so this one has let it go.")
+        if events := [self._unwritten.popleft() for _ in range(len(self._unwritten))]:
+            self._head = rows.insert_events(connection, self._database.key, self._n, self._head, events)
+        if found[1] > self._mail:
+            self._collect(connection)
+
+    def _collect(self, connection: sqlite3.Connection) -> None:
+        commands = []
+        for self._mail, command_id, kind, payload in connection.execute(  # noqa: B020
+            "SELECT n, id, kind, payload FROM inbox WHERE run = ? AND n > ? ORDER BY n", (self._n, self._mail)
+        ):
+            if payload is not None:
+                commands.append(Command(command_id, kind, from_json(payload)))
+        if commands:
+            self._soon(lambda: self._deliver(commands))
+
+    def _deliver(self, commands: list[Command]) -> None:
+        self.inbox.update({command.id: command for command in commands})
+        if self.on_mail and not self._released:
+            self.on_mail()
+
+    def _on_tick(self, connection: sqlite3.Connection | None) -> None:
+        """On the writer thread, with a connection if mail may have come."""
+        if connection and not self._broken:
+            with contextlib.suppress(sqlite3.Error, JournalError):  # the next commit meets it, and reports it
+                self._collect(connection)
+        if self._unwritten and not self._broken:
+            self._soon(self._flush_unattended)
+
+    def _flush_unattended(self) -> None:
+        if self._unwritten and not self._broken:
+            self._submit(self._write, False).cancel()  # nobody waits; a failure reaches `_break`
+
+    def _soon(self, callback: Callable[[], None]) -> None:
+        with contextlib.suppress(RuntimeError):  # the loop has closed
+            self._loop.call_soon_threadsafe(callback)

@@ -1,0 +1,182 @@
+"""Runs and events as table rows. These functions run on the writer thread, inside its transaction."""
+
+from __future__ import annotations
+
+import os
+import sqlite3
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, fields
+from typing import Any
+
+from pydantic_core import from_json
+
+from kajitori.core.errors import JournalError, RunNotFound
+from kajitori.core.events import STATUS_AFTER, Event, Status
+from kajitori.journal import chain
+
+_SEQ_BITS = 32
+LAST_SEQ = (1 << _SEQ_BITS) - 1
+
+
+@dataclass(frozen=True, slots=True)
+class RunRow:
+    n: int
+    id: str
+    name: str
+    user: str
+    thread: str | None
+    parent: str | None
+    base: str | None
+    base_seq: int | None
+    previous: str | None
+    previous_seq: int | None
+    status: Status
+    created: float
+    imported: bool
+    erased: bool
+
+
+_COLUMNS = ", ".join(field.name for field in fields(RunRow))
+
+
+def select(connection: sqlite3.Connection, where: str, *values: Any) -> list[RunRow]:
+    return [RunRow(*row) for row in connection.execute(f"SELECT {_COLUMNS} FROM runs WHERE {where}", values)]
+
+
+def lookup(connection: sqlite3.Connection, run_id: str) -> RunRow | None:
+    return next(iter(select(connection, "id = ?", run_id)), None)
+
+
+def require(connection: sqlite3.Connection, run_id: str) -> RunRow:
+    row = lookup(connection, run_id)
+    if row is None:
+        raise RunNotFound(f"There is no run {run_id!r}. `kajitori runs list` shows those in this journal.")
+    if row.erased:
+        raise RunNotFound(f"Run {run_id} was deleted.")
+    return row
+
+
+def insert_run(connection: sqlite3.Connection, created: Event, *, imported: bool = False) -> int:
+    data = created.data
+    cursor = connection.execute(
+        "INSERT INTO runs (id, name, user, thread, parent, base, base_seq, status, created, imported) "
+        "VALUES (?, ?, ?, ?, ?, ?, ?, 'queued', ?, ?)",
+        (
+            *(created.run_id, data["name"], data["user"], data.get("thread"), data.get("parent")),
+            *data.get("fork", (None, None)),
+            *(created.time, imported),
+        ),
+    )
+    assert cursor.lastrowid is not None
+    return cursor.lastrowid
+
+
+def insert_events(
+    connection: sqlite3.Connection, key: bytes, n: int, head: bytes, events: Sequence[tuple[Event, bytes]]
+) -> bytes:
+    """Append events with their encoded payloads, and return the new head of the chain."""
+    version, size = chain.EVENT_VERSION, chain.SIZE
+    salts = os.urandom(size * len(events))
+    rows = []
+    for index, (event, payload) in enumerate(events):
+        salt = salts[index * size : (index + 1) * size]
+        digest = chain.digest(salt, payload)
+        head = chain.link(key, head, event, version, digest)
+        envelope = (n << _SEQ_BITS | event.seq, version, event.kind, event.step, event.time)
+        rows.append((*envelope, digest, head, salt, payload))
+        if status := STATUS_AFTER.get(event.kind):
+            connection.execute("UPDATE runs SET status = ?, head = ? WHERE n = ?", (status, head, n))
+            if previous := event.data.get("previous"):
+                connection.execute(
+                    "UPDATE runs SET previous = ?, previous_seq = ? WHERE n = ?", (*previous, n)
+                )
+        if "command" in event.data:
+            connection.execute(
+                "UPDATE inbox SET payload = NULL WHERE run = ? AND id = ?", (n, event.data["command"])
+            )
+    connection.executemany("INSERT INTO events VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)", rows)
+    return head
+
+
+def span(n: int, after: int = 0, upto: int = LAST_SEQ) -> tuple[int, int]:
+    """The bounds for `id > ? AND id <= ?`."""
+    return n << _SEQ_BITS | after, n << _SEQ_BITS | upto
+
+
+def tail(connection: sqlite3.Connection, n: int) -> tuple[int, bytes]:
+    """The last sequence number of a run, and the head of its chain."""
+    last = connection.execute(
+        "SELECT id, chain FROM events WHERE id > ? AND id <= ? ORDER BY id DESC LIMIT 1", span(n)
+    ).fetchone()
+    return (last[0] & LAST_SEQ, last[1]) if last else (0, b"")
+
+
+def own_events(
+    connection: sqlite3.Connection, row: RunRow, after: int = 0, upto: int = LAST_SEQ
+) -> list[Event]:
+    events = []
+    for number, version, kind, step, time, payload in connection.execute(
+        "SELECT id, version, kind, step, time, payload FROM events WHERE id > ? AND id <= ? ORDER BY id",
+        span(row.n, after, upto),
+    ):
+        if version > chain.EVENT_VERSION:
+            raise JournalError(f"Run {row.id} was written by a newer kajitori. Upgrade to read it.")
+        try:
+            events.append(Event(row.id, number & LAST_SEQ, kind, step, time, from_json(payload)))
+        except (ValueError, TypeError):
+            raise JournalError(
+                f"Event {number & LAST_SEQ} of run {row.id} is damaged. Restore it, or delete the run."
+            ) from None
+    return events
+
+
+def all_events(
+    connection: sqlite3.Connection, row: RunRow, after: int = 0, upto: int = LAST_SEQ
+) -> list[Event]:
+    """A fork's numbering goes on from where it branched, so its base's events simply come first."""
+    events = own_events(connection, row, after, upto)
+    while row.base is not None and row.base_seq is not None and after < row.base_seq:
+        upto, row = min(upto, row.base_seq), require(connection, row.base)
+        events[:0] = own_events(connection, row, after, upto)
+    return events
+
+
+def earlier_turns(connection: sqlite3.Connection, run_id: str, seq: int) -> list[Event]:
+    """The events of a thread up to a point. A deleted turn leaves a gap and keeps the chain whole."""
+    turns: list[list[Event]] = []
+    seen = set()
+    while run_id not in seen and (row := lookup(connection, run_id)):
+        seen.add(run_id)
+        if not row.erased:
+            turns.append(all_events(connection, row, upto=seq))
+        run_id, seq = row.previous or run_id, row.previous_seq or 0
+    return [event for turn in reversed(turns) for event in turn]
+
+
+def reach(connection: sqlite3.Connection, start: Iterable[RunRow], links: str) -> list[RunRow]:
+    """The runs that lead to `start` through the condition `links`, and those that lead to them in turn."""
+    found = {row.id: row for row in start}
+    waiting = list(found)
+    while waiting:
+        for row in select(connection, f"({links}) AND NOT erased", *[waiting.pop()] * links.count("?")):
+            if row.id not in found:
+                found[row.id] = row
+                waiting.append(row.id)
+    return list(found.values())
+
+
+def first_tampered(connection: sqlite3.Connection, key: bytes, row: RunRow) -> int | None:
+    """The number of the first event that is not as it was written."""
+    (checkpoint,) = connection.execute("SELECT head FROM runs WHERE n = ?", (row.n,)).fetchone()
+    head, reached = b"", False
+    seq = 0
+    for number, version, kind, step, time, digest, linked, salt, payload in connection.execute(
+        "SELECT * FROM events WHERE id > ? AND id <= ? ORDER BY id", span(row.n)
+    ):
+        seq = int(number & LAST_SEQ)
+        head = chain.link(key, head, Event(row.id, seq, kind, step, time, {}), version, digest)
+        intact = row.erased or (isinstance(payload, bytes) and chain.digest(salt, payload) == digest)
+        if head != linked or not intact:
+            return seq
+        reached = reached or head == checkpoint
+    return None if reached else seq + 1

@@ -1,0 +1,72 @@
+"""The tables of a SQLite journal. A released migration is never edited: add another."""
+
+from __future__ import annotations
+
+import sqlite3
+
+from kajitori.core.errors import JournalError
+
+APPLICATION_ID = 0x4B414A49  # "KAJI"
+
+MIGRATIONS = (
+    """
+    -- An index over the events, and the state of ownership. It holds nothing that a run needs to resume.
+    CREATE TABLE runs (
+        n INTEGER PRIMARY KEY,
+        id TEXT NOT NULL UNIQUE,
+        name TEXT, user TEXT, thread TEXT,       -- NULL once erased
+        parent TEXT,                             -- the run that this one is a sub-agent of
+        base TEXT, base_seq INTEGER,             -- where a fork branched off
+        previous TEXT, previous_seq INTEGER,     -- the turn before this one in its thread
+        status TEXT NOT NULL,
+        created REAL NOT NULL,
+        imported INTEGER NOT NULL DEFAULT 0,
+        erased INTEGER NOT NULL DEFAULT 0,
+        fence INTEGER NOT NULL DEFAULT 0,        -- raised by each new owner, checked at each append
+        mail INTEGER NOT NULL DEFAULT 0,         -- the number of the newest command in the inbox
+        sealed INTEGER NOT NULL DEFAULT 0,       -- the owner is finishing and takes no more messages
+        head BLOB                                -- the chain at the last change of status
+    );
+    CREATE INDEX runs_by_thread ON runs (user, thread) WHERE thread IS NOT NULL;
+    CREATE INDEX runs_by_parent ON runs (parent) WHERE parent IS NOT NULL;
+    CREATE INDEX runs_by_base ON runs (base) WHERE base IS NOT NULL;
+
+    CREATE TABLE events (
+        id INTEGER PRIMARY KEY,                  -- runs.n * 2^32 + seq, so an append writes one b-tree
+        version INTEGER NOT NULL,
+        kind TEXT NOT NULL,
+        step TEXT NOT NULL,
+        time REAL NOT NULL,
+        digest BLOB NOT NULL,
+        chain BLOB NOT NULL,
+        salt BLOB, payload BLOB                  -- NULL once erased
+    );
+
+    CREATE TABLE inbox (
+        n INTEGER PRIMARY KEY AUTOINCREMENT,
+        run INTEGER NOT NULL REFERENCES runs,
+        id TEXT NOT NULL,
+        kind TEXT NOT NULL,
+        payload BLOB,                            -- NULL once it has become an event
+        UNIQUE (run, id)
+    );
+    """,
+)
+
+
+def migrate(connection: sqlite3.Connection) -> None:
+    """The caller holds the lock that keeps other processes from migrating at the same time."""
+    (version,) = connection.execute("PRAGMA user_version").fetchone()
+    (application,) = connection.execute("PRAGMA application_id").fetchone()
+    if application != APPLICATION_ID and connection.execute("SELECT 1 FROM sqlite_master").fetchone():
+        raise JournalError("it is another program's database. Set KAJITORI_HOME to another folder")
+    if version > len(MIGRATIONS):
+        raise JournalError(
+            f"it has format {version}, and this kajitori reads up to {len(MIGRATIONS)}. Upgrade kajitori"
+        )
+    connection.execute("PRAGMA journal_mode = WAL")
+    for number, script in enumerate(MIGRATIONS[version:], version + 1):
+        connection.executescript(
+            f"BEGIN IMMEDIATE; {script}"
+            f"PRAGMA application_id = {APPLICATION_ID}; PRAGMA user_version = {number}; COMMIT;"
+        )

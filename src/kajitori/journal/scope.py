@@ -1,0 +1,82 @@
+"""The tree of the steps that are under way, and the keys of the steps inside each."""
+
+from __future__ import annotations
+
+import asyncio
+import re
+from collections.abc import Iterator
+from contextvars import ContextVar
+from hashlib import blake2b
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from kajitori.journal.execution import Execution
+
+current: ContextVar[Scope | None] = ContextVar("kajitori_scope", default=None)
+
+
+class Scope:
+    """Entering one makes it the parent of every step that starts in this task or in tasks made from it."""
+
+    __slots__ = (
+        *("_counts", "_token", "acting", "children", "execution", "is_effect"),
+        *("key", "order", "parent", "task", "unmatched", "waiting"),
+    )
+
+    def __init__(self, execution: Execution, parent: Scope | None, key: str, is_effect: bool = False) -> None:
+        self.execution = execution
+        self.parent = parent
+        self.key = key
+        self.is_effect = is_effect
+        self.acting = False  # the effect is being carried out right now
+        self.waiting = False  # for a person, or for its turn
+        self.children: set[Scope] = set()
+        self.rewind()
+
+    def rewind(self) -> None:
+        """Get ready for the code in this scope to run from its start, meeting the steps it has recorded."""
+        self._counts: dict[str, int] = {}
+        self.order: dict[str, None] = {}  # finished steps, in the order in which they finished
+        self.unmatched: dict[str, None] = {}  # effects that the code has not asked for again
+        if recorded := self.execution.recorded.inside.get(self.key):
+            ended = sorted((record.ended.seq, key) for key, record in recorded.items() if record.ended)
+            self.order = {key: None for _, key in ended}
+            self.unmatched = {key: None for key, record in recorded.items() if record.acted}
+
+    def __enter__(self) -> Scope:
+        self.task = asyncio.current_task()
+        self._token = current.set(self)
+        if self.parent:
+            self.parent.children.add(self)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        current.reset(self._token)
+        if self.parent:
+            self.parent.children.discard(self)
+        self.execution.waits.poke()
+
+    def key_for(self, name: str, identity: bytes = b"") -> str:
+        """Keys are part of the envelope, so `identity` appears only as a hash, keyed by an erasable seed."""
+        part = re.sub(r"[^\w.-]", "_", name[:64])
+        if identity:
+            part += ":" + blake2b(identity, digest_size=8, key=self.execution.recorded.seed).hexdigest()
+        count = self._counts[part] = self._counts.get(part, 0) + 1
+        return self.path(part if count == 1 else f"{part}~{count}")
+
+    def path(self, part: str) -> str:
+        return f"{self.key}/{part}" if self.key else part
+
+    def ancestors(self) -> Iterator[Scope]:
+        scope = self.parent
+        while scope:
+            yield scope
+            scope = scope.parent
+
+    def descendants(self) -> Iterator[Scope]:
+        for child in self.children:
+            yield child
+            yield from child.descendants()
+
+    def is_blocked(self) -> bool:
+        return self.waiting or (bool(self.children) and all(child.is_blocked() for child in self.children))

@@ -1,0 +1,222 @@
+"""The journal's operations: create and claim runs, read them, post to their inboxes, erase them."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import sqlite3
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from pydantic_core import from_json
+
+from kajitori.core import places
+from kajitori.core.errors import JournalError, RunBusy, RunNotFound, UsageError
+from kajitori.core.events import FINAL, Event
+from kajitori.core.text import dump, mend
+from kajitori.journal import rows
+from kajitori.journal.database import database_in
+from kajitori.journal.log import Command, Lease
+from kajitori.journal.rows import LAST_SEQ, RunRow
+
+_CLAIM_TRIES = 5
+_Claim = tuple[list[Event], int, int, bytes]
+
+
+class Store:
+    """The journal in `KAJITORI_HOME`. Making one is cheap: a process shares one connection per folder."""
+
+    def __init__(self) -> None:
+        if os.environ.get("KAJITORI_DB"):
+            raise UsageError(
+                "KAJITORI_DB is set, but this version keeps its journal in SQLite only. Unset it."
+            )
+        self.database = database_in(places.home())
+        self._submit = self.database.submit
+
+    async def create(self, run_id: str, data: dict[str, Any]) -> Lease | None:
+        """Record a new run and own it. None if the id is taken."""
+
+        def insert(connection: sqlite3.Connection) -> _Claim | None:
+            if rows.lookup(connection, run_id):
+                return None
+            base, seq = data.get("fork", (None, 0))
+            inherited = rows.all_events(connection, rows.require(connection, base), upto=seq) if base else []
+            created = Event(run_id, seq + 1, "run.created", "", time.time(), data)
+            n = rows.insert_run(connection, created)
+            head = rows.insert_events(connection, self.database.key, n, b"", [(created, dump(data))])
+            return [*inherited, created], n, 0, head
+
+        # The lock comes first, so that nobody ever sees a new run as one whose owner has died.
+        while not self.database.locks.take(run_id):
+            if await self._submit(lambda connection: rows.lookup(connection, run_id)):
+                return None
+            await asyncio.sleep(0.01)
+        return await self._lease(run_id, insert)
+
+    async def claim(self, run_id: str) -> Lease:
+        """Become the owner of a run, with the commands that are waiting for it."""
+
+        def take_over(connection: sqlite3.Connection) -> _Claim:
+            row = rows.require(connection, run_id)
+            connection.execute("UPDATE runs SET fence = fence + 1, sealed = 0 WHERE n = ?", (row.n,))
+            (fence,) = connection.execute("SELECT fence FROM runs WHERE n = ?", (row.n,)).fetchone()
+            return rows.all_events(connection, row), row.n, fence, rows.tail(connection, row.n)[1]
+
+        await self._lock(run_id)
+        lease = await self._lease(run_id, take_over)
+        assert lease is not None
+        try:
+            await lease.flush()
+        except BaseException:
+            lease.release()
+            raise
+        return lease
+
+    def is_owned(self, run_id: str) -> bool:
+        return self.database.locks.is_taken(run_id)
+
+    async def row(self, run_id: str) -> RunRow:
+        return await self._submit(lambda connection: rows.require(connection, mend(run_id)))
+
+    async def find(self, prefix: str) -> RunRow:
+        """The run with this id, or the only one whose id starts so."""
+
+        def search(connection: sqlite3.Connection) -> RunRow:
+            start = mend(prefix)
+            matches = rows.select(connection, "id >= ? AND id < ? AND NOT erased LIMIT 5", start, start + "~")
+            if not start or not matches or rows.lookup(connection, start):
+                return rows.require(connection, start)
+            if len(matches) > 1:
+                raise RunNotFound(f"{prefix!r} could be {' or '.join(row.id for row in matches)}. Say which.")
+            return matches[0]
+
+        return await self._submit(search)
+
+    async def newest(self, limit: int, **equal: str | None) -> list[RunRow]:
+        """Top-level runs whose columns equal the values that are not None."""
+        wanted = {column: mend(value) for column, value in equal.items() if value is not None}
+        where = "".join(f" AND {column} = ?" for column in wanted)
+        query = f"parent IS NULL AND NOT erased{where} ORDER BY created DESC, n DESC LIMIT ?"
+        return await self._submit(lambda connection: rows.select(connection, query, *wanted.values(), limit))
+
+    async def events(self, run_id: str, after: int = 0, upto: int = LAST_SEQ) -> list[Event]:
+        return await self._submit(
+            lambda connection: rows.all_events(connection, rows.require(connection, run_id), after, upto)
+        )
+
+    async def earlier_turns(self, previous: Sequence[Any] | None) -> list[Event]:
+        """The events of a thread, up to the `(run, seq)` that a turn names as its previous one."""
+        if previous is None:
+            return []
+        return await self._submit(lambda connection: rows.earlier_turns(connection, *previous))
+
+    async def turns_before(self, run_id: str) -> list[RunRow]:
+        """The runs of this run's thread that were created before it, oldest first."""
+
+        def select(connection: sqlite3.Connection) -> list[RunRow]:
+            row = rows.require(connection, run_id)
+            where = "user = ? AND thread = ? AND n < ? ORDER BY n"
+            return rows.select(connection, where, row.user, row.thread, row.n)
+
+        return await self._submit(select)
+
+    async def last_seq(self, row: RunRow) -> int:
+        return await self._submit(lambda connection: rows.tail(connection, row.n)[0])
+
+    async def descendants(self, run_id: str, *, forks: bool = False) -> list[RunRow]:
+        """The sub-agents' runs at every depth, and on request the forks of any of them."""
+        links = "parent = ? OR base = ?" if forks else "parent = ?"
+        return await self._submit(
+            lambda connection: rows.reach(connection, [rows.require(connection, run_id)], links)[1:]
+        )
+
+    async def post(self, run_id: str, command: Command) -> bool:
+        """False if a command of that id came first. Refuses what the run could no longer act on."""
+
+        def insert(connection: sqlite3.Connection) -> bool:
+            row = rows.require(connection, run_id)
+            if connection.execute(
+                "SELECT 1 FROM inbox WHERE run = ? AND id = ?", (row.n, command.id)
+            ).fetchone():
+                return False
+            (sealed,) = connection.execute("SELECT sealed FROM runs WHERE n = ?", (row.n,)).fetchone()
+            if row.status in FINAL or (sealed and command.kind == "message"):
+                ended = row.status if row.status in FINAL else "completing"
+                raise UsageError(f"Run {run_id} is {ended} and takes no {command.kind}. Start a new run.")
+            cursor = connection.execute(
+                "INSERT INTO inbox (run, id, kind, payload) VALUES (?, ?, ?, ?)",
+                (row.n, command.id, command.kind, dump(command.data)),
+            )
+            connection.execute("UPDATE runs SET mail = ? WHERE n = ?", (cursor.lastrowid, row.n))
+            return True
+
+        posted = await self._submit(insert, "fsync")
+        if posted and (owner := self.database.watchers.get(run_id)):
+            await self._submit(owner)  # the tick only notices what other processes write
+        return posted
+
+    async def waiting(self, run_id: str) -> list[Command]:
+        """The commands that the run has not acted on yet."""
+        query = (
+            "SELECT inbox.id, kind, payload FROM inbox JOIN runs ON run = runs.n "
+            "WHERE runs.id = ? AND payload IS NOT NULL ORDER BY inbox.n"
+        )
+        found = await self._submit(lambda connection: connection.execute(query, (run_id,)).fetchall())
+        return [Command(command_id, kind, from_json(payload)) for command_id, kind, payload in found]
+
+    async def first_tampered(self, row: RunRow) -> int | None:
+        return await self._submit(lambda connection: rows.first_tampered(connection, self.database.key, row))
+
+    async def erase(self, doomed: Sequence[RunRow]) -> None:
+        """Leave tombstones: the envelopes and their chain stay, and every payload goes, from the WAL too."""
+
+        def blank(connection: sqlite3.Connection) -> None:
+            for row in doomed:
+                connection.execute(
+                    "UPDATE events SET salt = NULL, payload = NULL WHERE id > ? AND id <= ?", rows.span(row.n)
+                )
+                connection.execute("DELETE FROM inbox WHERE run = ?", (row.n,))
+                connection.execute(
+                    "UPDATE runs SET name = NULL, user = NULL, thread = NULL, erased = 1, fence = fence + 1 "
+                    "WHERE n = ?",
+                    (row.n,),
+                )
+
+        def scrub(connection: sqlite3.Connection) -> None:
+            # A page that was split earlier may still hold a stale copy of a row in its unused space.
+            connection.execute("VACUUM")
+            if connection.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0]:
+                raise JournalError(
+                    "The run is deleted, but another process is reading the journal, so its text stays in "
+                    "the write-ahead log until that process closes it."
+                )
+
+        locked: list[str] = []
+        try:
+            for row in doomed:
+                await self._lock(row.id)
+                locked.append(row.id)
+            await self._submit(blank, "fsync")
+            await self._submit(scrub)
+        finally:
+            for run_id in locked:
+                self.database.locks.release(run_id)
+
+    async def _lock(self, run_id: str) -> None:
+        for _ in range(_CLAIM_TRIES):
+            if self.database.locks.take(run_id):
+                return
+            await asyncio.sleep(0.01)
+        raise RunBusy(f"Run {run_id} is at work in a live process. Wait for it, or cancel it.")
+
+    async def _lease(self, run_id: str, work: Callable[[sqlite3.Connection], _Claim | None]) -> Lease | None:
+        """The caller has taken the lock. It passes to the lease, or is released."""
+        claimed = None
+        try:
+            claimed = await self._submit(work, "write")
+        finally:
+            if claimed is None:
+                self.database.locks.release(run_id)
+        return Lease(self.database, run_id, *claimed) if claimed else None

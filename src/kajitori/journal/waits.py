@@ -1,0 +1,157 @@
+"""Steps that are parked on a future, and what happens once nothing else in the run can move.
+
+A step waits for its turn, since a resumed run gets results in their recorded order, or it waits for a person.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from collections.abc import Callable, Sequence
+from contextvars import Context
+from dataclasses import dataclass
+from typing import Literal
+
+from kajitori.core.events import Pause
+from kajitori.journal.idle import has_busy_task
+from kajitori.journal.scope import Scope
+
+PATIENCE = 30.0
+"""Seconds to wait for code that is busy outside any step before going on without it."""
+_HOPS = 10  # turns of the event loop in which a result gets through nested `gather`s to its next step
+
+Reason = Literal["result", "start", "person"]
+
+
+@dataclass(eq=False, slots=True)
+class _Wait:
+    scope: Scope
+    reason: Reason
+    pauses: Sequence[Pause]
+    future: asyncio.Future[None]
+
+
+class Waits:
+    def __init__(self, on_pause: Callable[[list[Pause]], None]) -> None:
+        self._on_pause = on_pause
+        self._waits: list[_Wait] = []
+        self._watcher: asyncio.Task[None] | None = None
+        self._moves = 0
+        self._closed = False
+
+    async def for_result(self, scope: Scope) -> None:
+        """Until every step that finished before this one has had its result."""
+        assert scope.parent is not None
+        order = scope.parent.order
+        try:
+            alone = scope.task is scope.parent.task and self._watcher is None
+            if scope.key in order and not (alone and next(iter(order)) == scope.key):
+                await self._park(scope, "result")
+        finally:
+            order.pop(scope.key, None)
+
+    async def for_start(self, scope: Scope) -> None:
+        """Until the run has caught up with its journal, or can get no further."""
+        if not _may_start(scope):
+            await self._park(scope, "start")
+
+    async def for_person(self, scope: Scope, pauses: Sequence[Pause]) -> None:
+        """Until `wake` names one of the pauses. More often the run is let go first."""
+        await self._park(scope, "person", pauses)
+
+    def wake(self, pause_id: str) -> None:
+        for wait in [wait for wait in self._waits if any(pause.id == pause_id for pause in wait.pauses)]:
+            self._release(wait)
+
+    def poke(self) -> None:
+        self._moves += 1
+        if self._waits and self._watcher is None and not self._closed:
+            self._watcher = asyncio.create_task(self._watch(), context=Context())
+
+    def close(self) -> None:
+        self._closed = True
+        if self._watcher:
+            self._watcher.cancel()
+
+    async def _park(self, scope: Scope, reason: Reason, pauses: Sequence[Pause] = ()) -> None:
+        if self._closed:
+            raise asyncio.CancelledError  # a step in a `finally` block, while the run is being let go
+        wait = _Wait(scope, reason, pauses, asyncio.get_running_loop().create_future())
+        self._waits.append(wait)
+        scope.waiting = True
+        self.poke()
+        try:
+            await wait.future
+        finally:
+            self._release(wait)
+
+    def _release(self, wait: _Wait) -> None:
+        if wait in self._waits:
+            self._waits.remove(wait)
+            wait.scope.waiting = False
+            self._moves += 1
+        if not wait.future.done():
+            wait.future.set_result(None)
+
+    async def _watch(self) -> None:
+        still_since, was_idle = time.monotonic(), False
+        try:
+            while self._waits:
+                moves = self._moves
+                for _ in range(_HOPS):
+                    await asyncio.sleep(0)
+                if moves != self._moves or not self._waits or self._release_due():
+                    still_since, was_idle = time.monotonic(), False
+                    continue
+                execution = self._waits[0].scope.execution
+                if not execution.root.is_blocked():
+                    return  # a step is running, and pokes when it ends
+                if time.monotonic() - still_since < PATIENCE and has_busy_task(execution):
+                    was_idle = False
+                    await asyncio.sleep(0.01)
+                elif not was_idle:
+                    was_idle = True  # look twice: a finished task may be about to wake another
+                elif self._give_way():
+                    was_idle = False
+                else:
+                    self._on_pause([pause for wait in self._waits for pause in wait.pauses])
+                    return
+        finally:
+            self._watcher = None
+
+    def _release_due(self) -> bool:
+        for wait in self._waits:
+            parent = wait.scope.parent
+            if (
+                wait.reason == "result"
+                and parent
+                and next(iter(parent.order), None) in (wait.scope.key, None)
+            ):
+                self._release(wait)
+                return True
+        return self._release_all([w for w in self._waits if w.reason == "start" and _may_start(w.scope)])
+
+    def _give_way(self) -> bool:
+        """The code no longer follows its journal. Free the most harmless thing that may get it further."""
+        starts = [wait for wait in self._waits if wait.reason == "start"]
+        if self._release_all([wait for wait in starts if not wait.scope.is_effect]):
+            return True
+        if results := [wait for wait in self._waits if wait.reason == "result" and wait.scope.parent]:
+            steps = results[0].scope.execution.recorded.steps
+            self._release(min(results, key=lambda w: ended.seq if (ended := steps[w.scope.key].ended) else 0))
+            return True
+        return self._release_all(starts)  # each then checks for itself that no effect is unmatched
+
+    def _release_all(self, waits: list[_Wait]) -> bool:
+        for wait in waits:
+            self._release(wait)
+        return bool(waits)
+
+
+def _may_start(scope: Scope) -> bool:
+    above = scope.parent
+    while above:
+        if above.order or (scope.is_effect and above.unmatched):
+            return False
+        above = above.parent
+    return True

@@ -1,0 +1,153 @@
+"""Reading and steering the runs in the journal, with no need of the code that made them."""
+
+from __future__ import annotations
+
+import secrets
+from typing import Any
+
+from kajitori.agent import commands
+from kajitori.agent.inputs import check_run_id
+from kajitori.agent.requests import requests_in, sent_body
+from kajitori.agent.run import Run, RunState, load
+from kajitori.agent.runnable import to_models
+from kajitori.agent.turns import Turns
+from kajitori.core.errors import UsageError
+from kajitori.core.events import Event, Status
+from kajitori.core.usage import Usage
+from kajitori.journal import transfer
+from kajitori.journal.recorded import Recorded
+from kajitori.journal.store import Store
+
+__all__ = [
+    "cancel",
+    "decide",
+    "delete",
+    "events",
+    "export",
+    "fork",
+    "get",
+    "import_",
+    "recent",
+    "request",
+    "send",
+    "verify",
+]
+
+
+async def get(run_id: str) -> Run[Any]:
+    return await load(Store(), run_id)
+
+
+async def recent(
+    limit: int = 20, *, status: Status | None = None, user: str | None = None, thread: str | None = None
+) -> list[Run[Any]]:
+    """Newest first. Sub-agents' runs are found through their parent's events."""
+    store = Store()
+    return [
+        await load(store, row.id)
+        for row in await store.newest(limit, status=status, user=user, thread=thread)
+    ]
+
+
+async def events(run_id: str, after: int = 0) -> list[Event]:
+    """A fork's events start with those of its base."""
+    return await Store().events(run_id, max(0, after))
+
+
+async def request(run_id: str, number: int) -> bytes:
+    """The body of the run's model call of that number, counted from 1, exactly as it was sent."""
+    return await sent_body(Store(), run_id, number)
+
+
+async def verify(run_id: str) -> int | None:
+    """The number of the first event that is not as it was written, or None if all are."""
+    store = Store()
+    return await store.first_tampered(await store.row(run_id))
+
+
+async def send(run_id: str, text: str) -> None:
+    await commands.send(Store(), run_id, text)
+
+
+async def decide(run_id: str, decision: commands.Decisions) -> bool:
+    """Answer a pause without resuming the run. False if someone had answered first."""
+    return await commands.decide(Store(), run_id, decision)
+
+
+async def cancel(run_id: str) -> Run[Any]:
+    await commands.cancel(Store(), run_id)
+    return await get(run_id)
+
+
+async def fork(
+    run_id: str, at: int | None = None, *, model: str | list[str] | None = None, id: str | None = None
+) -> Run[Any]:
+    """A queued run that shares this one's events up to `at`. Resume it to set it to work.
+
+    By default it branches just before the last model call, or a workflow's last step.
+    """
+    store = Store()
+    row, history = await store.row(run_id), await store.events(run_id)
+    if row.parent:
+        raise UsageError(f"Run {run_id} is part of run {row.parent}. Fork that one.")
+    if at is None:
+        kinds = ("model.started",) if "message" in history[0].data else ("step.started", "child.started")
+        at = max((e.seq - 1 for e in history if e.kind in kinds and "/" not in e.step), default=len(history))
+    if not 1 <= at <= len(history):
+        raise UsageError(f"Run {run_id} has events 1 to {len(history)}, so it cannot be forked at {at}.")
+    for record in Recorded(history[:at]).steps.values():
+        if record.started and record.started.kind == "child.started" and record.acted and not record.ended:
+            raise UsageError(
+                f"At event {at} the sub-agent {record.name} is half-way, and a fork would repeat what it had done. "
+                f"Fork before event {record.started.seq}, or after it has finished."
+            )
+    origin = RunState(history)
+    data = {key: origin.created.data.get(key) for key in ("name", "user", "seed", "entry", "cwd", "options")}
+    data["fork"] = [history[at - 1].run_id, at]
+    data["overrides"] = {"model": [each.name for each in to_models(model)]} if model else {}
+    if row.imported or origin.created.data.get("imported"):
+        data["imported"] = True
+    if not RunState(history[:at]).started and (previous := origin.started.get("previous")):
+        at = next(event.seq for event in history if event.data.get("previous") == previous)
+        data["fork"] = [history[at - 1].run_id, at]  # so that it keeps the thread's earlier turns
+    check_run_id(fork_id := id or secrets.token_hex(6))
+    lease = await store.create(fork_id, data)
+    if lease is None:
+        raise UsageError(f"There is already a run {fork_id}.")
+    lease.release()
+    return await load(store, fork_id)
+
+
+async def export(run_id: str) -> bytes:
+    """JSON Lines of the run, its sub-agents, the base of a fork, and the earlier turns of its thread."""
+    return await transfer.export_runs(Store(), run_id)
+
+
+async def import_(content: bytes) -> Run[Any]:
+    """All of an export or none of it. Importing it again changes nothing."""
+    return await get(await transfer.import_runs(Store(), content, _check_readable))
+
+
+async def delete(run_id: str, *, forks: bool = False) -> list[str]:
+    """Erase all that a run and its sub-agents said, for good. Returns the ids of the runs that were erased."""
+    store = Store()
+    row = await store.row(run_id)
+    if row.parent:
+        raise UsageError(f"Run {run_id} is part of run {row.parent}. Delete that one.")
+    doomed = [row, *await store.descendants(run_id, forks=True)]
+    if not forks and (branches := [each.id for each in doomed[1:] if each.base]):
+        raise UsageError(
+            f"Run {run_id} has forks that share its text: {', '.join(branches)}. "
+            "Delete them first, or with it (--forks)."
+        )
+    await store.erase(doomed)
+    return [each.id for each in doomed]
+
+
+def _check_readable(history: list[Event]) -> None:
+    """Run every fold, so that a damaged file fails now and not in a later `runs list`."""
+    RunState(history).to_run(Usage()).to_data()
+    Recorded(history)
+    Turns(history)
+    for _ in requests_in((), history):
+        pass

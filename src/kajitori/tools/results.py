@@ -1,0 +1,125 @@
+"""Whatever a tool returns or raises, as a result that can be stored and shown to a model."""
+
+from __future__ import annotations
+
+import base64
+import re
+import sys
+from typing import Any
+
+from pydantic_core import PydanticSerializationError, to_json
+
+from kajitori.core.errors import ToolError, UsageError
+from kajitori.core.messages import Image, ToolCall, ToolResult, image_type
+from kajitori.core.text import decode, dump, mend, shorten
+
+MAX_CHARACTERS = 50_000_000
+MAX_IMAGES = 8
+_ERROR_CHARACTERS = 500
+_BASE64_IMAGE = r"(?:data:image/\w+;base64,)?((?:iVBORw0KGgo|/9j/|R0lGOD|UklGR)[A-Za-z0-9+/]{20,}={0,2})"
+_WHOLE_IMAGE, _QUOTED_IMAGE = re.compile(_BASE64_IMAGE + r"\s*"), re.compile(f'"{_BASE64_IMAGE}"')
+# The last bytes of a whole image. A provider would refuse a cut one, in this request and in every later one.
+_ENDINGS = (b"IEND\xaeB`\x82", b"\xff\xd9", b"\x00;")
+_NETWORK_ERRORS = (
+    ("socket", "gaierror"),
+    ("ssl", "SSLEOFError"),
+    ("http.client", "IncompleteRead"),
+    ("aiohttp", "ClientConnectionError"),
+    ("aiohttp", "ClientPayloadError"),
+    ("httpx", "TransportError"),
+    ("httpx2", "TransportError"),
+    ("requests", "ConnectionError"),
+    ("requests", "Timeout"),
+)
+_TIMEOUTS = (("httpx", "TimeoutException"), ("httpx2", "TimeoutException"), ("requests", "Timeout"))
+
+
+def to_result(call: ToolCall, value: Any) -> ToolResult:
+    images: list[Image] = []
+    text = mend(_text(value, images))
+    if len(text) > MAX_CHARACTERS:
+        text = (
+            f"{text[:MAX_CHARACTERS]}\n[Cut here: a result may have {MAX_CHARACTERS:,} characters at most.]"
+        )
+    return ToolResult(call.id, call.name, text, tuple(images))
+
+
+def to_error(call: ToolCall, error: BaseException | str) -> ToolResult:
+    if isinstance(error, str | ToolError):
+        text = str(error) or "The call was refused."
+    else:
+        text = shorten(f"{type(error).__name__}: {error}".rstrip(": "), _ERROR_CHARACTERS)
+    return ToolResult(call.id, call.name, mend(text), is_error=True)
+
+
+def is_network_error(error: BaseException) -> bool:
+    return _is_caused_by(error, (ConnectionError, TimeoutError, *_loaded(_NETWORK_ERRORS)))
+
+
+def is_timeout(error: BaseException) -> bool:
+    return _is_caused_by(error, (TimeoutError, *_loaded(_TIMEOUTS)))
+
+
+def _is_caused_by(error: BaseException, kinds: tuple[type, ...]) -> bool:
+    """Clients wrap the socket's error: as the cause, or in `urllib` as the `reason`."""
+    inner = getattr(error, "reason", None) or error.__cause__
+    return not isinstance(error, ToolError) and (isinstance(error, kinds) or isinstance(inner, kinds))
+
+
+def _loaded(names: tuple[tuple[str, str], ...]) -> list[type]:
+    return [kind for module, name in names if (kind := getattr(sys.modules.get(module), name, None))]
+
+
+def _text(value: Any, images: list[Image]) -> str:
+    if isinstance(value, str):
+        match = _WHOLE_IMAGE.fullmatch(value)
+        return (match and _take_base64(match[1], images)) or value
+    if value is None:
+        return ""
+    if isinstance(value, Image | bytes | bytearray):
+        return _leaf(value, images)
+    try:
+        plain = _without_binary(value, images)
+        try:
+            text = to_json(plain, bytes_mode="base64", fallback=str).decode()
+        except (PydanticSerializationError, UnicodeError):
+            text = dump(plain).decode()
+    except (TypeError, ValueError, RecursionError):
+        return repr(value)  # the tool has run, so the model must hear something
+    return _QUOTED_IMAGE.sub(lambda m: f'"{name}"' if (name := _take_base64(m[1], images)) else m[0], text)
+
+
+def _without_binary(value: Any, images: list[Image]) -> Any:
+    if isinstance(value, dict):
+        return {key: _without_binary(item, images) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_without_binary(item, images) for item in value]
+    return _leaf(value, images) if isinstance(value, Image | bytes | bytearray) else value
+
+
+def _leaf(value: Image | bytes | bytearray, images: list[Image]) -> str:
+    if isinstance(value, Image):
+        return _take(value, images)
+    content = bytes(value)
+    try:
+        return _take(Image.from_bytes(content), images) if image_type(content) else decode(content)
+    except (UnicodeError, UsageError):
+        return f"[{len(content):,} bytes that are neither text nor an image that fits, in base64] " + (
+            base64.b64encode(content).decode()
+        )
+
+
+def _take_base64(encoded: str, images: list[Image]) -> str | None:
+    try:
+        content = base64.b64decode(encoded, validate=True)
+        whole = content.endswith(_ENDINGS) or int.from_bytes(content[4:8], "little") + 8 == len(content)
+        return _take(Image.from_bytes(content), images) if whole and len(images) < MAX_IMAGES else None
+    except ValueError:
+        return None
+
+
+def _take(image: Image, images: list[Image]) -> str:
+    if len(images) == MAX_IMAGES:
+        return f"[an image, left out: a result may have {MAX_IMAGES} at most]"
+    images.append(image)
+    return f"[image {len(images)}]"
