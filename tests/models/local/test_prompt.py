@@ -88,8 +88,8 @@ def test_a_signature_spells_out_nested_and_recursive_types():
         parts: list["Task"]
 
     assert signature(ToolSpec("plan", "Plan\n it.", Task.model_json_schema())) == (
-        '{"name": "plan", "description": "Plan it.", "parameters": {"due": string|null (optional; format '
-        'date), "size": "S"|"L" (How big), "parts": [object, ...]}}'
+        '{"name": "plan", "description": "Plan it.", "parameters": {"due": string|null (optional; '
+        'YYYY-MM-DD), "size": "S"|"L" (How big), "parts": [object, ...]}}'
     )
 
 
@@ -142,3 +142,44 @@ async def test_a_missing_runtime_is_reported_before_any_download(tmp_path, monke
 def test_importing_loads_nothing_heavy():
     code = "import sys, kajitori.models.local; print({'numpy', 'xllamacpp', 'aiohttp'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code]).strip() == b"set()"
+
+
+class Scripted:
+    """A runtime that writes the given texts, one to a request."""
+
+    is_fresh, refused_grammars = False, 0
+
+    def __init__(self, *texts):
+        self.texts, self.bodies = list(texts), []
+
+    async def stream(self, body):
+        self.bodies.append(body)
+        for count, letter in enumerate(self.texts.pop(0), 1):
+            yield {"content": letter, "tokens_predicted": count, "stop": False}
+        yield {"content": "", "tokens_predicted": count, "stop": True, "stop_type": "eos"}
+
+    async def complete(self, request):
+        async def load(listener):
+            return self, RECIPE
+
+        model = LocalModel()
+        model.load = load
+        return await model.complete(request, Listener())
+
+
+async def test_a_call_that_loops_is_made_once_more_with_a_penalty():
+    looping, request = CALL.replace("見積", "again " * 500), Request(EPOCH, [QUESTION])
+    server = Scripted(looping, CALL)
+    reply = await server.complete(request)
+    assert reply.message.calls[0].arguments == {"query": "見積"}
+    assert [b"dry_multiplier" in body for body in server.bodies] == [False, True]
+    assert render(reply.recipe, request) == server.bodies[1]
+    assert 600 < reply.usage.output_tokens < 1000
+    with pytest.raises(ModelError, match="kept repeating") as raised:
+        await Scripted(looping, looping).complete(request)
+    assert raised.value.fault == "cut"
+
+
+async def test_text_that_loops_is_cut_short():
+    reply = await Scripted("again " * 500).complete(Request(EPOCH, [QUESTION]))
+    assert (reply.stop, len(reply.message.text)) == ("length", 600)

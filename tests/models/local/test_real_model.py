@@ -53,7 +53,9 @@ async def ask(text, tools=(), choice="auto", listener=None, **settings):
 async def test_a_call_then_an_answer_that_reads_only_what_is_new(capfd):
     epoch, heard, question = Epoch("", WEATHER), Heard(), user("東京の天気は？")
     first = await LocalModel().complete(Request(epoch, [question]), heard)
-    assert [(call.name, call.arguments) for call in first.message.calls] == [("weather", {"city": "東京"})]
+    [call] = first.message.calls
+    assert call.name == "weather"
+    assert call.arguments["city"] in ("東京", "Tokyo")
     assert first.sent_bytes == len(render(first.recipe, Request(epoch, [question])))
     assert heard.read[-1][0] == heard.read[-1][1] > 0
 

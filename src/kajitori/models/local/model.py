@@ -20,6 +20,13 @@ from kajitori.models.local.reply import Transcript
 
 VERSION = 1
 MAX_OUTPUT_TOKENS = 2_048
+# Penalises a run of 16 tokens that recurs within the last 256, more steeply the longer it gets.
+_AGAINST_LOOPS = {
+    "dry_multiplier": 1.0,
+    "dry_allowed_length": 16,
+    "dry_penalty_last_n": 256,
+    "dry_sequence_breakers": ["\0"],
+}
 
 
 class LocalModel:
@@ -86,8 +93,12 @@ class LocalModel:
         usage, finished = await generate(server, body, transcript, listener)
         usage = replace(usage, cache_read_tokens=max(usage.cache_read_tokens - read_ahead, 0))
         try:
-            parts = transcript.parts()
+            parts = transcript.parts(finished, must_call=request.tool_choice == "required")
         except ValueError:
+            if transcript.is_looping() and not recipe.get("penalised"):
+                error = ModelError("The local model kept repeating itself inside a tool call.", fault="cut")
+                listener.failed(self.name, error, "trying again with a penalty on repetition")
+                return await self._retry(server, recipe | {"penalised": True}, request, listener, usage)
             cause = "kept repeating itself" if transcript.is_looping() else "reached its output limit"
             raise ModelError(
                 f"The local model {cause} inside a tool call, so the call was not run. "
@@ -96,13 +107,24 @@ class LocalModel:
                 usage=usage,
             ) from None
         message = Message("assistant", parts)
-        if not finished and (message.calls or (request.tool_choice == "required" and request.epoch.tools)):
-            raise ModelError(
-                "The local model reached its output limit while calling tools. Raise max_output_tokens.",
-                fault="cut",
-                usage=usage,
-            )
+        if not finished and transcript.is_looping():
+            listener.notice("The local model kept repeating itself, so its reply was cut short.")
         return Reply(message, usage, self.name, "end" if finished else "length", recipe, len(body))
+
+    async def _retry(
+        self,
+        server: runtime.Runtime,
+        recipe: dict[str, Any],
+        request: Request,
+        listener: Listener,
+        spent: Usage,
+    ) -> Reply:
+        try:
+            reply = await self._reply(server, recipe, request, listener)
+        except ModelError as error:
+            error.usage = spent + (error.usage or Usage())
+            raise
+        return replace(reply, usage=spent + reply.usage)
 
 
 def render(recipe: dict[str, Any], request: Request) -> bytes:
@@ -117,6 +139,8 @@ def render(recipe: dict[str, Any], request: Request) -> bytes:
         "temperature": settings.temperature or 0,
         "cache_prompt": True,
     }
+    if recipe.get("penalised"):
+        body |= _AGAINST_LOOPS
     if epoch.tools:
         body["grammar"] = grammar(epoch.tools, request.tool_choice, recipe.get("loose", False))
     return dump({**body, **(settings.extra_body or {}), "stream": True, "return_progress": True})
@@ -148,7 +172,6 @@ async def generate(
                 finished = event["stop_type"] != "limit"
                 break
             if transcript.is_looping():
-                listener.notice("The local model kept repeating itself, so its reply was cut short.")
                 break
         else:
             raise ModelError("The local model's reply broke off.", fault="transient")

@@ -10,7 +10,7 @@ from kajitori.models.local.prompt import CLOSE_CALL, OPEN_CALL
 
 _OPENING = re.compile(rf"\s*{OPEN_CALL}\s*")
 _CLOSING = re.compile(rf"\s*{CLOSE_CALL}\s*")
-_LOOP_CHARACTERS = 1_000
+_LOOP_CHARACTERS = 600
 _LOOP_TURNS = 6
 
 
@@ -32,7 +32,7 @@ class Transcript:
         return text
 
     def is_looping(self) -> bool:
-        """Greedy decoding can repeat for ever. A penalty would prevent that, but also spoil quotations."""
+        """Greedy decoding can repeat for ever. A standing penalty would also spoil repeats that are meant."""
         recent = self.written[-64:]
         previous = self.written.rfind(recent, 0, len(self.written) - 1)
         period = len(self.written) - len(recent) - previous
@@ -40,9 +40,11 @@ class Transcript:
         tail = self.written[-span:]
         return previous >= 0 and len(tail) == span and tail[period:] == tail[:-period]
 
-    def parts(self) -> tuple[Part, ...]:
-        """Raises `ValueError` if a call is not whole."""
+    def parts(self, finished: bool = True, must_call: bool = False) -> tuple[Part, ...]:
+        """Raises `ValueError` unless the calls are whole, and all that the model meant to make."""
         position = self._text_end()
+        if not finished and self._has_tools and (must_call or position < len(self.written)):
+            raise ValueError("the reply was cut among its calls")
         text = self.written[:position]
         parts: list[Part] = [Text(text)] if text.strip() else []
         while position < len(self.written):

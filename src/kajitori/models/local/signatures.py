@@ -7,7 +7,8 @@ from typing import Any
 
 from kajitori.core.model import ToolSpec
 
-_LIMITS = ("format", "pattern", "minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum")
+_FORMATS = {"date": "YYYY-MM-DD", "time": "hh:mm:ssZ", "date-time": "YYYY-MM-DDThh:mm:ssZ"}
+_LIMITS = ("pattern", "minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum")
 _SIZES = ("minLength", "maxLength", "minItems", "maxItems")
 
 
@@ -65,6 +66,8 @@ def _notes(field: Any, required: bool) -> str:
         notes.append("optional" if default in (None, "") else f"default {_json(default)}")
     for part in (field, *field.get("anyOf", ())):
         if isinstance(part, dict):
+            if name := part.get("format"):
+                notes.append(_FORMATS.get(name, f"format {name}"))
             notes += [f"{key} {part[key]}" for key in (*_LIMITS, *_SIZES) if key in part]
     if description := field.get("description"):
         notes.append(" ".join(str(description).split()).removesuffix("."))
