@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import AsyncIterator, Callable, Sequence
 from functools import partial
 from typing import Any, TypeVar, Unpack, overload
@@ -128,6 +129,13 @@ class Agent(Runnable[T]):
     @property
     def _codec(self) -> Codec:
         return self._output_codec
+
+    def _using(self, capability: Capability) -> Agent[T]:
+        """A copy with one more capability."""
+        extended = copy.copy(self)
+        extended.use = (*self.use, capability)
+        extended._hooks = Hooks(extended.use)
+        return extended
 
     def _launch(self, given: Input) -> Launch:
         message = to_message(given)

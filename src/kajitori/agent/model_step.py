@@ -53,8 +53,10 @@ class ModelStep(Listener):
                 for hook in run.hooks.after_model:
                     reply = await hook(run, reply) or reply
             except Exception as error:
-                self._record_failure(
-                    reply.model, f"A hook refused the reply: {shorten(str(error), 300)}", spent
+                self.failed(
+                    reply.model,
+                    ModelError(f"A hook refused the reply: {shorten(str(error), 300)}", usage=spent),
+                    None,
                 )
                 raise
         data: dict[str, Any] = {
@@ -102,19 +104,20 @@ class ModelStep(Listener):
             "progress", self.key, {"what": what, "done": done, "total": total, "unit": unit}
         )
 
-    def failed(self, model: str, error: ModelError, then: str | None) -> None:
-        self._record_failure(model, str(error), error.usage, then)
-
     def _delta(self, kind: EventKind, text: str) -> None:
         if text:
             self._has_streamed = True
             self.run.log.announce(kind, self.key, {"text": text, "attempt": self.attempt})
 
-    def _record_failure(self, model: str, error: str, usage: Usage | None, then: str | None = None) -> None:
+    def failed(self, model: str, error: ModelError, then: str | None) -> None:
         if self._has_streamed:
             self.run.log.announce("reset", self.key, {"attempt": self.attempt})
-        data = {"model": model, "attempt": self.attempt, "error": error, "then": then}
-        self.run.log.append("model.failed", self.key, {**data, "usage": _billed(usage)} if usage else data)
+        data: dict[str, Any] = {"model": model, "attempt": self.attempt, "error": str(error), "then": then}
+        if error.usage:
+            data["usage"] = _billed(error.usage)
+        if error.sent:
+            data["recipe"], data["sent_bytes"] = error.sent
+        self.run.log.append("model.failed", self.key, data)
         self.attempt += 1
         self._has_streamed = False
 

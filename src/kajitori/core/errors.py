@@ -77,3 +77,6 @@ class ModelError(KajitoriError):
         self.status = status
         self.retry_after = retry_after
         self.usage = usage  # a reply that was cut is still billed
+        self.sent: tuple[dict[str, Any], int] | None = (
+            None  # the recipe and length of the body, as in `Reply`
+        )

@@ -64,6 +64,14 @@ class HostedModel:
             return True
         return endpoint.dialect != "ollama" and prices.find(self._model, endpoint.url) is not None
 
+    def check(self) -> str:
+        """The host that requests would go to. Raises `ModelError` if the settings cannot work."""
+        endpoint = self._server().endpoint
+        if endpoint.is_providers_own and not endpoint.key_variable:
+            variable = self._provider.key_variables[0]
+            raise ModelError(f"{variable} is not set. Set it, or use the model 'local'.", fault="auth")
+        return endpoint.host
+
     async def complete(self, request: Request, listener: Listener) -> Reply:
         server = self._server()
         recipe = server.recipe
@@ -77,9 +85,13 @@ class HostedModel:
                 refused.append(body)
                 remedy = _remedy(recipe, request, str(refusal.error), refused)
                 if remedy is None:
+                    refusal.error.sent = recipe.data, len(body)
                     raise refusal.error from None
                 recipe = remedy
                 body, notes = build(recipe, request)
+            except ModelError as error:
+                error.sent = recipe.data, len(body)
+                raise
         if refused:  # kept only now that it has worked
             server.recipe = replace(recipe, quirks=recipe.quirks - {"bad_signature"})
             if "bad_signature" in recipe.quirks:
@@ -103,9 +115,7 @@ class HostedModel:
     ) -> tuple[Message, Stop, Usage]:
         endpoint = server.endpoint
         if server.transport is None:
-            if endpoint.is_providers_own and not endpoint.key_variable:
-                variable = self._provider.key_variables[0]
-                raise ModelError(f"{variable} is not set. Set it, or use the model 'local'.", fault="auth")
+            self.check()
             from kajitori.models.transport import Transport
 
             server.transport = Transport(endpoint)

@@ -1,0 +1,5 @@
+"""`python -m kajitori`."""
+
+from kajitori.cli import main
+
+raise SystemExit(main())

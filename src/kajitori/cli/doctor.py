@@ -1,0 +1,125 @@
+"""`kajitori doctor`: whether a run would work here. It sends no request and downloads nothing."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import platform
+import shutil
+import sqlite3
+from argparse import Namespace
+from collections.abc import Iterator
+from typing import Literal, NamedTuple
+
+from kajitori import __version__
+from kajitori.cli.terminal import show_json, show_table
+from kajitori.core import places
+from kajitori.core.errors import KajitoriError
+from kajitori.journal.store import Store
+from kajitori.models import local, resolve
+from kajitori.models.hosted import HostedModel
+from kajitori.models.providers import found_keys
+
+_RUNS_VERIFIED = 100
+
+
+class Check(NamedTuple):
+    id: str
+    status: Literal["ok", "note", "problem"]
+    detail: str
+
+
+async def doctor(arguments: Namespace) -> int:
+    system = f"kajitori {__version__}, Python {platform.python_version()}, {platform.system()} {platform.machine()}"
+    checks = [
+        Check("system", "ok", system),
+        _search(),
+        await _journal(),
+        *_model(arguments.model),
+        *_network(),
+    ]
+    if arguments.json:
+        show_json([check._asdict() for check in checks])
+    else:
+        show_table([(check.status, check.id, check.detail) for check in checks])
+    return int(any(check.status == "problem" for check in checks))
+
+
+def _search() -> Check:
+    try:
+        with contextlib.closing(sqlite3.connect(":memory:")) as connection:
+            connection.execute("CREATE VIRTUAL TABLE probe USING fts5(text)")
+    except sqlite3.Error:
+        return Check(
+            "search", "problem", "This Python's SQLite lacks FTS5, which --dir needs. Use another Python."
+        )
+    return Check("search", "ok", f"SQLite {sqlite3.sqlite_version} with FTS5")
+
+
+async def _journal() -> Check:
+    try:
+        store = Store()
+        await store.database.submit(lambda connection: None, "write")
+        rows = await store.newest(_RUNS_VERIFIED)
+        if changed := [row.id for row in rows if await store.first_tampered(row) is not None]:
+            return Check(
+                "journal", "problem", f"These runs are not as they were written: {', '.join(changed)}"
+            )
+    except KajitoriError as error:
+        return Check("journal", "problem", str(error))
+    if orphans := [row.id for row in rows if row.status == "running" and not store.is_owned(row.id)]:
+        return Check(
+            "journal", "note", f"These runs lost their process and can be resumed: {', '.join(orphans)}"
+        )
+    return Check("journal", "ok", f"{store.database.path}, the newest {len(rows)} runs verified")
+
+
+def _model(spec: str | None) -> Iterator[Check]:
+    try:
+        model = resolve(spec)
+        if isinstance(model, HostedModel):
+            price = "its price is known" if model.is_priced() else "its price is unknown"
+            yield Check("model", "ok", f"{model.name} at {model.check()}; {price}")
+        else:
+            yield from _local(model.name)
+    except KajitoriError as error:
+        yield Check("model", "problem", str(error))
+    for variable, example in found_keys():
+        yield Check(variable, "note", f"is set, and is used only by a model such as {example}")
+
+
+def _local(name: str) -> Iterator[Check]:
+    status = local.status()
+    if status.devices:
+        yield Check("runtime", "ok", f"xllamacpp {status.runtime} on {', '.join(status.devices)}")
+    else:
+        trouble = "does not start on this processor" if status.runtime else "is not installed"
+        yield Check("runtime", "problem", f"xllamacpp {trouble}. Choose another model with --model.")
+    if name != "local":
+        path = name.removeprefix("local/")
+        yield (
+            Check("model", "ok", name)
+            if os.path.isfile(path)
+            else Check("model", "problem", f"No file {path}")
+        )
+    elif status.prepared:
+        yield Check("model", "ok", f"local, {status.model}, at {status.path}")
+    else:
+        free = shutil.disk_usage(
+            next(p for p in (places.cache(), *places.cache().parents) if p.exists())
+        ).free
+        detail = (
+            f"local downloads {status.download_bytes / 1e9:.1f} GB on first use; {free / 1e9:.0f} GB are free"
+        )
+        yield Check("model", "note" if free > status.download_bytes else "problem", detail)
+
+
+def _network() -> Iterator[Check]:
+    for variable in ("HTTPS_PROXY", "https_proxy", "HTTP_PROXY", "http_proxy"):
+        if os.environ.get(variable):  # its value may hold a password
+            yield Check(
+                "proxy", "note", f"{variable} is set, and is used for every address but this machine's"
+            )
+            break
+    if (bundle := os.environ.get("SSL_CERT_FILE")) and not os.path.isfile(bundle):
+        yield Check("certificates", "problem", f"SSL_CERT_FILE names {bundle}, which is not a file")

@@ -1,0 +1,123 @@
+"""Every command and flag."""
+
+import argparse
+
+from kajitori import __version__
+
+_EXIT_CODES = "exit codes: 0 done, 1 failed, 2 bad usage, 3 paused, 4 stopped at a limit"
+_STATUSES = ("queued", "running", "paused", "stopped", "failed", "completed", "cancelled")
+_Parser = argparse.ArgumentParser
+
+
+def parse(argv: list[str] | None) -> argparse.Namespace:
+    root = _Parser(prog="kajitori", description="Run agents that survive a crash.", epilog=_EXIT_CODES)
+    root.add_argument("--version", action="version", version=f"kajitori {__version__}")
+    commands = root.add_subparsers(metavar="COMMAND", required=True)
+
+    run = _command(commands, "run", "working:run", "do one task and print the answer")
+    run.add_argument("input", nargs="?", help="the task; piped stdin is added to it")
+    run.add_argument(
+        "--image", action="append", default=[], metavar="FILE", help="a picture; may be repeated"
+    )
+    run.add_argument("--id", help="the run's id; the same id again continues or reports that run")
+    _starting(run)
+
+    _starting(_command(commands, "chat", "chat:chat", "talk to an agent"))
+    _runs(commands.add_parser("runs", help="inspect and steer past and live runs"))
+
+    doctor = _command(commands, "doctor", "doctor:doctor", "check this machine and the settings")
+    doctor.add_argument("--model", help="the model to check the settings of")
+    init = _command(commands, "init", "scaffold:init", "make a project with an agent and a test")
+    init.add_argument("folder", nargs="?", default=".", help="where (default: here)")
+    return root.parse_args(argv)
+
+
+def _runs(runs: _Parser) -> None:
+    commands = runs.add_subparsers(metavar="COMMAND", required=True)
+
+    def on_a_run(name: str, handler: str, summary: str) -> _Parser:
+        command = _command(commands, name, handler, summary)
+        command.add_argument("run", metavar="ID", help="a run's id, or enough of its start")
+        return command
+
+    listing = _command(commands, "list", "records:list_runs", "list runs, newest first")
+    listing.add_argument("--limit", type=_count, default=20, metavar="N", help="how many (default: 20)")
+    listing.add_argument("--status", choices=_STATUSES)
+    listing.add_argument("--user")
+    listing.add_argument("--thread")
+
+    show = on_a_run("show", "records:show", "show a run and its events")
+    show.add_argument(
+        "--request", type=_count, metavar="N", help="print the exact body of model call N, from 1"
+    )
+
+    resume = on_a_run("resume", "working:resume", "go on after a crash, a pause, a failure or a limit")
+    choices = ("approve", "reject", "happened", "retry", "failed")
+    resume.add_argument("decision", nargs="?", choices=choices, help="the answer to its pause")
+    resume.add_argument("--pause", metavar="ID", help="which pause, if it has several")
+    resume.add_argument("--note", default="", help="a reason, which the model is told")
+    resume.add_argument("--result", metavar="JSON", help="what a step that happened returned")
+    _working(resume)
+
+    on_a_run("cancel", "records:cancel", "end a run for good, in whichever process it is")
+    on_a_run("send", "records:send", "say something to a run").add_argument("text")
+
+    replay = on_a_run("replay", "working:replay", "run the code again on the recorded results")
+    replay.add_argument("--agent", metavar="FILE.py:NAME", help="the code, if not where the run says")
+
+    fork = on_a_run("fork", "working:fork", "branch a run at an event, and run the branch")
+    fork.add_argument(
+        "--at", type=_count, metavar="SEQ", help="the last event kept (default: before the last call)"
+    )
+    fork.add_argument("--no-run", action="store_true", help="leave the fork queued")
+    _working(fork)
+
+    export = on_a_run("export", "records:export", "write a run as JSON Lines")
+    export.add_argument("-o", "--output", metavar="FILE", help="where (default: stdout)")
+    importing = _command(commands, "import", "records:import_", "add an exported run to this journal")
+    importing.add_argument("file", metavar="FILE", help="an export, or - for stdin")
+    delete = on_a_run("delete", "records:delete", "erase a run's text for good")
+    delete.add_argument("--forks", action="store_true", help="and its forks, which share that text")
+
+
+def _command(
+    commands: "argparse._SubParsersAction[_Parser]", name: str, handler: str, summary: str
+) -> _Parser:
+    command = commands.add_parser(
+        name, help=summary, description=f"{summary.capitalize()}.", epilog=_EXIT_CODES
+    )
+    command.add_argument("--json", action="store_true", help="print the result as JSON")
+    command.set_defaults(handler=handler)
+    return command
+
+
+def _starting(command: _Parser) -> None:
+    command.add_argument("--dir", metavar="FOLDER", help="files that the agent may list, search and read")
+    command.add_argument("--thread", help="continue the conversation of this name")
+    command.add_argument("--user", help="whose run it is")
+    _working(command)
+
+
+def _working(command: _Parser) -> None:
+    command.add_argument("--agent", metavar="FILE.py:NAME", help="your own agent or workflow")
+    command.add_argument("-q", "--quiet", action="store_true", help="show no progress")
+    model = command.add_argument_group("model")
+    model.add_argument(
+        "--model", action="append", help="such as local or openai/<model>; repeat for fallbacks"
+    )
+    model.add_argument("--temperature", type=float, metavar="T")
+    model.add_argument("--max-output-tokens", type=_count, metavar="N")
+    model.add_argument("--reasoning-effort", choices=("none", "minimal", "low", "medium", "high"))
+    model.add_argument("--extra-body", metavar="JSON", help="fields to add to each request")
+    budget = command.add_argument_group("budget, for the whole run")
+    budget.add_argument("--max-steps", type=_count, metavar="N", help="model calls (default: 50)")
+    budget.add_argument("--max-tool-calls", type=_count, metavar="N")
+    budget.add_argument("--max-tokens", type=_count, metavar="N")
+    budget.add_argument("--max-usd", type=float, metavar="DOLLARS")
+    budget.add_argument("--max-seconds", type=float, metavar="S")
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or len(text) > 15:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 0 to 10^15")
+    return int(text)

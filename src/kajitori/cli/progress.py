@@ -1,0 +1,122 @@
+"""Shows a run as it works: its steps on stderr and, to a person at a terminal, its words as they come."""
+
+from __future__ import annotations
+
+import shutil
+import sys
+import time
+from typing import Any
+
+from kajitori.agent.run import Run
+from kajitori.cli import wording
+from kajitori.cli.terminal import inert, say, show, show_json, width
+from kajitori.core.events import Event
+from kajitori.core.text import shorten
+
+_BAR = 20
+_LOG_EVERY = 5.0  # seconds between the lines of one bar, where it cannot be redrawn
+_UNITS = {"bytes": (10**6, "MB"), "tokens": (1, "tokens"), "items": (1, "")}
+
+
+class Progress:
+    def __init__(self, *, quiet: bool, as_json: bool) -> None:
+        self.run_id: str | None = None
+        self._quiet, self._as_json = quiet, as_json
+        self._streams = sys.stdout.isatty() and not as_json
+        self._streamed = ""  # of the reply that is being written
+        self._is_mid_line = False
+        self._drawn = 0  # columns of the bar that is on the screen
+        self._bar, self._bar_time = "", 0.0
+        self._cause = ""
+
+    def __call__(self, event: Event) -> None:
+        self.run_id = self.run_id or event.run_id
+        data, is_own = event.data, event.run_id == self.run_id
+        indent = "" if is_own else "  "
+        match event.kind:
+            case "text.delta" if is_own and self._streams:
+                self._erase_bar()
+                show(data["text"], end="")
+                self._streamed, self._is_mid_line = self._streamed + data["text"], True
+            case "reset" if is_own and self._streamed:
+                self._streamed = ""
+                self._line("(that reply was lost)")
+            case "progress" if not self._quiet or data["unit"] == "bytes":
+                self._draw(**data)
+            case "notice":  # such as the size of a download, which even --quiet must not hide
+                self._line(data["text"], always=True)
+            case "run.started" if is_own:
+                self._line(" on ".join(filter(None, [f"run {event.run_id}", wording.describe(event)])))
+            case "run.stopped" if is_own:
+                self._cause = data["cause"]
+            case "model.started" if is_own:
+                self._streamed = ""
+            case "model.failed" if data["then"]:
+                self._line(f"{indent}! {shorten(data['error'], 200)} ({data['then']})")
+            case "tool.started" | "step.started" | "child.started":
+                self._line(f"{indent}> {wording.describe(event)}")
+            case "tool.finished" | "step.failed":
+                self._line(f"{indent}  {wording.describe(event)}")
+
+    def finish(self, run: Run[Any]) -> int:
+        """Print the result, and return the exit code."""
+        self._erase_bar()
+        data = run.to_data()
+        result = (
+            data["output"] if run.status == "completed" else run.partial if run.status == "stopped" else ""
+        )
+        if self._as_json:
+            show_json(data, indent=None)
+        elif not isinstance(result, str):
+            self._end_line()
+            show_json(result)
+        elif self._is_mid_line and self._streamed and result.startswith(self._streamed.rstrip()):
+            show(result.removeprefix(self._streamed.rstrip()))
+            self._is_mid_line = False
+        elif result:
+            self._end_line()
+            show(result)
+        self._line(
+            f"run {run.id} {run.status}: {wording.spending(run.usage)}", always=run.status != "completed"
+        )
+        for line in wording.advice(run, self._cause):
+            say(line)
+        return wording.EXIT_CODES.get(run.status, 1)
+
+    def interrupted(self) -> None:
+        if self.run_id:
+            self._line(f"Interrupted. To go on: kajitori runs resume {self.run_id}", always=True)
+
+    def _line(self, text: str, *, always: bool = False) -> None:
+        if always or not self._quiet:
+            self._erase_bar()
+            self._end_line()
+            say(text)
+
+    def _end_line(self) -> None:
+        if self._is_mid_line:
+            show("")
+            self._is_mid_line = False
+
+    def _draw(self, what: str, done: int, total: int, unit: str) -> None:
+        now, share = time.monotonic(), min(1.0, done / total) if total else 1.0
+        is_tty = sys.stderr.isatty()
+        if what == self._bar and share < 1 and now - self._bar_time < (0.1 if is_tty else _LOG_EVERY):
+            return None
+        self._bar, self._bar_time = what, now
+        scale, name = _UNITS[unit]
+        bar = ("#" * round(share * _BAR)).ljust(_BAR, ".")
+        text = inert(f"[{bar}] {done // scale:,}/{total // scale:,} {name} {what}")
+        self._end_line()
+        if not is_tty:
+            return say(text)
+        self._erase_bar()
+        text = text[: shutil.get_terminal_size().columns - 1]
+        print(text, end="", file=sys.stderr, flush=True)
+        self._drawn = width(text)
+        return None
+
+    def _erase_bar(self) -> None:
+        if self._drawn:
+            print(f"\r{' ' * self._drawn}\r", end="", file=sys.stderr, flush=True)
+            self._drawn = 0

@@ -1,0 +1,76 @@
+"""Standard input and output. What a model or a file says is text, and never a command to the terminal."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import select
+import stat
+import sys
+import unicodedata
+from collections.abc import Sequence
+from typing import Any
+
+from kajitori.core.errors import UsageError
+from kajitori.core.text import mend
+
+_CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+_STDIN_NOTICE_AFTER = 2.0
+
+
+def inert(text: str) -> str:
+    return _CONTROLS.sub(lambda match: ascii(match[0])[1:-1], text.replace("\r\n", "\n"))
+
+
+def say(text: str) -> None:
+    """Progress and advice, on stderr."""
+    print(inert(text), file=sys.stderr, flush=True)
+
+
+def show(text: str, end: str = "\n") -> None:
+    """A result, on stdout. A pipe gets it unchanged."""
+    print(inert(text) if sys.stdout.isatty() else text, end=end, flush=True)
+
+
+def show_bytes(content: bytes) -> None:
+    """UTF-8, whatever the locale says, unless a person is looking at it."""
+    if sys.stdout.isatty():
+        show(content.decode())
+    else:
+        sys.stdout.flush()
+        sys.stdout.buffer.write(content)
+        sys.stdout.buffer.flush()
+
+
+def show_json(data: Any, indent: int | None = 2) -> None:
+    text = mend(json.dumps(data, ensure_ascii=False, indent=indent))
+    show_bytes((text if sys.stdout.isatty() else text + "\n").encode())
+
+
+def show_table(rows: Sequence[Sequence[str]]) -> None:
+    cells = [[inert(cell) for cell in row] for row in rows]
+    widths = [max(map(width, column)) for column in zip(*cells, strict=True)]
+    for row in cells:
+        show(
+            "  ".join(
+                cell + " " * (room - width(cell)) for cell, room in zip(row, widths, strict=True)
+            ).rstrip()
+        )
+
+
+def width(text: str) -> int:
+    return sum(2 if unicodedata.east_asian_width(letter) in "WF" else 1 for letter in text)
+
+
+def piped_input(limit: int, *, needed: bool) -> bytes:
+    if sys.stdin is None or sys.stdin.isatty():
+        return b""
+    if os.name == "posix" and not select.select([sys.stdin], [], [], _STDIN_NOTICE_AFTER)[0]:
+        if not needed and stat.S_ISSOCK(os.fstat(sys.stdin.fileno()).st_mode):
+            return b""  # a parent program's idle channel, not a shell's pipe
+        say("Waiting for the end of stdin. If there is none to come, add </dev/null.")
+    content = sys.stdin.buffer.read(limit + 1)
+    if len(content) > limit:
+        raise UsageError(f"stdin may carry {limit // 10**6:,} MB at most.")
+    return content

@@ -1,0 +1,104 @@
+"""Events, usage and endings, in the words that the terminal shows."""
+
+from __future__ import annotations
+
+import json
+import shlex
+from typing import Any
+
+from kajitori.agent.run import Run
+from kajitori.core.events import Event, Pause
+from kajitori.core.messages import Message
+from kajitori.core.text import shorten
+from kajitori.core.usage import Usage
+
+EXIT_CODES = {"completed": 0, "paused": 3, "stopped": 4}
+_LINE = 110
+
+
+def cost(usd: float | None) -> str:
+    if usd is None:
+        return "unknown"
+    return f"${usd:.6f}" if 0 < usd < 0.0001 else f"${usd:.4f}" if usd else "$0"
+
+
+def spending(usage: Usage) -> str:
+    cached = f" ({usage.cache_read_tokens:,} cached)" if usage.cache_read_tokens else ""
+    return (
+        f"{_some(usage.steps, 'step')}, {_some(usage.tool_calls, 'tool call')}, "
+        f"{usage.input_tokens:,} tokens in{cached} and {usage.output_tokens:,} out, "
+        f"cost {cost(usage.usd)}, {usage.seconds:.1f} s"
+    )
+
+
+def invocation(name: str, arguments: dict[str, Any]) -> str:
+    values = ((key, json.dumps(value, ensure_ascii=False)) for key, value in arguments.items())
+    return f"{name}({', '.join(value if key.isdigit() else f'{key}={value}' for key, value in values)})"
+
+
+def describe(event: Event) -> str:
+    data = event.data
+    match event.kind:
+        case "run.created" if "fork" in data:
+            text = f"fork of {data['fork'][0]} at event {data['fork'][1]}"
+        case "run.created" if "arguments" in data:
+            text = invocation(data["name"], data["arguments"])
+        case "run.created" | "model.finished":
+            text = _message(data["message"])
+        case "message":
+            text = f"({data['reason']}) {_message(data['message'])}"
+        case "run.started":
+            text = ", ".join(data["models"])
+        case "run.completed" | "step.finished" | "value":
+            text = json.dumps(data.get("output", data.get("result", data.get("value"))), ensure_ascii=False)
+        case "epoch":
+            text = f"tools: {', '.join(tool['name'] for tool in data['tools']) or 'none'}"
+            text = f"changed {' and '.join(data['changed'])}; {text}" if data["changed"] else text
+        case "model.started":
+            text = f"request {event.step[1:]}"
+        case "model.failed":
+            text = f"{data['model']}: {data['error']}"
+        case "gate.decided":
+            text = f"{data['then']} ({data['reason']})"
+        case "pause.decided":
+            text = "{choice}, by {by}. {note}".format(**data["decision"])
+        case "tool.started" | "step.started":
+            text = invocation(data["name"], data["arguments"])
+        case "tool.finished":
+            text = f"error: {data['text']}" if data.get("is_error") else data["text"]
+        case "step.failed":
+            text = "{type}: {message}".format(**data["error"])
+        case "child.started" | "child.finished":
+            text = f"{data.get('name') or data['status']}, run {data['run']}"
+        case _:
+            text = data.get("reason") or data.get("text", "")
+    return shorten(text, _LINE)
+
+
+def advice(run: Run[Any], cause: str = "") -> list[str]:
+    """Why the run has no output, and what can be done about it."""
+    resume = f"kajitori runs resume {shlex.quote(run.id)}"
+    lines = [] if run.status == "paused" or not run.reason else [run.reason]
+    for pause in run.pauses:
+        lines += question(pause)
+        if run.status != "cancelled":
+            which = f" --pause {pause.id}" if len(run.pauses) > 1 else ""
+            lines += [f"  {resume} {choice}{which}" for choice in pause.choices]
+    if run.status in ("stopped", "failed", "queued") and not run.pauses:
+        is_limit = run.budget and hasattr(run.budget, cause)
+        lines.append(f"To go on: {resume}" + (f" --max-{cause.replace('_', '-')} MORE" if is_limit else ""))
+    return lines
+
+
+def question(pause: Pause) -> list[str]:
+    """The arguments are shown whole: they are what a person approves."""
+    return [pause.reason, f"  {invocation(pause.name, pause.arguments)}"]
+
+
+def _message(data: dict[str, Any]) -> str:
+    message = Message.from_data(data)
+    return " ".join([message.text, *(invocation(call.name, call.arguments) for call in message.calls)])
+
+
+def _some(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"

@@ -1,0 +1,143 @@
+"""The commands that run code: `run`, and `runs resume`, `fork` and `replay`."""
+
+from __future__ import annotations
+
+import asyncio
+import json
+from argparse import Namespace
+from collections.abc import Awaitable
+from dataclasses import asdict, fields, replace
+from typing import Any, cast
+
+from kajitori import runs
+from kajitori.agent.agent import Agent
+from kajitori.agent.inputs import MAX_INPUT_CHARACTERS
+from kajitori.agent.run import Run
+from kajitori.agent.runnable import ResumeOptions, Runnable, RunOptions
+from kajitori.agent.workflow import Workflow
+from kajitori.cli.programs import program_for, program_of
+from kajitori.cli.progress import Progress
+from kajitori.cli.terminal import piped_input, say, show, show_json
+from kajitori.core.errors import RunFailed, UsageError
+from kajitori.core.events import FINAL, Decision
+from kajitori.core.messages import Image, image_type
+from kajitori.core.model import ModelSettings
+from kajitori.core.text import decode
+from kajitori.core.usage import Budget
+from kajitori.journal.store import Store
+
+
+def run(arguments: Namespace) -> Awaitable[int]:
+    """Not async itself, so that Ctrl-C works while it waits for stdin."""
+    program = program_for(arguments.agent, arguments.dir)
+    progress = Progress(quiet=arguments.quiet, as_json=arguments.json)
+    options: RunOptions = {**starting_options(arguments, program, progress), "id": arguments.id}
+    given = [*_inputs(arguments), *map(Image.from_file, arguments.image)]
+    if isinstance(program, Workflow):
+        return report(progress, program._run(program._launch(tuple(given), {})[0], options))
+    assert isinstance(program, Agent)
+    if not given:
+        raise UsageError('Say what to do, as in: kajitori run "What is in these files?" --dir docs')
+    return report(progress, program._run(program._launch(given), options))
+
+
+async def resume(arguments: Namespace) -> int:
+    row = await Store().find(arguments.run)
+    progress = Progress(quiet=arguments.quiet, as_json=arguments.json)
+    decision = None
+    if arguments.decision:
+        result = None if arguments.result is None else _json("--result", arguments.result)
+        decision = Decision(arguments.decision, arguments.pause, arguments.note, result)
+    elif arguments.pause or arguments.note or arguments.result:
+        raise UsageError("--pause, --note and --result go with a decision, such as: resume ID approve.")
+    if row.status in FINAL:
+        say(f"Run {row.id} is {row.status} already, so nothing was run.")
+        return progress.finish(await runs.get(row.id))
+    program = await program_of(row, arguments.agent)
+    options = _options(arguments, (await runs.get(row.id)).budget or program.budget, progress)
+    if decision and not await runs.decide(row.id, decision):
+        say("That pause had been answered already, and the first answer stands.")
+    return await report(progress, program.resume(row.id, **options))
+
+
+async def fork(arguments: Namespace) -> int:
+    row = await Store().find(arguments.run)
+    if arguments.no_run:
+        branch = await runs.fork(row.id, arguments.at, model=arguments.model)
+        show_json(branch.to_data()) if arguments.json else show(branch.id)
+        return 0
+    program = await program_of(row, arguments.agent)
+    progress = Progress(quiet=arguments.quiet, as_json=arguments.json)
+    options = _options(arguments, (await runs.get(row.id)).budget or program.budget, progress)
+    branch = await runs.fork(row.id, arguments.at, model=arguments.model)
+    return await report(progress, program.resume(branch.id, **options))
+
+
+async def replay(arguments: Namespace) -> int:
+    row = await Store().find(arguments.run)
+    result = await (await program_of(row, arguments.agent)).replay(row.id)
+    if arguments.json:
+        show_json({"id": row.id, "same": result.same, **asdict(result)})
+    else:
+        show(str(result.difference or f"No difference in the {result.steps} recorded steps."))
+    return 0 if result.same else 1
+
+
+async def report(progress: Progress, working: Awaitable[Run[Any]]) -> int:
+    return progress.finish(await outcome(progress, working))
+
+
+async def outcome(progress: Progress, working: Awaitable[Run[Any]]) -> Run[Any]:
+    try:
+        return await working
+    except RunFailed as failure:
+        failed: Run[Any] = failure.run
+        return failed
+    except asyncio.CancelledError:
+        progress.interrupted()
+        raise
+
+
+def starting_options(arguments: Namespace, program: Runnable[Any], progress: Progress) -> RunOptions:
+    who = {"user": arguments.user, "thread": arguments.thread}
+    return cast(RunOptions, {**_options(arguments, program.budget, progress), **who})
+
+
+def _options(arguments: Namespace, budget: Budget, progress: Progress) -> ResumeOptions:
+    limits = {limit.name: getattr(arguments, f"max_{limit.name}") for limit in fields(Budget)}
+    limits = {name: value for name, value in limits.items() if value is not None}
+    extra_body = None if arguments.extra_body is None else _json("--extra-body", arguments.extra_body)
+    if not isinstance(extra_body, dict | None):
+        raise UsageError("""--extra-body takes a JSON object, such as '{"seed": 1}'.""")
+    settings = ModelSettings(
+        arguments.temperature, arguments.max_output_tokens, arguments.reasoning_effort, extra_body
+    )
+    return {
+        "budget": replace(budget, **limits) if limits else None,
+        "settings": settings if settings.to_data() else None,
+        "model": arguments.model,
+        "on_event": progress,
+    }
+
+
+def _inputs(arguments: Namespace) -> list[str | Image]:
+    words = "" if arguments.input == "-" else arguments.input or ""
+    piped = piped_input(MAX_INPUT_CHARACTERS * 3, needed=not words)
+    if image_type(piped):
+        return [words, Image.from_bytes(piped)]
+    try:
+        text = "\n\n".join(
+            part for part in (words, decode(piped).replace("\r\n", "\n").rstrip()) if part.strip()
+        )
+    except UnicodeError:
+        raise UsageError(
+            "stdin is neither an image nor text in UTF-8, UTF-16 or cp932. For a PDF, use --dir."
+        ) from None
+    return [text] if text else []
+
+
+def _json(flag: str, text: str) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise UsageError(f"{flag} takes JSON, in which a string needs its quotes: {error}.") from None
