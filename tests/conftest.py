@@ -1,7 +1,10 @@
+import contextlib
 import os
 from pathlib import Path
 
 import pytest
+
+from kajitori.testing import ModelServer
 
 DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
 PROVIDERS = ("OPENAI_", "ANTHROPIC_", "OPENROUTER_", "GEMINI_", "GOOGLE_API", "AZURE_OPENAI_", "OLLAMA_")
@@ -23,6 +26,20 @@ def data():
     if not DATA.is_dir():
         pytest.skip("needs the data sets in ../shared/data")
     return DATA
+
+
+@pytest.fixture
+def serve(monkeypatch):
+    """Starts a model server, and points every hosted model at it."""
+
+    def start(*script):
+        server = servers.enter_context(ModelServer(*script))
+        for name, value in server.env.items():
+            monkeypatch.setenv(name, value)
+        return server
+
+    with contextlib.ExitStack() as servers:
+        yield start
 
 
 @pytest.hookimpl(wrapper=True)

@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from kajitori.agent.runnable import Runnable
 
 _END_OF_RECORDING = Ending("stopped", "The recording ends here.", "recording")
+_NOT_REACHED = "the code no longer reaches this step"
 
 
 @dataclass(frozen=True, slots=True)
@@ -148,7 +149,7 @@ class ReplayRunner(Runner):
             return
         if missed:
             key, record = missed[0]
-            self.differ(key, "the code no longer reaches this step", record.name, now)
+            self.differ(key, _NOT_REACHED, record.name, now)
         elif was.status == "completed" and ending.status != "completed":
             self.differ("", "the run no longer completes", was.ended["output"], now)
         elif was.status == "completed" and ending.output != was.ended["output"]:
@@ -191,6 +192,8 @@ class _ReplayExecution(Execution):
 
     async def ask(self, pause: Pause) -> Decision:
         if (decision := self.recorded.decisions.get(pause.id)) is None:
+            if pause.kind == "diverged":
+                self._runner.differ(pause.step, _NOT_REACHED, pause.name, "it goes on without it")
             self._runner.differ(
                 pause.step, "it needs a decision that was never made", "no pause", pause.reason
             )
