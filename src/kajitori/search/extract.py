@@ -1,0 +1,81 @@
+"""A file's bytes to a document, or to a message that names why they are not one."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from pathlib import PurePosixPath
+
+from kajitori.core.messages import image_type
+from kajitori.core.text import decode
+from kajitori.sandbox.paths import Unreadable
+from kajitori.search.documents import Block, Document, lines_of
+from kajitori.search.markdown import markdown_blocks, text_blocks
+
+MAX_FILE_BYTES = 50_000_000
+PICTURE = "is a picture"
+
+_MARKDOWN = {".md", ".markdown", ".mdx", ".mdown", ".qmd", ".rmd"}
+_PROSE = {".txt", ".text", ".rst", ".adoc", ".org", ".tex", ""}
+_HTML = {".html", ".htm", ".xhtml"}
+_TABLES = {".csv", ".tsv"}
+_OFFICE = {".doc", ".docx", ".xls", ".xlsx", ".ppt", ".pptx", ".odt", ".ods", ".odp", ".rtf"}
+_CONTROLS = re.compile("[\x00-\x08\x0e-\x19\x1c-\x1f]")
+_SAMPLE = 8_192
+
+
+def extract(path: str, content: bytes) -> Document:
+    """The name chooses the format, and whatever is not known is read as code. Raises `Unreadable`."""
+    suffix = PurePosixPath(path).suffix.lower()
+    if content.startswith(b"%PDF-") or suffix == ".pdf":
+        from kajitori.search.pdf import pdf_document
+
+        return pdf_document(path, content)
+    if image_type(content):
+        raise Unreadable(path, PICTURE)
+    if suffix in _OFFICE:
+        raise Unreadable(path, "is an office file; export it as PDF or CSV")
+    text = _text(path, content, suffix)
+    if suffix in _HTML:
+        from kajitori.search.webpage import page_document
+
+        return page_document(text)
+    lines = lines_of(text)
+    if suffix in _MARKDOWN:
+        return Document(lines, markdown_blocks(lines))
+    if suffix in _PROSE:
+        return Document(lines, text_blocks(lines))
+    if suffix in _TABLES:
+        return Document(lines, _rows(lines))
+    return Document(lines, (Block("code", line.rstrip(), at, at) for at, line in enumerate(lines, 1)))
+
+
+def _text(path: str, content: bytes, suffix: str) -> str:
+    try:
+        if suffix in _HTML:
+            from kajitori.search.webpage import decode_page
+
+            text = decode_page(content)
+        else:
+            text = decode(content)
+    except UnicodeError:
+        text = None
+    sample = content[:_SAMPLE].decode("latin-1") if text is None else text[:_SAMPLE]
+    # A stray NUL, as a crash leaves in a log, does not make a file binary.
+    if len(_CONTROLS.findall(sample)) > max(2, len(sample) // 50):
+        raise Unreadable(path, "is binary, or UTF-16 without a byte-order mark")
+    if text is None:
+        raise Unreadable(path, "is not UTF-8, UTF-16 or Shift_JIS text; save it as UTF-8")
+    return text.replace("\x00", "\ufffd")
+
+
+def _rows(lines: list[str]) -> Iterator[Block]:
+    """Rows stay as written. The first with the usual number of fields names the columns; a title has fewer."""
+    top = lines[:50]
+    delimiter = max(",\t;|", key=lambda mark: sum(line.count(mark) for line in top))
+    filled = [sum(bool(field.strip(' "')) for field in line.split(delimiter)) for line in top]
+    usual = max(filled, key=lambda count: (count > 1, filled.count(count), count), default=0)
+    header = next((at for at, count in enumerate(filled, 1) if count >= max(usual - 1, min(usual, 2), 1)), 0)
+    for at, line in enumerate(lines, 1):
+        if line.replace(delimiter, "").strip():
+            yield Block("row" if at >= header else "text", line.strip(), at, at, level=int(at == header))

@@ -1,0 +1,134 @@
+"""`Files`: lets an agent list, search and read one folder, and makes its answers name their source."""
+
+from __future__ import annotations
+
+import functools
+import os
+import unicodedata
+from collections.abc import Sequence
+from importlib import resources
+from typing import Any
+
+from kajitori.core.capability import Capability, RunContext
+from kajitori.core.errors import ToolError, UsageError
+from kajitori.core.labels import Label
+from kajitori.core.messages import Image, ToolCall, ToolResult, image_type
+from kajitori.core.text import fitting
+from kajitori.core.tools import Labelled, Tool, ToolContext
+from kajitori.sandbox.paths import Folder, Missing
+from kajitori.search.excerpts import CANDIDATES
+from kajitori.search.extract import MAX_FILE_BYTES, extract
+from kajitori.search.folder import FolderIndex
+from kajitori.search.words import key_terms
+from kajitori.tools.define import tool
+from kajitori.tools.file_sources import with_source
+from kajitori.tools.file_views import NOT_SEARCHED, list_view, near_names, read_view, search_view
+
+# The model reads the query again, as part of the call.
+_FIRST_QUERY_TOKENS = 100
+# A search may wait for its turn to index, then index for a minute, then finish one large file.
+_TIMEOUT = 600.0
+
+
+class Files(Capability):
+    """Gives an agent `list_files`, `search_files` and `read_file`, confined to one folder.
+
+    Args:
+        folder: Nothing outside it can be reached, by a path or by a link.
+        hidden: Also show hidden files and those that look like secrets, such as `.env` and private keys.
+    """
+
+    def __init__(self, folder: str | os.PathLike[str], *, hidden: bool = False) -> None:
+        self._folder = Folder(folder, hidden=hidden)
+        self._index = FolderIndex(self._folder)
+        # A failure may quote a file's name, so it is as untrusted as a result.
+        define = functools.partial(tool, effect="read", timeout=_TIMEOUT, label=_label("."))
+        self._tools = (
+            define(name="search_files", description="Find passages by keywords.")(self._search),
+            define(name="read_file", description="Read from a line or PDF page.")(self._read),
+            define(name="list_files", description="List a folder.")(self._list),
+        )
+
+    def tools(self, ctx: RunContext) -> Sequence[Tool[..., Any]]:
+        return self._tools
+
+    def instructions(self, ctx: RunContext) -> str:
+        # A small model is not asked for the source: it is slow to write a path, and code gets it right.
+        return _prompt("files_small.md" if ctx.profile.small else "files.md")
+
+    async def before_run(self, ctx: RunContext) -> None:
+        if ctx.profile.small and key_terms(query := _first_query(ctx.input.text)):
+            ctx.call("search_files", {"query": query}, reason="a small model answers without searching")
+
+    async def after_tool(self, ctx: RunContext, call: ToolCall, result: ToolResult) -> None:
+        """Tell the user too, once, which files a search could not read."""
+        gaps = result.text.rpartition("\n")[2]
+        if call.name != "search_files" or not gaps.startswith(NOT_SEARCHED):
+            return
+        if not any(message.role == "tool" and gaps in message.text for message in ctx.messages):
+            ctx.notice(gaps[1:-1])
+
+    async def before_finish(self, ctx: RunContext, output: Any) -> str | None:
+        if not isinstance(output, str):
+            return None
+        messages = ctx.messages
+        # Earlier turns of the thread had sources of their own.
+        start = max((at for at, message in enumerate(messages) if message == ctx.input), default=0)
+        return with_source(output, ctx.input.text, messages[start:], search="search_files", read="read_file")
+
+    def _search(self, ctx: ToolContext[Any], query: str) -> Labelled:
+        if not query.strip():
+            raise ToolError("The query is empty. Give a few key words.")
+        try:
+            result = self._index.search(query, CANDIDATES, ctx.cancelled)
+        except UsageError as error:
+            raise ToolError(str(error)) from None
+        text, sources = search_view(result, query, ctx.profile.result_tokens)
+        return Labelled(text, _label(", ".join(sources)))
+
+    def _read(self, ctx: ToolContext[Any], path: str, start: str = "1") -> Labelled:
+        path = self._existing(path)
+        content = self._folder.read(path, MAX_FILE_BYTES)
+        if not image_type(content):
+            text = read_view(path, extract(path, content), start, ctx.profile.result_tokens)
+            return Labelled(text, _label(path))
+        try:
+            return Labelled(Image.from_bytes(content), _label(path))
+        except UsageError as error:
+            raise ToolError(str(error)) from None
+
+    def _list(self, ctx: ToolContext[Any], path: str = "", start: int = 1) -> Labelled:
+        path = self._folder.locate("" if path == "/" else path).path
+        return Labelled(list_view(self._folder, path, start, ctx.profile.result_tokens), _label(path))
+
+    def _existing(self, path: str) -> str:
+        try:
+            entry = self._folder.locate(path)
+        except Missing as missing:
+            near = near_names(self._folder, path)
+            # A name made on macOS spells が as two characters, which no model reproduces.
+            if near and unicodedata.normalize("NFC", near[0]) == unicodedata.normalize("NFC", path):
+                return near[0]
+            advice = f"Did you mean {' or '.join(near)}?" if near else "Try search_files or list_files."
+            raise ToolError(f"{missing} {advice}") from None
+        if entry.is_folder:
+            raise ToolError(f"{entry.path or '.'} is a folder. Use list_files.")
+        return entry.path
+
+
+def _label(path: str) -> Label:
+    return Label(f"file:{path or '.'}", trust="untrusted")
+
+
+@functools.cache
+def _prompt(name: str) -> str:
+    return (resources.files("kajitori.tools") / name).read_text(encoding="utf-8").strip()
+
+
+def _first_query(text: str) -> str:
+    """The user's words. Of a long message, the start and the end, where the question tends to be."""
+    text = text.strip()
+    if fitting(text, _FIRST_QUERY_TOKENS) < len(text):
+        half = _FIRST_QUERY_TOKENS // 2
+        text = f"{text[: fitting(text, half)]} {text[-fitting(text[: -half * 4 : -1], half) :]}"
+    return " ".join(text.split())
