@@ -281,6 +281,7 @@ async def test_code_cannot_repeat_an_effect_that_timed_out(by):
                 return await (step(pay, timeout=0.05) if by == "step" else asyncio.wait_for(step(pay), 0.3))
             except TimeoutError:
                 continue
+        return 0
 
     run = await flow.run()
     assert (run.pauses[0].kind, began) == ("unknown_outcome", [1])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import functools
 import inspect
 import typing
 from collections.abc import Callable
@@ -74,8 +75,9 @@ def tool(
             raise UsageError(
                 f'A tool is a function; got {function!r}. Options go by name: @tool(effect="read").'
             )
-        called = name or getattr(function, "__name__", type(function).__name__)
-        doc = docstring_parser.parse(inspect.getdoc(function) or "")
+        inner = function.func if isinstance(function, functools.partial) else function
+        called = name or getattr(inner, "__name__", type(inner).__name__)
+        doc = docstring_parser.parse(inspect.getdoc(inner) or "")
         notes = {param.arg_name: param.description for param in doc.params}
         schema, validate, context_name = _parameters(function, called, notes)
         return Tool(
@@ -102,6 +104,8 @@ def _parameters(
     fields: dict[str, Any] = {}
     names: dict[str, str] = {}
     for parameter in inspect.signature(function).parameters.values():
+        if isinstance(function, functools.partial) and parameter.name in function.keywords:
+            continue  # the developer has fixed it, so the model may neither see nor change it
         hint = hints.get(parameter.name, Any)
         if parameter.kind not in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
             raise UsageError(f"Tool {name}: a model passes arguments by name, so it cannot fill {parameter}.")
