@@ -100,10 +100,10 @@ def _pieces(section: list[Block]) -> Iterator[tuple[Block, int]]:
 
 
 def _belongs_to(before: Block, block: Block) -> bool:
-    """Code and lists are worth a longer chunk to stay with the sentence that introduces them."""
+    """Code, tables and lists are worth a longer chunk to stay with the sentence that introduces them."""
     if block.kind == "code":
         return before.kind != "code" or block.first == before.last + 1
-    return bool(BULLET.match(block.text)) or before.text.endswith((":", "："))
+    return block.kind == "row" or bool(BULLET.match(block.text)) or before.text.endswith((":", "："))
 
 
 def _letter(block: Block) -> str:

@@ -11,7 +11,7 @@ import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
-from kajitori.core.text import estimate_tokens
+from kajitori.core.text import estimate_tokens, fitting
 from kajitori.search.documents import BULLET
 from kajitori.search.index import Found, Hit
 from kajitori.search.passages import split
@@ -24,13 +24,19 @@ _MOST_PASSAGES = 8
 _PIECE_TOKENS = 110
 _WHOLE_CODE_TOKENS = 80
 # What a term counts for in a piece that lacks it, by where it is nearby.
-_IN_HEADING, _IN_LEAD, _IN_TITLE, _IN_NEIGHBOUR, _IN_CHUNK = 0.7, 0.6, 0.6, 0.4, 0.2
+_IN_HEADING, _IN_LEAD, _IN_TITLE, _IN_NEIGHBOUR, _IN_CHUNK = 0.85, 0.6, 0.8, 0.4, 0.2
 _PAIR = 0.25
 _BM25_SHARE = 0.35
 # An answer often comes just after the words of the question.
 _FROM_LEAD, _FROM_PREVIOUS, _FROM_NEXT = 0.97, 0.85, 0.7
 _WEAK = 0.55
+_FIGURE = 0.25
 
+_ASKS_AMOUNT = re.compile(
+    r"\bhow (?:many|much|long|often|big|large|old|soon)\b|\bwhen (?:did|was|is)\b|\b(?:which|what) year\b"
+    r"|いくつ|いくら|いつ|ど[のれ][くぐ]らい|何[年月日週時分秒回個件人歳円倍%％]",
+    re.IGNORECASE,
+)
 _SENTENCE_END = re.compile(
     r"(?<=[。！？])(?![」』）)。！？])|(?<=[.!?])(?<!\b[A-Z]\.)(?<!\be\.g\.)(?<!\bi\.e\.)(?<!\bvs\.)(?<!\d\.)"
     r"(?= +[^\sa-z])"
@@ -84,6 +90,11 @@ def trimmed(found: Found, query: str, tokens: int, caption: Callable[[Hit], str]
             tokens -= cost
             chosen.update(needed)
             opened.add(hit.id)
+    if offers and not chosen:  # half a sentence is better than to say that nothing matched
+        piece, hit = offers[0]
+        return [
+            Excerpt(hit, piece.text[: fitting(piece.text, max(tokens - _cost(caption(hit)) - 2, 0))] + "…")
+        ]
     return [Excerpt(hit, _joined(pieces, chosen)) for hit, pieces, _ in ranked if hit.id in opened]
 
 
@@ -102,11 +113,14 @@ def _ranked(found: Found, query: str) -> list[tuple[Hit, list[_Piece], float]]:
     distinct: dict[tuple[str, tuple[str, ...]], Hit] = {}
     for hit in found.hits:
         distinct.setdefault((hit.chunk.text, hit.chunk.headings), hit)
+    asks_amount = _ASKS_AMOUNT.search(query)
     ranked = []
     for hit in distinct.values():
         pieces = list(_pieces(hit))
         _score(pieces, hit, found.weights, pairs)
         for piece in pieces:
+            if asks_amount and any(word.isdigit() and word not in found.weights for word in piece.words):
+                piece.score *= 1 + _FIGURE
             piece.score += _BM25_SHARE * (hit.score / found.hits[0].score - piece.score)
         _spread(pieces)
         ranked.append((hit, pieces, max((piece.score for piece in pieces), default=0.0)))
@@ -152,7 +166,8 @@ def _pieces(hit: Hit) -> Iterator[_Piece]:
 def _score(pieces: list[_Piece], hit: Hit, weights: dict[str, float], pairs: set[tuple[str, str]]) -> None:
     """The share of the query's weight that is in each piece or near it, with extra for words side by side."""
     for piece in pieces:
-        piece.words = terms(piece.text)
+        bullet = BULLET.match(piece.text)  # an item's number is no figure
+        piece.words = terms(piece.text[bullet.end() :] if bullet else piece.text)
     has = {piece: weights.keys() & piece.words for piece in pieces}
     around = dict.fromkeys(set().union(*has.values()), _IN_CHUNK)
     around |= dict.fromkeys(terms(f"{hit.chunk.title} {hit.source}"), _IN_TITLE)
@@ -171,7 +186,7 @@ def _score(pieces: list[_Piece], hit: Hit, weights: dict[str, float], pairs: set
             )
             for term, weight in weights.items()
         )
-        together = sorted(pairs.intersection(itertools.pairwise(piece.words)))
+        together = sorted(pairs.intersection(itertools.pairwise(key_terms(piece.text))))
         piece.score = (score + _PAIR * sum(min(weights[a], weights[b]) for a, b in together)) / total
 
 

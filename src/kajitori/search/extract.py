@@ -21,7 +21,9 @@ _HTML = {".html", ".htm", ".xhtml"}
 _TABLES = {".csv", ".tsv"}
 _OFFICE = {".doc", ".docx", ".xls", ".xlsx", ".ppt", ".pptx", ".odt", ".ods", ".odp", ".rtf"}
 _CONTROLS = re.compile("[\x00-\x08\x0e-\x19\x1c-\x1f]")
+_COLOURS = re.compile(r"\x1b\[[0-9;]*[mK]")
 _SAMPLE = 8_192
+_FIELD_LINES = 20
 
 
 def extract(path: str, content: bytes) -> Document:
@@ -62,11 +64,12 @@ def _text(path: str, content: bytes, suffix: str) -> str:
         text = None
     sample = content[:_SAMPLE].decode("latin-1") if text is None else text[:_SAMPLE]
     # A stray NUL, as a crash leaves in a log, does not make a file binary.
-    if len(_CONTROLS.findall(sample)) > max(2, len(sample) // 50):
+    if len(_CONTROLS.findall(sample)) > max(2, len(sample) // 50) or (text is None and 0 in content):
         raise Unreadable(path, "is binary, or UTF-16 without a byte-order mark")
     if text is None:
         raise Unreadable(path, "is not UTF-8, UTF-16 or Shift_JIS text; save it as UTF-8")
-    return text.replace("\x00", "\ufffd")
+    # In a saved terminal log, a colour code would stick to the word after it.
+    return _COLOURS.sub("", text).replace("\x00", "\ufffd")
 
 
 def _rows(lines: list[str]) -> Iterator[Block]:
@@ -76,6 +79,11 @@ def _rows(lines: list[str]) -> Iterator[Block]:
     filled = [sum(bool(field.strip(' "')) for field in line.split(delimiter)) for line in top]
     usual = max(filled, key=lambda count: (count > 1, filled.count(count), count), default=0)
     header = next((at for at, count in enumerate(filled, 1) if count >= max(usual - 1, min(usual, 2), 1)), 0)
-    for at, line in enumerate(lines, 1):
-        if line.replace(delimiter, "").strip():
-            yield Block("row" if at >= header else "text", line.strip(), at, at, level=int(at == header))
+    last = 0
+    while last < len(lines):
+        first = last = last + 1
+        if lines[first - 1].count('"') % 2:  # a quoted field with line breaks in it, if the quote closes
+            following = enumerate(lines[first : first + _FIELD_LINES], first + 1)
+            last = next((at for at, line in following if line.count('"') % 2), first)
+        if (row := " ".join(lines[first - 1 : last]).strip()).replace(delimiter, "").strip():
+            yield Block("row" if first >= header else "text", row, first, last, level=int(first == header))

@@ -22,7 +22,7 @@ _CONTAINER = re.compile(r"\s*:{3,}\s*\w*")
 _UNSHOWN = {"<!--": "-->", "<script": "</script>", "<style": "</style>"}
 
 _CODE_SPAN = re.compile(r"(?<!`)(`{1,3})(?!`)(.{1,2000}?)(?<!`)\1(?!`)")
-_LINK = re.compile(r"!?\[([^\[\]]{0,500})\](?:\((?:[^()]|\([^()]*\)){0,5000}+\)|\[[^\[\]\d][^\[\]]{0,100}\])")
+_LINK = re.compile(r"!?\[([^\[\]]{0,500})\](?:\((?:[^()]++|\([^()]*+\))*+\)|\[[^\[\]\d][^\[\]]{0,100}\])")
 _ANCHOR = re.compile(r"\{#[^{}]{1,200}\}|<!--.{0,2000}?-->")
 # Only names of HTML elements: `List<String>` and `<your token>` are text.
 _TAG = re.compile(

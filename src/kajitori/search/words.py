@@ -38,8 +38,10 @@ _STOP_WORDS = """
     what when where which while who whom whose why will with won would you your
 """
 _STOP = frozenset(_STOP_WORDS.split())
-# How a Japanese question asks, as opposed to what it asks about.
-_ASKING = re.compile("教えて|下さい|知りたい|でしょうか|ですか|ますか|について|何")
+# How a question asks, as opposed to what it asks about.
+_ASKING = re.compile(
+    r"教えて|下さい|知りたい|でしょうか|ですか|ますか|について|何|(?i:\bhow (?:long|often|big|large|old|soon)\b)"
+)
 _stemming = threading.Lock()
 
 
