@@ -132,36 +132,48 @@ def _plain(text: str) -> str:
     return re.sub(r"[ ,./\-_*^]", "", text).lower().replace("'", '"')
 
 
-async def constrained(model: LocalModel, request: Request) -> tuple[list[Call] | None, str]:
+def without_quotations(text: str) -> str:
+    """Code that follows prose is an example for the reader, which the harness never runs."""
+    return text if text.lstrip().startswith("`") else re.sub(r"(?s)```.*?(?:```|\Z)|`[^`\n]*`", "", text)
+
+
+Readings = tuple[list[list[Call] | None], str]
+
+
+async def constrained(model: LocalModel, request: Request) -> Readings:
+    """One reading: what the harness would run. A call that got out as text is a failure to parse."""
     try:
         message = (await model.complete(request, Listener())).message
     except ModelError as error:
         if error.fault != "cut":
             raise
-        return None, str(error)
+        return [None], str(error)
     calls = [(call.name, call.arguments) for call in message.calls]
-    # A call that got out as text is a failure to parse, not a refusal to call.
-    return (calls if lenient_calls(message.text) == [] else None), message.text
+    return [calls if lenient_calls(without_quotations(message.text)) == [] else None], message.text
 
 
-async def unconstrained(model: LocalModel, request: Request) -> tuple[list[Call] | None, str]:
+async def unconstrained(model: LocalModel, request: Request) -> Readings:
+    """Two readings, of which the better counts: with a quoted call taken as a call, and as text."""
     server, recipe = await model.load(Listener())
     epoch = replace(request.epoch, settings=replace(SETTINGS, extra_body={"grammar": ""}))
     transcript = Transcript(has_tools=False)
     await generate(server, render(recipe, replace(request, epoch=epoch)), transcript, Listener())
-    return lenient_calls(transcript.written), transcript.written
+    text = transcript.written
+    return [lenient_calls(text), lenient_calls(without_quotations(text))], text
 
 
 async def measure(model: LocalModel, cases: list[Case]) -> Counter[str]:
     counts: Counter[str] = Counter()
     for case in cases:
         for mode, ask in zip(MODES, (constrained, unconstrained), strict=True):
-            calls, text = await ask(model, case.request)
-            right = calls is not None and is_right(calls, case.truth)
-            counts[f"{mode}_parseable"] += calls is not None
+            readings, text = await ask(model, case.request)
+            parsed = [calls for calls in readings if calls is not None]
+            right = any(is_right(calls, case.truth) for calls in parsed)
+            counts[f"{mode}_parseable"] += bool(parsed)
             counts[f"{mode}_accuracy"] += right
+            counts[f"{mode}_quotes_a_call"] += lenient_calls(text) != lenient_calls(without_quotations(text))
             counts[f"{mode}_{case.category}"] += right
-            detail = "" if right else f" {calls or text!r}"
+            detail = "" if right else f" {readings[0] or text!r}"
             print(f"{case.id} {mode}: {'right' if right else 'wrong'}{detail}", file=sys.stderr)
     return counts
 
@@ -169,7 +181,7 @@ async def measure(model: LocalModel, cases: list[Case]) -> Counter[str]:
 def main() -> None:
     parser = command.parser(__doc__)
     parser.add_argument("--per-category", type=int, default=10, metavar="N", help="default: 10")
-    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--gguf", metavar="FILE", help="another model than the default")
     options = parser.parse_args()
     if options.per_category < 1:
@@ -182,7 +194,7 @@ def main() -> None:
         raise SystemExit(str(error)) from None
     figures: command.Figures = {"cases": len(cases), "seed": options.seed}
     for mode in MODES:
-        for name in ("parseable", "accuracy", *CATEGORIES):
+        for name in ("parseable", "accuracy", "quotes_a_call", *CATEGORIES):
             among = len(cases) // len(CATEGORIES) if name in CATEGORIES else len(cases)
             figures[f"{mode}_{name}"] = counts[f"{mode}_{name}"] / among
     command.report(figures | {"seconds": time.monotonic() - began}, options.json)

@@ -18,10 +18,10 @@ _KEPT |= {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"}
 _FORMATS = {"date", "time", "date-time", "duration", "email", "hostname", "ipv4", "ipv6", "uuid"}
 _BEYOND_AUTOMATA = re.compile(r"\(\?<?[=!]|\\[bBZ1-9]")
 
-# Left alone, the model often echoes the tool list, or writes a call without its tags. So text has none of
-# the prompt's tags, and no line of it starts a JSON object unless a code fence has come first.
+# Left alone, the model often echoes the tool list, or writes a call bare or fenced. So text has none of the
+# prompt's tags, does not open with a fence, and starts no line with a JSON object until a fence has come.
 _TEXT = (
-    r"TEXT: /[^<{\s](?s:.*)/"
+    r"TEXT: /[^<{`\s](?s:.*)/"
     r" & ~/(?s:.*)<\/?(tools>|tool_call|tool_response|think>)(?s:.*)/"
     r" & ~/[^`]*\n\{(?s:.*)/"
 )
