@@ -25,9 +25,8 @@ def code_of(page):
 
 
 @pytest.fixture(autouse=True)
-def default_model(monkeypatch, tmp_path):
+def default_model(monkeypatch):
     monkeypatch.setenv("KAJITORI_MODEL", "openai/scripted")
-    monkeypatch.setenv("KAJITORI_CACHE", str(tmp_path))
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if code_of(page)], ids=lambda page: page.name)

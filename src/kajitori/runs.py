@@ -84,15 +84,15 @@ async def fork(
 ) -> Run[Any]:
     """A queued run that shares this one's events up to `at`. Resume it to set it to work.
 
-    By default it branches just before the last model call, or a workflow's last step.
+    By default it branches just before the last model call, or a workflow's last step, and never
+    before an effect.
     """
     store = Store()
     row, history = await store.row(run_id), await store.events(run_id)
     if row.parent:
         raise UsageError(f"Run {run_id} is part of run {row.parent}. Fork that one.")
     if at is None:
-        kinds = ("model.started",) if "message" in history[0].data else ("step.started", "child.started")
-        at = max((e.seq - 1 for e in history if e.kind in kinds and "/" not in e.step), default=len(history))
+        at = _before_last_step(history)
     if not 1 <= at <= len(history):
         raise UsageError(f"Run {run_id} has events 1 to {len(history)}, so it cannot be forked at {at}.")
     for record in Recorded(history[:at]).steps.values():
@@ -142,6 +142,13 @@ async def delete(run_id: str, *, forks: bool = False) -> list[str]:
         )
     await store.erase(doomed)
     return [each.id for each in doomed]
+
+
+def _before_last_step(history: list[Event]) -> int:
+    kinds = ("model.started",) if "message" in history[0].data else ("step.started", "child.started")
+    starts = [event.seq - 1 for event in history if event.kind in kinds and "/" not in event.step]
+    effects = [record.ended or record.started for record in Recorded(history).steps.values() if record.acted]
+    return max([*starts, *(event.seq for event in effects if event)], default=len(history))
 
 
 def _check_readable(history: list[Event]) -> None:

@@ -3,7 +3,7 @@ import itertools
 
 import pytest
 
-from kajitori import Agent, Budget, Gate, UsageError, runs, tool, workflow
+from kajitori import Agent, Budget, Capability, Gate, UsageError, runs, tool, workflow
 from kajitori.testing import ScriptedModel, call
 from tests.helpers import echo
 
@@ -43,7 +43,7 @@ async def test_a_tool_limit_in_the_middle_of_a_reply_keeps_the_rest_for_later():
     agent = Agent(model=model, tools=[echo])
     run = await agent.run("hi", budget=Budget(tool_calls=2))
     assert run.usage.tool_calls == 2 and run.partial.startswith("echo: ")
-    assert (await agent.resume(run.id, budget=Budget())).usage.tool_calls == 3
+    assert (await agent.resume(run.id, budget=Budget(tool_calls=None))).usage.tool_calls == 3
 
 
 async def test_time_running_out_cuts_a_model_call_short():
@@ -78,14 +78,15 @@ async def test_fault_12_a_dollar_budget_on_an_unknown_price_is_refused():
 
 
 async def test_sub_agents_draw_on_one_budget():
-    worker = Agent("worker", model=ScriptedModel(lambda request: "ok", delay=0.02))
+    model = ScriptedModel(lambda request: "ok", delay=0.2)
+    worker = Agent("worker", model=model)
 
     @workflow(budget=Budget(steps=3))
     async def team() -> list[str]:
         return [run.output for run in await asyncio.gather(*(worker.run(f"task {n}") for n in range(5)))]
 
     run = await team.run()
-    assert run.status == "stopped" and len(worker._chosen[0].requests) <= 3
+    assert (run.status, run.usage.steps, len(model.requests)) == ("stopped", 3, 3)
     run = await team.resume(run.id, budget=Budget(steps=5))
     assert (run.output, run.usage.steps) == (["ok"] * 5, 5)
 
@@ -118,3 +119,34 @@ async def test_polling_that_makes_progress_is_no_loop():
     run = await Agent(model=model, tools=[poll, echo]).run("hi")
     assert run.output == "done"
     assert not any("three times" in message.text for message in model.requests[-1].messages)
+
+
+async def test_raising_one_limit_keeps_the_others():
+    agent = Agent(model=endless(usd_per_call=0.25), tools=[echo], budget=Budget(steps=1, usd=0.5))
+    run = await agent.resume((await agent.run("hi")).id, budget=Budget(steps=20))
+    assert (run.usage.usd, run.budget) == (0.5, Budget(steps=20, usd=0.5))
+
+
+async def test_concurrent_sub_agents_cannot_each_take_the_last_tool_call():
+    done = []
+
+    async def write() -> None:
+        await asyncio.sleep(0.05)
+        done.append(1)
+
+    worker = Agent("worker", model=ScriptedModel(lambda request: call("write")), tools=[write])
+
+    @workflow(budget=Budget(tool_calls=2))
+    async def team() -> None:
+        await asyncio.gather(*(worker.run(f"task {n}") for n in range(5)))
+
+    assert (await team.run()).status == "stopped" and len(done) == 2
+
+
+async def test_a_reply_that_is_lost_in_a_slow_hook_is_still_counted():
+    class Slow(Capability):
+        async def after_model(self, ctx, reply):
+            await asyncio.sleep(60)
+
+    agent = Agent(model=ScriptedModel("x", usd_per_call=1.0), use=[Slow()], budget=Budget(seconds=0.3))
+    assert (await agent.run("hi")).usage.usd == 1.0

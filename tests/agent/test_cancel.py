@@ -49,7 +49,7 @@ async def test_fault_24_a_cancel_ends_sub_agents_and_their_processes(tmp_path, f
     run = await handle.wait()
     await until(lambda: not is_alive(int(pid.read_text(encoding="utf-8"))))
     (started,) = await events_of(run.id, "child.started")
-    assert (run.status, run.usage.usd) == ("cancelled", 0.75)
+    assert (run.status, run.usage.usd, [pause.name for pause in run.pauses]) == ("cancelled", 0.75, ["shell"])
     assert (await runs.get(started.data["run"])).status == "cancelled"
     assert (await parent.resume(run.id)).status == "cancelled"
 

@@ -121,7 +121,7 @@ async def test_memory_is_journalled_once_however_often_the_run_resumes():
     model = ScriptedModel(call("echo", text="x"), "done")
     agent = Agent(model=model, instructions="Help.", use=[Memory()])
     run = await agent.run("hi", user="sarah", budget=Budget(steps=1))
-    run = await agent.resume(run.id, budget=Budget())
+    run = await agent.resume(run.id, budget=Budget(steps=9))
     first, second = model.requests
     assert first.epoch == second.epoch and first.epoch.instructions == "Help.\n\nThe user is sarah."
     assert second.messages[:2] == first.messages and len(second.messages) == 4 and recalls == ["hi"]

@@ -320,6 +320,8 @@ async def test_start_is_idempotent():
         assert [event.kind async for event in handle.events()][-1] == "run.completed"
     with pytest.raises(UsageError, match="another agent or user"):
         await agent.run("hi", id="job-1", user="someone else")
+    with pytest.raises(UsageError, match="another input"):
+        await agent.run("something else", id="job-1")
 
 
 async def test_fault_28_run_sync_works_inside_a_running_loop():

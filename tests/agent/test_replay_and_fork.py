@@ -1,6 +1,20 @@
 import pytest
 
-from kajitori import Agent, Budget, Capability, Gate, UsageError, runs, step, tool, workflow
+from kajitori import (
+    Agent,
+    Budget,
+    Capability,
+    Gate,
+    Message,
+    ModelSettings,
+    Profile,
+    Text,
+    UsageError,
+    runs,
+    step,
+    tool,
+    workflow,
+)
 from kajitori.testing import ScriptedModel, call
 from tests.helpers import echo, results
 
@@ -47,7 +61,7 @@ async def test_a_replay_asks_no_model_has_no_effect_and_writes_nothing():
         ({"tools": [echo]}, "m1", "the tools", "echo"),
         ({"description": "Post it."}, "m1", "the tool mail", "Post it."),
         ({"use": [Remind()]}, "m1", "last message", "Remember."),
-        ({"use": [Gate(deny="mail")]}, "t2.1", "tool call", "not permitted"),
+        ({"use": [Gate(deny="mail")]}, "t2.1", "call differs", "not permitted"),
         ({"use": [Gate(ask=["echo"])]}, "t1.1", "decision", "needs approval"),
         ({"use": [Shout()]}, "", "output", "DONE"),
     ],
@@ -125,3 +139,31 @@ async def test_a_fork_at_any_event_repeats_no_earlier_effect_and_inherits_no_app
     assert sent == ["x"]
     with pytest.raises(UsageError, match="events 1 to"):
         await runs.fork(run.id, 99)
+
+
+async def test_what_changed_between_executions_is_no_difference():
+    class Mark(Capability):
+        async def on_input(self, message, user):
+            return Message("user", (Text(f"[{message.text}]"),))
+
+    agent = build([], use=[Mark()])
+    small = ScriptedModel(call("mail", to="x"), name="small", profile=Profile(100, small=True))
+    run = await agent.run("hi", model=small)
+    await agent.send(run.id, "Hurry.")
+    with pytest.raises(UsageError, match="Pass a model again"):
+        await agent.resume(run.id, "approve")
+    await agent.resume(run.id, model=ScriptedModel("done"), settings=ModelSettings(temperature=1))
+    assert (await agent.replay(run.id)).difference is None
+
+
+async def test_a_keyed_effect_with_other_arguments_is_a_difference_and_a_default_fork_repeats_none():
+    paid, yen = [], 10
+
+    @workflow
+    async def flow() -> None:
+        await step(paid.append, yen, key="invoice")
+
+    run = await flow.run()
+    await flow.resume((await runs.fork(run.id)).id)
+    yen = 1000
+    assert "1000" in (await flow.replay(run.id)).difference.now and paid == [10]

@@ -2,7 +2,7 @@ import asyncio
 
 import pytest
 
-from kajitori import Agent, Budget, Gate, runs, tool
+from kajitori import Agent, Budget, Gate, UsageError, runs, tool
 from kajitori.testing import ScriptedModel, call
 from tests.helpers import FORMATS, browse, echo, events_of, results, until
 
@@ -83,3 +83,23 @@ async def test_labels_pass_down_a_thread_even_past_a_deleted_turn():
     third = await agent.run("three", thread="t")
     assert first.status == "completed" and third.status == "paused" and "has read web" in third.reason
     assert texts(model.requests[-1]) == ["two", "fine", "three"]
+
+
+async def test_a_turn_cannot_be_resumed_once_its_thread_has_gone_on():
+    agent = Agent(model=ScriptedModel(call("echo", text="x"), "done"), tools=[echo])
+    first = await agent.run("one", thread="t", budget=Budget(tool_calls=0))
+    second = await agent.run("two", thread="t")
+    with pytest.raises(UsageError, match=second.id):
+        await agent.resume(first.id, budget=Budget(tool_calls=1))
+
+
+async def test_an_import_does_not_take_over_a_thread(tmp_path, home, monkeypatch):
+    model = ScriptedModel(lambda request: "ok")
+    agent = Agent(model=model)
+    await agent.run("mine", thread="t")
+    monkeypatch.setenv("KAJITORI_HOME", str(tmp_path))
+    theirs = await runs.export((await agent.run("theirs", thread="t")).id)
+    monkeypatch.setenv("KAJITORI_HOME", str(home))
+    await runs.import_(theirs)
+    await agent.run("next", thread="t")
+    assert texts(model.requests[-1]) == ["mine", "ok", "next"]

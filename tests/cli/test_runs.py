@@ -98,3 +98,20 @@ def test_a_run_with_no_entry_point_asks_for_one(project, tmp_path):
     assert "--agent" in cli("runs", "resume", run.id, expect=2).err
     project()
     assert "not of 'poster'" in cli("runs", "resume", run.id, "--agent", tmp_path / "app.py", expect=2).err
+
+
+def test_a_workflow_takes_its_input_by_type(tmp_path):
+    source = "from kajitori import workflow\n@workflow\nasync def total(numbers: list[int]) -> int: return sum(numbers)"
+    (tmp_path / "flow.py").write_text(source, encoding="utf-8")
+    assert cli("run", "[1, 2]", "--agent", tmp_path / "flow.py").out.strip() == "3"
+    assert "does not fit numbers" in cli("run", "many", "--agent", tmp_path / "flow.py", expect=2).err
+
+
+def test_an_imported_run_does_not_choose_the_folder(serve, tmp_path):
+    serve("ok")
+    (tmp_path / "a.md").write_text("text", encoding="utf-8")
+    cli("run", "hi", "--dir", tmp_path, "--model", "openai/m", "--id", "r")
+    elsewhere = {"KAJITORI_HOME": str(tmp_path / "elsewhere")}
+    cli("runs", "import", "-", stdin=cli("runs", "export", "r").stdout, env=elsewhere)
+    assert "pass it as --dir" in cli("runs", "replay", "r", env=elsewhere, expect=2).err
+    cli("runs", "replay", "r", "--dir", tmp_path, env=elsewhere)

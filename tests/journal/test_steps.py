@@ -1,5 +1,8 @@
 import asyncio
+import functools
 import random as chance
+import subprocess
+import urllib.error
 from datetime import UTC, datetime
 from typing import Generic, TypeVar
 
@@ -7,7 +10,6 @@ import pytest
 from pydantic import BaseModel
 
 from kajitori import (
-    Agent,
     Decision,
     Gate,
     NotStorable,
@@ -16,14 +18,11 @@ from kajitori import (
     UsageError,
     now,
     random,
-    runs,
     step,
     step_key,
-    tool,
     uuid,
     workflow,
 )
-from kajitori.testing import ScriptedModel, call
 from tests.helpers import browse
 
 T = TypeVar("T")
@@ -317,49 +316,6 @@ async def test_a_failure_waits_for_the_effects_that_are_under_way():
     assert failure.value.run.pauses == ()
 
 
-async def test_a_sub_agents_pause_suspends_its_parent_and_its_labels_come_back():
-    sent = []
-    mail = tool(effect="send", name="mail")(lambda: sent.append(1))
-    model = ScriptedModel(call("browse"), call("mail"), call("final_answer", name="sent"))
-    child = Agent("child", model=model, tools=[mail, browse], output=Item)
-
-    @workflow
-    async def flow() -> str:
-        return (await child.run("go")).output.name
-
-    run = await flow.run()
-    assert (run.status, run.pauses[0].name) == ("paused", "mail")
-    with pytest.raises(UsageError, match=f"part of run {run.id}"):
-        await child.resume(run.pauses[0].run_id)
-    run = await flow.resume(run.id, "approve")
-    assert (run.output, run.usage.steps, sent) == ("sent", 3, [1])
-    assert "untrusted" in [label.trust for label in run.labels]
-    assert (await runs.get(run.id)).usage.steps == 3 and (await flow.replay(run.id)).same
-
-
-async def test_resuming_tries_a_failed_sub_agent_again():
-    child = Agent("child", model=ScriptedModel(RuntimeError("down"), "up"))
-
-    @workflow
-    async def flow() -> str:
-        return (await child.run("go")).output
-
-    with pytest.raises(RunFailed, match="down") as failure:
-        await flow.run()
-    assert (await flow.resume(failure.value.run.id)).output == "up"
-
-
-async def test_a_sync_tool_can_run_a_sub_agent():
-    child = Agent("child", model=ScriptedModel("from the child"))
-
-    def delegate() -> str:
-        return child.run_sync("go").output
-
-    model = ScriptedModel(call("delegate"), lambda request: request.messages[-1].text)
-    run = await Agent(model=model, tools=[delegate]).run("hi")
-    assert (run.output, run.usage.steps) == ("from the child", 3)
-
-
 async def test_misuse_is_explained():
     with pytest.raises(UsageError, match="inside a run"):
         await step(print)
@@ -373,3 +329,71 @@ async def test_misuse_is_explained():
         assert await step(id, object(), key="k") > 0
 
     assert (await flow.run()).status == "completed"
+
+
+@pytest.mark.parametrize(
+    "error", [urllib.error.URLError(TimeoutError()), subprocess.TimeoutExpired("git push", 1)], ids=repr
+)
+async def test_a_clients_own_timeout_leaves_an_effect_unknown(error):
+    def send() -> None:
+        raise error
+
+    @workflow
+    async def flow() -> None:
+        await step(send, effect="send")
+
+    assert (await flow.run()).pauses[0].kind == "unknown_outcome"
+
+
+async def test_steps_that_could_change_places_are_refused():
+    class Inbox:
+        def notify(self, text: str) -> None: ...
+
+    @workflow
+    async def flow(keyed: bool) -> None:
+        await asyncio.gather(*(step(Inbox().notify, "hi", key=n if keyed else None) for n in range(2)))
+
+    assert (await flow.run(True)).status == "completed"
+    with pytest.raises(RunFailed, match="its own key="):
+        await flow.run(False)
+
+
+async def test_an_option_that_the_function_takes_too_is_not_swallowed(home):
+    def put(value: str, deps: dict, api_key: str, key: str = "default") -> str:
+        return key
+
+    @workflow
+    async def flow() -> str:
+        with pytest.raises(UsageError, match="partial"):
+            await step(put, "v", {}, "", key="user:1")
+        return await step(functools.partial(put, key="user:1"), "v", {"k": "sk-one"}, "sk-two", key="mine")
+
+    assert await flow() == "user:1"
+    assert b"sk-" not in b"".join(
+        path.read_bytes() for path in home.glob("journal.db*") if "shm" not in path.name
+    )
+
+
+async def test_a_tool_that_is_run_as_a_step_keeps_its_label():
+    @workflow
+    async def flow() -> None:
+        await step(browse)
+
+    assert [label.trust for label in (await flow.run()).labels] == ["untrusted"]
+
+
+async def test_an_effect_whose_result_could_not_be_stored_is_not_done_again():
+    done = []
+
+    def send():
+        done.append(1)
+        return {1, 2}
+
+    @workflow
+    async def flow() -> None:
+        await step(send)
+
+    with pytest.raises(RunFailed, match="Annotate") as failure:
+        await flow.run()
+    run = await flow.resume(failure.value.run.id)
+    assert (await flow.resume(run.id, "happened")).status == "completed" and done == [1]

@@ -207,3 +207,28 @@ async def test_an_import_never_overwrites_and_can_undo_a_delete():
         await runs.import_(content.replace(b"done", b"else"))
     await runs.delete(run.id)
     assert (await runs.import_(content)).output == "done"
+
+
+async def test_a_restored_run_with_sub_agents_can_be_exported_again():
+    @workflow
+    async def flow() -> None:
+        await counting(0).run("hi")
+
+    run = await flow.run()
+    content = await runs.export(run.id)
+    await runs.delete(run.id)
+    await runs.import_(content)
+    assert await runs.export(run.id) == content
+
+
+async def test_another_process_that_is_writing_never_holds_up_the_event_loop(home):
+    other = sqlite3.connect(home / "journal.db", isolation_level=None)
+
+    def reply(request):
+        if len(results(request)) < 5:
+            return call("echo", text=str(len(request.messages)))
+        other.execute("BEGIN IMMEDIATE")
+        asyncio.get_running_loop().call_later(0.1, other.close)  # which never comes if the loop is blocked
+        return "done"
+
+    assert (await Agent(model=ScriptedModel(reply), tools=[echo]).run("hi")).output == "done"

@@ -14,7 +14,7 @@ from kajitori.agent.inputs import Input, to_message
 from kajitori.agent.loop import loop
 from kajitori.agent.output import TypedOutput
 from kajitori.agent.run import Run, RunState
-from kajitori.agent.runnable import Launch, Models, Runnable, RunOptions, to_models
+from kajitori.agent.runnable import Launch, Models, Runnable, RunOptions, recorded_models, to_models
 from kajitori.agent.runner import Runner
 from kajitori.context.engine import ContextEngine
 from kajitori.control.gate import Gate
@@ -152,8 +152,8 @@ class Agent(Runnable[T]):
         return message
 
     def _models(self, state: RunState | None, parent: Runner | None) -> list[Model]:
-        if state and state.overrides.get("model"):
-            return to_models(state.overrides["model"])
+        if recorded := recorded_models(state, self._chosen or ()):
+            return recorded
         if parent and not isinstance(parent.program, Agent) and parent.models:
             return parent.models  # the model that a workflow was given is for its agents
         if self._chosen:

@@ -11,13 +11,13 @@ from typing import Any, TypeVar
 
 from kajitori.core.errors import UsageError
 from kajitori.core.threads import running_loop
-from kajitori.journal.scope import current
+from kajitori.journal.scope import enclosing_scope
 
 T = TypeVar("T")
 
 
 def wait_for(coroutine: Coroutine[Any, Any, T]) -> T:
-    scope, loop = current.get(), running_loop()
+    scope, loop = enclosing_scope(), running_loop()
     if scope and loop is scope.execution.loop:
         coroutine.close()
         raise UsageError("Inside an async tool, hook or workflow, use `await x.run(...)` and not run_sync().")

@@ -9,12 +9,12 @@ from typing import Any
 
 from kajitori.agent.run import Run, load
 from kajitori.agent.runner import Runner
-from kajitori.core.errors import RunFailed, UsageError
+from kajitori.core.errors import NoOutput, RunFailed, UsageError
 from kajitori.core.events import Decision
 from kajitori.core.labels import representatives
 from kajitori.core.tools import Effect
 from kajitori.core.typed import Codec
-from kajitori.journal.execution import Outcome, Plan
+from kajitori.journal.execution import INTERRUPTED, Outcome, Plan
 from kajitori.journal.scope import current
 
 MAX_DEPTH = 16
@@ -47,9 +47,17 @@ class ChildStep:
     async def result(self, codec: Codec) -> Run[Any]:
         ended = (await self.parent.execution.perform(self)).data
         run = await load(self.parent.store, ended["run"], codec, upto=ended["seq"])
-        if run.status == "failed":
-            failure = RunFailed(run)
-            self.parent.failed_children.append((self.key, failure))
+        failure = RunFailed(run) if run.status == "failed" else None
+        if run.status in ("failed", "stopped"):
+            self.parent.execution.reopenable.append(
+                (
+                    self.key,
+                    lambda error: (
+                        error is failure or (isinstance(error, NoOutput) and error.run_id == run.id)
+                    ),
+                )
+            )
+        if failure:
             raise failure from self.error
         return run
 
@@ -85,7 +93,16 @@ class ChildStep:
             child.execution.halt(above.ending.passed_on())
         task = asyncio.create_task(child.drive())
         try:
-            return await task
+            return await asyncio.shield(task)
+        except asyncio.CancelledError:
+            child.execution.halt(INTERRUPTED)
+            await asyncio.gather(task, return_exceptions=True)
+            scope = current.get()
+            assert scope is not None
+            if not child.is_replay:
+                left = await load(self.parent.store, self.run_id)
+                above.cut_off(scope, [pause for pause in left.pauses if pause.kind == "unknown_outcome"])
+            raise
         except RunFailed as failure:
             self.error = failure.__cause__
             run: Run[Any] = failure.run

@@ -56,12 +56,10 @@ async def _cancel_unowned(store: Store, run_id: str, reason: str) -> None:
     try:
         state = RunState(lease.events)
         if state.status not in FINAL:
-            doubts = {p["id"]: p for p in state.ended.get("pauses", ()) if p["run_id"] != run_id}
-            pauses = [p for p in doubts.values() if p["kind"] == "unknown_outcome"]
             execution = Execution(lease)
             for pause in state.ended.get("pauses", ()):
                 execution.decided(Pause(**pause))  # an answer that was given is part of the record
-            pauses += map(asdict, execution.unknown_outcomes())
+            pauses = [asdict(pause) for pause in execution.unknown_outcomes()]
             data = {"reason": reason, "cause": "", "pauses": pauses, "command": "cancel", "afterwards": True}
             await lease.commit("run.cancelled", "", data)
     finally:

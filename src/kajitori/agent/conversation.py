@@ -15,7 +15,7 @@ from kajitori.core.errors import UsageError
 from kajitori.core.events import EventKind
 from kajitori.core.labels import Label
 from kajitori.core.messages import Message, Text, ToolCall
-from kajitori.core.model import Epoch, ModelSettings
+from kajitori.core.model import Epoch, ModelSettings, Profile
 from kajitori.core.text import dump, mend
 from kajitori.core.usage import Usage
 from kajitori.journal.execution import Ending
@@ -52,12 +52,6 @@ class Conversation:
         )
         self.hooks = agent._hooks
         self.models = runner.models
-        self.profile = self.models[0].profile
-        if agent._context.result_tokens:
-            self.profile = replace(self.profile, result_tokens=agent._context.result_tokens)
-        self.settings = ModelSettings(
-            **{**agent.settings.to_data(), **runner.state.overrides.get("settings", {})}
-        )
         self.input = Message.from_data(self.log.events[0].data["message"])
         self.turns = Turns(self.log.events)
         self.replies_at_start = self.turns.replies
@@ -70,6 +64,11 @@ class Conversation:
         self._offer: object = None
 
     @property
+    def profile(self) -> Profile:
+        profile, chosen = self.runner.profile, self.agent._context.result_tokens
+        return replace(profile, result_tokens=chosen) if chosen else profile
+
+    @property
     def messages(self) -> Sequence[Message]:
         return tuple(self.projection.messages)
 
@@ -79,7 +78,7 @@ class Conversation:
 
     @property
     def usage(self) -> Usage:
-        return self.runner.usage
+        return self.runner.meter.spent
 
     def add(self, text: str, *, reason: str, label: Label | None = None) -> None:
         labels = [(label or Label(f"capability:{reason}")).to_data()]
@@ -102,7 +101,7 @@ class Conversation:
         self.log.append("notice", "", {"text": text})
 
     def stop(self, reason: str) -> None:
-        self.execution.halt(Ending("stopped", reason, "capability"))
+        self.execution.halt(Ending("stopped", reason, "capability", spares="steps"))
 
     def say(self, text: str, reason: str, *, reopens: bool = False) -> None:
         """The harness's own word to the model. One that `reopens` sets aside the answer that it has given."""
@@ -129,12 +128,14 @@ class Conversation:
         tools = [*agent.tools, *[tool for hook in self.hooks.tools for tool in hook(self)]]
         own = [*agent._context.own_tools(self.projection, self.profile, bool(tools))]
         texts = [agent.instructions, *[hook(self) for hook in self.hooks.instructions]]
-        if (offer := (tools, own, texts)) == self._offer:
+        overrides = self.runner.state.overrides.get("settings", {})
+        if (offer := (tools, own, texts, overrides)) == self._offer:
             return
         self._offer = offer
         self.toolset = Toolset(tools, [*own, agent._output.tool] if agent._output else own)
         instructions = mend("\n\n".join(text.strip() for text in texts if text and text.strip()))
-        data = from_json(dump(epoch_to_data(Epoch(instructions, self.toolset.specs, self.settings))))
+        settings = ModelSettings(**{**agent.settings.to_data(), **overrides})
+        data = from_json(dump(epoch_to_data(Epoch(instructions, self.toolset.specs, settings))))
         last = epoch_to_data(self.projection.epoch)
         changed = [part for part in ("instructions", "tools", "settings") if data[part] != last[part]]
         # Each turn of a thread records its own, so that it stays whole if an earlier turn is deleted.

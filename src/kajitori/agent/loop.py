@@ -38,12 +38,14 @@ async def _ask_model(run: Conversation) -> None:
     key = f"m{run.turns.replies + 1}"
     await _take_messages(run)
     await _check_progress(run)
-    await run.runner.check_budget()
+    await run.runner.meter.admit_model_call()
+    run.runner.meter.reserve("steps", [key])
     await _call_hooks(run, run.hooks.before_model, f"{key}.before")
     run.refresh()
     if run.asked_for:
         place, call, reason = run.asked_for.pop(0)
         message = run.with_unique_ids(Message("assistant", (call,)))
+        run.runner.meter.release()  # no model call was needed after all
         run.log.append("message", place, {"message": message.to_data(), "reason": reason})
     else:
         await run.execution.perform(ModelStep(run, key))
@@ -55,10 +57,11 @@ async def _run_calls(run: Conversation) -> None:
     steps.sort(key=lambda step: step.is_answer)  # an answer is judged once its siblings have run
     batch = steps[:1]
     if not batch[0].is_answer:
-        room = min(MAX_CONCURRENT_CALLS, await run.runner.check_tool_budget())
+        room = await run.runner.meter.admit_tool_calls(MAX_CONCURRENT_CALLS)
         batch = [
             *itertools.takewhile(lambda s: s.effect == "read" and not s.is_answer, steps[:room])
         ] or batch
+        run.runner.meter.reserve("tool_calls", [step.key for step in batch])
     if len(batch) == 1:
         await run.execution.perform(batch[0])
     else:
@@ -99,7 +102,9 @@ async def _finish(run: Conversation) -> Any:
 
 async def _take_messages(run: Conversation) -> None:
     for command in [command for command in run.log.inbox.values() if command.kind == "message"]:
-        message = await run.agent._screen(to_message(command.data["text"]), run.user)
+        message = to_message(command.data["text"])
+        if not run.runner.is_replay:  # which has it as the hooks left it
+            message = await run.agent._screen(message, run.user)
         data = {"message": message.to_data(), "reason": "sent", "labels": [Label("user").to_data()]}
         run.log.append("message", "", {**data, "reopens": True, "command": command.id})
 

@@ -46,19 +46,15 @@ class ModelStep(Listener):
 
     async def _work(self) -> Outcome:
         run = self.run
-        with run.runner.reserved_step():
-            reply = await self._ask()
-            spent = reply.usage
-            try:
-                for hook in run.hooks.after_model:
-                    reply = await hook(run, reply) or reply
-            except Exception as error:
-                self.failed(
-                    reply.model,
-                    ModelError(f"A hook refused the reply: {shorten(str(error), 300)}", usage=spent),
-                    None,
-                )
-                raise
+        reply = await self._ask()
+        spent = reply.usage
+        try:
+            for hook in run.hooks.after_model:
+                reply = await hook(run, reply) or reply
+        except BaseException as error:  # a reply that is not kept has still been paid for
+            why = f"The reply did not get past a hook: {shorten(repr(error), 300)}"
+            self.failed(reply.model, ModelError(why, usage=spent), None)
+            raise
         data: dict[str, Any] = {
             "model": reply.model,
             # Through JSON, so that this execution goes on from exactly what a resumed one would read.

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import takewhile
+from itertools import islice, takewhile
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from kajitori.agent.children import ChildStep
@@ -16,7 +17,7 @@ from kajitori.agent.runner import Runner
 from kajitori.core.errors import RunFailed
 from kajitori.core.events import Decision, Event, Pause
 from kajitori.core.messages import Message
-from kajitori.core.model import Request
+from kajitori.core.model import Profile, Request
 from kajitori.core.text import dump, shorten
 from kajitori.core.usage import Budget
 from kajitori.journal.execution import Ending, Execution, Outcome, Step
@@ -89,11 +90,8 @@ class ReplayRunner(Runner):
         self.difference: Difference | None = None
         # A fork is replayed from where it branched: what came before is its base's to replay.
         log = Log(self.original.created.run_id, events[: self.original.created.seq])
-        models = program._models(self.original, parent)
-        super().__init__(
-            store, log, program, overrides=self.original.overrides, models=models, deps=deps, parent=parent
-        )
-        self.history, self.budget = history, Budget(steps=None)
+        super().__init__(store, log, program, overrides={}, models=[], deps=deps, parent=parent)
+        self.history, self.meter.budget = history, Budget(steps=None)
 
     def _make_execution(self) -> Execution:
         return _ReplayExecution(self)
@@ -139,7 +137,7 @@ class ReplayRunner(Runner):
             for key, record in steps.items()
             if key not in self.matched
             and (record.ended and record.ended.seq > self.original.created.seq)
-            and not any(key[:end] in steps for end, letter in enumerate(key) if letter == "/")
+            and not any(self.execution.recorded.around(key))
         ]
 
     def _judge(self, ending: Ending) -> None:
@@ -178,7 +176,7 @@ class _ReplayExecution(Execution):
             with Scope(self, parent, step.key):
                 step.run_id = record.ended.data["run"]
                 await step.drive()
-        elif not record.ended.kind.startswith("step."):
+        elif record.started or not record.ended.kind.startswith("step."):
             with Scope(self, parent, step.key):
                 await self._compare(step, record)
         if self.ending:
@@ -200,7 +198,7 @@ class _ReplayExecution(Execution):
             await self.end(_END_OF_RECORDING)
         return decision
 
-    def unknown_outcomes(self) -> list[Pause]:
+    def unknown_outcomes(self, *, innermost: bool = False) -> list[Pause]:
         return []
 
     async def _unrecorded(self, step: Step, record: StepRecord | None) -> NoReturn:
@@ -221,13 +219,13 @@ class _ReplayExecution(Execution):
         assert record.ended is not None
         plan = await step.begin()
         if isinstance(step, ModelStep):
-            for what, recorded, now in _differences(self._requests.get(step.key), step.request):
+            for what, recorded, now in _differences(self._requests.get(step.key, step.request), step.request):
                 return self._runner.differ(step.key, f"the request differs in {what}", recorded, now)
             return None
-        now = f"refused: {plan.data['text']}" if isinstance(plan, Outcome) else _call(plan.data)
-        recorded = _call(record.started.data) if record.started else f"refused: {record.ended.data['text']}"
+        now = _refused(plan.data) if isinstance(plan, Outcome) else _call(plan.data)
+        recorded = _call(record.started.data) if record.started else _refused(record.ended.data)
         if now != recorded:
-            self._runner.differ(step.key, "the tool call differs", recorded, now)
+            self._runner.differ(step.key, "the call differs", recorded, now)
         return None
 
     def _inside(self, record: StepRecord) -> list[Event]:
@@ -240,10 +238,13 @@ class _ReplayExecution(Execution):
         return [*(e for e in added if e.kind in ("message", "compaction", "child.finished")), record.ended]
 
     def _deliver_after(self, seq: int) -> None:
-        """Put in the inbox the messages that the run was sent before its next step."""
+        """Bring about what came from outside before the run's next step: messages, and changed options."""
         for event in self._runner.recording[seq:] if seq else ():
-            if event.kind in ("model.started", "model.finished", "tool.finished"):
+            if event.kind in ("model.finished", "tool.finished"):
                 return
+            if event.kind == "run.started":
+                self._runner.state.override(event.data["overrides"])
+                self._runner.profile = Profile(**event.data["profile"])
             if event.kind == "message" and "command" in event.data:
                 text = Message.from_data(event.data["message"]).text
                 self.log.inbox[event.data["command"]] = Command(
@@ -257,10 +258,21 @@ class _Requests:
     def __init__(self, runner: ReplayRunner) -> None:
         self._runner = runner
         self._rest: Iterator[tuple[str, Request]] | None = None
+        self._tries: Counter[str] = Counter()
 
-    def get(self, key: str) -> Request:
-        self._rest = self._rest or requests_in(self._runner.history, self._runner.recording)
-        return next(request for step, request in self._rest if step == key)
+    def get(self, key: str, now: Request) -> Request:
+        """A call that was made again after a failure may have changed, and `now` may be any of its tries."""
+        recording = self._runner.recording
+        self._rest = self._rest or requests_in(self._runner.history, recording)
+        self._tries = self._tries or Counter(
+            event.step for event in recording if event.kind == "model.started"
+        )
+        tries = list(islice((request for step, request in self._rest if step == key), self._tries[key]))
+        return next((each for each in tries if not any(_differences(each, now))), tries[-1])
+
+
+def _refused(data: dict[str, Any]) -> str:
+    return f"refused: {data['error']['message'] if 'error' in data else data['text']}"
 
 
 def _call(data: dict[str, Any]) -> str:

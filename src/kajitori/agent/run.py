@@ -47,9 +47,11 @@ class Run(Generic[T]):
     def output(self) -> T:
         """Plain JSON data where the run was loaded without its agent or workflow."""
         if self.status != "completed":
-            raise NoOutput(
-                f"Run {self.id} is {self.status} and has no output. {self.reason} `.partial` holds what there is."
+            error = NoOutput(
+                f"Run {self.id} is {self.status} and has no output. {self.reason} See `.partial`."
             )
+            error.run_id = self.id
+            raise error
         output: T = self._codec.decode(self._stored) if self._codec else self._stored
         return output
 
@@ -115,7 +117,7 @@ class RunState:
             self.usage += spent
         return spent
 
-    def to_run(self, below: Usage, codec: Codec | None = None) -> Run[Any]:
+    def to_run(self, usage: Usage, codec: Codec | None = None) -> Run[Any]:
         created, budget = self.created.data, self.started.get("budget")
         partial = "".join(part["text"] for part in self._said)
         if not partial and self._result:
@@ -124,7 +126,7 @@ class RunState:
             id=self.created.run_id,
             name=created["name"],
             status=self.status,
-            usage=replace(self.usage + below, seconds=self.seconds),
+            usage=replace(usage, seconds=self.seconds),
             user=created["user"],
             thread=created.get("thread"),
             created_at=datetime.fromtimestamp(self.created.time, UTC),
@@ -137,9 +139,21 @@ class RunState:
             _codec=codec,
         )
 
+    def unknown_outcomes(self) -> list[Pause]:
+        return [
+            Pause(**pause) for pause in self.ended.get("pauses", ()) if pause["kind"] == "unknown_outcome"
+        ]
+
+    def override(self, changes: dict[str, Any]) -> None:
+        """A budget and settings change field by field."""
+        for name, value in changes.items():
+            self.overrides[name] = (
+                {**self.overrides.get(name, {}), **value} if isinstance(value, dict) else value
+            )
+
     def _change_status(self, event: Event) -> None:
         self.status, self.ended = STATUS_AFTER[event.kind], {}
-        self.overrides.update(event.data.get("overrides", {}))
+        self.override(event.data.get("overrides", {}))
         if event.kind == "run.created":
             self.created, self.usage, self.seconds = event, Usage(), 0.0
         elif event.kind == "run.started":
@@ -148,12 +162,14 @@ class RunState:
             self.ended = event.data
 
 
-async def usage_below(store: Store, run_id: str) -> Usage:
-    total = Usage()
-    for row in await store.descendants(run_id):
-        total += RunState(await store.events(row.id)).usage
-    return total
+async def states_below(store: Store, run_id: str) -> list[RunState]:
+    return [RunState(await store.events(row.id)) for row in await store.descendants(run_id)]
 
 
 async def load(store: Store, run_id: str, codec: Codec | None = None, upto: int = LAST_SEQ) -> Run[Any]:
-    return RunState(await store.events(run_id, upto=upto)).to_run(await usage_below(store, run_id), codec)
+    state, below = RunState(await store.events(run_id, upto=upto)), await states_below(store, run_id)
+    run = state.to_run(sum((each.usage for each in below), state.usage), codec)
+    if run.status in ("stopped", "failed", "cancelled"):
+        unknown = [pause for each in below for pause in each.unknown_outcomes()]
+        run = replace(run, pauses=tuple({pause.id: pause for pause in (*run.pauses, *unknown)}.values()))
+    return run

@@ -7,15 +7,16 @@ import asyncio
 import os
 import secrets
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Generic, TypedDict, TypeVar, Unpack
 
 from kajitori.agent import blocking, commands, entry
 from kajitori.agent.children import ChildStep
 from kajitori.agent.handle import RunHandle
 from kajitori.agent.inputs import DEFAULT_USER, check_name, check_run_id
+from kajitori.agent.meter import check_priced
 from kajitori.agent.run import Run, RunState
-from kajitori.agent.runner import OnEvent, Runner, check_priced, enclosing
+from kajitori.agent.runner import OnEvent, Runner, enclosing
 from kajitori.control.gate import Gate
 from kajitori.core.errors import RunBusy, UsageError
 from kajitori.core.events import FINAL, Event
@@ -24,8 +25,8 @@ from kajitori.core.model import Model, ModelSettings
 from kajitori.core.tools import Effect
 from kajitori.core.typed import Codec
 from kajitori.core.usage import Budget
+from kajitori.journal.arguments import fingerprint
 from kajitori.journal.log import Log
-from kajitori.journal.steps import fingerprint
 from kajitori.journal.store import Store
 from kajitori.models import resolve
 
@@ -139,25 +140,29 @@ class Runnable(abc.ABC, Generic[T]):
             created = await self._create(parent.store, run_id, launch, options, parent)
             return created or await self._take_over(parent.store, run_id, options, parent)
 
-        identity = fingerprint(self.name, options.get("id") or (launch.identity, user, thread))
+        identity = fingerprint(self.name, (options.get("id"), launch.identity, user, thread))
         return await ChildStep(parent, self.name, identity, self._effect, open_child).result(self._codec)
 
     async def _start(self, launch: Launch, options: RunOptions) -> RunHandle[T]:
         _check_options(options, RunOptions)
         entry.refuse_while_loading()
-        if (inside := enclosing()) and (inside.is_replay or options.get("id") is None):
-            raise UsageError(
-                "Inside a run, start() needs an id=, or resuming would start it again. Or use run()."
-            )
+        if inside := enclosing():
+            if (given := options.get("id")) is None:
+                raise UsageError("Inside a run, start() needs an id=, or resuming would start it again.")
+            if inside.is_replay:
+                return RunHandle(inside.store, given, self._codec)
         self._check(options, None)
         store, run_id = Store(), options.get("id") or secrets.token_hex(6)
         runner = await self._create(store, run_id, launch, options, None)
         if runner is None:
             row = await store.row(run_id)
-            if (row.name, row.user) != (self.name, options.get("user") or DEFAULT_USER) or row.parent:
+            user, first = options.get("user") or DEFAULT_USER, (await store.events(run_id, upto=1))[0].data
+            if (row.name, row.user) != (self.name, user) or row.parent:
                 raise UsageError(
                     f"The id {run_id} belongs to a run of another agent or user. Choose another."
                 )
+            if any(first.get(name) != value for name, value in (await launch.data(user)).items()):
+                raise UsageError(f"The id {run_id} belongs to a run with another input. Choose another.")
             if row.status in ("queued", "running") and not store.is_owned(run_id):  # its process died
                 try:
                     runner = await self._take_over(store, run_id, options)
@@ -191,10 +196,8 @@ class Runnable(abc.ABC, Generic[T]):
                 check_name(f"{what}=", value)
         if (run_id := options.get("id")) is not None and parent is None:
             check_run_id(run_id)
-        budgets = [
-            options.get("budget") or self.budget,
-            *(above.budget for above in (parent.line if parent else ())),
-        ]
+        budget = self.budget.changed(_overrides(options).get("budget", {}))
+        budgets = [budget, *(above.budget for above in (parent.meter.line if parent else ()))]
         check_priced(_given_models(options) or self._models(None, parent), budgets)
 
     async def _create(
@@ -227,8 +230,13 @@ class Runnable(abc.ABC, Generic[T]):
         self, store: Store, run_id: str, options: ResumeOptions, parent: Runner | None = None
     ) -> Runner | None:
         """None if the run is final."""
-        if (await store.row(run_id)).status in FINAL:
+        if (row := await store.row(run_id)).status in FINAL:
             return None
+        if row.thread and (later := await store.turn_after(row)):
+            raise UsageError(
+                f"The thread of run {run_id} has gone on in run {later.id}, which may have done the same work. "
+                "Say what is still wanted in a new turn, or fork this run."
+            )
         lease = await store.claim(run_id)
         if lease.events[-1].kind in ("run.completed", "run.cancelled"):
             lease.release()
@@ -241,7 +249,7 @@ class Runnable(abc.ABC, Generic[T]):
         try:
             models, deps = _given_models(options), options.get("deps")
             runner = Runner(store, log, self, overrides=overrides, models=models, deps=deps, parent=parent)
-            check_priced(runner.models, [above.budget for above in runner.line])
+            check_priced(runner.models, [above.budget for above in runner.meter.line])
         except BaseException:
             log.release()
             raise
@@ -265,6 +273,17 @@ def _listed(given: Models) -> Sequence[str | Model]:
     return given if isinstance(given, Sequence) and not isinstance(given, str) else [given]
 
 
+def recorded_models(state: RunState | None, own: Sequence[Model]) -> list[Model]:
+    """The models that the run was told to use in place of the program's own, if it was."""
+    if state is None or "model" not in state.overrides:
+        return []
+    if state.overrides["model"]:
+        return to_models(state.overrides["model"])
+    if [model.name for model in own] != state.started.get("models"):
+        raise UsageError(f"Run {state.created.run_id} was given its model as an object. Pass a model again.")
+    return list(own)
+
+
 def _given_models(options: ResumeOptions) -> list[Model] | None:
     return None if (given := options.get("model")) is None else to_models(given)
 
@@ -273,7 +292,7 @@ def _overrides(options: ResumeOptions) -> dict[str, Any]:
     """The options that a later execution keeps. A model can be recorded only if it was given as a string."""
     overrides: dict[str, Any] = {}
     if budget := options.get("budget"):
-        overrides["budget"] = asdict(budget)
+        overrides["budget"] = dict(budget._named)
     if settings := options.get("settings"):
         overrides["settings"] = settings.to_data()
     if (given := options.get("model")) is not None:

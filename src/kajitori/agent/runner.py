@@ -3,26 +3,26 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
 import weakref
-from collections.abc import Callable, Iterator
-from dataclasses import asdict, replace
+from collections.abc import Callable
+from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
 from kajitori.agent import commands
 from kajitori.agent.admission import refusal
-from kajitori.agent.run import Run, RunState, usage_below
+from kajitori.agent.meter import Meter
+from kajitori.agent.run import Run, RunState, load, states_below
 from kajitori.control.gate import Action
-from kajitori.core.errors import JournalError, KajitoriError, RunFailed, UsageError
+from kajitori.core.errors import JournalError, KajitoriError, RunFailed
 from kajitori.core.events import Event, EventKind
 from kajitori.core.labels import representatives
-from kajitori.core.model import Model
+from kajitori.core.model import Model, Profile
 from kajitori.core.text import shorten
 from kajitori.core.tools import Effect
-from kajitori.core.usage import Budget, Usage
+from kajitori.core.usage import Usage
 from kajitori.journal.execution import INTERRUPTED, Ending, Execution
 from kajitori.journal.log import Log
-from kajitori.journal.scope import current
+from kajitori.journal.scope import current, enclosing_scope
 from kajitori.journal.store import Store
 
 if TYPE_CHECKING:
@@ -41,7 +41,7 @@ _runners: weakref.WeakValueDictionary[int, Runner] = weakref.WeakValueDictionary
 
 def enclosing() -> Runner | None:
     """The runner of the run that the calling code is part of."""
-    scope = current.get()
+    scope = enclosing_scope()
     return _runners.get(id(scope.execution)) if scope else None
 
 
@@ -64,20 +64,19 @@ class Runner:
         self.store, self.log, self.program, self.deps, self.parent = store, log, program, deps, parent
         self.line: list[Runner] = [self, *(parent.line if parent else ())]
         self.state = RunState(log.events)
-        self.state.overrides.update(overrides)
+        self.state.override(overrides)
         self.user: str = self.state.created.data["user"]
         self.thread: str | None = self.state.created.data.get("thread")
-        self.budget = Budget(**given) if (given := self.state.overrides.get("budget")) else program.budget
-        self.models = models or program._models(self.state, parent)
+        self.models = program._models(self.state, parent) if models is None else models
+        self.profile = self.models[0].profile if self.models else Profile()
         self.history: list[Event] = []
-        self.below = Usage()
         self.watchers = 0  # listeners that want the model's words as they come
         self.noticed: set[str] = set()
         self.after: list[Callable[[Run[Any]], Any]] = []
-        self.failed_children: list[tuple[str, RunFailed]] = []
         self._install(self._make_execution())
+        budget = program.budget.changed(self.state.overrides.get("budget", {}))
+        self.meter: Meter = Meter(budget, self.state.usage, self.execution, parent.meter if parent else None)
         self._overrides = overrides
-        self._asking = 0
         log.folds.append(self._count)
 
     def _install(self, execution: Execution) -> None:
@@ -87,10 +86,6 @@ class Runner:
 
     def _make_execution(self) -> Execution:
         return Execution(self.log)
-
-    @property
-    def usage(self) -> Usage:
-        return self.state.usage + self.below
 
     @property
     def streams(self) -> bool:
@@ -107,11 +102,19 @@ class Runner:
             ending = await self._execute()
             run = await self._record(ending)
         finally:
+            self.meter.release()
             self.log.release()
-        if ending.status == "cancelled" and not self.is_replay:
-            await commands.cancel_descendants(self.store, run.id, ending.reason)
+        if ending.status != "completed" and self.execution.recorded.inside and not self.is_replay:
+            if ending.status == "cancelled":
+                await commands.cancel_descendants(self.store, run.id, ending.reason)
+            run = await load(self.store, run.id, self.program._codec)  # with what its sub-agents left unknown
         for hook in self.after:
-            await hook(run)
+            try:
+                await hook(run)
+            except Exception as error:  # the run has ended, and its caller must still learn how
+                self.execution.loop.call_exception_handler(
+                    {"message": "after_run failed", "exception": error}
+                )
         task = asyncio.current_task()
         if task and task.cancelling():
             raise asyncio.CancelledError
@@ -119,53 +122,10 @@ class Runner:
             raise RunFailed(run) from ending.error
         return run
 
-    async def check_budget(self) -> None:
-        """Before a model call. Tokens and dollars are known only afterwards, so one call can overshoot."""
-        for runner in self.line:
-            budget, own, below = runner.budget, runner.state.usage, runner.below
-            if budget.steps is not None and own.steps + below.steps + runner._asking >= budget.steps:
-                await self._stop_at(runner, "steps")
-            if budget.tokens is not None and own.tokens + below.tokens >= budget.tokens:
-                await self._stop_at(runner, "tokens")
-            if budget.usd is not None and ((usd := runner.usage.usd) is None or usd >= budget.usd):
-                await self._stop_at(runner, "usd")
-
-    async def check_tool_budget(self) -> int:
-        """How many tool calls may start now: at least one, or the run stops."""
-        room = 1 << 30
-        for runner in self.line:
-            if runner.budget.tool_calls is not None:
-                room = min(room, int(runner.budget.tool_calls) - runner.usage.tool_calls)
-                if room <= 0:
-                    await self._stop_at(runner, "tool_calls")
-        return room
-
-    @contextlib.contextmanager
-    def reserved_step(self) -> Iterator[None]:
-        """Sub-agents that ask at the same moment must not each take the last step."""
-        for runner in self.line:
-            runner._asking += 1
-        try:
-            yield
-        finally:
-            for runner in self.line:
-                runner._asking -= 1
-
-    async def _stop_at(self, owner: Runner, limit: str) -> None:
-        await self.execution.end(
-            owner._out_of(limit) if owner is self else _shared(owner._out_of(limit), owner)
-        )
-
-    def _out_of(self, limit: str) -> Ending:
-        allowed = getattr(self.budget, limit)
-        amount = f"${allowed:g}" if limit == "usd" else f"{allowed:,g} {limit.replace('_', ' ')}"
-        if limit == "usd" and self.usage.usd is None:
-            return Ending("stopped", f"Its cost is unknown, so its budget of {amount} cannot be kept.", limit)
-        return Ending("stopped", f"It has used its budget of {amount}.", limit)
-
     async def _execute(self) -> Ending:
         started: dict[str, Any] = {
-            "budget": asdict(self.budget),
+            "budget": self.meter.budget.to_data(),
+            "profile": asdict(self.profile),
             "models": [model.name for model in self.models],
         }
         try:
@@ -176,9 +136,9 @@ class Runner:
             return self.execution.ending
         self.log.append("run.started", "", {**started, "overrides": self._overrides})
         timer = None
-        if self.budget.seconds is not None:
-            out_of_time = self._out_of("seconds")
-            if (left := self.budget.seconds - self.state.seconds) <= 0:
+        if self.meter.budget.seconds is not None:
+            out_of_time = self.meter.out_of("seconds")
+            if (left := self.meter.budget.seconds - self.state.seconds) <= 0:
                 return out_of_time
             timer = self.execution.loop.call_later(left, self.execution.halt, out_of_time)
         try:
@@ -193,7 +153,9 @@ class Runner:
     async def _prepare(self, started: dict[str, Any]) -> None:
         previous = self.state.started.get("previous")
         if self.state.started:
-            self.below = await usage_below(self.store, self.log.run_id)
+            self.meter.spent += sum(
+                (each.usage for each in await states_below(self.store, self.log.run_id)), Usage()
+            )
         elif self.thread and (previous := await self._take_turn()):
             started["previous"] = previous
         self.history = await self.store.earlier_turns(previous)
@@ -218,28 +180,31 @@ class Runner:
     async def _record(self, ending: Ending) -> Run[Any]:
         data: dict[str, Any] = {"output": ending.output}
         if ending.status != "completed":
-            pauses = {pause.id: pause for pause in (*ending.pauses, *self.execution.unknown_outcomes())}
+            # A step that only holds the pause is asked about afterwards, so that one answer is enough now.
+            unknown = self.execution.unknown_outcomes(innermost=ending.status == "paused")
+            pauses = {pause.id: pause for pause in (*ending.pauses, *unknown)}
             reason = self._describe(ending)
             data = {
                 "reason": reason,
                 "cause": ending.cause,
                 "pauses": [asdict(pause) for pause in pauses.values()],
             }
-        if reopens := [key for key, error in self.failed_children if _is_due_to(ending.error, error)]:
-            data["reopens"] = reopens  # nothing caught it, so resuming tries the sub-agent again
+        errors, recorded = _leaves(ending.error), self.execution.recorded
+        reopens = [key for key, caused in self.execution.reopenable if any(map(caused, errors))]
+        if reopens := [key for key in reopens if not any(above.ended for above in recorded.around(key))]:
+            data["reopens"] = reopens  # nothing caught the error, so resuming enters that step again
         if ending.status == "cancelled" and "cancel" in self.log.inbox:
             data["command"] = "cancel"
         try:
             await self.log.commit(_ENDS[ending.status], "", data)
         except JournalError as error:
             raise (ending.error if isinstance(ending.error, JournalError) else error) from None
-        return self.state.to_run(self.below, self.program._codec)
+        return self.state.to_run(self.meter.spent, self.program._codec)
 
     @staticmethod
     def _describe(ending: Ending) -> str:
-        error = ending.error
-        while isinstance(error, BaseExceptionGroup) and len(error.exceptions) == 1:
-            error = error.exceptions[0]
+        errors = _leaves(ending.error)
+        error = errors[0] if len(errors) == 1 else ending.error
         if error is None:
             return ending.reason
         return shorten(
@@ -248,31 +213,14 @@ class Runner:
 
     def _count(self, event: Event) -> None:
         if spent := self.state.apply(event):
-            for above in self.line[1:]:
-                above.below += spent
+            self.meter.add(event.step, spent)
 
     async def _admit(self, key: str, name: str, effect: Effect, arguments: dict[str, Any]) -> str | None:
         action = Action(name, arguments, effect, self.state.labels, chosen_by="code")
         return await refusal(self.execution, self.program._gate, key, action)
 
 
-def check_priced(models: list[Model], budgets: list[Budget]) -> None:
-    if any(budget.usd is not None for budget in budgets):
-        for model in models:
-            if not model.is_priced():
-                raise UsageError(
-                    f"The price of {model.name} is unknown, so a budget in dollars cannot be kept. "
-                    "Limit tokens instead."
-                )
-
-
-def _shared(ending: Ending, owner: Runner) -> Ending:
-    """A budget that ran out above this run stops the run that it belongs to, with all that are under it."""
-    owner.execution.halt(ending)
-    return replace(ending, cause="parent")
-
-
-def _is_due_to(error: BaseException | None, cause: BaseException) -> bool:
+def _leaves(error: BaseException | None) -> list[BaseException]:
     if isinstance(error, BaseExceptionGroup):
-        return any(_is_due_to(inner, cause) for inner in error.exceptions)
-    return error is cause
+        return [leaf for inner in error.exceptions for leaf in _leaves(inner)]
+    return [error] if error else []

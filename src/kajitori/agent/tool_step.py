@@ -11,6 +11,7 @@ from kajitori.agent.admission import refusal
 from kajitori.agent.conversation import Conversation
 from kajitori.agent.output import FINAL_ANSWER
 from kajitori.control.gate import Action
+from kajitori.core.causes import is_network_error, is_timeout
 from kajitori.core.errors import JournalError, ToolError
 from kajitori.core.events import Decision
 from kajitori.core.labels import Label
@@ -20,7 +21,7 @@ from kajitori.core.text import dump, fitting, mend, shorten
 from kajitori.core.tools import Effect, Labelled, Tool, ToolContext
 from kajitori.journal.execution import Outcome, Plan
 from kajitori.journal.scope import current
-from kajitori.tools.results import is_network_error, is_timeout, to_error, to_result
+from kajitori.tools.results import to_error, to_result
 
 RETRY_WAITS = (0.25, 1.0)
 

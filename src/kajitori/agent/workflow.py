@@ -2,24 +2,28 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from typing import Any, TypeVar, cast, overload
 
+from pydantic_core import from_json
+
 from kajitori.agent import blocking
 from kajitori.agent.agent import only
 from kajitori.agent.handle import RunHandle
 from kajitori.agent.run import Run, RunState
-from kajitori.agent.runnable import Launch, Runnable, RunOptions, to_models
+from kajitori.agent.runnable import Launch, Runnable, RunOptions, recorded_models
 from kajitori.agent.runner import Runner
 from kajitori.control.gate import Gate
 from kajitori.core.errors import UsageError
 from kajitori.core.events import Event
 from kajitori.core.model import Model
+from kajitori.core.text import shorten
 from kajitori.core.typed import Codec, type_hints
 from kajitori.core.usage import Budget
-from kajitori.journal.steps import fingerprint
+from kajitori.journal.arguments import fingerprint
 
 T = TypeVar("T")
 
@@ -44,7 +48,8 @@ class Workflow(Runnable[T]):
         super().__init__(name or function.__name__)
         self.__doc__ = function.__doc__
         self.function = function
-        self.budget = budget or Budget(steps=None)  # each of its agents has a finite one
+        # No limit on steps unless one is named: each of its agents has its own.
+        self.budget = Budget(steps=None).changed(budget._named if budget else {})
         self._gate = only(Gate, use)
         self._effect = "write"
         self._signature = inspect.signature(function)
@@ -83,6 +88,20 @@ class Workflow(Runnable[T]):
     def _codec(self) -> Codec:
         return self._codecs["return"]
 
+    def _parse(self, text: str) -> Any:
+        """The first argument, from a command line: the text itself if that fits its type, or else as JSON."""
+        name = next(iter(self._signature.parameters), None)
+        if name is None:
+            raise UsageError(f"{self.name} takes no input.")
+        try:
+            return self._codecs[name].decode(text)
+        except ValueError as error:
+            with contextlib.suppress(ValueError):
+                return self._codecs[name].decode(from_json(text))
+            raise UsageError(
+                f"The input does not fit {name} of {self.name}: {shorten(str(error), 300)}"
+            ) from None
+
     def _launch(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Launch, RunOptions]:
         reserved = RunOptions.__optional_keys__ - self._signature.parameters.keys()
         options = {name: kwargs.pop(name) for name in reserved & kwargs.keys()}
@@ -98,8 +117,8 @@ class Workflow(Runnable[T]):
         return Launch(fingerprint(self.name, bound), data), cast(RunOptions, options)
 
     def _models(self, state: RunState | None, parent: Runner | None) -> list[Model]:
-        if state and state.overrides.get("model"):
-            return to_models(state.overrides["model"])
+        if recorded := recorded_models(state, ()):
+            return recorded
         return parent.models if parent and isinstance(parent.program, Workflow) else []
 
     async def _main(self, runner: Runner) -> T:

@@ -49,7 +49,7 @@ def chat(arguments: Namespace) -> int:
 
 def _turn(loop: asyncio.Runner, agent: Agent[Any], arguments: Namespace, line: str) -> int:
     progress = Progress(quiet=arguments.quiet, as_json=arguments.json)
-    run = loop.run(outcome(progress, agent.run(line, **starting_options(arguments, agent, progress))))
+    run = loop.run(outcome(progress, agent.run(line, **starting_options(arguments, progress))))
     while run.status == "paused" and sys.stdin.isatty() and (decisions := _ask(run)):
         run = loop.run(outcome(progress, agent.resume(run.id, decisions, on_event=progress)))
     return progress.finish(run)

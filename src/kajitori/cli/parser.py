@@ -62,8 +62,7 @@ def _runs(runs: _Parser) -> None:
     on_a_run("cancel", "records:cancel", "end a run for good, in whichever process it is")
     on_a_run("send", "records:send", "say something to a run").add_argument("text")
 
-    replay = on_a_run("replay", "working:replay", "run the code again on the recorded results")
-    replay.add_argument("--agent", metavar="FILE.py:NAME", help="the code, if not where the run says")
+    _code(on_a_run("replay", "working:replay", "run the code again on the recorded results"))
 
     fork = on_a_run("fork", "working:fork", "branch a run at an event, and run the branch")
     fork.add_argument(
@@ -92,14 +91,18 @@ def _command(
 
 
 def _starting(command: _Parser) -> None:
-    command.add_argument("--dir", metavar="FOLDER", help="files that the agent may list, search and read")
     command.add_argument("--thread", help="continue the conversation of this name")
     command.add_argument("--user", help="whose run it is")
     _working(command)
 
 
-def _working(command: _Parser) -> None:
+def _code(command: _Parser) -> None:
     command.add_argument("--agent", metavar="FILE.py:NAME", help="your own agent or workflow")
+    command.add_argument("--dir", metavar="FOLDER", help="files that the agent may list, search and read")
+
+
+def _working(command: _Parser) -> None:
+    _code(command)
     command.add_argument("-q", "--quiet", action="store_true", help="show no progress")
     model = command.add_argument_group("model")
     model.add_argument(

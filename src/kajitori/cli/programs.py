@@ -44,7 +44,7 @@ def program_for(spec: str | None, folder: str | None) -> Runnable[Any]:
     return program
 
 
-async def program_of(row: RunRow, spec: str | None) -> Runnable[Any]:
+async def program_of(row: RunRow, spec: str | None, chosen_folder: str | None) -> Runnable[Any]:
     """Also moves to the folder that the run worked in, since its tools may use relative paths."""
     if row.parent:
         raise UsageError(f"Run {row.id} is part of run {row.parent}. Use that one.")
@@ -65,6 +65,13 @@ async def program_of(row: RunRow, spec: str | None) -> Runnable[Any]:
     elif spec is not None:
         source, name = _split(spec)
         spec = f"{Path(source).expanduser().absolute()}:{name}" if source.endswith(".py") else spec
+    if chosen_folder is not None:
+        folder = str(Path(chosen_folder).expanduser().absolute())
+    elif folder and is_imported:
+        raise UsageError(
+            f"Run {row.id} was imported, so it may not choose which files are read here. "
+            f"It names {folder}: if that is right, pass it as --dir."
+        )
     if not is_imported:
         _enter(created["cwd"])
     return program_for(spec, folder)

@@ -10,7 +10,7 @@ from kajitori.agent.run import Run
 from kajitori.core.events import Event, Pause
 from kajitori.core.messages import Message
 from kajitori.core.text import shorten
-from kajitori.core.usage import Usage
+from kajitori.core.usage import LIMITS, Usage
 
 EXIT_CODES = {"completed": 0, "paused": 3, "stopped": 4}
 _LINE = 110
@@ -85,7 +85,7 @@ def advice(run: Run[Any], cause: str = "") -> list[str]:
             which = f" --pause {pause.id}" if len(run.pauses) > 1 else ""
             lines += [f"  {resume} {choice}{which}" for choice in pause.choices]
     if run.status in ("stopped", "failed", "queued") and not run.pauses:
-        is_limit = run.budget and hasattr(run.budget, cause)
+        is_limit = cause in LIMITS
         lines.append(f"To go on: {resume}" + (f" --max-{cause.replace('_', '-')} MORE" if is_limit else ""))
     return lines
 

@@ -6,14 +6,14 @@ import asyncio
 import json
 from argparse import Namespace
 from collections.abc import Awaitable
-from dataclasses import asdict, fields, replace
+from dataclasses import asdict
 from typing import Any, cast
 
 from kajitori import runs
 from kajitori.agent.agent import Agent
 from kajitori.agent.inputs import MAX_INPUT_CHARACTERS
 from kajitori.agent.run import Run
-from kajitori.agent.runnable import ResumeOptions, Runnable, RunOptions
+from kajitori.agent.runnable import ResumeOptions, RunOptions
 from kajitori.agent.workflow import Workflow
 from kajitori.cli.programs import program_for, program_of
 from kajitori.cli.progress import Progress
@@ -23,7 +23,7 @@ from kajitori.core.events import FINAL, Decision
 from kajitori.core.messages import Image, image_type
 from kajitori.core.model import ModelSettings
 from kajitori.core.text import decode
-from kajitori.core.usage import Budget
+from kajitori.core.usage import LIMITS, Budget
 from kajitori.journal.store import Store
 
 
@@ -31,10 +31,18 @@ def run(arguments: Namespace) -> Awaitable[int]:
     """Not async itself, so that Ctrl-C works while it waits for stdin."""
     program = program_for(arguments.agent, arguments.dir)
     progress = Progress(quiet=arguments.quiet, as_json=arguments.json)
-    options: RunOptions = {**starting_options(arguments, program, progress), "id": arguments.id}
+    options: RunOptions = {**starting_options(arguments, progress), "id": arguments.id}
     given = [*_inputs(arguments), *map(Image.from_file, arguments.image)]
     if isinstance(program, Workflow):
-        return report(progress, program._run(program._launch(tuple(given), {})[0], options))
+        return report(
+            progress,
+            program._run(
+                program._launch(
+                    tuple(program._parse(each) if isinstance(each, str) else each for each in given), {}
+                )[0],
+                options,
+            ),
+        )
     assert isinstance(program, Agent)
     if not given:
         raise UsageError('Say what to do, as in: kajitori run "What is in these files?" --dir docs')
@@ -53,8 +61,8 @@ async def resume(arguments: Namespace) -> int:
     if row.status in FINAL:
         say(f"Run {row.id} is {row.status} already, so nothing was run.")
         return progress.finish(await runs.get(row.id))
-    program = await program_of(row, arguments.agent)
-    options = _options(arguments, (await runs.get(row.id)).budget or program.budget, progress)
+    program = await program_of(row, arguments.agent, arguments.dir)
+    options = _options(arguments, progress)
     if decision and not await runs.decide(row.id, decision):
         say("That pause had been answered already, and the first answer stands.")
     return await report(progress, program.resume(row.id, **options))
@@ -66,16 +74,17 @@ async def fork(arguments: Namespace) -> int:
         branch = await runs.fork(row.id, arguments.at, model=arguments.model)
         show_json(branch.to_data()) if arguments.json else show(branch.id)
         return 0
-    program = await program_of(row, arguments.agent)
+    program = await program_of(row, arguments.agent, arguments.dir)
     progress = Progress(quiet=arguments.quiet, as_json=arguments.json)
-    options = _options(arguments, (await runs.get(row.id)).budget or program.budget, progress)
+    options = _options(arguments, progress)
+    program._check(cast(RunOptions, options), None)
     branch = await runs.fork(row.id, arguments.at, model=arguments.model)
     return await report(progress, program.resume(branch.id, **options))
 
 
 async def replay(arguments: Namespace) -> int:
     row = await Store().find(arguments.run)
-    result = await (await program_of(row, arguments.agent)).replay(row.id)
+    result = await (await program_of(row, arguments.agent, arguments.dir)).replay(row.id)
     if arguments.json:
         show_json({"id": row.id, "same": result.same, **asdict(result)})
     else:
@@ -98,13 +107,13 @@ async def outcome(progress: Progress, working: Awaitable[Run[Any]]) -> Run[Any]:
         raise
 
 
-def starting_options(arguments: Namespace, program: Runnable[Any], progress: Progress) -> RunOptions:
+def starting_options(arguments: Namespace, progress: Progress) -> RunOptions:
     who = {"user": arguments.user, "thread": arguments.thread}
-    return cast(RunOptions, {**_options(arguments, program.budget, progress), **who})
+    return cast(RunOptions, {**_options(arguments, progress), **who})
 
 
-def _options(arguments: Namespace, budget: Budget, progress: Progress) -> ResumeOptions:
-    limits = {limit.name: getattr(arguments, f"max_{limit.name}") for limit in fields(Budget)}
+def _options(arguments: Namespace, progress: Progress) -> ResumeOptions:
+    limits = {limit: getattr(arguments, f"max_{limit}") for limit in LIMITS}
     limits = {name: value for name, value in limits.items() if value is not None}
     extra_body = None if arguments.extra_body is None else _json("--extra-body", arguments.extra_body)
     if not isinstance(extra_body, dict | None):
@@ -113,7 +122,7 @@ def _options(arguments: Namespace, budget: Budget, progress: Progress) -> Resume
         arguments.temperature, arguments.max_output_tokens, arguments.reasoning_effort, extra_body
     )
     return {
-        "budget": replace(budget, **limits) if limits else None,
+        "budget": Budget(**limits) if limits else None,
         "settings": settings if settings.to_data() else None,
         "model": arguments.model,
         "on_event": progress,

@@ -51,6 +51,8 @@ class RunFailed(KajitoriError):
 class NoOutput(KajitoriError):
     """`run.output` was read on a run that has not completed."""
 
+    run_id: str = ""
+
 
 class StepFailed(KajitoriError):
     """A step did not take effect because a person or the gate said so."""

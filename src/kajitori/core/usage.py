@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, fields
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 
@@ -47,25 +48,47 @@ class Usage:
         return {name: value for name in _USAGE_FIELDS if (value := getattr(self, name)) != 0}
 
 
-_USAGE_FIELDS = tuple(field.name for field in fields(Usage))
+_USAGE_FIELDS = tuple(each.name for each in fields(Usage))
 
 
-@dataclass(frozen=True, slots=True)
+LIMITS = ("steps", "tool_calls", "tokens", "usd", "seconds")
+_UNSAID: Any = object()
+
+
+@dataclass(frozen=True, slots=True, init=False)
 class Budget:
-    """Limits on a whole run, its sub-agents included. None lifts a limit; a step is one model call."""
+    """Limits on a whole run, its sub-agents included. A step is one model call, and 50 are allowed by default.
 
-    steps: int | None = 50
-    tool_calls: int | None = None
-    tokens: int | None = None
-    usd: float | None = None
-    seconds: float | None = None
+    Given to `run` or `resume`, it changes only the limits that it names. None lifts a limit.
+    """
 
-    def __post_init__(self) -> None:
+    steps: int | None
+    tool_calls: int | None
+    tokens: int | None
+    usd: float | None
+    seconds: float | None
+    _named: dict[str, float | None] = field(init=False, repr=False, compare=False)
+
+    def __init__(
+        self,
+        steps: int | None = _UNSAID,
+        tool_calls: int | None = _UNSAID,
+        tokens: int | None = _UNSAID,
+        usd: float | None = _UNSAID,
+        seconds: float | None = _UNSAID,
+    ) -> None:
         from kajitori.core.errors import UsageError  # errors imports this module
 
-        for field in fields(self):
-            value = getattr(self, field.name)
+        given = zip(LIMITS, (steps, tool_calls, tokens, usd, seconds), strict=True)
+        named = {limit: value for limit, value in given if value is not _UNSAID}
+        for limit, value in named.items():
             if value is not None and not (isinstance(value, int | float) and 0 <= value < math.inf):
-                raise UsageError(
-                    f"Budget {field.name} must be a number, zero or more, or None; got {value!r}."
-                )
+                raise UsageError(f"Budget {limit} must be a number, zero or more, or None; got {value!r}.")
+        for name, setting in {**dict.fromkeys(LIMITS), "steps": 50, **named, "_named": named}.items():
+            object.__setattr__(self, name, setting)
+
+    def to_data(self) -> dict[str, Any]:
+        return {limit: getattr(self, limit) for limit in LIMITS}
+
+    def changed(self, limits: Mapping[str, Any]) -> Budget:
+        return Budget(**{**self.to_data(), **limits})

@@ -1,4 +1,4 @@
-"""One SQLite connection on one thread, which commits whatever is waiting as a group."""
+"""One SQLite connection, and the thread that commits whatever is waiting for it as a group."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ import sqlite3
 import threading
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, TypeVar
 
@@ -23,6 +24,7 @@ Mode = Literal["read", "write", "fsync"]
 TICK = 0.05
 _IDLE_SECONDS = 5.0
 _BUSY_SECONDS = 60.0
+_QUICK_SECONDS = 0.003
 _OPENING = "\0opening"
 
 
@@ -34,6 +36,10 @@ class _Job(NamedTuple):
 
 
 _Outcome = tuple[_Job, Any, Exception | None]
+
+
+class _Locked(Exception):
+    """Another process is writing, and nothing has been done."""
 
 
 class Database:
@@ -56,7 +62,9 @@ class Database:
         self._starting = threading.Lock()
         self._serving = False
         self._connection: sqlite3.Connection | None = None
-        self._fsyncing = False
+        self._unfinished = 0  # jobs that are queued or running
+        self._pragmas: dict[str, object] = {}
+        self._took: dict[bool, float] = {}  # by the latest commit with an fsync, and without
         self._data_version = 0
 
     def submit(
@@ -68,11 +76,35 @@ class Database:
         """The work is done even if the future is cancelled. `on_error` is called before any later work."""
         future: asyncio.Future[T] = asyncio.get_running_loop().create_future()
         with self._starting:
+            self._unfinished += 1
             self._jobs.put(_Job(work, mode, future, on_error))
             if not self._serving:
                 self._serving = True
                 threading.Thread(target=self._serve, name="kajitori-journal", daemon=True).start()
         return future
+
+    def commit_here(
+        self, work: Callable[[sqlite3.Connection], None], mode: Mode, on_error: Callable[[Exception], None]
+    ) -> bool:
+        """Commit on the caller's thread, if there is nothing to group it with and nothing to wait for.
+
+        Waking the writer and being woken by it costs a lone run more CPU than the commit does.
+        """
+        alone = len(self.watchers) == 1 and not self._unfinished and self._connection is not None
+        if not (alone and self._took.get(mode == "fsync", 1) < _QUICK_SECONDS and self.mutex.acquire(False)):
+            return False
+        try:
+            self._commit([work], mode == "fsync", wait=False)
+        except _Locked:
+            return False
+        except BaseException as error:  # Ctrl-C can land here too
+            self.close()
+            explained = self._explained(error) if isinstance(error, Exception) else None
+            on_error(explained or JournalError("A commit was interrupted."))
+            raise explained or error from error.__cause__
+        finally:
+            self.mutex.release()
+        return True
 
     def close(self) -> None:
         """The caller holds `mutex`. The next job opens the connection again."""
@@ -99,6 +131,8 @@ class Database:
                     last_job = now
                 elif now - last_job > _IDLE_SECONDS and self._retire():
                     return
+            with self._starting:
+                self._unfinished -= len(jobs)
             for job, result, error in outcomes:
                 settle(job.future, result, error)
 
@@ -123,7 +157,8 @@ class Database:
         outcomes: list[_Outcome] = []
         if writes := [job for job in jobs if job.mode != "read"]:
             try:
-                outcomes += self._commit(writes)
+                fsync = any(job.mode == "fsync" for job in writes)
+                outcomes += self._commit([partial(self._isolated, job) for job in writes], fsync, wait=True)
             except Exception as error:
                 self.close()  # which rolls back
                 outcomes += [self._failed(job, error) for job in writes]
@@ -135,20 +170,20 @@ class Database:
                     outcomes.append(self._failed(job, error))
         return outcomes
 
-    def _commit(self, jobs: list[_Job]) -> list[_Outcome]:
-        connection = self._connect()
-        if (fsync := any(job.mode == "fsync" for job in jobs)) != self._fsyncing:
-            connection.execute("PRAGMA synchronous = FULL" if fsync else "PRAGMA synchronous = NORMAL")
-            self._fsyncing = fsync
-        connection.execute("BEGIN IMMEDIATE")
-        if len(jobs) == 1:
-            outcomes: list[_Outcome] = [(jobs[0], jobs[0].work(connection), None)]
-        else:
-            outcomes = [self._isolated(connection, job) for job in jobs]
+    def _commit(self, works: list[Callable[[sqlite3.Connection], T]], fsync: bool, *, wait: bool) -> list[T]:
+        connection = self._connect(wait)
+        self._set(connection, "synchronous", "FULL" if fsync else "NORMAL")
+        try:
+            connection.execute("BEGIN IMMEDIATE")
+        except sqlite3.OperationalError as error:
+            raise error if wait else _Locked from None
+        began = time.monotonic()
+        results = [work(connection) for work in works]
         connection.execute("COMMIT")
-        return outcomes
+        self._took[fsync] = time.monotonic() - began
+        return results
 
-    def _isolated(self, connection: sqlite3.Connection, job: _Job) -> _Outcome:
+    def _isolated(self, job: _Job, connection: sqlite3.Connection) -> _Outcome:
         """One run's failure must not undo what the others in its group wrote."""
         connection.execute("SAVEPOINT job")
         try:
@@ -161,9 +196,17 @@ class Database:
         connection.execute("RELEASE job")
         return outcome
 
-    def _connect(self) -> sqlite3.Connection:
-        if self._connection is not None:
-            return self._connection
+    def _set(self, connection: sqlite3.Connection, pragma: str, value: object) -> None:
+        if self._pragmas.get(pragma) != value:
+            connection.execute(f"PRAGMA {pragma} = {value}")
+            self._pragmas[pragma] = value
+
+    def _connect(self, wait: bool = True) -> sqlite3.Connection:
+        connection = self._connection or self._open_in_turn()
+        self._set(connection, "busy_timeout", int(_BUSY_SECONDS * 1000) if wait else 0)
+        return connection
+
+    def _open_in_turn(self) -> sqlite3.Connection:
         # Switching to WAL does not wait for other processes as other statements do, so they take turns here.
         deadline = time.monotonic() + _BUSY_SECONDS
         while not self.locks.take(_OPENING):
@@ -185,27 +228,27 @@ class Database:
         connection = sqlite3.connect(self.path, _BUSY_SECONDS, isolation_level=None, check_same_thread=False)
         try:
             schema.migrate(connection)
-            connection.executescript(
-                "PRAGMA synchronous = NORMAL; PRAGMA fullfsync = 1; PRAGMA secure_delete = 1"
-            )
+            connection.executescript("PRAGMA fullfsync = 1; PRAGMA secure_delete = 1")
         except BaseException:
             connection.close()
             raise
-        self._fsyncing, self._data_version = False, -1
+        self._pragmas, self._data_version = {}, -1
         return connection
 
     def _failed(self, job: _Job, error: Exception) -> _Outcome:
-        if isinstance(error, sqlite3.Error | OSError):
-            cause, error = (
-                error,
-                JournalError(
-                    f"The journal {self.path} failed: {error}. Check the disk, or move KAJITORI_HOME."
-                ),
-            )
-            error.__cause__ = cause
+        error = self._explained(error)
         if job.on_error:
             job.on_error(error)
         return job, None, error
+
+    def _explained(self, error: Exception) -> Exception:
+        if not isinstance(error, sqlite3.Error | OSError):
+            return error
+        explained = JournalError(
+            f"The journal {self.path} failed: {error}. Check the disk, or move KAJITORI_HOME."
+        )
+        explained.__cause__ = error
+        return explained
 
 
 _databases: dict[Path, Database] = {}

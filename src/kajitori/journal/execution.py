@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Awaitable, Callable, Iterable, Sequence
+from dataclasses import asdict, dataclass, replace
 from hashlib import blake2b
 from typing import Any, Literal, NamedTuple, NoReturn, Protocol
 
@@ -57,7 +57,7 @@ class Ending:
     output: Any = None
     error: BaseException | None = None
     pauses: Sequence[Pause] = ()
-    abrupt: bool = False  # effects under way are cut off, where otherwise they would be left to finish
+    spares: Literal["steps", "effects", "nothing"] = "effects"  # which work under way is left to finish
 
     def passed_on(self) -> Ending:
         """The ending of the sub-agents that are at work."""
@@ -66,7 +66,7 @@ class Ending:
         return Ending("stopped", "The run that started it has ended.", "parent")
 
 
-INTERRUPTED = Ending("stopped", "It was interrupted.", "interrupted", abrupt=True)
+INTERRUPTED = Ending("stopped", "It was interrupted.", "interrupted", spares="nothing")
 
 
 class Execution:
@@ -83,8 +83,9 @@ class Execution:
         self.loop = asyncio.get_running_loop()
         # Asked before a user's step runs, with its key, name and effect. It returns the reason for a refusal.
         self.admit: Callable[[str, str, Effect, dict[str, Any]], Awaitable[str | None]] | None = None
+        # Errors that a step raised and that, if they end the run, resuming should not simply raise again.
+        self.reopenable: list[tuple[str, Callable[[BaseException], bool]]] = []
         self._over = asyncio.Event()
-        self._abandoned: list[Pause] = []
         self._read_mail()
 
     async def run(self, main: Callable[[], Awaitable[Any]]) -> Ending:
@@ -92,7 +93,7 @@ class Execution:
         root = asyncio.create_task(self._main(main))
         try:
             await self._over.wait()
-            while self.ending and not self.ending.abrupt and self._is_acting():
+            while self._spares_a_step():
                 await asyncio.sleep(0.01)
         except asyncio.CancelledError:
             self.halt(INTERRUPTED)
@@ -107,9 +108,21 @@ class Execution:
         """Refuse further steps and wind down. The first ending stands, except that a cancel overrides it."""
         if self.ending is None or (ending.status == "cancelled" and self.ending.status != "completed"):
             self.ending = ending
-            self._over.set()
-            for child in self.children:
-                child.halt(ending.passed_on())
+        elif ending.spares == "nothing":
+            self.ending = replace(self.ending, spares="nothing")
+        self._over.set()
+        for child in self.children:
+            child.halt(self.ending.passed_on() if ending.spares != "nothing" else ending)
+
+    def cut_off(self, scope: Scope, doubts: Sequence[Pause]) -> None:
+        """A timeout or the user's code has given up on an effect, and might now try it again.
+
+        The steps around it stay unfinished, so that resuming leads back to it with a person's answer.
+        """
+        if doubts:
+            for above in scope.ancestors():
+                above.is_cut_off = True
+            self.halt(_paused(list(doubts)))
 
     async def end(self, ending: Ending) -> NoReturn:
         """Halt from inside. Not an exception, because user code on the way up could catch one."""
@@ -138,8 +151,11 @@ class Execution:
             try:
                 outcome = await self._conclude(step, scope)
             except asyncio.CancelledError:
-                self._note_abandoned(step.key)
+                if (record := self.recorded.steps.get(step.key)) and record.unknown:
+                    self.cut_off(scope, self._undecided([record]))
                 raise
+            if scope.is_cut_off and self.ending:
+                await self.end(self.ending)
             return await self.log.commit(outcome.kind, step.key, outcome.data)
 
     def pause(self, kind: PauseKind, key: str, name: str, reason: str, about: object, **rest: Any) -> Pause:
@@ -148,9 +164,13 @@ class Execution:
         pause_id = "p" + blake2b(question, digest_size=8, key=self.recorded.seed).hexdigest()
         return Pause(pause_id, self.log.run_id, kind, key, name, reason, **rest)
 
-    def unknown_outcomes(self) -> list[Pause]:
+    def unknown_outcomes(self, *, innermost: bool = False) -> list[Pause]:
         """The effects that began and never finished, and that nobody has spoken for."""
-        pauses = [self._unknown(record) for record in self.recorded.steps.values() if record.unknown]
+        steps, inside = self.recorded.steps, self.recorded.inside
+        return self._undecided([steps[key] for key in steps if not (innermost and key in inside)])
+
+    def _undecided(self, records: list[StepRecord]) -> list[Pause]:
+        pauses = [self._unknown(record) for record in records if record.unknown]
         return [pause for pause in pauses if self.decided(pause) is None]
 
     async def ask(self, pause: Pause) -> Decision:
@@ -167,7 +187,7 @@ class Execution:
                 output = await main()
                 while any(scope.is_effect for scope in self.root.descendants()):  # in a task left behind
                     await self._linger()
-                await self._check_in(self.root, [self.root])
+                await self._check_matched([self.root])
                 self.halt(Ending("completed", output=output))
             except asyncio.CancelledError:
                 self.halt(INTERRUPTED)
@@ -182,7 +202,7 @@ class Execution:
     async def _conclude(self, step: Step, scope: Scope) -> Outcome:
         await self.waits.for_start(scope)
         if scope.is_effect:
-            await self._check_in(scope, list(scope.ancestors()))
+            await self._check_matched(scope.ancestors())
         while True:
             record = self.recorded.steps.get(step.key)
             if record and record.started and (record.unknown or not step.repeatable):
@@ -193,22 +213,22 @@ class Execution:
             if isinstance(plan, Outcome):
                 return plan
             if outcome := await self._attempt(step, plan, scope):
-                if scope.unmatched and outcome.kind != "step.failed":
-                    await self._check_in(scope, [scope])
+                if scope.unmatched and outcome.kind != "step.failed" and not scope.is_cut_off:
+                    await self._check_matched([scope])
                 return outcome
 
     async def _attempt(self, step: Step, plan: Plan, scope: Scope) -> Outcome | None:
         if self.ending:
             await self.end(self.ending)
-        if not scope.is_effect:
-            self.log.append(plan.kind, step.key, plan.data)
-            return await plan.work()
         scope.acting = True
         try:
-            began = {**plan.data, "effect": step.effect, "once": not step.repeatable}
-            await self.log.commit(plan.kind, step.key, began, fsync=True)
-            if self.ending and self.ending.abrupt:  # that commit brought a cancel
-                await self.end(self.ending)
+            if scope.is_effect:
+                began = {**plan.data, "effect": step.effect, "once": not step.repeatable}
+                await self.log.commit(plan.kind, step.key, began, fsync=True)
+                if self.ending and self.ending.spares == "nothing":  # that commit brought a cancel
+                    await self.end(self.ending)
+            else:
+                self.log.append(plan.kind, step.key, plan.data)
             return await plan.work()
         except JournalError as error:
             await self.end(Ending("failed", error=error))
@@ -232,16 +252,18 @@ class Execution:
         started = record.started
         assert started is not None
         reason = f"{record.name} began and did not finish, so it may or may not have happened."
+        if started.step in self.recorded.inside:
+            reason += (
+                " It has steps or sub-agents inside: `retry` goes on with those and repeats only its other code."
+                " If that code has no effect, declare it idempotent."
+            )
         arguments = started.data.get("arguments", {})
         return self.pause(
             "unknown_outcome", started.step, record.name, reason, started.seq, arguments=arguments
         )
 
-    async def _check_in(self, scope: Scope, around: list[Scope]) -> None:
-        """Before a new effect, and before finishing: nothing that was done may be unaccounted for."""
-        while doubts := [pause for pause in self._abandoned if pause.step != scope.key]:
-            await self.waits.for_person(scope, doubts)
-            self._abandoned = [pause for pause in self._abandoned if self.decided(pause) is None]
+    async def _check_matched(self, around: Iterable[Scope]) -> None:
+        """Before a new effect, and before finishing: the code must have asked for every recorded effect."""
         for above in around:
             while above.unmatched:
                 key = next(iter(above.unmatched))
@@ -255,14 +277,6 @@ class Execution:
                 above.unmatched.pop(key, None)
                 above.order.pop(key, None)
 
-    def _note_abandoned(self, key: str) -> None:
-        """User code gave up on an effect (`wait_for`, a `TaskGroup`), and might now try it again."""
-        record = self.recorded.steps.get(key)
-        if self.ending is None and record and record.unknown:
-            pause = self._unknown(record)
-            if self.decided(pause) is None:
-                self._abandoned.append(pause)
-
     def decided(self, pause: Pause) -> Decision | None:
         if command := self.log.inbox.get(pause.id):
             decision = Decision(**command.data)
@@ -274,12 +288,17 @@ class Execution:
     def _read_mail(self) -> None:
         for command in list(self.log.inbox.values()):
             if command.kind == "cancel":
-                self.halt(Ending("cancelled", command.data["reason"], abrupt=True))
+                self.halt(Ending("cancelled", command.data["reason"], spares="nothing"))
             elif command.kind == "decision":
                 self.waits.wake(command.id)
 
-    def _is_acting(self) -> bool:
-        return any(scope.acting and not scope.is_blocked() for scope in self.root.descendants())
+    def _spares_a_step(self) -> bool:
+        assert self.ending is not None
+        spares = self.ending.spares
+        return spares != "nothing" and any(
+            scope.acting and (scope.is_effect or spares == "steps") and not scope.is_blocked()
+            for scope in self.root.descendants()
+        )
 
 
 def _paused(pauses: list[Pause]) -> Ending:

@@ -6,9 +6,9 @@ import asyncio
 import contextlib
 import sqlite3
 import time
-from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Literal
 
 from pydantic_core import from_json
@@ -17,7 +17,7 @@ from kajitori.core.errors import JournalError, LeaseLost
 from kajitori.core.events import Event, EventKind
 from kajitori.core.text import dump
 from kajitori.journal import rows
-from kajitori.journal.database import Database
+from kajitori.journal.database import Database, Mode
 
 CommandKind = Literal["cancel", "message", "decision"]
 
@@ -113,18 +113,21 @@ class Lease(Log):
         super().__init__(run_id, events)
         self._database = database
         self._loop = asyncio.get_running_loop()
-        self._unwritten: deque[tuple[Event, bytes]] = deque()
+        self._unwritten: list[tuple[Event, bytes]] = []
         self._broken: Exception | None = None
         self._released = False
-        self._n, self._fence, self._head, self._mail = n, fence, head, 0  # the writer thread's, from here on
+        self._awaited = 0
+        self._n, self._fence, self._head, self._mail = n, fence, head, 0  # used under the database's mutex
         database.watchers[run_id] = self._on_tick
 
     async def flush(self, *, fsync: bool = False) -> None:
-        await self._submit(self._write, fsync)
+        await self._submit(self._writing(), fsync)
 
     async def seal(self) -> bool:
+        write = self._writing()
+
         def write_and_seal(connection: sqlite3.Connection) -> None:
-            self._write(connection)
+            write(connection)
             connection.execute(
                 "UPDATE runs SET sealed = 1 WHERE n = ? AND NOT EXISTS "
                 "(SELECT 1 FROM inbox WHERE run = runs.n AND kind = 'message' AND payload IS NOT NULL)",
@@ -146,20 +149,34 @@ class Lease(Log):
             raise self._broken
         self._unwritten.append((event, dump(event.data)))
 
-    def _submit(self, work: Callable[[sqlite3.Connection], None], fsync: bool) -> asyncio.Future[None]:
-        return self._database.submit(work, "fsync" if fsync else "write", on_error=self._break)
+    async def _submit(self, work: Callable[[sqlite3.Connection], None], fsync: bool) -> None:
+        mode: Mode = "fsync" if fsync else "write"
+        # Never ahead of a commit that is still awaited: steps must return in the order of their events.
+        if not self._awaited and self._database.commit_here(work, mode, self._break):
+            await asyncio.sleep(0)  # for the mail that it found, and for other tasks
+            return
+        self._awaited += 1
+        try:
+            await self._database.submit(work, mode, self._break)
+        finally:
+            self._awaited -= 1
+
+    def _writing(self) -> Callable[[sqlite3.Connection], None]:
+        """Each commit takes its own events. If an earlier one wrote them, this one would have nothing to fsync."""
+        events, self._unwritten = self._unwritten, []
+        return partial(self._write, events)
 
     def _break(self, error: Exception) -> None:
         # Events have been lost, and whatever came after them would record a run that never was.
         self._broken = self._broken or error
 
-    def _write(self, connection: sqlite3.Connection) -> None:
+    def _write(self, events: list[tuple[Event, bytes]], connection: sqlite3.Connection) -> None:
         if self._broken:
             raise self._broken
         found = connection.execute("SELECT fence, mail FROM runs WHERE n = ?", (self._n,)).fetchone()
         if found is None or found[0] != self._fence:
             raise LeaseLost(f"Another process has taken over run {self.run_id}, so this one has let it go.")
-        if events := [self._unwritten.popleft() for _ in range(len(self._unwritten))]:
+        if events:
             self._head = rows.insert_events(connection, self._database.key, self._n, self._head, events)
         if found[1] > self._mail:
             self._collect(connection)
@@ -189,7 +206,7 @@ class Lease(Log):
 
     def _flush_unattended(self) -> None:
         if self._unwritten and not self._broken:
-            self._submit(self._write, False).cancel()  # nobody waits; a failure reaches `_break`
+            self._database.submit(self._writing(), "write", self._break).cancel()  # nobody waits for it
 
     def _soon(self, callback: Callable[[], None]) -> None:
         with contextlib.suppress(RuntimeError):  # the loop has closed

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -46,7 +46,8 @@ class Recorded:
         if kind in _BEGINS:
             self._record(event).started = event
             if event.data.get("effect", "read") != "read":
-                self._mark_acted(key)
+                for record in (self.steps[key], *self.around(key)):
+                    record.acted = True
         elif kind in _ENDS:
             self._record(event).ended = event
         elif kind == "value":
@@ -69,8 +70,8 @@ class Recorded:
                 self.inside.setdefault(event.step.rpartition("/")[0], {})[event.step] = record
         return record
 
-    def _mark_acted(self, key: str) -> None:
-        while key:
+    def around(self, key: str) -> Iterator[StepRecord]:
+        """The steps that this one ran inside."""
+        while key := key.rpartition("/")[0]:
             if record := self.steps.get(key):
-                record.acted = True
-            key = key.rpartition("/")[0]
+                yield record

@@ -9,17 +9,26 @@ from contextvars import ContextVar
 from hashlib import blake2b
 from typing import TYPE_CHECKING
 
+from kajitori.core.errors import UsageError
+
 if TYPE_CHECKING:
     from kajitori.journal.execution import Execution
 
 current: ContextVar[Scope | None] = ContextVar("kajitori_scope", default=None)
 
 
+def enclosing_scope() -> Scope | None:
+    """Where the calling code is. A task that has outlived its run's completion is in no run."""
+    scope = current.get()
+    ending = scope and scope.execution.ending
+    return None if ending and ending.status == "completed" else scope
+
+
 class Scope:
     """Entering one makes it the parent of every step that starts in this task or in tasks made from it."""
 
     __slots__ = (
-        *("_counts", "_token", "acting", "children", "execution", "is_effect"),
+        *("_counts", "_callers", "_token", "acting", "children", "execution", "is_cut_off", "is_effect"),
         *("key", "order", "parent", "task", "unmatched", "waiting"),
     )
 
@@ -28,7 +37,8 @@ class Scope:
         self.parent = parent
         self.key = key
         self.is_effect = is_effect
-        self.acting = False  # the effect is being carried out right now
+        self.acting = False  # its work is being done right now
+        self.is_cut_off = False  # an effect inside it was given up on
         self.waiting = False  # for a person, or for its turn
         self.children: set[Scope] = set()
         self.rewind()
@@ -36,6 +46,7 @@ class Scope:
     def rewind(self) -> None:
         """Get ready for the code in this scope to run from its start, meeting the steps it has recorded."""
         self._counts: dict[str, int] = {}
+        self._callers: dict[str, tuple[object, object]] = {}
         self.order: dict[str, None] = {}  # finished steps, in the order in which they finished
         self.unmatched: dict[str, None] = {}  # effects that the code has not asked for again
         if recorded := self.execution.recorded.inside.get(self.key):
@@ -56,11 +67,18 @@ class Scope:
             self.parent.children.discard(self)
         self.execution.waits.poke()
 
-    def key_for(self, name: str, identity: bytes = b"") -> str:
+    def key_for(self, name: str, identity: bytes = b"", function: object = None) -> str:
         """Keys are part of the envelope, so `identity` appears only as a hash, keyed by an erasable seed."""
         part = re.sub(r"[^\w.-]", "_", name[:64])
         if identity:
             part += ":" + blake2b(identity, digest_size=8, key=self.execution.recorded.seed).hexdigest()
+        if function is not None:
+            first, task = self._callers.setdefault(part, (function, asyncio.current_task()))
+            if first != function and task is not asyncio.current_task():
+                raise UsageError(
+                    f"Two concurrent steps are both {name} with the same arguments, on different objects or "
+                    "closures. After a restart they could change places, so give each its own key=."
+                )
         count = self._counts[part] = self._counts.get(part, 0) + 1
         return self.path(part if count == 1 else f"{part}~{count}")
 

@@ -5,26 +5,25 @@ from __future__ import annotations
 import asyncio
 import functools
 import inspect
-import json
 import random as chance
 import uuid as uuids
-from collections.abc import Awaitable, Callable, Mapping
-from dataclasses import dataclass, fields, is_dataclass
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any, TypeVar, overload
 
-from pydantic import BaseModel
-from pydantic_core import PydanticSerializationError, to_jsonable_python
-
 from kajitori.core import threads
+from kajitori.core.causes import is_timeout
 from kajitori.core.errors import JournalError, NotStorable, StepFailed, UsageError
 from kajitori.core.events import Decision
-from kajitori.core.text import mend, shorten
-from kajitori.core.tools import Effect, Tool, check_effect
+from kajitori.core.labels import Label
+from kajitori.core.text import shorten
+from kajitori.core.tools import Effect, Labelled, Tool, check_effect
 from kajitori.core.typed import Codec, type_hints
+from kajitori.journal.arguments import by_name, fingerprint, glimpse
 from kajitori.journal.execution import Execution, Outcome, Plan
 from kajitori.journal.failures import rebuild_failure, record_failure, same_type
-from kajitori.journal.scope import Scope, current
+from kajitori.journal.scope import Scope, enclosing_scope
 
 T = TypeVar("T")
 
@@ -78,9 +77,17 @@ async def step(
         returns: The type of the result, where the function has no annotation.
     """
     scope = _scope("step()")
+    given = {
+        "effect": effect,
+        "idempotent": idempotent or None,
+        "key": key,
+        "timeout": timeout,
+        "returns": returns,
+    }
+    label = None
     if isinstance(function, Tool):
         effect, idempotent = effect or function.effect, idempotent or function.idempotent
-        function = function.function
+        label, function = function.label, function.function
     if isinstance(function, functools.partial):
         args, kwargs = (*function.args, *args), {**function.keywords, **kwargs}
         function = function.func
@@ -93,20 +100,35 @@ async def step(
     effect = effect or "write"
     check_effect(effect)
     name = getattr(function, "__name__", type(function).__name__)
-    codec = Codec(
-        type_hints(function).get("return", Any) if returns is None else returns, f"The result of {name}"
-    )
-    identity = fingerprint(name, (args, kwargs) if key is None else key)
+    bound = functools.partial(function, *args, **kwargs)
+    arguments, unfilled = by_name(bound)
+    if clashes := [option for option, value in given.items() if value is not None and option in unfilled]:
+        raise UsageError(
+            f"Both step() and {name} take {clashes[0]}=. Bind the function's own with functools.partial."
+        )
+    annotation = type_hints(function).get("return", Any) if returns is None else returns
+    codec = Codec(Any if annotation is Labelled else annotation, f"The result of {name}")
+    owner = type(function.__self__).__name__ if inspect.ismethod(function) else ""
+    identity = fingerprint(name, (owner, args, kwargs) if key is None else key)
     call = _Call(
-        *(scope.execution, scope.key_for(name, identity), name, effect, idempotent or effect == "read"),
-        *(timeout, codec, functools.partial(function, *args, **kwargs)),
+        scope.execution,
+        key=scope.key_for(name, identity, function if key is None else None),
+        name=name,
+        effect=effect,
+        repeatable=idempotent or effect == "read",
+        timeout=timeout,
+        codec=codec,
+        bound=bound,
+        arguments={each: glimpse(each, value) for each, value in arguments.items()},
+        label=label,
     )
     ended = await scope.execution.perform(call)
     if ended.kind == "step.failed":
         failure = ended.data["error"]
-        if call.error and same_type(call.error, failure):
-            raise call.error
-        raise rebuild_failure(failure) from call.error
+        error = call.error if call.error and same_type(call.error, failure) else rebuild_failure(failure)
+        if isinstance(error, NotStorable):  # mending the annotation should let the run go on
+            scope.execution.reopenable.append((call.key, lambda raised: raised is error))
+        raise error from (error.__cause__ if error is call.error else call.error)
     if "result" not in ended.data:
         return None  # a person said that it happened, and could not say what it returned
     try:
@@ -127,26 +149,33 @@ class _Call:
     timeout: float | None
     codec: Codec
     bound: functools.partial[Any]
+    arguments: dict[str, Any]
+    label: Label | None
     error: Exception | None = None
 
     async def begin(self) -> Plan | Outcome:
         admit = self.execution.admit
-        # A glimpse, for the person who may have to say whether it happened.
-        given = [*enumerate(self.bound.args), *self.bound.keywords.items()] if self.effect != "read" else []
-        arguments = {str(place): _glimpse(value) for place, value in given}
-        if admit and (refusal := await admit(self.key, self.name, self.effect, arguments)):
+        if admit and (refusal := await admit(self.key, self.name, self.effect, self.arguments)):
             return self._failed(StepFailed(refusal))
-        return Plan("step.started", {"name": self.name, "arguments": arguments}, self._work)
+        shown = self.arguments if self.effect != "read" else {}  # for whoever must say whether it happened
+        return Plan("step.started", {"name": self.name, "arguments": shown}, self._work)
 
     async def _work(self) -> Outcome | None:
         try:
             async with asyncio.timeout(self.timeout):
                 result = await threads.call(self.bound)
-            return Outcome("step.finished", {"result": self.codec.encode(result)})
+            if isinstance(result, Labelled):
+                result, self.label = result.value, result.label
+            outcome = Outcome("step.finished", {"result": self.codec.encode(result)})
         except JournalError:
             raise
         except Exception as error:
-            return None if isinstance(error, TimeoutError) and not self.repeatable else self._failed(error)
+            if is_timeout(error) and not self.repeatable:
+                return None
+            outcome = self._failed(error)
+        if self.label:
+            outcome.data["labels"] = [self.label.to_data()]
+        return outcome
 
     def settle(self, decision: Decision) -> Outcome:
         if decision.choice == "failed":
@@ -158,45 +187,6 @@ class _Call:
     def _failed(self, error: Exception) -> Outcome:
         self.error = error
         return Outcome("step.failed", {"name": self.name, "error": record_failure(error)})
-
-
-def _glimpse(value: Any) -> str:
-    """Other objects show only their type: the caller's dependencies may hold keys."""
-    try:
-        return shorten(
-            mend(value if isinstance(value, str) else json.dumps(_plain(value), ensure_ascii=False)), 200
-        )
-    except (PydanticSerializationError, ValueError, RecursionError):
-        return f"<{type(value).__name__}>"
-
-
-def fingerprint(name: str, value: Any) -> bytes:
-    """The same bytes for equal values, in any process."""
-    try:
-        return json.dumps(_plain(value), sort_keys=True).encode()
-    except (PydanticSerializationError, ValueError, RecursionError) as error:
-        raise UsageError(
-            f"The arguments of {name} cannot identify it after a restart ({shorten(str(error), 120)}). "
-            "Pass key= with a string that does."
-        ) from None
-
-
-def _plain(value: Any) -> Any:
-    if value is None or isinstance(value, str | int | float):
-        return value
-    if isinstance(value, BaseModel):
-        value = dict(value)
-    elif is_dataclass(value) and not isinstance(value, type):
-        value = {field.name: getattr(value, field.name) for field in fields(value) if field.compare}
-    if isinstance(value, Mapping):
-        return {str(name): _plain(item) for name, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
-    if isinstance(value, set | frozenset):  # whose order changes with the process's hash seed
-        return sorted((_plain(item) for item in value), key=repr)
-    if hasattr(value, "__next__"):
-        raise ValueError("an iterator would be used up")
-    return to_jsonable_python(value, bytes_mode="base64")
 
 
 def step_key() -> str:
@@ -243,7 +233,7 @@ def _recorded(name: str, make: Callable[[], Any]) -> Any:
 
 
 def _scope(what: str) -> Scope:
-    scope = current.get()
+    scope = enclosing_scope()
     if scope is None:
         raise UsageError(f"{what} works inside a run: call it from a @workflow, a tool or a hook.")
     return scope

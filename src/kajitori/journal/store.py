@@ -117,10 +117,18 @@ class Store:
 
         def select(connection: sqlite3.Connection) -> list[RunRow]:
             row = rows.require(connection, run_id)
-            where = "user = ? AND thread = ? AND n < ? ORDER BY n"
+            # An imported thread is continued only where this journal has none of its own by that name.
+            where = "user = ? AND thread = ? AND n < ? ORDER BY imported DESC, iif(imported, created, n)"
             return rows.select(connection, where, row.user, row.thread, row.n)
 
         return await self._submit(select)
+
+    async def turn_after(self, row: RunRow) -> RunRow | None:
+        where = "user = ? AND thread = ? AND previous = ?"
+        later = await self._submit(
+            lambda connection: rows.select(connection, where, row.user, row.thread, row.id)
+        )
+        return next(iter(later), None)
 
     async def last_seq(self, row: RunRow) -> int:
         return await self._submit(lambda connection: rows.tail(connection, row.n)[0])

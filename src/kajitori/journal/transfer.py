@@ -119,7 +119,7 @@ def _restore(
     check: Callable[[list[Event]], None],
 ) -> None:
     # The tombstone stays, as the record that a deletion took place, and gives up its id.
-    connection.execute("UPDATE runs SET id = id || ' ' || n WHERE n = ?", (tombstone.n,))
+    connection.execute("UPDATE runs SET id = id || ' ' || n, parent = NULL WHERE n = ?", (tombstone.n,))
     _insert(connection, key, run, check)
 
 

@@ -23,13 +23,7 @@ def render(recipe: dict[str, Any] | None, request: Request) -> bytes:
 
 
 def _neutral(request: Request) -> bytes:
-    epoch, settings = request.epoch, request.epoch.settings
-    chosen = {
-        "temperature": settings.temperature,
-        "max_output_tokens": settings.max_output_tokens,
-        "reasoning_effort": settings.reasoning_effort,
-        "extra_body": dict(settings.extra_body) if settings.extra_body else None,
-    }
+    epoch = request.epoch
     return dump(
         {
             "instructions": epoch.instructions,
@@ -37,7 +31,7 @@ def _neutral(request: Request) -> bytes:
                 {"name": tool.name, "description": tool.description, "parameters": tool.parameters}
                 for tool in epoch.tools
             ],
-            "settings": {name: value for name, value in chosen.items() if value is not None},
+            "settings": epoch.settings.to_data(),
             "messages": [message.to_data() for message in request.messages],
             "tool_choice": request.tool_choice,
             "stream": request.stream,

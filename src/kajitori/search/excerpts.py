@@ -130,6 +130,7 @@ def _ranked(found: Found, query: str) -> list[tuple[Hit, list[_Piece], float]]:
 def _pieces(hit: Hit) -> Iterator[_Piece]:
     lines = hit.chunk.text.split("\n")
     kinds = hit.chunk.kinds.ljust(len(lines), "T")
+    lead: _Piece | None
     latest = introduction = item = header = None
     for kind, group in itertools.groupby(enumerate(lines), lambda line: kinds[line[0]]):
         run = list(group)

@@ -6,13 +6,13 @@ import functools
 import os
 import unicodedata
 from collections.abc import Sequence
-from importlib import resources
 from typing import Any
 
 from kajitori.core.capability import Capability, RunContext
 from kajitori.core.errors import ToolError, UsageError
 from kajitori.core.labels import Label
 from kajitori.core.messages import Image, ToolCall, ToolResult, image_type
+from kajitori.core.prompts import prompt
 from kajitori.core.text import fitting
 from kajitori.core.tools import Labelled, Tool, ToolContext
 from kajitori.sandbox.paths import Folder, Missing
@@ -54,7 +54,7 @@ class Files(Capability):
 
     def instructions(self, ctx: RunContext) -> str:
         # A small model is not asked for the source: it is slow to write a path, and code gets it right.
-        return _prompt("files_small.md" if ctx.profile.small else "files.md")
+        return prompt(__file__, "files for a small model" if ctx.profile.small else "files")
 
     async def before_run(self, ctx: RunContext) -> None:
         if ctx.profile.small and key_terms(query := _first_query(ctx.input.text)):
@@ -118,11 +118,6 @@ class Files(Capability):
 
 def _label(path: str) -> Label:
     return Label(f"file:{path or '.'}", trust="untrusted")
-
-
-@functools.cache
-def _prompt(name: str) -> str:
-    return (resources.files("kajitori.tools") / name).read_text(encoding="utf-8").strip()
 
 
 def _first_query(text: str) -> str:

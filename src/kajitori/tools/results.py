@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import base64
 import re
-import sys
 from typing import Any
 
 from pydantic_core import PydanticSerializationError, to_json
@@ -20,18 +19,6 @@ _BASE64_IMAGE = r"(?:data:image/\w+;base64,)?((?:iVBORw0KGgo|/9j/|R0lGOD|UklGR)[
 _WHOLE_IMAGE, _QUOTED_IMAGE = re.compile(_BASE64_IMAGE + r"\s*"), re.compile(f'"{_BASE64_IMAGE}"')
 # The last bytes of a whole image. A provider would refuse a cut one, in this request and in every later one.
 _ENDINGS = (b"IEND\xaeB`\x82", b"\xff\xd9", b"\x00;")
-_NETWORK_ERRORS = (
-    ("socket", "gaierror"),
-    ("ssl", "SSLEOFError"),
-    ("http.client", "IncompleteRead"),
-    ("aiohttp", "ClientConnectionError"),
-    ("aiohttp", "ClientPayloadError"),
-    ("httpx", "TransportError"),
-    ("httpx2", "TransportError"),
-    ("requests", "ConnectionError"),
-    ("requests", "Timeout"),
-)
-_TIMEOUTS = (("httpx", "TimeoutException"), ("httpx2", "TimeoutException"), ("requests", "Timeout"))
 
 
 def to_result(call: ToolCall, value: Any) -> ToolResult:
@@ -50,24 +37,6 @@ def to_error(call: ToolCall, error: BaseException | str) -> ToolResult:
     else:
         text = shorten(f"{type(error).__name__}: {error}".rstrip(": "), _ERROR_CHARACTERS)
     return ToolResult(call.id, call.name, mend(text), is_error=True)
-
-
-def is_network_error(error: BaseException) -> bool:
-    return _is_caused_by(error, (ConnectionError, TimeoutError, *_loaded(_NETWORK_ERRORS)))
-
-
-def is_timeout(error: BaseException) -> bool:
-    return _is_caused_by(error, (TimeoutError, *_loaded(_TIMEOUTS)))
-
-
-def _is_caused_by(error: BaseException, kinds: tuple[type, ...]) -> bool:
-    """Clients wrap the socket's error: as the cause, or in `urllib` as the `reason`."""
-    inner = getattr(error, "reason", None) or error.__cause__
-    return not isinstance(error, ToolError) and (isinstance(error, kinds) or isinstance(inner, kinds))
-
-
-def _loaded(names: tuple[tuple[str, str], ...]) -> list[type]:
-    return [kind for module, name in names if (kind := getattr(sys.modules.get(module), name, None))]
 
 
 def _text(value: Any, images: list[Image]) -> str:

@@ -1,0 +1,85 @@
+"""What a run has spent with its sub-agents, against its budget and the budgets of the runs above it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+
+from kajitori.core.errors import UsageError
+from kajitori.core.model import Model
+from kajitori.core.usage import Budget, Usage
+from kajitori.journal.execution import Ending, Execution
+
+
+class Meter:
+    def __init__(self, budget: Budget, own: Usage, execution: Execution, parent: Meter | None) -> None:
+        self.budget, self.execution = budget, execution
+        self.spent = own
+        self.line: list[Meter] = [self, *(parent.line if parent else ())]
+        # Steps under way count already, or concurrent sub-agents would each take the last one.
+        self._reserved: dict[str, set[tuple[Meter, str]]] = {"steps": set(), "tool_calls": set()}
+
+    def add(self, key: str, usage: Usage) -> None:
+        for meter in self.line:
+            meter.spent += usage
+            if usage.steps or usage.tool_calls:
+                meter._reserved["steps" if usage.steps else "tool_calls"].discard((self, key))
+
+    async def admit_model_call(self) -> None:
+        """Tokens and dollars are known only afterwards, so the last call can overshoot."""
+        for meter in self.line:
+            budget, spent = meter.budget, meter.spent
+            if meter._room("steps") <= 0:
+                await self._stop(meter, "steps")
+            if budget.tokens is not None and spent.tokens >= budget.tokens:
+                await self._stop(meter, "tokens")
+            if budget.usd is not None and (spent.usd is None or spent.usd >= budget.usd):
+                await self._stop(meter, "usd")
+
+    async def admit_tool_calls(self, wanted: int) -> int:
+        """How many may start now: at least one, or the run stops."""
+        for meter in self.line:
+            if (wanted := min(wanted, meter._room("tool_calls"))) <= 0:
+                await self._stop(meter, "tool_calls")
+        return wanted
+
+    def reserve(self, limit: str, keys: Sequence[str]) -> None:
+        for meter in self.line:
+            meter._reserved[limit].update([(self, key) for key in keys])
+
+    def release(self) -> None:
+        """Give back what this run has reserved and not spent."""
+        for meter in self.line:
+            for reserved in meter._reserved.values():
+                reserved -= {each for each in reserved if each[0] is self}
+
+    def out_of(self, limit: str) -> Ending:
+        allowed = getattr(self.budget, limit)
+        amount = f"${allowed:g}" if limit == "usd" else f"{allowed:,} {limit.replace('_', ' ')}"
+        reason = f"It has used its budget of {amount}."
+        if limit == "usd" and self.spent.usd is None:
+            reason = f"Its cost is unknown, so its budget of {amount} cannot be kept."
+        # Calls that have been sent are paid for, so only the clock is a reason to cut them off.
+        return Ending("stopped", reason, limit, spares="effects" if limit == "seconds" else "steps")
+
+    def _room(self, limit: str) -> int:
+        allowed = getattr(self.budget, limit)
+        return (
+            1 << 30
+            if allowed is None
+            else int(allowed - getattr(self.spent, limit) - len(self._reserved[limit]))
+        )
+
+    async def _stop(self, owner: Meter, limit: str) -> None:
+        """The run that the budget belongs to stops, with all that are under it."""
+        owner.execution.halt(ending := owner.out_of(limit))
+        await self.execution.end(ending)
+
+
+def check_priced(models: Iterable[Model], budgets: Iterable[Budget]) -> None:
+    if any(budget.usd is not None for budget in budgets):
+        for model in models:
+            if not model.is_priced():
+                raise UsageError(
+                    f"The price of {model.name} is unknown, so a budget in dollars cannot be kept. "
+                    "Limit tokens instead."
+                )

@@ -1,0 +1,71 @@
+"""A step's arguments: as the identity that finds it again, and as a glimpse for a person."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import json
+import re
+from collections.abc import Mapping
+from dataclasses import fields, is_dataclass
+from typing import Any
+
+from pydantic import BaseModel
+from pydantic_core import PydanticSerializationError, to_jsonable_python
+
+from kajitori.core.errors import UsageError
+from kajitori.core.text import mend, shorten
+
+_SECRET = re.compile("api_?key|token|secret|passw|credential|auth", re.IGNORECASE)
+_GLIMPSE = 200
+
+
+def by_name(call: functools.partial[Any]) -> tuple[dict[str, Any], set[str]]:
+    """The arguments that were given, and the names of the parameters that were not."""
+    try:
+        signature = inspect.signature(call.func)
+        given = signature.bind_partial(*call.args, **call.keywords).arguments
+    except (TypeError, ValueError):  # a built-in with no signature, or a call that is about to fail
+        return {**{str(place): value for place, value in enumerate(call.args)}, **call.keywords}, set()
+    spread = next((p.name for p in signature.parameters.values() if p.kind is p.VAR_KEYWORD), "")
+    return {**given.pop(spread, {}), **given}, signature.parameters.keys() - given.keys()
+
+
+def glimpse(name: str, value: Any) -> Any:
+    """Other objects show only their type: the caller's dependencies may hold keys."""
+    if _SECRET.search(name):
+        return "<hidden>"
+    if isinstance(value, str):
+        return shorten(mend(value), _GLIMPSE)
+    if type(value) in (list, tuple):
+        return [glimpse(name, item) if type(item) not in (list, tuple) else "…" for item in value[:10]]
+    return value if value is None or type(value) in (bool, int, float) else f"<{type(value).__name__}>"
+
+
+def fingerprint(name: str, value: Any) -> bytes:
+    """The same bytes for equal values, in any process."""
+    try:
+        return json.dumps(_plain(value), sort_keys=True).encode()
+    except (PydanticSerializationError, ValueError, RecursionError) as error:
+        raise UsageError(
+            f"The arguments of {name} cannot identify it after a restart ({shorten(str(error), 120)}). "
+            "Pass key= with a string that does."
+        ) from None
+
+
+def _plain(value: Any) -> Any:
+    if value is None or isinstance(value, str | int | float):
+        return value
+    if isinstance(value, BaseModel):
+        value = dict(value)
+    elif is_dataclass(value) and not isinstance(value, type):
+        value = {field.name: getattr(value, field.name) for field in fields(value) if field.compare}
+    if isinstance(value, Mapping):
+        return {str(name): _plain(item) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    if isinstance(value, set | frozenset):  # whose order changes with the process's hash seed
+        return sorted((_plain(item) for item in value), key=repr)
+    if hasattr(value, "__next__"):
+        raise ValueError("an iterator would be used up")
+    return to_jsonable_python(value, bytes_mode="base64")
