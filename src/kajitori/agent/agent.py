@@ -87,7 +87,6 @@ class Agent(Runnable[T]):
     ) -> None:
         super().__init__(name)
         for what, value, kind in (
-            ("instructions", instructions, str),
             ("settings", settings or ModelSettings(), ModelSettings),
             ("budget", budget or Budget(), Budget),
             *(("use", capability, Capability) for capability in use),

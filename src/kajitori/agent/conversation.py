@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
 from pydantic_core import from_json
 
 from kajitori.agent.turns import Turns
 from kajitori.context.projection import epoch_to_data
+from kajitori.core import threads
 from kajitori.core.capability import Capability
 from kajitori.core.errors import UsageError
 from kajitori.core.events import EventKind
@@ -60,6 +62,7 @@ class Conversation:
             self.projection.apply(event)
         self.log.folds += [self.turns.apply, self.projection.apply]
         self.toolset = Toolset(())
+        self.instructions = ""
         self.asked_for: list[tuple[str, ToolCall, str]] = []  # by `call`, and not yet journalled
         self._offer: object = None
 
@@ -80,10 +83,22 @@ class Conversation:
     def usage(self) -> Usage:
         return self.runner.meter.spent
 
-    def add(self, text: str, *, reason: str, label: Label | None = None) -> None:
+    @property
+    def turn(self) -> int:
+        return self.turns.replies
+
+    @property
+    def notes(self) -> Mapping[str, Any]:
+        return MappingProxyType(self.projection.notes)
+
+    def note(self, name: str, value: Any) -> None:
+        encoded = dump([name, value])
+        self._write_once("note", encoded.decode(), {"name": name, "value": from_json(encoded)[1]})
+
+    def add(self, text: str, *, reason: str, label: Label | None = None, pin: bool | str = False) -> None:
         labels = [(label or Label(f"capability:{reason}")).to_data()]
-        message = Message("user", (Text(mend(text)),)).to_data()
-        self._write_once("message", text, {"message": message, "reason": reason, "labels": labels})
+        data = {"message": Message("user", (Text(mend(text)),)).to_data(), "reason": reason, "labels": labels}
+        self._write_once("message", text, {**data, "pin": pin} if pin else data)
 
     def call(self, tool: str, arguments: dict[str, Any], *, reason: str) -> None:
         encoded = dump(arguments)
@@ -122,12 +137,22 @@ class Conversation:
             parts.append(part)
         return Message(message.role, tuple(parts)) if renamed else message
 
+    async def compute_instructions(self) -> None:
+        """Once for each execution: a text that changed from call to call would cost the cache every time."""
+        given: Any = self.agent.instructions
+        if callable(given):
+            with self.execution.scope("instructions"):
+                given = await threads.call(given, self)
+        if not (isinstance(given, str) or hasattr(given, "render")):
+            raise UsageError(f"Instructions are a string or a Prompt; the function returned {given!r:.80}.")
+        self.instructions = given if isinstance(given, str) else given.render()
+
     def refresh(self) -> None:
         """Gather the instructions and tools, and start an epoch if they are not those of the last call."""
         agent = self.agent
         tools = [*agent.tools, *[tool for hook in self.hooks.tools for tool in hook(self)]]
         own = [*agent._context.own_tools(self.projection, self.profile, bool(tools))]
-        texts = [agent.instructions, *[hook(self) for hook in self.hooks.instructions]]
+        texts = [self.instructions, *[hook(self) for hook in self.hooks.instructions]]
         overrides = self.runner.state.overrides.get("settings", {})
         if (offer := (tools, own, texts, overrides)) == self._offer:
             return

@@ -23,6 +23,7 @@ _NOT_DONE = object()
 
 
 async def loop(run: Conversation) -> Any:
+    await run.compute_instructions()
     await _call_hooks(run, run.hooks.before_run, "start")
     run.refresh()
     while True:

@@ -235,7 +235,10 @@ class _ReplayExecution(Execution):
         during = self._runner.recording[first - 1 : record.ended.seq - 1]
         written = {event.step for event in self.log.events if event.step.startswith(prefix)} if during else ()
         added = [e for e in during if e.step.startswith(prefix) and e.step not in written]
-        return [*(e for e in added if e.kind in ("message", "compaction", "child.finished")), record.ended]
+        return [
+            *(e for e in added if e.kind in ("message", "compaction", "note", "child.finished")),
+            record.ended,
+        ]
 
     def _deliver_after(self, seq: int) -> None:
         """Bring about what came from outside before the run's next step: messages, and changed options."""

@@ -46,7 +46,7 @@ class Turns:
                 self.rejections += data["reason"] == "invalid answer"
             elif data["reason"] == "repeating":
                 self.loops.nudged()
-        elif kind == "compaction":
+        elif kind in ("compaction", "note"):
             self.written.add(event.step)
         elif kind == "epoch":
             self.has_epoch = True

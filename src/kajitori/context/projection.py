@@ -25,6 +25,7 @@ class Projection:
         self.messages: list[Message] = []
         self.results: dict[str, str] = {}  # the whole text of every call that was answered, by its id
         self.has_clipped = False
+        self.notes: dict[str, Any] = {}
         self.unsettled: list[ToolCall] = []  # effects of earlier turns whose outcome nobody knows
         self._calls: list[ToolCall] = []  # of the last reply, until all have their results
         self._answers: dict[str, ToolResult] = {}
@@ -45,6 +46,8 @@ class Projection:
         elif kind == "run.created" and "message" in data:
             self._close_calls()
             self._add(Message.from_data(data["message"]))
+        elif kind == "note":
+            self.notes[data["name"]] = data["value"]
         elif kind == "epoch":
             self._enter(epoch_from_data(data))
         elif kind == "compaction":

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
 
 from kajitori.core.errors import ModelError
@@ -48,8 +48,22 @@ class RunContext(Protocol):
     @property
     def usage(self) -> Usage: ...
 
-    def add(self, text: str, *, reason: str, label: Label | None = None) -> None:
-        """Journal a message for the model, after those it has. A hook run again does not add it twice."""
+    @property
+    def turn(self) -> int:
+        """How many replies the model has given in this run."""
+
+    @property
+    def notes(self) -> Mapping[str, Any]:
+        """What `note` has recorded, in this run and in the earlier turns of its thread."""
+
+    def note(self, name: str, value: Any) -> None:
+        """Journal a capability's own state, as JSON. The model does not see it, and compaction leaves it alone."""
+
+    def add(self, text: str, *, reason: str, label: Label | None = None, pin: bool | str = False) -> None:
+        """Journal a message for the model, after those it has. A hook run again does not add it twice.
+
+        A pinned message is never pruned or summarised. Of those pinned under one name, only the latest stays so.
+        """
 
     def call(self, tool: str, arguments: dict[str, Any], *, reason: str) -> None:
         """Make a tool call in the model's place, from `before_run` or `before_model`. It passes the gate."""

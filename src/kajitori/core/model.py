@@ -61,6 +61,18 @@ class Epoch:
 
 
 @dataclass(frozen=True, slots=True)
+class Cache:
+    """What is worth a provider's prompt cache.
+
+    `points` are prefixes that a later request will start with, as numbers of messages, in rising order and four
+    at most: 0 is the tools and instructions alone. `key` is the same for all requests of a conversation.
+    """
+
+    key: str
+    points: tuple[int, ...]
+
+
+@dataclass(frozen=True, slots=True)
 class Request:
     """`messages` is already valid: every call has its result, and no message or text is empty."""
 
@@ -68,6 +80,7 @@ class Request:
     messages: Sequence[Message]
     tool_choice: ToolChoice = "auto"
     stream: bool = False
+    cache: Cache | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -88,10 +101,17 @@ class Reply:
 
 @dataclass(frozen=True, slots=True)
 class Profile:
-    """Sizes that suit a model. A `small` one reads slowly and needs to be led."""
+    """Sizes and prices that shape a model's context. A `small` model reads slowly and needs to be led."""
 
     result_tokens: int = 8_000
     small: bool = False
+    window: int | None = None
+    """Tokens of request and reply together. If None, the model's `served_window()` is asked, where it has one."""
+    cache_minimum: int = 1_024
+    """The shortest prefix that the provider caches."""
+    cache_read: float = 0.1
+    cache_write: float = 1.25
+    """What a token costs to read from the cache and to write to it, as multiples of the plain price."""
 
 
 class Listener:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+from dataclasses import replace
 from typing import Any
 
 from kajitori.core.messages import Reasoning, Text
@@ -39,7 +40,7 @@ class ScriptedModel:
 
     async def complete(self, request: Request, listener: Listener) -> Reply:
         # The caller may go on appending to its list, and the record must stay as it was sent.
-        request = Request(request.epoch, tuple(request.messages), request.tool_choice, request.stream)
+        request = replace(request, messages=tuple(request.messages))
         self.requests.append(request)
         item = await settled(self._script.next(request))
         await asyncio.sleep(self._delay)
