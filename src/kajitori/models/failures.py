@@ -23,6 +23,16 @@ _TOO_LONG = (
     r"context_length_exceeded|maximum context length|(prompt|input) is too long|request_too_large"
     r"|exceeds? (the )?(available |model.s )?context|exceeds the maximum number of tokens"
     r"|maximum (prompt|model) length|reduce the length of the messages|exceeded model token limit"
+    r"|exceed the configured limit|context length is only"
+)
+_SIZE = r"([1-9]\d{2,8})\b"
+_LIMITS = (
+    rf"(?:context|prompt|model) length (?:is only|is|of) {_SIZE}",
+    rf"(?:tokens|context limit: \d+ \+ \d+) > {_SIZE}",
+    rf"(?:context size|context length|tokens allowed) \(?{_SIZE}",
+    rf"(?:configured limit of|model token limit:) {_SIZE}",
+    rf"\b{_SIZE} maximum context length",
+    rf"tokens per min.{{0,20}}limit {_SIZE}",  # no larger request will ever be let through
 )
 _HOPELESS = r"invalid_request|not_found|invalid_prompt|content_filter|content_policy|invalid_image"
 
@@ -38,7 +48,17 @@ def explain(complaint: Complaint, endpoint: Endpoint) -> ModelError:
     message = f"{endpoint.host} {how}: {said}" if said else f"{endpoint.host} {how}"
     advice = _advice(fault, status, endpoint)
     message += ("" if message.endswith((".", "!", "?", "。")) else ".") + (f" {advice}" if advice else "")
-    return ModelError(message, fault=fault, status=status, retry_after=complaint.retry_after)
+    explained = ModelError(message, fault=fault, status=status, retry_after=complaint.retry_after)
+    if fault == "too_long":
+        explained.window = _window(error, _words(complaint))
+    return explained
+
+
+def _window(error: dict[str, Any], words: str) -> int | None:
+    if isinstance(size := error.get("n_ctx"), int) and size > 0:  # llama.cpp
+        return size
+    text = re.sub(r"(?<=\d),(?=\d{3})", "", words.lower())
+    return next((int(match[1]) for pattern in _LIMITS if (match := re.search(pattern, text))), None)
 
 
 def _words(complaint: Complaint) -> str:

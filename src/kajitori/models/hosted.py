@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import TYPE_CHECKING
 
 from kajitori.core.errors import ModelError
@@ -10,7 +12,7 @@ from kajitori.core.messages import Message
 from kajitori.core.model import Listener, Profile, Reply, Request, Stop
 from kajitori.core.threads import in_thread
 from kajitori.core.usage import Usage
-from kajitori.models import endpoints, failures, prices, tokens
+from kajitori.models import endpoints, failures, prices, profiles, tokens
 from kajitori.models.providers import Provider
 from kajitori.models.wire import quirks
 from kajitori.models.wire.anthropic import AnthropicDecoder
@@ -46,14 +48,37 @@ class _Server:
 class HostedModel:
     def __init__(self, name: str, provider: Provider, model: str) -> None:
         self.name = name
-        # Ollama serves a small window unless told otherwise, and cuts a longer prompt in silence.
-        self.profile = Profile(result_tokens=1_500) if provider.id == "ollama" else Profile()
         self._provider = provider
         self._model = model
         self._known: _Server | None = None
 
     def __repr__(self) -> str:
         return f"HostedModel({self.name!r})"
+
+    @cached_property
+    def profile(self) -> Profile:
+        provider = self._provider
+        profile = profiles.of(quirks.assume(provider.wire or "chat", self.name, self._model, provider.id))
+        if provider.id != "ollama":
+            return profile
+        with suppress(ModelError):  # a wrong address is for `complete` to report
+            if self._is_free(self._server().endpoint):
+                profile = Profile(cache_minimum=0, cache_read=0.0, cache_write=1.0)
+        # Ollama serves a small window unless told otherwise, and cuts a longer prompt in silence.
+        return replace(profile, result_tokens=1_500)
+
+    async def served_window(self) -> int | None:
+        """The tokens that a request may fill, or None if that is not known. Only Ollama is asked for it."""
+        try:
+            server = self._server()
+        except ModelError:
+            return None
+        if server.endpoint.dialect == "ollama":
+            from kajitori.models import ollama
+
+            return await ollama.window(server.endpoint, self._model)
+        price = await _price(server, self._model)
+        return profiles.usable_window(self._model, price.window) if price and price.window else None
 
     def is_priced(self) -> bool:
         try:
@@ -147,9 +172,7 @@ class HostedModel:
             return bill.usage(0.0 if self._is_free(endpoint) else None)
         # The reply names the model that ran, which an alias or an Azure deployment hides.
         for model in (str(bill.model), self._model):
-            if model not in server.prices and prices.might_be_listed(model, endpoint.url):
-                server.prices[model] = await in_thread(prices.find, model, endpoint.url)
-            if price := server.prices.setdefault(model, None):
+            if price := await _price(server, model):
                 return bill.usage(price.of(bill))
         return bill.usage(None)
 
@@ -162,6 +185,12 @@ class _Refused(Exception):
     """The request was turned down before any work was done, so a changed one may follow at once."""
 
     error: ModelError
+
+
+async def _price(server: _Server, model: str) -> prices.Price | None:
+    if model not in server.prices and prices.might_be_listed(model, server.endpoint.url):
+        server.prices[model] = await in_thread(prices.find, model, server.endpoint.url)
+    return server.prices.setdefault(model, None)
 
 
 def _finish(decoder: Decoder, endpoint: endpoints.Endpoint) -> tuple[Message, Stop]:

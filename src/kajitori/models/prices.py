@@ -44,6 +44,10 @@ class Price:
         self._model = model
         self._rates: dict[int, dict[str, list[tuple[int, float]]]] = {}
 
+    @property
+    def window(self) -> int | None:
+        return self._model.context_window
+
     def of(self, bill: Bill) -> float:
         now = datetime.now(UTC)  # some prices change on a date, or by the hour
         if bill.tier not in _ORDINARY_TIERS:

@@ -86,4 +86,6 @@ def _summary(causes: list[tuple[str, ModelError, int]]) -> ModelError:
     # A shorter context might get through, whatever stopped the other models.
     chief = next((error for _, error, _ in causes if error.fault == "too_long"), causes[-1][1])
     message = lines[0] if len(lines) == 1 else "\n- ".join(["Every model failed.", *lines])
-    return ModelError(message, fault=chief.fault, status=chief.status, retry_after=chief.retry_after)
+    summary = ModelError(message, fault=chief.fault, status=chief.status, retry_after=chief.retry_after)
+    summary.window = chief.window
+    return summary

@@ -17,6 +17,7 @@ from kajitori.core.usage import Usage
 from kajitori.models.local import prefixes, prompt, runtime, weights
 from kajitori.models.local.grammar import grammar
 from kajitori.models.local.reply import Transcript
+from kajitori.models.local.serve import WINDOW
 
 VERSION = 1
 MAX_OUTPUT_TOKENS = 2_048
@@ -43,7 +44,14 @@ class LocalModel:
     def profile(self) -> Profile:
         # Only on Apple silicon is a GPU certain without loading the runtime to ask.
         has_gpu = sys.platform == "darwin" and platform.machine() == "arm64"
-        return Profile(result_tokens=1_500 if has_gpu else 550, small=True)
+        return Profile(
+            result_tokens=1_500 if has_gpu else 550,
+            small=True,
+            window=WINDOW,
+            cache_minimum=0,
+            cache_read=0.0,
+            cache_write=1.0,
+        )
 
     def is_priced(self) -> bool:
         return True

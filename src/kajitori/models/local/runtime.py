@@ -139,11 +139,13 @@ class Runtime:
 
 def _refusal(error: dict[str, Any]) -> ModelError:
     if error.get("type") == "exceed_context_size_error":
-        return ModelError(
+        refusal = ModelError(
             f"The prompt has {error['n_prompt_tokens']} tokens, and the local model's window holds "
             f"{error['n_ctx']}. Send less, or use a model with a larger window.",
             fault="too_long",
         )
+        refusal.window = error["n_ctx"]
+        return refusal
     return ModelError(f"The local model refused the request: {shorten(str(error.get('message')), 300)}")
 
 

@@ -15,19 +15,27 @@ from kajitori.models.wire.recipe import Quirk, Recipe
 
 
 def assume(wire: WireName, name: str, model: str, dialect: str) -> Recipe:
-    family = model.lower().rpartition("/")[2].removeprefix("ft:")
+    family = family_of(model)
     quirks = set(_of_claude(family) if wire == "anthropic" else _of_others(wire, family, dialect))
     return Recipe(wire, name, model, dialect, frozenset(quirks))
 
 
-def _version(pattern: str, family: str) -> tuple[int, int] | None:
+def family_of(model: str) -> str:
+    return model.lower().rpartition("/")[2].removeprefix("ft:")
+
+
+def claude_version(family: str) -> tuple[int, int] | None:
+    return version_of(r"claude-(?:[a-z]+-)?", family)
+
+
+def version_of(pattern: str, family: str) -> tuple[int, int] | None:
     match = re.search(rf"{pattern}(\d)(?:[-.](\d{{1,2}})(?!\d))?", family)
     return (int(match[1]), int(match[2] or 0)) if match else None
 
 
 def _of_claude(family: str) -> Iterator[Quirk]:
     yield "no_effort_minimal"
-    version = _version(r"claude-(?:[a-z]+-)?", family) or (0, 0)
+    version = claude_version(family) or (0, 0)
     if version < (4, 6):  # other makers' servers imitate the older form, too
         yield "thinking_budget"
     if version >= (4, 7):
@@ -37,7 +45,7 @@ def _of_claude(family: str) -> Iterator[Quirk]:
 
 
 def _of_others(wire: WireName, family: str, dialect: str) -> Iterator[Quirk]:
-    gpt = _version("^gpt-", family)
+    gpt = version_of("^gpt-", family)
     reasons = bool(re.match(r"o\d", family) or (gpt and gpt >= (5, 0)))
     if reasons:
         yield "reasons"
@@ -75,6 +83,8 @@ def _refuses(subject: str) -> str:
 
 # A pattern, and the quirks that may answer it, mildest first. A leading minus takes one away.
 _LESSONS: tuple[tuple[str, tuple[str, ...]], ...] = (
+    (r"prompt_cache_key", ("no_cache_key",)),
+    (r"cache_control", ("no_breakpoints",)),
     (r"missing a .?thought_signature", ("needs_signature",)),
     (
         r"reasoning_content.{0,60}(?:passed back|is missing)|missing .?reasoning_content",

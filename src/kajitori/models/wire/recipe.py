@@ -39,6 +39,8 @@ Quirk = Literal[
     "needs_reasoning_content",
     "short_ids",
     "no_user_after_tool",
+    "no_breakpoints",
+    "no_cache_key",
 ]
 _EFFORTS: tuple[Effort, ...] = get_args(Effort)
 
