@@ -1,6 +1,6 @@
 """What a hosted model's name tells of its prompt cache and its window.
 
-The ratios repeat what genai-prices knows, which takes too long to load before every run. A test compares them.
+The ratios repeat genai-prices, which takes too long to load before every run. A test compares the two.
 """
 
 from __future__ import annotations

@@ -20,13 +20,13 @@ from kajitori.core.text import dump, estimate_tokens
 from kajitori.core.usage import Usage
 from kajitori.models import tokens
 from kajitori.models.providers import PROVIDERS
-from kajitori.testing import faults, frames, histories
+from kajitori.testing import faults, frames, histories, windows
 from kajitori.testing.script import Script, is_error, settled, to_message
 
 _FORMATS = {
-    "/chat/completions": (frames.chat, histories.chat),
-    "/responses": (frames.responses, histories.responses),
-    "/messages": (frames.anthropic, histories.anthropic),
+    "/chat/completions": ("chat", frames.chat, histories.chat),
+    "/responses": ("responses", frames.responses, histories.responses),
+    "/messages": ("anthropic", frames.anthropic, histories.anthropic),
 }
 _STATUS_OF = {"transient": 503, "auth": 401, "too_long": 413}
 
@@ -35,9 +35,23 @@ class ModelServer:
     """Takes the items that `ScriptedModel` takes, and those of `kajitori.testing.faults`.
 
     A function item gets the parsed body, on the server's thread. If it raises, so does the `with` block.
+    A request of more than `window` tokens is refused, or with `truncates` cut in silence, as by Ollama.
     """
 
-    def __init__(self, *script: Any, tls: ssl.SSLContext | None = None) -> None:
+    def __init__(
+        self,
+        *script: Any,
+        tls: ssl.SSLContext | None = None,
+        window: int | None = None,
+        truncates: bool = False,
+    ) -> None:
+        if truncates and window is None:
+            raise UsageError(
+                "truncates needs a size to cut to: ModelServer(..., window=4096, truncates=True)."
+            )
+        self._window = window
+        self._truncates = truncates
+        self._loaded: set[str] = set()
         self.requests: list[dict[str, Any]] = []
         self.bodies: list[bytes] = []
         self.headers: list[dict[str, str]] = []
@@ -74,13 +88,21 @@ class ModelServer:
             env[provider.key_variables[0]] = "scripted-key"
         return env
 
+    def _describe(self, path: str) -> faults.Raw:
+        if self._truncates and self._window and path == "/api/ps":
+            with self._lock:
+                return windows.running(self._loaded, self._window)
+        if self._truncates and path == "/api/show":
+            return windows.shown()
+        return faults.status(404, f"No model API is at {path}.")
+
     def _answer(
         self, path: str, headers: dict[str, str], raw: bytes
     ) -> faults.Raw | tuple[frames.Frames, faults.Order]:
         known = [forms for end, forms in _FORMATS.items() if path.partition("?")[0].endswith(end)]
         if not known:
-            return faults.status(404, f"No model API is at {path}.")
-        write, check = known[0]
+            return self._describe(path)
+        wire, write, check = known[0]
         try:
             body = json.loads(raw)
             with self._lock:
@@ -93,6 +115,13 @@ class ModelServer:
             problem = f"The request is malformed: {error!r}."
         if problem:
             return faults.status(400, problem, code="invalid_request_error")
+        size = estimate_tokens(raw.decode())
+        if self._window is not None and size > self._window:
+            if not self._truncates:
+                return windows.refusal(wire, size, self._window)
+            size = self._window
+        with self._lock:
+            self._loaded.add(str(model))
         try:
             item = self._script.next(body)
             if inspect.isawaitable(item):
@@ -103,9 +132,7 @@ class ModelServer:
             reply = order.item
             if not isinstance(reply, Reply):
                 message = to_message(reply, turn)
-                reply = Reply(
-                    message, Usage(estimate_tokens(raw.decode()), tokens.in_message(message)), model
-                )
+                reply = Reply(message, Usage(size, tokens.in_message(message)), model)
         except ModelError as error:
             return _as_status(error)
         except BaseException as error:  # pytest's own failures are not Exceptions
@@ -182,6 +209,9 @@ class _Handler(BaseHTTPRequestHandler):
         with contextlib.suppress(OSError):
             super().finish()
 
+    def do_GET(self) -> None:
+        self._raw(self.server.owner._describe(self.path))
+
     def do_POST(self) -> None:
         size = int(self.headers.get("Content-Length", 0))
         if len(raw := self.rfile.read(size)) < size:
@@ -190,12 +220,15 @@ class _Handler(BaseHTTPRequestHandler):
         headers = {name.lower(): value for name, value in self.headers.items()}
         answer = self.server.owner._answer(self.path, headers, raw)
         if isinstance(answer, faults.Raw):
-            self._head(answer.status, {**answer.headers, "Content-Length": str(len(answer.body))})
-            self.wfile.write(answer.body)
+            self._raw(answer)
         elif answer[1].stream:
             self._stream(*answer)
         else:
             self._plain(*answer)
+
+    def _raw(self, answer: faults.Raw) -> None:
+        self._head(answer.status, {**answer.headers, "Content-Length": str(len(answer.body))})
+        self.wfile.write(answer.body)
 
     def _head(self, status: int, headers: dict[str, str]) -> None:
         self.send_response_only(status)
