@@ -1,5 +1,8 @@
 import gc
+import os
 import re
+import subprocess
+import sys
 
 import pytest
 
@@ -198,3 +201,14 @@ def test_a_thread_is_told_of_a_problem_once(repo):
     agent.run_sync("Go.", thread="t")
     agent.run_sync("Again.", thread="t")
     assert ears.notices == ["Skipped the import @a.md in AGENTS.md: it does not exist."]
+
+
+def test_a_japanese_mention_is_harmless_in_an_ascii_locale(repo):
+    write(repo, {"AGENTS.md": "@田中 に聞く。@a.mdを参照。", "a.md": "Imported."})
+    code = (
+        "import pathlib; from kajitori.context.guidance.rules import read_rules;"
+        "print(ascii(read_rules(pathlib.Path.cwd())))"
+    )
+    env = {**os.environ, "LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    done = subprocess.run([sys.executable, "-c", code], cwd=repo, env=env, capture_output=True)
+    assert b"Imported." in done.stdout, done.stderr

@@ -131,7 +131,10 @@ class _Reader:
     def _target(self, importer: str, word: str) -> str:
         if word.startswith("~/"):
             raise Unreadable(word, "is outside the folder")
-        entry = self._everything.locate(posixpath.join(posixpath.dirname(importer), word))
+        try:
+            entry = self._everything.locate(posixpath.join(posixpath.dirname(importer), word))
+        except UnicodeEncodeError:
+            raise Unreadable(word, "has a name that this system's locale cannot spell; use UTF-8") from None
         if entry.is_folder:
             raise Unreadable(word, "is a folder")
         return entry.path
