@@ -22,7 +22,7 @@ from pydantic_core import from_json, to_json
 
 from benchmarks import command
 from benchmarks.scripted_server import STEPS
-from kajitori import Agent, Budget, Tool, tool
+from kajitori import Agent, Budget, ContextEngine, Tool, tool
 
 QUESTION = "Look everything up."
 RESULT_BYTES = 1_000
@@ -85,8 +85,12 @@ async def assembled(response: aiohttp.ClientResponse) -> dict[str, Any]:
     return reply
 
 
-async def harness(given: Tool[..., Any], *, stream: bool) -> str:
-    agent = Agent("overhead", model="openai-chat/scripted", tools=[given], budget=Budget(steps=STEPS + 1))
+async def harness(given: Tool[..., Any], *, stream: bool, prune: bool = False) -> str:
+    """Pruning is off unless asked for, so that the server is sent what the bare loop sends it."""
+    use = [ContextEngine(prune=prune)]
+    agent = Agent(
+        "overhead", model="openai-chat/scripted", tools=[given], budget=Budget(steps=STEPS + 1), use=use
+    )
     if not stream:
         return (await agent.run(QUESTION)).output
     return str([event async for event in agent.stream(QUESTION)][-1].data["output"])
@@ -101,6 +105,7 @@ async def measure(base_url: str, folder: Path, repeats: int) -> command.Figures:
             "kajitori": partial(harness, read, stream=False),
             "bare_streamed": partial(bare, stream=True),
             "streamed": partial(harness, read, stream=True),
+            "pruning": partial(harness, read, stream=False, prune=True),
             "effect_tool": partial(harness, tool(effect="write")(lookup), stream=False),
             "sync_tool": partial(harness, tool(effect="read", name="lookup")(lookup_sync), stream=False),
         }
@@ -110,7 +115,10 @@ async def measure(base_url: str, folder: Path, repeats: int) -> command.Figures:
                 began = time.process_time()  # of every thread, so the journal's writer counts
                 answer = await case()
                 samples[name].append((time.process_time() - began) * 1000 / STEPS)
-                if answer != f"{STEPS} results, {STEPS * RESULT_BYTES} bytes":
+                expected = f"{STEPS} results, " + (
+                    "" if name == "pruning" else f"{STEPS * RESULT_BYTES} bytes"
+                )
+                if not answer.startswith(expected):
                     raise SystemExit(
                         f"{name} did not do the same work as the others: the server saw {answer}"
                     )

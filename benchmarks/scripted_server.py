@@ -12,11 +12,11 @@ from aiohttp import web
 from pydantic_core import from_json, to_json
 
 STEPS = 100
-_USAGE = {"prompt_tokens": 100, "completion_tokens": 10, "total_tokens": 110}
 
 
 async def complete(request: web.Request) -> web.Response:
-    body = from_json(await request.read())
+    body = from_json(sent := await request.read())
+    usage = {"prompt_tokens": len(sent) // 4, "completion_tokens": 10}
     results = [message["content"] for message in body["messages"] if message["role"] == "tool"]
     arguments = f'{{"key": "item-{len(results)}"}}'
     call = {
@@ -30,7 +30,7 @@ async def complete(request: web.Request) -> web.Response:
     finish = "stop" if message["content"] else "tool_calls"
     if not body.get("stream"):
         choice = {"index": 0, "message": message, "finish_reason": finish}
-        return web.json_response({"model": "scripted", "choices": [choice], "usage": _USAGE})
+        return web.json_response({"model": "scripted", "choices": [choice], "usage": usage})
     deltas = [message]
     if not message["content"]:
         opening = {**call, "index": 0, "function": {"name": "lookup", "arguments": ""}}
@@ -42,7 +42,7 @@ async def complete(request: web.Request) -> web.Response:
     chunks: list[dict[str, Any]] = [{"choices": [{"index": 0, "delta": delta}]} for delta in deltas]
     chunks += [
         {"choices": [{"index": 0, "delta": {}, "finish_reason": finish}]},
-        {"choices": [], "usage": _USAGE},
+        {"choices": [], "usage": usage},
     ]
     frames = b"".join(b"data: " + to_json({"model": "scripted", **chunk}) + b"\n\n" for chunk in chunks)
     return web.Response(body=frames + b"data: [DONE]\n\n", content_type="text/event-stream")

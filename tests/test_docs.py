@@ -67,3 +67,7 @@ def test_every_public_name_can_be_imported():
     assert {name for names in kajitori._HOMES.values() for name in names.split()} == set(kajitori.__all__) - {
         "runs"
     }
+
+
+def test_the_long_run_example_finds_its_fact():
+    assert "7391" in python("examples/long_run.py")

@@ -12,6 +12,13 @@ if TYPE_CHECKING:
     from kajitori.agent.run import Run
     from kajitori.agent.workflow import Workflow, workflow
     from kajitori.context.engine import ContextEngine
+    from kajitori.context.focus.plan import Plan
+    from kajitori.context.focus.reminders import Reminders
+    from kajitori.context.focus.toolgroups import ToolGroup
+    from kajitori.context.guidance.rules import ProjectRules
+    from kajitori.context.guidance.skills import Skills
+    from kajitori.context.guidance.structured import Prompt
+    from kajitori.context.handoff import Handoff
     from kajitori.control.gate import Action, Gate, Verdict
     from kajitori.core.capability import Capability, RunContext
     from kajitori.core.errors import (
@@ -44,6 +51,13 @@ _HOMES = {
     "agent.run": "Run",
     "agent.workflow": "Workflow workflow",
     "context.engine": "ContextEngine",
+    "context.focus.plan": "Plan",
+    "context.focus.reminders": "Reminders",
+    "context.focus.toolgroups": "ToolGroup",
+    "context.guidance.rules": "ProjectRules",
+    "context.guidance.skills": "Skills",
+    "context.guidance.structured": "Prompt",
+    "context.handoff": "Handoff",
     "control.gate": "Action Gate Verdict",
     "core.capability": "Capability RunContext",
     "core.errors": "JournalError KajitoriError ModelError NoOutput NotStorable RunBusy RunFailed RunNotFound "
@@ -69,6 +83,7 @@ __all__ = [
     "Event",
     "Files",
     "Gate",
+    "Handoff",
     "Image",
     "JournalError",
     "KajitoriError",
@@ -82,8 +97,12 @@ __all__ = [
     "NoOutput",
     "NotStorable",
     "Pause",
+    "Plan",
     "Profile",
+    "ProjectRules",
+    "Prompt",
     "Reasoning",
+    "Reminders",
     "Replay",
     "Reply",
     "Request",
@@ -93,12 +112,14 @@ __all__ = [
     "RunFailed",
     "RunHandle",
     "RunNotFound",
+    "Skills",
     "StepFailed",
     "Text",
     "Tool",
     "ToolCall",
     "ToolContext",
     "ToolError",
+    "ToolGroup",
     "ToolResult",
     "Usage",
     "UsageError",

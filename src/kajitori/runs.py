@@ -6,11 +6,16 @@ import secrets
 from typing import Any
 
 from kajitori.agent import commands
+from kajitori.agent.digests import hand_off
 from kajitori.agent.inputs import check_run_id
 from kajitori.agent.requests import requests_in, sent_body
 from kajitori.agent.run import Run, RunState, load
-from kajitori.agent.runnable import to_models
+from kajitori.agent.runnable import Models, to_models
+from kajitori.agent.runner import OnEvent
 from kajitori.agent.turns import Turns
+from kajitori.context import explanation
+from kajitori.context.explanation import Call
+from kajitori.context.handoff import Handoff
 from kajitori.core.errors import UsageError
 from kajitori.core.events import Event, Status
 from kajitori.core.usage import Usage
@@ -23,9 +28,11 @@ __all__ = [
     "decide",
     "delete",
     "events",
+    "explain",
     "export",
     "fork",
     "get",
+    "handoff",
     "import_",
     "recent",
     "request",
@@ -57,6 +64,18 @@ async def events(run_id: str, after: int = 0) -> list[Event]:
 async def request(run_id: str, number: int) -> bytes:
     """The body of the run's model call of that number, counted from 1, exactly as it was sent."""
     return await sent_body(Store(), run_id, number)
+
+
+async def explain(run_id: str, call: int | None = None) -> list[Call]:
+    """What each model call was sent and what it cost. The one numbered `call` also lists its parts."""
+    store = Store()
+    own = await store.events(run_id)
+    return explanation.explain(await store.earlier_turns(RunState(own).started.get("previous")), own, call)
+
+
+async def handoff(run_id: str, *, model: Models | None = None, on_event: OnEvent | None = None) -> Handoff:
+    """Where a run's work stands, written by its own model unless another is named. It is input for a new run."""
+    return (await hand_off(Store(), run_id, {"model": model, "on_event": on_event})).output
 
 
 async def verify(run_id: str) -> int | None:

@@ -139,7 +139,7 @@ async def test_compaction_answers_a_request_that_is_too_long():
     model = ScriptedModel(*script)
     agent = Agent(model=model, tools=[echo], use=[Compact()])
     run = await agent.run("hi")
-    summary, asked, answered = model.requests[-1].messages
+    _, summary, asked, answered = model.requests[-1].messages
     assert "Echoed a." in summary.text and asked.calls[0].id == answered.parts[0].call_id
     assert b"Echoed a." in await runs.request(run.id, 3)
     assert (await agent.replay(run.id)).same

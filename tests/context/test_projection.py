@@ -34,7 +34,7 @@ def random_events(chance):
     ids = iter(range(10**6))
     text = lambda: Text(chance.choice(["", " \n", "words"]))  # noqa: E731
     open_calls = []
-    yield "run.created", {"message": Message("user", (Text("hi"),)).to_data()}
+    yield "run.created", {"seed": "00", "message": Message("user", (Text("hi"),)).to_data()}
     for _ in range(40):
         roll = chance.random()
         if roll < 0.4 and open_calls:
@@ -45,12 +45,12 @@ def random_events(chance):
             parts = (Reasoning("hm", "m", signed=True), text(), *open_calls)
             yield "model.finished", {"message": Message("assistant", parts).to_data()}
         elif roll < 0.8:
-            yield "message", {"message": Message("user", (text(),)).to_data()}
+            yield "message", {"reason": "hook", "message": Message("user", (text(),)).to_data()}
         elif roll < 0.87:
             open_calls = []
-            yield "run.created", {"message": Message("user", (Text("next turn"),)).to_data()}
+            yield "run.created", {"seed": "00", "message": Message("user", (Text("next turn"),)).to_data()}
         elif roll < 0.94:
-            yield "compaction", {"summary": "so far", "keep_last": chance.randrange(5)}
+            yield "compaction", {"summary": "so far", "reason": "hook", "keep_last": chance.randrange(5)}
         else:
             yield "epoch", epoch_to_data(Epoch(chance.choice("ab")))
         if not open_calls:
@@ -64,7 +64,7 @@ def test_fault_1_every_request_is_valid_and_extends_the_last_within_an_epoch(see
         projection.apply(Event("r", seq, kind, "", 0.0, data))
         if kind != "model.started":
             continue
-        messages = projection.request().messages
+        messages = projection.request({}).messages
         assert messages[0].role == "user"
         for before, message in zip((None, *messages), (*messages, None), strict=True):
             asked = [part.id for part in before.calls] if before else []

@@ -3,25 +3,34 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from functools import partial
-from typing import Any, TypeVar, Unpack, overload
+from typing import Any, TypeVar, Unpack, cast, overload
 
 from kajitori.agent import blocking, commands
 from kajitori.agent.conversation import Conversation, Hooks
+from kajitori.agent.digests import Compaction
 from kajitori.agent.handle import RunHandle
-from kajitori.agent.inputs import Input, to_message
+from kajitori.agent.inputs import Input, labels_of, to_message
 from kajitori.agent.loop import loop
 from kajitori.agent.output import TypedOutput
 from kajitori.agent.run import Run, RunState
-from kajitori.agent.runnable import Launch, Models, Runnable, RunOptions, recorded_models, to_models
+from kajitori.agent.runnable import (
+    Launch,
+    Models,
+    ResumeOptions,
+    Runnable,
+    RunOptions,
+    recorded_models,
+    to_models,
+)
 from kajitori.agent.runner import Runner
 from kajitori.context.engine import ContextEngine
+from kajitori.context.guidance.structured import Prompt
 from kajitori.control.gate import Gate
-from kajitori.core.capability import Capability
+from kajitori.core.capability import Capability, RunContext
 from kajitori.core.errors import UsageError
 from kajitori.core.events import Event
-from kajitori.core.labels import Label
 from kajitori.core.messages import Message
 from kajitori.core.model import Model, ModelSettings
 from kajitori.core.tools import Tool
@@ -32,6 +41,7 @@ from kajitori.models import resolve
 from kajitori.tools.define import tool
 
 T = TypeVar("T")
+Instructions = str | Prompt | Callable[[RunContext], str | Prompt | Awaitable[str | Prompt]]
 Tools = Sequence[Tool[..., Any] | Callable[..., Any]]
 
 
@@ -41,6 +51,7 @@ class Agent(Runnable[T]):
     Args:
         model: A model string or object, or a list whose rest are fallbacks. By default `KAJITORI_MODEL`,
             and then `local`.
+        instructions: A string, a `Prompt`, or a function from the run's context to either.
         tools: Tools, or plain functions, which count as `write`.
         output: The type of the result. By default, text.
         use: Capabilities. A `Gate` or a `ContextEngine` among them replaces the default one.
@@ -52,7 +63,7 @@ class Agent(Runnable[T]):
         name: str = ...,
         *,
         model: Models | None = ...,
-        instructions: str = ...,
+        instructions: Instructions = ...,
         tools: Tools = ...,
         settings: ModelSettings | None = ...,
         budget: Budget | None = ...,
@@ -65,7 +76,7 @@ class Agent(Runnable[T]):
         name: str = ...,
         *,
         model: Models | None = ...,
-        instructions: str = ...,
+        instructions: Instructions = ...,
         tools: Tools = ...,
         output: type[T],
         settings: ModelSettings | None = ...,
@@ -78,7 +89,7 @@ class Agent(Runnable[T]):
         name: str = "agent",
         *,
         model: Models | None = None,
-        instructions: str = "",
+        instructions: Instructions = "",
         tools: Tools = (),
         output: Any = str,
         settings: ModelSettings | None = None,
@@ -93,6 +104,10 @@ class Agent(Runnable[T]):
         ):
             if not isinstance(value, kind):
                 raise UsageError(f"{what}= takes a {kind.__name__}; got {value!r:.80}.")
+        if not (isinstance(instructions, str | Prompt) or callable(instructions)):
+            raise UsageError(
+                f"instructions= takes a string, a Prompt or a function; got {instructions!r:.80}."
+            )
         self.instructions = instructions
         self.tools = tuple(given if isinstance(given, Tool) else tool(given) for given in tools)
         self.settings = settings or ModelSettings()
@@ -125,6 +140,16 @@ class Agent(Runnable[T]):
         """Say something to a run, from any process. The model reads it before its next call."""
         await commands.send(Store(), run_id, text)
 
+    async def compact(
+        self, thread: str, *, user: str | None = None, **options: Unpack[ResumeOptions]
+    ) -> Run[str]:
+        """Summarise a thread now, as a turn of its own. Its output is the summary."""
+        chosen = cast(RunOptions, {**options, "thread": thread, "user": user})
+        return await Compaction(self._context, self._models(None, None)).launch(chosen)
+
+    def _check(self, options: RunOptions, parent: Runner | None, also: Sequence[Model] = ()) -> None:
+        super()._check(options, parent, self._context.models)
+
     @property
     def _codec(self) -> Codec:
         return self._output_codec
@@ -141,7 +166,7 @@ class Agent(Runnable[T]):
 
         async def data(user: str) -> dict[str, Any]:
             screened = await self._screen(message, user)
-            return {"message": screened.to_data(), "labels": [Label("user").to_data()]}
+            return {"message": screened.to_data(), "labels": [label.to_data() for label in labels_of(given)]}
 
         return Launch(message.to_data(), data)
 

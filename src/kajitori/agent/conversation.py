@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from types import MappingProxyType
@@ -10,7 +11,13 @@ from typing import TYPE_CHECKING, Any
 from pydantic_core import from_json
 
 from kajitori.agent.turns import Turns
-from kajitori.context.projection import epoch_to_data
+from kajitori.context.caching import describe_change
+from kajitori.context.engine import own_tools
+from kajitori.context.fitter import Fitter
+from kajitori.context.guidance.structured import Prompt
+from kajitori.context.parts import READ_RESULT
+from kajitori.context.projection import Projection, epoch_from_data, epoch_to_data
+from kajitori.context.recorder import Recorder
 from kajitori.core import threads
 from kajitori.core.capability import Capability
 from kajitori.core.errors import UsageError
@@ -57,10 +64,11 @@ class Conversation:
         self.input = Message.from_data(self.log.events[0].data["message"])
         self.turns = Turns(self.log.events)
         self.replies_at_start = self.turns.replies
-        self.projection = agent._context.projection()
+        self.projection = Projection(agent._context.keep_results)
         for event in (*runner.history, *self.log.events):
             self.projection.apply(event)
         self.log.folds += [self.turns.apply, self.projection.apply]
+        self.fitter = Fitter(agent._context, self.projection, self.log, self.models)
         self.toolset = Toolset(())
         self.instructions = ""
         self.asked_for: list[tuple[str, ToolCall, str]] = []  # by `call`, and not yet journalled
@@ -68,8 +76,13 @@ class Conversation:
 
     @property
     def profile(self) -> Profile:
-        profile, chosen = self.runner.profile, self.agent._context.result_tokens
-        return replace(profile, result_tokens=chosen) if chosen else profile
+        """One result may take a sixth of the window at most, so that several fit."""
+        profile, engine = self.runner.profile, self.agent._context
+        window = self.projection.window or engine.window or profile.window
+        tokens = engine.result_tokens or min(
+            profile.result_tokens, window // 6 if window else profile.result_tokens
+        )
+        return profile if tokens == profile.result_tokens else replace(profile, result_tokens=tokens)
 
     @property
     def messages(self) -> Sequence[Message]:
@@ -143,7 +156,7 @@ class Conversation:
         if callable(given):
             with self.execution.scope("instructions"):
                 given = await threads.call(given, self)
-        if not (isinstance(given, str) or hasattr(given, "render")):
+        if not isinstance(given, str | Prompt):
             raise UsageError(f"Instructions are a string or a Prompt; the function returned {given!r:.80}.")
         self.instructions = given if isinstance(given, str) else given.render()
 
@@ -151,7 +164,7 @@ class Conversation:
         """Gather the instructions and tools, and start an epoch if they are not those of the last call."""
         agent = self.agent
         tools = [*agent.tools, *[tool for hook in self.hooks.tools for tool in hook(self)]]
-        own = [*agent._context.own_tools(self.projection, self.profile, bool(tools))]
+        own = [*own_tools(self.projection, self.profile, bool(tools))]
         texts = [self.instructions, *[hook(self) for hook in self.hooks.instructions]]
         overrides = self.runner.state.overrides.get("settings", {})
         if (offer := (tools, own, texts, overrides)) == self._offer:
@@ -160,12 +173,37 @@ class Conversation:
         self.toolset = Toolset(tools, [*own, agent._output.tool] if agent._output else own)
         instructions = mend("\n\n".join(text.strip() for text in texts if text and text.strip()))
         settings = ModelSettings(**{**agent.settings.to_data(), **overrides})
-        data = from_json(dump(epoch_to_data(Epoch(instructions, self.toolset.specs, settings))))
-        last = epoch_to_data(self.projection.epoch)
-        changed = [part for part in ("instructions", "tools", "settings") if data[part] != last[part]]
-        # Each turn of a thread records its own, so that it stays whole if an earlier turn is deleted.
-        if changed or not self.turns.has_epoch:
-            self.log.append("epoch", "", {**data, "changed": changed if self.projection.epoch_number else []})
+        before, specs = self.projection.epoch, self.toolset.specs
+        if {spec.name for spec in specs} == {spec.name for spec in before.tools}:
+            order = [
+                spec.name for spec in before.tools
+            ]  # the same tools in another order would cost the cache
+            specs = tuple(sorted(specs, key=lambda spec: order.index(spec.name)))
+        data = from_json(dump(epoch_to_data(Epoch(instructions, specs, settings))))
+        if data == epoch_to_data(before) and self.turns.has_epoch:
+            return  # otherwise each turn of a thread records its own, to stay whole if another is deleted
+        change = describe_change(before, epoch_from_data(data)) if self.projection.sent else ""
+        if change and self.projection.estimate >= self.profile.cache_minimum:
+            self.notice(f"The prompt cache starts again, because {change}.")
+        self.log.append("epoch", "", {**data, "change": change})
+
+    async def fit(self, key: str) -> None:
+        """Bring the context within its budget for the model call of this key."""
+        if self.runner.is_replay:
+            self.runner.refit(key)
+            return self.refresh()
+        epoch = None
+        while epoch != self.projection.epoch_number:
+            # The steps that the budget leaves bound what pruning can earn, unless a later turn goes on earning.
+            left = math.inf if self.thread else self.runner.meter.steps_left()
+            await self.fitter.fit(self.fit_recorder(key), left)
+            epoch = self.projection.epoch_number
+            if self.projection.has_hidden and READ_RESULT not in self.toolset.own:
+                self.refresh()  # which adds the tool that reads it, and so a little more to fit
+        return None
+
+    def fit_recorder(self, key: str) -> Recorder:
+        return Recorder(self.log, f"{key}.fit", self.runner.noticed)
 
     def _write_once(self, kind: EventKind, identity: str, data: dict[str, Any]) -> None:
         if (key := self._key(kind, mend(identity).encode())) not in self.turns.written:

@@ -3,13 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
+from kajitori.context.handoff import Handoff
 from kajitori.core.errors import UsageError
+from kajitori.core.labels import Label
 from kajitori.core.messages import Image, Message, Text
 from kajitori.core.text import mend
+from kajitori.core.tools import Labelled
 from kajitori.journal.transfer import RUN_ID
 
-Input = str | Image | Sequence[str | Image]
+Item = str | Image | Handoff | Labelled
+Input = Item | Sequence[Item]
 MAX_INPUT_CHARACTERS = 10_000_000
 MAX_INPUT_IMAGES = 100
 MAX_NAME_CHARACTERS = 500
@@ -18,11 +23,19 @@ DEFAULT_USER = "default"
 
 def to_message(given: Input) -> Message:
     parts: list[Text | Image] = []
-    for item in given if isinstance(given, list | tuple) else [given]:
+    for item in _items(given):
+        item = item.value if isinstance(item, Labelled) else item
+        item = item.to_markdown() if isinstance(item, Handoff) else item
         if not isinstance(item, str | Image):
-            raise UsageError(f"Input is a string, an Image or a list of those; got {type(item).__name__}.")
+            raise UsageError(
+                f"Input is a string, an Image, a Handoff or a list of those; got {type(item).__name__}."
+            )
         if isinstance(item, Image) or item.strip():
-            parts.append(Text(mend(item)) if isinstance(item, str) else item)
+            parts.append(
+                Text(("\n\n" if parts and isinstance(parts[-1], Text) else "") + mend(item))
+                if isinstance(item, str)
+                else item
+            )
     if not parts:
         raise UsageError("The input is empty. Say what the agent should do.")
     if sum(len(part.text) for part in parts if isinstance(part, Text)) > MAX_INPUT_CHARACTERS:
@@ -30,6 +43,19 @@ def to_message(given: Input) -> Message:
     if sum(isinstance(part, Image) for part in parts) > MAX_INPUT_IMAGES:
         raise UsageError(f"Input may have {MAX_INPUT_IMAGES} images at most.")
     return Message("user", tuple(parts))
+
+
+def labels_of(given: Input) -> list[Label]:
+    labels = [Label("user")]
+    for item in _items(given):
+        labels += (
+            item.labels if isinstance(item, Handoff) else [item.label] if isinstance(item, Labelled) else []
+        )
+    return labels
+
+
+def _items(given: Input) -> Sequence[Any]:
+    return given if isinstance(given, list | tuple) else [given]
 
 
 def check_name(what: str, value: object) -> None:

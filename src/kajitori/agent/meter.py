@@ -42,6 +42,9 @@ class Meter:
                 await self._stop(meter, "tool_calls")
         return wanted
 
+    def steps_left(self) -> int:
+        return min([meter._room("steps") for meter in self.line])
+
     def reserve(self, limit: str, keys: Sequence[str]) -> None:
         for meter in self.line:
             meter._reserved[limit].update([(self, key) for key in keys])

@@ -7,27 +7,29 @@ from typing import Any
 from pydantic_core import from_json
 
 from kajitori.agent.conversation import Conversation
+from kajitori.context.caching import cache_points
+from kajitori.context.recorder import Recorder, billed
 from kajitori.core.errors import ModelError
 from kajitori.core.events import Decision, EventKind
-from kajitori.core.model import Listener, Reply, Request
+from kajitori.core.model import Reply, Request
 from kajitori.core.text import dump, shorten
 from kajitori.core.tools import Effect
-from kajitori.core.usage import Usage
 from kajitori.journal.execution import Outcome, Plan
 from kajitori.models import ask
 
 
-class ModelStep(Listener):
+class ModelStep(Recorder):
     effect: Effect = "read"
     repeatable = True
 
     def __init__(self, run: Conversation, key: str) -> None:
-        self.run, self.key = run, key
-        self.attempt = 1
+        super().__init__(run.log, key, run.runner.noticed)
+        self.run = run
         self.request: Request
         self._has_streamed = False
 
     async def begin(self) -> Plan:
+        await self.run.fit(self.key)
         return Plan("model.started", self._prepare(), self._work)
 
     def settle(self, decision: Decision) -> Outcome:
@@ -36,12 +38,16 @@ class ModelStep(Listener):
     def _prepare(self) -> dict[str, Any]:
         """The request is not copied: it is the projection of every event before this one."""
         run = self.run
-        self.request = run.projection.request("required" if run.agent._output else "auto", run.runner.streams)
         data: dict[str, Any] = {"epoch": run.projection.epoch_number}
-        if self.request.tool_choice != "auto":
-            data["tool_choice"] = self.request.tool_choice
-        if self.request.stream:
+        if run.agent._output:
+            data["tool_choice"] = "required"
+        if run.runner.streams:
             data["stream"] = True
+        # With no tool to call and no turn to come, nothing would ever read what this call wrote to the cache.
+        is_single = not run.thread and len(run.toolset.specs) <= (1 if run.agent._output else 0)
+        if not is_single and (points := cache_points(run.projection, run.profile)):
+            data["cache"] = points
+        self.request = run.projection.request(data)
         return data
 
     async def _work(self) -> Outcome:
@@ -59,7 +65,7 @@ class ModelStep(Listener):
             "model": reply.model,
             # Through JSON, so that this execution goes on from exactly what a resumed one would read.
             "message": from_json(dump(run.with_unique_ids(reply.message).to_data())),
-            "usage": _billed(spent),
+            "usage": billed(spent),
             "sent_bytes": reply.sent_bytes,
         }
         if reply.stop != "end":
@@ -77,8 +83,12 @@ class ModelStep(Listener):
                 if await hook(run, error):
                     break
             else:
-                raise
+                if error.fault != "too_long" or not await run.fitter.shrink(
+                    run.fit_recorder(self.key), error
+                ):
+                    raise
         run.refresh()
+        await run.fit(self.key)
         run.log.append("model.started", self.key, self._prepare())
         return await ask(run.models, self.request, self)
 
@@ -90,16 +100,6 @@ class ModelStep(Listener):
     def reasoning(self, delta: str) -> None:
         self._delta("reasoning.delta", delta)
 
-    def notice(self, text: str) -> None:
-        if text not in self.run.runner.noticed:
-            self.run.runner.noticed.add(text)
-            self.run.log.append("notice", self.key, {"text": text})
-
-    def progress(self, what: str, done: int, total: int, unit: str) -> None:
-        self.run.log.announce(
-            "progress", self.key, {"what": what, "done": done, "total": total, "unit": unit}
-        )
-
     def _delta(self, kind: EventKind, text: str) -> None:
         if text:
             self._has_streamed = True
@@ -108,18 +108,5 @@ class ModelStep(Listener):
     def failed(self, model: str, error: ModelError, then: str | None) -> None:
         if self._has_streamed:
             self.run.log.announce("reset", self.key, {"attempt": self.attempt})
-        data: dict[str, Any] = {"model": model, "attempt": self.attempt, "error": str(error), "then": then}
-        if error.usage:
-            data["usage"] = _billed(error.usage)
-        if error.sent:
-            data["recipe"], data["sent_bytes"] = error.sent
-        self.run.log.append("model.failed", self.key, data)
-        self.attempt += 1
         self._has_streamed = False
-
-
-def _billed(usage: Usage) -> dict[str, Any]:
-    data = usage.to_data()
-    for counted_by_the_run in ("steps", "tool_calls", "seconds"):
-        data.pop(counted_by_the_run, None)
-    return data
+        super().failed(model, error, then)

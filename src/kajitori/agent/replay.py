@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import re
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -87,6 +88,14 @@ class ReplayRunner(Runner):
     ) -> None:
         self.recording, self.original = events, RunState(events)
         self.matched: set[str] = set()
+        self._fitting: dict[str, list[Event]] = {}
+        self.added: dict[str, list[Event]] = {}  # by the step that they happened in
+        for event in events[self.original.created.seq :]:
+            call = re.fullmatch(r"(m\d+)(\.fit|/.*)", event.step)
+            if call and event.kind in ("pruning", "compaction", "clipping", "window"):
+                self._fitting.setdefault(call[1], []).append(event)
+            elif "/" in event.step and event.kind in ("message", "compaction", "note", "child.finished"):
+                self.added.setdefault(event.step.partition("/")[0], []).append(event)
         self.difference: Difference | None = None
         # A fork is replayed from where it branched: what came before is its base's to replay.
         log = Log(self.original.created.run_id, events[: self.original.created.seq])
@@ -95,6 +104,11 @@ class ReplayRunner(Runner):
 
     def _make_execution(self) -> Execution:
         return _ReplayExecution(self)
+
+    def refit(self, key: str) -> None:
+        """Summaries are recorded results. So is the rest, or a better engine would differ from every old run."""
+        for event in self._fitting.pop(key, ()):
+            self.log.append(event.kind, event.step, event.data)
 
     def differ(self, step: str, what: str, recorded: object, now: object) -> None:
         before, after = (
@@ -231,18 +245,15 @@ class _ReplayExecution(Execution):
     def _inside(self, record: StepRecord) -> list[Event]:
         """The step's end, and what hooks added to the context while it ran, since they do not run again."""
         assert record.ended is not None
-        first, prefix = (record.started or record.ended).seq, record.ended.step + "/"
-        during = self._runner.recording[first - 1 : record.ended.seq - 1]
-        written = {event.step for event in self.log.events if event.step.startswith(prefix)} if during else ()
-        added = [e for e in during if e.step.startswith(prefix) and e.step not in written]
-        return [
-            *(e for e in added if e.kind in ("message", "compaction", "note", "child.finished")),
-            record.ended,
-        ]
+        added = self._runner.added.get(record.ended.step, [])
+        written = {event.step for event in self.log.events} if added else ()
+        return [*(event for event in added if event.step not in written), record.ended]
 
     def _deliver_after(self, seq: int) -> None:
         """Bring about what came from outside before the run's next step: messages, and changed options."""
-        for event in self._runner.recording[seq:] if seq else ():
+        for event in (
+            map(self._runner.recording.__getitem__, range(seq, len(self._runner.recording))) if seq else ()
+        ):
             if event.kind in ("model.finished", "tool.finished"):
                 return
             if event.kind == "run.started":

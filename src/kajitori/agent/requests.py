@@ -20,8 +20,7 @@ def requests_in(history: Iterable[Event], events: Iterable[Event]) -> Iterator[t
         projection.apply(event)
     for event in events:
         if event.kind == "model.started":
-            data = event.data
-            yield event.step, projection.request(data.get("tool_choice", "auto"), data.get("stream", False))
+            yield event.step, projection.request(event.data)
         projection.apply(event)
 
 
@@ -43,6 +42,6 @@ async def sent_body(store: Store, run_id: str, number: int) -> bytes:
     if size and len(body) != size:
         raise JournalError(
             f"Request {number} of run {run_id} was {size:,} bytes and can only be rebuilt as {len(body):,}: "
-            "an earlier turn of its thread was deleted, or the run had a context engine of its own."
+            "an earlier turn of its thread was deleted."
         )
     return body

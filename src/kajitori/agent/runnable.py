@@ -189,7 +189,7 @@ class Runnable(abc.ABC, Generic[T]):
             if task.cancel():
                 await asyncio.wait([task])
 
-    def _check(self, options: RunOptions, parent: Runner | None) -> None:
+    def _check(self, options: RunOptions, parent: Runner | None, also: Sequence[Model] = ()) -> None:
         """Refuse what cannot work before anything is recorded."""
         for what in ("user", "thread"):
             if (value := options.get(what)) is not None:
@@ -198,7 +198,7 @@ class Runnable(abc.ABC, Generic[T]):
             check_run_id(run_id)
         budget = self.budget.changed(_overrides(options).get("budget", {}))
         budgets = [budget, *(above.budget for above in (parent.meter.line if parent else ()))]
-        check_priced(_given_models(options) or self._models(None, parent), budgets)
+        check_priced([*(_given_models(options) or self._models(None, parent)), *also], budgets)
 
     async def _create(
         self, store: Store, run_id: str, launch: Launch, options: RunOptions, parent: Runner | None

@@ -91,6 +91,9 @@ class Runner:
     def streams(self) -> bool:
         return any(runner.watchers for runner in self.line)
 
+    def refit(self, key: str) -> None:
+        """For a replay to do to the context what was done to it before this model call."""
+
     def watch(self, listener: OnEvent) -> None:
         self.watchers += 1
         self.log.listeners.append(listener)

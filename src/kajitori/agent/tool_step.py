@@ -10,6 +10,7 @@ from pydantic_core import from_json
 from kajitori.agent.admission import refusal
 from kajitori.agent.conversation import Conversation
 from kajitori.agent.output import FINAL_ANSWER
+from kajitori.context.parts import READ_RESULT, holds_a_stub
 from kajitori.control.gate import Action
 from kajitori.core.causes import is_network_error, is_timeout
 from kajitori.core.errors import JournalError, ToolError
@@ -58,6 +59,8 @@ class ToolStep:
             raise ToolError(prompt(__file__, "not yet"))
         if self.is_own:
             return tool, call, tool.validate(call.arguments)
+        if run.projection.has_hidden and holds_a_stub(call.arguments):
+            raise ToolError(prompt(__file__, "copied a stub", tool=READ_RESULT))
         call = await self._rewritten(run.hooks.before_tool, call)
         arguments = _validated(tool, call)
         action = Action(tool.name, call.arguments, tool.effect, run.runner.state.labels, tool.destination)

@@ -21,7 +21,7 @@ from kajitori.core.errors import UsageError
 from kajitori.core.events import Decision
 from kajitori.core.text import decode
 
-_HELP = "/new starts a new conversation, /exit or Ctrl-D leaves, Ctrl-C interrupts an answer."
+_HELP = "/compact summarises the thread, /new starts another, /exit leaves, Ctrl-C interrupts an answer."
 
 
 def chat(arguments: Namespace) -> int:
@@ -38,7 +38,7 @@ def chat(arguments: Namespace) -> int:
         while (line := _read("> ")) not in (None, "/exit", "/quit"):
             if line == "/new":
                 arguments.thread = _new_thread()
-            elif line and line.startswith("/") and line[1:].isalpha():
+            elif line and line.startswith("/") and line[1:].isalpha() and line != "/compact":
                 say(_HELP)
             elif line:
                 with contextlib.suppress(KeyboardInterrupt):
@@ -49,6 +49,15 @@ def chat(arguments: Namespace) -> int:
 
 def _turn(loop: asyncio.Runner, agent: Agent[Any], arguments: Namespace, line: str) -> int:
     progress = Progress(quiet=arguments.quiet, as_json=arguments.json)
+    if line == "/compact":
+        options = starting_options(arguments, progress)
+        compacting = agent.compact(
+            arguments.thread, user=arguments.user, model=options.get("model"), on_event=progress
+        )
+        done = loop.run(outcome(progress, compacting))
+        if done.status == "completed" and not done.output:
+            say("There is nothing to compact.")
+        return progress.finish(done)
     run = loop.run(outcome(progress, agent.run(line, **starting_options(arguments, progress))))
     while run.status == "paused" and sys.stdin.isatty() and (decisions := _ask(run)):
         run = loop.run(outcome(progress, agent.resume(run.id, decisions, on_event=progress)))

@@ -20,6 +20,7 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
         "--image", action="append", default=[], metavar="FILE", help="a picture; may be repeated"
     )
     run.add_argument("--id", help="the run's id; the same id again continues or reports that run")
+    run.add_argument("--handoff", metavar="FILE", help="start from a document of `runs handoff`")
     _starting(run)
 
     _starting(_command(commands, "chat", "chat:chat", "talk to an agent"))
@@ -50,6 +51,12 @@ def _runs(runs: _Parser) -> None:
     show.add_argument(
         "--request", type=_count, metavar="N", help="print the exact body of model call N, from 1"
     )
+
+    explain = on_a_run("explain", "explain:explain", "show what each model call was sent, left out and cost")
+    explain.add_argument("--call", type=_count, metavar="N", help="list every part of model call N")
+    handoff = on_a_run("handoff", "working:handoff", "write a document from which a fresh run can go on")
+    handoff.add_argument("--model", action="append", help="who writes it (default: the run's model)")
+    handoff.add_argument("--end", action="store_true", help="also cancel the run, so that it is not resumed")
 
     resume = on_a_run("resume", "working:resume", "go on after a crash, a pause, a failure or a limit")
     choices = ("approve", "reject", "happened", "retry", "failed")

@@ -35,7 +35,7 @@ class Progress:
         indent = "" if is_own else "  "
         match event.kind:
             case "text.delta" if is_own and self._streams:
-                self._erase_bar()
+                self.clear()
                 show(data["text"], end="")
                 self._streamed, self._is_mid_line = self._streamed + data["text"], True
             case "reset" if is_own and self._streamed:
@@ -53,6 +53,8 @@ class Progress:
                 self._streamed = ""
             case "model.failed" if data["then"]:
                 self._line(f"{indent}! {shorten(data['error'], 200)} ({data['then']})")
+            case "pruning" | "compaction" | "clipping":
+                self._line(f"{indent}~ {wording.describe(event)}")
             case "tool.started" | "step.started" | "child.started":
                 self._line(f"{indent}> {wording.describe(event)}")
             case "tool.finished" | "step.failed":
@@ -60,7 +62,7 @@ class Progress:
 
     def finish(self, run: Run[Any]) -> int:
         """Print the result, and return the exit code."""
-        self._erase_bar()
+        self.clear()
         data = run.to_data()
         result = (
             data["output"] if run.status == "completed" else run.partial if run.status == "stopped" else ""
@@ -89,7 +91,7 @@ class Progress:
 
     def _line(self, text: str, *, always: bool = False) -> None:
         if always or not self._quiet:
-            self._erase_bar()
+            self.clear()
             self._end_line()
             say(text)
 
@@ -110,13 +112,13 @@ class Progress:
         self._end_line()
         if not is_tty:
             return say(text)
-        self._erase_bar()
+        self.clear()
         text = text[: shutil.get_terminal_size().columns - 1]
         print(text, end="", file=sys.stderr, flush=True)
         self._drawn = width(text)
         return None
 
-    def _erase_bar(self) -> None:
+    def clear(self) -> None:
         if self._drawn:
             print(f"\r{' ' * self._drawn}\r", end="", file=sys.stderr, flush=True)
             self._drawn = 0

@@ -7,6 +7,7 @@ import shlex
 from typing import Any
 
 from kajitori.agent.run import Run
+from kajitori.context.explanation import change_made_by
 from kajitori.core.events import Event, Pause
 from kajitori.core.messages import Message
 from kajitori.core.text import shorten
@@ -53,7 +54,11 @@ def describe(event: Event) -> str:
             text = json.dumps(data.get("output", data.get("result", data.get("value"))), ensure_ascii=False)
         case "epoch":
             text = f"tools: {', '.join(tool['name'] for tool in data['tools']) or 'none'}"
-            text = f"changed {' and '.join(data['changed'])}; {text}" if data["changed"] else text
+            text = data.get("change") or text
+        case "pruning" | "compaction" | "clipping":
+            text = change_made_by(event)
+        case "window":
+            text = f"{data['tokens']:,} tokens: {data['reason']}"
         case "model.started":
             text = f"request {event.step[1:]}"
         case "model.failed":

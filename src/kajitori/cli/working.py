@@ -10,21 +10,26 @@ from dataclasses import asdict
 from typing import Any, cast
 
 from kajitori import runs
+from kajitori.agent import commands
 from kajitori.agent.agent import Agent
-from kajitori.agent.inputs import MAX_INPUT_CHARACTERS
+from kajitori.agent.inputs import MAX_INPUT_CHARACTERS, Item
 from kajitori.agent.run import Run
 from kajitori.agent.runnable import ResumeOptions, RunOptions
 from kajitori.agent.workflow import Workflow
 from kajitori.cli.programs import program_for, program_of
 from kajitori.cli.progress import Progress
-from kajitori.cli.terminal import piped_input, say, show, show_json
+from kajitori.cli.terminal import piped_input, say, show, show_bytes, show_json
 from kajitori.core.errors import RunFailed, UsageError
 from kajitori.core.events import FINAL, Decision
+from kajitori.core.labels import Label
 from kajitori.core.messages import Image, image_type
 from kajitori.core.model import ModelSettings
 from kajitori.core.text import decode
+from kajitori.core.tools import Labelled
 from kajitori.core.usage import LIMITS, Budget
 from kajitori.journal.store import Store
+
+MAX_HANDOFF_BYTES = 1_000_000
 
 
 def run(arguments: Namespace) -> Awaitable[int]:
@@ -32,7 +37,11 @@ def run(arguments: Namespace) -> Awaitable[int]:
     program = program_for(arguments.agent, arguments.dir)
     progress = Progress(quiet=arguments.quiet, as_json=arguments.json)
     options: RunOptions = {**starting_options(arguments, progress), "id": arguments.id}
-    given = [*_inputs(arguments), *map(Image.from_file, arguments.image)]
+    given: list[Item] = [
+        *_handoff(arguments.handoff),
+        *_inputs(arguments),
+        *map(Image.from_file, arguments.image),
+    ]
     if isinstance(program, Workflow):
         return report(
             progress,
@@ -92,6 +101,20 @@ async def replay(arguments: Namespace) -> int:
     return 0 if result.same else 1
 
 
+async def handoff(arguments: Namespace) -> int:
+    row = await Store().find(arguments.run)
+    progress = Progress(quiet=False, as_json=True)
+    document = await runs.handoff(row.id, model=arguments.model, on_event=progress)
+    progress.clear()
+    if arguments.json:
+        show_json({"id": row.id, **document.model_dump(mode="json")})
+    else:
+        show_bytes(document.to_markdown().encode() + b"\n")
+    if arguments.end:
+        await commands.cancel(Store(), row.id, "It was handed off.")
+    return 0
+
+
 async def report(progress: Progress, working: Awaitable[Run[Any]]) -> int:
     return progress.finish(await outcome(progress, working))
 
@@ -143,6 +166,25 @@ def _inputs(arguments: Namespace) -> list[str | Image]:
             "stdin is neither an image nor text in UTF-8, UTF-16 or cp932. For a PDF, use --dir."
         ) from None
     return [text] if text else []
+
+
+def _handoff(path: str | None) -> list[Labelled]:
+    """Untrusted like any file: the document may repeat what its run had read."""
+    if path is None:
+        return []
+    try:
+        with open(path, "rb") as file:
+            content = file.read(MAX_HANDOFF_BYTES + 1)
+        text = decode(content) if len(content) <= MAX_HANDOFF_BYTES else ""
+    except OSError as error:
+        raise UsageError(f"Cannot read {path}: {error.strerror}.") from None
+    except UnicodeError:
+        raise UsageError(f"{path} is not UTF-8, UTF-16 or cp932 text.") from None
+    if not text.strip():
+        raise UsageError(
+            f"{path} is empty or over {MAX_HANDOFF_BYTES // 10**6} MB, so it is no handoff document."
+        )
+    return [Labelled("\n".join(text.splitlines()), Label(f"file:{path}", trust="untrusted"))]
 
 
 def _json(flag: str, text: str) -> Any:

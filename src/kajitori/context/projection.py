@@ -7,85 +7,189 @@ needs repair is repaired here, in the outgoing copy, and never in the journal.
 from __future__ import annotations
 
 from dataclasses import asdict, replace
+from hashlib import blake2b
 from typing import Any
 
+from kajitori.context.gauge import Gauge
+from kajitori.context.parts import Part, as_text, excerpt
 from kajitori.core.events import Event
 from kajitori.core.messages import Message, Reasoning, Text, ToolCall, ToolResult, result_from_data
-from kajitori.core.model import Epoch, ModelSettings, Request, ToolChoice, ToolSpec
+from kajitori.core.model import Cache, Epoch, ModelSettings, Request, ToolSpec
 from kajitori.core.prompts import prompt
+from kajitori.core.text import dump, estimate_tokens
 
 VERSION = 1
-READ_RESULT = "read_result"
+OWN_PIN = "said "  # the pins of what this run's user has said, which end with the run
 
 
 class Projection:
-    def __init__(self) -> None:
+    def __init__(self, keep_results: int = 10) -> None:
         self.epoch = Epoch()
         self.epoch_number = 0
-        self.messages: list[Message] = []
-        self.results: dict[str, str] = {}  # the whole text of every call that was answered, by its id
-        self.has_clipped = False
+        self.parts: list[Part] = []
+        self.messages: list[Message] = []  # of the parts
+        self.instruction_tokens = self.tool_tokens = self.part_tokens = 0
+        self.gauge = Gauge()
+        self.window: int | None = None  # if this run has had to find it out
         self.notes: dict[str, Any] = {}
+        self.summary: dict[str, Any] = {}  # the latest compaction
+        # Everything that the model has been shown or has said, whole, by its handle.
+        self.results: dict[str, str] = {}
+        self.calls: dict[str, ToolCall] = {}
+        self.texts: dict[str, str] = {}
+        self.has_hidden = False
         self.unsettled: list[ToolCall] = []  # effects of earlier turns whose outcome nobody knows
+        self.settled = self.settled_tokens = 0  # the leading parts that no pruning will change
+        self.carried = 0  # prunable tokens, summed over the requests that have carried them
+        self.sent = 0  # how many of the parts the last request had, if it was of this epoch
+        self.sent_at = 0.0
+        self._keep_results = keep_results
+        self._spare = self._sent_estimate = 0
+        self._cache_key = ""
         self._calls: list[ToolCall] = []  # of the last reply, until all have their results
         self._answers: dict[str, ToolResult] = {}
+        self._labels: list[dict[str, Any]] = []
+        self._clipped_off = 0
         self._began: set[str] = set()
-        self._held: list[Message] = []  # nothing may come between a call and its result
+        self._held: list[Part] = []  # nothing may come between a call and its result
 
-    def request(self, tool_choice: ToolChoice = "auto", stream: bool = False) -> Request:
-        return Request(self.epoch, tuple(self.messages), tool_choice, stream)
+    @property
+    def estimate(self) -> int:
+        return self.instruction_tokens + self.tool_tokens + self.part_tokens
+
+    @property
+    def tokens(self) -> int:
+        return self.gauge.corrected(self.estimate)
+
+    def request(self, started: dict[str, Any]) -> Request:
+        """`started` is the data of the call's `model.started` event."""
+        cache = Cache(self._cache_key, tuple(started["cache"])) if "cache" in started else None
+        choice, stream = started.get("tool_choice", "auto"), started.get("stream", False)
+        return Request(self.epoch, tuple(self.messages), choice, stream, cache)
+
+    def prunable(self) -> tuple[int, int]:
+        """How many parts at the end hold the latest results and their calls, and what pruning the rest frees."""
+        results = kept = spare = 0
+        for part in reversed(self.parts):
+            if results >= self._keep_results and part.kind != "reply":
+                break
+            kept, spare = kept + 1, spare + part.spare
+            if part.kind == "results":
+                results += len(part.message.parts)
+            elif results >= self._keep_results:
+                break
+        return kept, self._spare - spare
+
+    def whole(self, handle: str) -> str | None:
+        call_id, _, name = handle.rpartition(".")
+        if (call := self.calls.get(call_id)) and name in call.arguments:
+            return as_text(call.arguments[name])
+        return self.results.get(handle, self.texts.get(handle))
 
     def apply(self, event: Event) -> None:
         kind, data = event.kind, event.data
         if kind == "tool.finished":
             self._answer(data)
-        elif kind in ("model.finished", "message"):
-            self._add(Message.from_data(data["message"]))
-        elif kind == "tool.started" and data.get("once"):
-            self._began.add(data["id"])
-        elif kind == "run.created" and "message" in data:
-            self._close_calls()
-            self._add(Message.from_data(data["message"]))
-        elif kind == "note":
-            self.notes[data["name"]] = data["value"]
+        elif kind == "model.started":
+            self.sent, self.sent_at, self._sent_estimate = len(self.parts), event.time, self.estimate
+        elif kind == "model.finished":
+            self.gauge.observe(self._sent_estimate, data.get("usage", {}).get("input_tokens", 0))
+            self.carried += self.prunable()[1] if self._spare else 0
+            self._add(data, "the model's reply")
+        elif kind == "tool.started":
+            if data.get("once"):
+                self._began.add(data["id"])
+        elif kind == "message":
+            pin = f"{OWN_PIN}{event.seq}" if "command" in data else data.get("pin", "")
+            self._add(data, data["reason"], f"pinned {len(self.texts)}" if pin is True else pin)
+        elif kind == "run.created" and "fork" not in data:
+            self._next_turn(data)
         elif kind == "epoch":
             self._enter(epoch_from_data(data))
-        elif kind == "compaction":
-            self._compact(data["summary"], data["keep_last"])
+        elif kind == "note":
+            self.notes[data["name"]] = data["value"]
+        elif kind == "window":
+            self.window = data["tokens"]
+        elif kind in ("pruning", "compaction", "clipping"):
+            {"pruning": self._prune, "compaction": self._compact, "clipping": self._clip}[kind](data)
+            self.has_hidden = True
+            self._next_epoch()
+        elif kind == "run.started" and data["overrides"].get("model"):
+            self.window = None
 
-    def _add(self, message: Message) -> None:
-        parts = tuple([part for part in message.parts if not isinstance(part, Text) or part.text.strip()])
-        if all(isinstance(part, Reasoning) for part in parts):
-            return
-        if len(parts) < len(message.parts):
-            message = Message(message.role, parts)
+    def _next_turn(self, data: dict[str, Any]) -> None:
+        self.close_calls()
+        self.window = None
+        self._cache_key = self._cache_key or blake2b(data["seed"].encode(), digest_size=12).hexdigest()
+        for part in self.parts:
+            part.pin = "" if part.pin.startswith(OWN_PIN) else part.pin
+        if "message" in data:
+            self._add(data, "the user's input", f"{OWN_PIN}first")
+
+    def _add(self, data: dict[str, Any], reason: str, pin: str = "") -> None:
+        message = Message.from_data(data["message"])
+        pieces = tuple(
+            [piece for piece in message.parts if not isinstance(piece, Text) or piece.text.strip()]
+        )
+        if all(isinstance(piece, Reasoning) for piece in pieces):
+            return None
+        if len(pieces) < len(message.parts):
+            message = Message(message.role, pieces)
+        self.texts[handle := f"msg{len(self.texts) + 1}"] = message.text
         if message.role == "assistant":
-            self._close_calls()
+            self.close_calls()
             self._calls = message.calls
-        elif self._calls:
-            self._held.append(message)
-            return
-        self.messages.append(message)
+            self.calls.update({call.id: call for call in self._calls})
+            return self._append(Part(message, "reply", reason, [], handle))
+        for earlier in (*self.parts, *self._held) if pin else ():
+            earlier.pin = "" if earlier.pin == pin else earlier.pin
+        part = Part(
+            message,
+            "input" if pin.startswith(OWN_PIN) else "message",
+            reason,
+            data.get("labels", []),
+            handle,
+            pin,
+        )
+        return self._held.append(part) if self._calls else self._append(part)
+
+    def _append(self, part: Part) -> None:
+        if self.settled == len(self.parts) and not part.spare and not part.is_signed:
+            self.settled, self.settled_tokens = self.settled + 1, self.settled_tokens + part.tokens
+        self.parts.append(part)
+        self.messages.append(part.message)
+        self.part_tokens += part.tokens
+        self._spare += part.spare
 
     def _answer(self, data: dict[str, Any]) -> None:
         result = result_from_data(data)
         if not any(call.id == result.call_id for call in self._calls):
             return
         self.results[result.call_id] = result.text
+        self._labels += data.get("labels", ())
         if (shown := data.get("shown")) is not None:
-            self.has_clipped = True
+            self.has_hidden = True
+            self._clipped_off += estimate_tokens(result.text[shown:])
             result = replace(result, text=excerpt(result.call_id, result.text, 0, shown))
         elif not result.text.strip():
             result = replace(result, text=prompt(__file__, "empty result"))
         self._answers[result.call_id] = result
         if len(self._answers) == len(self._calls):
-            self._close_calls()
+            self.close_calls()
 
-    def _close_calls(self) -> None:
-        if self._calls:
-            results = [self._answers.get(call.id) or self._interrupted(call) for call in self._calls]
-            self.messages += [Message("tool", tuple(results)), *self._held]
-            self._calls, self._answers, self._began, self._held = [], {}, set(), []
+    def close_calls(self) -> None:
+        if not self._calls:
+            return
+        results = tuple([self._answers.get(call.id) or self._interrupted(call) for call in self._calls])
+        part = Part(
+            Message("tool", results), "results", "what the tools returned", self._labels, results[0].call_id
+        )
+        if self._clipped_off:
+            part.state, part.left_out = "clipped", self._clipped_off
+        for each in (part, *self._held):
+            self._append(each)
+        self._calls, self._answers, self._began, self._held, self._labels = [], {}, set(), [], []
+        self._clipped_off = 0
 
     def _interrupted(self, call: ToolCall) -> ToolResult:
         if began := call.id in self._began:
@@ -97,29 +201,52 @@ class Projection:
         changed = (epoch.instructions, epoch.tools) != (self.epoch.instructions, self.epoch.tools)
         self.epoch = epoch
         if changed or not self.epoch_number:
+            self.instruction_tokens = estimate_tokens(epoch.instructions)
+            self.tool_tokens = estimate_tokens(dump(epoch.tools).decode()) if epoch.tools else 0
             self._next_epoch()
 
-    def _compact(self, summary: str, keep_last: int) -> None:
-        cut = max(0, len(self.messages) - max(keep_last, 1 if self._calls else 0))
-        if cut < len(self.messages) and self.messages[cut].role == "tool":
-            cut -= 1  # a result stays with its call
-        self.messages[:cut] = [Message("user", (Text(prompt(__file__, "summary", summary=summary)),))]
-        self._next_epoch()
+    # Places are counted from the end, so that they hold even if an early turn of the thread is deleted.
+
+    def _prune(self, data: dict[str, Any]) -> None:
+        for part in self.parts[: max(0, len(self.parts) - data["keep_last"])]:
+            if part.spare:
+                part.prune(self.results)
+        self.carried = 0
+
+    def _clip(self, data: dict[str, Any]) -> None:
+        if data["from_end"] <= len(self.parts):
+            part = self.parts[-data["from_end"]]
+            part.show(part.clipped(data["characters"]))
+            part.state = "clipped"
+
+    def cut_for(self, keep_last: int) -> int:
+        """Where a compaction that keeps this many messages really cuts: a result stays with its call."""
+        cut = max(0, len(self.parts) - max(keep_last, 1 if self._calls else 0))
+        return cut - 1 if cut < len(self.parts) and self.parts[cut].kind == "results" else cut
+
+    def _compact(self, data: dict[str, Any]) -> None:
+        cut = self.cut_for(data["keep_last"])
+        gone = [part for part in self.parts[:cut] if not part.pin]
+        labels = {(label["trust"], label["sensitivity"]): label for part in gone for label in part.labels}
+        message = Message("user", (Text(prompt(__file__, "summary", summary=data["summary"])),))
+        self.texts[handle := f"msg{len(self.texts) + 1}"] = message.text
+        summary = Part(message, "summary", data["reason"], list(labels.values()), handle)
+        summary.left_out = sum(part.tokens + part.left_out for part in gone if part.kind != "summary")
+        summary.left_out += sum(part.left_out for part in gone if part.kind == "summary")
+        self.parts[:cut] = [*(part for part in self.parts[:cut] if part.pin), summary]
+        self.summary, self.carried = {**self.summary, **data}, 0
 
     def _next_epoch(self) -> None:
         """The prefix has changed, so a provider may reject the reasoning that it signed over the old one."""
         self.epoch_number += 1
-        for index, message in enumerate(self.messages):
-            parts = tuple(part for part in message.parts if not (isinstance(part, Reasoning) and part.signed))
-            if len(parts) < len(message.parts):
-                self.messages[index] = Message(message.role, parts)
-
-
-def excerpt(call_id: str, text: str, start: int, end: int) -> str:
-    if end >= len(text):
-        return text[start:]
-    note = prompt(__file__, "clipped", rest=len(text) - end, tool=READ_RESULT, id=call_id, offset=end)
-    return f"{text[start:end]}\n{note}"
+        self.gauge.prefix_changed()
+        parts, self.parts, self.messages = self.parts, [], []
+        self.part_tokens = self._spare = self.settled = self.settled_tokens = self.sent = 0
+        for part in parts:
+            if part.is_signed:
+                pieces = (p for p in part.message.parts if not (isinstance(p, Reasoning) and p.signed))
+                part.show(Message(part.message.role, tuple(pieces)))
+            self._append(part)
 
 
 def epoch_to_data(epoch: Epoch) -> dict[str, Any]:

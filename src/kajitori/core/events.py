@@ -19,6 +19,7 @@ EventKind = Literal[
     "message",
     "epoch",
     "compaction",
+    "summary",
     "pruning",
     "clipping",
     "window",

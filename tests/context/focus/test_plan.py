@@ -87,6 +87,7 @@ async def test_a_hook_that_runs_again_changes_nothing_twice(name, tmp_path):
     run = await agent.resume(run.id)
     assert run.output == "Done." and await notices(run) == ["[Step 1/1] One", "[Done 1/1]"]
     assert len(await pins(run)) == 2
+    await assert_replays(agent, run)
 
 
 async def test_an_early_answer_is_sent_back_once_in_each_turn():

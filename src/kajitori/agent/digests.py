@@ -1,0 +1,105 @@
+"""Summaries on request: a run's handoff document, and the compaction of a thread between its turns.
+
+Each is a small run of its own, so that its model call is journalled and its cost is known.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any, TypeVar
+
+from kajitori.agent.run import Run, RunState
+from kajitori.agent.runnable import Launch, Runnable, RunOptions, to_models
+from kajitori.agent.runner import Runner
+from kajitori.context.engine import ContextEngine
+from kajitori.context.fitter import Fitter
+from kajitori.context.handoff import Handoff
+from kajitori.context.projection import Projection
+from kajitori.context.recorder import Recorder
+from kajitori.control.gate import Gate
+from kajitori.core.errors import KajitoriError, UsageError
+from kajitori.core.events import Event
+from kajitori.core.labels import Label, representatives
+from kajitori.core.model import Model
+from kajitori.core.typed import Codec
+from kajitori.core.usage import Budget
+from kajitori.journal.store import Store
+
+T = TypeVar("T")
+
+
+class _Digest(Runnable[T]):
+    def __init__(self, name: str, output: Any, engine: ContextEngine, models: list[Model]) -> None:
+        super().__init__(name)
+        self.budget, self._gate, self._effect = Budget(), Gate(), "read"
+        self._engine, self._given, self._output = engine, models, output
+
+    @property
+    def _codec(self) -> Codec:
+        return Codec(self._output, f"The output of {self.name}")
+
+    def _models(self, state: RunState | None, parent: Runner | None) -> list[Model]:
+        return self._given
+
+    async def launch(self, options: RunOptions) -> Run[T]:
+        async def data(user: str) -> dict[str, Any]:
+            return {"arguments": {}}
+
+        return await self._run(Launch(self._entry, data), options)
+
+    def _fitter(self, runner: Runner, events: Iterable[Event]) -> tuple[Fitter, Recorder]:
+        projection = Projection()
+        for event in events:
+            projection.apply(event)
+        projection.close_calls()
+        return Fitter(self._engine, projection, runner.log, runner.models), Recorder(
+            runner.log, "s.fit", set()
+        )
+
+
+class Compaction(_Digest[str]):
+    """A turn in which nothing is said. Its output is the summary, which is empty if there was nothing to do."""
+
+    def __init__(self, engine: ContextEngine, models: list[Model]) -> None:
+        super().__init__("compact", str, engine, models)
+
+    async def _main(self, runner: Runner) -> str:
+        fitter, recorder = self._fitter(runner, (*runner.history, *runner.log.events))
+        runner.log.folds.append(fitter.projection.apply)
+        done = await fitter.compact(recorder, 0, "the user asked for it", needs_model=True)
+        return str(fitter.projection.summary["summary"]) if done else ""
+
+
+class _Handing(_Digest[Handoff]):
+    def __init__(self, source: RunState, events: list[Event], models: list[Model]) -> None:
+        super().__init__("handoff", Handoff, ContextEngine(), models)
+        self._source, self._events = source, events
+        self._entry = {"parent": source.created.run_id}  # so that it is exported and deleted with its source
+
+    async def _main(self, runner: Runner) -> Handoff:
+        fitter, recorder = self._fitter(runner, self._events)
+        parts = fitter.projection.parts
+        data = await fitter.digest(recorder, parts, parts, needs_model=True)
+        await runner.log.commit("summary", recorder.key, {name: data[name] for name in ("model", "usage")})
+        pinned = [part.message.text for part in parts if part.pin and part.kind == "message"]
+        source = self._source
+        labels = [Label.from_data(label) for label in representatives(source.labels)]
+        return Handoff(
+            **data["fields"], run_id=source.created.run_id, said=[*data["said"], *pinned], labels=labels
+        )
+
+
+async def hand_off(store: Store, run_id: str, options: RunOptions) -> Run[Handoff]:
+    events = await store.events(run_id)
+    source = RunState(events)
+    if "message" not in events[0].data:
+        raise UsageError(
+            f"Run {run_id} is a workflow, which has no conversation. Name one of its agents' runs."
+        )
+    if not source.started:
+        raise KajitoriError(f"Run {run_id} has not started, so there is nothing to hand off.")
+    history = await store.earlier_turns(source.started.get("previous"))
+    models = to_models(options.get("model") or source.started["models"])
+    return await _Handing(source, [*history, *events], models).launch(
+        {**options, "user": source.created.data["user"]}
+    )

@@ -1,0 +1,133 @@
+"""For each model call of a run: what was in the context, what was left out and why, and what it cost."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from kajitori.context.parts import Part
+from kajitori.context.projection import Projection
+from kajitori.core.events import Event
+from kajitori.core.text import shorten
+from kajitori.core.usage import Usage
+
+KINDS = ("instructions", "tools", "input", "message", "summary", "reply", "results")
+
+
+@dataclass(frozen=True, slots=True)
+class PartView:
+    kind: str
+    handle: str
+    tokens: int
+    trust: str
+    sources: list[str]
+    reason: str
+    state: str
+    pinned: bool
+    left_out: int
+    start: str
+
+
+@dataclass(slots=True)
+class Call:
+    """`tokens` and `left_out` are our estimates, by kind of part and by cause. `usage` is the provider's count."""
+
+    id: int
+    epoch: int
+    tokens: dict[str, int]
+    left_out: dict[str, int]
+    changes: list[str]
+    """What was done to the context since the call before, and why."""
+    parts: list[PartView]
+    model: str = ""
+    usage: Usage = field(default_factory=Usage)
+    summary_usage: Usage = field(default_factory=Usage)
+    miss: str = ""
+    """Why the cache did not serve what the call before had sent."""
+
+
+def explain(history: Iterable[Event], events: Iterable[Event], detailed: int | None = None) -> list[Call]:
+    """Only the call numbered `detailed` lists its `parts`: for every call, that would be quadratic."""
+    projection = Projection()
+    for event in history:
+        projection.apply(event)
+    calls: dict[str, Call] = {}
+    changes: list[str] = []
+    last: Call | None = None
+    last_time, summaries = 0.0, Usage()
+    for event in events:
+        data = event.data
+        if change := change_made_by(event):
+            changes.append(change)
+        if event.step.endswith(".fit") and "usage" in data:
+            summaries += Usage(**data["usage"])
+        elif event.kind == "model.started":
+            number, earlier = int(event.step[1:]), calls.get(event.step)
+            call = calls[event.step] = _snapshot(projection, number, changes, number == detailed)
+            call.summary_usage, call.usage = summaries, earlier.usage if earlier else Usage()
+        elif event.kind in ("model.failed", "model.finished") and event.step in calls:
+            call = calls[event.step]
+            call.model, call.usage = data["model"], call.usage + Usage(**data.get("usage", {}))
+            if event.kind == "model.finished":
+                call.miss = _miss(last, call, event.time - last_time)
+                last, last_time, changes, summaries = call, event.time, [], Usage()
+        projection.apply(event)
+    return list(calls.values())
+
+
+def change_made_by(event: Event) -> str:
+    data = event.data
+    match event.kind:
+        case "pruning":
+            return f"pruned {data['tokens']:,} tokens of old results and arguments: {data['reason']}"
+        case "compaction":
+            how = "summarised" if "model" in data or "fields" not in data else "dropped, with no summary,"
+            return f"{how} {data.get('messages', 'the')} earlier messages: {data['reason']}"
+        case "clipping":
+            return f"cut {data['tokens']:,} tokens: {data['reason']}"
+        case "epoch":
+            return str(data.get("change", ""))
+    return ""
+
+
+def _snapshot(projection: Projection, number: int, changes: list[str], detailed: bool) -> Call:
+    tokens = dict.fromkeys(KINDS, 0) | {
+        "instructions": projection.instruction_tokens,
+        "tools": projection.tool_tokens,
+    }
+    left_out: Counter[str] = Counter()
+    for part in projection.parts:
+        tokens[part.kind] += part.tokens
+        if part.left_out:
+            cause = {"whole": "reasoning of an earlier epoch"}.get(part.state, part.state)
+            left_out["summarised" if part.kind == "summary" else cause] += part.left_out
+    views = [_view(part) for part in projection.parts] if detailed else []
+    return Call(number, projection.epoch_number, tokens, dict(left_out), list(changes), views)
+
+
+def _view(part: Part) -> PartView:
+    sources = list(dict.fromkeys(label["source"] for label in part.labels)) or [
+        "model" if part.kind == "reply" else "harness"
+    ]
+    start = shorten(
+        " ".join([part.message.text[:400], *(f"{call.name}(…)" for call in part.message.calls)]), 60
+    )
+    return PartView(
+        *(part.kind, part.handle, part.tokens, part.trust, sources),
+        *(part.reason, part.state, bool(part.pin), part.left_out, start),
+    )
+
+
+def _miss(last: Call | None, call: Call, seconds: float) -> str:
+    if last is None or (
+        call.usage.cache_read_tokens >= last.usage.input_tokens * 0.8 and call.epoch == last.epoch
+    ):
+        return ""
+    if call.epoch != last.epoch:
+        return "; ".join(call.changes) or "a new epoch began"
+    if call.model != last.model:
+        return f"the model changed from {last.model} to {call.model}"
+    if last.usage.cache_read_tokens or last.usage.cache_write_tokens:
+        return f"nothing changed on our side: the provider dropped it, {seconds:.0f} s after the call before"
+    return ""  # nothing has been cached, so nothing was missed

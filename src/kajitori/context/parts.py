@@ -1,0 +1,138 @@
+"""One message of the context with what is known about it, and the smaller forms that it can take.
+
+Sizes here are in characters or bytes, never in estimated tokens, so that a later release with a better
+estimate still rebuilds an old request exactly.
+"""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+from kajitori.core.messages import Image, Message, Reasoning, Text, ToolCall, ToolResult
+from kajitori.core.prompts import prompt
+from kajitori.core.text import dump, estimate_tokens
+
+Kind = Literal["input", "message", "reply", "results", "summary"]
+READ_RESULT = "read_result"
+IMAGE_TOKENS = 1_600  # what providers charge for a picture at the size to which they scale a large one
+_FRAMING_TOKENS = 4
+_STUB_TOKENS = 14
+_BULKY_BYTES = 200
+_KEEPS_IMAGES_ABOVE = 400
+_STUB = re.compile(r"\[pruned: [\d,]+ chars, id \S+\]")
+
+
+@dataclass(slots=True)
+class Part:
+    message: Message
+    kind: Kind
+    reason: str
+    labels: list[dict[str, Any]]
+    handle: str
+    pin: str = ""
+    state: Literal["whole", "pruned", "clipped"] = "whole"
+    tokens: int = 0
+    spare: int = 0  # what pruning would free
+    left_out: int = 0
+
+    def __post_init__(self) -> None:
+        self.show(self.message)
+
+    def show(self, message: Message) -> None:
+        before, self.message = self.tokens, message
+        tokens = spare = 0
+        for piece in message.parts:
+            tokens += _FRAMING_TOKENS
+            if isinstance(piece, ToolResult):
+                size = estimate_tokens(piece.text) + IMAGE_TOKENS * len(piece.images)
+                spare += size - _STUB_TOKENS if piece.images or _is_bulky(piece.text) else 0
+            elif isinstance(piece, ToolCall):
+                size = estimate_tokens(piece.name + piece.id)
+                for name, value in piece.arguments.items():
+                    text = as_text(value)
+                    size += estimate_tokens(name) + (cost := estimate_tokens(text)) + 1
+                    spare += cost - _STUB_TOKENS if _is_bulky(text) else 0
+            else:
+                size = IMAGE_TOKENS if isinstance(piece, Image) else estimate_tokens(piece.text)
+            tokens += size
+        self.tokens, self.spare = tokens, spare
+        self.left_out += max(0, before - tokens)
+
+    def prune(self, results: dict[str, str]) -> None:
+        pieces = list(self.message.parts)
+        for index, piece in enumerate(pieces):
+            if isinstance(piece, ToolResult) and (piece.images or _is_bulky(piece.text)):
+                stub = _stub(results.get(piece.call_id, piece.text), piece.call_id)
+                pieces[index] = replace(piece, text=stub, images=())
+            elif isinstance(piece, ToolCall):
+                arguments = {
+                    name: _stub(text, f"{piece.id}.{name}") if _is_bulky(text := as_text(value)) else value
+                    for name, value in piece.arguments.items()
+                }
+                pieces[index] = replace(piece, arguments=arguments)
+        self.state = "pruned"
+        self.show(Message(self.message.role, tuple(pieces)))
+
+    def clipped(self, characters: int) -> Message:
+        """Each text keeps its start and its end, where the point of a long message tends to be."""
+        sees = characters > _KEEPS_IMAGES_ABOVE
+        pieces: list[Any] = []
+        for piece in self.message.parts:
+            if isinstance(piece, Text):
+                pieces.append(Text(_ends(piece.text, characters, self.handle)))
+            elif isinstance(piece, ToolResult):
+                text = _ends(piece.text, characters, piece.call_id)
+                pieces.append(replace(piece, text=text, images=piece.images if sees else ()))
+            elif isinstance(piece, ToolCall):
+                arguments = {
+                    name: _stub(text, f"{piece.id}.{name}")
+                    if len(text := as_text(value)) > characters
+                    else value
+                    for name, value in piece.arguments.items()
+                }
+                pieces.append(replace(piece, arguments=arguments))
+            elif isinstance(piece, Image):
+                pieces.append(piece if sees else Text(prompt(__file__, "image left out")))
+        return Message(self.message.role, tuple(pieces))
+
+    @property
+    def is_signed(self) -> bool:
+        return any(isinstance(piece, Reasoning) and piece.signed for piece in self.message.parts)
+
+    @property
+    def trust(self) -> str:
+        return "untrusted" if any(label["trust"] == "untrusted" for label in self.labels) else "trusted"
+
+
+def as_text(value: Any) -> str:
+    return value if isinstance(value, str) else dump(value).decode()
+
+
+def holds_a_stub(arguments: dict[str, Any]) -> bool:
+    """A model that has seen stubs among its old arguments may write one where the real text belongs."""
+    return any(isinstance(value, str) and _STUB.fullmatch(value) for value in arguments.values())
+
+
+def excerpt(handle: str, text: str, start: int, end: int) -> str:
+    if end >= len(text):
+        return text[start:]
+    note = prompt(__file__, "clipped", rest=len(text) - end, tool=READ_RESULT, id=handle, offset=end)
+    return f"{text[start:end]}\n{note}"
+
+
+def _is_bulky(text: str) -> bool:
+    return len(text) > _BULKY_BYTES or (not text.isascii() and len(text.encode()) > _BULKY_BYTES)
+
+
+def _stub(text: str, handle: str) -> str:
+    return f"[pruned: {len(text):,} chars, id {handle}]"
+
+
+def _ends(text: str, characters: int, handle: str) -> str:
+    head, tail = characters * 2 // 3, characters // 3
+    note = prompt(__file__, "middle left out", tool=READ_RESULT, id=handle, offset=head)
+    return (
+        text if len(text) <= characters + len(note) else f"{text[:head]}\n{note}\n{text[len(text) - tail :]}"
+    )

@@ -1,0 +1,82 @@
+"""The typed summary that stands for earlier messages, and the words of the user that are kept beside it."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Sequence
+from html import escape
+
+from pydantic import BaseModel, Field
+
+from kajitori.core.text import estimate_tokens
+
+_SENTENCE = re.compile(r"[^\n。！？]+?(?:[.!?](?=\s|$)|[。！？]|$)", re.MULTILINE)
+_RULE = re.compile(
+    r"(?<![a-z])(?:never|must|always|only|avoid|don['’]t|do not|may not|shall|should|forbidden|prohibited|"
+    r"required|make sure|at most|at least|under no)(?![a-z])|禁止|厳禁|必ず|絶対|必須|不可|ないで|ないこと|"
+    r"すること|てはいけ|てはなら|ではいけ|なければ|べき|のみ|だけ|以内|避け|するな",
+    re.IGNORECASE,
+)
+_LONGEST_RULE = 500
+_SCANNED = 200_000
+
+
+class Choice(BaseModel):
+    decision: str
+    why: str
+
+
+class Summary(BaseModel):
+    goal: str = Field(description="What the user wants.")
+    facts: list[str] = Field(description="What was found out.")
+    decisions: list[Choice]
+    failed: list[str] = Field(description="What was tried and did not work.")
+    open_items: list[str]
+    files: list[str] = Field(description="Paths that were read or changed.")
+
+    def sections(self) -> dict[str, list[str]]:
+        return {
+            "Goal": [self.goal] if self.goal else [],
+            "Facts": self.facts,
+            "Decisions": [f"{choice.decision} (why: {choice.why})" for choice in self.decisions],
+            "Tried and failed": self.failed,
+            "Open items": self.open_items,
+            "Files touched": self.files,
+        }
+
+
+def markdown(summary: Summary, said: Sequence[str], *, inside_tags: bool = False) -> str:
+    """`inside_tags` escapes what a model wrote, which may repeat a tool's result. The user's words stay as they are."""
+    sections = {
+        title: [" ".join((escape(item, quote=False) if inside_tags else item).split()) for item in items]
+        for title, items in summary.sections().items()
+    }
+    sections["In the user's own words"] = list(said)
+    return "\n\n".join(
+        f"## {title}\n" + "\n".join(f"- {i}" for i in items) for title, items in sections.items() if items
+    )
+
+
+def verbatim(texts: Iterable[str], tokens: int) -> tuple[list[str], int]:
+    """What of the user's messages fits, and how many sentences that read like rules did not.
+
+    Those sentences come first, and whole messages, newest first, take the room that is left.
+    """
+    messages = list(dict.fromkeys(text.strip() for text in texts if text.strip()))
+    kept: dict[str, list[str]] = {message: [] for message in messages}
+    lost = 0
+    for message in sorted(messages, key=len):  # a pasted document must not crowd out a one-line rule
+        for sentence in dict.fromkeys(_SENTENCE.findall(message[:_SCANNED])):
+            if len(sentence) <= _LONGEST_RULE and _RULE.search(sentence):
+                if fits := (cost := _cost([sentence])) <= tokens:
+                    kept[message].append(sentence.strip())
+                    tokens -= cost
+                lost += not fits
+    for message in reversed(messages):
+        if (more := _cost([message]) - _cost(kept[message])) <= tokens:
+            kept[message], tokens = [message], tokens - more
+    return list(dict.fromkeys(text for texts in kept.values() for text in texts)), lost
+
+
+def _cost(texts: list[str]) -> int:
+    return sum(estimate_tokens(text) + 1 for text in texts)
