@@ -21,6 +21,7 @@ from kajitori.core.events import Event, Status
 from kajitori.core.usage import Usage
 from kajitori.journal import transfer
 from kajitori.journal.recorded import Recorded
+from kajitori.journal.rows import RunRow
 from kajitori.journal.store import Store
 
 __all__ = [
@@ -148,7 +149,10 @@ async def import_(content: bytes) -> Run[Any]:
 
 
 async def delete(run_id: str, *, forks: bool = False) -> list[str]:
-    """Erase all that a run and its sub-agents said, for good. Returns the ids of the runs that were erased."""
+    """Erase all that a run and its sub-agents said, and the summaries made from it, for good.
+
+    Returns the ids of the runs that were erased.
+    """
     store = Store()
     row = await store.row(run_id)
     if row.parent:
@@ -159,7 +163,12 @@ async def delete(run_id: str, *, forks: bool = False) -> list[str]:
             f"Run {run_id} has forks that share its text: {', '.join(branches)}. "
             "Delete them first, or with it (--forks)."
         )
-    await store.erase(doomed)
+    summarisers: list[RunRow] = []
+    turns = await store.later_turns(row)
+    for later in [*turns, *[each for turn in turns for each in await store.descendants(turn.id, forks=True)]]:
+        is_digest = (await store.events(later.id, upto=1))[0].data.get("digest")
+        (doomed if is_digest else summarisers).append(later)
+    await store.erase(doomed, summarisers)
     return [each.id for each in doomed]
 
 

@@ -23,7 +23,7 @@ async def test_the_default_budget_is_finite():
     [
         (Budget(steps=3), Budget(steps=6), "3 steps"),
         (Budget(tool_calls=2), Budget(tool_calls=5), "2 tool calls"),
-        (Budget(tokens=300), Budget(tokens=2000), "300 tokens"),
+        (Budget(tokens=450), Budget(tokens=2500), "450 tokens"),
         (Budget(usd=0.75), Budget(usd=1.5), "$0.75"),
     ],
 )

@@ -175,11 +175,12 @@ async def test_a_summary_is_typed_escaped_labelled_and_written_by_the_cheaper_mo
         lambda request: notes(goal=" "),
         lambda request: notes(facts=[], decisions=[], failed=[], open_items=[], files=[]),
         lambda request: notes(goal=request.epoch.instructions[:90]),
+        lambda request: notes(goal=request.epoch.tools[0].description.strip(".")),
         lambda request: notes(facts=["far too long " * 900]),
         lambda request: call("write_notes", goal="only this"),
         lambda request: ModelError("down"),
     ],
-    ids=["text", "no goal", "empty", "own prompt", "too long", "invalid", "outage"],
+    ids=["text", "no goal", "empty", "own prompt", "own tool", "too long", "invalid", "outage"],
 )
 async def test_fault_5_a_bad_summary_is_not_adopted(bad):
     tries = itertools.count()
@@ -344,7 +345,7 @@ async def test_fault_29_the_served_window_is_used(monkeypatch):
 
 
 async def test_fault_29_usage_far_short_of_what_was_sent_is_a_warning_and_a_lesson():
-    model = Counting(worker(2, window=128_000), lambda estimate: min(estimate, 4_096))
+    model = Counting(worker(3, window=128_000), lambda estimate: min(estimate, 4_096))
     run = await Agent(model=model, tools=[record]).run("word " * 6_300)
     assert "the server counted 4,096" in (await events_of(run.id, "notice"))[0].data["text"]
     assert size_of(model.inner.requests[-1]) < 4_096
@@ -365,5 +366,50 @@ async def test_the_real_model_compacts_a_thread_and_goes_on_from_its_summary():
     agent = Agent(model="local")
     summary = (await agent.compact("t")).output
     print(summary)
-    assert "7391" in summary and RULE in summary
+    assert "7391" in summary and RULE in summary and "locker" in summary.split("\n")[1].lower(), "the goal"
     assert "7391" in (await agent.run("What is the locker code?", thread="t")).output
+
+
+async def test_a_thrifty_tokenizer_is_not_taken_for_a_server_that_cuts():
+    model = Counting(worker(60, window=128_000), lambda estimate: int(estimate * 0.45))
+    run = await Agent(model=model, tools=[record], use=[ContextEngine(prune=False)], budget=ENDLESS).run("go")
+    assert not await events_of(run.id, "window")
+
+
+@pytest.mark.parametrize(("size", "is_cut"), [(2_900, False), (9_000, True)])
+async def test_an_input_is_cut_only_if_it_must_be_and_then_keeps_its_rules(size, is_cut):
+    rules = "Never do any of these:\n- push to main\n- drop tables"
+    task = f"{'word ' * size}\n{rules}\n{'word ' * size}".strip()
+    model = worker(12, size=4_000)
+    await Agent(model=model, tools=[record]).run(task)
+    assert all(
+        rules in text_of(request) and (task not in text_of(request)) is is_cut for request in asked(model)
+    )
+
+
+async def test_long_instructions_do_not_make_every_step_a_compaction():
+    run = await Agent(model=worker(20, size=6_000), tools=[record], instructions="rule " * 6_000).run("go")
+    assert len(await events_of(run.id, "compaction")) <= 10
+
+
+async def test_an_exchange_of_very_many_calls_is_summarised_too():
+    model = worker(0, [call("record", number=n) for n in range(150)], "done", window=8_000)
+    run = await Agent(model=model, tools=[record]).run("go")
+    assert run.output == "done" and size_of(model.requests[-1]) <= 6_000
+
+
+async def test_a_pruned_image_can_be_seen_again():
+    shot = tool(effect="read", name="shot")(lambda: PNG)
+    look_again = lambda request: call("read_result", id=results(request)[0].call_id)  # noqa: E731
+    model = worker(0, call("shot"), *(call("record", number=n) for n in range(40)), look_again, "done")
+    await Agent(model=model, tools=[record, shot]).run("go")
+    first, *_, last = results(model.requests[-1])
+    assert not first.images and last.images == (Image.from_bytes(PNG),)
+
+
+async def test_summaries_stop_at_the_budget_too():
+    engine = ContextEngine(model=ScriptedModel(lambda request: "no", usd_per_call=1.0))
+    run = await Agent(
+        model=worker(20, window=4_000), tools=[record], use=[engine], budget=Budget(usd=0.5)
+    ).run("go")
+    assert (run.status, run.usage.usd) == ("stopped", 1.0)

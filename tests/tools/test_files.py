@@ -255,6 +255,20 @@ def test_an_answer_gets_the_source_that_supports_it_and_no_other(folder, questio
     assert ask(folder, question, answer)[0].output == answer + added
 
 
+def test_an_answer_that_is_only_a_name_from_code_gets_its_source(folder):
+    write(folder, "teleport.md", "Teleport の行き先は `to` で決まります。")
+    assert ask(folder, "Teleport のプロパティは何ですか？", "プロパティは `to` です。")[0].output.endswith(
+        "teleport.md"
+    )
+
+
+@pytest.mark.parametrize(("question", "asks"), [("見積はいくら？", True), ("What is the limit?", False)])
+def test_a_small_model_is_asked_for_japanese_just_before_it_answers(folder, question, asks):
+    model = ScriptedModel("ok", profile=SMALL)
+    Agent(model=model, use=[Files(folder)]).run_sync(question)
+    assert ("日本語で" in model.requests[0].messages[-1].text) is asks
+
+
 def test_a_file_that_was_read_is_a_source_too(folder):
     run, _ = ask(folder, "Parking?", call("read_file", path="hr/parking.md"), "Two hours.", profile=HOSTED)
     assert run.output == "Two hours.\n\nSource: hr/parking.md"

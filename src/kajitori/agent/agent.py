@@ -11,7 +11,7 @@ from kajitori.agent import blocking, commands
 from kajitori.agent.conversation import Conversation, Hooks
 from kajitori.agent.digests import Compaction
 from kajitori.agent.handle import RunHandle
-from kajitori.agent.inputs import Input, labels_of, to_message
+from kajitori.agent.inputs import DEFAULT_USER, Input, labels_of, own_words, to_message
 from kajitori.agent.loop import loop
 from kajitori.agent.output import TypedOutput
 from kajitori.agent.run import Run, RunState
@@ -144,6 +144,9 @@ class Agent(Runnable[T]):
         self, thread: str, *, user: str | None = None, **options: Unpack[ResumeOptions]
     ) -> Run[str]:
         """Summarise a thread now, as a turn of its own. Its output is the summary."""
+        for last in await Store().newest(1, user=user or DEFAULT_USER, thread=thread):
+            if last.status == "paused":
+                raise UsageError(f"Run {last.id} of this thread waits for an answer. Give that first.")
         chosen = cast(RunOptions, {**options, "thread": thread, "user": user})
         return await Compaction(self._context, self._models(None, None)).launch(chosen)
 
@@ -166,7 +169,10 @@ class Agent(Runnable[T]):
 
         async def data(user: str) -> dict[str, Any]:
             screened = await self._screen(message, user)
-            return {"message": screened.to_data(), "labels": [label.to_data() for label in labels_of(given)]}
+            data = {"message": screened.to_data(), "labels": [label.to_data() for label in labels_of(given)]}
+            if (words := own_words(given)) is None:
+                return data
+            return {**data, "said": [(await self._screen(to_message(text), user)).text for text in words]}
 
         return Launch(message.to_data(), data)
 

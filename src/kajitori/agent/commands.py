@@ -79,7 +79,7 @@ async def supersede(store: Store, run_id: str) -> None:
 
 async def send(store: Store, run_id: str, text: str) -> None:
     if "message" not in (await store.events(run_id, upto=1))[0].data:
-        raise UsageError(f"Run {run_id} is a workflow, which has no conversation to send a message to.")
+        raise UsageError(f"Run {run_id} has no conversation to send a message to.")
     await store.post(run_id, Command(secrets.token_hex(8), "message", {"text": to_message(text).text}))
 
 

@@ -18,6 +18,7 @@ from kajitori.context.guidance.structured import Prompt
 from kajitori.context.parts import READ_RESULT
 from kajitori.context.projection import Projection, epoch_from_data, epoch_to_data
 from kajitori.context.recorder import Recorder
+from kajitori.context.summary import markdown
 from kajitori.core import threads
 from kajitori.core.capability import Capability
 from kajitori.core.errors import UsageError
@@ -34,6 +35,9 @@ from kajitori.tools.toolset import Toolset
 if TYPE_CHECKING:
     from kajitori.agent.agent import Agent
     from kajitori.agent.runner import Runner
+
+
+_LEAST_RESULT_TOKENS = 200
 
 
 class Hooks:
@@ -68,7 +72,9 @@ class Conversation:
         for event in (*runner.history, *self.log.events):
             self.projection.apply(event)
         self.log.folds += [self.turns.apply, self.projection.apply]
-        self.fitter = Fitter(agent._context, self.projection, self.log, self.models)
+        self.fitter = Fitter(
+            agent._context, self.projection, self.log, self.models, runner.meter.admit_spending
+        )
         self.toolset = Toolset(())
         self.instructions = ""
         self.asked_for: list[tuple[str, ToolCall, str]] = []  # by `call`, and not yet journalled
@@ -76,12 +82,9 @@ class Conversation:
 
     @property
     def profile(self) -> Profile:
-        """One result may take a sixth of the window at most, so that several fit."""
-        profile, engine = self.runner.profile, self.agent._context
-        window = self.projection.window or engine.window or profile.window
-        tokens = engine.result_tokens or min(
-            profile.result_tokens, window // 6 if window else profile.result_tokens
-        )
+        """One result may take a quarter of the room at most, so that several fit."""
+        profile, chosen = self.runner.profile, self.agent._context.result_tokens
+        tokens = chosen or min(profile.result_tokens, max(_LEAST_RESULT_TOKENS, self.fitter.room(0.25)))
         return profile if tokens == profile.result_tokens else replace(profile, result_tokens=tokens)
 
     @property
@@ -95,6 +98,10 @@ class Conversation:
     @property
     def usage(self) -> Usage:
         return self.runner.meter.spent
+
+    @property
+    def room(self) -> int:
+        return self.fitter.room()
 
     @property
     def turn(self) -> int:
@@ -121,9 +128,11 @@ class Conversation:
     def compact(self, summary: str, *, keep_last: int, reason: str) -> None:
         if not summary.strip() or keep_last < 0:
             raise UsageError("compact() needs a summary, and a keep_last of zero or more.")
-        self._write_once(
-            "compaction", summary, {"summary": mend(summary), "keep_last": keep_last, "reason": reason}
-        )
+        going = [part for part in self.projection.parts[: self.projection.cut_for(keep_last)] if not part.pin]
+        said = self.fitter.own_words(Recorder(self.log, "", self.runner.noticed), going)
+        text = "\n\n".join(filter(None, [mend(summary), markdown(None, said)]))
+        data = {"summary": text, "said": said, "keep_last": keep_last, "reason": reason}
+        self._write_once("compaction", summary, data)
 
     def notice(self, text: str) -> None:
         self.log.append("notice", "", {"text": text})
@@ -200,6 +209,7 @@ class Conversation:
             epoch = self.projection.epoch_number
             if self.projection.has_hidden and READ_RESULT not in self.toolset.own:
                 self.refresh()  # which adds the tool that reads it, and so a little more to fit
+        await self.runner.meter.admit_spending()  # which a summary may have used up
         return None
 
     def fit_recorder(self, key: str) -> Recorder:

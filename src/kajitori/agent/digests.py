@@ -26,6 +26,7 @@ from kajitori.core.usage import Budget
 from kajitori.journal.store import Store
 
 T = TypeVar("T")
+COMPACT, HANDOFF = "compact", "handoff"
 
 
 class _Digest(Runnable[T]):
@@ -43,7 +44,7 @@ class _Digest(Runnable[T]):
 
     async def launch(self, options: RunOptions) -> Run[T]:
         async def data(user: str) -> dict[str, Any]:
-            return {"arguments": {}}
+            return {"arguments": {}, "digest": True}
 
         return await self._run(Launch(self._entry, data), options)
 
@@ -52,16 +53,15 @@ class _Digest(Runnable[T]):
         for event in events:
             projection.apply(event)
         projection.close_calls()
-        return Fitter(self._engine, projection, runner.log, runner.models), Recorder(
-            runner.log, "s.fit", set()
-        )
+        fitter = Fitter(self._engine, projection, runner.log, runner.models, runner.meter.admit_spending)
+        return fitter, Recorder(runner.log, "s.fit", set())
 
 
 class Compaction(_Digest[str]):
     """A turn in which nothing is said. Its output is the summary, which is empty if there was nothing to do."""
 
     def __init__(self, engine: ContextEngine, models: list[Model]) -> None:
-        super().__init__("compact", str, engine, models)
+        super().__init__(COMPACT, str, engine, models)
 
     async def _main(self, runner: Runner) -> str:
         fitter, recorder = self._fitter(runner, (*runner.history, *runner.log.events))
@@ -72,30 +72,31 @@ class Compaction(_Digest[str]):
 
 class _Handing(_Digest[Handoff]):
     def __init__(self, source: RunState, events: list[Event], models: list[Model]) -> None:
-        super().__init__("handoff", Handoff, ContextEngine(), models)
+        super().__init__(HANDOFF, Handoff, ContextEngine(), models)
         self._source, self._events = source, events
         self._entry = {"parent": source.created.run_id}  # so that it is exported and deleted with its source
 
     async def _main(self, runner: Runner) -> Handoff:
         fitter, recorder = self._fitter(runner, self._events)
         parts = fitter.projection.parts
-        data = await fitter.digest(recorder, parts, parts, needs_model=True)
+        data = await fitter.digest(recorder, parts, needs_model=True)
         await runner.log.commit("summary", recorder.key, {name: data[name] for name in ("model", "usage")})
-        pinned = [part.message.text for part in parts if part.pin and part.kind == "message"]
+        said = fitter.own_words(recorder, [part for part in parts if not part.pin])
+        for part in parts:
+            if part.pin and part.trust == "trusted" and part.state == "clipped":
+                said.append(part.message.text)  # as much of it as the run's own model was given
+            elif part.pin:
+                said += part.said or ([part.message.text] if part.trust == "trusted" else [])
         source = self._source
         labels = [Label.from_data(label) for label in representatives(source.labels)]
-        return Handoff(
-            **data["fields"], run_id=source.created.run_id, said=[*data["said"], *pinned], labels=labels
-        )
+        return Handoff(**data["fields"], run_id=source.created.run_id, said=said, labels=labels)
 
 
 async def hand_off(store: Store, run_id: str, options: RunOptions) -> Run[Handoff]:
     events = await store.events(run_id)
     source = RunState(events)
     if "message" not in events[0].data:
-        raise UsageError(
-            f"Run {run_id} is a workflow, which has no conversation. Name one of its agents' runs."
-        )
+        raise UsageError(f"Run {run_id} has no conversation of its own. Name an agent's run.")
     if not source.started:
         raise KajitoriError(f"Run {run_id} has not started, so there is nothing to hand off.")
     history = await store.earlier_turns(source.started.get("previous"))

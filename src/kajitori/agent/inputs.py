@@ -54,6 +54,16 @@ def labels_of(given: Input) -> list[Label]:
     return labels
 
 
+def own_words(given: Input) -> list[str] | None:
+    """What the user said, if the input also holds text that is someone else's."""
+    words: list[str] = []
+    for item in _items(given):
+        item = item.value if isinstance(item, Labelled) and item.label.trust == "trusted" else item
+        words += item.said if isinstance(item, Handoff) else [item] if isinstance(item, str) else []
+    is_mixed = any(isinstance(item, Handoff | Labelled) for item in _items(given))
+    return [text for text in words if text.strip()] if is_mixed else None
+
+
 def _items(given: Input) -> Sequence[Any]:
     return given if isinstance(given, list | tuple) else [given]
 

@@ -25,11 +25,15 @@ class Meter:
                 meter._reserved["steps" if usage.steps else "tool_calls"].discard((self, key))
 
     async def admit_model_call(self) -> None:
+        for meter in self.line:
+            if meter._room("steps") <= 0:
+                await self._stop(meter, "steps")
+        await self.admit_spending()
+
+    async def admit_spending(self) -> None:
         """Tokens and dollars are known only afterwards, so the last call can overshoot."""
         for meter in self.line:
             budget, spent = meter.budget, meter.spent
-            if meter._room("steps") <= 0:
-                await self._stop(meter, "steps")
             if budget.tokens is not None and spent.tokens >= budget.tokens:
                 await self._stop(meter, "tokens")
             if budget.usd is not None and (spent.usd is None or spent.usd >= budget.usd):

@@ -232,9 +232,9 @@ class Runnable(abc.ABC, Generic[T]):
         """None if the run is final."""
         if (row := await store.row(run_id)).status in FINAL:
             return None
-        if row.thread and (later := await store.turn_after(row)):
+        if row.thread and (later := await store.later_turns(row)):
             raise UsageError(
-                f"The thread of run {run_id} has gone on in run {later.id}, which may have done the same work. "
+                f"The thread of run {run_id} has gone on in run {later[0].id}, which may have done the same work. "
                 "Say what is still wanted in a new turn, or fork this run."
             )
         lease = await store.claim(run_id)

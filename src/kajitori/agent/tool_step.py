@@ -57,10 +57,10 @@ class ToolStep:
             raise ToolError(f"The arguments are not one valid JSON object: {shorten(call.malformed, 200)}")
         if self.is_answer and run.turns.any_failed:
             raise ToolError(prompt(__file__, "not yet"))
-        if self.is_own:
-            return tool, call, tool.validate(call.arguments)
         if run.projection.has_hidden and holds_a_stub(call.arguments):
             raise ToolError(prompt(__file__, "copied a stub", tool=READ_RESULT))
+        if self.is_own:
+            return tool, call, tool.validate(call.arguments)
         call = await self._rewritten(run.hooks.before_tool, call)
         arguments = _validated(tool, call)
         action = Action(tool.name, call.arguments, tool.effect, run.runner.state.labels, tool.destination)

@@ -41,8 +41,13 @@ def chat(arguments: Namespace) -> int:
             elif line and line.startswith("/") and line[1:].isalpha() and line != "/compact":
                 say(_HELP)
             elif line:
-                with contextlib.suppress(KeyboardInterrupt):
+                try:
                     status = _turn(loop, agent, arguments, line)
+                except KeyboardInterrupt:
+                    continue
+                except UsageError as error:
+                    say(str(error))
+                    status = 2
     say(f"To continue this conversation, add --thread {shlex.quote(arguments.thread)}")
     return status
 

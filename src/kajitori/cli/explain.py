@@ -30,7 +30,9 @@ async def explain(arguments: Namespace) -> int:
     if arguments.json:
         show_json([asdict(call) for call in calls])
     elif not calls:
-        say(f"Run {row.id} made no model call itself. `kajitori runs show` names its sub-agents' runs.")
+        say(
+            f"Run {row.id} has no conversation of its own. `kajitori runs show` has its cost and its sub-agents."
+        )
     else:
         _overview(calls)
         show("")
@@ -49,11 +51,11 @@ def _overview(calls: list[Call]) -> None:
         ]
         counted = f"| {usage.input_tokens:,}", f"{usage.cache_read_tokens:,}", f"{usage.cache_write_tokens:,}"
         rows.append((str(call.id), *estimates, *counted, cost((usage + call.summary_usage).usd)))
-        notes += [f"call {call.id}: {change}" for change in call.changes]
-        if call.miss:
-            notes.append(
-                f"call {call.id}: cache miss" + (", for that reason" if call.changes else f": {call.miss}")
-            )
+        notes += [
+            f"call {call.id}: {change}{' (a cache miss)' if call.miss else ''}" for change in call.changes
+        ]
+        if call.miss and not call.changes:
+            notes.append(f"call {call.id}: a cache miss; {call.miss}")
     show_table(rows)
     if left_out := ", ".join(f"{count:,} {cause}" for cause, count in calls[-1].left_out.items()):
         notes.append(f"tokens left out of call {calls[-1].id}: {left_out}")

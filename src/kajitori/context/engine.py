@@ -64,7 +64,7 @@ def own_tools(projection: Projection, profile: Profile, has_tools: bool) -> Sequ
 @tool(effect="read", name=READ_RESULT)
 async def _read_result(
     context: ToolContext[Projection], id: str = "", offset: int = 0, query: str = ""
-) -> str:
+) -> object:
     """Read what was cut, pruned or summarised: by id from an offset, or search it by query, with or without id."""
     projection, tokens = context.deps, context.profile.result_tokens
     text = projection.whole(id) if id else None
@@ -78,7 +78,8 @@ async def _read_result(
         raise ToolError("Give an id, a query or both.")
     if not 0 <= offset < max(1, len(text)):
         raise ToolError(f"offset must be from 0 to {len(text) - 1}.")
-    return excerpt(id, text, offset, offset + fitting(text[offset : offset + tokens * 4], tokens))
+    page = excerpt(id, text, offset, offset + fitting(text[offset : offset + tokens * 4], tokens))
+    return [page, *images] if not offset and (images := projection.images.get(id)) else page
 
 
 def _everything(projection: Projection) -> dict[str, str]:

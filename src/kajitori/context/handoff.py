@@ -12,7 +12,7 @@ class Handoff(Summary):
 
     run_id: str
     said: list[str]
-    """The user's own words and the pinned messages, put here by code and not by a model."""
+    """The user's own words and the trusted pinned messages, put here by code and not by a model."""
     labels: list[Label]
 
     def to_markdown(self) -> str:

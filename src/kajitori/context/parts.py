@@ -7,6 +7,7 @@ estimate still rebuilds an old request exactly.
 from __future__ import annotations
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
@@ -32,6 +33,7 @@ class Part:
     labels: list[dict[str, Any]]
     handle: str
     pin: str = ""
+    said: Sequence[str] = ()  # the user's own words in it
     state: Literal["whole", "pruned", "clipped"] = "whole"
     tokens: int = 0
     spare: int = 0  # what pruning would free
@@ -75,7 +77,7 @@ class Part:
         self.state = "pruned"
         self.show(Message(self.message.role, tuple(pieces)))
 
-    def clipped(self, characters: int) -> Message:
+    def clipped(self, characters: int, rules: Sequence[str] = ()) -> Message:
         """Each text keeps its start and its end, where the point of a long message tends to be."""
         sees = characters > _KEEPS_IMAGES_ABOVE
         pieces: list[Any] = []
@@ -95,6 +97,8 @@ class Part:
                 pieces.append(replace(piece, arguments=arguments))
             elif isinstance(piece, Image):
                 pieces.append(piece if sees else Text(prompt(__file__, "image left out")))
+        if rules:
+            pieces.append(Text("\n\n" + prompt(__file__, "rules of the middle", rules="\n".join(rules))))
         return Message(self.message.role, tuple(pieces))
 
     @property
@@ -110,9 +114,11 @@ def as_text(value: Any) -> str:
     return value if isinstance(value, str) else dump(value).decode()
 
 
-def holds_a_stub(arguments: dict[str, Any]) -> bool:
+def holds_a_stub(value: Any) -> bool:
     """A model that has seen stubs among its old arguments may write one where the real text belongs."""
-    return any(isinstance(value, str) and _STUB.fullmatch(value) for value in arguments.values())
+    if isinstance(value, dict | list):
+        return any(map(holds_a_stub, value.values() if isinstance(value, dict) else value))
+    return isinstance(value, str) and bool(_STUB.fullmatch(value.strip()))
 
 
 def excerpt(handle: str, text: str, start: int, end: int) -> str:

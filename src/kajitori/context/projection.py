@@ -6,6 +6,7 @@ needs repair is repaired here, in the outgoing copy, and never in the journal.
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import asdict, replace
 from hashlib import blake2b
 from typing import Any
@@ -13,7 +14,7 @@ from typing import Any
 from kajitori.context.gauge import Gauge
 from kajitori.context.parts import Part, as_text, excerpt
 from kajitori.core.events import Event
-from kajitori.core.messages import Message, Reasoning, Text, ToolCall, ToolResult, result_from_data
+from kajitori.core.messages import Image, Message, Reasoning, Text, ToolCall, ToolResult, result_from_data
 from kajitori.core.model import Cache, Epoch, ModelSettings, Request, ToolSpec
 from kajitori.core.prompts import prompt
 from kajitori.core.text import dump, estimate_tokens
@@ -28,7 +29,7 @@ class Projection:
         self.epoch_number = 0
         self.parts: list[Part] = []
         self.messages: list[Message] = []  # of the parts
-        self.instruction_tokens = self.tool_tokens = self.part_tokens = 0
+        self.instruction_tokens = self.tool_tokens = self.part_tokens = self.pinned_tokens = 0
         self.gauge = Gauge()
         self.window: int | None = None  # if this run has had to find it out
         self.notes: dict[str, Any] = {}
@@ -37,6 +38,7 @@ class Projection:
         self.results: dict[str, str] = {}
         self.calls: dict[str, ToolCall] = {}
         self.texts: dict[str, str] = {}
+        self.images: dict[str, tuple[Image, ...]] = {}
         self.has_hidden = False
         self.unsettled: list[ToolCall] = []  # effects of earlier turns whose outcome nobody knows
         self.settled = self.settled_tokens = 0  # the leading parts that no pruning will change
@@ -121,8 +123,7 @@ class Projection:
         self.close_calls()
         self.window = None
         self._cache_key = self._cache_key or blake2b(data["seed"].encode(), digest_size=12).hexdigest()
-        for part in self.parts:
-            part.pin = "" if part.pin.startswith(OWN_PIN) else part.pin
+        self._unpin(lambda pin: pin.startswith(OWN_PIN))
         if "message" in data:
             self._add(data, "the user's input", f"{OWN_PIN}first")
 
@@ -141,17 +142,20 @@ class Projection:
             self._calls = message.calls
             self.calls.update({call.id: call for call in self._calls})
             return self._append(Part(message, "reply", reason, [], handle))
-        for earlier in (*self.parts, *self._held) if pin else ():
-            earlier.pin = "" if earlier.pin == pin else earlier.pin
-        part = Part(
-            message,
-            "input" if pin.startswith(OWN_PIN) else "message",
-            reason,
-            data.get("labels", []),
-            handle,
-            pin,
-        )
+        if images := tuple(piece for piece in pieces if isinstance(piece, Image)):
+            self.images[handle] = images
+        if pin:
+            self._unpin(pin.__eq__)
+        part = Part(message, "message", reason, data.get("labels", []), handle, pin)
+        if pin.startswith(OWN_PIN):
+            part.kind, part.said = "input", data.get("said", [message.text])
         return self._held.append(part) if self._calls else self._append(part)
+
+    def _unpin(self, is_over: Callable[[str], bool]) -> None:
+        for part in (*self.parts, *self._held):
+            if part.pin and is_over(part.pin):
+                part.pin = ""
+        self.pinned_tokens = sum([part.tokens for part in self.parts if part.pin])
 
     def _append(self, part: Part) -> None:
         if self.settled == len(self.parts) and not part.spare and not part.is_signed:
@@ -159,6 +163,7 @@ class Projection:
         self.parts.append(part)
         self.messages.append(part.message)
         self.part_tokens += part.tokens
+        self.pinned_tokens += part.tokens if part.pin else 0
         self._spare += part.spare
 
     def _answer(self, data: dict[str, Any]) -> None:
@@ -166,6 +171,8 @@ class Projection:
         if not any(call.id == result.call_id for call in self._calls):
             return
         self.results[result.call_id] = result.text
+        if result.images:
+            self.images[result.call_id] = result.images
         self._labels += data.get("labels", ())
         if (shown := data.get("shown")) is not None:
             self.has_hidden = True
@@ -216,7 +223,7 @@ class Projection:
     def _clip(self, data: dict[str, Any]) -> None:
         if data["from_end"] <= len(self.parts):
             part = self.parts[-data["from_end"]]
-            part.show(part.clipped(data["characters"]))
+            part.show(part.clipped(data["characters"], data.get("rules", ())))
             part.state = "clipped"
 
     def cut_for(self, keep_last: int) -> int:
@@ -241,7 +248,9 @@ class Projection:
         self.epoch_number += 1
         self.gauge.prefix_changed()
         parts, self.parts, self.messages = self.parts, [], []
-        self.part_tokens = self._spare = self.settled = self.settled_tokens = self.sent = 0
+        self.part_tokens = self.pinned_tokens = self._spare = self.settled = self.settled_tokens = (
+            self.sent
+        ) = 0
         for part in parts:
             if part.is_signed:
                 pieces = (p for p in part.message.parts if not (isinstance(p, Reasoning) and p.signed))

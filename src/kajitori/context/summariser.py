@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from html import escape
 
@@ -41,6 +41,7 @@ async def summarise(
     *,
     window: int,
     tokens: int,
+    admit: Callable[[], Awaitable[None]],
 ) -> Summarised | None:
     """None if no acceptable summary of `tokens` could be had. Every try that fails goes to the listener."""
     is_small = models[0].profile.small
@@ -51,6 +52,7 @@ async def summarise(
     epoch = Epoch(instructions, (spec,), ModelSettings(max_output_tokens=600 if is_small else None))
     room, complaint = min(window // 2, _SMALL_MODEL_TOKENS if is_small else _MOST_TOKENS), ""
     for _ in range(TRIES):
+        await admit()
         text = prompt(__file__, "transcript", transcript=transcript(projection, parts, room)) + complaint
         try:
             reply = await ask(models, Request(epoch, [Message("user", (Text(text),))], "required"), listener)
@@ -128,7 +130,10 @@ def _accepted(message: Message, instructions: str, tokens: int) -> Summary:
     if not any(map(str.isalnum, summary.goal)) or not any(item.strip() for items in others for item in items):
         raise ToolError("They are empty.")
     written = markdown(summary, ())
-    if _runs_of_words(written) & _runs_of_words(instructions):
+    own_words = " ".join(
+        [instructions, prompt(__file__, "summary tool"), prompt(__file__, "transcript", transcript="")]
+    )
+    if _runs_of_words(written) & _runs_of_words(own_words):
         raise ToolError("They are about these instructions, not about the transcript.")
     if estimate_tokens(written) > tokens:
         raise ToolError("They are too long.")

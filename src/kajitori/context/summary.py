@@ -8,16 +8,22 @@ from html import escape
 
 from pydantic import BaseModel, Field
 
+from kajitori.core.prompts import prompt
 from kajitori.core.text import estimate_tokens
 
-_SENTENCE = re.compile(r"[^\n。！？]+?(?:[.!?](?=\s|$)|[。！？]|$)", re.MULTILINE)
+# A line that ends in a colon goes together with the list that it introduces.
+_SENTENCE = re.compile(
+    r"[^\n。！？]+?(?:[:：][ \t]*(?:\n[ \t]*(?:[-*・•]|\d+[.)])[^\n]*)+|[.!?](?=\s|$)|[。！？]|$)",
+    re.MULTILINE,
+)
 _RULE = re.compile(
     r"(?<![a-z])(?:never|must|always|only|avoid|don['’]t|do not|may not|shall|should|forbidden|prohibited|"
     r"required|make sure|at most|at least|under no)(?![a-z])|禁止|厳禁|必ず|絶対|必須|不可|ないで|ないこと|"
     r"すること|てはいけ|てはなら|ではいけ|なければ|べき|のみ|だけ|以内|避け|するな",
     re.IGNORECASE,
 )
-_LONGEST_RULE = 500
+_CLOSING_TAG = re.compile("<(/summary_of)")
+_LONGEST_RULE = 1_000
 _SCANNED = 200_000
 
 
@@ -45,13 +51,13 @@ class Summary(BaseModel):
         }
 
 
-def markdown(summary: Summary, said: Sequence[str], *, inside_tags: bool = False) -> str:
+def markdown(summary: Summary | None, said: Sequence[str], *, inside_tags: bool = False) -> str:
     """`inside_tags` escapes what a model wrote, which may repeat a tool's result. The user's words stay as they are."""
     sections = {
         title: [" ".join((escape(item, quote=False) if inside_tags else item).split()) for item in items]
-        for title, items in summary.sections().items()
+        for title, items in (summary.sections() if summary else {}).items()
     }
-    sections["In the user's own words"] = list(said)
+    sections[prompt(__file__, "own words")] = [_CLOSING_TAG.sub(r"&lt;\1", words) for words in said]
     return "\n\n".join(
         f"## {title}\n" + "\n".join(f"- {i}" for i in items) for title, items in sections.items() if items
     )
@@ -62,7 +68,7 @@ def verbatim(texts: Iterable[str], tokens: int) -> tuple[list[str], int]:
 
     Those sentences come first, and whole messages, newest first, take the room that is left.
     """
-    messages = list(dict.fromkeys(text.strip() for text in texts if text.strip()))
+    messages = _latest_of_each([text.strip() for text in texts if text.strip()])
     kept: dict[str, list[str]] = {message: [] for message in messages}
     lost = 0
     for message in sorted(messages, key=len):  # a pasted document must not crowd out a one-line rule
@@ -75,7 +81,12 @@ def verbatim(texts: Iterable[str], tokens: int) -> tuple[list[str], int]:
     for message in reversed(messages):
         if (more := _cost([message]) - _cost(kept[message])) <= tokens:
             kept[message], tokens = [message], tokens - more
-    return list(dict.fromkeys(text for texts in kept.values() for text in texts)), lost
+    return _latest_of_each([text for texts in kept.values() for text in texts]), lost
+
+
+def _latest_of_each(texts: list[str]) -> list[str]:
+    """A rule that was lifted and then given again must come last."""
+    return list(dict.fromkeys(reversed(texts)))[::-1]
 
 
 def _cost(texts: list[str]) -> int:

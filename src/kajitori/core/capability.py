@@ -49,6 +49,10 @@ class RunContext(Protocol):
     def usage(self) -> Usage: ...
 
     @property
+    def room(self) -> int:
+        """The tokens that the window leaves beside the reply, the instructions, the tools and what is pinned."""
+
+    @property
     def turn(self) -> int:
         """How many replies the model has given in this run."""
 

@@ -20,6 +20,7 @@ EventKind = Literal[
     "epoch",
     "compaction",
     "summary",
+    "erased",
     "pruning",
     "clipping",
     "window",

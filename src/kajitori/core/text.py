@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import codecs
 import json
+import string
 from typing import Any
 
 from pydantic_core import PydanticSerializationError, to_json
 
+_PROSE = (string.ascii_lowercase + string.whitespace).encode()
+_CAPITALS = string.ascii_uppercase.encode()
 _BOMS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
     (codecs.BOM_UTF32_BE, "utf-32"),
@@ -43,12 +46,17 @@ def dump(data: Any) -> bytes:
 
 
 def estimate_tokens(text: str) -> int:
-    """A guess that errs high: a token per 3.5 ASCII characters, and 1.2 for each kana or kanji."""
-    if text.isascii():
-        return (len(text) * 2 + 6) // 7
-    narrow = len(text.encode("ascii", "ignore"))
-    wide_bytes = len(text.encode("utf-8", "replace")) - narrow
-    return (narrow * 2 + 6) // 7 + (wide_bytes * 2 + 4) // 5
+    """A guess that errs high: a token per 3.5 ASCII characters at least, and 1.2 for each kana or kanji.
+
+    Capitals, digits and signs count for more: code, hashes and base64 take up to three times what prose does.
+    """
+    narrow = text.encode("ascii", "ignore")
+    dense = narrow.translate(None, _PROSE)
+    capitals = len(dense) - len(dense.translate(None, _CAPITALS))
+    tokens = max((len(narrow) * 2 + 6) // 7, (len(narrow) * 22 + len(dense) * 40 + capitals * 50 + 99) // 100)
+    if len(narrow) == len(text):
+        return tokens
+    return tokens + ((len(text.encode("utf-8", "replace")) - len(narrow)) * 2 + 4) // 5
 
 
 def fitting(text: str, tokens: int) -> int:

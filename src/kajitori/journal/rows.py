@@ -121,6 +121,8 @@ def own_events(
     ):
         if version > chain.EVENT_VERSION:
             raise JournalError(f"Run {row.id} was written by a newer kajitori. Upgrade to read it.")
+        if payload is None:  # a summary of a run that was deleted
+            kind, payload = "erased", b"{}"
         try:
             events.append(Event(row.id, number & LAST_SEQ, kind, step, time, from_json(payload)))
         except (ValueError, TypeError):
@@ -175,7 +177,11 @@ def first_tampered(connection: sqlite3.Connection, key: bytes, row: RunRow) -> i
     ):
         seq = int(number & LAST_SEQ)
         head = chain.link(key, head, Event(row.id, seq, kind, step, time, {}), version, digest)
-        intact = row.erased or (isinstance(payload, bytes) and chain.digest(salt, payload) == digest)
+        intact = (
+            row.erased
+            or (payload is None and kind == "compaction")
+            or (isinstance(payload, bytes) and chain.digest(salt, payload) == digest)
+        )
         if head != linked or not intact:
             return seq
         reached = reached or head == checkpoint

@@ -29,6 +29,7 @@ MIGRATIONS = (
     );
     CREATE INDEX runs_by_thread ON runs (user, thread) WHERE thread IS NOT NULL;
     CREATE INDEX runs_by_parent ON runs (parent) WHERE parent IS NOT NULL;
+    CREATE INDEX runs_by_previous ON runs (previous) WHERE previous IS NOT NULL;
     CREATE INDEX runs_by_base ON runs (base) WHERE base IS NOT NULL;
 
     CREATE TABLE events (

@@ -123,12 +123,14 @@ class Store:
 
         return await self._submit(select)
 
-    async def turn_after(self, row: RunRow) -> RunRow | None:
-        where = "user = ? AND thread = ? AND previous = ?"
-        later = await self._submit(
-            lambda connection: rows.select(connection, where, row.user, row.thread, row.id)
+    async def later_turns(self, row: RunRow) -> list[RunRow]:
+        """The runs whose history has this one in it, past deleted turns too, nearest first."""
+        query = (
+            "id IN (WITH RECURSIVE later(id) AS (SELECT id FROM runs WHERE previous = ? "
+            "UNION SELECT runs.id FROM runs JOIN later ON runs.previous = later.id) SELECT id FROM later) "
+            "AND NOT erased ORDER BY n"
         )
-        return next(iter(later), None)
+        return await self._submit(lambda connection: rows.select(connection, query, row.id))
 
     async def last_seq(self, row: RunRow) -> int:
         return await self._submit(lambda connection: rows.tail(connection, row.n)[0])
@@ -177,10 +179,18 @@ class Store:
     async def first_tampered(self, row: RunRow) -> int | None:
         return await self._submit(lambda connection: rows.first_tampered(connection, self.database.key, row))
 
-    async def erase(self, doomed: Sequence[RunRow]) -> None:
-        """Leave tombstones: the envelopes and their chain stay, and every payload goes, from the WAL too."""
+    async def erase(self, doomed: Sequence[RunRow], summarisers: Sequence[RunRow] = ()) -> None:
+        """Leave tombstones: the envelopes and their chain stay, and every payload goes, from the WAL too.
+
+        Of the `summarisers`, only the compactions go.
+        """
 
         def blank(connection: sqlite3.Connection) -> None:
+            for row in summarisers:
+                connection.execute(
+                    "UPDATE events SET salt = NULL, payload = NULL WHERE id > ? AND id <= ? AND kind = 'compaction'",
+                    rows.span(row.n),
+                )
             for row in doomed:
                 connection.execute(
                     "UPDATE events SET salt = NULL, payload = NULL WHERE id > ? AND id <= ?", rows.span(row.n)
@@ -203,7 +213,7 @@ class Store:
 
         locked: list[str] = []
         try:
-            for row in doomed:
+            for row in (*doomed, *summarisers):
                 await self._lock(row.id)
                 locked.append(row.id)
             await self._submit(blank, "fsync")

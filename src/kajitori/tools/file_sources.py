@@ -84,4 +84,8 @@ def _supporting(answer: str, question: str, passages: list[tuple[str, str]]) -> 
     # An answer may put it in its own words, or another language, and still quote the figure.
     figures = [term for term in added & in_file if term.isdigit() and len(term) > 1]
     supported = added & in_file and (figures or len(said & in_file) >= len(said) * _SUPPORT)
-    return path if supported else None
+    if supported:
+        return path
+    # A short answer may add only a name from code, such as `to`, which search drops as a stop word.
+    names = re.findall(r"`[^`\n]+`", answer)
+    return next((path for path, text in passages if any(name in text for name in names)), None)

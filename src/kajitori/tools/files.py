@@ -19,7 +19,7 @@ from kajitori.sandbox.paths import Folder, Missing
 from kajitori.search.excerpts import CANDIDATES
 from kajitori.search.extract import MAX_FILE_BYTES, extract
 from kajitori.search.folder import FolderIndex
-from kajitori.search.words import key_terms
+from kajitori.search.words import is_japanese, key_terms
 from kajitori.tools.define import tool
 from kajitori.tools.file_sources import with_source
 from kajitori.tools.file_views import NOT_SEARCHED, list_view, near_names, read_view, search_view
@@ -59,6 +59,16 @@ class Files(Capability):
     async def before_run(self, ctx: RunContext) -> None:
         if ctx.profile.small and key_terms(query := _first_query(ctx.input.text)):
             ctx.call("search_files", {"query": query}, reason="a small model answers without searching")
+
+    async def before_model(self, ctx: RunContext) -> None:
+        # A small model slips into English, whatever its instructions say, unless it is asked just before.
+        if (
+            ctx.profile.small
+            and not ctx.turn
+            and ctx.messages[-1].role == "tool"
+            and is_japanese(ctx.input.text)
+        ):
+            ctx.add(prompt(__file__, "in Japanese", question=_first_query(ctx.input.text)), reason="language")
 
     async def after_tool(self, ctx: RunContext, call: ToolCall, result: ToolResult) -> None:
         """Tell the user too, once, which files a search could not read."""

@@ -165,3 +165,12 @@ def test_an_empty_folder_is_told_and_a_missing_one_is_a_mistake(tmp_path):
         Skills(tmp_path / "missing")
     with pytest.raises(UsageError, match="needs a folder"):
         Skills()
+
+
+def test_skills_that_fit_one_by_one_cannot_fill_the_window_together(tmp_path):
+    write(tmp_path, {f"{name}/SKILL.md": skill(name, body="word " * 3_200) for name in "abc"})
+    script = [item for name in "abc" for item in (call("read_skill", name=name), "ok")]
+    model = ScriptedModel(*script, profile=Profile(window=16_000))
+    for _ in "abc":
+        assert Agent(model=model, use=[Skills(tmp_path)]).run_sync("go", thread="t").output == "ok"
+    assert "over half" in model.requests[-1].messages[-1].text

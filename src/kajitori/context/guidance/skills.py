@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from hashlib import blake2b
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -19,7 +20,7 @@ from kajitori.core.messages import ToolCall, ToolResult, image_type
 from kajitori.core.prompts import prompt
 from kajitori.core.text import estimate_tokens, shorten
 from kajitori.core.threads import in_thread
-from kajitori.core.tools import Labelled, Tool, ToolContext
+from kajitori.core.tools import Labelled, Tool
 from kajitori.sandbox.paths import Folder
 from kajitori.tools.define import tool
 
@@ -50,21 +51,26 @@ class Skills(Capability):
     def tools(self, ctx: RunContext) -> Sequence[Tool[..., Any]]:
         return shelf.tools if (shelf := self._shelves.get(ctx)) else ()
 
-    async def after_tool(self, ctx: RunContext, call: ToolCall, result: ToolResult) -> None:
+    async def after_tool(self, ctx: RunContext, call: ToolCall, result: ToolResult) -> ToolResult | None:
         """A result may be pruned, so a skill's text goes into a pinned message of its own."""
         if result.is_error or not _CALLED.fullmatch(call.name) or not (shelf := self._shelves.get(ctx)):
-            return
+            return None
         skill = shelf.skills.get(str(call.arguments.get("name")).strip())
         if not skill or not _means_the_skill(call.arguments.get("path") or ""):
-            return
+            return None
         files = await in_thread(skill.files)
         # Nothing is awaited from here on, so two calls in one reply cannot both add it.
         name, version = f"skill:{skill.name}", blake2b(skill.body.encode(), digest_size=8).hexdigest()
         if ctx.notes.get(name) != version:
             listed = prompt(__file__, "skill files", files=", ".join(files)) if files else ""
             text = document("skill", f"{skill.body}\n\n{listed}".strip(), name=skill.name)
+            # Pinned text can never be pruned, so too much of it would leave no room to work in.
+            if (tokens := estimate_tokens(text)) > ctx.room // 2:
+                refusal = f"{skill.name} has about {tokens:,} tokens, over half of the room that is left."
+                return replace(result, text=refusal, is_error=True)
             ctx.add(text, reason="skill", label=Label(name), pin=name)
             ctx.note(name, version)
+        return None
 
 
 class _Shelf:
@@ -78,26 +84,23 @@ class _Shelf:
             tool(effect="read", name=_TOOL, description=prompt(__file__, "skill tool"))(self._read),
         )
 
-    def _read(self, ctx: ToolContext[Any], name: str, path: str = "") -> Labelled:
+    def _read(self, name: str, path: str = "") -> Labelled:
         """
         Args:
             path: A file or folder of the skill. Leave it out to load the skill.
         """
         if not (skill := self.skills.get(name.strip())):
             raise ToolError(f"There is no skill {shorten(name, 80)}. There are: {', '.join(self.skills)}.")
-        value = _load(skill, ctx.profile.window) if _means_the_skill(path) else _file(skill.folder, path)
+        value = (
+            prompt(__file__, "skill loaded", name=skill.name)
+            if _means_the_skill(path)
+            else _file(skill.folder, path)
+        )
         return Labelled(value, Label(f"skill:{skill.name}"))
 
 
 def _means_the_skill(path: object) -> bool:
     return str(path).strip().lower().removeprefix("./") in ("", "skill.md")
-
-
-def _load(skill: Skill, window: int | None) -> str:
-    # Pinned text can never be pruned, so too much of it would leave no room to work in.
-    if window and (tokens := estimate_tokens(skill.body)) > window // 2:
-        raise ToolError(f"{skill.name} has about {tokens:,} tokens, over half of this model's window.")
-    return prompt(__file__, "skill loaded", name=skill.name)
 
 
 def _file(folder: Folder, path: str) -> str | bytes:
