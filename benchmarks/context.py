@@ -140,7 +140,7 @@ async def play(path: Path, prefix_tokens: int) -> Outcome:
     use = [player, ContextEngine(result_tokens=WINDOW)]
     agent = Agent(
         model=player,
-        instructions=instructions.ljust(prefix_tokens * 7 // 2, "."),
+        instructions=instructions.ljust(prefix_tokens * 7 // 2, "x"),
         budget=Budget(steps=None),
         use=use,
     )

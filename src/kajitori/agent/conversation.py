@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from types import MappingProxyType
@@ -68,20 +67,21 @@ class Conversation:
         self.input = Message.from_data(self.log.events[0].data["message"])
         self.turns = Turns(self.log.events)
         self.replies_at_start = self.turns.replies
-        self.projection = Projection(agent._context.keep_results)
+        self.projection = Projection(agent._context.keep_results if agent._context.prune else None)
         for event in (*runner.history, *self.log.events):
             self.projection.apply(event)
-        self.log.folds += [self.turns.apply, self.projection.apply]
+        self.log.fold(self.turns.apply, but=["gate.decided", "model.started", "tool.started"])
+        self.log.fold(self.projection.apply, but=["gate.decided"])
         self.fitter = Fitter(
             agent._context, self.projection, self.log, self.models, runner.meter.admit_spending
         )
+        self.profile = self._sized_profile()
         self.toolset = Toolset(())
         self.instructions = ""
         self.asked_for: list[tuple[str, ToolCall, str]] = []  # by `call`, and not yet journalled
         self._offer: object = None
 
-    @property
-    def profile(self) -> Profile:
+    def _sized_profile(self) -> Profile:
         """One result may take a quarter of the room at most, so that several fit."""
         profile, chosen = self.runner.profile, self.agent._context.result_tokens
         tokens = chosen or min(profile.result_tokens, max(_LEAST_RESULT_TOKENS, self.fitter.room(0.25)))
@@ -200,17 +200,21 @@ class Conversation:
         """Bring the context within its budget for the model call of this key."""
         if self.runner.is_replay:
             self.runner.refit(key)
-            return self.refresh()
-        epoch = None
-        while epoch != self.projection.epoch_number:
+            self.profile = self._sized_profile()
+            self.refresh()
+            return
+        while True:
+            recorded = len(self.log.events)
             # The steps that the budget leaves bound what pruning can earn, unless a later turn goes on earning.
-            left = math.inf if self.thread else self.runner.meter.steps_left()
-            await self.fitter.fit(self.fit_recorder(key), left)
-            epoch = self.projection.epoch_number
+            await self.fitter.fit(
+                self.fit_recorder(key), None if self.thread else self.runner.meter.steps_left
+            )
             if self.projection.has_hidden and READ_RESULT not in self.toolset.own:
                 self.refresh()  # which adds the tool that reads it, and so a little more to fit
-        await self.runner.meter.admit_spending()  # which a summary may have used up
-        return None
+            if recorded == len(self.log.events):
+                break
+            await self.runner.meter.admit_spending()  # which a summary may have used up
+        self.profile = self._sized_profile()
 
     def fit_recorder(self, key: str) -> Recorder:
         return Recorder(self.log, f"{key}.fit", self.runner.noticed)

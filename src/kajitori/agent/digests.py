@@ -65,7 +65,7 @@ class Compaction(_Digest[str]):
 
     async def _main(self, runner: Runner) -> str:
         fitter, recorder = self._fitter(runner, (*runner.history, *runner.log.events))
-        runner.log.folds.append(fitter.projection.apply)
+        runner.log.fold(fitter.projection.apply)
         done = await fitter.compact(recorder, 0, "the user asked for it", needs_model=True)
         return str(fitter.projection.summary["summary"]) if done else ""
 

@@ -2,27 +2,31 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 from kajitori.core.errors import UsageError
 from kajitori.core.model import Model
-from kajitori.core.usage import Budget, Usage
+from kajitori.core.usage import Budget, Tally, Usage
 from kajitori.journal.execution import Ending, Execution
 
 
 class Meter:
     def __init__(self, budget: Budget, own: Usage, execution: Execution, parent: Meter | None) -> None:
         self.budget, self.execution = budget, execution
-        self.spent = own
+        self.tally = Tally(own)
         self.line: list[Meter] = [self, *(parent.line if parent else ())]
         # Steps under way count already, or concurrent sub-agents would each take the last one.
         self._reserved: dict[str, set[tuple[Meter, str]]] = {"steps": set(), "tool_calls": set()}
 
-    def add(self, key: str, usage: Usage) -> None:
+    @property
+    def spent(self) -> Usage:
+        return self.tally.usage
+
+    def add(self, key: str, amounts: Mapping[str, Any]) -> None:
         for meter in self.line:
-            meter.spent += usage
-            if usage.steps or usage.tool_calls:
-                meter._reserved["steps" if usage.steps else "tool_calls"].discard((self, key))
+            meter.tally.add(amounts)
+            meter._reserved["steps" if "steps" in amounts else "tool_calls"].discard((self, key))
 
     async def admit_model_call(self) -> None:
         for meter in self.line:
@@ -33,7 +37,9 @@ class Meter:
     async def admit_spending(self) -> None:
         """Tokens and dollars are known only afterwards, so the last call can overshoot."""
         for meter in self.line:
-            budget, spent = meter.budget, meter.spent
+            if (budget := meter.budget).tokens is None and budget.usd is None:
+                continue
+            spent = meter.spent
             if budget.tokens is not None and spent.tokens >= budget.tokens:
                 await self._stop(meter, "tokens")
             if budget.usd is not None and (spent.usd is None or spent.usd >= budget.usd):
@@ -73,7 +79,7 @@ class Meter:
         return (
             1 << 30
             if allowed is None
-            else int(allowed - getattr(self.spent, limit) - len(self._reserved[limit]))
+            else int(allowed - self.tally.counts[limit] - len(self._reserved[limit]))
         )
 
     async def _stop(self, owner: Meter, limit: str) -> None:

@@ -140,7 +140,8 @@ class ReplayRunner(Runner):
         return ending
 
     def restart(self) -> None:
-        self.log.folds[:] = [self._count]
+        self.log.forget_folds()
+        self.log.fold(self._count)
         self._install(self._make_execution())
 
     def _missed(self) -> list[tuple[str, StepRecord]]:

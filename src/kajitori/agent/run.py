@@ -12,12 +12,12 @@ from kajitori.core.events import STATUS_AFTER, Event, Pause, Status
 from kajitori.core.labels import Label
 from kajitori.core.text import shorten
 from kajitori.core.typed import Codec
-from kajitori.core.usage import Budget, Usage
+from kajitori.core.usage import Budget, Tally, Usage
 from kajitori.journal.rows import LAST_SEQ
 from kajitori.journal.store import Store
 
 T = TypeVar("T", covariant=True)
-_TOOL_CALL = Usage(tool_calls=1)
+_TOOL_CALL = {"tool_calls": 1}
 _PARTIAL_CHARACTERS = 1_000
 
 
@@ -79,7 +79,7 @@ class RunState:
         self.started: dict[str, Any] = {}  # what every `run.started` has said, the latest winning
         self.ended: dict[str, Any] = {}
         self.overrides: dict[str, Any] = {}
-        self.usage = Usage()
+        self._tally = Tally()
         self.seconds = 0.0
         self.labels: list[Label] = []
         self._sources: set[tuple[str, str, str]] = set()
@@ -89,7 +89,11 @@ class RunState:
         for event in events:
             self.apply(event)
 
-    def apply(self, event: Event) -> Usage | None:
+    @property
+    def usage(self) -> Usage:
+        return self._tally.usage
+
+    def apply(self, event: Event) -> dict[str, Any] | None:
         """Returns what the event cost."""
         kind, data = event.kind, event.data
         if self.status == "running" and kind != "run.started" and not data.get("afterwards"):
@@ -104,17 +108,17 @@ class RunState:
             spent = _TOOL_CALL
             self._result = self._result if data.get("is_error") else data
         elif kind == "model.finished":
-            spent = Usage(**data["usage"], steps=1)
+            spent = {**data["usage"], "steps": 1}
             parts = data["message"]["parts"]
             self._said = [
                 part for part in parts if part["type"] == "text" and part["text"].strip()
             ] or self._said
         elif kind in ("model.failed", "compaction", "summary") and "usage" in data:
-            spent = Usage(**data["usage"])
+            spent = data["usage"]
         elif kind in STATUS_AFTER:
             self._change_status(event)
         if spent:
-            self.usage += spent
+            self._tally.add(spent)
         return spent
 
     def to_run(self, usage: Usage, codec: Codec | None = None) -> Run[Any]:
@@ -155,7 +159,7 @@ class RunState:
         self.status, self.ended = STATUS_AFTER[event.kind], {}
         self.override(event.data.get("overrides", {}))
         if event.kind == "run.created":
-            self.created, self.usage, self.seconds = event, Usage(), 0.0
+            self.created, self._tally, self.seconds = event, Tally(), 0.0
         elif event.kind == "run.started":
             self.started.update(event.data)
         else:

@@ -19,7 +19,6 @@ from kajitori.core.labels import representatives
 from kajitori.core.model import Model, Profile
 from kajitori.core.text import shorten
 from kajitori.core.tools import Effect
-from kajitori.core.usage import Usage
 from kajitori.journal.execution import INTERRUPTED, Ending, Execution
 from kajitori.journal.log import Log
 from kajitori.journal.scope import current, enclosing_scope
@@ -77,7 +76,7 @@ class Runner:
         budget = program.budget.changed(self.state.overrides.get("budget", {}))
         self.meter: Meter = Meter(budget, self.state.usage, self.execution, parent.meter if parent else None)
         self._overrides = overrides
-        log.folds.append(self._count)
+        log.fold(self._count, but=["gate.decided"])
 
     def _install(self, execution: Execution) -> None:
         self.execution = execution
@@ -156,9 +155,8 @@ class Runner:
     async def _prepare(self, started: dict[str, Any]) -> None:
         previous = self.state.started.get("previous")
         if self.state.started:
-            self.meter.spent += sum(
-                (each.usage for each in await states_below(self.store, self.log.run_id)), Usage()
-            )
+            for below in await states_below(self.store, self.log.run_id):
+                self.meter.tally.add(below.usage.to_data())
         elif self.thread and (previous := await self._take_turn()):
             started["previous"] = previous
         self.history = await self.store.earlier_turns(previous)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import time
+from collections.abc import Callable
 
 from kajitori.context.projection import Projection
 from kajitori.core.model import Epoch, Profile
@@ -28,7 +29,9 @@ def cache_points(projection: Projection, profile: Profile) -> list[int]:
     return sorted([point for point, size in sizes.items() if size >= profile.cache_minimum])
 
 
-def reason_to_prune(projection: Projection, profile: Profile, spare: int, steps_left: float) -> str | None:
+def reason_to_prune(
+    projection: Projection, profile: Profile, spare: int, steps_left: Callable[[], int] | None
+) -> str | None:
     """Nobody knows how long a run will last, so this is rent or buy: pay once the rent has come to the price."""
     if spare < _LEAST_PRUNED:
         return None
@@ -38,7 +41,8 @@ def reason_to_prune(projection: Projection, profile: Profile, spare: int, steps_
         return "the cache had expired" if profile.cache_read else None
     rewritten = projection.part_tokens - projection.settled_tokens - spare
     price = rewritten * (profile.cache_write - profile.cache_read)
-    if projection.carried * profile.cache_read >= price and spare * profile.cache_read * steps_left > price:
+    is_due = projection.carried * profile.cache_read >= price and profile.cache_read > 0
+    if is_due and (steps_left is None or spare * profile.cache_read * steps_left() > price):
         return "carrying them had cost as much as writing the cache again"
     return None
 

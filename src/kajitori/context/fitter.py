@@ -5,7 +5,6 @@ Each decision is an event. The projection carries it out, now and whenever the j
 
 from __future__ import annotations
 
-import math
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
@@ -65,12 +64,12 @@ class Fitter:
         """A share of what the budget leaves beside instructions, tools and pins, in estimated tokens."""
         return max(0, int(self._free() * share))
 
-    async def fit(self, recorder: Recorder, steps_left: float = math.inf) -> None:
+    async def fit(self, recorder: Recorder, steps_left: Callable[[], int] | None = None) -> None:
         projection = self.projection
         await self._learn_window(recorder)
         if projection.gauge.shortfall:
             self._meet_truncation(recorder, *projection.gauge.shortfall)
-        kept, spare = projection.prunable() if self.engine.prune else (0, 0)
+        kept, spare = projection.prunable()
         if projection.tokens <= self.budget:
             if reason := reason_to_prune(projection, self.profile, spare, steps_left):
                 self._prune(recorder, kept, spare, reason)
@@ -91,7 +90,9 @@ class Fitter:
         self._asked_early = False
         self._set_window(recorder, window, "the provider refused a longer request")
         self._clip_a_large_input(recorder)
-        await self.compact(recorder, _TAIL / 2, "the provider said that the request was too long")
+        reason = "the provider said that the request was too long"
+        if not await self.compact(recorder, _TAIL / 2, reason) and projection.epoch_number == before:
+            await self.compact(recorder, 0, reason)
         await self._force(recorder)
         return projection.epoch_number != before
 

@@ -51,10 +51,10 @@ class Part:
                 size = estimate_tokens(piece.text) + IMAGE_TOKENS * len(piece.images)
                 spare += size - _STUB_TOKENS if piece.images or _is_bulky(piece.text) else 0
             elif isinstance(piece, ToolCall):
-                size = estimate_tokens(piece.name + piece.id)
+                size = (len(piece.name) + len(piece.id)) // 2
                 for name, value in piece.arguments.items():
                     text = as_text(value)
-                    size += estimate_tokens(name) + (cost := estimate_tokens(text)) + 1
+                    size += len(name) // 3 + (cost := estimate_tokens(text)) + 1
                     spare += cost - _STUB_TOKENS if _is_bulky(text) else 0
             else:
                 size = IMAGE_TOKENS if isinstance(piece, Image) else estimate_tokens(piece.text)

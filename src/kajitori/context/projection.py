@@ -24,7 +24,9 @@ OWN_PIN = "said "  # the pins of what this run's user has said, which end with t
 
 
 class Projection:
-    def __init__(self, keep_results: int = 10) -> None:
+    """`keep_results` is needed only to decide on pruning, not to carry out what was decided."""
+
+    def __init__(self, keep_results: int | None = None) -> None:
         self.epoch = Epoch()
         self.epoch_number = 0
         self.parts: list[Part] = []
@@ -47,6 +49,7 @@ class Projection:
         self.sent_at = 0.0
         self._keep_results = keep_results
         self._spare = self._sent_estimate = 0
+        self._prunable: tuple[int, int] | None = None
         self._cache_key = ""
         self._calls: list[ToolCall] = []  # of the last reply, until all have their results
         self._answers: dict[str, ToolResult] = {}
@@ -71,6 +74,10 @@ class Projection:
 
     def prunable(self) -> tuple[int, int]:
         """How many parts at the end hold the latest results and their calls, and what pruning the rest frees."""
+        if self._keep_results is None or not self._spare:
+            return 0, 0
+        if self._prunable:
+            return self._prunable
         results = kept = spare = 0
         for part in reversed(self.parts):
             if results >= self._keep_results and part.kind != "reply":
@@ -80,7 +87,8 @@ class Projection:
                 results += len(part.message.parts)
             elif results >= self._keep_results:
                 break
-        return kept, self._spare - spare
+        self._prunable = kept, self._spare - spare
+        return self._prunable
 
     def whole(self, handle: str) -> str | None:
         call_id, _, name = handle.rpartition(".")
@@ -96,7 +104,7 @@ class Projection:
             self.sent, self.sent_at, self._sent_estimate = len(self.parts), event.time, self.estimate
         elif kind == "model.finished":
             self.gauge.observe(self._sent_estimate, data.get("usage", {}).get("input_tokens", 0))
-            self.carried += self.prunable()[1] if self._spare else 0
+            self.carried += self.prunable()[1]
             self._add(data, "the model's reply")
         elif kind == "tool.started":
             if data.get("once"):
@@ -164,7 +172,7 @@ class Projection:
         self.messages.append(part.message)
         self.part_tokens += part.tokens
         self.pinned_tokens += part.tokens if part.pin else 0
-        self._spare += part.spare
+        self._spare, self._prunable = self._spare + part.spare, None
 
     def _answer(self, data: dict[str, Any]) -> None:
         result = result_from_data(data)

@@ -61,6 +61,8 @@ def estimate_tokens(text: str) -> int:
 
 def fitting(text: str, tokens: int) -> int:
     """How many characters from the start of `text` fit in `tokens`."""
+    if len(text) * 2 <= tokens:  # no character counts for two
+        return len(text)
     size = min(len(text), tokens * 7 // 2)
     while (estimate := estimate_tokens(text[:size])) > tokens:
         size = size * tokens // estimate

@@ -51,6 +51,22 @@ class Usage:
 _USAGE_FIELDS = tuple(each.name for each in fields(Usage))
 
 
+class Tally:
+    """A sum of usages that is added to in place, since a frozen one is slow to make at every step."""
+
+    def __init__(self, start: Usage = Usage()) -> None:
+        self.counts: dict[str, Any] = {name: getattr(start, name) for name in _USAGE_FIELDS}
+
+    def add(self, amounts: Mapping[str, Any]) -> None:
+        counts = self.counts
+        for name, amount in amounts.items():
+            counts[name] = None if amount is None or counts[name] is None else counts[name] + amount
+
+    @property
+    def usage(self) -> Usage:
+        return Usage(**self.counts)
+
+
 LIMITS = ("steps", "tool_calls", "tokens", "usd", "seconds")
 _UNSAID: Any = object()
 

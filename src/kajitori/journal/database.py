@@ -63,7 +63,8 @@ class Database:
         self._serving = False
         self._connection: sqlite3.Connection | None = None
         self._unfinished = 0  # jobs that are queued or running
-        self._pragmas: dict[str, object] = {}
+        self._waits: bool | None = None  # how the connection is set
+        self._fsyncs: bool | None = None
         self._took: dict[bool, float] = {}  # by the latest commit with an fsync, and without
         self._data_version = 0
 
@@ -146,7 +147,9 @@ class Database:
 
     def _tick(self) -> None:
         try:
-            (version,) = self._connect().execute("PRAGMA data_version").fetchone()
+            (version,) = (
+                self._connect(bool(self._waits), bool(self._fsyncs)).execute("PRAGMA data_version").fetchone()
+            )
         except (sqlite3.Error, OSError, JournalError):
             return  # each owner meets the error at its next commit
         changed, self._data_version = version != self._data_version, version
@@ -171,8 +174,7 @@ class Database:
         return outcomes
 
     def _commit(self, works: list[Callable[[sqlite3.Connection], T]], fsync: bool, *, wait: bool) -> list[T]:
-        connection = self._connect(wait)
-        self._set(connection, "synchronous", "FULL" if fsync else "NORMAL")
+        connection = self._connect(wait, fsync)
         try:
             connection.execute("BEGIN IMMEDIATE")
         except sqlite3.OperationalError as error:
@@ -196,14 +198,14 @@ class Database:
         connection.execute("RELEASE job")
         return outcome
 
-    def _set(self, connection: sqlite3.Connection, pragma: str, value: object) -> None:
-        if self._pragmas.get(pragma) != value:
-            connection.execute(f"PRAGMA {pragma} = {value}")
-            self._pragmas[pragma] = value
-
-    def _connect(self, wait: bool = True) -> sqlite3.Connection:
+    def _connect(self, wait: bool = True, fsync: bool = False) -> sqlite3.Connection:
         connection = self._connection or self._open_in_turn()
-        self._set(connection, "busy_timeout", int(_BUSY_SECONDS * 1000) if wait else 0)
+        if wait is not self._waits:
+            connection.execute(f"PRAGMA busy_timeout = {int(_BUSY_SECONDS * 1000) if wait else 0}")
+            self._waits = wait
+        if fsync is not self._fsyncs:
+            connection.execute("PRAGMA synchronous = FULL" if fsync else "PRAGMA synchronous = NORMAL")
+            self._fsyncs = fsync
         return connection
 
     def _open_in_turn(self) -> sqlite3.Connection:
@@ -232,7 +234,7 @@ class Database:
         except BaseException:
             connection.close()
             raise
-        self._pragmas, self._data_version = {}, -1
+        self._waits, self._fsyncs, self._data_version = None, None, -1
         return connection
 
     def _failed(self, job: _Job, error: Exception) -> _Outcome:

@@ -74,7 +74,7 @@ class Execution:
         self.log = log
         self.recorded = recorded or Recorded(log.events)
         if recorded is None:
-            log.folds.append(self.recorded.apply)
+            log.fold(self.recorded.apply, but=["gate.decided"])
         log.on_mail = self._read_mail
         self.waits = Waits(lambda pauses: self.halt(_paused(pauses)))
         self.root = Scope(self, None, "")

@@ -6,10 +6,11 @@ import asyncio
 import contextlib
 import sqlite3
 import time
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from pydantic_core import from_json
 
@@ -17,8 +18,9 @@ from kajitori.core.errors import JournalError, LeaseLost
 from kajitori.core.events import Event, EventKind
 from kajitori.core.text import dump
 from kajitori.journal import rows
-from kajitori.journal.database import Database, Mode
+from kajitori.journal.database import TICK, Database, Mode
 
+_YIELD_SECONDS = 0.01
 CommandKind = Literal["cancel", "message", "decision"]
 
 
@@ -38,18 +40,28 @@ class Log:
         self.run_id = run_id
         self.events = events
         self.inbox: dict[str, Command] = {}
-        self.folds: list[Callable[[Event], object]] = []  # state, updated as each event is appended
+        self._folds: dict[str, list[Callable[[Event], object]]] = defaultdict(list)
         self.listeners: list[
             Callable[[Event], object]
         ] = []  # the outside, told once an event can be relied on
         self.on_mail: Callable[[], object] | None = None
         self.published = len(events)
 
+    def fold(self, apply: Callable[[Event], object], but: Iterable[EventKind] = ()) -> None:
+        """Keep some state up to date: it is given each event as that is appended, but for these kinds."""
+        for kind in set(get_args(EventKind)).difference(but):
+            self._folds[kind].append(apply)
+
+    def forget_folds(self) -> None:
+        self._folds.clear()
+
     def append(self, kind: EventKind, step: str, data: dict[str, Any]) -> Event:
         """Record an event that nothing waits for. It is committed with the next that something does."""
         event = self._add(kind, step, data)
         if self.published == len(self.events) - 1:
-            self._publish(len(self.events))
+            self.published += 1
+            if self.listeners:
+                self.tell(event)
         return event
 
     async def commit(self, kind: EventKind, step: str, data: dict[str, Any], *, fsync: bool = False) -> Event:
@@ -93,7 +105,7 @@ class Log:
         self.events.append(event)
         if "command" in data:
             self.inbox.pop(data["command"], None)
-        for fold in self.folds:
+        for fold in self._folds[kind]:
             fold(event)
         return event
 
@@ -117,6 +129,7 @@ class Lease(Log):
         self._broken: Exception | None = None
         self._released = False
         self._awaited = 0
+        self._has_mail, self._yield_at = False, 0.0
         self._n, self._fence, self._head, self._mail = n, fence, head, 0  # used under the database's mutex
         database.watchers[run_id] = self._on_tick
 
@@ -153,7 +166,9 @@ class Lease(Log):
         mode: Mode = "fsync" if fsync else "write"
         # Never ahead of a commit that is still awaited: steps must return in the order of their events.
         if not self._awaited and self._database.commit_here(work, mode, self._break):
-            await asyncio.sleep(0)  # for the mail that it found, and for other tasks
+            if self._has_mail or time.monotonic() > self._yield_at:
+                await asyncio.sleep(0)  # steps that never wait must not starve timers and other tasks
+                self._has_mail, self._yield_at = False, time.monotonic() + _YIELD_SECONDS
             return
         self._awaited += 1
         try:
@@ -189,6 +204,7 @@ class Lease(Log):
             if payload is not None:
                 commands.append(Command(command_id, kind, from_json(payload)))
         if commands:
+            self._has_mail = True
             self._soon(lambda: self._deliver(commands))
 
     def _deliver(self, commands: list[Command]) -> None:
@@ -201,7 +217,8 @@ class Lease(Log):
         if connection and not self._broken:
             with contextlib.suppress(sqlite3.Error, JournalError):  # the next commit meets it, and reports it
                 self._collect(connection)
-        if self._unwritten and not self._broken:
+        # A quick step commits its own beginning when it ends. Only a slow one needs that done for it.
+        if (oldest := self._unwritten[:1]) and time.time() - oldest[0][0].time > TICK and not self._broken:
             self._soon(self._flush_unattended)
 
     def _flush_unattended(self) -> None:

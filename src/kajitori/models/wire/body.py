@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from operator import attrgetter, itemgetter
 from typing import Any
 
 from kajitori.core.errors import UsageError
@@ -28,7 +29,7 @@ def build(recipe: Recipe, request: Request) -> tuple[bytes, tuple[str, ...]]:
     if "no_user_after_tool" in recipe.quirks and recipe.wire == "chat":
         points = tuple(len([*chat.bridged(messages[:point])]) for point in points)
         messages = [*chat.bridged(messages)]
-    pieces = [message.encoded.get(key) or _encode(recipe, message) for message in messages]
+    pieces = _pieces(recipe, messages)
     marks_head = False
     if points:
         marked = _breakpoints(recipe, messages, points, caching.allowance(request.epoch))
@@ -43,6 +44,18 @@ def build(recipe: Recipe, request: Request) -> tuple[bytes, tuple[str, ...]]:
     if start.endswith(b"[") and (first := next((at for at, x in enumerate(pieces) if x), None)) is not None:
         pieces[first] = pieces[first][1:]
     return b"".join([start, *pieces, b"]", caching.key_field(recipe, request), b"}"]), notes
+
+
+def _pieces(recipe: Recipe, messages: Sequence[Message]) -> list[bytes]:
+    """Only the latest messages are new, as a rule, so the rest are gathered with no Python code for each."""
+    for message in reversed(messages):
+        if recipe.key in message.encoded:
+            break
+        _encode(recipe, message)
+    try:
+        return list(map(itemgetter(recipe.key), map(attrgetter("encoded"), messages)))
+    except KeyError:
+        return [message.encoded.get(recipe.key) or _encode(recipe, message) for message in messages]
 
 
 def _breakpoints(
