@@ -187,6 +187,7 @@ async def test_an_export_imports_whole_and_twice_is_once(exported, saved):
     ("damage", "message"),
     [
         (lambda content: b"hello", "no header"),
+        (lambda content: content.replace(b'"time":', b'"time":9999'), "bad time"),
         (lambda content: content[:-20], "is damaged"),
         (lambda content: content[: content.rindex(b"\n", 0, -1)], "should have"),
         (lambda content: content.replace(b'"version":1', b'"version":2', 1), "Upgrade"),

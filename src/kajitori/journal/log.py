@@ -6,7 +6,7 @@ import asyncio
 import contextlib
 import sqlite3
 import time
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
@@ -41,9 +41,8 @@ class Log:
         self.events = events
         self.inbox: dict[str, Command] = {}
         self._folds: dict[str, list[Callable[[Event], object]]] = defaultdict(list)
-        self.listeners: list[
-            Callable[[Event], object]
-        ] = []  # the outside, told once an event can be relied on
+        # The outside, which is told of an event once it can be relied on.
+        self.listeners: list[Callable[[Event], object]] = []
         self.on_mail: Callable[[], object] | None = None
         self.published = len(events)
 
@@ -129,7 +128,8 @@ class Lease(Log):
         self._broken: Exception | None = None
         self._released = False
         self._awaited = 0
-        self._has_mail, self._yield_at = False, 0.0
+        self._arrived: deque[Command] = deque()  # found by either thread, and not yet in the inbox
+        self._yield_at = 0.0
         self._n, self._fence, self._head, self._mail = n, fence, head, 0  # used under the database's mutex
         database.watchers[run_id] = self._on_tick
 
@@ -166,9 +166,11 @@ class Lease(Log):
         mode: Mode = "fsync" if fsync else "write"
         # Never ahead of a commit that is still awaited: steps must return in the order of their events.
         if not self._awaited and self._database.commit_here(work, mode, self._break):
-            if self._has_mail or time.monotonic() > self._yield_at:
+            if self._arrived:
+                self._deliver()
+            if time.monotonic() > self._yield_at:
                 await asyncio.sleep(0)  # steps that never wait must not starve timers and other tasks
-                self._has_mail, self._yield_at = False, time.monotonic() + _YIELD_SECONDS
+                self._yield_at = time.monotonic() + _YIELD_SECONDS
             return
         self._awaited += 1
         try:
@@ -197,18 +199,17 @@ class Lease(Log):
             self._collect(connection)
 
     def _collect(self, connection: sqlite3.Connection) -> None:
-        commands = []
         for self._mail, command_id, kind, payload in connection.execute(  # noqa: B020
             "SELECT n, id, kind, payload FROM inbox WHERE run = ? AND n > ? ORDER BY n", (self._n, self._mail)
         ):
             if payload is not None:
-                commands.append(Command(command_id, kind, from_json(payload)))
-        if commands:
-            self._has_mail = True
-            self._soon(lambda: self._deliver(commands))
+                self._arrived.append(Command(command_id, kind, from_json(payload)))
+                self._soon(self._deliver)
 
-    def _deliver(self, commands: list[Command]) -> None:
-        self.inbox.update({command.id: command for command in commands})
+    def _deliver(self) -> None:
+        while self._arrived:
+            command = self._arrived.popleft()
+            self.inbox[command.id] = command
         if self.on_mail and not self._released:
             self.on_mail()
 

@@ -27,11 +27,6 @@ def enclosing_scope() -> Scope | None:
 class Scope:
     """Entering one makes it the parent of every step that starts in this task or in tasks made from it."""
 
-    __slots__ = (
-        *("_counts", "_callers", "_token", "acting", "children", "execution", "is_cut_off", "is_effect"),
-        *("key", "order", "parent", "task", "unmatched", "waiting"),
-    )
-
     def __init__(self, execution: Execution, parent: Scope | None, key: str, is_effect: bool = False) -> None:
         self.execution = execution
         self.parent = parent

@@ -21,6 +21,7 @@ from kajitori.journal.store import Store
 FORMAT = "kajitori-runs"
 VERSION = 1
 MAX_BYTES = 1_000_000_000
+_LAST_TIME = 2**35  # about the year 3000
 RUN_ID = re.compile(r"[A-Za-z0-9][A-Za-z0-9._:-]{0,127}")
 
 
@@ -132,8 +133,8 @@ def _parse(content: bytes) -> tuple[str, list[_Incoming]]:
         header = from_json(lines[0][1])
         if header["format"] != FORMAT:
             raise ValueError
-        version, run_id, count = int(header["version"]), str(header["run"]), header["lines"]
-    except (ValueError, LookupError, TypeError):
+        version, run_id, count = int(header["version"]), str(header["run"]), int(header["lines"])
+    except (ValueError, LookupError, TypeError, OverflowError):
         raise UsageError(
             "That is not a file from `kajitori runs export`: its first line is no header."
         ) from None
@@ -143,7 +144,7 @@ def _parse(content: bytes) -> tuple[str, list[_Incoming]]:
     for number, line in itertools.islice(lines, 1, None):
         try:
             _read_line(from_json(line), runs)
-        except (ValueError, LookupError, TypeError) as error:
+        except (ValueError, LookupError, TypeError, OverflowError) as error:
             raise UsageError(
                 f"Line {number} of the export is damaged ({error!r}). Nothing was imported."
             ) from None
@@ -156,6 +157,8 @@ def _read_line(line: dict[str, Any], runs: dict[str, _Incoming]) -> None:
     if not RUN_ID.fullmatch(line["run"]):
         raise ValueError("bad run id")
     run = runs.setdefault(line["run"], _Incoming(line["run"]))
+    if not 0 <= float(line.get("time", 0)) < _LAST_TIME:
+        raise ValueError("bad time")
     if "deleted" in line:
         previous, seq = line["deleted"]
         run.gap = [previous and str(previous), seq and int(seq)]

@@ -102,8 +102,9 @@ def tool_call(id: Any, name: Any, arguments: Any) -> ToolCall:
 def count(usage: Any, *path: str) -> int:
     """A token count. Servers leave out or null whatever they do not track."""
     for key in path:
-        usage = usage.get(key) if isinstance(usage, dict) else None
-    return int(usage) if isinstance(usage, int | float) and usage > 0 else 0
+        if not isinstance(usage, dict) or not (usage := usage.get(key)):
+            return 0
+    return int(usage) if isinstance(usage, (int, float)) and usage > 0 else 0
 
 
 def reported_cost(usage: dict[str, Any]) -> float | None:
