@@ -47,6 +47,8 @@ class Progress:
                 self._line(data["text"], always=True)
             case "run.started" if is_own:
                 self._line(" on ".join(filter(None, [f"run {event.run_id}", wording.describe(event)])))
+            case "run.paused":  # a question to the user may come next
+                self._end_line()
             case "run.stopped" if is_own:
                 self._cause = data["cause"]
             case "model.started" if is_own:
