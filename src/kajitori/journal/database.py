@@ -227,7 +227,9 @@ class Database:
         self.key = chain.load_key(self.path.with_suffix(".key"))
         if not self.path.exists():
             os.close(os.open(self.path, os.O_CREAT | os.O_RDWR, 0o600))
-        connection = sqlite3.connect(self.path, _BUSY_SECONDS, isolation_level=None, check_same_thread=False)
+        connection = sqlite3.connect(
+            self.path, timeout=_BUSY_SECONDS, isolation_level=None, check_same_thread=False
+        )
         try:
             schema.migrate(connection)
             connection.executescript("PRAGMA fullfsync = 1; PRAGMA secure_delete = 1")
