@@ -1,6 +1,6 @@
 """A typed answer from a folder of documents, on the default model.
 
-uv run python examples/ask_files.py docs "How many steps does the default budget allow?"
+uv run python examples/ask_files.py docs "Which exit code means that a run is paused?"
 """
 
 import asyncio

@@ -12,6 +12,7 @@ from kajitori.cli.terminal import inert, say, show, show_json, show_table
 from kajitori.cli.wording import cost
 from kajitori.context.explanation import KINDS, Call
 from kajitori.core.errors import UsageError
+from kajitori.core.text import shorten
 from kajitori.journal.store import Store
 
 _MARKS = dict(zip(KINDS, "#%@&$=.", strict=True))
@@ -71,7 +72,7 @@ def _parts(call: Call) -> None:
     for part in call.parts:
         shape = [part.reason, *(["pinned"] if part.pinned else [])]
         shape += [f"{part.state}, {part.left_out:,} left out"] if part.state != "whole" else []
-        label = f"{', '.join(part.sources)[:30]} ({part.trust})"
+        label = f"{shorten(', '.join(part.sources), 30)} ({part.trust})"
         rows.append((part.kind, part.handle, f"{part.tokens:,}", label, "; ".join(shape), part.start))
     show_table(rows)
 
