@@ -13,7 +13,7 @@ from kajitori import Agent, Event, Files
 
 class Finding(BaseModel):
     answer: str
-    file: str
+    found: bool
 
 
 def show(event: Event) -> None:
@@ -26,7 +26,9 @@ def show(event: Event) -> None:
 async def main(folder: str, question: str) -> None:
     librarian = Agent("librarian", use=[Files(folder)], output=Finding)
     run = await librarian.run(question, on_event=show)
-    print(f"{run.output.answer} ({run.output.file})")
+    print(run.output.answer if run.output.found else "The files do not say.")
+    # From the run's labels, not from the model: a small one may name a file that it never saw.
+    print("Read:", *(label.source for label in run.labels if label.source.startswith("file:")))
 
 
 if __name__ == "__main__":

@@ -56,9 +56,10 @@ def test_the_crash_example_pays_once():
 
 def test_the_files_example_gives_a_typed_answer(serve):
     server = serve(
-        call("search_files", query="default budget"), call("final_answer", answer="50", file="agents.md")
+        call("search_files", query="default budget"), call("final_answer", answer="50", found=True)
     )
-    assert python("examples/ask_files.py", "docs", "How many steps?").strip() == "50 (agents.md)"
+    answer, read = python("examples/ask_files.py", "docs", "How many steps?").splitlines()
+    assert answer == "50" and "agents.md" in read
     assert b"steps=50" in server.bodies[1]
 
 
