@@ -67,9 +67,8 @@ class Conversation:
         self.input = Message.from_data(self.log.events[0].data["message"])
         self.turns = Turns(self.log.events)
         self.replies_at_start = self.turns.replies
-        self.projection = Projection(agent._context.keep_results if agent._context.prune else None)
-        for event in (*runner.history, *self.log.events):
-            self.projection.apply(event)
+        keep_results = agent._context.keep_results if agent._context.prune else None
+        self.projection = Projection((*runner.history, *self.log.events), keep_results)
         self.log.fold(self.turns.apply, but=["gate.decided", "model.started", "tool.started"])
         self.log.fold(self.projection.apply, but=["gate.decided"])
         self.fitter = Fitter(
@@ -184,9 +183,8 @@ class Conversation:
         settings = ModelSettings(**{**agent.settings.to_data(), **overrides})
         before, specs = self.projection.epoch, self.toolset.specs
         if {spec.name for spec in specs} == {spec.name for spec in before.tools}:
-            order = [
-                spec.name for spec in before.tools
-            ]  # the same tools in another order would cost the cache
+            # The same tools in another order would cost the cache.
+            order = [spec.name for spec in before.tools]
             specs = tuple(sorted(specs, key=lambda spec: order.index(spec.name)))
         data = from_json(dump(epoch_to_data(Epoch(instructions, specs, settings))))
         if data == epoch_to_data(before) and self.turns.has_epoch:

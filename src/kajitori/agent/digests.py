@@ -26,7 +26,6 @@ from kajitori.core.usage import Budget
 from kajitori.journal.store import Store
 
 T = TypeVar("T")
-COMPACT, HANDOFF = "compact", "handoff"
 
 
 class _Digest(Runnable[T]):
@@ -49,9 +48,7 @@ class _Digest(Runnable[T]):
         return await self._run(Launch(self._entry, data), options)
 
     def _fitter(self, runner: Runner, events: Iterable[Event]) -> tuple[Fitter, Recorder]:
-        projection = Projection()
-        for event in events:
-            projection.apply(event)
+        projection = Projection(events)
         projection.close_calls()
         fitter = Fitter(self._engine, projection, runner.log, runner.models, runner.meter.admit_spending)
         return fitter, Recorder(runner.log, "s.fit", set())
@@ -61,7 +58,7 @@ class Compaction(_Digest[str]):
     """A turn in which nothing is said. Its output is the summary, which is empty if there was nothing to do."""
 
     def __init__(self, engine: ContextEngine, models: list[Model]) -> None:
-        super().__init__(COMPACT, str, engine, models)
+        super().__init__("compact", str, engine, models)
 
     async def _main(self, runner: Runner) -> str:
         fitter, recorder = self._fitter(runner, (*runner.history, *runner.log.events))
@@ -72,7 +69,7 @@ class Compaction(_Digest[str]):
 
 class _Handing(_Digest[Handoff]):
     def __init__(self, source: RunState, events: list[Event], models: list[Model]) -> None:
-        super().__init__(HANDOFF, Handoff, ContextEngine(), models)
+        super().__init__("handoff", Handoff, ContextEngine(), models)
         self._source, self._events = source, events
         self._entry = {"parent": source.created.run_id}  # so that it is exported and deleted with its source
 

@@ -7,7 +7,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import islice, takewhile
+from itertools import islice
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from kajitori.agent.children import ChildStep
@@ -19,7 +19,7 @@ from kajitori.core.errors import RunFailed
 from kajitori.core.events import Decision, Event, Pause
 from kajitori.core.messages import Message
 from kajitori.core.model import Profile, Request
-from kajitori.core.text import dump, shorten
+from kajitori.core.text import dump, first_difference, shorten
 from kajitori.core.usage import Budget
 from kajitori.journal.execution import Ending, Execution, Outcome, Step
 from kajitori.journal.log import Command, Log
@@ -114,7 +114,7 @@ class ReplayRunner(Runner):
         before, after = (
             value if isinstance(value, str) else dump(value).decode() for value in (recorded, now)
         )
-        start = max(0, sum(1 for _ in takewhile(bool, map(str.__eq__, before, after))) - 40)
+        start = max(0, first_difference(before, after) - 40)
         before, after = (("…" if start else "") + shorten(text[start:], 200) for text in (before, after))
         found = Difference(self.log.run_id, step, what, before, after)
         for runner in self.line:

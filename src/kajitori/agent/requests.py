@@ -15,9 +15,7 @@ from kajitori.models import render
 
 def requests_in(history: Iterable[Event], events: Iterable[Event]) -> Iterator[tuple[str, Request]]:
     """Each model call's key and request. A call that was made again appears again."""
-    projection = Projection()
-    for event in history:
-        projection.apply(event)
+    projection = Projection(history)
     for event in events:
         if event.kind == "model.started":
             yield event.step, projection.request(event.data)

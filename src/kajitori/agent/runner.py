@@ -6,7 +6,7 @@ import asyncio
 import weakref
 from collections.abc import Callable
 from dataclasses import asdict
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from kajitori.agent import commands
 from kajitori.agent.admission import refusal
@@ -14,7 +14,7 @@ from kajitori.agent.meter import Meter
 from kajitori.agent.run import Run, RunState, load, states_below
 from kajitori.control.gate import Action
 from kajitori.core.errors import JournalError, KajitoriError, RunFailed
-from kajitori.core.events import Event, EventKind
+from kajitori.core.events import FINAL, STATUS_AFTER, Event, EventKind
 from kajitori.core.labels import representatives
 from kajitori.core.model import Model, Profile
 from kajitori.core.text import shorten
@@ -28,13 +28,7 @@ if TYPE_CHECKING:
     from kajitori.agent.runnable import Runnable
 
 OnEvent = Callable[[Event], object]
-_ENDS: dict[str, EventKind] = {
-    "completed": "run.completed",
-    "failed": "run.failed",
-    "paused": "run.paused",
-    "stopped": "run.stopped",
-    "cancelled": "run.cancelled",
-}
+_EVENT_FOR = {status: cast(EventKind, kind) for kind, status in STATUS_AFTER.items()}
 _runners: weakref.WeakValueDictionary[int, Runner] = weakref.WeakValueDictionary()
 
 
@@ -167,14 +161,14 @@ class Runner:
         """Wait for the earlier turns of the thread that are at work, and name the last that took place."""
         earlier = await self.store.turns_before(self.log.run_id)
         for row in earlier:
-            while row.status not in ("completed", "cancelled") and self.store.is_owned(row.id):
+            while row.status not in FINAL and self.store.is_owned(row.id):
                 if self.execution.ending:
                     return None
                 await asyncio.sleep(0.02)
         for row in reversed(await self.store.turns_before(self.log.run_id)):
             if row.status == "paused":
                 await commands.supersede(self.store, row.id)
-            if any(event.kind == "run.started" for event in await self.store.events(row.id)):
+            if row.status == "completed" or RunState(await self.store.events(row.id)).started:
                 return [row.id, await self.store.last_seq(row)]
         return None
 
@@ -197,7 +191,7 @@ class Runner:
         if ending.status == "cancelled" and "cancel" in self.log.inbox:
             data["command"] = "cancel"
         try:
-            await self.log.commit(_ENDS[ending.status], "", data)
+            await self.log.commit(_EVENT_FOR[ending.status], "", data)
         except JournalError as error:
             raise (ending.error if isinstance(ending.error, JournalError) else error) from None
         return self.state.to_run(self.meter.spent, self.program._codec)

@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 from kajitori.context.projection import Projection
 from kajitori.core.model import Epoch, Profile
-from kajitori.core.text import shorten
+from kajitori.core.text import first_difference, shorten
 
 _LOOKBACK_BLOCKS = 16  # Anthropic looks for an earlier entry only within 20 blocks of a breakpoint
 _LEAST_PRUNED = 500
@@ -54,7 +54,7 @@ def describe_change(before: Epoch, after: Epoch) -> str:
             before.instructions.split("\n"), after.instructions.split("\n"), fillvalue=""
         )
         old, new = next((pair for pair in lines if pair[0] != pair[1]), ("", ""))
-        start = max(0, sum(1 for _ in itertools.takewhile(bool, map(str.__eq__, old, new))) - 30)
+        start = max(0, first_difference(old, new) - 30)
         changes.append(
             f"the instructions changed from {shorten(old[start:], 60)!r} to {shorten(new[start:], 60)!r}"
         )

@@ -49,9 +49,7 @@ class Call:
 
 def explain(history: Iterable[Event], events: Iterable[Event], detailed: int | None = None) -> list[Call]:
     """Only the call numbered `detailed` lists its `parts`: for every call, that would be quadratic."""
-    projection = Projection()
-    for event in history:
-        projection.apply(event)
+    projection = Projection(history)
     calls: dict[str, Call] = {}
     changes: list[str] = []
     last: Call | None = None

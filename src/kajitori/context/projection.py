@@ -6,7 +6,7 @@ needs repair is repaired here, in the outgoing copy, and never in the journal.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import asdict, replace
 from hashlib import blake2b
 from typing import Any
@@ -26,7 +26,7 @@ OWN_PIN = "said "  # the pins of what this run's user has said, which end with t
 class Projection:
     """`keep_results` is needed only to decide on pruning, not to carry out what was decided."""
 
-    def __init__(self, keep_results: int | None = None) -> None:
+    def __init__(self, events: Iterable[Event] = (), keep_results: int | None = None) -> None:
         self.epoch = Epoch()
         self.epoch_number = 0
         self.parts: list[Part] = []
@@ -57,6 +57,8 @@ class Projection:
         self._clipped_off = 0
         self._began: set[str] = set()
         self._held: list[Part] = []  # nothing may come between a call and its result
+        for event in events:
+            self.apply(event)
 
     @property
     def estimate(self) -> int:

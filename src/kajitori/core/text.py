@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import codecs
+import itertools
 import json
 import string
 from typing import Any
@@ -73,3 +74,8 @@ def shorten(text: str, limit: int) -> str:
     """One line of at most `limit` characters."""
     line = " ".join(text[: limit * 4].split())
     return line if len(line) <= limit and len(text) <= limit * 4 else line[: limit - 1] + "…"
+
+
+def first_difference(one: str, other: str) -> int:
+    """How many characters the two have in common at their start."""
+    return sum(1 for _ in itertools.takewhile(bool, map(str.__eq__, one, other)))
