@@ -34,7 +34,7 @@ async def cancel(store: Store, run_id: str, reason: str = "It was cancelled.") -
         await store.post(run_id, Command("cancel", "cancel", {"reason": reason}))
     deadline = time.monotonic() + CANCEL_WAIT
     while (status := (await store.row(run_id)).status) not in FINAL:
-        if not store.is_owned(run_id):
+        if not await store.is_owned(run_id):
             with contextlib.suppress(RunBusy):
                 await _cancel_unowned(store, run_id, reason)
         elif time.monotonic() > deadline:

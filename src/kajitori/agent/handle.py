@@ -33,7 +33,7 @@ class RunHandle(Generic[T]):
         """The run once it ends or pauses. Raises `RunFailed`. Giving up the wait leaves the run at work."""
         if self._task:
             return await asyncio.shield(self._task)
-        while self._store.is_owned(self.id):
+        while await self._store.is_owned(self.id):
             await asyncio.sleep(_POLL)
         run = await load(self._store, self.id, self._codec)
         if run.status == "failed":
@@ -45,7 +45,7 @@ class RunHandle(Generic[T]):
         if self._runner is None or self._task is None:
             seq, owned = 0, True
             while owned:
-                owned = self._store.is_owned(self.id)
+                owned = await self._store.is_owned(self.id)
                 for event in await self._store.events(self.id, after=seq):
                     seq = event.seq
                     yield event

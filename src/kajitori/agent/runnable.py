@@ -186,7 +186,7 @@ class Runnable(abc.ABC, Generic[T]):
             given_now = await launch.data(user)
             if any(first.get(name) != given_now.get(name) for name in ("message", "arguments", "said")):
                 raise UsageError(f"The id {run_id} belongs to a run with another input. Choose another.")
-            if row.status in ("queued", "running") and not store.is_owned(run_id):  # its process died
+            if row.status in ("queued", "running") and not await store.is_owned(run_id):  # its process died
                 try:
                     runner = await self._take_over(store, run_id, options)
                 except RunBusy:

@@ -177,7 +177,7 @@ class Runner:
         """Wait for the earlier turns of the thread that are at work, and name the last that took place."""
         earlier = await self.store.turns_before(self.log.run_id)
         for row in earlier:
-            while row.status not in FINAL and self.store.is_owned(row.id):
+            while row.status not in FINAL and await self.store.is_owned(row.id):
                 if self.execution.ending:
                     return None
                 await asyncio.sleep(0.02)

@@ -72,7 +72,7 @@ async def _journal() -> Check:
             )
     except KajitoriError as error:
         return Check("journal", "problem", str(error))
-    if orphans := [row.id for row in rows if row.status == "running" and not store.is_owned(row.id)]:
+    if orphans := [row.id for row in rows if row.status == "running" and not await store.is_owned(row.id)]:
         return Check(
             "journal", "note", f"These runs lost their process and can be resumed: {', '.join(orphans)}"
         )

@@ -32,7 +32,7 @@ async def start_or_continue(agent: Agent[Any], packet: Packet, options: RunOptio
         row = await store.row(run_id) if run_id else None
     except RunNotFound:
         row = None
-    if row is None or store.is_owned(row.id):
+    if row is None or await store.is_owned(row.id):
         options["id"] = run_id
         return await agent.run(packet.goal, **options)
     created = (await store.events(row.id, upto=1))[0].data

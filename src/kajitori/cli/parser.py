@@ -4,6 +4,7 @@ import argparse
 
 from kajitori import __version__
 from kajitori.cli.audit_flags import add_audit
+from kajitori.cli.db_flags import add_db
 from kajitori.cli.digest_flags import add_digest
 from kajitori.cli.evals_flags import add_eval
 from kajitori.cli.flags import (
@@ -24,8 +25,10 @@ from kajitori.cli.memory_flags import add_memory
 from kajitori.cli.research_flags import add_research
 from kajitori.cli.schedule_flags import add_schedule
 from kajitori.cli.serve_flags import add_serve
+from kajitori.cli.services_flags import add_services
 from kajitori.cli.slack_flags import add_slack
 from kajitori.cli.studio_flags import add_studio
+from kajitori.cli.worker_flags import add_worker
 
 _STATUSES = ("queued", "running", "paused", "stopped", "failed", "completed", "cancelled")
 
@@ -63,6 +66,9 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     _packets(commands)
     add_serve(commands)
     add_studio(commands)
+    add_worker(commands)
+    add_services(commands)
+    add_db(commands)
     add_eval(commands)
     add_mcp(commands)
     add_memory(commands)

@@ -23,7 +23,7 @@ async def list_runs(arguments: Namespace) -> int:
         arguments.limit, status=arguments.status, user=arguments.user, thread=arguments.thread
     )
     if arguments.json:
-        show_json([_data(run) for run in found])
+        show_json([await _data(run) for run in found])
     elif not found:
         say("No runs.")
     else:
@@ -32,7 +32,9 @@ async def list_runs(arguments: Namespace) -> int:
             asked = wording.describe((await Store().events(run.id, upto=1))[0])
             started = f"{run.created_at.astimezone():%Y-%m-%d %H:%M}"
             spent = str(run.usage.steps), wording.cost(run.usage.usd)
-            rows.append((run.id, started, shorten(run.name, 24), _status(run), *spent, shorten(asked, 40)))
+            rows.append(
+                (run.id, started, shorten(run.name, 24), await _status(run), *spent, shorten(asked, 40))
+            )
         show_table(rows)
     return 0
 
@@ -47,21 +49,23 @@ async def show(arguments: Namespace) -> int:
     if arguments.json:
         show_json(
             {
-                **_data(run),
+                **await _data(run),
                 "steps": [asdict(node) for node in tree],
                 "events": [asdict(event) for event in events],
             }
         )
     else:
         terminal.show(
-            terminal.inert(f"run {run.id} of {run.name}, {_status(run)}: {wording.spending(run.usage)}\n")
+            terminal.inert(
+                f"run {run.id} of {run.name}, {await _status(run)}: {wording.spending(run.usage)}\n"
+            )
         )
         if tree:
             terminal.show(terminal.inert("\n".join([run.name, *drawn(tree), ""])))
         show_table([(str(event.seq), event.kind, event.step, wording.describe(event)) for event in events])
         cause = events[-1].data.get("cause", "")
         ending = wording.advice(run, cause)
-        if _is_orphaned(run):
+        if await _is_orphaned(run):
             ending = [f"Its process has gone. To go on: kajitori runs resume {run.id}"]
         elif run.status == "completed" and isinstance(run.output, str):
             ending = [run.output]
@@ -92,7 +96,10 @@ async def send(arguments: Namespace) -> int:
     await runs.send(run_id, arguments.text)
     if arguments.json:
         show_json(_data(await runs.get(run_id)))
-    say("The model reads it before its next call." + ("" if Store().is_owned(run_id) else " Resume the run."))
+    say(
+        "The model reads it before its next call."
+        + ("" if await Store().is_owned(run_id) else " Resume the run.")
+    )
     return 0
 
 
@@ -126,13 +133,13 @@ async def _find(arguments: Namespace) -> str:
     return (await Store().find(arguments.run)).id
 
 
-def _is_orphaned(run: Run[Any]) -> bool:
-    return run.status == "running" and not Store().is_owned(run.id)
+async def _is_orphaned(run: Run[Any]) -> bool:
+    return run.status == "running" and not await Store().is_owned(run.id)
 
 
-def _status(run: Run[Any]) -> str:
-    return "running (orphaned)" if _is_orphaned(run) else run.status
+async def _status(run: Run[Any]) -> str:
+    return "running (orphaned)" if await _is_orphaned(run) else run.status
 
 
-def _data(run: Run[Any]) -> dict[str, Any]:
-    return {**run.to_data(), "orphaned": _is_orphaned(run)}
+async def _data(run: Run[Any]) -> dict[str, Any]:
+    return {**run.to_data(), "orphaned": await _is_orphaned(run)}

@@ -107,6 +107,15 @@ class Database:
             self.mutex.release()
         return True
 
+    async def take(self, name: str) -> bool:
+        return self.locks.take(name)
+
+    def release(self, name: str) -> None:
+        self.locks.release(name)
+
+    async def is_taken(self, name: str) -> bool:
+        return self.locks.is_taken(name)
+
     def close(self) -> None:
         """The caller holds `mutex`. The next job opens the connection again."""
         if self._connection is not None:

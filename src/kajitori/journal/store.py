@@ -74,8 +74,8 @@ class Store:
             raise
         return lease
 
-    def is_owned(self, run_id: str) -> bool:
-        return self.database.locks.is_taken(run_id)
+    async def is_owned(self, run_id: str) -> bool:
+        return await self.database.is_taken(run_id)
 
     async def row(self, run_id: str) -> RunRow:
         return await self._submit(lambda connection: rows.require(connection, mend(run_id)))

@@ -34,7 +34,7 @@ async def erase_runs(store: Store, rows: Sequence[RunRow]) -> list[str]:
             is_digest = (await store.events(later.id, upto=1))[0].data.get("digest")
             (doomed if is_digest else summarisers).setdefault(later.id, later)
     for row in (*doomed.values(), *summarisers.values()):
-        if store.is_owned(row.id):
+        if await store.is_owned(row.id):
             raise RunBusy(f"Run {row.id} is at work in a live process. Wait for it, or cancel it.")
     threads = {(row.user, row.thread) for row in rows if row.thread}
 

@@ -49,7 +49,7 @@ async def follow(
     while not supervisor.is_closing:
         live = supervisor.live.get(line[-1].id)
         news = live.news if live else asyncio.Event()
-        is_live = live is not None and row.id in live.seqs and store.is_owned(row.id)
+        is_live = live is not None and row.id in live.seqs and await store.is_owned(row.id)
         goes_on = is_live or await supervisor.is_at_work(row)
         if to_the_end and not goes_on:
             goes_on = (await store.row(row.id)).status not in FINAL
@@ -81,7 +81,7 @@ async def follow(
 async def _until_created(parent: str, child: str) -> None:
     """A sub-agent is announced just before it exists, and a client may ask for its stream at once."""
     for _ in range(100):
-        if await queries.lookup(child) or not Store().is_owned(parent):
+        if await queries.lookup(child) or not await Store().is_owned(parent):
             return
         await asyncio.sleep(_COMMIT_SECONDS)
 

@@ -126,12 +126,12 @@ class Supervisor:
     async def is_at_work(self, row: RunRow) -> bool:
         """In any process, or about to be in this one."""
         store = Store()
-        if row.id in self.live or store.is_owned(row.id):
+        if row.id in self.live or await store.is_owned(row.id):
             return True
         if self.is_closing or row.parent or row.imported or not _OURS.fullmatch(row.id):
             return False
         resting = await self._rest_of(row.id, await store.last_seq(row))
-        return resting.is_due(await queries.decisions_waiting()) or store.is_owned(row.id)
+        return resting.is_due(await queries.decisions_waiting()) or await store.is_owned(row.id)
 
     async def settled(self, row: RunRow) -> None:
         """Returns once the run has ended or paused, or the server is closing."""
@@ -183,7 +183,7 @@ class Supervisor:
         answered = await queries.decisions_waiting() if unfinished else set()
         self._resting = {run: each for run, each in self._resting.items() if run in unfinished}
         for run_id, seq in unfinished.items():
-            if not _OURS.fullmatch(run_id) or store.is_owned(run_id):
+            if not _OURS.fullmatch(run_id) or await store.is_owned(run_id):
                 continue
             try:
                 resting = await self._rest_of(run_id, seq)

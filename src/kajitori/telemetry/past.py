@@ -37,7 +37,7 @@ async def export(run_id: str, *, content: bool | None = None) -> Exported:
     store = Store()
     if parent := (await store.row(run_id)).parent:
         raise UsageError(f"Run {run_id} is part of run {parent}. Send that one.")
-    if store.is_owned(run_id):
+    if await store.is_owned(run_id):
         raise UsageError(f"Run {run_id} is at work. Send it once it has paused or ended.")
     spans: list[Span] = []
     readers: dict[str, Reader] = {}

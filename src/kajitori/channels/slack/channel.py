@@ -131,12 +131,12 @@ class Slack:
         connection = self._open
         if connection.has_recovered:
             return
-        locks, name = Store().database.locks, f"slack server {connection.listener.bot}"
-        if not locks.take(name):
+        database, name = Store().database, f"slack server {connection.listener.bot}"
+        if not await database.take(name):
             raise UsageError(
                 "Another process is serving this Slack app. Stop it, or give each agent an app of its own."
             )
-        connection.stack.callback(locks.release, name)
+        connection.stack.callback(database.release, name)
         connection.has_recovered, work = True, connection.listener.work
         work.sweep()
         work.spawn(work.keep_sweeping())

@@ -177,7 +177,7 @@ class Turns:
 
 async def _can_go_on(run: Run[Any]) -> bool:
     store = Store()
-    if store.is_owned(run.id):
+    if await store.is_owned(run.id):
         return False
     if run.status == "paused":
         return await _has_news(run.pauses)

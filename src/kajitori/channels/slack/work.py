@@ -95,10 +95,10 @@ class Work:
 @contextlib.asynccontextmanager
 async def exclusively(name: str) -> AsyncIterator[None]:
     """Across processes, since one may bring a run while another serves."""
-    locks = Store().database.locks
-    while not locks.take(name):
+    database = Store().database
+    while not await database.take(name):
         await asyncio.sleep(0.05)
     try:
         yield
     finally:
-        locks.release(name)
+        database.release(name)

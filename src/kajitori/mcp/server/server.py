@@ -163,7 +163,7 @@ class AgentServer(MCPServer[Any]):
         call, program, store = self._call(run_id, context), offer.program, Store()
 
         async def go_on() -> Run[Any]:
-            if not store.is_owned(run_id) and not await may_go_on(state):
+            if not await store.is_owned(run_id) and not await may_go_on(state):
                 return await load(store, run_id, program._codec)
             try:
                 return await program.resume(run_id, model=self._model, deps=self._deps, on_event=call.hear)

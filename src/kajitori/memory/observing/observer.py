@@ -66,7 +66,7 @@ class Observer:
         store = Store()
         while True:
             log = await logs.read(self.user, self.thread)
-            if any(store.is_owned(batch.run) for batch in log.unadopted):
+            if any([await store.is_owned(batch.run) for batch in log.unadopted]):
                 return
             for batch in log.unadopted[-1:]:  # whose process may have been killed
                 with contextlib.suppress(RunNotFound):

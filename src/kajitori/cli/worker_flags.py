@@ -1,0 +1,6 @@
+"""The flags of `kajitori worker`."""
+
+from kajitori.cli.flags import Commands, Parser
+
+
+def add_worker(root: "Commands[Parser]") -> None: ...

@@ -1,0 +1,3 @@
+"""The outbox, through which runs reach the fleet."""
+
+TABLES = ""
