@@ -232,6 +232,7 @@ def test_other_slack_settings_in_the_environment_change_nothing(slack, start, mo
     slack.wait_for("Heard: hello")
 
 
+@pytest.mark.sqlite_only
 def test_the_ledger_holds_no_words_and_a_newer_one_is_left_alone(slack, start, home):
     bot = start(parrot()[0])
     slack.dm("marmalade")
@@ -240,11 +241,11 @@ def test_the_ledger_holds_no_words_and_a_newer_one_is_left_alone(slack, start, h
     (path,) = (home / "slack").iterdir()
     assert b"slack:U1" in path.read_bytes() and b"marmalade" not in path.read_bytes()
     assert not any(BOT_TOKEN.encode() in each.read_bytes() for each in home.rglob("*") if each.is_file())
-    ledger = Ledger(path)
-    ledger._database.execute("PRAGMA user_version = 2")
+    ledger = Ledger(path.stem)
+    ledger._file.execute("PRAGMA user_version = 2")
     ledger.close()
     with pytest.raises(JournalError, match="newer kajitori"):
-        Ledger(path)
+        Ledger(path.stem)
 
 
 def test_the_manifest_needs_no_token_and_no_extra(slack, tmp_path):

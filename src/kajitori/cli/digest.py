@@ -2,12 +2,8 @@
 
 from __future__ import annotations
 
-import asyncio
-import contextlib
 import json
 import shlex
-import signal
-import sys
 import unicodedata
 from argparse import Namespace
 from dataclasses import asdict
@@ -23,6 +19,7 @@ from kajitori.cli import wording
 from kajitori.cli.digest_flags import DEFAULT_CONFIG
 from kajitori.cli.progress import Progress, outcome
 from kajitori.cli.reports import Report
+from kajitori.cli.stopping import until_stopped
 from kajitori.cli.terminal import say, show, show_json, show_table, write_new
 from kajitori.cli.working import options_of
 from kajitori.core.errors import UsageError
@@ -151,17 +148,7 @@ async def _watch(arguments: Namespace, config: Config, report: Report) -> int:
             announce()
 
     announce()
-    serving = asyncio.create_task(schedule.serve(f"digest {config.archive}", job))
-    if sys.platform != "win32":
-        asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, serving.cancel)
-    try:
-        await asyncio.wait([serving])
-    finally:
-        serving.cancel()
-        await asyncio.wait([serving])
-    with contextlib.suppress(asyncio.CancelledError):
-        await serving
-    return 0
+    return await until_stopped(schedule.serve(f"digest {config.archive}", job))
 
 
 def _tell_deliveries(result: Outcome, config: str, *, quiet: bool) -> int:

@@ -2,14 +2,11 @@
 
 from __future__ import annotations
 
-import asyncio
-import contextlib
 import os
 import re
-import signal
 import sys
 from argparse import Namespace
-from collections.abc import Awaitable, Coroutine
+from collections.abc import Awaitable
 from typing import TYPE_CHECKING, Any
 
 from kajitori import Agent, Pause, Run, ToolError, UsageError
@@ -21,6 +18,7 @@ from kajitori.cli.approvals import ask_inline, question
 from kajitori.cli.chat import converse
 from kajitori.cli.programs import MAIL
 from kajitori.cli.progress import Progress, outcome
+from kajitori.cli.stopping import until_stopped
 from kajitori.cli.terminal import inert, say, show, show_json, show_table
 from kajitori.cli.working import options_of, starting_options
 from kajitori.core.text import shorten
@@ -169,7 +167,7 @@ async def _serve(agent: Agent[str], arguments: Namespace) -> int:
             say(f"run {run.id} {run.status}: {wording.spending(run.usage)}")
 
     if not arguments.slack:
-        return await _until_stopped(watch(agent, print_draft, per_hour=arguments.drafts_per_hour, tell=say))
+        return await until_stopped(watch(agent, print_draft, per_hour=arguments.drafts_per_hour, tell=say))
     from kajitori.cli.slack import channel_for
 
     async with channel_for(agent, arguments, private=True) as slack:
@@ -183,19 +181,4 @@ async def _serve(agent: Agent[str], arguments: Namespace) -> int:
         jobs = [slack.serve(arguments.port, arguments.host)]
         if arguments.watch:
             jobs.append(watch(agent, bring, per_hour=arguments.drafts_per_hour, tell=say))
-        return await _until_stopped(*jobs)
-
-
-async def _until_stopped(*jobs: Coroutine[Any, Any, None]) -> int:
-    """Ctrl-C and SIGTERM are how a server is meant to end. An error in one job ends the others."""
-    tasks = [asyncio.create_task(job) for job in jobs]
-    with contextlib.suppress(NotImplementedError):  # on Windows
-        asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, tasks[0].cancel)
-    try:
-        with contextlib.suppress(asyncio.CancelledError):
-            await asyncio.gather(*tasks)
-    finally:
-        for task in tasks:
-            task.cancel()
-        await asyncio.wait(tasks)
-    return 0
+        return await until_stopped(*jobs)

@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-import asyncio
-import contextlib
 import logging
-import signal
 from argparse import Namespace
 from collections.abc import Iterable
 from typing import Any
@@ -15,6 +12,7 @@ from kajitori.channels.slack import Slack, manifest
 from kajitori.channels.slack.api import library_log, log
 from kajitori.cli.programs import program_for
 from kajitori.cli.progress import Progress
+from kajitori.cli.stopping import until_stopped
 from kajitori.cli.terminal import say, show_json
 from kajitori.cli.working import options_of
 from kajitori.core.errors import UsageError
@@ -32,12 +30,7 @@ async def slack(arguments: Namespace) -> int:
     async with channel_for(agent, arguments, arguments.private) as channel:
         if not (arguments.slack_user or arguments.quiet):
             say(f"Everyone in the workspace may talk to {agent.name}. --slack-user ID narrows that.")
-        serving = asyncio.create_task(channel.serve(arguments.port, arguments.host))
-        with contextlib.suppress(NotImplementedError):  # on Windows
-            asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, serving.cancel)
-        with contextlib.suppress(asyncio.CancelledError):  # that is how a server is meant to end
-            await serving
-    return 0
+        return await until_stopped(channel.serve(arguments.port, arguments.host))
 
 
 def channel_for(

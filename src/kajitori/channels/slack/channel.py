@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
+import time
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Self, cast
@@ -23,7 +25,6 @@ from kajitori.channels.slack.replies import Replies
 from kajitori.channels.slack.setup import member_id, member_ids, secret
 from kajitori.channels.slack.turns import Turns
 from kajitori.channels.slack.work import Work, exclusively
-from kajitori.core import places
 from kajitori.core.errors import UsageError
 from kajitori.core.model import ModelSettings
 from kajitori.core.usage import Budget
@@ -92,7 +93,7 @@ class Slack:
             api = Api(secret("SLACK_BOT_TOKEN"))
             stack.push_async_callback(api.close)
             team, bot = await _identity(api)
-            ledger = Ledger(places.home() / "slack" / f"{team}-{bot}.db")
+            ledger = Ledger(f"{team}-{bot}")
             stack.callback(ledger.close)
             outbox = Outbox(api, ledger)
             replies = Replies(outbox, ledger, self._people, self._private)
@@ -132,14 +133,19 @@ class Slack:
         if connection.has_recovered:
             return
         database, name = Store().database, f"slack server {connection.listener.bot}"
-        if not await database.take(name):
-            raise UsageError(
-                "Another process is serving this Slack app. Stop it, or give each agent an app of its own."
-            )
+        deadline = time.monotonic() + database.lease_seconds * 1.2  # a dead process holds it for a lease
+        while not await database.take(name):
+            if connection.has_recovered:  # by another request, meanwhile
+                return
+            if time.monotonic() >= deadline:
+                raise UsageError(
+                    "Another process is serving this Slack app. Stop it, or give each agent an app of its own."
+                )
+            await asyncio.sleep(0.1)
         connection.stack.callback(database.release, name)
         connection.has_recovered, work = True, connection.listener.work
-        work.sweep()
         work.spawn(work.keep_sweeping())
+        await work.sweep()
 
     async def bring(self, run: Run[Any], *, user: str | None = None, intro: str = "") -> None:
         """Post a run's outcome or its pauses to a DM, once. Replies there continue the run's thread.
@@ -158,13 +164,13 @@ class Slack:
         language = self._language or (language_of(intro) if intro.strip() else system_language())
         heading = intro.strip()[:MESSAGE_SIZE] or Words(__file__, language)("brought", name=run.name)
         async with exclusively(f"slack intro {run.id}"):
-            if (turn := listener.ledger.turn(run.id)) is None:
+            if (turn := await listener.ledger.turn(run.id)) is None:
                 direct = await listener.outbox.direct(member)
                 root = await listener.outbox.post(
                     f"{run.id} intro", run.id, direct, pack(paragraphs_of(heading))[0]
                 )
                 turn = Turn(run.id, member, run.user, run.thread or "", language, direct.channel, root, None)
-                listener.ledger.add(turn)
+                await listener.ledger.add(turn)
             elif turn.member != member:
                 raise UsageError(f"Run {run.id} is with {turn.member} already, and goes to one person only.")
         async with listener.work.before_advancing(turn):

@@ -6,28 +6,18 @@ import sqlite3
 import time
 from dataclasses import astuple, dataclass
 from pathlib import Path
+from typing import Any, Literal
 
 from kajitori.apps.language import Language
+from kajitori.core import places
 from kajitori.core.errors import JournalError
+from kajitori.journal.postgres.slack_tables import TABLES
+from kajitori.journal.store import Store
 
 VERSION = 1
-_SCHEMA = f"""
-BEGIN IMMEDIATE;
-CREATE TABLE IF NOT EXISTS turns (
-    run TEXT PRIMARY KEY, member TEXT, user TEXT, thread TEXT, language TEXT,
-    channel TEXT, thread_ts TEXT, ts TEXT, is_open INTEGER
-);
-CREATE INDEX IF NOT EXISTS open_turns ON turns (is_open) WHERE is_open;
-CREATE INDEX IF NOT EXISTS turns_by_thread ON turns (user, thread);
-CREATE TABLE IF NOT EXISTS posts (
-    key TEXT PRIMARY KEY, run TEXT, channel TEXT, thread_ts TEXT, ts TEXT, pause TEXT, begun REAL
-);
-CREATE INDEX IF NOT EXISTS posts_by_run ON posts (run);
-CREATE INDEX IF NOT EXISTS posts_by_ts ON posts (channel, ts);
-PRAGMA user_version = {VERSION};
-COMMIT;
-"""
-_TURN = "turns.run, member, user, thread, language, turns.channel, turns.thread_ts, turns.ts"
+KEPT_DAYS = 90
+_TURN = "run, member, user, thread, language, channel, thread_ts, ts"
+_POST = "key, run, channel, thread_ts, ts, pause, begun"
 
 
 @dataclass(frozen=True, slots=True)
@@ -74,74 +64,116 @@ class Post:
 
 
 class Ledger:
-    """Every method is one statement, and so atomic."""
+    """Of one Slack app. It is in PostgreSQL if the journal is, so that another machine can take over.
 
-    def __init__(self, path: Path) -> None:
-        try:
-            path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-            self._database = sqlite3.connect(path, isolation_level=None, timeout=30)
-            if (version := self._database.execute("PRAGMA user_version").fetchone()[0]) > VERSION:
-                self.close()
-                raise JournalError(f"{path} is in format {version}, which needs a newer kajitori.")
-            self._database.executescript(_SCHEMA)
-        except (OSError, sqlite3.Error) as error:
-            raise JournalError(f"Cannot open {path}: {error}.") from None
+    Every change is one statement, and so atomic. In each statement, `?1` is the app.
+    """
+
+    def __init__(self, app: str) -> None:
+        self._app, self._database = app, Store().database
+        self._file = None if self._database.is_postgres else _opened(places.home() / "slack" / f"{app}.db")
 
     def close(self) -> None:
-        self._database.close()
+        if self._file:
+            self._file.close()
 
-    def add(self, turn: Turn) -> bool:
+    async def add(self, turn: Turn) -> bool:
         """False if it was there already."""
-        query = "INSERT OR IGNORE INTO turns VALUES (?, ?, ?, ?, ?, ?, ?, ?, 1)"
-        return self._database.execute(query, astuple(turn)).rowcount == 1
+        query = (
+            f"INSERT INTO slack_turns (app, {_TURN}, added) VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?10) "
+            "ON CONFLICT DO NOTHING"
+        )
+        return await self._change(query, *astuple(turn), time.time())
 
-    def set_open(self, run: str, is_open: bool) -> None:
-        self._database.execute("UPDATE turns SET is_open = ? WHERE run = ?", (is_open, run))
+    async def set_open(self, run: str, is_open: bool) -> None:
+        query = "UPDATE slack_turns SET closed = ?3 WHERE app = ?1 AND run = ?2"
+        await self._change(query, run, None if is_open else time.time())
 
-    def is_open(self, run: str) -> bool:
-        return bool(self._turns("WHERE run = ? AND is_open", run))
+    async def is_open(self, run: str) -> bool:
+        return bool(await self._turns("run = ?2 AND closed IS NULL", run))
 
-    def turn(self, run: str) -> Turn | None:
-        return next(iter(self._turns("WHERE run = ?", run)), None)
+    async def turn(self, run: str) -> Turn | None:
+        return next(iter(await self._turns("run = ?2", run)), None)
 
-    def open_turns(self) -> list[Turn]:
+    async def open_turns(self) -> list[Turn]:
         """Those at work or waiting for a person, oldest first."""
-        return self._turns("WHERE is_open")
+        return await self._turns("closed IS NULL")
 
-    def open_beside(self, turn: Turn) -> list[Turn]:
+    async def open_beside(self, turn: Turn) -> list[Turn]:
         """The other open turns of its thread."""
-        where = "WHERE is_open AND user = ? AND thread = ? AND run != ?"
-        return self._turns(where, turn.user, turn.thread, turn.run)
+        where = "closed IS NULL AND user = ?2 AND thread = ?3 AND run != ?4"
+        return await self._turns(where, turn.user, turn.thread, turn.run)
 
-    def turns_of(self, user: str, thread: str) -> list[Turn]:
-        return self._turns("WHERE user = ? AND thread = ?", user, thread)
+    async def turns_of(self, user: str, thread: str) -> list[Turn]:
+        return await self._turns("user = ?2 AND thread = ?3", user, thread)
 
-    def turn_that_posted(self, channel: str, ts: str) -> Turn | None:
-        where = "JOIN posts ON posts.run = turns.run WHERE posts.channel = ? AND posts.ts = ?"
-        return next(iter(self._turns(where, channel, ts)), None)
+    async def turn_that_posted(self, channel: str, ts: str) -> Turn | None:
+        where = "run IN (SELECT run FROM slack_posts WHERE app = ?1 AND channel = ?2 AND ts = ?3)"
+        return next(iter(await self._turns(where, channel, ts)), None)
 
-    def post(self, key: str) -> Post | None:
-        return next(iter(self._posts("key = ?", key)), None)
+    async def post(self, key: str) -> Post | None:
+        return next(iter(await self._posts("key = ?2", key)), None)
 
-    def cards(self, run: str) -> list[Post]:
-        return self._posts("run = ? AND pause NOT NULL", run)
+    async def cards(self, run: str) -> list[Post]:
+        return await self._posts("run = ?2 AND pause IS NOT NULL", run)
 
-    def begin(self, key: str, run: str, place: Place, pause: str | None) -> None:
-        row = (key, run, place.channel, place.thread_ts, pause, time.time())
-        self._database.execute("INSERT OR IGNORE INTO posts VALUES (?, ?, ?, ?, NULL, ?, ?)", row)
+    async def begin(self, key: str, run: str, place: Place, pause: str | None) -> None:
+        query = (
+            f"INSERT INTO slack_posts (app, {_POST}) VALUES (?1, ?2, ?3, ?4, ?5, NULL, ?6, ?7) "
+            "ON CONFLICT DO NOTHING"
+        )
+        await self._change(query, key, run, place.channel, place.thread_ts, pause, time.time())
 
-    def confirm(self, key: str, ts: str) -> None:
-        self._database.execute("UPDATE posts SET ts = ? WHERE key = ?", (ts, key))
+    async def confirm(self, key: str, ts: str) -> None:
+        await self._change("UPDATE slack_posts SET ts = ?3 WHERE app = ?1 AND key = ?2", key, ts)
 
-    def settle(self, key: str) -> None:
-        self._database.execute("UPDATE posts SET pause = NULL WHERE key = ?", (key,))
+    async def settle(self, key: str) -> None:
+        await self._change("UPDATE slack_posts SET pause = NULL WHERE app = ?1 AND key = ?2", key)
 
-    def forget(self, key: str) -> None:
-        self._database.execute("DELETE FROM posts WHERE key = ?", (key,))
+    async def forget(self, key: str) -> None:
+        await self._change("DELETE FROM slack_posts WHERE app = ?1 AND key = ?2", key)
 
-    def _turns(self, where: str, *values: str) -> list[Turn]:
-        query = f"SELECT {_TURN} FROM turns {where} ORDER BY turns.rowid"
-        return [Turn(*row) for row in self._database.execute(query, values)]
+    async def prune(self) -> None:
+        """Forget the turns that have long been over, and their posts. One that still waits is kept."""
+        before = time.time() - KEPT_DAYS * 86_400
+        await self._change("DELETE FROM slack_turns WHERE app = ?1 AND closed < ?2", before)
+        await self._change(
+            "DELETE FROM slack_posts WHERE app = ?1 AND begun < ?2 "
+            "AND NOT EXISTS (SELECT 1 FROM slack_turns WHERE app = ?1 AND run = slack_posts.run)",
+            before,
+        )
 
-    def _posts(self, where: str, *values: str) -> list[Post]:
-        return [Post(*row) for row in self._database.execute(f"SELECT * FROM posts WHERE {where}", values)]
+    async def _turns(self, where: str, *values: str) -> list[Turn]:
+        query = f"SELECT {_TURN} FROM slack_turns WHERE app = ?1 AND {where} ORDER BY added, run"
+        return [Turn(*row) for row in await self._execute(query, values, "read")]
+
+    async def _posts(self, where: str, *values: str) -> list[Post]:
+        query = f"SELECT {_POST} FROM slack_posts WHERE app = ?1 AND {where} ORDER BY begun, key"
+        return [Post(*row) for row in await self._execute(query, values, "read")]
+
+    async def _change(self, query: str, *values: object) -> bool:
+        return bool(await self._execute(query, values, "fsync"))
+
+    async def _execute(self, query: str, values: tuple[object, ...], mode: Literal["read", "fsync"]) -> Any:
+        """The rows that were read, or how many were changed."""
+
+        def work(connection: Any) -> Any:
+            cursor = connection.execute(query, (self._app, *values))
+            return cursor.fetchall() if mode == "read" else cursor.rowcount
+
+        if self._file:
+            return work(self._file)
+        return await self._database.submit(work, mode, about="" if mode == "read" else f"slack {self._app}")
+
+
+def _opened(path: Path) -> sqlite3.Connection:
+    try:
+        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        connection = sqlite3.connect(path, isolation_level=None, timeout=30)
+        if (version := connection.execute("PRAGMA user_version").fetchone()[0]) > VERSION:
+            connection.close()
+            raise JournalError(f"{path} is in format {version}, which needs a newer kajitori.")
+        connection.executescript(f"BEGIN IMMEDIATE; {TABLES} PRAGMA user_version = {VERSION}; COMMIT;")
+    except (OSError, sqlite3.Error) as error:
+        raise JournalError(f"Cannot open {path}: {error}.") from None
+    return connection

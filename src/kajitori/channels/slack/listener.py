@@ -41,13 +41,16 @@ class Listener:
     _clicks: PerMinute = field(default_factory=lambda: PerMinute(CLICKS_PER_MINUTE))
     _refusals: PerMinute = field(default_factory=lambda: PerMinute(1))
 
-    def on_message(self, body: Json) -> None:
+    async def on_message(self, body: Json) -> None:
         """The turn is in the ledger before Slack hears back, so a crash cannot lose it."""
+        if self._is_for_us(body["event"]):
+            async with self.work.intake:
+                await self._take_in(body)
+
+    async def _take_in(self, body: Json) -> None:
         event = body["event"]
-        if not self._is_for_us(event):
-            return
-        turn = self._turn(event)
-        if self.ledger.turn(turn.run):  # a retry, an edit, or the same post as another kind of event
+        turn = await self._turn(event)
+        if await self.ledger.turn(turn.run):  # a retry, an edit, or the same post as another kind of event
             return
         if refusal := self._refusal(event, bool(body.get("is_ext_shared_channel"))):
             if self._refusals.allows(f"{turn.member} {refusal}"):
@@ -56,8 +59,8 @@ class Listener:
                 self.work.spawn(
                     self.outbox.whisper(Place(turn.channel, event.get("thread_ts")), turn.member, text)
                 )
-        elif self.ledger.add(turn):
-            self.work.answer(turn, event)
+        elif await self.ledger.add(turn):
+            await self.work.answer(turn, event)
 
     def on_click(self, body: Json) -> None:
         if self._clicks.allows(body["user"]["id"]):
@@ -84,7 +87,7 @@ class Listener:
         is_called = event["type"] == "app_mention" or f"<@{self.bot}>" in (event.get("text") or "")
         return is_called or event.get("channel_type") == "im"
 
-    def _turn(self, event: Json) -> Turn:
+    async def _turn(self, event: Json) -> Turn:
         member, channel, ts, root = event["user"], event["channel"], event["ts"], event.get("thread_ts")
         is_direct, text = Place(channel).is_direct, text_of(event, self.bot)
         thread_ts = root if is_direct else root or ts
@@ -92,7 +95,7 @@ class Listener:
         # In a DM, a reply under a question or an answer continues the thread that those belong to.
         above = None
         if root and is_direct:
-            above = self.ledger.turn(self._run_id(channel, root)) or self.ledger.turn_that_posted(
+            above = await self.ledger.turn(self._run_id(channel, root)) or await self.ledger.turn_that_posted(
                 channel, root
             )
         if above and above.member == member and above.thread:
@@ -136,7 +139,7 @@ class Listener:
     async def _waiting(self, reference: str, member: str) -> tuple[Turn, Card]:
         """The card that a button or a form belongs to, if this member may still answer it."""
         run, _, pause = reference.partition(" ")
-        turn, card = self.ledger.turn(run), None
+        turn, card = await self.ledger.turn(run), None
         words = words_for(turn) if turn else Words(__file__, self.language or system_language())
         if turn and member not in self.people.deciders(turn.member):
             log.info("%s may not decide for run %s", member, run)

@@ -53,7 +53,7 @@ class Outbox:
         await self._api.call("chat.update", tries=tries, channel=channel, ts=ts, **content)
 
     async def delete(self, key: str) -> None:
-        if post := self._ledger.post(key):
+        if post := await self._ledger.post(key):
             try:
                 if ts := await self.ts_of(post):
                     await self._api.call("chat.delete", channel=post.channel, ts=ts)
@@ -61,7 +61,7 @@ class Outbox:
                 if error.is_passing:
                     raise
                 log.info("A progress message was not deleted. %s", error)
-            self._ledger.forget(key)
+            await self._ledger.forget(key)
 
     async def whisper(self, place: Place, member: str, text: str) -> None:
         """A note that only this member sees."""
@@ -77,7 +77,7 @@ class Outbox:
         try:
             async for message in self._api.messages(post.channel, post.thread_ts, oldest=oldest):
                 if any(block.get("block_id") == _mark(post.key) for block in message.get("blocks", ())):
-                    self._ledger.confirm(post.key, message["ts"])
+                    await self._ledger.confirm(post.key, message["ts"])
                     return str(message["ts"])
         except SlackError as error:
             if error.is_passing:
@@ -86,9 +86,9 @@ class Outbox:
         return None
 
     async def _post(self, key: str, run: str, place: Place, message: Message, pause: str | None) -> str:
-        if (post := self._ledger.post(key)) and (ts := await self.ts_of(post)):
+        if (post := await self._ledger.post(key)) and (ts := await self.ts_of(post)):
             return ts
-        self._ledger.begin(key, run, place, pause)
+        await self._ledger.begin(key, run, place, pause)
         first, *rest = message.blocks
         answer = await self._api.call(
             "chat.postMessage",
@@ -99,7 +99,7 @@ class Outbox:
             **_LITERAL,
             **_NO_PREVIEWS,
         )
-        self._ledger.confirm(key, answer["ts"])
+        await self._ledger.confirm(key, answer["ts"])
         return str(answer["ts"])
 
 

@@ -14,6 +14,7 @@ from kajitori.core.labels import Label
 from kajitori.core.prompts import prompt
 from kajitori.core.text import estimate_tokens, shorten
 from kajitori.core.tools import Labelled
+from kajitori.journal import rows
 from kajitori.journal.store import Store
 
 MAX_EARLIER_POSTS = 200
@@ -31,7 +32,7 @@ class Reader:
 
     async def recovered(self, turn: Turn) -> Json | None:
         """The message that was acknowledged just before a crash, unless it or its run has been deleted."""
-        if turn.ts is None or any(row.id == turn.run for row in await Store().all_rows()):
+        if turn.ts is None or await Store().database.submit(lambda db: rows.lookup(db, turn.run)):
             return None
         span: Json = {"oldest": turn.ts, "latest": turn.ts, "inclusive": True}
         found = [each async for each in self.api.messages(turn.channel, turn.thread_ts, **span)]
@@ -71,7 +72,7 @@ class Reader:
     async def _unheard(self, turn: Turn) -> AsyncIterator[Json]:
         """The posts since this person's last turn here, but for those that the thread's history has."""
         assert turn.ts is not None
-        own = [each for each in self.ledger.turns_of(turn.user, turn.thread) if each.run != turn.run]
+        own = [each for each in await self.ledger.turns_of(turn.user, turn.thread) if each.run != turn.run]
         asked = {each.ts for each in own}
         since, now = (0, 0), _moment(turn.ts)
         for each in reversed(own):
@@ -81,7 +82,7 @@ class Reader:
         span = {"latest": turn.ts, "oldest": "{}.{:06d}".format(*since)}
         async for post in self.api.messages(turn.channel, turn.thread_ts, **span):
             if since < _moment(post["ts"]) < now and post["ts"] not in asked:
-                author = self.ledger.turn_that_posted(turn.channel, post["ts"])
+                author = await self.ledger.turn_that_posted(turn.channel, post["ts"])
                 if not (author and author in own and (author.ts or await _is_talk(author))):
                     yield post
 

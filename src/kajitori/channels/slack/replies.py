@@ -71,7 +71,7 @@ class Replies:
 
     async def settle(self, turn: Turn, run: Run[Any]) -> None:
         """Take the buttons off each card that no longer waits, wherever it was answered."""
-        for post in self._ledger.cards(turn.run):
+        for post in await self._ledger.cards(turn.run):
             assert post.pause is not None
             card = await card_of(turn, post.pause)
             if card is None:
@@ -90,7 +90,7 @@ class Replies:
                 if error.is_passing:
                     raise
                 log.warning("A card of run %s was not updated. %s", run.id, error)
-            self._ledger.settle(post.key)
+            await self._ledger.settle(post.key)
 
     async def _ask(self, turn: Turn, card: Card) -> None:
         here, deciders = await self.place_for(turn), self._people.deciders(turn.member)

@@ -36,7 +36,7 @@ def bolt_app(listener: Listener) -> AsyncApp:
         return AuthorizeResult(enterprise_id=None, team_id=listener.team, bot_user_id=listener.bot)
 
     async def on_message(body: Json) -> None:
-        listener.on_message(body)
+        await listener.on_message(body)
 
     async def on_click(ack: AsyncAck, body: Json) -> None:
         listener.on_click(body)

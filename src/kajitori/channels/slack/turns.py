@@ -26,9 +26,16 @@ from kajitori.core import errors
 from kajitori.core.events import Decision, Pause
 from kajitori.core.prompts import prompt
 from kajitori.journal.execution import INTERRUPTED
+from kajitori.journal.rows import LAST_SEQ
 from kajitori.journal.store import Store
 
 RUNS_AT_ONCE = 16
+_PAUSED = f"""
+    SELECT id, (SELECT max(id) FROM events WHERE id > runs.n << 32 AND id < (runs.n + 1) << 32) & {LAST_SEQ}
+    FROM runs WHERE status = 'paused' AND parent IS NULL AND NOT erased
+        AND NOT EXISTS (SELECT 1 FROM runs AS later WHERE later.previous = runs.id)
+"""
+_DECIDED = "SELECT id FROM inbox WHERE kind = 'decision' AND payload IS NOT NULL"
 
 
 @dataclass
@@ -55,10 +62,23 @@ class Turns:
             await self.progress.remove(turn.run)
         except Exception as error:
             is_mendable = isinstance(error, SlackError) and (error.is_passing or error.is_about_token)
-            self.ledger.set_open(turn.run, is_mendable or isinstance(error, errors.JournalError))
+            await self.ledger.set_open(turn.run, is_mendable or isinstance(error, errors.JournalError))
             raise
         if is_over:
-            self.ledger.set_open(turn.run, False)
+            await self.ledger.set_open(turn.run, False)
+
+    async def resting(self) -> set[str]:
+        """The runs whose cards are up and to which nothing has happened since, found without a query each."""
+        if not self._asked:
+            return set()
+        last, decided = await Store().database.submit(
+            lambda db: (dict(db.execute(_PAUSED).fetchall()), {id for (id,) in db.execute(_DECIDED)})
+        )
+        return {
+            run
+            for run, (seq, pauses) in self._asked.items()
+            if last.get(run) == seq and not any(pause.has_expired or pause.id in decided for pause in pauses)
+        }
 
     async def _still_waits(self, turn: Turn) -> bool:
         if (asked := self._asked.pop(turn.run, None)) is None:
@@ -151,18 +171,21 @@ class Turns:
             return False
         questions = [
             (other.run, pause)
-            for other in self.ledger.open_beside(turn)
+            for other in await self.ledger.open_beside(turn)
             for pause in self._asked.get(other.run, (0, ()))[1]
-            if pause.kind == "input" and not pause.has_expired and self._was_asked_before(other, turn)
+            if pause.kind == "input" and not pause.has_expired and await self._was_asked_before(other, turn)
         ]
         if len(questions) != 1:
             return False
         ((run, pause),) = questions
-        self.ledger.set_open(turn.run, False)  # first, or a crash could make a new request of it as well
+        await self.ledger.set_open(
+            turn.run, False
+        )  # first, or a crash could make a new request of it as well
         return await runs.decide(run, Decision("answer", pause.id, result=text, by=f"slack:{turn.member}"))
 
-    def _was_asked_before(self, asking: Turn, reply: Turn) -> bool:
-        return any(float(card.ts or "inf") < float(reply.ts or 0) for card in self.ledger.cards(asking.run))
+    async def _was_asked_before(self, asking: Turn, reply: Turn) -> bool:
+        cards = await self.ledger.cards(asking.run)
+        return any(float(card.ts or "inf") < float(reply.ts or 0) for card in cards)
 
     async def _resume(self, turn: Turn, run: Run[Any]) -> None:
         if (program := self.programs.get(run.name)) is None:

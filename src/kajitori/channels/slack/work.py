@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import itertools
 from collections.abc import AsyncIterator, Coroutine
 from typing import Any
 from weakref import WeakValueDictionary
@@ -11,16 +12,19 @@ from weakref import WeakValueDictionary
 from kajitori.channels.slack.api import Json, log
 from kajitori.channels.slack.ledger import Ledger, Turn
 from kajitori.channels.slack.turns import Turns
-from kajitori.core.errors import KajitoriError
+from kajitori.core.errors import JournalError, KajitoriError
 from kajitori.journal.store import Store
 
 SECONDS_BETWEEN_SWEEPS = 10.0
+_SWEEPS_BETWEEN_PRUNINGS = 360
 
 
 class Work:
     def __init__(self, turns: Turns, ledger: Ledger) -> None:
         self._turns, self._ledger = turns, ledger
         self._locks: WeakValueDictionary[tuple[str, str], asyncio.Lock] = WeakValueDictionary()
+        # Held while turns are queued, so that those of a thread keep the order in which they came.
+        self.intake = asyncio.Lock()
         self._tasks: set[asyncio.Task[None]] = set()
         self._under_way: dict[str, str | None] = {}  # by run, the member who has just asked for it
 
@@ -36,28 +40,36 @@ class Work:
                 task.cancel()
             await asyncio.wait(self._tasks)
 
-    def answer(self, turn: Turn, message: Json) -> None:
-        self._take_up_others(turn)  # one may have been approved elsewhere, and must not be superseded
+    async def answer(self, turn: Turn, message: Json) -> None:
+        await self._take_up_others(turn)  # one may have been approved elsewhere, and must not be superseded
         self._take_up(turn, message)
 
     def unanswered(self, member: str) -> int:
         return sum(each == member for each in self._under_way.values())
 
-    def sweep(self) -> None:
-        for turn in self._ledger.open_turns():
-            self._take_up(turn)
+    async def sweep(self) -> None:
+        resting = await self._turns.resting()
+        async with self.intake:
+            for turn in await self._ledger.open_turns():
+                if turn.run not in resting:
+                    self._take_up(turn)
 
     async def keep_sweeping(self) -> None:
         """For a decision made at a terminal, an approval that expires, a sleep that ends, and an outage."""
-        while True:
-            await asyncio.sleep(SECONDS_BETWEEN_SWEEPS)
-            self.sweep()
+        for number in itertools.count():
+            try:
+                if number % _SWEEPS_BETWEEN_PRUNINGS == 0:
+                    await self._ledger.prune()
+                await asyncio.sleep(SECONDS_BETWEEN_SWEEPS)
+                await self.sweep()
+            except JournalError as error:
+                log.warning("Cannot look for turns to take up: %s", error)
 
     @contextlib.asynccontextmanager
     async def before_advancing(self, turn: Turn) -> AsyncIterator[None]:
         """Waits for what came earlier on the turn's thread, runs the block, and then advances the turn."""
         async with self._alone(turn):
-            self._ledger.set_open(turn.run, True)
+            await self._ledger.set_open(turn.run, True)
             yield
             await self._turns.advance(turn)
 
@@ -65,19 +77,20 @@ class Work:
         async def work() -> None:
             try:
                 async with self._alone(turn):
-                    if self._ledger.is_open(turn.run):
+                    if await self._ledger.is_open(turn.run):
                         await self._turns.advance(turn, message)
             finally:
                 del self._under_way[turn.run]
             if message:
-                self._take_up_others(turn)  # it may have answered their questions, or superseded them
+                async with self.intake:  # it may have answered their questions, or superseded them
+                    await self._take_up_others(turn)
 
         if turn.run not in self._under_way:
             self._under_way[turn.run] = turn.member if message else None
             self.spawn(work())
 
-    def _take_up_others(self, turn: Turn) -> None:
-        for other in self._ledger.open_beside(turn):
+    async def _take_up_others(self, turn: Turn) -> None:
+        for other in await self._ledger.open_beside(turn):
             self._take_up(other)
 
     @contextlib.asynccontextmanager
