@@ -1,5 +1,6 @@
 import contextlib
 import os
+import secrets
 import signal
 from pathlib import Path
 
@@ -7,6 +8,7 @@ import pytest
 
 from kajitori.agent.blocking import wait_for
 from kajitori.testing import ModelServer
+from tests import fleet_servers
 
 DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
 PROVIDERS = ("OPENAI_", "ANTHROPIC_", "OPENROUTER_", "GEMINI_", "GOOGLE_API", "AZURE_OPENAI_", "OLLAMA_")
@@ -24,6 +26,7 @@ SERVICES = (
     "KAJITORI_TOKENS",
     "KAJITORI_LOG",
     "HACKER_NEWS_",
+    "TEMPORAL_",
 )
 
 # A shell's background job ignores Ctrl-C, and so would the processes that tests interrupt.
@@ -38,6 +41,8 @@ def home(request, tmp_path_factory, monkeypatch):
             "KAJITORI_MODEL",
             "KAJITORI_MODEL_TIMEOUT",
             "KAJITORI_DB",
+            "KAJITORI_SECRET",
+            "KAJITORI_LEASE_SECONDS",
         ):
             monkeypatch.delenv(name)
     monkeypatch.setenv("KAJITORI_LANG", "en")
@@ -46,6 +51,39 @@ def home(request, tmp_path_factory, monkeypatch):
     if not request.node.get_closest_marker("local_model"):
         monkeypatch.setenv("KAJITORI_CACHE", str(tmp_path_factory.mktemp("cache")))
     return folder
+
+
+@pytest.fixture(autouse=True)
+def store_kind(request, home):
+    """Tests marked `both_stores` are the contract that each store keeps. KAJITORI_TEST_STORE moves the rest."""
+    kind = getattr(request, "param", None) or os.environ.get("KAJITORI_TEST_STORE", "sqlite")
+    if request.node.get_closest_marker("sqlite_only"):
+        return "sqlite"
+    if kind == "postgres":
+        request.getfixturevalue("postgres")
+    return kind
+
+
+def pytest_generate_tests(metafunc):
+    marked = metafunc.definition.get_closest_marker
+    if marked("both_stores") and not marked("sqlite_only"):
+        metafunc.parametrize("store_kind", ["sqlite", "postgres"], indirect=True)
+
+
+@pytest.fixture
+def postgres(home, monkeypatch):
+    """The URL of an empty database, which is now the journal."""
+    with fleet_servers.fresh_database() as url:
+        monkeypatch.setenv("KAJITORI_DB", url)
+        yield url
+
+
+@pytest.fixture
+def fleet(postgres, monkeypatch):
+    """Both settings, with a task queue of the test's own, whose name this is."""
+    monkeypatch.setenv("TEMPORAL_ADDRESS", fleet_servers.temporal_address())
+    monkeypatch.setenv("TEMPORAL_TASK_QUEUE", queue := f"test-{secrets.token_hex(4)}")
+    return queue
 
 
 @pytest.fixture

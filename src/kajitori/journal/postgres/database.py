@@ -1,0 +1,182 @@
+"""The journal's database in PostgreSQL, and the thread that renews its leases and looks for mail."""
+
+from __future__ import annotations
+
+import asyncio
+import atexit
+import contextlib
+import os
+import threading
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import Any, TypeVar
+
+import psycopg
+
+from kajitori.core.errors import JournalError, KajitoriError
+from kajitori.core.threads import settle
+from kajitori.journal.database import TICK, Connection, Mode, OnError, Watcher
+from kajitori.journal.postgres import keys, leases, schema
+from kajitori.journal.postgres.connection import PostgresConnection, address_of
+from kajitori.journal.postgres.pool import Job, Pool
+
+T = TypeVar("T")
+_MAIL_SECONDS = 0.2
+_RENEWALS = 4  # in the time that a lease lasts
+_LINGER_SECONDS = 5.0
+_EXIT_SECONDS = 2.0
+_SHARED_IDLE_SECONDS = 30.0  # that a write about no one run may keep its turn and say nothing
+
+
+class PostgresDatabase:
+    """Every write is on the server's disk when it returns, so `write` and `fsync` are alike."""
+
+    is_postgres = True
+
+    def __init__(self, url: str) -> None:
+        self.address = address_of(url)
+        self.key = b""
+        self.watchers: dict[str, Watcher] = {}
+        self._url, self._vault_key = url, b""
+        self._leases = leases.Leases()
+        self.lease_seconds = self._leases.seconds
+        self._pool = Pool(self.connect, self.address)
+        self._starting = threading.Lock()
+        self._is_kept = False
+
+    def connect(self) -> PostgresConnection:
+        """A connection of the caller's own, to tables that are up to date."""
+        connection = PostgresConnection(self._url)
+        try:
+            schema.migrate(connection)
+            self.key, self._vault_key = keys.load(connection)
+        except BaseException as error:
+            connection.close()
+            if isinstance(error, JournalError):
+                raise JournalError(f"Cannot open the journal {self.address}: {error}.") from None
+            raise
+        return connection
+
+    def submit(
+        self,
+        work: Callable[[Connection], T],
+        mode: Mode = "read",
+        on_error: OnError | None = None,
+        about: str = "",
+        *,
+        idempotent: bool = False,
+    ) -> asyncio.Future[T]:
+        future: asyncio.Future[T] = asyncio.get_running_loop().create_future()
+
+        def done(result: Any, error: Exception | None) -> None:
+            if error and on_error:
+                on_error(error)
+            settle(future, result, error)
+
+        # Shorter than a lease, so that a frozen owner is out of its transaction when the next one comes.
+        idle_seconds = self.lease_seconds / 2 if about in self.watchers else _SHARED_IDLE_SECONDS
+        self._pool.put(Job(work, mode, about, idempotent, idle_seconds, done))
+        return future
+
+    def commit_here(self, work: Callable[[Connection], None], mode: Mode, on_error: OnError) -> bool:
+        return False
+
+    async def take(self, name: str) -> bool:
+        if not self._leases.reserve(name):
+            return False
+        try:
+            is_ours = await self.submit(partial(self._leases.take, name), about=name)
+        except BaseException:
+            self.release(name)
+            raise
+        if not is_ours:
+            self._leases.forget(name)
+            return False
+        with self._starting:
+            if not self._is_kept:
+                self._is_kept = True
+                threading.Thread(target=self._keep, name="kajitori-leases", daemon=True).start()
+        return True
+
+    def release(self, name: str) -> None:
+        # Queued first, so that it cannot come after the next taking of the name. If it fails, the lease runs out.
+        self._unattended(partial(self._leases.release, name), name)
+        self._leases.forget(name)
+
+    async def is_taken(self, name: str) -> bool:
+        return await self.submit(partial(leases.is_taken, name), about=name)
+
+    async def scrub(self) -> bool:
+        """Dead rows and the write-ahead log are the server's to reuse, in its own time."""
+        return True
+
+    def vault_key(self, *, make: bool) -> bytes:
+        return self._vault_key
+
+    def finish(self) -> None:
+        """As the process ends, so that nobody has to wait for its leases to run out."""
+        with contextlib.suppress(RuntimeError):  # no thread can be started any more
+            for name in self._leases.held:
+                self.release(name)
+        self._pool.finish(_EXIT_SECONDS)
+
+    def _unattended(self, work: Callable[[Connection], object], about: str) -> None:
+        self._pool.put(Job(work, "read", about, True, 0, lambda result, error: None))
+
+    def _keep(self) -> None:
+        """On a connection of its own, so that no queue of slow jobs can cost the process its leases."""
+        connection: PostgresConnection | None = None
+        needed = renewed = looked = time.monotonic()
+        while self._goes_on(needed):
+            time.sleep(TICK)
+            now = time.monotonic()
+            for watcher in list(self.watchers.values()):
+                watcher(None)
+            if now - looked < _MAIL_SECONDS or not self._leases.held:
+                continue
+            needed = looked = now
+            try:
+                connection = connection or self.connect()
+                if now - renewed > self.lease_seconds / _RENEWALS:
+                    self._leases.renew(connection)
+                    renewed = now
+                self._look_for_mail(connection)
+            except (psycopg.Error, KajitoriError):  # each owner meets the error at its next commit
+                if connection:
+                    connection.close()
+                connection = None
+        if connection:
+            connection.close()
+
+    def _goes_on(self, needed: float) -> bool:
+        with self._starting:
+            self._is_kept = time.monotonic() - needed < _LINGER_SECONDS or bool(self._leases.held)
+            return self._is_kept
+
+    def _look_for_mail(self, connection: Connection) -> None:
+        query = """
+            SELECT id FROM runs WHERE id = ANY(?)
+                AND EXISTS (SELECT 1 FROM inbox WHERE run = runs.n AND payload IS NOT NULL)
+        """
+        if watched := list(self.watchers):
+            for (run_id,) in connection.execute(query, (watched,)).fetchall():
+                if watcher := self.watchers.get(run_id):
+                    self._unattended(watcher, run_id)
+
+
+_databases: dict[str, PostgresDatabase] = {}
+
+
+def database_at(url: str) -> PostgresDatabase:
+    return _databases.get(url) or _databases.setdefault(url, PostgresDatabase(url))
+
+
+@atexit.register
+def _finish() -> None:
+    for database in list(_databases.values()):
+        database.finish()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_databases.clear)  # a child has neither the threads nor the leases

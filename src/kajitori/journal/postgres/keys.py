@@ -1,0 +1,77 @@
+"""The keys of the hash chain and the vault, which every machine needs and so are kept in the database.
+
+With `KAJITORI_SECRET` they are sealed, and whoever has only the database can neither rewrite it nor read the vault.
+"""
+
+from __future__ import annotations
+
+import os
+from hashlib import blake2b
+from typing import TYPE_CHECKING, NamedTuple
+
+from kajitori.core.errors import JournalError, UsageError
+from kajitori.journal.chain import KEY_SIZE
+from kajitori.journal.database import Connection
+
+if TYPE_CHECKING:
+    from cryptography.hazmat.primitives.ciphers.aead import AESGCM
+
+MIN_SECRET_CHARACTERS = 32
+_NONCE_SIZE = 12
+
+
+class Keys(NamedTuple):
+    journal: bytes
+    vault: bytes
+
+
+def load(connection: Connection) -> Keys:
+    """Makes the keys if there are none, and seals them the first time that there is a secret."""
+    if not (stored := connection.execute("SELECT journal, vault, sealed FROM keys").fetchone()):
+        made = Keys(os.urandom(KEY_SIZE), os.urandom(KEY_SIZE))
+        connection.execute("INSERT INTO keys VALUES (?, ?, ?) ON CONFLICT DO NOTHING", _stored(made))
+        return load(connection)
+    *values, sealed = stored
+    if sealed:
+        return Keys(*map(_unsealed, values))
+    if _cipher():
+        connection.execute(
+            "UPDATE keys SET journal = ?, vault = ?, sealed = ? WHERE NOT sealed", _stored(Keys(*values))
+        )
+    return Keys(*values)
+
+
+def replace(connection: Connection, keys: Keys) -> None:
+    """For a journal that is copied into an empty one."""
+    connection.execute("UPDATE keys SET journal = ?, vault = ?, sealed = ?", _stored(keys))
+
+
+def _stored(keys: Keys) -> tuple[bytes, bytes, bool]:
+    if (cipher := _cipher()) is None:
+        return (*keys, False)
+    journal, vault = ((nonce := os.urandom(_NONCE_SIZE)) + cipher.encrypt(nonce, key, None) for key in keys)
+    return journal, vault, True
+
+
+def _unsealed(value: bytes) -> bytes:
+    from cryptography.exceptions import InvalidTag
+
+    if (cipher := _cipher()) is None:
+        raise JournalError("its keys are sealed. Set KAJITORI_SECRET as on the other machines")
+    try:
+        return cipher.decrypt(value[:_NONCE_SIZE], value[_NONCE_SIZE:], None)
+    except InvalidTag:
+        raise JournalError("KAJITORI_SECRET is not the one that its keys were sealed with") from None
+
+
+def _cipher() -> AESGCM | None:
+    if not (secret := os.environ.get("KAJITORI_SECRET", "").strip()):
+        return None
+    if len(secret) < MIN_SECRET_CHARACTERS:
+        raise UsageError(
+            f"KAJITORI_SECRET needs {MIN_SECRET_CHARACTERS} random characters or more, "
+            "as from `openssl rand -hex 32`."
+        )
+    from cryptography.hazmat.primitives.ciphers.aead import AESGCM
+
+    return AESGCM(blake2b(os.fsencode(secret), digest_size=32, person=b"kajitori.secret").digest())
