@@ -11,7 +11,7 @@ from kajitori.core.events import Event
 
 EVENT_VERSION = 1
 SIZE = 16
-_KEY_SIZE = 32
+KEY_SIZE = 32
 
 
 def load_key(path: Path) -> bytes:
@@ -19,12 +19,12 @@ def load_key(path: Path) -> bytes:
     if not path.exists():
         draft = path.with_suffix(".new")
         with open(draft, "wb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
-            file.write(os.urandom(_KEY_SIZE))
+            file.write(os.urandom(KEY_SIZE))
             file.flush()
             os.fsync(file.fileno())
         draft.replace(path)
     key = path.read_bytes()
-    if len(key) != _KEY_SIZE:
+    if len(key) != KEY_SIZE:
         raise JournalError(f"its key {path} is damaged. Restore that file, or remove it to start a new key")
     return key
 

@@ -1,300 +1,81 @@
-"""One SQLite connection, and the thread that commits whatever is waiting for it as a group."""
+"""What the journal needs of a database. SQLite and PostgreSQL each provide it, and share their SQL."""
 
 from __future__ import annotations
 
 import asyncio
-import os
-import queue
-import sqlite3
-import threading
-import time
-from collections.abc import Callable
-from functools import partial
-from pathlib import Path
-from typing import Any, Literal, NamedTuple, TypeVar
-
-from kajitori.core.errors import JournalError
-from kajitori.core.threads import settle
-from kajitori.journal import chain, schema
-from kajitori.journal.locks import Locks
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, Literal, Protocol, TypeVar
 
 T = TypeVar("T")
-Mode = Literal["read", "write", "fsync"]
+Mode = Literal["read", "snapshot", "write", "fsync"]
+"""A `snapshot` reads one moment. A `write` survives the death of the process, an `fsync` the loss of power."""
 
 TICK = 0.05
-_IDLE_SECONDS = 5.0
-_BUSY_SECONDS = 60.0
-_QUICK_SECONDS = 0.003
-_OPENING = "\0opening"
 
 
-class _Job(NamedTuple):
-    work: Callable[[sqlite3.Connection], Any]
-    mode: Mode
-    future: asyncio.Future[Any]
-    on_error: Callable[[Exception], None] | None
+class Cursor(Protocol):
+    @property
+    def rowcount(self) -> int: ...
+
+    def __iter__(self) -> Iterator[Any]: ...
+
+    def fetchone(self) -> Any: ...
+
+    def fetchall(self) -> list[Any]: ...
 
 
-_Outcome = tuple[_Job, Any, Exception | None]
+class Connection(Protocol):
+    """Takes SQL with `?`, `?1` or `:name` for its values."""
+
+    is_postgres: bool
+
+    def execute(self, sql: str, values: Any = ..., /) -> Cursor: ...
+
+    def executemany(self, sql: str, values: Iterable[Any], /) -> Cursor: ...
 
 
-class _Locked(Exception):
-    """Another process is writing, and nothing has been done."""
+OnError = Callable[[Exception], None]
+Watcher = Callable[[Connection | None], None]
 
 
-class Database:
-    """A `write` survives the death of the process. An `fsync` survives the loss of power as well."""
-
-    def __init__(self, folder: Path) -> None:
-        self.path = folder / "journal.db"
-        self.key = b""  # read when the connection opens
-        try:
-            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-            self.locks = Locks(folder / "journal.lock")
-        except OSError as error:
-            raise JournalError(
-                f"Cannot keep a journal in {folder}: {error.strerror}. Set KAJITORI_HOME to another folder."
-            ) from error
-        # Called on the writer thread every TICK, with the connection if another process has written since.
-        self.watchers: dict[str, Callable[[sqlite3.Connection | None], None]] = {}
-        self.mutex = threading.Lock()  # held while the connection is in use
-        self._jobs: queue.SimpleQueue[_Job] = queue.SimpleQueue()
-        self._starting = threading.Lock()
-        self._serving = False
-        self._connection: sqlite3.Connection | None = None
-        self._unfinished = 0  # jobs that are queued or running
-        self._waits: bool | None = None  # how the connection is set
-        self._fsyncs: bool | None = None
-        self._took: dict[bool, float] = {}  # by the latest commit with an fsync, and without
-        self._data_version = 0
+class Database(Protocol):
+    is_postgres: bool
+    address: str
+    """For messages. It holds no password."""
+    key: bytes
+    """Of the hash chain. It is read when a connection opens."""
+    lease_seconds: float
+    """How long a dead process may keep what it has taken."""
+    watchers: dict[str, Watcher]
+    """By run. Each is called on another thread every `TICK`, with a connection if mail may have come."""
 
     def submit(
         self,
-        work: Callable[[sqlite3.Connection], T],
+        work: Callable[[Connection], T],
         mode: Mode = "read",
-        on_error: Callable[[Exception], None] | None = None,
+        on_error: OnError | None = None,
+        about: str = "",
+        *,
+        idempotent: bool = False,
     ) -> asyncio.Future[T]:
-        """The work is done even if the future is cancelled. `on_error` is called before any later work."""
-        future: asyncio.Future[T] = asyncio.get_running_loop().create_future()
-        with self._starting:
-            self._unfinished += 1
-            self._jobs.put(_Job(work, mode, future, on_error))
-            if not self._serving:
-                self._serving = True
-                threading.Thread(target=self._serve, name="kajitori-journal", daemon=True).start()
-        return future
+        """The work is done even if the future is cancelled. `on_error` is called before any later work.
 
-    def commit_here(
-        self, work: Callable[[sqlite3.Connection], None], mode: Mode, on_error: Callable[[Exception], None]
-    ) -> bool:
-        """Commit on the caller's thread, if there is nothing to group it with and nothing to wait for.
-
-        Waking the writer and being woken by it costs a lone run more CPU than the commit does.
+        Writes `about` the same thing take turns, in all processes, and this one's keep their order. Work is done
+        again if its connection is lost: before the commit or, if it is `idempotent`, during the commit too.
         """
-        alone = len(self.watchers) == 1 and not self._unfinished and self._connection is not None
-        if not (alone and self._took.get(mode == "fsync", 1) < _QUICK_SECONDS and self.mutex.acquire(False)):
-            return False
-        try:
-            self._commit([work], mode == "fsync", wait=False)
-        except _Locked:
-            return False
-        except BaseException as error:  # Ctrl-C can land here too
-            self.close()
-            explained = self._explained(error) if isinstance(error, Exception) else None
-            on_error(explained or JournalError("A commit was interrupted."))
-            raise explained or error from error.__cause__
-        finally:
-            self.mutex.release()
-        return True
+
+    def commit_here(self, work: Callable[[Connection], None], mode: Mode, on_error: OnError) -> bool:
+        """Commit on the caller's thread, if that needs no waiting. Otherwise do nothing, and say so."""
 
     async def take(self, name: str) -> bool:
-        return self.locks.take(name)
+        """Hold a name against all other processes and callers, unless one of them has it."""
 
-    def release(self, name: str) -> None:
-        self.locks.release(name)
+    def release(self, name: str) -> None: ...
 
-    async def is_taken(self, name: str) -> bool:
-        return self.locks.is_taken(name)
+    async def is_taken(self, name: str) -> bool: ...
 
-    def close(self) -> None:
-        """The caller holds `mutex`. The next job opens the connection again."""
-        if self._connection is not None:
-            self._connection.close()
-            self._connection = None
+    async def scrub(self) -> bool:
+        """Rid the files of what was erased, as far as this database lets us. False if a reader prevents that."""
 
-    def _serve(self) -> None:
-        last_job = last_tick = time.monotonic()
-        while True:
-            try:
-                jobs = [self._jobs.get(timeout=TICK)]
-            except queue.Empty:
-                jobs = []
-            while not self._jobs.empty():
-                jobs.append(self._jobs.get())
-            now = time.monotonic()
-            with self.mutex:
-                outcomes = self._run(jobs) if jobs else []
-                if self.watchers and now - last_tick >= TICK:
-                    last_tick = now
-                    self._tick()
-                if jobs or self.watchers:
-                    last_job = now
-                elif now - last_job > _IDLE_SECONDS and self._retire():
-                    return
-            with self._starting:
-                self._unfinished -= len(jobs)
-            for job, result, error in outcomes:
-                settle(job.future, result, error)
-
-    def _retire(self) -> bool:
-        with self._starting:
-            if not self._jobs.empty():
-                return False
-            self._serving = False
-        self.close()
-        return True
-
-    def _tick(self) -> None:
-        try:
-            (version,) = (
-                self._connect(bool(self._waits), bool(self._fsyncs)).execute("PRAGMA data_version").fetchone()
-            )
-        except (sqlite3.Error, OSError, JournalError):
-            return  # each owner meets the error at its next commit
-        changed, self._data_version = version != self._data_version, version
-        for watcher in list(self.watchers.values()):
-            watcher(self._connection if changed else None)
-
-    def _run(self, jobs: list[_Job]) -> list[_Outcome]:
-        outcomes: list[_Outcome] = []
-        if writes := [job for job in jobs if job.mode != "read"]:
-            try:
-                fsync = any(job.mode == "fsync" for job in writes)
-                outcomes += self._commit([partial(self._isolated, job) for job in writes], fsync, wait=True)
-            except Exception as error:
-                self.close()  # which rolls back
-                outcomes += [self._failed(job, error) for job in writes]
-        for job in jobs:
-            if job.mode == "read":
-                try:
-                    outcomes.append((job, job.work(self._connect()), None))
-                except Exception as error:
-                    outcomes.append(self._failed(job, error))
-        return outcomes
-
-    def _commit(self, works: list[Callable[[sqlite3.Connection], T]], fsync: bool, *, wait: bool) -> list[T]:
-        connection = self._connect(wait, fsync)
-        try:
-            connection.execute("BEGIN IMMEDIATE")
-        except sqlite3.OperationalError as error:
-            raise error if wait else _Locked from None
-        began = time.monotonic()
-        results = [work(connection) for work in works]
-        connection.execute("COMMIT")
-        self._took[fsync] = time.monotonic() - began
-        return results
-
-    def _isolated(self, job: _Job, connection: sqlite3.Connection) -> _Outcome:
-        """One run's failure must not undo what the others in its group wrote."""
-        connection.execute("SAVEPOINT job")
-        try:
-            outcome: _Outcome = (job, job.work(connection), None)
-        except Exception as error:
-            if not connection.in_transaction:  # a full disk has rolled the whole group back
-                raise
-            connection.execute("ROLLBACK TO job")
-            outcome = self._failed(job, error)
-        connection.execute("RELEASE job")
-        return outcome
-
-    def _connect(self, wait: bool = True, fsync: bool = False) -> sqlite3.Connection:
-        connection = self._connection or self._open_in_turn()
-        if wait is not self._waits:
-            connection.execute(f"PRAGMA busy_timeout = {int(_BUSY_SECONDS * 1000) if wait else 0}")
-            self._waits = wait
-        if fsync is not self._fsyncs:
-            connection.execute("PRAGMA synchronous = FULL" if fsync else "PRAGMA synchronous = NORMAL")
-            self._fsyncs = fsync
-        return connection
-
-    def _open_in_turn(self) -> sqlite3.Connection:
-        # Switching to WAL does not wait for other processes as other statements do, so they take turns here.
-        deadline = time.monotonic() + _BUSY_SECONDS
-        while not self.locks.take(_OPENING):
-            if time.monotonic() > deadline:
-                raise JournalError(f"Another process has been opening {self.path} for a minute. End it.")
-            time.sleep(0.005)
-        try:
-            self._connection = self._open()
-        except JournalError as error:
-            raise JournalError(f"Cannot open the journal {self.path}: {error}.") from None
-        finally:
-            self.locks.release(_OPENING)
-        return self._connection
-
-    def _open(self) -> sqlite3.Connection:
-        self.key = chain.load_key(self.path.with_suffix(".key"))
-        if not self.path.exists():
-            os.close(os.open(self.path, os.O_CREAT | os.O_RDWR, 0o600))
-        connection = sqlite3.connect(
-            self.path, timeout=_BUSY_SECONDS, isolation_level=None, check_same_thread=False
-        )
-        try:
-            schema.migrate(connection)
-            connection.executescript("PRAGMA fullfsync = 1; PRAGMA secure_delete = 1")
-        except BaseException:
-            connection.close()
-            raise
-        self._waits, self._fsyncs, self._data_version = None, None, -1
-        return connection
-
-    def _failed(self, job: _Job, error: Exception) -> _Outcome:
-        error = self._explained(error)
-        if job.on_error:
-            job.on_error(error)
-        return job, None, error
-
-    def _explained(self, error: Exception) -> Exception:
-        if not isinstance(error, sqlite3.Error | OSError):
-            return error
-        explained = JournalError(
-            f"The journal {self.path} failed: {error}. Check the disk, or move KAJITORI_HOME."
-        )
-        explained.__cause__ = error
-        return explained
-
-
-_databases: dict[Path, Database] = {}
-_registry = threading.Lock()
-
-
-def database_in(folder: Path) -> Database:
-    folder = folder.resolve()
-    with _registry:
-        known = _databases.get(folder)
-        if known is None or not (known.watchers or known.path.with_suffix(".lock").exists()):
-            known = _databases[folder] = Database(folder)
-        return known
-
-
-def _before_fork() -> None:
-    # A SQLite connection that crosses a fork can corrupt the database, so none is open at that moment.
-    _registry.acquire()
-    for database in _databases.values():
-        database.mutex.acquire()
-        database.close()
-
-
-def _in_parent() -> None:
-    for database in _databases.values():
-        database.mutex.release()
-    _registry.release()
-
-
-def _in_child() -> None:
-    _databases.clear()
-    _registry.release()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_before_fork, after_in_parent=_in_parent, after_in_child=_in_child)
+    def vault_key(self, *, make: bool) -> bytes | None:
+        """Call it from work. None if there is none yet and none is to be made."""

@@ -18,7 +18,7 @@ from kajitori.core.errors import JournalError, LeaseLost
 from kajitori.core.events import Event, EventKind
 from kajitori.core.text import dump
 from kajitori.journal import rows
-from kajitori.journal.database import TICK, Database, Mode
+from kajitori.journal.database import TICK, Connection, Database, Mode
 
 _YIELD_SECONDS = 0.01
 CommandKind = Literal["cancel", "message", "decision"]
@@ -130,7 +130,8 @@ class Lease(Log):
         self._awaited = 0
         self._arrived: deque[Command] = deque()  # found by either thread, and not yet in the inbox
         self._yield_at = 0.0
-        self._n, self._fence, self._head, self._mail = n, fence, head, 0  # used under the database's mutex
+        self._n, self._fence, self._head, self._mail = n, fence, head, 0  # used by one job at a time
+        self._latest: object = None  # the events last written
         database.watchers[run_id] = self._on_tick
 
     async def flush(self, *, fsync: bool = False) -> None:
@@ -139,10 +140,10 @@ class Lease(Log):
     async def seal(self) -> bool:
         write = self._writing()
 
-        def write_and_seal(connection: sqlite3.Connection) -> None:
+        def write_and_seal(connection: Connection) -> None:
             write(connection)
             connection.execute(
-                "UPDATE runs SET sealed = 1 WHERE n = ? AND NOT EXISTS "
+                "UPDATE runs SET sealed = true WHERE n = ? AND NOT EXISTS "
                 "(SELECT 1 FROM inbox WHERE run = runs.n AND kind = 'message' AND payload IS NOT NULL)",
                 (self._n,),
             )
@@ -155,14 +156,14 @@ class Lease(Log):
             self._released = True
             self._broken = self._broken or LeaseLost(f"This process no longer owns run {self.run_id}.")
             del self._database.watchers[self.run_id]
-            self._database.locks.release(self.run_id)
+            self._database.release(self.run_id)
 
     def _store(self, event: Event) -> None:
         if self._broken:
             raise self._broken
         self._unwritten.append((event, dump(event.data)))
 
-    async def _submit(self, work: Callable[[sqlite3.Connection], None], fsync: bool) -> None:
+    async def _submit(self, work: Callable[[Connection], None], fsync: bool) -> None:
         mode: Mode = "fsync" if fsync else "write"
         # Never ahead of a commit that is still awaited: steps must return in the order of their events.
         if not self._awaited and self._database.commit_here(work, mode, self._break):
@@ -174,11 +175,11 @@ class Lease(Log):
             return
         self._awaited += 1
         try:
-            await self._database.submit(work, mode, self._break)
+            await self._database.submit(work, mode, self._break, self.run_id, idempotent=True)
         finally:
             self._awaited -= 1
 
-    def _writing(self) -> Callable[[sqlite3.Connection], None]:
+    def _writing(self) -> Callable[[Connection], None]:
         """Each commit takes its own events. If an earlier one wrote them, this one would have nothing to fsync."""
         events, self._unwritten = self._unwritten, []
         return partial(self._write, events)
@@ -187,18 +188,26 @@ class Lease(Log):
         # Events have been lost, and whatever came after them would record a run that never was.
         self._broken = self._broken or error
 
-    def _write(self, events: list[tuple[Event, bytes]], connection: sqlite3.Connection) -> None:
+    def _write(self, events: list[tuple[Event, bytes]], connection: Connection) -> None:
         if self._broken:
             raise self._broken
         found = connection.execute("SELECT fence, mail FROM runs WHERE n = ?", (self._n,)).fetchone()
         if found is None or found[0] != self._fence:
             raise LeaseLost(f"Another process has taken over run {self.run_id}, so this one has let it go.")
-        if events:
+        if events and not self._is_written(events, connection):
             self._head = rows.insert_events(connection, self._database.key, self._n, self._head, events)
         if found[1] > self._mail:
             self._collect(connection)
 
-    def _collect(self, connection: sqlite3.Connection) -> None:
+    def _is_written(self, events: list[tuple[Event, bytes]], connection: Connection) -> bool:
+        """After a lost connection the same events come again, whether or not their commit went through."""
+        if self._latest is not events:
+            self._latest = events
+            return False
+        seq, self._head = rows.tail(connection, self._n)
+        return seq >= events[-1][0].seq
+
+    def _collect(self, connection: Connection) -> None:
         for self._mail, command_id, kind, payload in connection.execute(  # noqa: B020
             "SELECT n, id, kind, payload FROM inbox WHERE run = ? AND n > ? ORDER BY n", (self._n, self._mail)
         ):
@@ -213,8 +222,8 @@ class Lease(Log):
         if self.on_mail and not self._released:
             self.on_mail()
 
-    def _on_tick(self, connection: sqlite3.Connection | None) -> None:
-        """On the writer thread, with a connection if mail may have come."""
+    def _on_tick(self, connection: Connection | None) -> None:
+        """On a thread of the database's, with a connection if mail may have come."""
         if connection and not self._broken:
             with contextlib.suppress(sqlite3.Error, JournalError):  # the next commit meets it, and reports it
                 self._collect(connection)
@@ -224,7 +233,10 @@ class Lease(Log):
 
     def _flush_unattended(self) -> None:
         if self._unwritten and not self._broken:
-            self._database.submit(self._writing(), "write", self._break).cancel()  # nobody waits for it
+            written = self._database.submit(
+                self._writing(), "write", self._break, self.run_id, idempotent=True
+            )
+            written.cancel()  # nobody waits for it
 
     def _soon(self, callback: Callable[[], None]) -> None:
         with contextlib.suppress(RuntimeError):  # the loop has closed

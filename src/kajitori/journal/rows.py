@@ -1,9 +1,8 @@
-"""Runs and events as table rows. These functions run on the writer thread, inside its transaction."""
+"""Runs and events as table rows. These functions are work for a `Database`, and run on its threads."""
 
 from __future__ import annotations
 
 import os
-import sqlite3
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, fields
 from typing import Any
@@ -13,6 +12,7 @@ from pydantic_core import from_json
 from kajitori.core.errors import JournalError, RunNotFound
 from kajitori.core.events import STATUS_AFTER, Event, Status
 from kajitori.journal import chain
+from kajitori.journal.database import Connection
 
 _SEQ_BITS = 32
 LAST_SEQ = (1 << _SEQ_BITS) - 1
@@ -40,15 +40,15 @@ class RunRow:
 _COLUMNS = ", ".join(field.name for field in fields(RunRow))
 
 
-def select(connection: sqlite3.Connection, where: str, *values: Any) -> list[RunRow]:
+def select(connection: Connection, where: str, *values: Any) -> list[RunRow]:
     return [RunRow(*row) for row in connection.execute(f"SELECT {_COLUMNS} FROM runs WHERE {where}", values)]
 
 
-def lookup(connection: sqlite3.Connection, run_id: str) -> RunRow | None:
+def lookup(connection: Connection, run_id: str) -> RunRow | None:
     return next(iter(select(connection, "id = ?", run_id)), None)
 
 
-def require(connection: sqlite3.Connection, run_id: str) -> RunRow:
+def require(connection: Connection, run_id: str) -> RunRow:
     row = lookup(connection, run_id)
     if row is None:
         raise RunNotFound(f"There is no run {run_id!r}. `kajitori runs list` shows those in this journal.")
@@ -57,9 +57,9 @@ def require(connection: sqlite3.Connection, run_id: str) -> RunRow:
     return row
 
 
-def insert_run(connection: sqlite3.Connection, created: Event, *, imported: bool = False) -> int:
+def insert_run(connection: Connection, created: Event, *, imported: bool = False) -> int:
     data = created.data
-    cursor = connection.execute(
+    connection.execute(
         "INSERT INTO runs (id, name, user, thread, parent, base, base_seq, status, created, imported) "
         "VALUES (?, ?, ?, ?, ?, ?, ?, 'queued', ?, ?)",
         (
@@ -68,12 +68,11 @@ def insert_run(connection: sqlite3.Connection, created: Event, *, imported: bool
             *(created.time, imported),
         ),
     )
-    assert cursor.lastrowid is not None
-    return cursor.lastrowid
+    return int(connection.execute("SELECT n FROM runs WHERE id = ?", (created.run_id,)).fetchone()[0])
 
 
 def insert_events(
-    connection: sqlite3.Connection, key: bytes, n: int, head: bytes, events: Sequence[tuple[Event, bytes]]
+    connection: Connection, key: bytes, n: int, head: bytes, events: Sequence[tuple[Event, bytes]]
 ) -> bytes:
     """Append events with their encoded payloads, and return the new head of the chain."""
     version, size = chain.EVENT_VERSION, chain.SIZE
@@ -104,7 +103,7 @@ def span(n: int, after: int = 0, upto: int = LAST_SEQ) -> tuple[int, int]:
     return n << _SEQ_BITS | after, n << _SEQ_BITS | upto
 
 
-def tail(connection: sqlite3.Connection, n: int) -> tuple[int, bytes]:
+def tail(connection: Connection, n: int) -> tuple[int, bytes]:
     """The last sequence number of a run, and the head of its chain."""
     last = connection.execute(
         "SELECT id, chain FROM events WHERE id > ? AND id <= ? ORDER BY id DESC LIMIT 1", span(n)
@@ -112,9 +111,7 @@ def tail(connection: sqlite3.Connection, n: int) -> tuple[int, bytes]:
     return (last[0] & LAST_SEQ, last[1]) if last else (0, b"")
 
 
-def own_events(
-    connection: sqlite3.Connection, row: RunRow, after: int = 0, upto: int = LAST_SEQ
-) -> list[Event]:
+def own_events(connection: Connection, row: RunRow, after: int = 0, upto: int = LAST_SEQ) -> list[Event]:
     events = []
     for number, version, kind, step, time, payload in connection.execute(
         "SELECT id, version, kind, step, time, payload FROM events WHERE id > ? AND id <= ? ORDER BY id",
@@ -133,9 +130,7 @@ def own_events(
     return events
 
 
-def all_events(
-    connection: sqlite3.Connection, row: RunRow, after: int = 0, upto: int = LAST_SEQ
-) -> list[Event]:
+def all_events(connection: Connection, row: RunRow, after: int = 0, upto: int = LAST_SEQ) -> list[Event]:
     """A fork's numbering goes on from where it branched, so its base's events simply come first."""
     events = own_events(connection, row, after, upto)
     while row.base is not None and row.base_seq is not None and after < row.base_seq:
@@ -144,7 +139,7 @@ def all_events(
     return events
 
 
-def earlier_turns(connection: sqlite3.Connection, run_id: str, seq: int) -> list[Event]:
+def earlier_turns(connection: Connection, run_id: str, seq: int) -> list[Event]:
     """The events of a thread up to a point. A deleted turn leaves a gap and keeps the chain whole."""
     turns: list[list[Event]] = []
     seen = set()
@@ -156,7 +151,7 @@ def earlier_turns(connection: sqlite3.Connection, run_id: str, seq: int) -> list
     return [event for turn in reversed(turns) for event in turn]
 
 
-def reach(connection: sqlite3.Connection, start: Iterable[RunRow], links: str) -> list[RunRow]:
+def reach(connection: Connection, start: Iterable[RunRow], links: str) -> list[RunRow]:
     """The runs that lead to `start` through the condition `links`, and those that lead to them in turn."""
     found = {row.id: row for row in start}
     waiting = list(found)
@@ -168,14 +163,7 @@ def reach(connection: sqlite3.Connection, start: Iterable[RunRow], links: str) -
     return list(found.values())
 
 
-def scrub(connection: sqlite3.Connection) -> bool:
-    """Rid the file of what was erased. False if a reader keeps that in the write-ahead log. Not in a transaction."""
-    # A page that was split earlier may still hold a stale copy of a row in its unused space.
-    connection.execute("VACUUM")
-    return not connection.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0]
-
-
-def first_tampered(connection: sqlite3.Connection, key: bytes, row: RunRow) -> int | None:
+def first_tampered(connection: Connection, key: bytes, row: RunRow) -> int | None:
     """The number of the first event that is not as it was written."""
     (checkpoint,) = connection.execute("SELECT head FROM runs WHERE n = ?", (row.n,)).fetchone()
     head, reached = b"", False

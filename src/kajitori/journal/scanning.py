@@ -12,11 +12,15 @@ from kajitori.core import places
 from kajitori.core.errors import JournalError, UsageError
 from kajitori.core.events import Event
 from kajitori.journal import rows, schema, transfer
+from kajitori.journal.database import Connection
+from kajitori.journal.sqlite import SqliteConnection
+from kajitori.journal.store import database_of_settings
 
 
 def scan(given: str | os.PathLike[str] | None) -> Iterator[list[Event]]:
-    if given is None and os.environ.get("KAJITORI_DB"):
-        raise UsageError("KAJITORI_DB is set, but only a journal in SQLite can be scanned. Unset it.")
+    if given is None and (url := os.environ.get("KAJITORI_DB", "").strip()):
+        yield from filter(None, _postgres(url))
+        return
     path = places.home() / "journal.db" if given is None else Path(given).expanduser().absolute()
     if path.is_dir():
         path /= "journal.db"
@@ -32,15 +36,35 @@ def _journal(path: Path) -> Iterator[list[Event]]:
     is_frozen = not os.access(path.parent, os.W_OK) and not Path(f"{path}-wal").exists()
     address = f"{path.as_uri()}?{'immutable=1' if is_frozen else 'mode=ro'}"
     try:
-        with contextlib.closing(sqlite3.connect(address, uri=True, timeout=60)) as connection:
+        with contextlib.closing(
+            sqlite3.connect(address, uri=True, timeout=60, factory=SqliteConnection)
+        ) as connection:
             if connection.execute("PRAGMA application_id").fetchone()[0] != schema.APPLICATION_ID:
                 raise UsageError(f"{path} is not a kajitori journal.")
             if connection.execute("PRAGMA user_version").fetchone()[0] > len(schema.MIGRATIONS):
                 raise JournalError(f"{path} was written by a newer kajitori. Upgrade to read it.")
-            for row in rows.select(connection, "NOT erased ORDER BY n"):
-                yield rows.own_events(connection, row)
+            yield from _runs(connection)
     except sqlite3.Error as error:
         raise UsageError(f"Cannot read the journal {path}: {error}.") from None
+
+
+def _postgres(url: str) -> Iterator[list[Event]]:
+    address = database_of_settings().address  # which names the extra if that is missing
+    import psycopg
+
+    from kajitori.journal.postgres.connection import describe
+    from kajitori.journal.postgres.database import database_at
+
+    try:
+        with contextlib.closing(database_at(url).connect()) as connection:
+            yield from _runs(connection)
+    except psycopg.Error as error:
+        raise JournalError(f"Cannot read the journal {address}: {describe(error)}.") from None
+
+
+def _runs(connection: Connection) -> Iterator[list[Event]]:
+    for row in rows.select(connection, "NOT erased ORDER BY n"):
+        yield rows.own_events(connection, row)
 
 
 def _export(path: Path) -> Iterator[list[Event]]:

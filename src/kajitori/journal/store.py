@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import os
-import sqlite3
 import time
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
@@ -16,29 +15,38 @@ from kajitori.core.errors import JournalError, RunBusy, RunNotFound, UsageError
 from kajitori.core.events import FINAL, Event
 from kajitori.core.text import dump, mend
 from kajitori.journal import rows
-from kajitori.journal.database import database_in
+from kajitori.journal.database import Connection, Database
 from kajitori.journal.log import Command, Lease
 from kajitori.journal.rows import LAST_SEQ, RunRow
+from kajitori.journal.sqlite import database_in
 
 _CLAIM_TRIES = 5
 _Claim = tuple[list[Event], int, int, bytes]
 
 
+def database_of_settings() -> Database:
+    if not (url := os.environ.get("KAJITORI_DB", "").strip()):
+        return database_in(places.home())
+    try:
+        from kajitori.journal.postgres.database import database_at
+    except ImportError as error:
+        raise UsageError(
+            f"KAJITORI_DB needs the postgres extra ({error}): pip install 'kajitori[postgres]'."
+        ) from None
+    return database_at(url)
+
+
 class Store:
-    """The journal in `KAJITORI_HOME`. Making one is cheap: a process shares one connection per folder."""
+    """The journal in `KAJITORI_DB`, or else in `KAJITORI_HOME`. Making one is cheap: connections are shared."""
 
     def __init__(self) -> None:
-        if os.environ.get("KAJITORI_DB"):
-            raise UsageError(
-                "KAJITORI_DB is set, but this version keeps its journal in SQLite only. Unset it."
-            )
-        self.database = database_in(places.home())
+        self.database = database_of_settings()
         self._submit = self.database.submit
 
     async def create(self, run_id: str, data: dict[str, Any]) -> Lease | None:
         """Record a new run and own it. None if the id is taken."""
 
-        def insert(connection: sqlite3.Connection) -> _Claim | None:
+        def insert(connection: Connection) -> _Claim | None:
             if rows.lookup(connection, run_id):
                 return None
             base, seq = data.get("fork", (None, 0))
@@ -49,23 +57,25 @@ class Store:
             return [*inherited, created], n, 0, head
 
         # The lock comes first, so that nobody ever sees a new run as one whose owner has died.
-        while not self.database.locks.take(run_id):
+        while not await self.database.take(run_id):
             if await self._submit(lambda connection: rows.lookup(connection, run_id)):
                 return None
             await asyncio.sleep(0.01)
-        return await self._lease(run_id, insert)
+        # The turns of a thread are numbered in the order in which they become visible.
+        about = f"thread {data['user']} {data['thread']}" if data.get("thread") else run_id
+        return await self._lease(run_id, insert, about)
 
     async def claim(self, run_id: str) -> Lease:
         """Become the owner of a run, with the commands that are waiting for it."""
 
-        def take_over(connection: sqlite3.Connection) -> _Claim:
+        def take_over(connection: Connection) -> _Claim:
             row = rows.require(connection, run_id)
-            connection.execute("UPDATE runs SET fence = fence + 1, sealed = 0 WHERE n = ?", (row.n,))
+            connection.execute("UPDATE runs SET fence = fence + 1, sealed = false WHERE n = ?", (row.n,))
             (fence,) = connection.execute("SELECT fence FROM runs WHERE n = ?", (row.n,)).fetchone()
             return rows.all_events(connection, row), row.n, fence, rows.tail(connection, row.n)[1]
 
         await self._lock(run_id)
-        lease = await self._lease(run_id, take_over)
+        lease = await self._lease(run_id, take_over, run_id)
         assert lease is not None
         try:
             await lease.flush()
@@ -83,7 +93,7 @@ class Store:
     async def find(self, prefix: str) -> RunRow:
         """The run with this id, or the only one whose id starts so."""
 
-        def search(connection: sqlite3.Connection) -> RunRow:
+        def search(connection: Connection) -> RunRow:
             start = mend(prefix)
             matches = rows.select(connection, "id >= ? AND id < ? AND NOT erased LIMIT 5", start, start + "~")
             if not start or not matches or rows.lookup(connection, start):
@@ -95,11 +105,12 @@ class Store:
         return await self._submit(search)
 
     async def newest(self, limit: int, **equal: str | None) -> list[RunRow]:
-        """Top-level runs whose columns equal the values that are not None."""
+        """Top-level runs whose columns equal the values that are not None. A negative limit is none."""
         wanted = {column: mend(value) for column, value in equal.items() if value is not None}
         where = "".join(f" AND {column} = ?" for column in wanted)
         query = f"parent IS NULL AND NOT erased{where} ORDER BY created DESC, n DESC LIMIT ?"
-        return await self._submit(lambda connection: rows.select(connection, query, *wanted.values(), limit))
+        values = (*wanted.values(), LAST_SEQ if limit < 0 else limit)
+        return await self._submit(lambda connection: rows.select(connection, query, *values))
 
     async def key(self) -> bytes:
         """Of the hash chain. It is read when the database is opened."""
@@ -107,7 +118,7 @@ class Store:
 
     async def all_rows(self) -> list[RunRow]:
         """Deleted runs too."""
-        return await self._submit(lambda connection: rows.select(connection, "1 ORDER BY n"))
+        return await self._submit(lambda connection: rows.select(connection, "true ORDER BY n"))
 
     async def events(self, run_id: str, after: int = 0, upto: int = LAST_SEQ) -> list[Event]:
         return await self._submit(
@@ -123,10 +134,11 @@ class Store:
     async def turns_before(self, run_id: str) -> list[RunRow]:
         """The runs of this run's thread that were created before it, oldest first."""
 
-        def select(connection: sqlite3.Connection) -> list[RunRow]:
+        def select(connection: Connection) -> list[RunRow]:
             row = rows.require(connection, run_id)
             # An imported thread is continued only where this journal has none of its own by that name.
-            where = "user = ? AND thread = ? AND n < ? ORDER BY imported DESC, iif(imported, created, n)"
+            order = "imported DESC, CASE WHEN imported THEN created ELSE n END"
+            where = f"user = ? AND thread = ? AND n < ? ORDER BY {order}"
             return rows.select(connection, where, row.user, row.thread, row.n)
 
         return await self._submit(select)
@@ -153,7 +165,7 @@ class Store:
     async def post(self, run_id: str, command: Command) -> bool:
         """False if a command of that id came first. Refuses what the run could no longer act on."""
 
-        def insert(connection: sqlite3.Connection) -> bool:
+        def insert(connection: Connection) -> bool:
             row = rows.require(connection, run_id)
             if connection.execute(
                 "SELECT 1 FROM inbox WHERE run = ? AND id = ?", (row.n, command.id)
@@ -163,16 +175,18 @@ class Store:
             if row.status in FINAL or (sealed and command.kind == "message"):
                 ended = row.status if row.status in FINAL else "completing"
                 raise UsageError(f"Run {run_id} is {ended} and takes no {command.kind}. Start a new run.")
-            cursor = connection.execute(
+            connection.execute(
                 "INSERT INTO inbox (run, id, kind, payload) VALUES (?, ?, ?, ?)",
                 (row.n, command.id, command.kind, dump(command.data)),
             )
-            connection.execute("UPDATE runs SET mail = ? WHERE n = ?", (cursor.lastrowid, row.n))
+            connection.execute(
+                "UPDATE runs SET mail = (SELECT max(n) FROM inbox WHERE run = ?1) WHERE n = ?1", (row.n,)
+            )
             return True
 
-        posted = await self._submit(insert, "fsync")
+        posted = await self._submit(insert, "fsync", about=run_id)
         if posted and (owner := self.database.watchers.get(run_id)):
-            await self._submit(owner)  # the tick only notices what other processes write
+            await self._submit(owner, about=run_id)  # the tick only notices what other processes write
         return posted
 
     async def waiting(self, run_id: str) -> list[Command]:
@@ -195,11 +209,11 @@ class Store:
         """The messages of other runs that were made from these, as their numbers by run."""
         query = (
             "SELECT runs.id, events.id, payload FROM events JOIN runs ON runs.n = events.id >> 32 "
-            "WHERE kind = 'message' AND instr(CAST(payload AS TEXT), '\"derived_from\":')"
+            "WHERE kind = 'message' AND instr(payload, ?) > 0"
         )
         found: dict[str, list[int]] = {}
         for run_id, number, payload in await self._submit(
-            lambda connection: connection.execute(query).fetchall()
+            lambda connection: connection.execute(query, (b'"derived_from":',)).fetchall()
         ):
             if run_id not in run_ids and any(
                 each in run_ids for each in from_json(payload).get("derived_from", ())
@@ -215,7 +229,7 @@ class Store:
         Of the `summarisers`, only the compactions go, and those of their `messages` that `derived_from` found.
         """
 
-        def blank(connection: sqlite3.Connection) -> None:
+        def blank(connection: Connection) -> None:
             for number in messages:
                 connection.execute("UPDATE events SET salt = NULL, payload = NULL WHERE id = ?", (number,))
             for row in summarisers:
@@ -229,8 +243,7 @@ class Store:
                 )
                 connection.execute("DELETE FROM inbox WHERE run = ?", (row.n,))
                 connection.execute(
-                    "UPDATE runs SET name = NULL, user = NULL, thread = NULL, erased = 1, fence = fence + 1 "
-                    "WHERE n = ?",
+                    "UPDATE runs SET name = NULL, user = NULL, thread = NULL, erased = true WHERE n = ?",
                     (row.n,),
                 )
 
@@ -239,29 +252,41 @@ class Store:
             for row in (*doomed, *summarisers):
                 await self._lock(row.id)
                 locked.append(row.id)
+            await asyncio.gather(*map(self._fence_off, doomed))
             await self._submit(blank, "fsync")
-            if not await self._submit(rows.scrub):
+            if not await self.database.scrub():
                 raise JournalError(
                     "The run is deleted, but another process is reading the journal, so its text stays in "
                     "the write-ahead log until that process closes it."
                 )
         finally:
             for run_id in locked:
-                self.database.locks.release(run_id)
+                self.database.release(run_id)
+
+    async def _fence_off(self, row: RunRow) -> None:
+        """An owner that was frozen past its lease must add nothing when it wakes."""
+        query = "UPDATE runs SET fence = fence + 1 WHERE n = ?"
+        await self._submit(
+            lambda connection: connection.execute(query, (row.n,)).rowcount, "write", about=row.id
+        )
 
     async def _lock(self, run_id: str) -> None:
         for _ in range(_CLAIM_TRIES):
-            if self.database.locks.take(run_id):
+            if await self.database.take(run_id):
                 return
             await asyncio.sleep(0.01)
-        raise RunBusy(f"Run {run_id} is at work in a live process. Wait for it, or cancel it.")
+        seconds = self.database.lease_seconds
+        lapses = f" If that process has just died, try again in {seconds:g} seconds." if seconds else ""
+        raise RunBusy(f"Run {run_id} is at work in a live process. Wait for it, or cancel it.{lapses}")
 
-    async def _lease(self, run_id: str, work: Callable[[sqlite3.Connection], _Claim | None]) -> Lease | None:
+    async def _lease(
+        self, run_id: str, work: Callable[[Connection], _Claim | None], about: str
+    ) -> Lease | None:
         """The caller has taken the lock. It passes to the lease, or is released."""
         claimed = None
         try:
-            claimed = await self._submit(work, "write")
+            claimed = await self._submit(work, "write", about=about)
         finally:
             if claimed is None:
-                self.database.locks.release(run_id)
+                self.database.release(run_id)
         return Lease(self.database, run_id, *claimed) if claimed else None

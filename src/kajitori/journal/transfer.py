@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 import re
-import sqlite3
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, get_args
@@ -15,6 +14,7 @@ from kajitori.core.errors import KajitoriError, UsageError
 from kajitori.core.events import Event, EventKind
 from kajitori.core.text import decode, dump
 from kajitori.journal import rows
+from kajitori.journal.database import Connection
 from kajitori.journal.rows import RunRow
 from kajitori.journal.store import Store
 
@@ -33,7 +33,7 @@ class _Incoming:
 
 
 async def export_runs(store: Store, run_id: str) -> bytes:
-    def lines(connection: sqlite3.Connection) -> list[dict[str, Any]]:
+    def lines(connection: Connection) -> list[dict[str, Any]]:
         found: list[dict[str, Any]] = []
         for row in _closure(connection, rows.require(connection, run_id)):
             if row.erased:
@@ -45,12 +45,12 @@ async def export_runs(store: Store, run_id: str) -> bytes:
             ]
         return found
 
-    body = await store.database.submit(lines, "write")  # one transaction, so a live run is seen at one moment
+    body = await store.database.submit(lines, "snapshot")
     header = {"format": FORMAT, "version": VERSION, "run": run_id, "lines": len(body)}
     return b"".join(dump(line) + b"\n" for line in (header, *body))
 
 
-def _closure(connection: sqlite3.Connection, start: RunRow) -> list[RunRow]:
+def _closure(connection: Connection, start: RunRow) -> list[RunRow]:
     found, waiting = {start.id: start}, [start]
     while waiting:
         row = waiting.pop()
@@ -66,7 +66,7 @@ async def import_runs(store: Store, content: bytes, check: Callable[[list[Event]
     """All of the file or none of it. `check` raises if a run's events make no sense. Returns the run's id."""
     run_id, incoming = parse_export(content)
 
-    def insert(connection: sqlite3.Connection) -> None:
+    def insert(connection: Connection) -> None:
         for run in incoming:
             if (existing := rows.lookup(connection, run.id)) is None:
                 _insert(connection, store.database.key, run, check)
@@ -82,13 +82,11 @@ async def import_runs(store: Store, content: bytes, check: Callable[[list[Event]
     return run_id
 
 
-def _insert(
-    connection: sqlite3.Connection, key: bytes, run: _Incoming, check: Callable[[list[Event]], None]
-) -> None:
+def _insert(connection: Connection, key: bytes, run: _Incoming, check: Callable[[list[Event]], None]) -> None:
     if run.gap is not None:
         connection.execute(
             "INSERT INTO runs (id, previous, previous_seq, status, created, imported, erased) "
-            "VALUES (?, ?, ?, 'cancelled', 0, 1, 1)",
+            "VALUES (?, ?, ?, 'cancelled', 0, true, true)",
             (run.id, *run.gap),
         )
         return
@@ -98,22 +96,20 @@ def _insert(
         events = [*inherited, *run.events]
         if run.events[0].kind != "run.created" or [e.seq for e in events] != list(range(1, len(events) + 1)):
             raise ValueError("its events are not complete and in order")
+        created = run.events[0].data
+        if not all(
+            isinstance(created.get(name), str | None) for name in ("name", "user", "thread", "parent")
+        ):
+            raise ValueError("its names are not text")
         check(events)
         n = rows.insert_run(connection, run.events[0], imported=True)
         rows.insert_events(connection, key, n, b"", [(event, dump(event.data)) for event in run.events])
-    except (
-        KajitoriError,
-        LookupError,
-        TypeError,
-        ValueError,
-        AttributeError,
-        sqlite3.ProgrammingError,
-    ) as error:
+    except (KajitoriError, LookupError, TypeError, ValueError, AttributeError) as error:
         raise UsageError(f"Run {run.id} in the file is damaged ({error!r}). Nothing was imported.") from None
 
 
 def _restore(
-    connection: sqlite3.Connection,
+    connection: Connection,
     key: bytes,
     tombstone: RunRow,
     run: _Incoming,

@@ -4,19 +4,16 @@ from __future__ import annotations
 
 import os
 import re
-import sqlite3
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cached_property
 from hashlib import blake2b
-from pathlib import Path
 from typing import NamedTuple
 
 from kajitori.core.errors import JournalError
 from kajitori.core.text import mend
-from kajitori.journal import chain, rows
-from kajitori.journal.database import Database
+from kajitori.journal.database import Connection, Database
 from kajitori.journal.store import Store
 
 PLACEHOLDER = re.compile(r"<([A-Z][A-Z_]{0,30})_([1-9][0-9]{0,8})>")
@@ -33,30 +30,27 @@ class Entry(NamedTuple):
 
 
 class Vault:
-    """The vault in `KAJITORI_HOME`. Its key is `vault.key`, so a copy of the database alone gives nothing away."""
+    """The vault of the journal that the settings name."""
 
     @cached_property
     def _database(self) -> Database:
         """Found at its first use, so that a trial leaves nothing on disk."""
         return Store().database
 
-    @property
-    def _key_path(self) -> Path:
-        return self._database.path.with_name("vault.key")
-
     async def keep(self, user: str, entries: Sequence[Entry]) -> list[str]:
         """The placeholder of each entry: the one that it has, or the next of its kind."""
         if (numbers := _on_trial.get()) is not None:
             return [_numbered(numbers, entry) for entry in entries]
 
-        def look_up(connection: sqlite3.Connection) -> list[str | None]:
-            if not self._key_path.exists():
+        def look_up(connection: Connection) -> list[str | None]:
+            if not (key := self._key(user, make=False)):
                 return [None for _ in entries]
-            key = self._key(user)
             return [_placeholder_of(connection, _fingerprint(key, entry)) for entry in entries]
 
-        def insert(connection: sqlite3.Connection) -> list[str | None]:
-            key = self._key(user)  # made under the write lock, so two processes cannot each make one
+        def insert(connection: Connection) -> list[str | None]:
+            key = self._key(
+                user, make=True
+            )  # made under the write lock, so two processes cannot each make one
             return [_kept(connection, key, _owner(user), entry) for entry in entries]
 
         found = await self._database.submit(look_up)
@@ -68,12 +62,16 @@ class Vault:
         """Leaves out those that this user does not have, or that were sealed under a key that is lost."""
         wanted = [match for name in placeholders if (match := PLACEHOLDER.fullmatch(name))]
 
-        def read(connection: sqlite3.Connection) -> dict[str, str]:
+        def read(connection: Connection) -> dict[str, str]:
             from cryptography.exceptions import InvalidTag
             from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
-            cipher, found = AESGCM(self._key(user)[:32]), {}
-            query = "SELECT sealed FROM vault WHERE owner = ? AND kind = ? AND number = ? AND sealed NOT NULL"
+            if not (key := self._key(user, make=False)):
+                return {}
+            cipher, found = AESGCM(key[:32]), {}
+            query = (
+                "SELECT sealed FROM vault WHERE owner = ? AND kind = ? AND number = ? AND sealed IS NOT NULL"
+            )
             for match in wanted:
                 for (sealed,) in connection.execute(query, (_owner(user), match[1], int(match[2]))):
                     try:
@@ -83,7 +81,7 @@ class Vault:
                     found[match[0]] = value.decode()
             return found
 
-        return await self._database.submit(read) if wanted and self._key_path.exists() else {}
+        return await self._database.submit(read) if wanted else {}
 
     async def reveal(self, user: str, text: str) -> str:
         """The text with this user's values in place of their placeholders. Keep it out of the journal."""
@@ -93,25 +91,23 @@ class Vault:
     async def forget(self, user: str) -> int:
         """Erase this user's values, from the write-ahead log too, and say how many there were."""
 
-        def blank(connection: sqlite3.Connection) -> int:
-            query = "UPDATE vault SET fingerprint = NULL, sealed = NULL WHERE owner = ? AND sealed NOT NULL"
+        def blank(connection: Connection) -> int:
+            query = (
+                "UPDATE vault SET fingerprint = NULL, sealed = NULL WHERE owner = ? AND sealed IS NOT NULL"
+            )
             return connection.execute(query, (_owner(user),)).rowcount
 
-        if (count := await self._database.submit(blank, "fsync")) and not await self._database.submit(
-            rows.scrub
-        ):
+        if (count := await self._database.submit(blank, "fsync")) and not await self._database.scrub():
             raise JournalError(
                 "The values are forgotten, but another process is reading the journal, so they stay "
                 "encrypted in the write-ahead log until that process closes it."
             )
         return count
 
-    def _key(self, user: str) -> bytes:
-        """The user's own: one half seals values, and the other makes their fingerprints."""
-        try:
-            return blake2b(mend(user).encode(), key=chain.load_key(self._key_path)).digest()
-        except JournalError as error:
-            raise JournalError(f"Cannot open the vault: {error}.") from None
+    def _key(self, user: str, *, make: bool) -> bytes:
+        """The user's own: one half seals values, and the other makes their fingerprints. Empty if there is none."""
+        key = self._database.vault_key(make=make)
+        return blake2b(mend(user).encode(), key=key).digest() if key else b""
 
 
 @contextmanager
@@ -138,14 +134,14 @@ def _fingerprint(key: bytes, entry: Entry) -> bytes:
     return blake2b(mend(f"{entry.kind}\0{entry.identity}").encode(), digest_size=16, key=key[32:]).digest()
 
 
-def _placeholder_of(connection: sqlite3.Connection, fingerprint: bytes) -> str | None:
+def _placeholder_of(connection: Connection, fingerprint: bytes) -> str | None:
     row = connection.execute(
         "SELECT kind, number FROM vault WHERE fingerprint = ?", (fingerprint,)
     ).fetchone()
     return f"<{row[0]}_{row[1]}>" if row else None
 
 
-def _kept(connection: sqlite3.Connection, key: bytes, owner: bytes, entry: Entry) -> str:
+def _kept(connection: Connection, key: bytes, owner: bytes, entry: Entry) -> str:
     from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
     fingerprint, kind = _fingerprint(key, entry), entry.kind.upper()
