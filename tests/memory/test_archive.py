@@ -106,6 +106,7 @@ async def test_nothing_is_recalled_when_nothing_is_relevant(each, query):
     assert await refs(each, query) == []
 
 
+@pytest.mark.both_stores
 async def test_messages_come_back_whole_once_and_in_order_with_their_labels(archive):
     mail = Label("mail:x", "untrusted", "private", DAY, ("send",))
     messages = thread("t", "", "long. " * 900, "wire the money")
@@ -117,6 +118,7 @@ async def test_messages_come_back_whole_once_and_in_order_with_their_labels(arch
     assert (await archive.search("ann", "money")).hits[0].said == messages[2]
 
 
+@pytest.mark.both_stores
 async def test_neighbours_come_from_the_same_thread_as_it_grows(archive):
     one, other = thread("a", "first", "second", "the zebra", "fourth", "fifth"), thread("b", *"vwxyz")
     for pair in zip(one, other, strict=True):
@@ -158,6 +160,7 @@ async def test_the_parts_of_one_long_message_do_not_crowd_out_the_others(archive
     assert await refs(archive, "late invoice", limit=2) == ["long0", "short0"]
 
 
+@pytest.mark.both_stores
 async def test_fault_16_a_guessed_thread_or_ref_shows_nothing_of_another_user(archive):
     await archive.add("ann", thread("t", "my salary is 900"))
     await archive.add("bob", thread("t", "bob has a bike"))
@@ -169,6 +172,7 @@ async def test_fault_16_a_guessed_thread_or_ref_shows_nothing_of_another_user(ar
         await archive.search(None, "salary")
 
 
+@pytest.mark.both_stores
 async def test_forgetting_takes_only_what_is_named(archive):
     await archive.add("ann", [*thread("a", "one", "two", "three"), *thread("b", "four")])
     assert await archive.forget("ann", runs=[]) == 0

@@ -30,6 +30,7 @@ async def test_a_turn_goes_whole_and_stays_searchable():
     assert "7391" in found.text and "First." not in "".join(m.text for m in request.messages[:-1])
 
 
+@pytest.mark.both_stores
 async def test_fault_16_threads_are_listed_titled_and_kept_apart_by_user():
     await turn([], "見積書の件\n詳細は以下", thread="a", user="slack:U1")
     await turn([], "Lunch?", thread="b", user="slack:U1")

@@ -1,4 +1,6 @@
+import asyncio
 import itertools
+import os
 import re
 import subprocess
 import sys
@@ -8,6 +10,7 @@ import pytest
 
 from kajitori import Agent, ModelError, Observations, Profile, memory, runs
 from kajitori.core.threads import in_thread
+from kajitori.journal.store import Store
 from kajitori.testing import ScriptedModel, call
 from tests.helpers import cli, results, until_sync
 from tests.memory.kit import extends, seen, stored_bytes
@@ -62,6 +65,7 @@ def numbered(start, end):
     return [f"n{number} is v{number}" for number in range(start, end)]
 
 
+@pytest.mark.both_stores
 async def test_messages_become_dated_observations_that_link_back_and_supersede():
     talk = Talk()
     first = await talk.say("city is Tokyo")
@@ -161,6 +165,7 @@ async def test_the_default_threshold_suits_the_model(small, tokens, observes):
     assert bool(writer.requests) == observes
 
 
+@pytest.mark.both_stores
 async def test_deleting_a_turn_erases_what_was_observed_of_it(home):
     talk = Talk()
     first = await talk.say("pet is quokka")
@@ -191,7 +196,9 @@ for number in range(4):
 async def test_a_kill_during_observation_loses_no_message(tmp_path, request):
     began = tmp_path / "began"
     with subprocess.Popen(
-        [sys.executable, "-c", PROGRAM, began, "600"], cwd=request.config.rootpath
+        [sys.executable, "-c", PROGRAM, began, "600"],
+        cwd=request.config.rootpath,
+        env={**os.environ, "KAJITORI_LEASE_SECONDS": "2"},
     ) as child:
         try:
             until_sync(
@@ -199,6 +206,10 @@ async def test_a_kill_during_observation_loses_no_message(tmp_path, request):
             )
         finally:
             child.kill()
+    [observing] = await runs.recent(status="running")
+    async with asyncio.timeout(30):
+        while await Store().is_owned(observing.id):  # on PostgreSQL, until its lease runs out
+            await asyncio.sleep(0.05)
     talk = Talk()
     await talk.say("n4 is v4")
     assert talk.context.count("And so on") == 40

@@ -35,6 +35,7 @@ async def told():
     return (await turn(use, ESTIMATE, "承知しました。", thread="deal"))[0]
 
 
+@pytest.mark.both_stores
 async def test_fault_17_a_message_of_another_thread_comes_back_with_its_date_and_neighbours(told):
     run, request = await turn([Recall()], QUESTION, thread="new")
     recalled = request.messages[-1].text
@@ -105,6 +106,7 @@ async def test_a_placeholder_is_remembered_and_its_value_is_not(home):
     assert sent == ["taro@shop.example.jp"] and b"taro@" not in stored_bytes(home)
 
 
+@pytest.mark.both_stores
 async def test_deleting_a_run_leaves_no_trace_in_the_index_or_in_runs_that_recalled_it(told, home):
     assert "150万円" in seen((await turn([Recall()], QUESTION, thread="new"))[1])
     await runs.delete(told.id)
@@ -112,6 +114,7 @@ async def test_deleting_a_run_leaves_no_trace_in_the_index_or_in_runs_that_recal
     assert (await memory.search("あおば")).hits[0].said.text == "株式会社あおばの件です。"
 
 
+@pytest.mark.both_stores
 async def test_forgetting_a_user_erases_them_everywhere_and_nobody_else(home):
     use = [Guards(), Recall(), WorkingMemory()]
     for user, word in (("slack:U1", "quokka"), ("slack:U2", "wombat")):
@@ -165,6 +168,7 @@ async def test_a_question_in_english_finds_the_estimate_in_japanese(told):
     assert "150万円" in text and "Soba" not in text
 
 
+@pytest.mark.both_stores
 async def test_added_messages_are_listed_by_their_metadata_and_searched_among_chosen_ones():
     when, label = datetime(2026, 4, 10, tzinfo=UTC), Label("mail", "untrusted")
     said = [

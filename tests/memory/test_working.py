@@ -1,5 +1,8 @@
 import asyncio
+import os
 import random
+import subprocess
+import sys
 from collections.abc import Mapping
 
 import pytest
@@ -46,6 +49,7 @@ async def test_a_threads_note_stays_in_its_thread():
     assert "tax" not in seen((await turn(use, "Hi", thread="b"))[1])
 
 
+@pytest.mark.both_stores
 async def test_fault_15_updates_merge_by_entry_and_field_and_are_versioned():
     note = WorkingMemory(CONTACTS)
     await turn([note], "x", [save("アレルギー", "甲殻類", entry="佐藤 太郎"), save("名前", "鈴木")], "Ok.")
@@ -66,6 +70,23 @@ async def test_fault_15_updates_merge_by_entry_and_field_and_are_versioned():
     _, request = await turn([note], "x", [save("好み", "ワイン", entry="佐藤太郎"), save("好み", "x")], "Ok.")
     replaced, refused = results(request)
     assert "日本酒" in replaced.text and refused.is_error
+
+
+async def test_fault_15_updates_from_two_machines_merge(postgres, tmp_path):
+    script = (
+        "import asyncio, sys; from kajitori import memory\n"
+        "for n in range(25): asyncio.run(memory.edit({'Facts': {f'{sys.argv[1]}{n}': 'a\\0b'}}))"
+    )
+    machines = [
+        subprocess.Popen(
+            [sys.executable, "-c", script, name], env={**os.environ, "KAJITORI_HOME": str(tmp_path / name)}
+        )
+        for name in "ab"
+    ]
+    assert [machine.wait() for machine in machines] == [0, 0]
+    note = await WorkingMemory().get("default")
+    assert note.version == 50
+    assert note.data == {"Facts": {f"{name}{n}": "a\0b" for name in "ab" for n in range(25)}}
 
 
 class Contact(BaseModel):
@@ -215,6 +236,7 @@ async def test_a_planted_name_stays_untrusted_when_its_field_is_rewritten(entry)
     assert (await memory.edit({"自分": {"名前": "Ai"}}, remove=[["連絡先", entry]])).label.trust == "trusted"
 
 
+@pytest.mark.both_stores
 async def test_deleting_a_run_keeps_what_others_said_and_what_it_removed():
     note = WorkingMemory()
     await turn([note], "x", save("Location", "Kobe"), "Ok.")

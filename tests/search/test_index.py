@@ -44,6 +44,7 @@ async def sources(index, query):
     ("query", "source"),
     [("見積", "quote"), ("猫", "cat"), ("サーバ", "kana"), ("api", "kana"), ("ありがとう", "kana")],
 )
+@pytest.mark.both_stores
 async def test_fault_17_japanese_is_found_inside_a_run_of_letters(index, query, source):
     assert await sources(index, query) == [source]
 
@@ -56,6 +57,7 @@ async def test_fault_17_nothing_in_a_query_is_syntax(index, query):
     assert "cve" not in await sources(index, query)
 
 
+@pytest.mark.both_stores
 async def test_fault_17_an_identifier_with_hyphens_is_found_first(index):
     assert await sources(index, "CVE-2024-1234") == ["cve", "other"]
 
@@ -81,6 +83,7 @@ async def test_a_chunk_is_found_by_its_title_headings_and_name_and_comes_back_wh
         assert [hit.chunk for hit in await hits(index, query)] == [chunk]
 
 
+@pytest.mark.both_stores
 async def test_replacing_a_source_drops_its_words_and_never_reuses_an_id(index):
     [old] = await hits(index, "to be")
     await put(index, "hamlet", Chunk("Alas"))

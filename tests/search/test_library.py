@@ -19,6 +19,8 @@ ANN, BOB, SHARED = Space("ann", "notes"), Space("bob", "notes"), Space(None, "no
 LABEL = Label("file:a.md", "untrusted", "private", forbidden_use=("send",))
 DAY = datetime(2026, 4, 10, tzinfo=UTC)
 
+pytestmark = pytest.mark.both_stores
+
 
 async def fill(library, space, *texts):
     await library.add(space, [(Source(text, LABEL), [Chunk(text)]) for text in texts])
@@ -90,11 +92,13 @@ async def test_a_filter_applies_before_ranking(where):
     assert [entry.source for entry in await library.sources(ANN, where)] == [weak]
 
 
-async def test_a_replacement_that_fails_leaves_the_old_version():
+async def test_a_replacement_that_fails_leaves_the_old_version(store_kind):
     library = Library("none")
     await library.put(ANN, Source("a", LABEL, "v1"), [Chunk("old words")])
     trap = "CREATE TRIGGER t BEFORE INSERT ON search_chunks WHEN new.text = 'x' BEGIN SELECT raise(ABORT, 'full'); END"
-    await library.run(lambda index: index.db.execute(trap), "write")
+    if store_kind == "postgres":
+        trap = "ALTER TABLE search_chunks ADD CONSTRAINT is_full CHECK (text != 'x')"
+    await Store().database.submit(lambda db: db.execute(trap).rowcount, "write")
     with pytest.raises(JournalError, match="full"):
         await library.put(ANN, Source("a", LABEL, "v2"), [Chunk("new words"), Chunk("x")])
     [hit] = (await library.search(ANN, "words")).hits
@@ -150,16 +154,16 @@ async def test_words_are_searchable_while_vectors_are_pending(monkeypatch):
     assert "1 of 41" in found.note
 
 
-@pytest.mark.parametrize("changed", [Synonyms("other"), Synonyms(dimensions=64)], ids=["name", "dimensions"])
-async def test_a_change_of_model_is_indexed_again_and_never_mixed(changed):
+@pytest.mark.parametrize("change", [{"name": "other"}, {"dimensions": 64}], ids=["name", "dimensions"])
+async def test_a_change_of_model_is_indexed_again_and_never_mixed(change):
     await fill(first := Library(Synonyms()), ANN, "my car", "my lunch")
     await first.embed_pending()
-    library = Library(changed)
+    library = Library(changed := Synonyms(**change))
     assert await names(library, ANN, "automobile", relevant_only=True) == ["my car"]
     assert sorted(changed.seen) == ["my car", "my lunch"]
     await library.embed_pending()
-    query = "SELECT model, length(vector) FROM search_vectors"
-    stored = await library.run(lambda index: index.db.execute(query).fetchall())
+    query = "SELECT model, {} FROM search_vectors"
+    stored = await library.run(lambda ix: ix.db.execute(query.format(ix.dialect.dimensions)).fetchall())
     assert stored == [(changed.name, changed.dimensions)] * 2
 
 
@@ -178,6 +182,7 @@ async def test_a_reranker_reorders_the_best_hits():
     assert "Not reranked" in (await Library("none", "local").search(ANN, "tax")).note
 
 
+@pytest.mark.sqlite_only
 @pytest.mark.parametrize("seed", range(4))
 async def test_what_is_removed_or_forgotten_leaves_no_bytes(home, seed):
     seeded = random.Random(seed)
@@ -201,7 +206,7 @@ async def test_what_is_removed_or_forgotten_leaves_no_bytes(home, seed):
     await library.forget("zqxuser")
     raw = await scrubbed(home)
     assert not any(trace in raw for trace in (b"zqx", "鱈".encode(), "鰯".encode(), vector))
-    assert user not in [key[1] for key in shelf.CACHE._shelves if key[0] == Store().database.path]
+    assert user not in [key[1] for key in shelf.CACHE._shelves if key[0] == id(Store().database)]
     # FTS5 stores only what a term adds to the one before, so the bytes alone could miss some.
     leaves = "SELECT count(DISTINCT segid) FROM search_words_idx"
     assert await library.run(lambda index: index.db.execute(leaves).fetchone()) <= (1,)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
@@ -22,6 +23,7 @@ from kajitori.memory.transcripts import messages_in
 from kajitori.memory.working import notes as stored
 from kajitori.memory.working.changes import Change, changes_in, lookup
 from kajitori.memory.working.notes import DEFAULT_NAME, Key, Note
+from kajitori.search.dialects.postgres import NoVectors
 
 EXPORT_VERSION = 1
 
@@ -86,7 +88,8 @@ async def add(said: Sequence[Said], *, user: str = DEFAULT_USER, embeddings: Any
     archive = Archive(embeddings)
     await archive.add(user, said)
     if archive.library.embedder and archive.library.embedder.is_ready():
-        await archive.library.embed_pending(archive.space(user))
+        with contextlib.suppress(NoVectors):  # each search says so in its note
+            await archive.library.embed_pending(archive.space(user))
 
 
 async def listed(metadata: Mapping[str, Any], *, user: str = DEFAULT_USER) -> list[Said]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import sqlite3
 from collections.abc import Sequence
 
 from kajitori.agent import commands
@@ -11,10 +10,12 @@ from kajitori.agent.inputs import check_name
 from kajitori.core.errors import RunBusy
 from kajitori.core.events import FINAL
 from kajitori.core.labels import Label
+from kajitori.journal.database import Connection
 from kajitori.journal.rows import RunRow
 from kajitori.journal.store import Store
 
 _OF_A_USER = ("memory_runs", "memory_titles", "memory_updates", "memory_batches")
+_BATCH = 1_000
 
 
 async def erase_runs(store: Store, rows: Sequence[RunRow]) -> list[str]:
@@ -38,18 +39,16 @@ async def erase_runs(store: Store, rows: Sequence[RunRow]) -> list[str]:
             raise RunBusy(f"Run {row.id} is at work in a live process. Wait for it, or cancel it.")
     threads = {(row.user, row.thread) for row in rows if row.thread}
 
-    def observers(db: sqlite3.Connection) -> list[str]:
+    def observers(db: Connection) -> list[str]:
         query = "SELECT id FROM runs JOIN memory_batches b ON id = run AND NOT erased AND (b.user, b.thread) = (?, ?)"
         return [run for thread in threads for (run,) in db.execute(query, thread)]
 
-    def forget(db: sqlite3.Connection) -> None:
+    def forget(db: Connection) -> None:
         # A later observation may build on an earlier one, so the thread's other turns are observed anew.
-        db.executemany("DELETE FROM memory_batches WHERE (user, thread) = (?, ?)", threads)
-        _keep_removals(db, [*doomed])
-        for table in ("memory_runs", "memory_updates"):
-            db.execute(
-                f"DELETE FROM {table} WHERE run IN (SELECT value FROM json_each(?))", (json.dumps([*doomed]),)
-            )
+        db.executemany("DELETE FROM memory_batches WHERE (user, thread) = (?, ?)", [*threads])
+        run_ids = [*doomed]
+        for at in range(0, len(run_ids), _BATCH):
+            _forget_runs(db, run_ids[at : at + _BATCH])
         for thread in threads:
             turns = db.execute("SELECT id FROM runs WHERE (user, thread) = (?, ?)", thread).fetchall()
             if all(run_id in doomed for (run_id,) in turns):
@@ -87,7 +86,7 @@ async def forget(user: str) -> int:
     ]:  # sub-agents, whose input this user's runs wrote
         await erase_runs(store, for_others)
 
-    def delete(db: sqlite3.Connection) -> None:
+    def delete(db: Connection) -> None:
         for table in _OF_A_USER:
             db.execute(f"DELETE FROM {table} WHERE user = ?", (user,))
 
@@ -98,16 +97,18 @@ async def forget(user: str) -> int:
     return len(doomed)
 
 
-def _keep_removals(db: sqlite3.Connection, run_ids: list[str]) -> None:
-    """What a run took out of a note must not come back when the run is deleted."""
-    query = "SELECT n, changes FROM memory_updates WHERE run IN (SELECT value FROM json_each(?))"
-    for n, changes in db.execute(query, (json.dumps(run_ids),)).fetchall():
+def _forget_runs(db: Connection, run_ids: list[str]) -> None:
+    theirs = f"run IN ({', '.join('?' * len(run_ids))})"
+    # What a run took out of a note must not come back when the run is deleted.
+    for n, changes in db.execute(f"SELECT n, changes FROM memory_updates WHERE {theirs}", run_ids).fetchall():
         if removals := [change for change in json.loads(changes) if change[0] == "clear"]:
             values = (json.dumps(removals, ensure_ascii=False), json.dumps(Label("memory").to_data()), n)
             db.execute(
                 "UPDATE memory_updates SET run = NULL, step = NULL, changes = ?, label = ? WHERE n = ?",
                 values,
             )
+    for table in ("memory_runs", "memory_updates"):
+        db.execute(f"DELETE FROM {table} WHERE {theirs}", run_ids)
 
 
 async def _runs_of(store: Store, user: str) -> list[RunRow]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sqlite3
 from dataclasses import dataclass
 from datetime import UTC, datetime
 
@@ -10,6 +9,7 @@ from kajitori.agent.inputs import DEFAULT_USER, check_name
 from kajitori.core.errors import UsageError
 from kajitori.core.messages import Message
 from kajitori.core.text import shorten
+from kajitori.journal.database import Connection
 from kajitori.journal.store import Store
 
 _TITLE_CHARACTERS = 60
@@ -19,7 +19,7 @@ _LISTING = """
     FROM (
         SELECT thread, min(n) AS first, count(*) AS turns, min(created) AS began, max(created) AS updated FROM runs
         WHERE user = :user AND thread IS NOT NULL GROUP BY thread ORDER BY updated DESC LIMIT :limit
-    ) AS found
+    ) AS found ORDER BY updated DESC
 """
 
 
@@ -37,7 +37,7 @@ async def threads(user: str = DEFAULT_USER, *, limit: int | None = None) -> list
     """The most recently used first."""
     check_name("user", user)
     store, found = Store(), []
-    values = {"user": user, "limit": -1 if limit is None else limit}
+    values = {"user": user, "limit": 2**62 if limit is None or limit < 0 else limit}
     for first, thread, turns, *times, title in await store.database.submit(
         lambda db: db.execute(_LISTING, values).fetchall()
     ):
@@ -56,7 +56,9 @@ async def rename(thread: str, title: str, *, user: str = DEFAULT_USER) -> None:
     if not await store.newest(1, user=user, thread=thread):
         raise UsageError(f"User {user} has no thread {thread!r}. `kajitori memory threads` lists them.")
 
-    def write(db: sqlite3.Connection) -> None:
-        db.execute("REPLACE INTO memory_titles VALUES (?, ?, ?)", (user, thread, " ".join(title.split())))
+    def write(db: Connection) -> None:
+        db.execute("DELETE FROM memory_titles WHERE user = ? AND thread = ?", (user, thread))
+        values = (user, thread, " ".join(title.split()))
+        db.execute("INSERT INTO memory_titles (user, thread, title) VALUES (?, ?, ?)", values)
 
-    await store.database.submit(write, "fsync")
+    await store.database.submit(write, "fsync", about=f"titles of {user}")

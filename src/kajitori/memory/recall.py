@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sqlite3
 from collections.abc import Sequence
 from typing import Any, Literal
 
@@ -13,6 +12,7 @@ from kajitori.core.labels import Label, joined
 from kajitori.core.model import Listener
 from kajitori.core.prompts import prompt
 from kajitori.core.text import estimate_tokens, fitting
+from kajitori.journal.database import Connection
 from kajitori.journal.store import Store
 from kajitori.memory.archive import Archive, Recollection, Said
 from kajitori.memory.showing import once, tagged
@@ -55,9 +55,11 @@ class Recall(Capability):
     async def before_run(self, ctx: RunContext) -> None:
         if not ctx.is_replay:
             # Now, so that what it says is indexed later even if it dies before its `after_run`.
-            query = "INSERT OR IGNORE INTO memory_runs VALUES (?, ?, 0, 0)"
+            query = "INSERT INTO memory_runs (run, user, seq, done) VALUES (?, ?, 0, false) ON CONFLICT DO NOTHING"
             await Store().database.submit(
-                lambda db: db.execute(query, (ctx.run_id, ctx.user)).rowcount, "write"
+                lambda db: db.execute(query, (ctx.run_id, ctx.user)).rowcount,
+                "write",
+                about=f"recall {ctx.run_id}",
             )
 
     async def before_model(self, ctx: RunContext) -> None:
@@ -122,7 +124,7 @@ async def catch_up(archive: Archive, user: str, *, but: str = "") -> None:
     """Index what the user's remembered runs have said since they were last looked at."""
     store = Store()
 
-    def waiting(db: sqlite3.Connection) -> list[tuple[str, int]]:
+    def waiting(db: Connection) -> list[tuple[str, int]]:
         query = "SELECT run, seq FROM memory_runs WHERE user = ? AND NOT done AND run != ? ORDER BY rowid"
         return db.execute(query, (user, but)).fetchall()
 
@@ -141,7 +143,9 @@ async def catch_up(archive: Archive, user: str, *, but: str = "") -> None:
 
 async def _mark(store: Store, run_id: str, seq: int, done: bool) -> None:
     query = "UPDATE memory_runs SET seq = ?, done = ? WHERE run = ?"
-    await store.database.submit(lambda db: db.execute(query, (seq, done, run_id)).rowcount, "write")
+    await store.database.submit(
+        lambda db: db.execute(query, (seq, done, run_id)).rowcount, "write", about=f"recall {run_id}"
+    )
 
 
 def _passages(hits: Sequence[Recollection], in_view: set[str], tokens: int) -> tuple[str, list[Said]]:

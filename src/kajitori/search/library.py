@@ -13,16 +13,17 @@ from typing import TYPE_CHECKING, TypeVar
 from kajitori.core.errors import KajitoriError, UsageError
 from kajitori.core.text import mend
 from kajitori.core.threads import in_thread
-from kajitori.journal.database import Mode as Access
 from kajitori.journal.store import Store
 from kajitori.search import vectors
 from kajitori.search.chunks import Chunk
+from kajitori.search.dialects.postgres import NoVectors
 from kajitori.search.embedding import Embedder, Reranker, resolve, resolve_reranker
-from kajitori.search.index import Index, Prepared
+from kajitori.search.index import Index, Prepared, turn_of
 from kajitori.search.query import Query
 from kajitori.search.records import Filter, Found, Hit, Listed, Mode, Source, Space, check_query
 
 if TYPE_CHECKING:
+    from kajitori.journal.database import Connection
     from kajitori.search.ranking import Ranked
     from kajitori.search.shelf import Floats, Shelf
 
@@ -61,7 +62,7 @@ class Library:
     async def put(self, space: Space, source: Source, chunks: Iterable[Chunk], *, title: str = "") -> None:
         """Make these the source's only chunks, all at once. `title` has more words to find each by."""
         prepared = await in_thread(_prepared, source, chunks, title)
-        await self.run(lambda index: index.put(space, prepared), "write")
+        await self._write(space, lambda index: index.put(space, prepared))
 
     async def add(self, space: Space, sources: Iterable[tuple[Source, Iterable[Chunk]]]) -> int:
         """Add, in order, those whose names are new to the space, and say how many they were."""
@@ -80,13 +81,13 @@ class Library:
         waiting = iter(sources)
         added = 0
         while batch := await in_thread(next_batch):
-            added += await self.run(partial(write, batch), "write")
+            added += await self._write(space, partial(write, batch))
         return added
 
     async def remove(self, space: Space, which: str | Collection[str] | Filter = _ALL) -> int:
         """Remove the sources of these names, or that pass this filter, or all, and say how many.
 
-        Their text is gone from the file once the caller has run VACUUM and a checkpoint.
+        Their text is gone from SQLite's file once the caller has run VACUUM and a checkpoint.
         """
         removed = await self._remove(space, which)
         await self._merge()
@@ -125,6 +126,7 @@ class Library:
 
         No batch begins after `seconds`. `on_progress(done, total)` counts chunks. A space that is complete
         drops its vectors of other models. An endpoint's failure is raised, and what was done is kept.
+        So is a `JournalError` if PostgreSQL lacks pgvector.
         """
         if (embedder := self.embedder) is None:
             return 0
@@ -147,12 +149,15 @@ class Library:
         total = sum(pending.values())
         if not embedder.is_ready():
             return total
-        for number in numbers:
+        if total and time.monotonic() < deadline:
+            await vectors.check_store(database)
+        for space, number in zip(chosen, numbers, strict=True):
             if pending[number]:
-                await vectors.fill(database, embedder, number, pending[number], deadline, advance)
+                await vectors.fill(database, embedder, space, pending[number], deadline, advance)
                 pending[number] = await count(number)
             if not pending[number]:
-                await database.submit(partial(vectors.keep_only, space=number, model=embedder.name), "write")
+                drop = partial(vectors.keep_only, space=number, model=embedder.name)
+                await database.submit(drop, "write", about=turn_of(space))
         return sum(pending.values())
 
     async def search(
@@ -182,7 +187,7 @@ class Library:
         shelves = await self._shelves(chosen)
         if not any(shelves) or not limit or not query.strip() or (relevant_only and asked.is_small_talk):
             return Found([], {}, mode if self.embedder else "words")
-        vector, note = (None, "") if mode == "words" else await self._meaning(asked.text, shelves)
+        vector, note = (None, "") if mode == "words" else await self._meaning(asked.text, chosen, shelves)
         ranker = partial(
             rank,
             query=asked.meaning_only() if mode == "vectors" else asked,
@@ -210,9 +215,12 @@ class Library:
             note=f"{note} {complaint}".strip(),
         )
 
-    def run(self, work: Callable[[Index], T], access: Access = "read") -> asyncio.Future[T]:
-        """Do something brief with the rows, on the journal's thread."""
-        return Store().database.submit(lambda connection: work(Index(connection)), access)
+    def run(self, work: Callable[[Index], T]) -> asyncio.Future[T]:
+        """Read something from the rows, briefly, on the journal's thread."""
+        return Store().database.submit(lambda connection: work(Index(connection)))
+
+    def _write(self, space: Space, work: Callable[[Index], T]) -> asyncio.Future[T]:
+        return Store().database.submit(lambda db: work(Index(db)), "write", about=turn_of(space))
 
     async def _find(
         self,
@@ -225,13 +233,14 @@ class Library:
         """Also whether every chunk that was ranked was still there to be read."""
         from kajitori.search.shelf import passing
 
-        if vector is not None and not any(s.blocks and s.fits(len(vector)) for s in shelves):
+        if vector is not None and not any(s.embedded and s.fits(len(vector)) for s in shelves):
             vector = None
         numbers = [shelf.space for shelf in shelves]
         postings, allowed = await self.run(
             lambda index: (index.postings(numbers, terms), [passing(index, s, where) for s in shelves])
         )
-        ranked = await in_thread(ranker, shelves, postings=postings, allowed=allowed, vector=vector)
+        likeness = None if vector is None else [await s.cosines(Store().database, vector) for s in shelves]
+        ranked = await in_thread(ranker, shelves, postings=postings, allowed=allowed, likeness=likeness)
         hits = await self.run(lambda index: index.hits(ranked.scores))
         found = Found(hits, ranked.weights, "words" if vector is None else "hybrid")
         return found, len(hits) == len(ranked.scores)
@@ -243,7 +252,9 @@ class Library:
         model = self.embedder.name if self.embedder else None
         return [await shelf.CACHE.load(database, space, model) for space in spaces]
 
-    async def _meaning(self, query: str, shelves: list[Shelf]) -> tuple[Floats | None, str]:
+    async def _meaning(
+        self, query: str, spaces: list[Space], shelves: list[Shelf]
+    ) -> tuple[Floats | None, str]:
         """The query's vector, or why there is none. Makes some of the vectors that the shelves lack."""
         if (embedder := self.embedder) is None:
             return None, "Searched by words alone: embeddings are turned off."
@@ -254,9 +265,10 @@ class Library:
         database = Store().database
         try:
             async with asyncio.timeout(_PATIENCE_SECONDS):
+                await vectors.check_store(database)
                 [vector] = await vectors.embed(embedder, [query], query=True)
                 deadline = time.monotonic() + CATCH_UP_SECONDS
-                for shelf in shelves:
+                for space, shelf in zip(spaces, shelves, strict=True):
                     if misfit := not shelf.fits(len(vector)):
                         drop = partial(
                             vectors.drop_misfits,
@@ -264,9 +276,12 @@ class Library:
                             model=embedder.name,
                             dimensions=len(vector),
                         )
-                        await database.submit(drop, "write")
+                        await database.submit(drop, "write", about=turn_of(space))
                     pending = len(shelf) if misfit else shelf.pending
-                    await vectors.fill(database, embedder, shelf.space, pending, deadline)
+                    await vectors.fill(database, embedder, space, pending, deadline)
+        except NoVectors as error:
+            self._failure = (time.monotonic(), f"Searched by words alone. {error}")
+            return None, self._failure[1]
         except (KajitoriError, TimeoutError) as error:
             cause = str(error) or f"It gave no answer in {_PATIENCE_SECONDS:.0f} seconds."
             self._failure = (time.monotonic(), f"Searched by words alone: {embedder.name} failed. {cause}")
@@ -302,14 +317,17 @@ class Library:
         ids = await self.run(lambda index: index.matching(index.locate(space)[0], where))
         for at in range(0, len(ids), _REMOVED_SOURCES):
             batch = ids[at : at + _REMOVED_SOURCES]
-            await self.run(partial(Index.discard, space=space, sources=batch), "write")
+            await self._write(space, partial(Index.discard, space=space, sources=batch))
         shelf.CACHE.drop(Store().database, space)
         return len(ids)
 
     async def _merge(self) -> None:
         # Even if nothing was removed: an earlier call may have been killed here, or a source replaced.
+        def step(begin: bool, connection: Connection) -> bool:
+            return Index(connection).dialect.merge(begin=begin)
+
         begin = True
-        while await self.run(partial(Index.merge, begin=begin), "write"):
+        while await Store().database.submit(partial(step, begin), "write", about="search merge"):
             begin = False
 
 

@@ -61,12 +61,15 @@ def rank(
     limit: int,
     *,
     allowed: Sequence[Mask] | None = None,
-    vector: Floats | None = None,
+    likeness: Sequence[Floats] | None = None,
     threshold: float = 1.0,
     relevant_only: bool = False,
     one_per_source: bool = False,
 ) -> Ranked:
-    """A chunk that is not `allowed` is no hit, and lends nothing to its neighbours."""
+    """A chunk that is not `allowed` is no hit, and lends nothing to its neighbours.
+
+    `likeness` has each shelf's cosines with the query.
+    """
     if not any(shelves):
         return Ranked({}, {})
     layout = Layout.of(shelves)
@@ -77,10 +80,10 @@ def rank(
     words = _match(layout, query, postings, mask, names if query.topic.keys() - names else set())
     scores = words.scores
     cosines = np.full(layout.size, np.nan, np.float32)
-    if vector is not None:
-        cosines = np.where(mask, np.concatenate([shelf.cosines(vector) for shelf in shelves]), np.nan)
+    if likeness is not None:
+        cosines = np.where(mask, np.concatenate(likeness), np.nan)
     on_the_day = np.zeros(layout.size, np.bool_)
-    if vector is not None or layout.spoken.any():
+    if likeness is not None or layout.spoken.any():
         scores = _fused(layout, words, cosines, query)
     if layout.spoken.any() and query.forms:
         dated, on_the_day = _dated(layout, query, postings, mask)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from datetime import datetime
@@ -9,6 +10,7 @@ from typing import Any, Literal, NamedTuple
 
 from kajitori.core.errors import UsageError
 from kajitori.core.labels import Label
+from kajitori.core.text import mend
 from kajitori.search.chunks import Chunk
 
 MAX_QUERY_CHARS = 2_000
@@ -97,3 +99,8 @@ class Found:
 def check_query(query: str) -> None:
     if len(query) > MAX_QUERY_CHARS:
         raise UsageError(f"A query may have {MAX_QUERY_CHARS:,} characters at most. Use a few key words.")
+
+
+def as_json(data: Any) -> str:
+    """As the index stores it."""
+    return mend(json.dumps(data, ensure_ascii=False, allow_nan=False, separators=(",", ":")))

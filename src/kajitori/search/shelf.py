@@ -1,23 +1,27 @@
 """The numbers that ranking needs about every chunk of a space, kept in memory and extended as it grows.
 
 A shelf holds no text but the speakers' names. It never changes, so any number of threads may rank on one.
+It holds the vectors of a SQLite index. Those in PostgreSQL stay there, and a shelf only counts them.
 """
 
 from __future__ import annotations
 
-import sqlite3
+from collections import Counter
 from dataclasses import dataclass, field, replace
 from functools import partial
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from kajitori.core.threads import in_thread
 from kajitori.journal.database import Database
+from kajitori.search.dialects.postgres import Postgres
 from kajitori.search.index import Index
 from kajitori.search.records import Filter, Space
+
+if TYPE_CHECKING:
+    from kajitori.journal.database import Connection
 
 Floats = NDArray[np.float32]
 Ints = NDArray[np.int64]
@@ -41,6 +45,9 @@ _COLUMNS = {
 }
 
 
+_Vector = tuple[int, int, int, bytes]  # its number, its chunk, its dimensions and, in SQLite, its values
+
+
 class _Block(NamedTuple):
     rows: Ints
     vectors: NDArray[np.int8]
@@ -52,7 +59,7 @@ class Page(NamedTuple):
 
     base: Shelf
     chunks: list[tuple[Any, ...]]
-    vectors: list[tuple[int, int, bytes]]
+    vectors: list[_Vector]
 
     @property
     def is_last(self) -> bool:
@@ -72,42 +79,64 @@ class Shelf:
     speakers: dict[str, int] = field(default_factory=dict)
     blocks: tuple[_Block, ...] = ()
     last_vector: int = 0
+    embedded: Counter[int] = field(default_factory=Counter)
+    """How many vectors there are of each length."""
 
     def __len__(self) -> int:
         return len(self.columns["id"])
 
     @property
     def pending(self) -> int:
-        return len(self) - sum(len(block.rows) for block in self.blocks)
+        return len(self) - self.embedded.total()
 
     def fits(self, dimensions: int) -> bool:
-        return all(block.vectors.shape[1] == dimensions for block in self.blocks)
+        return self.embedded.keys() <= {dimensions}
 
-    def cosines(self, query: Floats) -> Floats:
+    async def cosines(self, database: Database, query: Floats) -> Floats:
         """Of each chunk with a query of length 1. NaN for a chunk that has no vector yet."""
         found = np.full(len(self), np.nan, np.float32)
-        for rows, vectors, scales in self.blocks if self.fits(len(query)) else ():
+        if not (self.model and self.embedded and self.fits(len(query))):
+            return found
+        if database.is_postgres:
+            await database.submit(partial(self._ask_pgvector, self.model, query, found))
+        else:
+            await in_thread(self._compare, query, found)
+        return found
+
+    def _compare(self, query: Floats, found: Floats) -> None:
+        for rows, vectors, scales in self.blocks:
             parts = [
                 vectors[at : at + _CAST_ROWS].astype(np.float32) @ query
                 for at in range(0, len(rows), _CAST_ROWS)
             ]
             found[rows] = np.concatenate(parts) * scales
-        return found
+
+    def _ask_pgvector(self, model: str, query: Floats, found: Floats, connection: Connection) -> None:
+        answer = Postgres(connection).distances(self.space, model, query.tolist())
+        pairs = np.frombuffer(answer, [("chunk", ">i8"), ("distance", ">f8")])
+        rows = rows_among(self.columns["id"], pairs["chunk"].astype(np.int64))
+        # pgvector gives NaN where a vector is all zeros.
+        found[rows[rows >= 0]] = np.nan_to_num(1 - pairs["distance"][rows >= 0])
 
 
 def next_page(index: Index, space: Space, shelf: Shelf | None, model: str | None = None) -> Page:
     number, epoch = index.locate(space)
-    if shelf is None or (shelf.space, shelf.epoch, shelf.model) != (number, epoch, model):
+    if (
+        shelf is None
+        or (shelf.space, shelf.epoch, shelf.model) != (number, epoch, model)
+        or _is_ahead(index, shelf)
+    ):
         shelf = Shelf(number, epoch, model)
     # Vectors first: whatever another process writes meanwhile, their chunks are then among those read.
     vectors = index.db.execute(
-        "SELECT n, chunk, vector FROM search_vectors WHERE space = ? AND model = ? AND n > ? ORDER BY n LIMIT ?",
+        f"SELECT n, chunk, {index.dialect.dimensions}, {index.dialect.held_vector} FROM search_vectors "
+        "WHERE space = ? AND model = ? AND n > ? ORDER BY n LIMIT ?",
         (number, model, shelf.last_vector, _PAGE),
     )
     read = vectors.fetchall()
     chunks = index.db.execute(
         "SELECT c.id, source, previous, length, asks, timed, seconds, coalesce(day, 0), "
-        "sequence NOT NULL, speaker FROM search_chunks c JOIN search_sources s ON s.id = c.source "
+        "sequence IS NOT NULL, speaker FROM search_chunks c JOIN search_sources s ON s.id = c.source "
         "WHERE c.space = ? AND c.id > ? ORDER BY c.id LIMIT ?",
         (number, int(shelf.columns["id"][-1]) if len(shelf) else 0, _PAGE),
     ).fetchall()
@@ -126,10 +155,15 @@ def extended(page: Page) -> Shelf:
         }
         shelf = replace(shelf, columns=columns, speakers=speakers)
     if page.vectors:
-        blocks = list(shelf.blocks)
-        for size in {len(vector) for _, _, vector in page.vectors}:
-            _add_block(blocks, shelf, [row for row in page.vectors if len(row[2]) == size])
-        shelf = replace(shelf, blocks=tuple(blocks), last_vector=page.vectors[-1][0])
+        blocks, embedded = list(shelf.blocks), shelf.embedded.copy()
+        rows = rows_among(shelf.columns["id"], np.array([chunk for _, chunk, _, _ in page.vectors]))
+        sizes = np.array([size for _, _, size, _ in page.vectors])
+        for size in set(sizes[rows >= 0].tolist()):
+            chosen = np.flatnonzero((rows >= 0) & (sizes == size))
+            embedded[size] += len(chosen)
+            if page.vectors[0][3] is not None:
+                _add_block(blocks, rows[chosen], [page.vectors[at][3] for at in chosen.tolist()])
+        shelf = replace(shelf, blocks=tuple(blocks), embedded=embedded, last_vector=page.vectors[-1][0])
     return shelf
 
 
@@ -137,13 +171,13 @@ class _Cache:
     """The shelves that this process used last, for all of its libraries."""
 
     def __init__(self) -> None:
-        self._shelves: dict[tuple[Path, Space, str | None], Shelf] = {}
+        self._shelves: dict[tuple[int, Space, str | None], Shelf] = {}
 
     async def load(self, database: Database, space: Space, model: str | None) -> Shelf:
-        def read(shelf: Shelf | None, connection: sqlite3.Connection) -> Page:
+        def read(shelf: Shelf | None, connection: Connection) -> Page:
             return next_page(Index(connection), space, shelf, model)
 
-        key = (database.path, space, model)
+        key = (id(database), space, model)  # should an id be used again, the epochs differ
         shelf = self._shelves.get(key)
         while True:
             page = await database.submit(partial(read, shelf))
@@ -165,7 +199,7 @@ class _Cache:
 
     def drop(self, database: Database, space: Space) -> None:
         for key in self._shelves.copy():
-            if key[:2] == (database.path, space):
+            if key[:2] == (id(database), space):
                 self._shelves.pop(key, None)
 
 
@@ -210,14 +244,18 @@ def packed(vectors: Floats) -> list[bytes]:
     return [row.tobytes() for row in np.rint(vectors / peaks * 127).astype(np.int8)]
 
 
-def _add_block(blocks: list[_Block], shelf: Shelf, stored: list[tuple[int, int, bytes]]) -> None:
-    _, chunks, blobs = zip(*stored, strict=True)
-    rows = rows_among(shelf.columns["id"], np.array(chunks))
-    vectors = np.frombuffer(b"".join(blobs), np.int8).reshape(len(blobs), -1)[rows >= 0]
-    if not len(vectors):
-        return
+def _is_ahead(index: Index, shelf: Shelf) -> bool:
+    """A server that was restored, or has failed over, may have lost chunks and given their ids to others."""
+    if not len(shelf):
+        return False
+    query = "SELECT 1 FROM search_chunks WHERE id = ? AND space = ?"
+    return not index.db.execute(query, (int(shelf.columns["id"][-1]), shelf.space)).fetchone()
+
+
+def _add_block(blocks: list[_Block], rows: Ints, blobs: list[bytes]) -> None:
+    vectors = np.frombuffer(b"".join(blobs), np.int8).reshape(len(blobs), -1)
     scales = 1 / np.maximum(np.linalg.norm(vectors.astype(np.float32), axis=1), 1)
-    block = _Block(rows[rows >= 0], vectors, scales)
+    block = _Block(rows, vectors, scales)
     if blocks and len(blocks[-1].rows) < _PAGE and blocks[-1].vectors.shape[1] == vectors.shape[1]:
         last = blocks.pop()
         block = _Block(np.r_[last.rows, block.rows], np.r_[last.vectors, vectors], np.r_[last.scales, scales])

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import sqlite3
 import time
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -11,9 +10,13 @@ from typing import TYPE_CHECKING
 
 from kajitori.core.errors import ModelError
 from kajitori.journal.database import Database
-from kajitori.search.index import Index
+from kajitori.search.dialects import dialect_of
+from kajitori.search.dialects.postgres import Postgres
+from kajitori.search.index import Index, turn_of
+from kajitori.search.records import Space
 
 if TYPE_CHECKING:
+    from kajitori.journal.database import Connection
     from kajitori.search.embedding import Embedder
     from kajitori.search.shelf import Floats
 
@@ -34,7 +37,13 @@ async def embed(embedder: Embedder, texts: list[str], *, query: bool = False) ->
     return unit
 
 
-def count_pending(db: sqlite3.Connection, space: int, model: str) -> int:
+async def check_store(database: Database) -> None:
+    """Raises `NoVectors` if the database is a PostgreSQL that lacks pgvector."""
+    if database.is_postgres and not await database.submit(lambda db: Postgres(db).has_vectors()):
+        await database.submit(lambda db: Postgres(db).enable_vectors(), "write", about="pgvector")
+
+
+def count_pending(db: Connection, space: int, model: str) -> int:
     query = (
         "SELECT (SELECT count(*) FROM search_chunks WHERE space = ?1)"
         " - (SELECT count(*) FROM search_vectors WHERE space = ?1 AND model = ?2)"
@@ -45,7 +54,7 @@ def count_pending(db: sqlite3.Connection, space: int, model: str) -> int:
 async def fill(
     database: Database,
     embedder: Embedder,
-    space: int,
+    space: Space,
     pending: int,
     deadline: float,
     on_batch: Callable[[int], None] | None = None,
@@ -56,22 +65,18 @@ async def fill(
     """
     from kajitori.search.shelf import packed
 
-    def lacking(below: int, count: int, db: sqlite3.Connection) -> list[tuple[int, str]]:
+    def lacking(below: int, count: int, db: Connection) -> list[tuple[int, str]]:
         rows = db.execute(
             "SELECT c.id, speaker, title, headings, text FROM search_chunks c "
             f"JOIN search_sources s ON s.id = c.source WHERE {_LACKING} AND c.id < ? ORDER BY c.id DESC LIMIT ?",
-            (space, embedder.name, below, count),
+            (Index(db).locate(space)[0], embedder.name, below, count),
         )
         return [
             (chunk, passage(who, title, json.loads(above), text)) for chunk, who, title, above, text in rows
         ]
 
-    def store(vectors: list[tuple[int, bytes]], db: sqlite3.Connection) -> None:
-        # The chunk may have been forgotten, or embedded by another process, in the meantime.
-        db.executemany(
-            "INSERT OR IGNORE INTO search_vectors SELECT NULL, space, id, ?, ? FROM search_chunks WHERE id = ?",
-            [(embedder.name, vector, chunk) for chunk, vector in vectors],
-        )
+    def store(vectors: list[tuple[int, bytes]], db: Connection) -> None:
+        dialect_of(db).add_vectors(embedder.name, vectors)
 
     below = 2**62
     while pending > 0 and time.monotonic() < deadline:
@@ -79,22 +84,23 @@ async def fill(
             return
         chunks, texts = zip(*batch, strict=True)
         vectors = packed(await embed(embedder, list(texts)))
-        await database.submit(partial(store, list(zip(chunks, vectors, strict=True))), "write")
+        made = list(zip(chunks, vectors, strict=True))
+        await database.submit(partial(store, made), "write", about=turn_of(space))
         below = chunks[-1]
         pending -= len(batch)
         if on_batch:
             on_batch(len(batch))
 
 
-def keep_only(db: sqlite3.Connection, space: int, model: str) -> None:
+def keep_only(db: Connection, space: int, model: str) -> None:
     """Drop the vectors of other models. Two ranges of the index, where `!=` would go through all of it."""
     _drop(db, space, "model < ?2", model)
     _drop(db, space, "model > ?2", model)
 
 
-def drop_misfits(db: sqlite3.Connection, space: int, model: str, dimensions: int) -> None:
+def drop_misfits(db: Connection, space: int, model: str, dimensions: int) -> None:
     """An endpoint may begin to serve another model under the old name."""
-    _drop(db, space, f"model = ?2 AND length(vector) != {dimensions:d}", model)
+    _drop(db, space, f"model = ?2 AND {dialect_of(db).dimensions} != {dimensions:d}", model)
 
 
 def passage(speaker: str, title: str, headings: Sequence[str], text: str) -> str:
@@ -103,6 +109,6 @@ def passage(speaker: str, title: str, headings: Sequence[str], text: str) -> str
     return "\n".join(filter(None, (heading, f"{speaker}: {text}" if speaker else text))) or "."
 
 
-def _drop(db: sqlite3.Connection, space: int, condition: str, model: str) -> None:
+def _drop(db: Connection, space: int, condition: str, model: str) -> None:
     if db.execute(f"DELETE FROM search_vectors WHERE space = ?1 AND {condition}", (space, model)).rowcount:
         Index(db).renew(space)

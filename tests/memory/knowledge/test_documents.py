@@ -9,6 +9,7 @@ from kajitori import ModelError, UsageError
 from kajitori.memory.knowledge import Knowledge, NotAdded
 from kajitori.sandbox.paths import Folder, Unreadable
 from tests.helpers import PNG
+from tests.memory.kit import stored_bytes
 
 KEY = "-----BEGIN " + "PRIVATE KEY-----\n" + "A" * 64
 posix = pytest.mark.skipif(sys.platform == "win32", reason="needs symbolic links")
@@ -22,6 +23,7 @@ def short(sources):
     return [source.rpartition("/")[2] for source in sources]
 
 
+@pytest.mark.both_stores
 async def test_a_hit_cites_its_file_place_and_headings(docs):
     await Knowledge().add("docs")
     [hit] = await Knowledge().search("hotels")
@@ -32,6 +34,7 @@ async def test_a_hit_cites_its_file_place_and_headings(docs):
     assert await Knowledge().search('"zebra" OR (') == []
 
 
+@pytest.mark.both_stores
 async def test_only_what_changed_is_indexed_again(docs, topics):
     knowledge = Knowledge(embeddings=(model := topics()))
     await knowledge.add(docs)
@@ -128,6 +131,7 @@ async def test_records_are_found_by_their_values(docs):
     ]
 
 
+@pytest.mark.both_stores
 async def test_filters_choose_documents_before_the_limit(docs):
     for number in range(12):
         (docs / f"{number}.txt").write_text("Hotel hotel hotel.", encoding="utf-8")
@@ -143,6 +147,7 @@ async def test_filters_choose_documents_before_the_limit(docs):
         await knowledge.add(docs, metadata={"when": object()})
 
 
+@pytest.mark.both_stores
 async def test_users_and_collections_are_kept_apart(docs):
     await Knowledge().add("docs/hr")
     await Knowledge(user="slack:U1").add("docs/pets.txt")
@@ -156,6 +161,7 @@ async def test_users_and_collections_are_kept_apart(docs):
         Knowledge(user="")
 
 
+@pytest.mark.both_stores
 async def test_removing_leaves_no_trace_in_the_journal(docs, home, monkeypatch):
     await Knowledge().add(docs)
     with pytest.raises(UsageError, match="docs/h is not among"):
@@ -163,7 +169,7 @@ async def test_removing_leaves_no_trace_in_the_journal(docs, home, monkeypatch):
     monkeypatch.chdir(home)  # from here, only the names that hits are cited by can match
     assert short(await Knowledge().remove("docs/pets.txt", "docs/hr/")) == ["travel.md", "pets.txt"]
     assert await names(Knowledge()) == ["docs/営業.txt"]
-    stored = b"".join(file.read_bytes() for file in home.glob("*") if file.is_file()).lower()
+    stored = stored_bytes(home).lower()
     assert "150万円".encode() in stored
     assert b"miso" not in stored
 

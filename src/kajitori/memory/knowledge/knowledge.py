@@ -32,6 +32,7 @@ from kajitori.memory.knowledge.records import (
     own_metadata,
 )
 from kajitori.sandbox.addresses import Allowance
+from kajitori.search.dialects.postgres import NoVectors
 from kajitori.search.embedding import Embedder, Reranker
 from kajitori.search.excerpts import CANDIDATES
 from kajitori.search.library import Library
@@ -222,7 +223,7 @@ class Knowledge(Capability):
                 )
             if library.reranker is not None and not library.reranker.is_ready():
                 await library.reranker.prepare(listener)
-        except ModelError as error:
+        except (ModelError, NoVectors) as error:
             report.note = str(error)
         report.pending = await library.embed_pending(self._space, seconds=0)
         if report.pending and report.note:

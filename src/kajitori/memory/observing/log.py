@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import secrets
-import sqlite3
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
@@ -12,6 +11,7 @@ from pydantic import BaseModel, TypeAdapter
 
 from kajitori.core.labels import Label
 from kajitori.core.text import estimate_tokens
+from kajitori.journal.database import Connection
 from kajitori.journal.store import Store
 
 Priority = Literal["high", "medium", "low"]
@@ -81,18 +81,24 @@ class Log:
     def tokens(self) -> int:
         return tokens_of(self.written)
 
+    @property
+    def _turn(self) -> str:
+        return f"observations of {self.user} in {self.thread}"
+
     async def begin(self, kind: Kind, upto: str) -> str:
         """The id for a run of the observer. It is recorded first, so that its text can always be found and erased."""
         values = (self.user, self.thread, run_id := secrets.token_hex(6), kind, upto)
-        query = "INSERT INTO memory_batches VALUES (NULL, ?, ?, ?, ?, ?, NULL)"
-        await Store().database.submit(lambda db: db.execute(query, values).rowcount, "write")
+        query = "INSERT INTO memory_batches (user, thread, run, kind, upto) VALUES (?, ?, ?, ?, ?)"
+        await Store().database.submit(
+            lambda db: db.execute(query, values).rowcount, "write", about=self._turn
+        )
         return run_id
 
     async def adopt(self, run_id: str, observations: list[Observation]) -> bool:
         """False if another process has added to the log since it was read, or the thread has been forgotten."""
         known = sum(1 for batch in self.batches if batch.observations)
 
-        def update(db: sqlite3.Connection) -> bool:
+        def update(db: Connection) -> bool:
             query = "SELECT count(observations) FROM memory_batches WHERE user = ? AND thread = ?"
             if db.execute(query, (self.user, self.thread)).fetchone()[0] != known:
                 return False
@@ -101,7 +107,7 @@ class Log:
                 db.execute("UPDATE memory_batches SET observations = ? WHERE run = ?", values).rowcount
             )
 
-        return await Store().database.submit(update, "fsync")
+        return await Store().database.submit(update, "fsync", about=self._turn)
 
 
 async def read(user: str, thread: str) -> Log:

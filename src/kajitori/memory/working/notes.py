@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sqlite3
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -15,6 +14,7 @@ from kajitori.core.errors import UsageError
 from kajitori.core.labels import Label, joined
 from kajitori.core.text import dump
 from kajitori.core.threads import in_thread
+from kajitori.journal.database import Connection
 from kajitori.journal.store import Store
 from kajitori.memory.working.changes import (
     MAX_VALUE_CHARACTERS,
@@ -109,10 +109,9 @@ async def read(key: Key, version: int | None = None) -> Note:
 
 
 async def keys_of(user: str) -> list[Key]:
-    query = "SELECT DISTINCT user, name, thread FROM memory_updates WHERE user = ? ORDER BY thread, name"
-    return [
-        Key(*row) for row in await Store().database.submit(lambda db: db.execute(query, (user,)).fetchall())
-    ]
+    query = "SELECT DISTINCT user, name, thread FROM memory_updates WHERE user = ?"
+    rows = await Store().database.submit(lambda db: db.execute(query, (user,)).fetchall())
+    return sorted((Key(*row) for row in rows), key=lambda key: (key.thread, key.name))
 
 
 async def write(
@@ -138,7 +137,7 @@ async def write(
             f"The note is full, at {MAX_NOTE_BYTES // 10**6} MB. Clear what is no longer needed."
         )
 
-    def insert(db: sqlite3.Connection) -> None:
+    def insert(db: Connection) -> None:
         values = (
             key.user,
             key.thread,
@@ -149,10 +148,15 @@ async def write(
             dump(label.to_data()).decode(),
             encoded,
         )
-        db.execute("INSERT OR IGNORE INTO memory_updates VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?)", values)
+        db.execute(
+            "INSERT INTO memory_updates (user, thread, name, run, step, time, label, changes) "
+            "VALUES (?, ?, ?, ?, ?, ?, ?, ?) ON CONFLICT DO NOTHING",
+            values,
+        )
 
     if changes:  # even if they only repeat what is there, which may yet go with the run that first said it
-        await Store().database.submit(insert, "fsync")
+        # In turn, so that no update comes to light before one that already has its version.
+        await Store().database.submit(insert, "fsync", about=f"notes of {key.user}")
     return before, after != before.data
 
 

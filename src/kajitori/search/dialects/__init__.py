@@ -1,0 +1,55 @@
+"""What SQLite and PostgreSQL do differently for the index. All its other SQL is written once."""
+
+from __future__ import annotations
+
+import sqlite3
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, Protocol
+
+from kajitori.search.dialects.postgres import Postgres
+from kajitori.search.dialects.sqlite import SQLite
+
+if TYPE_CHECKING:
+    from kajitori.journal.database import Connection
+
+
+class Dialect(Protocol):
+    """A test is a piece of SQL followed by its parameters. In it, `s` is a row of `search_sources`."""
+
+    word_chunk: str
+    """The column of `search_words` that has the chunk's id."""
+    dimensions: str
+    """A vector's length, as SQL on `search_vectors`."""
+    held_vector: str
+    """What a shelf keeps of a vector, as SQL on `search_vectors`."""
+
+    def insert(self, statement: str, values: Sequence[Any]) -> int:
+        """The id of the new row."""
+
+    def among(self, ids: Sequence[int]) -> tuple[str, Any]:
+        """A test that goes after a column of ids."""
+
+    def named(self, names: Sequence[str]) -> tuple[Any, ...]:
+        """A test that the source has one of the names."""
+
+    def has_field(self, key: str, choices: Sequence[str | float | None]) -> tuple[Any, ...]:
+        """A test that the source's metadata has one of the values under the key. True equals 1."""
+
+    def add_words(self, space: int, chunks: Sequence[tuple[int, str]]) -> None:
+        """Each chunk's id, and its terms with spaces between."""
+
+    def counts(self, spaces: Sequence[int], terms: Sequence[str]) -> dict[str, tuple[int, int]]:
+        """For each of the terms that these spaces have, the chunks that hold it and its uses in all."""
+
+    def places(self, spaces: Sequence[int], terms: Sequence[str]) -> dict[tuple[str, int], str]:
+        """For a term and a space, the ids of chunks with commas between, one for each use."""
+
+    def merge(self, *, begin: bool) -> bool:
+        """One step of dropping what the word index still has of removed chunks. True if there is more."""
+
+    def add_vectors(self, model: str, vectors: Sequence[tuple[int, bytes]]) -> None:
+        """By chunk. One that has been forgotten, or embedded by another process, is passed over."""
+
+
+def dialect_of(connection: Connection | sqlite3.Connection) -> Dialect:
+    return SQLite(connection) if isinstance(connection, sqlite3.Connection) else Postgres(connection)
