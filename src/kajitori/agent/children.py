@@ -11,12 +11,13 @@ from typing import Any
 from kajitori.agent.run import Run, load
 from kajitori.agent.runner import Runner
 from kajitori.control.provenance import is_effect
-from kajitori.core.errors import NoOutput, RunFailed, UsageError
+from kajitori.core.errors import NoOutput, RunBusy, RunFailed, UsageError
 from kajitori.core.events import Decision
 from kajitori.core.labels import Label, kind_of, representatives
 from kajitori.core.tools import Effect
 from kajitori.core.typed import Codec
 from kajitori.journal.execution import INTERRUPTED, Outcome, Plan
+from kajitori.journal.log import Lease
 from kajitori.journal.recorded import Recorded
 from kajitori.journal.scope import current
 
@@ -35,6 +36,19 @@ def labels_of_children(recorded: Recorded, key: str) -> list[dict[str, Any]]:
     return list({kind_of(label): label for label in found if kind_of(label) != _ORDINARY}.values())
 
 
+async def claim_child(parent: Runner, run_id: str) -> Lease:
+    """On PostgreSQL its lease can outlast its parent's, and a process that has lost the parent may still be in it."""
+    while True:
+        try:
+            return await parent.store.claim(run_id)
+        except RunBusy:
+            if not parent.store.database.is_postgres:
+                raise
+        if ending := parent.execution.ending:
+            await parent.execution.end(ending)
+        await asyncio.sleep(0.1)
+
+
 class ChildStep:
     """A container: it is entered again freely, because the child's own journal guards its effects."""
 
@@ -46,7 +60,7 @@ class ChildStep:
         name: str,
         identity: bytes,
         effect: Effect,
-        open_child: Callable[[str], Awaitable[Runner | None]],
+        open_child: Callable[[str], Awaitable[Runner | Run[Any] | None]],
         *,
         clears: bool,
     ) -> None:
@@ -110,6 +124,8 @@ class ChildStep:
         child = await self.open_child(self.run_id)
         if child is None:
             return await load(self.parent.store, self.run_id)  # it ended just before its parent crashed
+        if isinstance(child, Run):
+            return child  # another worker has executed it
         child.log.listeners.append(self.parent.log.tell)
         above.children.add(child.execution)
         if above.ending:

@@ -14,6 +14,7 @@ from typing import Any
 
 from pydantic_core import from_json
 
+from kajitori.agent import submission
 from kajitori.agent.inputs import to_message
 from kajitori.agent.run import RunState, load
 from kajitori.core.capability import Screened
@@ -32,9 +33,11 @@ async def cancel(store: Store, run_id: str, reason: str = "It was cancelled.") -
     """Returns once the run is final. The command stands even if the wait for a stuck owner is given up."""
     with contextlib.suppress(UsageError):  # it is final already, or does not exist, which the next line says
         await store.post(run_id, Command("cancel", "cancel", {"reason": reason}))
-    deadline = time.monotonic() + CANCEL_WAIT
+    deadline = time.monotonic() + CANCEL_WAIT + store.database.lease_seconds
     while (status := (await store.row(run_id)).status) not in FINAL:
-        if not await store.is_owned(run_id):
+        if not await store.database.is_taken(
+            run_id
+        ):  # one that is due in the fleet need not wait for a worker
             with contextlib.suppress(RunBusy):
                 await _cancel_unowned(store, run_id, reason)
         elif time.monotonic() > deadline:
@@ -46,6 +49,17 @@ async def cancel(store: Store, run_id: str, reason: str = "It was cancelled.") -
             await asyncio.sleep(0.01)
     if status == "cancelled":
         await cancel_descendants(store, run_id, reason)
+
+
+async def at_rest(store: Store, run_id: str) -> None:
+    """Returns once no process is at work on the run, and no worker is about to be."""
+    if store.database.is_postgres:
+        from kajitori.agent.following import follow
+
+        return await follow(store, run_id)
+    while await store.is_owned(run_id):
+        await asyncio.sleep(0.02)
+    return None
 
 
 async def cancel_descendants(store: Store, run_id: str, reason: str) -> None:
@@ -72,12 +86,18 @@ async def _cancel_unowned(store: Store, run_id: str, reason: str) -> None:
 async def supersede(store: Store, run_id: str) -> None:
     """A new turn has come on a thread that waits for an approval."""
     approvals = [pause for pause in (await load(store, run_id)).pauses if pause.kind in APPROVALS]
-    for pause in approvals:
-        decision = Decision("reject", pause.id, "Superseded by a new turn on the thread.", by="kajitori")
-        with contextlib.suppress(UsageError):  # another turn has just done the same
-            await store.post(pause.run_id, Command(pause.id, "decision", asdict(decision)))
-    if approvals:
-        await cancel(store, run_id, "Its approval was superseded by a new turn on the thread.")
+    if not approvals:
+        return
+    reason = "Its approval was superseded by a new turn on the thread."
+    # Or a worker would go on from the first rejection, before the cancel has come.
+    async with submission.held_back(store, run_id, must=False):
+        for pause in approvals:
+            decision = Decision("reject", pause.id, "Superseded by a new turn on the thread.", by="kajitori")
+            with contextlib.suppress(UsageError):  # another turn has just done the same
+                await store.post(pause.run_id, Command(pause.id, "decision", asdict(decision)))
+        with contextlib.suppress(UsageError):
+            await store.post(run_id, Command("cancel", "cancel", {"reason": reason}))
+    await cancel(store, run_id, reason)
 
 
 async def send(store: Store, run_id: str, text: str, screened: Screened | None = None) -> None:
@@ -123,6 +143,7 @@ async def decide(store: Store, run_id: str, given: Decisions, still_open: Sequen
         except (TypeError, ValueError) as error:
             raise UsageError(f"A decision's result and arguments must be JSON: {error}") from None
         first &= await store.post(pause.run_id, Command(pause.id, "decision", data))
+    await submission.relay(store, run_id)
     return first
 
 

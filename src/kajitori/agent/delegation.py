@@ -36,6 +36,13 @@ class _Cap(Capability):
             raise ToolError(prompt(__file__, "too long", words=self._tokens // 2))
 
 
+def capped(agent: Agent[Any], tokens: int) -> Agent[Any]:
+    """A copy that keeps its result short. A worker that has the agent can make the same copy."""
+    changed = agent._using(_Cap(tokens))
+    changed._effect, changed._uncapped, changed._cap = agent._effect, agent, tokens
+    return changed
+
+
 def as_tool(
     agent: Agent[Any], name: str, description: str, max_tokens: int, width: int, depth: int
 ) -> Tool[..., Any]:
@@ -46,8 +53,7 @@ def as_tool(
     ):
         if not (isinstance(value, int) and least <= value <= most):
             raise UsageError(f"{what} is a whole number from {least} to {most:,}; got {value!r}.")
-    capped = agent._using(_Cap(max_tokens))
-    capped._effect = agent._effect
+    delegated = capped(agent, max_tokens)
 
     async def delegate(goal: str, evidence: str = "", limits: str = "", expected: str = "") -> str:
         """Hand a task over.
@@ -72,7 +78,7 @@ def as_tool(
         ]
         size = prompt(__file__, "contract size", words=max_tokens // 2)
         try:
-            run = await capped.run("\n\n".join([goal, *contract, size]), **options)
+            run = await delegated.run("\n\n".join([goal, *contract, size]), **options)
         except RunFailed as failure:
             run = failure.run
         if run.status != "completed":

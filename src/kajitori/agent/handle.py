@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import AsyncIterator
-from typing import Any, Generic, TypeVar
+import contextlib
+import contextvars
+from collections.abc import AsyncGenerator, AsyncIterator
+from typing import Any, Generic, Self, TypeVar
 
-from kajitori.agent import commands
+from kajitori.agent import commands, station
 from kajitori.agent.run import Run, load
-from kajitori.agent.runner import Runner
+from kajitori.agent.runner import OnEvent, Runner
 from kajitori.core.errors import RunFailed
 from kajitori.core.events import Event
 from kajitori.core.typed import Codec
@@ -24,6 +26,7 @@ class RunHandle(Generic[T]):
         self.id = run_id
         self._store, self._codec, self._runner = store, codec, runner
         self._task: asyncio.Task[Run[T]] | None = None
+        self._listening: asyncio.Task[None] | None = None
         if runner:
             self._task = asyncio.create_task(runner.drive(), name=f"kajitori run {run_id}")
             _driving.add(self._task)
@@ -33,8 +36,10 @@ class RunHandle(Generic[T]):
         """The run once it ends or pauses. Raises `RunFailed`. Giving up the wait leaves the run at work."""
         if self._task:
             return await asyncio.shield(self._task)
-        while await self._store.is_owned(self.id):
-            await asyncio.sleep(_POLL)
+        with station.waiting_for_a_run():
+            await (
+                asyncio.shield(self._listening) if self._listening else commands.at_rest(self._store, self.id)
+            )
         run = await load(self._store, self.id, self._codec)
         if run.status == "failed":
             raise RunFailed(run)
@@ -42,6 +47,11 @@ class RunHandle(Generic[T]):
 
     async def events(self) -> AsyncIterator[Event]:
         """Every event so far and then each new one. Deltas are heard only in the process that owns the run."""
+        if self._runner is None and self._store.database.is_postgres:
+            async with contextlib.aclosing(self._followed()) as followed:
+                async for event in followed:
+                    yield event
+            return
         if self._runner is None or self._task is None:
             seq, owned = 0, True
             while owned:
@@ -72,12 +82,45 @@ class RunHandle(Generic[T]):
         return await load(self._store, self.id, self._codec)
 
     async def _own(self) -> Run[T]:
-        """Like `wait`, but the run lives no longer than the wait."""
-        return await (self._task or self.wait())
+        """Like `wait`, but a run in this process lives no longer than the wait."""
+        try:
+            return await (self._task or self.wait())
+        finally:
+            if self._listening:
+                self._listening.cancel()
+
+    def _listen(self, listener: OnEvent | None, heard: dict[str, int]) -> Self:
+        """To a run in the fleet, until it rests. `heard` is the last event of each run that is not news."""
+        from kajitori.agent.following import follow
+
+        if listener:
+            following = follow(self._store, self.id, listener, heard)
+            self._listening = asyncio.create_task(following, context=contextvars.Context())
+            _driving.add(self._listening)
+            self._listening.add_done_callback(_forget)
+        return self
+
+    async def _followed(self) -> AsyncGenerator[Event, None]:
+        from kajitori.agent.following import follow
+
+        base_seq = (await self._store.row(self.id)).base_seq or 0
+        for inherited in await self._store.events(self.id, upto=base_seq):
+            yield inherited
+        queue: asyncio.Queue[Event | None] = asyncio.Queue()
+        task = asyncio.create_task(follow(self._store, self.id, queue.put_nowait))
+        task.add_done_callback(lambda _: queue.put_nowait(None))
+        try:
+            with station.waiting_for_a_run():
+                while event := await queue.get():
+                    yield event
+            await task
+        finally:
+            task.cancel()
 
 
-def _forget(task: asyncio.Task[Any], runner: Runner) -> None:
+def _forget(task: asyncio.Task[Any], runner: Runner | None = None) -> None:
     _driving.discard(task)
-    runner.log.release()  # a task that is cancelled before it starts runs none of its code
+    if runner:
+        runner.log.release()  # a task that is cancelled before it starts runs none of its code
     if not task.cancelled():
         task.exception()  # `wait` reports it, and a run that nobody waits for has it in its journal

@@ -3,15 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from kajitori.core.errors import UsageError
 from kajitori.core.model import Model
 from kajitori.core.usage import Budget, Tally, Usage
 from kajitori.journal.execution import Ending, Execution
 
+if TYPE_CHECKING:
+    from kajitori.agent.spending import Ledger
+
 
 class Meter:
+    ledger: Ledger | None = None  # a root has one once some of its sub-agents are on other workers
+
     def __init__(self, budget: Budget, own: Usage, execution: Execution, parent: Meter | None) -> None:
         self.budget, self.execution = budget, execution
         self.tally = Tally(own)
@@ -28,28 +33,40 @@ class Meter:
             meter.tally.add(amounts)
             meter._reserved["steps" if "steps" in amounts else "tool_calls"].discard((self, key))
 
+    async def catch_up(self) -> None:
+        if ledger := self.line[-1].ledger:
+            await ledger.catch_up(self.line)
+
     async def admit_model_call(self) -> None:
+        if self.line[-1].ledger:
+            await self.catch_up()
         for meter in self.line:
             if meter._room("steps") <= 0:
-                await self._stop(meter, "steps")
-        await self.admit_spending()
+                await self.stop(meter, "steps")
+        await self._admit_spending()
 
     async def admit_spending(self) -> None:
+        await self.catch_up()
+        await self._admit_spending()
+
+    async def _admit_spending(self) -> None:
         """Tokens and dollars are known only afterwards, so the last call can overshoot."""
         for meter in self.line:
             if (budget := meter.budget).tokens is None and budget.usd is None:
                 continue
             spent = meter.spent
             if budget.tokens is not None and spent.tokens >= budget.tokens:
-                await self._stop(meter, "tokens")
+                await self.stop(meter, "tokens")
             if budget.usd is not None and (spent.usd is None or spent.usd >= budget.usd):
-                await self._stop(meter, "usd")
+                await self.stop(meter, "usd")
 
     async def admit_tool_calls(self, wanted: int) -> int:
         """How many may start now: at least one, or the run stops."""
+        if self.line[-1].ledger:
+            await self.catch_up()
         for meter in self.line:
             if (wanted := min(wanted, meter._room("tool_calls"))) <= 0:
-                await self._stop(meter, "tool_calls")
+                await self.stop(meter, "tool_calls")
         return wanted
 
     def steps_left(self) -> int:
@@ -82,7 +99,7 @@ class Meter:
             else int(allowed - self.tally.counts[limit] - len(self._reserved[limit]))
         )
 
-    async def _stop(self, owner: Meter, limit: str) -> None:
+    async def stop(self, owner: Meter, limit: str) -> None:
         """The run that the budget belongs to stops, with all that are under it."""
         owner.execution.halt(ending := owner.out_of(limit))
         await self.execution.end(ending)

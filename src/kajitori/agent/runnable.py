@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import abc
 import asyncio
+import contextlib
 import copy
 import os
 import secrets
@@ -13,8 +14,8 @@ from typing import TYPE_CHECKING, Annotated, Any, Generic, Self, TypedDict, Type
 
 from pydantic import PlainSerializer, PlainValidator
 
-from kajitori.agent import blocking, commands, entry
-from kajitori.agent.children import ChildStep
+from kajitori.agent import blocking, commands, entry, station, submission
+from kajitori.agent.children import ChildStep, claim_child
 from kajitori.agent.handle import RunHandle
 from kajitori.agent.inputs import DEFAULT_USER, check_name, check_run_id
 from kajitori.agent.meter import check_priced
@@ -28,8 +29,10 @@ from kajitori.core.model import Model, ModelSettings
 from kajitori.core.tools import Effect
 from kajitori.core.typed import Codec
 from kajitori.core.usage import Budget
+from kajitori.journal import outbox
 from kajitori.journal.arguments import fingerprint
 from kajitori.journal.log import Log
+from kajitori.journal.rows import RunRow
 from kajitori.journal.store import Store
 from kajitori.models import resolve
 
@@ -71,6 +74,10 @@ class Runnable(abc.ABC, Generic[T]):
     _chosen: list[Model] | None = None
     _clears = False  # whether its output is trusted whatever it has read
     _effect: Effect  # the most that a run of it can do
+    _uncapped: Runnable[Any] | None = (
+        None  # of the copy that `as_tool` runs: the agent, and the size of its result
+    )
+    _cap = 0
 
     def __init__(self, name: str) -> None:
         check_name("A name", name)
@@ -113,10 +120,7 @@ class Runnable(abc.ABC, Generic[T]):
         self._check_is_mine(row.id, row.name)
         if row.parent:
             raise UsageError(f"Run {run_id} is part of run {row.parent}. Resume that one.")
-        if decision is not None:
-            await commands.decide(store, run_id, decision)
-        runner = await self._take_over(store, run_id, options)
-        return await RunHandle[T](store, run_id, self._codec, runner)._own()
+        return await (await self._resume(run_id, options, decision))._own()
 
     def resume_sync(
         self, run_id: str, decision: commands.Decisions | None = None, **options: Unpack[ResumeOptions]
@@ -153,11 +157,16 @@ class Runnable(abc.ABC, Generic[T]):
         options = {"deps": parent.deps, **options, "user": user}
         self._check(options, parent)
 
-        async def open_child(run_id: str) -> Runner | None:
+        async def open_child(run_id: str) -> Runner | Run[Any] | None:
             if parent.is_replay:
                 from kajitori.agent.replay import open_replay
 
                 return await open_replay(parent.store, self, run_id, options.get("deps"), parent)
+            if parent.is_retried:
+                from kajitori.agent.spreading import spread
+
+                if run := await spread(self, run_id, launch, options, parent):
+                    return run
             created = await self._create(parent.store, run_id, launch, options, parent)
             return created or await self._take_over(parent.store, run_id, options, parent)
 
@@ -175,7 +184,13 @@ class Runnable(abc.ABC, Generic[T]):
                 return RunHandle(inside.store, given, self._codec)
         self._check(options, None)
         store, run_id = Store(), options.get("id") or secrets.token_hex(6)
-        runner = await self._create(store, run_id, launch, options, None)
+        runner = None
+        if route := self._route(options):
+            if await store.submit(run_id, await self._created(launch, options, None), route):
+                await submission.relay(store, run_id)
+                return RunHandle[T](store, run_id, self._codec)._listen(options.get("on_event"), {})
+        else:
+            runner = await self._create(store, run_id, launch, options, None)
         if runner is None:
             row = await store.row(run_id)
             user, first = options.get("user") or DEFAULT_USER, (await store.events(run_id, upto=1))[0].data
@@ -187,11 +202,41 @@ class Runnable(abc.ABC, Generic[T]):
             if any(first.get(name) != given_now.get(name) for name in ("message", "arguments", "said")):
                 raise UsageError(f"The id {run_id} belongs to a run with another input. Choose another.")
             if row.status in ("queued", "running") and not await store.is_owned(run_id):  # its process died
-                try:
-                    runner = await self._take_over(store, run_id, options)
-                except RunBusy:
-                    runner = None
+                with contextlib.suppress(RunBusy):
+                    return await self._resume(run_id, options)
         return RunHandle(store, run_id, self._codec, runner)
+
+    async def _resume(
+        self, run_id: str, options: ResumeOptions, decision: commands.Decisions | None = None
+    ) -> RunHandle[T]:
+        """Go on with a run, here or in the fleet, without waiting for it."""
+        store = Store()
+        if store.database.is_postgres:
+            from kajitori.agent.resuming import resume_in_fleet
+
+            if handle := await resume_in_fleet(self, store, run_id, options, decision):
+                return handle
+        if decision is not None:
+            await commands.decide(store, run_id, decision)
+        return RunHandle(store, run_id, self._codec, await self._take_over(store, run_id, options))
+
+    def _goes_to_fleet(self, options: ResumeOptions) -> bool:
+        return self._route(options) is not None
+
+    def _route(self, options: ResumeOptions) -> outbox.Route | None:
+        queue = outbox.fleet_queue()
+        if queue is None or not self._can_travel(options):
+            return None
+        return outbox.Route(queue, urgent=station.here.get() is not None)
+
+    def _can_travel(self, options: ResumeOptions) -> bool:
+        """Whether a worker can have this very program, and all that it is given. A changed copy is no global."""
+        if options.get("deps") is not None or _overrides(options).get("model", ()) is None:
+            return False
+        if at := station.here.get():
+            return at.has(self)
+        found = entry.locate(self, self._namespace)
+        return found is not None and not found.startswith("kajitori.")
 
     async def _stream(self, launch: Launch, options: RunOptions) -> AsyncIterator[Event]:
         queue: asyncio.Queue[Event | None] = asyncio.Queue()
@@ -223,9 +268,7 @@ class Runnable(abc.ABC, Generic[T]):
         budgets = [budget, *(above.budget for above in (parent.meter.line if parent else ()))]
         check_priced([*(_given_models(options) or self._models(None, parent)), *also], budgets)
 
-    async def _create(
-        self, store: Store, run_id: str, launch: Launch, options: RunOptions, parent: Runner | None
-    ) -> Runner | None:
+    async def _created(self, launch: Launch, options: RunOptions, parent: Runner | None) -> dict[str, Any]:
         user = options.get("user") or DEFAULT_USER
         data = {
             **{
@@ -239,12 +282,19 @@ class Runnable(abc.ABC, Generic[T]):
         }
         if options.get("deps") is not None:
             data["deps"] = True  # so that nobody resumes it without them by accident
+        if self._cap:
+            data["cap"] = self._cap
         if parent:
             data["parent"] = parent.log.run_id
             data["labels"] = [*data.get("labels", ()), *representatives(parent.state.labels)]
         else:
             data |= {"entry": entry.locate(self, self._namespace), "cwd": os.getcwd(), **self._entry}
-        lease = await store.create(run_id, data)
+        return data
+
+    async def _create(
+        self, store: Store, run_id: str, launch: Launch, options: RunOptions, parent: Runner | None
+    ) -> Runner | None:
+        lease = await store.create(run_id, await self._created(launch, options, parent))
         if lease is None:
             return None
         created = lease.events[-1]  # a fork's own events come after its base's
@@ -258,12 +308,8 @@ class Runnable(abc.ABC, Generic[T]):
         """None if the run is final."""
         if (row := await store.row(run_id)).status in FINAL:
             return None
-        if row.thread and (later := await store.later_turns(row)):
-            raise UsageError(
-                f"The thread of run {run_id} has gone on in run {later[0].id}, which may have done the same work. "
-                "Say what is still wanted in a new turn, or fork this run."
-            )
-        lease = await store.claim(run_id)
+        await check_is_last_turn(store, row)
+        lease = await (claim_child(parent, run_id) if parent else store.claim(run_id))
         if lease.events[-1].kind in ("run.completed", "run.cancelled"):
             lease.release()
             return None
@@ -286,6 +332,14 @@ class Runnable(abc.ABC, Generic[T]):
     def _check_is_mine(self, run_id: str, name: str) -> None:
         if name != self.name:
             raise UsageError(f"Run {run_id} is a run of {name!r}, not of {self.name!r}.")
+
+
+async def check_is_last_turn(store: Store, row: RunRow) -> None:
+    if row.thread and (later := await store.later_turns(row)):
+        raise UsageError(
+            f"The thread of run {row.id} has gone on in run {later[0].id}, which may have done the same work. "
+            "Say what is still wanted in a new turn, or fork this run."
+        )
 
 
 def to_models(given: Models) -> list[Model]:

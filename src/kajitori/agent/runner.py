@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any, cast
 
-from kajitori.agent import commands
+from kajitori.agent import commands, station
 from kajitori.agent.admission import admit
 from kajitori.agent.meter import Meter
 from kajitori.agent.run import Run, RunState, load, states_below
@@ -22,7 +22,7 @@ from kajitori.core.model import Model, Profile
 from kajitori.core.text import shorten
 from kajitori.core.tools import Effect
 from kajitori.journal.execution import INTERRUPTED, Ending, Execution
-from kajitori.journal.log import Log
+from kajitori.journal.log import Lease, Log
 from kajitori.journal.scope import current, enclosing_scope
 from kajitori.journal.store import Store
 
@@ -40,6 +40,15 @@ def enclosing() -> Runner | None:
     """The runner of the run that the calling code is part of."""
     scope = enclosing_scope()
     return _runners.get(id(scope.execution)) if scope else None
+
+
+def at_work() -> list[Runner]:
+    """Those that own a run in this process."""
+    return [
+        runner
+        for runner in list(_runners.values())
+        if isinstance(runner.log, Lease) and not runner.log._released
+    ]
 
 
 class Runner:
@@ -62,6 +71,8 @@ class Runner:
         self.line: list[Runner] = [self, *(parent.line if parent else ())]
         # A sub-agent never gets more than the runs above it.
         self.gates: list[Gate] = [*filter(None, [program._gate]), *(parent.gates if parent else ())]
+        # The fleet executes it again if the journal is lost, so that is not recorded as its failure.
+        self.is_retried: bool = parent is not None and parent.is_retried
         self.context: RunContext | None = None  # of an agent that is at work
         self.state = RunState(log.events)
         self.state.override(overrides)
@@ -177,10 +188,8 @@ class Runner:
         """Wait for the earlier turns of the thread that are at work, and name the last that took place."""
         earlier = await self.store.turns_before(self.log.run_id)
         for row in earlier:
-            while row.status not in FINAL and await self.store.is_owned(row.id):
-                if self.execution.ending:
-                    return None
-                await asyncio.sleep(0.02)
+            if row.status not in FINAL and not await self._outwait(row.id):
+                return None
         for row in reversed(await self.store.turns_before(self.log.run_id)):
             if row.status == "paused":
                 await commands.supersede(self.store, row.id)
@@ -188,7 +197,25 @@ class Runner:
                 return [row.id, await self.store.last_seq(row)]
         return None
 
+    async def _outwait(self, run_id: str) -> bool:
+        """False if this run was halted first."""
+        if not await self.store.is_owned(run_id):
+            return True
+        rested = asyncio.create_task(commands.at_rest(self.store, run_id))
+        try:
+            with station.waiting_for_a_run():
+                while not (rested.done() or self.execution.ending):
+                    await asyncio.wait([rested], timeout=0.05)
+        finally:
+            rested.cancel()
+        if rested.done():
+            rested.result()  # which raises if the journal was lost
+        return rested.done()
+
     async def _record(self, ending: Ending) -> Run[Any]:
+        for lost in _leaves(ending.error) if self.is_retried else ():
+            if isinstance(lost, JournalError):
+                raise lost
         data: dict[str, Any] = {"output": ending.output}
         if ending.status != "completed":
             # A step that only holds the pause is asked about afterwards, so that one answer is enough now.

@@ -6,6 +6,7 @@ import asyncio
 import os
 import time
 from collections.abc import Callable, Collection, Sequence
+from functools import partial
 from typing import Any
 
 from pydantic_core import from_json
@@ -14,7 +15,7 @@ from kajitori.core import places
 from kajitori.core.errors import JournalError, RunBusy, RunNotFound, UsageError
 from kajitori.core.events import FINAL, Event
 from kajitori.core.text import dump, mend
-from kajitori.journal import rows
+from kajitori.journal import outbox, rows
 from kajitori.journal.database import Connection, Database
 from kajitori.journal.log import Command, Lease
 from kajitori.journal.rows import LAST_SEQ, RunRow
@@ -45,25 +46,22 @@ class Store:
 
     async def create(self, run_id: str, data: dict[str, Any]) -> Lease | None:
         """Record a new run and own it. None if the id is taken."""
-
-        def insert(connection: Connection) -> _Claim | None:
-            if rows.lookup(connection, run_id):
-                return None
-            base, seq = data.get("fork", (None, 0))
-            inherited = rows.all_events(connection, rows.require(connection, base), upto=seq) if base else []
-            created = Event(run_id, seq + 1, "run.created", "", time.time(), data)
-            n = rows.insert_run(connection, created)
-            head = rows.insert_events(connection, self.database.key, n, b"", [(created, dump(data))])
-            return [*inherited, created], n, 0, head
-
         # The lock comes first, so that nobody ever sees a new run as one whose owner has died.
         while not await self.database.take(run_id):
             if await self._submit(lambda connection: rows.lookup(connection, run_id)):
                 return None
             await asyncio.sleep(0.01)
-        # The turns of a thread are numbered in the order in which they become visible.
-        about = f"thread {data['user']} {data['thread']}" if data.get("thread") else run_id
-        return await self._lease(run_id, insert, about)
+        return await self._lease(run_id, partial(self._insert, run_id, data), _about_new(run_id, data))
+
+    async def submit(self, run_id: str, data: dict[str, Any], route: outbox.Route) -> bool:
+        """Record a new run for the fleet to execute. False if the id is taken."""
+
+        def insert(connection: Connection) -> bool:
+            if is_new := self._insert(run_id, data, connection) is not None:
+                outbox.submit(connection, run_id, route, {})
+            return is_new
+
+        return await self._submit(insert, "fsync", about=_about_new(run_id, data))
 
     async def claim(self, run_id: str) -> Lease:
         """Become the owner of a run, with the commands that are waiting for it."""
@@ -85,7 +83,16 @@ class Store:
         return lease
 
     async def is_owned(self, run_id: str) -> bool:
-        return await self.database.is_taken(run_id)
+        """A process is at work on it, or it is due in the fleet."""
+        if not self.database.is_postgres:
+            return await self.database.is_taken(run_id)
+        return await self._submit(lambda connection: outbox.is_at_work(connection, run_id), about=run_id)
+
+    async def in_fleet(self, run_id: str) -> bool:
+        """Workers go on with it when it is answered or interrupted, so nobody else need."""
+        if not self.database.is_postgres:
+            return False
+        return await self._submit(lambda connection: outbox.queue_of(connection, run_id)) is not None
 
     async def row(self, run_id: str) -> RunRow:
         return await self._submit(lambda connection: rows.require(connection, mend(run_id)))
@@ -182,6 +189,8 @@ class Store:
             connection.execute(
                 "UPDATE runs SET mail = (SELECT max(n) FROM inbox WHERE run = ?1) WHERE n = ?1", (row.n,)
             )
+            if connection.is_postgres and command.kind != "message":
+                outbox.wake(connection, run_id)
             return True
 
         posted = await self._submit(insert, "fsync", about=run_id)
@@ -242,6 +251,8 @@ class Store:
                     "UPDATE events SET salt = NULL, payload = NULL WHERE id > ? AND id <= ?", rows.span(row.n)
                 )
                 connection.execute("DELETE FROM inbox WHERE run = ?", (row.n,))
+                if connection.is_postgres:
+                    outbox.withdraw(connection, [row.id])
                 connection.execute(
                     "UPDATE runs SET name = NULL, user = NULL, thread = NULL, erased = true WHERE n = ?",
                     (row.n,),
@@ -262,6 +273,16 @@ class Store:
         finally:
             for run_id in locked:
                 self.database.release(run_id)
+
+    def _insert(self, run_id: str, data: dict[str, Any], connection: Connection) -> _Claim | None:
+        if rows.lookup(connection, run_id):
+            return None
+        base, seq = data.get("fork", (None, 0))
+        inherited = rows.all_events(connection, rows.require(connection, base), upto=seq) if base else []
+        created = Event(run_id, seq + 1, "run.created", "", time.time(), data)
+        n = rows.insert_run(connection, created)
+        head = rows.insert_events(connection, self.database.key, n, b"", [(created, dump(data))])
+        return [*inherited, created], n, 0, head
 
     async def _fence_off(self, row: RunRow) -> None:
         """An owner that was frozen past its lease must add nothing when it wakes."""
@@ -290,3 +311,8 @@ class Store:
             if claimed is None:
                 self.database.release(run_id)
         return Lease(self.database, run_id, *claimed) if claimed else None
+
+
+def _about_new(run_id: str, data: dict[str, Any]) -> str:
+    """The turns of a thread are numbered in the order in which they become visible."""
+    return f"thread {data['user']} {data['thread']}" if data.get("thread") else run_id

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import random
 from asyncio import sleep
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
 
 from kajitori.core.errors import ModelError, UsageError
@@ -17,6 +17,9 @@ FIRST_WAIT_SECONDS = 1.0
 LONGEST_WAIT_SECONDS = 60.0
 
 _jitter = random.SystemRandom()  # a program that seeds `random` must not retry in step with its twins
+pace: Callable[[str], Awaitable[None]] | None = (
+    None  # a worker's --rate: awaited with the model before each try
+)
 
 
 async def ask(models: Sequence[Model], request: Request, listener: Listener) -> Reply:
@@ -26,6 +29,8 @@ async def ask(models: Sequence[Model], request: Request, listener: Listener) -> 
     causes: list[tuple[str, ModelError, int]] = []
     for position, model in enumerate(models, 1):
         for attempt in range(1, TRIES + 1):
+            if pace:
+                await pace(model.name)
             try:
                 return _usable(await model.complete(request, listener), request)
             except ModelError as error:

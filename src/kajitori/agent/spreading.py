@@ -1,0 +1,152 @@
+"""A sub-agent that another worker executes, as its parent sees it."""
+
+from __future__ import annotations
+
+import asyncio
+from typing import Any
+
+from kajitori.agent import following, station, submission
+from kajitori.agent.run import Run, RunState, load
+from kajitori.agent.runnable import Launch, Runnable, RunOptions, _given_models, _overrides
+from kajitori.agent.runner import Runner
+from kajitori.agent.spending import share_budget
+from kajitori.core.errors import JournalError
+from kajitori.core.events import FINAL
+from kajitori.core.usage import LIMITS, Budget, Usage
+from kajitori.journal import outbox
+from kajitori.journal.execution import Ending, Execution
+from kajitori.journal.log import Log
+from kajitori.journal.scope import current
+
+STOPPED_BY_PARENT = Ending("stopped", "The run that started it has ended.", "parent")
+_UNFINISHED = (STOPPED_BY_PARENT.cause, station.HANDOVER.cause)
+
+
+async def spread(
+    program: Runnable[Any], run_id: str, launch: Launch, options: RunOptions, parent: Runner
+) -> Run[Any] | None:
+    """The child once it has come to rest in the fleet. None if it is for its parent's process to execute."""
+    at, store = station.here.get(), parent.store
+    if at is None:
+        return None
+    may_leave = at.spreads and _can_leave(at, program, options, parent)
+    if not (may_leave or await store.in_fleet(run_id)):
+        return None
+    for above in parent.line:
+        await above.log.flush()  # its worker reads their budgets and labels from the journal
+    route = outbox.Route(at.queue, urgent=True)
+    is_new = may_leave and await store.submit(run_id, await program._created(launch, options, parent), route)
+    return await _SpreadChild(parent, run_id, route, _overrides(options)).drive(is_new=is_new)
+
+
+def _can_leave(at: station.Station, program: Runnable[Any], options: RunOptions, parent: Runner) -> bool:
+    """Whether another worker can make the same child, with the same runs above it."""
+    has_named_model = _overrides(options).get("model", ()) is not None
+    return (
+        options.get("deps") is None
+        and (has_named_model or _given_models(options) == parent.models)
+        and at.has(program._uncapped or program)
+        and all(_can_stand_in(at, above) for above in parent.line)
+    )
+
+
+def _can_stand_in(at: station.Station, runner: Runner) -> bool:
+    has_named_model = runner.state.overrides.get("model", ()) is not None
+    inherits = runner.parent is not None and runner.models == runner.parent.models
+    return at.has(runner.program._uncapped or runner.program) and (has_named_model or inherits)
+
+
+class _Tether(Execution):
+    """Stands among the parent's children, to learn when they are halted."""
+
+    def __init__(self, run_id: str) -> None:
+        super().__init__(Log(run_id, []))
+        self.halted: asyncio.Future[None] = self.loop.create_future()
+
+    def halt(self, ending: Ending) -> None:
+        self.ending = ending
+        if not self.halted.done():
+            self.halted.set_result(None)
+
+
+class _SpreadChild:
+    def __init__(self, parent: Runner, run_id: str, route: outbox.Route, overrides: dict[str, Any]) -> None:
+        self._parent, self._store = parent, parent.store
+        self._run_id, self._route, self._overrides = run_id, route, overrides
+
+    async def drive(self, *, is_new: bool) -> Run[Any]:
+        """Until it rests, or its parent stops. One that an earlier execution left at work is just followed."""
+        share_budget(self._parent)
+        heard = {} if is_new else await following.heard_so_far(self._store, self._run_id)
+        must_submit = not (is_new or await self._store.is_owned(self._run_id))
+        while True:
+            if must_submit and (await self._store.row(self._run_id)).status not in FINAL:
+                await submission.resubmit(self._store, self._run_id, self._route, self._overrides)
+            await self._attend(heard)
+            state = RunState(await self._store.events(self._run_id))
+            # Otherwise a halt that an earlier execution asked for has only now taken hold.
+            if state.status not in ("queued", "running") and state.ended.get("cause") not in _UNFINISHED:
+                break
+            must_submit, heard = True, await following.heard_so_far(self._store, self._run_id)
+        run = await load(self._store, self._run_id)
+        await self._parent.meter.catch_up()
+        if (cause := state.ended.get("cause")) in LIMITS and not _is_spent(run.budget, run.usage, cause):
+            for meter in self._parent.meter.line:
+                if _is_spent(meter.budget, meter.spent, cause):
+                    await self._parent.meter.stop(meter, cause)
+        return run
+
+    async def _attend(self, heard: following.Heard) -> None:
+        above, tether = self._parent.execution, _Tether(self._run_id)
+        above.children.add(tether)
+        if above.ending:
+            tether.halt(above.ending.passed_on())
+        rested = asyncio.create_task(self._deliver_and_follow(heard))
+        try:
+            with station.waiting_for_a_run():
+                await asyncio.wait([rested, tether.halted], return_when=asyncio.FIRST_COMPLETED)
+                if tether.ending and self._must_halt():
+                    await self._halt(tether.ending.spares)
+                    await asyncio.shield(rested)
+                elif rested.done():
+                    rested.result()
+        except asyncio.CancelledError:
+            if self._must_halt():
+                await self._halt("nothing")
+                await rested
+                await self._report_doubts()
+            raise
+        finally:
+            above.children.discard(tether)
+            rested.cancel()
+        if above.ending:
+            await above.end(above.ending)
+
+    async def _deliver_and_follow(self, heard: following.Heard) -> None:
+        await submission.relay(self._store, self._run_id)
+        await following.follow(self._store, self._run_id, self._parent.log.tell, heard)
+
+    def _must_halt(self) -> bool:
+        """Not if the parent is only changing workers. A cancel reaches it as a command."""
+        endings = [above.execution.ending for above in self._parent.line if above.execution.ending]
+        return not any(
+            ending.status == "cancelled"
+            or ending.reason == station.HANDOVER.reason
+            or isinstance(ending.error, JournalError)
+            for ending in endings
+        )
+
+    async def _halt(self, spares: str) -> None:
+        await self._store.database.submit(lambda connection: outbox.halt(connection, self._run_id, spares))
+
+    async def _report_doubts(self) -> None:
+        """The parent's code has given up on it, and must not go on as if its effects were known."""
+        scope, left = current.get(), await load(self._store, self._run_id)
+        assert scope is not None
+        doubts = [pause for pause in left.pauses if pause.kind == "unknown_outcome"]
+        self._parent.execution.cut_off(scope, doubts)
+
+
+def _is_spent(budget: Budget | None, usage: Usage, limit: str) -> bool:
+    allowed, used = getattr(budget, limit, None), getattr(usage, limit)
+    return allowed is not None and (used is None or used >= allowed)

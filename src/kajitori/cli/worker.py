@@ -1,0 +1,113 @@
+"""`kajitori worker`."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import os
+import signal
+from argparse import Namespace
+from collections.abc import AsyncIterator, Callable
+from typing import TYPE_CHECKING, Any
+
+from kajitori.agent.runnable import Runnable
+from kajitori.cli.serve import _programs_in
+from kajitori.cli.terminal import say, show_json
+from kajitori.core.errors import UsageError
+from kajitori.fleet import client
+from kajitori.fleet.rates import Rates
+from kajitori.journal.outbox import fleet_queue
+from kajitori.models import retries
+
+if TYPE_CHECKING:
+    from kajitori.fleet.worker import Worker
+
+MAX_CONCURRENCY = 10_000
+MAX_DRAIN_SECONDS = 86_400
+
+
+async def work(arguments: Namespace) -> int:
+    queue, rates = _checked(arguments), Rates(arguments.rate)
+    from kajitori.fleet.worker import Worker
+
+    programs = _load(arguments.files)
+    worker = Worker(programs, queue, concurrency=arguments.concurrency, spread=arguments.spread)
+    with contextlib.suppress(client.TemporalDown):  # only a wrong setting is a reason not to start
+        await client.connect()
+    retries.pace = rates.pace if rates.gaps else None
+    _on_signals(lambda: _stop(worker, arguments.drain_seconds))
+    async with _health(worker, arguments) as url:
+        if arguments.json:
+            show_json({"queue": queue, "names": list(programs), "health": url}, indent=None)
+        else:
+            say(f"Working on {', '.join(programs)} from the queue {queue!r} at {client.address()}.")
+            if url:
+                say(f"Health is at {url}/healthz and {url}/readyz.")
+        await worker.serve(arguments.drain_seconds)
+    return 0
+
+
+def _checked(arguments: Namespace) -> str:
+    if not 1 <= arguments.concurrency <= MAX_CONCURRENCY:
+        raise UsageError(f"--concurrency is 1 to {MAX_CONCURRENCY:,}; got {arguments.concurrency}.")
+    if not 0 <= arguments.drain_seconds <= MAX_DRAIN_SECONDS:
+        raise UsageError(f"--drain-seconds is 0 to {MAX_DRAIN_SECONDS:,}; got {arguments.drain_seconds}.")
+    if (queue := fleet_queue()) is None:
+        unset = [name for name in ("KAJITORI_DB", "TEMPORAL_ADDRESS") if not os.environ.get(name, "").strip()]
+        raise UsageError(
+            f"A worker needs PostgreSQL and Temporal. Set {' and '.join(unset)}. "
+            "`kajitori services` starts both on this machine."
+        )
+    client.require_temporal()
+    return queue
+
+
+def _load(specs: list[str]) -> dict[str, Runnable[Any]]:
+    programs: dict[str, Runnable[Any]] = {}
+    for program in (program for spec in specs for program in _programs_in(spec)):
+        if programs.setdefault(program.name, program) is not program:
+            raise UsageError(f"Two agents or workflows are named {program.name!r}. Give each its own name.")
+        program._check({}, None)  # so that a misspelt model fails now, and not at the first run
+    return programs
+
+
+def _on_signals(act: Callable[[], None]) -> None:
+    loop, process = asyncio.get_running_loop(), os.getpid()
+
+    def handle(number: int, frame: object) -> None:
+        if os.getpid() == process:
+            loop.call_soon_threadsafe(act)
+        else:  # in a process that a tool has forked
+            signal.signal(number, signal.SIG_DFL)
+            signal.raise_signal(number)
+
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, handle)
+
+
+def _stop(worker: Worker, seconds: float) -> None:
+    report = worker.report()
+    worker.stop()
+    if report["draining"]:
+        say("Stopping now. An effect that is cut short has an unknown outcome.")
+    elif report["running"]:
+        say(f"Draining: {report['running']} at work, with {seconds:g} s to finish. A second signal hurries.")
+
+
+@contextlib.asynccontextmanager
+async def _health(worker: Worker, arguments: Namespace) -> AsyncIterator[str | None]:
+    if arguments.health is None:
+        yield None
+        return
+    from kajitori.fleet.health import HealthServer
+    from kajitori.network.listening import listen
+
+    listener, url = listen(arguments.host, arguments.health)
+    server = HealthServer(worker.report)
+    with listener:
+        serving = asyncio.create_task(server.serve([listener]))
+        try:
+            yield url
+        finally:
+            server.should_exit = True
+            await serving

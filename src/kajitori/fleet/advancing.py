@@ -1,0 +1,220 @@
+"""Advances one run until it rests. Temporal may ask for that at any time, and twice: the journal decides."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import logging
+import random
+import time
+from collections.abc import Mapping
+from dataclasses import asdict
+from datetime import datetime
+from typing import Any
+
+from kajitori.agent import commands
+from kajitori.agent.run import RunState
+from kajitori.agent.runnable import Runnable
+from kajitori.agent.runner import Runner
+from kajitori.agent.station import HANDOVER
+from kajitori.core.errors import RunBusy, RunFailed, UsageError
+from kajitori.core.events import FINAL, STATUS_AFTER, Event, Pause
+from kajitori.fleet.delivery import Rest
+from kajitori.fleet.rebuilding import Lacking, check_loaded, runner_for
+from kajitori.fleet.tickets import Ticket, Tickets
+from kajitori.journal import outbox
+from kajitori.journal.execution import INTERRUPTED, Execution
+from kajitori.journal.log import Lease
+from kajitori.journal.rows import RunRow
+from kajitori.journal.store import Store
+
+MAX_TRIES = 5  # executions in a row that are cut short before they finish a step
+MAX_ALL_TRIES = 50
+SUSPECT_TRIES = 2
+LACKING_SECONDS = 300.0  # for a deploy to bring the code of a run
+_LONGEST_PUT_OFF = 30.0
+_PROGRESS = ("model.finished", "tool.finished", "step.finished", "step.failed")
+_log = logging.getLogger("kajitori.fleet")
+_jitter = random.SystemRandom()
+
+
+class Advancer:
+    def __init__(self, store: Store, programs: Mapping[str, Runnable[Any]]) -> None:
+        self.runners: dict[str, Runner] = {}
+        self.is_draining = False
+        self.rested = 0
+        self._store, self._programs, self._tickets = store, programs, Tickets(store)
+        # Runs that died together are tried one at a time, so that only the one that kills is given up.
+        self._suspect: str | None = None
+        self._noting: set[asyncio.Task[None]] = set()
+
+    async def advance(self, run_id: str) -> Rest:
+        """Raises `JournalError` if the database or the run is lost, having recorded no failure."""
+        # Read before the run's mail is, so that whatever is posted later is asked for again.
+        first = await self._tickets.read(run_id)
+        if first is None:
+            return Rest("gone")
+        row = await self._store.row(run_id)
+        if not first.is_due:
+            return Rest(row.status, first.wait)
+        if row.status in FINAL:
+            return await self._rest(row, first.asked, row.status, None)
+        if ahead := await self._turns_ahead(row):
+            return Rest(row.status, min(float(ahead), _LONGEST_PUT_OFF))
+        if (lease := await self._claim(run_id)) is None:
+            return Rest(row.status, 0 if self.is_draining else self._store.database.lease_seconds / 2)
+        try:
+            return await self._with_lease(row, lease, first.asked)
+        finally:
+            lease.release()
+            self._acquit(run_id)
+
+    async def _with_lease(self, row: RunRow, lease: Lease, asked: int) -> Rest:
+        state, ticket = RunState(lease.events), await self._tickets.read(row.id)
+        if ticket is None or not ticket.is_due:
+            return Rest(state.status, ticket.wait if ticket else None)
+        if "cancel" in lease.inbox and state.status not in FINAL:  # by a process that did not see it through
+            reason = lease.inbox["cancel"].data["reason"]
+            lease.release()
+            await commands.cancel(self._store, row.id, reason)
+            return await self._rest(row, asked, "cancelled", None)
+        if not await self._may_go_on(state, lease.events, ticket):
+            return await self._rest(row, asked, state.status, _next_deadline(state))
+        try:
+            runner = await self._runner(row, lease, ticket)
+        except UsageError as error:
+            await _fail(lease, str(error))
+            _log.warning("Run %s has failed: %s", row.id, error)
+            return await self._rest(row, asked, "failed", None)
+        if runner is None:
+            return Rest(state.status, _jitter.uniform(0.5, 2.0))
+        return await self._drive(row, runner, asked)
+
+    async def _may_go_on(self, state: RunState, events: list[Event], ticket: Ticket) -> bool:
+        if state.status in FINAL:
+            return False
+        if state.status in ("queued", "running") or state.ended.get("cause") == INTERRUPTED.cause:
+            return True
+        if ticket.resume_seq is not None and _last_seq(events, *STATUS_AFTER) <= ticket.resume_seq:
+            return True
+        if state.status != "paused":
+            return False
+        for pause in (Pause(**each) for each in state.ended["pauses"]):
+            if pause.has_expired or await self._store.answered(pause.id):
+                return True
+            if pause.run_id != state.created.run_id and await self._is_cancelled(pause.run_id):
+                return True
+        return False
+
+    async def _is_cancelled(self, run_id: str) -> bool:
+        """Or about to be: the wake comes with the command, before the run has acted on it."""
+        is_told = any(command.kind == "cancel" for command in await self._store.waiting(run_id))
+        return is_told or (await self._store.row(run_id)).status == "cancelled"
+
+    async def _runner(self, row: RunRow, lease: Lease, ticket: Ticket) -> Runner | None:
+        """None if it is to be tried again soon. Raises `UsageError` if it cannot go on."""
+        if ticket.tries >= MAX_TRIES or ticket.all_tries >= MAX_ALL_TRIES:
+            raise UsageError(
+                f"Its worker died or was interrupted {ticket.all_tries} times while executing it, so it is not "
+                "tried again. Look for the cause in the workers' logs, and then resume it."
+            )
+        try:
+            await check_loaded(self._store, self._programs, row)
+        except Lacking as lacking:
+            if (seconds := await self._tickets.lacked_for(row.id)) > LACKING_SECONDS:
+                raise
+            if not seconds:
+                _log.warning(
+                    "Run %s is left to another worker: this one has not loaded %r.", row.id, lacking.name
+                )
+            return None
+        if ticket.tries >= SUSPECT_TRIES:
+            if self._suspect:
+                return None
+            self._suspect = row.id
+        await self._tickets.count_try(row.id)
+        is_new = ticket.resume_seq is not None and _last_seq(lease.events, "run.started") <= ticket.resume_seq
+        runner = await runner_for(self._store, self._programs, row, lease, ticket.overrides if is_new else {})
+        if ticket.all_tries:
+            self._watch_for_progress(runner)
+        return runner
+
+    async def _drive(self, row: RunRow, runner: Runner, asked: int) -> Rest:
+        began = time.time()
+        self.runners[row.id] = runner
+        try:
+            with contextlib.suppress(RunFailed):
+                await runner.drive()
+        finally:
+            if self.runners.get(row.id) is runner:
+                del self.runners[row.id]
+        state = runner.state
+        if state.status == "stopped" and state.ended["cause"] == INTERRUPTED.cause:
+            if state.ended["reason"] != HANDOVER.reason:
+                return Rest(state.status, 0)
+            await self._tickets.count_try(row.id, -1)
+            return Rest(state.status, 0)
+        return await self._rest(row, asked, state.status, _next_deadline(state, after=began))
+
+    async def _rest(self, row: RunRow, asked: int, status: str, wait: float | None) -> Rest:
+        wait = None if row.parent else wait  # a sub-agent's deadlines are its root's too
+        await self._tickets.rest(row.id, asked, wait)
+        if row.thread:
+            await self._tickets.wake_next_turn(row)
+        self.rested += 1
+        return Rest(status, wait)
+
+    async def _turns_ahead(self, row: RunRow) -> int:
+        """A run waits for its turn in Temporal, where it holds no slot."""
+        if not (row.thread and row.status == "queued"):
+            return 0
+        query = f"""
+            SELECT count(*) FROM runs WHERE user = ? AND thread = ? AND n < ?
+                AND status NOT IN ('completed', 'cancelled') AND {outbox.AT_WORK}
+        """
+        values = (row.user, row.thread, row.n)
+        return int(await self._store.database.submit(lambda db: db.execute(query, values).fetchone()[0]))
+
+    async def _claim(self, run_id: str) -> Lease | None:
+        """Outlasts the lease of a dead worker. None if a live one has the run."""
+        deadline = time.monotonic() + self._store.database.lease_seconds
+        while not self.is_draining and time.monotonic() < deadline and run_id not in self.runners:
+            try:
+                return await self._store.claim(run_id)
+            except RunBusy:
+                await asyncio.sleep(0.1)
+        return None
+
+    def _watch_for_progress(self, runner: Runner) -> None:
+        run_id, listeners = runner.log.run_id, runner.log.listeners
+
+        def hear(event: Event) -> None:
+            if event.kind in _PROGRESS:
+                listeners.remove(hear)
+                self._acquit(run_id)
+                self._noting.add(task := asyncio.create_task(self._tickets.note_progress(run_id)))
+                task.add_done_callback(self._noting.discard)
+
+        listeners.append(hear)
+
+    def _acquit(self, run_id: str) -> None:
+        if self._suspect == run_id:
+            self._suspect = None
+
+
+async def _fail(lease: Lease, reason: str) -> None:
+    pauses = [asdict(pause) for pause in Execution(lease).unknown_outcomes()]
+    await lease.commit(
+        "run.failed", "", {"reason": reason, "cause": "", "pauses": pauses, "afterwards": True}
+    )
+
+
+def _last_seq(events: list[Event], *kinds: str) -> int:
+    return next((event.seq for event in reversed(events) if event.kind in kinds), 0)
+
+
+def _next_deadline(state: RunState, after: float = 0.0) -> float | None:
+    """In seconds from now. One that an execution has had its chance to act on would wake the run for ever."""
+    pauses = state.ended["pauses"] if state.status == "paused" else ()
+    deadlines = [datetime.fromisoformat(at).timestamp() for pause in pauses if (at := pause["expires_at"])]
+    return min((max(0.0, at - time.time()) for at in deadlines if at > after), default=None)

@@ -1,0 +1,101 @@
+"""What is asked of the fleet, written in the transaction of the run or the command that asks it.
+
+The functions that take a connection are for PostgreSQL alone. `kajitori.fleet` reads what they write.
+"""
+
+from __future__ import annotations
+
+import os
+from typing import Any, NamedTuple
+
+from kajitori.core.errors import UsageError
+from kajitori.core.text import dump
+from kajitori.journal import rows
+from kajitori.journal.database import Connection
+
+DEFAULT_QUEUE = "kajitori"
+_MAX_QUEUE = 200
+_HEAD_START = 2.0  # seconds that workers leave a submitter to tell Temporal itself
+
+PENDING = (
+    "(outbox.halt IS NULL AND (outbox.asked > outbox.served OR coalesce(outbox.wake_at <= now(), false)))"
+)
+"""A worker has yet to look at the run, or to bring it to rest."""
+
+AT_WORK = f"""(
+    EXISTS (SELECT 1 FROM leases WHERE leases.name = runs.id AND leases.until >= clock_timestamp())
+    OR (runs.status NOT IN ('completed', 'cancelled')
+        AND EXISTS (SELECT 1 FROM outbox WHERE outbox.run = runs.id AND {PENDING}))
+)"""
+
+_ASK = "asked = outbox.asked + 1, asked_at = now()"
+
+
+class Route(NamedTuple):
+    queue: str
+    urgent: bool = False
+
+
+def fleet_queue() -> str | None:
+    """The task queue that this process submits runs to. None if it executes them itself."""
+    if not (os.environ.get("TEMPORAL_ADDRESS", "").strip() and os.environ.get("KAJITORI_DB", "").strip()):
+        return None
+    queue = os.environ.get("TEMPORAL_TASK_QUEUE", "").strip() or DEFAULT_QUEUE
+    if len(queue) > _MAX_QUEUE or not queue.isprintable():
+        raise UsageError(
+            f"TEMPORAL_TASK_QUEUE is a name of {_MAX_QUEUE} characters at most; got {queue!r:.60}."
+        )
+    return queue
+
+
+def submit(connection: Connection, run_id: str, route: Route, overrides: dict[str, Any]) -> None:
+    """Ask for a run to go on from where it is now, even if it has failed. One in the fleet keeps its queue."""
+    seq = rows.tail(connection, rows.require(connection, run_id).n)[0]
+    connection.execute(
+        f"""
+        INSERT INTO outbox (run, queue, urgent, resume_seq, overrides, check_at)
+        VALUES (:run, :queue, :urgent, :seq, :overrides, now() + make_interval(secs => :head_start))
+        ON CONFLICT (run) DO UPDATE SET {_ASK}, check_at = excluded.check_at,
+            resume_seq = excluded.resume_seq, halt = NULL,
+            overrides = coalesce(excluded.overrides, outbox.overrides), tries = 0, all_tries = 0, lacked_at = NULL
+        """,
+        {
+            **route._asdict(),
+            "run": run_id,
+            "seq": seq,
+            "overrides": dump(overrides) if overrides else None,
+            "head_start": _HEAD_START if fleet_queue() else 0.0,
+        },
+    )
+
+
+def wake(connection: Connection, run_id: str) -> None:
+    """Have a worker look at the run that this one is part of, if that is in the fleet."""
+    query = f"UPDATE outbox SET {_ASK}, check_at = now() WHERE run = ?"
+    connection.execute(query, (root_of(connection, run_id),))
+
+
+def halt(connection: Connection, run_id: str, spares: str) -> None:
+    """Have a sub-agent stop, until it is submitted again."""
+    connection.execute("UPDATE outbox SET halt = ? WHERE run = ?", (spares, run_id))
+
+
+def withdraw(connection: Connection, run_ids: list[str]) -> None:
+    connection.execute("DELETE FROM outbox WHERE run = ANY(?)", (run_ids,))
+
+
+def queue_of(connection: Connection, run_id: str) -> str | None:
+    found = connection.execute("SELECT queue FROM outbox WHERE run = ?", (run_id,)).fetchone()
+    return str(found[0]) if found else None
+
+
+def is_at_work(connection: Connection, run_id: str) -> bool:
+    """Also of a run that is being created, whose lease comes before its row."""
+    query = f"SELECT {AT_WORK} FROM (SELECT ?1::text AS id, (SELECT status FROM runs WHERE id = ?1)) AS runs"
+    return bool(connection.execute(query, (run_id,)).fetchone()[0])
+
+
+def root_of(connection: Connection, run_id: str) -> str:
+    while (row := rows.lookup(connection, run_id)) and row.parent:
+        run_id = row.parent
+    return run_id
