@@ -1,4 +1,4 @@
-"""`kajitori doctor`: whether a run would work here. It sends no request and downloads nothing."""
+"""`kajitori doctor`: whether a run would work here. It calls no model and downloads nothing."""
 
 from __future__ import annotations
 
@@ -38,6 +38,7 @@ async def doctor(arguments: Namespace) -> int:
         Check("system", "ok", system),
         _search(),
         await _journal(),
+        *await _fleet(),
         await _sandbox(),
         *_model(arguments.model),
         *_network(),
@@ -76,7 +77,16 @@ async def _journal() -> Check:
         return Check(
             "journal", "note", f"These runs lost their process and can be resumed: {', '.join(orphans)}"
         )
-    return Check("journal", "ok", f"{store.database.path}, the newest {len(rows)} runs verified")
+    return Check("journal", "ok", f"{store.database.address}, the newest {len(rows)} runs verified")
+
+
+async def _fleet() -> list[Check]:
+    from kajitori.cli import doctor_fleet
+
+    return [
+        *(await doctor_fleet.postgres() if os.environ.get("KAJITORI_DB", "").strip() else ()),
+        *(await doctor_fleet.temporal() if os.environ.get("TEMPORAL_ADDRESS", "").strip() else ()),
+    ]
 
 
 async def _sandbox() -> Check:

@@ -25,6 +25,10 @@ _FREE_PORTS = range(20_000, 32_000)
 _WATCHDOG = 'read line; kill -INT "$1"'
 
 
+class PortBusy(ServiceError):
+    """Another port would do."""
+
+
 class Server(abc.ABC):
     """Keeps its data in `folder/NAME` and its log in `folder/NAME.log`. Port 0 means any that is free."""
 
@@ -103,9 +107,8 @@ class Server(abc.ABC):
         try:
             self._lock(handle)
             if not is_free(self.port):
-                raise ServiceError(
-                    f"{self.title} cannot listen on {HOST}:{self.port}: the port is in use, or not allowed. "
-                    "Stop what holds it, or choose another port."
+                raise PortBusy(
+                    f"{self.title} cannot listen on port {self.port}: it is in use, or not allowed."
                 )
             self._process = self._spawn(handle)
         finally:

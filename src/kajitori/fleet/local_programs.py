@@ -55,6 +55,12 @@ def find(name: str) -> Path:
     raise ProgramMissing(f"No usable `{name}` was found. `kajitori services` fetches one.")
 
 
+def every_copy(name: str) -> list[Path]:
+    """Of a client program, in the order in which `find` looks."""
+    folders = (os.environ.get("KAJITORI_SERVICES_BIN"), os.environ.get("PATH"), fetched())
+    return [Path(found) for folder in folders if folder and (found := shutil.which(name, path=folder))]
+
+
 def fetched() -> Path | None:
     """The folder of the fetched programs, if all of them have arrived."""
     prefix = _prefix()
@@ -117,7 +123,7 @@ def _flaw(program: Path) -> str | None:
     if _is_out_of_reach(program):
         return "is out of the reach of the user `nobody`, who runs it in place of root"
     try:
-        asking = [program.with_name("pg_config"), "--version", "--sharedir"]
+        asking = [str(program.with_name("pg_config")), "--version", "--sharedir"]
         version, share = subprocess.check_output(asking, text=True, timeout=30).splitlines()
     except (OSError, ValueError, subprocess.SubprocessError):
         return "has no working pg_config beside it"

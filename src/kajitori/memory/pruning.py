@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from kajitori.core.events import FINAL
-from kajitori.journal import rows
+from kajitori.journal import outbox, rows
 from kajitori.journal.database import Connection
 from kajitori.journal.rows import RunRow
 from kajitori.journal.store import Store
@@ -161,6 +161,8 @@ def _leave_tombstones(db: Connection, doomed: Sequence[RunRow]) -> None:
         [(*rows.span(row.n), row.n) for row in doomed],
     )
     db.executemany("DELETE FROM inbox WHERE run = ?", [(row.n,) for row in doomed])
+    if db.is_postgres:
+        outbox.withdraw(db, [row.id for row in doomed])
     # Recall would take a run that it still follows for a deleted one, and forget what it said.
     db.executemany("DELETE FROM memory_runs WHERE run = ?", [(row.id,) for row in doomed])
     threads = [*{(row.user, row.thread) for row in doomed if row.thread}]
@@ -171,6 +173,6 @@ def _leave_tombstones(db: Connection, doomed: Sequence[RunRow]) -> None:
 async def _free_space(store: Store, pruned: Pruned) -> None:
     database = store.database
     if database.is_postgres:  # for reuse; `VACUUM FULL` would stop every run while it shrank the files
-        await database.submit(lambda db: db.execute("VACUUM (ANALYZE) events, runs, inbox").rowcount)
+        await database.submit(lambda db: db.execute("VACUUM (ANALYZE) events, runs, inbox, outbox").rowcount)
     elif pruned.runs or await database.submit(lambda db: db.execute("PRAGMA freelist_count").fetchone()[0]):
         await database.scrub()

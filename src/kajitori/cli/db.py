@@ -1,0 +1,91 @@
+"""`kajitori db`: copy, back up and prune the store."""
+
+from __future__ import annotations
+
+import importlib.util
+import os
+import time
+from argparse import Namespace
+from datetime import UTC, datetime
+from pathlib import Path
+
+from kajitori.cli.terminal import say, show, show_json, show_table
+from kajitori.core import places
+from kajitori.core.errors import UsageError
+from kajitori.journal.store import Store
+
+
+def copy(arguments: Namespace) -> int:
+    url = (os.environ.get("KAJITORI_DB", "") if arguments.to is None else arguments.to).strip()
+    if "://" in (arguments.source or ""):  # not quoted, since it may hold a password
+        raise UsageError("SOURCE is a SQLite store's folder. The database to copy it to goes after --to.")
+    if not url.startswith(("postgresql://", "postgres://")):
+        raise UsageError("Say where to, with --to or KAJITORI_DB: postgresql://user@host/database")
+    _need_driver()
+    from kajitori.journal.postgres.copying import copy_store
+    from kajitori.search.copying import copy_index
+
+    copied = copy_store(Path(arguments.source or places.home()).expanduser().absolute(), url, copy_index)
+    if arguments.json:
+        show_json(copied._asdict())
+    else:
+        show_table([(table, f"{count:,}") for table, count in copied.rows.items()])
+    say(f"Copied {copied.source} to {copied.target}. To use it, set KAJITORI_DB to that database.")
+    if copied.unfinished:
+        say(
+            f"Unfinished runs are now in both stores: {copied.unfinished:,}. "
+            "Resume them in PostgreSQL only, or their remaining effects happen twice."
+        )
+    return 0
+
+
+def backup(arguments: Namespace) -> int:
+    if "://" in arguments.path:
+        raise UsageError("PATH is the file to write. KAJITORI_DB says which database is backed up.")
+    path = Path(arguments.path).expanduser().absolute()
+    if url := os.environ.get("KAJITORI_DB", "").strip():
+        _need_driver()
+        from kajitori.fleet.local_programs import every_copy
+        from kajitori.journal.postgres.backup import dump
+
+        dump(url, path, every_copy("pg_dump"))
+        kind, restore = "pg_dump", "pg_restore --no-owner --single-transaction --dbname EMPTY_DATABASE FILE"
+    else:
+        from kajitori.journal.backup import archive
+
+        archive(places.home(), path)
+        kind, restore = "tar", "tar -xf FILE -C EMPTY_FOLDER, and set KAJITORI_HOME to that folder"
+    size = path.stat().st_size
+    if arguments.json:
+        show_json({"path": str(path), "format": kind, "bytes": size})
+    else:
+        show(f"Wrote {path}, {_megabytes(size)}.")
+    say(f"It holds the keys too, so keep it private. To restore it: {restore}")
+    return 0
+
+
+async def prune(arguments: Namespace) -> int:
+    from kajitori.memory.pruning import prune_runs
+
+    before = time.time() - arguments.older_than
+    pruned = await prune_runs(Store(), before, dry_run=arguments.dry_run)
+    moment = datetime.fromtimestamp(max(0, before), UTC).isoformat(timespec="seconds")
+    if arguments.json:
+        show_json({"before": moment, "dry_run": arguments.dry_run, **vars(pruned)})
+    else:
+        show(
+            f"{'Would prune' if arguments.dry_run else 'Pruned'} the finished runs from before {moment}: "
+            f"{pruned.runs:,}, with {pruned.events:,} events and {_megabytes(pruned.bytes)} of data."
+        )
+        if pruned.kept:
+            show(f"Older runs that stay, as unfinished or tied to a run that stays: {pruned.kept:,}.")
+    return 0
+
+
+def _need_driver() -> None:
+    if importlib.util.find_spec("psycopg") is None:
+        raise UsageError("PostgreSQL needs an extra: pip install 'kajitori[postgres]'")
+
+
+def _megabytes(size: int) -> str:
+    return f"{size / 1e6:,.1f} MB"

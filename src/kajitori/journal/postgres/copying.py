@@ -1,0 +1,209 @@
+"""Copies a SQLite store into an empty PostgreSQL one: all of it in one transaction, or nothing."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sqlite3
+import time
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import psycopg
+
+from kajitori.core.errors import JournalError, RunBusy, UsageError
+from kajitori.core.events import FINAL
+from kajitori.journal import backup, chain, schema
+from kajitori.journal.database import Connection
+from kajitori.journal.locks import Locks
+from kajitori.journal.postgres import keys
+from kajitori.journal.postgres.connection import PostgresConnection, describe
+from kajitori.journal.postgres.database import PostgresDatabase
+
+CopyIndex = Callable[[sqlite3.Connection, Connection], None]
+
+# The search index knows how to copy these. Every other table is copied as it is, whatever its name.
+_INDEX = ("search_spaces", "search_sources", "search_chunks", "search_vectors")
+_WORDS = ("search_words", "search_counts", "search_places")  # with FTS5's own; PostgreSQL has other rows
+_BATCH_BYTES = 4_000_000
+_PATIENCE_SECONDS = 2.0  # for the connections of a process that has just ended
+
+
+class Copied(NamedTuple):
+    source: str
+    target: str
+    rows: dict[str, int]
+    unfinished: int
+    """Runs that could be resumed, which must happen in one of the two stores only."""
+
+
+def copy_store(source: Path, url: str, copy_index: CopyIndex) -> Copied:
+    """`source` is a home folder or its journal, and is only read."""
+    path = source / backup.JOURNAL if source.is_dir() else source
+    if not path.is_file():
+        raise UsageError(f"There is no SQLite store at {source}. Name a folder that has a {backup.JOURNAL}.")
+    database = PostgresDatabase(url)
+    try:
+        with contextlib.ExitStack() as stack:
+            files = [
+                stack.enter_context(contextlib.closing(backup.read_only(each)))
+                for each in (path, *backup.ledgers(path.parent))
+            ]
+            versions = _versions(files)
+            for file in files:
+                file.execute("BEGIN")
+            _check_format(path, files[0])
+            unfinished = _count_unfinished(path, files[0])
+            own_keys = _keys_beside(path, files[0])
+
+            target = stack.enter_context(contextlib.closing(database.connect()))
+            target.execute("BEGIN")
+            _reserve(target, database.address, files, was_copied=database.key == own_keys.journal)
+            rows = _copy_all(files, target, copy_index)
+            keys.replace(target, own_keys)
+
+            for file in files:
+                file.execute("ROLLBACK")
+            if _versions(files) != versions:
+                raise RunBusy(f"{path} changed while it was read, so nothing was copied. Stop what uses it.")
+            target.execute("COMMIT")
+            target.execute(f"ANALYZE {', '.join(rows)}")
+    except (sqlite3.Error, OSError) as error:
+        raise JournalError(f"Cannot read the store {path}: {error}. Nothing was copied.") from None
+    except psycopg.Error as error:
+        raise JournalError(
+            f"Cannot copy to {database.address}: {describe(error)}. It is safe to try again."
+        ) from None
+    return Copied(str(path), database.address, rows, unfinished)
+
+
+def _versions(files: Sequence[sqlite3.Connection]) -> list[int]:
+    """These change when another process writes."""
+    return [file.execute("PRAGMA data_version").fetchone()[0] for file in files]
+
+
+def _check_format(path: Path, journal: sqlite3.Connection) -> None:
+    if journal.execute("PRAGMA application_id").fetchone()[0] != schema.APPLICATION_ID:
+        raise UsageError(f"{path} is not a kajitori journal.")
+    (version,) = journal.execute("PRAGMA user_version").fetchone()
+    if version > len(schema.MIGRATIONS):
+        raise JournalError(f"{path} was written by a newer kajitori. Upgrade to copy it.")
+    if version < len(schema.MIGRATIONS):
+        raise UsageError(
+            f"{path} has an older format. Bring it up to date first: run `kajitori runs list` with "
+            "KAJITORI_HOME set to its folder and KAJITORI_DB unset."
+        )
+
+
+def _count_unfinished(path: Path, journal: sqlite3.Connection) -> int:
+    """Refuses if any of them is at work."""
+    locks = Locks(lock) if os.access(lock := path.with_suffix(".lock"), os.W_OK) else None
+    count = 0
+    query = "SELECT id, parent FROM runs WHERE status NOT IN (?, ?) AND NOT erased"
+    for run_id, parent in journal.execute(query, FINAL):
+        if locks and locks.is_taken(run_id):
+            raise RunBusy(f"Run {run_id} is at work in {path}. Wait for it, or stop it, and copy then.")
+        count += parent is None
+    return count
+
+
+def _keys_beside(path: Path, journal: sqlite3.Connection) -> keys.Keys:
+    def read(name: str, protected: str) -> bytes:
+        file = path.with_name(name)
+        if not file.exists() and not journal.execute(f"SELECT 1 FROM {protected} LIMIT 1").fetchone():
+            return os.urandom(chain.KEY_SIZE)
+        if not file.is_file() or file.stat().st_size != chain.KEY_SIZE:
+            raise UsageError(f"The store's key {file} is missing or damaged. Restore it, and copy then.")
+        return file.read_bytes()
+
+    return keys.Keys(read(backup.JOURNAL_KEY, "runs"), read(backup.VAULT_KEY, "vault WHERE sealed NOT NULL"))
+
+
+def _reserve(
+    target: PostgresConnection, address: str, files: Sequence[sqlite3.Connection], *, was_copied: bool
+) -> None:
+    """Refuses a database that holds anything, or that a process is using with the keys that it has now."""
+
+    def refuse_content() -> None:
+        if not any(target.execute(f"SELECT 1 FROM {table} LIMIT 1").fetchone() for table in tables):
+            return
+        if was_copied:
+            raise UsageError(f"This store has been copied to {address} already. Nothing was changed.")
+        raise UsageError(f"{address} is not empty, and stores cannot be merged. Copy to a new database.")
+
+    tables = list(dict.fromkeys(table for file in files for table in _tables(file)))
+    refuse_content()  # before the lock, which would hold up whoever works there
+    target.execute("SET LOCAL lock_timeout = '30s'")
+    target.execute("SET LOCAL statement_timeout = 0")
+    target.execute(f"LOCK TABLE keys, {', '.join(tables)}")
+    refuse_content()
+    others = """
+        SELECT 1 FROM pg_stat_activity WHERE datname = current_database() AND pid != pg_backend_pid()
+            AND application_name = current_setting('application_name')
+    """
+    deadline = time.monotonic() + _PATIENCE_SECONDS
+    while target.execute(others).fetchone():
+        if time.monotonic() > deadline:
+            raise RunBusy(f"Another kajitori is connected to {address}. Stop it, copy, and start it again.")
+        time.sleep(0.05)
+        target.execute("SELECT pg_stat_clear_snapshot()")
+
+
+def _tables(file: sqlite3.Connection) -> list[str]:
+    """`runs` first, since others refer to it."""
+    query = "SELECT name FROM sqlite_master WHERE type = 'table' ORDER BY name != 'runs', rowid"
+    return [name for (name,) in file.execute(query) if not name.startswith(("sqlite_", *_WORDS))]
+
+
+def _copy_all(
+    files: Sequence[sqlite3.Connection], target: PostgresConnection, copy_index: CopyIndex
+) -> dict[str, int]:
+    expected: Counter[str] = Counter()
+    for file in files:
+        for table in _tables(file):
+            expected[table] += file.execute(f"SELECT count(*) FROM {table}").fetchone()[0]
+            if table not in _INDEX:
+                _copy_table(file, target, table)
+    copy_index(files[0], target)
+    for table, count in expected.items():
+        if (arrived := target.execute(f"SELECT count(*) FROM {table}").fetchall()[0][0]) != count:
+            raise JournalError(f"{table} has {count:,} rows, and {arrived:,} arrived. Nothing was copied.")
+    return dict(expected)
+
+
+def _copy_table(file: sqlite3.Connection, target: PostgresConnection, table: str) -> None:
+    query = (
+        "SELECT attname::text FROM pg_attribute WHERE attrelid = CAST(? AS regclass) AND attidentity != ''"
+    )
+    counters = [name for (name,) in target.execute(query, (table,))]
+    names = [column[1] for column in file.execute(f"PRAGMA table_info({table})")]
+    if "rowid" in counters:  # the order of insertion, which SQLite keeps by itself
+        names.append("rowid")
+    columns = ", ".join(f'"{name}"' for name in names)
+    for batch in _batches(file.execute(f"SELECT {columns} FROM {table}")):
+        with target.raw.cursor().copy(f"COPY {table} ({columns}) FROM STDIN".encode()) as stream:
+            for row in batch:
+                stream.write_row(row)
+    for counter in counters:
+        # Past the numbers of removed rows too, which others may still remember.
+        (last,) = file.execute(
+            f"SELECT max(number) FROM (SELECT max({counter}) AS number FROM {table} "
+            "UNION SELECT seq FROM sqlite_sequence WHERE name = ?)",
+            (table,),
+        ).fetchone()
+        target.execute(f"ALTER TABLE {table} ALTER {counter} RESTART WITH {(last or 0) + 1}")
+
+
+def _batches(rows: Iterable[tuple[Any, ...]]) -> Iterator[list[tuple[Any, ...]]]:
+    """Each is sent and confirmed before the next is read, so that memory does not grow with the store."""
+    batch, size = [], 0
+    for row in rows:
+        batch.append(row)
+        size += sum(64 + len(value) if isinstance(value, bytes | str) else 32 for value in row)
+        if size > _BATCH_BYTES:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch
