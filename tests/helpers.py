@@ -2,7 +2,9 @@
 
 import asyncio
 import base64
+import contextlib
 import os
+import sqlite3
 import subprocess
 import sys
 import time
@@ -68,3 +70,16 @@ def cli(*arguments, env=None, stdin=b"", cwd=None, expect=0):
     assert "Traceback" not in done.err, done.err
     assert done.returncode == expect, done.err + done.out
     return done
+
+
+def sql(statement):
+    """The rows of one statement on the test's journal, as another program would make it."""
+    if url := os.environ.get("KAJITORI_DB"):
+        import psycopg
+
+        with psycopg.connect(url, autocommit=True, options="-c search_path=kajitori") as connection:
+            cursor = connection.execute(statement)
+            return cursor.fetchall() if cursor.description else []
+    path = os.path.join(os.environ["KAJITORI_HOME"], "journal.db")
+    with contextlib.closing(sqlite3.connect(path, isolation_level=None)) as connection:
+        return connection.execute(statement).fetchall()

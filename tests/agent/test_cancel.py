@@ -9,6 +9,8 @@ from kajitori.sandbox import run_process
 from kajitori.testing import ScriptedModel, call
 from tests.helpers import cli, echo, events_of, until
 
+pytestmark = pytest.mark.both_stores
+
 
 def is_alive(pid):
     try:

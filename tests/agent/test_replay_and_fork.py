@@ -18,6 +18,8 @@ from kajitori import (
 from kajitori.testing import ScriptedModel, call
 from tests.helpers import echo, results
 
+pytestmark = pytest.mark.both_stores
+
 
 def build(sent, *script, description="Send it.", **options):
     @tool(effect="send", description=description)

@@ -6,6 +6,8 @@ from kajitori import Agent, Budget, Gate, UsageError, runs, tool
 from kajitori.testing import ScriptedModel, call
 from tests.helpers import FORMATS, browse, echo, events_of, results, until
 
+pytestmark = pytest.mark.both_stores
+
 
 def texts(request):
     return [message.text for message in request.messages]
@@ -93,6 +95,7 @@ async def test_a_turn_cannot_be_resumed_once_its_thread_has_gone_on():
         await agent.resume(first.id, budget=Budget(tool_calls=1))
 
 
+@pytest.mark.sqlite_only  # its two journals are two folders
 async def test_an_import_does_not_take_over_a_thread(tmp_path, home, monkeypatch):
     model = ScriptedModel(lambda request: "ok")
     agent = Agent(model=model)

@@ -16,6 +16,8 @@ PROGRAM = """
 from kajitori import Agent, tool
 from kajitori.testing import ScriptedModel, call
 
+pytestmark = pytest.mark.both_stores
+
 def note(line):
     with open("effects.txt", "a", encoding="utf-8") as file:
         print(line, file=file)

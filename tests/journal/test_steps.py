@@ -25,6 +25,8 @@ from kajitori import (
 )
 from tests.helpers import browse
 
+pytestmark = pytest.mark.both_stores
+
 T = TypeVar("T")
 ASK = [Gate(ask=["checkpoint"])]
 

@@ -8,6 +8,9 @@ import pytest
 from kajitori.control.guards import Guards, PersonalData
 from kajitori.journal import schema
 from kajitori.journal.vault import Entry, Vault
+from tests.helpers import sql
+
+pytestmark = pytest.mark.both_stores
 
 KEEP = """
 import asyncio, sys
@@ -45,6 +48,7 @@ async def test_processes_agree_and_a_restart_loses_nothing():
 
 
 @pytest.mark.skipif(os.name != "posix", reason="needs file modes")
+@pytest.mark.sqlite_only
 async def test_only_the_owner_can_read_the_key(home):
     await keep("u", "a")
     assert (home / "vault.key").stat().st_mode & 0o777 == 0o600
@@ -52,16 +56,16 @@ async def test_only_the_owner_can_read_the_key(home):
 
 async def test_forgetting_leaves_no_trace_and_no_number_is_given_again(home):
     await keep("u", "a")
-    connection = sqlite3.connect(home / "journal.db")
-    (sealed,) = connection.execute("SELECT sealed FROM vault").fetchone()
-    connection.close()
+    [(sealed,)] = sql("SELECT sealed FROM vault")
     await keep("v", "a")
     assert await Vault().forget("u") == 1
+    assert (sealed,) not in sql("SELECT sealed FROM vault")
     assert not any(sealed in path.read_bytes() for path in home.glob("journal.db*"))
     assert await keep("u", "b") == ["<EMAIL_2>"]
     assert [await Vault().reveal(user, "<EMAIL_1>") for user in "uv"] == ["<EMAIL_1>", "a"]
 
 
+@pytest.mark.sqlite_only
 async def test_a_lost_key_never_gives_an_old_placeholder_a_new_meaning(home):
     await keep("u", "a")
     (home / "vault.key").unlink()
@@ -69,12 +73,14 @@ async def test_a_lost_key_never_gives_an_old_placeholder_a_new_meaning(home):
     assert await Vault().reveal("u", "<EMAIL_1> <EMAIL_2>") == "<EMAIL_1> b"
 
 
+@pytest.mark.sqlite_only
 async def test_a_damaged_key_blocks_and_is_named(home):
     (home / "vault.key").write_bytes(b"short")
     (verdict,) = await Guards(PersonalData()).check("a@b.example")
     assert verdict.then == "block" and "Cannot open the vault" in verdict.notice
 
 
+@pytest.mark.sqlite_only
 async def test_a_journal_of_the_first_format_gains_a_vault(home):
     connection = sqlite3.connect(home / "journal.db")
     connection.executescript(

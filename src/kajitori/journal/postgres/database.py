@@ -75,7 +75,7 @@ class PostgresDatabase:
             settle(future, result, error)
 
         # Shorter than a lease, so that a frozen owner is out of its transaction when the next one comes.
-        idle_seconds = self.lease_seconds / 2 if about in self.watchers else _SHARED_IDLE_SECONDS
+        idle_seconds = self.lease_seconds / 2 if self._leases.holds(about) else _SHARED_IDLE_SECONDS
         self._pool.put(Job(work, mode, about, idempotent, idle_seconds, done))
         return future
 

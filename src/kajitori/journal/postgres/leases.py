@@ -28,6 +28,9 @@ class Leases:
         with self._mutex:
             return list(self._held)
 
+    def holds(self, name: str) -> bool:
+        return name in self._held
+
     def reserve(self, name: str) -> bool:
         """Against this process's other callers, whom the table cannot tell apart. It is renewed from now on."""
         with self._mutex:
