@@ -9,6 +9,7 @@ import time
 
 from benchmarks import command
 from benchmarks.overhead import arena, concurrency, local, long_runs, peers, startup, steps, targets
+from benchmarks.overhead.arena import Invalid
 from benchmarks.overhead.samples import SMOKE, Sizes
 
 # Each measure, its default number of rounds, and the peers that it runs.
@@ -44,7 +45,7 @@ def main() -> None:
     chosen = {name: measure for name, measure in MEASURES.items() if name in arguments.only}
     needed = {name for _, _, names in chosen.values() for name in names}
     figures: command.Figures = {"python_version": platform.python_version()}
-    ready = {}
+    ready, failures = {}, []
     for name in [name for name in peers.PACKAGES if name in needed and name in arguments.peers]:
         try:
             ready[name] = peers.prepare(name)
@@ -56,12 +57,17 @@ def main() -> None:
         for name, (measure, repeats, _) in chosen.items():
             began = time.monotonic()
             sizes, repeats = (SMOKE, 1) if arguments.smoke else (Sizes(), repeats)
-            figures |= measure(opened, sizes, arguments.repeats or repeats)
-            print(f"Measured {name} in {time.monotonic() - began:.0f} s", file=sys.stderr)
+            try:
+                figures |= measure(opened, sizes, arguments.repeats or repeats)
+                print(f"Measured {name} in {time.monotonic() - began:.0f} s", file=sys.stderr)
+            except Invalid as reason:  # the other measures still stand
+                failures.append(f"The measure `{name}` failed. {reason}")
     judged = {} if arguments.smoke else figures  # the targets are not about such sizes
     command.report(figures | targets.totals(judged, ready), arguments.json)
     if not arguments.json:
         print(f"\n{targets.table(judged, ready)}")
+    if failures:
+        raise SystemExit("\n".join(failures))
 
 
 if __name__ == "__main__":

@@ -31,6 +31,10 @@ TELEMETRY_OFF = {
 }
 
 
+class Invalid(Exception):
+    """A contestant failed or did other work, so its measure has no figures."""
+
+
 @dataclass(frozen=True)
 class Job:
     """`runs` runs at once, each of `steps` tool calls and then an answer."""
@@ -194,9 +198,9 @@ class Contestant:
             raise self.failure()
         return Outcome(**json.loads(line), tally=self.arena.tally())
 
-    def failure(self) -> SystemExit:
+    def failure(self) -> Invalid:
         self._log.seek(0)
-        return SystemExit(f"{self.name} failed:\n{self._log.read().decode(errors='replace')[-3_000:]}")
+        return Invalid(f"{self.name} failed:\n{self._log.read().decode(errors='replace')[-3_000:]}")
 
     def check(self, work: dict[str, int], tally: Counter[str]) -> None:
         """Pruning may shorten old results, and nothing else."""
@@ -207,12 +211,12 @@ class Contestant:
             and not (self.prunes and name == "result_bytes_sent" and tally[name] < wanted)
         ]
         if wrong:
-            raise SystemExit(f"{self.name} did not do the same work: the server saw {'; '.join(wrong)}.")
+            raise Invalid(f"{self.name} did not do the same work: the server saw {'; '.join(wrong)}.")
 
     def check_answers(self, job: Job, outcome: Outcome) -> None:
         wanted = f"{job.steps} results, " + ("" if self.prunes else f"{job.steps * RESULT_BYTES} bytes")
         if sum(str(answer).startswith(wanted) for answer in outcome.answers) != job.runs:
-            raise SystemExit(f"{self.name} did not return the model's answer: {outcome.answers[:3]}")
+            raise Invalid(f"{self.name} did not return the model's answer: {outcome.answers[:3]}")
 
     def peak_bytes(self) -> int:
         """Resident memory at its highest. macOS tells only what it is now."""

@@ -14,9 +14,10 @@ from typing import Any
 from unittest import mock
 
 from benchmarks.command import Figures
-from benchmarks.overhead.arena import Arena
+from benchmarks.overhead.arena import Arena, Invalid
 from benchmarks.overhead.samples import Sizes, interleaved, ratio, spread
 from kajitori import Agent, Budget, ModelSettings, runs, tool
+from kajitori.core import places
 from kajitori.models.local import runtime, weights
 
 HUNT = "Find the coin. Open box 1 first."
@@ -35,15 +36,12 @@ def measure(arena: Arena, sizes: Sizes, repeats: int) -> Figures:
         return {"local_skipped": "xllamacpp is not installed"}
     if not weights.DEFAULT.path.exists():
         return {"local_skipped": "the model is not downloaded: run `python -m kajitori.models.local`"}
-    with mock.patch.dict(os.environ, arena.variables(arena.new_home()) | _own_cache(), clear=True):
+    variables = arena.variables(arena.new_home()) | {"KAJITORI_CACHE": str(places.cache())}
+    with mock.patch.dict(os.environ, variables, clear=True):
         try:
             return asyncio.run(_measure(sizes.local_tokens, repeats))
         finally:
             runtime.stop_all()
-
-
-def _own_cache() -> dict[str, str]:
-    return {"KAJITORI_CACHE": str(weights.DEFAULT.path.parents[1])}
 
 
 async def _measure(tokens: int, repeats: int) -> Figures:
@@ -68,7 +66,7 @@ async def _rereading(server: runtime.Runtime) -> Figures:
         run = await agent.run(HUNT)
     epochs = sum(event.kind == "epoch" for event in await runs.events(run.id))
     if run.usage.tool_calls < 2 or epochs != 1:
-        raise SystemExit(
+        raise Invalid(
             f"The local run has {run.usage.tool_calls} tool calls and {epochs} epochs. "
             "The measure needs several calls in one epoch."
         )
@@ -114,7 +112,7 @@ async def _speed(server: runtime.Runtime, tokens: int, repeats: int) -> Figures:
     for name in interleaved(cases, repeats):
         began = time.perf_counter()
         if (written := await cases[name]()) != tokens:
-            raise SystemExit(f"{name} did not do the same work: it wrote {written} tokens, not {tokens}.")
+            raise Invalid(f"{name} did not do the same work: it wrote {written} tokens, not {tokens}.")
         rates[name].append(tokens / (time.perf_counter() - began))
     return (
         {"local_tokens": tokens, "local_repeats": repeats}

@@ -12,7 +12,7 @@ from pathlib import Path
 import psutil
 
 from benchmarks.command import Figures
-from benchmarks.overhead.arena import Arena, Contestant, Job
+from benchmarks.overhead.arena import Arena, Contestant, Invalid, Job
 from benchmarks.overhead.peers import module
 from benchmarks.overhead.samples import Sizes, interleaved, ratio, spread
 
@@ -51,7 +51,7 @@ def growth(arena: Arena, sizes: Sizes, repeats: int) -> Figures:
 def _step_costs(clocks: dict[str, list[float]], steps: int) -> dict[str, list[float]]:
     """The CPU from each request to the next, in three parts."""
     if any(len(readings) != steps + 1 for readings in clocks.values()):
-        raise SystemExit("The clocks in contestants/kajitori_timed.py no longer see each request once.")
+        raise Invalid("The clocks in contestants/kajitori_timed.py no longer see each request once.")
     began, joining, exchange = clocks["began"], clocks["joining"], clocks["exchange"]
     harness = [began[n + 1] - began[n] - joining[n] - exchange[n] for n in range(steps)]
     return {"harness": harness, "joining": joining, "exchange": exchange}
@@ -60,29 +60,26 @@ def _step_costs(clocks: dict[str, list[float]], steps: int) -> dict[str, list[fl
 def journal(arena: Arena, sizes: Sizes, repeats: int) -> Figures:
     """Sizes do not vary, so nothing is repeated."""
     figures: Figures = {}
-    stored, ratios = {}, {}
+    stored = {}
     for steps in sizes.journal_steps:
         stored[steps], conversation = _stored(
             arena, "kajitori", module("with_kajitori"), steps, window=WINDOW
         )
-        ratios[steps] = stored[steps] / conversation
         figures[f"journal_{steps}_steps_bytes"] = stored[steps]
         figures[f"journal_{steps}_steps_conversation_bytes"] = conversation
-        figures[f"journal_{steps}_steps_ratio_to_conversation"] = ratios[steps]
+        figures[f"journal_{steps}_steps_ratio_to_conversation"] = stored[steps] / conversation
         if "langgraph" in arena.peers and steps <= LANGGRAPH_MOST_STEPS:
             theirs, _ = _stored(
                 arena, "langgraph", arena.peers["langgraph"].command, steps, checkpointer=True
             )
             figures[f"journal_{steps}_steps_langgraph_bytes"] = theirs
             figures[f"journal_{steps}_steps_ratio_to_langgraph"] = stored[steps] / theirs
-    first, second, *_ = lengths = sizes.journal_steps
-    early = (stored[second] - stored[first]) / (second - first)
-    late = (stored[lengths[-1]] - stored[lengths[-2]]) / (lengths[-1] - lengths[-2])
+    first, *_, middle, last = sizes.journal_steps
+    early = (stored[middle] - stored[first]) / (middle - first)
+    late = (stored[last] - stored[middle]) / (last - middle)
     figures |= {"journal_early_bytes_per_step": early, "journal_late_bytes_per_step": late}
     if early:  # a file grows by whole pages
         figures["journal_ratio_late_to_early"] = late / early
-    # The shortest run's file is mostly empty tables.
-    figures["journal_ratio_to_conversation"] = max(ratios[steps] for steps in lengths[1:])
     return figures
 
 

@@ -14,14 +14,14 @@ from benchmarks.overhead.task import STEPS
 class Sizes:
     steps: int = STEPS
     long_steps: int = 1_000
-    journal_steps: tuple[int, ...] = (10, 100, 300, 1_000)
+    journal_steps: tuple[int, ...] = (0, 10, 100, 300, 1_000)
     concurrent_runs: int = 500
     concurrent_steps: int = 3
     latency: float = 0.2
     local_tokens: int = 48
 
 
-SMOKE = Sizes(3, 8, (1, 2, 4), 4, 1, 0.01, 8)
+SMOKE = Sizes(3, 8, (0, 2, 4), 4, 1, 0.01, 8)
 
 
 def interleaved(names: Iterable[str], repeats: int) -> Iterator[str]:

@@ -10,7 +10,7 @@ import time
 from collections import defaultdict
 
 from benchmarks.command import Figures
-from benchmarks.overhead.arena import Arena, Contestant, Job
+from benchmarks.overhead.arena import Arena, Contestant, Invalid, Job
 from benchmarks.overhead.peers import PYTHON_PEERS, module
 from benchmarks.overhead.samples import Sizes, interleaved, ranked, ratio, spread
 from benchmarks.overhead.steps import LISTED_MODEL
@@ -48,7 +48,7 @@ def _first_request(arena: Arena, repeats: int) -> Figures:
 
 def _help(arena: Arena, repeats: int) -> Figures:
     if not (program := shutil.which("kajitori", path=sysconfig.get_path("scripts"))):
-        raise SystemExit("The kajitori command is not installed beside this Python. Run `uv sync`.")
+        raise Invalid("The kajitori command is not installed beside this Python. Run `uv sync`.")
     commands = {"help": [program, "--help"], "interpreter": [sys.executable, "-c", "pass"]}
     home = arena.new_home()
     variables = arena.variables(home)

@@ -8,7 +8,8 @@ from agno.models.openai import OpenAIChat
 from benchmarks.overhead.contestants import jobs
 from benchmarks.overhead.task import lookup
 
-agent = Agent(name="overhead", model=OpenAIChat(id="scripted"), tools=[lookup], telemetry=False)
+model = OpenAIChat(id="scripted", timeout=jobs.TIMEOUT_SECONDS)
+agent = Agent(name="overhead", model=model, tools=[lookup], telemetry=False)
 
 
 async def run(question: str, stream: bool) -> str:

@@ -10,7 +10,7 @@ from benchmarks.overhead.contestants import jobs
 from benchmarks.overhead.task import lookup
 
 options = jobs.options()
-build = partial(create_agent, ChatOpenAI(model="scripted"), [lookup])
+build = partial(create_agent, ChatOpenAI(model="scripted", timeout=jobs.TIMEOUT_SECONDS), [lookup])
 
 
 async def run(agent, question: str, stream: bool) -> str:

@@ -9,7 +9,7 @@ from benchmarks.overhead.contestants import jobs
 from benchmarks.overhead.task import lookup
 
 set_tracing_disabled(True)
-model = OpenAIChatCompletionsModel("scripted", AsyncOpenAI())
+model = OpenAIChatCompletionsModel("scripted", AsyncOpenAI(timeout=jobs.TIMEOUT_SECONDS))
 agent = Agent("overhead", model=model, tools=[function_tool(lookup)])
 turns = jobs.options()["steps"] + 1
 

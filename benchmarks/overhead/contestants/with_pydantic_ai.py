@@ -2,12 +2,13 @@
 
 import asyncio
 
-from pydantic_ai import Agent, AgentRunResultEvent, UsageLimits
+from pydantic_ai import Agent, AgentRunResultEvent, ModelSettings, UsageLimits
 
 from benchmarks.overhead.contestants import jobs
 from benchmarks.overhead.task import lookup
 
-agent = Agent("openai-chat:scripted", name="overhead", tools=[lookup])
+settings = ModelSettings(timeout=jobs.TIMEOUT_SECONDS)
+agent = Agent("openai-chat:scripted", name="overhead", tools=[lookup], model_settings=settings)
 limits = UsageLimits(request_limit=jobs.options()["steps"] + 1)
 
 
