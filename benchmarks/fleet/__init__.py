@@ -1,0 +1,1 @@
+"""The fleet on real PostgreSQL, a real Temporal server and worker processes: faults, paused runs and throughput."""
