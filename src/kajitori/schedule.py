@@ -97,6 +97,11 @@ class Schedule:
         return (now or _now()).astimezone(self.zone)
 
 
+def stamp(slot: datetime) -> str:
+    """The end of the id of a slot's run."""
+    return f"{slot.astimezone(UTC):%Y%m%dT%H%M%SZ}"
+
+
 def _now() -> datetime:
     return datetime.now(UTC)
 

@@ -14,6 +14,7 @@ from tests.helpers import PNG, echo, events_of
 from tests.server.parts import ALICE, TOKENS, Halting, bearer, mailer, ok, parrot, reaches, refusal, start
 
 
+@pytest.mark.both_stores
 async def test_the_same_key_gives_the_same_run_even_at_once(api):
     client = await api(agent := parrot())
     same = await asyncio.gather(*(start(client, "parrot", "見積", idempotency_key="k") for _ in range(5)))
@@ -40,6 +41,7 @@ async def test_a_workflows_arguments_are_checked_and_cannot_pass_for_options(api
         assert refusal(response) == (400, "invalid_request")
 
 
+@pytest.mark.both_stores
 async def test_runs_are_filtered_and_paged(api):
     client = await api(parrot(), parrot("other"))
     ids = [(await start(client, "parrot", str(number)))["id"] for number in range(3)]
@@ -50,6 +52,7 @@ async def test_runs_are_filtered_and_paged(api):
     assert ok(await client.get("/api/runs?status=failed"))["runs"] == []
 
 
+@pytest.mark.both_stores
 async def test_the_first_decision_wins_and_is_signed_by_the_token(api):
     client = await api(mailer(sent := []), tokens=TOKENS)
     client.headers.update(bearer(ALICE))
@@ -96,6 +99,7 @@ async def test_a_second_approval_is_taken_while_the_run_works_on_the_first(api):
     assert sent == ["two"]
 
 
+@pytest.mark.both_stores
 async def test_an_approval_from_elsewhere_and_a_sleep_that_is_over_are_resumed(api):
     @workflow
     async def nap() -> str:
@@ -173,6 +177,7 @@ async def test_a_run_takes_an_image_a_message_and_a_cancel(api):
     assert messages[0]["images"] == [image]
 
 
+@pytest.mark.both_stores
 async def test_the_timeline_the_context_and_the_usage_add_up_through_a_sub_agent(api):
     helper = Agent(
         "helper", model=ScriptedModel(call("echo", text="x"), "Found.", usd_per_call=0.25), tools=[echo]

@@ -62,6 +62,7 @@ async def test_a_new_try_replaces_the_text_of_the_one_that_failed(api):
     await stream.aclose()
 
 
+@pytest.mark.both_stores
 async def test_a_stream_goes_on_from_any_event_and_may_wait_through_a_pause(api, monkeypatch):
     monkeypatch.setattr("kajitori.server.streams._PAGE", 3)
     client = await api(mailer([]))

@@ -127,6 +127,7 @@ async def hers(api, monkeypatch):
     return client, [{**names, "run": run, "approval": approval} for run, approval in pairs]
 
 
+@pytest.mark.both_stores
 async def test_every_route_answers_for_what_is_hers_as_for_what_does_not_exist(hers):
     client, cases = hers
     paths = ok(await client.get("/api/openapi.json"))["paths"]

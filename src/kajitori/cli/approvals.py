@@ -16,13 +16,15 @@ from pathlib import Path
 from typing import Any
 
 from kajitori import runs
+from kajitori.agent import following
 from kajitori.agent.run import Run, RunState
 from kajitori.cli import wording
 from kajitori.cli.programs import program_of
-from kajitori.cli.progress import Progress, report
+from kajitori.cli.progress import Progress, report, ways_to_attend
 from kajitori.cli.terminal import inert, read_line, say, show, show_json
 from kajitori.core.errors import KajitoriError, UsageError
-from kajitori.core.events import Decision, Pause
+from kajitori.core.events import APPROVALS, Decision, Pause
+from kajitori.core.text import mend
 from kajitori.journal.store import Store
 from kajitori.journal.vault import reveal
 from kajitori.text import read_text
@@ -122,8 +124,18 @@ async def _answer(arguments: Namespace, decision: Decision) -> int:
             for name, text in changes.items()
         }
     signed = replace(decision, pause=pause.id, note=arguments.reason, by=arguments.by, arguments=changes)
+    is_in_fleet = await store.in_fleet(run.id)
+    heard = await following.heard_so_far(store, run.id) if is_in_fleet else {}
     if not await runs.decide(run.id, signed):
         raise KajitoriError(f"Someone has just answered {pause.id}, and the first answer stands.")
+    if is_in_fleet:  # the answer has woken it
+        if arguments.no_resume:
+            if arguments.json:
+                show_json({**_data(run, pause), "decision": signed.choice})
+            say(f"Recorded. The workers go on with the run. {ways_to_attend(run.id)}")
+            return 0
+        say("Recorded. The run goes on.")
+        return await _follow(store, run.id, heard, arguments)
     created = RunState(await store.events(run.id, upto=1)).created.data
     row = await store.row(run.id)
     is_resumable = created.get("entry") and not (
@@ -144,8 +156,24 @@ async def _answer(arguments: Namespace, decision: Decision) -> int:
     return await report(progress, (await program_of(row, None, None)).resume(run.id, on_event=progress))
 
 
+async def _follow(store: Store, run_id: str, heard: following.Heard, arguments: Namespace) -> int:
+    progress = Progress(quiet=False, as_json=arguments.json)
+    progress.run_id = run_id
+
+    async def at_rest() -> Run[Any]:
+        await following.follow(store, run_id, progress, heard)
+        return await runs.get(run_id)
+
+    return await report(progress, at_rest())
+
+
 async def _find(store: Store, given: str) -> tuple[Run[Any], Pause]:
-    waiting = await runs.approvals()
+    waiting = [
+        (run, pause)
+        for run in [await runs.get(run_id) for run_id in await _paused_near(store, given)]
+        for pause in run.pauses
+        if pause.kind in APPROVALS and not await store.answered(pause.id)
+    ]
     exact = [(run, pause) for run, pause in waiting if given in (pause.id, run.id)]
     found = exact or [
         (run, pause)
@@ -160,6 +188,21 @@ async def _find(store: Store, given: str) -> tuple[Run[Any], Pause]:
     if await store.answered(given):
         raise KajitoriError(f"{given} has been answered already, and the first answer stands.")
     raise UsageError(f"No approval {given!r} is waiting. `kajitori approvals list` shows those that are.")
+
+
+async def _paused_near(store: Store, given: str) -> list[str]:
+    """The paused runs that `given` could mean, so that thousands of others need not be loaded."""
+    query = """
+        SELECT id FROM runs WHERE status = 'paused' AND parent IS NULL AND NOT erased AND (
+            (id >= ?1 AND id < ?2) OR EXISTS (
+                SELECT 1 FROM events WHERE events.id > runs.n << 32 AND events.id < (runs.n + 1) << 32
+                    AND kind = 'run.paused' AND instr(payload, ?3) > 0
+            )
+        ) ORDER BY n
+    """
+    start = mend(given)
+    values = (start, f"{start}~", f'"{start}'.encode())
+    return await store.database.submit(lambda db: [run_id for (run_id,) in db.execute(query, values)])
 
 
 def _data(run: Run[Any], pause: Pause) -> dict[str, Any]:

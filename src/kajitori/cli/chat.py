@@ -11,6 +11,7 @@ from argparse import Namespace
 from typing import Any
 
 from kajitori.agent.agent import Agent
+from kajitori.cli import submitting
 from kajitori.cli.approvals import ask_inline
 from kajitori.cli.programs import chosen_by
 from kajitori.cli.progress import Progress, outcome
@@ -25,6 +26,7 @@ def chat(arguments: Namespace) -> int:
     agent = chosen_by(arguments)
     if not isinstance(agent, Agent):
         raise UsageError("A workflow has no conversation. Use `kajitori run`.")
+    submitting.note_if_here(agent, arguments)
     return converse(agent, arguments)
 
 
@@ -64,7 +66,10 @@ def _turn(loop: asyncio.Runner, agent: Agent[Any], arguments: Namespace, line: s
         if done.status == "completed" and not done.output:
             say("There is nothing to compact.")
         return progress.finish(done)
-    run = loop.run(outcome(progress, agent.run(line, **starting_options(arguments, progress))))
+    working = submitting.run_and_follow(
+        agent, agent._launch(line), starting_options(arguments, progress), progress
+    )
+    run = loop.run(outcome(progress, working))
     while run.status == "paused" and sys.stdin.isatty() and (decisions := loop.run(ask_inline(run))):
         run = loop.run(outcome(progress, agent.resume(run.id, decisions, on_event=progress)))
     return progress.finish(run)

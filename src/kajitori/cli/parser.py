@@ -48,6 +48,7 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     run.add_argument(
         "--packet", metavar="FILE", help="do what a packet says, with the tools that act, in --dir"
     )
+    run.add_argument("--detach", action="store_true", help="leave it to the workers, print its id and exit")
     add_starting(run)
 
     add_starting(add_command(commands, "chat", "chat:chat", "talk to an agent"))
@@ -168,6 +169,8 @@ def _runs(runs: Parser) -> None:
     resume.add_argument("--result", metavar="JSON", help="what a step that happened returned")
     add_working(resume)
 
+    follow = on_a_run("follow", "submitting:follow", "show a run's progress until it ends or pauses")
+    follow.add_argument("-q", "--quiet", action="store_true", help="show only the result")
     on_a_run("cancel", "records:cancel", "end a run for good, in whichever process it is")
     on_a_run("send", "records:send", "say something to a run").add_argument("text")
 

@@ -12,10 +12,12 @@ from typing import Any
 from kajitori.agent.run import Run
 from kajitori.cli import wording
 from kajitori.cli.terminal import inert, say, show, show_json, width
-from kajitori.core.errors import RunFailed
+from kajitori.core.errors import JournalError, RunFailed
 from kajitori.core.events import Event
 from kajitori.core.text import shorten
+from kajitori.journal.store import Store
 
+_ASK_SECONDS = 2.0
 _BAR = 20
 _LOG_EVERY = 5.0  # seconds between the lines of one bar, where it cannot be redrawn
 _UNITS = {"bytes": (10**6, "MB"), "tokens": (1, "tokens"), "items": (1, "")}
@@ -31,6 +33,11 @@ class Progress:
         self._drawn = 0  # columns of the bar that is on the screen
         self._bar, self._bar_time = "", 0.0
         self._cause = ""
+        self._is_queued = False
+
+    def await_workers(self, run_id: str) -> None:
+        """The run is about to be submitted, and may wait a while before it starts."""
+        self.run_id, self._is_queued = run_id, True
 
     def __call__(self, event: Event) -> None:
         self.run_id = self.run_id or event.run_id
@@ -48,6 +55,8 @@ class Progress:
                 self._draw(**data)
             case "notice":  # such as the size of a download, which even --quiet must not hide
                 self._line(data["text"], always=True)
+            case "run.created" if is_own and self._is_queued:
+                self._line(f"run {event.run_id} is with the workers")
             case "run.started" if is_own:
                 self._line(" on ".join(filter(None, [f"run {event.run_id}", wording.describe(event)])))
             case "run.paused":  # a question to the user may come next
@@ -105,9 +114,20 @@ class Progress:
             say(line)
         return wording.EXIT_CODES.get(run.status, 1)
 
-    def interrupted(self) -> None:
-        if self.run_id:
-            self._line(f"Interrupted. To go on: kajitori runs resume {self.run_id}", always=True)
+    async def interrupted(self) -> None:
+        """Ctrl-C stops a run that is in this process, and only the following of one that is in the fleet."""
+        if not (run_id := self.run_id):
+            return
+        try:
+            async with asyncio.timeout(_ASK_SECONDS):
+                is_in_fleet = await Store().in_fleet(run_id)
+        except (TimeoutError, JournalError):
+            self._line(f"Interrupted. To see how it stands: kajitori runs show {run_id}", always=True)
+            return
+        if is_in_fleet:
+            self._line(f"Run {run_id} goes on in the fleet. {ways_to_attend(run_id)}", always=True)
+        elif not self._is_queued:
+            self._line(f"Interrupted. To go on: kajitori runs resume {run_id}", always=True)
 
     def _line(self, text: str, *, always: bool = False) -> None:
         if always or not self._quiet:
@@ -144,6 +164,10 @@ class Progress:
             self._drawn = 0
 
 
+def ways_to_attend(run_id: str) -> str:
+    return f"To follow it: kajitori runs follow {run_id}\nTo end it: kajitori runs cancel {run_id}"
+
+
 async def report(progress: Progress, working: Awaitable[Run[Any]]) -> int:
     return await conclude(progress, await outcome(progress, working))
 
@@ -165,5 +189,5 @@ async def outcome(progress: Progress, working: Awaitable[Run[Any]]) -> Run[Any]:
         failed: Run[Any] = failure.run
         return failed
     except asyncio.CancelledError:
-        progress.interrupted()
+        await progress.interrupted()
         raise

@@ -10,6 +10,7 @@ from typing import Any
 from kajitori import runs
 from kajitori.agent.run import Run
 from kajitori.cli import terminal, wording
+from kajitori.cli.progress import ways_to_attend
 from kajitori.cli.terminal import say, show_json, show_table
 from kajitori.cli.tree import drawn, tree_of
 from kajitori.core.errors import UsageError
@@ -67,6 +68,8 @@ async def show(arguments: Namespace) -> int:
         ending = wording.advice(run, cause)
         if await _is_orphaned(run):
             ending = [f"Its process has gone. To go on: kajitori runs resume {run.id}"]
+        elif await Store().in_fleet(run.id) and await Store().is_owned(run.id):
+            ending = [f"It is with the workers. {ways_to_attend(run.id)}"]
         elif run.status == "completed" and isinstance(run.output, str):
             ending = [run.output]
         if ending:
@@ -95,7 +98,7 @@ async def send(arguments: Namespace) -> int:
     run_id = await _find(arguments)
     await runs.send(run_id, arguments.text)
     if arguments.json:
-        show_json(_data(await runs.get(run_id)))
+        show_json(await _data(await runs.get(run_id)))
     say(
         "The model reads it before its next call."
         + ("" if await Store().is_owned(run_id) else " Resume the run.")

@@ -6,55 +6,53 @@ import asyncio
 import contextlib
 import hashlib
 import re
-import signal
-import sys
 from argparse import Namespace
-from datetime import UTC, datetime
+from datetime import datetime
 from typing import Any
 
 from kajitori import runs
 from kajitori.agent.run import Run
 from kajitori.agent.runnable import RunOptions
+from kajitori.cli import fleet_schedules, submitting
 from kajitori.cli.programs import chosen_by
 from kajitori.cli.progress import Progress, outcome, report
+from kajitori.cli.stopping import until_stopped
 from kajitori.cli.terminal import say, show, show_json
 from kajitori.cli.working import launch_of, options_of, starting_options
 from kajitori.core.errors import KajitoriError, RunBusy, RunNotFound, UsageError
 from kajitori.core.text import dump
 from kajitori.journal.execution import INTERRUPTED
 from kajitori.journal.store import Store
-from kajitori.schedule import Schedule
+from kajitori.schedule import Schedule, stamp
 
 MAX_LISTED = 1_000
 _WAKE_SECONDS = 5.0
 
 
 async def schedule(arguments: Namespace) -> int:
+    if arguments.list or arguments.remove is not None:
+        if arguments.cron is not None:
+            raise UsageError("--list and --remove take no cron line. A schedule goes by its name.")
+        return await (fleet_schedules.list_ if arguments.list else fleet_schedules.remove)(arguments)
+    if arguments.cron is None:
+        raise UsageError('Say when, as in: kajitori schedule "30 6 * * 1-5" "What is due today?"')
     times = Schedule(arguments.cron, arguments.timezone)
     if arguments.next is not None:
         return _list_slots(times, arguments)
     job = _Job(arguments, times)
+    submitting.note_if_here(job.program, arguments)
     if arguments.once:
         return await job.run(times.last())
+    if job.program._goes_to_fleet({}):
+        options = starting_options(arguments, Progress(quiet=True, as_json=False))
+        return await fleet_schedules.hand_over(job.name, times, job.program, options, arguments)
 
     async def run_and_announce(slot: datetime) -> None:
         await job.run(slot)
         say(f"Next at {times.next().isoformat(' ')}.")
 
     say(f"Serving {job.name}. Next at {times.next().isoformat(' ')}. Ctrl-C stops it.")
-    serving = asyncio.create_task(times.serve(job.name, run_and_announce))
-    waking = asyncio.create_task(job.wake_sleepers())
-    if sys.platform != "win32":
-        asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, serving.cancel)
-    try:
-        await asyncio.wait([serving])
-    finally:
-        serving.cancel()
-        waking.cancel()
-        await asyncio.wait([serving, waking])
-    with contextlib.suppress(asyncio.CancelledError):
-        await serving
-    return 0
+    return await until_stopped(times.serve(job.name, run_and_announce), job.wake_sleepers())
 
 
 def _list_slots(times: Schedule, arguments: Namespace) -> int:
@@ -64,14 +62,10 @@ def _list_slots(times: Schedule, arguments: Namespace) -> int:
     for _ in range(arguments.next):
         slots.append(times.next(slots[-1] if slots else None))
     if arguments.json:
-        show_json([{"id": _stamp(slot), "at": slot.isoformat()} for slot in slots])
+        show_json([{"id": stamp(slot), "at": slot.isoformat()} for slot in slots])
     else:
         show("\n".join(f"{slot:%a} {slot.isoformat(' ')}" for slot in slots))
     return 0
-
-
-def _stamp(slot: datetime) -> str:
-    return f"{slot.astimezone(UTC):%Y%m%dT%H%M%SZ}"
 
 
 class _Job:
@@ -79,29 +73,32 @@ class _Job:
 
     def __init__(self, arguments: Namespace, times: Schedule) -> None:
         self._arguments = arguments
-        self._program = chosen_by(arguments)
-        self._launch = launch_of(self._program, [arguments.input] if arguments.input else [])
-        self._program._check(starting_options(arguments, self._progress()), None)
+        self.program = chosen_by(arguments)
+        self._launch = launch_of(self.program, [arguments.input] if arguments.input else [])
+        self.program._check(starting_options(arguments, self._progress()), None)
         if arguments.name is not None and not re.fullmatch(r"[\w.-]{1,64}", arguments.name, re.ASCII):
             raise UsageError("--name is 1 to 64 ASCII letters, digits and . _ -.")
         what = [
-            self._program._entry,
+            # The fleet knows an agent by its name, wherever each machine keeps its file.
+            self.program.name if self.program._goes_to_fleet({}) else self.program._entry,
             arguments.input,
             arguments.user,
             arguments.thread,
             times.lines,
             str(times.zone),
         ]
-        readable = re.sub(r"[^\w.-]", "", self._program.name, flags=re.ASCII)[:40] or "schedule"
+        readable = re.sub(r"[^\w.-]", "", self.program.name, flags=re.ASCII)[:40] or "schedule"
         self.name: str = arguments.name or f"{readable}-{hashlib.sha256(dump(what)).hexdigest()[:8]}"
 
     async def run(self, slot: datetime) -> int:
-        run_id, progress = f"{self.name}:{_stamp(slot)}", self._progress()
+        run_id, progress = f"{self.name}:{stamp(slot)}", self._progress()
         try:
             earlier = await runs.get(run_id)
         except RunNotFound:
             options: RunOptions = {**starting_options(self._arguments, progress), "id": run_id}
-            return await report(progress, self._program._run(self._launch, options))
+            return await report(
+                progress, submitting.run_and_follow(self.program, self._launch, options, progress)
+            )
         if earlier.status in ("queued", "running") or earlier.reason == INTERRUPTED.reason:
             with contextlib.suppress(RunBusy):
                 return await self._resume(earlier)
@@ -114,7 +111,7 @@ class _Job:
         """Resume this schedule's runs when their `sleep(pause=True)` is over."""
         while True:
             await asyncio.sleep(_WAKE_SECONDS)
-            for row in await Store().newest(-1, status="paused", name=self._program.name):
+            for row in await Store().newest(-1, status="paused", name=self.program.name):
                 if row.id.startswith(f"{self.name}:") and not row.parent:
                     try:
                         run = await runs.get(row.id)
@@ -125,7 +122,7 @@ class _Job:
 
     async def _resume(self, run: Run[Any]) -> int:
         progress = self._progress()
-        working = self._program.resume(run.id, **options_of(self._arguments, progress))
+        working = self.program.resume(run.id, **options_of(self._arguments, progress))
         return progress.finish(await outcome(progress, working))
 
     def _progress(self) -> Progress:

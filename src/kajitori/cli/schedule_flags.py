@@ -7,9 +7,11 @@ def add_schedule(commands: "Commands[Parser]") -> None:
     schedule = add_command(
         commands, "schedule", "schedule:schedule", "run an agent or a workflow on a cron line"
     )
-    schedule.add_argument("cron", metavar="CRON", help='when, in quotes, as in "30 6 * * 1-5" or @daily')
+    cron = schedule.add_argument(
+        "cron", metavar="CRON", help='when, in quotes, as in "30 6 * * 1-5" or @daily'
+    )
     task = schedule.add_argument("input", help="the task, or a workflow's first argument, if it has one")
-    task.required = False  # with nargs="?", argparse refuses an input that comes after a flag
+    cron.required = task.required = False  # with nargs="?", argparse refuses an input that comes after a flag
     schedule.add_argument(
         "--timezone", "--tz", metavar="ZONE", help="such as Asia/Tokyo (default: this machine's)"
     )
@@ -19,4 +21,6 @@ def add_schedule(commands: "Commands[Parser]") -> None:
     mode.add_argument(
         "--once", action="store_true", help="run the latest slot unless it has been run, and exit"
     )
+    mode.add_argument("--list", action="store_true", help="list the fleet's schedules")
+    mode.add_argument("--remove", metavar="NAME", help="end one of the fleet's schedules")
     add_starting(schedule)

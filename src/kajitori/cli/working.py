@@ -16,6 +16,7 @@ from kajitori.agent.inputs import MAX_INPUT_CHARACTERS, Item
 from kajitori.agent.run import Run
 from kajitori.agent.runnable import Launch, ResumeOptions, Runnable, RunOptions
 from kajitori.agent.workflow import Workflow
+from kajitori.cli import submitting
 from kajitori.cli.approvals import ask_inline
 from kajitori.cli.programs import chosen_by, program_of
 from kajitori.cli.progress import Progress, conclude, outcome, report
@@ -28,6 +29,8 @@ from kajitori.core.model import ModelSettings
 from kajitori.core.text import decode
 from kajitori.core.tools import Labelled
 from kajitori.core.usage import LIMITS, Budget
+from kajitori.journal.outbox import fleet_queue
+from kajitori.journal.rows import RunRow
 from kajitori.journal.store import Store
 
 MAX_HANDOFF_BYTES = 1_000_000
@@ -43,14 +46,27 @@ def run(arguments: Namespace) -> Awaitable[int]:
         packet = packet_of(arguments)
         agent = chosen_by(arguments, packet)
         assert isinstance(agent, Agent)
+        _check_place(agent, arguments)
         return _attend(arguments, progress, agent, start_or_continue(agent, packet, options))
     program = chosen_by(arguments)
+    _check_place(program, arguments)
     given: list[Item] = [
         *_handoff(arguments.handoff),
         *_inputs(arguments),
         *map(Image.from_file, arguments.image),
     ]
-    return _attend(arguments, progress, program, program._run(launch_of(program, given), options))
+    launch = launch_of(program, given)
+    if arguments.detach:
+        return submitting.detach(program, launch, options, arguments)
+    return _attend(
+        arguments, progress, program, submitting.run_and_follow(program, launch, options, progress)
+    )
+
+
+def _check_place(program: Runnable[Any], arguments: Namespace) -> None:
+    if arguments.detach:
+        submitting.check_detachable(program, arguments)
+    submitting.note_if_here(program, arguments)
 
 
 def launch_of(program: Runnable[Any], given: list[Item]) -> Launch:
@@ -84,11 +100,29 @@ async def resume(arguments: Namespace) -> int:
             # Our own code is safe to load, and knows how its report is shown.
             return await report(progress, (await program_of(row, None, None)).resume(row.id))
         return await report(progress, runs.get(row.id))
-    program = await program_of(row, arguments.agent, arguments.dir, arguments.on_ask)
-    options = options_of(arguments, progress)
-    if decision and not await runs.decide(row.id, decision):
+    is_in_fleet = await Store().in_fleet(row.id)
+    program, options = await _program_to_go_on(row, arguments, is_in_fleet), options_of(arguments, progress)
+    if is_in_fleet:  # a decision alone would wake the run, before the rest of this command had reached it
+        progress.run_id, is_first = row.id, not (decision and await _is_answered(row.id, decision))
+    else:
+        is_first, decision = not decision or await runs.decide(row.id, decision), None
+    if not is_first:
         say("That pause had been answered already, and the first answer stands.")
-    return await _attend(arguments, progress, program, program.resume(row.id, **options))
+    return await _attend(arguments, progress, program, program.resume(row.id, decision, **options))
+
+
+async def _is_answered(run_id: str, decision: Decision) -> bool:
+    meant = [pause for pause in (await runs.get(run_id)).pauses if decision.pause in (None, pause.id)]
+    return len(meant) == 1 and await Store().answered(meant[0].id)
+
+
+async def _program_to_go_on(row: RunRow, arguments: Namespace, is_for_workers: bool) -> Runnable[Any]:
+    """The code of a fleet run is loaded here only if a flag names it or changes it."""
+    if is_for_workers and not (row.parent or arguments.agent or submitting.why_here(arguments)):
+        return submitting.AtWorkers(row.name)
+    program = await program_of(row, arguments.agent, arguments.dir, arguments.on_ask)
+    submitting.note_if_here(program, arguments)
+    return program
 
 
 async def fork(arguments: Namespace) -> int:
@@ -97,11 +131,12 @@ async def fork(arguments: Namespace) -> int:
         branch = await runs.fork(row.id, arguments.at, model=arguments.model)
         show_json(branch.to_data()) if arguments.json else show(branch.id)
         return 0
-    program = await program_of(row, arguments.agent, arguments.dir, arguments.on_ask)
+    program = await _program_to_go_on(row, arguments, bool(fleet_queue()) and await Store().in_fleet(row.id))
     progress = Progress(quiet=arguments.quiet, as_json=arguments.json)
     options = options_of(arguments, progress)
     program._check(cast(RunOptions, options), None)
     branch = await runs.fork(row.id, arguments.at, model=arguments.model)
+    progress.run_id = branch.id
     return await _attend(arguments, progress, program, program.resume(branch.id, **options))
 
 

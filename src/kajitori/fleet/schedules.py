@@ -1,14 +1,204 @@
-"""Schedules that Temporal keeps."""
+"""Schedules whose timer is Temporal's. It knows a schedule's name and times, and PostgreSQL what it runs."""
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Callable, Mapping
-from typing import Any
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+from typing import Any, Literal
 
-from kajitori.agent.runnable import Runnable
+from pydantic import BaseModel, ValidationError
+from temporalio import activity, workflow
+from temporalio import client as temporal
+from temporalio.common import RetryPolicy
+from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
+from temporalio.service import RPCError, RPCStatusCode
 
-WORKFLOWS: list[type] = []
+from kajitori.agent.agent import Agent
+from kajitori.agent.inputs import DEFAULT_USER
+from kajitori.agent.runnable import Runnable, RunOptions
+from kajitori.agent.workflow import Workflow
+from kajitori.core.errors import JournalError, KajitoriError, UsageError
+from kajitori.core.model import ModelSettings
+from kajitori.core.usage import Budget
+from kajitori.fleet.calendars import spec_of
+from kajitori.fleet.client import connect
+from kajitori.journal.store import Store
+from kajitori.schedule import Schedule, stamp
+
+_START_SLOT = "kajitori.start_slot"
+_AGAIN = RetryPolicy(maximum_interval=timedelta(seconds=10))
+# However many slots pass while one waits, a single firing follows it.
+_MERGING = temporal.SchedulePolicy(overlap=temporal.ScheduleOverlapPolicy.BUFFER_ONE)
+_log = logging.getLogger("kajitori.fleet")
+
+
+class Job(BaseModel):
+    """What a schedule runs, and when."""
+
+    version: Literal[1] = 1
+    lines: tuple[str, ...]
+    timezone: str
+    agent: str
+    input: str | None
+    user: str | None
+    thread: str | None
+    model: list[str] | None
+    budget: dict[str, Any]
+    settings: dict[str, Any]
+
+    @property
+    def times(self) -> Schedule:
+        return Schedule(self.lines, self.timezone)
+
+
+@dataclass(frozen=True, slots=True)
+class Kept:
+    name: str
+    queue: str
+    job: Job
+    served: float
+    """No slot at or before this moment is due."""
+    run: str | None
+    """Of the latest slot."""
+
+
+async def put(name: str, queue: str, job: Job) -> None:
+    """Create the schedule, or change it. With new times it waits for the next of them."""
+    client, before = await connect(), next(iter(await _select(name)), None)
+    is_retimed = before is None or (before.job.lines, before.job.timezone) != (job.lines, job.timezone)
+    query = """
+        INSERT INTO schedules (name, user, queue, job, served)
+        VALUES (?, ?, ?, ?, extract(epoch FROM clock_timestamp()))
+        ON CONFLICT (name) DO UPDATE SET user = excluded.user, queue = excluded.queue, job = excluded.job,
+            served = CASE WHEN ? THEN excluded.served ELSE schedules.served END
+    """
+    await _change(query, name, job.user or DEFAULT_USER, queue, job.model_dump_json().encode(), is_retimed)
+    timer = _timer_id(queue, name)
+    action = temporal.ScheduleActionStartWorkflow(Slot.run, name, id=timer, task_queue=queue)
+    wanted = temporal.Schedule(action, spec_of(job.times), _MERGING)
+    try:
+        try:
+            await client.create_schedule(timer, wanted)
+        except temporal.ScheduleAlreadyRunningError:
+            await client.get_schedule_handle(timer).update(lambda _: temporal.ScheduleUpdate(wanted))
+    except RPCError as error:
+        raise KajitoriError(
+            f"Temporal did not take the times of {name}: {error.message}. Give the command again."
+        ) from None
+    if before and before.queue != queue:
+        await _drop_timer(client, before)
+
+
+async def listed() -> list[tuple[Kept, str]]:
+    """Each schedule, with the state of its timer: `active`, `paused` in Temporal, or `missing` there."""
+    client, found = await connect(), []
+    for kept in await _select(None):
+        try:
+            timer = await client.get_schedule_handle(_timer_id(kept.queue, kept.name)).describe()
+            found.append((kept, "paused" if timer.schedule.state.paused else "active"))
+        except RPCError as error:
+            _raise_unless_missing(error, kept)
+            found.append((kept, "missing"))
+    return found
+
+
+async def remove(name: str) -> None:
+    """Its runs stay, and one that is under way goes on."""
+    if not (found := await _select(name)):
+        raise UsageError(
+            f"There is no schedule {name!r:.80}. `kajitori schedule --list` shows those there are."
+        )
+    await _drop_timer(await connect(), found[0])
+    await _change("DELETE FROM schedules WHERE name = ?", name)
+
+
+@workflow.defn(name="kajitori.slot", sandboxed=False)
+class Slot:
+    @workflow.run
+    async def run(self, name: str) -> None:
+        await workflow.execute_activity(
+            _START_SLOT, name, start_to_close_timeout=timedelta(minutes=2), retry_policy=_AGAIN
+        )
+
+
+WORKFLOWS: list[type] = [Slot]
 
 
 def activities(programs: Mapping[str, Runnable[Any]]) -> list[Callable[..., Any]]:
-    return []
+    @activity.defn(name=_START_SLOT)
+    async def start_slot(name: str) -> None:
+        for kept in await _select(name):
+            await start_due(kept, programs, activity.info().started_time)  # by the clock that fired
+
+    return [start_slot]
+
+
+async def start_due(kept: Kept, programs: Mapping[str, Runnable[Any]], now: datetime) -> None:
+    """Submit the run of the latest slot, unless it has one. To wait, this fails, and Temporal tries it again."""
+    job, slot = kept.job, kept.job.times.last(now)
+    if slot.timestamp() <= kept.served:
+        return
+    if kept.run and await Store().is_owned(kept.run):
+        raise _later(f"Run {kept.run} is still at work.")
+    if job.agent not in programs:
+        _log.warning("The schedule %s runs %s, which this worker does not have.", kept.name, job.agent)
+        raise _later("This worker does not have the schedule's agent.")
+    run_id = f"{kept.name}:{stamp(slot)}"
+    try:
+        await _submit(programs[job.agent], job, run_id)
+    except JournalError:
+        raise _later("The journal is not answering.") from None
+    except Exception as error:  # from the agent's hooks too. It may quote the input, so Temporal is not told
+        is_ours = isinstance(error, KajitoriError)
+        _log.error("%s failed at %s: %s", kept.name, slot.isoformat(), error, exc_info=not is_ours)
+    query = "UPDATE schedules SET served = ?1, run = ?2 WHERE name = ?3 AND served < ?1"
+    await _change(query, slot.timestamp(), run_id, kept.name)
+
+
+async def _submit(program: Runnable[Any], job: Job, run_id: str) -> None:
+    if isinstance(program, Workflow):
+        launch = program._launch((program._parse(job.input),) if job.input else (), {})[0]
+    else:
+        assert isinstance(program, Agent)
+        launch = program._launch(job.input or "")
+    options = RunOptions(id=run_id, user=job.user, thread=job.thread, model=job.model)
+    options["budget"] = Budget(**job.budget) if job.budget else None
+    options["settings"] = ModelSettings(**job.settings) if job.settings else None
+    await program._start(launch, options)
+
+
+def _later(why: str) -> ApplicationError:
+    return ApplicationError(why, category=ApplicationErrorCategory.BENIGN)
+
+
+def _timer_id(queue: str, name: str) -> str:
+    return f"{queue}/schedule/{name}"
+
+
+async def _drop_timer(client: temporal.Client, kept: Kept) -> None:
+    try:
+        await client.get_schedule_handle(_timer_id(kept.queue, kept.name)).delete()
+    except RPCError as error:
+        _raise_unless_missing(error, kept)
+
+
+def _raise_unless_missing(error: RPCError, kept: Kept) -> None:
+    if error.status != RPCStatusCode.NOT_FOUND:
+        raise KajitoriError(
+            f"Temporal failed on the schedule {kept.name}: {error.message}. Try again."
+        ) from None
+
+
+async def _select(name: str | None) -> list[Kept]:
+    query = "SELECT name, queue, job, served, run FROM schedules WHERE coalesce(name = ?, true) ORDER BY name"
+    rows = await Store().database.submit(lambda db: db.execute(query, (name,)).fetchall())
+    try:
+        return [Kept(name, queue, Job.model_validate_json(job), *rest) for name, queue, job, *rest in rows]
+    except ValidationError:
+        raise JournalError("A schedule was made by a later release. Upgrade kajitori.") from None
+
+
+async def _change(query: str, *values: object) -> None:
+    await Store().database.submit(lambda db: db.execute(query, values).rowcount, "fsync", about="\0schedules")

@@ -16,6 +16,7 @@ from kajitori.core.usage import Budget
 from kajitori.server import errors
 from kajitori.server.catalog import Catalog
 from kajitori.server.door import Door, host_names, origin_names
+from kajitori.server.health import Health
 from kajitori.server.limits import Limits, Slots
 from kajitori.server.routes import agents, approvals, completions, inspection, memory, runs, threads, usage
 from kajitori.server.supervisor import Supervisor
@@ -63,7 +64,7 @@ def assemble(
     origins: Sequence[str] = (),
 ) -> FastAPI:
     """With no `users` by token, the app answers only its own machine."""
-    supervisor = Supervisor(catalog, Slots(limits.runs, "runs"))
+    supervisor = Supervisor(catalog, limits.runs)
     app = FastAPI(
         title="kajitori",
         version=API_VERSION,
@@ -98,4 +99,5 @@ def assemble(
             allow_headers=["*"],
             expose_headers=["Retry-After", "x-should-retry"],
         )
+    app.add_middleware(Health, supervisor=supervisor)
     return app

@@ -10,6 +10,7 @@ from fastapi.security import HTTPBearer
 
 from kajitori.agent.inputs import DEFAULT_USER, MAX_NAME_CHARACTERS
 from kajitori.journal.rows import RunRow
+from kajitori.journal.store import Store
 from kajitori.server import queries
 from kajitori.server.catalog import Catalog, Program
 from kajitori.server.door import USER
@@ -44,7 +45,15 @@ class Calling:
         return (await self.line(run_id))[0]
 
     async def program_of(self, row: RunRow) -> Program | None:
-        return None if row.parent or row.imported else self.catalog.program_of((await created_of(row)).data)
+        if row.parent or row.imported:
+            return None
+        if await Store().in_fleet(
+            row.id
+        ):  # which knows a program by its name, wherever each node has its file
+            named = self.catalog.served.get(row.name)
+            if named and named._can_travel({}):
+                return named
+        return self.catalog.program_of((await created_of(row)).data)
 
 
 async def _calling(request: Request, _: Annotated[object, Depends(_BEARER)]) -> Calling:

@@ -46,6 +46,7 @@ class Catalog:
             name: _signature(each) for name, each in self.served.items() if isinstance(each, Workflow)
         }
         self._model, self._most, self._deps = model, max_budget._named if max_budget else {}, deps
+        self.replaces_models = bool(model)
         self._others = {to_models(name)[0].name: name for name in models}
         for each in self.served.values():  # so that a misspelt model fails now, and not at the first run
             each._check(self.options(each), None)
@@ -89,6 +90,7 @@ class Catalog:
         lower = {
             name: most for name, most in self._most.items() if most is not None and _is_over(own[name], most)
         }
+        model = None if model == self.default_model(program) else model
         changes = self.changes(program, model, {**lower, **(budget or {})})
         return cast(RunOptions, {"model": self._model, **changes})
 

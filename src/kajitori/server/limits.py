@@ -44,6 +44,11 @@ class Rate:
         self._left[user] = left - 1, now
 
 
+def too_many(most: int, what: str) -> Refusal:
+    message = f"One user may have {most} {what} at once. Wait for one to end."
+    return Refusal(429, f"too_many_{what}", message, {"Retry-After": "1"})
+
+
 class Slots:
     """Counts what each user has open."""
 
@@ -53,8 +58,7 @@ class Slots:
 
     def check(self, user: str | None) -> None:
         if self._taken[user] >= self._most:
-            message = f"One user may have {self._most} {self._what} at once. Wait for one to end."
-            raise Refusal(429, f"too_many_{self._what}", message, {"Retry-After": "1"})
+            raise too_many(self._most, self._what)
 
     def take(self, user: str | None) -> None:
         self._taken[user] += 1

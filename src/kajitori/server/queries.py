@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Sequence
+from dataclasses import fields
 from typing import Any
 
 from pydantic_core import from_json
@@ -10,12 +12,22 @@ from pydantic_core import from_json
 from kajitori.core.events import Pause
 from kajitori.core.text import mend
 from kajitori.core.usage import Usage
-from kajitori.journal import rows
+from kajitori.journal import outbox, rows
 from kajitori.journal.rows import RunRow
 from kajitori.journal.store import Store
 
+_NEW_FORK_SECONDS = 5
 _OF_THE_RUN = "events.id > runs.n << 32 AND events.id < (runs.n + 1) << 32"
+_ROW = ", ".join(field.name for field in fields(RunRow))
 _TEXT = "CAST(payload AS TEXT)"
+_SPENT = f"CASE WHEN json_valid({_TEXT}) THEN json_extract({_TEXT}, '$.model', '$.usage') ELSE payload END"
+# PostgreSQL's JSON refuses NUL and NaN, which a reply may hold in the parts that are not wanted here.
+_SPENT_ON_POSTGRES = r"""(
+    SELECT CAST(json_build_array(data -> 'model', data -> 'usage') AS TEXT) FROM CAST(regexp_replace(
+        replace(convert_from(payload, 'UTF8'), '\u0000', '\u0020'),
+        '([:,[])(NaN|-?Infinity)(?=[],}])', '\1null', 'g'
+    ) AS json) AS data
+)"""
 
 
 async def lookup(run_id: str) -> RunRow | None:
@@ -38,18 +50,38 @@ async def latest(prefix: str, since: float) -> RunRow | None:
 
 
 async def unfinished(prefix: str) -> dict[str, int]:
-    """The last sequence number of each run whose id starts so and which has not ended or failed, oldest first."""
+    """The last sequence number of each run whose id starts so and which has not ended or failed, oldest first.
+
+    Not those of the fleet, nor a fork so new that the request which made it is about to set it to work.
+    """
+    in_fleet = (
+        "EXISTS (SELECT 1 FROM outbox WHERE run = runs.id)" if Store().database.is_postgres else "false"
+    )
     query = f"""
         SELECT id, (SELECT max(events.id) FROM events WHERE {_OF_THE_RUN}) & {rows.LAST_SEQ} FROM runs
         WHERE id >= ? AND id < ? AND status IN ('queued', 'running', 'paused', 'stopped')
-            AND parent IS NULL AND NOT erased AND NOT imported ORDER BY n
+            AND parent IS NULL AND NOT erased AND NOT imported AND NOT {in_fleet}
+            AND (base IS NULL OR status != 'queued' OR created < ?) ORDER BY n
     """
-    return dict(await _all(query, (prefix, f"{prefix}~")))
+    return dict(await _all(query, (prefix, f"{prefix}~", time.time() - _NEW_FORK_SECONDS)))
+
+
+async def due_in_fleet(prefix: str, user: str) -> set[str]:
+    """The user's runs whose id starts so, and which a worker has or is about to have."""
+    if not Store().database.is_postgres:
+        return set()
+    query = f"""
+        SELECT id FROM runs JOIN outbox ON outbox.run = runs.id WHERE id >= ? AND id < ? AND user = ?
+            AND status NOT IN ('completed', 'cancelled') AND parent IS NULL AND {outbox.PENDING}
+    """
+    return {id for (id,) in await _all(query, (prefix, f"{prefix}~", user))}
 
 
 async def decisions_waiting() -> set[str]:
     """The pauses that have an answer which their run has not acted on."""
-    return {id for (id,) in await _all("SELECT id FROM inbox WHERE kind = 'decision' AND payload NOT NULL")}
+    return {
+        id for (id,) in await _all("SELECT id FROM inbox WHERE kind = 'decision' AND payload IS NOT NULL")
+    }
 
 
 async def decided_in(pause_id: str) -> str | None:
@@ -58,19 +90,26 @@ async def decided_in(pause_id: str) -> str | None:
     return next((run for (run,) in await _all(query, (mend(pause_id),))), None)
 
 
-async def open_pauses(user: str | None) -> list[tuple[str, Pause]]:
-    """Each unanswered pause with its top-level run, oldest first, also while that works on another's answer."""
-    query = f"""
-        SELECT id, (SELECT payload FROM events WHERE {_OF_THE_RUN} AND kind = 'run.paused' ORDER BY id DESC)
-        FROM runs WHERE status IN ('paused', 'running') AND parent IS NULL AND NOT erased
-            AND coalesce(user = ?, 1) ORDER BY n
+async def open_pauses(user: str | None, containing: str = "") -> list[tuple[RunRow, Pause]]:
+    """Each unanswered pause with its top-level run, oldest first, also while that works on another's answer.
+
+    `containing` passes over the runs whose pauses do not have that text, which spares reading them all.
     """
-    paused = await _all(query, (user,))
+    query = f"""
+        SELECT * FROM (
+            SELECT {_ROW}, (
+                SELECT payload FROM events WHERE {_OF_THE_RUN} AND kind = 'run.paused' ORDER BY id DESC LIMIT 1
+            ) AS pauses
+            FROM runs WHERE status IN ('paused', 'running') AND parent IS NULL AND NOT erased
+                AND coalesce(user = ?, true)
+        ) AS paused WHERE instr(pauses, ?) > 0 ORDER BY n
+    """
+    paused = await _all(query, (user, mend(containing or "{").encode()))
     answered = {id for (id,) in await _all("SELECT id FROM inbox WHERE kind = 'decision'")}
     return [
-        (run, Pause(**pause))
-        for run, payload in paused
-        for pause in (from_json(payload)["pauses"] if payload else ())
+        (RunRow(*row), Pause(**pause))
+        for *row, payload in paused
+        for pause in from_json(payload)["pauses"]
         if pause["id"] not in answered
     ]
 
@@ -78,16 +117,18 @@ async def open_pauses(user: str | None) -> list[tuple[str, Pause]]:
 async def spending(user: str | None, since: float) -> list[tuple[float, str, str, Usage]]:
     """The time, the agent, the model and the usage of every model call, summary and charge."""
     query = f"""
-        SELECT time, name, kind, json_extract({_TEXT}, '$.model', '$.usage') FROM runs JOIN events ON {_OF_THE_RUN}
-        WHERE NOT erased AND coalesce(user = ?, 1) AND time >= ? AND json_valid({_TEXT})
+        SELECT time, name, kind, {_SPENT_ON_POSTGRES if Store().database.is_postgres else _SPENT}
+        FROM runs JOIN events ON {_OF_THE_RUN}
+        WHERE NOT erased AND coalesce(user = ?, true) AND time >= ?
             AND kind IN ('model.finished', 'model.failed', 'compaction', 'summary', 'charge')
     """
     found = []
-    for time, name, kind, extracted in await _all(query, (user, since)):
-        model, usage = from_json(extracted)
+    for moment, name, kind, extracted in await _all(query, (user, since)):
+        data = from_json(extracted or "{}")  # the whole payload, if it has a NaN that SQLite cannot read
+        model, usage = data if isinstance(data, list) else (data.get("model"), data.get("usage"))
         if usage is not None:
             found.append(
-                (time, name, model or "", Usage(**{**usage, "steps": int(kind == "model.finished")}))
+                (moment, name, model or "", Usage(**{**usage, "steps": int(kind == "model.finished")}))
             )
     return found
 

@@ -26,6 +26,7 @@ from kajitori.server.views import event_data
 
 KEEP_ALIVE = 15.0
 _PAGE = 200
+_SLOWEST_POLL = 1.0
 _COMMIT_SECONDS = 0.02  # how soon to look again for an event that was heard and is not yet committed
 
 
@@ -45,11 +46,14 @@ async def follow(
     Only what is committed gets a number, so that a number means the same after a crash.
     """
     store, supervisor, row = Store(), caller.supervisor, line[0]
-    reply, progress, spoke = _Reply(), None, time.monotonic()
+    reply, progress = _Reply(), None
+    spoke = changed = time.monotonic()
     while not supervisor.is_closing:
         live = supervisor.live.get(line[-1].id)
         news = live.news if live else asyncio.Event()
-        is_live = live is not None and row.id in live.seqs and await store.is_owned(row.id)
+        is_live = (
+            live is not None and row.id in live.seqs and (not row.parent or await store.is_owned(row.id))
+        )
         goes_on = is_live or await supervisor.is_at_work(row)
         if to_the_end and not goes_on:
             goes_on = (await store.row(row.id)).status not in FINAL
@@ -75,7 +79,10 @@ async def follow(
             for item in items if events or items else [Item()]:
                 yield item
         is_behind = live and live.seqs.get(row.id, 0) > after
-        await wait(news, _COMMIT_SECONDS if is_behind else POLL_SECONDS)
+        changed = time.monotonic() if events else changed
+        # The longer a run has been quiet, the less often it is asked after.
+        rest = min(_SLOWEST_POLL, max(POLL_SECONDS, (time.monotonic() - changed) / 20))
+        await wait(news, _COMMIT_SECONDS if is_behind else rest)
 
 
 async def _until_created(parent: str, child: str) -> None:

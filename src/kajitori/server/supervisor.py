@@ -1,4 +1,7 @@
-"""Holds the server's runs apart from any request, and takes up those that can go on."""
+"""Holds the server's runs apart from any request, and takes up those that can go on.
+
+A run that goes to the fleet is only submitted here: holding it and taking it up are the workers' job.
+"""
 
 from __future__ import annotations
 
@@ -14,11 +17,12 @@ from hashlib import blake2b
 from typing import Any
 from weakref import WeakValueDictionary
 
+from kajitori.agent import commands
 from kajitori.agent.handle import RunHandle
 from kajitori.agent.run import RunState
 from kajitori.agent.runnable import Launch, ResumeOptions, RunOptions
 from kajitori.core.errors import KajitoriError, RunBusy
-from kajitori.core.events import Event, Pause
+from kajitori.core.events import Decision, Event, Pause
 from kajitori.core.text import dump
 from kajitori.journal.execution import INTERRUPTED
 from kajitori.journal.rows import RunRow
@@ -26,7 +30,7 @@ from kajitori.journal.store import Store
 from kajitori.server import queries
 from kajitori.server.catalog import Catalog, Program
 from kajitori.server.errors import Refusal
-from kajitori.server.limits import Slots
+from kajitori.server.limits import too_many
 from kajitori.server.live import Live
 
 PREFIX = "web-"  # how a server knows the runs that are its to resume, forks included
@@ -61,10 +65,11 @@ class _Resting:
 
 
 class Supervisor:
-    def __init__(self, catalog: Catalog, runs: Slots) -> None:
+    def __init__(self, catalog: Catalog, most_runs: int) -> None:
         self.live: dict[str, Live] = {}
         self.is_closing = False
-        self._catalog, self._slots = catalog, runs
+        self._catalog, self._most_runs = catalog, most_runs
+        self._held: list[tuple[str, str]] = []  # the user and id of each run at work here, or being submitted
         self._handles: set[RunHandle[Any]] = set()
         self._resting: dict[str, _Resting] = {}
         # Interrupted by their own code while this server was up. Resuming them would go round for ever.
@@ -100,28 +105,52 @@ class Supervisor:
     def lock(self, name: str) -> asyncio.Lock:
         return self._locks.setdefault(name, asyncio.Lock())
 
-    def check_room(self, user: str) -> None:
+    async def check_room(self, user: str, run_id: str) -> None:
         if self.is_closing:
             raise Refusal(503, "closing", "The server is shutting down. Try again once it is back.")
-        self._slots.check(user)
+        # Ours first: a run that is submitted during the query is then in one of the two.
+        busy = {run for holder, run in self._held if holder == user}
+        busy |= await queries.due_in_fleet(PREFIX, user)
+        if len(busy - {run_id}) >= self._most_runs:
+            raise too_many(self._most_runs, "runs")
 
     async def start(self, program: Program, launch: Launch, options: RunOptions) -> None:
         """With the id of a run that exists, this only checks that the input is the same."""
-        user = str(options["user"])
-        if await queries.lookup(str(options["id"])) is None:
-            self.check_room(user)
-        await self._attend(user, lambda live: program._start(launch, {**options, "on_event": live.hear}))
+        user, run_id = str(options["user"]), str(options["id"])
 
-    async def resume(self, program: Program, run_id: str, user: str, options: ResumeOptions) -> None:
-        """Raises `RunBusy` if it is at work already."""
+        async def begin(live: Live) -> RunHandle[Any]:
+            hear = None if program._goes_to_fleet(options) else live.hear
+            return await program._start(launch, {**options, "on_event": hear})
 
-        async def take_over(live: Live) -> RunHandle[Any]:
+        await self._attend(user, run_id, begin, needs_room=await queries.lookup(run_id) is None)
+
+    async def resume(
+        self,
+        program: Program,
+        run_id: str,
+        user: str,
+        options: ResumeOptions,
+        *,
+        at: int | None = None,
+        decision: Decision | None = None,
+    ) -> None:
+        """Raises `RunBusy` if it is at work here or in another server, or its last event is no longer `at`."""
+
+        async def begin(live: Live) -> RunHandle[Any]:
+            if program._goes_to_fleet(options):
+                return await program._resume(run_id, options, decision)
             store = Store()
-            runner = await program._take_over(store, run_id, {**options, "on_event": live.hear})
+            heard: ResumeOptions = {**options, "on_event": live.hear}
+            if at is None:
+                return await program._resume(run_id, heard, decision)
+            runner = await program._take_over(store, run_id, heard)
+            # Only its owner can know: another server may have taken it on to a failure or a limit meanwhile.
+            if runner and runner.log.events[-1].seq != at:
+                runner.log.release()
+                raise RunBusy(f"Run {run_id} has gone on in another process.")
             return RunHandle(store, run_id, program._codec, runner)
 
-        self.check_room(user)
-        await self._attend(user, take_over)
+        await self._attend(user, run_id, begin, needs_room=True)
 
     async def is_at_work(self, row: RunRow) -> bool:
         """In any process, or about to be in this one."""
@@ -130,28 +159,49 @@ class Supervisor:
             return True
         if self.is_closing or row.parent or row.imported or not _OURS.fullmatch(row.id):
             return False
+        if await store.in_fleet(row.id):
+            return False
         resting = await self._rest_of(row.id, await store.last_seq(row))
         return resting.is_due(await queries.decisions_waiting()) or await store.is_owned(row.id)
 
     async def settled(self, row: RunRow) -> None:
         """Returns once the run has ended or paused, or the server is closing."""
+        if row.id not in self.live and await Store().in_fleet(row.id):
+            await self._outwait_workers(row.id)
         while (row.id in self.live or not self.is_closing) and await self.is_at_work(row):
             live = self.live.get(row.id)
             await (live.news.wait() if live else asyncio.sleep(POLL_SECONDS))
 
-    async def _attend(self, user: str, begin: Callable[[Live], Awaitable[RunHandle[Any]]]) -> None:
-        live, task = Live(), None
-        self._slots.take(user)
+    async def _outwait_workers(self, run_id: str) -> None:
+        """All the requests that wait so share one poll."""
+        rested = asyncio.create_task(commands.at_rest(Store(), run_id))
         try:
+            while not (rested.done() or self.is_closing):
+                await asyncio.wait([rested], timeout=POLL_SECONDS)
+        finally:
+            rested.cancel()
+        if rested.done():
+            rested.result()
+
+    async def _attend(
+        self, user: str, run_id: str, begin: Callable[[Live], Awaitable[RunHandle[Any]]], *, needs_room: bool
+    ) -> None:
+        live, task = Live(), None
+        self._held.append(
+            (user, run_id)
+        )  # before any wait, so that requests which come together see each other
+        try:
+            if needs_room:
+                await self.check_room(user, run_id)
             task = (handle := await begin(live))._task
         finally:
             if task is None:
-                self._slots.release(user)
+                self._held.remove((user, run_id))
         if task is None:
             return
 
         def let_go(_: object) -> None:
-            self._slots.release(user)
+            self._held.remove((user, run_id))
             self._handles.discard(handle)
             ending = handle._runner.execution.ending if handle._runner else None
             if ending and ending.cause == INTERRUPTED.cause and not self.is_closing:
@@ -183,23 +233,22 @@ class Supervisor:
         answered = await queries.decisions_waiting() if unfinished else set()
         self._resting = {run: each for run, each in self._resting.items() if run in unfinished}
         for run_id, seq in unfinished.items():
-            if not _OURS.fullmatch(run_id) or await store.is_owned(run_id):
+            known = self._resting.get(run_id)
+            if not _OURS.fullmatch(run_id) or (known and known.seq == seq and not known.is_due(answered)):
                 continue
             try:
+                if run_id in self.live or await store.is_owned(run_id):
+                    continue
                 resting = await self._rest_of(run_id, seq)
-                if resting.program and resting.is_due(answered) and await self._is_still_at(run_id, seq):
+                if resting.program and resting.is_due(answered):
                     options = self._catalog.changes(resting.program)
-                    await self.resume(resting.program, run_id, resting.user, options)
+                    await self.resume(resting.program, run_id, resting.user, options, at=seq)
             except (RunBusy, Refusal):
                 continue  # someone else was quicker, or there is no room until a later sweep
             except KajitoriError as error:
+                await queries.lookup(run_id)  # an outage ends the sweep here, and is not held against the run
                 self._resting[run_id] = _Resting(seq, "", None, None)
                 _log.warning("Run %s is not resumed: %s", run_id, error)
-
-    async def _is_still_at(self, run_id: str, seq: int) -> bool:
-        """It may have gone on to fail or to stop at a limit since the sweep began."""
-        store = Store()
-        return await store.last_seq(await store.row(run_id)) == seq
 
     async def _rest_of(self, run_id: str, seq: int) -> _Resting:
         if (known := self._resting.get(run_id)) and known.seq == seq:

@@ -50,7 +50,8 @@ async def list_users() -> list[str]:
     """The default user, and then those with the latest runs. Not the made-up user of each trial of an eval."""
     query = """
         SELECT user FROM runs WHERE NOT erased GROUP BY user
-        HAVING NOT max(user = id AND id GLOB 'eval-*') ORDER BY max(n) DESC LIMIT ?
+        HAVING count(*) FILTER (WHERE user = id AND substr(id, 1, 5) = 'eval-') = 0
+        ORDER BY max(n) DESC LIMIT ?
     """
     found = await Store().database.submit(lambda db: db.execute(query, (_MOST_USERS,)).fetchall())
     return list(dict.fromkeys([DEFAULT_USER, *(user for (user,) in found)]))

@@ -32,7 +32,7 @@ class Reader:
 
     async def recovered(self, turn: Turn) -> Json | None:
         """The message that was acknowledged just before a crash, unless it or its run has been deleted."""
-        if turn.ts is None or await Store().database.submit(lambda db: rows.lookup(db, turn.run)):
+        if turn.ts is None or await Store().database.submit(lambda db: bool(rows.lookup(db, turn.run))):
             return None
         span: Json = {"oldest": turn.ts, "latest": turn.ts, "inclusive": True}
         found = [each async for each in self.api.messages(turn.channel, turn.thread_ts, **span)]

@@ -6,11 +6,13 @@ A new message, a click and a restart all end in `advance`, which is safe to call
 from __future__ import annotations
 
 import asyncio
+import contextlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, cast
 
 from kajitori import runs
+from kajitori.agent import following
 from kajitori.agent.agent import Agent
 from kajitori.agent.run import Run, load
 from kajitori.agent.runnable import Launch, ResumeOptions, Runnable, RunOptions, to_models
@@ -98,7 +100,9 @@ class Turns:
         try:
             if run := await self._load(turn):
                 await self.replies.settle(turn, run)
-                if await _can_go_on(run):
+                if await Store().in_fleet(run.id):
+                    await self._follow(turn)
+                elif await _can_go_on(run):
                     await self._resume(turn, run)
             elif message := message or await self.reader.recovered(turn):
                 await self._start(turn, message)
@@ -120,11 +124,17 @@ class Turns:
 
     async def _report(self, turn: Turn) -> bool:
         """Whether the turn is over."""
+        store = Store()
+        try:
+            events = await store.events(turn.run)  # first, so that whatever comes later counts as news
+        except errors.RunNotFound:
+            return True
         if (run := await self._load(turn)) is None:
             return True
         if run.status in ("queued", "running"):  # in another process
             return False
-        events = await Store().events(run.id)
+        if await store.in_fleet(run.id) and await store.is_owned(run.id):  # woken, or between two workers
+            return False
         await self.replies.settle(turn, run)
         await self.replies.report(turn, run, events)
         if is_waiting := run.status == "paused" and bool(run.pauses):
@@ -148,7 +158,8 @@ class Turns:
         # A workflow has no conversation, and a thread would only keep its earlier runs from going on.
         thread = turn.thread if isinstance(self.agent, Agent) else None
         place = await self.replies.place_for(turn)
-        async with self.progress.shown(turn.run, place, words_for(turn)) as hear, self._slots:
+        slot = contextlib.nullcontext() if self.agent._goes_to_fleet(self.options) else self._slots
+        async with self.progress.shown(turn.run, place, words_for(turn)) as hear, slot:
             own = {"id": turn.run, "user": turn.user, "thread": thread, "on_event": hear}
             launch = await self._launch(turn, message)
             _log(await self.agent._run(launch, cast(RunOptions, {**self.options, **own})))
@@ -186,6 +197,15 @@ class Turns:
     async def _was_asked_before(self, asking: Turn, reply: Turn) -> bool:
         cards = await self.ledger.cards(asking.run)
         return any(float(card.ts or "inf") < float(reply.ts or 0) for card in cards)
+
+    async def _follow(self, turn: Turn) -> None:
+        """A run in the fleet is woken by its answer or its timer, and taken over by the workers themselves."""
+        store = Store()
+        if await store.is_owned(turn.run):
+            heard, place = await following.heard_so_far(store, turn.run), await self.replies.place_for(turn)
+            async with self.progress.shown(turn.run, place, words_for(turn)) as hear:
+                await following.follow(store, turn.run, hear, heard)
+            _log(await load(store, turn.run))
 
     async def _resume(self, turn: Turn, run: Run[Any]) -> None:
         if (program := self.programs.get(run.name)) is None:

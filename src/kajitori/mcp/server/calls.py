@@ -85,7 +85,8 @@ class Call:
     async def _abandon(self, task: asyncio.Task[Any]) -> None:
         """A client's cancel ends the run for good. A server that shuts down leaves it to be resumed."""
         try:
-            if self._is_ours and not self._is_closing() and not task.done():
+            is_ours = self._is_ours or await Store().in_fleet(self._run_id)  # it may be yet to start there
+            if is_ours and not self._is_closing() and not task.done():
                 await commands.cancel(Store(), self._run_id, "The MCP client cancelled the call.")
         finally:
             task.cancel()

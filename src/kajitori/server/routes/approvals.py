@@ -41,9 +41,8 @@ class ApprovalAnswer(Working):
 async def list_approvals(caller: Caller, user: OnlyUser) -> list[Approval]:
     """Oldest first."""
     found = []
-    for run_id, pause in await queries.open_pauses(user):
+    for row, pause in await queries.open_pauses(user):
         if pause.kind in APPROVALS and not pause.has_expired:
-            row = await caller.row(run_id)
             where = {"run": row.id, "agent": row.name, "user": row.user, "thread": row.thread}
             found.append(Approval.model_validate({**dict(await pause_view(pause, row.user)), **where}))
     return found
@@ -51,20 +50,21 @@ async def list_approvals(caller: Caller, user: OnlyUser) -> list[Approval]:
 
 @router.post("/approvals/{approval_id}")
 async def decide_approval(caller: Caller, approval_id: str, body: ApprovalAnswer) -> RunView:
-    """Answer, and resume the run if this server has its code."""
-    waiting = {pause.id: (run, pause) for run, pause in await queries.open_pauses(caller.token_user)}
+    """Answer, and resume the run if this server has its code. The answer itself wakes a run in the fleet."""
+    found = await queries.open_pauses(caller.token_user, containing=approval_id)
+    waiting = {pause.id: (row, pause) for row, pause in found}
     if approval_id not in waiting or waiting[approval_id][1].kind not in APPROVALS:
         raise await _why_not(caller, approval_id)
-    run_id, pause = waiting[approval_id]
+    row, pause = waiting[approval_id]
+    seq = await Store().last_seq(row)
     decision = Decision(
         body.choice, pause.id, body.note, by=caller.token_user or "", arguments=body.arguments
     )
-    if not await commands.decide(Store(), run_id, decision, [pause]):
+    if not await commands.decide(Store(), row.id, decision, [pause]):
         raise Refusal(409, "already_decided", ALREADY_DECIDED)
-    row = await caller.row(run_id)
-    if program := await caller.program_of(row):
+    if not await Store().in_fleet(row.id) and (program := await caller.program_of(row)):
         with contextlib.suppress(RunBusy, Refusal):  # the answer stands, for its owner or a later sweep
-            await caller.supervisor.resume(program, row.id, row.user, caller.catalog.changes(program))
+            await caller.supervisor.resume(program, row.id, row.user, caller.catalog.changes(program), at=seq)
     return await run_after(caller, row.id, body)
 
 

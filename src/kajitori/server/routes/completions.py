@@ -14,6 +14,7 @@ from kajitori.agent.agent import Agent
 from kajitori.agent.history import following
 from kajitori.core.messages import Message
 from kajitori.journal.rows import RunRow
+from kajitori.journal.store import Store
 from kajitori.server import queries, streams
 from kajitori.server.caller import Caller, Calling, User
 from kajitori.server.chat import Completion, CompletionRequest, Shown, completion_of
@@ -86,7 +87,7 @@ async def _run_for(
             row := await queries.latest(stem, 0 if key else time.time() - RETRY_SECONDS)
         ):
             return await caller.row(row.id)
-        run_id = stem + secrets.token_hex(4)
+        run_id = stem + ("0" * 8 if key else secrets.token_hex(4))  # one key is one run, on any server
         launch = following(agent, agent._launch(body.messages[-1].items()), body.history(), run_id)
         options = caller.catalog.options(agent)
         options["settings"] = body.settings(agent)
@@ -97,7 +98,8 @@ async def _run_for(
 async def _ending(caller: Calling, row: RunRow) -> Completion:
     run = await run_view(caller, row)
     if caller.supervisor.is_closing and run.status != "completed":
-        raise Refusal(503, "closing", f"The server is shutting down. Run {run.id} goes on once it is back.")
+        when = "in the fleet" if await Store().in_fleet(run.id) else "once it is back"
+        raise Refusal(503, "closing", f"The server is shutting down. Run {run.id} goes on {when}.")
     return completion_of(run)
 
 

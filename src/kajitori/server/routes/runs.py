@@ -13,7 +13,8 @@ from starlette.responses import Response
 from kajitori import runs
 from kajitori.agent.agent import Agent
 from kajitori.agent.inputs import MAX_INPUT_IMAGES
-from kajitori.agent.runnable import Launch
+from kajitori.agent.run import RunState
+from kajitori.agent.runnable import Launch, ResumeOptions
 from kajitori.core.errors import RunBusy, UsageError
 from kajitori.core.events import Choice, Decision, Status
 from kajitori.journal.rows import LAST_SEQ, RunRow
@@ -132,16 +133,24 @@ async def send_to_run(caller: Caller, row: OwnRun, body: Say) -> RunView:
 async def resume_run(caller: Caller, row: OwnRun, body: Resume = Resume()) -> RunView:  # noqa: B008
     """Go on after a pause, a failure or a limit."""
     program = await _served(caller, row)
-    options = caller.catalog.changes(program, *body.chosen)
-    caller.supervisor.check_room(row.user)
-    if body.decision and not await runs.decide(
-        row.id, Decision(**dict(body.decision), by=caller.token_user or "")
-    ):
+    options = await _changes(caller, program, row, body)
+    await caller.supervisor.check_room(row.user, row.id)
+    store, decision = Store(), body.decision and Decision(**dict(body.decision), by=caller.token_user or "")
+    wakes = decision is not None and await store.in_fleet(row.id)
+    if decision and wakes and any(body.chosen):  # the workers must get the changes with the decision
+        meant = [pause.id for pause in (await runs.get(row.id)).pauses if decision.pause in (None, pause.id)]
+        if len(meant) == 1 and await store.answered(meant[0]):
+            raise Refusal(409, "already_decided", ALREADY_DECIDED)
+        await caller.supervisor.resume(program, row.id, row.user, options, decision=decision)
+        return await run_after(caller, row.id, body)
+    at = await store.last_seq(row) if decision else None
+    if decision and not await runs.decide(row.id, decision):
         raise Refusal(409, "already_decided", ALREADY_DECIDED)
     try:
-        await caller.supervisor.resume(program, row.id, row.user, options)
+        if not (wakes and row.status == "paused"):
+            await caller.supervisor.resume(program, row.id, row.user, options, at=None if wakes else at)
     except RunBusy:
-        if body.decision is None or any(body.chosen):  # else whoever has it acts on the decision
+        if decision is None or any(body.chosen):  # else whoever has it acts on the decision
             raise
     return await run_after(caller, row.id, body)
 
@@ -150,11 +159,11 @@ async def resume_run(caller: Caller, row: OwnRun, body: Resume = Resume()) -> Ru
 async def fork_run(caller: Caller, row: OwnRun, body: Fork = Fork()) -> RunView:  # noqa: B008
     """A new run that shares this one's events up to `at`. What comes after happens anew, effects included."""
     program = await _served(caller, row)
-    options = caller.catalog.changes(program, *body.chosen)
+    options = await _changes(caller, program, row, body)
     fork_id = await run_id_for(row.user, body.idempotency_key and [row.id, body.at, body.idempotency_key])
     async with caller.supervisor.lock(fork_id):
         if await queries.lookup(fork_id) is None:
-            caller.supervisor.check_room(row.user)
+            await caller.supervisor.check_room(row.user, fork_id)
             await runs.fork(row.id, body.at, id=fork_id)
             with contextlib.suppress(RunBusy):
                 await caller.supervisor.resume(program, fork_id, row.user, options)
@@ -195,6 +204,15 @@ def _launch(catalog: Catalog, program: Program, body: Start) -> Launch:
     if unknown := body.input.keys() - values.keys():
         raise UsageError(f"{program.name} has no argument {min(unknown)!r:.80}.")
     return program._launch((), {name: values[name] for name in body.input})[0]
+
+
+async def _changes(caller: Calling, program: Program, row: RunRow, body: Choosing) -> ResumeOptions:
+    """To name the model that a run has anyway changes nothing, and so must not take it out of the fleet."""
+    model, budget = body.chosen
+    if model and model == caller.catalog.default_model(program):
+        has_another = "model" in RunState(await Store().events(row.id)).overrides
+        model = model if has_another or caller.catalog.replaces_models else None
+    return caller.catalog.changes(program, model, budget)
 
 
 async def _served(caller: Calling, row: RunRow) -> Program:
