@@ -59,7 +59,7 @@ def backup(arguments: Namespace) -> int:
     if arguments.json:
         show_json({"path": str(path), "format": kind, "bytes": size})
     else:
-        show(f"Wrote {path}, {_megabytes(size)}.")
+        show(f"Wrote {path}, {_in_units(size)}.")
     say(f"It holds the keys too, so keep it private. To restore it: {restore}")
     return 0
 
@@ -75,7 +75,7 @@ async def prune(arguments: Namespace) -> int:
     else:
         show(
             f"{'Would prune' if arguments.dry_run else 'Pruned'} the finished runs from before {moment}: "
-            f"{pruned.runs:,}, with {pruned.events:,} events and {_megabytes(pruned.bytes)} of data."
+            f"{pruned.runs:,}, with {pruned.events:,} events and {_in_units(pruned.bytes)} of data."
         )
         if pruned.kept:
             show(f"Older runs that stay, as unfinished or tied to a run that stays: {pruned.kept:,}.")
@@ -87,5 +87,5 @@ def _need_driver() -> None:
         raise UsageError("PostgreSQL needs an extra: pip install 'kajitori[postgres]'")
 
 
-def _megabytes(size: int) -> str:
-    return f"{size / 1e6:,.1f} MB"
+def _in_units(size: int) -> str:
+    return f"{size / 1e6:,.1f} MB" if size >= 1e6 else f"{size / 1e3:.1f} kB"

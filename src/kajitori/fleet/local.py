@@ -63,7 +63,6 @@ class Postgres(Server):
 
     def _create(self, initdb: Path, place: str, handle: int, account: dict[str, Any]) -> None:
         """Under another name first, so that an interrupted first start leaves nothing to repair."""
-        assert sys.platform != "win32"
         shutil.rmtree(self._data / "unfinished", ignore_errors=True)
         password = secrets.token_urlsafe(24)
         self._passfile.touch(mode=0o600)
@@ -72,7 +71,7 @@ class Postgres(Server):
         try:
             with open(writing, "w", encoding="ascii") as pipe:
                 pipe.write(password)
-            if account:
+            if sys.platform != "win32" and account:
                 os.fchown(reading, account["user"], account["group"])
             command = [
                 *(str(initdb), "-D", f"{place}/unfinished", "-U", "postgres", "--no-instructions"),
@@ -142,8 +141,7 @@ class Temporal(Server):
 
 def _unprivileged() -> dict[str, Any]:
     """What makes `Popen` run PostgreSQL as `nobody` in place of root, which it refuses."""
-    assert sys.platform != "win32"
-    if not is_root():
+    if sys.platform == "win32" or not is_root():
         return {}
     import pwd
 

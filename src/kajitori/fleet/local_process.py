@@ -123,7 +123,8 @@ class Server(abc.ABC):
 
     def _lock(self, handle: int) -> None:
         """The server's processes inherit this lock, so it waits for the last one of an earlier start."""
-        assert sys.platform != "win32"
+        if sys.platform == "win32":
+            return refuse_windows()
         import fcntl
 
         deadline = time.monotonic() + _STOP_SECONDS
