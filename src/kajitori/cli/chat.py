@@ -19,7 +19,9 @@ from kajitori.cli.terminal import read_line, say
 from kajitori.cli.working import starting_options
 from kajitori.core.errors import Blocked, UsageError
 
-_HELP = "/compact summarises the thread, /new starts another, /exit leaves, Ctrl-C interrupts an answer."
+_HELP = (
+    "/compact summarises the thread, /new starts another, /exit leaves, Ctrl-C stops waiting for an answer."
+)
 
 
 def chat(arguments: Namespace) -> int:

@@ -29,6 +29,7 @@ def create_studio(
     catalog = Catalog(programs, model, models, Budget(**dict.fromkeys(LIMITS)), None)
     app = assemble(catalog, None, limits=_LIMITS)
     app.state.project = project or Project()
+    app.state.approvals = 0, 0.0  # how many wait, and when to count them again
     app.include_router(routes.router, prefix="/api/studio")
     app.include_router(assets.router)
     return app

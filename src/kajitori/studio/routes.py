@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import secrets
+import time
 from typing import Any
 
 from fastapi import APIRouter, Request
@@ -21,6 +22,7 @@ from kajitori.server.supervisor import created_of
 
 router = APIRouter(tags=["studio"])
 _MOST_USERS = 1_000
+_PAUSES_A_SECOND = 250
 
 
 class Project(BaseModel):
@@ -40,9 +42,14 @@ class Report(BaseModel):
 
 @router.get("/state")
 async def get_state(request: Request) -> State:
-    pauses = [pause for _, pause in await queries.open_pauses(None)]
-    waiting = sum(pause.kind in APPROVALS and not pause.has_expired for pause in pauses)
-    return State(**dict(request.app.state.project), approvals=waiting)
+    state = request.app.state
+    waiting, stale_at = state.approvals
+    if time.monotonic() >= stale_at:
+        pauses = [pause for _, pause in await queries.open_pauses(None)]
+        waiting = sum(pause.kind in APPROVALS and not pause.has_expired for pause in pauses)
+        # Each open tab asks again and again, and a fleet may have thousands of pauses to read.
+        state.approvals = waiting, time.monotonic() + len(pauses) // _PAUSES_A_SECOND
+    return State(**dict(state.project), approvals=waiting)
 
 
 @router.get("/users")

@@ -10,6 +10,8 @@ from pathlib import Path
 import pytest
 
 from tests import fleet_servers
+from tests.channels.conftest import slack  # noqa: F401
+from tests.server.conftest import api, command  # noqa: F401
 
 SHOP = Path(__file__).with_name("shop.py")
 

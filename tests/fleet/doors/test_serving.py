@@ -9,10 +9,10 @@ import pytest
 from playwright.async_api import expect
 
 from kajitori import runs
+from kajitori.mcp.server import AgentServer
 from kajitori.server import Limits
 from tests.fleet.doors.shop import clerk
 from tests.helpers import until
-from tests.server.conftest import api, command  # noqa: F401
 from tests.server.parts import frames, ok, reaches, refusal, start, up_to
 from tests.studio import parts as studio
 
@@ -20,10 +20,7 @@ pytestmark = pytest.mark.xdist_group("doors")
 
 
 async def test_a_run_outlives_its_node_and_is_followed_steered_approved_and_cancelled_at_another(
-    shop,
-    api,
-    command,
-    tmp_path,
+    shop, api, command, tmp_path
 ):
     node, url = command(shop, KAJITORI_HOME=str(tmp_path / "a"))
     gate, sent, there = tmp_path / "gate", tmp_path / "sent", await api(clerk)
@@ -48,7 +45,7 @@ async def test_a_run_outlives_its_node_and_is_followed_steered_approved_and_canc
     assert ok(await there.post(f"/api/runs/{doomed}/cancel"))["status"] == "cancelled"
 
 
-async def test_the_limit_on_runs_counts_what_any_node_has_submitted(shop, api, tmp_path):  # noqa: F811
+async def test_the_limit_on_runs_counts_what_any_node_has_submitted(shop, api, tmp_path):
     nodes = [await api(clerk, limits=Limits(runs=3)) for _ in range(2)]
     asked = {"agent": "clerk", "input": f"hold {tmp_path / 'gate'}"}
 
@@ -66,7 +63,7 @@ async def test_the_limit_on_runs_counts_what_any_node_has_submitted(shop, api, t
     ok(await submit(nodes[1]))
 
 
-async def test_a_stream_without_deltas_has_the_whole_reply(shop, api):  # noqa: F811
+async def test_a_stream_without_deltas_has_the_whole_reply(shop, api):
     asked = {"model": "clerk", "stream": True, "messages": [{"role": "user", "content": "こんにちは"}]}
     answer = await (await api(clerk)).post("/v1/chat/completions", json=asked)
     *chunks, done = [line[6:] for line in answer.text.splitlines() if line.startswith("data: ")]
@@ -74,7 +71,7 @@ async def test_a_stream_without_deltas_has_the_whole_reply(shop, api):  # noqa: 
     assert ("".join(words), done) == ("At the worker: こんにちは", "[DONE]")
 
 
-async def test_a_decision_a_raised_budget_and_a_fork_reach_the_workers(shop, api, tmp_path):  # noqa: F811
+async def test_a_decision_a_raised_budget_and_a_fork_reach_the_workers(shop, api, tmp_path):
     node = await api(clerk)
     run = await start(node, "clerk", f"mail {tmp_path / 'sent'}", budget={"steps": 1})
     resume, choice = f"/api/runs/{run['id']}/resume", {"decision": {"choice": "approve"}, "wait": True}
@@ -88,13 +85,18 @@ async def test_a_decision_a_raised_budget_and_a_fork_reach_the_workers(shop, api
     assert (tmp_path / "sent").read_text("utf-8") == "the worker\n" * 2
 
 
-async def test_the_sweeper_leaves_a_fleet_run_alone_while_no_worker_takes_it(shop, api, monkeypatch):  # noqa: F811
+async def test_the_sweeper_leaves_a_fleet_run_alone_while_no_worker_takes_it(shop, api, monkeypatch):
     monkeypatch.setenv("TEMPORAL_TASK_QUEUE", "unstaffed")
     run = (await start(await api(clerk), "clerk", wait=False))["id"]
     monkeypatch.delenv("TEMPORAL_ADDRESS")
     supervisor = (await api(clerk)).app.state.supervisor  # which has swept once it is up
     assert not supervisor.live and (await runs.get(run)).status == "queued"
     await runs.cancel(run)
+
+
+async def test_an_mcp_call_is_answered_by_the_worker(shop):
+    result = await AgentServer(clerk).call_tool("clerk", {"input": "Hello."})
+    assert not result.is_error and result.content[0].text.startswith("At the worker: ")
 
 
 @pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium on PATH")

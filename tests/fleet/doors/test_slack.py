@@ -6,14 +6,13 @@ import sys
 import pytest
 
 from tests.channels.agents import shown
-from tests.channels.conftest import slack  # noqa: F401
 from tests.helpers import until_sync
 
 pytestmark = pytest.mark.xdist_group("doors")
 
 
 @pytest.fixture
-def replace_node(shop, slack, monkeypatch, tmp_path_factory):  # noqa: F811
+def replace_node(shop, slack, monkeypatch, tmp_path_factory):
     """Kills the bot, if it is up, and starts one with a home of its own."""
     nodes = []
 
@@ -33,7 +32,7 @@ def replace_node(shop, slack, monkeypatch, tmp_path_factory):  # noqa: F811
     end()
 
 
-def test_a_node_on_another_machine_takes_over_and_each_answer_comes_once(slack, replace_node, tmp_path):  # noqa: F811
+def test_a_node_on_another_machine_takes_over_and_each_answer_comes_once(slack, replace_node, tmp_path):
     gate, sent = tmp_path / "gate", tmp_path / "sent"
     replace_node()
     asked = slack.mention(f"mail {sent}")
