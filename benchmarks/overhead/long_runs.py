@@ -108,6 +108,8 @@ def resume(arena: Arena, sizes: Sizes, repeats: int) -> Figures:
         figures |= ratio(
             f"{name}ratio_to_run_overhead", taken[f"{name}wall_ms"], taken[f"{name}run_overhead_ms"]
         )
+        if all(taken[f"{name}run_cpu_ms"]):  # it is read in ticks of 10 ms
+            figures |= ratio(f"{name}cpu_ratio_to_run", taken[f"{name}cpu_ms"], taken[f"{name}run_cpu_ms"])
     return figures
 
 

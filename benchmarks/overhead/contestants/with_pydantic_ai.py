@@ -2,13 +2,16 @@
 
 import asyncio
 
-from pydantic_ai import Agent, AgentRunResultEvent, ModelSettings, UsageLimits
+from pydantic_ai import Agent, AgentRunResultEvent, UsageLimits
+from pydantic_ai.models import create_async_httpx2_client
+from pydantic_ai.models.openai import OpenAIChatModel
+from pydantic_ai.providers.openai import OpenAIProvider
 
 from benchmarks.overhead.contestants import jobs
 from benchmarks.overhead.task import lookup
 
-settings = ModelSettings(timeout=jobs.TIMEOUT_SECONDS)
-agent = Agent("openai-chat:scripted", name="overhead", tools=[lookup], model_settings=settings)
+provider = OpenAIProvider(http_client=create_async_httpx2_client(timeout=jobs.TIMEOUT_SECONDS))
+agent = Agent(OpenAIChatModel("scripted", provider=provider), name="overhead", tools=[lookup])
 limits = UsageLimits(request_limit=jobs.options()["steps"] + 1)
 
 
