@@ -31,6 +31,7 @@ def _staffed(request, tmp_path_factory):
             "KAJITORI_DB": url,
             "KAJITORI_HOME": str(folder),
             "KAJITORI_LEASE_SECONDS": "4",
+            "KAJITORI_LOG": "json",
             "KAJITORI_MODEL": "openai/none",
             "TEMPORAL_ADDRESS": fleet_servers.temporal_address(),
             "TEMPORAL_TASK_QUEUE": f"test-{secrets.token_hex(4)}",

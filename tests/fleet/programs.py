@@ -7,6 +7,7 @@ import time
 from pathlib import Path
 
 from kajitori import Agent, Budget, Gate, ask_person, sleep, step, tool, workflow
+from kajitori.core.errors import JournalError
 from kajitori.testing import ScriptedModel, call
 from tests.helpers import browse, results
 
@@ -185,3 +186,19 @@ async def hasty(path: str, effect: str) -> str:
     child.cancel()
     await asyncio.wait([child])
     return "gave up"
+
+
+_private_wait = workflow(name="private_wait")(held.function)
+
+
+@workflow
+async def minder(path: str) -> list[int]:
+    return (await (await _private_wait.start(path, id="minded")).wait()).output
+
+
+@workflow
+async def shaken(path: str) -> str:
+    """Meets the error that a commit gets when PostgreSQL goes down under it, once."""
+    if mark(path) and len(marks(path)) == 1:
+        raise JournalError("The connection was lost during a commit.")
+    return "steady"

@@ -5,7 +5,7 @@ import os
 
 import pytest
 
-from kajitori import Budget, Decision, ModelSettings, RunFailed, UsageError, runs
+from kajitori import Budget, Decision, ModelSettings, RunFailed, UsageError, evals, runs
 from kajitori.core.errors import RunBusy
 from kajitori.fleet.delivery import ROUNDS, SIGNAL
 from kajitori.journal import outbox
@@ -21,7 +21,7 @@ pytestmark = [pytest.mark.usefixtures("workers"), pytest.mark.xdist_group("fleet
 
 async def wake(run_id):
     """A delivery that asks for nothing, served to its end."""
-    await Store().database.submit(lambda connection: outbox.wake(connection, run_id))
+    await Store().database.submit(lambda connection: outbox.wake(connection, run_id, to_cancel=True))
 
     async def is_served():
         return not await Store().is_owned(run_id)
@@ -208,3 +208,15 @@ async def test_a_listener_that_fails_ends_no_wait():
     faults = []
     assert (await p.parrot.run("hi", on_event=lambda event: 1 / 0)).output == "hi"
     assert faults
+
+
+async def test_losing_the_journal_is_no_failure_of_the_run(tmp_path):
+    run = await p.shaken.run(str(tmp_path / "tried"))
+    assert run.output == "steady" and "run.failed" not in await kinds(run.id)
+    history = await (await workflow_of(run.id)).fetch_history()
+    assert "let the run go" in history.to_json() and "commit" not in history.to_json()
+
+
+async def test_an_eval_runs_on_the_workers(workers):
+    report = await evals.evaluate([{"input": "hi", "expected": str(workers[0].pid)}], p.looker)
+    assert [trial.output for trial in report.trials] == [str(workers[0].pid)]

@@ -37,9 +37,10 @@ class RunHandle(Generic[T]):
         if self._task:
             return await asyncio.shield(self._task)
         with station.waiting_for_a_run():
-            await (
-                asyncio.shield(self._listening) if self._listening else commands.at_rest(self._store, self.id)
-            )
+            if self._listening and not self._listening.done():
+                await asyncio.shield(self._listening)  # so that the listener has heard it all
+            else:
+                await commands.at_rest(self._store, self.id)
         run = await load(self._store, self.id, self._codec)
         if run.status == "failed":
             raise RunFailed(run)

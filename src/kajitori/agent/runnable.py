@@ -201,7 +201,7 @@ class Runnable(abc.ABC, Generic[T]):
             given_now = await launch.data(user)
             if any(first.get(name) != given_now.get(name) for name in ("message", "arguments", "said")):
                 raise UsageError(f"The id {run_id} belongs to a run with another input. Choose another.")
-            if row.status in ("queued", "running") and not await store.is_owned(run_id):  # its process died
+            if await submission.has_lost_its_process(store, row):
                 with contextlib.suppress(RunBusy):
                     return await self._resume(run_id, options)
         return RunHandle(store, run_id, self._codec, runner)

@@ -2,21 +2,59 @@
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
+import functools
 import importlib
+import logging
+import time
 from collections.abc import AsyncIterator
+from types import ModuleType
 from typing import Any
 
+from kajitori.agent import station
+from kajitori.agent.run import RunState
 from kajitori.core.errors import RunBusy
+from kajitori.core.events import FINAL
 from kajitori.journal import outbox
+from kajitori.journal.rows import RunRow
 from kajitori.journal.store import Store
 
 
 async def relay(store: Store, run_id: str) -> None:
     """Tell Temporal now what the outbox holds for a run and its root. Workers relay whatever is left."""
-    if store.database.is_postgres and outbox.fleet_queue():
-        # By name: the fleet is built on this package, and its client is slow to import.
-        await importlib.import_module("kajitori.fleet.relay").relay_now(store, run_id)
+    if store.database.is_postgres and outbox.fleet_queue() and (module := _relay_module()):
+        await module.relay_now(store, run_id)
+
+
+@functools.cache
+def _relay_module() -> ModuleType | None:
+    try:
+        return importlib.import_module("kajitori.fleet.relay")  # by name: the fleet is built on this package
+    except ImportError as error:
+        logging.getLogger("kajitori.fleet").warning(
+            "Runs reach the workers late without the temporal extra (%s): pip install 'kajitori[temporal]'.",
+            error,
+        )
+        return None
+
+
+async def has_lost_its_process(store: Store, row: RunRow) -> bool:
+    """Of a run that is started again under its id.
+
+    One that a worker was executing for the run that started it lost its process together with that run. Its lease
+    may outlast that run's, and a worker that drained has left it stopped.
+    """
+    is_beside_a_run = station.here.get() is not None and not await store.in_fleet(row.id)
+    deadline = time.monotonic() + (store.database.lease_seconds if is_beside_a_run else 0)
+    while row.status not in FINAL and await store.is_owned(row.id):
+        if time.monotonic() >= deadline or row.id in store.database.watchers:
+            return False
+        await asyncio.sleep(0.1)
+    if not is_beside_a_run:
+        return row.status in ("queued", "running")
+    state = RunState(await store.events(row.id))
+    return state.status in ("queued", "running") or state.ended.get("reason") == station.HANDOVER.reason
 
 
 async def resubmit(store: Store, run_id: str, route: outbox.Route, overrides: dict[str, Any]) -> None:

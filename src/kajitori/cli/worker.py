@@ -6,12 +6,12 @@ import asyncio
 import contextlib
 import os
 import signal
+import threading
 from argparse import Namespace
 from collections.abc import AsyncIterator, Callable
 from typing import TYPE_CHECKING, Any
 
 from kajitori.agent.runnable import Runnable
-from kajitori.cli.serve import _programs_in
 from kajitori.cli.terminal import say, show_json
 from kajitori.core.errors import UsageError
 from kajitori.fleet import client
@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 
 MAX_CONCURRENCY = 10_000
 MAX_DRAIN_SECONDS = 86_400
+_EXIT_SECONDS = 10.0
 
 
 async def work(arguments: Namespace) -> int:
@@ -44,6 +45,10 @@ async def work(arguments: Namespace) -> int:
             if url:
                 say(f"Health is at {url}/healthz and {url}/readyz.")
         await worker.serve(arguments.drain_seconds)
+    # Whatever is still waiting for a server that is down must not keep the process.
+    leaving = threading.Timer(_EXIT_SECONDS, os._exit, [1])
+    leaving.daemon = True
+    leaving.start()
     return 0
 
 
@@ -63,6 +68,8 @@ def _checked(arguments: Namespace) -> str:
 
 
 def _load(specs: list[str]) -> dict[str, Runnable[Any]]:
+    from kajitori.cli.serve import _programs_in  # slow to import, so after the settings are checked
+
     programs: dict[str, Runnable[Any]] = {}
     for program in (program for spec in specs for program in _programs_in(spec)):
         if programs.setdefault(program.name, program) is not program:

@@ -33,6 +33,8 @@ MAX_ALL_TRIES = 50
 SUSPECT_TRIES = 2
 LACKING_SECONDS = 300.0  # for a deploy to bring the code of a run
 _LONGEST_PUT_OFF = 30.0
+_CLAIM_SECONDS = 0.5
+_TRIAL_SECONDS = 30.0  # that a suspect is tried alone, since it may be waiting for another
 _PROGRESS = ("model.finished", "tool.finished", "step.finished", "step.failed")
 _log = logging.getLogger("kajitori.fleet")
 _jitter = random.SystemRandom()
@@ -46,6 +48,7 @@ class Advancer:
         self._store, self._programs, self._tickets = store, programs, Tickets(store)
         # Runs that died together are tried one at a time, so that only the one that kills is given up.
         self._suspect: str | None = None
+        self._trial_ends = 0.0
         self._noting: set[asyncio.Task[None]] = set()
 
     async def advance(self, run_id: str) -> Rest:
@@ -57,12 +60,14 @@ class Advancer:
         row = await self._store.row(run_id)
         if not first.is_due:
             return Rest(row.status, first.wait)
+        if row.status == "cancelled":  # whoever cancelled it may have died before its sub-agents
+            await commands.cancel_descendants(self._store, run_id, "It was cancelled.")
         if row.status in FINAL:
             return await self._rest(row, first.asked, row.status, None)
         if ahead := await self._turns_ahead(row):
             return Rest(row.status, min(float(ahead), _LONGEST_PUT_OFF))
         if (lease := await self._claim(run_id)) is None:
-            return Rest(row.status, 0 if self.is_draining else self._store.database.lease_seconds / 2)
+            return Rest(row.status, 0 if self.is_draining else await self._tickets.leased_for(run_id))
         try:
             return await self._with_lease(row, lease, first.asked)
         finally:
@@ -129,9 +134,9 @@ class Advancer:
                 )
             return None
         if ticket.tries >= SUSPECT_TRIES:
-            if self._suspect:
+            if self._suspect and time.monotonic() < self._trial_ends:
                 return None
-            self._suspect = row.id
+            self._suspect, self._trial_ends = row.id, time.monotonic() + _TRIAL_SECONDS
         await self._tickets.count_try(row.id)
         is_new = ticket.resume_seq is not None and _last_seq(lease.events, "run.started") <= ticket.resume_seq
         runner = await runner_for(self._store, self._programs, row, lease, ticket.overrides if is_new else {})
@@ -176,13 +181,13 @@ class Advancer:
         return int(await self._store.database.submit(lambda db: db.execute(query, values).fetchone()[0]))
 
     async def _claim(self, run_id: str) -> Lease | None:
-        """Outlasts the lease of a dead worker. None if a live one has the run."""
-        deadline = time.monotonic() + self._store.database.lease_seconds
-        while not self.is_draining and time.monotonic() < deadline and run_id not in self.runners:
+        """None if another's lease lasts. That is waited out in Temporal, where it holds no slot."""
+        deadline = time.monotonic() + _CLAIM_SECONDS
+        while not self.is_draining and time.monotonic() < deadline:
             try:
                 return await self._store.claim(run_id)
             except RunBusy:
-                await asyncio.sleep(0.1)
+                await asyncio.sleep(0.05)
         return None
 
     def _watch_for_progress(self, runner: Runner) -> None:

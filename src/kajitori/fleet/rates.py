@@ -34,7 +34,8 @@ class Rates:
 
 async def _next_turn(name: str, gap: float) -> float:
     database = Store().database
-    return float(await database.submit(lambda db: db.execute(_NEXT_TURN, (name, gap)).fetchone()[0]))
+    values = f"{name} {gap:g}", gap  # a limit that is raised does not wait behind the turns of the old one
+    return float(await database.submit(lambda db: db.execute(_NEXT_TURN, values).fetchone()[0]))
 
 
 def _parsed(text: str) -> tuple[str, float]:

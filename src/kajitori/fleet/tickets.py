@@ -62,6 +62,11 @@ class Tickets:
         """
         return float(next((seconds for (seconds,) in await self._rows(query, run_id)), 0))
 
+    async def leased_for(self, run_id: str) -> float:
+        """The seconds until its owner's lease runs out, unless that is renewed."""
+        query = "SELECT extract(epoch FROM until - clock_timestamp())::float8 FROM leases WHERE name = ?"
+        return float(max([0, *(seconds for (seconds,) in await self._rows(query, run_id))]))
+
     async def rest(self, run_id: str, asked: int, wait: float | None) -> None:
         """What was asked up to `asked` is dealt with. Whatever was asked since then stays due."""
         query = """

@@ -14,9 +14,14 @@ from typing import Any
 from temporalio import activity
 from temporalio.api.workflowservice.v1 import DescribeNamespaceRequest
 from temporalio.client import Client
-from temporalio.exceptions import ApplicationError
+from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
 from temporalio.service import RPCError
-from temporalio.worker import FixedSizeSlotSupplier, UnsandboxedWorkflowRunner, WorkerTuner
+from temporalio.worker import (
+    FixedSizeSlotSupplier,
+    PollerBehaviorSimpleMaximum,
+    UnsandboxedWorkflowRunner,
+    WorkerTuner,
+)
 from temporalio.worker import Worker as Poller
 
 from kajitori.agent import station
@@ -39,6 +44,9 @@ _STALE_SECONDS = 5.0  # without a good check, after which a server counts as dow
 _REPORT_SECONDS = 5.0  # for Temporal to be told of the runs that were handed over
 _EFFECT_SECONDS = 60.0  # of effects that overlap without a gap, before no more of them may start
 _WORKFLOW_TASKS = 8
+_POLLS = PollerBehaviorSimpleMaximum(
+    2
+)  # each that a frozen worker has open swallows a task until that times out
 _HEARTBEATS = 4  # in the time that a lease lasts
 _log = logging.getLogger("kajitori.fleet")
 
@@ -167,6 +175,8 @@ class Worker:
             activities=[self._advance, *schedules.activities(self._programs)],
             workflow_runner=UnsandboxedWorkflowRunner(),
             max_cached_workflows=0,  # so a paused run costs no memory, and no workflow waits for a dead worker
+            workflow_task_poller_behavior=_POLLS,
+            activity_task_poller_behavior=_POLLS,
             tuner=WorkerTuner.create_composite(
                 workflow_supplier=FixedSizeSlotSupplier(_WORKFLOW_TASKS),
                 activity_supplier=self._slots,
@@ -210,7 +220,9 @@ class Worker:
         if not (task.cancelled() or task.exception()):
             return task.result()
         # No error's text goes to Temporal, since it may quote the run.
-        raise ApplicationError("The worker let the run go. Its log says why.")
+        raise ApplicationError(
+            "The worker let the run go. Its log says why.", category=ApplicationErrorCategory.BENIGN
+        )
 
     async def _advance_alone(self, order: Order, slot: Slot) -> Rest:
         station.here.set(station.Station(self._queue, self._programs, self._spread, slot.lent))

@@ -69,10 +69,16 @@ def submit(connection: Connection, run_id: str, route: Route, overrides: dict[st
     )
 
 
-def wake(connection: Connection, run_id: str) -> None:
-    """Have a worker look at the run that this one is part of, if that is in the fleet."""
-    query = f"UPDATE outbox SET {_ASK}, check_at = now() WHERE run = ?"
-    connection.execute(query, (root_of(connection, run_id),))
+def wake(connection: Connection, run_id: str, *, to_cancel: bool = False) -> None:
+    """Have a worker look at the run that this one is part of, if that is in the fleet.
+
+    A run that has failed or stopped keeps a decision until it is resumed.
+    """
+    query = f"""
+        UPDATE outbox SET {_ASK}, check_at = now() FROM runs
+        WHERE run = ? AND runs.id = run AND (? OR status NOT IN ('failed', 'stopped'))
+    """
+    connection.execute(query, (root_of(connection, run_id), to_cancel))
 
 
 def halt(connection: Connection, run_id: str, spares: str) -> None:

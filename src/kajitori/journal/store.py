@@ -190,7 +190,7 @@ class Store:
                 "UPDATE runs SET mail = (SELECT max(n) FROM inbox WHERE run = ?1) WHERE n = ?1", (row.n,)
             )
             if connection.is_postgres and command.kind != "message":
-                outbox.wake(connection, run_id)
+                outbox.wake(connection, run_id, to_cancel=command.kind == "cancel")
             return True
 
         posted = await self._submit(insert, "fsync", about=run_id)
