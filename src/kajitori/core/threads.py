@@ -13,11 +13,12 @@ import inspect
 import os
 import queue
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 T = TypeVar("T")
 _Job = tuple[asyncio.Future[Any], Callable[[], Any]]
+_Outcome = tuple[asyncio.Future[Any], Any, BaseException | None]
 _KEPT_IDLE = 32
 _idle: list[queue.SimpleQueue[_Job]] = []
 
@@ -50,6 +51,21 @@ def settle(future: asyncio.Future[Any], result: Any = None, error: BaseException
     """Finish a future from any thread."""
     with contextlib.suppress(RuntimeError):  # its loop has closed, so nobody is waiting
         future.get_loop().call_soon_threadsafe(_finish, future, result, error)
+
+
+def settle_all(outcomes: Iterable[_Outcome]) -> None:
+    """Finish futures in order, and wake each of their loops only once."""
+    by_loop: dict[asyncio.AbstractEventLoop, list[_Outcome]] = {}
+    for outcome in outcomes:
+        by_loop.setdefault(outcome[0].get_loop(), []).append(outcome)
+    for loop, its_own in by_loop.items():
+        with contextlib.suppress(RuntimeError):
+            loop.call_soon_threadsafe(_finish_all, its_own)
+
+
+def _finish_all(outcomes: list[_Outcome]) -> None:
+    for outcome in outcomes:
+        _finish(*outcome)
 
 
 def _finish(future: asyncio.Future[Any], result: Any, error: BaseException | None) -> None:

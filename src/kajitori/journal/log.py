@@ -6,11 +6,11 @@ import asyncio
 import contextlib
 import sqlite3
 import time
-from collections import defaultdict, deque
-from collections.abc import Callable, Iterable
+from collections import deque
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Literal, get_args
+from typing import Any, Literal
 
 from pydantic_core import from_json
 
@@ -40,16 +40,15 @@ class Log:
         self.run_id = run_id
         self.events = events
         self.inbox: dict[str, Command] = {}
-        self._folds: dict[str, list[Callable[[Event], object]]] = defaultdict(list)
+        self._folds: list[tuple[Callable[[Event], object], Collection[EventKind]]] = []
         # The outside, which is told of an event once it can be relied on.
         self.listeners: list[Callable[[Event], object]] = []
         self.on_mail: Callable[[], object] | None = None
         self.published = len(events)
 
-    def fold(self, apply: Callable[[Event], object], but: Iterable[EventKind] = ()) -> None:
+    def fold(self, apply: Callable[[Event], object], but: Collection[EventKind] = ()) -> None:
         """Keep some state up to date: it is given each event as that is appended, but for these kinds."""
-        for kind in set(get_args(EventKind)).difference(but):
-            self._folds[kind].append(apply)
+        self._folds.append((apply, but))
 
     def forget_folds(self) -> None:
         self._folds.clear()
@@ -104,8 +103,9 @@ class Log:
         self.events.append(event)
         if "command" in data:
             self.inbox.pop(data["command"], None)
-        for fold in self._folds[kind]:
-            fold(event)
+        for fold, but in self._folds:
+            if kind not in but:
+                fold(event)
         return event
 
     def _store(self, event: Event) -> None: ...
@@ -128,6 +128,7 @@ class Lease(Log):
         self._broken: Exception | None = None
         self._released = False
         self._awaited = 0
+        self._is_due = False  # the loop has been asked to write what nothing waits for
         self._arrived: deque[Command] = deque()  # found by either thread, and not yet in the inbox
         self._yield_at = 0.0
         self._n, self._fence, self._head, self._mail = n, fence, head, 0  # used by one job at a time
@@ -228,10 +229,12 @@ class Lease(Log):
             with contextlib.suppress(sqlite3.Error, JournalError):  # the next commit meets it, and reports it
                 self._collect(connection)
         # A quick step commits its own beginning when it ends. Only a slow one needs that done for it.
-        if (oldest := self._unwritten[:1]) and time.time() - oldest[0][0].time > TICK and not self._broken:
+        if (oldest := self._unwritten[:1]) and time.time() - oldest[0][0].time > TICK and not self._is_due:
+            self._is_due = True
             self._soon(self._flush_unattended)
 
     def _flush_unattended(self) -> None:
+        self._is_due = False
         if self._unwritten and not self._broken:
             written = self._database.submit(
                 self._writing(), "write", self._break, self.run_id, idempotent=True

@@ -7,6 +7,7 @@ import sqlite3
 from kajitori.core.errors import JournalError
 
 APPLICATION_ID = 0x4B414A49  # "KAJI"
+_PAGE_BYTES = 1_024  # a row longer than this fills whole pages, and each empty table or index takes one
 
 SEARCH_TABLES = """
     CREATE TABLE search_spaces (
@@ -165,6 +166,7 @@ def migrate(connection: sqlite3.Connection) -> None:
         raise JournalError(
             f"it has format {version}, and this kajitori reads up to {len(MIGRATIONS)}. Upgrade kajitori"
         )
+    connection.execute(f"PRAGMA page_size = {_PAGE_BYTES}")  # only a new file takes it
     connection.execute("PRAGMA journal_mode = WAL")
     for number, script in enumerate(MIGRATIONS[version:], version + 1):
         connection.executescript(

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from kajitori.core.errors import JournalError
-from kajitori.core.threads import settle
+from kajitori.core.threads import settle_all
 from kajitori.journal import chain, schema
 from kajitori.journal.database import TICK, Connection, Mode, OnError, Watcher
 from kajitori.journal.locks import Locks
@@ -23,6 +23,7 @@ T = TypeVar("T")
 _IDLE_SECONDS = 5.0
 _BUSY_SECONDS = 60.0
 _QUICK_SECONDS = 0.003
+_CHECKPOINT_PAGES = 4_000
 _OPENING = "\0opening"
 
 
@@ -159,8 +160,7 @@ class SqliteDatabase:
                     return
             with self._starting:
                 self._unfinished -= len(jobs)
-            for job, result, error in outcomes:
-                settle(job.future, result, error)
+            settle_all([(job.future, result, error) for job, result, error in outcomes])
 
     def _retire(self) -> bool:
         with self._starting:
@@ -261,7 +261,9 @@ class SqliteDatabase:
         )
         try:
             schema.migrate(connection)
-            connection.executescript("PRAGMA fullfsync = 1; PRAGMA secure_delete = 1")
+            connection.executescript(
+                f"PRAGMA fullfsync = 1; PRAGMA secure_delete = 1; PRAGMA wal_autocheckpoint = {_CHECKPOINT_PAGES}"
+            )
         except BaseException:
             connection.close()
             raise
