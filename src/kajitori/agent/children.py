@@ -27,8 +27,10 @@ _ORDINARY = kind_of(Label("").to_data())
 
 def labels_of_children(recorded: Recorded, key: str) -> list[dict[str, Any]]:
     """What the sub-agents inside this step have read: one label of each kind that is out of the ordinary."""
+    if key not in recorded.inside:
+        return []
     found = []
-    for inner, record in recorded.inside.get(key, {}).items():
+    for inner, record in recorded.inside[key].items():
         if record.ended and record.ended.kind == "child.finished":
             found += record.ended.data["labels"]
         else:

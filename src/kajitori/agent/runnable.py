@@ -8,11 +8,10 @@ import contextlib
 import copy
 import os
 import secrets
+from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated, Any, Generic, Self, TypedDict, TypeVar, Unpack
-
-from pydantic import PlainSerializer, PlainValidator
 
 from kajitori.agent import blocking, commands, entry, station, submission
 from kajitori.agent.children import ChildStep, claim_child
@@ -93,6 +92,8 @@ class Runnable(abc.ABC, Generic[T]):
     @property
     def output_type(self) -> Any:
         """An annotation under which its output is stored and read back, for a workflow that passes it on."""
+        from pydantic import PlainSerializer, PlainValidator
+
         return Annotated[Any, PlainValidator(self._codec.decode), PlainSerializer(self._codec.encode)]
 
     @property
@@ -239,19 +240,25 @@ class Runnable(abc.ABC, Generic[T]):
         return found is not None and not found.startswith("kajitori.")
 
     async def _stream(self, launch: Launch, options: RunOptions) -> AsyncIterator[Event]:
-        queue: asyncio.Queue[Event | None] = asyncio.Queue()
+        heard: deque[Event] = deque()
+        news = asyncio.Event()
         also = options.get("on_event")
 
         def hear(event: Event) -> None:
-            queue.put_nowait(event)
+            heard.append(event)
+            news.set()
             if also:
                 also(event)
 
         task = asyncio.create_task(self._run(launch, {**options, "on_event": hear}))
-        task.add_done_callback(lambda _: queue.put_nowait(None))
+        task.add_done_callback(lambda _: news.set())
         try:
-            while event := await queue.get():
-                yield event
+            while heard or not task.done():
+                if heard:
+                    yield heard.popleft()
+                else:
+                    news.clear()
+                    await news.wait()
             await task
         finally:
             if task.cancel():

@@ -47,9 +47,27 @@ class Call:
     """Why the cache did not serve what the call before had sent."""
 
 
+@dataclass(slots=True)
+class _Sums:
+    """Over the first parts of an epoch, which stay as they are until the next."""
+
+    epoch: int
+    parts: int = 0
+    tokens: dict[str, int] = field(default_factory=lambda: dict.fromkeys(KINDS, 0))
+    left_out: Counter[str] = field(default_factory=Counter)
+
+    def add(self, part: Part) -> None:
+        self.parts += 1
+        self.tokens[part.kind] += part.tokens
+        if part.left_out:
+            cause = {"whole": "reasoning of an earlier epoch"}.get(part.state, part.state)
+            self.left_out["summarised" if part.kind == "summary" else cause] += part.left_out
+
+
 def explain(history: Iterable[Event], events: Iterable[Event], detailed: int | None = None) -> list[Call]:
     """Only the call numbered `detailed` lists its `parts`: for every call, that would be quadratic."""
     projection = Projection(history)
+    sums = _Sums(projection.epoch_number)
     calls: dict[str, Call] = {}
     changes: list[str] = []
     last: Call | None = None
@@ -62,7 +80,9 @@ def explain(history: Iterable[Event], events: Iterable[Event], detailed: int | N
             summaries += Usage(**data["usage"])
         elif event.kind == "model.started":
             number, earlier = int(event.step[1:]), calls.get(event.step)
-            call = calls[event.step] = _snapshot(projection, number, changes, number == detailed)
+            if sums.epoch != projection.epoch_number:
+                sums = _Sums(projection.epoch_number)
+            call = calls[event.step] = _snapshot(projection, sums, number, changes, number == detailed)
             call.summary_usage, call.usage = summaries, earlier.usage if earlier else Usage()
         elif event.kind in ("model.failed", "model.finished") and event.step in calls:
             call = calls[event.step]
@@ -91,19 +111,12 @@ def change_made_by(event: Event) -> str:
     return ""
 
 
-def _snapshot(projection: Projection, number: int, changes: list[str], detailed: bool) -> Call:
-    tokens = dict.fromkeys(KINDS, 0) | {
-        "instructions": projection.instruction_tokens,
-        "tools": projection.tool_tokens,
-    }
-    left_out: Counter[str] = Counter()
-    for part in projection.parts:
-        tokens[part.kind] += part.tokens
-        if part.left_out:
-            cause = {"whole": "reasoning of an earlier epoch"}.get(part.state, part.state)
-            left_out["summarised" if part.kind == "summary" else cause] += part.left_out
+def _snapshot(projection: Projection, sums: _Sums, number: int, changes: list[str], detailed: bool) -> Call:
+    for part in projection.parts[sums.parts :]:
+        sums.add(part)
+    tokens = sums.tokens | {"instructions": projection.instruction_tokens, "tools": projection.tool_tokens}
     views = [_view(part) for part in projection.parts] if detailed else []
-    return Call(number, projection.epoch_number, tokens, dict(left_out), list(changes), views)
+    return Call(number, projection.epoch_number, tokens, dict(sums.left_out), list(changes), views)
 
 
 def _view(part: Part) -> PartView:

@@ -39,6 +39,7 @@ class Part:
     tokens: int = 0
     spare: int = 0  # what pruning would free
     left_out: int = 0
+    is_signed: bool = False  # it has reasoning that is bound to what comes before it
 
     def __post_init__(self) -> None:
         self.show(self.message)
@@ -46,6 +47,7 @@ class Part:
     def show(self, message: Message) -> None:
         before, self.message = self.tokens, message
         tokens = spare = 0
+        self.is_signed = False
         for piece in message.parts:
             tokens += _FRAMING_TOKENS
             if isinstance(piece, ToolResult):
@@ -59,6 +61,7 @@ class Part:
                     spare += cost - _STUB_TOKENS if _is_bulky(text) else 0
             else:
                 size = IMAGE_TOKENS if isinstance(piece, Image) else estimate_tokens(piece.text)
+                self.is_signed |= isinstance(piece, Reasoning) and piece.signed
             tokens += size
         self.tokens, self.spare = tokens, spare
         self.left_out += max(0, before - tokens)
@@ -68,7 +71,7 @@ class Part:
         for index, piece in enumerate(pieces):
             if isinstance(piece, ToolResult) and (piece.images or _is_bulky(piece.text)):
                 stub = _stub(results.get(piece.call_id, piece.text), piece.call_id)
-                pieces[index] = replace(piece, text=stub, images=())
+                pieces[index] = ToolResult(piece.call_id, piece.name, stub, (), piece.is_error)
             elif isinstance(piece, ToolCall):
                 arguments = {
                     name: _stub(text, f"{piece.id}.{name}") if _is_bulky(text := as_text(value)) else value
@@ -101,10 +104,6 @@ class Part:
         if rules:
             pieces.append(Text("\n\n" + prompt(__file__, "rules of the middle", rules="\n".join(rules))))
         return Message(self.message.role, tuple(pieces))
-
-    @property
-    def is_signed(self) -> bool:
-        return any(isinstance(piece, Reasoning) and piece.signed for piece in self.message.parts)
 
     @property
     def trust(self) -> str:

@@ -6,10 +6,11 @@ needs repair is repaired here, in the outgoing copy, and never in the journal.
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Callable, Iterable
 from dataclasses import asdict, replace
 from hashlib import blake2b
-from typing import Any
+from typing import Any, NamedTuple
 
 from kajitori.context.gauge import Gauge
 from kajitori.context.parts import READ_RESULT, Part, as_text, excerpt
@@ -17,11 +18,20 @@ from kajitori.core.events import Event
 from kajitori.core.labels import kind_of
 from kajitori.core.messages import Image, Message, Reasoning, Text, ToolCall, ToolResult, result_from_data
 from kajitori.core.model import Cache, Epoch, ModelSettings, Request, ToolSpec
+from kajitori.core.prefix import Prefix
 from kajitori.core.prompts import prompt
 from kajitori.core.text import dump, estimate_tokens
 
 VERSION = 1
 OWN_PIN = "said "  # the pins of what this run's user has said, which end with the run
+
+
+class _Exchange(NamedTuple):
+    """A reply's calls with their results."""
+
+    start: int  # among the parts
+    spare_before: int  # what pruning the parts before it frees
+    results_before: int
 
 
 class Projection:
@@ -50,7 +60,9 @@ class Projection:
         self.sent_at = 0.0
         self._keep_results = keep_results
         self._spare = self._sent_estimate = 0
-        self._prunable: tuple[int, int] | None = None
+        self._kept: deque[_Exchange] = deque()  # the fewest that hold the latest results
+        self._results_seen = 0
+        self._encoded: dict[str, list[bytes]] = {}  # of `messages`
         self._cache_key = self._run = ""
         self._calls: list[ToolCall] = []  # of the last reply, until all have their results
         self._answers: dict[str, ToolResult] = {}
@@ -73,25 +85,25 @@ class Projection:
         """`started` is the data of the call's `model.started` event."""
         cache = Cache(self._cache_key, tuple(started["cache"])) if "cache" in started else None
         choice, stream = started.get("tool_choice", "auto"), started.get("stream", False)
-        return Request(self.epoch, tuple(self.messages), choice, stream, cache)
+        return Request(self.epoch, Prefix(self.messages, self._encoded), choice, stream, cache)
 
     def prunable(self) -> tuple[int, int]:
         """How many parts at the end hold the latest results and their calls, and what pruning the rest frees."""
-        if self._keep_results is None or not self._spare:
+        if not self._kept or not self._can_keep_from(first := self._kept[0]):
             return 0, 0
-        if self._prunable:
-            return self._prunable
-        results = kept = spare = 0
-        for part in reversed(self.parts):
-            if results >= self._keep_results and part.kind != "reply":
-                break
-            kept, spare = kept + 1, spare + part.spare
-            if part.kind == "results":
-                results += len(part.message.parts)
-            elif results >= self._keep_results:
-                break
-        self._prunable = kept, self._spare - spare
-        return self._prunable
+        return len(self.parts) - first.start, first.spare_before
+
+    def _can_keep_from(self, exchange: _Exchange) -> bool:
+        return self._results_seen - exchange.results_before >= (self._keep_results or 0)
+
+    def _keep(self, results: Part) -> None:
+        start, spare = len(self.parts), self._spare
+        if start and self.parts[-1].kind == "reply":
+            start, spare = start - 1, spare - self.parts[-1].spare
+        self._kept.append(_Exchange(start, spare, self._results_seen))
+        self._results_seen += len(results.message.parts)
+        while len(self._kept) > 1 and self._can_keep_from(self._kept[1]):
+            self._kept.popleft()
 
     def whole(self, handle: str) -> str | None:
         call_id, _, name = handle.rpartition(".")
@@ -123,8 +135,12 @@ class Projection:
             self.notes[data["name"]] = data["value"]
         elif kind == "window":
             self.window = data["tokens"]
-        elif kind in ("pruning", "compaction", "clipping"):
-            {"pruning": self._prune, "compaction": self._compact, "clipping": self._clip}[kind](data)
+        elif kind == "pruning":
+            self._prune(data)
+            self.has_hidden = True
+            self._next_epoch(keeps_settled=True)
+        elif kind in ("compaction", "clipping"):
+            (self._compact if kind == "compaction" else self._clip)(data)
             self.has_hidden = True
             self._next_epoch()
         elif kind == "run.started" and data["overrides"].get("model"):
@@ -172,11 +188,13 @@ class Projection:
         part.run = part.run or self._run
         if self.settled == len(self.parts) and not part.spare and not part.is_signed:
             self.settled, self.settled_tokens = self.settled + 1, self.settled_tokens + part.tokens
+        if part.kind == "results" and self._keep_results is not None:
+            self._keep(part)
         self.parts.append(part)
         self.messages.append(part.message)
         self.part_tokens += part.tokens
         self.pinned_tokens += part.tokens if part.pin else 0
-        self._spare, self._prunable = self._spare + part.spare, None
+        self._spare += part.spare
 
     def _answer(self, data: dict[str, Any]) -> None:
         result = result_from_data(data)
@@ -232,7 +250,7 @@ class Projection:
     # Places are counted from the end, so that they hold even if an early turn of the thread is deleted.
 
     def _prune(self, data: dict[str, Any]) -> None:
-        for part in self.parts[: max(0, len(self.parts) - data["keep_last"])]:
+        for part in self.parts[self.settled : max(0, len(self.parts) - data["keep_last"])]:
             if part.spare:
                 part.prune(self.results)
         self.carried = 0
@@ -274,14 +292,18 @@ class Projection:
         logs = [] if data["replaces"] else [part for part in self.parts if part.kind == "log"]
         self.parts = [*logs, added, *(part for part in self.parts if part.kind != "log")]
 
-    def _next_epoch(self) -> None:
+    def _next_epoch(self, *, keeps_settled: bool = False) -> None:
         """The prefix has changed, so a provider may reject the reasoning that it signed over the old one."""
         self.epoch_number += 1
         self.gauge.prefix_changed()
-        parts, self.parts, self.messages = self.parts, [], []
-        self.part_tokens = self.pinned_tokens = self._spare = self.settled = self.settled_tokens = (
-            self.sent
-        ) = 0
+        if not keeps_settled:
+            self.settled = self.settled_tokens = 0
+        same = self.settled
+        parts, self.parts, self.messages = self.parts[same:], self.parts[:same], self.messages[:same]
+        self._encoded = {key: pieces[:same] for key, pieces in self._encoded.items()}
+        self.part_tokens, self._spare, self.sent = self.settled_tokens, 0, 0
+        self.pinned_tokens = sum([part.tokens for part in self.parts if part.pin])
+        self._kept.clear()
         for part in parts:
             if part.is_signed:
                 pieces = (p for p in part.message.parts if not (isinstance(p, Reasoning) and p.signed))

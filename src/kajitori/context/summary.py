@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable, Sequence
 from html import escape
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, ConfigDict, Field
 
 from kajitori.core.prompts import prompt
 from kajitori.core.text import estimate_tokens
@@ -28,11 +28,15 @@ _SCANNED = 200_000
 
 
 class Choice(BaseModel):
+    model_config = ConfigDict(defer_build=True)
+
     decision: str
     why: str
 
 
 class Summary(BaseModel):
+    model_config = ConfigDict(defer_build=True)  # most runs never need one
+
     goal: str = Field(description="What the user wants.")
     facts: list[str] = Field(description="What was found out.")
     decisions: list[Choice]

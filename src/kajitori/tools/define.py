@@ -9,7 +9,6 @@ import typing
 from collections.abc import Callable
 from typing import Annotated, Any, ParamSpec, TypeVar, overload
 
-import docstring_parser
 from pydantic import ConfigDict, Field, PydanticUserError, create_model
 
 from kajitori.core import threads
@@ -85,11 +84,10 @@ def tool(
             )
         inner = function.func if isinstance(function, functools.partial) else function
         called = name or getattr(inner, "__name__", type(inner).__name__)
-        doc = docstring_parser.parse(inspect.getdoc(inner) or "")
-        notes = {param.arg_name: param.description for param in doc.params}
+        summary, notes = _documented(inspect.getdoc(inner) or "")
         schema, validate, context_name = _parameters(function, called, notes)
         return Tool(
-            ToolSpec(called, description or (doc.description or "").strip(), schema),
+            ToolSpec(called, description or summary, schema),
             function,
             validate,
             _invoker(function, context_name),
@@ -103,6 +101,16 @@ def tool(
         )
 
     return define if function is None else define(function)
+
+
+def _documented(docstring: str) -> tuple[str, dict[str, str | None]]:
+    """The description, and the note on each parameter."""
+    if "\n" not in docstring and docstring[:1].isalnum():  # one line of prose has no sections
+        return docstring.strip(), {}
+    import docstring_parser
+
+    doc = docstring_parser.parse(docstring)
+    return (doc.description or "").strip(), {param.arg_name: param.description for param in doc.params}
 
 
 def _parameters(
@@ -147,12 +155,14 @@ def _parameters(
 
 
 def _invoker(function: Callable[..., Any], context_name: str | None) -> Callable[..., Any]:
+    call = function if inspect.iscoroutinefunction(function) else functools.partial(threads.call, function)
+
     async def invoke(arguments: dict[str, Any], make_context: Callable[[], ToolContext[Any]]) -> Any:
         if context_name is None:
-            return await threads.call(function, **arguments)
+            return await call(**arguments)
         context = make_context()
         try:
-            return await threads.call(function, **arguments, **{context_name: context})
+            return await call(**arguments, **{context_name: context})
         except asyncio.CancelledError:
             context.cancelled.set()
             raise

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import difflib
 import re
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
 from hashlib import blake2b
 from typing import Any
 
@@ -37,6 +35,8 @@ class Toolset:
     def require(self, name: str) -> Tool[..., Any]:
         if tool := self.by_name.get(name):
             return tool
+        import difflib
+
         names = difflib.get_close_matches(name[:200], self.by_name, _NAMES_SHOWN, cutoff=0)
         offer = f"The tools are: {', '.join(names)}." if names else "Answer without tools."
         raise ToolError(f"There is no tool {shorten(name, 80)!r}. {offer}")
@@ -55,4 +55,4 @@ def _accepted(name: str) -> str:
 def _renamed(spec: ToolSpec, name: str) -> ToolSpec:
     # A Japanese name tells the model what the tool is for, so it moves to the description.
     description = spec.description if spec.name.isascii() else f"{spec.name}: {spec.description}"
-    return replace(spec, name=name, description=description)
+    return ToolSpec(name, description, spec.parameters)

@@ -6,9 +6,11 @@ They are read from the journal, so a resumed run meets them at the same places.
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import takewhile
 from typing import Any, Literal
+from weakref import WeakKeyDictionary
 
 from kajitori.control.packet.findings import findings
 from kajitori.core.capability import RunContext
@@ -53,11 +55,9 @@ def note(ctx: RunContext, trigger: Trigger, why: str, **facts: Any) -> None:
 
 
 def before_model(ctx: RunContext) -> None:
-    calls = list(_calls(ctx.events))
-    compacted = max((event.seq for event in ctx.events if event.kind == "compaction"), default=0)
-    noted = {event.data["value"]["trigger"]: event for event in ctx.events if _is_rebuild(event)}
-    stated = noted["failed twice"].seq if "failed twice" in noted else 0
-    if attempts := _failed_twice([call for call in calls if call.seq > stated]):
+    past = _past(ctx)
+    calls, compacted, noted = past.calls, past.compacted, past.noted
+    if attempts := past.failed_twice():
         note(ctx, "failed twice", why := "the same fix failed twice", attempts=attempts)
         every = [
             line
@@ -81,7 +81,7 @@ def before_model(ctx: RunContext) -> None:
 
 def has_yet_to_act(ctx: RunContext) -> bool:
     """Whether no change has succeeded since the start, or since a check last failed."""
-    for call in reversed(list(_calls(ctx.events))):
+    for call in reversed(_past(ctx).calls):
         if call.name == "check" and call.failed:
             break
         if call.effect != "read" and call.name != "check" and not call.failed:
@@ -155,31 +155,62 @@ def _failed_twice(calls: Sequence[_Call]) -> list[str]:
 
 
 def _reads_in_a_row(calls: Sequence[_Call], since: int) -> int:
-    last_change = max((call.seq for call in calls if call.effect != "read"), default=0)
-    return sum(call.seq > max(since, last_change) for call in calls)
+    return len([*takewhile(lambda call: call.effect == "read" and call.seq > since, reversed(calls))])
 
 
-def _calls(events: Sequence[Event]) -> Iterator[_Call]:
-    started: dict[str, dict[str, Any]] = {}
-    for event in events:
-        data = event.data
+class _Past:
+    """What the triggers need of a run's events. Each event is read once."""
+
+    def __init__(self) -> None:
+        self.events_read = 0
+        self.calls: list[_Call] = []
+        self.compacted = 0
+        self.noted: dict[str, Event] = {}  # the latest note of each trigger
+        self._started: dict[str, dict[str, Any]] = {}
+        self._has_new_failure = False
+
+    def read(self, event: Event) -> None:
+        self.events_read += 1
         if event.kind == "tool.started":
-            started[event.step] = data
-        elif event.kind == "tool.finished":
-            began = started.get(event.step, {})
-            failed = data.get("is_error") or (data["name"] == "shell" and _PASSED not in data["text"][:500])
-            yield _Call(
-                event.seq,
-                data["name"],
-                began.get("arguments", {}),
-                began.get("effect", "read"),
-                data["text"],
-                failed,
-            )
-        elif event.kind == "step.finished" and ".finish/check:" in event.step:
-            ran = data["result"]
-            text = "\n".join(ran["findings"]) or "passed"
-            yield _Call(event.seq, "check", {"command": ran["command"]}, "write", text, not ran["passed"])
+            self._started[event.step] = event.data
+        elif event.kind == "compaction":
+            self.compacted = event.seq
+        elif _is_rebuild(event):
+            self.noted[event.data["value"]["trigger"]] = event
+        elif call := _call_ended_by(event, self._started.get(event.step, {})):
+            self.calls.append(call)
+            self._has_new_failure |= call.failed
+
+    def failed_twice(self) -> list[str]:
+        if not self._has_new_failure:
+            return []
+        stated = self.noted["failed twice"].seq if "failed twice" in self.noted else 0
+        attempts = _failed_twice([call for call in self.calls if call.seq > stated])
+        self._has_new_failure = bool(attempts)
+        return attempts
+
+
+_pasts: WeakKeyDictionary[RunContext, _Past] = WeakKeyDictionary()
+
+
+def _past(ctx: RunContext) -> _Past:
+    past = _pasts.setdefault(ctx, _Past())
+    for event in ctx.events[past.events_read :]:
+        past.read(event)
+    return past
+
+
+def _call_ended_by(event: Event, began: dict[str, Any]) -> _Call | None:
+    data = event.data
+    if event.kind == "tool.finished":
+        failed = data.get("is_error") or (data["name"] == "shell" and _PASSED not in data["text"][:500])
+        arguments, effect = began.get("arguments", {}), began.get("effect", "read")
+        return _Call(event.seq, data["name"], arguments, effect, data["text"], bool(failed))
+    if event.kind == "step.finished" and ".finish/check:" in event.step:
+        ran = data["result"]
+        text = "\n".join(ran["findings"]) or "passed"
+        return _Call(event.seq, "check", {"command": ran["command"]}, "write", text, not ran["passed"])
+    return None
 
 
 def _is_rebuild(event: Event) -> bool:

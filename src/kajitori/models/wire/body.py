@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from operator import attrgetter, itemgetter
 from typing import Any
 
 from kajitori.core.errors import UsageError
 from kajitori.core.messages import Message
 from kajitori.core.model import Request
+from kajitori.core.prefix import Prefix
 from kajitori.core.text import dump
 from kajitori.models.wire import anthropic, caching, chat, responses
 from kajitori.models.wire.recipe import Recipe
@@ -47,15 +47,11 @@ def build(recipe: Recipe, request: Request) -> tuple[bytes, tuple[str, ...]]:
 
 
 def _pieces(recipe: Recipe, messages: Sequence[Message]) -> list[bytes]:
-    """Only the latest messages are new, as a rule, so the rest are gathered with no Python code for each."""
-    for message in reversed(messages):
-        if recipe.key in message.encoded:
-            break
-        _encode(recipe, message)
-    try:
-        return list(map(itemgetter(recipe.key), map(attrgetter("encoded"), messages)))
-    except KeyError:
-        return [message.encoded.get(recipe.key) or _encode(recipe, message) for message in messages]
+    """Only the latest messages of a history are new, so the rest are not even looked at."""
+    known = messages.encoded.setdefault(recipe.key, []) if isinstance(messages, Prefix) else []
+    for message in messages[len(known) :]:
+        known.append(message.encoded.get(recipe.key) or _encode(recipe, message))
+    return known[: len(messages)]
 
 
 def _breakpoints(

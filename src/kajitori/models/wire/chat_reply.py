@@ -18,6 +18,7 @@ _STOPS: dict[str, Stop] = {
     "max_tokens": "length",
     "content_filter": "refusal",
 }
+_THOUGHTS = frozenset({"reasoning_content", "reasoning", "reasoning_details", "extra_content"})
 _BROKEN = ("error", "abort", "insufficient_system_resource", "network_error")
 
 
@@ -89,35 +90,49 @@ class ChatDecoder(Decoder):
             self.stop = "end"
 
     def _read(self, delta: dict[str, Any], streamed: bool) -> None:
+        if not _THOUGHTS.isdisjoint(delta):
+            self._read_thoughts(delta, streamed)
+        if content := delta.get("content"):
+            self._read_content(content)
+        if refusal := delta.get("refusal"):
+            self._refused = True
+            self._say(refusal)
+        for item in delta.get("tool_calls") or ():
+            self._read_call(item, streamed)
+
+    def _read_thoughts(self, delta: dict[str, Any], streamed: bool) -> None:
         for name in ("reasoning_content", "reasoning"):
             if (thought := delta.get(name)) and isinstance(thought, str):
                 self._think(name, thought)
                 break
         for detail in delta.get("reasoning_details") or ():
             self._detail(detail, streamed)
-        content = delta.get("content")
-        for chunk in content if isinstance(content, list) else [{"text": content}] if content else ():
+        self._extra = delta.get("extra_content") or self._extra
+
+    def _read_content(self, content: Any) -> None:
+        if not isinstance(content, list):
+            return self._say(content)
+        for chunk in content:
             if chunk.get("type") == "thinking":
                 self._think("content", "".join(piece.get("text", "") for piece in chunk["thinking"]))
             elif text := chunk.get("text"):
                 self._say(text)
-        if refusal := delta.get("refusal"):
-            self._refused = True
-            self._say(refusal)
-        self._extra = delta.get("extra_content") or self._extra
-        for item in delta.get("tool_calls") or ():
-            function = item.get("function") or {}
-            piece = function.get("arguments")
-            if not isinstance(piece, str):
-                piece = "" if piece is None else dump(piece).decode()
-            call = _Call(item.get("index"), item.get("id") or "", function.get("name") or "")
-            if streamed and (known := self._continued(call, piece)):
-                call = known
-            else:
-                self._calls.append(call)
-            if piece:
-                call.pieces.append(piece)
-            call.extra = item.get("extra_content") or call.extra
+
+    def _read_call(self, item: dict[str, Any], streamed: bool) -> None:
+        function = item.get("function") or {}
+        piece = function.get("arguments")
+        if not isinstance(piece, str):
+            piece = "" if piece is None else dump(piece).decode()
+        index, id, name = item.get("index"), item.get("id") or "", function.get("name") or ""
+        call = self._calls[-1] if streamed and self._calls else None
+        # Nearly every fragment is just more of the last call's arguments.
+        if call is None or id or name or index != call.index or "{" in piece:
+            new = _Call(index, id, name)
+            if not (call := call and self._continued(new, piece)):
+                self._calls.append(call := new)
+        if piece:
+            call.pieces.append(piece)
+        call.extra = item.get("extra_content") or call.extra
 
     def _continued(self, new: _Call, piece: str) -> _Call | None:
         """The call that a fragment belongs to, or None if it opens one. No single field can be relied on."""
