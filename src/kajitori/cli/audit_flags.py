@@ -6,7 +6,7 @@ from kajitori.cli.flags import Commands, Parser, add_command, add_language, add_
 def add_audit(commands: "Commands[Parser]") -> None:
     command = add_command(commands, "audit", "audit:run", "check the security headers of your own sites")
     command.epilog = "exit codes: 0 done, 1 an unchecked site or --fail-on, 2 bad usage, 4 stopped at a limit"
-    command.add_argument("urls", nargs="*", metavar="URL")
+    command.add_argument("urls", nargs="*", metavar="URL", help="the sites; a bare host means HTTPS")
     command.add_argument("--file", metavar="FILE", help="URLs, one a line; - for stdin")
     command.add_argument(
         "--headers", metavar="FILE", help="judge headers from curl or a browser, with no request; - for stdin"

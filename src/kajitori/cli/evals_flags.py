@@ -22,8 +22,10 @@ def add_eval(commands: "Commands[Parser]") -> None:
     trials.add_argument("--repeats", type=count, metavar="N", help="runs of each case (default: 1)")
     trials.add_argument("--jobs", type=count, metavar="N", help="trials at once (default: 1)")
     trials.add_argument("--fresh", action="store_true", help="start anew, though this eval was interrupted")
-    trials.add_argument("--temperature", type=float, metavar="T")
-    trials.add_argument("--max-output-tokens", type=count, metavar="N")
+    trials.add_argument("--temperature", type=float, metavar="T", help="from 0 to 2")
+    trials.add_argument(
+        "--max-output-tokens", type=count, metavar="N", help="of one reply, with its reasoning"
+    )
     trials.add_argument("--max-steps", type=count, metavar="N", help="model calls in one trial (default: 50)")
     trials.add_argument("--max-usd", type=float, metavar="DOLLARS", help="for one trial")
     trials.add_argument("--max-seconds", type=float, metavar="S", help="for one trial")

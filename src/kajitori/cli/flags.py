@@ -52,16 +52,22 @@ def add_running(command: Parser) -> None:
     model.add_argument(
         "--model", action="append", help="such as local or openai/<model>; repeat for fallbacks"
     )
-    model.add_argument("--temperature", type=float, metavar="T")
-    model.add_argument("--max-output-tokens", type=count, metavar="N")
-    model.add_argument("--reasoning-effort", choices=("none", "minimal", "low", "medium", "high"))
+    model.add_argument("--temperature", type=float, metavar="T", help="from 0 to 2")
+    model.add_argument(
+        "--max-output-tokens", type=count, metavar="N", help="of one reply, with its reasoning"
+    )
+    model.add_argument(
+        "--reasoning-effort", choices=("none", "minimal", "low", "medium", "high"), help="how long to think"
+    )
     model.add_argument("--extra-body", metavar="JSON", help="fields to add to each request")
     budget = command.add_argument_group("budget, for the whole run")
     budget.add_argument("--max-steps", type=count, metavar="N", help="model calls (default: 50)")
-    budget.add_argument("--max-tool-calls", type=count, metavar="N")
-    budget.add_argument("--max-tokens", type=count, metavar="N")
-    budget.add_argument("--max-usd", type=float, metavar="DOLLARS")
-    budget.add_argument("--max-seconds", type=float, metavar="S")
+    budget.add_argument("--max-tool-calls", type=count, metavar="N", help="tool calls")
+    budget.add_argument("--max-tokens", type=count, metavar="N", help="tokens, in and out")
+    budget.add_argument(
+        "--max-usd", type=float, metavar="DOLLARS", help="cost; the models need a known price"
+    )
+    budget.add_argument("--max-seconds", type=float, metavar="S", help="working time, without pauses")
 
 
 def add_language(command: Parser, default: str = "KAJITORI_LANG, then the locale") -> None:

@@ -49,7 +49,7 @@ def _show() -> Parser:
 
 def _login() -> Parser:
     login = Parser(prog="kajitori mail login", description="Log in to Gmail with OAuth.")
-    login.add_argument("address", metavar="ADDRESS")
+    login.add_argument("address", metavar="ADDRESS", help="your Gmail address")
     login.add_argument("--client-secrets", metavar="FILE", help="the JSON file of your OAuth desktop client")
     login.add_argument("--no-browser", action="store_true", help="only print the address to visit")
     login.set_defaults(handler="mail_account:login")
@@ -58,6 +58,7 @@ def _login() -> Parser:
 
 def _branch(command: Parser, branches: dict[str, Parser]) -> None:
     """argparse's own subcommands cannot stand where free text may."""
+    command.set_defaults(branches=branches)  # for the manual's reference
     parse = command.parse_known_args
 
     def choose(args: list[str], namespace: Any = None) -> tuple[argparse.Namespace, list[str]]:

@@ -44,5 +44,5 @@ def _add_checks(commands: "Commands[Parser]") -> None:
         )
     for name, summary in (("login", "log in to a remote server"), ("logout", "forget a server's tokens")):
         command = add_command(commands, name, f"mcp_checks:{name}", summary)
-        command.add_argument("server", metavar="SERVER")
+        command.add_argument("server", metavar="SERVER", help="its name in the file")
         command.add_argument("config", nargs="?", metavar="FILE", help=config)

@@ -17,10 +17,10 @@ def add_memory(root: "Commands[Parser]") -> None:
     show.add_argument("--history", action="store_true", help="list each version of a note")
 
     threads = of_a_user("threads", "list threads, the latest first")
-    threads.add_argument("--rename", nargs=2, metavar=("THREAD", "TITLE"))
+    threads.add_argument("--rename", nargs=2, metavar=("THREAD", "TITLE"), help="give a thread a title")
 
     search = of_a_user("search", "find past messages, as recall does")
-    search.add_argument("query")
+    search.add_argument("query", help="a question, or key words")
     search.add_argument("--thread", help="only in this thread")
     search.add_argument("--limit", type=count, default=10, metavar="N", help="how many (default: 10)")
     search.add_argument("--embeddings", metavar="MODEL", help="local, none or a hosted model")
@@ -46,5 +46,5 @@ def add_memory(root: "Commands[Parser]") -> None:
     forget = add_command(
         commands, "forget", "memory:forget", "erase a user's runs, memory and documents for good"
     )
-    forget.add_argument("--user", required=True)
+    forget.add_argument("--user", required=True, help="whom")
     forget.add_argument("--yes", action="store_true", help="do not ask")

@@ -34,6 +34,10 @@ _STATUSES = ("queued", "running", "paused", "stopped", "failed", "completed", "c
 
 
 def parse(argv: list[str] | None) -> argparse.Namespace:
+    return build().parse_args(argv)
+
+
+def build() -> Parser:
     root = Parser(prog="kajitori", description="Run agents that survive a crash.", epilog=EXIT_CODES)
     root.add_argument("--version", action="version", version=f"kajitori {__version__}")
     commands = root.add_subparsers(metavar="COMMAND", required=True)
@@ -60,8 +64,8 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
         commands, "audit-log", "audit_log:audit_log", "print who did what and why, as sealed JSON Lines"
     )
     audit.add_argument("run", nargs="?", metavar="ID", help="one run and its sub-agents (default: all)")
-    audit.add_argument("--user")
-    audit.add_argument("--since", metavar="DATE")
+    audit.add_argument("--user", help="only this user's runs")
+    audit.add_argument("--since", metavar="DATE", help="only from this date on")
     audit.add_argument("--verify", metavar="FILE", help="check a log that was printed earlier")
     _packets(commands)
     add_serve(commands)
@@ -79,12 +83,13 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     doctor.add_argument("--model", help="the model to check the settings of")
     init = add_command(commands, "init", "scaffold:init", "make a project with an agent and a test")
     init.add_argument("folder", nargs="?", default=".", help="where (default: here)")
-    return root.parse_args(argv)
+    return root
 
 
 def _approvals(approvals: Parser) -> None:
     commands = approvals.add_subparsers(metavar="COMMAND", required=True)
-    add_command(commands, "list", "approvals:list_", "list what waits, oldest first").add_argument("--user")
+    listing = add_command(commands, "list", "approvals:list_", "list what waits, oldest first")
+    listing.add_argument("--user", help="only this user's")
     approve = add_command(commands, "approve", "approvals:approve", "let a call run, and resume its run")
     approve.add_argument(
         "--set", action="append", default=[], metavar="NAME=VALUE", help="change an argument; may be repeated"
@@ -116,7 +121,7 @@ def _packets(commands: "Commands[Parser]") -> None:
     evidence.add_argument("log", metavar="LOG", help="a file, or - for stdin")
     evidence.add_argument("--source", help="what to call it (default: the file's name)")
     show = add_command(inner, "show", "packets:show", "print a packet as the model is given it")
-    show.add_argument("file", metavar="FILE")
+    show.add_argument("file", metavar="FILE", help="the packet")
     show.add_argument("--dir", default=".", metavar="FOLDER", help="the working folder (default: here)")
 
 
@@ -144,9 +149,9 @@ def _runs(runs: Parser) -> None:
 
     listing = add_command(commands, "list", "records:list_runs", "list runs, newest first")
     listing.add_argument("--limit", type=count, default=20, metavar="N", help="how many (default: 20)")
-    listing.add_argument("--status", choices=_STATUSES)
-    listing.add_argument("--user")
-    listing.add_argument("--thread")
+    listing.add_argument("--status", choices=_STATUSES, help="only those with this status")
+    listing.add_argument("--user", help="only this user's")
+    listing.add_argument("--thread", help="only this thread's")
 
     show = on_a_run("show", "records:show", "show a run, the tree of its steps and its events")
     show.add_argument(
@@ -169,7 +174,7 @@ def _runs(runs: Parser) -> None:
     add_working(resume)
 
     on_a_run("cancel", "records:cancel", "end a run for good, in whichever process it is")
-    on_a_run("send", "records:send", "say something to a run").add_argument("text")
+    on_a_run("send", "records:send", "say something to a run").add_argument("text", help="what to say")
 
     add_code(on_a_run("replay", "working:replay", "run the code again on the recorded results"))
 

@@ -26,6 +26,7 @@ def add_serving(command: Parser) -> None:
         )
     budget = command.add_argument_group("the most that a client may give a run (default: the agent's budget)")
     for limit in ("steps", "tool-calls", "tokens"):
-        budget.add_argument(f"--max-{limit}", type=count, metavar="N")
-    budget.add_argument("--max-usd", type=float, metavar="DOLLARS")
-    budget.add_argument("--max-seconds", type=float, metavar="S")
+        summary = f"the most {limit.replace('-', ' ')} for a run"
+        budget.add_argument(f"--max-{limit}", type=count, metavar="N", help=summary)
+    budget.add_argument("--max-usd", type=float, metavar="DOLLARS", help="the most dollars for a run")
+    budget.add_argument("--max-seconds", type=float, metavar="S", help="the most seconds for a run")
