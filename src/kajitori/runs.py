@@ -50,6 +50,7 @@ __all__ = [
 
 
 async def get(run_id: str) -> Run[Any]:
+    """A run as it stands now, with its output as plain JSON."""
     return await load(Store(), run_id)
 
 
@@ -101,6 +102,7 @@ async def verify(run_id: str) -> int | None:
 
 
 async def send(run_id: str, text: str) -> None:
+    """Says something to a run, whose model reads it before its next call."""
     await commands.send(Store(), run_id, text)
 
 
@@ -129,6 +131,7 @@ async def audit_log(
 
 
 async def cancel(run_id: str) -> Run[Any]:
+    """Ends a run for good, in whichever process it is."""
     await commands.cancel(Store(), run_id)
     return await get(run_id)
 

@@ -20,6 +20,8 @@ _driving: set[asyncio.Task[Any]] = set()  # asyncio alone would let a task that 
 
 
 class RunHandle(Generic[T]):
+    """A run that has been started, to wait for, follow, steer or cancel."""
+
     def __init__(self, store: Store, run_id: str, codec: Codec, runner: Runner | None = None) -> None:
         self.id = run_id
         self._store, self._codec, self._runner = store, codec, runner

@@ -13,6 +13,8 @@ from kajitori.models import resolve
 
 @dataclass(frozen=True, slots=True)
 class CurrentRun:
+    """Which run the calling code is part of, and whose it is."""
+
     id: str
     user: str
     thread: str | None

@@ -17,6 +17,8 @@ MAX_LIMIT = 1_000
 
 @dataclass(frozen=True, slots=True)
 class Mapped(Generic[T]):
+    """What `parallel_some` gives: the results, and the errors of the items that failed."""
+
     values: list[T]
     """Of the items that succeeded, in the items' order."""
     errors: dict[int, Exception]

@@ -50,6 +50,8 @@ class Difference:
 
 @dataclass(frozen=True, slots=True)
 class Replay:
+    """The outcome of a replay: how far it matched, and the first difference."""
+
     steps: int
     """How many steps matched."""
     difference: Difference | None

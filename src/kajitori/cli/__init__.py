@@ -7,6 +7,7 @@ __all__ = ["main"]
 
 
 def main(argv: list[str] | None = None) -> int:
+    """Runs the command line, and returns its exit code."""
     from kajitori.cli.parser import parse
 
     for stream in (sys.stdout, sys.stderr):

@@ -53,5 +53,7 @@ class Action:
 
 @dataclass(frozen=True, slots=True)
 class Verdict:
+    """The gate's answer to an action (allow, ask or deny), and why."""
+
     then: Then
     reason: str

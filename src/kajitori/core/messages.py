@@ -15,6 +15,8 @@ _SIGNATURES = {b"\x89PNG\r\n": "png", b"\xff\xd8\xff": "jpeg", b"GIF87a": "gif",
 
 @dataclass(frozen=True, slots=True)
 class Text:
+    """Words, as a part of a message."""
+
     text: str
 
 
@@ -75,6 +77,8 @@ class ToolCall:
 
 @dataclass(frozen=True, slots=True)
 class ToolResult:
+    """What a tool call gave, as a part of a message."""
+
     call_id: str
     name: str
     text: str

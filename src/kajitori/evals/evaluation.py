@@ -120,6 +120,7 @@ async def evaluate(cases: Cases, agents: Agents | None = None, **options: Unpack
 
 
 def evaluate_sync(cases: Cases, agents: Agents | None = None, **options: Unpack[Options]) -> Result:
+    """`evaluate`, for code that is not async."""
     return blocking.wait_for(evaluate(cases, agents, **options))
 
 

@@ -83,6 +83,8 @@ _CALLED = re.compile(r"`([\w-]{1,64})`|(?<![\w-])([\w-]{1,64}) ?(?:tool(?![a-z])
 
 @dataclass(frozen=True, slots=True)
 class Finding:
+    """Something suspect in a server's definitions, and where it stands."""
+
     server: str
     tool: str
     place: str

@@ -25,6 +25,8 @@ _LISTING = """
 
 @dataclass(frozen=True, slots=True)
 class Thread:
+    """One of a user's conversations."""
+
     id: str
     title: str
     """The start of its first message, unless it has been renamed."""
@@ -50,6 +52,7 @@ async def threads(user: str = DEFAULT_USER, *, limit: int | None = None) -> list
 
 
 async def rename(thread: str, title: str, *, user: str = DEFAULT_USER) -> None:
+    """Gives a thread a title."""
     for what, value in (("user", user), ("thread", thread), ("A title", title)):
         check_name(what, value)
     store = Store()

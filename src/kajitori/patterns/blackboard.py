@@ -33,6 +33,8 @@ _NOTE = "blackboard."
 
 
 class Entry(BaseModel):
+    """One version of one key on the board."""
+
     key: str
     value: str
     version: int
@@ -40,6 +42,8 @@ class Entry(BaseModel):
 
 
 class Board(BaseModel):
+    """What a team has posted, and the writes that were refused."""
+
     history: list[Entry] = []
     """Every write that was taken, in order."""
     conflicts: list[Entry] = []
@@ -64,6 +68,8 @@ class Board(BaseModel):
 
 
 class Posted(BaseModel):
+    """The result of `blackboard`."""
+
     values: dict[str, str]
     ended: Literal["condition", "settled", "round limit"]
     rounds: int

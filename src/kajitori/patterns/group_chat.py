@@ -14,11 +14,15 @@ _NOBODY = "nobody"
 
 
 class Turn(BaseModel):
+    """What one member of a group chat said."""
+
     speaker: str
     text: str
 
 
 class Chat(BaseModel):
+    """The result of a group chat."""
+
     answer: str
     """The last thing said, other than the stop word alone."""
     ended: Literal["stop word", "condition", "moderator", "turn limit"]

@@ -41,12 +41,16 @@ class _Judgement(BaseModel):
 
 
 class Finding(BaseModel):
+    """Whether a draft meets one criterion, and why."""
+
     criterion: str
     met: bool
     reason: str
 
 
 class Reviewed(BaseModel):
+    """The result of `plan_generate_evaluate`."""
+
     answer: str
     """The draft that passed or, at the round limit, the latest of those that met the most criteria."""
     ended: Literal["passed", "round limit"]

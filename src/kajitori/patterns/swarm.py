@@ -27,12 +27,16 @@ _HAND_OFF = "hand_off"
 
 
 class Transfer(BaseModel):
+    """One member handing the task to another."""
+
     sender: str
     to: str
     message: str
 
 
 class Swarmed(BaseModel):
+    """The result of `swarm`."""
+
     answer: str
     """Empty at the handoff limit."""
     ended: Literal["answered", "handoff limit"]

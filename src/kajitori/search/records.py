@@ -42,6 +42,8 @@ class Source:
 
 @dataclass(frozen=True, slots=True)
 class Listed:
+    """A stored source, and how many chunks it has."""
+
     source: Source
     chunks: int
 

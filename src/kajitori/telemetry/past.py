@@ -20,6 +20,8 @@ _SECONDS_A_BATCH = 15.0
 
 
 class Exported(NamedTuple):
+    """The trace that a past run was sent as."""
+
     trace_id: str
     spans: int
 

@@ -39,6 +39,8 @@ _SEARXNG_SYNTAX = re.compile(r"(?<!\S)[!:<]+")
 
 @dataclass(frozen=True, slots=True)
 class SearchHit:
+    """One result of a search engine."""
+
     title: str
     url: str
     extract: str

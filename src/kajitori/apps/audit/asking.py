@@ -28,6 +28,8 @@ class Source(BaseModel):
 
 
 class Answer(BaseModel):
+    """The answer to a question on an audit, with its sources."""
+
     language: Language
     question: str
     text: str

@@ -92,6 +92,8 @@ class Waiver(_Strict):
 
 
 class Policy(_Strict):
+    """An organisation's own requirements, and the findings that it waives."""
+
     require: Requirements = Requirements()
     waivers: list[Waiver] = []
 

@@ -24,6 +24,8 @@ class Waived(BaseModel):
 
 
 class Finding(BaseModel):
+    """One fact about a site's headers, with its evidence, risk and fix."""
+
     id: str
     check: str
     severity: Severity
@@ -58,6 +60,8 @@ class Changes(BaseModel):
 
 
 class Site(BaseModel):
+    """The checks and findings of one URL."""
+
     url: str
     source: Literal["fetched", "pasted"]
     final_url: str | None = None
@@ -99,6 +103,8 @@ def _header_set_by(finding: Finding) -> str:
 
 
 class AuditReport(BaseModel):
+    """The findings for each site, and the model's summary if there is one."""
+
     format: Literal[1] = 1
     language: Language
     created_at: datetime

@@ -33,6 +33,8 @@ class Outcome(BaseModel, frozen=True):
 
 
 class PacketReport(BaseModel, frozen=True):
+    """What a packet's run verified, changed and sent."""
+
     conditions: list[Outcome]
     changed: list[str]
     changed_check_files: list[str]

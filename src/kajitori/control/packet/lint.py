@@ -49,6 +49,8 @@ _PLACEHOLDER = re.compile(
 
 @dataclass(frozen=True, slots=True)
 class Finding:
+    """A rule that a packet breaks, with the line and the fix."""
+
     file: str
     line: int
     rule: str
@@ -80,6 +82,7 @@ def lint(
 
 
 def unreadable(error: BadPacket) -> Finding:
+    """The finding for a packet that cannot be loaded."""
     return Finding(error.file, error.line, "unreadable", "fail", error.message, error.fix)
 
 

@@ -47,6 +47,7 @@ def render(spec: PacketSpec, folder: Folder | str | os.PathLike[str] | None = No
 
 
 def as_text(sections: Iterable[Section]) -> str:
+    """The sections as one Markdown text."""
     lines, title = [], None
     for section in sections:
         if section.title != title:

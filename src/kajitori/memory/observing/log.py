@@ -19,6 +19,8 @@ Kind = Literal["observer", "reflector"]
 
 
 class Observation(BaseModel, frozen=True):
+    """A dated line of a thread's log, and the messages that it comes from."""
+
     id: int
     date: str
     """The day on which it was said."""

@@ -50,6 +50,8 @@ class Update:
 
 @dataclass(frozen=True, slots=True)
 class Note:
+    """A working-memory note, and the updates that made it."""
+
     name: str
     thread: str | None
     data: dict[str, Any]

@@ -29,6 +29,8 @@ class Evaluation:
 
 @dataclass(frozen=True)
 class Trial(Generic[T]):
+    """One try, with its feedback and the reflection on it."""
+
     run_id: str
     outcome: Outcome
     output: T | None
@@ -40,6 +42,8 @@ class Trial(Generic[T]):
 
 @dataclass(frozen=True)
 class Reflected(Generic[T]):
+    """The result of `reflexion`."""
+
     ended: Literal["passed", "out_of_tries"]
     output: T | None
     """The answer that passed, or else the latest there was."""

@@ -43,6 +43,8 @@ class Explored:
 
 @dataclass(frozen=True)
 class Searched(Generic[T]):
+    """The result of `tree_search`."""
+
     ended: Ended
     output: T | None
     """The accepted answer, or else the best there was."""

@@ -23,6 +23,8 @@ MAX_DIFF_CHARACTERS = 50_000_000
 
 @dataclass(frozen=True, slots=True)
 class Change:
+    """A file that was added, modified or deleted."""
+
     path: str
     kind: Literal["added", "modified", "deleted"]
 
