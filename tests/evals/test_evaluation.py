@@ -3,6 +3,7 @@
 import asyncio
 import json
 import re
+import sys
 from datetime import UTC, datetime
 
 import pytest
@@ -234,6 +235,19 @@ def test_more_repeats_make_a_baseline_stricter(tmp_path, before, now, finding):
     evals.save_baseline(result(before), tmp_path / "baseline.json")
     found = " ".join(evals.regressions(result(now), tmp_path / "baseline.json"))
     assert finding in found if finding else not found
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows has no such permissions")
+def test_a_baseline_is_as_readable_as_the_rest_of_the_project(tmp_path):
+    trial = evals.Trial("agent", "c", 1, (evals.Score(True),))
+    result = evals.Result("0", "cases", datetime.now(UTC), ("agent",), ("c",), 1, (trial,))
+    usual, path = tmp_path / "usual", tmp_path / "baseline.json"
+    usual.touch()
+    evals.save_baseline(result, path)
+    assert path.stat().st_mode == usual.stat().st_mode
+    path.chmod(0o664)
+    evals.save_baseline(result, path)
+    assert path.stat().st_mode & 0o777 == 0o664
 
 
 async def test_an_eval_that_passed_nothing_is_no_baseline(tmp_path):

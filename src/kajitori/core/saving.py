@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import os
+import shutil
 import tempfile
+import uuid
 from pathlib import Path
+from typing import BinaryIO
 
 
 def save(path: str | os.PathLike[str], content: bytes, *, scratch: Path | None = None) -> None:
@@ -17,9 +20,27 @@ def save(path: str | os.PathLike[str], content: bytes, *, scratch: Path | None =
     descriptor, draft = tempfile.mkstemp(dir=scratch or folder, prefix=".", suffix=".tmp")
     try:
         with open(descriptor, "wb") as file:
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
+            _write_to_disk(file, content)
         os.replace(draft, path)
     finally:
         Path(draft).unlink(missing_ok=True)
+
+
+def save_shared(path: Path, content: bytes) -> None:
+    """`save` for a file in the user's project: it keeps its permissions, and a new one gets the usual ones."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".{uuid.uuid4().hex}.tmp")
+    try:
+        with draft.open("xb") as file:
+            if path.exists():
+                shutil.copymode(path, draft)
+            _write_to_disk(file, content)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def _write_to_disk(file: BinaryIO, content: bytes) -> None:
+    file.write(content)
+    file.flush()
+    os.fsync(file.fileno())

@@ -38,7 +38,7 @@ def save_baseline(result: Result, path: _Path) -> None:
     baseline = Baseline(version=1, repeats=result.repeats, variants=rates)
     content = json.dumps(baseline.model_dump(), ensure_ascii=False, indent=1, sort_keys=True) + "\n"
     try:
-        saving.save(Path(path).expanduser(), content.encode())
+        saving.save_shared(Path(path).expanduser(), content.encode())
     except OSError as error:
         raise UsageError(f"Cannot write {path}: {error.strerror}.") from None
 

@@ -46,10 +46,7 @@ async def add_case(
         cause = "Save it as UTF-8." if isinstance(error, UnicodeError) else error
         raise UsageError(f"Cannot add a case to {path}, which is unchanged. {cause}") from None
     try:
-        mode = file.stat().st_mode if content else None
-        saving.save(file, encoded)
-        if mode:
-            file.chmod(mode)
+        saving.save_shared(file, encoded)
     except OSError as error:
         raise UsageError(f"Cannot write {path}: {error.strerror}.") from None
     return fields

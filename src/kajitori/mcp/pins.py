@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import difflib
 import json
-import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
 from kajitori.core.errors import UsageError
+from kajitori.core.saving import save_shared
 from kajitori.mcp.catalog import Definition
 from kajitori.mcp.jsonfile import read_json
 from kajitori.mcp.scanning import Finding, visible
@@ -72,10 +72,8 @@ class Lock:
                 tools.pop(change.tool, None)
             else:
                 tools[change.tool] = change.after
-        draft = self.path.with_name(f"{self.path.name}.{os.getpid()}.tmp")
         try:
-            draft.write_bytes(_text({"version": _VERSION, "pinned": pinned}).encode() + b"\n")
-            draft.replace(self.path)
+            save_shared(self.path, _text({"version": _VERSION, "pinned": pinned}).encode() + b"\n")
         except OSError as error:
             raise UsageError(f"Cannot write {self.path}: {error.strerror}.") from None
 

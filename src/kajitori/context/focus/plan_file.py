@@ -5,15 +5,14 @@ from __future__ import annotations
 import codecs
 import hashlib
 import os
-import shutil
 import threading
-import uuid
 from dataclasses import dataclass
 from pathlib import Path
 
 from kajitori.context.focus import checklist
 from kajitori.context.focus.checklist import Checklist
 from kajitori.core.errors import ToolError
+from kajitori.core.saving import save_shared
 from kajitori.core.text import decode
 
 MAX_BYTES = 1_000_000
@@ -126,15 +125,4 @@ def _replace(path: Path, content: bytes) -> None:
     path = path.resolve()  # a link stays a link
     if path.exists() and not os.access(path, os.W_OK):  # which a rename would not notice
         raise ToolError("It is read-only.")
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".plan-{uuid.uuid4().hex}.tmp")
-    try:
-        with draft.open("xb") as file:
-            if path.exists():
-                shutil.copymode(path, draft)
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
+    save_shared(path, content)
