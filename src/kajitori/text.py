@@ -6,6 +6,7 @@ import os
 from typing import TYPE_CHECKING, TypeVar
 
 from kajitori.core.errors import UsageError
+from kajitori.core.language import Language, language_of
 from kajitori.core.prompts import prompt
 from kajitori.core.saving import save
 from kajitori.core.text import decode, estimate_tokens, fitting, mend, shorten
@@ -15,9 +16,11 @@ if TYPE_CHECKING:
     from pydantic import BaseModel
 
 __all__ = [
+    "Language",
     "decode",
     "estimate_tokens",
     "fitting",
+    "language_of",
     "mend",
     "prompt",
     "read_bytes",

@@ -61,6 +61,8 @@ def test_html_is_escaped_and_links_are_only_to_pages(fill):
         ("Content Security Policy とは", "ja"),
         ("Content-Security-Policy の設定方法は?", "ja"),
         ("脆弱性調査", "ja"),
+        ("要約して https://developer.mozilla.org/en-US/docs/Web/HTTP/Headers/Content-Security-Policy", "ja"),
+        ("宛先は taro.yamada@mail.example.co.jp", "ja"),
         ("What did 田中 say about the estimate?", "en"),
         ("", "en"),
     ],

@@ -5,24 +5,12 @@ from __future__ import annotations
 import functools
 import locale
 import os
-import re
 import tomllib
 from pathlib import Path
-from typing import Literal
+
+from kajitori.text import Language, language_of
 
 __all__ = ["Language", "Words", "language_of", "system_language"]
-
-Language = Literal["en", "ja"]
-
-_KANA = re.compile("[ぁ-ゖァ-ヺｦ-ﾝ]")
-_KANJI = re.compile("[一-鿿]")
-_LATIN_WORD = re.compile("[A-Za-z]+")
-
-
-def language_of(text: str) -> Language:
-    """Japanese prose is full of English terms, and English prose may quote a Japanese name."""
-    letters = 3 * len(_KANA.findall(text)) + len(_KANJI.findall(text))
-    return "ja" if letters and letters >= 2 * len(_LATIN_WORD.findall(text)) else "en"
 
 
 def system_language() -> Language:

@@ -22,10 +22,11 @@ from kajitori.control.guards.guard import (
 )
 from kajitori.control.guards.injection import Injection
 from kajitori.control.guards.redaction import DataGuard, PersonalData, Secrets
-from kajitori.control.guards.wording import language_of, listed, tell
+from kajitori.control.guards.wording import listed, tell
 from kajitori.core.capability import Capability, Notice, RunContext, Screened, TextFilter
 from kajitori.core.errors import Blocked, ToolError, UsageError
 from kajitori.core.labels import Label
+from kajitori.core.language import Language, language_of
 from kajitori.core.messages import Message, Part, Text, ToolCall, ToolResult
 from kajitori.core.model import Reply
 from kajitori.core.prompts import prompt
@@ -62,13 +63,13 @@ class Guards(Capability):
         (stage,) = chosen("stage", [stage], STAGES)
         if not isinstance(text, str):
             raise UsageError(f"check() takes a string; got {type(text).__name__}.")
-        return await self._verdicts(self._on[stage], Passage(mend(text), stage, user, language_of(text)))
+        return await self._verdicts(self._on[stage], Passage(mend(text), stage, user, _language(text)))
 
     def instructions(self, ctx: RunContext) -> str | None:
         return prompt(__file__, "placeholders") if self._swapped else None
 
     async def on_input(self, message: Message, user: str) -> Screened:
-        passage = Passage("", "input", user, language_of(message.text))
+        passage = Passage("", "input", user, _language(message.text))
         verdicts: list[GuardVerdict] = []
         parts: list[Part] = []
         for part in message.parts:
@@ -223,7 +224,7 @@ def _to_guard(processor: Processor) -> Guard:
 
 def _passage(ctx: RunContext, stage: Stage, tool: str = "") -> Passage:
     charge = partial(ctx.charge, reason="guard")
-    return Passage("", stage, ctx.user, language_of(ctx.input.text), tool, charge=charge)
+    return Passage("", stage, ctx.user, _language(ctx.input.text), tool, charge=charge)
 
 
 def _notices(verdicts: Sequence[GuardVerdict]) -> list[Notice]:
@@ -245,3 +246,8 @@ def _some(names: Sequence[str]) -> str:
 
 def _digest(text: str) -> str:
     return blake2b(text.encode(), digest_size=8).hexdigest()
+
+
+def _language(text: str) -> Language:
+    """Judged by the start alone, since this is asked again for every passage of a run."""
+    return language_of(text[:2_000])

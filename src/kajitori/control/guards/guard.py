@@ -7,9 +7,10 @@ from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import Literal, TypeVar, get_args
 
-from kajitori.control.guards.wording import Language, tell
+from kajitori.control.guards.wording import tell
 from kajitori.core import threads
 from kajitori.core.errors import Blocked, JournalError, ModelError, UsageError
+from kajitori.core.language import Language
 from kajitori.core.text import mend, shorten
 from kajitori.core.usage import Usage
 

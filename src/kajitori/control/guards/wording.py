@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import re
 from collections import Counter
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING
+
+from kajitori.core.language import Language
 
 if TYPE_CHECKING:
     from kajitori.control.guards.guard import Passage
-
-Language = Literal["en", "ja"]
 
 _WORDS = {
     "input": ("your message", "メッセージ"),
@@ -73,14 +72,6 @@ _SENTENCES = {
         "ツール {tool} に {names} の実際の値を渡しました。",
     ),
 }
-_JAPANESE = re.compile("[ぁ-ヺｦ-ﾝ一-鿿]")
-
-
-def language_of(text: str) -> Language:
-    """Japanese, unless it is only a word or two in a text of another language."""
-    sample = text[:2000]
-    letters = len(_JAPANESE.findall(sample))
-    return "ja" if letters and letters * 2 >= len(re.findall(r"[A-Za-z]+ ", sample)) else "en"
 
 
 def tell(sentence: str, passage: Passage, *, where: str = "", **values: str) -> str:
