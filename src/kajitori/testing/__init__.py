@@ -1,7 +1,8 @@
 """Stand-ins for a model, so that an agent can be tested with no key, network or download."""
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
+from kajitori.core.lazy import exports
 from kajitori.testing import faults
 from kajitori.testing.script import call
 from kajitori.testing.scripted import ScriptedModel
@@ -11,10 +12,5 @@ if TYPE_CHECKING:
 
 __all__ = ["ModelServer", "ScriptedModel", "call", "faults"]
 
-
-def __getattr__(name: str) -> Any:
-    if name != "ModelServer":
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from kajitori.testing.server import ModelServer
-
-    return ModelServer
+if not TYPE_CHECKING:  # so that a type checker still reports a misspelt name
+    __getattr__ = exports(__name__, {".server": "ModelServer"})

@@ -1,7 +1,8 @@
 """A news digest: code fetches and sifts, one model call picks, and each slot is delivered once."""
 
-from importlib import import_module
 from typing import TYPE_CHECKING
+
+from kajitori.apps.lazy import exports
 
 if TYPE_CHECKING:
     from kajitori.apps.digest.archive import Archive
@@ -26,20 +27,14 @@ __all__ = [
     "send_digest",
 ]
 
-_HOMES = {
-    "archive": "Archive",
-    "config": "Config",
-    "items": "Item SourceError",
-    "pipeline": "run_digest send_digest",
-    "records": "Digest Outcome Record",
-    "sources": "read_source",
-    "stores": "ArchiveError",
-}
-
 if not TYPE_CHECKING:  # loaded on first use, since the process that parses feeds needs no agent
-
-    def __getattr__(name: str) -> object:
-        for module, names in _HOMES.items():
-            if name in names.split():
-                return getattr(import_module(f"{__name__}.{module}"), name)
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    __getattr__ = exports(
+        __name__,
+        archive="Archive",
+        config="Config",
+        items="Item SourceError",
+        pipeline="run_digest send_digest",
+        records="Digest Outcome Record",
+        sources="read_source",
+        stores="ArchiveError",
+    )

@@ -1,6 +1,8 @@
 """Where did my agent's tokens go? Reads Claude Code's session logs and kajitori's journal, and calls no model."""
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from kajitori.apps.lazy import exports
 
 if TYPE_CHECKING:
     from kajitori.apps.logs.analysis import Analysis, analyse
@@ -8,11 +10,7 @@ if TYPE_CHECKING:
 
 __all__ = ["Analysis", "Spending", "analyse"]
 
-
-def __getattr__(name: str) -> Any:
-    """Loaded on first use, so that a worker process, which needs only the reader, stays small."""
-    if name not in __all__:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from kajitori.apps.logs import analysis
-
-    return getattr(analysis, name)
+if (
+    not TYPE_CHECKING
+):  # loaded on first use, so that a worker process, which needs only the reader, stays small
+    __getattr__ = exports(__name__, analysis="Analysis analyse", spending="Spending")

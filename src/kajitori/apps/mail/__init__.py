@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from importlib import import_module
 from typing import TYPE_CHECKING
+
+from kajitori.apps.lazy import exports
 
 if TYPE_CHECKING:
     from kajitori.apps.mail.agent import mail_agent
@@ -11,11 +12,5 @@ if TYPE_CHECKING:
 
 __all__ = ["mail_agent", "watch"]
 
-_HOMES = {"mail_agent": "agent", "watch": "watching"}
-
 if not TYPE_CHECKING:  # loaded on first use: whoever only parses or sends a mail needs no agent
-
-    def __getattr__(name: str) -> object:
-        if name not in _HOMES:
-            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+    __getattr__ = exports(__name__, agent="mail_agent", watching="watch")

@@ -3,8 +3,9 @@
 Every name is imported on first use, so that sending does not load IMAP.
 """
 
-from importlib import import_module
 from typing import TYPE_CHECKING
+
+from kajitori.apps.lazy import exports
 
 if TYPE_CHECKING:
     from kajitori.apps.mail.post.composing import compose, message_id_for, reply_recipients
@@ -12,19 +13,6 @@ if TYPE_CHECKING:
     from kajitori.apps.mail.post.message import Address, Mail, MailError
     from kajitori.apps.mail.post.parsing import parse
     from kajitori.apps.mail.post.smtp import Smtp
-
-_HOMES = {
-    "Address": "message",
-    "Mail": "message",
-    "MailError": "message",
-    "Mailbox": "mailbox",
-    "Smtp": "smtp",
-    "compose": "composing",
-    "message_id_for": "composing",
-    "open_mailbox": "mailbox",
-    "parse": "parsing",
-    "reply_recipients": "composing",
-}
 
 __all__ = [
     "Address",
@@ -40,8 +28,11 @@ __all__ = [
 ]
 
 if not TYPE_CHECKING:  # so that a type checker still reports a misspelt name
-
-    def __getattr__(name: str) -> object:
-        if name not in _HOMES:
-            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+    __getattr__ = exports(
+        __name__,
+        composing="compose message_id_for reply_recipients",
+        mailbox="Mailbox open_mailbox",
+        message="Address Mail MailError",
+        parsing="parse",
+        smtp="Smtp",
+    )
