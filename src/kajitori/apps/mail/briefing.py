@@ -5,7 +5,6 @@ It is given only mail that every recipient of the reply has seen, so it cannot t
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -15,10 +14,8 @@ from kajitori.apps.mail import contacts
 from kajitori.apps.mail.archive import Archive
 from kajitori.apps.mail.entries import Entry
 from kajitori.apps.mail.phrases import Form, reminder_of
+from kajitori.apps.mail.voice import habits_of, without_forgeries
 from kajitori.text import estimate_tokens, fitting, prompt
-
-_SAMPLED = 30  # sent mails, for the lines that recur in them
-_LONGEST_HABIT = 60
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,69 +42,107 @@ _SMALL = _Room(mail=500, thread=2, related=2, each=160, notes=120)
 _LARGE = _Room(mail=4_000, thread=8, related=12, each=600, notes=1_500)
 
 
+@dataclass(frozen=True)
+class _Material:
+    """What was gathered for one reply. `sender`, `subject`, `notes` and `parts` have passed the guards."""
+
+    sender: str
+    subject: str
+    language: Language
+    opening: list[str]
+    closing: list[str]
+    notes: str
+    parts: dict[str, str]
+    """The sections of the prompt, by name and in order."""
+    earlier: list[Entry]
+    """The mails that the sections quote."""
+    meant: list[Entry]
+    """The mails that the new one seems to refer to, best first. Sought only for a small model."""
+
+
 async def brief(
     ctx: RunContext, archive: Archive, entry: Entry, audience: set[str], wish: str, last_draft: str
 ) -> Briefing:
+    """For a reply to `entry` that goes to `audience`. `wish` is what the user wants it to say, if anything."""
+    material = await _gather(ctx, archive, entry, audience, wish)
+    if ctx.profile.small and material.language == "ja" and not wish:
+        return await _ask_for_gist(ctx, archive, material)
+    return await _ask_for_reply(ctx, material, wish, last_draft)
+
+
+async def _gather(
+    ctx: RunContext, archive: Archive, entry: Entry, audience: set[str], wish: str
+) -> _Material:
     room = _SMALL if ctx.profile.small else _LARGE
     (mail,) = await archive.mails([entry])
     text = (mail.fresh if ctx.profile.small else "") or mail.body
     language = language_of(text or entry.head.subject)
 
-    shared = [
-        each for each in _believed(archive) if each.identity != entry.identity and audience <= each.people
-    ]
-    shared = [each for each in shared if not (each.head.automatic or each.has_orders)]
-    shared.sort(key=lambda each: each.date)
-    thread = [each for each in shared if each.head.thread == entry.head.thread]
+    shared = _seen_by(audience, archive, besides=entry)
+    thread = [each for each in shared if each.head.thread == entry.head.thread][-room.thread :]
     others = [each for each in shared if each.head.thread != entry.head.thread]
     query = f"{entry.head.subject}\n{wish}\n{text}"
     nearest = await archive.search(query, room.related, among=others)
     # The newest fill any room that is left.
     related = list(dict.fromkeys([*nearest, *reversed(others)]))[: room.related]
     facts = await contacts.facts_about(archive.user, *audience) if len(audience) == 1 else []
-    opening, closing = await _habits(archive, language)
+    opening, closing = await habits_of(archive, language)
     habits = [*opening, *closing]
     gathered = {
         "voice": "\n".join(habits),
         # The best match comes last, where a small model heeds it most.
         "related": await _quoted(archive, related[::-1], room.each, language, habits),
         "notes": cut("\n".join(f"- {fact}" for fact in facts), room.notes),
-        "thread": await _quoted(archive, thread[-room.thread :], room.each, language, habits),
+        "thread": await _quoted(archive, thread, room.each, language, habits),
     }
     gathered = {name: await ctx.screen("mail", found) for name, found in gathered.items() if found}
     sender, subject = await ctx.screen("mail", entry.name), await ctx.screen("mail", entry.head.subject)
     new = await ctx.screen("mail", f"{entry.head.subject}\n{text}")
     parts = {name: prompt(__file__, name, text=found) for name, found in gathered.items()}
     parts["new"] = prompt(__file__, "new mail", sender=sender, text=cut(new, room.mail))
-    # A small model does not work out for itself which earlier mail is meant.
-    is_pointed = ctx.profile.small and not thread
-    meant = await archive.search(query, 2, among=others, relevant_only=True) if is_pointed else []
+    # A small model does not work out for itself which earlier mail is meant. The nearest may be about
+    # something else, so this takes a second, stricter search.
+    needs_pointer = ctx.profile.small and not thread
+    meant = await archive.search(query, 2, among=others, relevant_only=True) if needs_pointer else []
+    notes = gathered.get("notes", "")
+    return _Material(sender, subject, language, opening, closing, notes, parts, [*related, *thread], meant)
 
-    if ctx.profile.small and language == "ja" and not wish:
-        own = [each for each in meant if each.is_mine]
-        reminder = await _reminder(ctx, archive, own[0], habits) if own else ""
-        theirs = await archive.mails(
-            [each for each in (*related, *thread[-room.thread :]) if not each.is_mine]
-        )
-        stated = [gathered.get("notes", ""), *(cut(each.fresh or each.body, room.each) for each in theirs)]
-        known = await ctx.screen("mail", "\n".join(stated))
-        shown = [part for name, part in parts.items() if name != "voice"]
-        form = Form(sender, opening, closing, reminder, known)
-        return Briefing(subject, "\n\n".join([*shown, prompt(__file__, "gist", sender=sender)]), form)
 
-    task = prompt(__file__, f"write {language}", sender=sender)
-    for best in meant[:1]:
-        whose, its_subject = "own" if best.is_mine else "their", await ctx.screen("mail", best.head.subject)
-        task += " " + prompt(__file__, f"point to {whose} {language}", date=best.date, subject=its_subject)
+async def _ask_for_gist(ctx: RunContext, archive: Archive, material: _Material) -> Briefing:
+    """A small model gives only the gist of a Japanese reply, and code puts that into set phrases."""
+    own = [each for each in material.meant if each.is_mine]
+    reminder = await _reminder(ctx, archive, own[0], [*material.opening, *material.closing]) if own else ""
+    theirs = await archive.mails([each for each in material.earlier if not each.is_mine])
+    stated = [material.notes, *(cut(each.fresh or each.body, _SMALL.each) for each in theirs)]
+    known = await ctx.screen("mail", "\n".join(stated))
+    shown = [part for name, part in material.parts.items() if name != "voice"]
+    text = "\n\n".join([*shown, prompt(__file__, "gist", sender=material.sender)])
+    form = Form(material.sender, material.opening, material.closing, reminder, known)
+    return Briefing(material.subject, text, form)
+
+
+async def _ask_for_reply(ctx: RunContext, material: _Material, wish: str, last_draft: str) -> Briefing:
+    language = material.language
+    task = prompt(__file__, f"write {language}", sender=material.sender)
+    if material.meant:
+        best = material.meant[0]
+        whose, subject = "own" if best.is_mine else "their", await ctx.screen("mail", best.head.subject)
+        task += " " + prompt(__file__, f"point to {whose} {language}", date=best.date, subject=subject)
     revised = [prompt(__file__, "last draft", text=last_draft)] if wish and last_draft else []
     wished = [prompt(__file__, "wish", text=wish)] if wish else []
-    return Briefing(subject, "\n\n".join([*parts.values(), *revised, task, *wished]))
+    return Briefing(material.subject, "\n\n".join([*material.parts.values(), *revised, task, *wished]))
 
 
-def _believed(archive: Archive) -> list[Entry]:
-    """Anybody can write the owner's address as From. Where there is a sent folder, only that speaks for the owner."""
-    has_sent = any(entry.is_sent for entry in archive.entries)
-    return [entry for entry in archive.entries if entry.is_sent or not (entry.is_mine and has_sent)]
+def _seen_by(audience: set[str], archive: Archive, *, besides: Entry) -> list[Entry]:
+    """Oldest first, without automatic mail and mail that tries to give the agent orders."""
+    seen = [
+        each
+        for each in without_forgeries(archive)
+        if each.identity != besides.identity
+        and audience <= each.people
+        and not (each.head.automatic or each.has_orders)
+    ]
+    return sorted(seen, key=lambda each: each.date)
 
 
 async def _reminder(ctx: RunContext, archive: Archive, entry: Entry, habits: Sequence[str]) -> str:
@@ -128,30 +163,6 @@ async def _quoted(
         values = {"date": entry.date, "who": who, "subject": entry.head.subject, "text": text}
         quoted.append(prompt(__file__, f"earlier {language}", **values))
     return "\n\n".join(quoted)
-
-
-async def _habits(archive: Archive, language: Language) -> tuple[list[str], list[str]]:
-    """The user's voice: opening and closing lines that went to unrelated people, and so tell nothing of any."""
-    sent = [entry for entry in _believed(archive) if entry.is_mine][-_SAMPLED:]
-    readers: dict[str, list[frozenset[str]]] = defaultdict(list)
-    places: dict[str, float] = {}  # how far down the latest mail that has it
-    for entry, text in zip(sent, await archive.remembered(sent), strict=True):
-        if language_of(text) == language:
-            lines = [line.strip() for line in text.splitlines() if line.strip()]
-            for line in dict.fromkeys([*lines[:2], *lines[-3:]]):
-                readers[line].append(entry.people)
-                places[line] = lines.index(line) / len(lines)
-    habits = [
-        line
-        for line, groups in readers.items()
-        if len(line) <= _LONGEST_HABIT
-        and not any(letter.isdigit() or letter == "[" for letter in line)  # a figure, or a redacted value
-        and not frozenset.intersection(*groups)
-        and len(groups) > 1
-    ]
-    commonest = sorted(habits, key=lambda line: -len(readers[line]))
-    opening = [line for line in commonest if places[line] < 0.5][:1]
-    return opening, sorted([line for line in commonest if places[line] >= 0.5][:2], key=places.__getitem__)
 
 
 def cut(text: str, tokens: int) -> str:
