@@ -46,9 +46,9 @@ class Files(Capability):
         # A failure may quote a file's name, so it is as untrusted as a result.
         define = functools.partial(tool, effect="read", timeout=_TIMEOUT, label=_label("."))
         made = (
-            define(name="search_files", description="Find passages by keywords.")(self._search),
-            define(name="read_file", description="Read from a line or PDF page.")(self._read),
-            define(name="list_files", description="List a folder.")(self._list),
+            define(name="search_files", description=prompt(__file__, "search_files"))(self._search),
+            define(name="read_file", description=prompt(__file__, "read_file"))(self._read),
+            define(name="list_files", description=prompt(__file__, "list_files"))(self._list),
         )
         self._tools = tuple(dataclasses.replace(each, reach=self._reach) for each in made)
 
