@@ -57,7 +57,7 @@ async def get(run_id: str) -> Run[Any]:
 async def recent(
     limit: int = 20, *, status: Status | None = None, user: str | None = None, thread: str | None = None
 ) -> list[Run[Any]]:
-    """Newest first. Sub-agents' runs are found through their parent's events."""
+    """The latest runs. Newest first. Sub-agents' runs are found through their parent's events."""
     store = Store()
     return [
         await load(store, row.id)
@@ -66,7 +66,7 @@ async def recent(
 
 
 async def events(run_id: str, after: int = 0) -> list[Event]:
-    """A fork's events start with those of its base."""
+    """A run's events, in order. A fork's events start with those of its base."""
     return await Store().events(run_id, max(0, after))
 
 
@@ -181,7 +181,7 @@ async def export(run_id: str) -> bytes:
 
 
 async def import_(content: bytes) -> Run[Any]:
-    """All of an export or none of it. Importing it again changes nothing."""
+    """Adds an exported run to this journal. All of an export or none of it. Importing it again changes nothing."""
     return await get(await transfer.import_runs(Store(), content, _check_readable))
 
 

@@ -50,7 +50,9 @@ Tools = Sequence[Tool[..., Any] | Callable[..., Any]]
 
 
 class Agent(Runnable[T]):
-    """Holds no state of any run, so one agent serves any number of runs at once.
+    """A model with instructions, tools and capabilities, run in a loop until it answers.
+
+    Holds no state of any run, so one agent serves any number of runs at once.
 
     Args:
         model: A model string or object, or a list whose rest are fallbacks. By default `KAJITORI_MODEL`,

@@ -24,7 +24,10 @@ class CurrentRun:
 
 
 def current_run() -> CurrentRun:
-    """A fork has another id, and a resumed run may have another model: to branch on those, make this a step."""
+    """The run that the calling code is part of.
+
+    A fork has another id, and a resumed run may have another model: to branch on those, make this a step.
+    """
     if (runner := enclosing()) is None:
         raise UsageError("current_run() works inside a run: call it from a @workflow, a tool or a hook.")
     return CurrentRun(

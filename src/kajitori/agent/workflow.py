@@ -29,7 +29,9 @@ T = TypeVar("T")
 
 
 class Workflow(Runnable[T]):
-    """`run`, `start` and `stream` take the function's arguments, and the options of `Agent.run`.
+    """An async function that runs durably, as `@workflow` makes it.
+
+    `run`, `start` and `stream` take the function's arguments, and the options of `Agent.run`.
 
     A keyword that names one of the function's own parameters goes to the function.
     """

@@ -20,7 +20,7 @@ from kajitori.tools.define import tool
 
 
 class ContextEngine(Capability):
-    """Pass one in `use=` to replace the default.
+    """Keeps what a model is sent within its window and cheap to resend. Pass one in `use=` to replace the default.
 
     Args:
         window: The tokens of request and reply together, in place of the model's own. Less costs less.

@@ -8,7 +8,10 @@ from kajitori.core.prompts import prompt
 
 
 class Handoff(Summary):
-    """Give it to `Agent.run` as input. It brings the labels of the run that it came from."""
+    """Where a run's work stands, for a fresh run to go on from.
+
+    Give it to `Agent.run` as input. It brings the labels of the run that it came from.
+    """
 
     run_id: str
     said: list[str]

@@ -25,7 +25,9 @@ _DEFAULT = Verdict("allow", "default")
 
 
 class Gate(Capability):
-    """A rule is a `Rule`, or a tool's name or glob. `deny` beats `ask`, which beats `allow`.
+    """Decides each call that a model chooses: allow, ask a person, or deny.
+
+    A rule is a `Rule`, or a tool's name or glob. `deny` beats `ask`, which beats `allow`.
 
     Args:
         search: The destinations of search tools, which untrusted data alone does not close.

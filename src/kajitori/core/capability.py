@@ -168,7 +168,9 @@ class RunContext(Protocol):
 
 
 class Capability:
-    """Override what you need. Hooks run in the order of `use=`, and returning None changes nothing.
+    """An object in `use=` that adds to a run and hooks into it.
+
+    Override what you need. Hooks run in the order of `use=`, and returning None changes nothing.
 
     One capability serves many runs at once, and a run may move to another process between any two hooks,
     so keep a run's state in the journal (`ctx.add`, `step`) and not on `self`.

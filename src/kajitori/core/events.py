@@ -61,7 +61,10 @@ STATUS_AFTER: dict[str, Status] = {
 
 @dataclass(frozen=True, slots=True)
 class Event:
-    """Everything but `data` is the envelope, which holds no personal text. `seq` is 0 if not journalled."""
+    """One record in a run's journal.
+
+    Everything but `data` is the envelope, which holds no personal text. `seq` is 0 if not journalled.
+    """
 
     run_id: str
     seq: int

@@ -17,7 +17,10 @@ Stop = Literal["end", "length", "refusal"]
 
 @dataclass(frozen=True, slots=True)
 class ModelSettings:
-    """None leaves a setting to the provider. `extra_body` is merged into the request last."""
+    """How a model is asked to generate.
+
+    None leaves a setting to the provider. `extra_body` is merged into the request last.
+    """
 
     temperature: float | None = None
     max_output_tokens: int | None = None
@@ -74,7 +77,10 @@ class Cache:
 
 @dataclass(frozen=True, slots=True)
 class Request:
-    """`messages` is already valid: every call has its result, and no message or text is empty."""
+    """What one model call is sent.
+
+    `messages` is already valid: every call has its result, and no message or text is empty.
+    """
 
     epoch: Epoch
     messages: Sequence[Message]
@@ -85,7 +91,7 @@ class Request:
 
 @dataclass(frozen=True, slots=True)
 class Reply:
-    """`stop` is `length` only for cut text: a reply cut inside a tool call is a `ModelError`.
+    """What one model call gave. `stop` is `length` only for cut text: a reply cut inside a tool call is a `ModelError`.
 
     `recipe` is the JSON from which `kajitori.models.render` rebuilds the body that was sent, given the same
     request, and `sent_bytes` is that body's length, to check the rebuilt one against.
@@ -133,7 +139,7 @@ class Listener:
 
 
 class Model(Protocol):
-    """Making one needs no key, network or download: only `complete` does."""
+    """What an agent needs of a language model. Making one needs no key, network or download: only `complete` does."""
 
     @property
     def name(self) -> str:

@@ -62,7 +62,10 @@ class Reach:
 
 @dataclass(frozen=True, eq=False)
 class Tool(Generic[P, R]):
-    """Calling a tool directly calls its function, outside any run."""
+    """A function that a model may call, with what the gate needs to know of it.
+
+    Calling a tool directly calls its function, outside any run.
+    """
 
     spec: ToolSpec
     function: Callable[P, R]

@@ -10,7 +10,7 @@ from typing import Any
 
 @dataclass(frozen=True, slots=True)
 class Usage:
-    """One normal form for every provider.
+    """The tokens, dollars, calls and seconds that were spent. One normal form for every provider.
 
     `input_tokens` includes cache reads and writes, and `output_tokens` includes reasoning.
     `usd` is None when any part of the price is unknown.

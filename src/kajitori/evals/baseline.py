@@ -29,7 +29,10 @@ class Baseline(BaseModel, frozen=True):
 
 
 def save_baseline(result: Result, path: _Path) -> None:
-    """It holds the names of variants and the ids of cases, and no input or output."""
+    """Writes an eval's pass rates to a file, for later ones to be held to.
+
+    It holds the names of variants and the ids of cases, and no input or output.
+    """
     if result.status != "completed" or any(trial.passed is None for trial in result.trials):
         raise UsageError(f"Some trials of eval {result.id} have no score, so it cannot be a baseline.")
     rates = {variant: result.rates(variant) for variant in result.variants}

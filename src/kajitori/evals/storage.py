@@ -47,7 +47,7 @@ async def history(limit: int = 100) -> list[dict[str, Any]]:
 
 
 async def load(id: str) -> Result:
-    """By any unique start of its id. Raises `UsageError` if there is none."""
+    """A past eval. By any unique start of its id. Raises `UsageError` if there is none."""
     result = await in_thread(find, id)
     trials = [await _with_words(trial, is_suite=result.kind == "suite") for trial in result.trials]
     return replace(result, trials=tuple(trials))

@@ -41,7 +41,9 @@ class Said:
 
 @dataclass(frozen=True, slots=True)
 class Recollection:
-    """Of a long message, `said` has the part that matched, and a neighbour the part nearest to it.
+    """One hit of a search, with its neighbours.
+
+    Of a long message, `said` has the part that matched, and a neighbour the part nearest to it.
 
     `…` stands where text is left out.
     """

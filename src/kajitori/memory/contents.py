@@ -58,7 +58,7 @@ async def edit(
 
 
 async def observations(thread: str, *, user: str = DEFAULT_USER) -> list[Observation]:
-    """Without those that have been superseded or condensed."""
+    """A thread's observations. Without those that have been superseded or condensed."""
     check_name("user", user)
     check_name("thread", thread)
     return (await logs.read(user, thread)).current

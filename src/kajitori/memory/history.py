@@ -8,7 +8,9 @@ from kajitori.memory.transcripts import by_turn, messages_in
 
 
 class History(Capability):
-    """The model sees the `last` messages, and up to half as many again: a window that slid with every turn
+    """Limits how much of its thread a run is shown.
+
+    The model sees the `last` messages, and up to half as many again: a window that slid with every turn
     would cost the prompt cache every time.
 
     A message is what the user or the model said. A turn goes whole, with its tool calls.

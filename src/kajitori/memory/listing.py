@@ -36,7 +36,7 @@ class Thread:
 
 
 async def threads(user: str = DEFAULT_USER, *, limit: int | None = None) -> list[Thread]:
-    """The most recently used first."""
+    """A user's threads. The most recently used first."""
     check_name("user", user)
     store, found = Store(), []
     values = {"user": user, "limit": -1 if limit is None else limit}

@@ -24,7 +24,7 @@ _NEIGHBOUR_TOKENS = 100
 
 
 class Recall(Capability):
-    """Only runs that have this capability are remembered.
+    """Shows a run the past messages that bear on its input. Only runs that have this capability are remembered.
 
     Args:
         scope: Where to look: in all that the `user` has said and been told, or only in this `thread`.

@@ -9,7 +9,10 @@ from kajitori.core.text import dump
 
 
 def render(recipe: dict[str, Any] | None, request: Request) -> bytes:
-    """Exactly the bytes that were sent. With no recipe, as from a scripted model, a neutral JSON form."""
+    """The body of a past request.
+
+    Exactly the bytes that were sent. With no recipe, as from a scripted model, a neutral JSON form.
+    """
     if recipe is None:
         return _neutral(request)
     if recipe.get("wire") == "local":

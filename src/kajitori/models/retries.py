@@ -20,7 +20,10 @@ _jitter = random.SystemRandom()  # a program that seeds `random` must not retry 
 
 
 async def ask(models: Sequence[Model], request: Request, listener: Listener) -> Reply:
-    """The first usable reply. `listener.failed` hears of every failed try, with what that try was billed."""
+    """Calls models in turn, with retries.
+
+    The first usable reply. `listener.failed` hears of every failed try, with what that try was billed.
+    """
     if not models:
         raise UsageError("The list of models is empty. Name at least one, such as 'local'.")
     causes: list[tuple[str, ModelError, int]] = []

@@ -41,7 +41,10 @@ _NAME = re.compile(r"[\w.-]+")
 
 
 class ReAct(ModelWrapper):
-    """`Agent(tools=[...], use=[ReAct()])`. The agent's budget bounds the loop."""
+    """Has a model think and call tools in plain text.
+
+    `Agent(tools=[...], use=[ReAct()])`. The agent's budget bounds the loop.
+    """
 
     def wrap(self, model: Model) -> Model:
         return model if isinstance(model, _InText) else _InText(model)

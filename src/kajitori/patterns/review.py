@@ -72,7 +72,9 @@ def plan_generate_evaluate(
     max_rounds: int = 3,
     budget: Budget | None = None,
 ) -> Workflow[Reviewed]:
-    """A planner fixes the criteria before any work exists. An evaluator sees the work and not how it was made.
+    """A workflow that drafts until an evaluator passes the draft.
+
+    A planner fixes the criteria before any work exists. An evaluator sees the work and not how it was made.
 
     Args:
         rubric: Your own criteria, to which the planner's are added.

@@ -53,7 +53,9 @@ def swarm(
     max_handoffs: int = 6,
     budget: Budget | None = None,
 ) -> Workflow[Swarmed]:
-    """The first member starts. The next sees the task and the handoff messages, and nothing else.
+    """A workflow in which agents hand a task to each other.
+
+    The first member starts. The next sees the task and the handoff messages, and nothing else.
 
     Args:
         routes: To whom each member may hand off. By default, to any other.

@@ -21,7 +21,9 @@ _IGNORED_BY_HFS = re.compile("[\u200c-\u200f\u202a-\u202e\u206a-\u206f\ufeff]")
 
 
 class WriteScope:
-    """An entry that ends in `/`, or names a folder that exists, covers all below it. Others are globs from
+    """Which paths in a folder may be written.
+
+    An entry that ends in `/`, or names a folder that exists, covers all below it. Others are globs from
     the root, in which `*` stays within a name and `**` crosses folders.
 
     Args:

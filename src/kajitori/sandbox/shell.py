@@ -47,7 +47,10 @@ exec "$@"
 
 @dataclass(frozen=True, slots=True)
 class Limits:
-    """Of one command. Memory is for all its processes; `file_bytes` is for each file, and for all of /tmp."""
+    """How much a command may take.
+
+    Of one command. Memory is for all its processes; `file_bytes` is for each file, and for all of /tmp.
+    """
 
     seconds: float = 300.0
     memory_bytes: int = 4_000_000_000
@@ -62,7 +65,9 @@ class Limits:
 
 @dataclass(frozen=True, slots=True)
 class CommandResult:
-    """`output` is both streams, in order. `undone` paths were changed outside the scope and have been put back;
+    """What a shell command gave.
+
+    `output` is both streams, in order. `undone` paths were changed outside the scope and have been put back;
     `not_undone` ones could not be. After a timeout, `exit_code` is 124."""
 
     exit_code: int
@@ -73,7 +78,9 @@ class CommandResult:
 
 
 class Sandbox:
-    """Commands in one folder take turns, across processes too.
+    """Runs shell commands confined to a folder and a scope, with no network.
+
+    Commands in one folder take turns, across processes too.
 
     Args:
         allowed, scratch, protected: What may be written, as for `WriteScope`.

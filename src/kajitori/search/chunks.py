@@ -18,7 +18,9 @@ _LETTERS: dict[Kind, str] = {"heading": "T", "text": "T", "code": "C", "row": "R
 
 @dataclass(frozen=True, slots=True)
 class Chunk:
-    """`kinds` has a letter for each line of `text`: Text, Code, a table's Header or a Row.
+    """A piece of a source, as it is indexed and found.
+
+    `kinds` has a letter for each line of `text`: Text, Code, a table's Header or a Row.
 
     `place` is `lines 3-9`, `page 2`, or `line 1+4000` for a chunk that starts 4,000 characters into a line.
     """

@@ -45,7 +45,9 @@ _ALL = Filter()
 
 
 class Library:
-    """Any number of event loops, threads and processes may use the index at once.
+    """An index that ranks by words and by meaning.
+
+    Any number of event loops, threads and processes may use the index at once.
 
     `embeddings` is `local`, `none`, `openai/<model>` or an `Embedder`; None is the default. No method
     downloads a model: `await library.embedder.prepare(...)` does.

@@ -66,7 +66,10 @@ class Filter:
 
 @dataclass(frozen=True, slots=True)
 class Hit:
-    """`id` is the chunk's, and is never used again. A `score` compares only with those of the same search."""
+    """A chunk that a search found.
+
+    `id` is the chunk's, and is never used again. A `score` compares only with those of the same search.
+    """
 
     id: int
     space: Space

@@ -24,7 +24,10 @@ _WEAK = 0.3  # of the best score
 
 @dataclass(frozen=True, slots=True)
 class Excerpt:
-    """`passage` is as the source has it. `text` is what fitted of it, with `…` where something is left out."""
+    """The part of a passage that fitted.
+
+    `passage` is as the source has it. `text` is what fitted of it, with `…` where something is left out.
+    """
 
     source: str
     title: str

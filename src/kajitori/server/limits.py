@@ -13,7 +13,10 @@ from kajitori.server.errors import Refusal
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Limits:
-    """The rate, the open streams and the runs at work are counted for each token's user."""
+    """How much the server takes from its clients.
+
+    The rate, the open streams and the runs at work are counted for each token's user.
+    """
 
     body_bytes: int = 32_000_000
     requests_per_minute: int = 1_200

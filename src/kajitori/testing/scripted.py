@@ -14,7 +14,7 @@ from kajitori.testing.script import Script, is_error, pieces, settled, to_messag
 
 
 class ScriptedModel:
-    """Each item of `script` answers one model call.
+    """A model that gives the replies that you write for it. Each item of `script` answers one model call.
 
     An item is a string, `call("tool", **arguments)`, a list of those, a `Reply`, an exception to raise, or a
     function from the `Request` to any of these. A script of one function answers every call.

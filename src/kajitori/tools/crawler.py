@@ -51,7 +51,7 @@ class _Host:
 
 
 class Crawler:
-    """Keep one for all of your fetches: it holds each host's rules and pace.
+    """Fetches politely, by robots.txt. Keep one for all of your fetches: it holds each host's rules and pace.
 
     Args:
         interval: Seconds between the starts of two requests to one host, unless its Crawl-delay is longer.

@@ -31,7 +31,7 @@ _UNREADABLE = 3
 
 
 async def text_of(url: str, content_type: str, body: bytes) -> str:
-    """Raises `ToolError` for what is not text, HTML or a PDF."""
+    """A body as the `fetch` tool shows it. Raises `ToolError` for what is not text, HTML or a PDF."""
     return await _in_process("text", url, content_type, body)
 
 

@@ -15,7 +15,10 @@ from kajitori.tools.web_text import chunk_lines_of
 
 @dataclass(frozen=True, slots=True)
 class Page:
-    """Each passage has its `text`, the `headings` above it, and a `place` such as `page 2`."""
+    """A fetched page's main text.
+
+    Each passage has its `text`, the `headings` above it, and a `place` such as `page 2`.
+    """
 
     url: str
     title: str

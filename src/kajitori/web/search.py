@@ -149,7 +149,10 @@ class WebSearch(Governing, abc.ABC):
 
 
 class Tavily(WebSearch):
-    """By default from `TAVILY_API_KEY` and `TAVILY_BASE_URL`. A search is `advanced`."""
+    """Gives an agent `web_search`, through Tavily.
+
+    By default from `TAVILY_API_KEY` and `TAVILY_BASE_URL`. A search is `advanced`.
+    """
 
     def __init__(self, api_key: str | None = None, *, base_url: str | None = None) -> None:
         key = (api_key or os.environ.get("TAVILY_API_KEY", "")).strip()
@@ -176,7 +179,10 @@ class Tavily(WebSearch):
 
 
 class SearXNG(WebSearch):
-    """By default the instance at `SEARXNG_URL`. A user name and password in the URL are sent as Basic."""
+    """Gives an agent `web_search`, through a SearXNG instance.
+
+    By default the instance at `SEARXNG_URL`. A user name and password in the URL are sent as Basic.
+    """
 
     def __init__(self, url: str | None = None) -> None:
         if not (url := url or os.environ.get("SEARXNG_URL", "").strip()):

@@ -10,7 +10,10 @@ from kajitori.apps.audit.pasted import read_pasted
 
 
 class Target(BaseModel):
-    """It is journalled, so it holds no password and no cookie's value. Make one with `Target.of`."""
+    """A URL to audit, with its headers if they were pasted.
+
+    It is journalled, so it holds no password and no cookie's value. Make one with `Target.of`.
+    """
 
     url: str
     pasted: Observation | None = None

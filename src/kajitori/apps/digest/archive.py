@@ -23,7 +23,10 @@ _ATTEMPT = re.compile(r"(\w+)\.\d+\.(claim|result)\.json")
 
 
 class Archive:
-    """A folder, or `s3://bucket/prefix`. Its methods block, and raise `ArchiveError`."""
+    """Where digests and their deliveries are kept.
+
+    A folder, or `s3://bucket/prefix`. Its methods block, and raise `ArchiveError`.
+    """
 
     def __init__(self, location: str | os.PathLike[str]) -> None:
         self.location = os.fspath(location)

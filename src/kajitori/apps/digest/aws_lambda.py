@@ -17,7 +17,10 @@ __all__ = ["handler"]
 
 
 def handler(event: Any, context: Any = None) -> dict[str, Any]:
-    """Raises if a destination may lack the digest. Lambda then tries again, which repeats only what failed."""
+    """The Lambda function that makes and delivers a slot's digest.
+
+    Raises if a destination may lack the digest. Lambda then tries again, which repeats only what failed.
+    """
     model = os.environ.get("KAJITORI_MODEL", "").strip()
     if model.partition("/")[0] in ("", "local"):
         raise UsageError(

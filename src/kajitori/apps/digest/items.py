@@ -38,7 +38,7 @@ class SourceError(KajitoriError):
 
 
 class Item(BaseModel, frozen=True):
-    """`id` is the same for every spelling of the article's address, and `date` is in UTC."""
+    """One article of a source. `id` is the same for every spelling of the article's address, and `date` is in UTC."""
 
     id: str
     title: str

@@ -30,7 +30,10 @@ class Prices:
 
 @dataclass(slots=True)
 class Spending:
-    """The four counts do not overlap. `cost_usd` and `saved_usd` are None if any part of them is unknown."""
+    """The tokens and cost of some model calls.
+
+    The four counts do not overlap. `cost_usd` and `saved_usd` are None if any part of them is unknown.
+    """
 
     calls: int = 0
     input_tokens: int = 0

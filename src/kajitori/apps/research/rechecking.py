@@ -17,7 +17,10 @@ _READS: dict[str, type[PageRead | FolderSearched]] = {"read_page": PageRead, "se
 
 @dataclass(frozen=True)
 class Citation:
-    """`problem` is empty if the citation holds. One that only points at a source has no `quote`."""
+    """One quote of a report, checked against its source.
+
+    `problem` is empty if the citation holds. One that only points at a source has no `quote`.
+    """
 
     claim: str
     location: str

@@ -70,7 +70,10 @@ class PastReport(BaseModel):
 
 
 class Report(BaseModel):
-    """`sources` are those cited. `problems` name what could not be searched or read."""
+    """What research found, with its citations.
+
+    `sources` are those cited. `problems` name what could not be searched or read.
+    """
 
     version: Literal[1] = 1
     question: str

@@ -48,7 +48,9 @@ class LintFailed(KajitoriError):
 
 
 class Packet(Governing):
-    """Raises `LintFailed` for a packet that `kajitori lint` would fail.
+    """Holds a run to a packet's scope, rules and checks, and gives it the tools that act.
+
+    Raises `LintFailed` for a packet that `kajitori lint` would fail.
 
     Args:
         source: A YAML or JSON file, or the same fields as a mapping.

@@ -67,7 +67,10 @@ def lint(
     config: Loaded | Mapping[str, Any] | str | os.PathLike[str] | None = None,
     folder: Folder | str | os.PathLike[str] | None = None,
 ) -> list[Finding]:
-    """`config` has a `context_lint` block, which overrides the packet's own. `folder` has the memory files."""
+    """The rules that a packet breaks.
+
+    `config` has a `context_lint` block, which overrides the packet's own. `folder` has the memory files.
+    """
     linter = _Linter(loaded, folder if isinstance(folder, Folder | None) else Folder(folder))
     linter.configure(loaded)
     if isinstance(config, Mapping) and "context_lint" not in config:

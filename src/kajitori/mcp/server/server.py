@@ -40,7 +40,9 @@ def _resuming(run: _RunId) -> None:
 
 
 class AgentServer(MCPServer[Any]):
-    """Add tools, resources and prompts, and `run` it, as with any server of the SDK.
+    """An MCP server whose tools are agents and workflows.
+
+    Add tools, resources and prompts, and `run` it, as with any server of the SDK.
 
     Args:
         programs: Agents and workflows, each of which becomes a tool.

@@ -16,7 +16,10 @@ NAME, ROOT = "kajitori.name", "kajitori.root"
 
 @dataclass(frozen=True, slots=True)
 class Document:
-    """`source` is an absolute path or a URL. `name` is how it is cited: its path from the folder added."""
+    """One indexed file or page.
+
+    `source` is an absolute path or a URL. `name` is how it is cited: its path from the folder added.
+    """
 
     source: str
     name: str
@@ -26,7 +29,10 @@ class Document:
 
 @dataclass(frozen=True, slots=True)
 class Passage:
-    """`place` is like `lines 3-9` or `page 2`. A `score` compares only with those of the same search."""
+    """One hit in a document.
+
+    `place` is like `lines 3-9` or `page 2`. A `score` compares only with those of the same search.
+    """
 
     source: str
     name: str
@@ -55,7 +61,10 @@ class Passage:
 
 
 class Passages(list[Passage]):
-    """Best first. `note` says why the search was less than it could be, as when it ran on words alone."""
+    """The hits of a search.
+
+    Best first. `note` says why the search was less than it could be, as when it ran on words alone.
+    """
 
     def __init__(self, passages: Iterable[Passage] = (), note: str = "") -> None:
         super().__init__(passages)

@@ -18,7 +18,10 @@ _LIST_DEVICES = (
 
 @dataclass(frozen=True, slots=True)
 class Status:
-    """`runtime` is its version, or None if it is not installed. With no `devices`, it does not start."""
+    """Whether the local model can run here.
+
+    `runtime` is its version, or None if it is not installed. With no `devices`, it does not start.
+    """
 
     runtime: str | None
     devices: tuple[str, ...]
@@ -34,7 +37,10 @@ def is_ready() -> bool:
 
 
 def status(name: str = "") -> Status:
-    """Of the default model, or a named one. It downloads nothing and loads no model."""
+    """Looks at the runtime and the weights.
+
+    Of the default model, or a named one. It downloads nothing and loads no model.
+    """
     version, devices = (metadata.version("xllamacpp"), _devices()) if is_installed() else (None, ())
     model = NAMED.get(name, DEFAULT)
     return Status(version, devices, model.repository, model.path.exists(), model.path, model.download_bytes)

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 
 class Embedder(Protocol):
-    """Making one needs no key, network or download. Its methods fail with `ModelError`."""
+    """Turns texts into vectors. Making one needs no key, network or download. Its methods fail with `ModelError`."""
 
     @property
     def name(self) -> str:

@@ -31,7 +31,9 @@ class Change:
 
 @dataclass(frozen=True, slots=True)
 class Changes:
-    """`files` are in scope and not scratch. `diff` has them all but `left_out`: secrets, installed packages
+    """What has changed in a folder since it was remembered.
+
+    `files` are in scope and not scratch. `diff` has them all but `left_out`: secrets, installed packages
     and very large files. `outside` changed too, by anyone's hand, and is not in scope."""
 
     files: list[Change]

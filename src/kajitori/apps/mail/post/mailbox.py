@@ -42,7 +42,10 @@ _FOLDER_NAMES = {
 
 
 class Mailbox(ABC):
-    """Synchronous, and safe to call from several threads. A failure raises `MailError`."""
+    """An inbox with its sent mail and drafts, on a server or on disk.
+
+    Synchronous, and safe to call from several threads. A failure raises `MailError`.
+    """
 
     owner: str | None = None
     """The user's address, if the mailbox tells it."""
