@@ -12,7 +12,8 @@ import kajitori
 from kajitori.testing import call
 
 ROOT = Path(__file__).resolve().parents[1]
-PAGES = sorted([*ROOT.glob("README*.md"), *ROOT.glob("docs/*.md")])
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
+TUTORIAL = ROOT / "docs" / "tutorial.md"  # whose blocks are several files, which test_tutorial.py runs
 
 
 def python(*arguments):
@@ -30,7 +31,9 @@ def default_model(monkeypatch):
     monkeypatch.setenv("KAJITORI_MODEL", "openai/scripted")
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if code_of(page)], ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if code_of(page) and page != TUTORIAL], ids=lambda page: page.name
+)
 def test_the_code_of_a_page_runs(page, serve, tmp_path):
     serve(call("order_status", order_id="1042"), "It has shipped.")
     script = tmp_path / "page.py"

@@ -1,0 +1,7 @@
+"""uv run python -m scripts.reference"""
+
+from scripts.reference import DOCS, PAGES, fresh
+
+for page in PAGES:
+    (DOCS / page).write_text(fresh(page), encoding="utf-8", newline="\n")
+    print(DOCS / page)

@@ -1,0 +1,144 @@
+"""Every public name, with its signature, the first sentence of its docstring and its page."""
+
+import ast
+import importlib
+import inspect
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import kajitori
+from scripts.reference.markdown import prose, table
+from scripts.reference.signatures import definition, signature
+
+# Public beside the packages that have an `__all__`.
+MODULES = """
+    runs text testing.faults search.library control.packet.reading control.packet.lint control.packet.render
+    apps.digest.aws_lambda apps.digest.suite apps.mail.suite apps.research.suite
+"""
+
+# For each page, what it explains: modules, with all below them, or single names. The longest match counts.
+PAGES = {
+    "agents": "agent core.errors core.usage core.messages",
+    "audit": "apps.audit",
+    "building-apps": "text core.text core.language core.saving core.zones core.prompts core.places",
+    "capabilities": "core.capability agent.extending",
+    "cli": "cli",
+    "context": "context",
+    "digest": "apps.digest",
+    "digest-aws": "apps.digest.aws_lambda",
+    "durability": "journal core.events.Decision core.events.Pause core.errors.StepFailed core.errors.NotStorable",
+    "evals": "evals apps.digest.suite apps.mail.suite apps.research.suite",
+    "files": "tools.files sandbox.process",
+    "gate": "control core.labels core.tools.Labelled agent.quarantine runs.approvals runs.audit_log",
+    "git": "tools.git",
+    "guards": "control.guards journal.vault core.errors.Blocked",
+    "http-api": "server",
+    "journal": "runs core.events agent.replay core.errors.JournalError core.errors.RunNotFound",
+    "knowledge": "memory.knowledge search.embedding",
+    "lint": "control.packet.lint",
+    "local-model": "models.local",
+    "logs": "apps.logs models.leaks models.prices",
+    "mail": "apps.mail",
+    "mailboxes": "apps.mail.post",
+    "mcp": "mcp",
+    "mcp-server": "mcp.server",
+    "memory": "memory",
+    "models": "models core.model core.errors.ModelError",
+    "packet-format": "control.packet",
+    "packets": "control.enforcement",
+    "patterns": "patterns",
+    "planning": "context.focus",
+    "prompts": "context.guidance",
+    "reflexion": "patterns.reflexion",
+    "research": "apps.research",
+    "schedule": "schedule",
+    "search": "search",
+    "slack": "channels.slack",
+    "teams": "patterns.blackboard patterns.group_chat patterns.orchestrator patterns.swarm",
+    "testing": "testing",
+    "tools": "tools core.tools core.errors.ToolError",
+    "tracing": "telemetry",
+    "tree-search": "patterns.tree_search agent.branches",
+    "web": "web network tools.web tools.web_text tools.crawler sandbox.fetch",
+    "workflows": "agent.workflow agent.mapping agent.identity journal.waiting",
+    "workspace": "sandbox tools.workspace",
+}
+
+# Names that cannot have a docstring: plain data, and types whose docstring would be sent to a model with their schema.
+SUMMARIES = {
+    "text.Language": "The languages that the ready agents write in.",
+    "control.packet.lint.RULES": "The default level and the phrase of each rule, by its id.",
+    "patterns.plans.Condition": "A test on an earlier result, which decides whether a step runs.",
+    "patterns.plans.PlanStep": "One call in a plan, and the steps that it waits for.",
+    "patterns.reflexion.Evaluation": "Whether an answer passes, and what is wrong with it if not.",
+    "patterns.review.Brief": "The approach and the criteria, fixed before any work exists.",
+    "patterns.tree_search.Score": "How good a branch is, from 0 to 1.",
+}
+
+
+def reference() -> str:
+    sections, listed = [], {}
+    for module in public_modules():
+        rows, again = [], []
+        for name, value in public_names(module):
+            if first := listed.get((name, id(value))):
+                again.append(f"[`{name}`](#{first.replace('.', '')})")
+                continue
+            listed[name, id(value)] = module
+            page, line = page_of(module, name, value), summary(module, name, value)
+            rows.append((f"`{signature(name, value)}`", prose(line), f"[{page}]({page}.md)"))
+        sections.append(f"## `{module}`")
+        if rows:
+            sections.append(table(("name", "", "page"), rows))
+        if again:
+            sections.append(f"{'Also' if rows else 'As above:'} {', '.join(again)}.")
+    return "\n\n".join(sections)
+
+
+def public_modules() -> list[str]:
+    root = Path(kajitori.__file__).parent
+    packages = [
+        ".".join(file.parent.relative_to(root.parent).parts)
+        for file in root.rglob("__init__.py")
+        if re.search(r"^__all__\b", file.read_text(encoding="utf-8"), re.M)
+    ]
+    return sorted({*packages, *(f"kajitori.{name}" for name in MODULES.split())})
+
+
+def public_names(module: str) -> Iterator[tuple[str, Any]]:
+    loaded = importlib.import_module(module)
+    for name in sorted(loaded.__all__, key=lambda name: (name.lower(), name)):
+        yield name, getattr(loaded, name)
+
+
+def summary(module: str, name: str, value: Any) -> str:
+    """Read from the source, since a dataclass makes a docstring up and a subclass would inherit one."""
+    if isinstance(value, kajitori.Tool):
+        return value.spec.description
+    found = definition(value)
+    text = (found and ast.get_docstring(found)) or SUMMARIES.get(_path(module, name, value), "")
+    paragraph = " ".join(text.split("\n\n")[0].split())
+    return re.split(r"(?<=\.) (?=[A-Z`])", paragraph)[0]
+
+
+def page_of(module: str, name: str, value: Any) -> str:
+    path = _path(module, name, value)
+    matches = [
+        (len(start), page)
+        for page, starts in PAGES.items()
+        for start in starts.split()
+        if f"{path}.".startswith(f"{start}.")
+    ]
+    if not matches:
+        raise LookupError(f"No page explains kajitori.{path}. Add its module to PAGES in {__file__}.")
+    return max(matches)[1]
+
+
+def _path(module: str, name: str, value: Any) -> str:
+    """Where it is defined or, for plain data, where it is offered."""
+    if inspect.ismodule(value):
+        return value.__name__.removeprefix("kajitori.")
+    home = getattr(getattr(value, "function", value), "__module__", "")
+    return f"{home if home.startswith('kajitori.') else module}.{name}".removeprefix("kajitori.")
