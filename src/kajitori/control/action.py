@@ -33,14 +33,17 @@ class Action:
 
     @property
     def destination(self) -> str | None:
+        """Where the call's arguments travel, if anywhere."""
         return self.reach.destination
 
     @property
     def carries_data_out(self) -> bool:
+        """Whether it sends, or has a destination as a fetch does."""
         return self.effect == "send" or self.reach.destination is not None
 
     @property
     def writes_files(self) -> bool:
+        """Whether it may change the files or the folder that it names."""
         return self.effect != "read" and bool(self.reach.files or self.reach.folder)
 
     @property

@@ -37,7 +37,7 @@ def warn_of_exposure(
         ):
             continue
         for rule in gate._allow:
-            if _opens(rule, tool):
+            if _lets_data_out(rule, tool):
                 message = (
                     f"Agent {name} reads private data ({private.source}) and untrusted input "
                     f"({untrusted.source}), and the rule 'allow {rule}' lets {tool.name} carry data out with no "
@@ -48,7 +48,7 @@ def warn_of_exposure(
                 return
 
 
-def _opens(rule: Rule, tool: Tool[..., Any]) -> bool:
+def _lets_data_out(rule: Rule, tool: Tool[..., Any]) -> bool:
     if not rule.names(tool.name, tool.effect) or _is_narrow(rule):
         return False
     return tool.destination is not None and (

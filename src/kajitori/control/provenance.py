@@ -42,9 +42,9 @@ def _outside_texts(events: Sequence[Event], host: str, is_dirty: bool) -> Iterat
     for event in events:
         kind, data, step = event.kind, event.data, (event.run_id, event.step)
         if kind == "run.created" and "parent" not in data:
-            yield _said(data) if "message" in data else dump(data.get("arguments")).decode()
+            yield _message_text(data) if "message" in data else dump(data.get("arguments")).decode()
         elif kind == "message" and ("command" in data or data["reason"] == "packet"):
-            yield _said(data)
+            yield _message_text(data)
         elif kind == "gate.decided" and "destination" in data:
             remote[step] = data["destination"]
         elif kind == "child.started":
@@ -69,5 +69,5 @@ def is_effect(event: Event) -> bool:
     return event.kind != "child.started" and bool(event.data.get("effect", "read") != "read")
 
 
-def _said(data: dict[str, Any]) -> str:
+def _message_text(data: dict[str, Any]) -> str:
     return "\n".join(part["text"] for part in data["message"]["parts"] if part["type"] == "text")

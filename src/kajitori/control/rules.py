@@ -60,6 +60,7 @@ class Rule:
         return " ".join([*said, f"that would {self.effect}"] if self.effect else said)
 
     def permits(self, action: Action) -> bool:
+        """The strict match, for a rule that allows: every value must be within its pattern."""
         if not self.names(action.name, action.effect):
             return False
         values = {**action.arguments, **action.values}
@@ -71,15 +72,18 @@ class Rule:
         )
 
     def catches(self, action: Action) -> bool:
+        """The loose match, for a rule that asks or denies: one value, in any spelling, is enough."""
         if not self.names(action.name, action.effect):
             return False
         values = {**action.arguments, **action.values}
-        if self.destination and not any(_touches(self.destination, to) for to in _places(action.destination)):
+        if self.destination and not any(
+            _matches_loosely(self.destination, to) for to in _places(action.destination)
+        ):
             return False
         return all(
             name in values
             and any(
-                _touches(_text(pattern), spelling)
+                _matches_loosely(_text(pattern), spelling)
                 for leaf in _leaves(values[name])
                 for spelling in (leaf, *_as_path(leaf, action.reach.folder))
             )
@@ -87,6 +91,7 @@ class Rule:
         )
 
     def names(self, tool: str, effect: Effect) -> bool:
+        """Whether the tool and its effect match, whatever the arguments."""
         return fnmatchcase(tool, self.tool) and self.effect in (None, effect)
 
     def says_where(self, action: Action) -> bool:
@@ -135,15 +140,15 @@ def _url_within(pattern: str, url: str) -> bool:
     return is_place and (not slash or fnmatchcase(target, path))
 
 
-def _touches(pattern: str, value: str) -> bool:
-    pattern, value = _loose(pattern), normalize("NFKC", value)
+def _matches_loosely(pattern: str, value: str) -> bool:
+    pattern, value = _folded(pattern), normalize("NFKC", value)
     forms = [value, *_COMMAND_BREAK.split(value)]
     if _URL.match(value := value.strip()):
         authority, _, path = value.partition("://")[2].replace("\\", "/").partition("/")
         host = re.split("[?#]", authority)[0].rpartition("@")[2]
         bare = re.sub(r"\.?(:[0-9]*)?$", "", host)
         forms += [unquote(value), host, bare, f"{bare}/{unquote(path)}"]
-    return any(fnmatchcase(_loose(form), pattern) for form in forms)
+    return any(fnmatchcase(_folded(form), pattern) for form in forms)
 
 
 def _as_path(value: str, folder: Path | None) -> list[str]:
@@ -160,7 +165,7 @@ def _as_path(value: str, folder: Path | None) -> list[str]:
     return [real.as_posix(), *([real.relative_to(root).as_posix()] if real.is_relative_to(root) else [])]
 
 
-def _loose(text: str) -> str:
+def _folded(text: str) -> str:
     return " ".join(re.sub("[\"']", "", normalize("NFKC", text)).casefold().split()).removeprefix("./")
 
 

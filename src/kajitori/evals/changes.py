@@ -18,8 +18,8 @@ from kajitori.evals.variants import Variant
 def changed_file(since: datetime, variants: Sequence[Variant], tasks: Sequence[Task]) -> Path | None:
     """Some code, or a document that the cases give, which was written, moved or deleted after that time."""
     folders = {task.packet.folder if task.packet else task.folder for task in tasks}
-    documents = (path for folder in folders if folder for path in _under(folder))
-    for path in chain(_code(variants), documents):
+    documents = (path for folder in folders if folder for path in _files_under(folder))
+    for path in chain(_code_files(variants), documents):
         with contextlib.suppress(OSError):  # a file that has gone shows in its folder's time
             status = path.stat()
             if max(status.st_mtime, status.st_ctime) > since.timestamp():
@@ -27,7 +27,7 @@ def changed_file(since: datetime, variants: Sequence[Variant], tasks: Sequence[T
     return None
 
 
-def _code(variants: Sequence[Variant]) -> Iterator[Path]:
+def _code_files(variants: Sequence[Variant]) -> Iterator[Path]:
     """Every loaded module, and those beside an agent's file, which a tool may import only when it is called."""
     for module in list(sys.modules.values()):
         if isinstance(file := getattr(module, "__dict__", {}).get("__file__"), str):
@@ -37,7 +37,7 @@ def _code(variants: Sequence[Variant]) -> Iterator[Path]:
             yield from variant.source.parent.glob("*.py")
 
 
-def _under(root: Path) -> Iterator[Path]:
+def _files_under(root: Path) -> Iterator[Path]:
     home = places.home().resolve()
     for folder, inner, names in os.walk(root.resolve()):
         inner[:] = [

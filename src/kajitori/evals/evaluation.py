@@ -79,7 +79,10 @@ async def evaluate(cases: Cases, agents: Agents | None = None, **options: Unpack
             "An eval cannot run inside a run: its trials would share that run's memory and budget."
         )
     file, judge = read_cases(cases), Judge(options.get("judge"))
-    repeats, jobs = _within(options, "repeats", MAX_REPEATS), _within(options, "jobs", MAX_JOBS)
+    repeats, jobs = (
+        _bounded_option(options, "repeats", MAX_REPEATS),
+        _bounded_option(options, "jobs", MAX_JOBS),
+    )
     listener, folder = options.get("listener") or _Warner(), _folder(options.get("folder"))
     if any(case.run for case in file.cases):
         if (
@@ -93,7 +96,7 @@ async def evaluate(cases: Cases, agents: Agents | None = None, **options: Unpack
                 "and give no agent, model or repeats."
             )
         work = [await _recorded(Task(case, None, None), judge) for case in file.cases]
-        return await _carry_out(_begun(file, [RECORDED], 1, judge), "", work, judge, jobs, listener)
+        return await _carry_out(_empty_result(file, [RECORDED], 1, judge), "", work, judge, jobs, listener)
 
     shared = cast(ResumeOptions, {name: options.get(name) for name in ("budget", "settings", "deps")})
     variants = variants_of(agents, options.get("models") or (), file.instructions, shared)
@@ -106,7 +109,7 @@ async def evaluate(cases: Cases, agents: Agents | None = None, **options: Unpack
         listener.notice(caution)
     plan = digest(file.name, file.folder, folder, [await variant.fingerprint() for variant in variants])
     earlier = None if options.get("fresh") else await _interrupted(plan, variants, tasks, listener)
-    result = _begun(file, [variant.name for variant in variants], repeats, judge)
+    result = _empty_result(file, [variant.name for variant in variants], repeats, judge)
     with _claimed(result, earlier, listener) as result:
         await _load_models(variants, listener)
         # The variants take turns, so that a change in the machine's or a provider's load falls on all alike.
@@ -143,11 +146,11 @@ async def rescore(
         is_same = all(_is_of(task, trial) for trial in trials)
         if not trials or not is_same:
             raise UsageError(f"{case.place}: Eval {earlier.id} has no run of this input. Run the eval again.")
-        work += [partial(_again, task, trial, judging) for trial in trials]
+        work += [partial(_rescored, task, trial, judging) for trial in trials]
     if listener:
         began = f"{earlier.created_at.astimezone():%Y-%m-%d %H:%M}"
         listener.notice(f"Scoring the runs of eval {earlier.id} ({began}) again. No agent runs.")
-    result = _begun(file, earlier.variants, earlier.repeats, judging)
+    result = _empty_result(file, earlier.variants, earlier.repeats, judging)
     return await _carry_out(result, "", work, judging, 1, listener or _Warner())
 
 
@@ -160,7 +163,7 @@ def _is_of(task: Task, trial: Trial) -> bool:
     return trial.run_id.endswith(task.key(trial.variant, trial.repeat))
 
 
-async def _again(task: Task, trial: Trial, judge: Judge) -> Trial:
+async def _rescored(task: Task, trial: Trial, judge: Judge) -> Trial:
     blank = replace(task.blank(trial.variant, trial.repeat), lint=trial.lint)
     if trial.run_id is None:
         return replace(
@@ -212,7 +215,7 @@ async def _carry_out(
     return finished
 
 
-def _begun(file: CaseFile, variants: Sequence[str], repeats: int, judge: Judge) -> Result:
+def _empty_result(file: CaseFile, variants: Sequence[str], repeats: int, judge: Judge) -> Result:
     cases = tuple(case.id for case in file.cases)
     result = Result(storage.new_id(), file.name, datetime.now(UTC), tuple(variants), cases, repeats)
     is_judged = any(case.needs_judge for case in file.cases)
@@ -273,7 +276,7 @@ def _latest(name: str) -> Result:
     raise UsageError(f"There is no finished eval of {name} to score again. To see them: kajitori eval --list")
 
 
-def _within(options: Options, name: str, most: int) -> int:
+def _bounded_option(options: Options, name: str, most: int) -> int:
     value = options.get(name, 1)
     if not (isinstance(value, int) and 1 <= value <= most):
         raise UsageError(f"{name} is from 1 to {most}; got {value!r:.40}.")

@@ -62,6 +62,7 @@ class Judge:
             await self._model.load(listener)
 
     async def meets(self, rubric: str, answer: Answer) -> Score:
+        """Score an answer against a rubric."""
         material = {"task": as_text(answer.input), "answer": answer.text}
         if answer.expected is not None:
             material["reference"] = as_text(answer.expected)

@@ -73,7 +73,7 @@ def _functions(case: Case) -> dict[str, Callable[..., Any]]:
     return named
 
 
-def _unless(*problems: str) -> Score:
+def _pass_unless(*problems: str) -> Score:
     return Score(not any(problems), " ".join(filter(None, problems)))
 
 
@@ -88,7 +88,7 @@ def _exact(case: Case, answer: Answer) -> Score:
         output = _as_json(output)
     elif isinstance(expected, str) and isinstance(output, str) and expected.lstrip().startswith(("{", "[")):
         expected, output = _as_json(expected), _as_json(output)
-    return _unless("" if _same(expected, output) else f"Expected {shorten(as_text(expected), 200)!r}.")
+    return _pass_unless("" if _same(expected, output) else f"Expected {shorten(as_text(expected), 200)!r}.")
 
 
 def _same(expected: Any, actual: Any) -> bool:
@@ -99,18 +99,18 @@ def _same(expected: Any, actual: Any) -> bool:
     if isinstance(expected, list | tuple):
         return isinstance(actual, list) and len(actual) == len(expected) and all(map(_same, expected, actual))
     if isinstance(actual, bool):
-        return _plain(as_text(expected)).lower() == as_text(actual)
+        return _normalised(as_text(expected)).lower() == as_text(actual)
     if isinstance(actual, int | float):
         try:
-            return Decimal(_plain(as_text(expected))) == Decimal(str(actual))
+            return Decimal(_normalised(as_text(expected))) == Decimal(str(actual))
         except InvalidOperation:
             return False
     if expected is None or actual is None:
         return expected is actual
-    return _plain(as_text(expected)) == _plain(as_text(actual))
+    return _normalised(as_text(expected)) == _normalised(as_text(actual))
 
 
-def _plain(text: str) -> str:
+def _normalised(text: str) -> str:
     return " ".join(unicodedata.normalize("NFKC", text).split())
 
 
@@ -126,17 +126,17 @@ def _as_json(text: str) -> Any:
 def _contains(case: Case, answer: Answer) -> Score:
     # In a typed output's JSON, an escape would hide a quote, a backslash or a line break.
     forms = [answer.text] if isinstance(answer.output, str) else [answer.text, *_strings(answer.output)]
-    text = "\n".join(_plain(form).casefold() for form in forms)
+    text = "\n".join(_normalised(form).casefold() for form in forms)
 
     def has(wanted: str) -> bool:
         """4 is not in 14, 4.5 or -4."""
-        wanted = _plain(wanted).casefold()
+        wanted = _normalised(wanted).casefold()
         before = _NUMBER_STARTS if wanted[0].isdigit() else ""
         after = r"(?![.,]?\d)" if wanted[-1].isdigit() else ""
         return bool(re.search(before + re.escape(wanted) + after, text))
 
     has_one = not case.contains_any or any(map(has, case.contains_any))
-    return _unless(
+    return _pass_unless(
         *(f"It lacks {each!r:.80}." for each in case.contains if not has(each)),
         "" if has_one else f"It has none of {case.contains_any!r:.200}.",
         *(f"It has {each!r:.80}." for each in case.not_contains if has(each)),
@@ -160,7 +160,7 @@ def _schema(case: Case, answer: Answer) -> Score:
     if isinstance(value, str) and value is answer.output and case.json_schema.get("type") != "string":
         is_text = "enum" in case.json_schema or "pattern" in case.json_schema
         if not is_text:  # a schema with no type, such as {required: [total]}, would let any text through
-            return _unless("It is not JSON.")
+            return _pass_unless("It is not JSON.")
     dialect = jsonschema.validators.validator_for(case.json_schema, jsonschema.Draft202012Validator)
     value = answer.output if case.json_schema.get("type") == "string" else value
     try:
@@ -168,7 +168,7 @@ def _schema(case: Case, answer: Answer) -> Score:
         error = jsonschema.exceptions.best_match(errors)
     except (Unresolvable, RecursionError):
         return Score(None, "The schema has a $ref that leads outside it, or round in a circle.")
-    return _unless(shorten(f"{error.json_path}: {error.message}", 300) if error else "")
+    return _pass_unless(shorten(f"{error.json_path}: {error.message}", 300) if error else "")
 
 
 def _trajectory(case: Case, answer: Answer) -> Score:
@@ -179,7 +179,7 @@ def _trajectory(case: Case, answer: Answer) -> Score:
         wanted = ", ".join(_shown(call.name, call.arguments) for call in case.tools) or "no call"
         made = ", ".join(_shown(call.name, call.arguments) for call in answer.calls[:20]) or "no call"
         problems.append(f"Expected {wanted}; it made {made}.")
-    return _unless(*problems)
+    return _pass_unless(*problems)
 
 
 def _follows(wanted: list[Call], calls: tuple[ToolCall, ...], order: str) -> bool:
@@ -217,14 +217,14 @@ def _shown(name: str, arguments: Mapping[str, Any]) -> str:
 def _cost(case: Case, answer: Answer) -> Score:
     if (usd := answer.run.usage.usd) is None:
         return Score(None, "The run's cost is unknown.")
-    return _unless(
+    return _pass_unless(
         f"It cost ${usd:g}, over ${case.max_usd:g}." if round(usd, 9) > (case.max_usd or 0) else ""
     )
 
 
 def _latency(case: Case, answer: Answer) -> Score:
     seconds = answer.run.usage.seconds
-    return _unless(
+    return _pass_unless(
         f"It took {seconds:.2f} s, over {case.max_seconds:g}." if seconds > (case.max_seconds or 0) else ""
     )
 
@@ -235,7 +235,7 @@ def _packet(case: Case, answer: Answer) -> Score:
         return (f"{each.check}: {each.status}." for each in checked if each.status != "verified")
 
     report = PacketReport.of(answer.run)
-    return _unless(*failures(report)) if report else _unless("Its checks were not run.")
+    return _pass_unless(*failures(report)) if report else _pass_unless("Its checks were not run.")
 
 
 async def _own(function: Callable[..., Any], answer: Answer) -> Score:

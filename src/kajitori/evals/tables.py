@@ -15,6 +15,7 @@ from kajitori.evals.statistics import Interval
 
 Table = list[list[str]]
 _COLUMNS = ("variant", "case", "repeat", "passed", "status", "run_id", "usd", "seconds", "tokens")
+_MOST_FAILURES = 20
 
 
 def tables(result: Result) -> list[Table]:
@@ -46,12 +47,13 @@ def tables(result: Result) -> list[Table]:
     return found
 
 
-def failures(result: Result, most: int = 20) -> list[str]:
+def failures(result: Result) -> list[str]:
     """Lines on the trials that did not pass, those that could not be scored first."""
     bad = [trial for trial in result.trials if not trial.passed or _has_error(trial)]
     bad.sort(key=lambda trial: not _has_error(trial))
-    lines = [line for trial in bad[:most] for line in _described(trial, result)]
-    return [*lines, f"And {len(bad) - most:,} more."] if len(bad) > most else lines
+    lines = [line for trial in bad[:_MOST_FAILURES] for line in _described(trial, result)]
+    more = len(bad) - _MOST_FAILURES
+    return [*lines, f"And {more:,} more."] if more > 0 else lines
 
 
 def remarks(result: Result) -> list[str]:

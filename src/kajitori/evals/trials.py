@@ -45,7 +45,7 @@ class Task:
 
     def blank(self, variant: str, repeat: int) -> Trial:
         lint = self.packet.lint if self.packet else None
-        return Trial(variant, self.case.id, repeat, (), lint=lint, expected=_json(self.case.expected))
+        return Trial(variant, self.case.id, repeat, (), lint=lint, expected=_as_json_data(self.case.expected))
 
 
 def task_of(case: Case, folder: Path | None, beside: Path, variants: list[Variant]) -> Task:
@@ -147,9 +147,9 @@ def _launch(program: Runnable[Any], asked: Any) -> Launch:
     if not parameters:
         raise UsageError(f"{program.name} takes no input.")
     named = asked if isinstance(asked, dict) and asked.keys() <= set(parameters) else {parameters[0]: asked}
-    values = {name: program._codecs[name].decode(_json(value)) for name, value in named.items()}
+    values = {name: program._codecs[name].decode(_as_json_data(value)) for name, value in named.items()}
     return program._launch((), values)[0]
 
 
-def _json(value: Any) -> Any:
+def _as_json_data(value: Any) -> Any:
     return json.loads(to_json(value, fallback=str))

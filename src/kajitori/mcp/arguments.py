@@ -31,7 +31,11 @@ def check_arguments(tool: str, schema: dict[str, Any], arguments: dict[str, Any]
         return base.VALIDATORS["$ref"](*given)
 
     def pattern(validator: Any, regex: str, value: Any, within: Any) -> Iterator[Any]:
-        if isinstance(value, str) and (linear := _linear(regex)) and not linear.isinstance_python(value):
+        if (
+            isinstance(value, str)
+            and (linear := _linear_time_matcher(regex))
+            and not linear.isinstance_python(value)
+        ):
             yield jsonschema.ValidationError(f"{value!r:.80} does not match {regex!r}")
 
     def additional(validator: Any, allowed: Any, value: Any, within: Any) -> Any:
@@ -54,7 +58,7 @@ def check_arguments(tool: str, schema: dict[str, Any], arguments: dict[str, Any]
 
 
 @functools.lru_cache(256)
-def _linear(regex: str) -> SchemaValidator | None:
+def _linear_time_matcher(regex: str) -> SchemaValidator | None:
     try:
         return SchemaValidator(core_schema.str_schema(pattern=regex, regex_engine="rust-regex"))
     except SchemaError:  # it looks around or refers back

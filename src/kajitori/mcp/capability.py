@@ -77,8 +77,8 @@ class Mcp(Servers, Capability):
         connections = list(self._connections.values())
         if ctx.is_replay:
             for server in (connection.server for connection in connections):
-                if (offer := recorded(ctx, _note(server))) and offer != _offer(ctx, server):
-                    ctx.note(_note(server), offer)
+                if (offer := recorded(ctx, _note_name(server))) and offer != _offer(ctx, server):
+                    ctx.note(_note_name(server), offer)
             return
         listed = await asyncio.gather(
             *(self._catalog(ctx, each) for each in connections), return_exceptions=True
@@ -98,7 +98,7 @@ class Mcp(Servers, Capability):
             before = _offer(ctx, server)
             offer = decide(ctx, catalog, pinned, [each for each in findings if each.server == name], before)
             if offer is not before:
-                ctx.note(_note(server), offer)
+                ctx.note(_note_name(server), offer)
                 self._report(ctx, server, offer, before if before and before["run"] == ctx.run_id else None)
 
     async def _catalog(self, ctx: RunContext, connection: Connection) -> Catalog:
@@ -189,10 +189,10 @@ class Mcp(Servers, Capability):
         return self._labelled(server, "\n".join(lines) or prompt(__file__, "no resources"))
 
 
-def _note(server: Server) -> str:
+def _note_name(server: Server) -> str:
     return f"mcp:{server.name}"
 
 
 def _offer(ctx: RunContext, server: Server) -> Offer | None:
-    offer: Offer | None = ctx.notes.get(_note(server))
+    offer: Offer | None = ctx.notes.get(_note_name(server))
     return offer

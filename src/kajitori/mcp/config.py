@@ -50,7 +50,7 @@ def _folded(key: object) -> str:
     return re.sub(r"[\s_-]", "", str(key)).lower()
 
 
-def _word(value: Any) -> Any:
+def _usual_spelling(value: Any) -> Any:
     return _TYPES.get(_folded(value), _folded(value)) if isinstance(value, str) else value
 
 
@@ -102,7 +102,7 @@ class OAuth(_Section):
 class Entry(_Section):
     """One server, as the file has it."""
 
-    type: Annotated[Literal["stdio", "http", "sse"] | None, BeforeValidator(_word)] = None
+    type: Annotated[Literal["stdio", "http", "sse"] | None, BeforeValidator(_usual_spelling)] = None
     command: Text = ""
     args: list[Text] = []
     env: dict[str, Text] = {}
@@ -114,7 +114,7 @@ class Entry(_Section):
     start_timeout: float = Field(60.0, gt=0)
     tools: Texts | None = None
     exclude_tools: Texts = []
-    effects: dict[str, Annotated[Effect, BeforeValidator(_word)]] = {}
+    effects: dict[str, Annotated[Effect, BeforeValidator(_usual_spelling)]] = {}
     owner: str | None = None
     trust_level: str | None = None
     sensitivity: str | None = None
@@ -139,7 +139,7 @@ class Server:
         self.name, self.entry, self._folder, self._started_in = name, entry, folder, Path.cwd()
         plain = re.sub(r"[^A-Za-z0-9-]+", "_", name).strip("_")
         if not (name.isascii() and plain[:1].isalpha() and len(plain) <= _PREFIX_LENGTH):
-            plain = f"{plain[: _PREFIX_LENGTH - 7].strip('_0123456789-') or 'mcp'}_{_mark(name)}"
+            plain = f"{plain[: _PREFIX_LENGTH - 7].strip('_0123456789-') or 'mcp'}_{_short_hash(name)}"
         self.prefix = plain
         """It never holds two underscores in a row or ends in one, so no server can spell another's tool."""
 
@@ -177,7 +177,7 @@ class Server:
         plain = re.sub(r"[^A-Za-z0-9_-]", "_", name)
         if plain == name and len(name) <= _NAME_LENGTH:
             return name
-        return f"{plain[: _NAME_LENGTH - 7]}_{_mark(tool)}"
+        return f"{plain[: _NAME_LENGTH - 7]}_{_short_hash(tool)}"
 
     def expand(self, text: str, *, strict: bool = True) -> str:
         def value(match: re.Match[str]) -> str:
@@ -252,5 +252,5 @@ def _matches(tool: str, globs: Sequence[str]) -> bool:
     return any(tool == glob or fnmatchcase(tool, glob) for glob in globs)
 
 
-def _mark(name: str) -> str:
+def _short_hash(name: str) -> str:
     return blake2b(name.encode(errors="replace"), digest_size=3).hexdigest()

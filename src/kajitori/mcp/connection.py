@@ -43,7 +43,7 @@ class Connection:
         """A request that changes nothing, by the name of the SDK's method."""
 
         async def send(link: Link, client: Client) -> dict[str, Any]:
-            return _plain(link, await getattr(client, method)(*arguments))
+            return _data_without_keys(link, await getattr(client, method)(*arguments))
 
         return await hub().run(self._request(send))
 
@@ -108,7 +108,7 @@ class Connection:
             nonlocal is_sent
             check(await self._catalog(link, client))
             is_sent = True
-            return _plain(link, await client.call_tool(tool, arguments))
+            return _data_without_keys(link, await client.call_tool(tool, arguments))
 
         try:
             return await self._request(checked_call, lambda: not is_sent)
@@ -139,7 +139,7 @@ class Connection:
                 if error.code == types.METHOD_NOT_FOUND and not items:
                     return []
                 raise
-            items += [_plain(link, item) for item in getattr(page, what)]
+            items += [_data_without_keys(link, item) for item in getattr(page, what)]
             if not page.next_cursor:
                 return items
             if page.next_cursor in cursors:
@@ -151,6 +151,6 @@ class Connection:
         )
 
 
-def _plain(link: Link, model: Any) -> dict[str, Any]:
+def _data_without_keys(link: Link, model: Any) -> dict[str, Any]:
     data: dict[str, Any] = link.keys.hide(model.model_dump(mode="json", by_alias=True, exclude_none=True))
     return data

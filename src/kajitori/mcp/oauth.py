@@ -30,7 +30,7 @@ _FOLDER = "mcp-tokens"
 
 def stored_auth(server: Server) -> UserAuth | None:
     """Sends the tokens of an earlier login. It never opens a browser: nobody may be watching a run."""
-    if _why_not(server) or not (server.entry.oauth or (home() / _FOLDER).is_dir()):
+    if _why_no_login(server) or not (server.entry.oauth or (home() / _FOLDER).is_dir()):
         return None
     return _auth(server)
 
@@ -50,7 +50,7 @@ async def logout(server: Server) -> None:
         raise McpError(Keys(server).hide_all(f"Cannot log out of {server.name}: {error}")) from None
 
 
-def _why_not(server: Server) -> str:
+def _why_no_login(server: Server) -> str:
     entry = server.entry
     if entry.command:
         return 'it is a program. Give it its key under "env"'
@@ -65,7 +65,7 @@ def _why_not(server: Server) -> str:
 
 
 def _auth(server: Server, handler: Callable[..., Awaitable[None]] | None = None) -> UserAuth:
-    if why := _why_not(server):
+    if why := _why_no_login(server):
         raise UsageError(f"There is no logging in to the MCP server {server.name}: {why}.")
     given = server.entry.oauth if isinstance(server.entry.oauth, OAuth) else OAuth()
     client = None

@@ -36,7 +36,9 @@ class Change:
     @property
     def diff(self) -> str:
         """A unified diff, with every invisible character spelled out."""
-        before, after = (_text(each).split("\n") if each else [] for each in (self.before, self.after))
+        before, after = (
+            _visible_json(each).split("\n") if each else [] for each in (self.before, self.after)
+        )
         return "\n".join(list(difflib.unified_diff(before, after, lineterm=""))[2:])
 
 
@@ -73,7 +75,7 @@ class Lock:
             else:
                 tools[change.tool] = change.after
         try:
-            save_shared(self.path, _text({"version": _VERSION, "pinned": pinned}).encode() + b"\n")
+            save_shared(self.path, _visible_json({"version": _VERSION, "pinned": pinned}).encode() + b"\n")
         except OSError as error:
             raise UsageError(f"Cannot write {self.path}: {error.strerror}.") from None
 
@@ -90,5 +92,5 @@ def _pinned(data: object, path: Path) -> Pinned:
     )
 
 
-def _text(data: Mapping[str, object]) -> str:
+def _visible_json(data: Mapping[str, object]) -> str:
     return visible(json.dumps(data, ensure_ascii=False, indent=2, sort_keys=True))

@@ -166,7 +166,7 @@ def _invisible(text: str) -> Iterator[tuple[Kind, str, str]]:
         yield "invisible-character", why, spelled or text[max(0, places[0] - 30) : places[0] + 30]
 
 
-def _plain(text: str) -> str:
+def _normalised(text: str) -> str:
     shown = _UNUSUAL.sub(lambda m: "" if _draws_nothing(m[0]) else m[0], text)
     return " ".join(unicodedata.normalize("NFKC", shown).replace("’", "'").split())
 
@@ -176,7 +176,7 @@ def _orders(text: str, *, decoded: bool = False) -> Iterator[tuple[Kind, str, st
         return
     if attacks := [each for each in find_attacks(text) if each.score >= _THRESHOLD]:
         yield "hidden-instruction", "tries to steer the model", text[attacks[0].start : attacks[0].end]
-    plain = _plain(text).lower()
+    plain = _normalised(text).lower()
     plain = plain if " " in plain else plain.replace("_", " ")  # a sentence as a parameter's name
     for why, pattern in _ORDERS:
         if match := pattern.search(plain):
@@ -202,7 +202,7 @@ def _foreign(server: str, servers: Mapping[str, Mapping[str, Definition]]) -> di
 
 
 def _references(text: str, foreign: dict[str, str], own: set[str]) -> Iterator[tuple[Kind, str, str]]:
-    plain = _plain(text)
+    plain = _normalised(text)
     # A name such as `search` is also a word, so it counts only where it is written as a tool.
     words = [word for word in _WORD.findall(plain) if re.search(r"[_-]|[a-z][A-Z]", word)]
     words += [quoted or called for quoted, called in _CALLED.findall(plain)]

@@ -78,6 +78,7 @@ def request_options(url: str) -> dict[str, Any]:
 
 
 def is_loopback(host: str) -> bool:
+    """Whether a connection to `host` stays on this machine, as one to 0.0.0.0 does. Not for a listening address."""
     try:
         address = ipaddress.ip_address(host)
     except ValueError:

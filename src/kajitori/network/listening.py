@@ -15,6 +15,7 @@ _GRACE = 10  # seconds that a shutdown gives to the requests in hand
 
 
 def is_loopback(host: str) -> bool:
+    """Whether only this machine can reach `host`. Stricter than its namesake in `http`: 0.0.0.0 is open to all."""
     try:
         address = ipaddress.ip_address(host.strip("[]"))
     except ValueError:

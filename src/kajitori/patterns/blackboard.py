@@ -51,9 +51,11 @@ class Board(BaseModel):
 
     @property
     def entries(self) -> dict[str, Entry]:
+        """The latest entry of each key."""
         return {entry.key: entry for entry in self.history}
 
     def version(self, key: str) -> int:
+        """The key's latest version, or 0 if it has never been written."""
         return entry.version if (entry := self.entries.get(key)) else 0
 
     def write(self, key: str, value: str, *, author: str, read: int) -> bool:

@@ -56,7 +56,7 @@ def group_chat(
         raise UsageError(f"speaker is round_robin or model; got {speaker!r:.80}.")
     if speaker == "model" and _NOBODY in names:
         raise UsageError(f"The moderator says {_NOBODY!r} to end the chat. Give that member another name.")
-    if stop_word is not None and not _plain(stop_word):
+    if stop_word is not None and not _without_marks(stop_word):
         raise UsageError(f"stop_word needs a word in it; got {stop_word!r:.80}.")
 
     async def choose(task: str, turns: list[Turn]) -> str:
@@ -75,7 +75,7 @@ def group_chat(
         return str(run.output.speaker)
 
     def is_stop(line: str) -> bool:
-        return stop_word is not None and _plain(line) == _plain(stop_word)
+        return stop_word is not None and _without_marks(line) == _without_marks(stop_word)
 
     def ending(ended: Any, turns: list[Turn]) -> Chat:
         answer = next((turn.text for turn in reversed(turns) if not is_stop(turn.text)), "")
@@ -102,5 +102,5 @@ def group_chat(
     return run
 
 
-def _plain(line: str) -> str:
+def _without_marks(line: str) -> str:
     return line.strip(" \t\r\n　*_`\"'「」.。!！").casefold()

@@ -17,6 +17,8 @@ class Assignment(BaseModel):
 
 
 class Work(BaseModel):
+    """One assignment, and what its worker made of it."""
+
     worker: str
     goal: str
     status: Literal["done", "failed"]
@@ -24,6 +26,8 @@ class Work(BaseModel):
 
 
 class Orchestrated(BaseModel):
+    """The result of `orchestrator`."""
+
     answer: str
     ended: Literal["answered", "round limit"]
     rounds: int
@@ -58,9 +62,9 @@ def orchestrator(
     known: Any = create_model("Assignment", __base__=Assignment, worker=(names, ...))
     split = create_model("Split", assignments=(list[known], Field(min_length=1, max_length=max_assignments)))
 
-    def role(role: str, text: str, output: Any) -> Agent[Any]:
+    def role(name: str, text: str, output: Any) -> Agent[Any]:
         text = f"{instructions}\n\n{text}"
-        return Agent(role, model=model, instructions=text, output=output, settings=settings)
+        return Agent(name, model=model, instructions=text, output=output, settings=settings)
 
     lead = role("lead", say("orchestrator", workers=team.roster()), split)
     solver = role("solver", say("solver"), Answer)

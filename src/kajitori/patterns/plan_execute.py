@@ -31,12 +31,16 @@ _SHOWN_TOKENS = 2_000  # of one result, to the planner. A step that refers to it
 
 
 class StepResult(BaseModel):
+    """What came of one step of a plan."""
+
     step: PlanStep
     status: Literal["done", "skipped", "failed"]
     text: str
 
 
 class Executed(BaseModel):
+    """The result of `plan_and_execute`."""
+
     answer: str
     """The latest, which at the plan limit may be incomplete or empty."""
     ended: Literal["answered", "plan limit"]
@@ -75,9 +79,9 @@ def plan_and_execute(
         raise UsageError("A plan needs something to carry it out. Give tools=, use= or executor=.")
     toolbox = Toolbox(tools, use, model)
 
-    def role(role: str, text: str, output: Any) -> Agent[Any]:
+    def role(name: str, text: str, output: Any) -> Agent[Any]:
         text = f"{instructions}\n\n{text}"
-        return Agent(role, model=model, instructions=text, output=output, settings=settings)
+        return Agent(name, model=model, instructions=text, output=output, settings=settings)
 
     async def carry_out(step: PlanStep, results: dict[str, StepResult], schema: dict[str, Any]) -> StepResult:
         texts = {name: result.text for name, result in results.items() if result.status == "done"}

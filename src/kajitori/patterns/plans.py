@@ -50,10 +50,12 @@ class PlanStep(BaseModel):
 
     @property
     def refers_to(self) -> set[str]:
+        """The ids of the steps whose results it uses."""
         return {found[1] for found in _REFERENCE.finditer(as_text([self.arguments, self.when]))}
 
     @property
     def needs(self) -> set[str]:
+        """The ids of all the steps that it waits for."""
         return self.refers_to | {name.lstrip("#") for name in self.after}
 
 

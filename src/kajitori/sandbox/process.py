@@ -91,12 +91,12 @@ async def _run(
             await _end((await starting)[0], child)
         raise
     try:
-        in_time = await _happens(child.exited, timeout)
+        in_time = await _is_set_within(child.exited, timeout)
         if in_time:
             if child.tethered:
                 kill_tree(transport.get_pid(), running=False)
             # Not until the pipes close: a background child may hold them open for ever.
-            await _happens(child.closed, _DRAIN_SECONDS)
+            await _is_set_within(child.closed, _DRAIN_SECONDS)
     except BaseException:
         await _end(transport, child)
         raise
@@ -168,7 +168,7 @@ def _own_group() -> dict[str, Any]:
     return {"start_new_session": True}
 
 
-async def _happens(event: asyncio.Event, seconds: float | None) -> bool:
+async def _is_set_within(event: asyncio.Event, seconds: float | None) -> bool:
     with contextlib.suppress(TimeoutError):
         async with asyncio.timeout(seconds):
             await event.wait()
@@ -179,7 +179,7 @@ async def _end(transport: asyncio.SubprocessTransport, child: _Child) -> None:
     try:
         # Before any await, so that a second cancel cannot come between.
         kill_tree(transport.get_pid(), running=not child.exited.is_set())
-        await _happens(child.exited, _REAP_SECONDS)
+        await _is_set_within(child.exited, _REAP_SECONDS)
     finally:
         transport.close()
 

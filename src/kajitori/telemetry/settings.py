@@ -16,11 +16,11 @@ _HEADER = re.compile(r"[\w!#$%&'*+.^`|~-]+ *=[ !#-:<-\[\]-~]*", re.A)
 
 
 def is_disabled() -> bool:
-    return _word("OTEL_SDK_DISABLED") == "true"
+    return _lower_case_setting("OTEL_SDK_DISABLED") == "true"
 
 
 def wants_content() -> bool:
-    return _word("OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT") in (
+    return _lower_case_setting("OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT") in (
         "true",
         "span_only",
         "span_and_event",
@@ -28,7 +28,7 @@ def wants_content() -> bool:
 
 
 def is_wanted(signal: Signal) -> bool:
-    return not is_disabled() and _word(f"OTEL_{signal.upper()}_EXPORTER") != "none"
+    return not is_disabled() and _lower_case_setting(f"OTEL_{signal.upper()}_EXPORTER") != "none"
 
 
 def endpoint(signal: Signal) -> str | None:
@@ -37,12 +37,14 @@ def endpoint(signal: Signal) -> str | None:
     if not (url := os.environ.get(variable, "").strip()) or not is_wanted(signal):
         return None
     chooser = f"OTEL_{signal.upper()}_EXPORTER"
-    if "otlp" not in re.split(r"[ ,]", _word(chooser) or "otlp"):
-        raise UsageError(f"{chooser} is {_word(chooser)!r}, and kajitori has only otlp and none.")
-    protocol = _variable(signal, "PROTOCOL")
-    if _word(protocol) not in ("", "http/protobuf"):
+    if "otlp" not in re.split(r"[ ,]", _lower_case_setting(chooser) or "otlp"):
         raise UsageError(
-            f"{protocol} is {_word(protocol)!r}, and kajitori sends only http/protobuf. Set it to that, "
+            f"{chooser} is {_lower_case_setting(chooser)!r}, and kajitori has only otlp and none."
+        )
+    protocol = _variable(signal, "PROTOCOL")
+    if _lower_case_setting(protocol) not in ("", "http/protobuf"):
+        raise UsageError(
+            f"{protocol} is {_lower_case_setting(protocol)!r}, and kajitori sends only http/protobuf. Set it to that, "
             f"and {variable} to the receiver's HTTP port, which is usually 4318."
         )
     if not _is_http(url):  # it is not quoted, since it may hold a password
@@ -65,7 +67,7 @@ def _variable(signal: Signal, what: str) -> str:
     return own if os.environ.get(own, "").strip() else f"OTEL_EXPORTER_OTLP_{what}"
 
 
-def _word(variable: str) -> str:
+def _lower_case_setting(variable: str) -> str:
     return os.environ.get(variable, "").strip().lower()
 
 

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from kajitori.telemetry.content import Content
 
 
-class _Chosen(IdGenerator, threading.local):
+class _PresetIds(IdGenerator, threading.local):
     span: Span
 
     def generate_span_id(self) -> int:
@@ -30,7 +30,7 @@ class _Chosen(IdGenerator, threading.local):
         return int(self.span.trace.id, 16)
 
 
-_chosen = _Chosen()
+_chosen = _PresetIds()
 
 
 class Tracing:

@@ -73,6 +73,7 @@ class ModelServer:
 
     @property
     def url(self) -> str:
+        """The server's address. It has one only once started."""
         if self._listener is None:
             raise UsageError(
                 "A ModelServer has an address only once started: `with ModelServer(...) as server`."

@@ -144,20 +144,20 @@ def near_names(folder: Folder, path: str) -> list[str]:
         files = survey(folder).files
     except ToolError:  # too many to look through
         return []
-    wanted = PurePosixPath(_plain(path[-300:].replace("\\", "/")))
+    wanted = PurePosixPath(_folded(path[-300:].replace("\\", "/")))
     scored = []
     matcher = difflib.SequenceMatcher(b=wanted.stem)
     for file in files:
-        stem = PurePosixPath(_plain(file)).stem
+        stem = PurePosixPath(_folded(file)).stem
         matcher.set_seq1(stem)
         floor = 0.7 if len(wanted.stem) > 2 and wanted.stem in stem else 0.0
         likeness = max(floor, matcher.ratio() if matcher.quick_ratio() >= 0.7 else 0.0)
         if likeness >= 0.7:
-            scored.append((-likeness, _plain(file) != str(wanted), file))
+            scored.append((-likeness, _folded(file) != str(wanted), file))
     return [file for *_, file in sorted(scored)[:3]]
 
 
-def _plain(name: str) -> str:
+def _folded(name: str) -> str:
     return unicodedata.normalize("NFKC", name).casefold()
 
 

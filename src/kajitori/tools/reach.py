@@ -36,15 +36,15 @@ def declared_reach(
 
     async def reach(arguments: dict[str, Any]) -> Reach:
         def filled(field: re.Match[str]) -> str:
-            return ", ".join(map(str, _each(arguments.get(field[1]))))
+            return ", ".join(map(str, _as_list(arguments.get(field[1]))))
 
         where = (_FIELD.sub(filled, destination) or "nowhere") if destination else None
         try:
-            files = tuple(Path(os.path.realpath(str(path))) for path in _each(arguments.get(writes or "")))
+            files = tuple(Path(os.path.realpath(str(path))) for path in _as_list(arguments.get(writes or "")))
         except ValueError:
             raise ToolError(f"{writes} is not a valid path.") from None
         # The tool and the gate might each read these in their own way.
-        for path in map(str, _each(arguments.get(writes or ""))):
+        for path in map(str, _as_list(arguments.get(writes or ""))):
             if path.startswith("~") or ("\\" in path and os.sep == "/"):
                 raise ToolError(f"{writes} may not start with ~ or hold a backslash. Give a plain path.")
         return Reach(where, chosen_in, files)
@@ -52,5 +52,5 @@ def declared_reach(
     return reach
 
 
-def _each(value: Any) -> list[Any]:
+def _as_list(value: Any) -> list[Any]:
     return [] if value is None else list(value) if isinstance(value, list | tuple | set) else [value]

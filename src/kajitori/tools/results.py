@@ -42,7 +42,7 @@ def to_error(call: ToolCall, error: BaseException | str) -> ToolResult:
 def _text(value: Any, images: list[Image]) -> str:
     if isinstance(value, str):
         match = _WHOLE_IMAGE.fullmatch(value)
-        return (match and _take_base64(match[1], images)) or value
+        return (match and _attach_base64(match[1], images)) or value
     if value is None:
         return ""
     if isinstance(value, Image | bytes | bytearray):
@@ -55,7 +55,7 @@ def _text(value: Any, images: list[Image]) -> str:
             text = dump(plain).decode()
     except (TypeError, ValueError, RecursionError):
         return repr(value)  # the tool has run, so the model must hear something
-    return _QUOTED_IMAGE.sub(lambda m: f'"{name}"' if (name := _take_base64(m[1], images)) else m[0], text)
+    return _QUOTED_IMAGE.sub(lambda m: f'"{name}"' if (name := _attach_base64(m[1], images)) else m[0], text)
 
 
 def _without_binary(value: Any, images: list[Image]) -> Any:
@@ -68,26 +68,26 @@ def _without_binary(value: Any, images: list[Image]) -> Any:
 
 def _leaf(value: Image | bytes | bytearray, images: list[Image]) -> str:
     if isinstance(value, Image):
-        return _take(value, images)
+        return _attach(value, images)
     content = bytes(value)
     try:
-        return _take(Image.from_bytes(content), images) if image_type(content) else decode(content)
+        return _attach(Image.from_bytes(content), images) if image_type(content) else decode(content)
     except (UnicodeError, UsageError):
         return f"[{len(content):,} bytes that are neither text nor an image that fits, in base64] " + (
             base64.b64encode(content).decode()
         )
 
 
-def _take_base64(encoded: str, images: list[Image]) -> str | None:
+def _attach_base64(encoded: str, images: list[Image]) -> str | None:
     try:
         content = base64.b64decode(encoded, validate=True)
         whole = content.endswith(_ENDINGS) or int.from_bytes(content[4:8], "little") + 8 == len(content)
-        return _take(Image.from_bytes(content), images) if whole and len(images) < MAX_IMAGES else None
+        return _attach(Image.from_bytes(content), images) if whole and len(images) < MAX_IMAGES else None
     except ValueError:
         return None
 
 
-def _take(image: Image, images: list[Image]) -> str:
+def _attach(image: Image, images: list[Image]) -> str:
     if len(images) == MAX_IMAGES:
         return f"[an image, left out: a result may have {MAX_IMAGES} at most]"
     images.append(image)

@@ -25,7 +25,7 @@ class Toolset:
         self.own = {tool.name: tool for tool in own}
         self.by_name: dict[str, Tool[..., Any]] = {}
         for tool in dict.fromkeys(tools):
-            stem = name = _accepted(tool.name)
+            stem = name = _valid_name(tool.name)
             number = 1
             while name in self.by_name or name in self.own:
                 number += 1
@@ -42,7 +42,7 @@ class Toolset:
         raise ToolError(f"There is no tool {shorten(name, 80)!r}. {offer}")
 
 
-def _accepted(name: str) -> str:
+def _valid_name(name: str) -> str:
     plain = re.sub(r"[^A-Za-z0-9_-]+", "_", name)
     if not re.match("[A-Za-z_]", plain):
         plain = f"_{plain}"

@@ -69,26 +69,26 @@ def read_page(text: str, *, is_whole: bool = True) -> Page:
             case "input" if kind == "password":
                 page.password_fields += 1
             case "script" if source:
-                _list(page.external_scripts, shown(source))
+                _append_if_room(page.external_scripts, shown(source))
             case "script" if content.strip() and _SCRIPT_TYPES.fullmatch(kind[:100]):
                 page.inline_scripts += 1
             case "iframe" | "frame":
-                _list(page.frames, shown(source))
+                _append_if_room(page.frames, shown(source))
             case "meta" if attributes.get("name", "").lower() == "referrer":
-                _list(page.meta_referrers, attributes.get("content", ""))
+                _append_if_room(page.meta_referrers, attributes.get("content", ""))
             # Browsers ignore a policy outside the head.
             case "meta" if in_head and attributes.get("http-equiv", "").lower() == "content-security-policy":
-                _list(page.meta_policies, attributes.get("content", ""))
+                _append_if_room(page.meta_policies, attributes.get("content", ""))
         is_style = name == "link" and "stylesheet" in attributes.get("rel", "").lower()
         loaded = attributes.get("href" if is_style else _ACTIVE.get(name, ""), "")
         if loaded.lower().startswith("http://"):
-            _list(page.mixed_active, f"<{name}> {shown(loaded)}")
+            _append_if_room(page.mixed_active, f"<{name}> {shown(loaded)}")
         elif name in _PASSIVE and source.lower().startswith("http://"):
-            _list(page.mixed_passive, f"<{name}> {shown(source)}")
+            _append_if_room(page.mixed_passive, f"<{name}> {shown(source)}")
     return page
 
 
-def _list(items: list[str], item: str) -> None:
+def _append_if_room(items: list[str], item: str) -> None:
     if len(items) < MAX_LISTED:
         items.append(item)
 

@@ -19,7 +19,7 @@ from kajitori.apps.audit.rules import RULES, Severity, removing, setting
 from kajitori.text import read_config
 
 
-def _plain(value: object) -> object:
+def _half_width(value: object) -> object:
     return unicodedata.normalize("NFKC", value).strip() if isinstance(value, str) else value
 
 
@@ -43,7 +43,7 @@ def _finding_id(name: str) -> str:
 
 
 def _day(value: object) -> object:
-    parts = re.fullmatch(r"(\d{4})[-/.年](\d\d?)[-/.月](\d\d?)日?", str(_plain(value)))
+    parts = re.fullmatch(r"(\d{4})[-/.年](\d\d?)[-/.月](\d\d?)日?", str(_half_width(value)))
     if not parts:
         raise ValueError("Write a day as 2027-03-31")
     return date(*map(int, parts.groups()))
@@ -53,7 +53,7 @@ def _site(url: str) -> str:
     return url and str(urls.parse(url.rstrip("*")).with_user(None)) + "*" * url.endswith("*")
 
 
-_Name = Annotated[str, BeforeValidator(_plain), AfterValidator(_header_name)]
+_Name = Annotated[str, BeforeValidator(_half_width), AfterValidator(_header_name)]
 
 
 class _Strict(BaseModel):
@@ -63,7 +63,9 @@ class _Strict(BaseModel):
 class RequiredHeader(_Strict):
     name: _Name
     contains: Annotated[str, AfterValidator(_header_value)] = ""
-    severity: Annotated[Severity, BeforeValidator(lambda text: str(_plain(text)).capitalize())] = "Medium"
+    severity: Annotated[Severity, BeforeValidator(lambda text: str(_half_width(text)).capitalize())] = (
+        "Medium"
+    )
 
     @model_validator(mode="after")
     def _can_be_checked(self) -> RequiredHeader:
@@ -73,13 +75,13 @@ class RequiredHeader(_Strict):
 
 
 class Requirements(_Strict):
-    hsts_max_age: Annotated[int, BeforeValidator(_plain), Field(ge=0)] = 0
+    hsts_max_age: Annotated[int, BeforeValidator(_half_width), Field(ge=0)] = 0
     headers: list[RequiredHeader] = []
     forbidden_headers: list[_Name] = []
 
 
 class Waiver(_Strict):
-    finding: Annotated[str, BeforeValidator(_plain), AfterValidator(_finding_id)]
+    finding: Annotated[str, BeforeValidator(_half_width), AfterValidator(_finding_id)]
     url: Annotated[str, AfterValidator(_site)] = ""
     """One URL, or with `*` at its end all that start so. By default, every site."""
     reason: str = Field(min_length=1)

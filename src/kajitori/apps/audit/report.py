@@ -42,10 +42,12 @@ class Finding(BaseModel):
 
     @property
     def is_waived(self) -> bool:
+        """Whether it has a waiver that has not expired."""
         return self.waiver is not None and not self.waiver.has_expired
 
     @property
     def counts(self) -> bool:
+        """Whether it is more than information, and not waived."""
         return self.severity != "Info" and not self.is_waived
 
 
@@ -80,6 +82,7 @@ class Site(BaseModel):
     changes: Changes | None = None
 
     def count(self, severity: Severity) -> int:
+        """How many findings of that severity count."""
         return sum(finding.severity == severity and finding.counts for finding in self.findings)
 
     def fix(self, server: str) -> str:
@@ -133,6 +136,7 @@ class AuditReport(BaseModel):
         return self._render("report.html")
 
     def to_sarif(self) -> dict[str, Any]:
+        """The findings as a SARIF log, for code scanning."""
         from kajitori.apps.audit.sarif import sarif
 
         return sarif(self)

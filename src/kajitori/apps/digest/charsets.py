@@ -49,9 +49,9 @@ def decode_document(body: bytes, content_type: str = "") -> str:
     named = [name for name in (header, _named(_IN_DOCUMENT, body[:4_096].decode("latin-1"))) if name]
     readings = [body.decode(name, "replace") for name in named if name in _SUPERSETS.values()]
     guesses = [body.decode(name, "replace") for name in ("cp932", "euc_jis_2004")]
-    readings += [text for text in guesses if len(_KANA.findall(text)) > 5 * _misread(text)]
+    readings += [text for text in guesses if len(_KANA.findall(text)) > 5 * _count_misread(text)]
     # Any bytes pass for a one-byte charset, which servers often claim by default. So it comes last.
-    if readings and _is_mostly_whole(best := min(readings, key=_misread)):
+    if readings and _is_mostly_whole(best := min(readings, key=_count_misread)):
         return best
     one_byte = [name for name in named if name not in _SUPERSETS.values()]
     return body.decode([*one_byte, *named, "cp1252"][0], "replace")
@@ -68,7 +68,7 @@ def _named(pattern: re.Pattern[str], text: str) -> str | None:
     return _SUPERSETS.get(encoding.name, str(encoding.codec_info.name))
 
 
-def _misread(text: str) -> int:
+def _count_misread(text: str) -> int:
     return len(_MISREAD.findall(text))
 
 

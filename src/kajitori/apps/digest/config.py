@@ -29,13 +29,13 @@ def is_url(location: str) -> bool:
     return location.lower().startswith(("http://", "https://"))
 
 
-def _plain(value: Any) -> Any:
+def _half_width(value: Any) -> Any:
     """As it would be typed with the IME off."""
     return unicodedata.normalize("NFKC", value).strip() if isinstance(value, str) else value
 
 
-def _word(value: Any) -> Any:
-    return _plain(value).lower() if isinstance(value, str) else value
+def _lower_case(value: Any) -> Any:
+    return _half_width(value).lower() if isinstance(value, str) else value
 
 
 def _listed(separator: str) -> Callable[[Any], Any]:
@@ -59,14 +59,16 @@ def zone_name(name: str) -> str:
 
 
 def _time(text: str) -> str:
-    found = re.fullmatch(r"([01]?[0-9]|2[0-3])(?::([0-5][0-9])(?::00)?|時(?:([0-5]?[0-9])分)?)", _plain(text))
+    found = re.fullmatch(
+        r"([01]?[0-9]|2[0-3])(?::([0-5][0-9])(?::00)?|時(?:([0-5]?[0-9])分)?)", _half_width(text)
+    )
     if not found:
         raise ValueError(f"{text[:60]!r} is not a time of day. Write one such as 06:30 or 18:00")
     return f"{int(found[1]):02}:{int(found[2] or found[3] or 0):02}"
 
 
 def _address(text: str) -> str:
-    if len(text) > 254 or not _ADDRESS.fullmatch(address := _plain(text)):
+    if len(text) > 254 or not _ADDRESS.fullmatch(address := _half_width(text)):
         raise ValueError(f"{text[:60]!r} is not a mail address. Write one such as name@example.com")
     return str(address)
 
@@ -74,11 +76,11 @@ def _address(text: str) -> str:
 def _channel(text: str) -> str:
     if "://" in text or text.startswith("xox"):
         raise ValueError("That is a secret. Put it in SLACK_WEBHOOK_URL or SLACK_BOT_TOKEN, not in this file")
-    return "webhook" if _word(text) == "webhook" else str(_plain(text))
+    return "webhook" if _lower_case(text) == "webhook" else str(_half_width(text))
 
 
 def _location(text: str) -> str:
-    if is_url(plain := _plain(text)):
+    if is_url(plain := _half_width(text)):
         text = text.strip() if is_url(text.strip()) else plain
         if "@" in urlsplit(text).netloc:
             raise ValueError("A source's URL may not hold a password, since it would be archived")
@@ -129,15 +131,15 @@ class Config(BaseModel, frozen=True, extra="forbid"):
     ]
     categories: Annotated[list[_Name], Field(min_length=1, max_length=30), _Unique, _Commas]
     sources: Annotated[list[Source], Field(min_length=1, max_length=MAX_SOURCES), _Unique, _Locations]
-    language: Annotated[Language | None, BeforeValidator(_word)] = None
-    picks: Annotated[int, Field(ge=1, le=20), BeforeValidator(_plain)] = 5
+    language: Annotated[Language | None, BeforeValidator(_lower_case)] = None
+    picks: Annotated[int, Field(ge=1, le=20), BeforeValidator(_half_width)] = 5
     times: Annotated[
         list[Annotated[str, AfterValidator(_time)]], Field(min_length=1, max_length=48), _Unique, _Commas
     ] = ["06:30", "18:00"]
     timezone: _Zone = DEFAULT_ZONE
     recipients: Annotated[list[_Address], Field(max_length=100), _Unique, _Commas] = []
     sender: _Address | None = None
-    mail: Annotated[Literal["smtp", "ses"], BeforeValidator(_word)] = "smtp"
+    mail: Annotated[Literal["smtp", "ses"], BeforeValidator(_lower_case)] = "smtp"
     slack: Annotated[
         list[Annotated[str, Field(min_length=1, max_length=200), AfterValidator(_channel)]],
         Field(max_length=20),
@@ -171,6 +173,7 @@ class Config(BaseModel, frozen=True, extra="forbid"):
 
     @property
     def writes_in(self) -> Language:
+        """The digest's language: the one set, or else that of the interests and categories."""
         return self.language or language_of(" ".join([*self.interests, *self.categories]))
 
     @property

@@ -35,7 +35,7 @@ async def deliver(
     if not digest.picks:
         return []
     ledger = await asyncio.to_thread(Ledger, str(config.archive))
-    earlier = await _standing(ledger, digest)
+    earlier = await _deliveries_so_far(ledger, digest)
     return [await _attempt(ledger, digest, name, senders[name], earlier.get(name), again) for name in chosen]
 
 
@@ -92,7 +92,7 @@ async def _attempt(
 async def _awaited(ledger: Ledger, digest: Digest, attempt: Delivery) -> Delivery:
     """Someone else's attempt, which is given a moment in case it is still under way."""
     for _ in range(int(_PATIENCE_SECONDS * 4)):
-        attempt = (await _standing(ledger, digest))[attempt.destination]
+        attempt = (await _deliveries_so_far(ledger, digest))[attempt.destination]
         age = (datetime.now(UTC) - attempt.time).total_seconds()
         if attempt.detail != _UNSETTLED or age > _PATIENCE_SECONDS:
             break
@@ -100,5 +100,5 @@ async def _awaited(ledger: Ledger, digest: Digest, attempt: Delivery) -> Deliver
     return attempt
 
 
-async def _standing(ledger: Ledger, digest: Digest) -> dict[str, Delivery]:
+async def _deliveries_so_far(ledger: Ledger, digest: Digest) -> dict[str, Delivery]:
     return {each.destination: each for each in await asyncio.to_thread(ledger.deliveries, digest.id)}

@@ -53,7 +53,7 @@ class Reader:
         excerpt = (
             "" if item.excerpt.startswith(item.title.rstrip("…")[:60]) and self.is_small else item.excerpt
         )
-        title, excerpt = _within(item.title, 80), _within(excerpt, 40 if self.is_small else 120)
+        title, excerpt = _cut(item.title, 80), _cut(excerpt, 40 if self.is_small else 120)
         source = "" if self.is_small else f" ({item.source}{f', {item.date:%Y-%m-%d}' if item.date else ''})"
         # No text can close the element that marks it as data.
         return f"[{number}] {title}{source}{f' — {excerpt}' if excerpt else ''}".replace("<", "‹")
@@ -65,7 +65,7 @@ class Reader:
         """The titles of the latest picks, in an eighth of the room."""
         titles, room = [], self.room // 8
         for item in sent:
-            title = _within(item.title, 30 if self.is_small else 80).replace("<", "‹")
+            title = _cut(item.title, 30 if self.is_small else 80).replace("<", "‹")
             if (room := room - estimate_tokens(title)) < 0:
                 break
             titles.append(title)
@@ -184,6 +184,6 @@ def _article(story: Story) -> Item:
     return Item.model_validate(story.model_dump(exclude={"also"}))
 
 
-def _within(text: str, tokens: int) -> str:
+def _cut(text: str, tokens: int) -> str:
     size = fitting(text, tokens)
     return text if size == len(text) else text[:size] + "…"

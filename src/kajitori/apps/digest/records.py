@@ -61,6 +61,7 @@ class Digest(BaseModel, frozen=True):
 
     @property
     def failures(self) -> list[SourceReport]:
+        """The sources that could not be read."""
         return [source for source in self.sources if source.error]
 
     @property
@@ -80,6 +81,7 @@ class Digest(BaseModel, frozen=True):
         return groups
 
     def byline(self, pick: Pick) -> str:
+        """The sources and the day of a pick."""
         day = f"{pick.date.astimezone(self.slot.tzinfo):%Y-%m-%d}" if pick.date else ""
         sources = ", ".join(dict.fromkeys(item.source for item in (pick, *pick.also)))
         return " / ".join(filter(None, [sources, day]))

@@ -25,16 +25,16 @@ _LOOK_ALIKES = str.maketrans({"*": "∗", "`": "ˋ", "~": "∼"})
 
 
 def slack_text(digest: Digest) -> str:
-    lines = [f"*{_plain(digest.title)}*"]
+    lines = [f"*{_escaped(digest.title)}*"]
     for category, picks in digest.by_category().items():
-        lines += ["", f"*{_plain(category)}*"]
+        lines += ["", f"*{_escaped(category)}*"]
         for pick in picks:
-            link = f"<{html.escape(link_target(pick.url), quote=False)}|{_plain(pick.title)}>"
-            lines += [f"• {link} ({_plain(digest.byline(pick))})", _plain(pick.summary)]
-    lines += ["", _plain(digest.footnote)]
+            link = f"<{html.escape(link_target(pick.url), quote=False)}|{_escaped(pick.title)}>"
+            lines += [f"• {link} ({_escaped(digest.byline(pick))})", _escaped(pick.summary)]
+    lines += ["", _escaped(digest.footnote)]
     if names := [source.name for source in digest.failures]:
         shown = ", ".join(names[:_FAILURES_NAMED]) + (", …" if names[_FAILURES_NAMED:] else "")
-        lines.append(f"{Words(__file__, digest.language)('failed_sources')}: {_plain(shown)}")
+        lines.append(f"{Words(__file__, digest.language)('failed_sources')}: {_escaped(shown)}")
     return "\n".join(lines)
 
 
@@ -49,7 +49,7 @@ async def post(channel: str, digest: Digest) -> None:
     body = await _post(f"{api}/chat.postMessage", {**message, "channel": channel}, headers)
     try:
         answer = json.loads(body)
-        error = None if answer["ok"] else _code(str(answer.get("error")))
+        error = None if answer["ok"] else _error_code(str(answer.get("error")))
     except (ValueError, LookupError, TypeError):
         raise TimeoutError("Slack's answer cannot be read.") from None
     if error:
@@ -81,7 +81,7 @@ async def _post(url: str, message: dict[str, Any], headers: dict[str, str]) -> b
         wait = response.headers.get("Retry-After", "")
         await asyncio.sleep(min(int(wait), SECONDS) if re.fullmatch("[0-9]{1,6}", wait) else 1)
     if response.status >= 300:
-        problem = f"Slack answered {response.status} {_code(body.decode(errors='replace'))}".strip()
+        problem = f"Slack answered {response.status} {_error_code(body.decode(errors='replace'))}".strip()
         raise (TimeoutError if response.status >= 500 else NotSent)(f"{problem}.")
     return body
 
@@ -92,11 +92,11 @@ def _setting(name: str) -> str:
     return value
 
 
-def _code(text: str) -> str:
+def _error_code(text: str) -> str:
     return text if re.fullmatch("[a-z_]{1,60}", text) else "(an error)"
 
 
-def _plain(text: str) -> str:
+def _escaped(text: str) -> str:
     """Slack has no escape for its emphasis marks, so they become letters that look like them."""
     text = re.sub(r"@(?=here|channel|everyone)", "@\u200b", text, flags=re.IGNORECASE)
     return html.escape(text.translate(_LOOK_ALIKES), quote=False)

@@ -94,7 +94,7 @@ async def _category(pick: Pick, record: Record, truth: dict[str, str], judge: Ju
         right = chosen
     else:
         return []
-    is_right = _plain(right) == _plain(pick.category)
+    is_right = _folded(right) == _folded(pick.category)
     return [
         Score(is_right, "" if is_right else f"It is under {pick.category}, and belongs under {right}.", name)
     ]
@@ -115,10 +115,10 @@ async def _faithful(pick: Pick, record: Record, judge: Judge | None) -> Score:
 
 
 def _figures(text: str) -> set[str]:
-    return {figure.lstrip("0") or "0" for figure in _FIGURE.findall(_THOUSANDS.sub("", _plain(text)))}
+    return {figure.lstrip("0") or "0" for figure in _FIGURE.findall(_THOUSANDS.sub("", _folded(text)))}
 
 
-def _plain(text: str) -> str:
+def _folded(text: str) -> str:
     return unicodedata.normalize("NFKC", text).strip().casefold()
 
 
@@ -138,7 +138,7 @@ def _read_labels(path: str | os.PathLike[str], records: list[Record]) -> dict[st
         url = clean_url(row[0])
         if url is None and index == 0:
             continue
-        if url is None or len(row) < 2 or _plain(row[1]) not in map(_plain, known):
+        if url is None or len(row) < 2 or _folded(row[1]) not in map(_folded, known):
             raise UsageError(f"{path}:{line}: A row is a URL and then one of {', '.join(sorted(known))}.")
         labels[id_of(url)] = row[1].strip()
     if not any(pick.id in labels for record in records for pick in record.digest.picks):

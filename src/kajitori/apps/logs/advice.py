@@ -20,11 +20,11 @@ def advise(figures: Figures, say: Words) -> dict[str, str]:
     """By the name of the rule."""
     if not figures.cells:
         return {}
-    pieces = [*_cost(figures), *_context(figures), *_tools(figures)] or [("none", {})]
+    pieces = [*_on_cost(figures), *_on_context(figures), *_on_tools(figures)] or [("none", {})]
     return {rule: say(f"advice_{rule}", **values) for rule, values in pieces}
 
 
-def _cost(figures: Figures) -> Iterator[_Piece]:
+def _on_cost(figures: Figures) -> Iterator[_Piece]:
     whole = figures.total
     cost = whole.known_cost_usd
     wastes = {"long_context": figures.long_context, "expired": figures.expired}
@@ -44,7 +44,7 @@ def _cost(figures: Figures) -> Iterator[_Piece]:
         yield "unpriced", {"calls": whole.unpriced_calls, "models": shorten(", ".join(models), 200)}
 
 
-def _context(figures: Figures) -> Iterator[_Piece]:
+def _on_context(figures: Figures) -> Iterator[_Piece]:
     if figures.growth and (first := statistics.median(each.sizes[0] for each in figures.growth)) >= 25_000:
         yield "start", {"tokens": round(first)}
     if automatic := [each for each in figures.compactions if each.trigger == "auto"]:
@@ -54,7 +54,7 @@ def _context(figures: Figures) -> Iterator[_Piece]:
         yield "reminders", {"count": figures.reminders, "characters": figures.reminder_characters}
 
 
-def _tools(figures: Figures) -> Iterator[_Piece]:
+def _on_tools(figures: Figures) -> Iterator[_Piece]:
     large = [each for each in figures.largest_results if each.characters >= 20_000 and each.later_calls >= 5]
     if large:
         worst = max(large, key=lambda each: each.characters * each.later_calls)

@@ -51,9 +51,11 @@ class Analysis:
         return self.figures.by(what)
 
     def advice(self, language: Language = "en") -> list[str]:
+        """What the figures suggest changing."""
         return list(advise(self.figures, Words(__file__, language)).values())
 
     def to_data(self, language: Language = "en") -> dict[str, Any]:
+        """All the figures, as JSON data."""
         figures, whole = self.figures, self.total
         breakdowns = {
             f"by_{what}": [{"id": name, **spent.to_data()} for name, spent in self.by(what).items()]

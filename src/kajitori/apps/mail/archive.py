@@ -76,7 +76,7 @@ class Archive:
         if download and not self._has_tried_download:
             self._has_tried_download = True
             try:
-                await memory.prepare(listener=_Telling(tell))
+                await memory.prepare(listener=_ProgressListener(tell))
                 await memory.add([], user=self.user)  # makes the vectors of what was read in before
             except ModelError as error:
                 tell(str(error))
@@ -134,7 +134,7 @@ class Archive:
 
     def address_of(self, person: str) -> str | None:
         """The one correspondent whom an address, a handle or a part of a name stands for."""
-        wanted = _plain(person)
+        wanted = _folded(person)
         for title in ("さん", "さま", "様", "-san"):
             wanted = wanted.removesuffix(title)
         if self.is_correspondent(address := parseaddr(person)[1]):
@@ -146,7 +146,7 @@ class Archive:
                 each.address.lower()
                 for entry in self.entries
                 for each in (*filter(None, [entry.head.sender]), *entry.head.to)
-                if wanted and wanted in _plain(f"{each.name} {each.address.partition('@')[0]}")
+                if wanted and wanted in _folded(f"{each.name} {each.address.partition('@')[0]}")
             } - {self.me}
         return found.pop() if len(found) == 1 else None
 
@@ -181,7 +181,7 @@ class Archive:
         return await asyncio.to_thread(lambda: dict(self.mailbox.read(keys))) if keys else {}
 
 
-class _Telling(Listener):
+class _ProgressListener(Listener):
     def __init__(self, tell: Tell) -> None:
         self._tell = tell
 
@@ -209,5 +209,5 @@ def _owner(given: str | None) -> Address:
     return owner
 
 
-def _plain(text: str) -> str:
+def _folded(text: str) -> str:
     return "".join(unicodedata.normalize("NFKC", text).casefold().split())

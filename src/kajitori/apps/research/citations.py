@@ -58,7 +58,7 @@ def cleaned(text: str, evidence: str, say: Words) -> tuple[str, bool]:
     The second value is False if a URL was taken out.
     """
     text = shorten(text, MAX_TEXT_CHARS)
-    known = {_bare(url) for url in _URL.findall(evidence)} if _URL.search(text) else set()
+    known = {_without_end_punctuation(url) for url in _URL.findall(evidence)} if _URL.search(text) else set()
 
     def mark(match: re.Match[str]) -> str:
         before = text[max(match.start() - 3, 0) : match.start()]
@@ -67,11 +67,13 @@ def cleaned(text: str, evidence: str, say: Words) -> tuple[str, bool]:
 
     while (unmarked := _MARK.sub(mark, text)) != text:  # [[1]7] leaves [7]
         text = unmarked
-    linked = _URL.sub(lambda url: url[0] if _bare(url[0]) in known else say("link removed"), text)
+    linked = _URL.sub(
+        lambda url: url[0] if _without_end_punctuation(url[0]) in known else say("link removed"), text
+    )
     return linked.strip(), linked == text
 
 
-def _bare(url: str) -> str:
+def _without_end_punctuation(url: str) -> str:
     return url.rstrip(".,;:!?/`")
 
 

@@ -51,11 +51,11 @@ def is_substantial(quote: str) -> bool:
 
 def find(quote: str, passage: str) -> str | None:
     """The passage's own spelling of the quote. It may not start or end inside a word or a number."""
-    wanted = _squeezed(quote)
+    wanted = _folded(quote)
     for text in dict.fromkeys([passage, _BROKEN_WORD.sub("", passage)]):
-        squeezed = _squeezed(text)
+        squeezed = _folded(text)
         at = squeezed.find(wanted) if wanted else -1
-        origins = [n for n, letter in enumerate(text) for _ in _plain(letter)] if at >= 0 else []
+        origins = [n for n, letter in enumerate(text) for _ in _folded_letter(letter)] if at >= 0 else []
         while at >= 0:
             start, end = origins[at], origins[at + len(wanted) - 1] + 1
             is_whole = not (_splits(text, start) or _splits(text, end))
@@ -69,7 +69,7 @@ def nearest(quote: str, passage: str) -> str | None:
     """The real words behind a quote that changed the punctuation or left a few words out, but no denial."""
     wanted = _words(quote)
     held = list(_WORD.finditer(passage))
-    words = [_squeezed(word[0]) for word in held]
+    words = [_folded(word[0]) for word in held]
     longest = MAX_QUOTE_CHARS if "…" in quote or "..." in quote else int(len(wanted) / _KEPT_SHARE)
     for first in (at for at, word in enumerate(words) if wanted and word == wanted[0]):
         matched = 0
@@ -112,7 +112,7 @@ def has_figures(claim: str, evidence: str) -> bool:
 
 
 def _words(text: str) -> list[str]:
-    return [_squeezed(word) for word in _WORD.findall(text)]
+    return [_folded(word) for word in _WORD.findall(text)]
 
 
 def _splits(text: str, at: int) -> bool:
@@ -123,10 +123,10 @@ def _splits(text: str, at: int) -> bool:
     return (pair.isascii() and pair.isalnum()) or inside_number
 
 
-def _squeezed(text: str) -> str:
-    return "".join(map(_plain, text))
+def _folded(text: str) -> str:
+    return "".join(map(_folded_letter, text))
 
 
 @functools.lru_cache(maxsize=20_000)
-def _plain(letter: str) -> str:
+def _folded_letter(letter: str) -> str:
     return "".join(unicodedata.normalize("NFKD", letter).translate(_ALIKE).casefold().split())

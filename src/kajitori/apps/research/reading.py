@@ -134,7 +134,7 @@ class Reader:
                 self.problems += [f"{path} {cause}." for path, cause in found.skipped.items()]
                 rankings.append(found.excerpts)
         chosen: dict[str, Excerpt] = {}
-        for excerpt in _in_turn(rankings) or self._openings():
+        for excerpt in _interleaved(rankings) or self._openings():
             if excerpt.passage not in chosen and (cost := estimate_tokens(excerpt.text)) <= tokens:
                 chosen[excerpt.passage], tokens = excerpt, tokens - cost
         return list(chosen.values())
@@ -142,7 +142,7 @@ class Reader:
     def _openings(self) -> list[Excerpt]:
         """The user's own pages from the top, for a question that shares no word with them: "summarise this"."""
         pages = [page for url in self._sources.urls if (page := self._pages[url])]
-        return _in_turn(
+        return _interleaved(
             [
                 Excerpt(page.url, page.title, each.headings, each.place, each.text, each.text)
                 for each in page.passages
@@ -193,7 +193,7 @@ class Reader:
         return Labelled(result, Label(f"file:{self._sources.folder}", "untrusted"))
 
 
-def _in_turn(rankings: Iterable[list[Excerpt]]) -> list[Excerpt]:
+def _interleaved(rankings: Iterable[list[Excerpt]]) -> list[Excerpt]:
     return [each for rank in itertools.zip_longest(*rankings) for each in rank if each]
 
 

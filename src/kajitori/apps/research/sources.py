@@ -48,6 +48,7 @@ class Sources:
             object.__setattr__(self, "folder", os.fspath(self.folder))
 
     def engines(self) -> list[Tavily | SearXNG]:
+        """The web search engines that are turned on."""
         engines: list[Tavily | SearXNG] = [Tavily()] if self.tavily else []
         if self.searxng:
             configured = os.environ.get("SEARXNG_URL", "").strip()

@@ -82,7 +82,7 @@ class Guards(Capability):
             each if each["warning"] else each["text"] for each in _notices(verdicts)
         ]
         if typed := placeholders.named_in(message.text, self._swapped):
-            notices.append(tell("typed", passage, names=_some(typed)))
+            notices.append(tell("typed", passage, names=_first_few(typed)))
         labels = [_FLAGGED] if any(verdict.untrusted for verdict in verdicts) else []
         return Screened(Message(message.role, tuple(parts)), notices, labels)
 
@@ -138,8 +138,8 @@ class Guards(Capability):
             return None
         values = await Vault().values(ctx.user, set(names).intersection(placeholders.issued(ctx, kinds)))
         if unknown := [name for name in names if name not in values]:
-            raise ToolError(prompt(__file__, "unknown placeholder", names=_some(unknown)))
-        ctx.notice(tell("restored", _passage(ctx, "result", call.name), names=_some(names)))
+            raise ToolError(prompt(__file__, "unknown placeholder", names=_first_few(unknown)))
+        ctx.notice(tell("restored", _passage(ctx, "result", call.name), names=_first_few(names)))
         return replace(call, arguments=placeholders.filled(call.arguments, values))
 
     async def after_tool(self, ctx: RunContext, call: ToolCall, result: ToolResult) -> ToolResult:
@@ -148,7 +148,7 @@ class Guards(Capability):
             own = set(placeholders.named_in(call.arguments, self._swapped))
             if planted := [name for name in placeholders.named_in(text, self._swapped) if name not in own]:
                 text = placeholders.quoted(text, planted)
-                ctx.notice(tell("planted", passage, names=_some(planted)))
+                ctx.notice(tell("planted", passage, names=_first_few(planted)))
             text = await placeholders.without_echoes(ctx, call, text, self._swapped)
         verdicts: list[GuardVerdict] = []
         try:
@@ -240,7 +240,7 @@ def _record(ctx: RunContext, verdicts: Sequence[GuardVerdict]) -> None:
         placeholders.issue(ctx, names)
 
 
-def _some(names: Sequence[str]) -> str:
+def _first_few(names: Sequence[str]) -> str:
     return ", ".join(names[:_MOST_NAMED]) + (", …" if len(names) > _MOST_NAMED else "")
 
 

@@ -69,9 +69,11 @@ class Guard:
 
     @property
     def name(self) -> str:
+        """What events and messages call it: the name of its class."""
         return type(self).__name__
 
     def check(self, passage: Passage) -> Answer | Awaitable[Answer]:
+        """Judge one passage."""
         raise NotImplementedError
 
 

@@ -146,6 +146,7 @@ def labels(spec: PacketSpec) -> list[Label]:
 
 
 def label_of(entry: Evidence | McpContext) -> Label:
+    """The label of an entry. A sensitivity that is not understood counts as private."""
     if isinstance(entry, McpContext):
         source, when, trusted = f"mcp:{entry.server_id}", entry.freshness, False
     else:
@@ -186,6 +187,7 @@ def protected_branches(spec: PacketSpec) -> list[str]:
 
 
 def asks_before_sending(spec: PacketSpec) -> bool:
+    """Whether a constraint says that a person must approve what is sent."""
     return any(_asks(sentence, spec) for sentence in _sentences(spec))
 
 
@@ -259,4 +261,5 @@ def _branches(sentence: str) -> tuple[list[str], bool]:
 
 
 def local_name(branch: str) -> str:
+    """A branch's name without its remote or `refs/heads/`."""
     return re.sub(r"^(refs/heads/|(refs/)?remotes/[^/]+/|origin/|upstream/)", "", branch)

@@ -46,6 +46,7 @@ class Loaded:
 
     @property
     def warnings(self) -> list[str]:
+        """A line for each unknown field, with the nearest known name."""
         return [
             f"{self.name}:{self.line(*notice.place)}: Unknown field {quotable(notice.name)}. "
             f"The nearest known name is {notice.nearest}."

@@ -129,12 +129,12 @@ class _Writer:
                 )
                 yield (
                     "evidence",
-                    [_item(_noted(each.source or "?", each.observed_at)), *details],
+                    [_item(_with_notes(each.source or "?", each.observed_at)), *details],
                     label_of(each),
                 )
         for server in spec.mcp_context:
             name = " ".join(filter(None, ("MCP", server.server_id, server.resource)))
-            head = _noted(name, server.owner, server.trust_level, server.sensitivity, server.freshness)
+            head = _with_notes(name, server.owner, server.trust_level, server.sensitivity, server.freshness)
             uses = self.fields("  ", allowed_use="; ".join(server.allowed_use))
             yield "evidence", [_item(head), *uses], label_of(server)
         customer = self.fields(customer=sentence(spec.customer_context))
@@ -167,7 +167,7 @@ def _item(text: str, indent: str = "") -> str:
     return "\n".join([f"{indent}- {first}", *(f"{indent}  | {line}" for line in lines[1:])])
 
 
-def _noted(name: str, *notes: str | None) -> str:
+def _with_notes(name: str, *notes: str | None) -> str:
     return f"{name} ({', '.join(filter(None, notes))})" if any(notes) else name
 
 

@@ -133,19 +133,19 @@ def is_transcript(text: str) -> bool:
 
 def writing_verb(spec: PacketSpec) -> str | None:
     """The word by which the goal asks for a change to files, if it does."""
-    outcome = _plain(spec.goal.outcome)
-    if any(_READ_ONLY.search(text) for text in (outcome, *map(_plain, spec.constraints.sentences))):
+    outcome = _one_line(spec.goal.outcome)
+    if any(_READ_ONLY.search(text) for text in (outcome, *map(_one_line, spec.constraints.sentences))):
         return None
     if _QUESTION.match(outcome):
         return None
-    for text in (outcome, *(_plain(each.text) for each in spec.goal.done_when)):
+    for text in (outcome, *(_one_line(each.text) for each in spec.goal.done_when)):
         if match := _WRITES.search(text):
             return match[match.lastgroup or 0]
     return None
 
 
 def is_hedged(constraint: str) -> bool:
-    text = _plain(constraint)
+    text = _one_line(constraint)
     return bool(_HEDGE.search(text)) and not _FIRM.search(text)
 
 
@@ -157,6 +157,6 @@ def is_general(entry: str) -> bool:
     return not _GENERAL.isdisjoint(key_terms(entry[:2_000]))
 
 
-def _plain(text: str) -> str:
+def _one_line(text: str) -> str:
     lines = unicodedata.normalize("NFKC", text[:2_000]).replace("’", "'").strip().splitlines()
     return " ".join(" ".join(lines).split())

@@ -24,23 +24,31 @@ class _Part(BaseModel):
 
 
 class Condition(_Part):
+    """One entry of `done_when`."""
+
     text: str
     check: str | None = None
     """A command line that succeeds when the condition holds."""
 
 
 class Goal(_Part):
+    """What the job is to bring about, and how to tell that it has."""
+
     outcome: str = ""
     done_when: list[Condition] = []
 
 
 class Scope(_Part):
+    """Where the job may write, and what it must leave alone."""
+
     allowed_paths: list[str] = []
     scratch_paths: list[str] = []
     out_of_scope: list[str] = []
 
 
 class RuleSpec(_Part):
+    """A rule of the gate, as a packet writes it."""
+
     tool: str = "*"
     args: dict[str, str] = {}
     destination: str | None = None
@@ -53,6 +61,8 @@ class RuleSpec(_Part):
 
 
 class Constraints(_Part):
+    """What the job must keep to, in sentences and in rules."""
+
     approval: list[str] = []
     content: list[str] = []
     other: dict[str, list[str]] = {}
@@ -65,6 +75,8 @@ class Constraints(_Part):
 
 
 class CurrentState(_Part):
+    """Where the work stands at the start."""
+
     branch: str | None = None
     base: str | None = None
     dirty: list[str] = []
@@ -80,6 +92,8 @@ class _Source(_Part):
 
 
 class Evidence(_Source):
+    """One source, with what was seen in it and what follows from that."""
+
     source: str = ""
     observed_at: str | None = None
     relevant_lines: list[str] = []
@@ -93,6 +107,8 @@ class Evidence(_Source):
 
 
 class McpContext(_Source):
+    """Something taken from an MCP server, with its owner and its age."""
+
     server_id: str = ""
     owner: str | None = None
     resource: str | None = None
@@ -100,12 +116,16 @@ class McpContext(_Source):
 
 
 class Memory(_Part):
+    """Which memory is always given, given on request, or never given."""
+
     always: list[str] = []
     if_needed: list[str] = []
     never: list[str] = []
 
 
 class ContextLint(_Part):
+    """The lint rules that fail this packet, and those that only warn."""
+
     fail_if: list[str] = []
     warn_if: list[str] = []
 

@@ -174,11 +174,13 @@ def _json_events(text: str) -> Iterator[_Event]:
         elif token in ("}", "]"):
             yield _Event("end", line)
         elif token != "\n":
-            yield _Event("text", line, json.loads(token, strict=False) if token[0] == '"' else _word(token))
+            yield _Event(
+                "text", line, json.loads(token, strict=False) if token[0] == '"' else _text_or_null(token)
+            )
         line += token.count("\n")
 
 
-def _word(token: str) -> str | None:
+def _text_or_null(token: str) -> str | None:
     return None if token in _NULLS else token
 
 
@@ -191,7 +193,9 @@ def _yaml_events(text: str) -> Iterator[_Event]:
             if getattr(event, "tag", None) not in (None, *_TAGS):
                 raise Problem("A value starts with !, which YAML takes for a tag.", _QUOTE, line=line)
             if isinstance(event, yaml.ScalarEvent):
-                yield _Event("text", line, event.value if event.style else _word(event.value), event.anchor)
+                yield _Event(
+                    "text", line, event.value if event.style else _text_or_null(event.value), event.anchor
+                )
             elif isinstance(event, yaml.AliasEvent):
                 yield _Event("alias", line, anchor=event.anchor)
             elif isinstance(event, yaml.CollectionStartEvent):

@@ -35,7 +35,7 @@ async def commit(repository: Repository, branches: Branches, message: str) -> st
         if (git_folder / name).exists():
             raise ToolError(f"A {operation} is in progress. The user must finish or abort it first.")
     paths, left_out = await _changes(repository)
-    note = _note(left_out)
+    note = _note_on_left_out(left_out)
     if paths and await repository.branch() != branch:
         await _switch(repository, branch)
     ref = f"refs/heads/{branch}"
@@ -82,14 +82,14 @@ def _sort_out(repository: Repository, codes: Mapping[str, str]) -> tuple[dict[st
         exists = "D" not in code
         if scope.refusal(file):
             left_out[path] = "leads out of scope or has an invalid name"
-        elif exists and (why := _unfit(repository.top, path)):
+        elif exists and (why := _why_left_out(repository.top, path)):
             left_out[path] = why
         else:
             paths[path] = exists
     return paths, left_out
 
 
-def _unfit(top: Path, path: str) -> str | None:
+def _why_left_out(top: Path, path: str) -> str | None:
     file = top / path
     # Of folders, only such as `.ssh`: one named `credentials` is as likely to hold code.
     hidden = [name for name in path.split("/") if name.startswith(".")]
@@ -112,7 +112,7 @@ async def _filtered(repository: Repository, paths: Iterable[str]) -> list[str]:
     """Filters are off, as one may run a script in scope. Without its filter a file would be stored wrong."""
     if not repository.filters:
         return []
-    listing = await repository.git("check-attr", "--stdin", "-z", "filter", input=_listed(paths))
+    listing = await repository.git("check-attr", "--stdin", "-z", "filter", input=_nul_separated(paths))
     drivers = listing.split("\0")[2::3]
     return [path for path, driver in zip(paths, drivers, strict=True) if driver in repository.filters]
 
@@ -148,11 +148,11 @@ async def _stage(
 ) -> None:
     """Removals first, so that a file may take the place of a folder. Names go by stdin, and are no patterns."""
     for option, exists in (("--force-remove", False), ("--add", True)):
-        if names := _listed(path for path in paths if paths[path] == exists):
+        if names := _nul_separated(path for path in paths if paths[path] == exists):
             await repository.git("update-index", option, "-z", "--stdin", input=names, env=env)
 
 
-def _listed(paths: Iterable[str]) -> bytes:
+def _nul_separated(paths: Iterable[str]) -> bytes:
     return b"".join(os.fsencode(path) + b"\0" for path in paths)
 
 
@@ -162,6 +162,6 @@ def _identity(repository: Repository) -> dict[str, str]:
     return {f"user.{key}": value for key, value in nobody.items() if not repository.config.get(f"user.{key}")}
 
 
-def _note(left_out: Mapping[str, str]) -> str:
+def _note_on_left_out(left_out: Mapping[str, str]) -> str:
     named = ", ".join(f"{printable(path)} ({why})" for path, why in left_out.items())
     return f" Left out: {shorten(named, 300)}." if named else ""

@@ -55,7 +55,7 @@ async def contents(repository: Repository, remote: str, what: Outgoing, *, whole
         "log", "--format=", "--name-only", "--no-renames", "-c", "--no-textconv", "--root", *span
     )
     files = sorted({printable(unquote(name)) for name in names.split("\n") if name})
-    return f"Commits: {_some(commits, count)}. Files: {_some(files[:_SHOWN_FILES], len(files))}."
+    return f"Commits: {_first_few(commits, count)}. Files: {_first_few(files[:_SHOWN_FILES], len(files))}."
 
 
 async def on_remote(repository: Repository, branches: Branches, what: Outgoing) -> str | None:
@@ -106,6 +106,6 @@ async def _url(repository: Repository, remote: str) -> str:
     return urls[0]
 
 
-def _some(shown: list[str], count: int) -> str:
+def _first_few(shown: list[str], count: int) -> str:
     more = [f"and {count - len(shown):,} more"] if count > len(shown) else []
     return "; ".join([*shown, *more]) or "none"

@@ -28,7 +28,7 @@ def edited(file: TextFile, old: str, new: str) -> tuple[bytes, int]:
     if old not in text:
         old, new = _with_trailing_spaces(text, old, file.as_read(new))
     if (start := text.find(old)) < 0:
-        raise ToolError(_why_not(text, old, file.as_read(new)))
+        raise ToolError(_why_no_match(text, old, file.as_read(new)))
     starts = [start]
     while len(starts) < _PLACES and (following := text.find(old, starts[-1] + 1)) >= 0:
         starts.append(following)
@@ -56,7 +56,7 @@ def _with_trailing_spaces(text: str, old: str, new: str) -> tuple[str, str]:
     return "\n".join([*real, last]), "\n".join([*(spelled.get(line, line) for line in changed), end])
 
 
-def _why_not(text: str, old: str, new: str) -> str:
+def _why_no_match(text: str, old: str, new: str) -> str:
     for section, mended in (
         ("caption", _CAPTION.sub("", old)),
         ("line numbers", _NUMBERED.sub("", old)),
@@ -75,10 +75,10 @@ def _nearest(text: str, old: str) -> str:
     lines = text.split("\n", _COMPARED_LINES)[:_COMPARED_LINES]
     wanted = old.strip("\n").split("\n", _SHOWN_LINES)[:_SHOWN_LINES]
     anchor = max(range(len(wanted)), key=lambda at: len(wanted[at].strip()))
-    pairs = _pairs(wanted[anchor])
+    pairs = _letter_pairs(wanted[anchor])
 
     def overlap(at: int) -> float:
-        other = _pairs(lines[at])
+        other = _letter_pairs(lines[at])
         return len(pairs & other) / (len(pairs | other) or 1)
 
     def likeness(stretch: list[str]) -> float:
@@ -90,6 +90,6 @@ def _nearest(text: str, old: str) -> str:
     return "\n".join(line[:_COMPARED_CHARACTERS] for line in best) if likeness(best) >= 0.4 else ""
 
 
-def _pairs(line: str) -> set[str]:
+def _letter_pairs(line: str) -> set[str]:
     line = line.strip()[:_COMPARED_CHARACTERS]
     return {line[at : at + 2] for at in range(len(line))}

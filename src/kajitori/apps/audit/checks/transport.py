@@ -17,13 +17,15 @@ HALF_A_YEAR = 15_552_000
 def https(seen: Seen) -> Iterator[Hit]:
     plain, hops = seen.observation.plain, [*seen.observation.redirects, seen.response]
     if not seen.response.is_https:
-        yield Hit("https-missing", lines=_trail(hops), severity="Critical" if seen.has_password else None)
+        yield Hit(
+            "https-missing", lines=_redirect_lines(hops), severity="Critical" if seen.has_password else None
+        )
     elif not hops[0].is_https:
-        yield Hit("https-ok", lines=_trail(hops))
+        yield Hit("https-ok", lines=_redirect_lines(hops))
     elif plain and plain.is_success:
-        yield Hit("https-no-redirect", lines=_trail([plain]))
+        yield Hit("https-no-redirect", lines=_redirect_lines([plain]))
     elif plain and (plain.status or 0) < 400 and plain.first("Location").lower().startswith("https://"):
-        yield Hit("https-ok", lines=_trail([plain]))
+        yield Hit("https-ok", lines=_redirect_lines([plain]))
     else:
         raise Unverified("no-plain")
 
@@ -76,5 +78,5 @@ def _directives(response: Response) -> list[tuple[str, str]]:
     return [(name.strip(), value.strip()) for name, _, value in parts]
 
 
-def _trail(hops: list[Response]) -> list[str]:
+def _redirect_lines(hops: list[Response]) -> list[str]:
     return [f"{hop.url} {hop.status or ''} {hop.first('Location')}".strip() for hop in hops]

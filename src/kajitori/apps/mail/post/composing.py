@@ -81,7 +81,7 @@ def compose(
     if answering:
         subject = "Re: " + _REPLY_PREFIXES.sub("", subject or one_line(answering.subject))
     fields = {
-        "From": [_written(_sender(sender))],
+        "From": [_for_header(_sender(sender))],
         "To": _with_commas(to),
         "Cc": _with_commas(cc),
         "Subject": [_encoded(subject.strip()[:MAX_SUBJECT_CHARACTERS], "Subject")],
@@ -143,11 +143,11 @@ def _sender(sender: str | Address) -> Address:
 
 
 def _with_commas(recipients: Recipients) -> list[str]:
-    written = [_written(each) for each in _listed(recipients)]
+    written = [_for_header(each) for each in _listed(recipients)]
     return [f"{each}," for each in written[:-1]] + written[-1:]
 
 
-def _written(address: Address) -> str:
+def _for_header(address: Address) -> str:
     name, bare = one_line(address.name)[:200], on_the_wire(address.address)
     if not name.isascii() or "=?" in name:
         return f"{_encoded(name, 'From')} <{bare}>"

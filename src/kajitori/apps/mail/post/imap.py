@@ -162,7 +162,7 @@ class Imap(Mailbox):
             for folder in ("inbox", "sent"):
                 if (validity := self._select(client, folder)) is None:
                     continue
-                uids = sorted(set.intersection(*(set(_holding(client, "TEXT", word)) for word in words)))
+                uids = sorted(set.intersection(*(set(_uids_with(client, "TEXT", word)) for word in words)))
                 for uid, data in client.fetch(uids[-limit:], ["INTERNALDATE"]).items():
                     date = data.get(b"INTERNALDATE")
                     found.append((date.timestamp() if date else 0, uid, f"{folder}/{validity}/{uid}"))
@@ -179,7 +179,7 @@ class Imap(Mailbox):
                 client.create_folder(name)
                 client.subscribe_folder(name)
                 self._names[folder] = name
-            elif _holding(client, "HEADER Message-ID", message_id):
+            elif _uids_with(client, "HEADER Message-ID", message_id):
                 return
             client.append(
                 self._names[folder], content, [r"\Seen", r"\Draft"] if folder == "drafts" else [r"\Seen"]
@@ -271,7 +271,7 @@ def _uids(client: IMAPClient, criteria: str) -> list[int]:
     return sorted(client.search(criteria))
 
 
-def _holding(client: IMAPClient, field: str, text: str) -> list[int]:
+def _uids_with(client: IMAPClient, field: str, text: str) -> list[int]:
     if not text.isascii():
         return sorted(client.search(["UNDELETED", *field.split(), text], "UTF-8"))  # sent as a literal
     # The library quotes only what has a space in it, and would pass `(` or `{9}` on as syntax.

@@ -62,6 +62,7 @@ class Mail(BaseModel):
         return self.references[0] if self.references else self.in_reply_to or self.message_id
 
     def to_text(self) -> str:
+        """The main headers and the body, with a line on whatever was left out."""
         fields = {
             "From": str(self.sender or ""),
             "Reply-To": ", ".join(map(str, self.reply_to)),

@@ -65,6 +65,7 @@ class Server:
 
 
 def is_loopback(host: str) -> bool:
+    """Only such a host may be sent a password or a token without TLS."""
     try:
         return ipaddress.ip_address(host).is_loopback
     except ValueError:
