@@ -50,13 +50,14 @@ __all__ = [
 
 
 async def get(run_id: str) -> Run[Any]:
+    """A run as it stands now, with its output as plain JSON."""
     return await load(Store(), run_id)
 
 
 async def recent(
     limit: int = 20, *, status: Status | None = None, user: str | None = None, thread: str | None = None
 ) -> list[Run[Any]]:
-    """Newest first. Sub-agents' runs are found through their parent's events."""
+    """The latest runs. Newest first. Sub-agents' runs are found through their parent's events."""
     store = Store()
     return [
         await load(store, row.id)
@@ -65,7 +66,7 @@ async def recent(
 
 
 async def events(run_id: str, after: int = 0) -> list[Event]:
-    """A fork's events start with those of its base."""
+    """A run's events, in order. A fork's events start with those of its base."""
     return await Store().events(run_id, max(0, after))
 
 
@@ -101,6 +102,7 @@ async def verify(run_id: str) -> int | None:
 
 
 async def send(run_id: str, text: str) -> None:
+    """Says something to a run, whose model reads it before its next call."""
     await commands.send(Store(), run_id, text)
 
 
@@ -129,6 +131,7 @@ async def audit_log(
 
 
 async def cancel(run_id: str) -> Run[Any]:
+    """Ends a run for good, in whichever process it is."""
     await commands.cancel(Store(), run_id)
     return await get(run_id)
 
@@ -178,7 +181,7 @@ async def export(run_id: str) -> bytes:
 
 
 async def import_(content: bytes) -> Run[Any]:
-    """All of an export or none of it. Importing it again changes nothing."""
+    """Adds an exported run to this journal. All of an export or none of it. Importing it again changes nothing."""
     return await get(await transfer.import_runs(Store(), content, _check_readable))
 
 

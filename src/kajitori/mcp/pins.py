@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import difflib
 import json
-import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
 from kajitori.core.errors import UsageError
+from kajitori.core.saving import save_shared
 from kajitori.mcp.catalog import Definition
 from kajitori.mcp.jsonfile import read_json
 from kajitori.mcp.scanning import Finding, visible
@@ -36,7 +36,9 @@ class Change:
     @property
     def diff(self) -> str:
         """A unified diff, with every invisible character spelled out."""
-        before, after = (_text(each).split("\n") if each else [] for each in (self.before, self.after))
+        before, after = (
+            _visible_json(each).split("\n") if each else [] for each in (self.before, self.after)
+        )
         return "\n".join(list(difflib.unified_diff(before, after, lineterm=""))[2:])
 
 
@@ -72,10 +74,8 @@ class Lock:
                 tools.pop(change.tool, None)
             else:
                 tools[change.tool] = change.after
-        draft = self.path.with_name(f"{self.path.name}.{os.getpid()}.tmp")
         try:
-            draft.write_bytes(_text({"version": _VERSION, "pinned": pinned}).encode() + b"\n")
-            draft.replace(self.path)
+            save_shared(self.path, _visible_json({"version": _VERSION, "pinned": pinned}).encode() + b"\n")
         except OSError as error:
             raise UsageError(f"Cannot write {self.path}: {error.strerror}.") from None
 
@@ -92,5 +92,5 @@ def _pinned(data: object, path: Path) -> Pinned:
     )
 
 
-def _text(data: Mapping[str, object]) -> str:
+def _visible_json(data: Mapping[str, object]) -> str:
     return visible(json.dumps(data, ensure_ascii=False, indent=2, sort_keys=True))

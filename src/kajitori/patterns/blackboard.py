@@ -33,6 +33,8 @@ _NOTE = "blackboard."
 
 
 class Entry(BaseModel):
+    """One version of one key on the board."""
+
     key: str
     value: str
     version: int
@@ -40,6 +42,8 @@ class Entry(BaseModel):
 
 
 class Board(BaseModel):
+    """What a team has posted, and the writes that were refused."""
+
     history: list[Entry] = []
     """Every write that was taken, in order."""
     conflicts: list[Entry] = []
@@ -47,9 +51,11 @@ class Board(BaseModel):
 
     @property
     def entries(self) -> dict[str, Entry]:
+        """The latest entry of each key."""
         return {entry.key: entry for entry in self.history}
 
     def version(self, key: str) -> int:
+        """The key's latest version, or 0 if it has never been written."""
         return entry.version if (entry := self.entries.get(key)) else 0
 
     def write(self, key: str, value: str, *, author: str, read: int) -> bool:
@@ -64,6 +70,8 @@ class Board(BaseModel):
 
 
 class Posted(BaseModel):
+    """The result of `blackboard`."""
+
     values: dict[str, str]
     ended: Literal["condition", "settled", "round limit"]
     rounds: int

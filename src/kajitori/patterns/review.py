@@ -41,12 +41,16 @@ class _Judgement(BaseModel):
 
 
 class Finding(BaseModel):
+    """Whether a draft meets one criterion, and why."""
+
     criterion: str
     met: bool
     reason: str
 
 
 class Reviewed(BaseModel):
+    """The result of `plan_generate_evaluate`."""
+
     answer: str
     """The draft that passed or, at the round limit, the latest of those that met the most criteria."""
     ended: Literal["passed", "round limit"]
@@ -68,7 +72,9 @@ def plan_generate_evaluate(
     max_rounds: int = 3,
     budget: Budget | None = None,
 ) -> Workflow[Reviewed]:
-    """A planner fixes the criteria before any work exists. An evaluator sees the work and not how it was made.
+    """A workflow that drafts until an evaluator passes the draft.
+
+    A planner fixes the criteria before any work exists. An evaluator sees the work and not how it was made.
 
     Args:
         rubric: Your own criteria, to which the planner's are added.

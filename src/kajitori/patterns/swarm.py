@@ -27,12 +27,16 @@ _HAND_OFF = "hand_off"
 
 
 class Transfer(BaseModel):
+    """One member handing the task to another."""
+
     sender: str
     to: str
     message: str
 
 
 class Swarmed(BaseModel):
+    """The result of `swarm`."""
+
     answer: str
     """Empty at the handoff limit."""
     ended: Literal["answered", "handoff limit"]
@@ -49,7 +53,9 @@ def swarm(
     max_handoffs: int = 6,
     budget: Budget | None = None,
 ) -> Workflow[Swarmed]:
-    """The first member starts. The next sees the task and the handoff messages, and nothing else.
+    """A workflow in which agents hand a task to each other.
+
+    The first member starts. The next sees the task and the handoff messages, and nothing else.
 
     Args:
         routes: To whom each member may hand off. By default, to any other.

@@ -24,6 +24,8 @@ class Waived(BaseModel):
 
 
 class Finding(BaseModel):
+    """One fact about a site's headers, with its evidence, risk and fix."""
+
     id: str
     check: str
     severity: Severity
@@ -40,10 +42,12 @@ class Finding(BaseModel):
 
     @property
     def is_waived(self) -> bool:
+        """Whether it has a waiver that has not expired."""
         return self.waiver is not None and not self.waiver.has_expired
 
     @property
     def counts(self) -> bool:
+        """Whether it is more than information, and not waived."""
         return self.severity != "Info" and not self.is_waived
 
 
@@ -58,6 +62,8 @@ class Changes(BaseModel):
 
 
 class Site(BaseModel):
+    """The checks and findings of one URL."""
+
     url: str
     source: Literal["fetched", "pasted"]
     final_url: str | None = None
@@ -76,6 +82,7 @@ class Site(BaseModel):
     changes: Changes | None = None
 
     def count(self, severity: Severity) -> int:
+        """How many findings of that severity count."""
         return sum(finding.severity == severity and finding.counts for finding in self.findings)
 
     def fix(self, server: str) -> str:
@@ -99,6 +106,8 @@ def _header_set_by(finding: Finding) -> str:
 
 
 class AuditReport(BaseModel):
+    """The findings for each site, and the model's summary if there is one."""
+
     format: Literal[1] = 1
     language: Language
     created_at: datetime
@@ -127,6 +136,7 @@ class AuditReport(BaseModel):
         return self._render("report.html")
 
     def to_sarif(self) -> dict[str, Any]:
+        """The findings as a SARIF log, for code scanning."""
         from kajitori.apps.audit.sarif import sarif
 
         return sarif(self)

@@ -49,6 +49,8 @@ _PLACEHOLDER = re.compile(
 
 @dataclass(frozen=True, slots=True)
 class Finding:
+    """A rule that a packet breaks, with the line and the fix."""
+
     file: str
     line: int
     rule: str
@@ -65,7 +67,10 @@ def lint(
     config: Loaded | Mapping[str, Any] | str | os.PathLike[str] | None = None,
     folder: Folder | str | os.PathLike[str] | None = None,
 ) -> list[Finding]:
-    """`config` has a `context_lint` block, which overrides the packet's own. `folder` has the memory files."""
+    """The rules that a packet breaks.
+
+    `config` has a `context_lint` block, which overrides the packet's own. `folder` has the memory files.
+    """
     linter = _Linter(loaded, folder if isinstance(folder, Folder | None) else Folder(folder))
     linter.configure(loaded)
     if isinstance(config, Mapping) and "context_lint" not in config:
@@ -80,6 +85,7 @@ def lint(
 
 
 def unreadable(error: BadPacket) -> Finding:
+    """The finding for a packet that cannot be loaded."""
     return Finding(error.file, error.line, "unreadable", "fail", error.message, error.fix)
 
 
