@@ -32,7 +32,7 @@ class Prefix(Sequence[Message]):
     @overload
     def __getitem__(self, index: slice) -> tuple[Message, ...]: ...
 
-    def __getitem__(self, index: Any) -> Message | tuple[Message, ...]:
+    def __getitem__(self, index: int | slice) -> Message | tuple[Message, ...]:
         places = range(self._length)[index]
         if isinstance(places, range):
             return tuple(map(self._messages.__getitem__, places))

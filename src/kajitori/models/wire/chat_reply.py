@@ -111,7 +111,8 @@ class ChatDecoder(Decoder):
 
     def _read_content(self, content: Any) -> None:
         if not isinstance(content, list):
-            return self._say(content)
+            self._say(content)
+            return
         for chunk in content:
             if chunk.get("type") == "thinking":
                 self._think("content", "".join(piece.get("text", "") for piece in chunk["thinking"]))
