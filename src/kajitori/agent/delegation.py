@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from pydantic_core import to_jsonable_python
 
-from kajitori.agent.runnable import RunOptions
+from kajitori.agent.runnable import Capped, RunOptions
 from kajitori.agent.runner import enclosing
 from kajitori.core.capability import Capability, RunContext
 from kajitori.core.errors import RunFailed, ToolError, UsageError
@@ -39,7 +39,7 @@ class _Cap(Capability):
 def capped(agent: Agent[Any], tokens: int) -> Agent[Any]:
     """A copy that keeps its result short. A worker that has the agent can make the same copy."""
     changed = agent._using(_Cap(tokens))
-    changed._effect, changed._uncapped, changed._cap = agent._effect, agent, tokens
+    changed._effect, changed._capped = agent._effect, Capped(agent, tokens)
     return changed
 
 

@@ -66,6 +66,14 @@ class Launch:
     data: Callable[[str], Awaitable[dict[str, Any]]]
 
 
+@dataclass(frozen=True, slots=True)
+class Capped:
+    """What the copy that `as_tool` runs was made from, so that a worker can make it again."""
+
+    agent: Runnable[Any]
+    tokens: int
+
+
 class Runnable(abc.ABC, Generic[T]):
     name: str
     budget: Budget
@@ -73,10 +81,7 @@ class Runnable(abc.ABC, Generic[T]):
     _chosen: list[Model] | None = None
     _clears = False  # whether its output is trusted whatever it has read
     _effect: Effect  # the most that a run of it can do
-    _uncapped: Runnable[Any] | None = (
-        None  # of the copy that `as_tool` runs: the agent, and the size of its result
-    )
-    _cap = 0
+    _capped: Capped | None = None
 
     def __init__(self, name: str) -> None:
         check_name("A name", name)
@@ -289,8 +294,8 @@ class Runnable(abc.ABC, Generic[T]):
         }
         if options.get("deps") is not None:
             data["deps"] = True  # so that nobody resumes it without them by accident
-        if self._cap:
-            data["cap"] = self._cap
+        if self._capped:
+            data["cap"] = self._capped.tokens
         if parent:
             data["parent"] = parent.log.run_id
             data["labels"] = [*data.get("labels", ()), *representatives(parent.state.labels)]

@@ -45,7 +45,7 @@ def _can_leave(at: station.Station, program: Runnable[Any], options: RunOptions,
     return (
         options.get("deps") is None
         and (has_named_model or _given_models(options) == parent.models)
-        and at.has(program._uncapped or program)
+        and at.has(program)
         and all(_can_stand_in(at, above) for above in parent.line)
     )
 
@@ -53,7 +53,7 @@ def _can_leave(at: station.Station, program: Runnable[Any], options: RunOptions,
 def _can_stand_in(at: station.Station, runner: Runner) -> bool:
     has_named_model = runner.state.overrides.get("model", ()) is not None
     inherits = runner.parent is not None and runner.models == runner.parent.models
-    return at.has(runner.program._uncapped or runner.program) and (has_named_model or inherits)
+    return at.has(runner.program) and (has_named_model or inherits)
 
 
 class _Tether(Execution):

@@ -24,7 +24,7 @@ class Station:
     lend_slot: Callable[[], contextlib.AbstractContextManager[None]]
 
     def has(self, program: Runnable[Any]) -> bool:
-        return self.programs.get(program.name) is program
+        return self.programs.get(program.name) is (program._capped.agent if program._capped else program)
 
 
 here: ContextVar[Station | None] = ContextVar("kajitori_station", default=None)

@@ -79,6 +79,22 @@ def program_for(
     return program
 
 
+def programs_in(spec: str) -> list[Runnable[Any]]:
+    """Those at the file's top level, but for the ones whose variable starts with `_`."""
+    source, name = _split(spec)
+    if name or spec == "assistant":
+        return [program_for(spec, None)]
+    if source.endswith(".py") and not Path(source).expanduser().is_file():
+        raise UsageError(f"There is no file {source}. Name one that defines an agent or a workflow.")
+    variables: dict[int, str] = {}
+    for variable, value in entry.load_module(source).items():
+        if isinstance(value, Runnable) and not variable.startswith("_"):
+            variables.setdefault(id(value), variable)
+    if not variables:
+        raise UsageError(f"{source} has no agent or workflow. Define one at its top level.")
+    return [program_for(f"{source}:{variable}", None) for variable in variables.values()]
+
+
 async def program_of(
     row: RunRow, spec: str | None, chosen_folder: str | None, on_ask: OnAsk | None = None
 ) -> Runnable[Any]:

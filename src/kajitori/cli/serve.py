@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 from argparse import Namespace
-from pathlib import Path
 from typing import Any
 
 from fastapi import FastAPI
 
-from kajitori.agent import entry
 from kajitori.agent.runnable import Runnable
-from kajitori.cli.programs import _split, program_for
+from kajitori.cli.programs import program_for, programs_in
 from kajitori.cli.terminal import say, show_json
 from kajitori.core.errors import UsageError
 from kajitori.core.usage import LIMITS, Budget
@@ -46,7 +44,7 @@ def app_for(arguments: Namespace) -> FastAPI:
         )
     limits = {name: most for name in LIMITS if (most := getattr(arguments, f"max_{name}")) is not None}
     return create_app(
-        [program for spec in arguments.files for program in _programs_in(spec)] or built_in(),
+        [program for spec in arguments.files for program in programs_in(spec)] or built_in(),
         tokens=tokens,
         hosts=arguments.allow_host,
         origins=arguments.allow_origin,
@@ -54,19 +52,3 @@ def app_for(arguments: Namespace) -> FastAPI:
         models=arguments.allow_model,
         max_budget=Budget(**limits),
     )
-
-
-def _programs_in(spec: str) -> list[Runnable[Any]]:
-    """Those at the file's top level, but for the ones whose variable starts with `_`."""
-    source, name = _split(spec)
-    if name or spec == "assistant":
-        return [program_for(spec, None)]
-    if source.endswith(".py") and not Path(source).expanduser().is_file():
-        raise UsageError(f"There is no file {source}. Name one that defines an agent or a workflow.")
-    variables: dict[int, str] = {}
-    for variable, value in entry.load_module(source).items():
-        if isinstance(value, Runnable) and not variable.startswith("_"):
-            variables.setdefault(id(value), variable)
-    if not variables:
-        raise UsageError(f"{source} has no agent or workflow. Define one at its top level.")
-    return [program_for(f"{source}:{variable}", None) for variable in variables.values()]

@@ -18,8 +18,7 @@ from kajitori.agent.agent import Agent
 from kajitori.agent.runnable import Runnable
 from kajitori.apps.language import system_language
 from kajitori.cli.dispatch import _telemetry
-from kajitori.cli.programs import _split, program_for
-from kajitori.cli.serve import _programs_in
+from kajitori.cli.programs import _split, program_for, programs_in
 from kajitori.cli.terminal import say
 from kajitori.core.errors import KajitoriError
 from kajitori.models import local
@@ -67,7 +66,7 @@ async def _until_told(app: FastAPI, listener: socket.socket, parent: Any, suspec
 
 def _app(arguments: Namespace, project: Project) -> FastAPI:
     if arguments.file:
-        programs = [_with_files(each, arguments.dir) for each in _programs_in(arguments.file)]
+        programs = [_with_files(each, arguments.dir) for each in programs_in(arguments.file)]
     else:
         from kajitori.studio import ready
 

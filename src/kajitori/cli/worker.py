@@ -12,6 +12,7 @@ from collections.abc import AsyncIterator, Callable
 from typing import TYPE_CHECKING, Any
 
 from kajitori.agent.runnable import Runnable
+from kajitori.cli.programs import programs_in
 from kajitori.cli.terminal import say, show_json
 from kajitori.core.errors import UsageError
 from kajitori.fleet import client
@@ -68,10 +69,8 @@ def _checked(arguments: Namespace) -> str:
 
 
 def _load(specs: list[str]) -> dict[str, Runnable[Any]]:
-    from kajitori.cli.serve import _programs_in  # slow to import, so after the settings are checked
-
     programs: dict[str, Runnable[Any]] = {}
-    for program in (program for spec in specs for program in _programs_in(spec)):
+    for program in (program for spec in specs for program in programs_in(spec)):
         if programs.setdefault(program.name, program) is not program:
             raise UsageError(f"Two agents or workflows are named {program.name!r}. Give each its own name.")
         program._check({}, None)  # so that a misspelt model fails now, and not at the first run
