@@ -26,6 +26,7 @@ from kajitori.search.embedding import resolve
 from kajitori.search.library import Library, Space
 from kajitori.search.records import Mode
 
+Ranking = list[tuple[Any, float]]
 _MODES: tuple[Mode, ...] = ("hybrid", "words", "vectors")
 _TIMED_QUERIES = 20  # in each language
 
@@ -39,7 +40,7 @@ def using(url: str) -> Iterator[None]:
         del os.environ["KAJITORI_DB"]
 
 
-async def rankings(archive: Archive, data: Path) -> list[list[tuple[Any, float]]]:
+async def rankings(archive: Archive, data: Path) -> dict[str, list[Ranking]]:
     """Of one LoCoMo conversation and every fourth JSQuAD paragraph, in each mode."""
     sample, (sources, questions) = locomo(data)[0], jsquad(data)
     names = {source.name for source, _ in sources[::4]}
@@ -47,16 +48,16 @@ async def rankings(archive: Archive, data: Path) -> list[list[tuple[Any, float]]
     await archive.add(sample.name, sample.messages)
     await archive.library.add(space, sources[::4])
     await archive.library.embed_pending([archive.space(sample.name), space])
-    found: list[list[tuple[Any, float]]] = []
+    found: dict[str, list[Ranking]] = {"english": [], "japanese": []}
     for mode in _MODES:
         for asked in sample.questions:
             recalled = await archive.search(
                 sample.name, asked.text, mode=mode, relevant_only=mode == "hybrid"
             )
-            found.append([((hit.before, hit.said, hit.after), hit.score) for hit in recalled.hits])
+            found["english"].append([((hit.before, hit.said, hit.after), hit.score) for hit in recalled.hits])
         for asked in [each for each in questions if each.evidence <= names][::4]:
             hits = (await archive.library.search(space, asked.text, mode=mode)).hits
-            found.append([(hit.source, hit.score) for hit in hits])
+            found["japanese"].append([(hit.source, hit.score) for hit in hits])
     return found
 
 
@@ -68,12 +69,21 @@ async def agreement(data: Path, url: str) -> Figures:
     archive = Archive(Remembering(model))
     expected = await rankings(archive, data)
     with using(url):
-        pairs = list(zip(expected, await rankings(archive, data), strict=True))
+        found = await rankings(archive, data)
+    return {
+        f"{language}_{name}": figure
+        for language in expected
+        for name, figure in _compared(list(zip(expected[language], found[language], strict=True))).items()
+    }
+
+
+def _compared(pairs: list[tuple[Ranking, Ranking]]) -> Figures:
     same = [[hit for hit, _ in ours] == [hit for hit, _ in theirs] for ours, theirs in pairs]
     gaps = [abs(a[1] - b[1]) for ours, theirs in pairs for a, b in zip(ours, theirs, strict=False)]
     return {
         "searches": len(same),
-        "same_hits": statistics.fmean(same),
+        "searches_with_hits": sum(bool(ours) for ours, _ in pairs),
+        "same_hits": sum(same),
         "score_gap_millionths": max(gaps) * 1e6,
     }
 

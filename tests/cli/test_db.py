@@ -136,6 +136,37 @@ async def test_a_copy_has_everything_and_its_paused_run_resumes(home, target, tm
     await goes_on()
 
 
+LEDGER_OF_FORMAT_1 = """
+    CREATE TABLE turns (
+        run TEXT PRIMARY KEY, member TEXT, user TEXT, thread TEXT, language TEXT,
+        channel TEXT, thread_ts TEXT, ts TEXT, is_open INTEGER
+    );
+    CREATE TABLE posts (
+        key TEXT PRIMARY KEY, run TEXT, channel TEXT, thread_ts TEXT, ts TEXT, pause TEXT, begun REAL
+    );
+    INSERT INTO turns VALUES ('paused', 'U1', 'ann', 't', 'ja', 'D1', NULL, '1.0', 1),
+        ('over', 'U1', 'ann', 't', 'ja', 'D1', NULL, '2.0', 0);
+    INSERT INTO posts VALUES ('card', 'paused', 'D1', NULL, '1.5', 'pause', 1.0);
+    PRAGMA user_version = 1;
+"""
+
+
+async def test_a_slack_ledger_of_format_1_is_copied_and_opened_with_its_turns(home, target, monkeypatch):
+    await sender("Done.").run("One")
+    (path := home / "slack" / "T1-B1.db").parent.mkdir()
+    with contextlib.closing(sqlite3.connect(path)) as old:
+        old.executescript(LEDGER_OF_FORMAT_1)
+    written = path.read_bytes()
+    copy_store(home, target, copy_index)
+    assert path.read_bytes() == written
+    for url in ("", "", target):
+        monkeypatch.setenv("KAJITORI_DB", url)
+        with contextlib.closing(Ledger("T1-B1")) as ledger:
+            await ledger.prune()
+            assert await ledger.open_turns() == [TURN] == [await ledger.turn_that_posted("D1", "1.5")]
+            assert [turn.run for turn in await ledger.turns_of("ann", "t")] == ["paused", "over"]
+
+
 async def test_a_copy_that_fails_leaves_nothing_and_can_be_repeated(home, target):
     await fill()
     with pytest.raises(JournalError, match="arrived"):
@@ -252,7 +283,11 @@ async def test_pg_dump_must_be_new_enough_and_is_not_shown_the_password(postgres
         dump(postgres, tmp_path / "b", [program("9.6")])
     password = psycopg.conninfo.conninfo_to_dict(postgres).get("password", PASSWORD)
     with pytest.raises(JournalError, match="--dbname=") as failure:
-        dump(f"{postgres}?password={password}", tmp_path / "b", [program("9.6"), program("99.0")])
+        dump(
+            fleet_servers.with_option(postgres, f"password={password}"),
+            tmp_path / "b",
+            [program("9.6"), program("99.0")],
+        )
     assert password not in str(failure.value) and not Path(tmp_path / "b").exists()
 
 

@@ -6,17 +6,25 @@ import signal
 import subprocess
 import sys
 import tempfile
+import threading
+import time
 from urllib.parse import urlsplit
 
 import pytest
 
-from kajitori import Agent, JournalError, RunBusy, UsageError, runs, step, workflow
+from kajitori import Agent, JournalError, RunBusy, RunNotFound, UsageError, runs, step, workflow
 from kajitori.fleet.local import Postgres
+from kajitori.journal import rows
+from kajitori.journal.log import Command
+from kajitori.journal.postgres import pool, schema
+from kajitori.journal.postgres.connection import PostgresConnection
 from kajitori.journal.store import Store
 from kajitori.journal.vault import Entry, Vault
+from kajitori.memory import pruning
+from kajitori.memory.pruning import prune_runs
 from kajitori.testing import ScriptedModel
 from tests import fleet_servers
-from tests.helpers import cli, sql, until
+from tests.helpers import cli, sql, until, until_sync
 
 PAYER = """
 import sys
@@ -49,7 +57,7 @@ def payer_with(effects):
 
 def as_another_process(monkeypatch, url, name):
     """Connections and keys are kept by URL."""
-    monkeypatch.setenv("KAJITORI_DB", f"{url}?application_name={name}")
+    monkeypatch.setenv("KAJITORI_DB", fleet_servers.with_option(url, f"application_name={name}"))
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="freezes a process with SIGSTOP")
@@ -153,15 +161,141 @@ async def test_events_are_written_once_when_a_connection_loses(postgres, monkeyp
         run = await payer.run()
         assert run.status == "completed" and effects == [0, 1] and not cuts
         assert await runs.verify(run.id) is None
+
+
+@pytest.mark.parametrize("arrives", [True, False], ids=["the answer", "the commit"])
+async def test_other_writes_are_made_once_and_say_so_when_a_connection_loses(postgres, monkeypatch, arrives):
+    async with losing(postgres, monkeypatch, arrives=arrives) as cuts:
+        store = Store()
+        await store.key()
+        cuts.append(True)
+        (await store.create("r", {"name": "n", "user": "u"})).release()
+        cuts.append(True)
+        assert await store.post("r", Command("c", "decision", {}))
+        cuts.append(True)
+        (await store.claim("r")).release()
+        assert not cuts and sql("SELECT fence, (SELECT count(*) FROM inbox) FROM runs") == [(1, 1)]
+
+
+async def test_a_commit_that_cannot_be_looked_up_is_said_to_be_in_doubt(postgres, monkeypatch):
+    async with losing(postgres, monkeypatch, arrives=True) as cuts:
+        await Store().key()
+        monkeypatch.setattr(pool, "PATIENCE_SECONDS", 0)
         cuts.append(True)
         with pytest.raises(JournalError, match="may or may not"):
-            await payer.run(id="doubtful")
+            await payer_with([]).run(id="doubtful")
         assert not await Store().is_owned("doubtful")
 
 
+async def test_old_receipts_are_cleared_away(postgres):
+    await Store().key()
+    sql("INSERT INTO receipts VALUES ('old', 1, now() - interval '2 h'), ('new', 1, now())")
+    await Store().database.submit(lambda connection: None, "write")
+    assert sql("SELECT writer FROM receipts WHERE length(writer) = 3") == [("new",)]
+
+
+async def test_a_process_that_froze_while_it_claimed_a_run_leaves_the_next_owner_alone(postgres, monkeypatch):
+    (await Store().create("r", {"name": "n", "user": "u"})).release()
+    frozen = Store()
+    as_another_process(monkeypatch, postgres, "next")
+    take, leases = frozen.database.take, []
+
+    async def take_and_freeze(name):
+        is_ours = await take(name)
+        sql("DELETE FROM leases")  # as good as run out, and its renewals cannot bring it back
+        leases.append(await Store().claim(name))
+        return is_ours
+
+    monkeypatch.setattr(frozen.database, "take", take_and_freeze)
+    with pytest.raises(RunBusy, match="just taken"):
+        await frozen.claim("r")
+    await leases[0].flush()
+    assert await frozen.is_owned("r")
+    leases[0].release()
+
+
+def waiting_for_locks():
+    query = "SELECT count(*) FROM pg_stat_activity WHERE datname = current_database() AND wait_event_type = 'Lock'"
+    return sql(query)[0][0]
+
+
+@pytest.mark.parametrize("known", [0, 1], ids=["a new database", "an older format"])
+def test_processes_that_start_at_once_migrate_once(postgres, monkeypatch, known):
+    code = "import asyncio; from kajitori.journal.store import Store; print(asyncio.run(Store().key()).hex())"
+    with contextlib.closing(PostgresConnection(postgres)) as first:
+        if known:
+            with monkeypatch.context() as older:
+                older.setattr(schema, "MIGRATIONS", schema.MIGRATIONS[:known])
+                schema.migrate(first)
+        first.begin("\0migrating", 120)
+        starters = [subprocess.Popen([sys.executable, "-c", code], stdout=subprocess.PIPE) for _ in range(3)]
+        until_sync(lambda: waiting_for_locks() == 3)  # each has found tables lacking
+    keys = {starter.communicate()[0] for starter in starters}
+    assert [starter.returncode for starter in starters] == [0] * 3 and len(keys) == 1
+    assert sql("SELECT version FROM kajitori_format") == [(len(schema.MIGRATIONS),)]
+
+
+async def overlapping(monkeypatch, module, name, first, second):
+    """Both results. The transaction of `first` stands still after that function, until `second` waits or ends."""
+    function, reached, go = getattr(module, name), threading.Event(), threading.Event()
+
+    def standing_still(*arguments):
+        result = function(*arguments)
+        reached.set()
+        go.wait(30)
+        return result
+
+    monkeypatch.setattr(module, name, standing_still)
+    tasks = [asyncio.create_task(first)]
+    await until(reached.is_set)
+    tasks.append(asyncio.create_task(second))
+    await until(lambda: tasks[1].done() or waiting_for_locks())
+    go.set()
+    return await asyncio.gather(*tasks, return_exceptions=True)
+
+
+counter = Agent(model=ScriptedModel(lambda request: str(len(request.messages))))
+
+
+@pytest.mark.parametrize("new", ["fork", "turn"])
+async def test_a_prune_spares_what_a_run_that_is_being_created_needs(postgres, monkeypatch, new):
+    await counter.run("hi", id="old", thread="t")
+    creating = runs.fork("old") if new == "fork" else counter.run("hi", thread="t")
+    run, pruned = await overlapping(
+        monkeypatch, rows, "insert_run", creating, prune_runs(Store(), time.time())
+    )
+    assert pruned.runs == 0 and [each.id for each in await runs.recent()] == [run.id, "old"]
+
+
+async def test_what_comes_during_a_prune_finds_the_runs_gone(postgres, monkeypatch):
+    for name, second in (("forked", runs.fork("forked")), ("t", counter.run("hi", thread="t"))):
+        await counter.run("hi", id=name, thread=name)
+        with monkeypatch.context() as patch:
+            first = prune_runs(Store(), time.time())
+            pruned, late = await overlapping(patch, pruning, "_leave_tombstones", first, second)
+        assert pruned.runs == 1
+        assert isinstance(late, RunNotFound) if name == "forked" else late.output == "1"
+
+
+async def test_a_run_that_is_being_forked_is_not_deleted(postgres, monkeypatch):
+    await counter.run("hi", id="base")
+    fork, refusal = await overlapping(monkeypatch, rows, "insert_run", runs.fork("base"), runs.delete("base"))
+    assert isinstance(refusal, RunBusy) and fork.id in str(refusal)
+    assert (await counter.resume(fork.id)).output == "1"
+
+
+async def test_a_message_that_is_being_posted_goes_with_its_run(postgres, monkeypatch):
+    await counter.run("hi", id="base")
+    await runs.fork("base", id="r")
+    row, posting = await Store().row("r"), Store().post("r", Command("c", "message", {"text": "secret"}))
+    monkeypatch.setattr(Store, "_fence_off", lambda self, row: asyncio.sleep(0))  # that has passed already
+    monkeypatch.setattr(Store, "_lock", lambda self, run_id: asyncio.sleep(0))
+    assert await overlapping(monkeypatch, rows, "require", posting, Store().erase([row])) == [True, None]
+    assert sql("SELECT * FROM inbox") == []
+
+
 async def test_turns_that_start_at_once_on_one_thread_still_queue(postgres):
-    agent = Agent(model=ScriptedModel(lambda request: str(len(request.messages))))
-    done = await asyncio.gather(*(agent.run("hi", thread="t") for _ in range(12)))
+    done = await asyncio.gather(*(counter.run("hi", thread="t") for _ in range(12)))
     assert sorted(int(run.output) for run in done) == list(range(1, 24, 2))
 
 
@@ -210,6 +344,8 @@ async def test_an_application_keeps_its_own_tables_of_the_same_names(postgres):
         ("postgresql://me:hunter2%@127.0.0.1/db", "cannot be read", 2),
         ("postgresql://me:x@hunter2@127.0.0.1/db", "cannot be read", 2),
         ("postgresql://me:hunter2/x@127.0.0.1/db", "cannot be read", 2),
+        ("postgresql://me:hunter2/db", "cannot be read", 2),
+        ("postgresql://me:hunter2@a..b/db", "cannot be read", 2),
         ("postgresql://me:hunter2@127.0.0.1:{port}/db", "Cannot open the journal postgresql://127.0.0.1", 1),
     ],
 )

@@ -22,6 +22,7 @@ async def test_fault_7_history_is_trimmed_in_batches_and_fault_5_a_rule_outlasts
     assert (await agent.replay(run.id)).same and (await runs.explain(run.id))[0].left_out
 
 
+@pytest.mark.both_stores
 async def test_a_turn_goes_whole_and_stays_searchable():
     use = [History(last=0)]
     await turn(use, "First.", call("echo", text="locker 7391"), "Done.", tools=[echo], thread="t")

@@ -91,6 +91,7 @@ async def test_fault_7_the_log_only_grows_at_its_end():
     assert len(log) > 3 and all(f"n{number} is" in talk.context for number in range(20))
 
 
+@pytest.mark.both_stores
 async def test_the_reflector_condenses_and_what_has_high_priority_stays():
     talk = Talk(reflect_at=150)
     await talk.say("city is Tokyo", *numbered(0, 14))

@@ -1,4 +1,5 @@
 import json
+import random
 import sys
 from datetime import UTC, datetime
 
@@ -18,6 +19,7 @@ from kajitori import (
     tool,
 )
 from kajitori.memory import Said
+from kajitori.memory.observing import log
 from kajitori.search.embedding import resolve
 from kajitori.testing import ScriptedModel, call
 from tests.helpers import cli, events_of
@@ -166,6 +168,19 @@ async def test_a_question_in_english_finds_the_estimate_in_japanese(told):
         (await turn([Recall()], "What was the estimate for the April 10 site renewal?", thread="new"))[1]
     )
     assert "150万円" in text and "Soba" not in text
+
+
+@pytest.mark.both_stores
+async def test_the_longest_names_are_stored_everywhere():
+    seeded = random.Random(0)  # so that nothing can be compressed to fit
+    user, thread = ("".join(chr(seeded.randrange(0x20000, 0x2A000)) for _ in range(500)) for _ in range(2))
+    use = [WorkingMemory(scope="thread"), Recall(embeddings="none")]
+    saving = call("update_memory", field="Hobbies", value="bonsai")
+    await turn(use, "I keep bonsai.", saving, "Noted.", user=user, thread=thread)
+    await memory.rename(thread, "Trees", user=user)
+    await (await log.read(user, thread)).begin("observer", "x")
+    assert "Hobbies: bonsai" in seen((await turn(use, "And?", user=user, thread=thread))[1])
+    assert [each.title for each in await memory.threads(user=user)] == ["Trees"]
 
 
 @pytest.mark.both_stores

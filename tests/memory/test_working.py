@@ -29,6 +29,7 @@ def save(field, value, **more):
     return call("update_memory", field=field, value=value, **more)
 
 
+@pytest.mark.both_stores
 async def test_a_hobby_told_in_one_thread_is_known_in_the_next_with_no_call():
     use = [WorkingMemory()]
     await turn(use, "I climb.", save("Hobbies", "bouldering"), "Nice.", thread="a", user="sarah")

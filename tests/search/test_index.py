@@ -49,12 +49,12 @@ async def test_fault_17_japanese_is_found_inside_a_run_of_letters(index, query, 
     assert await sources(index, query) == [source]
 
 
-@pytest.mark.parametrize(
-    "query", ['"a" OR (', "NEAR(a b)", "text:*", "-x ^y", "'; --", "\x00", "\ud800", "", "？"]
-)
-async def test_fault_17_nothing_in_a_query_is_syntax(index, query):
-    assert "cve" in await sources(index, f"{query} today {query}")
-    assert "cve" not in await sources(index, query)
+@pytest.mark.both_stores
+async def test_fault_17_nothing_in_a_query_is_syntax(index):
+    of_sqlite = ['"a" OR (', "NEAR(a b)", "text:*", "-x ^y", "'; --", "\x00", "\ud800", "", "？"]
+    for query in [*of_sqlite, "%", "t_d_y", "\\", "!x & y | z <-> w", "{NULL}", "$1 ?1 :user"]:
+        assert "cve" in await sources(index, f"{query} today {query}"), query
+        assert "cve" not in await sources(index, query), query
 
 
 @pytest.mark.both_stores

@@ -61,7 +61,7 @@ class Database(Protocol):
         """The work is done even if the future is cancelled. `on_error` is called before any later work.
 
         Writes `about` the same thing take turns, in all processes, and this one's keep their order. Work is done
-        again if its connection is lost: before the commit or, if it is `idempotent`, during the commit too.
+        again if its connection is lost, and is committed once. If it is `idempotent`, it may be committed twice.
         """
 
     def commit_here(self, work: Callable[[Connection], None], mode: Mode, on_error: OnError) -> bool:
@@ -71,6 +71,9 @@ class Database(Protocol):
         """Hold a name against all other processes and callers, unless one of them has it."""
 
     def release(self, name: str) -> None: ...
+
+    def still_has(self, name: str, connection: Connection) -> bool:
+        """Call it from work. False if the name was taken by another while this process stood still."""
 
     async def is_taken(self, name: str) -> bool: ...
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from pydantic_core import from_json
 
-from kajitori.core.errors import JournalError, RunNotFound
+from kajitori.core.errors import JournalError, RunBusy, RunNotFound
 from kajitori.core.events import STATUS_AFTER, Event, Status
 from kajitori.journal import chain
 from kajitori.journal.database import Connection
@@ -57,8 +57,23 @@ def require(connection: Connection, run_id: str) -> RunRow:
     return row
 
 
+def pin(connection: Connection, where: str, *values: Any) -> None:
+    """Keep one of these runs from being pruned or erased until this write commits. SQLite's writes never overlap."""
+    if connection.is_postgres:
+        connection.execute(f"SELECT 1 FROM runs WHERE {where} LIMIT 1 FOR KEY SHARE", values)
+
+
+def seize(connection: Connection, doomed: Iterable[RunRow]) -> None:
+    """Wait for the writes that `pin` these runs, and hold up those that would, until this write commits."""
+    if connection.is_postgres:
+        query = "SELECT 1 FROM runs WHERE n = ANY(CAST(? AS bigint[])) ORDER BY n FOR UPDATE"
+        connection.execute(query, ([row.n for row in doomed],))
+
+
 def insert_run(connection: Connection, created: Event, *, imported: bool = False) -> int:
     data = created.data
+    if data.get("thread"):  # a thread is pruned whole, so any of its turns will do
+        pin(connection, "user = ? AND thread = ?", data["user"], data["thread"])
     connection.execute(
         "INSERT INTO runs (id, name, user, thread, parent, base, base_seq, status, created, imported) "
         "VALUES (?, ?, ?, ?, ?, ?, ?, 'queued', ?, ?)",
@@ -137,6 +152,24 @@ def all_events(connection: Connection, row: RunRow, after: int = 0, upto: int = 
         upto, row = min(upto, row.base_seq), require(connection, row.base)
         events[:0] = own_events(connection, row, after, upto)
     return events
+
+
+def inherited(connection: Connection, base: str | None, seq: int) -> list[Event]:
+    """The events that a new run starts with, if it is a fork."""
+    if not base:
+        return []
+    pin(connection, "id = ?", base)
+    return all_events(connection, require(connection, base), upto=seq)
+
+
+def refuse_new_forks(connection: Connection, doomed: Sequence[RunRow]) -> None:
+    """One that was made since the caller looked would lose its base."""
+    seize(connection, doomed)
+    known = {row.id for row in doomed}
+    for row in doomed:
+        for fork in select(connection, "base = ? AND parent IS NULL AND NOT erased", row.id):
+            if fork.id not in known:
+                raise RunBusy(f"Run {row.id} has a new fork, {fork.id}. Delete that, and try again.")
 
 
 def earlier_turns(connection: Connection, run_id: str, seq: int) -> list[Event]:

@@ -119,6 +119,9 @@ class SqliteDatabase:
     def release(self, name: str) -> None:
         self.locks.release(name)
 
+    def still_has(self, name: str, connection: Connection) -> bool:
+        return True  # a lock does not run out
+
     async def is_taken(self, name: str) -> bool:
         return self.locks.is_taken(name)
 

@@ -67,6 +67,8 @@ class Store:
         """Become the owner of a run, with the commands that are waiting for it."""
 
         def take_over(connection: Connection) -> _Claim:
+            if not self.database.still_has(run_id, connection):
+                raise RunBusy(f"Another process has just taken run {run_id}. Wait for it, or cancel it.")
             row = rows.require(connection, run_id)
             connection.execute("UPDATE runs SET fence = fence + 1, sealed = false WHERE n = ?", (row.n,))
             (fence,) = connection.execute("SELECT fence FROM runs WHERE n = ?", (row.n,)).fetchone()
@@ -173,6 +175,7 @@ class Store:
         """False if a command of that id came first. Refuses what the run could no longer act on."""
 
         def insert(connection: Connection) -> bool:
+            rows.pin(connection, "id = ?", run_id)
             row = rows.require(connection, run_id)
             if connection.execute(
                 "SELECT 1 FROM inbox WHERE run = ? AND id = ?", (row.n, command.id)
@@ -239,6 +242,7 @@ class Store:
         """
 
         def blank(connection: Connection) -> None:
+            rows.refuse_new_forks(connection, doomed)
             for number in messages:
                 connection.execute("UPDATE events SET salt = NULL, payload = NULL WHERE id = ?", (number,))
             for row in summarisers:
@@ -278,7 +282,7 @@ class Store:
         if rows.lookup(connection, run_id):
             return None
         base, seq = data.get("fork", (None, 0))
-        inherited = rows.all_events(connection, rows.require(connection, base), upto=seq) if base else []
+        inherited = rows.inherited(connection, base, seq)
         created = Event(run_id, seq + 1, "run.created", "", time.time(), data)
         n = rows.insert_run(connection, created)
         head = rows.insert_events(connection, self.database.key, n, b"", [(created, dump(data))])

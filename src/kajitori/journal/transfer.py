@@ -92,7 +92,7 @@ def _insert(connection: Connection, key: bytes, run: _Incoming, check: Callable[
         return
     try:
         base, seq = run.events[0].data.get("fork", (None, 0))
-        inherited = rows.all_events(connection, rows.require(connection, base), upto=seq) if base else []
+        inherited = rows.inherited(connection, base, seq)
         events = [*inherited, *run.events]
         if run.events[0].kind != "run.created" or [e.seq for e in events] != list(range(1, len(events) + 1)):
             raise ValueError("its events are not complete and in order")

@@ -124,11 +124,13 @@ async def _remove(store: Store, families: Sequence[Family], before: float) -> tu
 
     def remove(db: Connection) -> tuple[list[RunRow], int, int]:
         # Judged again in the transaction: a thread may have gone on since, or a run been forked.
+        rows.seize(db, seized := _alive(families))
+        known = {row.id for row in seized}
         starts = [row for family in families if (row := rows.lookup(db, family[0].id))]
         free = [
             family
             for family in _judge(before, starts, frozenset(), db)[0]
-            if all(row.status in FINAL or row.id in owned for row in _alive([family]))
+            if all(row.id in (known if row.status in FINAL else owned) for row in _alive([family]))
         ]
         doomed = _alive(free)
         events, size = _measure(doomed, db)

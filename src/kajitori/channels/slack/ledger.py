@@ -11,10 +11,9 @@ from typing import Any, Literal
 from kajitori.apps.language import Language
 from kajitori.core import places
 from kajitori.core.errors import JournalError
-from kajitori.journal.postgres.slack_tables import TABLES
+from kajitori.journal.postgres.slack_tables import migrate_file
 from kajitori.journal.store import Store
 
-VERSION = 1
 KEPT_DAYS = 90
 _TURN = "run, member, user, thread, language, channel, thread_ts, ts"
 _POST = "key, run, channel, thread_ts, ts, pause, begun"
@@ -170,10 +169,11 @@ def _opened(path: Path) -> sqlite3.Connection:
     try:
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         connection = sqlite3.connect(path, isolation_level=None, timeout=30)
-        if (version := connection.execute("PRAGMA user_version").fetchone()[0]) > VERSION:
+        try:
+            migrate_file(connection, path)
+        except BaseException:
             connection.close()
-            raise JournalError(f"{path} is in format {version}, which needs a newer kajitori.")
-        connection.executescript(f"BEGIN IMMEDIATE; {TABLES} PRAGMA user_version = {VERSION}; COMMIT;")
+            raise
     except (OSError, sqlite3.Error) as error:
         raise JournalError(f"Cannot open {path}: {error}.") from None
     return connection

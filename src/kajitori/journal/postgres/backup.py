@@ -34,7 +34,8 @@ def dump(url: str, path: Path, programs: Sequence[Path]) -> None:
         environment["PGPASSWORD"] = password
     command = [
         *(str(program), "--format=custom", "--no-password", "--no-comments", "--no-privileges"),
-        *(f"--schema={SCHEMA}", f"--exclude-table-data={SCHEMA}.leases"),
+        f"--schema={SCHEMA}",
+        *(f"--exclude-table-data={SCHEMA}.{table}" for table in ("leases", "receipts")),
         *(["--extension=vector"] if has_vectors else []),
         f"--dbname={make_conninfo(**{'connect_timeout': 10, **settings})}",
     ]

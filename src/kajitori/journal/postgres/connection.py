@@ -15,6 +15,7 @@ from psycopg.adapt import Dumper, Loader
 from psycopg.conninfo import conninfo_to_dict
 
 from kajitori.core.errors import UsageError
+from kajitori.journal.postgres.receipts import Receipt
 
 SCHEMA = "kajitori"
 # Without these, a machine that vanishes would be waited for until the system gives up, after a quarter of an hour.
@@ -44,6 +45,7 @@ class PostgresConnection:
         self.raw.adapters.register_dumper(str, _TextDumper)
         self.raw.adapters.register_loader("text", _TextLoader)
         self.raw.execute(_SESSION)
+        self._receipt: Receipt | None = None
 
     def execute(self, sql: str, values: Any = (), /) -> psycopg.Cursor[Any]:
         query, names = _translated(sql)
@@ -54,16 +56,20 @@ class PostgresConnection:
         cursor.executemany(query, (_ordered(each, names) for each in values))
         return cursor
 
-    def begin(self, about: str, idle_seconds: float) -> None:
+    def begin(self, about: str, idle_seconds: float, receipt: Receipt | None = None) -> None:
         """A transaction that has its turn. If this process freezes in it, the server ends it and frees the turn."""
         lock = int.from_bytes(
             blake2b(about.encode(errors="replace"), digest_size=8, person=b"kajitori").digest(), signed=True
         )
         self.raw.execute(
             f"BEGIN; SET LOCAL idle_in_transaction_session_timeout = {int(idle_seconds * 1000)}; "
-            f"SELECT pg_advisory_xact_lock('{lock}'::bigint)",
+            f"SELECT pg_advisory_xact_lock('{lock}'::bigint); {receipt.statements if receipt else ''}",
             prepare=False,
         )
+
+    def next_receipt(self) -> Receipt:
+        self._receipt = Receipt.after(self._receipt)
+        return self._receipt
 
     def close(self) -> None:
         self.raw.close()
@@ -80,12 +86,24 @@ def settings_of(url: str) -> dict[str, Any]:
         settings = conninfo_to_dict(url)
     except (psycopg.Error, ValueError):
         settings = None
-    if settings is None or any("@" in str(settings.get(part, "")) for part in ("host", "port", "dbname")):
+    if settings is None or _is_misread(settings):
         raise UsageError(
-            "The PostgreSQL URL cannot be read. Check its options, and write any @ / % or space in its "
-            "password as %40 %2F %25 or %20."
+            "The PostgreSQL URL cannot be read. Check its host, port and options, and write any @ / % or space "
+            "in its password as %40 %2F %25 or %20."
         )
     return settings
+
+
+def _is_misread(settings: dict[str, Any]) -> bool:
+    """Part of a password may have been taken for a host, a port or a database, which messages show."""
+    host, port, name = (str(settings.get(part, "")) for part in ("host", "port", "dbname"))
+    try:
+        for each in host.split(","):
+            if not each.startswith("/"):
+                each.encode("idna")  # as looking it up will
+    except UnicodeError:
+        return True
+    return "@" in host + name or not re.fullmatch(r"[0-9]{0,5}(,[0-9]{0,5})*", port)
 
 
 def address_of(url: str) -> str:

@@ -18,8 +18,8 @@ from kajitori.core.events import FINAL
 from kajitori.journal import backup, chain, schema
 from kajitori.journal.database import Connection
 from kajitori.journal.locks import Locks
-from kajitori.journal.postgres import keys
-from kajitori.journal.postgres.connection import PostgresConnection, describe
+from kajitori.journal.postgres import keys, slack_tables
+from kajitori.journal.postgres.connection import SCHEMA, PostgresConnection, describe
 from kajitori.journal.postgres.database import PostgresDatabase
 
 CopyIndex = Callable[[sqlite3.Connection, Connection], None]
@@ -27,6 +27,8 @@ CopyIndex = Callable[[sqlite3.Connection, Connection], None]
 # The search index knows how to copy these. Every other table is copied as it is, whatever its name.
 _INDEX = ("search_spaces", "search_sources", "search_chunks", "search_vectors")
 _WORDS = ("search_words", "search_counts", "search_places")  # with FTS5's own; PostgreSQL has other rows
+# A database with rows in these alone is empty.
+_HOUSEKEEPING = ("kajitori_format", "keys", "leases", "receipts", "fleet_queues", "fleet_rates")
 _BATCH_BYTES = 4_000_000
 _PATIENCE_SECONDS = 2.0  # for the connections of a process that has just ended
 
@@ -47,26 +49,23 @@ def copy_store(source: Path, url: str, copy_index: CopyIndex) -> Copied:
     database = PostgresDatabase(url)
     try:
         with contextlib.ExitStack() as stack:
-            files = [
-                stack.enter_context(contextlib.closing(backup.read_only(each)))
-                for each in (path, *backup.ledgers(path.parent))
-            ]
-            versions = _versions(files)
-            for file in files:
-                file.execute("BEGIN")
+            paths = (path, *backup.ledgers(path.parent))
+            originals = [stack.enter_context(contextlib.closing(backup.read_only(each))) for each in paths]
+            versions = _versions(originals)
+            files = [originals[0], *map(stack.enter_context, map(_up_to_date, originals[1:], paths[1:]))]
+            files[0].execute("BEGIN")
             _check_format(path, files[0])
             unfinished = _count_unfinished(path, files[0])
             own_keys = _keys_beside(path, files[0])
 
             target = stack.enter_context(contextlib.closing(database.connect()))
             target.execute("BEGIN")
-            _reserve(target, database.address, files, was_copied=database.key == own_keys.journal)
+            _reserve(target, database.address, was_copied=database.key == own_keys.journal)
             rows = _copy_all(files, target, copy_index)
             keys.replace(target, own_keys)
 
-            for file in files:
-                file.execute("ROLLBACK")
-            if _versions(files) != versions:
+            files[0].execute("ROLLBACK")
+            if _versions(originals) != versions:
                 raise RunBusy(f"{path} changed while it was read, so nothing was copied. Stop what uses it.")
             target.execute("COMMIT")
             target.execute(f"ANALYZE {', '.join(rows)}")
@@ -77,6 +76,15 @@ def copy_store(source: Path, url: str, copy_index: CopyIndex) -> Copied:
             f"Cannot copy to {database.address}: {describe(error)}. It is safe to try again."
         ) from None
     return Copied(str(path), database.address, rows, unfinished)
+
+
+@contextlib.contextmanager
+def _up_to_date(ledger: sqlite3.Connection, path: Path) -> Iterator[sqlite3.Connection]:
+    """A temporary copy of a Slack ledger, since only starting Slack would migrate the file itself."""
+    with contextlib.closing(sqlite3.connect("", isolation_level=None)) as copy:
+        ledger.backup(copy)
+        slack_tables.migrate_file(copy, path)
+        yield copy
 
 
 def _versions(files: Sequence[sqlite3.Connection]) -> list[int]:
@@ -121,9 +129,7 @@ def _keys_beside(path: Path, journal: sqlite3.Connection) -> keys.Keys:
     return keys.Keys(read(backup.JOURNAL_KEY, "runs"), read(backup.VAULT_KEY, "vault WHERE sealed NOT NULL"))
 
 
-def _reserve(
-    target: PostgresConnection, address: str, files: Sequence[sqlite3.Connection], *, was_copied: bool
-) -> None:
+def _reserve(target: PostgresConnection, address: str, *, was_copied: bool) -> None:
     """Refuses a database that holds anything, or that a process is using with the keys that it has now."""
 
     def refuse_content() -> None:
@@ -133,7 +139,8 @@ def _reserve(
             raise UsageError(f"This store has been copied to {address} already. Nothing was changed.")
         raise UsageError(f"{address} is not empty, and stores cannot be merged. Copy to a new database.")
 
-    tables = list(dict.fromkeys(table for file in files for table in _tables(file)))
+    ours = target.execute("SELECT tablename::text FROM pg_tables WHERE schemaname = ? ORDER BY 1", (SCHEMA,))
+    tables = [name for (name,) in ours if name not in _HOUSEKEEPING]
     refuse_content()  # before the lock, which would hold up whoever works there
     target.execute("SET LOCAL lock_timeout = '30s'")
     target.execute("SET LOCAL statement_timeout = 0")

@@ -104,6 +104,9 @@ class PostgresDatabase:
         self._unattended(partial(self._leases.release, name), name)
         self._leases.forget(name)
 
+    def still_has(self, name: str, connection: Connection) -> bool:
+        return self._leases.confirm(name, connection)
+
     async def is_taken(self, name: str) -> bool:
         return await self.submit(partial(leases.is_taken, name), about=name)
 

@@ -51,6 +51,10 @@ class Leases:
         values = {"name": name, "holder": self._holder, "seconds": self.seconds}
         return bool(connection.execute(query, values).rowcount)
 
+    def confirm(self, name: str, connection: Connection) -> bool:
+        query = "SELECT 1 FROM leases WHERE name = ? AND holder = ?"
+        return bool(connection.execute(query, (name, self._holder)).fetchone())
+
     def release(self, name: str, connection: Connection) -> None:
         connection.execute("DELETE FROM leases WHERE name = ? AND holder = ?", (name, self._holder))
 

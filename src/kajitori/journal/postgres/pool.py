@@ -15,6 +15,7 @@ import psycopg
 from kajitori.core.errors import JournalError
 from kajitori.journal.database import Connection, Mode
 from kajitori.journal.postgres.connection import PostgresConnection, describe
+from kajitori.journal.postgres.receipts import Receipt
 
 CONNECTIONS = 4
 PATIENCE_SECONDS = 60.0
@@ -37,6 +38,13 @@ class Job(NamedTuple):
     @property
     def keeps_order(self) -> bool:
         return self.writes or bool(self.about)
+
+
+class _Doubt(NamedTuple):
+    """A commit that was sent and not answered, and what its work had returned."""
+
+    receipt: Receipt
+    result: Any
 
 
 class Pool:
@@ -105,13 +113,14 @@ class Pool:
 
     def _persevere(self, job: Job, held: list[PostgresConnection]) -> Any:
         began = time.monotonic()
+        doubts: list[_Doubt] = []  # one at most
         while True:
             was_open = bool(held)  # and so may have died unnoticed, long ago
             try:
                 if not held:
                     held.append(self._connect())
                     self._has_connected, self._down_since = True, None
-                return self._attempt(job, held[0])
+                return self._attempt(job, held[0], doubts)
             except psycopg.Error as error:
                 now = time.monotonic()
                 if not held:
@@ -122,20 +131,28 @@ class Pool:
                     is_passing = held[0].raw.closed or isinstance(error, psycopg.errors.DeadlockDetected)
                     may_retry = is_passing and now - began < PATIENCE_SECONDS
                 if not may_retry:
-                    raise self._explained(error, bool(held)) from None
+                    raise (self._in_doubt() if doubts else self._explained(error, bool(held))) from None
             finally:
                 if held and held[0].raw.closed:
                     held.pop().close()
             time.sleep(0 if was_open else _RETRY_SECONDS)
 
-    def _attempt(self, job: Job, connection: PostgresConnection) -> Any:
+    def _attempt(self, job: Job, connection: PostgresConnection, doubts: list[_Doubt]) -> Any:
         if job.mode == "read":
             return job.work(connection)
+        receipt = connection.next_receipt() if job.writes and not job.idempotent else None
         try:
             if job.writes:
-                connection.begin(job.about, job.idle_seconds)
+                connection.begin(job.about, job.idle_seconds, receipt)
             else:
                 connection.execute("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY")
+            if doubts:  # we have the turn that it had, so it has ended one way or the other
+                if (was_committed := doubts[0].receipt.was_committed(connection)) is None:
+                    raise self._in_doubt()
+                if was_committed:
+                    connection.raw.rollback()
+                    return doubts[0].result
+                doubts.clear()
             result = job.work(connection)
         except Exception:
             with contextlib.suppress(psycopg.Error):  # a lost connection has rolled back already
@@ -143,15 +160,17 @@ class Pool:
             raise
         try:
             connection.raw.commit()
-        except psycopg.Error as error:
-            was_ended = isinstance(error, psycopg.errors.IdleInTransactionSessionTimeout)
-            if connection.raw.closed and job.writes and not (job.idempotent or was_ended):
-                raise JournalError(
-                    f"The connection to {self._address} was lost during a commit, which may or may not "
-                    "have taken place. Look before you try again."
-                ) from None
+        except psycopg.Error:
+            if receipt and connection.raw.closed:
+                doubts.append(_Doubt(receipt, result))
             raise
         return result
+
+    def _in_doubt(self) -> JournalError:
+        return JournalError(
+            f"The connection to {self._address} was lost during a commit, which may or may not "
+            "have taken place. Look before you try again."
+        )
 
     def _explained(self, error: psycopg.Error, was_connected: bool) -> JournalError:
         if was_connected:
