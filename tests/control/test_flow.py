@@ -18,6 +18,7 @@ from kajitori import (
     Rule,
     UsageError,
     quarantined,
+    runs,
     step,
     tool,
     workflow,
@@ -253,3 +254,19 @@ class Extra(BaseModel, extra="allow"):
 def test_a_quarantined_output_may_not_hold_free_text(output):
     with pytest.raises(UsageError, match="could hold any text"):
         quarantined(inbox(), output)
+
+
+async def test_a_labelled_step_inside_a_tool_marks_the_run_and_the_tools_result():
+    async def gather() -> str:
+        return str(await step(read, "untrusted"))
+
+    @tool(effect="read")
+    async def browse() -> str:
+        return await step(gather, effect="read")
+
+    model = ScriptedModel(call("browse"), COMPOSED)
+    run = await Agent(model=model, tools=[browse, fetch]).run("hi")
+
+    assert run.status == "paused"
+    (finished,) = [event for event in await runs.events(run.id) if event.kind == "tool.finished"]
+    assert ("web", "untrusted") in [(label["source"], label["trust"]) for label in finished.data["labels"]]

@@ -26,15 +26,14 @@ _ORDINARY = kind_of(Label("").to_data())
 
 
 def labels_of_children(recorded: Recorded, key: str) -> list[dict[str, Any]]:
-    """What the sub-agents inside this step have read: one label of each kind that is out of the ordinary."""
+    """What the steps and sub-agents inside this step have read: a label of each kind that is not ordinary."""
     if key not in recorded.inside:
         return []
     found = []
     for inner, record in recorded.inside[key].items():
-        if record.ended and record.ended.kind == "child.finished":
-            found += record.ended.data["labels"]
-        else:
-            found += labels_of_children(recorded, inner)
+        if record.ended:
+            found += record.ended.data.get("labels", ())
+        found += labels_of_children(recorded, inner)
     return list({kind_of(label): label for label in found if kind_of(label) != _ORDINARY}.values())
 
 
