@@ -59,6 +59,10 @@ def fresh_database():
         _administer(url, f"DROP DATABASE {name} WITH (FORCE)")
 
 
+def with_option(url, option):
+    return f"{url}{'&' if '?' in url else '?'}{option}"
+
+
 def _start(kind):
     folder = tempfile.mkdtemp(prefix="kajitori-test-")
     atexit.register(shutil.rmtree, folder, ignore_errors=True)

@@ -3,7 +3,6 @@
 import asyncio
 import contextvars
 import os
-import time
 from pathlib import Path
 
 from kajitori import Agent, Budget, Gate, ask_person, sleep, step, tool, workflow
@@ -75,7 +74,7 @@ looker = Agent("looker", model=once(lambda text: call("look")), tools=[look])
 endless = Agent("endless", model=ScriptedModel(lambda request: call("look")), tools=[look])
 surfer = Agent("surfer", model=once(lambda text: call("browse")), tools=[browse])
 heir = Agent("heir", tools=[pay])
-clock = Agent("clock", model=ScriptedModel(lambda request: str(time.time()), name="acme/clock"))
+rationed = Agent("rationed", model=ScriptedModel(lambda request: "Here.", name="acme/rationed"))
 _private = Agent("private", model=once(lambda text: call("look")), tools=[look])
 
 
@@ -186,6 +185,26 @@ async def hasty(path: str, effect: str) -> str:
     child.cancel()
     await asyncio.wait([child])
     return "gave up"
+
+
+@workflow
+async def fickle(path: str) -> str:
+    """Gives up on a grandchild's effect when the test says so."""
+    child = asyncio.create_task(family([path], "write"))
+    await hold(f"{path}.patience")
+    child.cancel()
+    await asyncio.wait([child])
+    return "gave up"
+
+
+@workflow
+async def hurried(path: str) -> str:
+    return (await impatient.run(path)).output
+
+
+@workflow
+async def listening() -> list[str]:
+    return [event.kind async for event in looker.stream("hi") if event.kind.startswith("run.")]
 
 
 _private_wait = workflow(name="private_wait")(held.function)

@@ -1,5 +1,6 @@
 """Sub-agents on other workers are still their parent's: its gate, labels, budget, pauses and cancel."""
 
+import asyncio
 import json
 import subprocess
 import sys
@@ -11,8 +12,9 @@ from kajitori.journal.store import Store
 from tests.fleet import programs as p
 from tests.fleet.programs import marks, open_way
 from tests.fleet.workers import ROOT, children, eventually, kinds, reaches
+from tests.helpers import sql
 
-WORKERS = [("examples/fleet.py", "--concurrency", 1, "--spread")] * 2
+WORKERS = [("examples/fleet.py", "--concurrency", 1, "--spread", "--rate", "acme=1/hour")] * 2
 pytestmark = [pytest.mark.usefixtures("workers"), pytest.mark.xdist_group("fleet_spreading")]
 
 
@@ -96,3 +98,18 @@ async def test_a_parent_that_gives_up_on_a_childs_effect_is_asked_what_became_of
     assert (await kinds((await children(run.id))[0].id))[-1] == "run.stopped"
     run = await p.hasty.run(str(tmp_path / "write"), "write")
     assert (run.status, run.pauses[0].kind) == ("paused", "unknown_outcome")
+
+
+async def test_a_parent_can_stream_a_child_that_is_elsewhere():
+    run = await p.listening.run()
+    assert run.output == ["run.created", "run.started", "run.completed"]
+    assert await Store().in_fleet((await children(run.id))[0].id)
+
+
+async def test_workers_share_a_providers_rate(workers):
+    assert (await p.rationed.run("first")).output == "Here."
+    handles = [await p.rationed.start("later") for _ in workers]  # one each, since each has one slot
+    await eventually(lambda: sql("SELECT 1 FROM fleet_rates WHERE free_at > now() + interval '2.5 hours'"))
+    assert [worker.health()[1]["running"] for worker in workers] == [1, 1]
+    cancelled = await asyncio.gather(*(handle.cancel() for handle in handles))
+    assert [(run.status, run.usage.steps) for run in cancelled] == [("cancelled", 0)] * 2

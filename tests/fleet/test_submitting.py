@@ -6,6 +6,7 @@ import os
 import pytest
 
 from kajitori import Budget, Decision, ModelSettings, RunFailed, UsageError, evals, runs
+from kajitori.agent import submission
 from kajitori.core.errors import RunBusy
 from kajitori.fleet.delivery import ROUNDS, SIGNAL
 from kajitori.journal import outbox
@@ -14,6 +15,7 @@ from kajitori.testing import ScriptedModel
 from tests.fleet import programs as p
 from tests.fleet.programs import marks, open_way
 from tests.fleet.workers import eventually, kinds, reaches, workflow_of
+from tests.helpers import sql
 
 WORKERS = [("--concurrency", 1)]
 pytestmark = [pytest.mark.usefixtures("workers"), pytest.mark.xdist_group("fleet_submitting")]
@@ -124,6 +126,39 @@ async def test_a_resume_with_a_model_object_takes_the_run_out_of_the_fleet(tmp_p
     assert marks(path) == [os.getpid()] and not await Store().in_fleet(run.id)
 
 
+async def test_a_resume_that_is_refused_leaves_the_run_in_the_fleet(tmp_path):
+    run = await p.careful.run(str(tmp_path / "paid"))
+    with pytest.raises(UsageError, match="not 'happened'"):
+        await p.careful.resume(run.id, "happened", deps=object())
+    assert await Store().in_fleet(run.id)
+
+
+async def test_a_full_worker_takes_no_more_and_then_first_what_another_run_waits_for(workers, tmp_path):
+    async def is_queued(run_id):
+        await eventually(lambda: sql(f"SELECT 1 FROM outbox WHERE run = '{run_id}' AND sent > 0"))
+        workflow = await workflow_of(run_id)
+
+        async def has_its_activity():
+            return (await workflow.describe()).raw_description.pending_activities
+
+        await eventually(has_its_activity)
+
+    await p.held.start(path := str(tmp_path / "held"))
+    await eventually(lambda: marks(path))
+    ids = [(await p.parrot.start("hi")).id for _ in range(3)]
+    created = await p.parrot._created(p.parrot._launch("hi"), {}, None)
+    await Store().submit("urgent", created, outbox.Route(outbox.fleet_queue(), urgent=True))
+    await submission.relay(Store(), "urgent")
+    for run_id in (*ids, "urgent"):
+        await is_queued(run_id)
+    assert {(await runs.get(run_id)).status for run_id in ids} == {"queued"}
+    assert workers[0].health()[1].items() >= {"ready": True, "running": 1, "waiting": 0}.items()
+    open_way(path)
+    for run_id in ids:
+        await reaches(run_id, "completed")
+    assert (await runs.events("urgent"))[-1].time < (await runs.events(ids[-1]))[1].time
+
+
 async def test_a_caller_who_gives_up_leaves_the_run_at_work_and_a_cancel_ends_it(tmp_path):
     waiting = asyncio.create_task(p.held.run(path := str(tmp_path / "held"), id="left"))
     await eventually(lambda: marks(path))
@@ -166,13 +201,18 @@ async def test_temporal_sees_nothing_of_a_run_but_its_id(tmp_path):
     marker = "極秘-zebra"
     done = await p.big.run(marker, user="zebra-user", thread="zebra-thread")
     assert len(done.output.encode()) > 4_000_000
+    prompted = await p.rationed.run(done.output)
+    assert prompted.output == "Here." and await Store().in_fleet(prompted.id)
+    paused = await p.careful.run(str(tmp_path / "zebra"))
+    assert "zebra" in paused.pauses[0].arguments["path"]
     with pytest.raises(RunFailed, match="zebra") as failure:
         await p.broken.run(str(tmp_path / "tried"), marker)
-    for run in (done, failure.value.run):
+    for run in (done, prompted, paused, failure.value.run):
         workflow = await workflow_of(run.id)
         await workflow.result()
         history = b"".join(each.SerializeToString() for each in (await workflow.fetch_history()).events)
-        assert run.id.encode() in history and b"zebra" not in history and len(history) < 10_000
+        assert run.id.encode() in history and len(history) < 10_000
+        assert b"zebra" not in history and run.name.encode() not in history
 
 
 async def test_a_workflow_that_is_lost_is_started_again_for_its_deadline():

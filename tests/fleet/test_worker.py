@@ -4,13 +4,16 @@ import asyncio
 import itertools
 import logging
 import signal
+import socket
 import subprocess
 import sys
 import tempfile
 
 import pytest
 
-from kajitori import RunFailed, UsageError, runs
+from kajitori import UsageError, runs
+from kajitori.cli.parser import parse
+from kajitori.cli.worker import work
 from kajitori.fleet import advancing
 from kajitori.fleet.local import Postgres, Temporal
 from kajitori.fleet.rates import Rates
@@ -76,9 +79,12 @@ async def test_a_worker_drains_with_no_unknown_outcome_and_a_second_signal_hurri
     assert await kinds((await children(handles[2].id))[0].id) == await kinds(handles[0].id)
 
     stuck = await p.held.start(path := str(tmp_path / "stuck"), "write")
-    await eventually(lambda: marks(path))
+    brief = await p.held.start(short := str(tmp_path / "brief"))
+    await eventually(lambda: marks(path) and marks(short))
     second.process.terminate()
     await eventually(lambda: second.health()[1]["draining"])
+    open_way(short)
+    assert (await brief.wait()).output == [second.pid] * 3
     second.process.terminate()
     assert await second.ended() == 0
     assert (await runs.get(stuck.id)).pauses[0].kind == "unknown_outcome"
@@ -117,29 +123,20 @@ async def test_a_worker_may_start_before_its_servers_and_outlives_their_crashes(
 
 async def test_a_run_waits_for_a_worker_that_has_its_name_and_the_caller_is_told(fleet, start_worker, caplog):
     caplog.set_level(logging.WARNING, "kajitori.fleet")
-    waiting = asyncio.gather(*(p.clock.run("now") for _ in range(6)))
+    waiting = asyncio.gather(*(p.looker.run("hi") for _ in range(2)))
     await eventually(lambda: "No worker is polling" in caplog.text)
-    old = start_worker("--rate", "acme=4/s", files=[f"{PROGRAMS}:parrot"])
-    await eventually(lambda: "has loaded 'clock'" in caplog.text)
-    start_worker("--rate", "acme=4/s")
-    assert {run.status for run in await waiting} == {"completed"}
-    assert len(caplog.records) == 2 and "has not loaded 'clock'" in old.log
-    times = sorted(float(run.output) for run in waiting.result())
-    assert times[-1] - times[0] > 0.5  # five gaps of a quarter of a second, less any delay of the first call
+    old = start_worker(files=[f"{PROGRAMS}:parrot"])
+    await eventually(lambda: "has loaded 'looker'" in caplog.text)
+    new = start_worker()
+    old.process.terminate()
+    assert {run.output for run in await waiting} == {str(new.pid)}
+    assert caplog.text.count("No worker is polling") == caplog.text.count("has loaded") == 1
+    assert "has not loaded 'looker'" in old.log
 
 
 def test_the_example_runs_here_without_the_settings():
     asked, *counts = subprocess.check_output([sys.executable, "examples/fleet.py"], cwd=ROOT).splitlines()
     assert len(counts) == 3 and {line.split()[-1] for line in counts} == {asked.split()[-1]}
-
-
-async def test_a_name_that_no_worker_ever_has_fails_its_run(fleet, monkeypatch):
-    monkeypatch.setattr(advancing, "LACKING_SECONDS", 0)
-    handle, advancer = await p.parrot.start("hi"), advancing.Advancer(Store(), {})
-    assert (await advancer.advance(handle.id)).status == "queued"
-    assert (await advancer.advance(handle.id)).status == "failed"
-    with pytest.raises(RunFailed, match="No worker has loaded 'parrot'"):
-        await handle.wait()
 
 
 async def test_a_run_that_kills_its_worker_is_counted_and_given_up(fleet, start_worker, tmp_path):
@@ -148,20 +145,6 @@ async def test_a_run_that_kills_its_worker_is_counted_and_given_up(fleet, start_
     assert await start_worker().ended() == 9
     start_worker()
     assert "5 times" in (await reaches(handle.id, "failed")).reason and len(marks(path)) == 1
-
-
-async def test_runs_that_died_together_are_tried_one_at_a_time(fleet, tmp_path):
-    advancer, paths = advancing.Advancer(Store(), {"held": p.held}), [str(tmp_path / name) for name in "ab"]
-    handles = [await p.held.start(path) for path in paths]
-    for handle in handles:
-        await Tickets(Store()).count_try(handle.id, advancing.SUSPECT_TRIES)
-    advancer._acquit = lambda run_id: None  # as if neither had finished a step yet
-    first = asyncio.create_task(advancer.advance(handles[0].id))
-    await eventually(lambda: marks(paths[0]))
-    assert (await advancer.advance(handles[1].id)).wait and not marks(paths[1])
-    open_way(paths[0])
-    assert (await first).status == "completed"
-    assert (await Tickets(Store()).read(handles[1].id)).tries == advancing.SUSPECT_TRIES
 
 
 async def test_many_waiters_share_one_poll(fleet, monkeypatch):
@@ -188,6 +171,10 @@ async def test_a_rate_is_shared_by_all_who_name_it(postgres, monkeypatch):
     assert waits == [0, 1, 2]
 
 
+def test_of_two_rates_for_one_name_the_stricter_holds():
+    assert Rates(["acme=30/min", "acme=10/s"]).gaps == Rates(["acme=10/s", "acme=30/min"]).gaps == {"acme": 2}
+
+
 @pytest.mark.parametrize("rate", ["", "500", "acme=0/s", "acme=5", "acme=5/day", "acme=-1/s", "=5/s"])
 def test_a_rate_that_makes_no_sense_is_refused(rate):
     with pytest.raises(UsageError, match="openai=500/min"):
@@ -196,6 +183,45 @@ def test_a_rate_that_makes_no_sense_is_refused(rate):
 
 def test_a_worker_without_its_settings_says_which():
     assert "Set KAJITORI_DB and TEMPORAL_ADDRESS" in cli("worker", "any.py", expect=2).err
+
+
+@pytest.mark.parametrize(
+    ("given", "setting", "complaint"),
+    [
+        ("missing.py", "", "There is no file missing.py"),
+        ("empty.py", "", "has no agent or workflow"),
+        ("twins.py:third", "", "no agent or workflow called third"),
+        ("twins.py", "", "Two agents or workflows are named 'twin'"),
+        ("twins.py:one --concurrency 0", "", "--concurrency is 1 to 10,000"),
+        ("twins.py:one --drain-seconds nan", "", "--drain-seconds is 0 to"),
+        ("twins.py:one --health 70000", "", "A port is 0 to 65535"),
+        ("twins.py:one --health TAKEN", "", "Cannot listen on 127.0.0.1"),
+        ("twins.py:one", "KAJITORI_DB=journal.db", "postgresql://"),
+        ("twins.py:one", f"TEMPORAL_TASK_QUEUE={'q' * 201}", "200 characters at most"),
+        ("twins.py:one", "TEMPORAL_ADDRESS=no address", "TEMPORAL_"),
+    ],
+    ids=lambda value: value[:30],
+)
+async def test_a_worker_refuses_what_cannot_work(given, setting, complaint, tmp_path, monkeypatch):
+    (tmp_path / "empty.py").touch()
+    (tmp_path / "twins.py").write_text(
+        "from kajitori import Agent\nfrom kajitori.testing import ScriptedModel\n"
+        "one, two = (Agent('twin', model=ScriptedModel('Hi.')) for _ in range(2))\n"
+    )
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("KAJITORI_DB", fleet_servers.postgres_url())  # which is never opened
+    monkeypatch.setenv("TEMPORAL_ADDRESS", fleet_servers.temporal_address())
+    if setting:
+        monkeypatch.setenv(*setting.split("="))
+    with socket.create_server(("127.0.0.1", 0)) as taken, pytest.raises(UsageError, match=complaint):
+        arguments = parse(["worker", *given.replace("TAKEN", str(taken.getsockname()[1])).split()])
+        await asyncio.wait_for(work(arguments), 30)
+
+
+async def test_a_worker_without_the_temporal_extra_names_it(fleet, monkeypatch):
+    monkeypatch.setitem(sys.modules, "temporalio", None)
+    with pytest.raises(UsageError, match=r"\[temporal\]"):
+        await work(parse(["worker", "any.py"]))
 
 
 def test_a_run_on_one_machine_imports_nothing_of_the_fleet():

@@ -37,8 +37,8 @@ async def work(arguments: Namespace) -> int:
     with contextlib.suppress(client.TemporalDown):  # only a wrong setting is a reason not to start
         await client.connect()
     retries.pace = rates.pace if rates.gaps else None
-    _on_signals(lambda: _stop(worker, arguments.drain_seconds))
     async with _health(worker, arguments) as url:
+        _on_signals(lambda: _stop(worker, arguments.drain_seconds))
         if arguments.json:
             show_json({"queue": queue, "names": list(programs), "health": url}, indent=None)
         else:
