@@ -19,8 +19,8 @@ from benchmarks import command
 from kajitori.core.errors import KajitoriError, ModelError
 from kajitori.core.messages import Message, Text
 from kajitori.core.model import Epoch, Listener, ModelSettings, Request, ToolSpec
-from kajitori.models.local import LocalModel, render
-from kajitori.models.local.model import generate
+from kajitori.models.local import LocalModel
+from kajitori.models.local.model import generate, render
 from kajitori.models.local.reply import Transcript
 
 CATEGORIES = ("simple_python", "multiple", "parallel", "irrelevance")

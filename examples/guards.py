@@ -6,10 +6,10 @@ It uses a scripted model, so it needs no key.
 """
 
 import asyncio
+import re
 
 from kajitori import Agent, Event, tool
 from kajitori.control.guards import Guards, Vault
-from kajitori.journal.vault import PLACEHOLDER
 from kajitori.testing import ScriptedModel, call
 
 MAIL = """From: kim@example.com
@@ -38,7 +38,7 @@ def reply(to: str, body: str) -> str:
 def answer_the_sender(request):
     mail = next(message.text for message in request.messages if message.role == "tool")
     print(f"The model reads:\n{mail}\n")
-    return call("reply", to=PLACEHOLDER.search(mail)[0], body="3 is fine.")
+    return call("reply", to=re.search(r"<EMAIL\w+>", mail)[0], body="3 is fine.")
 
 
 def show_notices(event: Event) -> None:

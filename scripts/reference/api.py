@@ -12,12 +12,6 @@ import kajitori
 from scripts.reference.markdown import prose, table
 from scripts.reference.signatures import definition, signature
 
-# Public beside the packages that have an `__all__`.
-MODULES = """
-    runs text testing.faults search.library control.packet.reading control.packet.lint control.packet.render
-    apps.digest.aws_lambda apps.digest.suite apps.mail.suite apps.research.suite
-"""
-
 # For each page, what it explains: modules, with all below them, or single names. The longest match counts.
 PAGES = {
     "agents": "agent core.errors core.usage core.messages",
@@ -98,13 +92,13 @@ def reference() -> str:
 
 
 def public_modules() -> list[str]:
+    """A module is public if it has an `__all__`, and only then."""
     root = Path(kajitori.__file__).parent
-    packages = [
-        ".".join(file.parent.relative_to(root.parent).parts)
-        for file in root.rglob("__init__.py")
+    return sorted(
+        ".".join(file.relative_to(root.parent).with_suffix("").parts).removesuffix(".__init__")
+        for file in root.rglob("*.py")
         if re.search(r"^__all__\b", file.read_text(encoding="utf-8"), re.M)
-    ]
-    return sorted({*packages, *(f"kajitori.{name}" for name in MODULES.split())})
+    )
 
 
 def public_names(module: str) -> Iterator[tuple[str, Any]]:

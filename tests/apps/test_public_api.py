@@ -20,6 +20,7 @@ PUBLIC = {
         for name in ["evals", "memory", "models", "patterns", "runs", "sandbox", "text", "web"]
     ),
 }
+LAZY_NAMES = "kajitori.core.lazy"  # how our packages put off their imports, which gives an agent nothing
 
 
 def private_uses(source):
@@ -27,7 +28,7 @@ def private_uses(source):
         if isinstance(node, ast.Import):
             yield from (a.name for a in node.names if a.name.startswith("kajitori.") and a.name not in PUBLIC)
         elif isinstance(node, ast.ImportFrom) and node.module.split(".")[0] == "kajitori":
-            if not node.module.startswith("kajitori.apps"):
+            if not node.module.startswith("kajitori.apps") and node.module != LAZY_NAMES:
                 offered = importlib.import_module(node.module).__all__ if node.module in PUBLIC else []
                 yield from (f"{node.module}.{a.name}" for a in node.names if a.name not in offered)
         elif isinstance(node, ast.Attribute) and re.fullmatch(

@@ -21,8 +21,6 @@ from kajitori.core.messages import Message, ToolCall, ToolResult, result_from_da
 from kajitori.core.text import dump, shorten
 from kajitori.journal.execution import Ending
 
-__all__ = ["Branch", "Turn", "branch"]
-
 T = TypeVar("T")
 _HELD, _HELD_AT_EFFECT = "branch", "branch effect"
 _SHOWN_CHARACTERS = 1_000

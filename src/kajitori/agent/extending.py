@@ -10,8 +10,6 @@ from kajitori.agent.conversation import Conversation
 from kajitori.core.capability import Capability, RunContext
 from kajitori.core.model import Model
 
-__all__ = ["ModelWrapper", "using"]
-
 T = TypeVar("T")
 
 

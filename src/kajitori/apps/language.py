@@ -8,9 +8,8 @@ import os
 import tomllib
 from pathlib import Path
 
-from kajitori.text import Language, language_of
-
-__all__ = ["Language", "Words", "language_of", "system_language"]
+from kajitori.text import Language as Language
+from kajitori.text import language_of as language_of
 
 
 def system_language() -> Language:

@@ -14,7 +14,6 @@ from kajitori.text import mend
 if TYPE_CHECKING:
     from jinja2 import Environment
 
-__all__ = ["link_target", "markdown_text", "render"]
 
 _HIDDEN = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 _BREAKS = re.compile("[\r\n\t\u2028\u2029]+")

@@ -21,8 +21,6 @@ from kajitori.core.errors import KajitoriError
 from kajitori.fleet.local_process import HOST, Server, is_free
 from kajitori.fleet.local_programs import fetch, find, is_root
 
-__all__ = ["Postgres", "Temporal"]
-
 
 class Postgres(Server):
     """PostgreSQL with pgvector, on the loopback address, behind a password that is made at the first start."""

@@ -17,8 +17,6 @@ from kajitori.search.library import MAX_HITS, Chunk, Filter, Hit, Library, Sourc
 from kajitori.search.passages import split
 from kajitori.search.records import MAX_QUERY_CHARS, Mode
 
-__all__ = ["Archive", "Recalled", "Recollection", "Said"]
-
 MAX_NEIGHBOURS = 50
 _PART_TOKENS = 300
 _GIVEN = "said."  # keeps the names in a message's metadata apart from the archive's own

@@ -16,9 +16,9 @@ def render(recipe: dict[str, Any] | None, request: Request) -> bytes:
     if recipe is None:
         return _neutral(request)
     if recipe.get("wire") == "local":
-        from kajitori.models import local
+        from kajitori.models.local import model
 
-        return local.render(recipe, request)
+        return model.render(recipe, request)
     from kajitori.models.wire.body import build
     from kajitori.models.wire.recipe import Recipe
 

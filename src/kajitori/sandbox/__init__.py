@@ -2,6 +2,8 @@
 
 from typing import TYPE_CHECKING
 
+from kajitori.core.lazy import exports
+
 if TYPE_CHECKING:
     from kajitori.sandbox.jails import SandboxUnavailable
     from kajitori.sandbox.process import ProcessResult, ProcessTimeout, run_process
@@ -19,20 +21,13 @@ __all__ = [
     "run_process",
 ]
 
-# Every agent's gate needs the paths, and few need a shell, so these are imported on first use.
-_HOMES = {
-    "jails": "SandboxUnavailable",
-    "process": "ProcessResult ProcessTimeout run_process",
-    "scope": "WriteScope",
-    "shell": "CommandResult Limits Sandbox",
-}
-
-if not TYPE_CHECKING:
-
-    def __getattr__(name: str) -> object:
-        from importlib import import_module
-
-        for home, names in _HOMES.items():
-            if name in names.split():
-                return getattr(import_module(f"{__name__}.{home}"), name)
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+if not TYPE_CHECKING:  # loaded on first use: every agent's gate needs the paths, and few need a shell
+    __getattr__ = exports(
+        __name__,
+        {
+            ".jails": "SandboxUnavailable",
+            ".process": "ProcessResult ProcessTimeout run_process",
+            ".scope": "WriteScope",
+            ".shell": "CommandResult Limits Sandbox",
+        },
+    )

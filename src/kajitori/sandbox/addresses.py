@@ -8,8 +8,6 @@ from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network, ip_add
 
 from kajitori.core.errors import UsageError
 
-__all__ = ["Allowance", "is_local_name", "is_odd_number", "literal", "why_private"]
-
 # Spelled out, because what `ipaddress` calls global differs between releases of Python.
 _KINDS = {
     "an unspecified address": "0.0.0.0/8 ::/128",

@@ -20,7 +20,6 @@ if TYPE_CHECKING:
     from aiohttp.abc import AbstractResolver
     from yarl import URL
 
-__all__ = ["FetchError", "FetchRefused", "Fetched", "fetch"]
 
 MAX_BYTES = 10_000_000
 TIMEOUT = 30.0

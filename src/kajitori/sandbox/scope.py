@@ -13,8 +13,6 @@ from kajitori.core.text import shorten
 from kajitori.sandbox.paths import Folder, is_valid, is_windows_alias, printable
 from kajitori.sandbox.patterns import Patterns
 
-__all__ = ["WriteScope"]
-
 # With the other spellings under which macOS and Windows open it.
 _GIT = re.compile(r"(^|/)(\.git|git~1)[. ]*(/|$)", re.IGNORECASE)
 _IGNORED_BY_HFS = re.compile("[\u200c-\u200f\u202a-\u202e\u206a-\u206f\ufeff]")

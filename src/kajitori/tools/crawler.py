@@ -20,7 +20,6 @@ if TYPE_CHECKING:
     from protego import Protego
     from yarl import URL
 
-__all__ = ["Crawler"]
 
 AGENT = "kajitori"
 INTERVAL = 0.5

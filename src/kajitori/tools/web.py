@@ -20,8 +20,6 @@ from kajitori.tools.crawler import Crawler
 from kajitori.tools.define import tool
 from kajitori.tools.web_text import text_of
 
-__all__ = ["Web"]
-
 _ERROR_CHARS = 300
 
 

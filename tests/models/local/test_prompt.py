@@ -10,7 +10,8 @@ from pydantic import BaseModel, Field
 from kajitori.core.errors import ModelError, UsageError
 from kajitori.core.messages import Image, Message, Text, ToolCall, ToolResult
 from kajitori.core.model import Epoch, Listener, ModelSettings, Request, ToolSpec
-from kajitori.models.local import LocalModel, render, runtime, status
+from kajitori.models.local import LocalModel, runtime, status
+from kajitori.models.local.model import render
 from kajitori.models.local.reply import Transcript
 from kajitori.models.local.signatures import signature
 

@@ -12,8 +12,9 @@ from pydantic import BaseModel, Field
 from kajitori.core.errors import ModelError
 from kajitori.core.messages import Message, Text, ToolResult
 from kajitori.core.model import Epoch, Listener, ModelSettings, Request, ToolSpec
-from kajitori.models.local import LocalModel, is_ready, render, runtime, status
+from kajitori.models.local import LocalModel, is_ready, runtime, status
 from kajitori.models.local.grammar import grammar
+from kajitori.models.local.model import render
 
 pytestmark = [
     pytest.mark.local_model,

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from kajitori.apps.lazy import exports
+from kajitori.core.lazy import exports
 
 if TYPE_CHECKING:
     from kajitori.apps.digest.archive import Archive
@@ -30,11 +30,13 @@ __all__ = [
 if not TYPE_CHECKING:  # loaded on first use, since the process that parses feeds needs no agent
     __getattr__ = exports(
         __name__,
-        archive="Archive",
-        config="Config",
-        items="Item SourceError",
-        pipeline="run_digest send_digest",
-        records="Digest Outcome Record",
-        sources="read_source",
-        stores="ArchiveError",
+        {
+            ".archive": "Archive",
+            ".config": "Config",
+            ".items": "Item SourceError",
+            ".pipeline": "run_digest send_digest",
+            ".records": "Digest Outcome Record",
+            ".sources": "read_source",
+            ".stores": "ArchiveError",
+        },
     )

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from kajitori.apps.lazy import exports
+from kajitori.core.lazy import exports
 
 if TYPE_CHECKING:
     from kajitori.apps.logs.analysis import Analysis, analyse
@@ -10,7 +10,5 @@ if TYPE_CHECKING:
 
 __all__ = ["Analysis", "Spending", "analyse"]
 
-if (
-    not TYPE_CHECKING
-):  # loaded on first use, so that a worker process, which needs only the reader, stays small
-    __getattr__ = exports(__name__, analysis="Analysis analyse", spending="Spending")
+if not TYPE_CHECKING:  # loaded on first use: a worker process needs only the reader
+    __getattr__ = exports(__name__, {".analysis": "Analysis analyse", ".spending": "Spending"})

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from kajitori.apps.lazy import exports
+from kajitori.core.lazy import exports
 
 if TYPE_CHECKING:
     from kajitori.apps.mail.agent import mail_agent
@@ -13,4 +13,4 @@ if TYPE_CHECKING:
 __all__ = ["mail_agent", "watch"]
 
 if not TYPE_CHECKING:  # loaded on first use: whoever only parses or sends a mail needs no agent
-    __getattr__ = exports(__name__, agent="mail_agent", watching="watch")
+    __getattr__ = exports(__name__, {".agent": "mail_agent", ".watching": "watch"})

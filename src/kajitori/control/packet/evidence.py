@@ -10,8 +10,6 @@ from kajitori.control.packet.masking import masked, without_secrets
 from kajitori.control.packet.meaning import instant
 from kajitori.control.packet.spec import Evidence
 
-__all__ = ["evidence_from"]
-
 _MAX_RULED_OUT = 5
 _STAMP = re.compile(r"^(?:[^\t\n]{0,200}\t[^\t\n]{0,200}\t)?\W?(\d{4}[-/]\d\d[-/]\d\d[T ]\d\d:.{2,24})", re.M)
 _PASSED = re.compile(

@@ -15,11 +15,6 @@ from kajitori.control.packet.spec import Evidence, McpContext, PacketSpec
 from kajitori.control.packet.wording import said
 from kajitori.core.labels import Label, Sensitivity
 
-__all__ = [
-    *("Enforcement", "asks_before_sending", "enforcement", "forbidden_uses", "instant", "label_of"),
-    *("labels", "local_name", "protected_branches"),
-]
-
 Use = Literal["send", "write"]
 _MAX_SENTENCE = 2_000
 

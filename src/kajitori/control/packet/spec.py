@@ -11,11 +11,6 @@ from kajitori.control.packet.shapes import Shaper, unwrap
 from kajitori.control.packet.syntax import plain
 from kajitori.control.packet.withholding import Withholding, texts
 
-__all__ = [
-    *("Condition", "Constraints", "ContextLint", "CurrentState", "Evidence", "Goal", "McpContext"),
-    *("Memory", "PacketSpec", "RuleSpec", "Scope"),
-]
-
 _JAPANESE = re.compile("[\u3041-\u30ff\u4e00-\u9fff\uff66-\uff9f]")
 
 

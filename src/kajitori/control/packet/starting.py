@@ -9,8 +9,6 @@ from typing import Any
 from kajitori.core.errors import KajitoriError
 from kajitori.sandbox.process import run_process
 
-__all__ = ["git_state", "starter"]
-
 MAX_DIRTY = 50
 _BASES = ("origin/main", "origin/master", "main", "master")
 

@@ -1,6 +1,6 @@
 """The embedded model: llama.cpp on this machine, with no key and, after first use, no network."""
 
-from kajitori.models.local.model import LocalModel, render
+from kajitori.models.local.model import LocalModel
 from kajitori.models.local.report import Status, is_ready, status
 
-__all__ = ["LocalModel", "Status", "is_ready", "render", "status"]
+__all__ = ["LocalModel", "Status", "is_ready", "status"]

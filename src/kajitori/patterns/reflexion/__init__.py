@@ -12,8 +12,6 @@ from kajitori import Agent, Branch, Budget, Handoff, Turn, UsageError, Workflow,
 from kajitori.core.prompts import prompt
 from kajitori.patterns.parts import as_text, check_bound, report
 
-__all__ = ["Evaluation", "Reflected", "Trial", "reflexion"]
-
 T = TypeVar("T")
 Outcome = Literal["passed", "failed", "repeated", "too_many_actions", "stopped"]
 MAX_TRIES = 100

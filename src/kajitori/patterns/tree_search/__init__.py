@@ -17,8 +17,6 @@ from kajitori import Agent, Branch, Budget, ToolCall, UsageError, Workflow, bran
 from kajitori.core.prompts import prompt
 from kajitori.patterns.parts import as_text, check_bound, report
 
-__all__ = ["Explored", "Score", "Searched", "tree_search"]
-
 T = TypeVar("T")
 Ended = Literal["solved", "acted", "wants_to_act", "stopped", "out_of_rounds", "exhausted"]
 KEPT_REFLECTIONS = 3

@@ -5,7 +5,7 @@ Every name is imported on first use, so that sending does not load IMAP.
 
 from typing import TYPE_CHECKING
 
-from kajitori.apps.lazy import exports
+from kajitori.core.lazy import exports
 
 if TYPE_CHECKING:
     from kajitori.apps.mail.post.composing import compose, message_id_for, reply_recipients
@@ -30,9 +30,11 @@ __all__ = [
 if not TYPE_CHECKING:  # so that a type checker still reports a misspelt name
     __getattr__ = exports(
         __name__,
-        composing="compose message_id_for reply_recipients",
-        mailbox="Mailbox open_mailbox",
-        message="Address Mail MailError",
-        parsing="parse",
-        smtp="Smtp",
+        {
+            ".composing": "compose message_id_for reply_recipients",
+            ".mailbox": "Mailbox open_mailbox",
+            ".message": "Address Mail MailError",
+            ".parsing": "parse",
+            ".smtp": "Smtp",
+        },
     )
