@@ -133,8 +133,9 @@ async def test_a_resume_that_is_refused_leaves_the_run_in_the_fleet(tmp_path):
     assert await Store().in_fleet(run.id)
 
 
-async def test_a_full_worker_takes_no_more_and_then_first_what_another_run_waits_for(workers, tmp_path):
-    async def is_queued(run_id):
+async def test_a_full_worker_takes_no_more_and_what_another_run_waits_for_has_priority(workers, tmp_path):
+    async def priority_in_the_queue(run_id):
+        """The order itself is Temporal's, which keeps to it only within each partition of a queue."""
         await eventually(lambda: sql(f"SELECT 1 FROM outbox WHERE run = '{run_id}' AND sent > 0"))
         workflow = await workflow_of(run_id)
 
@@ -142,6 +143,7 @@ async def test_a_full_worker_takes_no_more_and_then_first_what_another_run_waits
             return (await workflow.describe()).raw_description.pending_activities
 
         await eventually(has_its_activity)
+        return (await has_its_activity())[0].priority.priority_key
 
     await p.held.start(path := str(tmp_path / "held"))
     await eventually(lambda: marks(path))
@@ -149,14 +151,12 @@ async def test_a_full_worker_takes_no_more_and_then_first_what_another_run_waits
     created = await p.parrot._created(p.parrot._launch("hi"), {}, None)
     await Store().submit("urgent", created, outbox.Route(outbox.fleet_queue(), urgent=True))
     await submission.relay(Store(), "urgent")
-    for run_id in (*ids, "urgent"):
-        await is_queued(run_id)
+    assert [await priority_in_the_queue(run_id) for run_id in (*ids, "urgent")] == [0, 0, 0, 1]
     assert {(await runs.get(run_id)).status for run_id in ids} == {"queued"}
     assert workers[0].health()[1].items() >= {"ready": True, "running": 1, "waiting": 0}.items()
     open_way(path)
-    for run_id in ids:
+    for run_id in (*ids, "urgent"):
         await reaches(run_id, "completed")
-    assert (await runs.events("urgent"))[-1].time < (await runs.events(ids[-1]))[1].time
 
 
 async def test_a_caller_who_gives_up_leaves_the_run_at_work_and_a_cancel_ends_it(tmp_path):

@@ -28,11 +28,11 @@ async def resume_in_fleet(
     if row.status in FINAL or (queue := own_queue or outbox.fleet_queue()) is None:
         return None
     state, overrides = RunState(await store.events(run_id)), _overrides(options)
+    await check_is_last_turn(store, row)
     if not (program._can_travel(options) and _is_all_recorded(state, overrides)):
         if own_queue:
-            await _withdraw(store, run_id)
+            await _withdraw(store, run_id, decision)
         return None
-    await check_is_last_turn(store, row)
     route = outbox.Route(queue, urgent=station.here.get() is not None)
     heard = await following.heard_so_far(store, run_id)
     # A decision wakes the run, which must not go on before the changes that come with it are there.
@@ -44,9 +44,11 @@ async def resume_in_fleet(
     return RunHandle[T](store, run_id, program._codec)._listen(options.get("on_event"), heard)
 
 
-async def _withdraw(store: Store, run_id: str) -> None:
+async def _withdraw(store: Store, run_id: str, decision: commands.Decisions | None) -> None:
     run_ids = [run_id, *(row.id for row in await store.descendants(run_id))]
     async with submission.held_back(store, run_id, must=True):
+        if decision is not None:  # first, so that one that is refused leaves the run where it was
+            await commands.decide(store, run_id, decision)
         await store.database.submit(
             lambda connection: outbox.withdraw(connection, run_ids), "write", about=run_id
         )

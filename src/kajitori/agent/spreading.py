@@ -5,21 +5,20 @@ from __future__ import annotations
 import asyncio
 from typing import Any
 
-from kajitori.agent import following, station, submission
+from kajitori.agent import following, halting, station, submission
 from kajitori.agent.run import Run, RunState, load
 from kajitori.agent.runnable import Launch, Runnable, RunOptions, _given_models, _overrides
-from kajitori.agent.runner import Runner
+from kajitori.agent.runner import OnEvent, Runner
 from kajitori.agent.spending import share_budget
 from kajitori.core.errors import JournalError
-from kajitori.core.events import FINAL
+from kajitori.core.events import FINAL, Event
 from kajitori.core.usage import LIMITS, Budget, Usage
 from kajitori.journal import outbox
 from kajitori.journal.execution import Ending, Execution
 from kajitori.journal.log import Log
 from kajitori.journal.scope import current
 
-STOPPED_BY_PARENT = Ending("stopped", "The run that started it has ended.", "parent")
-_UNFINISHED = (STOPPED_BY_PARENT.cause, station.HANDOVER.cause)
+_UNFINISHED = (halting.STOPPED_BY_PARENT.cause, station.HANDOVER.cause)
 
 
 async def spread(
@@ -36,7 +35,8 @@ async def spread(
         await above.log.flush()  # its worker reads their budgets and labels from the journal
     route = outbox.Route(at.queue, urgent=True)
     is_new = may_leave and await store.submit(run_id, await program._created(launch, options, parent), route)
-    return await _SpreadChild(parent, run_id, route, _overrides(options)).drive(is_new=is_new)
+    child = _SpreadChild(parent, run_id, route, _overrides(options), options.get("on_event"))
+    return await child.drive(is_new=is_new)
 
 
 def _can_leave(at: station.Station, program: Runnable[Any], options: RunOptions, parent: Runner) -> bool:
@@ -70,8 +70,15 @@ class _Tether(Execution):
 
 
 class _SpreadChild:
-    def __init__(self, parent: Runner, run_id: str, route: outbox.Route, overrides: dict[str, Any]) -> None:
-        self._parent, self._store = parent, parent.store
+    def __init__(
+        self,
+        parent: Runner,
+        run_id: str,
+        route: outbox.Route,
+        overrides: dict[str, Any],
+        listener: OnEvent | None,
+    ) -> None:
+        self._parent, self._store, self._listener = parent, parent.store, listener
         self._run_id, self._route, self._overrides = run_id, route, overrides
 
     async def drive(self, *, is_new: bool) -> Run[Any]:
@@ -81,6 +88,7 @@ class _SpreadChild:
         must_submit = not (is_new or await self._store.is_owned(self._run_id))
         while True:
             if must_submit and (await self._store.row(self._run_id)).status not in FINAL:
+                await self._parent.log.flush()  # which raises if the parent has gone to another worker
                 await submission.resubmit(self._store, self._run_id, self._route, self._overrides)
             await self._attend(heard)
             state = RunState(await self._store.events(self._run_id))
@@ -106,13 +114,13 @@ class _SpreadChild:
             with station.waiting_for_a_run():
                 await asyncio.wait([rested, tether.halted], return_when=asyncio.FIRST_COMPLETED)
                 if tether.ending and self._must_halt():
-                    await self._halt(tether.ending.spares)
+                    await halting.stop(self._store, self._run_id, tether.ending.spares)
                     await asyncio.shield(rested)
                 elif rested.done():
                     rested.result()
         except asyncio.CancelledError:
             if self._must_halt():
-                await self._halt("nothing")
+                await halting.stop(self._store, self._run_id, "nothing")
                 await rested
                 await self._report_doubts()
             raise
@@ -124,7 +132,13 @@ class _SpreadChild:
 
     async def _deliver_and_follow(self, heard: following.Heard) -> None:
         await submission.relay(self._store, self._run_id)
-        await following.follow(self._store, self._run_id, self._parent.log.tell, heard)
+        await following.follow(self._store, self._run_id, self._hear, heard)
+
+    def _hear(self, event: Event) -> None:
+        if event.kind != "run.created":  # as on one machine, where `child.started` stands for it
+            self._parent.log.tell(event)
+        if self._listener:
+            self._listener(event)
 
     def _must_halt(self) -> bool:
         """Not if the parent is only changing workers. A cancel reaches it as a command."""
@@ -136,14 +150,16 @@ class _SpreadChild:
             for ending in endings
         )
 
-    async def _halt(self, spares: str) -> None:
-        await self._store.database.submit(lambda connection: outbox.halt(connection, self._run_id, spares))
-
     async def _report_doubts(self) -> None:
         """The parent's code has given up on it, and must not go on as if its effects were known."""
         scope, left = current.get(), await load(self._store, self._run_id)
         assert scope is not None
-        doubts = [pause for pause in left.pauses if pause.kind == "unknown_outcome"]
+        # It may not have been executed since it was answered, and so still list the pause.
+        doubts = [
+            pause
+            for pause in left.pauses
+            if pause.kind == "unknown_outcome" and not await self._store.answered(pause.id)
+        ]
         self._parent.execution.cut_off(scope, doubts)
 
 

@@ -7,16 +7,15 @@ import contextlib
 import logging
 import random
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from datetime import datetime
 from typing import Any
 
-from kajitori.agent import commands
+from kajitori.agent import commands, halting, station
 from kajitori.agent.run import RunState
 from kajitori.agent.runnable import Runnable
 from kajitori.agent.runner import Runner
-from kajitori.agent.station import HANDOVER
 from kajitori.core.errors import RunBusy, RunFailed, UsageError
 from kajitori.core.events import FINAL, STATUS_AFTER, Event, Pause
 from kajitori.fleet.delivery import Rest
@@ -84,13 +83,13 @@ class Advancer:
             await commands.cancel(self._store, row.id, reason)
             return await self._rest(row, asked, "cancelled", None)
         if not await self._may_go_on(state, lease.events, ticket):
-            return await self._rest(row, asked, state.status, _next_deadline(state))
+            return await self._rest(row, asked, state.status, _next_deadline(state), lease.events)
         try:
             runner = await self._runner(row, lease, ticket)
         except UsageError as error:
             await _fail(lease, str(error))
             _log.warning("Run %s has failed: %s", row.id, error)
-            return await self._rest(row, asked, "failed", None)
+            return await self._rest(row, asked, "failed", None, lease.events)
         if runner is None:
             return Rest(state.status, _jitter.uniform(0.5, 2.0))
         return await self._drive(row, runner, asked)
@@ -155,13 +154,21 @@ class Advancer:
                 del self.runners[row.id]
         state = runner.state
         if state.status == "stopped" and state.ended["cause"] == INTERRUPTED.cause:
-            if state.ended["reason"] != HANDOVER.reason:
+            if state.ended["reason"] != station.HANDOVER.reason:
                 return Rest(state.status, 0)
             await self._tickets.count_try(row.id, -1)
             return Rest(state.status, 0)
-        return await self._rest(row, asked, state.status, _next_deadline(state, after=began))
+        return await self._rest(
+            row, asked, state.status, _next_deadline(state, after=began), runner.log.events
+        )
 
-    async def _rest(self, row: RunRow, asked: int, status: str, wait: float | None) -> Rest:
+    async def _rest(
+        self, row: RunRow, asked: int, status: str, wait: float | None, events: Sequence[Event] = ()
+    ) -> Rest:
+        if status != "cancelled":
+            # An earlier execution may have left sub-agents at work, which this one never got as far as.
+            with station.waiting_for_a_run():
+                await halting.stop_children(self._store, row.id, events, "effects")
         wait = None if row.parent else wait  # a sub-agent's deadlines are its root's too
         await self._tickets.rest(row.id, asked, wait)
         if row.thread:
@@ -220,6 +227,13 @@ def _last_seq(events: list[Event], *kinds: str) -> int:
 
 def _next_deadline(state: RunState, after: float = 0.0) -> float | None:
     """In seconds from now. One that an execution has had its chance to act on would wake the run for ever."""
-    pauses = state.ended["pauses"] if state.status == "paused" else ()
-    deadlines = [datetime.fromisoformat(at).timestamp() for pause in pauses if (at := pause["expires_at"])]
-    return min((max(0.0, at - time.time()) for at in deadlines if at > after), default=None)
+    now, waits = time.time(), []
+    for pause in state.ended["pauses"] if state.status == "paused" else ():
+        if not pause["expires_at"]:
+            continue
+        if (at := datetime.fromisoformat(pause["expires_at"]).timestamp()) > after:
+            waits.append(max(0.0, at - now))
+        elif pause["run_id"] != state.created.run_id:
+            # The sub-agent's worker may have a slower clock. Each such wait is twice the last.
+            waits.append(max(1.0, now - at))
+    return min(waits, default=None)

@@ -22,8 +22,8 @@ _NEXT_TURN = """
 
 class Rates:
     def __init__(self, given: Sequence[str]) -> None:
-        self.gaps = dict(map(_parsed, given))
-        """The seconds between two calls, by provider or model."""
+        self.gaps = dict(sorted(map(_parsed, given)))
+        """The seconds between two calls, by provider or model. Of two for one name, the longer holds."""
 
     async def pace(self, model: str) -> None:
         """Wait for a turn under the model's own limit, and then under its provider's."""

@@ -25,9 +25,9 @@ from temporalio.worker import (
 from temporalio.worker import Worker as Poller
 
 from kajitori.agent import station
+from kajitori.agent.halting import STOPPED_BY_PARENT
 from kajitori.agent.runnable import Runnable
 from kajitori.agent.runner import Runner, at_work
-from kajitori.agent.spreading import STOPPED_BY_PARENT
 from kajitori.core.errors import KajitoriError, RunNotFound
 from kajitori.fleet import client, relay, schedules
 from kajitori.fleet.advancing import Advancer
@@ -44,9 +44,8 @@ _STALE_SECONDS = 5.0  # without a good check, after which a server counts as dow
 _REPORT_SECONDS = 5.0  # for Temporal to be told of the runs that were handed over
 _EFFECT_SECONDS = 60.0  # of effects that overlap without a gap, before no more of them may start
 _WORKFLOW_TASKS = 8
-_POLLS = PollerBehaviorSimpleMaximum(
-    2
-)  # each that a frozen worker has open swallows a task until that times out
+# Few, since each that a frozen worker has open swallows a task until that times out.
+_POLLS = PollerBehaviorSimpleMaximum(2)
 _HEARTBEATS = 4  # in the time that a lease lasts
 _log = logging.getLogger("kajitori.fleet")
 

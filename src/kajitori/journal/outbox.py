@@ -8,6 +8,8 @@ from __future__ import annotations
 import os
 from typing import Any, NamedTuple
 
+from pydantic_core import from_json
+
 from kajitori.core.errors import UsageError
 from kajitori.core.text import dump
 from kajitori.journal import rows
@@ -51,6 +53,8 @@ def fleet_queue() -> str | None:
 def submit(connection: Connection, run_id: str, route: Route, overrides: dict[str, Any]) -> None:
     """Ask for a run to go on from where it is now, even if it has failed. One in the fleet keeps its queue."""
     seq = rows.tail(connection, rows.require(connection, run_id).n)[0]
+    if overrides:
+        overrides = _added_to_earlier(connection, run_id, overrides)
     connection.execute(
         f"""
         INSERT INTO outbox (run, queue, urgent, resume_seq, overrides, check_at)
@@ -69,21 +73,32 @@ def submit(connection: Connection, run_id: str, route: Route, overrides: dict[st
     )
 
 
+def _added_to_earlier(connection: Connection, run_id: str, overrides: dict[str, Any]) -> dict[str, Any]:
+    """No worker may have taken up the last resume yet. A budget and settings change field by field."""
+    found = connection.execute("SELECT overrides FROM outbox WHERE run = ?", (run_id,)).fetchone()
+    merged: dict[str, Any] = from_json(found[0]) if found and found[0] else {}
+    for name, value in overrides.items():
+        merged[name] = {**merged.get(name, {}), **value} if isinstance(value, dict) else value
+    return merged
+
+
 def wake(connection: Connection, run_id: str, *, to_cancel: bool = False) -> None:
     """Have a worker look at the run that this one is part of, if that is in the fleet.
 
-    A run that has failed or stopped keeps a decision until it is resumed.
+    A run that has failed or stopped keeps a decision until it is resumed. If it has been, a worker may
+    have read its mail already.
     """
     query = f"""
         UPDATE outbox SET {_ASK}, check_at = now() FROM runs
-        WHERE run = ? AND runs.id = run AND (? OR status NOT IN ('failed', 'stopped'))
+        WHERE run = ? AND runs.id = run AND (? OR status NOT IN ('failed', 'stopped') OR {PENDING})
     """
     connection.execute(query, (root_of(connection, run_id), to_cancel))
 
 
 def halt(connection: Connection, run_id: str, spares: str) -> None:
-    """Have a sub-agent stop, until it is submitted again."""
-    connection.execute("UPDATE outbox SET halt = ? WHERE run = ?", (spares, run_id))
+    """Have a sub-agent stop, until it is submitted again. A halt that spares nothing is not softened."""
+    query = "UPDATE outbox SET halt = ? WHERE run = ? AND halt IS DISTINCT FROM 'nothing'"
+    connection.execute(query, (spares, run_id))
 
 
 def withdraw(connection: Connection, run_ids: list[str]) -> None:

@@ -1,0 +1,53 @@
+"""Stops the sub-agents that are at work on other workers, or were until their workers died."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+from collections.abc import Iterable
+from dataclasses import asdict
+
+from kajitori.agent import following
+from kajitori.agent.run import RunState
+from kajitori.core.errors import RunBusy, RunNotFound
+from kajitori.core.events import Event
+from kajitori.journal import outbox
+from kajitori.journal.execution import Ending, Execution
+from kajitori.journal.store import Store
+
+STOPPED_BY_PARENT = Ending("stopped", "The run that started it has ended.", "parent")
+
+
+async def stop(store: Store, run_id: str, spares: str) -> None:
+    """Returns once neither it nor any run under it is at work, and each has said what it has left unknown."""
+    if await store.is_owned(run_id):
+        await store.database.submit(lambda connection: outbox.halt(connection, run_id, spares))
+        await following.follow(store, run_id)
+    with contextlib.suppress(RunNotFound):  # its parent died before it was recorded
+        if (await store.row(run_id)).status == "running":
+            with contextlib.suppress(RunBusy):  # a later execution of its parent has gone on with it
+                await _record_stop(store, run_id)
+        await stop_children(store, run_id, await store.events(run_id), spares)
+
+
+async def stop_children(store: Store, run_id: str, events: Iterable[Event], spares: str) -> None:
+    """Those that the run began and has not seen end. A fork's inherited events name its base's, which are left."""
+    unfinished: set[str] = set()
+    for event in events:
+        if event.kind == "child.started" and event.run_id == run_id:
+            unfinished.add(event.data["run"])
+        elif event.kind == "child.finished":
+            unfinished.discard(event.data["run"])
+    await asyncio.gather(*(stop(store, child, spares) for child in unfinished))
+
+
+async def _record_stop(store: Store, run_id: str) -> None:
+    """For a worker that has died. No other will take up a run that is halted."""
+    lease = await store.claim(run_id)
+    try:
+        if RunState(lease.events).status == "running":
+            pauses = [asdict(pause) for pause in Execution(lease).unknown_outcomes()]
+            data = {"reason": STOPPED_BY_PARENT.reason, "cause": STOPPED_BY_PARENT.cause, "pauses": pauses}
+            await lease.commit("run.stopped", "", {**data, "afterwards": True})
+    finally:
+        lease.release()
