@@ -1,7 +1,6 @@
 import asyncio
 import json
 import os
-import sqlite3
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -10,13 +9,13 @@ import pytest
 
 from kajitori import Agent, Decision, Gate, Monitor, Rule, UsageError, runs, step, tool, workflow
 from kajitori.testing import ScriptedModel, call
-from tests.helpers import browse, cli, echo, results
+from tests.helpers import browse, cli, echo, results, sql
+
+pytestmark = pytest.mark.both_stores
 
 PROGRAM = """
 from kajitori import Agent, tool
 from kajitori.testing import ScriptedModel, call
-
-pytestmark = pytest.mark.both_stores
 
 def note(line):
     with open("effects.txt", "a", encoding="utf-8") as file:
@@ -201,7 +200,7 @@ async def test_the_audit_log_says_who_what_why_and_on_which_data():
     assert len((await runs.audit_log(user="sarah")).entries) == 3
 
 
-async def test_a_changed_log_or_journal_is_noticed(tmp_path, home):
+async def test_a_changed_log_or_journal_is_noticed(tmp_path):
     for _ in range(2):
         await Agent(
             model=ScriptedModel([call("echo", text="一"), call("echo", text="二")], "ok"), tools=[echo]
@@ -219,9 +218,8 @@ async def test_a_changed_log_or_journal_is_noticed(tmp_path, home):
         assert (
             json.loads(cli("audit-log", "--verify", saved, "--json", expect=1).out)["first_changed"] == first
         )
-    with sqlite3.connect(next(home.glob("*.db"))) as database:
-        database.execute("UPDATE events SET payload = CAST('{}' AS BLOB) WHERE kind = 'gate.decided'")
-        database.execute("DELETE FROM runs WHERE n = 1")
+    sql("UPDATE events SET salt = digest WHERE kind = 'gate.decided'")
+    sql("DELETE FROM runs WHERE n = 1")
     said = cli("audit-log", expect=1).err
     assert "not as it was written" in said and "have been removed" in said
 

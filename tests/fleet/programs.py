@@ -5,8 +5,9 @@ import contextvars
 import os
 from pathlib import Path
 
-from kajitori import Agent, Budget, Gate, ask_person, sleep, step, tool, workflow
+from kajitori import Agent, Budget, Gate, ask_person, current_run, sleep, step, tool, workflow
 from kajitori.core.errors import JournalError
+from kajitori.journal.store import Store
 from kajitori.testing import ScriptedModel, call
 from tests.helpers import browse, results
 
@@ -192,6 +193,11 @@ async def fickle(path: str) -> str:
     """Gives up on a grandchild's effect when the test says so."""
     child = asyncio.create_task(family([path], "write"))
     await hold(f"{path}.patience")
+    below = await Store().descendants(current_run().id)
+    while not any(
+        [await Store().is_owned(row.id) for row in below]
+    ):  # or a resume would never reach the child
+        await asyncio.sleep(0.02)
     child.cancel()
     await asyncio.wait([child])
     return "gave up"

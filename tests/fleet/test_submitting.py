@@ -133,9 +133,11 @@ async def test_a_resume_that_is_refused_leaves_the_run_in_the_fleet(tmp_path):
     assert await Store().in_fleet(run.id)
 
 
-async def test_a_full_worker_takes_no_more_and_what_another_run_waits_for_has_priority(workers, tmp_path):
+async def test_a_full_worker_takes_no_more_and_what_another_run_waits_for_has_priority(
+    workers, tmp_path, request
+):
     async def priority_in_the_queue(run_id):
-        """The order itself is Temporal's, which keeps to it only within each partition of a queue."""
+        """Its activity inherits it. Temporal keeps to that order only within each partition of a queue."""
         await eventually(lambda: sql(f"SELECT 1 FROM outbox WHERE run = '{run_id}' AND sent > 0"))
         workflow = await workflow_of(run_id)
 
@@ -143,9 +145,10 @@ async def test_a_full_worker_takes_no_more_and_what_another_run_waits_for_has_pr
             return (await workflow.describe()).raw_description.pending_activities
 
         await eventually(has_its_activity)
-        return (await has_its_activity())[0].priority.priority_key
+        return (await workflow.describe()).raw_description.workflow_execution_info.priority.priority_key
 
     await p.held.start(path := str(tmp_path / "held"))
+    request.addfinalizer(lambda: open_way(path))  # or a failure here would keep the one slot from later tests
     await eventually(lambda: marks(path))
     ids = [(await p.parrot.start("hi")).id for _ in range(3)]
     created = await p.parrot._created(p.parrot._launch("hi"), {}, None)

@@ -174,7 +174,7 @@ async def test_other_writes_are_made_once_and_say_so_when_a_connection_loses(pos
         assert await store.post("r", Command("c", "decision", {}))
         cuts.append(True)
         (await store.claim("r")).release()
-        assert not cuts and sql("SELECT fence, (SELECT count(*) FROM inbox) FROM runs") == [(1, 1)]
+    assert not cuts and sql("SELECT fence, (SELECT count(*) FROM inbox) FROM runs") == [(1, 1)]
 
 
 async def test_a_commit_that_cannot_be_looked_up_is_said_to_be_in_doubt(postgres, monkeypatch):
