@@ -15,7 +15,7 @@ from benchmarks.overhead.samples import SMOKE, Sizes
 # Each measure, its default number of rounds, and the peers that it runs.
 MEASURES = {
     "steps": (steps.measure, 5, peers.PACKAGES),
-    "growth": (long_runs.growth, 5, ()),
+    "growth": (long_runs.growth, 3, ()),
     "start": (startup.measure, 5, peers.PACKAGES),
     "concurrent": (concurrency.measure, 2, peers.PACKAGES),
     "journal": (long_runs.journal, 1, ("langgraph",)),

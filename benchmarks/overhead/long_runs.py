@@ -18,6 +18,14 @@ from benchmarks.overhead.samples import Sizes, interleaved, ratio, spread
 
 WINDOW = 10_000_000  # tokens: nothing is ever summarised, so the history keeps growing
 PRUNING = {"": False, "pruning_": True}
+# A process that has waited longer spends more CPU on the same code, and an instant server takes longer over a
+# longer history. A wait of its own makes early and late steps alike in that, as a real model does.
+GROWTH = {
+    "": (False, 0.01),
+    "pruning_": (True, 0.01),
+    "instant_": (False, 0.0),
+    "instant_pruning_": (True, 0.0),
+}
 STEPS_AVERAGED = 15
 LANGGRAPH_MOST_STEPS = 100  # its file grows with the square of the steps
 
@@ -29,20 +37,21 @@ def growth(arena: Arena, sizes: Sizes, repeats: int) -> Figures:
     taken = defaultdict(list)
     with ExitStack() as stack:
         processes = {}
-        for prefix, prune in PRUNING.items():
+        for prefix, (prune, _) in GROWTH.items():
             options = {"steps": steps, "window": WINDOW, "prune": prune}
             contestant = Contestant(arena, "kajitori", module("kajitori_timed"), **options)
             processes[prefix] = stack.enter_context(contestant)
             contestant.do(Job(sizes.steps))
-        for prefix in interleaved(PRUNING, repeats):
-            for part, costs in _step_costs(processes[prefix].do(Job(steps)).notes, steps).items():
+        for prefix in interleaved(GROWTH, repeats):
+            job = Job(steps, latency=GROWTH[prefix][1])
+            for part, costs in _step_costs(processes[prefix].do(job).notes, steps).items():
                 for when, window in windows.items():
                     taken[f"growth_{prefix}{when}_{part}_ms"].append(statistics.mean(costs[window]) * 1000)
 
     figures: Figures = {"growth_steps": steps, "growth_repeats": repeats}
     for name, values in taken.items():
         figures |= spread(name, values)
-    for prefix in PRUNING:
+    for prefix in GROWTH:
         late, early = (taken[f"growth_{prefix}{when}_harness_ms"] for when in ("late", "early"))
         figures |= ratio(f"growth_{prefix}ratio_late_to_early", late, early)
     return figures

@@ -39,6 +39,8 @@ TARGETS = [
     Target("  pruning, streamed", "pruning_streamed_ratio_to_fastest_peer", "at most", "1/5", ALL_PEERS),
     Target("A late step, to an early one", "growth_ratio_late_to_early", "at most", "1.5"),
     Target("  pruning", "growth_pruning_ratio_late_to_early", "at most", "1.5"),
+    Target("  an instant server", "growth_instant_ratio_late_to_early", "at most", "1.5"),
+    Target("  an instant server, pruning", "growth_instant_pruning_ratio_late_to_early", "at most", "1.5"),
     Target("Start, to the fastest Python peer", "start_ratio_to_fastest_python_peer", "at most", "1/3", PYTHON_PEERS),
     Target("  a listed model", "start_listed_model_ratio_to_fastest_python_peer", "at most", "1/3", PYTHON_PEERS),
     Target("--help, to a bare interpreter", "help_ratio_to_interpreter", "at most", "5"),

@@ -264,7 +264,7 @@ class Conversation:
             order = [spec.name for spec in before.tools]
             specs = tuple(sorted(specs, key=lambda spec: order.index(spec.name)))
         data = from_json(dump(epoch_to_data(Epoch(instructions, specs, settings))))
-        if data == epoch_to_data(before) and self.turns.has_epoch:
+        if self.turns.has_epoch and data == epoch_to_data(before):
             return  # otherwise each turn of a thread records its own, to stay whole if another is deleted
         change = describe_change(before, epoch_from_data(data)) if self.projection.sent else ""
         if change and self.projection.estimate >= self.profile.cache_minimum:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable, Iterable
-from dataclasses import asdict, replace
+from dataclasses import replace
 from hashlib import blake2b
 from typing import Any, NamedTuple
 
@@ -315,7 +315,10 @@ def epoch_to_data(epoch: Epoch) -> dict[str, Any]:
     return {
         "projection": VERSION,
         "instructions": epoch.instructions,
-        "tools": [asdict(spec) for spec in epoch.tools],
+        "tools": [  # `asdict` would copy every schema
+            {"name": spec.name, "description": spec.description, "parameters": spec.parameters}
+            for spec in epoch.tools
+        ],
         "settings": epoch.settings.to_data(),
     }
 
