@@ -15,10 +15,12 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.command import Figures, parser, report
+from benchmarks.fleet.cluster import fetch_servers
 from benchmarks.memory_data import Remembering, jsquad, locomo
 from benchmarks.memory_scale import RandomVectors, _messages
 from kajitori.core import places
 from kajitori.core.errors import KajitoriError
+from kajitori.fleet.local import Postgres
 from kajitori.journal.store import Store
 from kajitori.memory.archive import Archive
 from kajitori.search.copying import copy_index
@@ -141,7 +143,9 @@ async def measure(data: Path, url: str, sizes: list[int]) -> Figures:
 
 def main() -> None:
     arguments = parser(__doc__)
-    arguments.add_argument("--db", required=True, metavar="URL", help="an empty PostgreSQL database to fill")
+    arguments.add_argument(
+        "--db", metavar="URL", help="an empty database to fill (default: a local server's)"
+    )
     arguments.add_argument(
         "--sizes",
         type=int,
@@ -152,9 +156,15 @@ def main() -> None:
     )
     options = arguments.parse_args()
     try:
-        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
+        with (
+            tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch,
+            contextlib.ExitStack() as stack,
+        ):
             os.environ["KAJITORI_HOME"] = scratch
-            figures = asyncio.run(measure(options.data, options.db, options.sizes))
+            if not (url := options.db):
+                fetch_servers()
+                url = stack.enter_context(Postgres(Path(scratch))).url
+            figures = asyncio.run(measure(options.data, url, options.sizes))
     except KajitoriError as error:
         raise SystemExit(str(error)) from None
     report(figures, options.json)

@@ -8,9 +8,8 @@ from argparse import Namespace
 
 from benchmarks import command
 from benchmarks.fleet import capacity, chaos
-from benchmarks.fleet.cluster import cluster
+from benchmarks.fleet.cluster import cluster, fetch_servers
 from kajitori import KajitoriError
-from kajitori.fleet import local_programs
 
 PARTS = ("chaos", "paused", "throughput", "takeover")
 
@@ -31,14 +30,6 @@ async def measure(arguments: Namespace) -> command.Figures:
     return figures
 
 
-def _fetch_servers() -> None:
-    try:
-        for name in ("postgres", "temporal"):
-            local_programs.find(name)
-    except local_programs.ProgramMissing:
-        local_programs.fetch(lambda text: print(text, file=sys.stderr))
-
-
 def main() -> None:
     parser = command.parser(__doc__)
     parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
@@ -50,7 +41,7 @@ def main() -> None:
     if arguments.kills < 0 or arguments.runs < 2 * (arguments.kills + 3) or arguments.paused < 2:
         parser.error("each fault needs two runs or more, and --paused is 2 or more")
     try:
-        _fetch_servers()
+        fetch_servers()
         figures = asyncio.run(measure(arguments))
     except KajitoriError as error:
         raise SystemExit(str(error)) from None

@@ -20,6 +20,7 @@ import aiohttp
 import psutil
 
 from kajitori import Agent, JournalError, RunHandle
+from kajitori.fleet import local_programs
 from kajitori.fleet.local import Postgres, Temporal
 from kajitori.journal.store import Store
 from kajitori.testing import ModelServer, call
@@ -103,6 +104,14 @@ class Cluster:
             name: [each for each in children if each.name() == name] for name in ("postgres", "temporal")
         }
         return {**named, "worker": [worker.process for worker in self.workers]}
+
+
+def fetch_servers() -> None:
+    try:
+        for name in ("postgres", "temporal"):
+            local_programs.find(name)
+    except local_programs.ProgramMissing:
+        local_programs.fetch(lambda text: print(text, file=sys.stderr))
 
 
 @contextlib.asynccontextmanager
