@@ -130,14 +130,14 @@ def next_page(index: Index, space: Space, shelf: Shelf | None, model: str | None
     # Vectors first: whatever another process writes meanwhile, their chunks are then among those read.
     vectors = index.db.execute(
         f"SELECT n, chunk, {index.dialect.dimensions}, {index.dialect.held_vector} FROM search_vectors "
-        "WHERE space = ? AND model = ? AND n > ? ORDER BY n LIMIT ?",
-        (number, model, shelf.last_vector, _PAGE),
+        f"WHERE model = ?3 AND {index.dialect.later('space', 'n')} LIMIT ?4",
+        (number, shelf.last_vector, model, _PAGE),
     )
     read = vectors.fetchall()
     chunks = index.db.execute(
         "SELECT c.id, source, previous, length, asks, timed, seconds, coalesce(day, 0), "
         "sequence IS NOT NULL, speaker FROM search_chunks c JOIN search_sources s ON s.id = c.source "
-        "WHERE c.space = ? AND c.id > ? ORDER BY c.id LIMIT ?",
+        f"WHERE {index.dialect.later('c.space', 'c.id')} LIMIT ?3",
         (number, int(shelf.columns["id"][-1]) if len(shelf) else 0, _PAGE),
     ).fetchall()
     return Page(shelf, chunks, read if len(chunks) < _PAGE else [])

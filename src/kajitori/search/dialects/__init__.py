@@ -29,6 +29,9 @@ class Dialect(Protocol):
     def among(self, ids: Sequence[int]) -> tuple[str, Any]:
         """A test that goes after a column of ids."""
 
+    def later(self, space: str, key: str) -> str:
+        """The end of a WHERE and an ORDER BY, for the rows of space `?1` whose key is over `?2`, by key."""
+
     def named(self, names: Sequence[str]) -> tuple[Any, ...]:
         """A test that the source has one of the names."""
 

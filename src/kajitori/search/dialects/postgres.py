@@ -34,6 +34,10 @@ class Postgres:
     def among(self, ids: Sequence[int]) -> tuple[str, Any]:
         return "= ANY(CAST(? AS bigint[]))", list(ids)
 
+    def later(self, space: str, key: str) -> str:
+        # Given an equality, the planner would walk the primary key through every newer row of other spaces.
+        return f"({space}, {key}) > (?1, ?2) AND {space} <= ?1 ORDER BY {space}, {key}"
+
     def named(self, names: Sequence[str]) -> tuple[Any, ...]:
         test = "substr(s.name, 1, 400) = substr(wanted, 1, 400) AND s.name = wanted"  # as it is indexed
         return f"EXISTS (SELECT 1 FROM unnest(CAST(? AS text[])) wanted WHERE {test})", list(names)

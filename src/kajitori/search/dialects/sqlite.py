@@ -33,6 +33,9 @@ class SQLite:
     def among(self, ids: Sequence[int]) -> tuple[str, Any]:
         return _AMONG, as_json(ids)
 
+    def later(self, space: str, key: str) -> str:
+        return f"{space} = ?1 AND {key} > ?2 ORDER BY {key}"
+
     def named(self, names: Sequence[str]) -> tuple[Any, ...]:
         if odd := [name for name in names if "\0" in name]:  # which JSON may not carry
             plain = as_json([name for name in names if "\0" not in name])
