@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import argparse
 import json
+import os
 from pathlib import Path
 
 Figures = dict[str, float | int | str]
 
 
 def parser(description: str | None) -> argparse.ArgumentParser:
+    """It also unsets `KAJITORI_DB`, so that no benchmark fills a shared journal or submits to its workers."""
+    os.environ.pop("KAJITORI_DB", None)
     arguments = argparse.ArgumentParser(description=description)
     default = Path(__file__).resolve().parents[2] / "shared" / "data"
     arguments.add_argument("--data", type=Path, default=default, metavar="DIR", help="the data sets")

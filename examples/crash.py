@@ -39,6 +39,7 @@ clerk = Agent("clerk", model=ScriptedModel(script), tools=[pay])
 def main() -> None:
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         os.environ["KAJITORI_HOME"] = folder
+        os.environ.pop("KAJITORI_DB", None)
         subprocess.run([sys.executable, __file__, "--die"])
 
         run = clerk.resume_sync("invoice-1")

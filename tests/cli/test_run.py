@@ -143,7 +143,9 @@ def test_ctrl_c_leaves_a_run_that_resumes(serve):
 
 def test_init_makes_a_project_whose_tests_pass_and_overwrites_nothing(tmp_path):
     cli("init", tmp_path / "支援")
-    tests = subprocess.run([sys.executable, "-m", "pytest", "-q"], cwd=tmp_path / "支援", capture_output=True)
+    shared = {**os.environ, "KAJITORI_DB": "no journal that a test may use"}
+    command = [sys.executable, "-m", "pytest", "-q"]
+    tests = subprocess.run(command, cwd=tmp_path / "支援", env=shared, capture_output=True)
     assert b"2 passed" in tests.stdout
     assert "kajitori @ " in (tmp_path / "支援" / "pyproject.toml").read_text(encoding="utf-8")
     assert "nothing was written" in cli("init", tmp_path / "支援", expect=2).err
