@@ -61,6 +61,8 @@ def store_kind(request, home):
         return "sqlite"
     if kind == "postgres":
         request.getfixturevalue("postgres")
+        if not hasattr(request, "param"):  # a test that was written for locks waits out each kill
+            request.getfixturevalue("monkeypatch").setenv("KAJITORI_LEASE_SECONDS", "2")
     return kind
 
 

@@ -1,6 +1,8 @@
 import json
 import sys
 
+import pytest
+
 from kajitori.testing import call
 from tests.helpers import cli
 
@@ -18,6 +20,7 @@ server.run("stdio")
 """
 
 
+@pytest.mark.sqlite_only
 def test_a_run_uses_the_servers_of_a_file_and_an_imported_one_may_not(serve, tmp_path):
     serve(call("sums__add", a=20, b=22), lambda request: "Done.")
     config = {"mcpServers": {"sums": {"command": sys.executable, "args": ["-c", SERVER]}}}

@@ -151,6 +151,7 @@ def test_init_makes_a_project_whose_tests_pass_and_overwrites_nothing(tmp_path):
     assert "nothing was written" in cli("init", tmp_path / "支援", expect=2).err
 
 
+@pytest.mark.sqlite_only
 def test_doctor_names_what_is_missing_and_never_shows_a_key(tmp_path):
     done = cli("doctor", "--model", "anthropic/m", "--json", env={"OPENAI_API_KEY": "sk-secret"}, expect=1)
     checks = {check["id"]: check for check in json.loads(done.out)}

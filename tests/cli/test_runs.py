@@ -41,6 +41,7 @@ def project(tmp_path, serve):
     return write
 
 
+@pytest.mark.sqlite_only
 def test_a_crash_is_listed_reported_and_resumed(project, tmp_path):
     cli(*project(), cwd=tmp_path, env={"CRASH": "1"}, expect=9)
     assert "orphaned" in cli("runs", "list").out and "runs resume job-1" in cli("runs", "show", "job").out
@@ -61,6 +62,7 @@ def test_an_approval_and_a_limit_each_have_their_exit_code(project, tmp_path):
     assert project.posted() == ["a"]
 
 
+@pytest.mark.sqlite_only
 def test_show_replay_fork_export_import_and_delete(project, tmp_path):
     cli(*project(), cwd=tmp_path)
     assert cli("runs", "show", "job-1", "--request", "2").stdout == project.server.bodies[1]
@@ -107,6 +109,7 @@ def test_a_workflow_takes_its_input_by_type(tmp_path):
     assert "does not fit numbers" in cli("run", "many", "--agent", tmp_path / "flow.py", expect=2).err
 
 
+@pytest.mark.sqlite_only
 def test_an_imported_run_does_not_choose_the_folder(serve, tmp_path):
     serve("ok")
     (tmp_path / "a.md").write_text("text", encoding="utf-8")

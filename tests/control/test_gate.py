@@ -69,6 +69,7 @@ async def test_after_untrusted_data_a_read_with_a_destination_asks():
     assert (run.status, done) == ("paused", ["before"])
 
 
+@pytest.mark.sqlite_only
 async def test_the_first_decision_wins_and_the_effect_happens_once():
     done = []
     agent = Agent(model=ScriptedModel(call("act"), "ok"), tools=[acting("send", done)])

@@ -61,8 +61,9 @@ def as_another_process(monkeypatch, url, name):
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="freezes a process with SIGSTOP")
+@pytest.mark.parametrize("how", ["resume", "the same id"])
 async def test_a_lease_lasts_while_it_is_renewed_and_a_thawed_owner_starts_no_effect(
-    postgres, tmp_path, monkeypatch
+    postgres, tmp_path, monkeypatch, how
 ):
     monkeypatch.setenv("KAJITORI_LEASE_SECONDS", "2")
     ledger, effects = tmp_path / "ledger", []
@@ -75,9 +76,8 @@ async def test_a_lease_lasts_while_it_is_renewed_and_a_thawed_owner_starts_no_ef
             with pytest.raises(RunBusy, match="try again in 2 seconds"):
                 await payer_with(effects).resume("r")
             owner.send_signal(signal.SIGSTOP)
-            while await Store().is_owned("r"):
-                await asyncio.sleep(0.05)
-            assert (await payer_with(effects).resume("r")).status == "completed"
+            again = payer_with(effects).resume("r") if how == "resume" else payer_with(effects).run(id="r")
+            assert (await again).status == "completed" and effects == ["paid"]
         finally:
             owner.send_signal(signal.SIGCONT)
         assert b"taken over" in owner.communicate(b"\n")[1]

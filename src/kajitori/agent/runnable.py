@@ -224,6 +224,7 @@ class Runnable(abc.ABC, Generic[T]):
                 return handle
         if decision is not None:
             await commands.decide(store, run_id, decision)
+        await store.outwait_dead_owner(run_id)
         return RunHandle(store, run_id, self._codec, await self._take_over(store, run_id, options))
 
     def _goes_to_fleet(self, options: ResumeOptions) -> bool:

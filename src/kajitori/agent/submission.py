@@ -45,7 +45,11 @@ async def has_lost_its_process(store: Store, row: RunRow) -> bool:
     One that a worker was executing for the run that started it lost its process together with that run. Its lease
     may outlast that run's, and a worker that drained has left it stopped.
     """
-    is_beside_a_run = station.here.get() is not None and not await store.in_fleet(row.id)
+    in_fleet = await store.in_fleet(row.id)
+    is_beside_a_run = station.here.get() is not None and not in_fleet
+    if row.status not in FINAL and not (in_fleet or is_beside_a_run):
+        await store.outwait_dead_owner(row.id)
+        row = await store.row(row.id)
     deadline = time.monotonic() + (store.database.lease_seconds if is_beside_a_run else 0)
     while row.status not in FINAL and await store.is_owned(row.id):
         if time.monotonic() >= deadline or row.id in store.database.watchers:

@@ -32,6 +32,8 @@ async def start_or_continue(agent: Agent[Any], packet: Packet, options: RunOptio
         row = await store.row(run_id) if run_id else None
     except RunNotFound:
         row = None
+    if row:
+        await store.outwait_dead_owner(row.id)
     if row is None or await store.is_owned(row.id):
         options["id"] = run_id
         return await agent.run(packet.goal, **options)

@@ -90,6 +90,19 @@ class Store:
             return await self.database.is_taken(run_id)
         return await self._submit(lambda connection: outbox.is_at_work(connection, run_id), about=run_id)
 
+    async def outwait_dead_owner(self, run_id: str) -> None:
+        """Until the run's lease runs out, or is renewed, which shows that its owner lives. A lock needs no wait."""
+        if not self.database.is_postgres or run_id in self.database.watchers:
+            return
+
+        def lease(connection: Connection) -> Any:
+            query = "SELECT holder, until FROM leases WHERE name = ? AND until >= clock_timestamp()"
+            return connection.execute(query, (run_id,)).fetchone()
+
+        if first := await self._submit(lease, about=run_id):
+            while await self._submit(lease, about=run_id) == first:
+                await asyncio.sleep(0.1)
+
     async def in_fleet(self, run_id: str) -> bool:
         """Workers go on with it when it is answered or interrupted, so nobody else need."""
         if not self.database.is_postgres:

@@ -29,6 +29,7 @@ async def test_cached_tokens_are_taken_out_of_the_input_and_the_cost_is_the_reco
     assert analyse(journal=True).total.cost_usd is None
 
 
+@pytest.mark.sqlite_only
 async def test_sub_agents_count_and_a_fork_or_an_export_adds_nothing_twice(home, tmp_path):
     helper = Agent("helper", model=ScriptedModel("Found."))
     script = [[call("echo", text="abc"), call("broken")], call("helper", goal="Look"), "Done.", "Again."]

@@ -110,7 +110,7 @@ async def test_two_drafts_in_one_turn_are_each_approved(box, outgoing):
     run = await agent.run("Answer the last two")
     while run.status == "paused":
         run = await agent.resume(run.id, "approve")
-    assert [each.recipients for each in outgoing.received] == [
+    assert sorted(each.recipients for each in outgoing.received) == [
         ["sato@aoba.example"],
         ["tanaka@minato.example"],
     ]

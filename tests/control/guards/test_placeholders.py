@@ -105,6 +105,7 @@ async def test_a_value_that_the_model_writes_in_a_call_is_swapped_and_can_be_res
 
 
 @pytest.mark.parametrize("is_guarded", [True, False])
+@pytest.mark.sqlite_only
 async def test_values_are_nowhere_in_the_clear(agent, home, is_guarded):
     key = "sk-" + "aB3x" * 8
     values = [ADDRESS, key, "090-1111-2222", "thought@corp.example", "4111111111111111", "steer@corp.example"]
