@@ -107,11 +107,7 @@ class Cluster:
 
 
 def fetch_servers() -> None:
-    try:
-        for name in ("postgres", "temporal"):
-            local_programs.find(name)
-    except local_programs.ProgramMissing:
-        local_programs.fetch(lambda text: print(text, file=sys.stderr))
+    local_programs.fetch_if_missing(lambda text: print(text, file=sys.stderr))
 
 
 @contextlib.asynccontextmanager

@@ -76,9 +76,7 @@ async def _cancel_unowned(store: Store, run_id: str, reason: str) -> None:
             execution = Execution(lease)
             for pause in state.ended.get("pauses", ()):
                 execution.decided(Pause(**pause))  # an answer that was given is part of the record
-            pauses = [asdict(pause) for pause in execution.unknown_outcomes()]
-            data = {"reason": reason, "cause": "", "pauses": pauses, "command": "cancel", "afterwards": True}
-            await lease.commit("run.cancelled", "", data)
+            await execution.record_afterwards("run.cancelled", reason, command="cancel")
     finally:
         lease.release()
 

@@ -5,17 +5,14 @@ from __future__ import annotations
 import asyncio
 import contextlib
 from collections.abc import Iterable
-from dataclasses import asdict
 
 from kajitori.agent import following
 from kajitori.agent.run import RunState
 from kajitori.core.errors import RunBusy, RunNotFound
 from kajitori.core.events import Event
 from kajitori.journal import outbox
-from kajitori.journal.execution import Ending, Execution
+from kajitori.journal.execution import STOPPED_BY_PARENT, Execution
 from kajitori.journal.store import Store
-
-STOPPED_BY_PARENT = Ending("stopped", "The run that started it has ended.", "parent")
 
 
 async def stop(store: Store, run_id: str, spares: str) -> None:
@@ -46,8 +43,8 @@ async def _record_stop(store: Store, run_id: str) -> None:
     lease = await store.claim(run_id)
     try:
         if RunState(lease.events).status == "running":
-            pauses = [asdict(pause) for pause in Execution(lease).unknown_outcomes()]
-            data = {"reason": STOPPED_BY_PARENT.reason, "cause": STOPPED_BY_PARENT.cause, "pauses": pauses}
-            await lease.commit("run.stopped", "", {**data, "afterwards": True})
+            await Execution(lease).record_afterwards(
+                "run.stopped", STOPPED_BY_PARENT.reason, STOPPED_BY_PARENT.cause
+            )
     finally:
         lease.release()

@@ -8,7 +8,7 @@ from kajitori.agent import commands, following, station, submission
 from kajitori.agent.handle import RunHandle
 from kajitori.agent.run import RunState
 from kajitori.agent.runnable import ResumeOptions, Runnable, _overrides, check_is_last_turn
-from kajitori.core.events import FINAL
+from kajitori.core.events import FINAL, overridden
 from kajitori.journal import outbox
 from kajitori.journal.store import Store
 
@@ -60,7 +60,4 @@ def _is_all_recorded(state: RunState, overrides: dict[str, Any]) -> bool:
 
 
 def _changes(state: RunState, overrides: dict[str, Any]) -> bool:
-    changed = RunState(())
-    changed.override(state.overrides)
-    changed.override(overrides)
-    return changed.overrides != state.overrides
+    return overridden(state.overrides, overrides) != state.overrides

@@ -8,7 +8,7 @@ from datetime import UTC, datetime
 from typing import Any, Generic, TypeVar
 
 from kajitori.core.errors import NoOutput
-from kajitori.core.events import STATUS_AFTER, Event, Pause, Status
+from kajitori.core.events import STATUS_AFTER, Event, Pause, Status, overridden
 from kajitori.core.labels import Label, kind_of
 from kajitori.core.text import shorten
 from kajitori.core.typed import Codec
@@ -155,11 +155,7 @@ class RunState:
         ]
 
     def override(self, changes: dict[str, Any]) -> None:
-        """A budget and settings change field by field."""
-        for name, value in changes.items():
-            self.overrides[name] = (
-                {**self.overrides.get(name, {}), **value} if isinstance(value, dict) else value
-            )
+        self.overrides = overridden(self.overrides, changes)
 
     def _change_status(self, event: Event) -> None:
         self.status, self.ended = STATUS_AFTER[event.kind], {}

@@ -14,11 +14,11 @@ from kajitori.core.errors import JournalError
 from kajitori.core.events import FINAL, Event
 from kajitori.core.usage import LIMITS, Budget, Usage
 from kajitori.journal import outbox
-from kajitori.journal.execution import Ending, Execution
+from kajitori.journal.execution import STOPPED_BY_PARENT, Ending, Execution
 from kajitori.journal.log import Log
 from kajitori.journal.scope import current
 
-_UNFINISHED = (halting.STOPPED_BY_PARENT.cause, station.HANDOVER.cause)
+_UNFINISHED = (STOPPED_BY_PARENT.cause, station.HANDOVER.cause)
 
 
 async def spread(

@@ -17,7 +17,7 @@ from kajitori.core import places
 from kajitori.core.errors import UsageError
 from kajitori.fleet.local import Postgres, Temporal
 from kajitori.fleet.local_process import PortBusy
-from kajitori.fleet.local_programs import ProgramMissing, ServiceError, fetch, find
+from kajitori.fleet.local_programs import ServiceError, fetch_if_missing
 
 _WATCH_SECONDS = 0.5
 _STOP_SIGNALS = ("SIGINT", "SIGTERM", "SIGHUP")
@@ -29,10 +29,7 @@ def services(arguments: Namespace) -> int:
     if postgres.port == temporal.port:
         raise UsageError("--postgres-port and --temporal-port must differ.")
     with _alone_in(folder):
-        try:
-            find("postgres"), find("temporal")
-        except ProgramMissing:
-            fetch(say)
+        fetch_if_missing(say)
         with (
             _until_told_to_stop(),
             _started(postgres, "--postgres-port"),

@@ -125,3 +125,11 @@ class Decision:
     """For `edit`: the arguments that change. The call is approved with them."""
     at: str | None = None
     """When it was given, in ISO 8601. The journal sets it."""
+
+
+def overridden(earlier: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
+    """A run's `overrides` after a resume has given more. A budget and settings change field by field."""
+    merged = dict(earlier)
+    for name, value in changes.items():
+        merged[name] = {**earlier.get(name, {}), **value} if isinstance(value, dict) else value
+    return merged

@@ -8,7 +8,6 @@ import logging
 import random
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict
 from datetime import datetime
 from typing import Any
 
@@ -87,7 +86,7 @@ class Advancer:
         try:
             runner = await self._runner(row, lease, ticket)
         except UsageError as error:
-            await _fail(lease, str(error))
+            await Execution(lease).record_afterwards("run.failed", str(error))
             _log.warning("Run %s has failed: %s", row.id, error)
             return await self._rest(row, asked, "failed", None, lease.events)
         if runner is None:
@@ -212,13 +211,6 @@ class Advancer:
     def _acquit(self, run_id: str) -> None:
         if self._suspect == run_id:
             self._suspect = None
-
-
-async def _fail(lease: Lease, reason: str) -> None:
-    pauses = [asdict(pause) for pause in Execution(lease).unknown_outcomes()]
-    await lease.commit(
-        "run.failed", "", {"reason": reason, "cause": "", "pauses": pauses, "afterwards": True}
-    )
 
 
 def _last_seq(events: list[Event], *kinds: str) -> int:

@@ -67,6 +67,13 @@ def fetched() -> Path | None:
     return prefix / "bin" if (prefix / _COMPLETE).exists() else None
 
 
+def fetch_if_missing(say: Callable[[str], None]) -> None:
+    try:
+        find("postgres"), find("temporal")
+    except ProgramMissing:
+        fetch(say)
+
+
 def fetch(say: Callable[[str], None]) -> Path:
     """Downloads the programs unless that has been done, and returns their folder."""
     refuse_windows()

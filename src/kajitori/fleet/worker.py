@@ -25,7 +25,6 @@ from temporalio.worker import (
 from temporalio.worker import Worker as Poller
 
 from kajitori.agent import station
-from kajitori.agent.halting import STOPPED_BY_PARENT
 from kajitori.agent.runnable import Runnable
 from kajitori.agent.runner import Runner, at_work
 from kajitori.core.errors import KajitoriError, RunNotFound
@@ -35,7 +34,7 @@ from kajitori.fleet.delivery import ADVANCE, Delivery, Order, Rest, journal_tag
 from kajitori.fleet.handover import hand_over
 from kajitori.fleet.slots import Slot, Slots
 from kajitori.fleet.tickets import Tickets
-from kajitori.journal.execution import INTERRUPTED
+from kajitori.journal.execution import INTERRUPTED, STOPPED_BY_PARENT
 from kajitori.journal.store import Store
 
 _LOOK_SECONDS = 0.2

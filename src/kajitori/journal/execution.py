@@ -63,10 +63,11 @@ class Ending:
         """The ending of the sub-agents that are at work."""
         if self.status in ("cancelled", "stopped"):
             return self
-        return Ending("stopped", "The run that started it has ended.", "parent")
+        return STOPPED_BY_PARENT
 
 
 INTERRUPTED = Ending("stopped", "It was interrupted.", "interrupted", spares="nothing")
+STOPPED_BY_PARENT = Ending("stopped", "The run that started it has ended.", "parent")
 
 
 class Execution:
@@ -168,6 +169,12 @@ class Execution:
         """The effects that began and never finished, and that nobody has spoken for."""
         steps, inside = self.recorded.steps, self.recorded.inside
         return self._undecided([steps[key] for key in steps if not (innermost and key in inside)])
+
+    async def record_afterwards(self, kind: EventKind, reason: str, cause: str = "", **more: Any) -> None:
+        """End a run that nothing is executing, with the effects that it has left unknown."""
+        pauses = [asdict(pause) for pause in self.unknown_outcomes()]
+        data = {"reason": reason, "cause": cause, "pauses": pauses, **more, "afterwards": True}
+        await self.log.commit(kind, "", data)
 
     def _undecided(self, records: list[StepRecord]) -> list[Pause]:
         pauses = [self._unknown(record) for record in records if record.unknown]

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from pydantic_core import from_json
 
 from kajitori.core.errors import UsageError
+from kajitori.core.events import overridden
 from kajitori.core.text import dump
 from kajitori.journal import rows
 from kajitori.journal.database import Connection
@@ -74,12 +75,9 @@ def submit(connection: Connection, run_id: str, route: Route, overrides: dict[st
 
 
 def _added_to_earlier(connection: Connection, run_id: str, overrides: dict[str, Any]) -> dict[str, Any]:
-    """No worker may have taken up the last resume yet. A budget and settings change field by field."""
+    """No worker may have taken up the last resume yet."""
     found = connection.execute("SELECT overrides FROM outbox WHERE run = ?", (run_id,)).fetchone()
-    merged: dict[str, Any] = from_json(found[0]) if found and found[0] else {}
-    for name, value in overrides.items():
-        merged[name] = {**merged.get(name, {}), **value} if isinstance(value, dict) else value
-    return merged
+    return overridden(from_json(found[0]) if found and found[0] else {}, overrides)
 
 
 def wake(connection: Connection, run_id: str, *, to_cancel: bool = False) -> None:
