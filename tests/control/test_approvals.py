@@ -200,7 +200,7 @@ async def test_the_audit_log_says_who_what_why_and_on_which_data():
     assert len((await runs.audit_log(user="sarah")).entries) == 3
 
 
-async def test_a_changed_log_or_journal_is_noticed(tmp_path):
+async def test_a_changed_log_or_journal_is_noticed(tmp_path, store_kind):
     for _ in range(2):
         await Agent(
             model=ScriptedModel([call("echo", text="一"), call("echo", text="二")], "ok"), tools=[echo]
@@ -218,7 +218,8 @@ async def test_a_changed_log_or_journal_is_noticed(tmp_path):
         assert (
             json.loads(cli("audit-log", "--verify", saved, "--json", expect=1).out)["first_changed"] == first
         )
-    sql("UPDATE events SET salt = digest WHERE kind = 'gate.decided'")
+    binary = "bytea" if store_kind == "postgres" else "BLOB"
+    sql(f"UPDATE events SET payload = CAST('{{}}' AS {binary}) WHERE kind = 'gate.decided'")
     sql("DELETE FROM runs WHERE n = 1")
     said = cli("audit-log", expect=1).err
     assert "not as it was written" in said and "have been removed" in said

@@ -194,9 +194,8 @@ async def fickle(path: str) -> str:
     child = asyncio.create_task(family([path], "write"))
     await hold(f"{path}.patience")
     below = await Store().descendants(current_run().id)
-    while not any(
-        [await Store().is_owned(row.id) for row in below]
-    ):  # or a resume would never reach the child
+    # Without this wait, a resume would cancel the child before it had begun.
+    while not any([await Store().is_owned(row.id) for row in below]):
         await asyncio.sleep(0.02)
     child.cancel()
     await asyncio.wait([child])

@@ -104,13 +104,14 @@ async def test_an_address_that_the_user_types_is_where_a_new_mail_goes(box, outg
     assert outgoing.received[0].recipients == ["new@else.example"]
 
 
+@pytest.mark.sqlite_only  # where two sub-agents that start together reach their approvals in order
 async def test_two_drafts_in_one_turn_are_each_approved(box, outgoing):
     both = [call("draft_reply", message=ORDER), call("draft_reply", message=DINNER)]
     agent = mail_agent(box, model=ScriptedModel(both, "One.", "Two.", "Both are sent."))
     run = await agent.run("Answer the last two")
     while run.status == "paused":
         run = await agent.resume(run.id, "approve")
-    assert sorted(each.recipients for each in outgoing.received) == [
+    assert [each.recipients for each in outgoing.received] == [
         ["sato@aoba.example"],
         ["tanaka@minato.example"],
     ]
