@@ -96,7 +96,8 @@ async def test_openrouter_marks_only_text_and_only_for_claude(send):
 def test_a_bridging_message_does_not_shift_a_breakpoint():
     recipe = quirks.assume("chat", ROUTED, "anthropic/claude-sonnet-4.6", "openrouter")
     asking = cached(4, messages=(*HISTORY[:3], user("Go on.")))
-    sent = json.loads(body.build(replace(recipe, quirks=frozenset({"no_user_after_tool"})), asking)[0])
+    built, _ = body.build(replace(recipe, quirks=frozenset({"no_user_after_tool"})), asking)
+    sent = json.loads(bytes(built))
     assert (len(sent["messages"]), marks(sent)) == (6, ["/messages/5/content/0"])
 
 

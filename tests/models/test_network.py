@@ -13,7 +13,7 @@ import trustme
 from kajitori.core.errors import ModelError, UsageError
 from kajitori.network import http
 from kajitori.testing import faults
-from tests.models.kit import CHAT, both_ways, complete
+from tests.models.kit import CHAT, both_ways, complete, user
 
 
 @pytest.fixture(autouse=True)
@@ -169,3 +169,43 @@ async def test_calls_share_a_connection_and_no_cookies(serve, monkeypatch, strea
             await complete(CHAT, stream=stream)
     assert len(proxy.heads) == 1
     assert ["cookie" in headers for headers in server.headers] == [False] * 3
+
+
+def long_history(messages):
+    return [user(f"{n} " + "舵" * (n % 7 * 500)) for n in range(messages)]
+
+
+@both_ways
+async def test_a_long_history_arrives_whole_with_its_length_declared(serve, monkeypatch, authority, stream):
+    server = serve("Hi", tls=authority.tls)
+    monkeypatch.setenv("OPENAI_BASE_URL", "https://models.test/v1")
+    monkeypatch.setenv("SSL_CERT_FILE", authority.file)
+    history = long_history(301)
+    async with proxy_to(server) as proxy:
+        monkeypatch.setenv("HTTPS_PROXY", proxy.address)
+        reply = await complete(CHAT, *history, stream=stream)
+    _instructions, *sent = server.requests[0]["messages"]
+    assert [each["content"] for each in sent] == [each.text for each in history]
+    assert int(server.headers[0]["content-length"]) == reply.sent_bytes > 1_000_000
+    assert "transfer-encoding" not in server.headers[0]  # which some gateways refuse
+
+
+@pytest.mark.parametrize(("answers", "fault"), [(True, "auth"), (False, "transient")])
+async def test_a_server_that_reads_no_more_of_a_long_history_is_not_waited_for(monkeypatch, answers, fault):
+    over = asyncio.Event()
+
+    async def handle(reader, writer):
+        await reader.readuntil(b"\r\n\r\n")
+        if answers:
+            writer.write(b"HTTP/1.1 401 No\r\nContent-Length: 0\r\n\r\n")
+            await over.wait()
+        writer.transport.abort()
+
+    async with await asyncio.start_server(handle, "127.0.0.1") as listening:
+        monkeypatch.setenv("OPENAI_BASE_URL", f"http://127.0.0.1:{listening.sockets[0].getsockname()[1]}/v1")
+        try:
+            with pytest.raises(ModelError) as caught:
+                await asyncio.wait_for(complete(CHAT, *long_history(4_000)), 30)
+        finally:
+            over.set()
+    assert caught.value.fault == fault

@@ -16,7 +16,7 @@ from kajitori.models import endpoints, failures, prices, profiles, tokens
 from kajitori.models.providers import Provider
 from kajitori.models.wire import quirks
 from kajitori.models.wire.anthropic import AnthropicDecoder
-from kajitori.models.wire.body import build
+from kajitori.models.wire.body import Body, build
 from kajitori.models.wire.chat_reply import ChatDecoder
 from kajitori.models.wire.decoder import Complaint, Decoder
 from kajitori.models.wire.recipe import Recipe
@@ -107,7 +107,7 @@ class HostedModel:
                 message, stop, usage = await self._exchange(server, body, request, listener)
                 break
             except _Refused as refusal:
-                refused.append(body)
+                refused.append(bytes(body))
                 remedy = _remedy(recipe, request, str(refusal.error), refused)
                 if remedy is None:
                     refusal.error.sent = recipe.data, len(body)
@@ -136,7 +136,7 @@ class HostedModel:
         return self._known
 
     async def _exchange(
-        self, server: _Server, body: bytes, request: Request, listener: Listener
+        self, server: _Server, body: Body, request: Request, listener: Listener
     ) -> tuple[Message, Stop, Usage]:
         endpoint = server.endpoint
         if server.transport is None:
@@ -203,6 +203,5 @@ def _finish(decoder: Decoder, endpoint: endpoints.Endpoint) -> tuple[Message, St
 def _remedy(recipe: Recipe, request: Request, complaint: str, refused: list[bytes]) -> Recipe | None:
     if len(refused) > _MAX_REMEDIES:
         return None
-    return next(
-        (new for new in quirks.remedies(recipe, complaint) if build(new, request)[0] not in refused), None
-    )
+    remedies = quirks.remedies(recipe, complaint)
+    return next((new for new in remedies if bytes(build(new, request)[0]) not in refused), None)

@@ -22,7 +22,7 @@ def render(recipe: dict[str, Any] | None, request: Request) -> bytes:
     from kajitori.models.wire.body import build
     from kajitori.models.wire.recipe import Recipe
 
-    return build(Recipe.from_data(recipe), request)[0]
+    return bytes(build(Recipe.from_data(recipe), request)[0])
 
 
 def _neutral(request: Request) -> bytes:

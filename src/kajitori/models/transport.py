@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import io
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
 from typing import Any
 
 import aiohttp
@@ -16,6 +15,7 @@ from kajitori.core.model import Listener
 from kajitori.core.text import shorten
 from kajitori.models import failures, sse
 from kajitori.models.endpoints import TIMEOUT_VARIABLE, Endpoint
+from kajitori.models.wire.body import Body
 from kajitori.models.wire.decoder import Complaint, Decoder, parse
 from kajitori.network import http
 
@@ -24,7 +24,7 @@ PLAIN_SECONDS = 600.0
 STREAM_SECONDS = 3_600.0  # keep-alive comments would hold off the idle limit for ever
 MAX_REPLY_BYTES = 128_000_000  # a stream spends some 300 bytes on each token
 _MAX_ERROR_BYTES = 64_000
-_LARGE_BODY = 1_000_000
+_CHUNK_BYTES = 128_000
 _LINGER_SECONDS = 0.25
 
 
@@ -47,15 +47,15 @@ class Transport:
         except ValueError:
             raise ModelError(f"{endpoint.provider.url_variable} is not a valid address.") from None
 
-    async def post(self, body: bytes, decoder: Decoder, listener: Listener) -> None:
+    async def post(self, body: Body, decoder: Decoder, listener: Listener) -> None:
         """Raises `Complaint` for what the provider said, and `ModelError` for anything else."""
         timeout = self._timeouts[decoder.request.stream]
         client = await http.session()
         try:
             async with client.post(
                 self._url,
-                data=body if len(body) < _LARGE_BODY else io.BytesIO(body),  # so that it is sent in pieces
-                headers=self._endpoint.headers,
+                data=bytes(body) if len(body) <= _CHUNK_BYTES else _chunks(body),
+                headers={**self._endpoint.headers, "Content-Length": str(len(body))},
                 timeout=timeout,
                 allow_redirects=False,
                 **self._options,
@@ -134,6 +134,11 @@ class Transport:
             f"{endpoint.host} sent something other than a model's reply: {sample} "
             f"Check {endpoint.provider.url_variable}."
         )
+
+
+async def _chunks(body: Body) -> AsyncIterator[bytes]:
+    for chunk in body.chunks(_CHUNK_BYTES):
+        yield chunk
 
 
 async def _complaint(response: aiohttp.ClientResponse) -> Complaint:

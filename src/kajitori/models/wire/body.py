@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from kajitori.core.errors import UsageError
@@ -21,7 +21,28 @@ _FORMATS = {
 }
 
 
-def build(recipe: Recipe, request: Request) -> tuple[bytes, tuple[str, ...]]:
+class Body:
+    """Left in its pieces, since one copy of a long history costs more than all the rest of a step."""
+
+    __slots__ = ("_pieces", "_size")
+
+    def __init__(self, pieces: list[bytes]) -> None:
+        self._pieces, self._size = pieces, sum(map(len, pieces))
+
+    def __len__(self) -> int:
+        return self._size
+
+    def __bytes__(self) -> bytes:
+        return b"".join(self._pieces)
+
+    def chunks(self, size: int) -> Iterator[bytes]:
+        """Of this size on average. A message is never split."""
+        count = max(1, len(self._pieces) * size // self._size)
+        for start in range(0, len(self._pieces), count):
+            yield b"".join(self._pieces[start : start + count])
+
+
+def build(recipe: Recipe, request: Request) -> tuple[Body, tuple[str, ...]]:
     """The body, and a note on each setting that had to be changed."""
     key = recipe.key
     messages = request.messages
@@ -43,7 +64,7 @@ def build(recipe: Recipe, request: Request) -> tuple[bytes, tuple[str, ...]]:
     start, notes = head
     if start.endswith(b"[") and (first := next((at for at, x in enumerate(pieces) if x), None)) is not None:
         pieces[first] = pieces[first][1:]
-    return b"".join([start, *pieces, b"]", caching.key_field(recipe, request), b"}"]), notes
+    return Body([start, *pieces, b"]", caching.key_field(recipe, request), b"}"]), notes
 
 
 def _pieces(recipe: Recipe, messages: Sequence[Message]) -> list[bytes]:
