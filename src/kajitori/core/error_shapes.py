@@ -1,0 +1,293 @@
+"""What one exception, apart from its causes, says about a request.
+
+No client is imported. An error is read by its shape: status attributes, errno, the class names along its
+MRO and where it was raised. So a client that is not named here is understood as well.
+"""
+
+from __future__ import annotations
+
+import errno
+import linecache
+import re
+from collections.abc import Mapping
+from enum import Enum, auto
+from http import HTTPStatus
+from traceback import walk_tb
+from types import FrameType
+from typing import Any
+
+
+class Shape(Enum):
+    """How far a request got."""
+
+    INVALID = auto()  # nothing was sent, and nothing would be next time: a bad URL or certificate
+    UNCONNECTED = auto()  # no connection was made
+    REJECTED = auto()  # the service answered that it did nothing
+    BROKEN = auto()  # the transport failed or timed out, in a phase that only a cause can tell
+    LOST = auto()  # the transport failed after the connection was made
+    UNREADABLE = auto()  # a reply arrived and could not be read
+    INCONCLUSIVE = auto()  # an answer, or a killed process, that leaves the outcome open
+
+
+_INVALID = re.compile(
+    r"Invalid(URL|URI|Schema)|MissingSchema|UnsupportedProtocol|LocationValueError|NonHttpUrlClientError"
+    r"|SSLCertVerificationError|ClientConnectorCertificateError|ServerFingerprintMismatch"
+)
+_UNCONNECTED = re.compile(
+    r"\w*Connect(Error|Timeout|TimeoutError)|Pool(Timeout|TimeoutError)|EmptyPoolError|MaxConnectionsError"
+    r"|(New|Endpoint|Proxy)ConnectionError|NameResolutionError|ClientConnectorError|gaierror|herror"
+    r"|Connection(Refused|RefusedError)|(ServerSelection|WaitQueue)TimeoutError"
+    r"|aiohttp\.ConnectionTimeoutError|sqlalchemy\.TimeoutError"
+)
+_REJECTED = re.compile(r"SMTP(RecipientsRefused|NotSupportedError)|IMAP4\.error|ftplib\.error_(perm|temp)")
+_LOST = re.compile(
+    r"\w*(Read|Write|Socket)Timeout(Error)?|RemoteProtocolError|IncompleteRead(Error)?|ChunkedEncodingError"
+    r"|ClientPayloadError|ResponseStreamingError|ServiceResponseError|BadStatusLine|ContentTooShortError"
+    r"|http(x|core)\d*\.(Read|Write|Close)Error"
+)
+_BROKEN = re.compile(
+    r"\w*(Timeout|TimedOut|DeadlineExceeded)(Error|Exception)?"
+    r"|\w*(Connection|Network|Transport|Protocol|Socket|Communication)(Error|Exception|Failure)"
+    r"|\w*Connection(Closed|Reset|Lost|Aborted|DoesNotExist)\w*|\w*Disconnect(ed|ion)?(Error)?"
+    r"|Stream(Closed|Terminated|Lost|Reset)Error|BrokenResourceError|EndOfStream|ServiceRequestError"
+    r"|SSLError|IMAP4\.abort"
+)
+_UNREADABLE = re.compile(
+    r"(requests|urllib3|http(x|core)\d*|azure)\.\w*Decod(e|ing)Error|ResponseParserError|DeserializationError"
+    r"|\w*ResponseValidationError|http\.(LineTooLong|UnknownProtocol)"
+)
+_INCONCLUSIVE = re.compile(r"TimeoutExpired|TooManyRedirects|RedirectClientError|HttpProcessingError")
+_DATABASE = re.compile(r"(?!sqlite3)\w+\.(Operational|Interface|Database)Error")
+
+_LOST_ERRNOS = {errno.ECONNRESET, errno.ECONNABORTED, errno.EPIPE, errno.ENETRESET, errno.ENOTCONN}
+_UNREACHABLE_ERRNOS = {errno.EHOSTUNREACH, errno.ENETUNREACH, errno.EHOSTDOWN, errno.ENETDOWN}
+_TRANSFER = re.compile(r"(?<![a-z])(recv|send|read|write|drain)")
+_HANDSHAKE = re.compile(r"CERTIFICATE|HANDSHAKE|UNKNOWN_CA|WRONG_VERSION|PROTOCOL_VERSION|NO_SHARED_CIPHER")
+_BAD_URL = re.compile(r"(<urlopen error )?(unknown url type|no host given)")
+_NO_CONNECTION = re.compile(
+    r"^connection (failed|to server at)|^(could not|can't|failed to) (connect|resolve|translate host)"
+    r"|^\(200[235], |^timeout connecting to",
+    re.IGNORECASE,
+)
+_CUT_CONNECTION = re.compile(
+    r"closed the connection|connection (is |was |has been |already )?(lost|closed|reset)|lost connection"
+    r"|gone away|consuming input failed|terminating connection|SSL SYSCALL|could not (send|receive) data"
+    r"|communication link failure",
+    re.IGNORECASE,
+)
+
+# A function of such a name in one of these packages has sent nothing of the request yet.
+_CONNECTING_PACKAGES = {
+    *("socket", "ssl", "asyncio", "http", "smtplib", "imaplib", "urllib3"),
+    *("psycopg", "psycopg2", "asyncpg", "pymysql", "redis"),
+}
+_CONNECTING_FUNCTIONS = {
+    *("connect", "_connect", "create_connection", "sock_connect", "do_handshake", "start_tls"),
+    *("starttls", "ehlo", "login"),
+}
+
+_GRPC_REJECTED = {
+    *("INVALID_ARGUMENT", "NOT_FOUND", "ALREADY_EXISTS", "PERMISSION_DENIED", "UNAUTHENTICATED"),
+    *("FAILED_PRECONDITION", "OUT_OF_RANGE", "UNIMPLEMENTED", "ABORTED", "RESOURCE_EXHAUSTED"),
+}
+_GRPC_UNCONNECTED = re.compile(r"failed to connect to all addresses|DNS resolution failed|errors resolving")
+# Slack documents that part of the operation may have succeeded before these.
+_SLACK_INCONCLUSIVE = {"internal_error", "fatal_error", "request_timeout", "unknown_error"}
+
+
+def shape_of(error: BaseException) -> Shape | None:
+    """Returns None for an error that says nothing about a request."""
+    names = _names(error)
+    if _matches(_INCONCLUSIVE, names):
+        return Shape.INCONCLUSIVE
+    if _matches(_UNREADABLE, names) or _is_from_decoding_a_reply(error):
+        return Shape.UNREADABLE
+    if _matches(_LOST, names):
+        return Shape.LOST
+    shape = _of_grpc(error, names) or _of_smtp(error) or _of_http(error, names) or _of_transport(error, names)
+    if shape is Shape.BROKEN and _is_from_connecting(error):
+        return Shape.UNCONNECTED
+    return shape
+
+
+def is_timeout_shape(error: BaseException) -> bool:
+    names = _names(error)
+    # For its history, urllib3 derives a refused connection from its connect timeout.
+    return "NewConnectionError" not in names and any(
+        word in name for name in names for word in ("Timeout", "TimedOut", "DeadlineExceeded")
+    )
+
+
+def attribute(value: object, name: str) -> Any:
+    """Reads an attribute that may be missing, or a property that may raise."""
+    try:
+        return getattr(value, name, None)
+    except Exception:
+        return None
+
+
+def message_of(error: BaseException) -> str:
+    try:
+        return str(error)
+    except Exception:
+        return type(error).__name__
+
+
+def package_of(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__")).partition(".")[0]
+
+
+def _of_transport(error: BaseException, names: set[str]) -> Shape | None:
+    number = error.errno if isinstance(error, OSError) and isinstance(error.errno, int) else None
+    if _matches(_INVALID, names):
+        return Shape.INVALID
+    if _matches(_UNCONNECTED, names) or number in (errno.ECONNREFUSED, errno.EADDRNOTAVAIL):
+        return Shape.UNCONNECTED
+    if number in _UNREACHABLE_ERRNOS:
+        return Shape.LOST if _is_from_transfer(error) else Shape.UNCONNECTED
+    if "SSLWantReadError" in names or "SSLWantWriteError" in names:
+        return None
+    if "ssl.SSLError" in names and _HANDSHAKE.search(str(attribute(error, "reason"))):
+        return Shape.INVALID
+    if _matches(_BROKEN, names) or number in _LOST_ERRNOS:
+        is_connect = "redis.TimeoutError" in names and _NO_CONNECTION.search(message_of(error))
+        return Shape.UNCONNECTED if is_connect else Shape.BROKEN
+    if _matches(_REJECTED, names):
+        return Shape.REJECTED
+    if "CalledProcessError" in names:
+        code = attribute(error, "returncode")
+        return Shape.INCONCLUSIVE if isinstance(code, int) and code < 0 else None
+    if isinstance(error, OSError | ValueError) and _BAD_URL.match(message_of(error)):
+        return Shape.INVALID
+    if type(error) is OSError and _is_from_connecting(error):  # asyncio's "Multiple exceptions"
+        return Shape.UNCONNECTED
+    return _of_database(error, names)
+
+
+def _of_database(error: BaseException, names: set[str]) -> Shape | None:
+    state = attribute(error, "sqlstate") or attribute(error, "pgcode")
+    if isinstance(state, str):
+        if state in ("08001", "08004", "57P03"):
+            return Shape.UNCONNECTED
+        return Shape.BROKEN if state.startswith(("08", "57P0", "40003")) else None
+    if not _matches(_DATABASE, names):
+        return None
+    message = message_of(error)
+    if _NO_CONNECTION.search(message) or _is_from_connecting(error):
+        return Shape.UNCONNECTED
+    is_cut = attribute(error, "connection_invalidated") is True or _CUT_CONNECTION.search(message)
+    return Shape.BROKEN if is_cut else None
+
+
+def _of_http(error: BaseException, names: set[str]) -> Shape | None:
+    response = attribute(error, "response")
+    status = _status(error, response, names)
+    if status is None:
+        return None
+    body = attribute(response, "data")
+    if status == 200 and isinstance(body, dict) and body.get("ok") is False:
+        code = body.get("error")
+        is_refusal = isinstance(code, str) and code.isidentifier() and code not in _SLACK_INCONCLUSIVE
+        return Shape.REJECTED if is_refusal else Shape.INCONCLUSIVE
+    history = attribute(response, "history") or attribute(error, "history")
+    # After these redirects the error is about a second request, and the first may have done its work.
+    if isinstance(history, list | tuple) and any(_own_status(each) in (301, 302, 303) for each in history):
+        return Shape.INCONCLUSIVE
+    return Shape.REJECTED if 400 <= status < 500 or status == 503 else Shape.INCONCLUSIVE
+
+
+def _status(error: BaseException, response: object, names: set[str]) -> int | None:
+    status = _own_status(error) or _own_status(response) or _own_status(attribute(error, "resp"))
+    if status:
+        return status
+    if isinstance(response, Mapping) and isinstance(metadata := response.get("ResponseMetadata"), Mapping):
+        return _as_status(metadata.get("HTTPStatusCode"))
+    if "urllib3.ResponseError" in names and (found := re.search(r"too many (\d{3}) ", message_of(error))):
+        return int(found[1])
+    if "ClientResponseError" in names:  # aiohttp warns of a read of `code`
+        return None
+    code = attribute(error, "code")
+    is_http = isinstance(code, HTTPStatus) or any("http" in name.lower() or "API" in name for name in names)
+    return _as_status(code if is_http else attribute(error, "errcode"))
+
+
+def _own_status(value: object) -> int | None:
+    for name in ("status_code", "status", "http_status", "http_status_code"):
+        if status := _as_status(attribute(value, name)):
+            return status
+    return None
+
+
+def _as_status(value: object) -> int | None:
+    return int(value) if isinstance(value, int) and 100 <= value < 600 else None
+
+
+def _of_smtp(error: BaseException) -> Shape | None:
+    code = attribute(error, "smtp_code")
+    if not isinstance(code, int):
+        return None
+    if _is_from_connecting(error):
+        return Shape.REJECTED
+    # smtplib raises the same error at a bad answer to QUIT, and makes up a 500 for an overlong reply.
+    is_afterwards = any(frame.f_code.co_name in ("__exit__", "getreply") for frame in _frames(error)[-1:])
+    return Shape.REJECTED if 400 <= code < 600 and not is_afterwards else Shape.INCONCLUSIVE
+
+
+def _of_grpc(error: BaseException, names: set[str]) -> Shape | None:
+    code = attribute(error, "status") or attribute(error, "code")
+    if "RpcError" in names and callable(code):
+        try:
+            code = code()
+        except Exception:
+            return Shape.INCONCLUSIVE
+    if not isinstance(code, Enum) or "UNAUTHENTICATED" not in type(code).__members__:
+        return None
+    message = message_of(error)
+    if code.name == "UNAVAILABLE":
+        return Shape.UNCONNECTED if _GRPC_UNCONNECTED.search(message) else Shape.LOST
+    if code.name in _GRPC_REJECTED and "eceived message larger than max" not in message:
+        return Shape.REJECTED
+    return Shape.LOST if code.name == "DEADLINE_EXCEEDED" else Shape.INCONCLUSIVE
+
+
+def _is_from_connecting(error: BaseException) -> bool:
+    return any(
+        frame.f_code.co_name in _CONNECTING_FUNCTIONS and package_of(frame) in _CONNECTING_PACKAGES
+        for frame in _frames(error)
+    )
+
+
+def _is_from_transfer(error: BaseException) -> bool:
+    """A route can also vanish under an open connection, with the errno that connecting would give."""
+    places = list(walk_tb(error.__traceback__))
+    if not places or _is_from_connecting(error):
+        return False
+    frame, number = places[-1]
+    line = linecache.getline(frame.f_code.co_filename, number)
+    if package_of(frame) in _CONNECTING_PACKAGES:
+        line += f" {frame.f_code.co_name}"
+    return bool(_TRANSFER.search(line))
+
+
+def _is_from_decoding_a_reply(error: BaseException) -> bool:
+    """Most clients let the standard library's own error out of `response.json()`."""
+    return isinstance(error, ValueError) and any(
+        frame.f_code.co_qualname.endswith(("Response.json", "Response.text")) for frame in _frames(error)
+    )
+
+
+def _frames(error: BaseException) -> list[FrameType]:
+    return [frame for frame, _ in walk_tb(error.__traceback__)]
+
+
+def _names(error: BaseException) -> set[str]:
+    """Each class along the MRO by its name, its qualified name, and its package with its name."""
+    return {
+        name
+        for kind in type(error).__mro__
+        for name in (kind.__name__, kind.__qualname__, f"{kind.__module__.partition('.')[0]}.{kind.__name__}")
+    }
+
+
+def _matches(pattern: re.Pattern[str], names: set[str]) -> bool:
+    return any(pattern.fullmatch(name) for name in names)
