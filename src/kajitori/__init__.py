@@ -46,15 +46,16 @@ if TYPE_CHECKING:
         StepFailed,
         ToolError,
         UsageError,
+        WouldRepeat,
     )
-    from kajitori.core.events import Decision, Event, Pause
+    from kajitori.core.events import Decision, Event, PastEffect, Pause
     from kajitori.core.labels import Label
     from kajitori.core.messages import Image, Message, Reasoning, Text, ToolCall, ToolResult
     from kajitori.core.model import Listener, Model, ModelSettings, Profile, Reply, Request, ToolSpec
     from kajitori.core.places import home
     from kajitori.core.tools import Labelled, Reach, Tool, ToolContext
     from kajitori.core.usage import Budget, Usage
-    from kajitori.journal.steps import now, random, step, step_key, uuid
+    from kajitori.journal.steps import now, random, step, step_deadline, step_key, uuid
     from kajitori.journal.waiting import ask_person, sleep
     from kajitori.mcp.capability import Mcp
     from kajitori.memory.history import History
@@ -98,15 +99,15 @@ _HOMES = {
     "control.rules": "Rule",
     "core.capability": "Capability Notice RunContext Screened TextFilter",
     "core.errors": "Blocked JournalError KajitoriError ModelError NoOutput NotStorable RunBusy RunFailed "
-    "RunNotFound StepFailed ToolError UsageError",
-    "core.events": "Decision Event Pause",
+    "RunNotFound StepFailed ToolError UsageError WouldRepeat",
+    "core.events": "Decision Event PastEffect Pause",
     "core.labels": "Label",
     "core.messages": "Image Message Reasoning Text ToolCall ToolResult",
     "core.model": "Listener Model ModelSettings Profile Reply Request ToolSpec",
     "core.places": "home",
     "core.tools": "Labelled Reach Tool ToolContext",
     "core.usage": "Budget Usage",
-    "journal.steps": "now random step step_key uuid",
+    "journal.steps": "now random step step_deadline step_key uuid",
     "journal.waiting": "ask_person sleep",
     "mcp.capability": "Mcp",
     "memory.history": "History",
@@ -165,6 +166,7 @@ __all__ = [
     "Observations",
     "Packet",
     "PacketReport",
+    "PastEffect",
     "Pause",
     "PersonalData",
     "Plan",
@@ -207,6 +209,7 @@ __all__ = [
     "Workflow",
     "WorkingMemory",
     "Workspace",
+    "WouldRepeat",
     "ask_person",
     "branch",
     "current_run",
@@ -220,6 +223,7 @@ __all__ = [
     "runs",
     "sleep",
     "step",
+    "step_deadline",
     "step_key",
     "tool",
     "using",

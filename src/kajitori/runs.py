@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 import os
-import secrets
 from collections.abc import Iterator
 from datetime import datetime
 from typing import Any
 
-from kajitori.agent import commands
+from kajitori.agent import commands, forking
 from kajitori.agent.digests import hand_off
-from kajitori.agent.inputs import check_run_id
+from kajitori.agent.rehearsal import Conflict, rehearse, unfinished
 from kajitori.agent.requests import requests_in, sent_body
 from kajitori.agent.run import Run, RunState, load
-from kajitori.agent.runnable import Models, to_models
+from kajitori.agent.runnable import Models, Runnable, to_models
 from kajitori.agent.runner import OnEvent
 from kajitori.agent.turns import Turns
 from kajitori.context import explanation
@@ -29,9 +28,11 @@ from kajitori.journal.store import Store
 from kajitori.memory.erasure import erase_runs
 
 __all__ = [
+    "Conflict",
     "approvals",
     "audit_log",
     "cancel",
+    "check",
     "decide",
     "delete",
     "events",
@@ -137,42 +138,32 @@ async def cancel(run_id: str) -> Run[Any]:
 
 
 async def fork(
-    run_id: str, at: int | None = None, *, model: str | list[str] | None = None, id: str | None = None
+    run_id: str,
+    at: int | None = None,
+    *,
+    model: str | list[str] | None = None,
+    id: str | None = None,
+    repeat_effects: bool = False,
 ) -> Run[Any]:
     """A queued run that shares this one's events up to `at`. Resume it to set it to work.
 
     By default it branches just before the last model call, or a workflow's last step, and never
-    before an effect.
+    before an effect. One that would do an effect again raises `WouldRepeat`, unless `repeat_effects` is set.
     """
     store = Store()
-    row, history = await store.row(run_id), await store.events(run_id)
-    if row.parent:
-        raise UsageError(f"Run {run_id} is part of run {row.parent}. Fork that one.")
-    if at is None:
-        at = _before_last_step(history)
-    if not 1 <= at <= len(history):
-        raise UsageError(f"Run {run_id} has events 1 to {len(history)}, so it cannot be forked at {at}.")
-    for record in Recorded(history[:at]).steps.values():
-        if record.started and record.started.kind == "child.started" and record.acted and not record.ended:
-            raise UsageError(
-                f"At event {at} the sub-agent {record.name} is half-way, and a fork would repeat what it had done. "
-                f"Fork before event {record.started.seq}, or after it has finished."
-            )
-    origin = RunState(history)
-    data = {key: origin.created.data.get(key) for key in ("name", "user", "seed", "entry", "cwd", "options")}
-    data["fork"] = [history[at - 1].run_id, at]
-    data["overrides"] = {"model": [each.name for each in to_models(model)]} if model else {}
-    if row.imported or origin.created.data.get("imported"):
-        data["imported"] = True
-    if not RunState(history[:at]).started and (previous := origin.started.get("previous")):
-        at = next(event.seq for event in history if event.data.get("previous") == previous)
-        data["fork"] = [history[at - 1].run_id, at]  # so that it keeps the thread's earlier turns
-    check_run_id(fork_id := id or secrets.token_hex(6))
-    lease = await store.create(fork_id, data)
-    if lease is None:
-        raise UsageError(f"There is already a run {fork_id}.")
-    lease.release()
-    return await load(store, fork_id)
+    overrides = {"model": [each.name for each in to_models(model)]} if model else {}
+    return await load(store, await forking.fork(store, run_id, at, id, overrides, repeat_effects))
+
+
+async def check(*programs: Runnable[Any], deps: Any = None) -> list[Conflict]:
+    """What would go wrong if these agents and workflows resumed their unfinished runs. It has no effects."""
+    store, by_name = Store(), {program.name: program for program in programs}
+    return [
+        conflict
+        for row in await unfinished(store)
+        if row.name in by_name
+        for conflict in await rehearse(store, by_name[row.name], row.id, deps)
+    ]
 
 
 async def export(run_id: str) -> bytes:
@@ -202,13 +193,6 @@ async def delete(run_id: str, *, forks: bool = False) -> list[str]:
             "Delete them first, or with it (--forks)."
         )
     return await erase_runs(store, doomed)
-
-
-def _before_last_step(history: list[Event]) -> int:
-    kinds = ("model.started",) if "message" in history[0].data else ("step.started", "child.started")
-    starts = [event.seq - 1 for event in history if event.kind in kinds and "/" not in event.step]
-    effects = [record.ended or record.started for record in Recorded(history).steps.values() if record.acted]
-    return max([*starts, *(event.seq for event in effects if event)], default=len(history))
 
 
 def _check_readable(history: list[Event]) -> None:

@@ -7,11 +7,14 @@ from dataclasses import replace
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
+from kajitori.agent.approval import describe_difference, differing, of_a_step, with_defaults
 from kajitori.control.action import STRICTNESS, Action, Verdict
 from kajitori.core.errors import ToolError
-from kajitori.core.events import Decision, Pause
+from kajitori.core.events import Decision, Event, Pause
 from kajitori.core.text import shorten
+from kajitori.journal.basis import basis, change_since
 from kajitori.journal.execution import Ending, Execution
+from kajitori.journal.scope import current
 from kajitori.journal.waiting import answer_to
 
 if TYPE_CHECKING:
@@ -25,6 +28,14 @@ class Admitted(NamedTuple):
     """As a person has edited it, if one has."""
     refusal: str | None = None
     by_a_person: bool = False
+    is_edited: bool = False
+
+
+class _Question(NamedTuple):
+    action: Action
+    pause: Pause
+    data: dict[str, Any]
+    """For the event that records it."""
 
 
 class Editable(Protocol):
@@ -36,21 +47,29 @@ class Editable(Protocol):
     async def before_approval(self, pause: Pause) -> None: ...
 
 
-async def admit(runner: Runner, key: str, action: Action, call: Editable | None = None) -> Admitted:
-    verdict, execution = await _verdict(runner, action), runner.execution
-    # A rejection stands even if the rules have been loosened since.
-    may_be_answered = execution.recorded.decisions or runner.log.inbox
-    if verdict.then == "allow" and not (may_be_answered and _was_answered(runner, key, action)):
+async def admit(
+    runner: Runner,
+    key: str,
+    action: Action,
+    call: Editable | None = None,
+    values: dict[str, Any] | None = None,
+) -> Admitted:
+    """`values` are the arguments of a step, whole. A tool's are in its action."""
+    verdict, asked = await _verdict(runner, action), runner.execution.recorded.approvals.get(key)
+    # A rejection or an edit stands even if the rules have been loosened since.
+    is_answered = asked is not None and (_answer_given(runner, asked) is not None or "round" in asked.data)
+    if verdict.then == "allow" and not is_answered:
         if action.chosen_by == "model":
             runner.log.append("gate.decided", key, _record(verdict, action))
         return Admitted(action)
-    is_unattended = any(gate.on_ask == "deny" for gate in runner.gates)
-    if verdict.then == "ask" and is_unattended and not _was_answered(runner, key, action):
+    if verdict.then != "deny":
+        question = await _question(runner, key, action, verdict, call, values)
+        is_unattended = any(gate.on_ask == "deny" for gate in runner.gates)
+        if not is_unattended or runner.execution.decided(question.pause) is not None:
+            return await _ask(runner, key, question, replace(verdict, then="ask"), call)
         verdict = Verdict("deny", f"it needs approval, and nobody is there to give it ({verdict.reason})")
-    if verdict.then == "deny":
-        runner.log.append("gate.decided", key, _record(verdict, action))
-        return Admitted(action, f"{action.name} is not permitted: {verdict.reason}.")
-    return await _ask(runner, key, action, replace(verdict, then="ask"), call)
+    runner.log.append("gate.decided", key, _record(verdict, action))
+    return Admitted(action, f"{action.name} is not permitted: {verdict.reason}.")
 
 
 async def lift_hold(execution: Execution) -> None:
@@ -85,19 +104,86 @@ async def _verdict(runner: Runner, action: Action) -> Verdict:
     return strictest
 
 
-async def _ask(runner: Runner, key: str, action: Action, verdict: Verdict, call: Editable | None) -> Admitted:
+async def _question(
+    runner: Runner,
+    key: str,
+    action: Action,
+    verdict: Verdict,
+    call: Editable | None,
+    values: dict[str, Any] | None,
+) -> _Question:
+    """The one that was asked before, if it still says what would be done. Otherwise the next round of it."""
+    execution, scope = runner.execution, current.get() or runner.execution.root
+    asked, unseen, change = execution.recorded.approvals.get(key), "", ""
+    data: dict[str, Any] = {}
+    if call:
+        action = await _with_steady_defaults(runner, action, call, asked)
+        arguments = with_defaults(action.arguments, action.values)
+    elif values is None:
+        arguments = action.arguments
+    else:
+        arguments, unseen = of_a_step(values, runner.deps, execution.recorded.seed)
+        await execution.waits.for_turn(scope, asked.seq if asked else None)
+        data, change = basis(scope), change_since(asked, scope) if asked else ""
+    number = asked.data.get("round", 0) if asked else 0
     subject = f"\n{action.reach.subject}" if action.reach.subject else ""
-    pause = _pause(runner, key, action, f"{action.name} needs approval: {verdict.reason}.{subject}")
-    pause = replace(pause, editable=call is not None, expires_at=_deadline(runner, pause))
-    asked = {"pause": pause.id, "expires_at": pause.expires_at}
-    runner.log.append("gate.decided", key, {**_record(verdict, action), **asked})
+    reason = f"{action.name} needs approval: {verdict.reason}.{subject}"
+    pause = _pause(runner, key, action, arguments, unseen, number)
+    if asked:
+        answer, record = _answer_given(runner, asked), execution.recorded.steps.get(key)
+        is_rejected = answer is not None and answer.choice == "reject"
+        if is_rejected and record and record.reopened > asked.data.get("reopened", 0):
+            change = "the run has been resumed after it was refused"
+        elif is_rejected or (runner.is_replay and not execution.is_rehearsal):
+            pause, change = replace(pause, id=asked.data["pause"]), ""
+        elif pause.id != asked.data["pause"]:
+            change = describe_difference(asked.data["arguments"], arguments)
+        if change:
+            number, data["reopened"] = number + 1, record.reopened if record else 0
+            pause = _pause(runner, key, action, arguments, unseen, number)
+        if why := change or asked.data.get("because"):
+            reason += f"\nThis is asked again, because {why}."
+            data |= {"round": number, "because": why}
+    is_same = asked is not None and asked.data["pause"] == pause.id
+    expires_at = asked.data["expires_at"] if asked and is_same else _deadline(runner)
+    pause = replace(pause, reason=reason, editable=call is not None, expires_at=expires_at)
+    return _Question(
+        action, pause, {**data, "arguments": arguments, "pause": pause.id, "expires_at": expires_at}
+    )
+
+
+async def _with_steady_defaults(
+    runner: Runner, action: Action, call: Editable, asked: Event | None
+) -> Action:
+    """A default that differs each time, such as a new id, keeps the value that the person is shown."""
+    now = with_defaults(action.arguments, action.values)
+    if now == action.arguments:
+        return action
+    shown = asked.data["arguments"] if asked else now
+    if asked and "round" in asked.data and _answer_given(runner, asked):
+        unsteady = differing(shown, now)  # it may be made once in each process, and would be asked for ever
+    else:
+        again = await call.edited(action.arguments)
+        unsteady = differing(now, with_defaults(again.arguments, again.values))
+    pinned = {name: shown.get(name, now[name]) for name in unsteady if name in now}
+    return await call.edited({**action.arguments, **pinned}) if pinned else action
+
+
+async def _ask(
+    runner: Runner, key: str, question: _Question, verdict: Verdict, call: Editable | None
+) -> Admitted:
+    action, pause, data = question
+    subject = f"\n{action.reach.subject}" if action.reach.subject else ""
+    runner.execution.recorded.apply(
+        runner.log.append("gate.decided", key, {**_record(verdict, action), **data})
+    )
     if call:
         await call.before_approval(pause)
     while (decision := await _answer(runner, pause)).choice == "edit" and call:
         try:
             edited = await call.edited({**action.arguments, **(decision.arguments or {})})
             if (verdict := await _verdict(runner, edited)).then != "deny":
-                return Admitted(edited, by_a_person=True)
+                return Admitted(edited, by_a_person=True, is_edited=True)
             problem = f"{verdict.reason}."
         except ToolError as error:
             problem = str(error)
@@ -116,25 +202,22 @@ async def _answer(runner: Runner, pause: Pause) -> Decision:
     return await (runner.execution.ask(pause) if runner.is_replay else answer_to(runner.execution, pause))
 
 
-def _pause(runner: Runner, key: str, action: Action, reason: str) -> Pause:
-    bound = [action.name, action.arguments, *filter(None, [action.reach.subject])]
+def _pause(
+    runner: Runner, key: str, action: Action, arguments: dict[str, Any], unseen: str, number: int
+) -> Pause:
+    bound = [action.name, arguments, *filter(None, [action.reach.subject, unseen, number])]
     if action.writes_files:  # the same words do something else in another folder or scope
         bound += [str(action.reach.folder), *map(str, action.reach.files)]
         bound += [str(scope) for gate in runner.gates for scope in gate._scopes]
     exactly = json.dumps(bound, sort_keys=True)
-    return runner.execution.pause("approval", key, action.name, reason, exactly, arguments=action.arguments)
+    return runner.execution.pause("approval", key, action.name, "", exactly, arguments=arguments)
 
 
-def _was_answered(runner: Runner, key: str, action: Action) -> bool:
-    return runner.execution.decided(_pause(runner, key, action, "")) is not None
+def _answer_given(runner: Runner, asked: Event) -> Decision | None:
+    return runner.execution.decided(Pause(asked.data["pause"], asked.run_id, "approval", asked.step, "", ""))
 
 
-def _deadline(runner: Runner, pause: Pause) -> str | None:
-    """Set when the question is first asked. Resuming does not move it."""
-    for event in reversed(runner.log.events):
-        if event.kind == "gate.decided" and event.data.get("pause") == pause.id:
-            first: str | None = event.data["expires_at"]
-            return first
+def _deadline(runner: Runner) -> str | None:
     if limits := [gate.expires for gate in runner.gates if gate.expires]:
         return (datetime.now(UTC) + min(limits)).isoformat(timespec="milliseconds")
     return None

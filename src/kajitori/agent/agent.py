@@ -188,6 +188,10 @@ class Agent(Runnable[T]):
     def _codec(self) -> Codec:
         return self._output_codec
 
+    def _code(self) -> Sequence[object]:
+        hooks = [member for each in self.use for member in vars(type(each)).values()]
+        return [*self.tools, self.instructions, *hooks]
+
     def _using(self, capability: Capability) -> Agent[T]:
         """A copy with one more capability."""
         extended = copy.copy(self)

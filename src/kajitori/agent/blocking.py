@@ -14,6 +14,20 @@ from kajitori.core.threads import running_loop
 from kajitori.journal.scope import enclosing_scope
 
 T = TypeVar("T")
+_main: contextvars.ContextVar[asyncio.Task[Any] | None] = contextvars.ContextVar(
+    "kajitori_main", default=None
+)
+
+
+async def as_main(coroutine: Coroutine[Any, Any, T]) -> T:
+    """For the first task of a loop that we have started ourselves, which only Ctrl-C cancels."""
+    _main.set(asyncio.current_task())
+    return await coroutine
+
+
+def is_interrupted() -> bool:
+    task = _main.get()
+    return task is not None and task.cancelling() > 0
 
 
 def wait_for(coroutine: Coroutine[Any, Any, T]) -> T:
@@ -23,7 +37,7 @@ def wait_for(coroutine: Coroutine[Any, Any, T]) -> T:
         raise UsageError("Inside an async tool, hook or workflow, use `await x.run(...)` and not run_sync().")
     if scope:  # in a sync tool's thread
         return asyncio.run_coroutine_threadsafe(coroutine, scope.execution.loop).result()
-    return _beside_a_loop(coroutine) if loop else asyncio.run(coroutine)
+    return _beside_a_loop(coroutine) if loop else asyncio.run(as_main(coroutine))
 
 
 def _beside_a_loop(coroutine: Coroutine[Any, Any, T]) -> T:
@@ -35,7 +49,7 @@ def _beside_a_loop(coroutine: Coroutine[Any, Any, T]) -> T:
         task = asyncio.current_task()
         assert task is not None
         started.set_result(task)
-        return await coroutine
+        return await as_main(coroutine)
 
     def work() -> None:
         try:

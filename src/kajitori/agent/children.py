@@ -6,19 +6,21 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from hashlib import blake2b
-from typing import Any
+from typing import Any, Literal, cast
 
 from kajitori.agent.run import Run, load
 from kajitori.agent.runner import Runner
 from kajitori.control.provenance import is_effect
-from kajitori.core.errors import NoOutput, RunBusy, RunFailed, UsageError
+from kajitori.core.errors import RunBusy, RunFailed, RunNotFound, UsageError
 from kajitori.core.events import Decision
 from kajitori.core.labels import Label, kind_of, representatives
 from kajitori.core.tools import Effect
 from kajitori.core.typed import Codec
+from kajitori.journal.basis import is_question
 from kajitori.journal.execution import INTERRUPTED, Outcome, Plan
 from kajitori.journal.log import Lease
-from kajitori.journal.recorded import Recorded
+from kajitori.journal.reconciling import Reconciler
+from kajitori.journal.recorded import Recorded, StepRecord
 from kajitori.journal.scope import current
 
 MAX_DEPTH = 16
@@ -53,7 +55,9 @@ async def claim_child(parent: Runner, run_id: str) -> Lease:
 class ChildStep:
     """A container: it is entered again freely, because the child's own journal guards its effects."""
 
+    kind: Literal["step", "child"] = "child"
     repeatable = True
+    reconciler: Reconciler | None = None
 
     def __init__(
         self,
@@ -73,26 +77,35 @@ class ChildStep:
         assert scope is not None
         self.parent, self.name, self.effect, self.open_child = parent, name, effect, open_child
         self.key = scope.key_for(name, identity)
-        self.run_id = blake2b(f"{parent.log.run_id}/{self.key}".encode(), digest_size=8).hexdigest()
+        self.execution = scope.execution
+        self.arguments: dict[str, Any] = {}
         self.clears = clears
         self.error: BaseException | None = None
 
+    @property
+    def run_id(self) -> str:
+        return blake2b(f"{self.parent.log.run_id}/{self.key}".encode(), digest_size=8).hexdigest()
+
     async def result(self, codec: Codec) -> Run[Any]:
-        ended = (await self.parent.execution.perform(self)).data
+        ended = (await self.execution.call(self)).data
+        if "unknown" in ended:
+            return cast(Run[Any], ended["result"])
         run = await load(self.parent.store, ended["run"], codec, upto=ended["seq"])
         failure = RunFailed(run) if run.status == "failed" else None
         if run.status in ("failed", "stopped"):
-            self.parent.execution.reopenable.append(
-                (
-                    self.key,
-                    lambda error: (
-                        error is failure or (isinstance(error, NoOutput) and error.run_id == run.id)
-                    ),
-                )
-            )
+            self.execution.failures.add(self.key, failure, run.id)
         if failure:
             raise failure from self.error
         return run
+
+    async def holds_answer(self, record: StepRecord) -> bool:
+        store, run_id = self.parent.store, record.first.data.get("run", "")
+        try:
+            tree = [run_id, *(row.id for row in await store.descendants(run_id))]
+        except RunNotFound:  # its parent died before it was recorded
+            return False
+        steps = [step for each in tree for step in Recorded(await store.events(each)).steps.values()]
+        return any(map(is_question, steps))
 
     async def begin(self) -> Plan:
         return Plan("child.started", {"name": self.name, "run": self.run_id}, self._work)
@@ -101,9 +114,9 @@ class ChildStep:
         raise AssertionError("a container has no unknown outcome")
 
     async def _work(self) -> Outcome:
-        parent, above = self.parent, self.parent.execution
+        parent, above = self.parent, self.execution
         while True:
-            run = await self.drive()
+            run = await self.drive(self.run_id)
             if above.ending:
                 await above.end(above.ending)
             if run.status != "paused":
@@ -116,15 +129,18 @@ class ChildStep:
             replace(each, trust="trusted") if self.clears else each for each in run.labels
         )
         data = {"run": run.id, "seq": seq, "status": run.status, "labels": labels}
-        if self.effect != "read" and any(map(is_effect, await parent.store.events(run.id))):
-            data["acted"] = True
+        if self.effect != "read":
+            events = await parent.store.events(run.id)
+            if any(map(is_effect, events)):
+                data["acted"] = True
+            data["clean"] = not any(record.effects for record in Recorded(events).steps.values())
         return Outcome("child.finished", data)
 
-    async def drive(self) -> Run[Any]:
-        above = self.parent.execution
-        child = await self.open_child(self.run_id)
+    async def drive(self, run_id: str) -> Run[Any]:
+        above = self.execution
+        child = await self.open_child(run_id)
         if child is None:
-            return await load(self.parent.store, self.run_id)  # it ended just before its parent crashed
+            return await load(self.parent.store, run_id)  # it ended just before its parent crashed
         if isinstance(child, Run):
             return child  # another worker has executed it
         child.log.listeners.append(self.parent.log.tell)
@@ -140,7 +156,7 @@ class ChildStep:
             scope = current.get()
             assert scope is not None
             if not child.is_replay:
-                left = await load(self.parent.store, self.run_id)
+                left = await load(self.parent.store, run_id)
                 above.cut_off(scope, [pause for pause in left.pauses if pause.kind == "unknown_outcome"])
             raise
         except RunFailed as failure:

@@ -8,15 +8,18 @@ import contextvars
 from collections.abc import AsyncGenerator, AsyncIterator
 from typing import Any, Generic, Self, TypeVar
 
-from kajitori.agent import commands, station
+from kajitori.agent import blocking, commands, station
 from kajitori.agent.run import Run, load
 from kajitori.agent.runner import OnEvent, Runner
 from kajitori.core.errors import RunFailed
 from kajitori.core.events import Event
 from kajitori.core.typed import Codec
+from kajitori.journal.execution import LEFT_BY_CALLER
 from kajitori.journal.store import Store
 
 T = TypeVar("T")
+EFFECT_PATIENCE = 600.0
+"""Seconds that an effect may go on after its run's caller has left."""
 _POLL = 0.05
 _driving: set[asyncio.Task[Any]] = set()  # asyncio alone would let a task that nobody holds be collected
 
@@ -85,9 +88,13 @@ class RunHandle(Generic[T]):
         return await load(self._store, self.id, self._codec)
 
     async def _own(self) -> Run[T]:
-        """Like `wait`, but a run in this process lives no longer than the wait."""
+        """Like `wait`, but a run in this process stops when the wait is given up."""
         try:
-            return await (self._task or self.wait())
+            return await self.wait()
+        except asyncio.CancelledError:
+            if self._task and self._runner:
+                await _wind_down(self._runner, self._task)
+            raise
         finally:
             if self._listening:
                 self._listening.cancel()
@@ -119,6 +126,17 @@ class RunHandle(Generic[T]):
             await task
         finally:
             task.cancel()
+
+
+async def _wind_down(runner: Runner, task: asyncio.Task[Any]) -> None:
+    """An effect under way finishes and is recorded, even if the caller is cancelled again and waits no longer."""
+    if blocking.is_interrupted():
+        task.cancel()
+    else:
+        runner.execution.halt(LEFT_BY_CALLER)
+        timer = task.get_loop().call_later(EFFECT_PATIENCE, task.cancel)
+        task.add_done_callback(lambda _: timer.cancel())
+    await asyncio.wait([task])
 
 
 def _forget(task: asyncio.Task[Any], runner: Runner | None = None) -> None:

@@ -61,7 +61,8 @@ async def _map(function: Callable[[A], Awaitable[T]], items: list[A], limit: int
             try:
                 if not inspect.isawaitable(started := function(numbered[1])):
                     return misused.append(function)
-                values[numbered[0]] = await started
+                # In a task of its own, which is how a resume knows that nothing dealt with its failure.
+                values[numbered[0]] = await asyncio.ensure_future(started)
             except Exception as error:
                 errors[numbered[0]] = error
         return None

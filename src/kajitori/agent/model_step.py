@@ -19,12 +19,14 @@ from kajitori.core.model import Reply, Request
 from kajitori.core.text import dump, shorten
 from kajitori.core.tools import Effect
 from kajitori.journal.execution import Outcome, Plan
+from kajitori.journal.reconciling import Reconciler
 from kajitori.models import ask
 
 
 class ModelStep(Recorder):
     effect: Effect = "read"
     repeatable = True
+    reconciler: Reconciler | None = None
 
     def __init__(self, run: Conversation, key: str) -> None:
         super().__init__(run.log, key, run.runner.noticed)

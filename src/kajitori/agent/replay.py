@@ -21,7 +21,7 @@ from kajitori.core.messages import Message
 from kajitori.core.model import Profile, Request
 from kajitori.core.text import dump, first_difference, shorten
 from kajitori.core.usage import Budget
-from kajitori.journal.execution import Ending, Execution, Outcome, Step
+from kajitori.journal.execution import CodeStep, Ending, Execution, Outcome, Step
 from kajitori.journal.log import Command, Log
 from kajitori.journal.recorded import Recorded, StepRecord
 from kajitori.journal.scope import Scope, current
@@ -109,6 +109,9 @@ class ReplayRunner(Runner):
     def _make_execution(self) -> Execution:
         return _ReplayExecution(self)
 
+    async def open_below(self, program: Runnable[Any], run_id: str, deps: Any) -> Runner:
+        return await open_replay(self.store, program, run_id, deps, self)
+
     def refit(self, key: str) -> None:
         """Summaries are recorded results. So is the rest, or a better engine would differ from every old run."""
         for event in self._fitting.pop(key, ()):
@@ -179,7 +182,7 @@ class ReplayRunner(Runner):
 
 class _ReplayExecution(Execution):
     def __init__(self, runner: ReplayRunner) -> None:
-        super().__init__(runner.log, Recorded(runner.recording))
+        super().__init__(runner.log, Recorded(_without_last_reopening(runner.recording)))
         self._runner = runner
         self._requests = _Requests(runner)
         self._deliver_after(runner.log.events[-1].seq if not runner.matched else 0)
@@ -193,8 +196,7 @@ class _ReplayExecution(Execution):
             return await self._unrecorded(step, record)
         if isinstance(step, ChildStep):
             with Scope(self, parent, step.key):
-                step.run_id = record.ended.data["run"]
-                await step.drive()
+                await step.drive(record.ended.data["run"])
         elif record.started or not record.ended.kind.startswith("step."):
             with Scope(self, parent, step.key):
                 await self._compare(step, record)
@@ -216,6 +218,11 @@ class _ReplayExecution(Execution):
             )
             await self.end(_END_OF_RECORDING)
         return decision
+
+    async def call(self, step: CodeStep) -> Event:
+        if self.recorded.aliases.get(step.key, step.key) not in self.recorded.steps:
+            await self.perform(step)  # which says how the code differs, and asks nobody
+        return await super().call(step)
 
     def unknown_outcomes(self, *, innermost: bool = False) -> list[Pause]:
         return []
@@ -289,6 +296,11 @@ class _Requests:
         )
         tries = list(islice((request for step, request in self._rest if step == key), self._tries[key]))
         return next((each for each in tries if not any(_differences(each, now))), tries[-1])
+
+
+def _without_last_reopening(recording: list[Event]) -> list[Event]:
+    """The failure that ended a run is part of what is replayed, though a resume would set it aside."""
+    return recording[:-1] if recording[-1].kind == "run.failed" else recording
 
 
 def _refused(data: dict[str, Any]) -> str:

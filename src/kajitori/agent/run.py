@@ -7,16 +7,19 @@ from dataclasses import asdict, dataclass, field, replace
 from datetime import UTC, datetime
 from typing import Any, Generic, TypeVar
 
+from kajitori.agent.effects import effects_of
 from kajitori.core.errors import NoOutput
-from kajitori.core.events import STATUS_AFTER, Event, Pause, Status, overridden
+from kajitori.core.events import STATUS_AFTER, Event, PastEffect, Pause, Status, overridden
 from kajitori.core.labels import Label, kind_of
 from kajitori.core.text import shorten
 from kajitori.core.typed import Codec
 from kajitori.core.usage import Budget, Tally, Usage
+from kajitori.journal.recorded import Recorded
 from kajitori.journal.rows import LAST_SEQ
 from kajitori.journal.store import Store
 
 T = TypeVar("T", covariant=True)
+CUT_SHORT: tuple[Status, ...] = ("stopped", "failed", "cancelled")
 _TOOL_CALL = {"tool_calls": 1}
 _PARTIAL_CHARACTERS = 1_000
 
@@ -38,6 +41,8 @@ class Run(Generic[T]):
     """The model's latest words or, if it has said nothing, the start of the latest result."""
     pauses: tuple[Pause, ...] = ()
     """What a paused run waits for. On a run that has ended otherwise, the effects of unknown outcome."""
+    effects: tuple[PastEffect, ...] = field(default=(), repr=False)
+    """What a failed, stopped or cancelled run has done already, with its sub-agents."""
     labels: tuple[Label, ...] = field(default=(), repr=False)
     budget: Budget | None = field(default=None, repr=False)
     notes: Mapping[str, Any] = field(default_factory=dict, repr=False, compare=False)
@@ -68,6 +73,7 @@ class Run(Generic[T]):
             "reason": self.reason or None,
             "partial": self.partial if self.status != "completed" else None,
             "pauses": [{**asdict(pause), "choices": list(pause.choices)} for pause in self.pauses],
+            "effects": [asdict(effect) for effect in self.effects],
             "user": self.user,
             "thread": self.thread,
             "created_at": self.created_at.isoformat(),
@@ -108,7 +114,7 @@ class RunState:
                 self.labels.append(Label.from_data(label, datetime.fromtimestamp(event.time, UTC)))
         spent = None
         if kind == "tool.finished" and not data.get("answer"):
-            spent = _TOOL_CALL
+            spent = None if "kept" in data else _TOOL_CALL
             self._result = self._result if data.get("is_error") else data
         elif kind == "model.finished":
             spent = {**data["usage"], "steps": 1}
@@ -173,9 +179,13 @@ async def states_below(store: Store, run_id: str) -> list[RunState]:
 
 
 async def load(store: Store, run_id: str, codec: Codec | None = None, upto: int = LAST_SEQ) -> Run[Any]:
-    state, below = RunState(await store.events(run_id, upto=upto)), await states_below(store, run_id)
+    events = await store.events(run_id, upto=upto)
+    known = {row.id: await store.events(row.id) for row in await store.descendants(run_id)}
+    state, below = RunState(events), [RunState(each) for each in known.values()]
     run = state.to_run(sum((each.usage for each in below), state.usage), codec)
-    if run.status in ("stopped", "failed", "cancelled"):
+    if run.status in CUT_SHORT:
         unknown = [pause for each in below for pause in each.unknown_outcomes()]
-        run = replace(run, pauses=tuple({pause.id: pause for pause in (*run.pauses, *unknown)}.values()))
+        pauses, recorded = {pause.id: pause for pause in (*run.pauses, *unknown)}, Recorded(events)
+        effects = await effects_of(store, recorded, recorded.steps.values(), known)
+        run = replace(run, pauses=tuple(pauses.values()), effects=tuple(effects))
     return run

@@ -21,8 +21,8 @@ from kajitori.agent.meter import check_priced
 from kajitori.agent.run import Run, RunState
 from kajitori.agent.runner import OnEvent, Runner, enclosing
 from kajitori.control.gate import Gate, OnAsk, Permissive
-from kajitori.core.errors import RunBusy, UsageError
-from kajitori.core.events import FINAL, Event
+from kajitori.core.errors import RunBusy, RunNotFound, UsageError
+from kajitori.core.events import FINAL, Event, EventKind
 from kajitori.core.labels import representatives
 from kajitori.core.model import Model, ModelSettings
 from kajitori.core.tools import Effect
@@ -31,6 +31,7 @@ from kajitori.core.usage import Budget
 from kajitori.journal import outbox
 from kajitori.journal.arguments import fingerprint
 from kajitori.journal.log import Log
+from kajitori.journal.recorded import KEY_VERSION
 from kajitori.journal.rows import RunRow
 from kajitori.journal.store import Store
 from kajitori.models import resolve
@@ -39,6 +40,7 @@ if TYPE_CHECKING:
     from kajitori.agent.replay import Replay
 
 T = TypeVar("T")
+_OPTIONS: tuple[EventKind, ...] = ("run.created", "run.started")  # the events that say what a run was given
 Models = str | Model | Sequence[str | Model]
 
 
@@ -165,20 +167,34 @@ class Runnable(abc.ABC, Generic[T]):
 
         async def open_child(run_id: str) -> Runner | Run[Any] | None:
             if parent.is_replay:
-                from kajitori.agent.replay import open_replay
-
-                return await open_replay(parent.store, self, run_id, options.get("deps"), parent)
+                return await parent.open_below(self, run_id, options.get("deps"))
+            given = await self._with_more_budget(run_id, options, parent)
             if parent.is_retried:
                 from kajitori.agent.spreading import spread
 
-                if run := await spread(self, run_id, launch, options, parent):
+                if run := await spread(self, run_id, launch, given, parent):
                     return run
             created = await self._create(parent.store, run_id, launch, options, parent)
-            return created or await self._take_over(parent.store, run_id, options, parent)
+            return created or await self._take_over(parent.store, run_id, given, parent)
 
         identity = fingerprint(self.name, (options.get("id"), launch.identity, user, thread))
         step = ChildStep(parent, self.name, identity, self._effect, open_child, clears=self._clears)
         return await step.result(self._codec)
+
+    async def _with_more_budget(self, run_id: str, options: RunOptions, parent: Runner) -> RunOptions:
+        """A limit that a resume has named also lifts a sub-agent that had stopped at that limit of its own."""
+        named: dict[str, Any] = parent.line[-1].state.started.get("overrides", {}).get("budget", {})
+        if not named:
+            return options
+        try:
+            state = RunState(await parent.store.events(run_id))
+        except RunNotFound:
+            return options
+        limit, own = state.ended.get("cause"), _overrides(options).get("budget", {})
+        if state.status == "stopped" and limit in named:
+            had = getattr(self.budget.changed(own), limit)
+            own = {**own, limit: None if had is None or named[limit] is None else max(had, named[limit])}
+        return {**options, "budget": Budget(**own)} if own else options
 
     async def _start(self, launch: Launch, options: RunOptions) -> RunHandle[T]:
         _check_options(options, RunOptions)
@@ -217,6 +233,7 @@ class Runnable(abc.ABC, Generic[T]):
     ) -> RunHandle[T]:
         """Go on with a run, here or in the fleet, without waiting for it."""
         store = Store()
+        await self._check_can_resume(store, run_id, options)
         if store.database.is_postgres:
             from kajitori.agent.resuming import resume_in_fleet
 
@@ -226,6 +243,29 @@ class Runnable(abc.ABC, Generic[T]):
             await commands.decide(store, run_id, decision)
         await store.outwait_dead_owner(run_id)
         return RunHandle(store, run_id, self._codec, await self._take_over(store, run_id, options))
+
+    async def _check_can_resume(self, store: Store, run_id: str, options: ResumeOptions) -> None:
+        """Refuse what cannot go on before a decision is spent on it."""
+        if (row := await store.row(run_id)).status not in FINAL:
+            await check_is_last_turn(store, row)
+            await self._check_is_equipped(store, run_id, options)
+
+    async def _check_is_equipped(self, store: Store, run_id: str, options: ResumeOptions) -> None:
+        """With all that the run was given and did not store. A fork of it needs the same."""
+        state = RunState(await store.events(run_id, only=_OPTIONS))
+        self._check_is_mine(run_id, state.created.data["name"])
+        if state.created.data.get("deps") and options.get("deps") is None:
+            raise UsageError(
+                f"Run {run_id} was started with deps=, which are never stored. Resume it from your own program, "
+                "and pass them again."
+            )
+        state.override(_overrides(options))
+        budget = self.budget.changed(state.overrides.get("budget", {}))
+        check_priced(_given_models(options) or self._models(state, None), [budget])
+
+    def _code(self) -> Sequence[object]:
+        """The functions that it is made of."""
+        return ()
 
     def _goes_to_fleet(self, options: ResumeOptions) -> bool:
         return self._route(options) is not None
@@ -289,6 +329,7 @@ class Runnable(abc.ABC, Generic[T]):
                 "user": user,
                 "thread": options.get("thread"),
                 "seed": secrets.token_hex(16),
+                "keys": KEY_VERSION,
             },
             **await launch.data(user),
             "overrides": _overrides(options),

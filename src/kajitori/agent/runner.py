@@ -5,13 +5,14 @@ from __future__ import annotations
 import asyncio
 import weakref
 from collections.abc import Callable
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import TYPE_CHECKING, Any, cast
 
 from kajitori.agent import commands, station
 from kajitori.agent.admission import admit
+from kajitori.agent.effects import effects_of
 from kajitori.agent.meter import Meter
-from kajitori.agent.run import Run, RunState, load, states_below
+from kajitori.agent.run import CUT_SHORT, Run, RunState, load, states_below
 from kajitori.control.action import Action
 from kajitori.control.gate import Gate
 from kajitori.core.capability import RunContext
@@ -20,9 +21,11 @@ from kajitori.core.events import FINAL, STATUS_AFTER, Event, EventKind
 from kajitori.core.labels import representatives
 from kajitori.core.model import Model, Profile
 from kajitori.core.text import shorten
-from kajitori.core.tools import Effect
+from kajitori.journal.arguments import glimpse
 from kajitori.journal.execution import INTERRUPTED, Ending, Execution
+from kajitori.journal.function_step import FunctionStep
 from kajitori.journal.log import Lease, Log
+from kajitori.journal.recorded import BEGINS
 from kajitori.journal.scope import current, enclosing_scope
 from kajitori.journal.store import Store
 
@@ -30,6 +33,7 @@ if TYPE_CHECKING:
     from kajitori.agent.runnable import Runnable
 
 OnEvent = Callable[[Event], object]
+_MOST_CUT_OFFS = 100
 _EVENT_FOR = {status: cast(EventKind, kind) for kind, status in STATUS_AFTER.items()}
 _runners: weakref.WeakValueDictionary[int, Runner] = weakref.WeakValueDictionary()
 # Each is shown every execution before it starts, with the data of its `run.started`, which it may add to.
@@ -92,7 +96,9 @@ class Runner:
 
     def _install(self, execution: Execution) -> None:
         self.execution = execution
-        execution.admit = self._admit
+        execution.admit, execution.code = self._admit, self.program._code
+        if not self.is_replay:
+            execution.look_ahead = self._look_ahead
         _runners[id(execution)] = self
 
     def _make_execution(self) -> Execution:
@@ -111,6 +117,10 @@ class Runner:
     def refit(self, key: str) -> None:
         """For a replay to do to the context what was done to it before this model call."""
 
+    async def open_below(self, program: Runnable[Any], run_id: str, deps: Any) -> Runner:
+        """For a replay or a rehearsal to make the same of a sub-agent."""
+        raise NotImplementedError
+
     def watch(self, listener: OnEvent) -> None:
         self.watchers += 1
         self.log.listeners.append(listener)
@@ -124,7 +134,10 @@ class Runner:
         finally:
             self.meter.release()
             self.log.release()
-        if ending.status != "completed" and self.execution.recorded.inside and not self.is_replay:
+        recorded = self.execution.recorded
+        if ending.status in CUT_SHORT and not (recorded.inside or self.is_replay):
+            run = replace(run, effects=tuple(await effects_of(self.store, recorded, recorded.steps.values())))
+        elif ending.status != "completed" and not self.is_replay and recorded.inside:
             if ending.status == "cancelled":
                 await commands.cancel_descendants(self.store, run.id, ending.reason)
             run = await load(self.store, run.id, self.program._codec)  # with what its sub-agents left unknown
@@ -156,18 +169,63 @@ class Runner:
             return INTERRUPTED
         if self.execution.ending:
             return self.execution.ending
+        has_failed = self.state.status == "failed"
         self.log.append("run.started", "", {**started, "overrides": self._overrides})
         timer = None
         if self.meter.budget.seconds is not None:
             out_of_time = self.meter.out_of("seconds")
             if (left := self.meter.budget.seconds - self.state.seconds) <= 0:
                 return out_of_time
-            timer = self.execution.loop.call_later(left, self.execution.halt, out_of_time)
+            timer = self.execution.loop.call_later(left, lambda: self.execution.halt(out_of_time))
         try:
-            return await self.execution.run(self._main)
+            began, tried = len(self.log.events), set[str]()
+            ending = await self.execution.run(self._main)
+            while self._can_go_on(ending, began if has_failed else None, tried):
+                self._start_over()
+                ending = await self.execution.run(self._main)
+            return ending
         finally:
             if timer:
                 timer.cancel()
+
+    def _can_go_on(self, ending: Ending, resumed_at: int | None, tried: set[str]) -> bool:
+        """Whether a workflow's code gets further if it is run again at once.
+
+        It does if it gave up on an effect that its service can settle. So it does if it had failed and has only
+        met that failure again, which is then set aside.
+        """
+        execution = self.execution
+        if self.context or self.is_replay or execution.is_stopped:
+            return False
+        if ending.is_cut_off:
+            doubts = [
+                pause for pause in (*ending.pauses, *execution.unknown_outcomes()) if pause.reconcilable
+            ]
+            keys = [pause.id for pause in doubts if len(tried) < _MOST_CUT_OFFS]
+        elif ending.status == "failed" and resumed_at is not None:
+            if any(event.kind in BEGINS for event in self.log.events[resumed_at:]):
+                return False
+            keys = execution.failures.behind(ending.error) or execution.failures.last(execution.root.task)
+            execution.reopen([key for key in keys if key not in tried])
+        else:
+            return False
+        is_new = not tried.issuperset(keys)
+        tried.update(keys)
+        return is_new
+
+    def _start_over(self) -> None:
+        """In an execution of its own: a task that the last one has left behind must start no step."""
+        last = self.execution
+        self._install(Execution(self.log, last.recorded))
+        self.meter.execution = self.execution
+        if self.parent and last in (siblings := self.parent.execution.children):
+            siblings.remove(last)
+            siblings.add(self.execution)
+
+    async def _look_ahead(self, key: str) -> set[str]:
+        from kajitori.agent.rehearsal import look_ahead
+
+        return set() if self.context else await look_ahead(self, key)
 
     async def _main(self) -> Any:
         return self.program._codec.encode(await self.program._main(self))
@@ -217,6 +275,8 @@ class Runner:
             if isinstance(lost, JournalError):
                 raise lost
         data: dict[str, Any] = {"output": ending.output}
+        if reopens := self.execution.failures.behind(ending.error):
+            self.execution.recorded.reopen(reopens)  # now, since one that may have happened is listed below
         if ending.status != "completed":
             # A step that only holds the pause is asked about afterwards, so that one answer is enough now.
             unknown = self.execution.unknown_outcomes(innermost=ending.status == "paused")
@@ -227,9 +287,7 @@ class Runner:
                 "cause": ending.cause,
                 "pauses": [asdict(pause) for pause in pauses.values()],
             }
-        errors, recorded = _leaves(ending.error), self.execution.recorded
-        reopens = [key for key, caused in self.execution.reopenable if any(map(caused, errors))]
-        if reopens := [key for key in reopens if not any(above.ended for above in recorded.around(key))]:
+        if reopens:
             data["reopens"] = reopens  # nothing caught the error, so resuming enters that step again
         if ending.status == "cancelled" and "cancel" in self.log.inbox:
             data["command"] = "cancel"
@@ -253,9 +311,12 @@ class Runner:
         if spent := self.state.apply(event):
             self.meter.add(event.step, spent)
 
-    async def _admit(self, key: str, name: str, effect: Effect, arguments: dict[str, Any]) -> str | None:
-        action = Action(name, arguments, effect, self.state.labels, chosen_by="code")
-        return (await admit(self, key, action)).refusal
+    async def _admit(self, step: FunctionStep, defaults: dict[str, Any]) -> str | None:
+        if not (self.gates or step.key in self.execution.recorded.approvals):
+            return None
+        arguments = {**step.arguments, **{name: glimpse(name, value) for name, value in defaults.items()}}
+        action = Action(step.name, arguments, step.effect, self.state.labels, chosen_by="code")
+        return (await admit(self, step.key, action, values={**step.values, **defaults})).refusal
 
 
 def _leaves(error: BaseException | None) -> list[BaseException]:

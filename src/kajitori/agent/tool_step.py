@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import time
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -13,19 +14,23 @@ from pydantic_core import from_json
 from kajitori.agent.admission import admit
 from kajitori.agent.children import labels_of_children
 from kajitori.agent.conversation import Conversation
+from kajitori.agent.effects import effects_of
 from kajitori.agent.output import FINAL_ANSWER
+from kajitori.agent.repeats import is_repeat
 from kajitori.context.parts import READ_RESULT, holds_a_stub
 from kajitori.control.action import NOWHERE, Action
 from kajitori.control.provenance import was_seen
-from kajitori.core.causes import is_network_error, is_timeout
+from kajitori.core.causes import fate_of, is_network_error
 from kajitori.core.errors import JournalError, ToolError
-from kajitori.core.events import Decision, Pause
+from kajitori.core.events import Decision, Event, Pause, listed
+from kajitori.core.labels import Label
 from kajitori.core.messages import ToolCall, ToolResult, part_to_data
 from kajitori.core.prompts import prompt
 from kajitori.core.text import dump, fitting, mend, shorten
 from kajitori.core.tools import Effect, Labelled, Reach, Tool, ToolContext
 from kajitori.journal.execution import Outcome, Plan
-from kajitori.journal.scope import current
+from kajitori.journal.reconciling import Reconciler, settled_at_once
+from kajitori.journal.scope import Scope, current
 from kajitori.tools.results import to_error, to_result
 
 RETRY_WAITS = (0.25, 1.0)
@@ -40,6 +45,14 @@ class ToolStep:
         self.is_own = call.name in run.toolset.own
         self.is_answer = self.is_own and call.name == FINAL_ANSWER
         self._edited: ToolCall | None = None
+        self._scope: Scope | None = None
+        self.reconciler: Reconciler | None = None
+        if self.tool and self.tool.reconcile and not self.repeatable:
+            self.reconciler = Reconciler(self._look_up, self._accept, self.tool.timeout)
+
+    @property
+    def only_delegates(self) -> bool:
+        return self.tool is not None and self.tool.width is not None
 
     async def begin(self) -> Plan | Outcome:
         try:
@@ -74,15 +87,17 @@ class ToolStep:
         if admitted.by_a_person:
             run.approved.add(call.id)
         if admitted.action is not action:
-            self._edited = call = ToolCall(call.id, call.name, admitted.action.arguments)
-        arguments = admitted.action.values
-        restored = await self._rewritten(run.hooks.restore, call)
-        if restored is not call:
-            try:
-                arguments = _validated(tool, restored)
-            except ToolError:  # whose words would quote the real values
-                raise ToolError("The arguments are invalid once their placeholders are restored.") from None
-        return tool, call, arguments
+            call = ToolCall(call.id, call.name, admitted.action.arguments)
+            self._edited = call if admitted.is_edited else None
+        return tool, call, await self._restored(tool, call, admitted.action.values)
+
+    async def _restored(self, tool: Tool[..., Any], call: ToolCall, values: dict[str, Any]) -> dict[str, Any]:
+        if (restored := await self._rewritten(self.run.hooks.restore, call)) is call:
+            return values
+        try:
+            return _validated(tool, restored)
+        except ToolError:  # whose words would quote the real values
+            raise ToolError("The arguments are invalid once their placeholders are restored.") from None
 
     async def edited(self, arguments: dict[str, Any]) -> Action:
         return await self._action(self.run.toolset.require(self.call.name), arguments)
@@ -96,7 +111,7 @@ class ToolStep:
         runner = self.run.runner
         values = _validated(tool, ToolCall(self.call.id, self.call.name, arguments))
         reach = await self._reach(tool, values) if tool.reach else NOWHERE
-        if self.run.projection.unsettled and (doubt := self._doubt()):
+        if self.run.projection.unsettled and (doubt := self._doubt(tool, values, reach)):
             reach = replace(reach, doubt=doubt)
         action = Action(
             tool.name, arguments, tool.effect, runner.state.labels, reach, values=values, tool=tool
@@ -125,25 +140,69 @@ class ToolStep:
                     call = ToolCall(call.id, call.name, from_json(dump(changed.arguments)))
         return call
 
-    def _doubt(self) -> str:
-        for earlier in self.run.projection.unsettled:
-            if (earlier.name, earlier.arguments) == (self.call.name, self.call.arguments):
-                return "the same call in an earlier turn has an unknown outcome"
+    def _doubt(self, tool: Tool[..., Any], values: dict[str, Any], reach: Reach) -> str:
+        for earlier, error in reversed(self.run.projection.unsettled):
+            if is_repeat(earlier, tool, values, reach.chosen_in):
+                if error is None:
+                    return "the same call in an earlier turn has an unknown outcome"
+                return (
+                    f"the same call may have happened already, before it failed with: {shorten(error, 500)}"
+                )
         return ""
 
     async def _work(self, tool: Tool[..., Any], call: ToolCall, arguments: dict[str, Any]) -> Outcome | None:
-        label = tool.label
         try:
             value = await self._execute(tool, arguments)
-            if isinstance(value, Labelled):
-                value, label = value.value, value.label
-            result = to_result(call, value)
         except JournalError:
             raise
         except (Exception, SystemExit) as error:
-            if not tool.repeatable and is_timeout(error):
-                return None
-            result = to_error(call, error)
+            return await self._raised(tool, call, error)
+        return await self._returned(tool, call, value)
+
+    async def _raised(self, tool: Tool[..., Any], call: ToolCall, error: BaseException) -> Outcome | None:
+        """A `fate` in the outcome makes the model's repeat of the call wait for a person."""
+        execution, result = self.run.execution, to_error(call, error)
+        fate = "failed" if tool.effect == "read" else fate_of(error, execution.failures.by_id)
+        if fate == "unknown" and not tool.repeatable:
+            return None
+        if fate == "doubtful" and self.reconciler and (found := await settled_at_once(self.reconciler)):
+            return found
+        if tool.idempotent and not (self._scope and self._scope.is_key_used):
+            fate = "failed"  # otherwise it relies on its key, and another call has another
+        inner = execution.recorded.within(self.key)
+        if done := await effects_of(self.run.runner.store, execution.recorded, inner):
+            fate = "doubtful"
+            result = replace(
+                result, text=f"{result.text}\n{prompt(__file__, 'done already', effects=listed(done))}"
+            )
+        outcome = await self._shown(call, result, tool.label)
+        if fate != "failed":
+            outcome.data["fate"] = fate
+        return outcome
+
+    async def _look_up(self, started: Event) -> Any:
+        assert self.tool is not None and self.tool.reconcile is not None
+        call, self._scope = replace(self.call, arguments=started.data["arguments"]), current.get()
+        values = await self._restored(self.tool, call, _validated(self.tool, call))
+        return await self.tool.reconcile.invoke(values, self._context)
+
+    async def _accept(self, found: Any) -> Outcome:
+        assert self.tool is not None
+        return await self._returned(self.tool, self.call, found)
+
+    async def _returned(self, tool: Tool[..., Any], call: ToolCall, value: Any) -> Outcome:
+        value, label = (value.value, value.label) if isinstance(value, Labelled) else (value, tool.label)
+        try:
+            result = to_result(call, value)
+        except Exception as error:
+            result = to_error(
+                call, f"The tool ran, and its result cannot be shown: {to_error(call, error).text}"
+            )
+            return _as_done(await self._shown(call, result, label), tool)
+        outcome = await self._shown(call, result, label)
+        return _as_done(outcome, tool) if outcome.data.get("is_error") else outcome
+
+    async def _shown(self, call: ToolCall, result: ToolResult, label: Label) -> Outcome:
         if self.is_own:
             return self._outcome(result)
         # Before the hooks, whose own sub-agents have no part in the result.
@@ -167,6 +226,9 @@ class ToolStep:
 
     async def _execute(self, tool: Tool[..., Any], arguments: dict[str, Any]) -> Any:
         waits = list(RETRY_WAITS) if tool.repeatable else []
+        scope = self._scope = current.get()
+        assert scope is not None
+        scope.timeout = tool.timeout
         while True:
             limit = asyncio.timeout(tool.timeout)
             try:
@@ -177,15 +239,15 @@ class ToolStep:
                     raise TimeoutError(f"{tool.name} timed out after {tool.timeout:g} seconds") from None
                 if not (waits and is_network_error(error)):
                     raise
+                self.run.execution.reopen(self.run.execution.failures.behind(error, self.key))
             await asyncio.sleep(waits.pop(0))
-            scope = current.get()
-            assert scope is not None
             scope.rewind()  # so that steps inside the tool are not done twice
+            scope.tried_at = time.time()
 
     def _context(self) -> ToolContext[Any]:
         run = self.run
-        deps = run.projection if self.is_own else run.deps
-        key = f"{run.run_id}/{self.key}"
+        assert self._scope is not None
+        deps, key = run.projection if self.is_own else run.deps, self._scope.idempotency_key()
         return ToolContext(run.run_id, run.user, run.thread, key, deps, run.profile, labels=run.labels)
 
     def _outcome(self, result: ToolResult, labels: Sequence[dict[str, Any]] = ()) -> Outcome:
@@ -201,6 +263,13 @@ class ToolStep:
         if not self.is_own and (shown := fitting(text, self.run.profile.result_tokens)) < len(text):
             data["shown"] = shown
         return Outcome("tool.finished", data)
+
+
+def _as_done(outcome: Outcome, tool: Tool[..., Any]) -> Outcome:
+    """The model is shown an error, though the tool has run."""
+    if not tool.repeatable:
+        outcome.data["fate"] = "doubtful"
+    return outcome
 
 
 def _validated(tool: Tool[..., Any], call: ToolCall) -> dict[str, Any]:

@@ -90,6 +90,9 @@ class Workflow(Runnable[T]):
     def _codec(self) -> Codec:
         return self._codecs["return"]
 
+    def _code(self) -> Sequence[object]:
+        return [self.function]
+
     def _parse(self, text: str) -> Any:
         """The first argument, from a command line: the text itself if that fits its type, or else as JSON."""
         name = next(iter(self._signature.parameters), None)

@@ -11,6 +11,7 @@ import os
 from argparse import Namespace
 from pathlib import Path
 
+from kajitori.agent.blocking import as_main
 from kajitori.cli.terminal import say
 from kajitori.core.errors import KajitoriError, UsageError
 from kajitori.core.text import decode
@@ -30,7 +31,7 @@ def dispatch(arguments: Namespace) -> int:
         read_dotenv()
         with _telemetry(module):
             result = getattr(importlib.import_module(f"kajitori.cli.{module}"), name)(arguments)
-            return int(asyncio.run(result) if inspect.iscoroutine(result) else result)
+            return int(asyncio.run(as_main(result)) if inspect.iscoroutine(result) else result)
     except KajitoriError as error:
         say(f"kajitori: {error}")
         return 2 if isinstance(error, UsageError) else 1

@@ -166,7 +166,7 @@ def _runs(runs: Parser) -> None:
     handoff.add_argument("--end", action="store_true", help="also cancel the run, so that it is not resumed")
 
     resume = on_a_run("resume", "working:resume", "go on after a crash, a pause, a failure or a limit")
-    choices = ("approve", "reject", "wake", "happened", "retry", "failed")
+    choices = ("approve", "reject", "wake", "happened", "retry", "failed", "same")
     resume.add_argument("decision", nargs="?", choices=choices, help="the answer to its pause")
     resume.add_argument("--answer", metavar="TEXT", help="the answer to its question, as text or JSON")
     resume.add_argument("--pause", metavar="ID", help="which pause, if it has several")
@@ -181,11 +181,25 @@ def _runs(runs: Parser) -> None:
 
     add_code(on_a_run("replay", "working:replay", "run the code again on the recorded results"))
 
+    check = add_command(
+        commands, "check", "checking:check", "see whether new code can resume the unfinished runs"
+    )
+    check.add_argument(
+        "--agent",
+        action="append",
+        required=True,
+        metavar="FILE",
+        help="a file or module, or FILE:NAME; may be repeated",
+    )
+
     fork = on_a_run("fork", "working:fork", "branch a run at an event, and run the branch")
     fork.add_argument(
         "--at", type=count, metavar="SEQ", help="the last event kept (default: before the last call)"
     )
     fork.add_argument("--no-run", action="store_true", help="leave the fork queued")
+    fork.add_argument(
+        "--repeat-effects", action="store_true", help="let it do again the effects after that event"
+    )
     add_working(fork)
 
     export = on_a_run("export", "records:export", "write a run as JSON Lines")

@@ -78,6 +78,8 @@ def describe(event: Event) -> str:
             text = f"error: {data['text']}" if data.get("is_error") else data["text"]
         case "step.failed":
             text = "{type}: {message}".format(**data["error"])
+        case "reopen":
+            text = f"to be tried again: {', '.join(data['reopens'])}"
         case "child.started" | "child.finished":
             text = f"{data.get('name') or data['status']}, run {data['run']}"
         case _:
@@ -112,6 +114,11 @@ def question(pause: Pause) -> list[str]:
         return [f"{pause.reason} Resume it then, or wake it now."]
     if pause.kind not in ("hold", "input"):
         lines += [f"  {line}" for line in _laid_out(pause.name, pause.arguments)]
+    if new := pause.replacement:
+        lines += [
+            "The code now asks for:",
+            *(f"  {line}" for line in _laid_out(new["name"], new["arguments"])),
+        ]
     if pause.expires_at:
         deadline = f"{datetime.fromisoformat(pause.expires_at).astimezone():%Y-%m-%d %H:%M:%S %Z}"
         lines.append(f"It {'expired' if pause.has_expired else 'expires'} at {deadline}.")

@@ -102,6 +102,7 @@ async def resume(arguments: Namespace) -> int:
         return await report(progress, runs.get(row.id))
     is_in_fleet = await Store().in_fleet(row.id)
     program, options = await _program_to_go_on(row, arguments, is_in_fleet), options_of(arguments, progress)
+    await program._check_can_resume(Store(), row.id, options)
     if is_in_fleet:  # a decision alone would wake the run, before the rest of this command had reached it
         progress.run_id, is_first = row.id, not (decision and await _is_answered(row.id, decision))
     else:
@@ -128,14 +129,19 @@ async def _program_to_go_on(row: RunRow, arguments: Namespace, is_for_workers: b
 async def fork(arguments: Namespace) -> int:
     row = await Store().find(arguments.run)
     if arguments.no_run:
-        branch = await runs.fork(row.id, arguments.at, model=arguments.model)
+        branch = await runs.fork(
+            row.id, arguments.at, model=arguments.model, repeat_effects=arguments.repeat_effects
+        )
         show_json(branch.to_data()) if arguments.json else show(branch.id)
         return 0
     program = await _program_to_go_on(row, arguments, bool(fleet_queue()) and await Store().in_fleet(row.id))
     progress = Progress(quiet=arguments.quiet, as_json=arguments.json)
     options = options_of(arguments, progress)
     program._check(cast(RunOptions, options), None)
-    branch = await runs.fork(row.id, arguments.at, model=arguments.model)
+    await program._check_is_equipped(Store(), row.id, options)
+    branch = await runs.fork(
+        row.id, arguments.at, model=arguments.model, repeat_effects=arguments.repeat_effects
+    )
     progress.run_id = branch.id
     return await _attend(arguments, progress, program, program.resume(branch.id, **options))
 

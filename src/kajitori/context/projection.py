@@ -53,7 +53,8 @@ class Projection:
         self.texts: dict[str, str] = {}
         self.images: dict[str, tuple[Image, ...]] = {}
         self.has_hidden = False
-        self.unsettled: list[ToolCall] = []  # effects of earlier turns whose outcome nobody knows
+        # Effects whose outcome nobody knows, each with its error. One of an interrupted turn has none.
+        self.unsettled: list[tuple[ToolCall, str | None]] = []
         self.settled = self.settled_tokens = 0  # the leading parts that no pruning will change
         self.carried = 0  # prunable tokens, summed over the requests that have carried them
         self.sent = 0  # how many of the parts the last request had, if it was of this epoch
@@ -201,6 +202,15 @@ class Projection:
         if not any(call.id == result.call_id for call in self._calls):
             return
         self.results[result.call_id] = result.text
+        if "fate" in data:
+            self.unsettled.append((self.calls[result.call_id], result.text))
+        elif self.unsettled and not result.is_error:  # a person has let its repeat through
+            done = self.calls[result.call_id]
+            self.unsettled = [
+                (call, error)
+                for call, error in self.unsettled
+                if (call.name, call.arguments) != (done.name, done.arguments)
+            ]
         if result.images:
             self.images[result.call_id] = result.images
         self._labels += data.get("labels", ())
@@ -235,7 +245,7 @@ class Projection:
 
     def _interrupted(self, call: ToolCall) -> ToolResult:
         if began := call.id in self._began:
-            self.unsettled.append(call)
+            self.unsettled.append((call, None))
         text = self.results[call.id] = prompt(__file__, "outcome unknown" if began else "not run")
         return ToolResult(call.id, call.name, text, is_error=True)
 

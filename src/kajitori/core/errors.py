@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any, Literal
 
+from kajitori.core.events import PastEffect, listed
 from kajitori.core.usage import Usage
 
 ModelFault = Literal["transient", "too_long", "cut", "auth", "invalid"]
@@ -19,6 +21,17 @@ class UsageError(KajitoriError, ValueError):
 
 class NotStorable(UsageError):
     """A value cannot be written to the journal and read back as the same type."""
+
+
+class WouldRepeat(UsageError):
+    """A fork was refused, because it would do these `effects` again."""
+
+    def __init__(self, run_id: str, at: int, effects: Sequence[PastEffect]) -> None:
+        super().__init__(
+            f"A fork of run {run_id} at event {at} would do again: {listed(effects)}. Fork after that, resume the "
+            "run itself, or pass repeat_effects=True (--repeat-effects)."
+        )
+        self.effects = tuple(effects)
 
 
 class Blocked(KajitoriError):
@@ -45,7 +58,8 @@ class RunFailed(KajitoriError):
     """A run ended in an error. `run` is the failed run, which can be resumed."""
 
     def __init__(self, run: Any) -> None:
-        super().__init__(f"Run {run.id} failed: {run.reason}")
+        done = f" Its effects so far: {listed(run.effects)}." if run.effects else ""
+        super().__init__(f"Run {run.id} failed: {run.reason}{done}")
         self.run = run
 
     def __reduce__(self) -> tuple[type, tuple[Any]]:

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import Any, Literal
+
+from kajitori.core.text import dump, shorten
 
 Status = Literal["queued", "running", "paused", "stopped", "failed", "completed", "cancelled"]
 FINAL: tuple[Status, ...] = ("completed", "cancelled")
@@ -29,6 +32,8 @@ EventKind = Literal[
     "charge",
     "notice",
     "value",
+    "alias",
+    "reopen",
     "gate.decided",
     "pause.decided",
     "model.started",
@@ -75,7 +80,7 @@ class Event:
 
 
 PauseKind = Literal["approval", "hold", "input", "sleep", "unknown_outcome", "diverged"]
-Choice = Literal["approve", "edit", "reject", "answer", "wake", "happened", "retry", "failed"]
+Choice = Literal["approve", "edit", "reject", "answer", "wake", "happened", "retry", "failed", "same"]
 APPROVALS: tuple[PauseKind, ...] = ("approval", "hold")
 CHOICES: dict[PauseKind, tuple[Choice, ...]] = {
     "approval": ("approve", "reject"),
@@ -101,9 +106,15 @@ class Pause:
     editable: bool = False
     expires_at: str | None = None
     """In ISO 8601. With no answer by then, it counts as rejected; a sleep is over."""
+    replacement: dict[str, Any] | None = None
+    """For `diverged`: the `name` and `arguments` of the new effect that the recorded one could stand for."""
+    reconcilable: bool = False
+    """For `unknown_outcome`: resuming with no answer asks the step's `reconcile` function."""
 
     @property
     def choices(self) -> tuple[Choice, ...]:
+        if self.replacement:
+            return ("same", "happened")
         return ("approve", "edit", "reject") if self.editable else CHOICES[self.kind]
 
     @property
@@ -125,6 +136,31 @@ class Decision:
     """For `edit`: the arguments that change. The call is approved with them."""
     at: str | None = None
     """When it was given, in ISO 8601. The journal sets it."""
+
+
+@dataclass(frozen=True, slots=True)
+class PastEffect:
+    """An effect that a run, or one of its sub-agents, has had. One that is not `certain` may have happened."""
+
+    run_id: str
+    step: str
+    name: str
+    arguments: dict[str, Any]
+    result: str
+    """The start of what it returned."""
+    certain: bool
+
+    def __str__(self) -> str:
+        given = ", ".join(
+            f"{name}={shorten(dump(value).decode(), 80)}" for name, value in self.arguments.items()
+        )
+        outcome = " (it may have happened)" if not self.certain else self.result and f" -> {self.result}"
+        return f"{self.name}({shorten(given, 300)}){outcome}"
+
+
+def listed(effects: Sequence[PastEffect], most: int = 20) -> str:
+    more = f"; and {len(effects) - most:,} more" if len(effects) > most else ""
+    return "; ".join(map(str, effects[:most])) + more
 
 
 def overridden(earlier: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:

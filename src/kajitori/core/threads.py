@@ -21,15 +21,17 @@ _Job = tuple[asyncio.Future[Any], Callable[[], Any]]
 _Outcome = tuple[asyncio.Future[Any], Any, BaseException | None]
 _KEPT_IDLE = 32
 _idle: list[queue.SimpleQueue[_Job]] = []
+_at_work: dict[asyncio.Future[Any], contextvars.Context] = {}
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_idle.clear)
+    os.register_at_fork(after_in_child=_at_work.clear)
 
 
 def in_thread(function: Callable[..., T], /, *args: Any, **kwargs: Any) -> asyncio.Future[T]:
     """Cancelling the future abandons the call, which runs on to its end."""
     future: asyncio.Future[T] = asyncio.get_running_loop().create_future()
-    context = contextvars.copy_context()
+    context = _at_work[future] = contextvars.copy_context()
     try:
         jobs = _idle.pop()
     except IndexError:
@@ -37,6 +39,11 @@ def in_thread(function: Callable[..., T], /, *args: Any, **kwargs: Any) -> async
         threading.Thread(target=_work, args=(jobs,), name="kajitori-worker", daemon=True).start()
     jobs.put((future, lambda: context.run(function, *args, **kwargs)))
     return future
+
+
+def contexts_at_work() -> list[contextvars.Context]:
+    """Those of the calls that have not returned, abandoned ones included."""
+    return list(_at_work.copy().values())
 
 
 async def call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -88,6 +95,7 @@ def _work(jobs: queue.SimpleQueue[_Job]) -> None:
             error = RuntimeError(f"the function raised {raised!r}")
         except BaseException as raised:
             error = raised  # type: ignore[assignment]
+        _at_work.pop(future, None)
         if wanted := len(_idle) < _KEPT_IDLE:
             _idle.append(jobs)
         settle(future, result, error)

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import inspect
 import threading
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Generic, Literal, ParamSpec, TypeVar, get_args
@@ -23,6 +24,16 @@ Deps = TypeVar("Deps")
 def check_effect(effect: str) -> None:
     if effect not in EFFECTS:
         raise UsageError(f"An effect is one of {', '.join(EFFECTS)}; got {effect!r}.")
+
+
+def check_reconcile(name: str, reconcile: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+    """A misfit is refused now, and not on the day that an outcome is unknown."""
+    try:
+        inspect.signature(reconcile).bind(*args, **kwargs)
+    except TypeError as error:
+        raise UsageError(f"reconcile= takes a function with the parameters of {name}: {error}.") from None
+    except ValueError:  # a built-in with no signature
+        return
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,6 +71,17 @@ class Reach:
     """Why a person must be asked each time, whatever the rules allow."""
 
 
+Invoke = Callable[[dict[str, Any], Callable[[], ToolContext[Any]]], Awaitable[Any]]
+
+
+@dataclass(frozen=True, slots=True)
+class Reconcile:
+    """A tool's `reconcile` function, and how to run that on the tool's validated arguments."""
+
+    function: Callable[..., Any]
+    invoke: Invoke
+
+
 @dataclass(frozen=True, eq=False)
 class Tool(Generic[P, R]):
     """A function that a model may call, with what the gate needs to know of it.
@@ -71,7 +93,7 @@ class Tool(Generic[P, R]):
     function: Callable[P, R]
     validate: Callable[[dict[str, Any]], dict[str, Any]]
     """From the model's JSON arguments to the function's own. Raises `ToolError`."""
-    invoke: Callable[[dict[str, Any], Callable[[], ToolContext[Any]]], Awaitable[Any]]
+    invoke: Invoke
     """Runs the function on validated arguments without blocking the event loop."""
     label: Label
     effect: Effect = "write"
@@ -84,6 +106,8 @@ class Tool(Generic[P, R]):
     """Of the name, description and schema, if someone else wrote them. It enters each run that offers the tool."""
     width: int | None = None
     """How many neighbouring calls run together, whatever their effect. For a tool that only runs a sub-agent."""
+    reconcile: Reconcile | None = None
+    """What asks its service whether a call of unknown outcome has happened."""
 
     @property
     def name(self) -> str:

@@ -17,18 +17,21 @@ from kajitori.core.errors import UsageError
 from kajitori.core.text import mend, shorten
 
 _SECRET = re.compile("api_?key|token|secret|passw|credential|auth", re.IGNORECASE)
+_USERINFO = re.compile(r"://[^/\s:@]{0,200}:[^/\s@]{1,200}@")
 _GLIMPSE = 200
+_DEEPEST = 20
 
 
-def by_name(call: functools.partial[Any]) -> tuple[dict[str, Any], set[str]]:
-    """The arguments that were given, and the names of the parameters that were not."""
+def by_name(call: functools.partial[Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The arguments that were given, and the defaults of the parameters that were not."""
     try:
         signature = inspect.signature(call.func)
         given = signature.bind_partial(*call.args, **call.keywords).arguments
     except (TypeError, ValueError):  # a built-in with no signature, or a call that is about to fail
-        return {**{str(place): value for place, value in enumerate(call.args)}, **call.keywords}, set()
+        return {**{str(place): value for place, value in enumerate(call.args)}, **call.keywords}, {}
     spread = next((p.name for p in signature.parameters.values() if p.kind is p.VAR_KEYWORD), "")
-    return {**given.pop(spread, {}), **given}, signature.parameters.keys() - given.keys()
+    unfilled = {name: p.default for name, p in signature.parameters.items() if name not in given}
+    return {**given.pop(spread, {}), **given}, unfilled
 
 
 def glimpse(name: str, value: Any) -> Any:
@@ -40,6 +43,36 @@ def glimpse(name: str, value: Any) -> Any:
     if type(value) in (list, tuple):
         return [glimpse(name, item) if type(item) not in (list, tuple) else "…" for item in value[:10]]
     return value if value is None or type(value) in (bool, int, float) else f"<{type(value).__name__}>"
+
+
+def shown(name: str, value: Any, hidden: object, depth: int = 0) -> Any:
+    """Data in full, for whoever approves it. What is no data, or is the `hidden` object, shows only its type."""
+    if _SECRET.search(name) or value is None or type(value) in (bool, int, float):
+        return glimpse(name, value)
+    is_settings = any(kind.__name__ == "BaseSettings" for kind in type(value).__mro__)
+    if value is hidden or is_settings or depth > _DEEPEST or not is_data(value):
+        return glimpse(name, value)
+    if isinstance(value, BaseModel):
+        value = {each: item for each, item in value.__repr_args__() if each}
+    elif is_dataclass(value) and not isinstance(value, type):
+        value = {field.name: getattr(value, field.name) for field in fields(value) if field.repr}
+    if isinstance(value, Mapping):
+        return {str(each): shown(str(each), item, hidden, depth + 1) for each, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [shown(name, item, hidden, depth + 1) for item in value]
+    if isinstance(value, bytes | bytearray):
+        return f"<{len(value):,} bytes>"
+    plain = _plain(value)
+    return _USERINFO.sub("://<hidden>@", mend(plain)) if isinstance(plain, str) else plain
+
+
+def is_data(value: Any) -> bool:
+    """Whether it has a fingerprint."""
+    try:
+        _plain(value)
+    except (PydanticSerializationError, ValueError, RecursionError):
+        return False
+    return True
 
 
 def fingerprint(name: str, value: Any) -> bytes:

@@ -3,19 +3,29 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Awaitable, Callable, Iterable, Sequence
+import time
+from collections.abc import Awaitable, Callable, Collection, Sequence
 from dataclasses import asdict, dataclass, replace
 from hashlib import blake2b
-from typing import Any, Literal, NamedTuple, NoReturn, Protocol
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, NoReturn, Protocol
 
-from kajitori.core.errors import JournalError
+from kajitori.core.errors import JournalError, StepFailed
 from kajitori.core.events import Decision, Event, EventKind, Pause, PauseKind
 from kajitori.core.threads import settle
 from kajitori.core.tools import Effect
+from kajitori.journal import reconciling
+from kajitori.journal.basis import basis, change_since
+from kajitori.journal.captures import fixed_in
 from kajitori.journal.log import Log
+from kajitori.journal.matching import Matcher
+from kajitori.journal.reconciling import Reconciler, Unsettled
 from kajitori.journal.recorded import Recorded, StepRecord
+from kajitori.journal.reopening import Failures
 from kajitori.journal.scope import Scope, current
 from kajitori.journal.waits import Waits
+
+if TYPE_CHECKING:
+    from kajitori.journal.function_step import FunctionStep
 
 _GRACE = 5.0  # seconds for cancelled code to clean up
 
@@ -42,11 +52,25 @@ class Step(Protocol):
     effect: Effect
     repeatable: bool
 
+    @property
+    def reconciler(self) -> Reconciler | None: ...
+
     async def begin(self) -> Plan | Outcome:
         """Everything short of the work itself. An outcome means that the step was refused."""
 
     def settle(self, decision: Decision) -> Outcome:
         """The outcome when a person says `happened` or `failed`. Raises `ValueError` for an unfit result."""
+
+
+class CodeStep(Step, Protocol):
+    """A step or a sub-agent that the user's code calls, and that a change of that code can move."""
+
+    kind: Literal["step", "child"]
+    name: str
+    arguments: dict[str, Any]
+
+    async def holds_answer(self, record: StepRecord) -> bool:
+        """Whether a question inside it would not be asked again if it were entered now."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,6 +82,7 @@ class Ending:
     error: BaseException | None = None
     pauses: Sequence[Pause] = ()
     spares: Literal["steps", "effects", "nothing"] = "effects"  # which work under way is left to finish
+    is_cut_off: bool = False  # the code gave up on an effect, and the run has paused over that
 
     def passed_on(self) -> Ending:
         """The ending of the sub-agents that are at work."""
@@ -67,10 +92,13 @@ class Ending:
 
 
 INTERRUPTED = Ending("stopped", "It was interrupted.", "interrupted", spares="nothing")
+LEFT_BY_CALLER = replace(INTERRUPTED, spares="effects")
 STOPPED_BY_PARENT = Ending("stopped", "The run that started it has ended.", "parent")
 
 
 class Execution:
+    is_rehearsal = False
+
     def __init__(self, log: Log, recorded: Recorded | None = None) -> None:
         self.log = log
         self.recorded = recorded or Recorded(log.events)
@@ -80,12 +108,17 @@ class Execution:
         self.waits = Waits(lambda pauses: self.halt(_paused(pauses)))
         self.root = Scope(self, None, "")
         self.ending: Ending | None = None
+        self.is_stopped = False  # it was told to stop or cancel, even if it had ended otherwise by then
         self.children: set[Execution] = set()
         self.loop = asyncio.get_running_loop()
-        # Asked before a user's step runs, with its key, name and effect. It returns the reason for a refusal.
-        self.admit: Callable[[str, str, Effect, dict[str, Any]], Awaitable[str | None]] | None = None
-        # Errors that a step raised and that, if they end the run, resuming should not simply raise again.
-        self.reopenable: list[tuple[str, Callable[[BaseException], bool]]] = []
+        self.failures = Failures(self.recorded, len(log.events))
+        # Asked before a user's step runs, with the defaults that it will get. It returns the reason for a refusal.
+        self.admit: Callable[[FunctionStep, dict[str, Any]], Awaitable[str | None]] | None = None
+        # From a new effect's key to the new steps after which the code still asks for every recorded one.
+        self.look_ahead: Callable[[str], Awaitable[set[str]]] | None = None
+        self.code: Callable[[], Sequence[object]] = tuple  # the functions that the program is made of
+        self._fixed: set[int] | None = None
+        self._matcher = Matcher(self)
         self._over = asyncio.Event()
         self._read_mail()
 
@@ -101,19 +134,15 @@ class Execution:
         self.waits.close()
         tasks = {root, *(scope.task for scope in self.root.descendants() if scope.task)}
         if unfinished := [task for task in tasks if task.cancel()]:
-            await asyncio.wait(unfinished, timeout=_GRACE)
+            _, stuck = await asyncio.wait(unfinished, timeout=_GRACE)
+            self.is_stopped |= bool(stuck)
         assert self.ending is not None
         return self.ending
 
     def halt(self, ending: Ending) -> None:
         """Refuse further steps and wind down. The first ending stands, except that a cancel overrides it."""
-        if self.ending is None or (ending.status == "cancelled" and self.ending.status != "completed"):
-            self.ending = ending
-        elif ending.spares == "nothing":
-            self.ending = replace(self.ending, spares="nothing")
-        self._over.set()
-        for child in self.children:
-            child.halt(self.ending.passed_on() if ending.spares != "nothing" else ending)
+        self.is_stopped |= ending.status in ("stopped", "cancelled")
+        self._halt(ending)
 
     def cut_off(self, scope: Scope, doubts: Sequence[Pause]) -> None:
         """A timeout or the user's code has given up on an effect, and might now try it again.
@@ -123,7 +152,7 @@ class Execution:
         if doubts:
             for above in scope.ancestors():
                 above.is_cut_off = True
-            self.halt(_paused(list(doubts)))
+            self.halt(replace(_paused(list(doubts)), is_cut_off=True))
 
     async def end(self, ending: Ending) -> NoReturn:
         """Halt from inside. Not an exception, because user code on the way up could catch one."""
@@ -133,18 +162,41 @@ class Execution:
         while True:
             await self.waits.for_person(scope, ())
 
+    def fixed(self) -> Collection[int]:
+        if self._fixed is None:
+            self._fixed = fixed_in(self.code())
+        return self._fixed
+
     def scope(self, name: str) -> Scope:
         """A place for the steps of code that is not itself a step, such as a hook."""
         parent = current.get() or self.root
         return Scope(self, parent, parent.path(name))
 
+    async def call(self, step: CodeStep) -> Event:
+        """`perform`, once it is sure that changed code does not repeat an effect or reuse an answer by it."""
+        parent, steps = current.get() or self.root, self.recorded.steps
+        step.key = self.recorded.aliases.get(step.key, step.key)
+        if parent is self.root and parent.task is asyncio.current_task():
+            self.failures.root_calls += 1
+        ended = None
+        if record := steps.get(step.key):
+            parent.unmatched.pop(step.key, None)
+            parent.dismissed.pop(step.key, None)
+        if step.effect != "read" and not (record and record.ended) and self._needs_matching(parent):
+            ended = await self._match(step, parent)
+            record = steps.get(step.key)
+        if record and not ended and (step.kind == "child" or step.key in self.recorded.inside):
+            await self._confirm(step, record, parent)
+        ended = ended or await self.perform(step)
+        parent.passed.append(record := steps[step.key])
+        parent.newest = max(parent.newest, record.first.seq)
+        return ended
+
     async def perform(self, step: Step) -> Event:
         """The event that ended the step, in this execution or in an earlier one."""
-        parent = current.get() or self.root
         record = self.recorded.steps.get(step.key)
-        parent.unmatched.pop(step.key, None)
-        with Scope(self, parent, step.key, step.effect != "read") as scope:
-            if self.ending:
+        with Scope(self, current.get() or self.root, step.key, step.effect != "read") as scope:
+            if self.ending and not self._is_spared(scope):
                 await self.end(self.ending)
             if record and record.ended:
                 await self.waits.for_result(scope)
@@ -186,6 +238,32 @@ class Execution:
             await self.waits.for_person(scope, [pause])
         return decision
 
+    async def consult(self, step: Step, pause: Pause) -> tuple[Outcome | None, Decision]:
+        """Ask a person what became of an effect. No outcome means that they want it done."""
+        while (decision := await self.ask(pause)).choice != "retry":
+            try:
+                return step.settle(decision), decision
+            except ValueError as error:
+                reason = f"The result that was given does not fit: {error}"
+                pause = self.pause(
+                    pause.kind, step.key, pause.name, reason, pause.id, arguments=pause.arguments
+                )
+        return None, decision
+
+    def reopen(self, keys: Sequence[str]) -> None:
+        """Have these failed steps tried again when the code next asks for them."""
+        if keys:
+            self.log.append("reopen", "", {"reopens": list(keys)})
+
+    def _halt(self, ending: Ending) -> None:
+        if self.ending is None or (ending.status == "cancelled" and self.ending.status != "completed"):
+            self.ending = ending
+        elif ending.spares == "nothing":
+            self.ending = replace(self.ending, spares="nothing")
+        self._over.set()
+        for child in self.children:
+            child.halt(self.ending.passed_on() if ending.spares != "nothing" else ending)
+
     async def _main(self, main: Callable[[], Awaitable[Any]]) -> None:
         with self.root:
             try:
@@ -194,10 +272,10 @@ class Execution:
                 output = await main()
                 while any(scope.is_effect for scope in self.root.descendants()):  # in a task left behind
                     await self._linger()
-                await self._check_matched([self.root])
+                await self._matcher.finish(self.root)
                 self.halt(Ending("completed", output=output))
             except asyncio.CancelledError:
-                self.halt(INTERRUPTED)
+                self._halt(INTERRUPTED)
             except (Exception, SystemExit) as error:
                 self.halt(Ending("failed", error=error))
 
@@ -206,90 +284,125 @@ class Execution:
         self.loop.call_later(0.01, settle, later)
         await later
 
+    def _needs_matching(self, parent: Scope) -> bool:
+        return self._matcher.is_needed(parent)
+
+    async def _match(self, step: CodeStep, parent: Scope) -> Event | None:
+        """The event that ends a new effect, if a person settles it without its being done."""
+        with Scope(self, parent, step.key, True) as scope:
+            await self.waits.for_start(scope)
+            if self.ending and not self._is_spared(scope):
+                await self.end(self.ending)
+            if outcome := await self._matcher.clear(step, scope):
+                return await self.log.commit(outcome.kind, step.key, {"name": step.name, **outcome.data})
+        parent.dismissed.pop(step.key, None)
+        return None
+
+    async def _confirm(self, step: CodeStep, record: StepRecord, parent: Scope) -> None:
+        """A question inside a sub-agent or a finished step cannot be put again, so its answer is confirmed."""
+        asked = record.first
+        is_plain = parent.newest < asked.seq and next(iter(parent.order.values()), asked.seq) >= asked.seq
+        if (is_plain and parent.parent is None and "skips" not in asked.data) or not await step.holds_answer(
+            record
+        ):
+            return
+        with Scope(self, parent, step.key) as scope:
+            await self.waits.for_turn(scope, asked.seq)
+            if not (change := change_since(asked, scope)):
+                return
+            reason = (
+                f"A person was asked a question in {step.name}, and since then {change}. "
+                "Approve if the answer holds for that too."
+            )
+            about = [each.first.seq for each in parent.passed[: scope.arrival] if each.first.seq > asked.seq]
+            decision = await self.ask(self.pause("hold", step.key, step.name, reason, (change, about)))
+        if decision.choice == "reject":
+            parent.order.pop(step.key, None)
+            raise StepFailed(f"The answer given in {step.name} no longer holds. {decision.note}".strip())
+
     async def _conclude(self, step: Step, scope: Scope) -> Outcome:
         await self.waits.for_start(scope)
-        if scope.is_effect:
-            await self._check_matched(scope.ancestors())
+        tries = 0
         while True:
-            record = self.recorded.steps.get(step.key)
-            if record and record.started and (record.unknown or not step.repeatable):
-                if settled := await self._consult(step, record):
-                    return settled
+            if record := self.recorded.steps.get(step.key):
+                if record.is_open and (record.unknown or not step.repeatable):
+                    if settled := await self._settle(step, record, scope, tries):
+                        return settled
+                    tries += 1
+                if record.retry_at:
+                    await asyncio.sleep(record.retry_at - time.time())
                 scope.rewind()
             plan = await step.begin()
             if isinstance(plan, Outcome):
                 return plan
-            if outcome := await self._attempt(step, plan, scope):
+            outcome = await self._attempt(step, plan, scope)
+            if outcome and "retry_at" in outcome.data and not scope.is_cut_off:
+                await self.log.commit(outcome.kind, step.key, outcome.data)
+            elif outcome:
                 if scope.unmatched and outcome.kind != "step.failed" and not scope.is_cut_off:
-                    await self._check_matched([scope])
+                    await self._matcher.finish(scope)
                 return outcome
 
     async def _attempt(self, step: Step, plan: Plan, scope: Scope) -> Outcome | None:
-        if self.ending:
+        if self.ending and not self._is_spared(scope):
             await self.end(self.ending)
         scope.acting = True
+        parent = scope.parent
+        began = {**plan.data, **basis(scope)} if parent and (parent.order or parent.parent) else plan.data
         try:
             if scope.is_effect:
-                began = {**plan.data, "effect": step.effect, "once": not step.repeatable}
-                await self.log.commit(plan.kind, step.key, began, fsync=True)
+                scope.is_once = not step.repeatable
+                began = {**began, "effect": step.effect, "once": scope.is_once}
+                if step.reconciler:
+                    began["timeout"] = step.reconciler.timeout
+                started = await self.log.commit(plan.kind, step.key, began, fsync=True)
                 if self.ending and self.ending.spares == "nothing":  # that commit brought a cancel
                     await self.end(self.ending)
+                if began.get("timeout") and time.time() > started.time + began["timeout"]:
+                    return None  # this process stood still meanwhile, and another may have taken its place
             else:
-                self.log.append(plan.kind, step.key, plan.data)
+                self.log.append(plan.kind, step.key, began)
             return await plan.work()
         except JournalError as error:
             await self.end(Ending("failed", error=error))
         finally:
             scope.acting = False
 
-    async def _consult(self, step: Step, record: StepRecord) -> Outcome | None:
-        """Ask a person what became of an effect. None means that they want it done again."""
+    async def _settle(self, step: Step, record: StepRecord, scope: Scope, tries: int) -> Outcome | None:
+        """What became of an effect, from its service or else from a person. None if it is to be done again."""
+        assert record.started is not None
         pause = self._unknown(record)
-        while (decision := await self.ask(pause)).choice != "retry":
+        if step.reconciler and not scope.is_cut_off and self.decided(pause) is None:
             try:
-                return step.settle(decision)
-            except ValueError as error:
-                reason = f"The result that was given does not fit: {error}"
-                pause = self.pause(
-                    pause.kind, step.key, pause.name, reason, pause.id, arguments=pause.arguments
-                )
-        return None
+                outcome = await reconciling.reconcile(step.reconciler, record.started, scope)
+            except Unsettled as why:
+                pause = replace(pause, reason=f"{pause.reason} {why}")
+            else:
+                if outcome or tries < reconciling.MAX_TRIES:
+                    return outcome
+                reason = f"{pause.reason} Its service knows of none of its last {tries + 1} tries."
+                pause = replace(pause, reason=reason)
+        return (await self.consult(step, pause))[0]
 
     def _unknown(self, record: StepRecord) -> Pause:
         started = record.started
         assert started is not None
         reason = f"{record.name} began and did not finish, so it may or may not have happened."
+        if failure := record.failure:
+            reason = f"{record.name} may or may not have happened before it raised {failure}"
         if started.step in self.recorded.inside:
             reason += (
                 " It has steps or sub-agents inside: `retry` goes on with those and repeats only its other code."
                 " If that code has no effect, declare it idempotent."
             )
-        arguments = started.data.get("arguments", {})
-        return self.pause(
-            "unknown_outcome", started.step, record.name, reason, started.seq, arguments=arguments
-        )
-
-    async def _check_matched(self, around: Iterable[Scope]) -> None:
-        """Before a new effect, and before finishing: the code must have asked for every recorded effect."""
-        for above in around:
-            while above.unmatched:
-                key = next(iter(above.unmatched))
-                record = self.recorded.steps[key]
-                reason = (
-                    f"The journal has the effect {record.name} ({key}), which the code no longer asks for. "
-                    "Put the code back, or say `happened` to go on without it."
-                )
-                arguments = record.started.data.get("arguments", {}) if record.started else {}
-                await self.ask(self.pause("diverged", key, record.name, reason, "", arguments=arguments))
-                above.unmatched.pop(key, None)
-                above.order.pop(key, None)
+        shown = {"arguments": record.arguments, "reconcilable": "timeout" in started.data}
+        return self.pause("unknown_outcome", started.step, record.name, reason, started.seq, **shown)
 
     def decided(self, pause: Pause) -> Decision | None:
         if command := self.log.inbox.get(pause.id):
             decision = Decision(**command.data)
-            self.log.append(
-                "pause.decided", pause.step, {"decision": asdict(decision), "command": command.id}
-            )
+            data = {"decision": asdict(decision), "kind": pause.kind, "command": command.id}
+            self.log.append("pause.decided", pause.step, data)
         return self.recorded.decisions.get(pause.id)
 
     def _read_mail(self) -> None:
@@ -298,6 +411,12 @@ class Execution:
                 self.halt(Ending("cancelled", command.data["reason"], spares="nothing"))
             elif command.kind == "decision":
                 self.waits.wake(command.id)
+
+    def _is_spared(self, scope: Scope) -> bool:
+        """An effect that is left to finish through an interruption may still run the steps that it is made of."""
+        assert self.ending is not None
+        is_gentle = self.ending.cause == INTERRUPTED.cause and self.ending.spares != "nothing"
+        return is_gentle and any(above.acting and above.is_once for above in scope.ancestors())
 
     def _spares_a_step(self) -> bool:
         assert self.ending is not None

@@ -126,11 +126,14 @@ def tail(connection: Connection, n: int) -> tuple[int, bytes]:
     return (last[0] & LAST_SEQ, last[1]) if last else (0, b"")
 
 
-def own_events(connection: Connection, row: RunRow, after: int = 0, upto: int = LAST_SEQ) -> list[Event]:
+def own_events(
+    connection: Connection, row: RunRow, after: int = 0, upto: int = LAST_SEQ, only: Sequence[str] = ()
+) -> list[Event]:
     events = []
+    kinds = f"AND kind IN ({', '.join('?' * len(only))})" if only else ""
     for number, version, kind, step, time, payload in connection.execute(
-        "SELECT id, version, kind, step, time, payload FROM events WHERE id > ? AND id <= ? ORDER BY id",
-        span(row.n, after, upto),
+        f"SELECT id, version, kind, step, time, payload FROM events WHERE id > ? AND id <= ? {kinds} ORDER BY id",
+        (*span(row.n, after, upto), *only),
     ):
         if version > chain.EVENT_VERSION:
             raise JournalError(f"Run {row.id} was written by a newer kajitori. Upgrade to read it.")
@@ -145,12 +148,14 @@ def own_events(connection: Connection, row: RunRow, after: int = 0, upto: int = 
     return events
 
 
-def all_events(connection: Connection, row: RunRow, after: int = 0, upto: int = LAST_SEQ) -> list[Event]:
+def all_events(
+    connection: Connection, row: RunRow, after: int = 0, upto: int = LAST_SEQ, only: Sequence[str] = ()
+) -> list[Event]:
     """A fork's numbering goes on from where it branched, so its base's events simply come first."""
-    events = own_events(connection, row, after, upto)
+    events = own_events(connection, row, after, upto, only)
     while row.base is not None and row.base_seq is not None and after < row.base_seq:
         upto, row = min(upto, row.base_seq), require(connection, row.base)
-        events[:0] = own_events(connection, row, after, upto)
+        events[:0] = own_events(connection, row, after, upto, only)
     return events
 
 

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import asyncio
+import operator
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextvars import ContextVar
 from hashlib import blake2b
 from typing import TYPE_CHECKING
@@ -13,6 +14,7 @@ from kajitori.core.errors import UsageError
 
 if TYPE_CHECKING:
     from kajitori.journal.execution import Execution
+    from kajitori.journal.recorded import StepRecord
 
 current: ContextVar[Scope | None] = ContextVar("kajitori_scope", default=None)
 
@@ -27,6 +29,12 @@ def enclosing_scope() -> Scope | None:
 class Scope:
     """Entering one makes it the parent of every step that starts in this task or in tasks made from it."""
 
+    is_once = False  # its step cannot simply be done again
+    is_reconciling = False
+    is_key_used = False  # its code has asked for its idempotency key
+    timeout: float | None = None
+    tried_at = 0.0  # where a try has begun with no event of its own
+
     def __init__(self, execution: Execution, parent: Scope | None, key: str, is_effect: bool = False) -> None:
         self.execution = execution
         self.parent = parent
@@ -36,18 +44,28 @@ class Scope:
         self.is_cut_off = False  # an effect inside it was given up on
         self.waiting = False  # for a person, or for its turn
         self.children: set[Scope] = set()
+        self.arrival = len(parent.passed) if parent else 0
         self.rewind()
 
     def rewind(self) -> None:
         """Get ready for the code in this scope to run from its start, meeting the steps it has recorded."""
         self._counts: dict[str, int] = {}
-        self._callers: dict[str, tuple[object, object]] = {}
-        self.order: dict[str, None] = {}  # finished steps, in the order in which they finished
+        self._callers: dict[str, tuple[object, object, Sequence[object]]] = {}
+        self.order: dict[
+            str, int
+        ] = {}  # finished steps that have not had their result, by when they finished
         self.unmatched: dict[str, None] = {}  # effects that the code has not asked for again
+        self.dismissed: dict[str, None] = {}  # those that a person has let it go on without
+        self.passed: list[StepRecord] = []  # the steps that have had their result
+        self.questions: set[str] = set()  # the keys of those that the code has put to a person
+        self.newest = 0  # where the latest of the passed steps began
         if recorded := self.execution.recorded.inside.get(self.key):
-            ended = sorted((record.ended.seq, key) for key, record in recorded.items() if record.ended)
-            self.order = {key: None for _, key in ended}
-            self.unmatched = {key: None for key, record in recorded.items() if record.acted}
+            dismissed = self.execution.recorded.dismissed
+            self.dismissed = {key: None for key in dismissed if key in recorded}
+            wanted = [(key, record) for key, record in recorded.items() if key not in dismissed]
+            ended = sorted((record.ended.seq, key) for key, record in wanted if record.ended)
+            self.order = {key: seq for seq, key in ended}
+            self.unmatched = {key: None for key, record in wanted if record.effects}
 
     def __enter__(self) -> Scope:
         self.task = asyncio.current_task()
@@ -62,20 +80,37 @@ class Scope:
             self.parent.children.discard(self)
         self.execution.waits.poke()
 
-    def key_for(self, name: str, identity: bytes = b"", function: object = None) -> str:
-        """Keys are part of the envelope, so `identity` appears only as a hash, keyed by an erasable seed."""
+    def key_for(
+        self, name: str, identity: bytes = b"", function: object = None, objects: Sequence[object] = ()
+    ) -> str:
+        """Keys are part of the envelope, so `identity` appears only as a hash, keyed by an erasable seed.
+
+        `objects` are what the function acts on and the identity leaves out.
+        """
+        if self.is_reconciling:
+            raise UsageError("A reconcile function only asks its service, and runs no step.")
         part = re.sub(r"[^\w.-]", "_", name[:64])
         if identity:
             part += ":" + blake2b(identity, digest_size=8, key=self.execution.recorded.seed).hexdigest()
         if function is not None:
-            first, task = self._callers.setdefault(part, (function, asyncio.current_task()))
-            if first != function and task is not asyncio.current_task():
+            first, task, held = self._callers.setdefault(part, (function, asyncio.current_task(), objects))
+            is_concurrent = first != function and task is not asyncio.current_task()
+            if is_concurrent or any(map(operator.is_not, held, objects)):
                 raise UsageError(
-                    f"Two concurrent steps are both {name} with the same arguments, on different objects or "
-                    "closures. After a restart they could change places, so give each its own key=."
+                    f"Two {'concurrent ' * is_concurrent}steps are both {name} with the same arguments, on different "
+                    "objects or closures. After a restart they could change places, so give each its own key=."
                 )
         count = self._counts[part] = self._counts.get(part, 0) + 1
         return self.path(part if count == 1 else f"{part}~{count}")
+
+    def idempotency_key(self) -> str:
+        """A fork keeps its base's key for a step that had begun there."""
+        self.is_key_used = True
+        record = self.execution.recorded.steps.get(self.key)
+        return f"{record.first.run_id if record else self.execution.log.run_id}/{self.key}"
+
+    def acts_as(self, run_id: str, key: str) -> bool:
+        return self.execution.log.run_id == run_id and f"{self.key}/".startswith(f"{key}/")
 
     def path(self, part: str) -> str:
         return f"{self.key}/{part}" if self.key else part

@@ -8,26 +8,21 @@ import inspect
 import random as chance
 import uuid as uuids
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from typing import Any, TypeVar, overload
 
 from kajitori.core import threads
-from kajitori.core.causes import is_timeout
-from kajitori.core.errors import JournalError, NotStorable, StepFailed, UsageError
-from kajitori.core.events import Decision
-from kajitori.core.labels import Label
-from kajitori.core.text import shorten
-from kajitori.core.tools import Effect, Labelled, Tool, check_effect
+from kajitori.core.errors import UsageError
+from kajitori.core.tools import Effect, Labelled, Tool, check_effect, check_reconcile
 from kajitori.core.typed import Codec, type_hints
-from kajitori.journal.arguments import by_name, fingerprint, glimpse
-from kajitori.journal.execution import Execution, Outcome, Plan
-from kajitori.journal.failures import rebuild_failure, record_failure, same_type
+from kajitori.journal.arguments import by_name, fingerprint
+from kajitori.journal.captures import captures
+from kajitori.journal.function_step import LONGEST_WAIT, FunctionStep
+from kajitori.journal.reconciling import DEFAULT_TIMEOUT
 from kajitori.journal.scope import Scope, enclosing_scope
 
 T = TypeVar("T")
 MAX_RETRIES = 100
-_LONGEST_WAIT = 300.0
 
 
 @overload
@@ -42,6 +37,7 @@ async def step(
     retries: int = 0,
     retry_wait: float = 1.0,
     returns: Any = None,
+    reconcile: Callable[..., Any] | None = None,
     **kwargs: Any,
 ) -> T: ...
 
@@ -58,6 +54,7 @@ async def step(
     retries: int = 0,
     retry_wait: float = 1.0,
     returns: Any = None,
+    reconcile: Callable[..., Any] | None = None,
     **kwargs: Any,
 ) -> T: ...
 
@@ -73,6 +70,7 @@ async def step(
     retries: int = 0,
     retry_wait: float = 1.0,
     returns: Any = None,
+    reconcile: Callable[..., Any] | None = None,
     **kwargs: Any,
 ) -> Any:
     """Call a function once in the life of a run. When the run is executed again, this returns its result.
@@ -80,13 +78,15 @@ async def step(
     Args:
         effect: `read`, `write`, `send` or `destroy`. By default a tool's own, and otherwise `write`.
         idempotent: It may be done again if it began and did not finish, as a `read` always may.
-        key: What tells this call from others of the function. By default, its arguments.
+        key: What tells this call from others of the function. By default, its arguments and what it captured.
         timeout: Seconds, after which a `read` raises `TimeoutError` and an effect's outcome is unknown.
         retries: How often it is tried again after it raises. An unknown outcome or a refusal is never retried.
         retry_wait: Seconds before the first retry. Each later wait is twice as long, up to five minutes.
         returns: The type of the result, where the function has no annotation.
+        reconcile: Settles an unknown outcome. It takes the function's arguments, only reads, and returns the result
+            if the effect happened or None if it did not. With it, `timeout` is 120 seconds unless it is given.
     """
-    scope = _scope("step()")
+    scope = scope_for("step()")
     given = {
         "effect": effect,
         "idempotent": idempotent or None,
@@ -94,14 +94,17 @@ async def step(
         "timeout": timeout,
         "retries": retries or None,
         "returns": returns,
+        "reconcile": reconcile,
     }
-    if not (isinstance(retries, int) and 0 <= retries <= MAX_RETRIES and 0 <= retry_wait <= _LONGEST_WAIT):
+    if not (isinstance(retries, int) and 0 <= retries <= MAX_RETRIES and 0 <= retry_wait <= LONGEST_WAIT):
         raise UsageError(
-            f"retries is from 0 to {MAX_RETRIES}, and retry_wait from 0 to {_LONGEST_WAIT:g} seconds."
+            f"retries is from 0 to {MAX_RETRIES}, and retry_wait from 0 to {LONGEST_WAIT:g} seconds."
         )
     label = None
     if isinstance(function, Tool):
         effect, idempotent = effect or function.effect, idempotent or function.idempotent
+        if function.reconcile and not reconcile:
+            reconcile, timeout = function.reconcile.function, timeout or function.timeout
         label, function = function.label, function.function
     if isinstance(function, functools.partial):
         args, kwargs = (*function.args, *args), {**function.keywords, **kwargs}
@@ -121,110 +124,65 @@ async def step(
         raise UsageError(
             f"Both step() and {name} take {clashes[0]}=. Bind the function's own with functools.partial."
         )
+    if reconcile is not None:
+        check_reconcile(name, reconcile, args, kwargs)
+        timeout = timeout or DEFAULT_TIMEOUT
     annotation = type_hints(function).get("return", Any) if returns is None else returns
     codec = Codec(Any if annotation is Labelled else annotation, f"The result of {name}")
-    owner = type(function.__self__).__name__ if inspect.ismethod(function) else ""
-    identity = fingerprint(name, (owner, args, kwargs) if key is None else key)
-    call = _Call(
+    if key is None:
+        path, captured = _key_of_call(scope, name, bound, effect)
+    else:
+        path, captured = scope.key_for(name, fingerprint(name, key)), {}
+    return await FunctionStep(
         scope.execution,
-        key=scope.key_for(name, identity, function if key is None else None),
+        key=path,
         name=name,
         effect=effect,
         repeatable=idempotent or effect == "read",
         timeout=timeout,
         codec=codec,
+        returns_nothing=annotation is type(None),
         bound=bound,
-        arguments={each: glimpse(each, value) for each, value in arguments.items()},
+        values={**captured, **arguments} if captured else arguments,
+        unfilled=unfilled,
         label=label,
-    )
-    first = call.key
-    for attempt in range(retries):
-        try:
-            return await _result(call)
-        except (StepFailed, NotStorable, JournalError):
-            raise
-        except Exception:
-            from kajitori.journal.waiting import sleep
-
-            await sleep(min(retry_wait * 2**attempt, _LONGEST_WAIT))
-            call = replace(call, key=f"{first}~retry{attempt + 1}", error=None)
-    return await _result(call)
+        retries=retries,
+        retry_wait=retry_wait,
+        reconcile=reconcile,
+    ).result()
 
 
-async def _result(call: _Call) -> Any:
-    ended, name, codec = await call.execution.perform(call), call.name, call.codec
-    if ended.kind == "step.failed":
-        failure = ended.data["error"]
-        error = call.error if call.error and same_type(call.error, failure) else rebuild_failure(failure)
-        if isinstance(error, NotStorable):  # mending the annotation should let the run go on
-            call.execution.reopenable.append((call.key, lambda raised: raised is error))
-        raise error from (error.__cause__ if error is call.error else call.error)
-    if "result" not in ended.data:
-        return None  # a person said that it happened, and could not say what it returned
-    try:
-        return codec.decode(ended.data["result"])
-    except ValueError as error:
-        raise NotStorable(
-            f"The recorded result of {name} no longer fits its annotation: {shorten(str(error), 300)}"
-        ) from None
-
-
-@dataclass(slots=True)
-class _Call:
-    execution: Execution
-    key: str
-    name: str
-    effect: Effect
-    repeatable: bool
-    timeout: float | None
-    codec: Codec
-    bound: functools.partial[Any]
-    arguments: dict[str, Any]
-    label: Label | None
-    error: Exception | None = None
-
-    async def begin(self) -> Plan | Outcome:
-        admit = self.execution.admit
-        if admit and (refusal := await admit(self.key, self.name, self.effect, self.arguments)):
-            return self._failed(StepFailed(refusal))
-        shown = self.arguments if self.effect != "read" else {}  # for whoever must say whether it happened
-        return Plan("step.started", {"name": self.name, "arguments": shown}, self._work)
-
-    async def _work(self) -> Outcome | None:
-        try:
-            async with asyncio.timeout(self.timeout):
-                result = await threads.call(self.bound)
-            if isinstance(result, Labelled):
-                result, self.label = result.value, result.label
-            outcome = Outcome("step.finished", {"result": self.codec.encode(result)})
-        except JournalError:
-            raise
-        except Exception as error:
-            if is_timeout(error) and not self.repeatable:
-                return None
-            outcome = self._failed(error)
-        if self.label:
-            outcome.data["labels"] = [self.label.to_data()]
-        return outcome
-
-    def settle(self, decision: Decision) -> Outcome:
-        if decision.choice == "failed":
-            return self._failed(StepFailed(f"A person says that {self.name} failed. {decision.note}".strip()))
-        if decision.result is None:
-            return Outcome("step.finished", {})
-        return Outcome("step.finished", {"result": self.codec.encode(self.codec.decode(decision.result))})
-
-    def _failed(self, error: Exception) -> Outcome:
-        self.error = error
-        return Outcome("step.failed", {"name": self.name, "error": record_failure(error)})
+def _key_of_call(
+    scope: Scope, name: str, bound: functools.partial[Any], effect: Effect
+) -> tuple[str, dict[str, Any]]:
+    """The key of a step that was given none, and the data that its function has captured."""
+    function, execution = bound.func, scope.execution
+    owner = type(function.__self__).__name__ if inspect.ismethod(function) else ""
+    identity: tuple[Any, ...] = (owner, bound.args, bound.keywords)
+    held = captures(function, execution.fixed) if execution.recorded.key_version > 1 else None
+    if held is None:
+        return scope.key_for(name, fingerprint(name, identity), function), {}
+    if held.data or held.code:
+        identity += (list(held.data.values()), held.code)
+    objects = held.objects if effect != "read" else ()
+    return scope.key_for(name, fingerprint(name, identity), function, objects), held.data
 
 
 def step_key() -> str:
     """The running step's key: unique, and the same on every try. Use it as an idempotency key."""
-    scope = _scope("step_key()")
-    if not scope.key:
-        raise UsageError("step_key() works inside a step or a tool.")
-    return f"{scope.execution.log.run_id}/{scope.key}"
+    return _step_scope("step_key()").idempotency_key()
+
+
+def step_deadline() -> datetime | None:
+    """When the time of the running step's or tool's try is over, or None if it has no timeout.
+
+    Send it with a request, for the service to refuse one that comes later.
+    """
+    scope = _step_scope("step_deadline()")
+    record = scope.execution.recorded.steps.get(scope.key)
+    if scope.timeout is None or record is None or record.started is None:
+        return None
+    return datetime.fromtimestamp(max(record.started.time, scope.tried_at) + scope.timeout, UTC)
 
 
 def now() -> datetime:
@@ -243,7 +201,7 @@ def random() -> float:
 
 
 def _recorded(name: str, make: Callable[[], Any]) -> Any:
-    scope = _scope(f"{name}()")
+    scope = scope_for(f"{name}()")
     execution = scope.execution
 
     def record() -> Any:
@@ -262,7 +220,13 @@ def _recorded(name: str, make: Callable[[], Any]) -> Any:
     return asyncio.run_coroutine_threadsafe(record_and_commit(), execution.loop).result()
 
 
-def _scope(what: str) -> Scope:
+def _step_scope(what: str) -> Scope:
+    if not (scope := scope_for(what)).key:
+        raise UsageError(f"{what} works inside a step or a tool.")
+    return scope
+
+
+def scope_for(what: str) -> Scope:
     scope = enclosing_scope()
     if scope is None:
         raise UsageError(f"{what} works inside a run: call it from a @workflow, a tool or a hook.")

@@ -13,7 +13,7 @@ from pydantic_core import from_json
 
 from kajitori.core import places
 from kajitori.core.errors import JournalError, RunBusy, RunNotFound, UsageError
-from kajitori.core.events import FINAL, Event
+from kajitori.core.events import FINAL, Event, EventKind
 from kajitori.core.text import dump, mend
 from kajitori.journal import outbox, rows
 from kajitori.journal.database import Connection, Database
@@ -22,6 +22,7 @@ from kajitori.journal.rows import LAST_SEQ, RunRow
 from kajitori.journal.sqlite import database_in
 
 _CLAIM_TRIES = 5
+_Entry = tuple[EventKind, str, dict[str, Any]]
 _Claim = tuple[list[Event], int, int, bytes]
 
 
@@ -44,20 +45,20 @@ class Store:
         self.database = database_of_settings()
         self._submit = self.database.submit
 
-    async def create(self, run_id: str, data: dict[str, Any]) -> Lease | None:
-        """Record a new run and own it. None if the id is taken."""
+    async def create(self, run_id: str, data: dict[str, Any], more: Sequence[_Entry] = ()) -> Lease | None:
+        """Record a new run, with any `more` events, and own it. None if the id is taken."""
         # The lock comes first, so that nobody ever sees a new run as one whose owner has died.
         while not await self.database.take(run_id):
             if await self._submit(lambda connection: rows.lookup(connection, run_id)):
                 return None
             await asyncio.sleep(0.01)
-        return await self._lease(run_id, partial(self._insert, run_id, data), _about_new(run_id, data))
+        return await self._lease(run_id, partial(self._insert, run_id, data, more), _about_new(run_id, data))
 
     async def submit(self, run_id: str, data: dict[str, Any], route: outbox.Route) -> bool:
         """Record a new run for the fleet to execute. False if the id is taken."""
 
         def insert(connection: Connection) -> bool:
-            if is_new := self._insert(run_id, data, connection) is not None:
+            if is_new := self._insert(run_id, data, (), connection) is not None:
                 outbox.submit(connection, run_id, route, {})
             return is_new
 
@@ -142,9 +143,13 @@ class Store:
         """Deleted runs too."""
         return await self._submit(lambda connection: rows.select(connection, "true ORDER BY n"))
 
-    async def events(self, run_id: str, after: int = 0, upto: int = LAST_SEQ) -> list[Event]:
+    async def events(
+        self, run_id: str, after: int = 0, upto: int = LAST_SEQ, *, only: Sequence[EventKind] = ()
+    ) -> list[Event]:
         return await self._submit(
-            lambda connection: rows.all_events(connection, rows.require(connection, run_id), after, upto)
+            lambda connection: rows.all_events(
+                connection, rows.require(connection, run_id), after, upto, only
+            )
         )
 
     async def earlier_turns(self, previous: Sequence[Any] | None) -> list[Event]:
@@ -291,15 +296,22 @@ class Store:
             for run_id in locked:
                 self.database.release(run_id)
 
-    def _insert(self, run_id: str, data: dict[str, Any], connection: Connection) -> _Claim | None:
+    def _insert(
+        self, run_id: str, data: dict[str, Any], more: Sequence[_Entry], connection: Connection
+    ) -> _Claim | None:
         if rows.lookup(connection, run_id):
             return None
         base, seq = data.get("fork", (None, 0))
         inherited = rows.inherited(connection, base, seq)
         created = Event(run_id, seq + 1, "run.created", "", time.time(), data)
         n = rows.insert_run(connection, created)
-        head = rows.insert_events(connection, self.database.key, n, b"", [(created, dump(data))])
-        return [*inherited, created], n, 0, head
+        own = [created]
+        for kind, step, payload in more:
+            own.append(Event(run_id, own[-1].seq + 1, kind, step, created.time, payload))
+        head = rows.insert_events(
+            connection, self.database.key, n, b"", [(each, dump(each.data)) for each in own]
+        )
+        return [*inherited, *own], n, 0, head
 
     async def _fence_off(self, row: RunRow) -> None:
         """An owner that was frozen past its lease must add nothing when it wakes."""

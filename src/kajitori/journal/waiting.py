@@ -6,6 +6,8 @@ import asyncio
 import contextlib
 from dataclasses import asdict, replace
 from datetime import UTC, datetime, timedelta
+from functools import partial
+from itertools import count, dropwhile, takewhile
 from typing import Any, TypeVar, overload
 
 from pydantic_core import from_json
@@ -14,9 +16,12 @@ from kajitori.core.errors import StepFailed, UsageError
 from kajitori.core.events import Decision, Pause
 from kajitori.core.text import mend, shorten
 from kajitori.core.typed import Codec
+from kajitori.journal.arguments import fingerprint
+from kajitori.journal.basis import AGAIN, QUESTION, change_since, is_question
 from kajitori.journal.execution import Execution
+from kajitori.journal.function_step import FunctionStep
 from kajitori.journal.scope import Scope, current
-from kajitori.journal.steps import now, step
+from kajitori.journal.steps import now, scope_for, step
 
 T = TypeVar("T")
 MAX_WAIT = timedelta(days=3_650)
@@ -34,7 +39,7 @@ async def sleep(until: float | timedelta | datetime, *, pause: bool = False) -> 
     async def sleep() -> None:
         scope, wake = _here(), span.astimezone(UTC) if isinstance(span, datetime) else now() + span
         await scope.execution.log.flush()
-        while (left := (wake - datetime.now(UTC)).total_seconds()) > 0:
+        while not scope.execution.is_rehearsal and (left := (wake - datetime.now(UTC)).total_seconds()) > 0:
             if pause:
                 at = wake.isoformat()
                 asleep = scope.execution.pause("sleep", scope.key, "sleep", f"It sleeps until {at}.", "")
@@ -59,19 +64,58 @@ async def ask_person(question: str, answer: Any = str, *, expires: float | timed
         raise UsageError(f"A question is a string of 1 to {MAX_QUESTION_CHARACTERS:,} characters.")
     span, codec = None if expires is None else span_of(expires, "expires="), Codec(answer, "The answer")
 
+    parent = scope_for("ask_person()")
+    key, change = await _version_of(question, parent)
+
     async def ask_person() -> Any:
         scope, text = _here(), mend(question)
-        execution, deadline = scope.execution, None if span is None else (now() + span).isoformat()
-        pause = execution.pause("input", scope.key, "ask_person", text, "", expires_at=deadline)
+        execution, deadline = scope.execution, None
+        if change:
+            text += f"\nThis is asked again, because {change} since it was first asked."
+        elif _follows_a_dropped_question(key, parent):
+            text += (
+                "\nThe code has changed since an earlier question, whose answer does not count for this one."
+            )
+        reopened = execution.recorded.steps[key].reopened  # a resume asks anew what nobody answered
+        if span is not None:
+            deadline = ([now() for _ in range(reopened + 1)][-1] + span).isoformat()
+        pause = execution.pause("input", key, QUESTION, text, reopened or "", expires_at=deadline)
         while (decision := await answer_to(execution, pause)).choice == "answer":
             try:
                 return _decoded(codec, decision.result)
             except ValueError as error:
                 reason = f"{text}\nThe last answer does not fit: {shorten(str(error), 300)}"
-                pause = execution.pause("input", scope.key, pause.name, reason, pause.id, expires_at=deadline)
+                pause = execution.pause("input", key, pause.name, reason, pause.id, expires_at=deadline)
         raise StepFailed(f"Nobody answered: {shorten(question, 200)} {decision.note}".strip())
 
-    return await step(ask_person, effect="read", key=question, returns=answer)
+    return await FunctionStep(parent.execution, key, QUESTION, codec, partial(ask_person)).result()
+
+
+async def _version_of(question: str, parent: Scope) -> tuple[str, str]:
+    """The key of the question as it stands for what the code has done before it, and why that is not the first."""
+    execution, first = parent.execution, parent.key_for(QUESTION, fingerprint(QUESTION, question))
+    steps = execution.recorded.steps
+    keys = (f"{first}{AGAIN}{number}" if number else first for number in count())
+    versions = list(takewhile(steps.__contains__, keys))
+    parent.questions.update([*versions, fresh := f"{first}{AGAIN}{len(versions)}" if versions else first])
+    for key in versions[:-1]:
+        parent.order.pop(key, None)
+    with Scope(execution, parent, first) as scope:
+        await execution.waits.for_turn(scope, steps[versions[-1]].first.seq if versions else None)
+    if not versions:
+        return first, ""
+    changes = {key: change_since(steps[key].first, scope) for key in versions}
+    chosen = next((key for key in reversed(versions) if not changes[key]), fresh)
+    if chosen != versions[-1]:
+        parent.order.pop(versions[-1], None)
+    return chosen, "" if chosen == first else next(filter(None, reversed(changes.values())), "")
+
+
+def _follows_a_dropped_question(key: str, parent: Scope) -> bool:
+    siblings = parent.execution.recorded.inside[parent.key]
+    earlier = dropwhile(key.__ne__, reversed(siblings))
+    before = next((other for other in earlier if other != key and is_question(siblings[other])), None)
+    return before is not None and before not in parent.questions
 
 
 async def answer_to(execution: Execution, pause: Pause) -> Decision:

@@ -29,6 +29,7 @@ class _Wait:
     reason: Reason
     pauses: Sequence[Pause]
     future: asyncio.Future[None]
+    seq: int  # of the event whose turn it waits for
 
 
 class Waits:
@@ -44,11 +45,19 @@ class Waits:
         assert scope.parent is not None
         order = scope.parent.order
         try:
-            alone = scope.task is scope.parent.task and self._watcher is None
-            if scope.key in order and not (alone and next(iter(order)) == scope.key):
-                await self._park(scope, "result")
+            if seq := order.get(scope.key):
+                alone = scope.task is scope.parent.task and self._watcher is None
+                if not (alone and next(iter(order)) == scope.key):
+                    await self._park(scope, "result", seq=seq)
         finally:
             order.pop(scope.key, None)
+
+    async def for_turn(self, scope: Scope, seq: int | None) -> None:
+        """Until every step that finished before this event, or before now, has had its result, or is not asked for."""
+        assert scope.parent is not None
+        seq = seq or len(scope.execution.log.events) + 1
+        if next(iter(scope.parent.order.values()), seq) < seq:
+            await self._park(scope, "result", seq=seq)
 
     async def for_start(self, scope: Scope) -> None:
         """Until the run has caught up with its journal, or can get no further."""
@@ -73,10 +82,10 @@ class Waits:
         if self._watcher:
             self._watcher.cancel()
 
-    async def _park(self, scope: Scope, reason: Reason, pauses: Sequence[Pause] = ()) -> None:
+    async def _park(self, scope: Scope, reason: Reason, pauses: Sequence[Pause] = (), seq: int = 0) -> None:
         if self._closed:
             raise asyncio.CancelledError  # a step in a `finally` block, while the run is being let go
-        wait = _Wait(scope, reason, pauses, asyncio.get_running_loop().create_future())
+        wait = _Wait(scope, reason, pauses, asyncio.get_running_loop().create_future(), seq)
         self._waits.append(wait)
         scope.waiting = True
         self.poke()
@@ -122,11 +131,7 @@ class Waits:
     def _release_due(self) -> bool:
         for wait in self._waits:
             parent = wait.scope.parent
-            if (
-                wait.reason == "result"
-                and parent
-                and next(iter(parent.order), None) in (wait.scope.key, None)
-            ):
+            if wait.reason == "result" and parent and next(iter(parent.order.values()), wait.seq) >= wait.seq:
                 self._release(wait)
                 return True
         return self._release_all([w for w in self._waits if w.reason == "start" and _may_start(w.scope)])
@@ -137,8 +142,7 @@ class Waits:
         if self._release_all([wait for wait in starts if not wait.scope.is_effect]):
             return True
         if results := [wait for wait in self._waits if wait.reason == "result" and wait.scope.parent]:
-            steps = results[0].scope.execution.recorded.steps
-            self._release(min(results, key=lambda w: ended.seq if (ended := steps[w.scope.key].ended) else 0))
+            self._release(min(results, key=lambda wait: wait.seq))
             return True
         return self._release_all(starts)  # each then checks for itself that no effect is unmatched
 

@@ -10,7 +10,15 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import JSONResponse
 
-from kajitori.core.errors import Blocked, KajitoriError, RunBusy, RunNotFound, ToolError, UsageError
+from kajitori.core.errors import (
+    Blocked,
+    KajitoriError,
+    RunBusy,
+    RunNotFound,
+    ToolError,
+    UsageError,
+    WouldRepeat,
+)
 from kajitori.core.text import mend, shorten
 
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
@@ -18,6 +26,7 @@ _OURS = (
     (RunNotFound, 404, "not_found"),
     (RunBusy, 409, "busy"),
     (Blocked, 400, "blocked"),
+    (WouldRepeat, 409, "would_repeat"),
     (UsageError, 400, "invalid_request"),
     (ToolError, 400, "invalid_request"),
     (KajitoriError, 500, "failed"),

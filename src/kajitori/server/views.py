@@ -13,7 +13,7 @@ from starlette.convertors import PathConvertor, register_url_convertor
 from kajitori.agent.inputs import MAX_NAME_CHARACTERS
 from kajitori.agent.run import load
 from kajitori.core.errors import UsageError
-from kajitori.core.events import Choice, Event, EventKind, Pause, PauseKind, Status
+from kajitori.core.events import Choice, Event, EventKind, PastEffect, Pause, PauseKind, Status
 from kajitori.core.labels import Label
 from kajitori.core.messages import Image, Message
 from kajitori.core.text import dump, shorten
@@ -78,6 +78,9 @@ class PauseView(BaseModel):
     placeholders: dict[str, str] = Field(description="What those in the reason and the arguments stand for.")
     choices: list[Choice]
     expires_at: str | None
+    replacement: dict[str, Any] | None = Field(
+        description="For `diverged`: the `name` and `arguments` of the new effect that `same` would leave undone."
+    )
 
 
 class RunView(BaseModel):
@@ -89,6 +92,7 @@ class RunView(BaseModel):
     partial: str | None
     reason: str | None
     pauses: list[PauseView]
+    effects: list[PastEffect] = Field(description="What a failed, stopped or cancelled run has done already.")
     usage: Usage
     budget: Budget | None
     labels: list[Label]

@@ -15,7 +15,7 @@ from kajitori.core import threads
 from kajitori.core.errors import UsageError
 from kajitori.core.labels import Label
 from kajitori.core.model import ToolSpec
-from kajitori.core.tools import Effect, Tool, ToolContext, check_effect
+from kajitori.core.tools import Effect, Reconcile, Tool, ToolContext, check_effect, check_reconcile
 from kajitori.core.typed import type_hints
 from kajitori.tools.reach import declared_reach
 from kajitori.tools.schemas import CompactSchema, validated
@@ -42,6 +42,7 @@ def tool(
     writes: str | None = None,
     label: Label | None = None,
     origin: Label | None = None,
+    reconcile: Callable[..., Any] | None = None,
 ) -> Callable[[Callable[P, R]], Tool[P, R]]: ...
 
 
@@ -58,6 +59,7 @@ def tool(
     writes: str | None = None,
     label: Label | None = None,
     origin: Label | None = None,
+    reconcile: Callable[..., Any] | None = None,
 ) -> Any:
     """Make a function, sync or async, a tool.
 
@@ -72,6 +74,8 @@ def tool(
         writes: The argument that holds the path of the file that it writes, for the gate to keep in scope.
         label: The label of the results. By default they are trusted.
         origin: The label of the description, if someone else wrote it.
+        reconcile: Settles an unknown outcome. It takes the tool's parameters, only reads, and returns the result if
+            the effect happened or None if it did not.
     """
     check_effect(effect)
     if timeout is not None and not timeout > 0:
@@ -86,6 +90,11 @@ def tool(
         called = name or getattr(inner, "__name__", type(inner).__name__)
         summary, notes = _documented(inspect.getdoc(inner) or "")
         schema, validate, context_name = _parameters(function, called, notes)
+        if reconcile is not None:
+            fixed = function.keywords if isinstance(function, functools.partial) else {}
+            check_reconcile(
+                called, reconcile, (), dict.fromkeys(inspect.signature(function).parameters.keys() - fixed)
+            )
         return Tool(
             ToolSpec(called, description or summary, schema),
             function,
@@ -98,6 +107,7 @@ def tool(
             destination,
             declared_reach(called, function, destination, writes),
             origin,
+            reconcile=Reconcile(reconcile, _invoker(reconcile, context_name)) if reconcile else None,
         )
 
     return define if function is None else define(function)

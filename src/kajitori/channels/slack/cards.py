@@ -82,7 +82,13 @@ class Card:
 
     def _content(self) -> list[Message]:
         reason = plain(visible(self.revealed(self.pause.reason)))
-        return pack([self._heading(), reason, *self._arguments(self.pause.arguments)])
+        paragraphs = [self._heading(), reason, *self._arguments(self.pause.arguments)]
+        if new := self.pause.replacement:
+            paragraphs += [
+                plain(self.words("replacement", name=visible(new["name"]))),
+                *self._arguments(new["arguments"]),
+            ]
+        return pack(paragraphs)
 
     def _heading(self) -> Paragraph:
         return plain(self.words(f"asks_{self.pause.kind}", name=visible(self.pause.name)), "bold")
@@ -95,7 +101,8 @@ class Card:
         return paragraphs
 
     def _button(self, choice: str) -> Json:
-        label = {"type": "plain_text", "text": self.words(f"button_{choice}")}
+        meaning = "without" if (self.pause.kind, choice) == ("diverged", "happened") else choice
+        label = {"type": "plain_text", "text": self.words(f"button_{meaning}")}
         button = {"type": "button", "text": label, "action_id": ACTION + choice, "value": self.reference}
         return {**button, "style": _STYLES[choice]} if choice in _STYLES else button
 

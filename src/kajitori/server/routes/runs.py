@@ -60,6 +60,7 @@ class Fork(Choosing):
     at: int | None = Field(
         default=None, description="The last event kept. By default, just before the last call."
     )
+    repeat_effects: bool = Field(default=False, description="Let it do again the effects after that event.")
     idempotency_key: _Key = None
 
 
@@ -135,6 +136,7 @@ async def resume_run(caller: Caller, row: OwnRun, body: Resume = Resume()) -> Ru
     program = await _served(caller, row)
     options = await _changes(caller, program, row, body)
     await caller.supervisor.check_room(row.user, row.id)
+    await program._check_can_resume(Store(), row.id, options)
     store, decision = Store(), body.decision and Decision(**dict(body.decision), by=caller.token_user or "")
     wakes = decision is not None and await store.in_fleet(row.id)
     if decision and wakes and any(body.chosen):  # the workers must get the changes with the decision
@@ -157,14 +159,15 @@ async def resume_run(caller: Caller, row: OwnRun, body: Resume = Resume()) -> Ru
 
 @router.post("/runs/{run_id}/fork")
 async def fork_run(caller: Caller, row: OwnRun, body: Fork = Fork()) -> RunView:  # noqa: B008
-    """A new run that shares this one's events up to `at`. What comes after happens anew, effects included."""
+    """A new run that shares this one's events up to `at`. It does an effect again only with `repeat_effects`."""
     program = await _served(caller, row)
     options = await _changes(caller, program, row, body)
     fork_id = await run_id_for(row.user, body.idempotency_key and [row.id, body.at, body.idempotency_key])
     async with caller.supervisor.lock(fork_id):
         if await queries.lookup(fork_id) is None:
             await caller.supervisor.check_room(row.user, fork_id)
-            await runs.fork(row.id, body.at, id=fork_id)
+            await program._check_is_equipped(Store(), row.id, options)
+            await runs.fork(row.id, body.at, id=fork_id, repeat_effects=body.repeat_effects)
             with contextlib.suppress(RunBusy):
                 await caller.supervisor.resume(program, fork_id, row.user, options)
     return await run_after(caller, fork_id, body)

@@ -4,9 +4,10 @@ import { t } from "./words.js";
 
 export class ApiError extends Error {
   /** `status` is 0 if the server did not answer. */
-  constructor(status, message) {
+  constructor(status, message, code) {
     super(message);
     this.status = status;
+    this.code = code;
   }
 }
 
@@ -29,8 +30,9 @@ async function request(address, options) {
   } catch {
     throw new ApiError(0, t("server.gone"));
   }
-  if (!response.ok) throw new ApiError(response.status, JSON.parse(text).error.message);
-  return text;
+  if (response.ok) return text;
+  const { message, code } = JSON.parse(text).error;
+  throw new ApiError(response.status, message, code);
 }
 
 export const getText = (address, signal) => request(address, { signal });

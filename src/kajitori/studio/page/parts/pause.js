@@ -45,7 +45,7 @@ export function Pause({ pause, run, onDecided, children }) {
     return html`<button key=${text} class=${isMain && "primary"} disabled=${deciding.isBusy} onClick=${onClick}>${text}</button>`;
   }
   const offer = (choice, place) =>
-    button(t(`choice.${choice}`), () => (NEED_MORE.includes(choice) ? setOpened : deciding.start)(choice), !place);
+    button(t(pause.kind === "diverged" && choice === "happened" ? "choice.without" : `choice.${choice}`), () => (NEED_MORE.includes(choice) ? setOpened : deciding.start)(choice), !place);
   const editor = ([name, value], place) => html`<${Field}
     label=${spelt(name)}
     takesFocus=${!place}
@@ -62,6 +62,9 @@ export function Pause({ pause, run, onDecided, children }) {
     </header>
     <p class="prose">${spelt(pause.reason)}</p>
     ${opened === "edit" ? Object.entries(pause.arguments).map(editor) : html`<${Arguments} values=${pause.arguments} />`}
+    ${pause.replacement &&
+    html`<p>${t("pause.replacement", { name: spelt(pause.replacement.name) })}</p>
+      <${Arguments} values=${pause.replacement.arguments} />`}
     <${Arguments} values=${pause.placeholders} />
     ${opened === "reject" && html`<${Field} label=${t("pause.note")} takesFocus value=${note} onInput=${setNote} />`}
     ${!opened && answerLabel && html`<${Field} label=${answerLabel} value=${answer} onInput=${setAnswer} />`}

@@ -98,10 +98,18 @@ function Request({ run, number }) {
 function Fork({ run, span }) {
   const [isAsking, setAsking] = useState(false);
   const [model, modelSwitch] = useModel(useStudio().agents.find((agent) => agent.name === run.name));
+  const [wouldRepeat, setWouldRepeat] = useState(false);
   const forking = useAction(async () => {
-    const fork = await send(path`/runs/${run.id}/fork`, { at: span.seq - 1, model });
-    go(link(["runs", fork.id]));
+    try {
+      const fork = await send(path`/runs/${run.id}/fork`, { at: span.seq - 1, model, repeat_effects: wouldRepeat });
+      go(link(["runs", fork.id]));
+    } catch (error) {
+      if (error.code === "would_repeat") setWouldRepeat(true);
+      throw error;
+    }
   });
+  // The second half of a double click must not agree to what the first has only just brought up.
+  const start = (event) => event.detail < 2 && forking.start();
   return html`
     <button aria-expanded=${isAsking} onClick=${() => setAsking(!isAsking)}><${Icon} name="fork" />${t("step.fork")}</button>
     ${isAsking &&
@@ -110,7 +118,7 @@ function Fork({ run, span }) {
       <${Failure} of=${forking} />
       ${run.served &&
       html`<div class="row wrap">
-        <button class="primary" disabled=${forking.isBusy} onClick=${forking.start}>${t("step.fork.start")}</button>
+        <button class="primary" disabled=${forking.isBusy} onClick=${start}>${t(wouldRepeat ? "step.fork.repeat" : "step.fork.start")}</button>
         ${modelSwitch}
       </div>`}
     </div>`}

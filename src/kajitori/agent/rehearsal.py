@@ -1,0 +1,271 @@
+"""Resumes a run in memory, with no effects and no model, to learn whether today's code still fits its journal."""
+
+from __future__ import annotations
+
+import contextlib
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Literal, NoReturn
+
+from kajitori.agent.children import ChildStep
+from kajitori.agent.run import RunState
+from kajitori.agent.runner import Runner
+from kajitori.agent.tool_step import ToolStep
+from kajitori.core.errors import RunFailed, RunNotFound, UsageError
+from kajitori.core.events import STATUS_AFTER, Decision, Event, Pause
+from kajitori.core.model import Profile
+from kajitori.core.text import shorten
+from kajitori.core.usage import Budget
+from kajitori.journal.basis import AGAIN, QUESTION, is_question
+from kajitori.journal.execution import CodeStep, Ending, Execution, Plan, Step
+from kajitori.journal.function_step import FunctionStep
+from kajitori.journal.log import Log
+from kajitori.journal.rows import RunRow
+from kajitori.journal.scope import Scope, current
+from kajitori.journal.store import Store
+
+if TYPE_CHECKING:
+    from kajitori.agent.runnable import Runnable
+
+ConflictKind = Literal["diverges", "loses_answer", "fails"]
+_ANSWERED_BY_A_PERSON = ("approval", "input")
+_OVER = Ending("stopped", "The rehearsal ends here.", "rehearsal")
+
+
+@dataclass(frozen=True, slots=True)
+class Conflict:
+    """A way in which new code does not fit an unfinished run. `step` may be in one of its sub-agents."""
+
+    run_id: str
+    name: str
+    kind: ConflictKind
+    step: str
+    reason: str
+
+
+async def unfinished(store: Store) -> list[RunRow]:
+    """The top-level runs that can be resumed, oldest first."""
+    statuses = ("queued", "running", "paused", "stopped", "failed")
+    rows = [row for status in statuses for row in await store.newest(-1, status=status)]
+    return [
+        row
+        for row in sorted(rows, key=lambda row: row.n)
+        if not (row.thread and await store.later_turns(row))
+    ]
+
+
+async def rehearse(store: Store, program: Runnable[Any], run_id: str, deps: Any) -> list[Conflict]:
+    try:
+        runner = await _open(store, program, run_id, deps, None)
+    except RunNotFound:  # it was deleted meanwhile
+        return []
+    with contextlib.suppress(RunFailed):
+        await runner.drive()
+    return runner.conflicts
+
+
+async def look_ahead(real: Runner, key: str) -> set[str]:
+    """The new steps that the code adds from `key` on, if it goes on to ask for every recorded effect. Else none."""
+    runner = _Rehearsal(real.store, real.program, list(real.log.events), real.deps, None)
+    execution, runner.gates = runner.execution, []
+    execution.wanted = {
+        each: None for each in execution.root.unmatched if each in real.execution.root.unmatched
+    }
+    execution.is_looking_ahead = True
+    await execution.run(runner._main)
+    return set() if execution.wanted else {key, *execution.assumed}
+
+
+async def _open(
+    store: Store, program: Runnable[Any], run_id: str, deps: Any, parent: Runner | None
+) -> _Rehearsal:
+    events = await store.events(run_id)
+    runner = _Rehearsal(store, program, events, deps, parent)
+    runner.history = await store.earlier_turns(runner.state.started.get("previous"))
+    await runner.note_questions()
+    return runner
+
+
+class _Rehearsal(Runner):
+    is_replay = True
+    execution: _RehearsedExecution
+
+    def __init__(
+        self, store: Store, program: Runnable[Any], events: list[Event], deps: Any, parent: Runner | None
+    ) -> None:
+        log = Log(RunState(events).created.run_id, events)
+        super().__init__(store, log, program, overrides={}, models=[], deps=deps, parent=parent)
+        self.meter.budget, self.profile = Budget(steps=None), Profile(**self.state.started.get("profile", {}))
+        self.conflicts: list[Conflict] = parent.conflicts if isinstance(parent, _Rehearsal) else []
+        self._has_failed = self.state.status == "failed"
+
+    def _make_execution(self) -> Execution:
+        return _RehearsedExecution(self)
+
+    async def open_below(self, program: Runnable[Any], run_id: str, deps: Any) -> Runner:
+        return await _open(self.store, program, run_id, deps, self)
+
+    async def note_questions(self) -> None:
+        """Those that wait, here or in a sub-agent, and the last that was answered."""
+        execution, run_id = self.execution, self.log.run_id
+        steps = execution.recorded.steps
+        children = {each.first.data.get("run"): key for key, each in steps.items() if not each.ended}
+        for pause in (Pause(**each) for each in self.state.ended.get("pauses", ())):
+            if pause.kind not in _ANSWERED_BY_A_PERSON:
+                continue
+            below = pause.run_id
+            while below not in (run_id, *children) and (above := (await self.store.row(below)).parent):
+                below = above
+            if key := pause.step if below == run_id else children.get(below):
+                execution.wanted[key] = pause
+        questions = [each for each in execution.recorded.inside.get("", {}).values() if is_question(each)]
+        if questions and questions[-1].ended:
+            execution.last_answer = questions[-1].first.step
+
+    def report(self, kind: ConflictKind, step: str, reason: str) -> None:
+        root = self.line[-1]
+        self.conflicts.append(Conflict(root.log.run_id, root.program.name, kind, step, reason))
+
+    async def _prepare(self, started: dict[str, Any]) -> None: ...
+
+    async def _execute(self) -> Ending:
+        ending, execution = await super()._execute(), self.execution
+        why = ""
+        if execution.blind_at:
+            why = f" What the code does first depends on {execution.blind_at}, which it would do anew."
+        elif ending.status == "failed" and not (execution.assumed or self._has_failed):
+            self.report("fails", "", f"The code raises on what is recorded: {self._describe(ending)}")
+            return ending
+        for key, pause in execution.wanted.items():
+            if pause:
+                asked = shorten(pause.reason, 100)
+                self.report(
+                    "loses_answer", key, f"The code does not come to the open question “{asked}”{why}"
+                )
+            else:
+                name = execution.recorded.steps[key].name
+                self.report("diverges", key, f"The code does not ask for the recorded effect {name}.{why}")
+        if execution.last_answer and execution.blind_at and not execution.wanted:
+            self.report(
+                "loses_answer", execution.last_answer, f"The code does not come to a given answer.{why}"
+            )
+        return ending
+
+
+class _RehearsedExecution(Execution):
+    """It goes as far as the journal does. A new read on the way is run, and a new effect is taken to succeed."""
+
+    is_rehearsal = True
+
+    def __init__(self, runner: _Rehearsal) -> None:
+        super().__init__(runner.log)
+        self._runner = runner
+        # What the code must come to: a recorded effect, or the step in which a question waits.
+        self.wanted: dict[str, Pause | None] = dict.fromkeys(self.root.unmatched)
+        self._asked = {
+            pause["id"]
+            for event in runner.log.events
+            if event.kind in STATUS_AFTER
+            for pause in event.data.get("pauses", ())
+        }
+        self.last_answer = ""
+        self.assumed: set[str] = set()
+        self.blind_at = ""  # the new step whose result the code has tried to use
+        self.is_looking_ahead = False
+
+    async def call(self, step: CodeStep) -> Event:
+        parent = current.get() or self.root
+        step.key = self.recorded.aliases.get(step.key, step.key)
+        record = self.recorded.steps.get(step.key)
+        if step.key.partition(AGAIN)[0] == self.last_answer.partition(AGAIN)[0]:
+            self.last_answer = ""
+        if step.key in self.wanted and not (self.wanted[step.key] and isinstance(step, FunctionStep)):
+            del self.wanted[step.key]
+        if self.is_looking_ahead and not self.wanted:
+            await self.end(_OVER)
+        if record is None and step.effect != "read" and parent is not self.root:
+            self.wanted |= dict.fromkeys(parent.unmatched)
+        return await super().call(step)
+
+    async def perform(self, step: Step) -> Event:
+        record = self.recorded.steps.get(step.key)
+        if self.ending or (record and record.ended):
+            return await super().perform(step)
+        is_asking = isinstance(step, FunctionStep) and step.name == QUESTION and (record or AGAIN in step.key)
+        if (is_asking and not self.is_looking_ahead) or (isinstance(step, ToolStep) and step.only_delegates):
+            return await super().perform(step)
+        with Scope(self, current.get() or self.root, step.key, step.effect != "read") as scope:
+            await self.waits.for_start(scope)
+            if not self.is_looking_ahead and await self._examine(step):
+                self._reach(step.key)
+            if not (isinstance(step, FunctionStep | ChildStep) and (self.wanted or self.last_answer)):
+                await self._park(scope)
+            if step.key in self.wanted or (record and record.unknown):
+                await self._park(scope)  # nothing recorded can have come after it
+        if isinstance(step, FunctionStep) and step.effect == "read" and step.name != QUESTION:
+            return await super().perform(step)
+        self.assumed.add(step.key)
+        is_nothing = isinstance(step, FunctionStep) and step.returns_nothing
+        result = None if is_nothing else _Unknown(self, step.name)
+        return self.log.append(
+            "step.finished", step.key, {"name": step.name, "result": result, "unknown": True}
+        )
+
+    async def ask(self, pause: Pause) -> Decision:
+        if self.decided(pause) is None and not self.is_looking_ahead:
+            if pause.kind == "diverged":
+                self.wanted.setdefault(pause.step)
+                return await super().ask(pause)
+            first = pause.step.partition(AGAIN)[0]
+            versions = [key for key in self.wanted if key.partition(AGAIN)[0] == first]
+            is_waiting = pause.id in self._asked
+            if not is_waiting and pause.kind != "unknown_outcome" and (versions or self._is_put_again(pause)):
+                self._runner.report("loses_answer", pause.step, pause.reason)
+            for key in (pause.step, *versions):
+                self._reach(key)
+        return await super().ask(pause)
+
+    def unknown_outcomes(self, *, innermost: bool = False) -> list[Pause]:
+        return []
+
+    def _needs_matching(self, parent: Scope) -> bool:
+        return False  # what stays unmatched is reported at the end
+
+    async def _examine(self, step: Step) -> bool:
+        """Look at what comes before a step's work. True if the questions inside it are as good as reached."""
+        if isinstance(step, ChildStep):
+            with contextlib.suppress(RunNotFound):  # it is new, or its parent died before it was recorded
+                await step.drive(step.run_id)
+            return True
+        if step.key in self.recorded.approvals:
+            return isinstance(await step.begin(), Plan)  # which does not return if it has to ask
+        return step.key in self.recorded.steps
+
+    def _is_put_again(self, pause: Pause) -> bool:
+        approval = self.recorded.approvals.get(pause.step)
+        is_confirmation = pause.kind == "hold" and bool(pause.step)
+        return AGAIN in pause.step or is_confirmation or bool(approval and approval.data.get("round"))
+
+    def _reach(self, key: str) -> None:
+        for each in [each for each in self.wanted if f"{each}/".startswith(f"{key}/")]:
+            del self.wanted[each]
+
+    async def _park(self, scope: Scope) -> NoReturn:
+        while True:
+            await self.waits.for_person(scope, ())
+
+
+class _Unknown:
+    """Stands for the result of a step that was not run. Code that uses it in any way ends the rehearsal."""
+
+    def __init__(self, execution: _RehearsedExecution, name: str) -> None:
+        vars(self).update(_execution=execution, _name=name)
+
+    def _refuse(self, *_: object) -> NoReturn:
+        execution: _RehearsedExecution = vars(self)["_execution"]
+        execution.blind_at = execution.blind_at or vars(self)["_name"]
+        execution.halt(_OVER)
+        raise UsageError("The result of a step that has not been run cannot be used.")
+
+    __getattr__ = __getitem__ = __iter__ = __len__ = __bool__ = __contains__ = __call__ = _refuse
+    __str__ = __repr__ = __format__ = __int__ = __float__ = __index__ = __hash__ = _refuse
+    __eq__ = __ne__ = __lt__ = __le__ = __gt__ = __ge__ = __add__ = __radd__ = __mul__ = __rmul__ = _refuse

@@ -1,0 +1,39 @@
+"""Recognises a model's repeat of an effect that may have happened already."""
+
+from __future__ import annotations
+
+import re
+import unicodedata
+from typing import Any
+
+from kajitori.agent.approval import with_defaults
+from kajitori.core.messages import ToolCall
+from kajitori.core.tools import Tool
+
+_BETWEEN_WORDS = re.compile(r"\W+")
+
+
+def is_repeat(
+    earlier: ToolCall, tool: Tool[..., Any], values: dict[str, Any], chosen_in: tuple[str, ...]
+) -> bool:
+    """It has the same values, however they are spelt, or it sends something to the same chosen destination."""
+    if earlier.name != tool.name:
+        return False
+    try:
+        before = tool.validate(earlier.arguments)
+        again = tool.validate(earlier.arguments)
+    except Exception:  # the tool has changed since, so there is no telling
+        return True
+    before, again, now = (_normal(with_defaults({}, each)) for each in (before, again, values))
+    same = {name for name in now if before.get(name) == now[name] or before.get(name) != again.get(name)}
+    return same == now.keys() or (tool.effect == "send" and bool(chosen_in) and same.issuperset(chosen_in))
+
+
+def _normal(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {name: _normal(item) for name, item in value.items()}
+    if isinstance(value, list):
+        return sorted(map(_normal, value), key=repr)
+    if isinstance(value, str):
+        return _BETWEEN_WORDS.sub(" ", unicodedata.normalize("NFKC", value).casefold()).strip()
+    return value

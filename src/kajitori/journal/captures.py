@@ -1,0 +1,161 @@
+"""What a lambda, a closure or a bound method carries with it, which tells its step from others of the same name."""
+
+from __future__ import annotations
+
+import dis
+import functools
+import inspect
+from collections.abc import Callable, Collection, Iterable, Iterator
+from dataclasses import dataclass, field, is_dataclass
+from types import CodeType, FunctionType, ModuleType
+from typing import Any
+
+from pydantic import BaseModel
+
+from kajitori.journal.arguments import is_data
+
+_DEEPEST = 4
+_MOST_ITEMS = 1_000
+
+
+@dataclass(slots=True)
+class Captures:
+    data: dict[str, Any] = field(default_factory=dict)
+    """By the name of the variable. It is the same after a restart."""
+    code: list[str] = field(default_factory=list)
+    """The names and constants of a lambda, which has no name of its own, and the names of captured functions."""
+    objects: list[object] = field(default_factory=list)
+    """What is no data, and so cannot be recognised after a restart."""
+
+
+def captures(function: Callable[..., Any], fixed: Callable[[], Collection[int]]) -> Captures | None:
+    """None for a plain function. What is `fixed` was there before the run, and counts no more than a global."""
+    if type(function) is FunctionType and "<" not in function.__qualname__:
+        return None
+    found = Captures()
+    _walk(function, found, fixed, 0)
+    return found
+
+
+def fixed_in(roots: Iterable[object]) -> set[int]:
+    """The ids of the functions and cells that a program's own code refers to, and that no run has made."""
+    found: set[int] = set()
+    waiting = list(roots)
+    while waiting:
+        each = waiting.pop()
+        each = each.func if isinstance(each, functools.partial) else each
+        each = each.__func__ if inspect.ismethod(each) else each
+        if id(each) in found:
+            continue
+        if type(each) is FunctionType:
+            found.add(id(each))
+            for _, cell, value in _cells(each):
+                found.add(id(cell))
+                waiting.append(value)
+            for name in _names(each.__code__):
+                value = each.__globals__.get(name)
+                is_a_librarys = type(value) is FunctionType and value.__globals__ is not each.__globals__
+                if not (is_a_librarys and "<" not in value.__qualname__):  # type: ignore[union-attr]
+                    waiting.append(value)
+        elif type(each) in (dict, list, tuple) and len(each) <= _MOST_ITEMS:  # type: ignore[arg-type]
+            items: Any = each.values() if isinstance(each, dict) else each
+            waiting += [item for item in items if type(item) is FunctionType]
+        elif type(each).__module__.startswith("kajitori.") and hasattr(each, "function"):
+            waiting.append(each.function)  # of a tool or a workflow
+    return found
+
+
+def _walk(function: Any, found: Captures, fixed: Callable[[], Collection[int]], depth: int) -> None:
+    if isinstance(function, functools.partial):
+        held = [*enumerate(function.args), *function.keywords.items(), ("function", function.func)]
+    elif type(function) is FunctionType:
+        if function.__name__ == "<lambda>":
+            found.code += [*_names(function.__code__), *_constants(function.__code__)]
+        if "<" not in function.__qualname__ or id(function) in fixed():
+            return
+        held = list(_variables(function, fixed()))
+    else:
+        owner = getattr(function, "__self__", function)
+        if inspect.isclass(owner):
+            found.code.append(owner.__qualname__)
+        elif _is_value(owner) and is_data(owner):
+            found.data[_free("self", found)] = owner
+        elif not isinstance(owner, ModuleType | None):
+            found.objects.append(owner)
+        return
+    for name, value in held:
+        if inspect.isroutine(value) or inspect.isclass(value) or isinstance(value, functools.partial):
+            found.code.append(getattr(value, "__name__", ""))
+            if depth < _DEEPEST:
+                _walk(value, found, fixed, depth + 1)
+        elif is_data(value):
+            found.data[_free(str(name), found)] = value
+        elif not isinstance(value, ModuleType):
+            found.objects.append(value)
+
+
+def _variables(function: FunctionType, fixed: Collection[int]) -> Iterator[tuple[str, Any]]:
+    """One that the function assigns to is left out: it would differ once the step is no longer run."""
+    code, defaults = function.__code__, function.__defaults__ or ()
+    for name, cell, value in _cells(function):
+        if id(cell) not in fixed and name not in _assigned(code):
+            yield name, value
+    yield from zip(code.co_varnames[code.co_argcount - len(defaults) :], defaults, strict=False)
+    yield from (function.__kwdefaults__ or {}).items()
+
+
+def _cells(function: FunctionType) -> Iterator[tuple[str, object, Any]]:
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        try:
+            value = cell.cell_contents
+        except ValueError:  # it is not set yet
+            value = None
+        yield name, cell, value
+
+
+def _is_value(owner: object) -> bool:
+    """Any other object may be a service, whose attributes change as it works."""
+    if is_dataclass(owner):
+        return bool(owner.__dataclass_params__.frozen and not _holds_state(owner))  # type: ignore[union-attr]
+    return isinstance(owner, BaseModel) or (type(owner).__hash__ not in (None, object.__hash__))
+
+
+def _holds_state(owner: object) -> bool:
+    try:
+        hash(owner)
+    except TypeError:
+        return True
+    return False
+
+
+def _free(name: str, found: Captures) -> str:
+    return name if name not in found.data else f"{name}.{len(found.data)}"
+
+
+def _codes(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _codes(constant)
+
+
+@functools.lru_cache(maxsize=1_024)
+def _names(code: CodeType) -> list[str]:
+    return sorted({name for each in _codes(code) for name in (*each.co_names, *each.co_freevars)})
+
+
+@functools.lru_cache(maxsize=1_024)
+def _constants(code: CodeType) -> list[str]:
+    """From the instructions, since versions of Python keep small numbers in different places."""
+    loaded = (
+        instruction.argval
+        for each in _codes(code)
+        for instruction in dis.get_instructions(each)
+        if instruction.opname in ("LOAD_CONST", "LOAD_SMALL_INT", "RETURN_CONST")
+    )
+    return sorted({repr(value) for value in loaded if isinstance(value, str | int | float)})
+
+
+@functools.lru_cache(maxsize=1_024)
+def _assigned(code: CodeType) -> frozenset[str]:
+    return frozenset(each.argval for each in dis.get_instructions(code) if each.opname == "STORE_DEREF")
