@@ -9,6 +9,8 @@ from pathlib import Path
 COMMIT = "6ee22d2"
 FOLDER = Path(__file__).with_name(COMMIT)
 SECRET = "the keys of the stored database are sealed with this"
+HERE = "/proc/self/cwd"
+"""A path to the working folder that is the same on every Linux machine, for what stores a full path."""
 
 
 def unpack(archive, folder):

@@ -1,14 +1,16 @@
 """Writes the stored fixtures with the code of the release.
 
-    uv run python -m tests.released.write CHECKOUT [runs|files]
+    uv run python -m tests.released.write CHECKOUT [runs|files|fleet]
 
-What is stored names no machine: the programs run in `/`, as modules, for a made-up login.
+What is stored names no machine: the programs run as modules, in `/` or `HERE`, for a made-up login.
 """
 
 import argparse
 import gzip
 import os
 import re
+import shutil
+import socket
 import subprocess
 import sys
 import tarfile
@@ -16,7 +18,7 @@ import tempfile
 from pathlib import Path
 
 from tests import fleet_servers
-from tests.released.stores import COMMIT, FOLDER, SECRET
+from tests.released.stores import COMMIT, FOLDER, SECRET, unpack
 
 ROOT = Path(__file__).resolve().parents[2]
 
@@ -49,6 +51,10 @@ def anonymous(member):
 
 
 def pack(name, folder):
+    marks = [str(ROOT), str(folder.parent), sys.prefix, f"@{socket.gethostname()}"]
+    for path in filter(Path.is_file, folder.rglob("*")):
+        if found := [mark for mark in marks if mark.encode() in path.read_bytes()]:
+            sys.exit(f"{path.relative_to(folder)} holds {found[0]}, which is of this machine.")
     with tarfile.open(FOLDER / name, "w:gz") as tar:
         for path in sorted(folder.iterdir()):
             tar.add(path, path.name, filter=anonymous)
@@ -78,8 +84,27 @@ def write_runs(checkout, scratch):
     compress("postgres.json.gz", described.read_bytes())
 
 
+def write_files(checkout, scratch):
+    folder = scratch / "files"
+    run_released(checkout, "write_files", folder, folder / "home")
+    unpack(backup := folder / "backup.tar", scratch / "backup")
+    with tarfile.open(backup, "w") as tar:  # the same members, without their owner's name
+        for path in sorted(filter(Path.is_file, (scratch / "backup").rglob("*"))):
+            tar.add(path, path.relative_to(scratch / "backup"), filter=anonymous)
+    shutil.rmtree(folder / "cache")
+    pack("files.tar.gz", folder)
+
+
+def write_fleet(checkout, scratch):
+    (folder := scratch / "fleet").mkdir()
+    with fleet_servers.fresh_database() as url:
+        fleet = {"TEMPORAL_ADDRESS": fleet_servers.temporal_address(), "TEMPORAL_TASK_QUEUE": "released"}
+        run_released(checkout, "write_fleet", folder, scratch / "empty", KAJITORI_DB=url, **fleet)
+    pack("fleet.tar.gz", folder)
+
+
 def main():
-    parts = {"runs": write_runs}
+    parts = {"runs": write_runs, "files": write_files, "fleet": write_fleet}
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("checkout", type=Path, help=f"a checkout of commit {COMMIT}")
     parser.add_argument("part", nargs="?", choices=parts, help="write only these")
