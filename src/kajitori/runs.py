@@ -80,7 +80,7 @@ def scan(path: str | os.PathLike[str] | None = None) -> Iterator[list[Event]]:
 
 
 async def request(run_id: str, number: int) -> bytes:
-    """The body of the run's model call of that number, counted from 1, exactly as it was sent."""
+    """The body of the run's model call of that number, counted from 1, rebuilt with the same content."""
     return await sent_body(Store(), run_id, number)
 
 
