@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
 import hashlib
 import re
 from argparse import Namespace
@@ -11,15 +10,18 @@ from datetime import datetime
 from typing import Any
 
 from kajitori import runs
+from kajitori.agent.handle import RunHandle
 from kajitori.agent.run import Run
 from kajitori.agent.runnable import RunOptions
 from kajitori.cli import fleet_schedules, submitting
 from kajitori.cli.programs import chosen_by
-from kajitori.cli.progress import Progress, outcome, report
+from kajitori.cli.progress import Progress, conclude, outcome
 from kajitori.cli.stopping import until_stopped
 from kajitori.cli.terminal import say, show, show_json
+from kajitori.cli.wording import EXIT_CODES
 from kajitori.cli.working import launch_of, options_of, starting_options
 from kajitori.core.errors import KajitoriError, RunBusy, RunNotFound, UsageError
+from kajitori.core.events import FINAL
 from kajitori.core.text import dump
 from kajitori.journal.execution import INTERRUPTED
 from kajitori.journal.store import Store
@@ -91,21 +93,24 @@ class _Job:
         self.name: str = arguments.name or f"{readable}-{hashlib.sha256(dump(what)).hexdigest()[:8]}"
 
     async def run(self, slot: datetime) -> int:
+        """Starts the slot's run, or goes on with the one that it has. The exit code is 0 only if that completed."""
         run_id, progress = f"{self.name}:{stamp(slot)}", self._progress()
         try:
-            earlier = await runs.get(run_id)
+            run = await runs.get(run_id)
         except RunNotFound:
             options: RunOptions = {**starting_options(self._arguments, progress), "id": run_id}
-            return await report(
-                progress, submitting.run_and_follow(self.program, self._launch, options, progress)
-            )
-        if earlier.status in ("queued", "running") or earlier.reason == INTERRUPTED.reason:
-            with contextlib.suppress(RunBusy):
-                return await self._resume(earlier)
-        say(f"The slot {slot.isoformat(' ')} has its run already: {run_id}, {earlier.status}.")
-        if self._arguments.json and self._arguments.once:
-            show_json(earlier.to_data(), indent=None)
-        return 0
+            working = submitting.run_and_follow(self.program, self._launch, options, progress)
+            run = await outcome(progress, working)
+        else:
+            if run.status in FINAL:
+                say(f"The slot {slot.isoformat(' ')} has its run already: {run_id}, {run.status}.")
+                if self._arguments.json and self._arguments.once:
+                    show_json(run.to_data(), indent=None)
+                return EXIT_CODES.get(run.status, 1)
+            run = await self._go_on(run_id, progress)
+        while _was_cut_short(run) and progress.run_id is None:  # in the process that this one waited for
+            run = await self._go_on(run_id, progress)
+        return await conclude(progress, run)
 
     async def wake_sleepers(self) -> None:
         """Resume this schedule's runs when their `sleep(pause=True)` is over."""
@@ -116,14 +121,25 @@ class _Job:
                     try:
                         run = await runs.get(row.id)
                         if any(pause.kind == "sleep" and pause.has_expired for pause in run.pauses):
-                            await self._resume(run)
+                            progress = self._progress()
+                            progress.finish(await self._resume(run.id, progress))
                     except KajitoriError as error:
                         say(f"Cannot wake {row.id}: {error}")
 
-    async def _resume(self, run: Run[Any]) -> int:
-        progress = self._progress()
-        working = self.program.resume(run.id, **options_of(self._arguments, progress))
-        return progress.finish(await outcome(progress, working))
+    async def _go_on(self, run_id: str, progress: Progress) -> Run[Any]:
+        """Resumes the run or, if another process is at work on it, waits to see how it ends there."""
+        try:
+            return await self._resume(run_id, progress)
+        except RunBusy:
+            say(f"Run {run_id} is at work in another process. Waiting for it.")
+            return await outcome(progress, RunHandle[Any](Store(), run_id, self.program._codec).wait())
+
+    async def _resume(self, run_id: str, progress: Progress) -> Run[Any]:
+        return await outcome(progress, self.program.resume(run_id, **options_of(self._arguments, progress)))
 
     def _progress(self) -> Progress:
         return Progress(quiet=self._arguments.quiet, as_json=self._arguments.json)
+
+
+def _was_cut_short(run: Run[Any]) -> bool:
+    return run.status in ("queued", "running") or run.reason == INTERRUPTED.reason

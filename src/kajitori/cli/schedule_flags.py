@@ -19,7 +19,7 @@ def add_schedule(commands: "Commands[Parser]") -> None:
     mode = schedule.add_mutually_exclusive_group()
     mode.add_argument("--next", type=count, metavar="N", help="print the next N slots, and run nothing")
     mode.add_argument(
-        "--once", action="store_true", help="run the latest slot unless it has been run, and exit"
+        "--once", action="store_true", help="run or finish the latest slot unless it is done, and exit"
     )
     mode.add_argument("--list", action="store_true", help="list the fleet's schedules")
     mode.add_argument("--remove", metavar="NAME", help="end one of the fleet's schedules")
