@@ -6,6 +6,7 @@ import json
 import secrets
 import sqlite3
 import subprocess
+import time
 from pathlib import Path
 
 import psycopg
@@ -21,6 +22,7 @@ from kajitori.journal.vault import Entry, Vault
 from kajitori.memory.archive import Archive
 from kajitori.memory.observing import log
 from kajitori.search.copying import copy_index
+from kajitori.server import open_requests
 from kajitori.testing import ScriptedModel, call
 from tests import fleet_servers
 from tests.helpers import cli
@@ -61,6 +63,7 @@ async def fill():
     await runs.delete("deleted")
     await sender(call("send", to="sato")).run("Send it", id="paused")
     await runs.send("paused", "Politely.")
+    await open_requests.add(open_requests.OpenRequest("web-1", "ab", 0, True, time.time()))
     await Vault().keep("ann", [Entry("email", "a@example.com", "a@example.com")])
     with contextlib.closing(Ledger("T1-B1")) as ledger:
         await ledger.add(TURN)

@@ -153,6 +153,17 @@ MIGRATIONS = (
     CREATE INDEX memory_batches_by_thread ON memory_batches (user, thread);
     """,
     SEARCH_TABLES,
+    """
+    -- The requests to /v1 that have had no answer, and that their clients may send again.
+    CREATE TABLE open_requests (
+        request TEXT NOT NULL,                   -- a keyed hash of the user and the body
+        suffix TEXT NOT NULL,                    -- the end of the id of its run, which may not exist yet
+        retries INTEGER NOT NULL,                -- the client's count, at its latest try
+        waiting INTEGER NOT NULL,                -- whether that try is still connected
+        time REAL NOT NULL,                      -- when that was last seen, or else when the next try is due
+        PRIMARY KEY (request, suffix)
+    );
+    """,
 )
 
 

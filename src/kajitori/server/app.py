@@ -18,6 +18,7 @@ from kajitori.server.catalog import Catalog
 from kajitori.server.door import Door, host_names, origin_names
 from kajitori.server.health import Health
 from kajitori.server.limits import Limits, Slots
+from kajitori.server.retries import RetryMiddleware
 from kajitori.server.routes import agents, approvals, completions, inspection, memory, runs, threads, usage
 from kajitori.server.supervisor import Supervisor
 from kajitori.server.tokens import Tokens, tokens_from
@@ -91,6 +92,8 @@ def assemble(
         limits=limits,
         on_request=supervisor.open,
     )
+    # Outside the door, to see its refusals too.
+    app.add_middleware(RetryMiddleware, supervisor=supervisor, body_bytes=limits.body_bytes)
     if sites:  # outside the door, since a browser's preflight carries no token
         app.add_middleware(
             CORSMiddleware,

@@ -43,10 +43,10 @@ async def page(limit: int, before: RunRow | None = None, **equal: str | None) ->
     return await Store().database.submit(lambda db: rows.select(db, query, *wanted.values(), *start, limit))
 
 
-async def latest(prefix: str, since: float) -> RunRow | None:
-    query = "id > ? AND id < ? AND created > ? ORDER BY n DESC LIMIT 1"
-    found = await Store().database.submit(lambda db: rows.select(db, query, prefix, f"{prefix}~", since))
-    return found[0] if found else None
+async def made_since(prefix: str, since: float) -> list[RunRow]:
+    """The runs whose ids start so, newest first."""
+    query = "id > ? AND id < ? AND created > ? ORDER BY n DESC"
+    return await Store().database.submit(lambda db: rows.select(db, query, prefix, f"{prefix}~", since))
 
 
 async def unfinished(prefix: str) -> dict[str, int]:

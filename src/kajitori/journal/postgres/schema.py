@@ -126,6 +126,17 @@ _JOURNAL = """
     CREATE FUNCTION instr(bytea, bytea) RETURNS integer IMMUTABLE LANGUAGE sql RETURN position($2 IN $1);
 """
 
+_OPEN_REQUESTS = """
+    CREATE TABLE open_requests (
+        request TEXT NOT NULL,
+        suffix TEXT NOT NULL,
+        retries BIGINT NOT NULL,
+        waiting BOOLEAN NOT NULL,
+        time DOUBLE PRECISION NOT NULL,
+        PRIMARY KEY (request, suffix)
+    );
+"""
+
 MIGRATIONS = (
     _JOURNAL,
     search_tables.TABLES,
@@ -133,6 +144,7 @@ MIGRATIONS = (
     slack_tables.TABLES,
     schedule_tables.TABLES,
     receipts.TABLES,
+    _OPEN_REQUESTS,
 )
 
 

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-import secrets
 import time
 from collections.abc import AsyncGenerator
 from typing import Annotated, Any, Literal
 
-from fastapi import APIRouter, Header
+from fastapi import APIRouter, Header, Request
 from pydantic import BaseModel
 
 from kajitori.agent.agent import Agent
 from kajitori.agent.history import following
+from kajitori.core.events import FINAL
 from kajitori.core.messages import Message
 from kajitori.journal.rows import RunRow
 from kajitori.journal.store import Store
@@ -19,6 +19,7 @@ from kajitori.server import queries, streams
 from kajitori.server.caller import Caller, Calling, User
 from kajitori.server.chat import Completion, CompletionRequest, Shown, completion_of
 from kajitori.server.errors import Refusal, missing
+from kajitori.server.retries import TRY, Try
 from kajitori.server.supervisor import run_id_for
 from kajitori.server.views import run_view
 
@@ -50,18 +51,18 @@ async def get_model(caller: Caller, name: str) -> ModelView:
 
 @router.post("/chat/completions", response_model=Completion)
 async def create_completion(
+    request: Request,
     caller: Caller,
     user: User,
     body: CompletionRequest,
     idempotency_key: Annotated[str | None, Header()] = None,
-    x_stainless_retry_count: Annotated[int, Header(include_in_schema=False)] = 0,
 ) -> Any:
     """With `stream`, the answer is server-sent `chat.completion.chunk` objects."""
     agent = _agent(caller, body.model)
     body.check()
     if body.stream:
         caller.streams.check(caller.token_user)
-    row = await _run_for(caller, user, agent, body, idempotency_key, x_stainless_retry_count > 0)
+    row = await _run_for(caller, user, agent, body, idempotency_key, request.scope.get(TRY))
     if body.stream:
         return streams.EventStream(caller, _chunks(caller, agent, row, body))
     await caller.supervisor.settled(row)
@@ -75,24 +76,54 @@ def _agent(caller: Calling, name: str) -> Agent[Any]:
 
 
 async def _run_for(
-    caller: Calling, user: str, agent: Agent[Any], body: CompletionRequest, key: str | None, is_retry: bool
+    caller: Calling, user: str, agent: Agent[Any], body: CompletionRequest, key: str | None, this: Try | None
 ) -> RunRow:
-    """The official client sends no key, only a count of its tries, so a retry is known by its body.
-
-    That is in the start of the run's id, where it outlasts the process.
-    """
-    stem = await run_id_for(user, [key, body.model_dump()])
-    async with caller.supervisor.lock(stem):
-        if (key or is_retry) and (
-            row := await queries.latest(stem, 0 if key else time.time() - RETRY_SECONDS)
-        ):
-            return await caller.row(row.id)
-        run_id = stem + ("0" * 8 if key else secrets.token_hex(4))  # one key is one run, on any server
-        launch = following(agent, agent._launch(body.messages[-1].items()), body.history(), run_id)
-        options = caller.catalog.options(agent)
-        options["settings"] = body.settings(agent)
-        await caller.supervisor.start(agent, launch, {**options, "id": run_id, "user": user})
+    """A request is a new run unless its key, or its client's count of tries, shows it to be an earlier one's."""
+    if key:
+        run_id = await run_id_for(user, [key, body.model_dump()]) + "0" * 8
+    elif this:
+        stem = await run_id_for(user, [None, body.model_dump()])
+        if not await this.recognise():
+            await _check_harmless_twice(caller, stem)
+        run_id = stem + await this.attend()
+    else:
+        run_id = await run_id_for(user)
+    async with caller.supervisor.lock(run_id):
+        if await queries.lookup(run_id) is None:
+            launch = following(agent, agent._launch(body.messages[-1].items()), body.history(), run_id)
+            options = caller.catalog.options(agent)
+            options["settings"] = body.settings(agent)
+            await caller.supervisor.start(agent, launch, {**options, "id": run_id, "user": user})
     return await caller.row(run_id)
+
+
+async def _check_harmless_twice(caller: Calling, stem: str) -> None:
+    """Either the earlier tries of this retry never arrived, or one did and its answer was lost on the way back.
+
+    To join a run with the same body could give another request's answer, and a new run could repeat an effect.
+    """
+    store = Store()
+    for row in await queries.made_since(stem, time.time() - RETRY_SECONDS):
+        if row.erased:
+            continue
+        if row.status not in FINAL and not await _has_acted(store, row):
+            await caller.supervisor.settled(row)
+            row = await store.row(row.id)
+        if row.status in ("queued", "running", "paused") or await _has_acted(store, row):
+            message = (
+                f"This is a retry, and it cannot be told whether run {row.id}, which had the same body, was an "
+                f"earlier try of it or another request. Nothing was started. See /api/runs/{row.id}, and send the "
+                "request again if it is still wanted. An Idempotency-Key header leaves no such doubt."
+            )
+            raise Refusal(409, "ambiguous_retry", message)
+
+
+async def _has_acted(store: Store, row: RunRow) -> bool:
+    for each in (row, *await store.descendants(row.id)):
+        for event in await store.events(each.id):
+            if event.kind in ("tool.started", "step.started") and event.data.get("effect", "read") != "read":
+                return True
+    return False
 
 
 async def _ending(caller: Calling, row: RunRow) -> Completion:
