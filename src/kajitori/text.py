@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, TypeVar
 
 from kajitori.core.errors import UsageError
 from kajitori.core.language import Language, language_of
+from kajitori.core.own_files import opener
 from kajitori.core.prompts import prompt
 from kajitori.core.saving import save
 from kajitori.core.text import decode, estimate_tokens, fitting, mend, shorten
@@ -22,6 +23,7 @@ __all__ = [
     "fitting",
     "language_of",
     "mend",
+    "opener",
     "prompt",
     "read_bytes",
     "read_config",
@@ -38,7 +40,7 @@ _Path = str | os.PathLike[str]
 def read_bytes(path: _Path, limit: int) -> bytes:
     """A file of `limit` bytes at most. Raises `UsageError`."""
     try:
-        with open(os.path.expanduser(path), "rb") as file:
+        with open(os.path.expanduser(path), "rb", opener=opener) as file:
             content = file.read(limit + 1)
     except (OSError, ValueError) as error:
         cause = getattr(error, "strerror", None) or "not a valid name"

@@ -9,6 +9,7 @@ from pathlib import Path
 from kajitori import runs
 from kajitori.cli.terminal import say, show, show_json
 from kajitori.control.audit import first_changed
+from kajitori.core import own_files
 from kajitori.core.errors import UsageError
 from kajitori.core.text import decode
 from kajitori.journal.store import Store
@@ -40,7 +41,7 @@ def _verify(name: str, key: bytes, as_json: bool) -> int:
             raise UsageError(
                 f"A log may be {MAX_LOG_BYTES // 10**9} GB at most. Write it in parts, with --since."
             )
-        lines = decode(Path(name).read_bytes()).split("\n")
+        lines = decode(own_files.read_bytes(name)).split("\n")
     except OSError as error:
         raise UsageError(f"Cannot read {name}: {error.strerror}.") from None
     except UnicodeError:

@@ -9,6 +9,7 @@ from pathlib import Path
 from kajitori.agent.trials import guards_of, try_guards
 from kajitori.cli.terminal import piped_input, say, show, show_json, show_table
 from kajitori.control.guards import Guards, Injection, PersonalData, Secrets
+from kajitori.core import own_files
 from kajitori.core.errors import UsageError
 from kajitori.core.text import decode
 
@@ -56,7 +57,7 @@ def _text(arguments: Namespace) -> str:
         if arguments.text not in (None, "-"):
             text = str(arguments.text)
         elif arguments.file:
-            with Path(arguments.file).expanduser().open("rb") as file:
+            with open(Path(arguments.file).expanduser(), "rb", opener=own_files.opener) as file:
                 if len(content := file.read(MAX_BYTES + 1)) > MAX_BYTES:
                     raise UsageError(f"{source} is over {MAX_BYTES // 10**6} MB. Try a part of it.")
             text = decode(content)

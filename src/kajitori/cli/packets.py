@@ -19,6 +19,7 @@ from kajitori.control.packet.reading import BadPacket, Loaded, load
 from kajitori.control.packet.render import as_text, render
 from kajitori.control.packet.starting import git_state, starter
 from kajitori.control.packet.wording import said
+from kajitori.core import own_files
 from kajitori.core.errors import KajitoriError, UsageError
 from kajitori.core.text import decode, dump, estimate_tokens, mend, shorten
 from kajitori.sandbox.paths import Folder
@@ -150,7 +151,7 @@ def _log(name: str) -> tuple[bytes, datetime]:
     if name == "-":
         return piped_input(MAX_LOG_BYTES, needed=True), datetime.now()
     try:
-        with open(os.path.expanduser(name), "rb") as file:
+        with open(os.path.expanduser(name), "rb", opener=own_files.opener) as file:
             content, saved_at = file.read(MAX_LOG_BYTES + 1), os.fstat(file.fileno()).st_mtime
     except OSError as error:
         raise UsageError(f"Cannot read {name}: {error.strerror}.") from None

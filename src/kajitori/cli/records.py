@@ -13,6 +13,7 @@ from kajitori.cli import terminal, wording
 from kajitori.cli.progress import ways_to_attend
 from kajitori.cli.terminal import say, show_json, show_table
 from kajitori.cli.tree import drawn, tree_of
+from kajitori.core import own_files
 from kajitori.core.errors import UsageError
 from kajitori.core.text import shorten
 from kajitori.journal.store import Store
@@ -118,7 +119,7 @@ async def import_(arguments: Namespace) -> int:
         elif Path(arguments.file).stat().st_size > MAX_BYTES:
             raise UsageError(f"An export may be {MAX_BYTES // 10**9} GB at most.")
         else:
-            content = Path(arguments.file).read_bytes()
+            content = own_files.read_bytes(arguments.file)
     except OSError as error:
         raise UsageError(f"Cannot read {arguments.file}: {error.strerror}.") from None
     run = await runs.import_(content)

@@ -7,6 +7,7 @@ from argparse import Namespace
 from pathlib import Path
 
 from kajitori.cli.terminal import say, show_bytes
+from kajitori.core import own_files
 from kajitori.core.errors import UsageError
 
 _SUFFIXES = {".md": "markdown", ".htm": "html", ".txt": "text"}
@@ -34,7 +35,7 @@ class Report:
         if self.path is None:
             return show_bytes(content)
         try:
-            self.path.write_bytes(content)
+            own_files.write_bytes(self.path, content)
         except OSError as error:
             show_bytes(content)
             raise UsageError(

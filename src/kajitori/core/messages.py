@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from os import PathLike
 from typing import Any, Literal
 
+from kajitori.core import own_files
 from kajitori.core.errors import UsageError
 
 MAX_IMAGE_BYTES = 20_000_000
@@ -39,7 +40,7 @@ class Image:
     @classmethod
     def from_file(cls, path: str | PathLike[str]) -> Image:
         try:
-            with open(path, "rb") as file:
+            with open(path, "rb", opener=own_files.opener) as file:
                 return cls.from_bytes(file.read(MAX_IMAGE_BYTES + 1))
         except OSError as error:
             raise UsageError(f"Cannot read the image {path}: {error.strerror}.") from error

@@ -9,6 +9,8 @@ import uuid
 from pathlib import Path
 from typing import BinaryIO
 
+from kajitori.core import own_files
+
 
 def save(path: str | os.PathLike[str], content: bytes, *, scratch: Path | None = None) -> None:
     """Replace the file in one move, making its folder if need be. Only its owner may read it. Raises `OSError`.
@@ -28,6 +30,8 @@ def save(path: str | os.PathLike[str], content: bytes, *, scratch: Path | None =
 
 def save_shared(path: Path, content: bytes) -> None:
     """`save` for a file in the user's project: it keeps its permissions, and a new one gets the usual ones."""
+    if own_files.OwnFiles().leads_to(path):
+        raise own_files.refusal(path)
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{uuid.uuid4().hex}.tmp")
     try:

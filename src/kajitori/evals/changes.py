@@ -10,7 +10,7 @@ from datetime import datetime
 from itertools import chain
 from pathlib import Path
 
-from kajitori.core import places
+from kajitori.core.own_files import OwnFiles
 from kajitori.evals.trials import Task
 from kajitori.evals.variants import Variant
 
@@ -38,10 +38,10 @@ def _code_files(variants: Sequence[Variant]) -> Iterator[Path]:
 
 
 def _files_under(root: Path) -> Iterator[Path]:
-    home = places.home().resolve()
+    own = OwnFiles()
     for folder, inner, names in os.walk(root.resolve()):
         inner[:] = [
-            name for name in inner if name not in (".git", "__pycache__") and Path(folder, name) != home
+            name for name in inner if name not in (".git", "__pycache__") and Path(folder, name) != own.home
         ]
-        yield from (Path(folder, name) for name in names)
+        yield from (Path(folder, name) for name in names if not own.names(Path(folder, name)))
         yield Path(folder)

@@ -11,8 +11,8 @@ from typing import Any
 from kajitori.control.enforcement.packet import Packet
 from kajitori.control.packet.lint import lint
 from kajitori.control.packet.reading import load
-from kajitori.core import places
 from kajitori.core.errors import KajitoriError, UsageError
+from kajitori.core.own_files import OwnFiles
 from kajitori.evals.cases import Case
 from kajitori.evals.results import Lint
 
@@ -65,8 +65,14 @@ def packet_case(case: Case, folder: Path | None, beside: Path) -> PacketCase:
 def _left_out(folder: str, names: list[str]) -> list[str]:
     """A `.git` file leads to the real repository, which a commit in the copy would change."""
     paths = (Path(folder, name) for name in names)
-    home = places.home().resolve()
-    return [path.name for path in paths if path == home or (path.name == ".git" and not _is_folder(path))]
+    own = OwnFiles()
+    return [
+        path.name
+        for path in paths
+        if path in (own.home, own.home / "evals" / "work")
+        or (path.name == ".git" and not _is_folder(path))
+        or own.leads_to(path)
+    ]
 
 
 def _is_folder(path: Path) -> bool:
@@ -76,8 +82,8 @@ def _is_folder(path: Path) -> bool:
 def _check_size(root: Path) -> None:
     files = size = 0
     for folder, inner, names in os.walk(root):
-        skipped = _left_out(folder, inner)
-        inner[:] = [name for name in inner if name not in skipped]
+        skipped = _left_out(folder, [*inner, *names])
+        inner[:], names = ([name for name in each if name not in skipped] for each in (inner, names))
         files, size = files + len(names), size + sum(Path(folder, name).lstat().st_size for name in names)
         if files > MAX_FILES or size > MAX_BYTES:
             raise UsageError(

@@ -8,7 +8,7 @@ import sqlite3
 from collections.abc import Iterator
 from pathlib import Path
 
-from kajitori.core import places
+from kajitori.core import own_files, places
 from kajitori.core.errors import JournalError, UsageError
 from kajitori.core.events import Event
 from kajitori.journal import rows, schema, transfer
@@ -26,6 +26,9 @@ def scan(given: str | os.PathLike[str] | None) -> Iterator[list[Event]]:
         path /= "journal.db"
     if given is None and not path.exists():
         return
+    # SQLite keeps the locks of a database that it opens twice, but knows nothing of our other files.
+    if path.resolve().name != "journal.db" and own_files.OwnFiles().leads_to(path):
+        raise UsageError(f"{path} {own_files.CAUSE}. Name the folder of the journal, or an export.")
     # Told by its name: to open and close a database would drop the locks that this process holds on it.
     found = _journal(path) if path.suffix.lower() == ".db" else _export(path)
     yield from filter(None, found)
@@ -69,7 +72,7 @@ def _runs(connection: Connection) -> Iterator[list[Event]]:
 
 def _export(path: Path) -> Iterator[list[Event]]:
     try:
-        with path.open("rb") as file:
+        with open(path, "rb", opener=own_files.opener) as file:
             if os.fstat(file.fileno()).st_size > transfer.MAX_BYTES:
                 raise UsageError(f"An export may be {transfer.MAX_BYTES // 10**9} GB at most.")
             _, runs = transfer.parse_export(file.read())

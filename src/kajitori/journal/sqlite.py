@@ -13,6 +13,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
+from kajitori.core import own_files
 from kajitori.core.errors import JournalError
 from kajitori.core.threads import settle_all
 from kajitori.journal import chain, schema
@@ -141,6 +142,7 @@ class SqliteDatabase:
         if self._connection is not None:
             self._connection.close()
             self._connection = None
+            own_files.open_homes.discard(self.path.parent)
 
     def _serve(self) -> None:
         last_job = last_tick = time.monotonic()
@@ -245,6 +247,7 @@ class SqliteDatabase:
             time.sleep(0.005)
         try:
             self._connection = self._open()
+            own_files.open_homes.add(self.path.parent)
         except JournalError as error:
             raise JournalError(f"Cannot open the journal {self.path}: {error}.") from None
         finally:

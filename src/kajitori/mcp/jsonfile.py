@@ -7,6 +7,7 @@ import re
 from pathlib import Path
 from typing import Any
 
+from kajitori.core import own_files
 from kajitori.core.errors import UsageError
 from kajitori.core.text import decode
 
@@ -18,7 +19,7 @@ _LAST_COMMAS = re.compile(rf"{_STRING}|,(?=\s*+[\]}}])")
 
 def read_json(path: Path) -> Any:
     try:
-        with path.open("rb") as file:
+        with open(path, "rb", opener=own_files.opener) as file:
             content = file.read(MAX_BYTES + 1)
         if len(content) > MAX_BYTES:
             raise ValueError(f"it is over {MAX_BYTES // 10**6} MB")

@@ -10,6 +10,7 @@ import stat
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from kajitori.core import own_files
 from kajitori.sandbox import toolchain, tree
 from kajitori.sandbox.layout import Layout
 from kajitori.sandbox.patterns import Patterns
@@ -70,7 +71,7 @@ def _folders(dot_git: Path) -> tuple[Path | None, Path | None]:
 
 
 def _first_line(file: Path) -> str:
-    with file.open("rb") as opened:
+    with open(file, "rb", opener=own_files.opener) as opened:
         return os.fsdecode(opened.readline(4096)).strip()
 
 
@@ -78,7 +79,8 @@ def _without_credentials(folder: Path, view: GitView, copies: Path) -> None:
     """Tokens sit in remote URLs and extra headers, and the logs quote URLs."""
     for config in (folder / "config", folder / "config.worktree"):
         if config.is_file() and config not in view.shown:
-            lines = config.read_text(encoding="utf-8", errors="replace").splitlines()
+            content = b"" if own_files.OwnFiles().leads_to(config) else config.read_bytes()
+            lines = content.decode(errors="replace").splitlines()
             copy = view.shown[config] = copies / f"git-{len(view.shown)}"
             copy.write_text("\n".join([*filter(_SETTING.fullmatch, lines), ""]), encoding="utf-8")
     for name in ("logs", "FETCH_HEAD", "credentials"):
@@ -97,7 +99,8 @@ async def _overlook(
     """A masked file looks emptied, so `git diff` would print every line of it."""
     index = copies / f"git-{len(view.shown)}"
     with contextlib.suppress(OSError):
-        shutil.copy2(own / "index", index)
+        index.write_bytes(own_files.read_bytes(own / "index"))
+        shutil.copystat(own / "index", index)
         arguments = ("update-index", "--assume-unchanged", "-z", "--stdin")
         if await _git(root, worktree, index, *arguments, input="\0".join(names)) is not None:
             view.shown[own / "index"] = index

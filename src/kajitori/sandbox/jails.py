@@ -5,11 +5,11 @@ from __future__ import annotations
 import json
 import os
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
-from kajitori.core import places
 from kajitori.core.errors import KajitoriError
+from kajitori.core.own_files import JOURNAL_FILES, OwnFiles
 from kajitori.core.text import shorten
 from kajitori.sandbox import toolchain
 from kajitori.sandbox.gitview import GitView
@@ -45,12 +45,15 @@ class Cell:
     readable: list[Path]
     record: Path
     temporary_bytes: int
+    stand_ins: dict[str, Path] = field(default_factory=dict)
 
     def hidden(self) -> list[Path]:
         """Beyond what the layout hides."""
-        home = Path(os.path.realpath(places.home()))
-        in_sight = any(map(home.is_relative_to, self.readable)) and not home.is_relative_to(self.root)
-        return [*self.git.hidden, *[home] * (in_sight and not self.root.is_relative_to(home))]
+        home = OwnFiles().home
+        if home.is_relative_to(self.root) or not any(map(home.is_relative_to, self.readable)):
+            return [*self.git.hidden]
+        ours = [home / name for name in JOURNAL_FILES] if self.root.is_relative_to(home) else [home]
+        return [*self.git.hidden, *filter(Path.exists, ours)]
 
 
 @dataclass(frozen=True, slots=True)
@@ -78,7 +81,9 @@ class Bubblewrap:
             if access == "none":
                 hidden.append(path)
             else:
-                mounts.append(("--bind" if access == "write" else "--ro-bind", path, path))
+                mounts.append(
+                    ("--bind" if access == "write" else "--ro-bind", cell.stand_ins.get(name, path), path)
+                )
         mounts += [("--ro-bind", source, path) for path, source in cell.git.shown.items()]
         mounts += [("--ro-bind", nothing if path.is_dir() else empty, path) for path in hidden]
         for option, source, path in sorted(mounts, key=lambda mount: len(mount[2].parts)):
@@ -122,6 +127,8 @@ class Seatbelt:
         # Seatbelt cannot show one file in place of another.
         configs = [path for path in cell.git.shown if path.name.startswith("config")]
         rules += [rule("deny file-read*", path) for path in (*cell.hidden(), *configs)]
+        home = OwnFiles().home
+        rules += [rule("deny file-read* file-write*", home / name) for name in JOURNAL_FILES]
         rules.append(rule("allow file-read* file-write*", self.temporary(cell.record)))
         defined = [f"-DP{number}={path}" for number, path in enumerate(paths)]
         return [self.program, "-p", "\n".join(rules), *defined, "--"]

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Literal
 
 from kajitori.core.errors import UsageError
+from kajitori.core.own_files import OwnFiles
 from kajitori.sandbox import tree
 from kajitori.sandbox.paths import holds_private_key, is_secret_name
 from kajitori.sandbox.patterns import Patterns, split_at_glob
@@ -53,7 +54,7 @@ def survey(scope: WriteScope, withheld: Patterns) -> tree.Listing:
         return not packages or withheld.may_hold(path) or not _is_frozen(scope, packages)
 
     closed: list[str] = []
-    listing = tree.walk(scope.root, enters, closed)
+    listing = tree.walk(scope.root, enters, closed, with_own=True)
     for path in filter(None, closed):  # what cannot be listed cannot be searched for secrets either
         listing[path] = os.stat_result((stat.S_IFDIR, *listing[path][1:]))
     return listing
@@ -139,9 +140,14 @@ def _is_frozen(scope: WriteScope, folder: str) -> bool:
 
 def _hidden(root: Path, withheld: Patterns, listing: tree.Listing) -> set[str]:
     hidden = {journal} if (journal := tree.journal_in(root)) else set()
+    own = OwnFiles()
     for path, status in listing.items():
         is_folder = stat.S_ISDIR(status.st_mode)
-        if withheld.matches(path) or status.st_mode == stat.S_IFDIR:
+        if (
+            withheld.matches(path)
+            or status.st_mode == stat.S_IFDIR
+            or own.holds(os.path.join(root, path), status)
+        ):
             hidden.add(path)
         elif not (is_folder or stat.S_ISREG(status.st_mode)):
             hidden.add(path)  # a socket or a pipe leads to a program outside

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path, PurePath, PureWindowsPath
 
 from kajitori.core.errors import ToolError, UsageError
+from kajitori.core.own_files import CAUSE, OwnFiles
 from kajitori.core.text import shorten
 from kajitori.sandbox.patterns import Patterns
 
@@ -90,18 +91,15 @@ class Folder:
 
     def locate(self, path: str) -> Entry:
         """What a path names, under the name that it has once links are followed. Raises `Unreadable`."""
-        with _explained(path):
-            real = self._resolve(path)
-            status = os.stat(real)
-        _check_kind(path, status)
-        return Entry("/".join(real.relative_to(self.root).parts), status)
+        return self._locate(path, OwnFiles())
 
     def read(self, path: str, limit: int) -> bytes:
         """The content of an ordinary file of at most `limit` bytes. Raises `Unreadable`."""
-        entry = self.locate(path)  # before opening: to open a device can be enough to set it off
+        own = OwnFiles()
+        entry = self._locate(path, own)  # before opening: to open a device can be enough to set it off
         if entry.is_folder:
             raise Unreadable(path, "is a folder")
-        with _explained(path), open(self._open(entry.path), "rb") as file:
+        with _explained(path), open(own.checked(self._open(entry.path)), "rb") as file:
             status = os.fstat(file.fileno())
             _check_kind(path, status)
             content = b"" if status.st_size > limit else file.read(limit + 1)
@@ -113,23 +111,35 @@ class Folder:
 
     def entries(self, path: str = "") -> list[Entry]:
         """What a folder holds, by name, without what is hidden. Raises `Unreadable`."""
-        folder = self.locate(path)
+        own = OwnFiles()
+        folder = self._locate(path, own)
         if not folder.is_folder:
             raise Unreadable(path, "is a file, not a folder")
         prefix = f"{folder.path}/" if folder.path else ""
         with _explained(path), os.scandir(self.root / folder.path) as listing:
-            found = [self._entry(prefix + item.name, item) for item in listing if self._shows(item.name)]
-        found = [entry for entry in found if not self.withheld.matches(entry.path)]
+            found = [self._entry(prefix + item.name, item, own) for item in listing if self._shows(item.name)]
+        found = [entry for entry in found if entry.problem != CAUSE and not self.withheld.matches(entry.path)]
         return sorted(found, key=lambda entry: entry.path)
 
-    def _entry(self, path: str, item: os.DirEntry[str]) -> Entry:
+    def _locate(self, path: str, own: OwnFiles) -> Entry:
+        with _explained(path):
+            real = self._resolve(path)
+            status = os.stat(real)
+        if own.holds(real, status):
+            raise Unreadable(path, CAUSE)
+        _check_kind(path, status)
+        return Entry("/".join(real.relative_to(self.root).parts), status)
+
+    def _entry(self, path: str, item: os.DirEntry[str], own: OwnFiles) -> Entry:
         if _UNPRINTABLE.search(item.name):
             return Entry(printable(path), None, problem="has a name that cannot be shown; rename it")
         try:
             with _explained(path):
                 status = item.stat(follow_symlinks=False)
             if stat.S_ISLNK(status.st_mode) or getattr(status, "st_reparse_tag", 0) == _JUNCTION:
-                return Entry(path, self.locate(path).status, is_link=True)
+                return Entry(path, self._locate(path, own).status, is_link=True)
+            if own.holds(item.path, status):
+                raise Unreadable(path, CAUSE)
             _check_kind(path, status)
         except Unreadable as error:
             return Entry(path, None, problem=error.cause)

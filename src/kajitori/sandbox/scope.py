@@ -8,8 +8,9 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path, PurePath, PureWindowsPath
 
-from kajitori.core import places
+from kajitori.core.own_files import OwnFiles
 from kajitori.core.text import shorten
+from kajitori.sandbox import tree
 from kajitori.sandbox.paths import Folder, is_valid, is_windows_alias, printable
 from kajitori.sandbox.patterns import Patterns
 
@@ -25,7 +26,8 @@ class WriteScope:
     the root, in which `*` stays within a name and `**` crosses folders.
 
     Args:
-        folder: Nothing outside it may be written, nor `.git` or the journal's folder inside it.
+        folder: Nothing outside it may be written, nor `.git`, kajitori's own files, or the journal's folder
+            inside it.
         allowed: What may be written. None is the whole folder, and an empty list nothing.
         scratch: Also writable, but left out of diffs: build output.
         protected: Never writable, whatever the other two say.
@@ -43,9 +45,8 @@ class WriteScope:
         self.allowed = Patterns([e + "/" * os.path.isdir(self.root / e) for e in entries], "allowed")
         self.scratch = Patterns(scratch, "scratch", below=True)
         self.protected = Patterns.forbidding(protected, "protected", self.root)
-        home = Path(os.path.realpath(places.home()))
-        inside = home.is_relative_to(self.root)
-        self._home = f"{home.relative_to(self.root).as_posix()}/".casefold() if inside else None
+        self._own = OwnFiles()
+        self._home = f"{home}/".casefold() if (home := tree.journal_in(self.root)) else None
 
     def refusal(self, path: str | Path) -> str | None:
         """Why a path, absolute or from the root, may not be written. It is judged by where it leads."""
@@ -72,7 +73,8 @@ class WriteScope:
         """Why no list can allow this name."""
         if _GIT.search(_IGNORED_BY_HFS.sub("", relative)):
             return "belongs to git and is never written"
-        if self._home and (self._home == "./" or f"{relative}/".casefold().startswith(self._home)):
+        is_in_home = self._home and f"{relative}/".casefold().startswith(self._home)
+        if is_in_home or self._own.names(os.path.join(self.root, relative)):
             return "belongs to kajitori's journal and is never written"
         return "is protected and may not be changed" if self.protected.matches(relative) else None
 

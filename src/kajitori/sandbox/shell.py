@@ -20,9 +20,9 @@ from typing import Any, TypeVar
 from kajitori.core import places, threads
 from kajitori.core.errors import KajitoriError, UsageError
 from kajitori.core.text import mend
-from kajitori.sandbox import layout, toolchain, undo
+from kajitori.sandbox import layout, stand_ins, toolchain, undo
 from kajitori.sandbox.gitview import git_view
-from kajitori.sandbox.jails import Cell, Jail, SandboxUnavailable, find_jail, first_process
+from kajitori.sandbox.jails import Bubblewrap, Cell, Jail, SandboxUnavailable, find_jail, first_process
 from kajitori.sandbox.paths import printable
 from kajitori.sandbox.patterns import Patterns
 from kajitori.sandbox.process import ProcessTimeout, kill_tree, run_tethered
@@ -189,7 +189,11 @@ class Sandbox:
             mounts = await to_the_end(layout.plan, self.scope, self.withheld, listing)
             git = await git_view(root, listing, mounts, self.withheld, record)
             readable = await to_the_end(toolchain.readable, root)
-            prefix = jail.prefix(Cell(root, mounts, git, readable, record, int(limits.file_bytes)))
+            cell = Cell(root, mounts, git, readable, record, int(limits.file_bytes))
+            if isinstance(jail, Bubblewrap):
+                mounts, folders = await to_the_end(stand_ins.prepare, record, root, mounts)
+                cell = dataclasses.replace(cell, layout=mounts, stand_ins=folders)
+            prefix = jail.prefix(cell)
             temporary = jail.temporary(record)
         await to_the_end(undo.prepare, record, self.scope, mounts, seconds)
         sizes = [str(math.ceil(limits.memory_bytes / 1024)), str(math.ceil(limits.file_bytes / 512))]
@@ -242,7 +246,9 @@ class Sandbox:
             with contextlib.suppress(psutil.Error):
                 while psutil.Process(pid).status() != psutil.STATUS_ZOMBIE and time.monotonic() < deadline:
                     time.sleep(0.002)
-        return undo.undo(record, self.scope.root, late=late)
+        dropped = stand_ins.carry_over(record, self.scope.root, late=late)
+        undone = undo.undo(record, self.scope.root, late=late)
+        return dataclasses.replace(undone, restored=sorted([*dropped, *undone.restored]))
 
 
 def state_folder(kind: str, name: bytes, *, create: bool = True) -> Path:

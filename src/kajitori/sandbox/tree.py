@@ -12,7 +12,7 @@ import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from kajitori.core import places
+from kajitori.core import own_files
 from kajitori.core.errors import UsageError
 
 MAX_ENTRIES = 1_000_000
@@ -33,28 +33,37 @@ def is_cache(path: str) -> bool:
 
 
 def journal_in(root: Path) -> str | None:
-    """The journal's folder, from the root, if it is inside."""
-    home = Path(os.path.realpath(places.home()))
-    return home.relative_to(root).as_posix() if home.is_relative_to(root) else None
+    """The journal's folder, from the root, if it is inside and is not the root itself."""
+    home = own_files.OwnFiles().home
+    return home.relative_to(root).as_posix() if root in home.parents else None
 
 
 def parent_of(path: str) -> str:
     return path.rpartition("/")[0]
 
 
-def walk(root: Path, enters: Callable[[str], bool], closed: list[str] | None = None) -> Listing:
-    """Every name, each folder before what it holds. Folders that cannot be listed are added to `closed`."""
+def walk(
+    root: Path, enters: Callable[[str], bool], closed: list[str] | None = None, *, with_own: bool = False
+) -> Listing:
+    """Every name, each folder before what it holds. Folders that cannot be listed are added to `closed`.
+
+    Kajitori's own files and folders are left out or, `with_own`, named and not entered.
+    """
     found: Listing = {}
-    journal = journal_in(root)
+    journal, own = journal_in(root), own_files.OwnFiles()
     waiting = [""]
     for folder in waiting:
         prefix = f"{folder}/" if folder else ""
         try:
-            with os.scandir(f"{root}/{folder}") as items:
+            with os.scandir(os.path.join(root, folder)) as items:
                 for item in items:
                     try:
                         status = found[path := prefix + item.name] = item.stat(follow_symlinks=False)
                     except FileNotFoundError:
+                        continue
+                    if own.holds(item.path, status):
+                        if not with_own:
+                            del found[path]
                         continue
                     is_folder = stat.S_ISDIR(status.st_mode) and not getattr(status, "st_reparse_tag", 0)
                     if is_folder and path != journal and enters(path):
@@ -112,9 +121,11 @@ def read(root: Path, path: str, limit: int) -> bytes:
             return os.fsencode(os.readlink(name, dir_fd=folder))
         if not stat.S_ISREG(status.st_mode):
             raise OSError(errno.EINVAL, "it is not an ordinary file")
+        if (own := own_files.OwnFiles()).holds(root / path, status):
+            raise own_files.refusal()
         if status.st_size > limit:
             raise OSError(errno.EFBIG, f"it is over the limit of {limit / 10**6:g} MB")
-        with open(os.open(name, os.O_RDONLY | flags, dir_fd=folder), "rb") as file:
+        with open(own.checked(os.open(name, os.O_RDONLY | flags, dir_fd=folder)), "rb") as file:
             content = file.read(status.st_size + 1)
     if len(content) > status.st_size:
         raise OSError(errno.EBUSY, "another program is writing it")

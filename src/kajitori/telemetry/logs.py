@@ -10,6 +10,7 @@ from logging.handlers import WatchedFileHandler
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from kajitori.core import own_files
 from kajitori.core.errors import UsageError
 from kajitori.core.events import STATUS_AFTER, Event
 from kajitori.core.text import mend
@@ -84,6 +85,8 @@ class _File(WatchedFileHandler):
     """Only its owner can read it, and it is opened again after a rotation."""
 
     def _open(self) -> Any:
+        if own_files.OwnFiles().leads_to(self.baseFilename):
+            raise own_files.refusal(self.baseFilename)
         return open(
             self.baseFilename, "a", encoding="utf-8", opener=lambda path, how: os.open(path, how, 0o600)
         )

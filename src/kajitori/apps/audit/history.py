@@ -69,7 +69,7 @@ def save_history(records: dict[str, Record]) -> None:
 def forget(urls: Sequence[str]) -> int:
     """Removes the records of these URLs, or all if there are none, and says how many there were."""
     named = [_path(key_of(source, url)) for url in urls for source in ("fetched", "pasted")]
-    paths = [path for path in named or (home() / "audit").glob("*") if path.is_file()]
+    paths = [path for path in named or (home() / "audit").glob("[0-9a-f]" * 32 + ".json") if path.is_file()]
     for path in paths:
         path.unlink(missing_ok=True)
     return len(paths)

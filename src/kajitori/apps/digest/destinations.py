@@ -8,6 +8,7 @@ from kajitori import KajitoriError
 from kajitori.apps.digest.config import Config
 from kajitori.apps.digest.records import Digest
 from kajitori.apps.digest.stores import aws_client
+from kajitori.text import opener
 
 
 class NotSent(KajitoriError):
@@ -26,7 +27,8 @@ def write_file(pattern: str, digest: Digest) -> None:
     try:
         # In place, so that it keeps the permissions that a web server may need. It is written again after a crash.
         path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_bytes(content)
+        with open(path, "wb", opener=opener) as file:
+            file.write(content)
     except OSError as error:
         raise NotSent(f"Cannot write {path}: {error.strerror}.") from None
 

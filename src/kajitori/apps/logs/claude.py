@@ -13,6 +13,7 @@ import msgspec
 from kajitori.apps.logs import rows
 from kajitori.apps.logs.records import Boundary, Call, Chain, Fault, Reading, Skipped, ToolUse
 from kajitori.apps.logs.rows import Block, Message, Row, Usage
+from kajitori.text import opener
 
 _REMINDER, _REMINDER_END = "<system-reminder>", "</system-reminder>"
 _MAY_LEAK = re.compile("invoke |<function=|<tool_call>")
@@ -23,7 +24,7 @@ _LAST_TIME = 2**35  # about the year 3000
 def read(path: str) -> Reading:
     log = _Log(path)
     try:
-        with io.BufferedReader(io.FileIO(path), _BUFFER) as file:
+        with io.BufferedReader(io.FileIO(path, opener=opener), _BUFFER) as file:
             if b'"kajitori-runs"' in file.peek(1)[:99].replace(b"\0", b""):
                 return Reading(is_export=True)
             log.take(rows.line_reader(file))
@@ -194,7 +195,7 @@ class _Log:
         if agent.startswith("acompact-"):
             return "compaction"
         try:
-            with open(self.path.removesuffix(".jsonl") + ".meta.json", "rb") as file:
+            with open(self.path.removesuffix(".jsonl") + ".meta.json", "rb", opener=opener) as file:
                 return str(msgspec.json.decode(file.read(20_000))["agentType"])[:100]
         except (OSError, LookupError, TypeError, *rows.UNDECODABLE):
             return ""

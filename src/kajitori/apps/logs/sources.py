@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 
 from kajitori import UsageError
 from kajitori.apps.logs.records import Skipped
+from kajitori.text import opener
 
 
 @dataclass(slots=True)
@@ -103,6 +104,6 @@ def _sub_agents(path: str, found: Sources) -> Iterator[tuple[str, os.stat_result
     with contextlib.suppress(OSError):
         for entry in list(os.scandir(folder)):
             if _is_agent(entry.path) and entry.name.endswith(".jsonl") and entry.is_file():
-                with open(entry.path, "rb") as file:
+                with open(entry.path, "rb", opener=opener) as file:
                     if mark in file.read(1 << 16):
                         yield entry.path, entry.stat()

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from kajitori.context.focus import checklist
 from kajitori.context.focus.checklist import Checklist
+from kajitori.core import own_files
 from kajitori.core.errors import ToolError
 from kajitori.core.saving import save_shared
 from kajitori.core.text import decode
@@ -86,7 +87,7 @@ def _content(path: Path) -> bytes:
     if not path.is_file():
         raise ToolError("It is not a file.")
     _check_size(path.stat().st_size)
-    return path.read_bytes()
+    return own_files.read_bytes(path)
 
 
 def _check_size(size: int) -> None:

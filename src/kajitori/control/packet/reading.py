@@ -13,6 +13,7 @@ from kajitori.control.packet.problems import Notice, Place, Problem, bare, quota
 from kajitori.control.packet.shapes import WRAPPER, Shaper, unwrap
 from kajitori.control.packet.spec import PacketSpec
 from kajitori.control.packet.syntax import MAX_BYTES, parse, plain
+from kajitori.core import own_files
 from kajitori.core.errors import UsageError
 from kajitori.core.text import decode
 
@@ -93,7 +94,7 @@ def _read(path: Path) -> str:
     if "\n" in str(path):
         raise Problem("A string is taken as the name of a file.", "Save the packet, or pass a mapping.")
     try:
-        with open(os.path.expanduser(path), "rb") as file:
+        with open(os.path.expanduser(path), "rb", opener=own_files.opener) as file:
             content = file.read(MAX_BYTES + 1)
     except (OSError, ValueError) as error:
         cause = getattr(error, "strerror", None) or "not a valid name"

@@ -8,7 +8,7 @@ import tempfile
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
-from kajitori.core import threads
+from kajitori.core import own_files, threads
 from kajitori.core.errors import ToolError
 from kajitori.core.text import shorten
 from kajitori.sandbox.paths import holds_private_key, is_secret_name, printable
@@ -103,7 +103,7 @@ def _why_left_out(top: Path, path: str) -> str | None:
             return "a nested repository or special file"
         if status.st_size > MAX_FILE_BYTES:
             return f"over {MAX_FILE_BYTES // 10**6} MB"
-        return "may hold secrets" if holds_private_key(file.read_bytes()) else None
+        return "may hold secrets" if holds_private_key(own_files.read_bytes(file)) else None
     except OSError:
         return "cannot be read"
 

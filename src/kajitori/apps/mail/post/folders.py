@@ -18,7 +18,7 @@ from kajitori import UsageError
 from kajitori.apps.mail.post import parsing
 from kajitori.apps.mail.post.mailbox import Mailbox, Readable, Writable, role_of, search_words
 from kajitori.apps.mail.post.message import Mail, MailError
-from kajitori.text import mend, save
+from kajitori.text import mend, opener, save
 
 POLL_SECONDS = 1.0
 MAX_FILES = 500_000
@@ -42,7 +42,7 @@ def open_folder(location: str) -> Mailbox:
 
 def read_file(path: Path) -> Mail:
     """Raises `OSError`."""
-    with path.open("rb") as file:
+    with open(path, "rb", opener=opener) as file:
         if os.fstat(file.fileno()).st_size > parsing.MAX_BYTES:
             return parsing.parse_beginning(file.read(parsing.BEGINNING_BYTES))
         return parsing.parse(file.read(parsing.MAX_BYTES + 1))
@@ -225,7 +225,7 @@ def _child(root: Path, role: str) -> Path | None:
 
 def _head(path: Path) -> Mail | None:
     try:
-        with path.open("rb") as file:
+        with open(path, "rb", opener=opener) as file:
             return parsing.parse_head(file.read(HEAD_BYTES))
     except FileNotFoundError:
         return None

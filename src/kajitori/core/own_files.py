@@ -1,0 +1,118 @@
+"""The one rule for which files are kajitori's own, and so are never opened for a user or a model.
+
+POSIX drops every lock that a process holds on a file when any descriptor of that file closes. To read the journal
+as a document would therefore hand live runs to another process, and let it delete the write-ahead log under us.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import os
+import re
+from functools import cached_property
+from pathlib import Path
+
+from kajitori.core import places
+
+CAUSE = "is one of kajitori's own files"
+JOURNAL_FILES = (
+    *("journal.db", "journal.db-wal", "journal.db-shm", "journal.db-journal", "journal.lock"),
+    *("journal.key", "journal.new", "vault.key", "vault.new"),
+)
+# The home folder may be a project too, with a `mail` or a `services` of its own, so only our names in them count.
+_IN_FOLDERS = {
+    "mail": r"logins",
+    "schedules": r"[0-9a-f]{24}\.(json|lock)",
+    "services": r"lock|pgpass|postgresql/(data|unfinished)|temporal/temporal\.db[^/]*",
+    "slack": r"[^/]+\.db(-wal|-shm|-journal)?",
+    "workspaces": r"folders|runs",
+}
+_NAMES = "|".join(
+    [*map(re.escape, JOURNAL_FILES), "mcp-tokens", *(f"{name}/({own})" for name, own in _IN_FOLDERS.items())]
+)
+SHARED_FOLDERS = ("", *_IN_FOLDERS, "services/postgresql", "services/temporal")
+"""The folders, from the home folder, in which our files may stand beside a user's."""
+
+open_homes: set[Path] = set()
+"""The folders whose journal this process has open. `KAJITORI_HOME` may have come to name another since."""
+
+
+class OwnFiles:
+    """Knows them by where they are and by their inodes, which finds hard links and second mounts too.
+
+    It looks at the disk once, so make one for each listing or reading.
+    """
+
+    def __init__(self) -> None:
+        self.home = Path(os.path.realpath(places.home()))
+        self._homes = {self.home, *open_homes.copy()}
+        starts = "|".join(sorted(re.escape(home.as_posix().rstrip("/")) for home in self._homes))
+        self._paths = re.compile(f"({starts})/({_NAMES})(/|$)", re.IGNORECASE)
+
+    def names(self, real: str | Path) -> bool:
+        """Whether an absolute path with no links in it is ours, or would be if something were put there."""
+        return bool(self._paths.match(os.fspath(real).replace(os.sep, "/")))
+
+    def holds(self, real: str | Path, status: os.stat_result) -> bool:
+        """Whether the file at such a path is ours, under that name or another."""
+        return self.names(real) or self._is_twin(status)
+
+    def leads_to(self, path: str | os.PathLike[str]) -> bool:
+        """Whether any path, once its links are followed, is ours."""
+        real = os.path.realpath(path)
+        try:
+            return self.holds(real, os.stat(real))
+        except OSError:
+            return self.names(real)
+
+    def checked(self, descriptor: int) -> int:
+        """Refuses a file of ours that was swapped in after its path was judged."""
+        if self._is_twin(os.fstat(descriptor)):
+            raise refusal()  # and the descriptor stays open, since it is closing it that does the harm
+        return descriptor
+
+    def _is_twin(self, status: os.stat_result) -> bool:
+        if not status.st_ino or (path := self._inodes.get((status.st_dev, status.st_ino))) is None:
+            return False
+        try:  # the write-ahead log comes and goes, and its inode may be another file's by now
+            return os.path.samestat(status, os.stat(path))
+        except OSError:
+            return False
+
+    @cached_property
+    def _inodes(self) -> dict[tuple[int, int], str]:
+        """Of the files that are locked or hold a key."""
+        paths = [f"{home}/{name}" for home in self._homes for name in JOURNAL_FILES]
+        with contextlib.suppress(OSError):
+            paths += filter(self.names, [f"{self.home}/slack/{n}" for n in os.listdir(f"{self.home}/slack")])
+        found = {}
+        for path in paths:
+            with contextlib.suppress(OSError):
+                status = os.stat(path)
+                found[status.st_dev, status.st_ino] = path
+        return found
+
+
+def opener(path: str | os.PathLike[str], flags: int) -> int:
+    """For `open(path, opener=opener)`, which then raises `OSError` for the journal's files and keys."""
+    own = OwnFiles()
+    if own.leads_to(path):
+        raise refusal(path)
+    return own.checked(os.open(path, flags, 0o666))
+
+
+def read_bytes(path: str | os.PathLike[str]) -> bytes:
+    """The whole of a file that is not ours. Raises `OSError`."""
+    with open(path, "rb", opener=opener) as file:
+        return file.read()
+
+
+def write_bytes(path: str | os.PathLike[str], content: bytes) -> None:
+    """Writes in place to a file that is not ours. Raises `OSError`."""
+    with open(path, "wb", opener=opener) as file:
+        file.write(content)
+
+
+def refusal(path: str | os.PathLike[str] | None = None) -> OSError:
+    return PermissionError(errno.EACCES, f"it {CAUSE}", path and os.fspath(path))
