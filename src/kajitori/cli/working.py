@@ -21,6 +21,7 @@ from kajitori.cli.approvals import ask_inline
 from kajitori.cli.programs import chosen_by, program_of
 from kajitori.cli.progress import Progress, conclude, outcome, report
 from kajitori.cli.terminal import piped_input, say, show, show_bytes, show_json
+from kajitori.core import own_files
 from kajitori.core.errors import UsageError
 from kajitori.core.events import FINAL, Decision
 from kajitori.core.labels import Label
@@ -218,7 +219,7 @@ def _handoff(path: str | None) -> list[Labelled]:
     if path is None:
         return []
     try:
-        with open(path, "rb") as file:
+        with open(path, "rb", opener=own_files.opener) as file:
             content = file.read(MAX_HANDOFF_BYTES + 1)
         text = decode(content) if len(content) <= MAX_HANDOFF_BYTES else ""
     except OSError as error:
