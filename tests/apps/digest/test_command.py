@@ -123,6 +123,20 @@ def test_collect_send_and_list_are_separate_stages(command, serve, slack, tmp_pa
     assert "No digest starts" in command("digest", "send", "../x", expect=2).err
 
 
+def test_a_slot_that_failed_exits_1_until_a_repeat_has_delivered_it(command, serve, slack, tmp_path):
+    serve(hosted_editor)
+    config_of(tmp_path, slack="#news")
+    feeds = {feed: feed.read_bytes() for feed in tmp_path.glob("*.xml")}
+    for feed in feeds:
+        feed.unlink()
+    for _ in range(2):
+        command(*RUN, expect=1)
+    for feed, content in feeds.items():
+        feed.write_bytes(content)
+    command(*RUN)
+    assert len(slack.posted()) == 1
+
+
 def test_a_run_killed_in_its_model_call_resumes(serve, slack, tmp_path):
     serve(lambda body: (victim.kill(), hosted_editor(body))[1], hosted_editor)
     config_of(tmp_path, slack="#news")
