@@ -134,7 +134,8 @@ async def test_a_fork_at_any_event_repeats_no_earlier_effect_and_inherits_no_app
     run = await agent.resume((await agent.run("hi")).id, "approve")
     kinds = [event.kind for event in await runs.events(run.id)]
     began = kinds.index("tool.started") + 1
-    outcomes = [await agent.resume((await runs.fork(run.id, at)).id) for at in range(1, len(kinds) + 1)]
+    forks = [await runs.fork(run.id, at, repeat_effects=at < began) for at in range(1, len(kinds) + 1)]
+    outcomes = [await agent.resume(fork.id) for fork in forks]
     assert [fork.pauses[0].kind if fork.pauses else fork.status for fork in outcomes] == (
         ["approval"] * (began - 1) + ["unknown_outcome"] + ["completed"] * (len(kinds) - began)
     )

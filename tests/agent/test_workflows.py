@@ -68,7 +68,10 @@ async def test_a_failure_starts_no_more_items_and_cuts_no_effect_off():
     with pytest.raises(RunFailed, match="ValueError: 1") as failure:
         await flow()
     run = failure.value.run
-    assert not run.pauses and len(await events_of(run.id, "step.started")) == 2
+    assert [(effect.arguments, effect.certain) for effect in run.effects] == [
+        ({"n": 0}, True),
+        ({"n": 1}, False),
+    ]
 
 
 async def test_go_on_if_some_fail_and_abort_if_all_do():

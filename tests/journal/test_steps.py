@@ -222,7 +222,9 @@ async def test_changed_code_starts_no_new_effect_and_names_the_lost_step():
     text = "new"
     run = await flow.resume(run.id, "approve")
     assert (run.pauses[0].kind, run.pauses[0].name, sent) == ("diverged", "send", ["old"])
-    await flow.resume(run.id, "happened")
+    run = await flow.resume(run.id, "happened")
+    assert (run.pauses[0].kind, sent) == ("unknown_outcome", ["old"])
+    await flow.resume(run.id, "retry")
     assert sent == ["old", "new"]
 
 
@@ -237,6 +239,7 @@ async def test_reads_may_be_added_and_removed_between_executions():
 
     run = await flow.run()
     version = 2
+    assert (await flow.resume(run.id, "approve")).pauses[0].reason.endswith("str has been done anew.")
     assert (await flow.resume(run.id, "approve")).status == "completed" and sent == ["once"]
 
 

@@ -175,9 +175,8 @@ async def test_the_mail_watch_keeps_its_place(project, outgoing):
 async def test_a_draft_that_waited_for_approval_is_sent_once(outgoing):
     ((run, _),) = await runs.approvals(user=f"mail:{inputs.ME}")
     run = await inputs.secretary().resume(run.id, "approve")
-    if run.pauses:  # for the defaults that it did not show
-        assert not outgoing.received
-        run = await inputs.secretary().resume(run.id, "approve")
+    assert "it was not shown that" in run.pauses[0].reason and not outgoing.received
+    run = await inputs.secretary().resume(run.id, "approve")
     assert run.status == "completed"
     assert [each.message["Subject"] for each in outgoing.received] == ["Re: drafted"]
 

@@ -155,12 +155,11 @@ async def test_an_unfinished_run_does_what_is_left_once_and_nothing_again(id, re
 
 
 @pytest.mark.parametrize("id", DEFAULT_NOT_SHOWN)
-async def test_an_approval_that_did_not_show_a_default_leads_to_one_effect(id, released):
+async def test_an_approval_that_did_not_show_a_default_is_asked_once_more(id, released):
     rest = DEFAULT_NOT_SHOWN[id]
     run = await rest.program.resume(id, None if id.endswith("-given") else "approve")
-    if run.pauses and run.pauses[0].kind == "approval":
-        assert not p.ledger
-        await rest.program.resume(id, "approve")
+    assert "it was not shown that" in run.pauses[0].reason and not p.ledger
+    await rest.program.resume(id, "approve")
     await finish(id, rest, released)
 
 
@@ -176,7 +175,6 @@ async def test_a_run_that_stopped_at_its_budget_goes_on_with_more(released):
     await finish("stopped", Rest(p.clerk, [], ["reserve lid"], "Swapped."), released, budget=Budget(steps=9))
 
 
-@pytest.mark.xfail(reason="resume raises the recorded failure again", strict=True)
 async def test_a_failed_run_tries_again_only_the_step_that_failed(released):
     await finish(
         "failed", Rest(p.bill_all, [], ["note bill b", "note report"], "Done: note report."), released

@@ -85,7 +85,7 @@ async def get_step(row: OwnRun, key: Annotated[str, Query(description="A span's 
 
 @router.get("/runs/{run_id}/requests/{number}")
 async def get_request(row: OwnRun, number: _Number) -> Response:
-    """The body that the model was sent, byte for byte."""
+    """The body that the model was sent, rebuilt with the same content."""
     return Response(await runs.request(row.id, number), media_type="application/json")
 
 

@@ -1,0 +1,16 @@
+import pytest
+
+from kajitori.journal import reconciling
+from tests.effects.service import serving
+
+
+@pytest.fixture
+def service():
+    with serving() as running:
+        yield running
+
+
+@pytest.fixture
+def no_margin(monkeypatch):
+    """The service and the run share one clock here."""
+    monkeypatch.setattr(reconciling, "MARGIN", 0.0)

@@ -1,0 +1,343 @@
+"""Code that changes while a run waits repeats no effect and reuses no answer, and `runs check` says so first."""
+
+import asyncio
+import json
+import uuid
+from dataclasses import dataclass
+from typing import Annotated
+
+import pytest
+from pydantic import BaseModel, Field
+
+from kajitori import Agent, Decision, Gate, RunFailed, ask_person, runs, step, tool, workflow
+from kajitori.testing import ScriptedModel, call
+from tests.helpers import cli, results
+
+pytestmark = pytest.mark.both_stores
+YES = Decision("answer", result=True)
+done = []
+
+
+@pytest.fixture(autouse=True)
+def nothing_done():
+    done.clear()
+
+
+def post(channel: str, text: str) -> int:
+    done.append(text)
+    return len(done)
+
+
+def announce(room: str, words: str) -> int:
+    return post(room, words)
+
+
+def note(text: str) -> None:
+    done.append(text)
+
+
+def named(function, **options):
+    return workflow(name="flow", **options)(function)
+
+
+async def kinds(*programs):
+    before = list(done), [await runs.events(run.id) for run in await runs.recent()]
+    found = [conflict.kind for conflict in await runs.check(*programs)]
+    assert before == (done, [await runs.events(run.id) for run in await runs.recent()])
+    return found
+
+
+def posting(function=post, *arguments, ahead=None):
+    async def flow() -> int:
+        if ahead:
+            await ahead()
+        number = await step(function, *(arguments or ("#ops", "We are live")), effect="send")
+        await ask_person("Close the ticket?", bool)
+        return number
+
+    return named(flow)
+
+
+CHANGES = {
+    "reworded": (post, "#ops", "We are live!"),
+    "renamed": (announce, "#ops", "We are live"),
+    "both": (announce, "general", "公開しました"),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+@pytest.mark.parametrize("answers", [["same"], ["happened", "happened"]])
+async def test_no_answer_to_a_divergence_repeats_the_effect(change, answers):
+    run, new = await posting().run(), posting(*CHANGES[change])
+    assert await kinds(posting()) == [] and "diverges" in await kinds(new)
+    run = await new.resume(run.id, YES)
+    assert run.pauses[0].choices == ("same", "happened")
+    assert list(run.pauses[0].replacement["arguments"].values()) == list(CHANGES[change][1:])
+    for answer in answers:
+        run = await new.resume(run.id, answer)
+    assert (run.output, done) == (1, ["We are live"])
+
+
+async def test_what_a_person_called_the_same_stays_so():
+    run, new = await posting().run(), posting(*CHANGES["reworded"])
+    await new.resume(run.id)
+    assert (await new.resume(run.id, "same")).pauses[0].kind == "input"
+    assert await kinds(new) == []
+    assert (await new.resume(run.id, YES)).output == 1
+
+
+async def test_each_of_several_reworded_effects_is_paired_with_its_own():
+    def greeting(word):
+        async def flow() -> list[int]:
+            sent = await asyncio.gather(*(step(post, name, f"{word} {name}") for name in ("aiko", "bruno")))
+            await ask_person("Done?", bool)
+            return sent
+
+        return named(flow)
+
+    run = await greeting("Hello").run()
+    run = await greeting("Hi").resume(run.id, YES)
+    assert all(
+        pause.arguments["channel"] == pause.replacement["arguments"]["channel"] for pause in run.pauses
+    )
+    run = await greeting("Hi").resume(run.id, [Decision("same", pause.id) for pause in run.pauses])
+    assert run.status == "completed" and len(done) == 2
+
+
+async def test_a_sub_agent_with_a_new_prompt_can_go_on_as_the_same():
+    def reply(request):
+        seen = results(request)
+        return [call("note", text="booked"), call("wipe"), "Done."][len(seen)]
+
+    wipe = tool(effect="destroy", name="wipe")(lambda: None)
+    clerk = Agent("clerk", model=ScriptedModel(reply), tools=[note, wipe])
+
+    def booking(prompt):
+        async def flow() -> str:
+            return (await clerk.run(prompt)).output
+
+        return named(flow)
+
+    run = await booking("Book").run()
+    assert await kinds(booking("Book")) == [] and await kinds(booking("Book it")) != []
+    await booking("Book it").resume(run.id)
+    await booking("Book it").resume(run.id, "same")
+    assert (await booking("Book it").resume(run.id, "approve")).output == "Done." and done == ["booked"]
+
+
+async def reads():
+    assert await step(str, 5, effect="read") == "5"
+
+
+async def writes():
+    await step(note, "audit")
+
+
+async def sends_another():
+    await step(post, "#sales", "audit", effect="send")
+
+
+async def lambda_step():
+    await step(lambda: note("audit"))
+
+
+@pytest.mark.parametrize("ahead", [reads, writes, sends_another, lambda_step])
+async def test_a_new_step_ahead_of_the_others_is_no_divergence(ahead):
+    run, new = await posting().run(), posting(ahead=ahead)
+    assert await kinds(new) == []
+    assert (await new.resume(run.id, YES)).output == 1
+    assert done == ["We are live"] + ["audit"] * (ahead is not reads)
+
+
+async def test_a_new_effect_that_decides_whether_the_old_one_is_needed_is_not_taken_for_an_addition():
+    async def flow() -> int:
+        return await step(announce, "#ops", "Live") or await step(post, "#ops", "We are live")
+
+    run = await posting().run()
+    assert "diverges" in await kinds(named(flow))
+    assert (await named(flow).resume(run.id)).pauses[0].kind == "diverged" and len(done) == 1
+
+
+def drafting(prompt, polishes=False, where="here", **options):
+    writer = Agent("writer", model=ScriptedModel(lambda request: f"Draft for {request.messages[0].text}"))
+
+    @workflow
+    async def confirm() -> bool:
+        return await ask_person("Publish it?", bool)
+
+    async def flow() -> None:
+        draft = (await writer.run(prompt)).output
+        if polishes:
+            draft = await step(str.upper, draft, effect="read")
+        if where == "gate":
+            await step(note, "cleared")
+        elif not await (confirm() if where == "below" else confirm.function()):
+            return
+        await ask_person("Now?", bool)
+        await step(post, "#news", draft)
+
+    return named(flow, **options)
+
+
+@pytest.mark.parametrize("new", [("Tea.",), ("Tea", True)])
+@pytest.mark.parametrize("was_answered", [False, True])
+async def test_a_yes_for_one_draft_does_not_send_another(new, was_answered):
+    run = await drafting("Tea").run()
+    if was_answered:
+        await drafting("Tea").resume(run.id, YES)
+    assert await kinds(drafting("Tea")) == [] and "loses_answer" in await kinds(drafting(*new))
+    (pause,) = (await drafting(*new).resume(run.id, YES)).pauses
+    assert pause.reason.startswith("Publish it?") and "has been done anew" in pause.reason
+    assert (await drafting(*new).resume(run.id)).pauses == (pause,) and await kinds(drafting(*new)) == []
+    for _ in range(2):
+        assert not done
+        run = await drafting(*new).resume(run.id, YES)
+    assert run.status == "completed" and done in (["Draft for Tea."], ["DRAFT FOR TEA"])
+
+
+async def test_a_question_that_first_comes_after_a_change_is_asked_once():
+    run = await drafting("Tea").run()
+    await drafting("Rice").resume(run.id)
+    assert (await drafting("Rice").resume(run.id, YES)).pauses[0].reason == "Now?"
+    assert (await drafting("Rice").resume(run.id, YES)).status == "completed"
+
+
+async def test_putting_the_code_back_brings_the_first_answer_back():
+    run = await drafting("Tea").run()
+    await drafting("Rice").resume(run.id, YES)
+    assert (await drafting("Tea").resume(run.id)).pauses[0].reason.startswith("Now?")
+    await drafting("Tea").resume(run.id, YES)
+    assert done == ["Draft for Tea"]
+
+
+@pytest.mark.parametrize("was_answered", [False, True])
+async def test_an_answer_inside_a_sub_workflow_is_confirmed(was_answered):
+    old, new = drafting("Tea", where="below"), drafting("Rice", where="below")
+    run = await old.run()
+    if was_answered:
+        await old.resume(run.id, YES)
+    (pause,) = (await new.resume(run.id, YES)).pauses
+    assert pause.kind == "hold" and "writer has been done anew" in pause.reason
+    with pytest.raises(RunFailed, match="no longer holds"):
+        await new.resume(run.id, "reject")
+    assert not done
+
+
+async def test_an_approval_of_a_step_is_asked_again_after_a_new_draft():
+    old, new = (drafting(prompt, where="gate", use=[Gate(ask=["note"])]) for prompt in ("Tea", "Rice"))
+    run = await new.resume((await old.run()).id, "approve")
+    assert "writer has been done anew" in run.pauses[0].reason and not done
+    assert (await new.resume(run.id, "approve")).pauses[0].reason == "Now?"
+
+
+def transferring(unit, by):
+    class Money(BaseModel):
+        amount: int
+        currency: str = unit
+
+    def transfer(amount: int, currency: str = unit) -> None:
+        """Transfer money."""
+        done.append((amount, currency))
+
+    def nested(money: Money) -> None:
+        """Transfer money."""
+        done.append((money.amount, money.currency))
+
+    async def flow() -> None:
+        await step(transfer, 98)
+
+    if by == "step":
+        return named(flow, use=[Gate(ask=["transfer"])])
+    made = tool(name="transfer", effect="destroy")(nested if by == "nested" else transfer)
+    given = {"money": {"amount": 98}} if by == "nested" else {"amount": 98}
+    model = ScriptedModel(lambda request: "Done." if results(request) else call("transfer", **given))
+    return Agent(model=model, tools=[made])
+
+
+@pytest.mark.parametrize("by", ["tool", "nested", "step"])
+async def test_an_approval_shows_and_binds_the_defaults(by):
+    old, new = transferring("EUR", by), transferring("GBP", by)
+    run = await (old.run() if by == "step" else old.run("Go"))
+    assert "EUR" in json.dumps(run.pauses[0].arguments)
+    assert await kinds(old) == [] and await kinds(new) == ["loses_answer"]
+    (pause,) = (await new.resume(run.id, "approve")).pauses
+    assert "EUR" in pause.reason and "GBP" in pause.reason and not done
+    assert (await new.resume(run.id, "approve")).status == "completed" and done == [(98, "GBP")]
+    assert (await new.replay(run.id)).steps
+
+
+async def test_a_rejection_stands_when_a_default_changes():
+    run = await transferring("EUR", "tool").run("Go")
+    assert (await transferring("GBP", "tool").resume(run.id, "reject")).status == "completed" and not done
+
+
+async def test_a_default_that_differs_each_time_runs_as_it_was_shown():
+    @tool(effect="destroy")
+    def close(reference: Annotated[str, Field(default_factory=lambda: uuid.uuid4().hex)] = ...) -> None:
+        """Close."""
+        done.append(reference)
+
+    agent = Agent(model=ScriptedModel(call("close"), "Done."), tools=[close])
+    run = await agent.run("Go")
+    assert (await agent.resume(run.id, "approve")).status == "completed"
+    assert done == [run.pauses[0].arguments["reference"]]
+
+
+async def test_a_steps_key_does_not_hide_a_change_of_its_data_from_an_approval():
+    @dataclass
+    class Invoice:
+        yen: int
+        api_token: str
+
+    def paying(invoice):
+        async def flow() -> None:
+            await step(lambda invoice: done.append(invoice.yen), invoice, key="invoice", effect="send")
+
+        return named(flow, use=[Gate(ask=["<lambda>"])])
+
+    run = await paying(Invoice(100, "s3cret")).run()
+    assert run.pauses[0].arguments == {"invoice": {"yen": 100, "api_token": "<hidden>"}}
+    assert (await paying(Invoice(9_000, "s3cret")).resume(run.id, "approve")).status == "paused" and not done
+    assert b"s3cret" not in await runs.export(run.id)
+
+
+async def test_the_check_sees_a_result_that_no_longer_fits_and_a_tool_that_is_gone():
+    async def flow() -> None:
+        await step(post, "#ops", "We are live", returns=list[str])
+
+    await posting().run()
+    await transferring("EUR", "tool").run("Go")
+    assert await kinds(named(flow), Agent(model=ScriptedModel())) == ["fails", "loses_answer"]
+
+
+APP = """
+from kajitori import ask_person, step, workflow
+
+def mail(text: str) -> None:
+    open(__file__ + ".log", "a").write(text)
+
+@workflow
+async def {name}(who: str) -> bool:
+    await step(mail, "{text} " + who, effect="send")
+    return await ask_person("Go on?", bool)
+"""
+
+
+def test_the_check_gates_a_deploy(tmp_path):
+    def release(folder, name="welcome", text="Hello"):
+        (tmp_path / folder).mkdir()
+        (tmp_path / folder / "app.py").write_text(APP.format(name=name, text=text), encoding="utf-8")
+        return tmp_path / folder / "app.py"
+
+    cli("run", "Aiko", "--agent", release("v1"), "--id", "r", expect=3)
+    assert "checked: 1" in cli("runs", "check", "--agent", release("v2")).err
+    found = json.loads(cli("runs", "check", "--agent", release("v3", text="Hi"), "--json", expect=1).out)
+    assert [(each["id"], each["kind"]) for each in found] == [("r", "diverges")]
+    assert "no longer has" in cli("runs", "check", "--agent", release("v4", name="greet"), expect=1).out
+    assert [path.parent.name for path in tmp_path.glob("*/app.py.log")] == ["v1"]
+    assert "same" in cli("runs", "resume", "r", "--agent", tmp_path / "v3/app.py", expect=3).err
+    cli("runs", "resume", "r", "same", "--agent", tmp_path / "v3/app.py", expect=3)
+    assert (
+        cli("runs", "resume", "r", "--answer", "true", "--agent", tmp_path / "v3/app.py").out.strip()
+        == "true"
+    )
