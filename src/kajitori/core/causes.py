@@ -131,9 +131,9 @@ def _wrapped(error: BaseException) -> list[BaseException]:
     for value in held:
         if isinstance(value, Future) and value.done() and not value.cancelled():
             value = value.exception()  # tenacity's last attempt
-        if isinstance(value, dict):
+        if type(value) is dict:
             value = list(value.values())
-        for each in value if isinstance(value, list | tuple) else [value]:
+        for each in value if type(value) in (list, tuple) else [value]:
             if isinstance(each, BaseException):
                 found[id(each)] = each
     return list(found.values())

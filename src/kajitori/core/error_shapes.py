@@ -63,6 +63,7 @@ _LOST_ERRNOS = {errno.ECONNRESET, errno.ECONNABORTED, errno.EPIPE, errno.ENETRES
 _UNREACHABLE_ERRNOS = {errno.EHOSTUNREACH, errno.ENETUNREACH, errno.EHOSTDOWN, errno.ENETDOWN}
 _TRANSFER = re.compile(r"(?<![a-z])(recv|send|read|write|drain)")
 _HANDSHAKE = re.compile(r"CERTIFICATE|HANDSHAKE|UNKNOWN_CA|WRONG_VERSION|PROTOCOL_VERSION|NO_SHARED_CIPHER")
+_DECODING = re.compile(r"Response\w*\.(json|text)$")
 _BAD_URL = re.compile(r"(<urlopen error )?(unknown url type|no host given)")
 _NO_CONNECTION = re.compile(
     r"^connection (failed|to server at)|^(could not|can't|failed to) (connect|resolve|translate host)"
@@ -147,7 +148,7 @@ def _of_transport(error: BaseException, names: set[str]) -> Shape | None:
         return Shape.LOST if _is_from_transfer(error) else Shape.UNCONNECTED
     if "SSLWantReadError" in names or "SSLWantWriteError" in names:
         return None
-    if "ssl.SSLError" in names and _HANDSHAKE.search(str(attribute(error, "reason"))):
+    if "ssl.SSLError" in names and _HANDSHAKE.search(message_of(error)):
         return Shape.INVALID
     if _matches(_BROKEN, names) or number in _LOST_ERRNOS:
         is_connect = "redis.TimeoutError" in names and _NO_CONNECTION.search(message_of(error))
@@ -165,8 +166,8 @@ def _of_transport(error: BaseException, names: set[str]) -> Shape | None:
 
 
 def _of_database(error: BaseException, names: set[str]) -> Shape | None:
-    state = attribute(error, "sqlstate") or attribute(error, "pgcode")
-    if isinstance(state, str):
+    state = _first(str, attribute(error, "sqlstate"), attribute(error, "pgcode"))
+    if state:
         if state in ("08001", "08004", "57P03"):
             return Shape.UNCONNECTED
         return Shape.BROKEN if state.startswith(("08", "57P0", "40003")) else None
@@ -189,9 +190,9 @@ def _of_http(error: BaseException, names: set[str]) -> Shape | None:
         code = body.get("error")
         is_refusal = isinstance(code, str) and code.isidentifier() and code not in _SLACK_INCONCLUSIVE
         return Shape.REJECTED if is_refusal else Shape.INCONCLUSIVE
-    history = attribute(response, "history") or attribute(error, "history")
+    history = _first(list | tuple, attribute(response, "history"), attribute(error, "history"))
     # After these redirects the error is about a second request, and the first may have done its work.
-    if isinstance(history, list | tuple) and any(_own_status(each) in (301, 302, 303) for each in history):
+    if any(_own_status(each) in (301, 302, 303) for each in history or ()):
         return Shape.INCONCLUSIVE
     return Shape.REJECTED if 400 <= status < 500 or status == 503 else Shape.INCONCLUSIVE
 
@@ -204,11 +205,18 @@ def _status(error: BaseException, response: object, names: set[str]) -> int | No
         return _as_status(metadata.get("HTTPStatusCode"))
     if "urllib3.ResponseError" in names and (found := re.search(r"too many (\d{3}) ", message_of(error))):
         return int(found[1])
-    if "ClientResponseError" in names:  # aiohttp warns of a read of `code`
-        return None
-    code = attribute(error, "code")
+    code = _code(error, names)
     is_http = isinstance(code, HTTPStatus) or any("http" in name.lower() or "API" in name for name in names)
     return _as_status(code if is_http else attribute(error, "errcode"))
+
+
+def _code(error: BaseException, names: set[str]) -> Any:
+    """aiohttp warns whoever reads `code`, which is only its old name for `status`."""
+    return None if "aiohttp.ClientResponseError" in names else attribute(error, "code")
+
+
+def _first(kind: Any, *values: object) -> Any:
+    return next((value for value in values if isinstance(value, kind)), None)
 
 
 def _own_status(value: object) -> int | None:
@@ -234,13 +242,14 @@ def _of_smtp(error: BaseException) -> Shape | None:
 
 
 def _of_grpc(error: BaseException, names: set[str]) -> Shape | None:
-    code = attribute(error, "status") or attribute(error, "code")
+    code = _code(error, names)
     if "RpcError" in names and callable(code):
         try:
             code = code()
         except Exception:
             return Shape.INCONCLUSIVE
-    if not isinstance(code, Enum) or "UNAUTHENTICATED" not in type(code).__members__:
+    code = _first(Enum, code, attribute(error, "status"))
+    if code is None or "UNAUTHENTICATED" not in type(code).__members__:
         return None
     message = message_of(error)
     if code.name == "UNAVAILABLE":
@@ -272,7 +281,7 @@ def _is_from_transfer(error: BaseException) -> bool:
 def _is_from_decoding_a_reply(error: BaseException) -> bool:
     """Most clients let the standard library's own error out of `response.json()`."""
     return isinstance(error, ValueError) and any(
-        frame.f_code.co_qualname.endswith(("Response.json", "Response.text")) for frame in _frames(error)
+        _DECODING.search(frame.f_code.co_qualname) for frame in _frames(error)
     )
 
 

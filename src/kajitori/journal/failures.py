@@ -1,48 +1,46 @@
-"""A step's exception as JSON and back, so that it has the same type on every execution."""
+"""A step's exception as JSON and back, so that a handler takes the same branch on every execution."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from typing import Any
 
-from pydantic_core import from_json
-
+from kajitori.core.causes import RECORDED_FATE, fate_of
 from kajitori.core.errors import StepFailed
-from kajitori.core.text import dump, mend
-
-_MAX_CHARACTERS = 100_000
 
 
 def record_failure(error: Exception) -> dict[str, Any]:
-    """Names the closest of the error's types that can be made again without running its constructor."""
-    message = mend(str(error))[:_MAX_CHARACTERS]
-    attributes = {name: value for name, value in vars(error).items() if _is_plain(value)}
-    args = list(error.args)
-    if isinstance(error, OSError) and error.filename is not None:
-        args = [error.errno, error.strerror, mend(str(error.filename))]
-    elif isinstance(error, UnicodeDecodeError):
-        args[1] = error.object[: error.end].decode("latin-1")
-    if not _is_plain(args):
-        args = [message]
-    for kind in type(error).__mro__:
-        if issubclass(kind, Exception):
-            data = {"type": _name(kind), "args": args, "attributes": attributes, "message": message}
-            if _build(kind, data):
-                return data
-    raise AssertionError("Exception itself can always be built")
+    """Keeps what a handler may read of the error, within limits and without credentials."""
+    from kajitori.journal.snapshot.classes import name_of
+    from kajitori.journal.snapshot.encoder import Encoder
+
+    table = Encoder(error).table
+    message = table[0].get("message", "")
+    return {"type": name_of(type(error)), "message": message, "fate": fate_of(error), "objects": table}
 
 
 def rebuild_failure(data: dict[str, Any]) -> Exception:
-    """Only a type that is already loaded is used: a journal never causes an import."""
-    kinds = [kind for kind in _subclasses(Exception) if _name(kind) == data["type"]]
-    return (_build(kinds[-1], data) if kinds else None) or StepFailed(f"{data['type']}: {data['message']}")
+    """Only types that are already loaded are used: a journal never causes an import."""
+    from kajitori.journal.snapshot.decoder import Decoder
+
+    error = Decoder(data["objects"]).shared(0) if "objects" in data else _from_arguments(data)
+    if not isinstance(error, Exception):
+        error = StepFailed(f"{data['type']}: {data['message']}")
+    if "fate" in data and fate_of(error) != data["fate"]:
+        vars(error)[RECORDED_FATE] = data["fate"]
+    return error
 
 
 def same_type(error: Exception, data: dict[str, Any]) -> bool:
-    return bool(_name(type(error)) == data["type"])
+    return bool(f"{type(error).__module__}.{type(error).__qualname__}" == data["type"])
 
 
-def _build(kind: type[Exception], data: dict[str, Any]) -> Exception | None:
+def _from_arguments(data: dict[str, Any]) -> Exception | None:
+    """Reads the first stored form, which has only plain arguments and attributes."""
+    from kajitori.journal.snapshot.classes import loaded
+
+    kind: type[Exception] | None = loaded(data["type"], Exception)
+    if kind is None:
+        return None
     args = list(data["args"])
     try:
         if kind is UnicodeDecodeError:
@@ -57,21 +55,3 @@ def _build(kind: type[Exception], data: dict[str, Any]) -> Exception | None:
     except Exception:
         return None
     return error
-
-
-def _name(kind: type) -> str:
-    return f"{kind.__module__}.{kind.__qualname__}"
-
-
-def _subclasses(kind: type[Exception]) -> Iterator[type[Exception]]:
-    yield kind
-    for subclass in kind.__subclasses__():
-        yield from _subclasses(subclass)
-
-
-def _is_plain(value: Any) -> bool:
-    try:
-        encoded = dump(value)
-        return len(encoded) < _MAX_CHARACTERS and bool(from_json(encoded) == value)
-    except (TypeError, ValueError):
-        return False
