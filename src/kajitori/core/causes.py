@@ -5,14 +5,15 @@ from __future__ import annotations
 from collections.abc import Container, Iterator
 from concurrent.futures import Future
 from traceback import walk_tb
-from typing import Literal
+from typing import Literal, TypeVar
 
 from kajitori.core.error_shapes import Shape, attribute, is_timeout_shape, message_of, package_of, shape_of
 from kajitori.core.errors import RunFailed, ToolError
 
 Fate = Literal["failed", "unknown", "doubtful"]
+E = TypeVar("E", bound=BaseException)
 
-# An error that is rebuilt from the journal has no traceback to be read, so it carries its fate by this name.
+# The attribute of an error whose fate cannot be read from it, such as a rebuilt one that has no traceback.
 RECORDED_FATE = "__kajitori_fate__"
 
 _MAX_DEPTH = 100
@@ -33,6 +34,12 @@ def fate_of(error: BaseException, ignoring: Container[int] = ()) -> Fate:
     walk = _Walk(ignoring)
     fate = walk.fate(error)
     return "doubtful" if fate == "failed" and walk.is_cut else fate
+
+
+def doubtful(error: E) -> E:
+    """Marks an error as proving nothing, such as a `ToolError` that only passes on another program's words."""
+    vars(error)[RECORDED_FATE] = "doubtful"
+    return error
 
 
 def is_network_error(error: BaseException) -> bool:
@@ -66,10 +73,10 @@ class _Walk:
         return self._fates[id(error)]
 
     def _judge(self, error: BaseException, proof: Shape | None) -> Fate:
-        if isinstance(error, ToolError):
-            return "failed"
         if recorded := vars(error).get(RECORDED_FATE):
             return "failed" if recorded == "failed" else "unknown" if recorded == "unknown" else "doubtful"
+        if isinstance(error, ToolError):
+            return "failed"
         if isinstance(error, RunFailed):  # its cause speaks for one step of the run only
             return "doubtful"
         shape = shape_of(error)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from kajitori.mcp.catalog import Catalog, catalog_of
 from kajitori.mcp.config import Server
-from kajitori.mcp.errors import McpError, McpNoAnswer
+from kajitori.mcp.errors import McpError, McpNoAnswer, McpRefused
 from kajitori.mcp.hub import hub
 
 if TYPE_CHECKING:
@@ -112,10 +112,11 @@ class Connection:
 
         try:
             return await self._request(checked_call, lambda: not is_sent)
-        except McpNoAnswer as error:
+        except McpError as error:
             if is_sent:
                 raise
-            raise McpError(f"{tool} was not called. {error}") from None
+            preface = f"{tool} was not called. " if isinstance(error, McpNoAnswer) else ""
+            raise McpRefused(f"{preface}{error}") from None
 
     async def _catalog(self, link: Link, client: Client) -> Catalog:
         changes = self._changes

@@ -19,7 +19,7 @@ from mcp.shared.exceptions import ConnectionClosedError, RequestTimeoutError, Se
 from kajitori.core.errors import KajitoriError, UsageError
 from kajitori.core.text import shorten
 from kajitori.mcp.config import Server
-from kajitori.mcp.errors import McpError, McpNoAnswer
+from kajitori.mcp.errors import McpError, McpNoAnswer, McpRefused
 from kajitori.mcp.hub import hub
 from kajitori.mcp.keys import Keys
 from kajitori.mcp.oauth import stored_auth
@@ -28,6 +28,12 @@ from kajitori.mcp.transports import Remarks, transport
 _QUOTED = 1_500
 _HTTP_ERROR = "Server returned an error response"  # the SDK's words for a status with no JSON-RPC body
 _LOST = (ConnectionClosedError, SessionNotFoundError, anyio.ClosedResourceError, anyio.BrokenResourceError)
+_BY_CODE: dict[int, type[McpError]] = {
+    types.INVALID_REQUEST: McpRefused,
+    types.METHOD_NOT_FOUND: McpRefused,
+    types.INVALID_PARAMS: McpRefused,
+    types.INTERNAL_ERROR: McpNoAnswer,
+}
 
 # The SDK logs a traceback for each line of a banner. With no handler, Python would print them.
 for _name in ("mcp.client", "mcp.shared.jsonrpc_dispatcher", "client"):
@@ -59,13 +65,17 @@ class Link:
         self._users += 1
         try:
             client = await self._started()
+            server_errors = self._remarks.server_errors
             try:
                 async with asyncio.timeout(self.server.entry.timeout):
                     yield client
             except KajitoriError:
                 raise
             except Exception as error:
-                raise await self._explained(error) from None
+                explained = await self._explained(error)
+                if self._remarks.server_errors > server_errors:
+                    explained = McpNoAnswer(str(explained))
+                raise explained from None
         except asyncio.CancelledError:
             # A program may ignore the notice that the SDK sends. Ending it is what stops its work.
             self.is_retired |= bool(self.server.entry.command) or self.client is None
@@ -144,18 +154,20 @@ class Link:
             self.is_retired = True  # so that the next request finds the tokens of a login
             has_key = "authorization" in map(str.lower, entry.headers)
             advice = "Check its Authorization header" if has_key else self._login_advice(error)
-            return McpError(self._told(f"refused the request as unauthorized. {advice}."))
-        if isinstance(error, MCPError) and entry.url and error.message in (_HTTP_ERROR, "Not Found"):
+            # The status may be that of another request.
+            is_own = isinstance(error, AuthorizationRequiredError | OAuthError) or _is_http_error(error)
+            kind: type[McpError] = McpRefused if is_own else McpError
+            return kind(self._told(f"refused the request as unauthorized. {advice}."))
+        if entry.url and _is_http_error(error):
             # A gateway's 504 says nothing of what the server behind it did.
-            kind = McpError if 400 <= status < 500 else McpNoAnswer
+            kind = McpRefused if 400 <= status < 500 or status == 503 else McpNoAnswer
             hint = ' Check its url. An older server needs "type": "sse".' if status in (404, 405) else ""
             said = f"HTTP {status}" if status >= 400 else "with an HTTP error"  # another request came between
             return kind(self._told(f"at {self.server.destination} answered {said}.{hint}"))
         unreadable = (types.PARSE_ERROR, types.CONNECTION_CLOSED)
         if isinstance(error, OAuthError) or (isinstance(error, MCPError) and error.code not in unreadable):
-            return McpError(
-                self._told(f"answered with an error: {self._words(error)}", quote=not self.client)
-            )
+            kind = _BY_CODE.get(error.code, McpError) if isinstance(error, MCPError) else McpRefused
+            return kind(self._told(f"answered with an error: {self._words(error)}", quote=not self.client))
         return McpNoAnswer(self._told(f"gave no usable answer: {self._words(error)}"))
 
     def _login_advice(self, error: BaseException) -> str:
@@ -173,6 +185,10 @@ class Link:
         if quote and (stderr := self.keys.hide_all(self._remarks.stderr)):
             text += f" Its stderr ends:\n{stderr[-_QUOTED:]}"
         return text
+
+
+def _is_http_error(error: BaseException) -> bool:
+    return isinstance(error, MCPError) and error.message in (_HTTP_ERROR, "Not Found")
 
 
 def _version() -> str:

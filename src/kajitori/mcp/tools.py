@@ -6,6 +6,7 @@ import functools
 from collections.abc import Awaitable, Callable
 from typing import Any
 
+from kajitori.core.causes import doubtful
 from kajitori.core.errors import ToolError
 from kajitori.core.labels import Label
 from kajitori.core.model import ToolSpec
@@ -14,7 +15,7 @@ from kajitori.core.tools import Effect, Labelled, Reach, Tool, ToolContext
 from kajitori.mcp.arguments import check_arguments
 from kajitori.mcp.catalog import Definition
 from kajitori.mcp.config import Server
-from kajitori.mcp.errors import McpError, McpNoAnswer
+from kajitori.mcp.errors import McpError, McpNoAnswer, McpRefused
 
 Work = Callable[[dict[str, Any]], Awaitable[Labelled]]
 LIST_RESOURCES, READ_RESOURCE = "list_resources", "read_resource"
@@ -70,8 +71,11 @@ def as_tool(
         try:
             return await work(arguments)
         except McpError as error:
-            if effect == "read" or not isinstance(error, McpNoAnswer):
+            if effect == "read" or isinstance(error, McpRefused):
                 raise ToolError(str(error)) from None
+            if not isinstance(error, McpNoAnswer):
+                # A server reports any exception in its tool this way, a lost reply from upstream included.
+                raise doubtful(ToolError(str(error))) from None
             tell(str(error))  # the pause says only that the outcome is unknown
             raise
 

@@ -35,6 +35,8 @@ class Remarks:
 
     def __init__(self, keys: Keys) -> None:
         self.status, self._keys = 0, keys
+        self.server_errors = 0
+        """How many answers left it open whether the server acted. Concurrent requests share `status`."""
         self._tail = b""
         self._reader: threading.Thread | None = None
 
@@ -69,6 +71,8 @@ class Remarks:
         self._keys.add(response.request.headers.get("authorization", "").rpartition(" ")[2])  # from OAuth
         if response.request.method == "POST" or not self.status:
             self.status = response.status_code
+        if response.request.method == "POST" and self.status >= 500 and self.status != 503:
+            self.server_errors += 1
 
 
 class _Routed(httpx2.AsyncBaseTransport):

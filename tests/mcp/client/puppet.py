@@ -69,7 +69,9 @@ def answer(method, params):
 
 
 def handle(request):
-    if (result := answer(request["method"], request.get("params") or {})) is None:
+    if code := (request.get("params") or {}).get("arguments", {}).get("error_code"):
+        send(id=request["id"], error={"code": code, "message": "No luck"})
+    elif (result := answer(request["method"], request.get("params") or {})) is None:
         send(id=request["id"], error={"code": -32601, "message": "Method not found"})
     else:
         send(id=request["id"], result=result)

@@ -10,6 +10,7 @@ import sys
 import pytest
 
 from kajitori import Decision, RunFailed, runs
+from kajitori.core.causes import fate_of
 from kajitori.mcp import Mcp, McpError
 from kajitori.testing import call
 from tests.helpers import results, until, until_sync
@@ -42,6 +43,22 @@ async def test_fault_9_no_answer_from_a_write_is_an_unknown_outcome(puppet, conn
     await until(lambda: not puppet.alive())
     assert (await agent.resume(run.id, Decision("happened"))).output == "ok"
     assert puppet.logged("calls") == [tool]
+
+
+@pytest.mark.parametrize(("code", "fate"), [(-32602, "failed"), (-32603, "unknown"), (7, "doubtful")])
+async def test_only_a_refusal_proves_that_a_call_did_nothing(puppet, connect, code, fate):
+    with pytest.raises(McpError, match="No luck") as raised:
+        await connect(puppet.config()).call("shop", "echo", {"error_code": code})
+    assert fate_of(raised.value) == fate
+
+
+async def test_a_write_that_reported_an_error_is_not_repeated_without_a_person(puppet, connect):
+    failing = call("shop__returns", result={"content": [{"type": "text", "text": "Reset"}], "isError": True})
+    mcp = connect(puppet.config(effects={"returns": "write"}))
+    agent, model = agent_with(mcp, failing, failing, "ok")
+    run = await agent.run("go")
+    assert results(model.requests[1])[0].text == "Reset"
+    assert (run.status, puppet.logged("calls")) == ("paused", ["returns"])
 
 
 async def test_fault_9_a_read_that_never_answers_is_an_error_once(puppet, connect):

@@ -92,7 +92,7 @@ async def test_fault_24_a_cancel_reaches_a_remote_tool(remote):
         await until(lambda: remote.happened == ["began", "stopped"])
 
 
-@pytest.mark.parametrize(("status", "ending"), [(504, "paused"), (429, "completed")])
+@pytest.mark.parametrize(("status", "ending"), [(504, "paused"), (429, "completed"), (503, "completed")])
 async def test_a_gateways_error_leaves_a_writes_outcome_unknown(remote, status, ending):
     remote.refuse_calls_with = status
     async with Mcp.http("crm", remote.url) as mcp:
