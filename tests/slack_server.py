@@ -100,6 +100,7 @@ class FakeSlack:
         self.refused = []  # (method, error)
         self.ephemeral = []  # Messages, whose `user` is who sees them
         self.views = []
+        self._late = []
         self._all, self._sockets, self._acks, self._faults, self._triggers = [], [], {}, {}, {}
         self._numbers = itertools.count(1)
         self._epoch = int(time.time())
@@ -241,7 +242,7 @@ class FakeSlack:
 
     def fail(self, method, *faults):
         """The next calls meet these: 429, 500, an error's name, "lost" (done, but never answered), "hang"
-        (done, and kept waiting), or None (no fault)."""
+        (done, and kept waiting), "late" (never answered, and done after the history was read), or None (no fault)."""
         self._faults.setdefault(method, []).extend(faults)
 
     def disconnect(self):
@@ -328,6 +329,10 @@ class FakeSlack:
             return web.json_response(
                 {"ok": False, "error": "ratelimited"}, status=429, headers={"Retry-After": "1"}
             )
+        if fault == "late":
+            request.transport.close()
+            self._late.append(arguments)
+            return web.Response()
         if fault == 500:
             return web.Response(status=500, text="<html>Server error</html>", content_type="text/html")
         try:
@@ -340,6 +345,8 @@ class FakeSlack:
         except Refused as error:
             self.refused.append((method, str(error)))
             answer = {"ok": False, "error": str(error)}
+        while self._late and method in ("conversations.history", "conversations.replies"):
+            self._chat_postmessage(self._late.pop())
         if fault == "lost":
             request.transport.close()
         if fault == "hang":

@@ -158,12 +158,31 @@ def test_progress_is_throttled(slack, start, monkeypatch):
 
 
 @pytest.mark.parametrize("fault", [429, 500, "lost"])
-def test_an_answer_is_posted_once_whatever_becomes_of_the_request(slack, start, fault):
+def test_an_answer_is_posted_once_whatever_becomes_of_the_request(slack, start, fault, monkeypatch):
+    monkeypatch.setattr("kajitori.channels.slack.outbox.SETTLE_SECONDS", 0.5)
     bot = start(parrot()[0])
     slack.fail("chat.postMessage", None, fault)
     slack.mention("hello")
     bot.rest()
     assert shown(slack) == ["Heard: hello"]
+
+
+def test_a_post_that_cannot_be_looked_for_is_not_made_again(slack, start):
+    bot = start(parrot()[0])
+    slack.fail("chat.postMessage", None, "lost")
+    slack.fail("conversations.replies", *["missing_scope"] * 20)
+    slack.mention("hello")
+    bot.rest()
+    assert shown(slack).count("Heard: hello") == 1
+
+
+def test_a_post_that_arrives_after_its_connection_broke_is_not_made_again(slack, start):
+    bot = start(parrot()[0])
+    slack.fail("chat.postMessage", None, "late")
+    slack.mention("hello")
+    bot.rest()
+    slack.until(lambda: "Heard: hello" in shown(slack))
+    assert [method for method, _ in slack.calls].count("chat.postMessage") == 2  # with the progress line
 
 
 def test_the_parts_of_an_answer_stay_in_order_under_slacks_rate_limit(slack, start):

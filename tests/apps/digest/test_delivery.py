@@ -7,6 +7,7 @@ from kajitori import UsageError, runs
 from kajitori.apps.digest import Archive, run_digest, send_digest
 from tests.apps.digest.stage import TITLES, config_of, editor, rss
 from tests.mail_servers import smtp_server
+from tests.slack_server import FakeSlack
 
 MAIL = {"sender": "digest@example.com", "recipients": ["ann@example.com", "bob@example.com"]}
 HOOK = "/services/T0/B0/" + "hush" * 3
@@ -99,6 +100,19 @@ async def test_slack_s_refusals_are_told_from_its_silences(tmp_path, slack, chan
     assert states(run.output) == [status]
     kept = (await runs.export(run.id)).decode()
     assert run.output.deliveries[0].detail in kept and HOOK not in kept and TOKEN not in kept
+
+
+@pytest.mark.parametrize(("fault", "status", "posts"), [("lost", "sent", 1), (500, "unknown", 0)])
+async def test_an_unanswered_post_is_looked_for_in_the_history(tmp_path, monkeypatch, fault, status, posts):
+    with FakeSlack() as server:
+        for name, value in server.env.items():
+            monkeypatch.setenv(name, value)
+        server.fail("chat.postMessage", fault)
+        config = config_of(tmp_path, slack="C1")
+        outcome = (await run_digest(config, model=editor())).output
+        assert states(outcome) == states(await send_digest(config)) == [status]
+        assert [each.status for each in Archive(config.archive).deliveries(outcome.digest.id)] == [status]
+        assert len(server.messages("C1")) == posts
 
 
 async def test_slack_s_rate_limit_is_waited_out(tmp_path, slack):

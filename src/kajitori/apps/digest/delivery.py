@@ -36,7 +36,8 @@ async def deliver(
         return []
     ledger = await asyncio.to_thread(Ledger, str(config.archive))
     earlier = await _deliveries_so_far(ledger, digest)
-    return [await _attempt(ledger, digest, name, senders[name], earlier.get(name), again) for name in chosen]
+    made = [await _attempt(ledger, digest, name, senders[name], earlier.get(name), again) for name in chosen]
+    return [await _reconciled(ledger, config, digest, each) for each in made]
 
 
 def _senders(config: Config) -> dict[str, _Sender]:
@@ -87,6 +88,22 @@ async def _attempt(
     result = claim.model_copy(update={"status": status, "detail": detail, "is_new": True})
     await asyncio.to_thread(ledger.settle, digest.id, result)
     return result
+
+
+async def _reconciled(ledger: Ledger, config: Config, digest: Digest, delivery: Delivery) -> Delivery:
+    """An unknown post that Slack's history shows is sent. Results are never rewritten, so this adds one."""
+    channel = {f"slack:{each.lower()}": each for each in config.slack}.get(delivery.destination)
+    if (
+        delivery.status != "unknown"
+        or not channel
+        or not await slack.was_posted(channel, digest, delivery.time)
+    ):
+        return delivery
+    claim = delivery.model_copy(update={"attempt": delivery.attempt + 1})
+    found = claim.model_copy(update={"status": "sent", "detail": ""})
+    if await asyncio.to_thread(ledger.claim, digest.id, claim):
+        await asyncio.to_thread(ledger.settle, digest.id, found)
+    return found
 
 
 async def _awaited(ledger: Ledger, digest: Digest, attempt: Delivery) -> Delivery:

@@ -68,7 +68,7 @@ def _send_by_ses(sender: str, recipient: str, content: bytes) -> None:
             Content={"Raw": {"Data": content}},
         )
     except exceptions.ClientError as error:
-        is_refusal = error.response["ResponseMetadata"]["HTTPStatusCode"] < 500
+        is_refusal = 400 <= error.response["ResponseMetadata"]["HTTPStatusCode"] < 500
         raise (NotSent if is_refusal else TimeoutError)(f"SES: {str(error).rstrip('.')}.") from None
     except before_sending:
         raise NotSent("SES cannot be reached. Check AWS_REGION and the credentials.") from None

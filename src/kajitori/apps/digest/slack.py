@@ -7,7 +7,9 @@ import html
 import json
 import os
 import re
+from datetime import datetime
 from typing import Any
+from urllib.parse import urlencode
 
 from kajitori.apps.digest.config import is_url
 from kajitori.apps.digest.destinations import NotSent
@@ -21,6 +23,7 @@ _TRIES = 3
 _FAILURES_NAMED = 10
 # By Slack's documentation, part of the call may have succeeded before these.
 _UNSURE = ("internal_error", "fatal_error", "request_timeout", "service_unavailable")
+_CHANNEL_ID = re.compile("[CDG][A-Z0-9]+")
 _LOOK_ALIKES = str.maketrans({"*": "∗", "`": "ˋ", "~": "∼"})
 
 
@@ -44,9 +47,7 @@ async def post(channel: str, digest: Digest) -> None:
     if channel == "webhook":
         await _post(_setting("SLACK_WEBHOOK_URL"), message, {})
         return
-    api = os.environ.get("SLACK_API_URL", "").rstrip("/") or "https://slack.com/api"
-    headers = {"Authorization": f"Bearer {_setting('SLACK_BOT_TOKEN')}"}
-    body = await _post(f"{api}/chat.postMessage", {**message, "channel": channel}, headers)
+    body = await _call("chat.postMessage", {**message, "channel": channel})
     try:
         answer = json.loads(body)
         error = None if answer["ok"] else _error_code(str(answer.get("error")))
@@ -54,6 +55,30 @@ async def post(channel: str, digest: Digest) -> None:
         raise TimeoutError("Slack's answer cannot be read.") from None
     if error:
         raise (TimeoutError if error in _UNSURE else NotSent)(f"Slack answered {error}.")
+
+
+async def was_posted(channel: str, digest: Digest, since: datetime) -> bool:
+    """Whether the channel's history shows the digest. False proves nothing.
+
+    Only a bot can ask, about a channel that is named by its id, and with the scope to read its history.
+    """
+    if not _CHANNEL_ID.fullmatch(channel):
+        return False
+    span = {"channel": channel, "oldest": f"{since.timestamp():.6f}", "limit": 200}
+    links = [html.escape(link_target(pick.url), quote=False) for pick in digest.picks]
+    try:
+        messages = json.loads(await _call(f"conversations.history?{urlencode(span)}", {}))["messages"]
+        texts = [each.get("text", "") for each in messages if each.get("bot_id")]
+    except (NotSent, TimeoutError, ValueError, LookupError, TypeError):
+        return False
+    return any(all(part in text for part in (f"*{_escaped(digest.title)}*", *links)) for text in texts)
+
+
+async def _call(method: str, arguments: dict[str, Any]) -> bytes:
+    api = os.environ.get("SLACK_API_URL", "").rstrip("/") or "https://slack.com/api"
+    return await _post(
+        f"{api}/{method}", arguments, {"Authorization": f"Bearer {_setting('SLACK_BOT_TOKEN')}"}
+    )
 
 
 async def _post(url: str, message: dict[str, Any], headers: dict[str, str]) -> bytes:
@@ -82,7 +107,7 @@ async def _post(url: str, message: dict[str, Any], headers: dict[str, str]) -> b
         await asyncio.sleep(min(int(wait), SECONDS) if re.fullmatch("[0-9]{1,6}", wait) else 1)
     if response.status >= 300:
         problem = f"Slack answered {response.status} {_error_code(body.decode(errors='replace'))}".strip()
-        raise (TimeoutError if response.status >= 500 else NotSent)(f"{problem}.")
+        raise (TimeoutError if response.status >= 500 or response.status == 303 else NotSent)(f"{problem}.")
     return body
 
 

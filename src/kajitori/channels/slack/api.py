@@ -8,6 +8,7 @@ import os
 from collections.abc import AsyncIterator
 from typing import Any
 
+from kajitori.core.causes import fate_of
 from kajitori.core.errors import KajitoriError, UsageError
 from kajitori.network import http
 
@@ -25,11 +26,11 @@ _ABOUT_TOKEN = ("invalid_auth", "token_revoked", "token_expired", "account_inact
 
 
 class SlackError(KajitoriError):
-    """After one that `is_passing`, the call may or may not have taken effect, and can be tried later."""
+    """One that `is_passing` can be tried later. Unless it `is_refusal`, the call may have taken effect."""
 
-    def __init__(self, method: str, code: str, *, is_passing: bool) -> None:
+    def __init__(self, method: str, code: str, *, is_passing: bool, is_refusal: bool) -> None:
         super().__init__(f"Slack's {method} failed: {code}.")
-        self.code, self.is_passing = code, is_passing
+        self.code, self.is_passing, self.is_refusal = code, is_passing, is_refusal
         self.is_about_token = code in _ABOUT_TOKEN
 
 
@@ -70,9 +71,10 @@ class Api:
                 async with asyncio.timeout(self.client.timeout):
                     return dict((await send(**arguments)).data)
             except (aiohttp.ClientError, OSError) as error:
-                raise SlackError(method, f"no answer ({type(error).__name__})", is_passing=True) from None
+                why, is_refusal = f"no answer ({type(error).__name__})", fate_of(error) == "failed"
+                raise SlackError(method, why, is_passing=True, is_refusal=is_refusal) from None
             except SlackApiError as error:
-                response = error.response
+                response, is_refusal = error.response, fate_of(error) == "failed"
             status = getattr(response, "status_code", None) or response.status
             if status == 429 and tries:
                 await asyncio.sleep(_wait(response.headers))
@@ -80,7 +82,7 @@ class Api:
             data = getattr(response, "data", None)
             code = isinstance(data, dict) and data.get("error")
             is_passing = not code or code in _PASSING or status == 429 or status >= 500
-            raise SlackError(method, code or f"HTTP {status}", is_passing=is_passing)
+            raise SlackError(method, code or f"HTTP {status}", is_passing=is_passing, is_refusal=is_refusal)
 
     async def messages(self, channel: str, thread_ts: str | None, **span: Any) -> AsyncIterator[Json]:
         """A thread's messages, oldest first, or with no thread those at the top level, newest first."""

@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import asyncio
 import hashlib
+import time
 from collections.abc import Sequence
 
 from kajitori.channels.slack.api import Api, Json, SlackError, log
 from kajitori.channels.slack.ledger import Ledger, Place, Post
 from kajitori.channels.slack.messages import Message
+
+SETTLE_SECONDS = 30.0  # for a post whose answer was lost to show in the history, before it is made again
 
 _WAITS = (0.5, 2.0)
 _CLOCK_SLACK = 600  # seconds by which our clock may be ahead of Slack's
@@ -31,12 +34,12 @@ class Outbox:
         """The `ts` of the one message that has this key."""
         for wait in _WAITS:
             try:
-                return await self._post(key, run, place, message, pause)
+                return await self.try_post(key, run, place, message, pause)
             except SlackError as error:
                 if not error.is_passing:
                     raise
                 await asyncio.sleep(wait)
-        return await self._post(key, run, place, message, pause)
+        return await self.try_post(key, run, place, message, pause)
 
     async def post_all(
         self, key: str, run: str, place: Place, messages: Sequence[Message], pause: str | None = None
@@ -70,37 +73,62 @@ class Outbox:
         )
 
     async def ts_of(self, post: Post) -> str | None:
-        """Slack has no idempotency key, so a post that was never confirmed is looked for by its mark."""
-        if post.ts:
-            return post.ts
-        oldest = f"{post.begun - _CLOCK_SLACK:.6f}"
+        """None if the post was not found, or could not be looked for."""
         try:
-            async for message in self._api.messages(post.channel, post.thread_ts, oldest=oldest):
-                if any(block.get("block_id") == _mark(post.key) for block in message.get("blocks", ())):
-                    await self._ledger.confirm(post.key, message["ts"])
-                    return str(message["ts"])
+            return await self._find(post)
         except SlackError as error:
             if error.is_passing:
                 raise
             log.warning("Cannot tell whether a message of run %s was posted. %s", post.run, error)
         return None
 
-    async def _post(self, key: str, run: str, place: Place, message: Message, pause: str | None) -> str:
-        if (post := await self._ledger.post(key)) and (ts := await self.ts_of(post)):
-            return ts
+    async def try_post(
+        self, key: str, run: str, place: Place, message: Message, pause: str | None = None
+    ) -> str:
+        """As `post`, with one try. If an earlier try cannot be looked for, this raises and posts nothing."""
+        if post := await self._ledger.post(key):
+            if ts := await self._await_arrival(post):
+                return ts
+            await self._ledger.forget(key)
         await self._ledger.begin(key, run, place, pause)
         first, *rest = message.blocks
-        answer = await self._api.call(
-            "chat.postMessage",
-            channel=place.channel,
-            thread_ts=place.thread_ts,
-            text=message.text,
-            blocks=[{**first, "block_id": _mark(key)}, *rest],
-            **_LITERAL,
-            **_NO_PREVIEWS,
-        )
+        try:
+            answer = await self._api.call(
+                "chat.postMessage",
+                channel=place.channel,
+                thread_ts=place.thread_ts,
+                text=message.text,
+                blocks=[{**first, "block_id": _mark(key)}, *rest],
+                **_LITERAL,
+                **_NO_PREVIEWS,
+            )
+        except SlackError as error:
+            if error.is_refusal:
+                await self._ledger.forget(key)
+            raise
         await self._ledger.confirm(key, answer["ts"])
         return str(answer["ts"])
+
+    async def _await_arrival(self, post: Post) -> str | None:
+        """A request may still be on its way when the history is read, so a no counts only after a while."""
+        until, wait = min(time.time(), post.begun + _CLOCK_SLACK) + SETTLE_SECONDS, _WAITS[0]
+        while True:
+            left = until - time.time()
+            if (ts := await self._find(post)) or left <= 0:
+                return ts
+            await asyncio.sleep(min(wait, left))
+            wait *= 2
+
+    async def _find(self, post: Post) -> str | None:
+        """Slack has no idempotency key, so a post that was never confirmed is looked for by its mark."""
+        if post.ts:
+            return post.ts
+        oldest = f"{post.begun - _CLOCK_SLACK:.6f}"
+        async for message in self._api.messages(post.channel, post.thread_ts, oldest=oldest):
+            if any(block.get("block_id") == _mark(post.key) for block in message.get("blocks", ())):
+                await self._ledger.confirm(post.key, message["ts"])
+                return str(message["ts"])
+        return None
 
 
 def _mark(key: str) -> str:

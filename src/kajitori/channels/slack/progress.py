@@ -53,7 +53,10 @@ class Progress:
         editing = None
         try:
             (line,) = pack([plain(words("working"), "italic")])
-            editing = asyncio.create_task(edit(await self._outbox.post(f"{run} progress", run, place, line)))
+            # One try: the run should not wait until it is known what became of this.
+            editing = asyncio.create_task(
+                edit(await self._outbox.try_post(f"{run} progress", run, place, line))
+            )
         except SlackError as error:
             log.info("The progress of run %s was not shown. %s", run, error)
         try:
