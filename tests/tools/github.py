@@ -31,6 +31,8 @@ class GitHub:
     requests: list[tuple[str, str]] = field(default_factory=list)
     stall: bool = False
     """Open the pull request, and never say so."""
+    status: int = 201
+    """Open the pull request, and answer with this."""
     closing: threading.Event = field(default_factory=threading.Event)
 
     def answer(self, method, target, body):
@@ -46,9 +48,10 @@ class GitHub:
             return 422, {"message": "Validation Failed", "errors": [{"resource": "PullRequest", **problem}]}
         number = len(self.pulls) + 1
         self.pulls.append({**body, "number": number, "html_url": f"http://{HOST}/{PROJECT}/pull/{number}"})
+        self.pulls[-1]["state"] = "open"
         if self.stall:
             self.closing.wait()
-        return 201, self.pulls[-1]
+        return self.status, self.pulls[-1]
 
     def _problem(self, pull):
         for side in ("base", "head") if self.bare else ():

@@ -4,6 +4,7 @@ import shutil
 import pytest
 
 from kajitori import Agent, runs
+from kajitori.core.causes import fate_of
 from kajitori.core.errors import ToolError, UsageError
 from kajitori.core.events import Decision
 from kajitori.sandbox.scope import WriteScope
@@ -314,6 +315,61 @@ async def test_a_send_that_times_out_has_an_unknown_outcome_and_is_safe_to_retry
         await propose("T", "")
     assert not propose.repeatable
     assert "already open" in await propose("T", "") and len(github.pulls) == 1
+
+
+async def publish(clone, name, **arguments):
+    model = ScriptedModel(call(name, **arguments), "Done.")
+    agent = Agent("a", model=model, use=[Git(clone.top, branch="topic")])
+    run = await agent.resume((await agent.run("Publish.")).id, "approve")
+    return run, model.requests[-1].messages[-1].text
+
+
+def die_in(clone, hook):
+    """The remote's side of the next push ends in this hook, without a verdict."""
+    script = clone.bare / "hooks" / hook
+    script.write_text(
+        '#!/bin/sh\n[ "$1" = prepared ] || [ "$1" = preparing ] && exit 0\nrm "$0"\nkill -9 $PPID\n',
+        encoding="utf-8",
+    )
+    script.chmod(0o755)
+
+
+@pytest.mark.skipif(os.name == "nt", reason="needs a shell")
+async def test_a_push_whose_verdict_is_lost_is_found_on_the_remote(clone):
+    await committed(clone)
+    die_in(clone, "reference-transaction")
+    run, said = await publish(clone, "git_push")
+    assert run.status == "completed" and said == f"topic on origin is at {clone.remote_refs()['topic'][:12]}."
+
+
+@pytest.mark.skipif(os.name == "nt", reason="needs a shell")
+async def test_a_push_that_never_landed_is_made_again_when_its_time_is_over(clone, monkeypatch):
+    monkeypatch.setattr("kajitori.tools.git.capability._TIMEOUT", 3.0)
+    await committed(clone)
+    die_in(clone, "pre-receive")
+    run, said = await publish(clone, "git_push")
+    assert run.status == "completed" and said.startswith(f"Pushed {clone.remote_refs()['topic'][:12]}")
+
+
+@needs_gh
+async def test_a_pull_request_behind_a_gateways_error_is_found(clone, github):
+    push, _ = await committed(clone)
+    await push()
+    github.status = 502
+    run, said = await publish(clone, "open_pull_request", title="T", body="B")
+    assert run.status == "completed" and "is open: " in said
+    assert [method for method, _ in github.requests].count("POST") == 1
+
+
+@needs_gh
+@pytest.mark.parametrize(("status", "fate"), [(403, "failed"), (504, "unknown")])
+async def test_only_githubs_refusal_is_a_failure(clone, github, status, fate):
+    push, propose = await committed(clone)
+    await push()
+    github.status = status
+    with pytest.raises((ToolError, ConnectionError)) as raised:
+        await propose("T", "")
+    assert fate_of(raised.value) == fate
 
 
 @needs_gh

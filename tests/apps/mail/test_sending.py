@@ -134,6 +134,18 @@ async def test_a_mail_that_may_have_gone_is_not_sent_again(box, outgoing):
     assert len(outgoing.received) == 1
 
 
+async def test_a_mail_that_the_provider_has_filed_in_sent_needs_no_person(box, outgoing):
+    class Filing(list):
+        def append(self, mail):
+            super().append(mail)
+            (box / "Sent" / "by-the-provider.eml").write_bytes(mail.content)
+
+    outgoing.hang_up, outgoing.received = "DATA", Filing()
+    agent = mail_agent(box, model=writer())
+    run = await agent.resume((await agent.run(f"reply {ORDER}")).id, "approve")
+    assert run.output == "Sent to sato@aoba.example: Re: ご依頼" and len(outgoing.received) == 1
+
+
 async def test_without_smtp_a_draft_is_saved_with_its_real_values(box):
     arrive(box, "call", "Is 090-1234-5678 the right number?")
     run = await mail_agent(box, model=writer("Yes, <PHONE_1>.")).run("reply latest")

@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
-from kajitori import Action, Gate, KajitoriError, Label, ToolContext, ToolError, Verdict, tool
+from kajitori import Action, Gate, Label, ToolContext, ToolError, Verdict, tool
 from kajitori.apps.mail.archive import Archive
 from kajitori.apps.mail.post import MailError, Smtp, compose, message_id_for, parse
 from kajitori.apps.mail.post.composing import comparable
@@ -24,7 +24,9 @@ class Outbox:
         self._archive, self._smtp, self._words = archive, smtp, archive.words
         save = tool(label=_LABEL, idempotent=True)(self.save_draft)  # a Message-ID is saved only once
         # No timeout of its own: the client's tell a mail that did not go from one that may have.
-        send = tool(effect="send", destination="{to}, {cc}", label=_LABEL, timeout=None)(self.send_mail)
+        send = tool(
+            effect="send", destination="{to}, {cc}", label=_LABEL, timeout=None, reconcile=self._find_sent
+        )(self.send_mail)
         self.tools = (send, save) if smtp else (save,)
         """The first is the one that a draft goes to."""
 
@@ -71,6 +73,15 @@ class Outbox:
         except MailError as error:
             raise ToolError(f"{draft}\n\n{self._words('not_saved', why=error)}") from None
         return "\n".join([draft, "", *self._doubts(content, answers), self._words("saved")])
+
+    async def _find_sent(
+        self, context: ToolContext[Any], to: str, subject: str, body: str, cc: str = "", answers: str = ""
+    ) -> str:
+        """A copy in Sent proves that the mail went. The lack of one proves nothing, so this never says no."""
+        mail = parse(self._compose(context.step_key, to, subject, body, cc, answers))
+        if not await asyncio.to_thread(self._archive.mailbox.has_sent, mail.message_id):
+            raise LookupError("The mail is not in the Sent folder, and may have gone all the same.")
+        return self._words("sent", to=", ".join(filter(None, [to, cc])), subject=mail.subject)
 
     def subject_of_reply(self, subject: str, answers: str) -> str:
         return parse(self._compose("", self._archive.me, subject, "-", "", answers)).subject
@@ -136,7 +147,7 @@ class Outbox:
             await self._archive.add({mail.message_id: mail}, {}, is_sent=True)
             if not (self._smtp.keeps_a_copy and "://" in self._archive.location):
                 await asyncio.to_thread(self._archive.mailbox.save, "sent", content)
-        except KajitoriError as error:
+        except Exception as error:
             return [self._words("not_filed", why=error)]
         return []
 

@@ -58,8 +58,14 @@ class Git(Capability):
         self._branches = Branches(branch, base, patterns, remote)
         self.git_tools: tuple[Tool[..., Any], ...] = (
             _define("git_commit", self._commit, self._commit_reach, "write"),
-            _define("git_push", self._push, self._push_reach, "send"),
-            _define("open_pull_request", self._pull_request, self._pull_request_reach, "send"),
+            _define("git_push", self._push, self._push_reach, "send", self._find_push),
+            _define(
+                "open_pull_request",
+                self._pull_request,
+                self._pull_request_reach,
+                "send",
+                self._find_pull_request,
+            ),
         )
 
     def tools(self, ctx: RunContext) -> Sequence[Tool[..., Any]]:
@@ -79,6 +85,15 @@ class Git(Capability):
         repository = await self._open()
         what = await self._to_send(repository)
         return await pull_requests.open_pull_request(repository, self._branches, what, title, body)
+
+    async def _find_push(self) -> Labelled | None:
+        repository = await self._open()
+        found = await pushes.find_push(repository, self._branches, await self._to_send(repository))
+        return Labelled(found, Label("tool:git_push")) if found else None
+
+    async def _find_pull_request(self, title: str, body: str) -> str | None:
+        repository = await self._open()
+        return await pull_requests.find_pull_request(repository, await self._to_send(repository))
 
     async def _commit_reach(self, arguments: dict[str, Any]) -> Reach:
         return Reach(folder=self._scope.root)
@@ -114,13 +129,15 @@ def _define(
     function: Callable[..., Any],
     reach: Callable[[dict[str, Any]], Awaitable[Reach]],
     effect: Effect,
+    reconcile: Callable[..., Any] | None = None,
 ) -> Tool[..., Any]:
     sends = effect == "send"
     plain = tool(
         name=name,
         description=prompt(__file__, name),
         effect=effect,
-        idempotent=not sends,  # a send is safe to repeat too, but a person should hear that one timed out
+        idempotent=not sends,  # a send is safe to repeat too, but only of what the gate was shown
+        reconcile=reconcile,
         timeout=_TIMEOUT,
         label=Label("git:remote", trust="untrusted") if sends else None,
     )(function)

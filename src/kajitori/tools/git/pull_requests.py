@@ -19,6 +19,7 @@ _NAMES = r"(\w[\w.-]{0,99})/([\w.-]{1,100}?)(?:\.git)?/?"
 _REMOTE = re.compile(rf"(?:\w+://)?(?:[^@/]+@)?(\w[\w.-]+)(?::\d+/|:/?|/){_NAMES}", re.ASCII)
 _GH_REPO = re.compile(rf"(?:(?:https?://)?(\w[\w.-]+)/)?{_NAMES}", re.ASCII)
 _NOT_LOGGED_IN = 4
+_NOT_DONE = re.compile(r"HTTP (4\d\d|503)\b|error connecting to|\bdial (tcp|unix)|TLS handshake|x509:")
 
 
 @dataclass(frozen=True, slots=True)
@@ -64,7 +65,22 @@ async def open_pull_request(
     made = await _api(
         repository, project, "/pulls", {"title": title, "body": body, "head": head, "base": base}
     )
+    if not isinstance(made, dict) or "html_url" not in made:
+        raise ConnectionError(f"The answer from {project} names no pull request. One may have been opened.")
     return f"Opened {_field(made, 'html_url')}"
+
+
+async def find_pull_request(repository: Repository, what: Outgoing) -> str | None:
+    """None is safe although the request may yet land, since GitHub refuses a second one for a branch."""
+    project = project_of(what)
+    query = urlencode({"head": f"{project.head_owner}:{what.branch}", "state": "all", "per_page": 100})
+    pulls = await _api(repository, project, f"/pulls?{query}")
+    if still_open := [pull for pull in pulls if _field(pull, "state") == "open"]:
+        return f"A pull request for {what.branch} is open: {_field(still_open, 0, 'html_url')}"
+    for pull in pulls:
+        if _field(pull, "head", "sha") == what.commit:
+            raise LookupError(f"{_field(pull, 'html_url')} is closed, and may be the one that was opened.")
+    return None
 
 
 async def _api(
@@ -85,7 +101,8 @@ async def _api(
     if result.exit_code or answer is None:
         # gh's own line says only "Validation Failed"; the reason is in the body.
         details = answer.get("errors", "") if isinstance(answer, dict) else ""
-        raise ToolError(f"gh failed for {project}: {complaint(result)} {shorten(str(details), 300)}".strip())
+        said = f"gh failed for {project}: {complaint(result)} {shorten(str(details), 300)}".strip()
+        raise (ConnectionError if post and not _NOT_DONE.search(result.stderr) else ToolError)(said)
     return answer
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass, field
 from urllib.parse import unquote as unescape
 
@@ -13,6 +14,12 @@ from kajitori.tools.git.repository import Repository, complaint, unquote, withou
 
 _SHOWN_COMMITS = 20
 _SHOWN_FILES = 50
+# What git and ssh say when they were turned away before any ref was offered.
+_NOT_ADMITTED = re.compile(
+    r"Could not resolve|Failed to connect|Couldn't connect|unable to connect|Connection refused"
+    r"|Authentication failed|could not read (Username|Password)|Permission (to \S+ )?denied|access denied"
+    r"|Could not read from remote repository|returned error: (4\d\d|503)|RPC failed; HTTP (4\d\d|503)"
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -94,7 +101,17 @@ async def push(repository: Repository, branches: Branches, what: Outgoing) -> st
     if "[rejected]" in result.stdout:
         raise ToolError(f"{place} has other commits, and a push is never forced. The user must merge them.")
     verdict = next((line.rpartition("\t")[2] for line in result.stdout.split("\n") if line[:1] == "!"), "")
-    raise ToolError(f"git push failed: {shorten(without_credentials(verdict), 200)} {complaint(result)}")
+    said = f"{shorten(without_credentials(verdict), 200)} {complaint(result)}"
+    if "[remote rejected]" in verdict or (not verdict and _NOT_ADMITTED.search(result.stderr)):
+        raise ToolError(f"git push failed: {said}")
+    raise ConnectionError(f"git push got no verdict, and may have gone through: {said}")
+
+
+async def find_push(repository: Repository, branches: Branches, what: Outgoing) -> str | None:
+    """None is safe although the push may yet land, since a second push of one commit changes nothing."""
+    if await on_remote(repository, branches, what) != what.commit:
+        return None
+    return f"{what.branch} on {branches.remote} is at {what.commit[:12]}."
 
 
 async def _url(repository: Repository, remote: str) -> str:

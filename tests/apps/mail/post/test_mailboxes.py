@@ -102,6 +102,7 @@ def test_saving_twice_keeps_one_copy(place):
             mailbox.save("sent", content)
         assert subjects(mailbox, mailbox.keys("sent")) == ["No. 1", "No. 11", "No id"]
         assert mailbox.keys("inbox") == []
+        assert mailbox.has_sent(parse(letter(11)).message_id) and not mailbox.has_sent("<no@example.com>")
 
 
 def test_a_wait_ends_when_mail_comes_or_the_mailbox_closes(place):

@@ -190,6 +190,13 @@ class Imap(Mailbox):
             content = f"Message-ID: {message_id}\r\n".encode() + content
         self._connection.do(saving)
 
+    def has_sent(self, message_id: str) -> bool:
+        def looking(client: IMAPClient) -> bool:
+            has_folder = self._select(client, "sent") is not None
+            return has_folder and bool(_uids_with(client, "HEADER Message-ID", message_id))
+
+        return self._connection.do(looking)
+
     def wait(self, seconds: float) -> None:
         deadline = time.monotonic() + seconds
         while not self._closed.is_set() and (left := deadline - time.monotonic()) > 0:

@@ -74,6 +74,10 @@ class Mailbox(ABC):
     def close(self) -> None:
         """Also ends a `wait` in another thread."""
 
+    def has_sent(self, message_id: str) -> bool:
+        """Whether the Sent folder holds a message with this Message-ID."""
+        return any(mail.message_id == message_id for _, mail in self.read(reversed(self.keys("sent"))))
+
     def usual_recipient(self) -> str | None:
         """A guess at the owner of a mailbox that has none."""
         return None
