@@ -46,7 +46,7 @@ def main() -> None:
     except KajitoriError as error:
         raise SystemExit(str(error)) from None
     command.report(figures, arguments.json)
-    if figures.get("lost") or figures.get("repeated_effects"):
+    if any(map(figures.get, ("lost", "repeated_effects", "paused_on_unknown_outcome"))):
         raise SystemExit(1)
 
 

@@ -12,7 +12,7 @@ from typing import Any
 from benchmarks.command import Figures
 from benchmarks.fleet.cluster import Cluster, until
 from benchmarks.fleet.programs import payer
-from kajitori import Decision, Run, RunHandle, RunNotFound, runs
+from kajitori import Run, RunHandle, RunNotFound, runs
 from kajitori.journal.store import Store
 
 PAYMENTS = 3
@@ -46,13 +46,9 @@ async def measure(cluster: Cluster, count: int, kills: int, seed: int) -> Figure
         await asyncio.gather(fault(), submit(share[1::2]))
     await _settled(handles)
     seconds, found = time.monotonic() - began, [await _get(run_id) for run_id in ids]
-    repeated = repeats(cluster.paid())
+    paid, looked_up = cluster.payments.paid, cluster.payments.looked_up
     doubtful = [run for run in found if run and _is_doubtful(run)]
-    completed = sum(is_paid_in_full(run, set(cluster.paid())) for run in found)
-
-    # A person looks in the ledger and answers. Then every run must end, with each payment made exactly once.
-    answers = await _answer(cluster, doubtful)
-    paid = cluster.paid()
+    completed = sum(is_paid_in_full(run, set(paid)) for run in found)
     return {
         "runs": count,
         **faults.counts,
@@ -60,11 +56,11 @@ async def measure(cluster: Cluster, count: int, kills: int, seed: int) -> Figure
         "completed": completed,
         "paused_on_unknown_outcome": len(doubtful),
         "lost": count - completed - len(doubtful),
-        "repeated_effects": max(repeated, repeats(paid)),
+        "repeated_effects": repeats(paid),
         "effects": len(paid),
-        "unknown_that_had_happened": answers["happened"],
-        "unknown_that_had_not": answers["retry"],
-        "completed_after_answers": sum([is_paid_in_full(await _get(each), set(paid)) for each in ids]),
+        "unknown_that_had_happened": sum(looked_up.values()),
+        "unknown_that_had_not": len(looked_up) - sum(looked_up.values()),
+        "refused_as_late": cluster.payments.late,
         "broken_chains": sum([await runs.verify(run.id) is not None for run in found if run]),
         "chaos_seconds": seconds,
     }
@@ -138,17 +134,3 @@ async def _settled(handles: list[RunHandle[str]]) -> None:
             break
     for task in waiting:
         task.cancel()
-
-
-async def _answer(cluster: Cluster, doubtful: list[Run[Any]]) -> Counter[str]:
-    answers: Counter[str] = Counter()
-    paid = set(cluster.paid())
-
-    async def answer(run: Run[Any]) -> None:
-        (pause,) = run.pauses
-        choice = "happened" if pause.arguments["name"] in paid else "retry"
-        answers[choice] += 1
-        await payer.resume(run.id, Decision(choice, pause.id))
-
-    await asyncio.gather(*map(answer, doubtful))
-    return answers

@@ -19,6 +19,7 @@ from unittest import mock
 import aiohttp
 import psutil
 
+from benchmarks.fleet.payments import VARIABLE, Payments
 from kajitori import Agent, JournalError, RunHandle
 from kajitori.fleet import local_programs
 from kajitori.fleet.local import Postgres, Temporal
@@ -59,9 +60,8 @@ class Cluster:
 
     def __init__(self, folder: Path, postgres: Postgres, temporal: Temporal) -> None:
         self.postgres, self.temporal, self.workers = postgres, temporal, list[Worker]()
-        self.ledger, self.log = folder / "ledger", folder / "workers.log"
+        self.payments, self.log = Payments(), folder / "workers.log"
         self.asked: dict[str, list[float]] = defaultdict(list)  # when the model was called, by run
-        self.ledger.touch()
 
     def reply(self, body: dict[str, Any]) -> Any:
         run_id, payments, seconds = body["messages"][0]["content"].split()
@@ -69,9 +69,6 @@ class Cluster:
         time.sleep(float(seconds))
         made = sum(message["role"] == "tool" for message in body["messages"])
         return call("pay", name=f"{run_id}/{made}") if made < int(payments) else "done"
-
-    def paid(self) -> list[str]:
-        return self.ledger.read_text(encoding="utf-8").split()
 
     async def add_workers(self, count: int, concurrency: int) -> None:
         self.workers += [Worker(self.log, concurrency) for _ in range(count)]
@@ -117,6 +114,7 @@ async def cluster() -> AsyncIterator[Cluster]:
         postgres, temporal = stack.enter_context(Postgres(folder)), stack.enter_context(Temporal(folder))
         made = Cluster(folder, postgres, temporal)
         model = stack.enter_context(ModelServer(made.reply))
+        service = stack.enter_context(contextlib.closing(await made.payments.listen()))
         others = {
             name: value for name, value in os.environ.items() if not name.startswith(("TEMPORAL_", "OTEL_"))
         }
@@ -124,7 +122,7 @@ async def cluster() -> AsyncIterator[Cluster]:
             "KAJITORI_DB": postgres.url,
             "TEMPORAL_ADDRESS": temporal.address,
             "KAJITORI_HOME": str(folder / "home"),
-            "FLEET_LEDGER": str(made.ledger),
+            VARIABLE: str(service.sockets[0].getsockname()[1]),
         }
         stack.enter_context(mock.patch.dict(os.environ, {**others, **model.env, **settings}, clear=True))
         try:

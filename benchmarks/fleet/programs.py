@@ -1,22 +1,29 @@
-"""What the workers load. Each payment is a line in a file, so that effects are counted outside the journal."""
+"""What the workers load. Payments go to a service, so that effects are counted outside the journal."""
 
 from __future__ import annotations
 
 import asyncio
-import os
 
-from kajitori import Agent, Gate, tool
+from benchmarks.fleet.payments import request
+from kajitori import Agent, Gate, step_deadline, tool
 
 MODEL = "openai-chat/scripted"
 _SECONDS = 0.05  # before the payment and after it, so that a fault can land on either side
+_TIMEOUT = 10.0
 
 
-@tool(effect="send")
+async def find_payment(name: str) -> str | None:
+    return "paid" if await request("find", name) == "paid" else None
+
+
+@tool(effect="send", timeout=_TIMEOUT, reconcile=find_payment)
 async def pay(name: str) -> str:
     """Make a payment."""
+    deadline = step_deadline()
+    assert deadline is not None
     await asyncio.sleep(_SECONDS)
-    with open(os.environ["FLEET_LEDGER"], "a", encoding="utf-8") as ledger:
-        ledger.write(f"{name}\n")
+    if await request("pay", name, deadline.timestamp()) == "late":
+        raise TimeoutError("The payment arrived after its deadline.")
     await asyncio.sleep(_SECONDS)
     return "paid"
 
