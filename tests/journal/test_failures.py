@@ -5,6 +5,7 @@ import smtplib
 import sqlite3
 import subprocess
 import sys
+from concurrent.futures import Future
 from datetime import UTC, date, datetime, timedelta
 from decimal import Decimal
 from pathlib import Path
@@ -262,6 +263,13 @@ async def test_a_failed_run_comes_back_with_its_error():
         await broken.run()
     assert again(caught.value).run == caught.value.run
     assert again(raised(lambda: caught.value.run.output)).run_id == caught.value.run.id
+
+
+def test_the_last_attempt_of_a_retrying_library_comes_back():
+    attempt = Future()
+    attempt.set_exception(ConnectionResetError(104, "reset"))
+    rebuilt = again(RuntimeError(attempt))
+    assert (rebuilt.args[0].exception().errno, fate_of(rebuilt)) == (104, "unknown")
 
 
 def test_groups_causes_and_notes_come_back():

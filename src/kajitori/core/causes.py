@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Container, Iterator
 from concurrent.futures import Future
 from traceback import walk_tb
-from typing import Literal, TypeVar
+from typing import Any, Literal, TypeVar
 
 from kajitori.core.error_shapes import Shape, attribute, is_timeout_shape, message_of, package_of, shape_of
 from kajitori.core.errors import RunFailed, ToolError
@@ -132,11 +132,11 @@ def _is_from_the_system(error: BaseException) -> bool:
 
 def _wrapped(error: BaseException) -> list[BaseException]:
     """The errors that `error` was made from: its cause, and any that it holds."""
-    held = [error.__cause__, *error.args, *vars(error).values()]
+    held: list[Any] = [error.__cause__, *error.args, *vars(error).values()]
     held += [attribute(error, name) for name in ("reason", "original_error", "exceptions")]
     found: dict[int, BaseException] = {}
     for value in held:
-        if isinstance(value, Future) and value.done() and not value.cancelled():
+        if issubclass(type(value), Future) and value.done() and not value.cancelled():
             value = value.exception()  # tenacity's last attempt
         if type(value) is dict:
             value = list(value.values())

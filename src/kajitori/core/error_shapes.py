@@ -88,8 +88,8 @@ _CONNECTING_FUNCTIONS = {
 }
 
 _GRPC_REJECTED = {
-    *("INVALID_ARGUMENT", "NOT_FOUND", "ALREADY_EXISTS", "PERMISSION_DENIED", "UNAUTHENTICATED"),
-    *("FAILED_PRECONDITION", "OUT_OF_RANGE", "UNIMPLEMENTED", "ABORTED", "RESOURCE_EXHAUSTED"),
+    *("invalid_argument", "not_found", "already_exists", "permission_denied", "unauthenticated"),
+    *("failed_precondition", "out_of_range", "unimplemented", "aborted", "resource_exhausted"),
 }
 _GRPC_UNCONNECTED = re.compile(r"failed to connect to all addresses|DNS resolution failed|errors resolving")
 # Slack documents that part of the operation may have succeeded before these.
@@ -251,12 +251,12 @@ def _of_grpc(error: BaseException, names: set[str]) -> Shape | None:
     code = _first(Enum, code, attribute(error, "status"))
     if code is None or "UNAUTHENTICATED" not in type(code).__members__:
         return None
-    message = message_of(error)
-    if code.name == "UNAVAILABLE":
+    name, message = code.name.lower(), message_of(error)
+    if name == "unavailable":
         return Shape.UNCONNECTED if _GRPC_UNCONNECTED.search(message) else Shape.LOST
-    if code.name in _GRPC_REJECTED and "eceived message larger than max" not in message:
+    if name in _GRPC_REJECTED and "eceived message larger than max" not in message:
         return Shape.REJECTED
-    return Shape.LOST if code.name == "DEADLINE_EXCEEDED" else Shape.INCONCLUSIVE
+    return Shape.LOST if name == "deadline_exceeded" else Shape.INCONCLUSIVE
 
 
 def _is_from_connecting(error: BaseException) -> bool:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Awaitable, Callable
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from functools import partial
 
 from kajitori import KajitoriError, UsageError
@@ -20,6 +20,7 @@ from kajitori.apps.digest.records import Delivery, Digest
 
 TERMINAL = "terminal"
 _PATIENCE_SECONDS = 5.0  # from its claim, for another process's attempt to be settled
+_CLOCK_SLACK = timedelta(minutes=1)  # by which our clock may be ahead of Slack's
 _UNSETTLED = "The process that was sending it died, or is still at work."
 _Sender = Callable[[Digest, int], Awaitable[None]]
 
@@ -93,11 +94,9 @@ async def _attempt(
 async def _reconciled(ledger: Ledger, config: Config, digest: Digest, delivery: Delivery) -> Delivery:
     """An unknown post that Slack's history shows is sent. Results are never rewritten, so this adds one."""
     channel = {f"slack:{each.lower()}": each for each in config.slack}.get(delivery.destination)
-    if (
-        delivery.status != "unknown"
-        or not channel
-        or not await slack.was_posted(channel, digest, delivery.time)
-    ):
+    # A later attempt gets no allowance for the clocks, or it could find the post of an earlier one.
+    since = delivery.time - _CLOCK_SLACK if delivery.attempt == 1 else delivery.time
+    if delivery.status != "unknown" or not channel or not await slack.was_posted(channel, digest, since):
         return delivery
     claim = delivery.model_copy(update={"attempt": delivery.attempt + 1})
     found = claim.model_copy(update={"status": "sent", "detail": ""})

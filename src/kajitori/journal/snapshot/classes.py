@@ -70,7 +70,8 @@ def _named(name: str, base: type) -> list[type]:
 
 def _subclasses(kind: type, seen: set[int]) -> Iterator[type]:
     yield kind
-    for subclass in type.__subclasses__(kind):
+    subclasses: list[type] = type.__subclasses__(kind)
+    for subclass in subclasses:
         if id(subclass) not in seen:
             seen.add(id(subclass))
             yield from _subclasses(subclass, seen)

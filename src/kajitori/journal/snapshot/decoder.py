@@ -35,7 +35,7 @@ _COLLECTIONS: dict[str, Callable[[Any], Any]] = {
     "headers": Headers,
 }
 _URL_PACKAGES = ("httpx", "httpx2", "yarl")
-_CODEC_ERRORS = (UnicodeDecodeError, UnicodeEncodeError, UnicodeTranslateError)
+_CODEC_ERRORS: tuple[Any, ...] = (UnicodeDecodeError, UnicodeEncodeError, UnicodeTranslateError)
 
 
 class Decoder:

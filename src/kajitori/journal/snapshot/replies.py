@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import io
 import threading
+from concurrent.futures import Future
 from typing import Any
 
 from kajitori.core.error_shapes import attribute
 from kajitori.journal.snapshot.classes import name_of
-from kajitori.journal.snapshot.stand_ins import Lost, Remains, StandIn
+from kajitori.journal.snapshot.stand_ins import Constant, Lost, Remains, StandIn
 
 _RESPONSE = (
     *("status_code", "status", "reason", "reason_phrase", "ok", "headers", "url", "api_url", "method"),
@@ -36,6 +37,8 @@ def remains_of(value: Any) -> Remains | None:
         kept = value.to_dict()
     elif short == "ODataV4Format":  # Azure's
         kept = vars(value)
+    elif isinstance(value, Future) and value.done() and not value.cancelled():  # tenacity's last attempt
+        kept = {"exception": Constant(value.exception()), **_read(value, ("attempt_number", "failed"))}
     else:
         return None
     others = [name for name in dir(value) if not name.startswith("_") and name not in kept]
@@ -81,6 +84,8 @@ def _body(response: object) -> dict[str, Any]:
             return {}
         content = b""  # a response of `requests` that was made by hand
     text = attribute(response, "text")
+    if callable(text):  # Azure's
+        return {"content": content, "text": Constant(content.decode(errors="replace"))}
     is_derived = not isinstance(text, str) or text == content.decode(errors="replace")
     return {"content": content} if is_derived else {"content": content, "text": text}
 
