@@ -5,14 +5,15 @@ from __future__ import annotations
 from collections.abc import Container, Iterator
 from concurrent.futures import Future
 from traceback import walk_tb
-from typing import Literal
+from typing import Any, Literal, TypeVar
 
 from kajitori.core.error_shapes import Shape, attribute, is_timeout_shape, message_of, package_of, shape_of
 from kajitori.core.errors import RunFailed, ToolError
 
 Fate = Literal["failed", "unknown", "doubtful"]
+E = TypeVar("E", bound=BaseException)
 
-# An error that is rebuilt from the journal has no traceback to be read, so it carries its fate by this name.
+# The attribute of an error whose fate cannot be read from it, such as a rebuilt one that has no traceback.
 RECORDED_FATE = "__kajitori_fate__"
 
 _MAX_DEPTH = 100
@@ -33,6 +34,12 @@ def fate_of(error: BaseException, ignoring: Container[int] = ()) -> Fate:
     walk = _Walk(ignoring)
     fate = walk.fate(error)
     return "doubtful" if fate == "failed" and walk.is_cut else fate
+
+
+def doubtful(error: E) -> E:
+    """Marks an error as proving nothing, such as a `ToolError` that only passes on another program's words."""
+    vars(error)[RECORDED_FATE] = "doubtful"
+    return error
 
 
 def is_network_error(error: BaseException) -> bool:
@@ -66,10 +73,10 @@ class _Walk:
         return self._fates[id(error)]
 
     def _judge(self, error: BaseException, proof: Shape | None) -> Fate:
-        if isinstance(error, ToolError):
-            return "failed"
         if recorded := vars(error).get(RECORDED_FATE):
             return "failed" if recorded == "failed" else "unknown" if recorded == "unknown" else "doubtful"
+        if isinstance(error, ToolError):
+            return "failed"
         if isinstance(error, RunFailed):  # its cause speaks for one step of the run only
             return "doubtful"
         shape = shape_of(error)
@@ -125,15 +132,15 @@ def _is_from_the_system(error: BaseException) -> bool:
 
 def _wrapped(error: BaseException) -> list[BaseException]:
     """The errors that `error` was made from: its cause, and any that it holds."""
-    held = [error.__cause__, *error.args, *vars(error).values()]
+    held: list[Any] = [error.__cause__, *error.args, *vars(error).values()]
     held += [attribute(error, name) for name in ("reason", "original_error", "exceptions")]
     found: dict[int, BaseException] = {}
     for value in held:
-        if isinstance(value, Future) and value.done() and not value.cancelled():
+        if issubclass(type(value), Future) and value.done() and not value.cancelled():
             value = value.exception()  # tenacity's last attempt
-        if isinstance(value, dict):
+        if type(value) is dict:
             value = list(value.values())
-        for each in value if isinstance(value, list | tuple) else [value]:
+        for each in value if type(value) in (list, tuple) else [value]:
             if isinstance(each, BaseException):
                 found[id(each)] = each
     return list(found.values())
