@@ -30,6 +30,7 @@ from kajitori.context.engine import ContextEngine
 from kajitori.context.guidance.structured import Prompt
 from kajitori.control.exposure import warn_of_exposure
 from kajitori.control.gate import Gate, Governing
+from kajitori.core.annotations import validated
 from kajitori.core.capability import Capability, RunContext, Screened
 from kajitori.core.errors import UsageError
 from kajitori.core.events import Event
@@ -121,7 +122,7 @@ class Agent(Runnable[T]):
         self.use = tuple(use)
         self._chosen = None if model is None else to_models(model)
         self._output = None if output in (str, None) else TypedOutput(output)
-        self._output_codec = Codec(output or str, f"The output of {name}")
+        self._output_codec = Codec(validated(output or str), f"The output of {name}")
         self._gate = _gate_of(use)
         self._context = only(ContextEngine, use)
         self._hooks = Hooks(self.use)

@@ -109,7 +109,7 @@ def _together(steps: list[ToolStep]) -> list[ToolStep]:
 
 
 async def _finish(run: Conversation) -> Any:
-    final, typed = run.turns.final, run.agent._output
+    final, answers = run.turns.final, run.answers
     assert final is not None
     if final.get("stop") == "length":
         if run.turns.replies > run.replies_at_start:
@@ -119,10 +119,11 @@ async def _finish(run: Conversation) -> Any:
             await run.execution.end(Ending("stopped", reason, "length"))
         run.say(prompt(__file__, "cut"), "cut", reopens=True)
         return _NOT_DONE
-    output: Any = Message.from_data(final["message"]).text if "message" in final else None
     try:
-        if typed:
-            output = typed.parse_text(output) if "message" in final else typed.parse(final["arguments"])
+        if answers:
+            output = answers.value(final, f"t{run.turns.turn}.answer")
+        else:
+            output = Message.from_data(final["message"]).text if "message" in final else None
     except ToolError as error:
         text = prompt(__file__, "untyped answer", problem=error, tool=FINAL_ANSWER)
         run.say(text, "invalid answer", reopens=True)

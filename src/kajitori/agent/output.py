@@ -5,17 +5,22 @@ A response format would be the obvious way, but several servers stop calling too
 
 from __future__ import annotations
 
+import contextlib
 import re
+from dataclasses import replace
 from typing import Any
 
 from pydantic import PydanticUserError, TypeAdapter, create_model
 from pydantic_core import from_json
 
-from kajitori.core.errors import ToolError, UsageError
+from kajitori.core.errors import NotStorable, ToolError, UsageError
 from kajitori.core.labels import Label
+from kajitori.core.messages import Message
 from kajitori.core.model import ToolSpec
 from kajitori.core.prompts import prompt
 from kajitori.core.tools import Tool
+from kajitori.core.typed import Codec
+from kajitori.journal.execution import Execution
 from kajitori.tools.schemas import CompactSchema, validated
 
 FINAL_ANSWER = "final_answer"
@@ -38,28 +43,54 @@ class TypedOutput:
                 f"output={kind!r} cannot be written as JSON. Use a pydantic model, a dataclass or a built-in type."
             ) from None
         spec = ToolSpec(FINAL_ANSWER, prompt(__file__, "final answer"), schema)
-        self.tool: Tool[..., Any] = Tool(spec, self.parse, self._check, _accept, Label("harness"), "read")
+        self.tool: Tool[..., Any] = Tool(spec, self.parse, dict, _accept, Label("harness"), "read")
 
     def parse(self, arguments: dict[str, Any]) -> Any:
         if self._wrapped and "value" not in arguments:
             raise ToolError("The answer is invalid: value is required.")
-        return self._validated(arguments["value"] if self._wrapped else arguments)
+        data = arguments["value"] if self._wrapped else arguments
+        return validated(self._adapter.validate_json, data, "The answer is invalid")
 
-    def parse_text(self, text: str) -> Any:
+    def as_arguments(self, text: str) -> Any:
         """A model that answers in text has often written the right JSON all the same."""
         fenced = _FENCE.search(text)
         try:
             data = from_json(fenced[1] if fenced else text)
         except ValueError:
             raise ToolError("That is not the typed answer that was asked for.") from None
-        as_arguments = self._wrapped and isinstance(data, dict) and list(data) == ["value"]
-        return self._validated(data["value"] if as_arguments else data)
+        is_bare = self._wrapped and not (isinstance(data, dict) and list(data) == ["value"])
+        return {"value": data} if is_bare else data
 
-    def _validated(self, data: Any) -> Any:
-        return validated(self._adapter.validate_json, data, "The answer is invalid")
+
+class Answers:
+    """The typed answers of one execution. Each is validated once, and is the same value from then on."""
+
+    def __init__(self, typed: TypedOutput, codec: Codec, execution: Execution) -> None:
+        self._typed, self._codec, self._execution = typed, codec, execution
+        self.tool = replace(typed.tool, validate=self._check)
+        self._accepted: tuple[object, Any] = (None, None)  # the arguments of a call, and their value
+
+    def value(self, final: dict[str, Any], key: str) -> Any:
+        """Of the reply or the call that may end the run. Raises `ToolError` if it is invalid."""
+        codec, recorded = self._codec, self._execution.recorded.values
+        if key in recorded:
+            with contextlib.suppress(ValueError):  # the type has changed, and has its own say
+                return codec.decode(recorded[key])
+        if "message" in final:
+            arguments = self._typed.as_arguments(Message.from_data(final["message"]).text)
+        else:
+            arguments = final["arguments"]
+        checked, value = self._accepted
+        if checked is None or arguments is not checked:
+            value = self._typed.parse(arguments)
+        with contextlib.suppress(NotStorable):  # a hook may yet replace it
+            stored = codec.encode(value, source=arguments)
+            if codec.has_code:  # a resume or a replay would get another id or time from it
+                self._execution.log.append("value", key, {"value": stored})
+        return value
 
     def _check(self, arguments: dict[str, Any]) -> dict[str, Any]:
-        self.parse(arguments)
+        self._accepted = arguments, self._typed.parse(arguments)
         return {}
 
 

@@ -2,21 +2,28 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import inspect
 import re
 import typing
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, Literal
 
-from pydantic import ConfigDict, PydanticUserError, TypeAdapter
+from pydantic import BaseModel, ConfigDict, PydanticUserError, TypeAdapter, ValidationError
 from pydantic_core import from_json
 
+from kajitori.core.annotations import Shape, validated
+from kajitori.core.equality import attributes, same
 from kajitori.core.errors import NotStorable, UsageError
+from kajitori.core.snapshots import MissingSubclass, Snapshots, Unfit
 from kajitori.core.text import dump, mend, shorten
 
 _CONFIG = ConfigDict(ser_json_bytes="base64", val_json_bytes="base64", ser_json_inf_nan="constants")
 _ECHO = re.compile(r"input_value=.*, (?=input_type=)")  # pydantic repeats the value, which may be a secret
+_CONSTRAINT = re.compile("greater_|less_|multiple_of|too_|string_too_|string_pattern_|literal_|finite_")
+_SCALARS = frozenset({str, int, float, bool, type(None)})
+_SNAPSHOT = "$snapshot"
 
 
 def type_hints(function: Callable[..., Any]) -> dict[str, Any]:
@@ -36,49 +43,175 @@ def type_hints(function: Callable[..., Any]) -> dict[str, Any]:
 
 
 class Codec:
-    """Stores values of one type. With no annotation, only a value that JSON gives back unchanged is taken."""
+    """Stores values of one type, so that each comes back as it was, or is refused.
+
+    What is stored is the JSON that the type dumps. Where validating that might not give the value back, a
+    snapshot goes with it. With no annotation, only a value that JSON gives back unchanged is taken.
+    """
 
     def __init__(self, annotation: Any, owner: str) -> None:
-        self._owner = owner
-        self._untyped = annotation is Any
+        self.annotation, self._owner = annotation, owner
         try:
-            self._adapter = (
-                _adapter(annotation) if _hashable(annotation) else _adapter.__wrapped__(annotation)
-            )
+            self._shape = _shape(annotation) if _hashable(annotation) else _shape.__wrapped__(annotation)
         except PydanticUserError:
             raise NotStorable(
                 f"{owner} is annotated {annotation!r}, which cannot be stored as JSON. "
                 "Use a pydantic model, a dataclass or a built-in type."
             ) from None
+        self._adapter = self._shape.adapter
 
-    def encode(self, value: Any) -> Any:
+    @property
+    def has_code(self) -> bool:
+        """Whether the type has code of the user's, so that parsing the same JSON may give another value."""
+        return self._shape.has_code
+
+    def parse(self, data: Any) -> Any:
+        """Validate JSON data that comes from outside. Raises `ValueError` if it does not fit the type."""
+        return self._validate(dump([data]))
+
+    def accept(self, data: Any) -> Any:
+        """Parse and encode an answer, which the journal has as it was given. Raises as both do."""
+        return self.for_validated().encode(self.parse(data), source=data)
+
+    def for_validated(self) -> Codec:
+        """For values that `parse` or a host has made, which are not checked a second time."""
+        return Codec(validated(self.annotation), self._owner)
+
+    def encode(self, value: Any, source: Any = None) -> Any:
+        """Raises `NotStorable`. `source` is what the value was parsed from, if that is in the journal."""
+        if self._is_scalar(value):
+            return mend(value) if type(value) is str else value
         try:
-            value = _mended(value)
-            data = from_json(
-                self._adapter.dump_json([value], warnings="error", by_alias=True, round_trip=True)
-            )[0]
-            restored = self.decode(data)
-        except (ValueError, RecursionError) as error:
+            return self._encode(value, source)
+        except NotStorable:
+            raise
+        except Unfit as error:
+            raise NotStorable(f"{self._owner} cannot be stored: {error}") from None
+        except Exception as error:  # the type's own code may raise anything
             raise NotStorable(
                 f"{self._owner} is a {type(value).__name__} that cannot be stored as its annotation says: "
                 f"{shorten(_ECHO.sub('', str(error)), 300)}"
             ) from None
-        if self._untyped and (type(restored) is not type(value) or restored != value):
+
+    def decode(self, stored: Any) -> Any:
+        """The value that `encode` was given. Raises `ValueError` if it no longer fits the type."""
+        if self._is_scalar(stored):
+            return stored
+        if not _has_snapshot(stored):
+            return self.parse(stored)
+        data, snapshot = stored["json"], stored[_SNAPSHOT]
+        if not snapshot or self.annotation is Any:
+            return self.parse(data)
+        try:
+            value = Snapshots(self._shape.classes, data).restore(snapshot["value"])
+            if not snapshot.get("strays"):
+                self._dump(value)
+            return value
+        except MissingSubclass:
+            raise
+        except ValueError as error:
+            # The type has changed since. Its JSON will do, provided that validating it changes nothing.
+            if not _agree(data, from_json(self._dump(value := self.parse(data), warnings=False))[0]):
+                raise ValueError(_ECHO.sub("", str(error))) from None
+            return value
+
+    def _encode(self, value: Any, source: Any) -> Any:
+        shape, notes = self._shape, {}
+        try:
+            text = self._dump(value)
+        except ValueError:
+            if _has_iterator(value):  # which is used up, and would seem empty at a second try
+                raise
+            value = _mended(value)
+            try:
+                text = self._dump(value)
+            except ValueError:
+                if not shape.may_stray:
+                    raise
+                text, notes = self._dump(value, warnings=False), {"strays": True}
+        data = from_json(text)[0]
+        plain = {_SNAPSHOT: None, "json": data} if _has_snapshot(data) else data
+        if not shape.has_code and self._comes_back(value, text, exactly=True):
+            return plain
+        if self.annotation is Any:
+            if type(data) is type(value) and same(value, data, exactly=False):
+                return plain
             raise NotStorable(
                 f"{self._owner} is a {type(value).__name__} that would come back changed after a restart. "
                 "Annotate its type."
             )
-        return data
+        snapshots = Snapshots(shape.classes, data)
+        try:
+            snapshot = snapshots.take(value, source=source)
+            shape.checker.validate_python([value])
+        except Exception:  # a type with a schema of its own has no snapshot, and its JSON may be enough
+            if self._comes_back(value, text, exactly=False):
+                return plain
+            snapshot = snapshots.take(value, source=source, exactly=False)
+            shape.checker.validate_python([value])
+        return {_SNAPSHOT: {"value": snapshot, **notes}, "json": data}
 
-    def decode(self, data: Any) -> Any:
-        """Raises `ValueError` if the data does not fit the type."""
-        return self._adapter.validate_json(dump([data]), by_alias=True, by_name=True)[0]
+    def _comes_back(self, value: Any, text: bytes, *, exactly: bool) -> bool:
+        try:
+            back = self._validate(text)
+            return (self._shape.is_plain and type(back) is type(value) and _equal(value, back)) or same(
+                value, back, exactly=exactly
+            )
+        except ValidationError as error:
+            if not self._shape.has_code and any(_CONSTRAINT.match(each["type"]) for each in error.errors()):
+                raise
+            return False
+        except Exception:  # a validator that cannot read what it has made
+            return False
+
+    def _is_scalar(self, value: Any) -> bool:
+        return type(value) in _SCALARS and (self.annotation is Any or self.annotation is type(value))
+
+    def _dump(self, value: Any, warnings: Literal["error", False] = "error") -> bytes:
+        return self._adapter.dump_json([value], warnings=warnings, by_alias=True, round_trip=True)
+
+    def _validate(self, text: bytes) -> Any:
+        return self._adapter.validate_json(text, by_alias=True, by_name=True)[0]
+
+
+def shown(stored: Any) -> Any:
+    """The JSON of a stored value, for whoever does not have its type."""
+    return stored["json"] if _has_snapshot(stored) else stored
+
+
+def to_event(name: str, stored: Any) -> dict[str, Any]:
+    """A stored value as an event's data: its JSON under `name`, where any reader finds it, and its snapshot."""
+    return {name: stored["json"], "snapshot": stored[_SNAPSHOT]} if _has_snapshot(stored) else {name: stored}
+
+
+def from_event(name: str, data: Mapping[str, Any]) -> Any:
+    return {_SNAPSHOT: data["snapshot"], "json": data[name]} if "snapshot" in data else data.get(name)
+
+
+def _has_snapshot(stored: Any) -> bool:
+    return type(stored) is dict and _SNAPSHOT in stored
+
+
+def _equal(one: Any, other: Any) -> bool:
+    try:
+        return bool(one == other)
+    except ValueError:  # an array has no single answer
+        return False
+
+
+def _agree(old: Any, new: Any) -> bool:
+    """Whether two dumps say the same of every field that both have."""
+    if isinstance(old, dict) and isinstance(new, dict):
+        return all(_agree(old[name], new[name]) for name in old.keys() & new.keys())
+    if isinstance(old, list) and isinstance(new, list):
+        return len(old) == len(new) and all(map(_agree, old, new))
+    return same(old, new, exactly=False)
 
 
 @functools.lru_cache(maxsize=512)
-def _adapter(annotation: Any) -> TypeAdapter[list[Any]]:
+def _shape(annotation: Any) -> Shape:
     # Inside a list, because pydantic refuses a config for a model or a dataclass itself.
-    return TypeAdapter(list[annotation], config=_CONFIG)
+    return Shape(TypeAdapter(list[annotation], config=_CONFIG))
 
 
 def _hashable(annotation: Any) -> bool:
@@ -87,6 +220,14 @@ def _hashable(annotation: Any) -> bool:
     except TypeError:
         return False
     return True
+
+
+def _has_iterator(value: Any) -> bool:
+    if isinstance(value, BaseModel) or dataclasses.is_dataclass(value):
+        value = attributes(value)
+    if isinstance(value, dict):
+        value = list(value.values())
+    return any(map(_has_iterator, value)) if isinstance(value, list | tuple) else isinstance(value, Iterator)
 
 
 def _mended(value: Any) -> Any:

@@ -147,7 +147,7 @@ def _launch(program: Runnable[Any], asked: Any) -> Launch:
     if not parameters:
         raise UsageError(f"{program.name} takes no input.")
     named = asked if isinstance(asked, dict) and asked.keys() <= set(parameters) else {parameters[0]: asked}
-    values = {name: program._codecs[name].decode(_as_json_data(value)) for name, value in named.items()}
+    values = {name: program._codecs[name].parse(_as_json_data(value)) for name, value in named.items()}
     return program._launch((), values)[0]
 
 
