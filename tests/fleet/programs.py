@@ -172,6 +172,14 @@ async def strict(path: str) -> list[str]:
     return [(await payer.run(path)).output, (await _private.run("hi")).output]
 
 
+costly = Agent("costly", model=ScriptedModel(lambda request: "Done.", usd_per_call=1, delay=1))
+
+
+@workflow(budget=Budget(usd=1))
+async def spendthrift(count: int) -> int:
+    return len(await asyncio.gather(*(costly.run(str(number)) for number in range(count))))
+
+
 @workflow(budget=Budget(steps=3))
 async def thrifty() -> str:
     await looker.run("one")

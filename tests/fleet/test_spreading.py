@@ -75,6 +75,14 @@ async def test_children_draw_on_the_roots_budget_and_go_on_when_it_is_raised():
     assert (run.status, run.usage.steps) == ("completed", 4)
 
 
+async def test_children_on_other_workers_wait_for_each_others_reservations():
+    run = await p.spendthrift.run(6)
+    assert run.status == "stopped" and "$1" in run.reason
+    assert run.usage.usd == 1
+    run = await p.spendthrift.resume(run.id, budget=Budget(usd=6))
+    assert (run.output, run.usage.usd) == (6, 6)
+
+
 async def test_a_cancel_reaches_children_on_other_workers(tmp_path):
     paths = [str(tmp_path / name) for name in "ab"]
     handle = await p.family.start(paths)

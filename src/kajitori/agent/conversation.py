@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from pydantic_core import from_json
 
 from kajitori.agent.admission import admit
+from kajitori.agent.output import Answers
 from kajitori.agent.turns import Turns
 from kajitori.context.caching import describe_change
 from kajitori.context.engine import own_tools
@@ -78,10 +79,11 @@ class Conversation:
         self.log.fold(self.turns.apply, but=["gate.decided", "model.started", "tool.started"])
         self.log.fold(self.projection.apply, but=["gate.decided"])
         self.fitter = Fitter(
-            agent._context, self.projection, self.log, self.models, runner.meter.admit_spending
+            agent._context, self.projection, self.log, self.models, runner.meter.reserve_and_ask
         )
         self.profile = self._sized_profile()
         self.toolset = Toolset(())
+        self.answers = agent._output and Answers(agent._output, agent._codec, self.execution)
         self.instructions = ""
         # What `call` and `finish` have asked for, and why, by key, until it is journalled.
         self.asked_for: dict[str, tuple[ToolCall | Text, str]] = {}
@@ -255,7 +257,7 @@ class Conversation:
         if (offer := (tools, own, texts, overrides)) == self._offer:
             return
         self._offer = offer
-        self.toolset = Toolset(tools, [*own, agent._output.tool] if agent._output else own)
+        self.toolset = Toolset(tools, [*own, self.answers.tool] if self.answers else own)
         instructions = mend("\n\n".join(text.strip() for text in texts if text and text.strip()))
         settings = ModelSettings(**{**agent.settings.to_data(), **overrides})
         before, specs = self.projection.epoch, self.toolset.specs

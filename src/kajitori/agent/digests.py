@@ -49,7 +49,7 @@ class _Digest(Runnable[T]):
     def _fitter(self, runner: Runner, events: Iterable[Event]) -> tuple[Fitter, Recorder]:
         projection = Projection(events)
         projection.close_calls()
-        fitter = Fitter(self._engine, projection, runner.log, runner.models, runner.meter.admit_spending)
+        fitter = Fitter(self._engine, projection, runner.log, runner.models, runner.meter.reserve_and_ask)
         return fitter, Recorder(runner.log, "s.fit", set())
 
 

@@ -19,7 +19,6 @@ from kajitori.core.model import Reply, Request
 from kajitori.core.text import dump, shorten
 from kajitori.core.tools import Effect
 from kajitori.journal.execution import Outcome, Plan
-from kajitori.models import ask
 
 
 class ModelStep(Recorder):
@@ -36,7 +35,9 @@ class ModelStep(Recorder):
 
     async def begin(self) -> Plan:
         await self.run.fit(self.key)
-        return Plan("model.started", self._prepare(), self._work)
+        started = self._prepare()
+        await self.run.runner.meter.reserve_call(self.key, self.run.models, self.request)
+        return Plan("model.started", started, self._work)
 
     def settle(self, decision: Decision) -> Outcome:
         raise AssertionError("a model call has no unknown outcome")
@@ -89,9 +90,9 @@ class ModelStep(Recorder):
         return Outcome("model.finished", data)
 
     async def _ask(self) -> Reply:
-        run = self.run
+        run, meter = self.run, self.run.runner.meter
         try:
-            return await ask(run.models, self.request, self)
+            return await meter.ask(run.models, self.request, self)
         except ModelError as error:
             for hook in run.hooks.on_model_error:
                 if await hook(run, error):
@@ -104,7 +105,7 @@ class ModelStep(Recorder):
         run.refresh()
         await run.fit(self.key)
         run.log.append("model.started", self.key, self._prepare())
-        return await ask(run.models, self.request, self)
+        return await meter.reserve_and_ask(run.models, self.request, self)
 
     def text(self, delta: str) -> None:
         for hook in self.run.hooks.on_text:

@@ -1,4 +1,7 @@
-"""Keeps meters up with what a tree of runs spends on other workers, by reading that from the journal."""
+"""Keeps meters up with what a tree of runs spends on other workers, by reading that from the journal.
+
+Workers share no memory, so a call's reservation is an event too. It ends with the event that bills the call.
+"""
 
 from __future__ import annotations
 
@@ -6,18 +9,21 @@ import asyncio
 import weakref
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import asdict
 from typing import TYPE_CHECKING
 
-from kajitori.agent import following
+from kajitori.agent import following, station
+from kajitori.agent.forecast import Call, Cost, Forecast
 from kajitori.agent.run import RunState
-from kajitori.core.events import Event
-from kajitori.core.usage import Tally
+from kajitori.core.events import STATUS_AFTER, Event
+from kajitori.core.usage import Tally, Usage
 from kajitori.journal.store import Store
 
 if TYPE_CHECKING:
     from kajitori.agent.meter import Meter
     from kajitori.agent.runner import Runner
 
+_POLL_SECONDS = 0.1
 _ledgers: weakref.WeakValueDictionary[str, Ledger] = weakref.WeakValueDictionary()
 
 
@@ -37,6 +43,8 @@ class Ledger:
         self._spent: dict[str, Tally] = defaultdict(Tally)  # by each run with those under it
         self._reading = asyncio.Lock()
         self._reads_begun = self._reads_done = 0
+        self._reservations: dict[str, tuple[float, Call]] = {}  # by run, with the time at which it was made
+        self._forecast = Forecast()
 
     async def catch_up(self, meters: Sequence[Meter]) -> None:
         """A meter counts its own process's events before they are committed, so neither figure is too high."""
@@ -45,6 +53,43 @@ class Ledger:
             counts = meter.tally.counts
             for name, amount in self._spent[meter.execution.log.run_id].counts.items():
                 counts[name] = None if amount is None or counts[name] is None else max(amount, counts[name])
+
+    async def reserve(self, meter: Meter, limited: Sequence[Meter], key: str, call: Call) -> None:
+        """Wait while the calls that were reserved earlier, on any worker, may use up one of these budgets."""
+        log = meter.execution.log
+        # As in Lamport's bakery: whoever has an earlier time is at least seen to be taking one, and counts as first.
+        await log.commit("charge", key, {"reason": "reserving", "call": asdict(call)})
+        made = await log.commit("charge", key, {"reason": "reserved", "call": asdict(call)})
+        await self.catch_up(meter.line)
+        if self._first_in_the_way(limited, (made.time, log.run_id)) is None:
+            return
+        with station.waiting_for_a_run():
+            while ahead := self._first_in_the_way(limited, (made.time, log.run_id)):
+                reservation = self._reservations[ahead]
+                await asyncio.sleep(_POLL_SECONDS)
+                is_lost = not await self._store.is_owned(ahead)
+                await self.catch_up(meter.line)
+                if is_lost and self._reservations.get(ahead) is reservation:
+                    del self._reservations[ahead]
+
+    def _first_in_the_way(self, limited: Sequence[Meter], mine: tuple[float, str]) -> str | None:
+        earlier = sorted((at, run) for run, (at, _) in self._reservations.items() if (at, run) < mine)
+        own_line = self._line(mine[1])  # a model that runs an agent must not keep that agent waiting
+        for meter in limited:
+            owner = meter.execution.log.run_id
+            under = [run for _, run in earlier if run not in own_line and owner in self._line(run)]
+            reserved = Cost()
+            for run in under:
+                reserved = reserved.plus(self._forecast.of(self._reservations[run][1]))
+            if under and reserved.fills(meter.budget, meter.spent):
+                return under[0]
+        return None
+
+    def _line(self, run_id: str) -> list[str]:
+        line = [run_id]
+        while above := self._parents.get(line[-1]):
+            line.append(above)
+        return line
 
     async def _refresh(self) -> None:
         wanted = self._reads_begun + 1  # one that begins after this call, which many callers can share
@@ -61,8 +106,20 @@ class Ledger:
         }
         for event in events:
             self._heard[event.run_id] = event.seq
-            above: str | None = event.run_id
-            spent = RunState(()).apply(event)
-            while spent and above:
-                self._spent[above].add(spent)
-                above = self._parents.get(above)
+            if spent := RunState(()).apply(event):
+                for run_id in self._line(event.run_id):
+                    self._spent[run_id].add(spent)
+            if event.kind == "charge" and "call" in event.data:
+                at = event.time if event.data["reason"] == "reserved" else 0.0
+                self._reservations[event.run_id] = at, Call(**event.data["call"])
+            elif (
+                _ends_a_call(event) and (reservation := self._reservations.pop(event.run_id, None)) and spent
+            ):
+                self._forecast.learn(reservation[1], Usage(**spent))
+
+
+def _ends_a_call(event: Event) -> bool:
+    """A sub-agent that starts before the reply is recorded is a hook's, which others must not wait for."""
+    if event.kind == "model.failed":
+        return event.data["then"] is None
+    return event.kind in ("model.finished", "compaction", "summary", "child.started", *STATUS_AFTER)

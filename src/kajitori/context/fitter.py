@@ -5,7 +5,7 @@ Each decision is an event. The projection carries it out, now and whenever the j
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from kajitori.context.caching import reason_to_prune
@@ -14,7 +14,7 @@ from kajitori.context.engine import ContextEngine
 from kajitori.context.parts import READ_RESULT, Part
 from kajitori.context.projection import OWN_PIN, Projection
 from kajitori.context.recorder import Recorder, billed
-from kajitori.context.summariser import summarise, without_a_model
+from kajitori.context.summariser import Ask, summarise, without_a_model
 from kajitori.context.summary import Summary, markdown, verbatim
 from kajitori.core.errors import KajitoriError, ModelError
 from kajitori.core.model import Model, Profile
@@ -35,7 +35,7 @@ _LARGEST_INPUT, _CLIPPED_INPUT = 0.75, 0.6  # of the room that there would be wi
 
 
 class Fitter:
-    """`admit` is awaited before each request for a summary, and ends the run if it may spend no more."""
+    """`ask` makes each request for a summary within the run's budget, and ends the run if it may spend no more."""
 
     def __init__(
         self,
@@ -43,11 +43,11 @@ class Fitter:
         projection: Projection,
         log: Log,
         models: Sequence[Model],
-        admit: Callable[[], Awaitable[None]],
+        ask: Ask,
     ) -> None:
         self.engine, self.projection, self.log, self.models = engine, projection, log, models
         self.profile = models[0].profile if models else Profile()
-        self._admit = admit
+        self._ask = ask
         self._has_warned = self._asked_early = False
 
     @property
@@ -141,7 +141,7 @@ class Fitter:
         recorder.progress("Summarising", 0, 1, "items")
         window = await window_of(models[0]) if self.engine.models else self.window
         made = await summarise(
-            projection, parts, models, recorder, window=window, tokens=tokens, admit=self._admit
+            projection, parts, models, recorder, window=window, tokens=tokens, ask=self._ask
         )
         if made:
             cost = {"model": made.reply.model, "usage": billed(made.reply.usage)}

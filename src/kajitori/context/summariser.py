@@ -10,13 +10,13 @@ from html import escape
 
 from kajitori.context.parts import Part
 from kajitori.context.projection import Projection
+from kajitori.context.recorder import Recorder
 from kajitori.context.summary import Summary, markdown
 from kajitori.core.errors import ModelError, ToolError
 from kajitori.core.messages import Message, Text, ToolCall, ToolResult
-from kajitori.core.model import Epoch, Listener, Model, ModelSettings, Reply, Request, ToolSpec
+from kajitori.core.model import Epoch, Model, ModelSettings, Reply, Request, ToolSpec
 from kajitori.core.prompts import prompt
 from kajitori.core.text import dump, estimate_tokens, fitting
-from kajitori.models import ask
 from kajitori.tools.schemas import CompactSchema, validated
 
 TOOL = "write_notes"
@@ -25,6 +25,8 @@ _MOST_TOKENS = 60_000
 _SMALL_MODEL_TOKENS = 2_000  # which it reads in under two minutes
 _LEAST_PER_LINE = 12
 _ECHO_WORDS = 5
+
+Ask = Callable[[Sequence[Model], Request, Recorder], Awaitable[Reply]]
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,11 +39,11 @@ async def summarise(
     projection: Projection,
     parts: Sequence[Part],
     models: Sequence[Model],
-    listener: Listener,
+    listener: Recorder,
     *,
     window: int,
     tokens: int,
-    admit: Callable[[], Awaitable[None]],
+    ask: Ask,
 ) -> Summarised | None:
     """None if no acceptable summary of `tokens` could be had. Every try that fails goes to the listener."""
     is_small = models[0].profile.small
@@ -52,7 +54,6 @@ async def summarise(
     epoch = Epoch(instructions, (spec,), ModelSettings(max_output_tokens=600 if is_small else None))
     room, complaint = min(window // 2, _SMALL_MODEL_TOKENS if is_small else _MOST_TOKENS), ""
     for _ in range(TRIES):
-        await admit()
         text = prompt(__file__, "transcript", transcript=transcript(projection, parts, room)) + complaint
         try:
             reply = await ask(models, Request(epoch, [Message("user", (Text(text),))], "required"), listener)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from datetime import UTC, datetime
 from functools import cached_property
 from typing import TYPE_CHECKING
 
@@ -88,6 +89,19 @@ class HostedModel:
         if self._is_free(endpoint) or endpoint.dialect == "openrouter":  # its every reply states the cost
             return True
         return endpoint.dialect != "ollama" and prices.find(self._model, endpoint.url) is not None
+
+    async def quote(self, input_tokens: int) -> tuple[float, float] | None:
+        """The most that a prompt costs, and the price of each token of the reply. None if they are not listed."""
+        try:
+            server = self._server()
+        except ModelError:
+            return None
+        if self._is_free(server.endpoint):
+            return 0.0, 0.0
+        price = await _price(server, self._model)
+        if price is None or (rates := price.rates(datetime.now(UTC), input_tokens, "")) is None:
+            return None
+        return input_tokens * max(rates.input, rates.cache_write) / 1e6, rates.output / 1e6
 
     def check(self) -> str:
         """The host that requests would go to. Raises `ModelError` if the settings cannot work."""

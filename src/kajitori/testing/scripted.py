@@ -38,6 +38,10 @@ class ScriptedModel:
     def is_priced(self) -> bool:
         return self._usd is not None
 
+    async def quote(self, input_tokens: int) -> tuple[float, float] | None:
+        """With no `usd_per_call`, a `Reply` in the script may still have a price."""
+        return (self._usd, 0.0) if self._usd else None
+
     async def complete(self, request: Request, listener: Listener) -> Reply:
         # The caller may go on appending to its list, and the record must stay as it was sent.
         request = replace(request, messages=tuple(request.messages))
