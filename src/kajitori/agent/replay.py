@@ -20,6 +20,7 @@ from kajitori.core.events import Decision, Event, Pause
 from kajitori.core.messages import Message
 from kajitori.core.model import Profile, Request
 from kajitori.core.text import dump, first_difference, shorten
+from kajitori.core.typed import shown
 from kajitori.core.usage import Budget
 from kajitori.journal.execution import Ending, Execution, Outcome, Step
 from kajitori.journal.log import Command, Log
@@ -169,8 +170,8 @@ class ReplayRunner(Runner):
             self.differ(key, _NOT_REACHED, record.name, now)
         elif was.status == "completed" and ending.status != "completed":
             self.differ("", "the run no longer completes", was.ended["output"], now)
-        elif was.status == "completed" and ending.output != was.ended["output"]:
-            self.differ("", "the output differs", was.ended["output"], ending.output)
+        elif was.status == "completed" and shown(ending.output) != was.ended["output"]:
+            self.differ("", "the output differs", was.ended["output"], shown(ending.output))
         elif (ending.status == "failed" and now != was.ended.get("reason")) or (
             ending.status == "completed" and was.status == "failed"
         ):

@@ -11,7 +11,7 @@ from kajitori.core.errors import NoOutput
 from kajitori.core.events import STATUS_AFTER, Event, Pause, Status, overridden
 from kajitori.core.labels import Label, kind_of
 from kajitori.core.text import shorten
-from kajitori.core.typed import Codec
+from kajitori.core.typed import Codec, from_event, shown
 from kajitori.core.usage import Budget, Tally, Usage
 from kajitori.journal.rows import LAST_SEQ
 from kajitori.journal.store import Store
@@ -54,7 +54,7 @@ class Run(Generic[T]):
             )
             error.run_id = self.id
             raise error
-        output: T = self._codec.decode(self._stored) if self._codec else self._stored
+        output: T = self._codec.decode(self._stored) if self._codec else shown(self._stored)
         return output
 
     def to_data(self) -> dict[str, Any]:
@@ -63,7 +63,7 @@ class Run(Generic[T]):
             "id": self.id,
             "name": self.name,
             "status": self.status,
-            "output": self._stored,
+            "output": shown(self._stored),
             "usage": {**asdict(self.usage), "seconds": round(self.usage.seconds, 3)},
             "reason": self.reason or None,
             "partial": self.partial if self.status != "completed" else None,
@@ -145,7 +145,7 @@ class RunState:
             labels=tuple(self.labels),
             budget=budget and Budget(**budget),
             notes=dict(self.notes),
-            _stored=self.ended.get("output"),
+            _stored=from_event("output", self.ended),
             _codec=codec,
         )
 

@@ -11,7 +11,7 @@ import secrets
 from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Annotated, Any, Generic, Self, TypedDict, TypeVar, Unpack
+from typing import TYPE_CHECKING, Any, Generic, Self, TypedDict, TypeVar, Unpack
 
 from kajitori.agent import blocking, commands, entry, station, submission
 from kajitori.agent.children import ChildStep, claim_child
@@ -21,6 +21,7 @@ from kajitori.agent.meter import check_priced
 from kajitori.agent.run import Run, RunState
 from kajitori.agent.runner import OnEvent, Runner, enclosing
 from kajitori.control.gate import Gate, OnAsk, Permissive
+from kajitori.core.annotations import validated
 from kajitori.core.errors import RunBusy, UsageError
 from kajitori.core.events import FINAL, Event
 from kajitori.core.labels import representatives
@@ -97,9 +98,7 @@ class Runnable(abc.ABC, Generic[T]):
     @property
     def output_type(self) -> Any:
         """An annotation under which its output is stored and read back, for a workflow that passes it on."""
-        from pydantic import PlainSerializer, PlainValidator
-
-        return Annotated[Any, PlainValidator(self._codec.decode), PlainSerializer(self._codec.encode)]
+        return validated(self._codec.annotation)
 
     @property
     @abc.abstractmethod
@@ -111,6 +110,10 @@ class Runnable(abc.ABC, Generic[T]):
 
     @abc.abstractmethod
     def _models(self, state: RunState | None, parent: Runner | None) -> list[Model]: ...
+
+    def _budget(self, state: RunState, parent: Runner | None) -> Budget:
+        """Its own limits for this run, before any that the run was given."""
+        return self.budget
 
     async def resume(
         self, run_id: str, decision: commands.Decisions | None = None, **options: Unpack[ResumeOptions]

@@ -21,6 +21,7 @@ from kajitori.core.labels import representatives
 from kajitori.core.model import Model, Profile
 from kajitori.core.text import shorten
 from kajitori.core.tools import Effect
+from kajitori.core.typed import to_event
 from kajitori.journal.execution import INTERRUPTED, Ending, Execution
 from kajitori.journal.log import Lease, Log
 from kajitori.journal.scope import current, enclosing_scope
@@ -85,7 +86,7 @@ class Runner:
         self.noticed: set[str] = set()
         self.after: list[Callable[[Run[Any]], Any]] = []
         self._install(self._make_execution())
-        budget = program.budget.changed(self.state.overrides.get("budget", {}))
+        budget = program._budget(self.state, parent).changed(self.state.overrides.get("budget", {}))
         self.meter: Meter = Meter(budget, self.state.usage, self.execution, parent.meter if parent else None)
         self._overrides = overrides
         log.fold(self._count, but=["gate.decided"])
@@ -216,7 +217,7 @@ class Runner:
         for lost in _leaves(ending.error) if self.is_retried else ():
             if isinstance(lost, JournalError):
                 raise lost
-        data: dict[str, Any] = {"output": ending.output}
+        data: dict[str, Any] = to_event("output", ending.output)
         if ending.status != "completed":
             # A step that only holds the pause is asked about afterwards, so that one answer is enough now.
             unknown = self.execution.unknown_outcomes(innermost=ending.status == "paused")

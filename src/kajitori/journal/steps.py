@@ -19,7 +19,7 @@ from kajitori.core.events import Decision
 from kajitori.core.labels import Label
 from kajitori.core.text import shorten
 from kajitori.core.tools import Effect, Labelled, Tool, check_effect
-from kajitori.core.typed import Codec, type_hints
+from kajitori.core.typed import Codec, from_event, to_event, type_hints
 from kajitori.journal.arguments import by_name, fingerprint, glimpse
 from kajitori.journal.execution import Execution, Outcome, Plan
 from kajitori.journal.failures import rebuild_failure, record_failure, same_type
@@ -162,7 +162,7 @@ async def _result(call: _Call) -> Any:
     if "result" not in ended.data:
         return None  # a person said that it happened, and could not say what it returned
     try:
-        return codec.decode(ended.data["result"])
+        return codec.decode(from_event("result", ended.data))
     except ValueError as error:
         raise NotStorable(
             f"The recorded result of {name} no longer fits its annotation: {shorten(str(error), 300)}"
@@ -196,7 +196,7 @@ class _Call:
                 result = await threads.call(self.bound)
             if isinstance(result, Labelled):
                 result, self.label = result.value, result.label
-            outcome = Outcome("step.finished", {"result": self.codec.encode(result)})
+            outcome = Outcome("step.finished", to_event("result", self.codec.encode(result)))
         except JournalError:
             raise
         except Exception as error:
@@ -212,7 +212,7 @@ class _Call:
             return self._failed(StepFailed(f"A person says that {self.name} failed. {decision.note}".strip()))
         if decision.result is None:
             return Outcome("step.finished", {})
-        return Outcome("step.finished", {"result": self.codec.encode(self.codec.decode(decision.result))})
+        return Outcome("step.finished", to_event("result", self.codec.accept(decision.result)))
 
     def _failed(self, error: Exception) -> Outcome:
         self.error = error

@@ -10,6 +10,7 @@ from typing import Any, TypeVar, overload
 
 from pydantic_core import from_json
 
+from kajitori.core.annotations import validated
 from kajitori.core.errors import StepFailed, UsageError
 from kajitori.core.events import Decision, Pause
 from kajitori.core.text import mend, shorten
@@ -71,7 +72,7 @@ async def ask_person(question: str, answer: Any = str, *, expires: float | timed
                 pause = execution.pause("input", scope.key, pause.name, reason, pause.id, expires_at=deadline)
         raise StepFailed(f"Nobody answered: {shorten(question, 200)} {decision.note}".strip())
 
-    return await step(ask_person, effect="read", key=question, returns=answer)
+    return await step(ask_person, effect="read", key=question, returns=validated(answer))
 
 
 async def answer_to(execution: Execution, pause: Pause) -> Decision:
@@ -92,11 +93,11 @@ def span_of(given: float | timedelta, what: str) -> timedelta:
 def _decoded(codec: Codec, given: Any) -> Any:
     """What was typed at a terminal is text, and may be JSON."""
     try:
-        return codec.decode(given)
+        return codec.decode(codec.accept(given))
     except ValueError:
         with contextlib.suppress(ValueError):
             if isinstance(given, str):
-                return codec.decode(from_json(given))
+                return codec.decode(codec.accept(from_json(given)))
         raise
 
 
