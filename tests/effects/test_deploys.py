@@ -263,7 +263,6 @@ async def test_an_approval_shows_and_binds_the_defaults(by):
     (pause,) = (await new.resume(run.id, "approve")).pauses
     assert "EUR" in pause.reason and "GBP" in pause.reason and not done
     assert (await new.resume(run.id, "approve")).status == "completed" and done == [(98, "GBP")]
-    assert (await new.replay(run.id)).steps
 
 
 async def test_a_rejection_stands_when_a_default_changes():

@@ -186,6 +186,18 @@ async def test_an_effect_that_may_have_happened_before_it_raised_is_not_done_aga
     assert (await flow.resume(run.id, "retry" if asks else None)).output == "saved"
 
 
+async def test_a_result_that_nobody_gave_can_be_given_once_the_code_has_failed_without_it(service):
+    @workflow
+    async def flow() -> str:
+        return (await step(service.post, "pay")).upper()
+
+    service.faults = ["reset"]
+    run = await fail(flow.resume((await flow.run()).id, "happened"))
+    assert "Say what it returned" in (await flow.resume(run.id)).pauses[0].reason
+    assert (await flow.resume(run.id, Decision("happened", result="paid"))).output == "PAID"
+    assert service.ledger == ["pay"]
+
+
 async def test_a_refusal_by_a_person_that_ended_the_run_is_asked_again():
     shop = Shop()
 

@@ -69,7 +69,7 @@ async def test_a_lost_reply_is_put_to_a_person_and_not_retried(service, fault):
         service.faults = [fault]
         run = await program.run(*given)
         assert [pause.kind for pause in run.pauses] == ["unknown_outcome"]
-        assert (await program.resume(run.id, "happened")).status == "completed"
+        assert (await program.resume(run.id, Decision("happened", result="sent"))).status == "completed"
     assert service.ledger == ["tea", "rice"]
 
 

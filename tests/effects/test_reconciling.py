@@ -164,7 +164,7 @@ async def test_an_effect_that_the_code_gave_up_on_is_settled(service):
 
 
 async def test_it_gets_real_values_and_its_result_passes_the_guards(service):
-    @tool(reconcile=lambda to: service.find(to))
+    @tool(effect="send", destination="{to}", reconcile=lambda to: service.find(to))
     def mail(to: str) -> str:
         """Mail."""
         return service.post(to)

@@ -21,6 +21,7 @@ from kajitori.core.events import FINAL, STATUS_AFTER, Event, EventKind
 from kajitori.core.labels import representatives
 from kajitori.core.model import Model, Profile
 from kajitori.core.text import shorten
+from kajitori.core.typed import to_event
 from kajitori.journal.arguments import glimpse
 from kajitori.journal.execution import INTERRUPTED, Ending, Execution
 from kajitori.journal.function_step import FunctionStep
@@ -89,7 +90,7 @@ class Runner:
         self.noticed: set[str] = set()
         self.after: list[Callable[[Run[Any]], Any]] = []
         self._install(self._make_execution())
-        budget = program.budget.changed(self.state.overrides.get("budget", {}))
+        budget = program._budget(self.state, parent).changed(self.state.overrides.get("budget", {}))
         self.meter: Meter = Meter(budget, self.state.usage, self.execution, parent.meter if parent else None)
         self._overrides = overrides
         log.fold(self._count, but=["gate.decided"])
@@ -274,13 +275,14 @@ class Runner:
         for lost in _leaves(ending.error) if self.is_retried else ():
             if isinstance(lost, JournalError):
                 raise lost
-        data: dict[str, Any] = {"output": ending.output}
+        data: dict[str, Any] = to_event("output", ending.output)
         if reopens := self.execution.failures.behind(ending.error):
             self.execution.recorded.reopen(reopens)  # now, since one that may have happened is listed below
         if ending.status != "completed":
             # A step that only holds the pause is asked about afterwards, so that one answer is enough now.
             unknown = self.execution.unknown_outcomes(innermost=ending.status == "paused")
-            pauses = {pause.id: pause for pause in (*ending.pauses, *unknown)}
+            pauses = {pause.id: pause for pause in ending.pauses}
+            pauses |= {pause.id: pause for pause in unknown if pause.id not in pauses}
             reason = self._describe(ending)
             data = {
                 "reason": reason,

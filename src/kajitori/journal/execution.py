@@ -395,8 +395,14 @@ class Execution:
                 " It has steps or sub-agents inside: `retry` goes on with those and repeats only its other code."
                 " If that code has no effect, declare it idempotent."
             )
+        about: object = started.seq
+        if record.lacks_result:
+            reason = (
+                f"{record.name} is said to have happened, and the run has failed since. Say what it returned."
+            )
+            about = (started.seq, record.reopened)
         shown = {"arguments": record.arguments, "reconcilable": "timeout" in started.data}
-        return self.pause("unknown_outcome", started.step, record.name, reason, started.seq, **shown)
+        return self.pause("unknown_outcome", started.step, record.name, reason, about, **shown)
 
     def decided(self, pause: Pause) -> Decision | None:
         if command := self.log.inbox.get(pause.id):

@@ -19,7 +19,7 @@ from kajitori.core.events import Decision, Event
 from kajitori.core.labels import Label
 from kajitori.core.text import shorten
 from kajitori.core.tools import Effect, Labelled
-from kajitori.core.typed import Codec
+from kajitori.core.typed import Codec, from_event, to_event
 from kajitori.journal.arguments import glimpse
 from kajitori.journal.basis import is_question
 from kajitori.journal.execution import Execution, Outcome, Plan
@@ -75,11 +75,13 @@ class FunctionStep:
             self.execution.failures.add(ended.step, error)
             raise error from (error.__cause__ if error is self.error else self.error or error.__cause__)
         if "result" not in ended.data:
-            return None  # a person said that it happened, and could not say what it returned
+            # A person said that it happened, and could not say what it returned.
+            self.execution.failures.without_result += [] if self.returns_nothing else [ended.step]
+            return None
         if self.execution.is_rehearsal and "unknown" in ended.data:
             return ended.data["result"]
         try:
-            return self.codec.decode(ended.data["result"])
+            return self.codec.decode(from_event("result", ended.data))
         except ValueError as error:
             raise NotStorable(
                 f"The recorded result of {self.name} no longer fits its annotation: {shorten(str(error), 300)}"
@@ -101,7 +103,7 @@ class FunctionStep:
             return self._failed(error, "failed")
         if decision.result is None:
             return Outcome("step.finished", {})
-        return Outcome("step.finished", {"result": self.codec.encode(self.codec.decode(decision.result))})
+        return Outcome("step.finished", to_event("result", self.codec.accept(decision.result)))
 
     async def holds_answer(self, record: StepRecord) -> bool:
         return record.ended is not None and any(map(is_question, self.execution.recorded.within(self.key)))
@@ -149,7 +151,7 @@ class FunctionStep:
     def _finished(self, result: Any) -> Outcome:
         if isinstance(result, Labelled):
             result, self.label = result.value, result.label
-        return self._labelled(Outcome("step.finished", {"result": self.codec.encode(result)}))
+        return self._labelled(Outcome("step.finished", to_event("result", self.codec.encode(result))))
 
     def _failed(self, error: Exception, fate: Fate) -> Outcome:
         """`again` says that it can be tried again with nobody asked."""

@@ -26,6 +26,7 @@ class StepRecord:
     is_effect: bool = False  # it has, or may have, changed something
     effects: int = 0  # how many of itself and the steps inside it have
     failure: str = ""  # the error of its latest try, if that has been set aside
+    lacks_result: bool = False  # it is said to have happened, and the code cannot do without its result
     retries: int = 0  # how many it has used
     retry_at: float = 0.0
     reopened: int = 0  # how often a resume has set its failure aside
@@ -69,7 +70,7 @@ class Recorded:
                 self._mark(record, True)
         elif kind in ENDS:
             record = self._record(event)
-            record.ended, record.is_open = event, False
+            record.ended, record.is_open, record.lacks_result = event, False, False
             if record.is_effect and _left_nothing(event):
                 self._mark(record, False)
             if "retry_at" in data:
@@ -127,6 +128,8 @@ class Recorded:
             if record.started and record.started.data.get("once"):
                 self._mark(record, record.is_open)
             self.reopen(ended.data.get("reopens", ()))
+        elif ended.kind == "step.finished":
+            record.is_open = record.lacks_result = record.started is not None
 
     def _record(self, event: Event) -> StepRecord:
         record = self.steps.get(event.step)

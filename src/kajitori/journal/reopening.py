@@ -28,6 +28,7 @@ class Failures:
         self.by_id: dict[int, _Failure] = {}
         self._by_run: dict[str, _Failure] = {}
         self.root_calls = 0
+        self.without_result: list[str] = []  # effects for which the code was given None, for want of a result
 
     def add(self, key: str, error: BaseException | None, run_id: str = "") -> None:
         """A sub-agent with no output, named by `run_id`, also fails the code that reads its output."""
@@ -56,14 +57,17 @@ class Failures:
         return list(causes)
 
     def last(self, root: asyncio.Task[Any] | None) -> list[str]:
-        """Those that the root task has done nothing about, for code that raises an error of its own over them."""
+        """Those that the root task has done nothing about, for code that raises an error of its own over them.
+
+        With none, it may have failed over an effect whose result nobody gave.
+        """
         is_open = self._is_open_under("")
         return [
             failure.key
             for failure in self._by_key.values()
             if failure.calls == self.root_calls and failure.error is not None and is_open(failure.key)
             if failure.task is root or self._has_escaped(failure)
-        ]
+        ] or list(filter(is_open, self.without_result))
 
     def _is_open_under(self, under: str) -> Callable[[str], bool]:
         recorded, prefix = self._recorded, f"{under}/" if under else ""

@@ -88,7 +88,9 @@ async def ask_person(question: str, answer: Any = str, *, expires: float | timed
                 pause = execution.pause("input", key, pause.name, reason, pause.id, expires_at=deadline)
         raise StepFailed(f"Nobody answered: {shorten(question, 200)} {decision.note}".strip())
 
-    return await FunctionStep(parent.execution, key, QUESTION, codec, partial(ask_person)).result()
+    return await FunctionStep(
+        parent.execution, key, QUESTION, codec.for_validated(), partial(ask_person)
+    ).result()
 
 
 async def _version_of(question: str, parent: Scope) -> tuple[str, str]:
@@ -136,11 +138,11 @@ def span_of(given: float | timedelta, what: str) -> timedelta:
 def _decoded(codec: Codec, given: Any) -> Any:
     """What was typed at a terminal is text, and may be JSON."""
     try:
-        return codec.decode(given)
+        return codec.decode(codec.accept(given))
     except ValueError:
         with contextlib.suppress(ValueError):
             if isinstance(given, str):
-                return codec.decode(from_json(given))
+                return codec.decode(codec.accept(from_json(given)))
         raise
 
 

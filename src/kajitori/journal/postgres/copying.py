@@ -29,6 +29,7 @@ _INDEX = ("search_spaces", "search_sources", "search_chunks", "search_vectors")
 _WORDS = ("search_words", "search_counts", "search_places")  # with FTS5's own; PostgreSQL has other rows
 # A database with rows in these alone is empty.
 _HOUSEKEEPING = ("kajitori_format", "keys", "leases", "receipts", "fleet_queues", "fleet_rates")
+_OLDEST_FORMAT = 4  # later migrations only add tables, which such a store has no rows for
 _BATCH_BYTES = 4_000_000
 _PATIENCE_SECONDS = 2.0  # for the connections of a process that has just ended
 
@@ -98,7 +99,7 @@ def _check_format(path: Path, journal: sqlite3.Connection) -> None:
     (version,) = journal.execute("PRAGMA user_version").fetchone()
     if version > len(schema.MIGRATIONS):
         raise JournalError(f"{path} was written by a newer kajitori. Upgrade to copy it.")
-    if version < len(schema.MIGRATIONS):
+    if version < _OLDEST_FORMAT:
         raise UsageError(
             f"{path} has an older format. Bring it up to date first: run `kajitori runs list` with "
             "KAJITORI_HOME set to its folder and KAJITORI_DB unset."
