@@ -17,7 +17,9 @@ SOURCE = Path(kajitori.__file__).parent
 VARIABLE = re.compile(r"[A-Z][A-Z0-9]*(_[A-Z0-9]+)+")
 # These spell out the variables that they set for other programs, so only what they read by name counts.
 SETTERS = ("sandbox/", "tools/git/")
-NOT_READ = {"CREATE_NEW_PROCESS_GROUP", "TEMPORAL_VERSION_CHECK_DISABLED"}
+NOT_READ = {"CREATE_NEW_PROCESS_GROUP", "TEMPORAL_VERSION_CHECK_DISABLED"} | {
+    *("LOAD_CONST", "LOAD_SMALL_INT", "RETURN_CONST", "STORE_DEREF", "RAISE_VARARGS")  # opcodes
+}
 
 
 @pytest.mark.parametrize("page", reference.PAGES)

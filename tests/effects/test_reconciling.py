@@ -163,6 +163,20 @@ async def test_an_effect_that_the_code_gave_up_on_is_settled(service):
     assert service.ledger == ["pay"]
 
 
+@pytest.mark.parametrize(("fault", "output"), [("slow", "did pay"), ("drop", "gave up")])
+async def test_a_timeout_around_an_effect_holds_only_if_it_did_not_happen(service, fault, output):
+    @workflow
+    async def flow() -> str:
+        try:
+            async with asyncio.timeout(0.2):
+                return await step(service.post, "pay", timeout=0.6, reconcile=service.find)
+        except TimeoutError:
+            return "gave up"
+
+    service.faults = [fault]
+    assert await flow() == output and len(service.ledger) == (fault == "slow")
+
+
 async def test_it_gets_real_values_and_its_result_passes_the_guards(service):
     @tool(effect="send", destination="{to}", reconcile=lambda to: service.find(to))
     def mail(to: str) -> str:

@@ -79,7 +79,7 @@ def describe(event: Event) -> str:
         case "step.failed":
             text = "{type}: {message}".format(**data["error"])
         case "reopen":
-            text = f"to be tried again: {', '.join(data['reopens'])}"
+            text = f"to be tried again: {', '.join(data['reopens'] or data['undone'])}"
         case "child.started" | "child.finished":
             text = f"{data.get('name') or data['status']}, run {data['run']}"
         case _:

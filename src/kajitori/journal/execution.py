@@ -205,7 +205,7 @@ class Execution:
                 outcome = await self._conclude(step, scope)
             except asyncio.CancelledError:
                 if (record := self.recorded.steps.get(step.key)) and record.unknown:
-                    self.cut_off(scope, self._undecided([record]))
+                    await self._give_up(step, record, scope)
                 raise
             if scope.is_cut_off and self.ending:
                 await self.end(self.ending)
@@ -367,6 +367,22 @@ class Execution:
             await self.end(Ending("failed", error=error))
         finally:
             scope.acting = False
+
+    async def _give_up(self, step: Step, record: StepRecord, scope: Scope) -> None:
+        """The code has cancelled an effect that had begun. That takes hold only if it is sure not to have happened."""
+        assert record.started is not None
+        doubts = self._undecided([record])
+        try:
+            if doubts and step.reconciler and not (self.ending or scope.is_cut_off):
+                if outcome := await reconciling.reconcile(step.reconciler, record.started, scope):
+                    await self.log.commit(outcome.kind, step.key, outcome.data)
+                else:
+                    self.log.append("reopen", "", {"reopens": [], "undone": [step.key]})
+                    doubts = []
+        except Unsettled as why:
+            doubts = [replace(pause, reason=f"{pause.reason} {why}") for pause in doubts]
+        finally:
+            self.cut_off(scope, doubts)
 
     async def _settle(self, step: Step, record: StepRecord, scope: Scope, tries: int) -> Outcome | None:
         """What became of an effect, from its service or else from a person. None if it is to be done again."""
