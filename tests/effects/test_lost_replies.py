@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import os
 from dataclasses import dataclass
 
 import pytest
@@ -306,6 +307,18 @@ async def test_effects_that_differ_only_in_an_object_are_refused(form):
     assert len(rung) == 1
     await flow(True)
     assert len(rung) == 3
+
+
+async def test_a_person_is_shown_what_a_lambda_captured_but_for_secrets(service, monkeypatch):
+    monkeypatch.setenv("CARRIER", "ck_0123456789abcdefgh")
+
+    @workflow
+    async def flow(parcel: str) -> None:
+        login, url = os.environ["CARRIER"], "https://shop:hunter2hunter2@carrier.example"
+        await step(lambda: service.post(parcel, login + url))
+
+    service.faults = ["reset"]
+    assert (await flow.run("tea")).pauses[0].arguments == {"parcel": "tea"}
 
 
 async def test_what_was_captured_before_the_run_may_change():

@@ -10,7 +10,9 @@ from typing import Any
 from pydantic_core import to_jsonable_python
 
 from kajitori.core.text import dump, shorten
-from kajitori.journal.arguments import fingerprint, is_data, shown
+from kajitori.journal.arguments import fingerprint, glimpse, is_data, shown
+
+MAX_SHOWN_BYTES = 1_000_000
 
 
 def with_defaults(given: dict[str, Any], values: Mapping[str, Any]) -> dict[str, Any]:
@@ -25,6 +27,9 @@ def with_defaults(given: dict[str, Any], values: Mapping[str, Any]) -> dict[str,
 def of_a_step(values: Mapping[str, Any], deps: object, seed: bytes) -> tuple[dict[str, Any], str]:
     """A step's arguments as they are shown, and a digest of the data among them that is not shown whole."""
     visible = {name: shown(name, value, deps) for name, value in values.items()}
+    visible |= {
+        name: glimpse(name, values[name]) for name in visible if len(dump(visible[name])) > MAX_SHOWN_BYTES
+    }
     data = {name: value for name, value in values.items() if value is not deps and is_data(value)}
     whole = fingerprint("", data)
     if whole == fingerprint("", {name: visible[name] for name in data}):

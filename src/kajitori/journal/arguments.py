@@ -5,9 +5,11 @@ from __future__ import annotations
 import functools
 import inspect
 import json
+import os
 import re
 from collections.abc import Mapping
 from dataclasses import fields, is_dataclass
+from types import FunctionType
 from typing import Any
 
 from pydantic import BaseModel
@@ -18,14 +20,24 @@ from kajitori.core.text import mend, shorten
 
 _SECRET = re.compile("api_?key|token|secret|passw|credential|auth", re.IGNORECASE)
 _USERINFO = re.compile(r"://[^/\s:@]{0,200}:[^/\s@]{1,200}@")
+_HOLDS_SECRET = re.compile("key|dsn|bearer|cookie|header|session|webhook|signature", re.IGNORECASE)
+_SHORTEST_SECRET = 16
 _GLIMPSE = 200
 _DEEPEST = 20
+_NO_PARAMETERS = inspect.Signature()
+_signature = functools.lru_cache(maxsize=1_024)(inspect.signature)
 
 
 def by_name(call: functools.partial[Any]) -> tuple[dict[str, Any], dict[str, Any]]:
     """The arguments that were given, and the defaults of the parameters that were not."""
+    function = call.func
     try:
-        signature = inspect.signature(call.func)
+        if type(function) is not FunctionType:
+            signature = inspect.signature(function)
+        elif function.__name__ == "<lambda>" and not function.__code__.co_varnames:
+            signature = _NO_PARAMETERS
+        else:  # a closure is not kept, since it would keep what it has captured
+            signature = (inspect.signature if "<" in function.__qualname__ else _signature)(function)
         given = signature.bind_partial(*call.args, **call.keywords).arguments
     except (TypeError, ValueError):  # a built-in with no signature, or a call that is about to fail
         return {**{str(place): value for place, value in enumerate(call.args)}, **call.keywords}, {}
@@ -64,6 +76,22 @@ def shown(name: str, value: Any, hidden: object, depth: int = 0) -> Any:
         return f"<{len(value):,} bytes>"
     plain = _plain(value)
     return _USERINFO.sub("://<hidden>@", mend(plain)) if isinstance(plain, str) else plain
+
+
+def without_secrets(captured: dict[str, Any]) -> dict[str, Any]:
+    """Captured variables that may be shown. Nobody chose to pass them, so more of them count as secrets."""
+    return {
+        name: value
+        for name, value in captured.items()
+        if not (isinstance(value, str) and _may_be_secret(name, value))
+    }
+
+
+def _may_be_secret(name: str, value: str) -> bool:
+    is_long = len(value) >= _SHORTEST_SECRET
+    return is_long and bool(
+        _HOLDS_SECRET.search(name) or _USERINFO.search(value) or value in os.environ.values()
+    )
 
 
 def is_data(value: Any) -> bool:

@@ -78,7 +78,7 @@ def _walk(function: Any, found: Captures, fixed: Callable[[], Collection[int]], 
         owner = getattr(function, "__self__", function)
         if inspect.isclass(owner):
             found.code.append(owner.__qualname__)
-        elif _is_value(owner) and is_data(owner):
+        elif _is_value(owner) and _is_small(owner) and is_data(owner):
             found.data[_free("self", found)] = owner
         elif not isinstance(owner, ModuleType | None):
             found.objects.append(owner)
@@ -88,7 +88,7 @@ def _walk(function: Any, found: Captures, fixed: Callable[[], Collection[int]], 
             found.code.append(getattr(value, "__name__", ""))
             if depth < _DEEPEST:
                 _walk(value, found, fixed, depth + 1)
-        elif is_data(value):
+        elif type(value) in (str, int) or (_is_small(value) and is_data(value)):
             found.data[_free(str(name), found)] = value
         elif not isinstance(value, ModuleType):
             found.objects.append(value)
@@ -111,6 +111,20 @@ def _cells(function: FunctionType) -> Iterator[tuple[str, object, Any]]:
         except ValueError:  # it is not set yet
             value = None
         yield name, cell, value
+
+
+def _is_small(value: object) -> bool:
+    """A loop whose steps each captured the whole of its input would otherwise take quadratic time."""
+    waiting, room = [value], _MOST_ITEMS
+    while waiting:
+        each = waiting.pop()
+        if isinstance(each, BaseModel) or (is_dataclass(each) and hasattr(each, "__dict__")):
+            each = vars(each)
+        if isinstance(each, dict | list | tuple | set | frozenset):
+            if (room := room - len(each)) < 0:
+                return False
+            waiting += each.values() if isinstance(each, dict) else each
+    return True
 
 
 def _is_value(owner: object) -> bool:

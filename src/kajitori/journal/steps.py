@@ -15,7 +15,7 @@ from kajitori.core import threads
 from kajitori.core.errors import UsageError
 from kajitori.core.tools import Effect, Labelled, Tool, check_effect, check_reconcile
 from kajitori.core.typed import Codec, type_hints
-from kajitori.journal.arguments import by_name, fingerprint
+from kajitori.journal.arguments import by_name, fingerprint, without_secrets
 from kajitori.journal.captures import captures
 from kajitori.journal.function_step import LONGEST_WAIT, FunctionStep
 from kajitori.journal.reconciling import DEFAULT_TIMEOUT
@@ -155,7 +155,7 @@ async def step(
 def _key_of_call(
     scope: Scope, name: str, bound: functools.partial[Any], effect: Effect
 ) -> tuple[str, dict[str, Any]]:
-    """The key of a step that was given none, and the data that its function has captured."""
+    """The key of a step that was given none, and what may be shown of the data that its function has captured."""
     function, execution = bound.func, scope.execution
     owner = type(function.__self__).__name__ if inspect.ismethod(function) else ""
     identity: tuple[Any, ...] = (owner, bound.args, bound.keywords)
@@ -165,7 +165,7 @@ def _key_of_call(
     if held.data or held.code:
         identity += (list(held.data.values()), held.code)
     objects = held.objects if effect != "read" else ()
-    return scope.key_for(name, fingerprint(name, identity), function, objects), held.data
+    return scope.key_for(name, fingerprint(name, identity), function, objects), without_secrets(held.data)
 
 
 def step_key() -> str:
