@@ -1,0 +1,1 @@
+"""A seeded property test of the step engine: generated workflows, real faults, and a ledger outside the journal."""
