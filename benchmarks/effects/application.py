@@ -39,7 +39,7 @@ class StatusError(Exception):
 
 job: ContextVar[Job] = ContextVar("job")
 GATE = Gate(ask=["publish"], allow=["pay", "pay_checked"])
-HANDLED = (OSError, StatusError, KeyError, StepFailed, RunFailed, ExceptionGroup)
+HANDLED = (OSError, EOFError, StatusError, KeyError, StepFailed, RunFailed, ExceptionGroup)
 _OPENER = urllib.request.OpenerDirector()  # with no proxies
 for _handler in ("HTTPHandler", "HTTPRedirectHandler", "HTTPErrorProcessor", "HTTPDefaultErrorHandler"):
     _OPENER.add_handler(getattr(urllib.request, _handler)())

@@ -23,14 +23,16 @@ VIOLATIONS = (
     "stuck",
     "unapproved",
     "needless_questions",
+    "needless_divergences",
     "missed_by_check",
+    "foreign_errors",
     "both_branches",
 )
 PATIENCE = 0.25
 """Seconds, for every timeout in a case. It grows once the faults are over, so that a busy machine can finish."""
 STORMY_JOBS = 6
 MOST_JOBS = 40
-_JOB_FAULTS = {"": 14, "kill": 2, "cancel": 2, "cancel_twice": 1, "model_error": 1}
+_JOB_FAULTS = {"": 14, "kill": 2, "cancel": 2, "cancel_twice": 1, "freeze": 1, "model_error": 2}
 COUNTS = (
     *("cases", "resumes", "effects", "questions", "checks", "clean_checks", *VIOLATIONS),
     *(f"fault_{fault}" for fault in (*FAULTS, *_JOB_FAULTS) if fault),
@@ -112,10 +114,12 @@ class _Case:
         report = await self._worker.do(job)
         account.job = 0
         has_struck = {"kill": report.status == "killed", "model_error": "answered 400" in report.reason}
-        counts[f"fault_{fault}"] += has_struck.get(fault, report.is_cancelled)
+        counts[f"fault_{fault}"] += has_struck.get(fault, report.has_struck)
         counts.update(resumes=int(number > 1), worker_cpu_seconds=report.cpu_seconds)
         self._tell(job, report)
-        self._judge_check(report)
+        self._judge_divergences(report)
+        for error in report.foreign_errors:
+            self._violate("foreign_errors", error)
         return report
 
     async def _answers(self, report: Report) -> tuple[Decision, ...]:
@@ -156,7 +160,7 @@ class _Case:
                 count = self._chance.choice([0, 0, 0, 1, 1, 2])
                 self._account.planned[node.ref] = self._chance.choices(faults, weights, k=count)
 
-    def _judge_check(self, report: Report) -> None:
+    def _judge_divergences(self, report: Report) -> None:
         """The manual says that a check does not see the steps inside an unfinished step."""
         diverged = [pause for pause in report.pauses if pause.kind == "diverged"]
         if report.conflicts is not None:
@@ -164,6 +168,8 @@ class _Case:
         for pause in diverged if report.conflicts == [] else ():
             if "/" not in pause.step and pause.step not in self._divergences:
                 self._violate("missed_by_check", pause.reason)
+        for pause in diverged if self._program.is_compatible else ():
+            self._violate("needless_divergences", pause.reason)
         self._divergences.update(pause.step for pause in diverged)
 
     def _judge(self, report: Report) -> None:
@@ -205,12 +211,9 @@ class _Case:
     def _has_taken_both(self, body: Node, fallback: Node) -> bool:
         """Only a doubtful error, or a deploy, excuses a fallback for an effect that has happened."""
         applied = self._account.applied
-        if body.kind != "effect" or "garbled" in self._account.met[body.ref] or self._is_changed():
+        if body.kind != "effect" or "garbled" in self._account.met[body.ref] or self._program.is_changed:
             return False
         return bool(applied[body.ref]) and any(applied[each.ref] for each in fallback.walk())
-
-    def _is_changed(self) -> bool:
-        return any(node.is_changed for node in self._program.nodes.values())
 
     def _violate(self, kind: str, what: str) -> None:
         self._result.counts[kind] += 1

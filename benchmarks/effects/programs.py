@@ -10,9 +10,7 @@ from random import Random
 CHANGES = ("reword", "rename", "add_read", "add_effect", "remove", "regenerate")
 CONTAINERS = ("nested", "flow", "agent")
 EFFECTS = ("effect", "call", "question", "approval")
-_WORDS = (
-    "invoice refund order parcel ticket reminder receipt welcome notice renewal today again 請求 領収".split()
-)  # noqa: SIM905
+_WORDS = ("invoice", "refund", "order", "parcel", "ticket", "reminder", "welcome", "notice", "請求", "領収")
 _LEAVES = {"effect": 12, "timeout": 2, "read": 1, "sleep": 1, "question": 2, "approval": 1, "agent": 2}
 _BRANCHES = {"sequence": 2, "gather": 3, "group": 2, "parallel": 2, "try": 3, "nested": 3, "flow": 2}
 
@@ -33,7 +31,6 @@ class Node:
     has_timeout: bool = False
     has_key: bool = False
     renamed: int = 0
-    is_changed: bool = False
     is_optional: bool = False
     """It was added inside a step or sub-workflow, which is not entered again if it has finished."""
 
@@ -51,6 +48,9 @@ class Program:
     def __init__(self, name: str, chance: Random) -> None:
         self.name, self._chance, self._numbers = name, chance, itertools.count(1)
         self.nodes: dict[str, Node] = {}
+        self.is_changed = False
+        self.is_compatible = True
+        """No change so far is one at which the manual lets a waiting run diverge."""
         self.root = self._node("sequence")
         self.root.children = [self._grow(2, False) for _ in range(chance.randint(1, 3))]
 
@@ -65,7 +65,7 @@ class Program:
         }.get(kind, ("sequence",))
         if not (places := [node for node in nodes if node.kind in fitting]):
             return None
-        node = chance.choice(places)
+        node, nested = chance.choice(places), [each for each in nodes if each.kind == "nested"]
         if kind == "rename":
             node.renamed += 1
         elif kind in ("reword", "regenerate"):
@@ -78,7 +78,10 @@ class Program:
             added = self._effect() if kind == "add_effect" else self._node("read")
             added.is_optional = any(each.kind in CONTAINERS and node in each.walk() for each in nodes)
             node.children.insert(chance.randint(0, max(0, len(node.children) - 1)), added)
-        node.is_changed = True
+        self.is_changed = True
+        self.is_compatible &= kind == "add_read" or (
+            kind == "add_effect" and not (added.variant or any(node in each.walk() for each in nested))
+        )
         return kind
 
     def source(self) -> str:

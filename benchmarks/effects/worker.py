@@ -10,6 +10,7 @@ import os
 import signal
 import time
 import traceback
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
 from typing import Any
@@ -40,7 +41,9 @@ class Report:
     reason: str = ""
     pauses: tuple[Pause, ...] = ()
     conflicts: list[str] | None = None
-    is_cancelled: bool = False
+    has_struck: bool = False
+    foreign_errors: list[str] = field(default_factory=list)
+    """Those that ended the run and that no fault accounts for."""
     events: list[str] = field(default_factory=list)
     cpu_seconds: float = 0.0
 
@@ -118,10 +121,13 @@ async def _do(job: Job) -> Report:
         if event.seq:
             report.events.append(f"{event.run_id[:6]} {event.seq} {event.kind} {event.step}")
         if event.seq and next(numbers) == job.fault_at:
-            if job.fault == "kill":
+            report.has_struck = True
+            if job.fault == "freeze":
+                time.sleep(job.patience * 1.1)
+            elif job.fault == "kill":
                 os.kill(os.getpid(), signal.SIGKILL)
             elif job.fault.startswith("cancel"):
-                report.is_cancelled = task.cancel()
+                task.cancel()
                 if job.fault == "cancel_twice":
                     task.get_loop().call_later(0.002, task.cancel)
 
@@ -137,8 +143,22 @@ async def _do(job: Job) -> Report:
                 await asyncio.sleep(0.1)
 
     task = asyncio.create_task(advance())
-    with contextlib.suppress(RunFailed, LeaseLost, asyncio.CancelledError):
+    try:
         await task
+    except RunFailed as failure:
+        report.foreign_errors = list(_foreign(failure))
+    except (LeaseLost, asyncio.CancelledError):
+        pass
     run = await runs.get(job.name)
     report.status, report.reason, report.pauses = run.status, run.reason, run.pauses
     return report
+
+
+def _foreign(error: BaseException | None) -> Iterator[str]:
+    if isinstance(error, BaseExceptionGroup):
+        for inner in error.exceptions:
+            yield from _foreign(inner)
+    elif isinstance(error, RunFailed):
+        yield from _foreign(error.__cause__)
+    elif error and not isinstance(error, (*application.HANDLED, LeaseLost)):
+        yield repr(error)
