@@ -34,7 +34,8 @@ class Matcher:
         around = list(_reach(scope.parent))
         for above in around:
             while above.unmatched and not await self._is_added(step, above):
-                if await self._ask(above, step):
+                # A sibling may have settled the last of them while the code was run ahead.
+                if above.unmatched and await self._ask(above, step):
                     return None
         if self._has_begun(step):
             return None
