@@ -71,3 +71,40 @@ async def test_new_effects_side_by_side_go_on_once_a_removed_one_is_dismissed():
     run = await flow_of((mail, "aiko"), question).run()
     run = await answering(flow_of(together((mail, "bruno"), (mail, "chen")), question), run, by_the_ledger)
     assert run.status == "paused" and sorted(done) == ["aiko", "bruno", "chen"]
+
+
+@pytest.mark.parametrize("then", ["pay", "invoice"])
+async def test_a_timeout_that_the_code_has_handled_is_raised_alike_on_resume(service, then):
+    async def pay():
+        try:
+            async with asyncio.timeout(0.2):
+                await step(service.post, "pay", timeout=0.6, reconcile=service.find)
+        except TimeoutError:
+            await step(service.post, then, timeout=0.6, reconcile=service.find)
+
+    service.faults, flow = ["drop"], flow_of(pay, question)
+    run = await flow.resume((await flow.run()).id, YES)
+    assert run.status == "completed" and service.ledger == [then]
+
+
+@pytest.mark.parametrize("by", ["timeout", "sibling"])
+async def test_a_cancelled_effect_that_did_not_happen_is_done_when_the_failed_run_goes_on(service, by):
+    async def refuse() -> None:
+        while not service.keys:
+            await asyncio.sleep(0.01)
+        if by == "sibling" and not done:
+            raise ConnectionRefusedError
+
+    async def pay():
+        async with (
+            asyncio.timeout(0.2 if by == "timeout" and not done else None),
+            asyncio.TaskGroup() as group,
+        ):
+            group.create_task(step(refuse))
+            group.create_task(step(service.post, "pay", timeout=0.6, reconcile=service.find))
+
+    service.faults, flow = ["drop"], flow_of(pay)
+    with pytest.raises(RunFailed):
+        await flow.run(id="june")
+    done.append("mended")
+    assert (await flow.resume("june")).status == "completed" and service.ledger == ["pay"]

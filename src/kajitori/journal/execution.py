@@ -16,6 +16,7 @@ from kajitori.core.tools import Effect
 from kajitori.journal import reconciling
 from kajitori.journal.basis import basis, change_since
 from kajitori.journal.captures import fixed_in
+from kajitori.journal.failures import record_failure
 from kajitori.journal.log import Log
 from kajitori.journal.matching import Matcher
 from kajitori.journal.reconciling import Reconciler, Unsettled
@@ -203,9 +204,9 @@ class Execution:
                 return record.ended
             try:
                 outcome = await self._conclude(step, scope)
-            except asyncio.CancelledError:
+            except asyncio.CancelledError as cancellation:
                 if (record := self.recorded.steps.get(step.key)) and record.unknown:
-                    await self._give_up(step, record, scope)
+                    await self._give_up(step, record, scope, cancellation)
                 raise
             if scope.is_cut_off and self.ending:
                 await self.end(self.ending)
@@ -368,16 +369,22 @@ class Execution:
         finally:
             scope.acting = False
 
-    async def _give_up(self, step: Step, record: StepRecord, scope: Scope) -> None:
-        """The code has cancelled an effect that had begun. That takes hold only if it is sure not to have happened."""
+    async def _give_up(self, step: Step, record: StepRecord, scope: Scope, cause: BaseException) -> None:
+        """The code has cancelled an effect that had begun. That takes hold only if it is sure not to have happened.
+
+        It is then recorded as a timeout, so that a later execution leads the code the same way.
+        """
         assert record.started is not None
         doubts = self._undecided([record])
         try:
             if doubts and step.reconciler and not (self.ending or scope.is_cut_off):
                 if outcome := await reconciling.reconcile(step.reconciler, record.started, scope):
                     await self.log.commit(outcome.kind, step.key, outcome.data)
-                else:
-                    self.log.append("reopen", "", {"reopens": [], "undone": [step.key]})
+                elif record.first.kind == "step.started":
+                    error = record_failure(TimeoutError(f"{record.name} was cancelled, and did not happen."))
+                    data = {"name": record.name, "error": error, "fate": "failed", "again": True}
+                    self.log.append("step.failed", step.key, {**data, "cancelled": True})
+                    self.failures.add(step.key, cause)
                     doubts = []
         except Unsettled as why:
             doubts = [replace(pause, reason=f"{pause.reason} {why}") for pause in doubts]

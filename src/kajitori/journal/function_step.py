@@ -130,6 +130,7 @@ class FunctionStep:
         inner = failures.behind(error, self.key)
         fate = fate_of(error, {*failures.by_id, id(handling)})
         if fate == "unknown" and not self.repeatable:
+            self.execution.reopen(inner)
             return None
         reconciler = self.reconciler
         if fate == "doubtful" and reconciler and (found := await settled_at_once(reconciler)):

@@ -96,9 +96,6 @@ class Recorded:
                 answers.clear()  # a fork inherits none
         elif kind in ("run.failed", "reopen"):
             self.reopen(data.get("reopens", ()))
-            for record in map(self.steps.__getitem__, data.get("undone", ())):
-                record.is_open = False
-                self._mark(record, False)
 
     def reopen(self, keys: Iterable[str]) -> None:
         """Set these steps' failures aside, so that they are tried again."""

@@ -52,7 +52,8 @@ class Failures:
             key = record.first.step
             if record.ended and record.ended.seq > since and _has_failed(record) and is_open(key):
                 failure = self._by_key.get(key)
-                if self._has_escaped(failure) if failure else record.ended.seq > self._began:
+                is_unhandled = record.ended.seq > self._began or "cancelled" in record.ended.data
+                if self._has_escaped(failure) if failure else is_unhandled:
                     causes[key] = None
         return list(causes)
 
@@ -95,8 +96,10 @@ class Failures:
     def _has_escaped(self, failure: _Failure) -> bool:
         """Whether it ended the task that it was raised in, as with `gather`, which passes on only the first."""
         task = failure.task
-        if task is None or not task.done() or task.cancelled():
+        if task is None or not task.done():
             return False
+        if task.cancelled():
+            return isinstance(failure.error, asyncio.CancelledError)
         return any(cause is failure for cause in self._causes(task.exception()))
 
 
