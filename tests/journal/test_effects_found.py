@@ -108,3 +108,44 @@ async def test_a_cancelled_effect_that_did_not_happen_is_done_when_the_failed_ru
         await flow.run(id="june")
     done.append("mended")
     assert (await flow.resume("june")).status == "completed" and service.ledger == ["pay"]
+
+
+async def test_a_timeout_that_expires_while_an_effect_is_being_recorded_takes_no_fallback():
+    limits = []
+
+    async def charge() -> None:
+        await asyncio.sleep(0.05)  # after which a commit yields to the event loop
+        done.append("charge")
+        limits[-1].reschedule(0)
+
+    async def pay():
+        try:
+            async with asyncio.timeout(None) as limit:
+                limits.append(limit)
+                await step(charge)
+        except TimeoutError:
+            await step(mail, "invoice")
+
+    assert (await flow_of(pay).run()).status == "completed" and done == ["charge"]
+
+
+async def test_a_sub_workflow_that_is_called_again_after_a_timeout_goes_on():
+    limits = []
+
+    async def wait() -> None:
+        if len(limits) == 1:
+            limits[0].reschedule(0)
+            await asyncio.sleep(60)
+
+    below = flow_of((mail, "aiko"), lambda: step(wait, effect="read"), name="below")
+
+    async def insist():
+        for _ in range(2):
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(None) as limit:
+                    limits.append(limit)
+                    await below()
+                    return
+
+    flow = flow_of(insist, question)
+    assert (await flow.resume((await flow.run()).id, YES)).status == "completed" and done == ["aiko"]

@@ -182,7 +182,7 @@ class Runner:
             began, tried = len(self.log.events), set[str]()
             ending = await self.execution.run(self._main)
             while self._can_go_on(ending, began if has_failed else None, tried):
-                self._start_over()
+                self._start_over(began)
                 ending = await self.execution.run(self._main)
             return ending
         finally:
@@ -192,15 +192,18 @@ class Runner:
     def _can_go_on(self, ending: Ending, resumed_at: int | None, tried: set[str]) -> bool:
         """Whether a workflow's code gets further if it is run again at once.
 
-        It does if it gave up on an effect that its service can settle. So it does if it had failed and has only
-        met that failure again, which is then set aside.
+        It does if it gave up on an effect that has just finished, or that its service can settle. So it does if it
+        had failed and has only met that failure again, which is then set aside.
         """
         execution = self.execution
         if self.context or self.is_replay or execution.is_stopped:
             return False
         if ending.is_cut_off:
+            steps = execution.recorded.steps
             doubts = [
-                pause for pause in (*ending.pauses, *execution.unknown_outcomes()) if pause.reconcilable
+                pause
+                for pause in (*ending.pauses, *execution.unknown_outcomes())
+                if pause.reconcilable or (pause.run_id == self.log.run_id and steps[pause.step].ended)
             ]
             keys = [pause.id for pause in doubts if len(tried) < _MOST_CUT_OFFS]
         elif ending.status == "failed" and resumed_at is not None:
@@ -214,10 +217,10 @@ class Runner:
         tried.update(keys)
         return is_new
 
-    def _start_over(self) -> None:
+    def _start_over(self, began: int) -> None:
         """In an execution of its own: a task that the last one has left behind must start no step."""
         last = self.execution
-        self._install(Execution(self.log, last.recorded))
+        self._install(Execution(self.log, last.recorded, began))
         self.meter.execution = self.execution
         if self.parent and last in (siblings := self.parent.execution.children):
             siblings.remove(last)

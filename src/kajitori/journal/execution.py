@@ -100,7 +100,8 @@ STOPPED_BY_PARENT = Ending("stopped", "The run that started it has ended.", "par
 class Execution:
     is_rehearsal = False
 
-    def __init__(self, log: Log, recorded: Recorded | None = None) -> None:
+    def __init__(self, log: Log, recorded: Recorded | None = None, began: int | None = None) -> None:
+        """`began` is how many events there were when the run was taken up, if its code has started over since."""
         self.log = log
         self.recorded = recorded or Recorded(log.events)
         if recorded is None:
@@ -112,7 +113,7 @@ class Execution:
         self.is_stopped = False  # it was told to stop or cancel, even if it had ended otherwise by then
         self.children: set[Execution] = set()
         self.loop = asyncio.get_running_loop()
-        self.failures = Failures(self.recorded, len(log.events))
+        self.failures = Failures(self.recorded, began or len(log.events))
         # Asked before a user's step runs, with the defaults that it will get. It returns the reason for a refusal.
         self.admit: Callable[[FunctionStep, dict[str, Any]], Awaitable[str | None]] | None = None
         # From a new effect's key to the new steps after which the code still asks for every recorded one.
@@ -175,20 +176,25 @@ class Execution:
 
     async def call(self, step: CodeStep) -> Event:
         """`perform`, once it is sure that changed code does not repeat an effect or reuse an answer by it."""
-        parent, steps = current.get() or self.root, self.recorded.steps
-        step.key = self.recorded.aliases.get(step.key, step.key)
+        parent, steps, key = current.get() or self.root, self.recorded.steps, step.key
+        step.key = self.recorded.aliases.get(key, key)
         if parent is self.root and parent.task is asyncio.current_task():
             self.failures.root_calls += 1
         ended = None
         if record := steps.get(step.key):
             parent.unmatched.pop(step.key, None)
             parent.dismissed.pop(step.key, None)
-        if step.effect != "read" and not (record and record.ended) and self._needs_matching(parent):
-            ended = await self._match(step, parent)
-            record = steps.get(step.key)
-        if record and not ended and (step.kind == "child" or step.key in self.recorded.inside):
-            await self._confirm(step, record, parent)
-        ended = ended or await self.perform(step)
+        try:
+            if step.effect != "read" and not (record and record.ended) and self._needs_matching(parent):
+                ended = await self._match(step, parent)
+                record = steps.get(step.key)
+            if record and not ended and (step.kind == "child" or step.key in self.recorded.inside):
+                await self._confirm(step, record, parent)
+            ended = ended or await self.perform(step)
+        except asyncio.CancelledError as cancellation:
+            if step.effect != "read" and id(cancellation) not in self.failures.by_id:
+                parent.give_back(key)
+            raise
         parent.passed.append(record := steps[step.key])
         parent.newest = max(parent.newest, record.first.seq)
         return ended
@@ -210,7 +216,12 @@ class Execution:
                 raise
             if scope.is_cut_off and self.ending:
                 await self.end(self.ending)
-            return await self.log.commit(outcome.kind, step.key, outcome.data)
+            try:
+                return await self.log.commit(outcome.kind, step.key, outcome.data)
+            except asyncio.CancelledError:
+                if scope.is_once and not self.ending:  # the code would take a finished effect for a lost one
+                    self.cut_off(scope, [self._unknown(self.recorded.steps[step.key])])
+                raise
 
     def pause(self, kind: PauseKind, key: str, name: str, reason: str, about: object, **rest: Any) -> Pause:
         """The same question has the same id in every execution. `about` is what an answer is bound to."""

@@ -103,6 +103,12 @@ class Scope:
         count = self._counts[part] = self._counts.get(part, 0) + 1
         return self.path(part if count == 1 else f"{part}~{count}")
 
+    def give_back(self, key: str) -> None:
+        """The code has cancelled this step without learning its outcome, so the same call again is the same step."""
+        part, _, count = key.rpartition("/")[2].partition("~")
+        if str(self._counts.get(part)) == (count or "1"):
+            self._counts[part] -= 1
+
     def idempotency_key(self) -> str:
         """A fork keeps its base's key for a step that had begun there."""
         self.is_key_used = True
