@@ -149,3 +149,18 @@ async def test_a_sub_workflow_that_is_called_again_after_a_timeout_goes_on():
 
     flow = flow_of(insist, question)
     assert (await flow.resume((await flow.run()).id, YES)).status == "completed" and done == ["aiko"]
+
+
+async def test_a_paused_run_asks_nobody_about_an_effect_that_its_service_has_yet_to_be_asked_about(service):
+    def pay():
+        return step(service.post, "pay", timeout=5, reconcile=find)
+
+    def find(what):
+        return service.find(what) if done else 1 / 0
+
+    service.faults = ["close"]
+    run = await flow_of(pay).run()
+    done.append("mended")
+    changed = flow_of(lambda: ask_person("Still wanted?", bool), pay)
+    assert [pause.kind for pause in (await changed.resume(run.id)).pauses] == ["input"]
+    assert (await changed.resume(run.id, YES)).status == "completed" and service.ledger == ["pay"]

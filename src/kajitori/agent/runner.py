@@ -284,6 +284,8 @@ class Runner:
         if ending.status != "completed":
             # A step that only holds the pause is asked about afterwards, so that one answer is enough now.
             unknown = self.execution.unknown_outcomes(innermost=ending.status == "paused")
+            if ending.status == "paused":  # its service is asked first, once the code comes to it
+                unknown = [pause for pause in unknown if not pause.reconcilable]
             pauses = {pause.id: pause for pause in ending.pauses}
             pauses |= {pause.id: pause for pause in unknown if pause.id not in pauses}
             reason = self._describe(ending)
