@@ -164,3 +164,15 @@ async def test_a_paused_run_asks_nobody_about_an_effect_that_its_service_has_yet
     changed = flow_of(lambda: ask_person("Still wanted?", bool), pay)
     assert [pause.kind for pause in (await changed.resume(run.id)).pauses] == ["input"]
     assert (await changed.resume(run.id, YES)).status == "completed" and service.ledger == ["pay"]
+
+
+async def test_an_added_effect_whose_reply_is_lost_is_still_no_divergence(service):
+    run, changed = (
+        await flow_of((mail, "aiko"), question).run(),
+        flow_of((service.post, "pay"), (mail, "aiko")),
+    )
+    service.faults = ["close"]
+    assert [pause.kind for pause in (await changed.resume(run.id)).pauses] == ["unknown_outcome"]
+    assert "diverges" not in [conflict.kind for conflict in await runs.check(changed)]
+    assert (await changed.resume(run.id, "happened")).status == "completed"
+    assert (done, service.ledger) == (["aiko"], ["pay"])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, NoReturn
@@ -16,9 +17,10 @@ from kajitori.core.model import Profile
 from kajitori.core.text import shorten
 from kajitori.core.usage import Budget
 from kajitori.journal.basis import AGAIN, QUESTION, is_question
-from kajitori.journal.execution import CodeStep, Ending, Execution, Plan, Step
+from kajitori.journal.execution import INTERRUPTED, CodeStep, Ending, Execution, Plan, Step
 from kajitori.journal.function_step import FunctionStep
 from kajitori.journal.log import Log
+from kajitori.journal.recorded import StepRecord
 from kajitori.journal.rows import RunRow
 from kajitori.journal.scope import Scope, current
 from kajitori.journal.store import Store
@@ -71,7 +73,12 @@ async def look_ahead(real: Runner, key: str) -> set[str]:
         each: None for each in execution.root.unmatched if each in real.execution.root.unmatched
     }
     execution.is_looking_ahead = True
-    await execution.run(runner._main)
+    if (
+        await execution.run(runner._main) is INTERRUPTED
+        and (task := asyncio.current_task())
+        and task.cancelling()
+    ):
+        raise asyncio.CancelledError
     return set() if execution.wanted else {key, *execution.assumed}
 
 
@@ -199,7 +206,7 @@ class _RehearsedExecution(Execution):
                 self._reach(step.key)
             if not (isinstance(step, FunctionStep | ChildStep) and (self.wanted or self.last_answer)):
                 await self._park(scope)
-            if step.key in self.wanted or (record and record.unknown):
+            if step.key in self.wanted or (record and record.unknown and not self._is_added(record)):
                 await self._park(scope)  # nothing recorded can have come after it
         if isinstance(step, FunctionStep) and step.effect == "read" and step.name != QUESTION:
             return await super().perform(step)
@@ -239,6 +246,11 @@ class _RehearsedExecution(Execution):
         if step.key in self.recorded.approvals:
             return isinstance(await step.begin(), Plan)  # which does not return if it has to ask
         return step.key in self.recorded.steps
+
+    def _is_added(self, record: StepRecord) -> bool:
+        """Whether it began after a step that the code has yet to come to, and so was put ahead of that one."""
+        steps = self.recorded.steps
+        return any(key in steps and steps[key].first.seq < record.first.seq for key in self.wanted)
 
     def _is_put_again(self, pause: Pause) -> bool:
         approval = self.recorded.approvals.get(pause.step)
