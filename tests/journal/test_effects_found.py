@@ -176,3 +176,15 @@ async def test_an_added_effect_whose_reply_is_lost_is_still_no_divergence(servic
     assert "diverges" not in [conflict.kind for conflict in await runs.check(changed)]
     assert (await changed.resume(run.id, "happened")).status == "completed"
     assert (done, service.ledger) == (["aiko"], ["pay"])
+
+
+async def test_a_run_is_not_taken_for_idle_while_a_sub_agents_result_is_read():
+    writer = Agent("writer", model=ScriptedModel(lambda request: "Draft"))
+
+    async def write_and_mail():
+        await writer.run("Write")
+        await step(mail, "aiko")
+
+    run = await flow_of(together(write_and_mail, question)).run()
+    changed = flow_of((notify, "audit"), together(write_and_mail, question))
+    assert (await changed.resume(run.id, YES)).status == "completed" and done == ["aiko", "audit"]

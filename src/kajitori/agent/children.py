@@ -21,7 +21,7 @@ from kajitori.journal.execution import INTERRUPTED, Outcome, Plan
 from kajitori.journal.log import Lease
 from kajitori.journal.reconciling import Reconciler
 from kajitori.journal.recorded import Recorded, StepRecord
-from kajitori.journal.scope import current
+from kajitori.journal.scope import Scope, current
 
 MAX_DEPTH = 16
 _ORDINARY = kind_of(Label("").to_data())
@@ -90,7 +90,8 @@ class ChildStep:
         ended = (await self.execution.call(self)).data
         if "unknown" in ended:
             return cast(Run[Any], ended["result"])
-        run = await load(self.parent.store, ended["run"], codec, upto=ended["seq"])
+        with Scope(self.execution, current.get(), self.key):  # or the run would seem unable to move meanwhile
+            run = await load(self.parent.store, ended["run"], codec, upto=ended["seq"])
         failure = RunFailed(run) if run.status == "failed" else None
         if run.status in ("failed", "stopped"):
             self.execution.failures.add(self.key, failure, run.id)

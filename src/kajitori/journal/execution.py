@@ -314,11 +314,11 @@ class Execution:
         """A question inside a sub-agent or a finished step cannot be put again, so its answer is confirmed."""
         asked = record.first
         is_plain = parent.newest < asked.seq and next(iter(parent.order.values()), asked.seq) >= asked.seq
-        if (is_plain and parent.parent is None and "skips" not in asked.data) or not await step.holds_answer(
-            record
-        ):
+        if is_plain and parent.parent is None and "skips" not in asked.data:
             return
         with Scope(self, parent, step.key) as scope:
+            if not await step.holds_answer(record):
+                return
             await self.waits.for_turn(scope, asked.seq)
             if not (change := change_since(asked, scope)):
                 return
