@@ -188,3 +188,10 @@ async def test_a_run_is_not_taken_for_idle_while_a_sub_agents_result_is_read():
     run = await flow_of(together(write_and_mail, question)).run()
     changed = flow_of((notify, "audit"), together(write_and_mail, question))
     assert (await changed.resume(run.id, YES)).status == "completed" and done == ["aiko", "audit"]
+
+
+async def test_a_renamed_sub_workflow_that_is_said_to_have_happened_is_not_run_again():
+    run = await flow_of(flow_of((mail, "aiko"), name="greet"), question).run()
+    changed = flow_of(flow_of((mail, "aiko"), name="welcome"), question)
+    run = await answering(changed, run, lambda pause: "happened")
+    assert (await changed.resume(run.id, YES)).status == "completed" and done == ["aiko"]

@@ -112,7 +112,10 @@ class ChildStep:
         return Plan("child.started", {"name": self.name, "run": self.run_id}, self._work)
 
     def settle(self, decision: Decision) -> Outcome:
-        raise AssertionError("a container has no unknown outcome")
+        """Asked only about the look-alike of a dropped effect that cannot stand for it."""
+        raise ValueError(
+            f"{self.name} has no run to show. Say `retry` to run it, or take it out of the code."
+        )
 
     async def _work(self) -> Outcome:
         parent, above = self.parent, self.execution

@@ -106,10 +106,12 @@ class Matcher:
         pause = self._execution.pause(
             "unknown_outcome", step.key, step.name, reason, key, arguments=step.arguments
         )
-        outcome, decision = await self._execution.consult(step, pause)
-        if decision.choice == "happened" and decision.result is None and self._could_be(key, step):
+        decision = await self._execution.ask(pause)
+        is_given = decision.result is not None and step.kind == "step"
+        if decision.choice == "happened" and not is_given and self._could_be(key, step):
             self._alias(step, key)
             return None
+        outcome, _ = await self._execution.consult(step, pause)
         self._bars[key] = likeness
         return outcome
 
