@@ -195,3 +195,42 @@ async def test_a_renamed_sub_workflow_that_is_said_to_have_happened_is_not_run_a
     changed = flow_of(flow_of((mail, "aiko"), name="welcome"), question)
     run = await answering(changed, run, lambda pause: "happened")
     assert (await changed.resume(run.id, YES)).status == "completed" and done == ["aiko"]
+
+
+@pytest.mark.parametrize(
+    "ahead", [lambda *parts: parts, lambda *parts: [together(*parts)]], ids=["ahead", "beside"]
+)
+async def test_a_closer_look_alike_that_is_let_through_does_not_hide_a_renamed_effect(ahead):
+    run = await flow_of((mail, "aiko"), question).run()
+    await answering(flow_of(*ahead((mail, "aika"), (notify, "aiko")), question), run, by_the_ledger)
+    assert done == ["aiko", "aika"]
+
+
+async def test_one_new_step_without_arguments_does_not_hide_a_renamed_one():
+    def named(name, to):
+        async def function() -> None:
+            done.append(to)
+
+        function.__name__ = name
+        return lambda: step(function, key=name)
+
+    run = await flow_of(named("greet", "aiko"), question).run()
+    changed = flow_of(named("audit", "log"), named("welcome", "aiko"), question)
+    is_new = lambda pause: (pause.kind, pause.name) == ("unknown_outcome", "audit")  # noqa: E731
+    await answering(changed, run, lambda pause: "retry" if is_new(pause) else "happened")
+    assert done == ["aiko", "log"]
+
+
+async def test_going_back_to_a_step_that_had_failed_does_not_repeat_its_replacement(service):
+    def post_again(to):
+        return service.post(to)
+
+    def post(to):
+        return service.post(to)
+
+    service.faults, old = [503], flow_of((post, "pay"), question)
+    with pytest.raises(RunFailed):
+        await old.run(id="june")
+    run = await flow_of((post_again, "pay"), question).resume("june")
+    await answering(old, run, lambda pause: "happened")
+    assert service.ledger == ["pay"]

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from difflib import SequenceMatcher
 from typing import TYPE_CHECKING, Any
 
+from kajitori.core.events import Pause
 from kajitori.journal.recorded import StepRecord
 from kajitori.journal.scope import Scope
 
@@ -17,13 +19,55 @@ _ALIKE = 0.49
 _COMPARED_CHARACTERS = 500
 
 
+@dataclass(frozen=True, slots=True)
+class _Call:
+    name: str
+    effect: str
+    arguments: dict[str, Any]
+
+    @classmethod
+    def of(cls, record: StepRecord) -> _Call:
+        return cls(record.name, record.first.data.get("effect", "read"), record.arguments)
+
+    def likeness(self, other: _Call) -> float:
+        """A name counts for 1, the kind of effect for a half, and the arguments for up to 1."""
+        before, now = (_text(list(each.arguments.values()))[1:-1] for each in (self, other))
+        return (self.name == other.name) + (self.effect == other.effect) / 2 + _ratio(before, now)
+
+    def clues(self, other: _Call) -> set[str]:
+        """The values that both have. With no arguments to go by, the other could be this one under any name."""
+        if not self.arguments:
+            return {other.name} if not other.arguments and self.effect == other.effect else set()
+        return set(map(_text, self.arguments.values())) & set(map(_text, other.arguments.values()))
+
+    def closeness(self, other: _Call) -> tuple[float, ...]:
+        """For choosing the recorded effect that a new one most likely stands for."""
+        return len(self.clues(other)), self.likeness(other), _ratio(self.name, other.name)
+
+
+@dataclass(slots=True)
+class _Suspect:
+    """A dismissed effect. A new one is put to a person if it is like it in a way that none before it was."""
+
+    call: _Call
+    bar: float = _ALIKE
+    clues: set[str] = field(default_factory=set)
+
+    def could_be(self, new: _Call) -> bool:
+        return not self.clues.issuperset(self.call.clues(new)) or self.call.likeness(new) > self.bar
+
+    def rule_out(self, other: _Call) -> None:
+        self.bar = max(self.bar, self.call.likeness(other))
+        self.clues |= self.call.clues(other)
+
+
 class Matcher:
     """Before a new effect, and before finishing, the code must have asked for every recorded effect."""
 
     def __init__(self, execution: Execution) -> None:
         self._execution, self._recorded = execution, execution.recorded
         self._added: set[str] = set()  # new steps after which the code still asks for them all
-        self._bars: dict[str, float] = {}  # how like a dismissed effect a new one must be, to be asked about
+        self._suspects: dict[str, _Suspect] = {}
 
     def is_needed(self, parent: Scope) -> bool:
         return any(above.unmatched or above.dismissed for above in _reach(parent))
@@ -37,8 +81,6 @@ class Matcher:
                 # A sibling may have settled the last of them while the code was run ahead.
                 if above.unmatched and await self._ask(above, step):
                     return None
-        if self._has_begun(step):
-            return None
         return await self._ask_if_alike(step, [key for above in around for key in above.dismissed])
 
     async def finish(self, scope: Scope) -> None:
@@ -57,7 +99,8 @@ class Matcher:
         execution, steps = self._execution, self._recorded.steps
         twins = [key for key in above.unmatched if step and self._could_be(key, step)]
         if step and twins:
-            key = max(twins, key=lambda key: _likeness(steps[key], step.name, step.effect, step.arguments))
+            call = _Call(step.name, step.effect, step.arguments)
+            key = max(twins, key=lambda key: _Call.of(steps[key]).closeness(call))
         else:
             key = next(iter(above.unmatched))
         record = steps[key]
@@ -88,46 +131,51 @@ class Matcher:
         above.dismissed[key] = None
         return False
 
-    async def _ask_if_alike(self, step: CodeStep, dismissed: Iterable[str]) -> Outcome | None:
+    async def _ask_if_alike(self, step: CodeStep, dismissed: Sequence[str]) -> Outcome | None:
         """Going on without an effect is no leave to do it again in other words."""
-        steps = self._recorded.steps
-        alike = [
-            (likeness, key)
-            for key in dismissed
-            if (likeness := _likeness(steps[key], step.name, step.effect, step.arguments)) > self._bar(key)
-        ]
-        if not alike:
+        execution, new = self._execution, _Call(step.name, step.effect, step.arguments)
+        suspects = {key: self._suspect(key) for key in dismissed if self._could_repeat(key, step)}
+        pauses = {key: self._look_alike(step, key) for key in suspects}
+        # An answer stands, even if a closer look-alike has been let through since it was asked for.
+        alike = [key for key, pause in pauses.items() if execution.decided(pause)]
+        if not (alike := alike or [key for key, suspect in suspects.items() if suspect.could_be(new)]):
             return None
-        likeness, key = max(alike)
-        reason = (
-            f"{step.name} may have happened already, as {steps[key].name} with "
-            f"{_text(steps[key].arguments)}, before the code changed. `retry` does it now."
-        )
-        pause = self._execution.pause(
-            "unknown_outcome", step.key, step.name, reason, key, arguments=step.arguments
-        )
-        decision = await self._execution.ask(pause)
+        key = max(alike, key=lambda key: suspects[key].call.closeness(new))
+        decision = await execution.ask(pauses[key])
         is_given = decision.result is not None and step.kind == "step"
         if decision.choice == "happened" and not is_given and self._could_be(key, step):
             self._alias(step, key)
             return None
-        outcome, _ = await self._execution.consult(step, pause)
-        self._bars[key] = likeness
+        outcome, _ = await execution.consult(step, pauses[key])
+        for suspect in suspects.values() if outcome is None else ():
+            suspect.rule_out(new)
         return outcome
 
-    def _bar(self, key: str) -> float:
-        """Once a person has let a look-alike through, only a closer one is put to them."""
-        if key not in self._bars:
-            record, since = self._recorded.steps[key], self._recorded.dismissed.get(key, 0)
-            self._bars[key] = max(
-                [_ALIKE]
-                + [
-                    _likeness(record, later.name, later.first.data.get("effect", "read"), later.arguments)
-                    for later in self._recorded.inside[key.rpartition("/")[0]].values()
-                    if since and later.first.seq > since and later.first.data.get("effect")
-                ]
-            )
-        return self._bars[key]
+    def _look_alike(self, step: CodeStep, key: str) -> Pause:
+        record = self._recorded.steps[key]
+        reason = (
+            f"{step.name} may have happened already, as {record.name} with "
+            f"{_text(record.arguments)}, before the code changed. `retry` does it now."
+        )
+        return self._execution.pause(
+            "unknown_outcome", step.key, step.name, reason, key, arguments=step.arguments
+        )
+
+    def _suspect(self, key: str) -> _Suspect:
+        if key not in self._suspects:
+            suspect = self._suspects[key] = _Suspect(_Call.of(self._recorded.steps[key]))
+            since = self._recorded.dismissed.get(key, 0)
+            for later in self._recorded.inside[key.rpartition("/")[0]].values() if since else ():
+                if later.first.seq > since and later.ended and later.is_effect:
+                    suspect.rule_out(_Call.of(later))
+        return self._suspects[key]
+
+    def _could_repeat(self, key: str, step: CodeStep) -> bool:
+        """So could a step that has failed before, if the dismissed effect was done in its place."""
+        steps = self._recorded.steps
+        if (record := steps.get(step.key)) is None:
+            return True
+        return not record.effects and (record.started or record.first).seq < steps[key].first.seq
 
     def _has_begun(self, step: CodeStep) -> bool:
         return step.key in self._recorded.steps
@@ -150,11 +198,8 @@ def _reach(scope: Scope | None) -> Iterator[Scope]:
         scope = None if scope.is_effect else scope.parent
 
 
-def _likeness(record: StepRecord, name: str, effect: str, arguments: dict[str, Any]) -> float:
-    """A name counts for 1, the kind of effect for a half, and the arguments for up to 1."""
-    before, now = (_text(list(each.values())) for each in (record.arguments, arguments))
-    words = SequenceMatcher(None, before[1:-1], now[1:-1], autojunk=False).ratio()
-    return (record.name == name) + (record.first.data.get("effect") == effect) / 2 + words
+def _ratio(one: str, other: str) -> float:
+    return SequenceMatcher(None, one, other, autojunk=False).ratio()
 
 
 def _text(value: Any) -> str:
