@@ -16,6 +16,7 @@ from kajitori.core.tools import Effect
 from kajitori.journal import reconciling
 from kajitori.journal.basis import basis, change_since
 from kajitori.journal.captures import fixed_in
+from kajitori.journal.failures import record_failure
 from kajitori.journal.log import Log
 from kajitori.journal.matching import Matcher
 from kajitori.journal.reconciling import Reconciler, Unsettled
@@ -99,7 +100,8 @@ STOPPED_BY_PARENT = Ending("stopped", "The run that started it has ended.", "par
 class Execution:
     is_rehearsal = False
 
-    def __init__(self, log: Log, recorded: Recorded | None = None) -> None:
+    def __init__(self, log: Log, recorded: Recorded | None = None, began: int | None = None) -> None:
+        """`began` is how many events there were when the run was taken up, if its code has started over since."""
         self.log = log
         self.recorded = recorded or Recorded(log.events)
         if recorded is None:
@@ -111,7 +113,7 @@ class Execution:
         self.is_stopped = False  # it was told to stop or cancel, even if it had ended otherwise by then
         self.children: set[Execution] = set()
         self.loop = asyncio.get_running_loop()
-        self.failures = Failures(self.recorded, len(log.events))
+        self.failures = Failures(self.recorded, began or len(log.events))
         # Asked before a user's step runs, with the defaults that it will get. It returns the reason for a refusal.
         self.admit: Callable[[FunctionStep, dict[str, Any]], Awaitable[str | None]] | None = None
         # From a new effect's key to the new steps after which the code still asks for every recorded one.
@@ -174,20 +176,25 @@ class Execution:
 
     async def call(self, step: CodeStep) -> Event:
         """`perform`, once it is sure that changed code does not repeat an effect or reuse an answer by it."""
-        parent, steps = current.get() or self.root, self.recorded.steps
-        step.key = self.recorded.aliases.get(step.key, step.key)
+        parent, steps, key = current.get() or self.root, self.recorded.steps, step.key
+        step.key = self.recorded.aliases.get(key, key)
         if parent is self.root and parent.task is asyncio.current_task():
             self.failures.root_calls += 1
         ended = None
         if record := steps.get(step.key):
             parent.unmatched.pop(step.key, None)
             parent.dismissed.pop(step.key, None)
-        if step.effect != "read" and not (record and record.ended) and self._needs_matching(parent):
-            ended = await self._match(step, parent)
-            record = steps.get(step.key)
-        if record and not ended and (step.kind == "child" or step.key in self.recorded.inside):
-            await self._confirm(step, record, parent)
-        ended = ended or await self.perform(step)
+        try:
+            if step.effect != "read" and not (record and record.ended) and self._needs_matching(parent):
+                ended = await self._match(step, parent)
+                record = steps.get(step.key)
+            if record and not ended and (step.kind == "child" or step.key in self.recorded.inside):
+                await self._confirm(step, record, parent)
+            ended = ended or await self.perform(step)
+        except asyncio.CancelledError as cancellation:
+            if step.effect != "read" and id(cancellation) not in self.failures.by_id:
+                parent.give_back(key)
+            raise
         parent.passed.append(record := steps[step.key])
         parent.newest = max(parent.newest, record.first.seq)
         return ended
@@ -203,13 +210,18 @@ class Execution:
                 return record.ended
             try:
                 outcome = await self._conclude(step, scope)
-            except asyncio.CancelledError:
+            except asyncio.CancelledError as cancellation:
                 if (record := self.recorded.steps.get(step.key)) and record.unknown:
-                    await self._give_up(step, record, scope)
+                    await self._give_up(step, record, scope, cancellation)
                 raise
             if scope.is_cut_off and self.ending:
                 await self.end(self.ending)
-            return await self.log.commit(outcome.kind, step.key, outcome.data)
+            try:
+                return await self.log.commit(outcome.kind, step.key, outcome.data)
+            except asyncio.CancelledError:
+                if scope.is_once and not self.ending:  # the code would take a finished effect for a lost one
+                    self.cut_off(scope, [self._unknown(self.recorded.steps[step.key])])
+                raise
 
     def pause(self, kind: PauseKind, key: str, name: str, reason: str, about: object, **rest: Any) -> Pause:
         """The same question has the same id in every execution. `about` is what an answer is bound to."""
@@ -302,11 +314,11 @@ class Execution:
         """A question inside a sub-agent or a finished step cannot be put again, so its answer is confirmed."""
         asked = record.first
         is_plain = parent.newest < asked.seq and next(iter(parent.order.values()), asked.seq) >= asked.seq
-        if (is_plain and parent.parent is None and "skips" not in asked.data) or not await step.holds_answer(
-            record
-        ):
+        if is_plain and parent.parent is None and "skips" not in asked.data:
             return
         with Scope(self, parent, step.key) as scope:
+            if not await step.holds_answer(record):
+                return
             await self.waits.for_turn(scope, asked.seq)
             if not (change := change_since(asked, scope)):
                 return
@@ -368,16 +380,22 @@ class Execution:
         finally:
             scope.acting = False
 
-    async def _give_up(self, step: Step, record: StepRecord, scope: Scope) -> None:
-        """The code has cancelled an effect that had begun. That takes hold only if it is sure not to have happened."""
+    async def _give_up(self, step: Step, record: StepRecord, scope: Scope, cause: BaseException) -> None:
+        """The code has cancelled an effect that had begun. That takes hold only if it is sure not to have happened.
+
+        It is then recorded as a timeout, so that a later execution leads the code the same way.
+        """
         assert record.started is not None
         doubts = self._undecided([record])
         try:
             if doubts and step.reconciler and not (self.ending or scope.is_cut_off):
                 if outcome := await reconciling.reconcile(step.reconciler, record.started, scope):
                     await self.log.commit(outcome.kind, step.key, outcome.data)
-                else:
-                    self.log.append("reopen", "", {"reopens": [], "undone": [step.key]})
+                elif record.first.kind == "step.started":
+                    error = record_failure(TimeoutError(f"{record.name} was cancelled, and did not happen."))
+                    data = {"name": record.name, "error": error, "fate": "failed", "again": True}
+                    self.log.append("step.failed", step.key, {**data, "cancelled": True})
+                    self.failures.add(step.key, cause)
                     doubts = []
         except Unsettled as why:
             doubts = [replace(pause, reason=f"{pause.reason} {why}") for pause in doubts]
