@@ -58,6 +58,10 @@ def test_the_crash_example_pays_once():
     assert "paused" in printed and "Payments made: 1" in printed
 
 
+def test_the_lost_reply_example_does_nothing_twice():
+    assert python("examples/lost_reply.py").splitlines()[-1] == "receipt for A-1: 1 charge, 2 mails"
+
+
 def test_the_files_example_gives_a_typed_answer(serve, tmp_path):
     shutil.copy(ROOT / "docs" / "agents.md", tmp_path)
     server = serve(

@@ -78,6 +78,23 @@ async def test_no_answer_to_a_divergence_repeats_the_effect(change, answers):
     assert (run.output, done) == (1, ["We are live"])
 
 
+@pytest.mark.parametrize("into", ["step", "workflow"])
+async def test_an_effect_that_has_moved_into_something_new_is_not_repeated(into):
+    async def launch() -> int:
+        return await step(post, "#ops", "We are live", effect="send")
+
+    async def flow() -> int:
+        return await (step(launch) if into == "step" else workflow(launch)())
+
+    run = await posting().run()
+    await named(flow).resume(run.id)
+    assert (await named(flow).resume(run.id, "happened")).pauses[0].name == "launch"
+    if into == "step":
+        assert (await named(flow).resume(run.id, "retry")).pauses[0].name == "post"
+        assert (await named(flow).resume(run.id, "happened")).output == 1
+    assert done == ["We are live"]
+
+
 async def test_what_a_person_called_the_same_stays_so():
     run, new = await posting().run(), posting(*CHANGES["reworded"])
     await new.resume(run.id)

@@ -5,7 +5,7 @@ import contextlib
 
 import pytest
 
-from kajitori import Agent, Decision, RunFailed, ask_person, parallel, runs, step, workflow
+from kajitori import Agent, Decision, RunFailed, ask_person, runs, step, workflow
 from kajitori.journal import reconciling
 from kajitori.testing import ScriptedModel
 from tests.effects.service import serving

@@ -58,7 +58,8 @@ class RunFailed(KajitoriError):
     """A run ended in an error. `run` is the failed run, which can be resumed."""
 
     def __init__(self, run: Any) -> None:
-        done = f" Its effects so far: {listed(run.effects)}." if run.effects else ""
+        names = ", ".join(dict.fromkeys(effect.name for effect in run.effects))  # their data is not for a log
+        done = f"\nIt has had effects, which `.run.effects` lists: {names}." if names else ""
         super().__init__(f"Run {run.id} failed: {run.reason}{done}")
         self.run = run
 

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import asyncio
+import heapq
 import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from difflib import SequenceMatcher
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from kajitori.core.events import Pause
@@ -17,9 +20,10 @@ if TYPE_CHECKING:
 
 _ALIKE = 0.49
 _COMPARED_CHARACTERS = 500
+_SHORTLIST = 8
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class _Call:
     name: str
     effect: str
@@ -28,6 +32,10 @@ class _Call:
     @classmethod
     def of(cls, record: StepRecord) -> _Call:
         return cls(record.name, record.first.data.get("effect", "read"), record.arguments)
+
+    @cached_property
+    def values(self) -> set[str]:
+        return set(map(_text, self.arguments.values()))
 
     def likeness(self, other: _Call) -> float:
         """A name counts for 1, the kind of effect for a half, and the arguments for up to 1."""
@@ -38,7 +46,7 @@ class _Call:
         """The values that both have. With no arguments to go by, the other could be this one under any name."""
         if not self.arguments:
             return {other.name} if not other.arguments and self.effect == other.effect else set()
-        return set(map(_text, self.arguments.values())) & set(map(_text, other.arguments.values()))
+        return self.values & other.values
 
     def closeness(self, other: _Call) -> tuple[float, ...]:
         """For choosing the recorded effect that a new one most likely stands for."""
@@ -50,14 +58,14 @@ class _Suspect:
     """A dismissed effect. A new one is put to a person if it is like it in a way that none before it was."""
 
     call: _Call
-    bar: float = _ALIKE
+    bar: float = -1.0  # the first comes in its place, and may have it inside
     clues: set[str] = field(default_factory=set)
 
     def could_be(self, new: _Call) -> bool:
         return not self.clues.issuperset(self.call.clues(new)) or self.call.likeness(new) > self.bar
 
     def rule_out(self, other: _Call) -> None:
-        self.bar = max(self.bar, self.call.likeness(other))
+        self.bar = max(self.bar, _ALIKE, self.call.likeness(other))
         self.clues |= self.call.clues(other)
 
 
@@ -68,20 +76,25 @@ class Matcher:
         self._execution, self._recorded = execution, execution.recorded
         self._added: set[str] = set()  # new steps after which the code still asks for them all
         self._suspects: dict[str, _Suspect] = {}
+        self._calls: dict[str, _Call] = {}
+        self._looking = asyncio.Lock()
+        self._looked_at = 0  # the length of the journal when a look ahead last found an effect missing
 
     def is_needed(self, parent: Scope) -> bool:
-        return any(above.unmatched or above.dismissed for above in _reach(parent))
+        if parent.parent is None:
+            return bool(parent.unmatched or parent.dismissed)
+        is_dismissed = parent.dismissed or any(above.dismissed for above in parent.ancestors())
+        return bool(is_dismissed) or any(above.unmatched for above in _reach(parent))
 
     async def clear(self, step: CodeStep, scope: Scope) -> Outcome | None:
         """Returns once the step may start, or has the key of the recorded one that stands for it, or has ended."""
         assert scope.parent is not None
-        around = list(_reach(scope.parent))
-        for above in around:
+        for above in _reach(scope.parent):
             while above.unmatched and not await self._is_added(step, above):
                 # A sibling may have settled the last of them while the code was run ahead.
                 if above.unmatched and await self._ask(above, step):
                     return None
-        return await self._ask_if_alike(step, [key for above in around for key in above.dismissed])
+        return await self._ask_if_alike(step, [key for above in scope.ancestors() for key in above.dismissed])
 
     async def finish(self, scope: Scope) -> None:
         while scope.unmatched:
@@ -91,7 +104,12 @@ class Matcher:
         """Only a workflow's own code can be run again without running a step."""
         look_ahead = self._execution.look_ahead
         if look_ahead and above.parent is None and step.key not in self._added:
-            self._added |= await look_ahead(step.key)
+            async with self._looking:
+                if step.key not in self._added and self._looked_at != (
+                    size := len(self._execution.log.events)
+                ):
+                    self._added |= (added := await look_ahead(step.key))
+                    self._looked_at = 0 if added else size
         return step.key in self._added
 
     async def _ask(self, above: Scope, step: CodeStep | None) -> bool:
@@ -99,8 +117,7 @@ class Matcher:
         execution, steps = self._execution, self._recorded.steps
         twins = [key for key in above.unmatched if step and self._could_be(key, step)]
         if step and twins:
-            call = _Call(step.name, step.effect, step.arguments)
-            key = max(twins, key=lambda key: _Call.of(steps[key]).closeness(call))
+            key = self._closest(twins, _Call(step.name, step.effect, step.arguments))
         else:
             key = next(iter(above.unmatched))
         record = steps[key]
@@ -140,16 +157,36 @@ class Matcher:
         alike = [key for key, pause in pauses.items() if execution.decided(pause)]
         if not (alike := alike or [key for key, suspect in suspects.items() if suspect.could_be(new)]):
             return None
-        key = max(alike, key=lambda key: suspects[key].call.closeness(new))
+        key = self._closest(alike, new)
         decision = await execution.ask(pauses[key])
         is_given = decision.result is not None and step.kind == "step"
         if decision.choice == "happened" and not is_given and self._could_be(key, step):
             self._alias(step, key)
             return None
         outcome, _ = await execution.consult(step, pauses[key])
+        ended = self._recorded.steps[key].ended
+        if (
+            outcome
+            and decision.choice == "happened"
+            and not is_given
+            and ended
+            and ended.kind == outcome.kind
+        ):
+            return outcome._replace(
+                data=dict(ended.data)
+            )  # it has moved into another step, and keeps its result
         for suspect in suspects.values() if outcome is None else ():
             suspect.rule_out(new)
         return outcome
+
+    def _closest(self, keys: Sequence[str], new: _Call) -> str:
+        """Texts are slow to compare, so only those that share the most with the new effect are."""
+        calls = self._calls
+        calls |= {key: _Call.of(self._recorded.steps[key]) for key in keys if key not in calls}
+        best = heapq.nlargest(
+            _SHORTLIST, keys, lambda key: (len(calls[key].clues(new)), calls[key].name == new.name)
+        )
+        return max(best, key=lambda key: calls[key].closeness(new))
 
     def _look_alike(self, step: CodeStep, key: str) -> Pause:
         record = self._recorded.steps[key]
@@ -171,11 +208,12 @@ class Matcher:
         return self._suspects[key]
 
     def _could_repeat(self, key: str, step: CodeStep) -> bool:
-        """So could a step that has failed before, if the dismissed effect was done in its place."""
+        """So could a step that has failed before, if later code did the dismissed effect in its place."""
         steps = self._recorded.steps
         if (record := steps.get(step.key)) is None:
             return True
-        return not record.effects and (record.started or record.first).seq < steps[key].first.seq
+        between = self._execution.log.events[(record.started or record.first).seq : steps[key].first.seq]
+        return not record.effects and any(event.kind == "run.started" for event in between)
 
     def _has_begun(self, step: CodeStep) -> bool:
         return step.key in self._recorded.steps

@@ -54,6 +54,9 @@ class Scope:
         self.order: dict[
             str, int
         ] = {}  # finished steps that have not had their result, by when they finished
+        self.skips_before = (
+            0  # later results no longer wait for those before this event, which the code has dropped
+        )
         self.unmatched: dict[str, None] = {}  # effects that the code has not asked for again
         self.dismissed: dict[str, None] = {}  # those that a person has let it go on without
         self.passed: list[StepRecord] = []  # the steps that have had their result

@@ -6,6 +6,7 @@ A step waits for its turn, since a resumed run gets results in their recorded or
 from __future__ import annotations
 
 import asyncio
+import math
 import time
 from collections.abc import Callable, Sequence
 from contextvars import Context
@@ -46,6 +47,8 @@ class Waits:
         order = scope.parent.order
         try:
             if seq := order.get(scope.key):
+                if seq < scope.parent.skips_before:  # the code does ask for those, only later than it did
+                    scope.parent.skips_before = 0
                 alone = scope.task is scope.parent.task and self._watcher is None
                 if not (alone and next(iter(order)) == scope.key):
                     await self._park(scope, "result", seq=seq)
@@ -129,9 +132,15 @@ class Waits:
             self._watcher = None
 
     def _release_due(self) -> bool:
+        due: dict[Scope, float] = {}
         for wait in self._waits:
-            parent = wait.scope.parent
-            if wait.reason == "result" and parent and next(iter(parent.order.values()), wait.seq) >= wait.seq:
+            if wait.reason != "result" or (parent := wait.scope.parent) is None:
+                continue
+            if parent not in due:
+                due[parent] = next(
+                    (seq for seq in parent.order.values() if seq >= parent.skips_before), math.inf
+                )
+            if due[parent] >= wait.seq:
                 self._release(wait)
                 return True
         return self._release_all([w for w in self._waits if w.reason == "start" and _may_start(w.scope)])
@@ -142,7 +151,9 @@ class Waits:
         if self._release_all([wait for wait in starts if not wait.scope.is_effect]):
             return True
         if results := [wait for wait in self._waits if wait.reason == "result" and wait.scope.parent]:
-            self._release(min(results, key=lambda wait: wait.seq))
+            self._release(first := min(results, key=lambda wait: wait.seq))
+            assert first.scope.parent is not None
+            first.scope.parent.skips_before = first.seq
             return True
         return self._release_all(starts)  # each then checks for itself that no effect is unmatched
 
