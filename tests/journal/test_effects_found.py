@@ -234,3 +234,12 @@ async def test_going_back_to_a_step_that_had_failed_does_not_repeat_its_replacem
     run = await flow_of((post_again, "pay"), question).resume("june")
     await answering(old, run, lambda pause: "happened")
     assert service.ledger == ["pay"]
+
+
+async def test_a_run_goes_on_after_a_look_alike_is_said_to_have_failed():
+    run, changed = await flow_of((mail, "aiko"), question).run(), flow_of((mail, "bruno"))
+    await changed.resume(run.id)
+    await changed.resume(run.id, "happened")
+    with pytest.raises(RunFailed):
+        await changed.resume(run.id, "failed")
+    assert (await changed.resume(run.id)).status == "completed" and done == ["aiko", "bruno"]

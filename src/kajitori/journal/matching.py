@@ -152,13 +152,14 @@ class Matcher:
         return outcome
 
     def _look_alike(self, step: CodeStep, key: str) -> Pause:
-        record = self._recorded.steps[key]
+        record, own = self._recorded.steps[key], self._recorded.steps.get(step.key)
+        about = (key, own.reopened) if own and own.reopened else key  # `failed` holds for one try
         reason = (
             f"{step.name} may have happened already, as {record.name} with "
             f"{_text(record.arguments)}, before the code changed. `retry` does it now."
         )
         return self._execution.pause(
-            "unknown_outcome", step.key, step.name, reason, key, arguments=step.arguments
+            "unknown_outcome", step.key, step.name, reason, about, arguments=step.arguments
         )
 
     def _suspect(self, key: str) -> _Suspect:
@@ -175,7 +176,8 @@ class Matcher:
         steps = self._recorded.steps
         if (record := steps.get(step.key)) is None:
             return True
-        return not record.effects and (record.started or record.first).seq < steps[key].first.seq
+        is_earlier = not record.effects and (record.started or record.first).seq < steps[key].first.seq
+        return is_earlier and bool(_Call.of(steps[key]).clues(_Call(step.name, step.effect, step.arguments)))
 
     def _has_begun(self, step: CodeStep) -> bool:
         return step.key in self._recorded.steps
