@@ -243,3 +243,17 @@ async def test_a_run_goes_on_after_a_look_alike_is_said_to_have_failed():
     with pytest.raises(RunFailed):
         await changed.resume(run.id, "failed")
     assert (await changed.resume(run.id)).status == "completed" and done == ["aiko", "bruno"]
+
+
+@pytest.mark.parametrize("inside", ["step", "workflow"])
+async def test_an_effect_that_finishes_beside_a_question_does_not_void_its_answer(inside):
+    async def confirm() -> None:
+        await question()
+
+    async def later():
+        await step(asyncio.sleep, 0.2, effect="read")
+        await step(str, "a result")
+
+    below = flow_of(confirm, name="below") if inside == "workflow" else lambda: step(confirm, idempotent=True)
+    flow = flow_of(together(below, later))
+    assert (await flow.resume((await flow.run()).id, YES)).status == "completed"

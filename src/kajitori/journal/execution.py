@@ -180,15 +180,16 @@ class Execution:
         step.key = self.recorded.aliases.get(key, key)
         if parent is self.root and parent.task is asyncio.current_task():
             self.failures.root_calls += 1
-        ended = None
+        ended, arrival = None, len(parent.passed)
         if record := steps.get(step.key):
             parent.unmatched.pop(step.key, None)
             parent.dismissed.pop(step.key, None)
         try:
             if step.effect != "read" and not (record and record.ended) and self._needs_matching(parent):
                 ended = await self._match(step, parent)
-                record = steps.get(step.key)
+                record, parent.arrivals[step.key] = steps.get(step.key), arrival
             if record and not ended and (step.kind == "child" or step.key in self.recorded.inside):
+                parent.arrivals[step.key] = arrival
                 await self._confirm(step, record, parent)
             ended = ended or await self.perform(step)
         except asyncio.CancelledError as cancellation:

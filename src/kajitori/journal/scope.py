@@ -44,7 +44,7 @@ class Scope:
         self.is_cut_off = False  # an effect inside it was given up on
         self.waiting = False  # for a person, or for its turn
         self.children: set[Scope] = set()
-        self.arrival = len(parent.passed) if parent else 0
+        self.arrival = parent.arrivals.get(key, len(parent.passed)) if parent else 0
         self.rewind()
 
     def rewind(self) -> None:
@@ -57,6 +57,9 @@ class Scope:
         self.unmatched: dict[str, None] = {}  # effects that the code has not asked for again
         self.dismissed: dict[str, None] = {}  # those that a person has let it go on without
         self.passed: list[StepRecord] = []  # the steps that have had their result
+        self.arrivals: dict[
+            str, int
+        ] = {}  # for steps that were held up: how many had passed when each was called
         self.questions: set[str] = set()  # the keys of those that the code has put to a person
         self.newest = 0  # where the latest of the passed steps began
         if recorded := self.execution.recorded.inside.get(self.key):
