@@ -125,6 +125,8 @@ class _Case:
     async def _answers(self, report: Report) -> tuple[Decision, ...]:
         decisions = []
         for pause in report.pauses:
+            if not self._program.is_changed and (pause.kind == "hold" or "done anew" in pause.reason):
+                self._violate("needless_questions", pause.reason)
             if self._is_for_reconcile(pause):
                 if report.status == "paused":
                     self._violate("needless_questions", pause.reason)
@@ -204,13 +206,15 @@ class _Case:
 
     def _may_have_failed(self, body: Node) -> bool:
         return any(
-            each.kind == "agent" or each.ref in self._person.refused or self._account.met[each.ref]
+            each.kind in ("agent", "timeout")
+            or each.ref in self._person.refused
+            or self._account.met[each.ref]
             for each in body.walk()
         )
 
     def _has_taken_both(self, body: Node, fallback: Node) -> bool:
         """Only a doubtful error, or a deploy, excuses a fallback for an effect that has happened."""
-        applied = self._account.applied
+        applied, body = self._account.applied, body.children[0] if body.kind == "timeout" else body
         if body.kind != "effect" or "garbled" in self._account.met[body.ref] or self._program.is_changed:
             return False
         return bool(applied[body.ref]) and any(applied[each.ref] for each in fallback.walk())

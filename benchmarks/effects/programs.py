@@ -52,7 +52,7 @@ class Program:
         self.is_compatible = True
         """No change so far is one at which the manual lets a waiting run diverge."""
         self.root = self._node("sequence")
-        self.root.children = [self._grow(2, False) for _ in range(chance.randint(1, 3))]
+        self.root.children = [self._grow(2) for _ in range(chance.randint(1, 3))]
 
     def change(self) -> str | None:
         """Makes one change and returns its kind, or None if there is no place for the one that was drawn."""
@@ -89,12 +89,11 @@ class Program:
         writer.define(self.name, self.root, "@workflow(use=[GATE])")
         return "\n".join(writer.lines)
 
-    def _grow(self, depth: int, is_handled: bool) -> Node:
-        """A timeout is never handled by a fallback, since the code must make the same choices on a resume."""
+    def _grow(self, depth: int) -> Node:
         chance = self._chance
         weights = _BRANCHES if depth and chance.random() < 0.3 * depth else _LEAVES
         (kind,) = chance.choices(list(weights), list(weights.values()))
-        if kind == "effect" or (kind == "timeout" and is_handled):
+        if kind == "effect":
             return self._effect()
         node = self._node(kind)
         if kind == "timeout":
@@ -102,13 +101,13 @@ class Program:
         elif kind == "agent":
             node.children = [self._node("call") for _ in range(chance.randint(1, 2))]
         elif kind == "try":
-            node.children = [self._grow(depth - 1, True), self._grow(depth - 1, is_handled)]
+            node.children = [self._grow(depth - 1), self._grow(depth - 1)]
         elif kind in ("nested", "flow"):
             node.children = [body := self._node("sequence")]
-            body.children = [self._grow(depth - 1, is_handled) for _ in range(chance.randint(1, 2))]
+            body.children = [self._grow(depth - 1) for _ in range(chance.randint(1, 2))]
             node.retries = chance.choice([0, 2]) if kind == "nested" else 0
         elif kind in _BRANCHES:
-            node.children = [self._grow(depth - 1, is_handled) for _ in range(chance.randint(2, 3))]
+            node.children = [self._grow(depth - 1) for _ in range(chance.randint(2, 3))]
         elif kind == "question":
             node.variant = chance.random() < 0.15
         return node

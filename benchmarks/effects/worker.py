@@ -120,7 +120,8 @@ async def _do(job: Job) -> Report:
     def on_event(event: Event) -> None:
         if event.seq:
             report.events.append(f"{event.run_id[:6]} {event.seq} {event.kind} {event.step}")
-        if event.seq and next(numbers) == job.fault_at:
+        is_over = (event.run_id, event.kind) == (job.name, "run.completed")
+        if event.seq and not is_over and next(numbers) == job.fault_at:
             report.has_struck = True
             if job.fault == "freeze":
                 time.sleep(job.patience * 1.1)
