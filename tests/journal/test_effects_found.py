@@ -257,3 +257,29 @@ async def test_an_effect_that_finishes_beside_a_question_does_not_void_its_answe
     below = flow_of(confirm, name="below") if inside == "workflow" else lambda: step(confirm, idempotent=True)
     flow = flow_of(together(below, later))
     assert (await flow.resume((await flow.run()).id, YES)).status == "completed"
+
+
+async def test_an_unknown_outcome_holds_a_task_group_on_every_resume_until_it_is_settled(service):
+    async def hang(to: str) -> None:
+        done.append(to)
+        await asyncio.sleep(60)
+
+    async def refuse() -> None:
+        while len(done) < 2:
+            await asyncio.sleep(0.01)
+        raise ConnectionRefusedError
+
+    async def pay():
+        try:
+            async with asyncio.TaskGroup() as group:
+                group.create_task(step(refuse))
+                group.create_task(step(hang, "aiko"))
+                group.create_task(step(hang, "bruno"))
+        except ExceptionGroup:
+            await step(mail, "fallback")
+
+    flow = flow_of(pay)
+    run = await flow.run()
+    second = next(pause for pause in run.pauses if pause.arguments == {"to": "bruno"})
+    run = await flow.resume(run.id, Decision("happened", second.id))
+    assert [pause.arguments for pause in run.pauses] == [{"to": "aiko"}] and "fallback" not in done

@@ -199,13 +199,10 @@ class Runner:
         if self.context or self.is_replay or execution.is_stopped:
             return False
         if ending.is_cut_off:
-            steps = execution.recorded.steps
-            doubts = [
-                pause
-                for pause in (*ending.pauses, *execution.unknown_outcomes())
-                if pause.reconcilable or (pause.run_id == self.log.run_id and steps[pause.step].ended)
-            ]
-            keys = [pause.id for pause in doubts if len(tried) < _MOST_CUT_OFFS]
+            doubts = (*ending.pauses, *execution.unknown_outcomes()) if len(tried) < _MOST_CUT_OFFS else ()
+            keys = [pause.id for pause in doubts if pause.reconcilable]
+            own = (pause.step for pause in doubts if pause.run_id == self.log.run_id)
+            keys += [key for key in own if execution.recorded.steps[key].ended]
         elif ending.status == "failed" and resumed_at is not None:
             if any(event.kind in BEGINS for event in self.log.events[resumed_at:]):
                 return False

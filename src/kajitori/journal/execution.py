@@ -212,8 +212,7 @@ class Execution:
             try:
                 outcome = await self._conclude(step, scope)
             except asyncio.CancelledError as cancellation:
-                if (record := self.recorded.steps.get(step.key)) and record.unknown:
-                    await self._give_up(step, record, scope, cancellation)
+                await self._give_up(step, scope, cancellation)
                 raise
             if scope.is_cut_off and self.ending:
                 await self.end(self.ending)
@@ -303,10 +302,15 @@ class Execution:
     async def _match(self, step: CodeStep, parent: Scope) -> Event | None:
         """The event that ends a new effect, if a person settles it without its being done."""
         with Scope(self, parent, step.key, True) as scope:
-            await self.waits.for_start(scope)
-            if self.ending and not self._is_spared(scope):
-                await self.end(self.ending)
-            if outcome := await self._matcher.clear(step, scope):
+            try:
+                await self.waits.for_start(scope)
+                if self.ending and not self._is_spared(scope):
+                    await self.end(self.ending)
+                outcome = await self._matcher.clear(step, scope)
+            except asyncio.CancelledError as cancellation:
+                await self._give_up(step, scope, cancellation)
+                raise
+            if outcome:
                 return await self.log.commit(outcome.kind, step.key, {"name": step.name, **outcome.data})
         parent.dismissed.pop(step.key, None)
         return None
@@ -381,11 +385,13 @@ class Execution:
         finally:
             scope.acting = False
 
-    async def _give_up(self, step: Step, record: StepRecord, scope: Scope, cause: BaseException) -> None:
+    async def _give_up(self, step: Step, scope: Scope, cause: BaseException) -> None:
         """The code has cancelled an effect that had begun. That takes hold only if it is sure not to have happened.
 
         It is then recorded as a timeout, so that a later execution leads the code the same way.
         """
+        if not ((record := self.recorded.steps.get(step.key)) and record.unknown):
+            return
         assert record.started is not None
         doubts = self._undecided([record])
         try:
