@@ -262,7 +262,7 @@ def after_retries(error):
         (caused(made("ConnectTimeout"), TimeoutError()), "failed"),
         (caused(made("ShopConnectionError"), ConnectionRefusedError()), "failed"),
         (caused(ConnectionRefusedError(), ConnectionResetError()), "unknown"),
-        (caused(ToolError("no"), ConnectionResetError()), "failed"),
+        (caused(ToolError("no"), ConnectionResetError()), "doubtful"),
         (caused(RuntimeError(), caused(KeyError(), ConnectionResetError())), "unknown"),
         (made("Wrapper", original_error=TimeoutError()), "unknown"),
         (RuntimeError("failed", ConnectionRefusedError()), "failed"),

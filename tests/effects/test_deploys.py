@@ -91,7 +91,8 @@ async def test_an_effect_that_has_moved_into_something_new_is_not_repeated(into)
     assert (await named(flow).resume(run.id, "happened")).pauses[0].name == "launch"
     if into == "step":
         assert (await named(flow).resume(run.id, "retry")).pauses[0].name == "post"
-        assert (await named(flow).resume(run.id, "happened")).output == 1
+        await named(flow).resume(run.id, "happened")
+        assert (await named(flow).resume(run.id, "retry")).output == 1  # the rest of `launch`
     assert done == ["We are live"]
 
 

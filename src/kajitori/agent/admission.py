@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Callable
 from dataclasses import replace
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
@@ -20,6 +21,7 @@ from kajitori.journal.waiting import answer_to
 if TYPE_CHECKING:
     from kajitori.agent.runner import Runner
 
+Values = Callable[[], dict[str, Any]]
 _NO_GATE = Verdict("allow", "own code")
 
 
@@ -52,9 +54,9 @@ async def admit(
     key: str,
     action: Action,
     call: Editable | None = None,
-    values: dict[str, Any] | None = None,
+    values: Values | None = None,
 ) -> Admitted:
-    """`values` are the arguments of a step, whole. A tool's are in its action."""
+    """`values` gives the arguments of a step, whole. A tool's are in its action."""
     verdict, asked = await _verdict(runner, action), runner.execution.recorded.approvals.get(key)
     # A rejection or an edit stands even if the rules have been loosened since.
     is_answered = asked is not None and (_answer_given(runner, asked) is not None or "round" in asked.data)
@@ -110,7 +112,7 @@ async def _question(
     action: Action,
     verdict: Verdict,
     call: Editable | None,
-    values: dict[str, Any] | None,
+    values: Values | None,
 ) -> _Question:
     """The one that was asked before, if it still says what would be done. Otherwise the next round of it."""
     execution, scope = runner.execution, current.get() or runner.execution.root
@@ -122,7 +124,7 @@ async def _question(
     elif values is None:
         arguments = action.arguments
     else:
-        arguments, unseen = of_a_step(values, runner.deps, execution.recorded.seed)
+        arguments, unseen = of_a_step(values(), runner.deps, execution.recorded.seed)
         await execution.waits.for_turn(scope, asked.seq if asked else None)
         data, change = basis(scope), change_since(asked, scope) if asked else ""
     number = asked.data.get("round", 0) if asked else 0

@@ -88,6 +88,9 @@ class ChildStep:
 
     async def result(self, codec: Codec) -> Run[Any]:
         ended = (await self.execution.call(self)).data
+        if "cancelled" in ended:
+            self.execution.failures.add(self.key, timeout := TimeoutError(f"{self.name} was cancelled."))
+            raise timeout
         if "unknown" in ended:
             return cast(Run[Any], ended["result"])
         with Scope(self.execution, current.get(), self.key):  # or the run would seem unable to move meanwhile

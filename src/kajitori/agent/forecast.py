@@ -85,6 +85,16 @@ class Forecast:
             return Cost(size, unpriced=1)
         return Cost(size, _MARGIN * seen.usd * max(1.0, call.input_tokens / seen.input_tokens))
 
+    def cut_off(self, call: Call) -> Usage:
+        """What to count for a call that got no reply: its input, and as long a reply as has been seen."""
+        seen = self._seen.get(call.model) or _Seen()
+        usd = (
+            seen.usd
+            if call.input_usd is None
+            else call.input_usd + seen.output_tokens * call.usd_per_output_token
+        )
+        return Usage(call.input_tokens, seen.output_tokens, usd=usd)
+
     def learn(self, call: Call, usage: Usage) -> None:
         seen = self._seen.setdefault(call.model, _Seen(input_tokens=call.input_tokens))
         seen.calls += 1

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from kajitori.agent.forecast import Call, Cost, Forecast, describe
 from kajitori.context.recorder import Recorder
-from kajitori.core.errors import UsageError
+from kajitori.core.errors import JournalError, ModelError, UsageError
 from kajitori.core.model import Listener, Model, Reply, Request
 from kajitori.core.usage import Budget, Tally, Usage
 from kajitori.journal.execution import Ending, Execution
@@ -123,8 +123,13 @@ class Meter:
         """Make the call that was reserved. What it cost stays reserved until its event is recorded."""
         try:
             reply = await ask(models, request, listener)
-        except BaseException:
+        except BaseException as error:
+            call = self._call
             self._hold(None, None)
+            if call and isinstance(error, asyncio.CancelledError):  # the provider bills it all the same
+                with contextlib.suppress(JournalError):
+                    cut_off = ModelError("The call was cut off.", usage=self._forecast.cut_off(call))
+                    listener.failed(call.model, cut_off, None)
             raise
         if self._call:
             self._forecast.learn(self._call, reply.usage)

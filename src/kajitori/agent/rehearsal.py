@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Literal, NoReturn
 
 from kajitori.agent.children import ChildStep
@@ -17,7 +17,7 @@ from kajitori.core.model import Profile
 from kajitori.core.text import shorten
 from kajitori.core.usage import Budget
 from kajitori.journal.basis import AGAIN, QUESTION, is_question
-from kajitori.journal.execution import INTERRUPTED, CodeStep, Ending, Execution, Plan, Step
+from kajitori.journal.execution import INTERRUPTED, MISTAKEN, CodeStep, Ending, Execution, Plan, Step
 from kajitori.journal.function_step import FunctionStep
 from kajitori.journal.log import Log
 from kajitori.journal.recorded import StepRecord
@@ -56,13 +56,17 @@ async def unfinished(store: Store) -> list[RunRow]:
 
 
 async def rehearse(store: Store, program: Runnable[Any], run_id: str, deps: Any) -> list[Conflict]:
-    try:
-        runner = await _open(store, program, run_id, deps, None)
-    except RunNotFound:  # it was deleted meanwhile
-        return []
-    with contextlib.suppress(RunFailed):
-        await runner.drive()
-    return runner.conflicts
+    learnt: list[Event] = []
+    while True:
+        known = len(learnt)
+        try:
+            runner = await _open(store, program, run_id, deps, None, learnt)
+        except RunNotFound:  # it was deleted meanwhile
+            return []
+        with contextlib.suppress(RunFailed):
+            await runner.drive()
+        if len(learnt) == known:
+            return runner.conflicts
 
 
 async def look_ahead(real: Runner, key: str) -> set[str]:
@@ -83,10 +87,14 @@ async def look_ahead(real: Runner, key: str) -> set[str]:
 
 
 async def _open(
-    store: Store, program: Runnable[Any], run_id: str, deps: Any, parent: Runner | None
+    store: Store, program: Runnable[Any], run_id: str, deps: Any, parent: Runner | None, learnt: list[Event]
 ) -> _Rehearsal:
+    """`learnt` is what earlier rehearsals have found out before they had to start over."""
     events = await store.events(run_id)
+    for event in (each for each in learnt if each.run_id == run_id):
+        events.append(replace(event, seq=len(events) + 1))
     runner = _Rehearsal(store, program, events, deps, parent)
+    runner.learnt = learnt
     runner.history = await store.earlier_turns(runner.state.started.get("previous"))
     await runner.note_questions()
     return runner
@@ -95,6 +103,7 @@ async def _open(
 class _Rehearsal(Runner):
     is_replay = True
     execution: _RehearsedExecution
+    learnt: list[Event]
 
     def __init__(
         self, store: Store, program: Runnable[Any], events: list[Event], deps: Any, parent: Runner | None
@@ -109,7 +118,7 @@ class _Rehearsal(Runner):
         return _RehearsedExecution(self)
 
     async def open_below(self, program: Runnable[Any], run_id: str, deps: Any) -> Runner:
-        return await _open(self.store, program, run_id, deps, self)
+        return await _open(self.store, program, run_id, deps, self, self.learnt)
 
     async def note_questions(self) -> None:
         """Those that wait, here or in a sub-agent, and the last that was answered."""
@@ -137,9 +146,16 @@ class _Rehearsal(Runner):
     async def _execute(self) -> Ending:
         ending, execution = await super()._execute(), self.execution
         why = ""
+        if ending.cause == MISTAKEN:
+            self.learnt += [
+                each for each in self.log.events if each.kind == "value" and each.step.endswith("@")
+            ]
+            return ending
         if execution.blind_at:
             why = f" What the code does first depends on {execution.blind_at}, which it would do anew."
         elif ending.status == "failed" and not (execution.assumed or self._has_failed):
+            if execution.failures.behind(ending.error):  # a step that had failed, which a resume tries again
+                return ending
             self.report("fails", "", f"The code raises on what is recorded: {self._describe(ending)}")
             return ending
         for key, pause in execution.wanted.items():

@@ -22,7 +22,7 @@ from kajitori.core.model import Profile, Request
 from kajitori.core.text import dump, first_difference, shorten
 from kajitori.core.typed import shown
 from kajitori.core.usage import Budget
-from kajitori.journal.execution import CodeStep, Ending, Execution, Outcome, Step
+from kajitori.journal.execution import CodeStep, Ending, Execution, Outcome, Plan, Step
 from kajitori.journal.log import Command, Log
 from kajitori.journal.recorded import Recorded, StepRecord
 from kajitori.journal.scope import Scope, current
@@ -195,6 +195,9 @@ class _ReplayExecution(Execution):
             await self.end(self.ending)
         if record is None or record.ended is None:
             return await self._unrecorded(step, record)
+        if "cancelled" in record.ended.data:
+            runner.matched.add(step.key)
+            return await super().perform(step)
         if isinstance(step, ChildStep):
             with Scope(self, parent, step.key):
                 await step.drive(record.ended.data["run"])
@@ -251,7 +254,9 @@ class _ReplayExecution(Execution):
             return None
         now = _refused(plan.data) if isinstance(plan, Outcome) else _call(plan.data)
         recorded = _call(record.started.data) if record.started else _refused(record.ended.data)
-        if now != recorded:
+        if now != recorded and not (
+            record.started and isinstance(plan, Plan) and _fits(record.started.data, plan.data)
+        ):
             self._runner.differ(step.key, "the call differs", recorded, now)
         return None
 
@@ -302,6 +307,14 @@ class _Requests:
 def _without_last_reopening(recording: list[Event]) -> list[Event]:
     """The failure that ended a run is part of what is replayed, though a resume would set it aside."""
     return recording[:-1] if recording[-1].kind == "run.failed" else recording
+
+
+def _fits(recorded: dict[str, Any], now: dict[str, Any]) -> bool:
+    """Whether a step's call is the recorded one, in which an argument may show only its type."""
+    before, after = recorded["arguments"], now["arguments"]
+    hidden = {name for name, value in before.items() if re.search(r"<\w+>", str(value))}
+    is_step = "id" not in recorded and recorded["name"] == now["name"] and before.keys() == after.keys()
+    return is_step and all(before[name] == after[name] for name in before.keys() - hidden)
 
 
 def _refused(data: dict[str, Any]) -> str:

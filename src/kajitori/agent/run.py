@@ -14,7 +14,7 @@ from kajitori.core.labels import Label, kind_of
 from kajitori.core.text import shorten
 from kajitori.core.typed import Codec, from_event, shown
 from kajitori.core.usage import Budget, Tally, Usage
-from kajitori.journal.recorded import Recorded
+from kajitori.journal.recorded import BEGINS, Recorded
 from kajitori.journal.rows import LAST_SEQ
 from kajitori.journal.store import Store
 
@@ -86,6 +86,7 @@ class RunState:
         self.status: Status = "queued"
         self.started: dict[str, Any] = {}  # what every `run.started` has said, the latest winning
         self.ended: dict[str, Any] = {}
+        self.has_failed = False  # and it has begun no step since
         self.overrides: dict[str, Any] = {}
         self._tally = Tally()
         self.seconds = 0.0
@@ -113,6 +114,8 @@ class RunState:
                 self._sources.add(source)
                 self.labels.append(Label.from_data(label, datetime.fromtimestamp(event.time, UTC)))
         spent = None
+        if self.has_failed and kind in BEGINS:
+            self.has_failed = False
         if kind == "tool.finished" and not data.get("answer"):
             spent = None if "kept" in data else _TOOL_CALL
             self._result = self._result if data.get("is_error") else data
@@ -172,6 +175,7 @@ class RunState:
             self.started.update(event.data)
         else:
             self.ended = event.data
+            self.has_failed |= event.kind == "run.failed"
 
 
 async def states_below(store: Store, run_id: str) -> list[RunState]:

@@ -6,6 +6,7 @@ import asyncio
 import weakref
 from collections.abc import Callable
 from dataclasses import asdict, replace
+from functools import partial
 from typing import TYPE_CHECKING, Any, cast
 
 from kajitori.agent import commands, station
@@ -23,7 +24,7 @@ from kajitori.core.model import Model, Profile
 from kajitori.core.text import shorten
 from kajitori.core.typed import to_event
 from kajitori.journal.arguments import glimpse
-from kajitori.journal.execution import INTERRUPTED, Ending, Execution
+from kajitori.journal.execution import INTERRUPTED, MISTAKEN, Ending, Execution
 from kajitori.journal.function_step import FunctionStep
 from kajitori.journal.log import Lease, Log
 from kajitori.journal.recorded import BEGINS
@@ -170,7 +171,7 @@ class Runner:
             return INTERRUPTED
         if self.execution.ending:
             return self.execution.ending
-        has_failed = self.state.status == "failed"
+        has_failed = self.state.has_failed
         self.log.append("run.started", "", {**started, "overrides": self._overrides})
         timer = None
         if self.meter.budget.seconds is not None:
@@ -198,19 +199,22 @@ class Runner:
         execution = self.execution
         if self.context or self.is_replay or execution.is_stopped:
             return False
-        if ending.is_cut_off:
-            steps = execution.recorded.steps
-            doubts = [
-                pause
-                for pause in (*ending.pauses, *execution.unknown_outcomes())
-                if pause.reconcilable or (pause.run_id == self.log.run_id and steps[pause.step].ended)
-            ]
-            keys = [pause.id for pause in doubts if len(tried) < _MOST_CUT_OFFS]
+        if ending.cause == MISTAKEN:
+            keys = [str(ending.error)]
+        elif ending.is_cut_off:
+            doubts = (*ending.pauses, *execution.unknown_outcomes()) if len(tried) < _MOST_CUT_OFFS else ()
+            keys = [pause.id for pause in doubts if pause.reconcilable]
+            own = (pause.step for pause in doubts if pause.run_id == self.log.run_id)
+            keys += [key for key in own if execution.recorded.steps[key].ended]
         elif ending.status == "failed" and resumed_at is not None:
             if any(event.kind in BEGINS for event in self.log.events[resumed_at:]):
                 return False
-            keys = execution.failures.behind(ending.error) or execution.failures.last(execution.root.task)
-            execution.reopen([key for key in keys if key not in tried])
+            if keys := execution.failures.behind(ending.error):
+                execution.reopen([key for key in keys if key not in tried])
+            elif not tried.issuperset(keys := execution.failures.suspects(execution.root.task)):
+                # They stay handled if it turns out that the code cannot do without what it did about them.
+                execution.recorded.reopen(keys)
+                execution.recorded.tentative.update(keys)
         else:
             return False
         is_new = not tried.issuperset(keys)
@@ -286,6 +290,11 @@ class Runner:
             unknown = self.execution.unknown_outcomes(innermost=ending.status == "paused")
             if ending.status == "paused":  # its service is asked first, once the code comes to it
                 unknown = [pause for pause in unknown if not pause.reconcilable]
+            unknown = [
+                each
+                for each in unknown
+                if not any(pause.step.startswith(f"{each.step}/") for pause in ending.pauses)
+            ]
             pauses = {pause.id: pause for pause in ending.pauses}
             pauses |= {pause.id: pause for pause in unknown if pause.id not in pauses}
             reason = self._describe(ending)
@@ -323,7 +332,7 @@ class Runner:
             return None
         arguments = {**step.arguments, **{name: glimpse(name, value) for name, value in defaults.items()}}
         action = Action(step.name, arguments, step.effect, self.state.labels, chosen_by="code")
-        return (await admit(self, step.key, action, values={**step.values, **defaults})).refusal
+        return (await admit(self, step.key, action, values=partial(step.to_approve, defaults))).refusal
 
 
 def _leaves(error: BaseException | None) -> list[BaseException]:

@@ -164,6 +164,7 @@ class ToolStep:
         execution, result = self.run.execution, to_error(call, error)
         fate = "failed" if tool.effect == "read" else fate_of(error, execution.failures.by_id)
         if fate == "unknown" and not tool.repeatable:
+            execution.recorded.steps[self.key].failure = f"{type(error).__name__}."
             return None
         if fate == "doubtful" and self.reconciler and (found := await settled_at_once(self.reconciler)):
             return found

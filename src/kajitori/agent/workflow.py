@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
 import functools
 import inspect
@@ -177,7 +178,11 @@ class Workflow(Runnable[T]):
         for name, value in recorded.items():
             stored = from_event("value", {"value": value, **snapshots.get(name, {})})
             bound.arguments[name] = self._codecs[name].decode(stored)
-        return await self.function(*bound.args, **bound.kwargs)
+        output = await self.function(*bound.args, **bound.kwargs)
+        await asyncio.sleep(
+            0
+        )  # so that a step in a task that it has only just made begins, and is waited for
+        return output
 
 
 @dataclass(frozen=True, slots=True)

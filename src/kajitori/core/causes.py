@@ -75,8 +75,10 @@ class _Walk:
     def _judge(self, error: BaseException, proof: Shape | None) -> Fate:
         if recorded := vars(error).get(RECORDED_FATE):
             return "failed" if recorded == "failed" else "unknown" if recorded == "unknown" else "doubtful"
-        if isinstance(error, ToolError):
-            return "failed"
+        if isinstance(error, ToolError):  # which stays a failure, and cannot vouch for a reply that was lost
+            cause = error.__cause__ or (None if error.__suppress_context__ else error.__context__)
+            is_lost = cause is not None and self._counts(cause) and self.fate(cause) == "unknown"
+            return "doubtful" if is_lost else "failed"
         if isinstance(error, RunFailed):  # its cause speaks for one step of the run only
             return "doubtful"
         shape = shape_of(error)

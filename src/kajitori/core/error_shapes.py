@@ -9,6 +9,7 @@ from __future__ import annotations
 import errno
 import linecache
 import re
+import traceback
 from collections.abc import Mapping
 from enum import Enum, auto
 from http import HTTPStatus
@@ -192,9 +193,16 @@ def _of_http(error: BaseException, names: set[str]) -> Shape | None:
         return Shape.REJECTED if is_refusal else Shape.INCONCLUSIVE
     history = _first(list | tuple, attribute(response, "history"), attribute(error, "history"))
     # After these redirects the error is about a second request, and the first may have done its work.
-    if any(_own_status(each) in (301, 302, 303) for each in history or ()):
+    if any(_own_status(each) in (301, 302, 303) for each in history or ()) or _was_redirected(error):
         return Shape.INCONCLUSIVE
     return Shape.REJECTED if 400 <= status < 500 or status == 503 else Shape.INCONCLUSIVE
+
+
+def _was_redirected(error: BaseException) -> bool:
+    """urllib keeps no history, and follows a redirect from within its handler for one."""
+    return any(
+        frame.f_code.co_name == "http_error_302" for frame, _ in traceback.walk_tb(error.__traceback__)
+    )
 
 
 def _status(error: BaseException, response: object, names: set[str]) -> int | None:

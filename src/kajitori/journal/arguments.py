@@ -9,8 +9,13 @@ import os
 import re
 from collections.abc import Mapping
 from dataclasses import fields, is_dataclass
+from datetime import date
+from decimal import Decimal
+from enum import Enum
+from pathlib import PurePath
 from types import FunctionType
 from typing import Any
+from uuid import UUID
 
 from pydantic import BaseModel
 from pydantic_core import PydanticSerializationError, to_jsonable_python
@@ -30,14 +35,8 @@ _signature = functools.lru_cache(maxsize=1_024)(inspect.signature)
 
 def by_name(call: functools.partial[Any]) -> tuple[dict[str, Any], dict[str, Any]]:
     """The arguments that were given, and the defaults of the parameters that were not."""
-    function = call.func
     try:
-        if type(function) is not FunctionType:
-            signature = inspect.signature(function)
-        elif function.__name__ == "<lambda>" and not function.__code__.co_varnames:
-            signature = _NO_PARAMETERS
-        else:  # a closure is not kept, since it would keep what it has captured
-            signature = (inspect.signature if "<" in function.__qualname__ else _signature)(function)
+        signature = _signature_of(call.func)
         given = signature.bind_partial(*call.args, **call.keywords).arguments
     except (TypeError, ValueError):  # a built-in with no signature, or a call that is about to fail
         return {**{str(place): value for place, value in enumerate(call.args)}, **call.keywords}, {}
@@ -46,12 +45,34 @@ def by_name(call: functools.partial[Any]) -> tuple[dict[str, Any], dict[str, Any
     return {**given.pop(spread, {}), **given}, unfilled
 
 
+def by_position(call: functools.partial[Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """The same for a call whether its arguments are passed by position or by name."""
+    if not call.keywords:
+        return call.args, {}
+    try:
+        bound = _signature_of(call.func).bind_partial(*call.args, **call.keywords)
+    except (TypeError, ValueError):
+        return call.args, call.keywords
+    return bound.args, bound.kwargs
+
+
+def _signature_of(function: Any) -> inspect.Signature:
+    if type(function) is not FunctionType:
+        return inspect.signature(function)
+    if function.__name__ == "<lambda>" and not function.__code__.co_varnames:
+        return _NO_PARAMETERS
+    # A closure is not kept, since it would keep what it has captured.
+    return inspect.signature(function) if "<" in function.__qualname__ else _signature(function)
+
+
 def glimpse(name: str, value: Any) -> Any:
     """Other objects show only their type: the caller's dependencies may hold keys."""
     if _SECRET.search(name):
         return "<hidden>"
     if isinstance(value, str):
         return shorten(mend(value), _GLIMPSE)
+    if isinstance(value, Decimal | date | UUID | PurePath | Enum):
+        return shorten(mend(str(value)), _GLIMPSE)
     if type(value) in (list, tuple):
         return [glimpse(name, item) if type(item) not in (list, tuple) else "…" for item in value[:10]]
     return value if value is None or type(value) in (bool, int, float) else f"<{type(value).__name__}>"
@@ -103,10 +124,10 @@ def is_data(value: Any) -> bool:
     return True
 
 
-def fingerprint(name: str, value: Any) -> bytes:
-    """The same bytes for equal values, in any process."""
+def fingerprint(name: str, value: Any, *, with_defaults: bool = True) -> bytes:
+    """The same bytes for equal values, in any process. Without defaults, also once a model has gained a field."""
     try:
-        return json.dumps(_plain(value), sort_keys=True).encode()
+        return json.dumps(_plain(value, with_defaults), sort_keys=True).encode()
     except (PydanticSerializationError, ValueError, RecursionError) as error:
         raise UsageError(
             f"The arguments of {name} cannot identify it after a restart ({shorten(str(error), 120)}). "
@@ -114,19 +135,27 @@ def fingerprint(name: str, value: Any) -> bytes:
         ) from None
 
 
-def _plain(value: Any) -> Any:
+def _plain(value: Any, with_defaults: bool = True) -> Any:
     if value is None or isinstance(value, str | int | float):
         return value
+    defaults: dict[str, Any] = {}
     if isinstance(value, BaseModel):
+        defaults = {name: each.default for name, each in type(value).model_fields.items()}
         value = dict(value)
     elif is_dataclass(value) and not isinstance(value, type):
+        defaults = {field.name: field.default for field in fields(value)}
         value = {field.name: getattr(value, field.name) for field in fields(value) if field.compare}
     if isinstance(value, Mapping):
-        return {str(name): _plain(item) for name, item in value.items()}
+        return {
+            str(name): _plain(item, with_defaults)
+            for name, item in value.items()
+            if with_defaults
+            or not (name in defaults and type(item) is type(defaults[name]) and item == defaults[name])
+        }
     if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
+        return [_plain(item, with_defaults) for item in value]
     if isinstance(value, set | frozenset):  # whose order changes with the process's hash seed
-        return sorted((_plain(item) for item in value), key=repr)
+        return sorted((_plain(item, with_defaults) for item in value), key=repr)
     if hasattr(value, "__next__"):
         raise ValueError("an iterator would be used up")
     return to_jsonable_python(value, bytes_mode="base64")

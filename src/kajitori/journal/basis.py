@@ -29,9 +29,9 @@ def change_since(asked: Event, scope: Scope) -> str:
     if any(above.newest > asked.seq for above in scope.ancestors()):
         path = reversed([scope, *scope.ancestors()])
         passed = [record for each in path if each.parent for record in each.parent.passed[: each.arrival]]
-        oldest = next((place for place, record in enumerate(passed) if record.first.seq < asked.seq), 0)
+        oldest = next((place for place, record in enumerate(passed) if _end(record) < asked.seq), 0)
         for record in passed[0 if has_skipped else oldest :]:
-            if record.first.seq > asked.seq and _has_result(record):
+            if _end(record) > asked.seq and _has_result(record):
                 return f"{record.name} has been done anew"
     if not has_skipped:
         return ""
@@ -55,6 +55,10 @@ def _skipped(scope: Scope, before: int | None) -> Iterator[StepRecord]:
 def _digest(records: Iterable[StepRecord]) -> str:
     keys = "\n".join(record.first.step for record in records)
     return keys and blake2b(keys.encode(), digest_size=8).hexdigest()
+
+
+def _end(record: StepRecord) -> int:
+    return (record.ended or record.first).seq
 
 
 def _has_result(record: StepRecord) -> bool:

@@ -7,12 +7,14 @@ import functools
 import inspect
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, field, is_dataclass
+from hashlib import blake2b
+from pathlib import PurePath
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 from pydantic import BaseModel
 
-from kajitori.journal.arguments import is_data
+from kajitori.journal.arguments import fingerprint, is_data
 
 _DEEPEST = 4
 _MOST_ITEMS = 1_000
@@ -22,19 +24,64 @@ _MOST_ITEMS = 1_000
 class Captures:
     data: dict[str, Any] = field(default_factory=dict)
     """By the name of the variable. It is the same after a restart."""
+    containers: dict[str, Any] = field(default_factory=dict)
+    """Data that can be changed in place, and that the step or its neighbours may be filling."""
     code: list[str] = field(default_factory=list)
     """The names and constants of a lambda, which has no name of its own, and the names of captured functions."""
-    objects: list[object] = field(default_factory=list)
-    """What is no data, and so cannot be recognised after a restart."""
+    objects: dict[str, object] = field(default_factory=dict)
+    """What is no data, or may be a service whose attributes change as it works."""
+    functions: list[FunctionType] = field(default_factory=list)
+    """Those that were there before the run."""
+
+    def identity(self) -> list[Any]:
+        """What must be the same for two calls to be the same step. Containers count where nothing else does."""
+        return [*(self.data or self.containers).values(), *self.code]
+
+    def values(self) -> dict[str, Any]:
+        """All the data, for a person who approves the call."""
+        records = {name: each for name, each in self.objects.items() if is_dataclass(each) and is_data(each)}
+        return {**self.data, **self.containers, **records}
 
 
-def captures(function: Callable[..., Any], fixed: Callable[[], Collection[int]]) -> Captures | None:
-    """None for a plain function. What is `fixed` was there before the run, and counts no more than a global."""
-    if type(function) is FunctionType and "<" not in function.__qualname__:
-        return None
+def captures(function: Callable[..., Any], fixed: Callable[[], Collection[int]]) -> Captures:
+    """What is `fixed` was there before the run, and counts no more than a global."""
     found = Captures()
     _walk(function, found, fixed, 0)
     return found
+
+
+def origin(found: Captures, seen: dict[int, tuple[object, str]], seed: bytes, *, of_objects: bool) -> str:
+    """A digest of where a step's function is from and what it holds, each as it was when first `seen`.
+
+    It is too frail to identify a step, since a function may move and a token change. It tells apart two that would
+    otherwise be the same.
+    """
+    objects = [each for each in found.objects.values() if of_objects or is_dataclass(each)]
+    marks = []
+    for each in (*found.functions, *(found.containers.values() if found.data else ()), *objects):
+        if id(each) not in seen:
+            seen[id(each)] = (
+                each,
+                blake2b(fingerprint("", _traits(each)), digest_size=4, key=seed).hexdigest(),
+            )
+        marks.append(seen[id(each)][1])
+    return marks[0] if len(marks) == 1 else blake2b("".join(marks).encode(), digest_size=4).hexdigest()
+
+
+def _traits(each: object) -> Any:
+    if type(each) is FunctionType:
+        held = [value for _, _, value in _cells(each)]
+        file = PurePath(getattr(inspect.unwrap(each), "__code__", each.__code__).co_filename)
+        module = file.parent.name if file.stem == "__init__" else file.stem  # `__name__` may be `__main__`
+        return [module, each.__qualname__, *(value for value in held if _is_constant(value))]
+    if isinstance(each, dict | list | set):
+        return each if _is_small(each) and is_data(each) else None
+    names = [*getattr(each, "__dict__", ()), *getattr(type(each), "__slots__", ())][:_MOST_ITEMS]
+    return {name: value for name in names if _is_constant(value := getattr(each, name, None))}
+
+
+def _is_constant(value: object) -> bool:
+    return _is_value(value) and _is_small(value) and is_data(value)
 
 
 def fixed_in(roots: Iterable[object]) -> set[int]:
@@ -72,26 +119,29 @@ def _walk(function: Any, found: Captures, fixed: Callable[[], Collection[int]], 
         if function.__name__ == "<lambda>":
             found.code += [*_names(function.__code__), *_constants(function.__code__)]
         if "<" not in function.__qualname__ or id(function) in fixed():
+            found.functions.append(function)
             return
         held = list(_variables(function, fixed()))
     else:
         owner = getattr(function, "__self__", function)
         if inspect.isclass(owner):
             found.code.append(owner.__qualname__)
-        elif _is_value(owner) and _is_small(owner) and is_data(owner):
-            found.data[_free("self", found)] = owner
         elif not isinstance(owner, ModuleType | None):
-            found.objects.append(owner)
+            (found.data if _is_constant(owner) else found.objects)[_free("self", found)] = owner
         return
     for name, value in held:
-        if inspect.isroutine(value) or inspect.isclass(value) or isinstance(value, functools.partial):
+        if type(value) in (str, int):
+            found.data[_free(str(name), found)] = value
+        elif inspect.isroutine(value) or inspect.isclass(value) or isinstance(value, functools.partial):
             found.code.append(getattr(value, "__name__", ""))
             if depth < _DEEPEST:
                 _walk(value, found, fixed, depth + 1)
-        elif type(value) in (str, int) or (_is_small(value) and is_data(value)):
-            found.data[_free(str(name), found)] = value
+        elif _is_small(value) and is_data(value):
+            (found.containers if isinstance(value, dict | list | set) else found.data)[
+                _free(str(name), found)
+            ] = value
         elif not isinstance(value, ModuleType):
-            found.objects.append(value)
+            found.objects[_free(str(name), found)] = value
 
 
 def _variables(function: FunctionType, fixed: Collection[int]) -> Iterator[tuple[str, Any]]:
@@ -143,7 +193,8 @@ def _holds_state(owner: object) -> bool:
 
 
 def _free(name: str, found: Captures) -> str:
-    return name if name not in found.data else f"{name}.{len(found.data)}"
+    taken = {*found.data, *found.containers, *found.objects}
+    return name if name not in taken else f"{name}.{len(taken)}"
 
 
 def _codes(code: CodeType) -> Iterator[CodeType]:

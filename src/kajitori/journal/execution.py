@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import asyncio
+import sys
 import time
 from collections.abc import Awaitable, Callable, Collection, Sequence
 from dataclasses import asdict, dataclass, replace
 from hashlib import blake2b
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, NoReturn, Protocol
 
-from kajitori.core.errors import JournalError, StepFailed
+from kajitori.core.errors import JournalError, StepFailed, UsageError
 from kajitori.core.events import Decision, Event, EventKind, Pause, PauseKind
 from kajitori.core.threads import settle
 from kajitori.core.tools import Effect
@@ -28,6 +29,7 @@ from kajitori.journal.waits import Waits
 if TYPE_CHECKING:
     from kajitori.journal.function_step import FunctionStep
 
+_LEEWAY = 0.25  # seconds by which a timer of the user's may be later than it was
 _GRACE = 5.0  # seconds for cancelled code to clean up
 
 
@@ -92,6 +94,7 @@ class Ending:
         return STOPPED_BY_PARENT
 
 
+MISTAKEN = "mistaken"
 INTERRUPTED = Ending("stopped", "It was interrupted.", "interrupted", spares="nothing")
 LEFT_BY_CALLER = replace(INTERRUPTED, spares="effects")
 STOPPED_BY_PARENT = Ending("stopped", "The run that started it has ended.", "parent")
@@ -119,14 +122,16 @@ class Execution:
         # From a new effect's key to the new steps after which the code still asks for every recorded one.
         self.look_ahead: Callable[[str], Awaitable[set[str]]] | None = None
         self.code: Callable[[], Sequence[object]] = tuple  # the functions that the program is made of
+        self.origins: dict[int, tuple[object, str]] = {}  # by the id of a function or object, as first seen
         self._fixed: set[int] | None = None
+        self._driver: asyncio.Task[Any] | None = None
         self._matcher = Matcher(self)
         self._over = asyncio.Event()
         self._read_mail()
 
     async def run(self, main: Callable[[], Awaitable[Any]]) -> Ending:
         """Run `main` as the root task. Cancelling this ends the execution as interrupted."""
-        root = asyncio.create_task(self._main(main))
+        self._driver, root = asyncio.current_task(), asyncio.create_task(self._main(main))
         try:
             await self._over.wait()
             while self._spares_a_step():
@@ -164,6 +169,10 @@ class Execution:
         while True:
             await self.waits.for_person(scope, ())
 
+    def start_over(self, reason: str) -> None:
+        """End an execution that has gone wrong in a way that the next will not."""
+        self.halt(Ending("failed", cause=MISTAKEN, error=UsageError(reason)))
+
     def fixed(self) -> Collection[int]:
         if self._fixed is None:
             self._fixed = fixed_in(self.code())
@@ -180,23 +189,28 @@ class Execution:
         step.key = self.recorded.aliases.get(key, key)
         if parent is self.root and parent.task is asyncio.current_task():
             self.failures.root_calls += 1
-        ended = None
+        if step.effect != "read" and (handled := sys.exception()):
+            self.failures.note_fallback(handled)
+        ended, arrival = None, len(parent.passed)
         if record := steps.get(step.key):
             parent.unmatched.pop(step.key, None)
             parent.dismissed.pop(step.key, None)
         try:
             if step.effect != "read" and not (record and record.ended) and self._needs_matching(parent):
                 ended = await self._match(step, parent)
-                record = steps.get(step.key)
+                record, parent.arrivals[step.key] = steps.get(step.key), arrival
             if record and not ended and (step.kind == "child" or step.key in self.recorded.inside):
+                parent.arrivals[step.key] = arrival
                 await self._confirm(step, record, parent)
             ended = ended or await self.perform(step)
         except asyncio.CancelledError as cancellation:
             if step.effect != "read" and id(cancellation) not in self.failures.by_id:
                 parent.give_back(key)
+            elif step.effect == "read" and parent is self.root:
+                self._abandon(step, cancellation)
             raise
         parent.passed.append(record := steps[step.key])
-        parent.newest = max(parent.newest, record.first.seq)
+        parent.newest = max(parent.newest, ended.seq)
         return ended
 
     async def perform(self, step: Step) -> Event:
@@ -206,13 +220,14 @@ class Execution:
             if self.ending and not self._is_spared(scope):
                 await self.end(self.ending)
             if record and record.ended:
+                if "waited" in record.ended.data:
+                    await self._await_cancel(scope, record.ended.data["waited"])
                 await self.waits.for_result(scope)
                 return record.ended
             try:
                 outcome = await self._conclude(step, scope)
             except asyncio.CancelledError as cancellation:
-                if (record := self.recorded.steps.get(step.key)) and record.unknown:
-                    await self._give_up(step, record, scope, cancellation)
+                await self._give_up(step, scope, cancellation)
                 raise
             if scope.is_cut_off and self.ending:
                 await self.end(self.ending)
@@ -302,10 +317,15 @@ class Execution:
     async def _match(self, step: CodeStep, parent: Scope) -> Event | None:
         """The event that ends a new effect, if a person settles it without its being done."""
         with Scope(self, parent, step.key, True) as scope:
-            await self.waits.for_start(scope)
-            if self.ending and not self._is_spared(scope):
-                await self.end(self.ending)
-            if outcome := await self._matcher.clear(step, scope):
+            try:
+                await self.waits.for_start(scope)
+                if self.ending and not self._is_spared(scope):
+                    await self.end(self.ending)
+                outcome = await self._matcher.clear(step, scope)
+            except asyncio.CancelledError as cancellation:
+                await self._give_up(step, scope, cancellation)
+                raise
+            if outcome:
                 return await self.log.commit(outcome.kind, step.key, {"name": step.name, **outcome.data})
         parent.dismissed.pop(step.key, None)
         return None
@@ -334,6 +354,8 @@ class Execution:
 
     async def _conclude(self, step: Step, scope: Scope) -> Outcome:
         await self.waits.for_start(scope)
+        if step.key in self.recorded.tentative:
+            self.reopen([step.key])
         tries = 0
         while True:
             if record := self.recorded.steps.get(step.key):
@@ -380,11 +402,34 @@ class Execution:
         finally:
             scope.acting = False
 
-    async def _give_up(self, step: Step, record: StepRecord, scope: Scope, cause: BaseException) -> None:
+    def _abandon(self, step: CodeStep, cause: BaseException) -> None:
+        """The code has cancelled a read, as a timeout does. Were it run again, it might lead the code another way."""
+        record = self.recorded.steps.get(step.key)
+        if self.ending or record is None or (self._driver and self._driver.cancelling()):
+            return
+        if record.ended is None and record.started:
+            error = record_failure(TimeoutError(f"{step.name} was cancelled."))
+            data = {"name": step.name, "error": error, "fate": "failed", "again": True, "cancelled": True}
+            self.log.append("step.failed", step.key, {**data, "waited": time.time() - record.started.time})
+        if record.ended and "waited" in record.ended.data:
+            self.failures.add(step.key, cause)
+
+    async def _await_cancel(self, scope: Scope, seconds: float) -> None:
+        """For the code to cancel the read as it did before. If it does not, the read raises `TimeoutError`."""
+        assert scope.parent is not None
+        try:
+            await asyncio.sleep(seconds + _LEEWAY)
+        except asyncio.CancelledError:
+            scope.parent.order.pop(scope.key, None)
+            raise
+
+    async def _give_up(self, step: Step, scope: Scope, cause: BaseException) -> None:
         """The code has cancelled an effect that had begun. That takes hold only if it is sure not to have happened.
 
         It is then recorded as a timeout, so that a later execution leads the code the same way.
         """
+        if not ((record := self.recorded.steps.get(step.key)) and record.unknown):
+            return
         assert record.started is not None
         doubts = self._undecided([record])
         try:

@@ -14,14 +14,15 @@ from typing import Any, Literal
 
 from kajitori.core import threads
 from kajitori.core.causes import Fate, fate_of
-from kajitori.core.errors import JournalError, NotStorable, StepFailed
+from kajitori.core.errors import JournalError, NotStorable, StepFailed, ToolError
 from kajitori.core.events import Decision, Event
 from kajitori.core.labels import Label
 from kajitori.core.text import shorten
 from kajitori.core.tools import Effect, Labelled
 from kajitori.core.typed import Codec, from_event, to_event
-from kajitori.journal.arguments import glimpse
+from kajitori.journal.arguments import glimpse, without_secrets
 from kajitori.journal.basis import is_question
+from kajitori.journal.captures import Captures
 from kajitori.journal.execution import Execution, Outcome, Plan
 from kajitori.journal.failures import rebuild_failure, record_failure, same_type
 from kajitori.journal.reconciling import Reconciler, settled_at_once
@@ -47,6 +48,8 @@ class FunctionStep:
     """Its arguments by name, with the data that its function has captured."""
     unfilled: dict[str, Any] = field(default_factory=dict)
     """The defaults of its other parameters."""
+    held: Captures | None = None
+    origin: str = ""
     label: Label | None = None
     retries: int = 0
     retry_wait: float = 0.0
@@ -95,7 +98,12 @@ class FunctionStep:
             if refusal := await admit(self, defaults):
                 return self._failed(StepFailed(refusal), "failed")
         shown = self.arguments if self.effect != "read" else {}  # for whoever must say whether it happened
-        return Plan("step.started", {"name": self.name, "arguments": shown}, self._work)
+        data = {"name": self.name, "arguments": shown}
+        return Plan("step.started", {**data, "origin": self.origin} if self.origin else data, self._work)
+
+    def to_approve(self, defaults: dict[str, Any]) -> dict[str, Any]:
+        """All the data that the call acts on, even where its key leaves that out."""
+        return {**without_secrets(self.held.values() if self.held else {}), **self.values, **defaults}
 
     def settle(self, decision: Decision) -> Outcome:
         if decision.choice == "failed":
@@ -130,6 +138,7 @@ class FunctionStep:
         inner = failures.behind(error, self.key)
         fate = fate_of(error, {*failures.by_id, id(handling)})
         if fate == "unknown" and not self.repeatable:
+            self.execution.recorded.steps[self.key].failure = f"{type(error).__name__}."
             self.execution.reopen(inner)
             return None
         reconciler = self.reconciler
@@ -137,7 +146,9 @@ class FunctionStep:
             return found
         outcome = self._failed(error, fate)
         if fate == "doubtful" and not reconciler:
-            is_meant = bool(inner) or _is_raised_by(self.bound.func, error)
+            is_meant = bool(inner) or (
+                _is_raised_by(self.bound.func, error) and not isinstance(error, ToolError)
+            )
             outcome.data["again"] |= self.retries > 0 or (self.effect == "write" and is_meant)
         if inner:
             outcome.data["reopens"] = inner

@@ -76,6 +76,9 @@ class Matcher:
         self._execution, self._recorded = execution, execution.recorded
         self._added: set[str] = set()  # new steps after which the code still asks for them all
         self._suspects: dict[str, _Suspect] = {}
+        self._rivals: dict[
+            str, str
+        ] = {}  # new steps that were called the same as one that another stands for
         self._calls: dict[str, _Call] = {}
         self._looking = asyncio.Lock()
         self._looked_at = 0  # the length of the journal when a look ahead last found an effect missing
@@ -94,6 +97,8 @@ class Matcher:
                 # A sibling may have settled the last of them while the code was run ahead.
                 if above.unmatched and await self._ask(above, step):
                     return None
+        if taken := self._rivals.get(step.key):
+            return (await self._execution.consult(step, self._look_alike(step, taken)))[0]
         return await self._ask_if_alike(step, [key for above in scope.ancestors() for key in above.dismissed])
 
     async def finish(self, scope: Scope) -> None:
@@ -123,10 +128,12 @@ class Matcher:
         record = steps[key]
         reason = f"The journal has the effect {record.name} ({key}), which the code no longer asks for."
         if step and self._has_begun(step) and steps[step.key].reopened:
-            reason += (
-                f" It was done after {step.name} had failed, and {step.name} is about to be tried again."
+            put_back = (
+                f"{record.name} was done after {step.name} had failed, and {step.name} is about to be tried again. "
+                "Say `happened` to go on all the same."
             )
-        put_back = f"{reason} Put the code back, or say `happened` to go on without it."
+        else:
+            put_back = f"{reason} Put the code back, or say `happened` to go on without it."
         pause = execution.pause("diverged", key, record.name, put_back, "", arguments=record.arguments)
         if step and twins and execution.decided(pause) is None:
             reason += (
@@ -138,7 +145,11 @@ class Matcher:
                 "diverged", key, record.name, reason, step.key, arguments=record.arguments, replacement=new
             )
         choice = (await execution.ask(pause)).choice
-        if key not in above.unmatched:  # a sibling has taken it meanwhile
+        if (
+            key not in above.unmatched
+        ):  # a sibling has taken it meanwhile, and this one is not to be done unasked
+            if step and choice == "same":
+                self._rivals[step.key] = key
             return False
         del above.unmatched[key]
         if step and choice == "same":
@@ -189,13 +200,14 @@ class Matcher:
         return max(best, key=lambda key: calls[key].closeness(new))
 
     def _look_alike(self, step: CodeStep, key: str) -> Pause:
-        record = self._recorded.steps[key]
+        record, own = self._recorded.steps[key], self._recorded.steps.get(step.key)
+        about = (key, own.reopened) if own and own.reopened else key  # `failed` holds for one try
         reason = (
             f"{step.name} may have happened already, as {record.name} with "
             f"{_text(record.arguments)}, before the code changed. `retry` does it now."
         )
         return self._execution.pause(
-            "unknown_outcome", step.key, step.name, reason, key, arguments=step.arguments
+            "unknown_outcome", step.key, step.name, reason, about, arguments=step.arguments
         )
 
     def _suspect(self, key: str) -> _Suspect:
@@ -213,7 +225,8 @@ class Matcher:
         if (record := steps.get(step.key)) is None:
             return True
         between = self._execution.log.events[(record.started or record.first).seq : steps[key].first.seq]
-        return not record.effects and any(event.kind == "run.started" for event in between)
+        is_earlier = not record.effects and any(event.kind == "run.started" for event in between)
+        return is_earlier and bool(_Call.of(steps[key]).clues(_Call(step.name, step.effect, step.arguments)))
 
     def _has_begun(self, step: CodeStep) -> bool:
         return step.key in self._recorded.steps

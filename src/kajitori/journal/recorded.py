@@ -56,6 +56,7 @@ class Recorded:
         self.approvals: dict[str, Event] = {}  # by step: where the latest was first asked for
         self.aliases: dict[str, str] = {}  # by the key of a changed step: the recorded one that stands for it
         self.dismissed: dict[str, int] = {}  # the effects that the run goes on without, and since which event
+        self.tentative: set[str] = set()  # failures that are set aside, and not yet so in the journal
         self.seed = b""
         self.key_version = 1
         for event in events:
@@ -100,6 +101,7 @@ class Recorded:
     def reopen(self, keys: Iterable[str]) -> None:
         """Set these steps' failures aside, so that they are tried again."""
         for key in keys:
+            self.tentative.discard(key)
             if (record := self.steps[key]).ended:
                 self._reopen(record)
                 record.retries, record.reopened = 0, record.reopened + 1

@@ -17,6 +17,7 @@ class _Failure:
     error: BaseException | None  # kept, so that its id stays its own
     task: asyncio.Task[Any] | None
     calls: int  # how many steps the root task had asked for by then
+    has_fallback: bool = False  # an effect was called while it was being handled
 
 
 class Failures:
@@ -57,18 +58,25 @@ class Failures:
                     causes[key] = None
         return list(causes)
 
-    def last(self, root: asyncio.Task[Any] | None) -> list[str]:
-        """Those that the root task has done nothing about, for code that raises an error of its own over them.
+    def note_fallback(self, handled: BaseException) -> None:
+        for failure in self._causes(handled):
+            failure.has_fallback = True
 
-        With none, it may have failed over an effect whose result nobody gave.
+    def suspects(self, root: asyncio.Task[Any] | None) -> list[str]:
+        """What code that keeps raising an error of its own is most likely failing over.
+
+        An effect whose result nobody gave comes first, unless the code has done nothing since a failure. Failures
+        that it has answered with an effect come last.
         """
         is_open = self._is_open_under("")
-        return [
-            failure.key
-            for failure in self._by_key.values()
-            if failure.calls == self.root_calls and failure.error is not None and is_open(failure.key)
-            if failure.task is root or self._has_escaped(failure)
-        ] or list(filter(is_open, self.without_result))
+        failures = [each for each in self._by_key.values() if each.error is not None and is_open(each.key)]
+        is_last = any(
+            each.calls == self.root_calls and (each.task is root or self._has_escaped(each))
+            for each in failures
+        )
+        if not is_last and (without_result := list(filter(is_open, self.without_result))):
+            return without_result
+        return [each.key for each in failures if not each.has_fallback] or [each.key for each in failures]
 
     def _is_open_under(self, under: str) -> Callable[[str], bool]:
         recorded, prefix = self._recorded, f"{under}/" if under else ""

@@ -44,24 +44,26 @@ class Scope:
         self.is_cut_off = False  # an effect inside it was given up on
         self.waiting = False  # for a person, or for its turn
         self.children: set[Scope] = set()
-        self.arrival = len(parent.passed) if parent else 0
+        self.arrival = parent.arrivals.get(key, len(parent.passed)) if parent else 0
         self.rewind()
 
     def rewind(self) -> None:
         """Get ready for the code in this scope to run from its start, meeting the steps it has recorded."""
         self._counts: dict[str, int] = {}
         self._callers: dict[str, tuple[object, object, Sequence[object]]] = {}
-        self.order: dict[
-            str, int
-        ] = {}  # finished steps that have not had their result, by when they finished
+        self._origins: dict[str, str] = {}  # of the function that has each plain key
+        # Finished steps that have not had their result, by when they finished.
+        self.order: dict[str, int] = {}
         self.skips_before = (
-            0  # later results no longer wait for those before this event, which the code has dropped
+            0  # results no longer wait for those before this event, which the code has dropped
         )
         self.unmatched: dict[str, None] = {}  # effects that the code has not asked for again
         self.dismissed: dict[str, None] = {}  # those that a person has let it go on without
         self.passed: list[StepRecord] = []  # the steps that have had their result
+        self.newest = 0  # where the latest of those ended
+        # For steps that were held up: how many had passed when each was called.
+        self.arrivals: dict[str, int] = {}
         self.questions: set[str] = set()  # the keys of those that the code has put to a person
-        self.newest = 0  # where the latest of the passed steps began
         if recorded := self.execution.recorded.inside.get(self.key):
             dismissed = self.execution.recorded.dismissed
             self.dismissed = {key: None for key in dismissed if key in recorded}
@@ -84,17 +86,25 @@ class Scope:
         self.execution.waits.poke()
 
     def key_for(
-        self, name: str, identity: bytes = b"", function: object = None, objects: Sequence[object] = ()
+        self,
+        name: str,
+        identity: bytes = b"",
+        function: object = None,
+        objects: Sequence[object] = (),
+        origin: str = "",
     ) -> str:
         """Keys are part of the envelope, so `identity` appears only as a hash, keyed by an erasable seed.
 
-        `objects` are what the function acts on and the identity leaves out.
+        `objects` are what the function acts on and the identity leaves out. `origin` tells it from other functions
+        of the same identity.
         """
         if self.is_reconciling:
             raise UsageError("A reconcile function only asks its service, and runs no step.")
         part = re.sub(r"[^\w.-]", "_", name[:64])
         if identity:
             part += ":" + blake2b(identity, digest_size=8, key=self.execution.recorded.seed).hexdigest()
+        if origin:
+            part = self._part_for(part, origin)
         if function is not None:
             first, task, held = self._callers.setdefault(part, (function, asyncio.current_task(), objects))
             is_concurrent = first != function and task is not asyncio.current_task()
@@ -105,6 +115,25 @@ class Scope:
                 )
         count = self._counts[part] = self._counts.get(part, 0) + 1
         return self.path(part if count == 1 else f"{part}~{count}")
+
+    def _part_for(self, part: str, origin: str) -> str:
+        """The first function to come has the plain key, and keeps it when it is moved or configured anew.
+
+        Once there are two, each is known by its origin alone.
+        """
+        execution, key = self.execution, self.path(part)
+        record, holder = execution.recorded.steps.get(key), self._origins.get(part)
+        recorded = record and record.first.data.get("origin")
+        is_shared = f"{key}@" in execution.recorded.values
+        if holder is None and (recorded == origin or not is_shared):
+            holder = self._origins[part] = origin
+        if holder == origin:
+            return part
+        if not is_shared:
+            execution.log.append("value", f"{key}@", {"value": True})
+        if recorded == origin:
+            execution.start_over(f"Another function was taken for the recorded step {key}. Resume the run.")
+        return f"{part}@{origin}"
 
     def give_back(self, key: str) -> None:
         """The code has cancelled this step without learning its outcome, so the same call again is the same step."""

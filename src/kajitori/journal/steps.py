@@ -15,8 +15,8 @@ from kajitori.core import threads
 from kajitori.core.errors import UsageError
 from kajitori.core.tools import Effect, Labelled, Tool, check_effect, check_reconcile
 from kajitori.core.typed import Codec, type_hints
-from kajitori.journal.arguments import by_name, fingerprint, without_secrets
-from kajitori.journal.captures import captures
+from kajitori.journal.arguments import by_name, by_position, fingerprint, without_secrets
+from kajitori.journal.captures import Captures, captures, origin
 from kajitori.journal.function_step import LONGEST_WAIT, FunctionStep
 from kajitori.journal.reconciling import DEFAULT_TIMEOUT
 from kajitori.journal.scope import Scope, enclosing_scope
@@ -129,10 +129,13 @@ async def step(
         timeout = timeout or DEFAULT_TIMEOUT
     annotation = type_hints(function).get("return", Any) if returns is None else returns
     codec = Codec(Any if annotation is Labelled else annotation, f"The result of {name}")
+    is_current = scope.execution.recorded.key_version > 1
+    held = captures(function, scope.execution.fixed) if is_current else Captures()
     if key is None:
-        path, captured = _key_of_call(scope, name, bound, effect)
+        path, source = _key_of_call(scope, name, bound, effect, held if is_current else None)
     else:
-        path, captured = scope.key_for(name, fingerprint(name, key)), {}
+        path, source = scope.key_for(name, fingerprint(name, key)), ""
+    captured = held.data or held.containers
     return await FunctionStep(
         scope.execution,
         key=path,
@@ -143,7 +146,9 @@ async def step(
         codec=codec,
         returns_nothing=annotation is type(None),
         bound=bound,
-        values={**captured, **arguments} if captured else arguments,
+        values={**without_secrets(captured), **arguments} if captured else arguments,
+        held=held,
+        origin=source,
         unfilled=unfilled,
         label=label,
         retries=retries,
@@ -153,19 +158,17 @@ async def step(
 
 
 def _key_of_call(
-    scope: Scope, name: str, bound: functools.partial[Any], effect: Effect
-) -> tuple[str, dict[str, Any]]:
-    """The key of a step that was given none, and what may be shown of the data that its function has captured."""
+    scope: Scope, name: str, bound: functools.partial[Any], effect: Effect, held: Captures | None
+) -> tuple[str, str]:
+    """The key of a step that was given none, and its origin. A run of key version 1 has nothing `held`."""
     function, execution = bound.func, scope.execution
     owner = type(function.__self__).__name__ if inspect.ismethod(function) else ""
-    identity: tuple[Any, ...] = (owner, bound.args, bound.keywords)
-    held = captures(function, execution.fixed) if execution.recorded.key_version > 1 else None
     if held is None:
-        return scope.key_for(name, fingerprint(name, identity), function), {}
-    if held.data or held.code:
-        identity += (list(held.data.values()), held.code)
-    objects = held.objects if effect != "read" else ()
-    return scope.key_for(name, fingerprint(name, identity), function, objects), without_secrets(held.data)
+        return scope.key_for(name, fingerprint(name, (owner, bound.args, bound.keywords)), function), ""
+    identity = fingerprint(name, (owner, *by_position(bound), held.identity()), with_defaults=False)
+    source = origin(held, execution.origins, execution.recorded.seed, of_objects=effect != "read")
+    objects = list(held.objects.values()) if effect != "read" else ()
+    return scope.key_for(name, identity, function, objects, source), source
 
 
 def step_key() -> str:
