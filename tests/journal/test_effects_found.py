@@ -283,3 +283,32 @@ async def test_an_unknown_outcome_holds_a_task_group_on_every_resume_until_it_is
     second = next(pause for pause in run.pauses if pause.arguments == {"to": "bruno"})
     run = await flow.resume(run.id, Decision("happened", second.id))
     assert [pause.arguments for pause in run.pauses] == [{"to": "aiko"}] and "fallback" not in done
+
+
+async def test_an_effect_that_is_cancelled_again_and_again_is_still_reconciled(service):
+    async def pay():
+        task = asyncio.create_task(step(service.post, "pay", timeout=0.5, reconcile=service.find))
+        while not service.keys:
+            await asyncio.sleep(0.01)
+        while not task.done():
+            await asyncio.sleep(0.02)
+            task.cancel()
+
+    service.faults = ["drop"]
+    assert (await flow_of(pay).run()).status == "completed" and not service.ledger
+
+
+async def test_a_run_that_is_stopped_as_it_starts_over_asks_nobody_about_a_settled_effect(service):
+    async def pay():
+        async with asyncio.timeout(0.1):
+            await step(service.post, "pay", timeout=5, reconcile=service.find)
+
+    def leave(event):
+        if event.kind == "step.finished":
+            task.cancel()
+
+    service.faults, flow = ["late"], flow_of(pay)
+    task = asyncio.create_task(flow.run(id="june", on_event=leave))
+    await asyncio.wait([task])
+    assert not (await runs.get("june")).pauses
+    assert (await flow.resume("june")).status == "completed" and service.ledger == ["pay"]

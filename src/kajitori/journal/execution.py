@@ -121,6 +121,7 @@ class Execution:
         self.code: Callable[[], Sequence[object]] = tuple  # the functions that the program is made of
         self._fixed: set[int] | None = None
         self._matcher = Matcher(self)
+        self._stop: Ending | None = None
         self._over = asyncio.Event()
         self._read_mail()
 
@@ -139,11 +140,13 @@ class Execution:
             _, stuck = await asyncio.wait(unfinished, timeout=_GRACE)
             self.is_stopped |= bool(stuck)
         assert self.ending is not None
-        return self.ending
+        return self._stop if self._stop and self.ending.is_cut_off else self.ending
 
     def halt(self, ending: Ending) -> None:
         """Refuse further steps and wind down. The first ending stands, except that a cancel overrides it."""
         self.is_stopped |= ending.status in ("stopped", "cancelled")
+        if ending.status == "stopped":
+            self._stop = self._stop or ending
         self._halt(ending)
 
     def cut_off(self, scope: Scope, doubts: Sequence[Pause]) -> None:
@@ -395,8 +398,12 @@ class Execution:
         assert record.started is not None
         doubts = self._undecided([record])
         try:
-            if doubts and step.reconciler and not (self.ending or scope.is_cut_off):
-                if outcome := await reconciling.reconcile(step.reconciler, record.started, scope):
+            while doubts and step.reconciler and not (self.ending or scope.is_cut_off):
+                try:
+                    outcome = await reconciling.reconcile(step.reconciler, record.started, scope)
+                except asyncio.CancelledError:
+                    continue  # such as a task group's, after a timeout's; the first is raised in the end
+                if outcome:
                     await self.log.commit(outcome.kind, step.key, outcome.data)
                 elif record.first.kind == "step.started":
                     error = record_failure(TimeoutError(f"{record.name} was cancelled, and did not happen."))
@@ -404,6 +411,7 @@ class Execution:
                     self.log.append("step.failed", step.key, {**data, "cancelled": True})
                     self.failures.add(step.key, cause)
                     doubts = []
+                break
         except Unsettled as why:
             doubts = [replace(pause, reason=f"{pause.reason} {why}") for pause in doubts]
         finally:
