@@ -312,3 +312,16 @@ async def test_a_run_that_is_stopped_as_it_starts_over_asks_nobody_about_a_settl
     await asyncio.wait([task])
     assert not (await runs.get("june")).pauses
     assert (await flow.resume("june")).status == "completed" and service.ledger == ["pay"]
+
+
+async def test_same_holds_although_a_siblings_question_about_that_effect_is_answered_happened():
+    run = await flow_of((mail, "aiko"), question).run()
+    changed = flow_of(together((mail, "aika"), (notify, "sato", "A new text")), question)
+
+    def choose(pause):
+        if pause.kind == "unknown_outcome":
+            return "retry"
+        return "same" if pause.replacement["name"] == "notify" else "happened"
+
+    await answering(changed, run, choose)
+    assert done == ["aiko", "aika"]

@@ -81,6 +81,11 @@ class Matcher:
                 # A sibling may have settled the last of them while the code was run ahead.
                 if above.unmatched and await self._ask(above, step):
                     return None
+        for key in scope.parent.dismissed:  # by the answer to a sibling's question, which says less
+            if self._could_be(key, step) and self._is_called_the_same(key, step):
+                del scope.parent.dismissed[key]
+                self._alias(step, key)
+                return None
         return await self._ask_if_alike(step, [key for above in around for key in above.dismissed])
 
     async def finish(self, scope: Scope) -> None:
@@ -170,6 +175,10 @@ class Matcher:
                 if later.first.seq > since and later.ended and later.is_effect:
                     suspect.rule_out(_Call.of(later))
         return self._suspects[key]
+
+    def _is_called_the_same(self, key: str, step: CodeStep) -> bool:
+        decision = self._execution.decided(self._execution.pause("diverged", key, "", "", step.key))
+        return decision is not None and decision.choice == "same"
 
     def _could_repeat(self, key: str, step: CodeStep) -> bool:
         """So could a step that has failed before, if the dismissed effect was done in its place."""
