@@ -325,3 +325,16 @@ async def test_same_holds_although_a_siblings_question_about_that_effect_is_answ
 
     await answering(changed, run, choose)
     assert done == ["aiko", "aika"]
+
+
+async def test_a_sub_workflow_is_reconciled_under_a_timeout_that_is_shorter_than_the_wait_for_a_no(service):
+    below = flow_of(lambda: step(service.post, "pay", timeout=1.5, reconcile=service.find), name="below")
+
+    async def pay():
+        async with asyncio.timeout(0.4):
+            await below()
+
+    service.faults, flow = ["drop"], flow_of(pay)
+    with contextlib.suppress(RunFailed):  # the time may run out once more, just after the effect
+        assert (await flow.run(id="june")).status == "completed"
+    assert (await flow.resume("june")).status == "completed" and service.ledger == ["pay"]

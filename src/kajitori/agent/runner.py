@@ -203,6 +203,8 @@ class Runner:
             keys = [pause.id for pause in doubts if pause.reconcilable]
             own = (pause.step for pause in doubts if pause.run_id == self.log.run_id)
             keys += [key for key in own if execution.recorded.steps[key].ended]
+            if any(pause.reconcilable and pause.run_id != self.log.run_id for pause in doubts):
+                keys.append(str(len(tried)))  # a sub-agent waits for its service only while it is at work
         elif ending.status == "failed" and resumed_at is not None:
             if any(event.kind in BEGINS for event in self.log.events[resumed_at:]):
                 return False
