@@ -52,7 +52,7 @@ class Program:
         self.is_compatible = True
         """No change so far is one at which the manual lets a waiting run diverge."""
         self.root = self._node("sequence")
-        self.root.children = [self._grow(2) for _ in range(chance.randint(1, 3))]
+        self.root.children = [self._grow(2, False) for _ in range(chance.randint(1, 3))]
 
     def change(self) -> str | None:
         """Makes one change and returns its kind, or None if there is no place for the one that was drawn."""
@@ -89,25 +89,31 @@ class Program:
         writer.define(self.name, self.root, "@workflow(use=[GATE])")
         return "\n".join(writer.lines)
 
-    def _grow(self, depth: int) -> Node:
+    def _grow(self, depth: int, is_handled: bool) -> Node:
+        """A fallback handles no timeout around a sub-agent, since the code must make the same choices on a resume."""
         chance = self._chance
         weights = _BRANCHES if depth and chance.random() < 0.3 * depth else _LEAVES
         (kind,) = chance.choices(list(weights), list(weights.values()))
+        return self._make(kind, depth, is_handled)
+
+    def _make(self, kind: str, depth: int, is_handled: bool) -> Node:
+        chance = self._chance
         if kind == "effect":
             return self._effect()
         node = self._node(kind)
         if kind == "timeout":
-            node.children = [self._effect()]
+            inner = "effect" if is_handled else chance.choice(["effect", "effect", "agent", "flow"])
+            node.children = [self._make(inner, 1, is_handled)]
         elif kind == "agent":
             node.children = [self._node("call") for _ in range(chance.randint(1, 2))]
         elif kind == "try":
-            node.children = [self._grow(depth - 1), self._grow(depth - 1)]
+            node.children = [self._grow(depth - 1, True), self._grow(depth - 1, is_handled)]
         elif kind in ("nested", "flow"):
             node.children = [body := self._node("sequence")]
-            body.children = [self._grow(depth - 1) for _ in range(chance.randint(1, 2))]
+            body.children = [self._grow(depth - 1, is_handled) for _ in range(chance.randint(1, 2))]
             node.retries = chance.choice([0, 2]) if kind == "nested" else 0
         elif kind in _BRANCHES:
-            node.children = [self._grow(depth - 1) for _ in range(chance.randint(2, 3))]
+            node.children = [self._grow(depth - 1, is_handled) for _ in range(chance.randint(2, 3))]
         elif kind == "question":
             node.variant = chance.random() < 0.15
         return node
@@ -172,7 +178,7 @@ class _Writer:
                 body, fallback = (_indented(self._statements(child)) for child in node.children)
                 return ["try:", *body, "except HANDLED:", *fallback]
             case "timeout":
-                limited = ["async with asyncio.timeout(patience()):", *_indented(_effect(node.children[0]))]
+                limited = ["async with asyncio.timeout(patience()):", *_indented(self._statements(node.children[0]))]
                 if not node.variant:
                     return limited
                 again = ["with contextlib.suppress(TimeoutError):", *_indented([*limited, "break"])]
