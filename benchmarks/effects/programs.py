@@ -178,7 +178,10 @@ class _Writer:
                 body, fallback = (_indented(self._statements(child)) for child in node.children)
                 return ["try:", *body, "except HANDLED:", *fallback]
             case "timeout":
-                limited = ["async with asyncio.timeout(patience()):", *_indented(self._statements(node.children[0]))]
+                limited = [
+                    "async with asyncio.timeout(patience()):",
+                    *_indented(self._statements(node.children[0])),
+                ]
                 if not node.variant:
                     return limited
                 again = ["with contextlib.suppress(TimeoutError):", *_indented([*limited, "break"])]

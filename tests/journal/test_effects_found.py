@@ -338,3 +338,37 @@ async def test_a_sub_workflow_is_reconciled_under_a_timeout_that_is_shorter_than
     with contextlib.suppress(RunFailed):  # the time may run out once more, just after the effect
         assert (await flow.run(id="june")).status == "completed"
     assert (await flow.resume("june")).status == "completed" and service.ledger == ["pay"]
+
+
+def uneven_branches():
+    """The first fails once, while the others are in an effect, and between two steps."""
+    failures = [ConnectionRefusedError()]
+
+    async def refuse() -> None:
+        await asyncio.sleep(0.05)
+        if failures:
+            raise failures.pop()
+
+    async def mail_slowly(to: str) -> None:
+        await asyncio.sleep(0.2)
+        done.append(to)
+
+    async def later():
+        await asyncio.sleep(0.6)
+        await step(mail, "chen")
+
+    async def first_and_second():
+        await step(mail_slowly, "aiko", timeout=5, reconcile=lambda to: to in done or None)
+        await step(mail, "bruno")
+
+    async def everything() -> None:
+        """Do it all."""
+        await asyncio.gather(step(refuse), first_and_second(), later())
+
+    return everything
+
+
+async def test_branches_that_a_failed_try_has_left_behind_repeat_nothing_in_the_next():
+    everything = uneven_branches()
+    assert (await flow_of(lambda: step(everything, retries=1, retry_wait=0)).run()).status == "completed"
+    assert sorted(done) == ["aiko", "bruno", "chen"]

@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple, NoReturn, Protocol
 
 from kajitori.core.errors import JournalError, StepFailed
 from kajitori.core.events import Decision, Event, EventKind, Pause, PauseKind
-from kajitori.core.threads import settle
 from kajitori.core.tools import Effect
 from kajitori.journal import reconciling
 from kajitori.journal.basis import basis, change_since
@@ -22,7 +21,7 @@ from kajitori.journal.matching import Matcher
 from kajitori.journal.reconciling import Reconciler, Unsettled
 from kajitori.journal.recorded import Recorded, StepRecord
 from kajitori.journal.reopening import Failures
-from kajitori.journal.scope import Scope, current
+from kajitori.journal.scope import Scope, current, linger
 from kajitori.journal.waits import Waits
 
 if TYPE_CHECKING:
@@ -286,18 +285,13 @@ class Execution:
                     return
                 output = await main()
                 while any(scope.is_effect for scope in self.root.descendants()):  # in a task left behind
-                    await self._linger()
+                    await linger()
                 await self._matcher.finish(self.root)
                 self.halt(Ending("completed", output=output))
             except asyncio.CancelledError:
                 self._halt(INTERRUPTED)
             except (Exception, SystemExit) as error:
                 self.halt(Ending("failed", error=error))
-
-    async def _linger(self) -> None:
-        later = self.loop.create_future()  # not `sleep`, which would count as the run being busy
-        self.loop.call_later(0.01, settle, later)
-        await later
 
     def _needs_matching(self, parent: Scope) -> bool:
         return self._matcher.is_needed(parent)
@@ -351,7 +345,7 @@ class Execution:
                     tries += 1
                 if record.retry_at:
                     await asyncio.sleep(record.retry_at - time.time())
-                scope.rewind()
+                await scope.next_try()
             plan = await step.begin()
             if isinstance(plan, Outcome):
                 return plan

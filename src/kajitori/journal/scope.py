@@ -6,17 +6,19 @@ import asyncio
 import operator
 import re
 from collections.abc import Iterator, Sequence
-from contextvars import ContextVar
+from contextvars import ContextVar, Token
 from hashlib import blake2b
 from typing import TYPE_CHECKING
 
 from kajitori.core.errors import UsageError
+from kajitori.core.threads import settle
 
 if TYPE_CHECKING:
     from kajitori.journal.execution import Execution
     from kajitori.journal.recorded import StepRecord
 
 current: ContextVar[Scope | None] = ContextVar("kajitori_scope", default=None)
+_try: ContextVar[object] = ContextVar("kajitori_try", default=None)
 
 
 def enclosing_scope() -> Scope | None:
@@ -24,6 +26,13 @@ def enclosing_scope() -> Scope | None:
     scope = current.get()
     ending = scope and scope.execution.ending
     return None if ending and ending.status == "completed" else scope
+
+
+async def linger() -> None:
+    """Wait a moment, but not with `sleep`, which would count as the run being busy."""
+    loop = asyncio.get_running_loop()
+    loop.call_later(0.01, settle, later := loop.create_future())
+    await later
 
 
 class Scope:
@@ -34,6 +43,8 @@ class Scope:
     is_key_used = False  # its code has asked for its idempotency key
     timeout: float | None = None
     tried_at = 0.0  # where a try has begun with no event of its own
+    _try: object = None  # in the context of the tasks of its latest try, if that is not the first
+    _first_try: Token[object] | None = None
 
     def __init__(self, execution: Execution, parent: Scope | None, key: str, is_effect: bool = False) -> None:
         self.execution = execution
@@ -73,6 +84,15 @@ class Scope:
             self.order = {key: seq for seq, key in ended}
             self.unmatched = {key: None for key, record in wanted if record.effects}
 
+    async def next_try(self) -> None:
+        """Tasks that the last try has left behind, as `gather` does, finish their steps and start no more."""
+        self._try = object()
+        token = _try.set(self._try)
+        self._first_try = self._first_try or token
+        while self.children:
+            await linger()
+        self.rewind()
+
     def __enter__(self) -> Scope:
         self.task = asyncio.current_task()
         self._token = current.set(self)
@@ -82,6 +102,8 @@ class Scope:
 
     def __exit__(self, *_: object) -> None:
         current.reset(self._token)
+        if self._first_try:
+            _try.reset(self._first_try)
         if self.parent:
             self.parent.children.discard(self)
         self.execution.waits.poke()
@@ -95,6 +117,8 @@ class Scope:
         """
         if self.is_reconciling:
             raise UsageError("A reconcile function only asks its service, and runs no step.")
+        if self._try and self._try is not _try.get():
+            raise asyncio.CancelledError
         part = re.sub(r"[^\w.-]", "_", name[:64])
         if identity:
             part += ":" + blake2b(identity, digest_size=8, key=self.execution.recorded.seed).hexdigest()
