@@ -5,9 +5,9 @@ import contextlib
 
 import pytest
 
-from kajitori import Agent, Decision, RunFailed, ask_person, runs, step, workflow
+from kajitori import Agent, Decision, RunFailed, ask_person, runs, step, tool, workflow
 from kajitori.journal import reconciling
-from kajitori.testing import ScriptedModel
+from kajitori.testing import ScriptedModel, call
 from tests.effects.service import serving
 
 pytestmark = pytest.mark.both_stores
@@ -372,3 +372,10 @@ async def test_branches_that_a_failed_try_has_left_behind_repeat_nothing_in_the_
     everything = uneven_branches()
     assert (await flow_of(lambda: step(everything, retries=1, retry_wait=0)).run()).status == "completed"
     assert sorted(done) == ["aiko", "bruno", "chen"]
+
+
+async def test_branches_that_a_tools_failed_try_has_left_behind_repeat_nothing_in_the_next():
+    agent = Agent(
+        model=ScriptedModel(call("everything"), "Done."), tools=[tool(idempotent=True)(uneven_branches())]
+    )
+    assert (await agent.run("Go")).output == "Done." and sorted(done) == ["aiko", "bruno", "chen"]

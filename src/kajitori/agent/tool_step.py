@@ -241,7 +241,7 @@ class ToolStep:
                     raise
                 self.run.execution.reopen(self.run.execution.failures.behind(error, self.key))
             await asyncio.sleep(waits.pop(0))
-            scope.rewind()  # so that steps inside the tool are not done twice
+            await scope.next_try()  # so that steps inside the tool are not done twice
             scope.tried_at = time.time()
 
     def _context(self) -> ToolContext[Any]:
