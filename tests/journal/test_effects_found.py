@@ -379,3 +379,21 @@ async def test_branches_that_a_tools_failed_try_has_left_behind_repeat_nothing_i
         model=ScriptedModel(call("everything"), "Done."), tools=[tool(idempotent=True)(uneven_branches())]
     )
     assert (await agent.run("Go")).output == "Done." and sorted(done) == ["aiko", "bruno", "chen"]
+
+
+async def test_a_timeout_that_expires_as_a_sub_workflow_finishes_does_not_run_it_again():
+    below, limits = flow_of((mail, "aiko"), name="below"), []
+
+    async def insist():
+        for _ in range(2):
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(None) as limit:
+                    limits.append(limit)
+                    await below()
+                    return
+
+    def expire(event):
+        if event.kind == "child.finished":
+            limits[0].reschedule(0)
+
+    assert (await flow_of(insist).run(on_event=expire)).status == "completed" and done == ["aiko"]

@@ -87,11 +87,16 @@ class ChildStep:
         return blake2b(f"{self.parent.log.run_id}/{self.key}".encode(), digest_size=8).hexdigest()
 
     async def result(self, codec: Codec) -> Run[Any]:
+        scope, key = current.get() or self.execution.root, self.key
         ended = (await self.execution.call(self)).data
         if "unknown" in ended:
             return cast(Run[Any], ended["result"])
-        with Scope(self.execution, current.get(), self.key):  # or the run would seem unable to move meanwhile
-            run = await load(self.parent.store, ended["run"], codec, upto=ended["seq"])
+        with Scope(self.execution, scope, self.key):  # or the run would seem unable to move meanwhile
+            try:
+                run = await load(self.parent.store, ended["run"], codec, upto=ended["seq"])
+            except asyncio.CancelledError:
+                scope.give_back(key)
+                raise
         failure = RunFailed(run) if run.status == "failed" else None
         if run.status in ("failed", "stopped"):
             self.execution.failures.add(self.key, failure, run.id)
