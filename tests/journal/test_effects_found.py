@@ -397,3 +397,16 @@ async def test_a_timeout_that_expires_as_a_sub_workflow_finishes_does_not_run_it
             limits[0].reschedule(0)
 
     assert (await flow_of(insist).run(on_event=expire)).status == "completed" and done == ["aiko"]
+
+
+async def test_an_effect_that_is_added_before_a_question_is_no_divergence():
+    async def number() -> int:
+        done.append("number")
+        return 7
+
+    run = await flow_of((mail, "aiko"), question, (mail, "bruno"), question).run()
+    await flow_of((mail, "aiko"), question, (mail, "bruno"), question).resume(run.id, YES)
+    changed = flow_of((mail, "aiko"), (number,), question, (mail, "bruno"), question)
+    assert [pause.kind for pause in (await changed.resume(run.id)).pauses] == ["input"]
+    await changed.resume(run.id, YES)
+    assert (await changed.resume(run.id, YES)).status == "completed" and done == ["aiko", "bruno", "number"]

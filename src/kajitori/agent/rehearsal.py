@@ -177,7 +177,6 @@ class _RehearsedExecution(Execution):
         self.last_answer = ""
         self.assumed: set[str] = set()
         self.blind_at = ""  # the new step whose result the code has tried to use
-        self.is_looking_ahead = False
 
     async def call(self, step: CodeStep) -> Event:
         parent = current.get() or self.root

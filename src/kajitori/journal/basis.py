@@ -24,6 +24,8 @@ def change_since(asked: Event, scope: Scope) -> str:
 
     A new step is harmless if it returns nothing, or if it comes ahead of all those that led to the question.
     """
+    if scope.execution.is_looking_ahead:
+        return ""
     skipped = list(_skipped(scope, asked.seq))
     has_skipped = _digest(skipped) != asked.data.get("skips", "")
     if any(above.newest > asked.seq for above in scope.ancestors()):

@@ -98,6 +98,7 @@ STOPPED_BY_PARENT = Ending("stopped", "The run that started it has ended.", "par
 
 class Execution:
     is_rehearsal = False
+    is_looking_ahead = False  # a rehearsal that only asks whether the code comes to the recorded effects
 
     def __init__(self, log: Log, recorded: Recorded | None = None, began: int | None = None) -> None:
         """`began` is how many events there were when the run was taken up, if its code has started over since."""
