@@ -168,7 +168,8 @@ class _Case:
         if report.conflicts is not None:
             self._result.counts.update(checks=1, clean_checks=int(not report.conflicts))
         for pause in diverged if report.conflicts == [] else ():
-            if "/" not in pause.step and pause.step not in self._divergences:
+            is_seen = not self._person.subject(pause.name, pause.arguments).is_in_a_step
+            if is_seen and pause.step not in self._divergences:
                 self._violate("missed_by_check", pause.reason)
         for pause in diverged if self._program.is_compatible else ():
             self._violate("needless_divergences", pause.reason)

@@ -31,6 +31,7 @@ class Node:
     has_timeout: bool = False
     has_key: bool = False
     renamed: int = 0
+    is_in_a_step: bool = False
     is_optional: bool = False
     """It was added inside a step or sub-workflow, which is not entered again if it has finished."""
 
@@ -54,6 +55,8 @@ class Program:
         self.root = self._node("sequence")
         self.root.children = [self._grow(2, False) for _ in range(chance.randint(1, 3))]
 
+        self._note_nested()
+
     def change(self) -> str | None:
         """Makes one change and returns its kind, or None if there is no place for the one that was drawn."""
         chance, nodes = self._chance, list(self.root.walk())
@@ -65,7 +68,7 @@ class Program:
         }.get(kind, ("sequence",))
         if not (places := [node for node in nodes if node.kind in fitting]):
             return None
-        node, nested = chance.choice(places), [each for each in nodes if each.kind == "nested"]
+        node = chance.choice(places)
         if kind == "rename":
             node.renamed += 1
         elif kind in ("reword", "regenerate"):
@@ -78,9 +81,10 @@ class Program:
             added = self._effect() if kind == "add_effect" else self._node("read")
             added.is_optional = any(each.kind in CONTAINERS and node in each.walk() for each in nodes)
             node.children.insert(chance.randint(0, max(0, len(node.children) - 1)), added)
+        self._note_nested()
         self.is_changed = True
         self.is_compatible &= kind == "add_read" or (
-            kind == "add_effect" and not (added.variant or any(node in each.walk() for each in nested))
+            kind == "add_effect" and not (added.variant or added.is_in_a_step)
         )
         return kind
 
@@ -88,6 +92,11 @@ class Program:
         writer = _Writer()
         writer.define(self.name, self.root, "@workflow(use=[GATE])")
         return "\n".join(writer.lines)
+
+    def _note_nested(self) -> None:
+        for node in self.root.walk():
+            for child in node.children:
+                child.is_in_a_step = node.is_in_a_step or node.kind == "nested"
 
     def _grow(self, depth: int, is_handled: bool) -> Node:
         """A fallback handles no timeout around a sub-agent, since the code must make the same choices on a resume."""
