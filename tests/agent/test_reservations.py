@@ -146,7 +146,7 @@ async def test_failed_and_cancelled_calls_give_back_what_they_reserved():
 
     agent = Agent(model=(model := ScriptedModel(reply, usd_per_call=1)))
 
-    @workflow(budget=Budget(usd=1))
+    @workflow(budget=Budget(usd=1.5))  # the call that is cut off costs a dollar, and is not reserved as well
     async def trying() -> int:
         stuck = asyncio.create_task(agent.run("stuck"))
         await until(lambda: model.requests)

@@ -34,6 +34,9 @@ class Service(http.server.ThreadingHTTPServer):
 class _Handler(http.server.BaseHTTPRequestHandler):
     def log_message(self, *_): ...
 
+    def do_GET(self):
+        self.send_error(404)
+
     def do_POST(self):
         service = self.server
         asked = json.loads(self.rfile.read(int(self.headers["content-length"])))
@@ -50,6 +53,7 @@ class _Handler(http.server.BaseHTTPRequestHandler):
             body = f"did {asked['what']}".encode()
             self.send_response(fault)
             self.send_header("content-length", str(len(body)))
+            self.send_header("location", "/receipt")
             self.end_headers()
             self.wfile.write(body)
         elif fault != "close":

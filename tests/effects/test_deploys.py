@@ -4,6 +4,7 @@ import asyncio
 import json
 import uuid
 from dataclasses import dataclass
+from decimal import Decimal
 from typing import Annotated
 
 import pytest
@@ -358,3 +359,108 @@ def test_the_check_gates_a_deploy(tmp_path):
         cli("runs", "resume", "r", "--answer", "true", "--agent", tmp_path / "v3/app.py").out.strip()
         == "true"
     )
+
+
+async def test_two_new_effects_cannot_both_be_the_same_as_one_and_neither_is_done_unasked():
+    async def flow() -> None:
+        await asyncio.gather(step(post, "#sales", "Hello"), step(post, "#ops", "We are live!"))
+
+    run = await named(flow).resume((await posting().run()).id)
+    run = await named(flow).resume(run.id, [Decision("same", pause.id) for pause in run.pauses])
+    assert [pause.kind for pause in (await named(flow).resume(run.id)).pauses] == ["unknown_outcome"]
+    assert (await named(flow).resume(run.id, "happened")).status == "completed" and done == ["We are live"]
+
+
+def sender(channel):
+    def send(to: str) -> str:
+        done.append(channel)
+        return channel
+
+    return send
+
+
+@dataclass
+class Line:
+    channel: str
+
+    def send(self, to: str) -> str:
+        done.append(self.channel)
+        return self.channel
+
+
+class Mail:
+    @staticmethod
+    def send(to: str) -> str:
+        return sender("mail")(to)
+
+
+class Sms:
+    @staticmethod
+    def send(to: str) -> str:
+        return sender("sms")(to)
+
+
+@pytest.mark.parametrize("made", ["functions", "closures", "objects"])
+async def test_a_namesake_that_is_added_ahead_is_not_taken_for_the_recorded_step(made):
+    def notifying(*channels):
+        kinds = {"functions": {"mail": Mail.send, "sms": Sms.send}.get, "closures": sender}
+        senders = [kinds.get(made, lambda channel: Line(channel).send)(channel) for channel in channels]
+
+        async def flow() -> list[str]:
+            sent = [await step(send, "aiko") for send in senders]
+            await ask_person("Done?", bool)
+            return sent
+
+        return named(flow)
+
+    run, new = await notifying("mail").run(), notifying("sms", "mail")
+    assert await kinds(new) == []
+    assert (await new.resume(run.id, YES)).output == ["sms", "mail"] and done == ["mail", "sms"]
+
+
+class Order(BaseModel):
+    yen: int
+
+
+class LaterOrder(BaseModel):
+    yen: int
+    note: str = ""
+
+
+async def test_a_function_may_move_a_model_gain_a_field_and_an_argument_get_its_name():
+    def billing(later):
+        def bill(order: BaseModel, to: str) -> None:
+            done.append(order.yen)
+
+        bill.__qualname__ = f"{later}.bill"
+
+        async def flow() -> None:
+            await (step(bill, LaterOrder(yen=5), to="aiko") if later else step(bill, Order(yen=5), "aiko"))
+            await ask_person("Done?", bool)
+
+        return named(flow)
+
+    assert (await billing(True).resume((await billing(False).run()).id, YES)).status == "completed"
+    assert done == [5]
+
+
+@pytest.mark.parametrize("form", ["lambda", "method"])
+async def test_an_approval_binds_what_a_keyed_step_has_captured(form):
+    @dataclass
+    class Invoice:
+        amount: Decimal
+
+        def pay(self) -> None:
+            done.append(self.amount)
+
+    def paying(text):
+        async def flow() -> None:
+            invoice = Invoice(Decimal(text))
+            await step(invoice.pay if form == "method" else lambda: invoice.pay(), key="inv-1")
+
+        return named(flow, use=[Gate(ask=["pay", "<lambda>"])])
+
+    run = await paying("5.50").run()
+    assert list(run.pauses[0].arguments.values()) == [{"amount": "5.50"}]
+    assert await kinds(paying("550")) == ["loses_answer"]
+    assert (await paying("550").resume(run.id, "approve")).status == "paused" and not done

@@ -1,6 +1,7 @@
 """Resuming a failed run tries again what ended it, and only that."""
 
 import asyncio
+import contextlib
 import json
 import subprocess
 import sys
@@ -74,6 +75,17 @@ async def wrapped(shop, items):
         raise LookupError("billing is down") from None
 
 
+async def noted(shop, items):
+    missed = []
+    for item in items:
+        try:
+            await shop(item)
+        except OSError:
+            missed.append(item)
+    if missed:
+        raise RuntimeError(f"{missed} failed")
+
+
 async def nested(shop, items):
     async def batch() -> None:
         await gathered(shop, items)
@@ -89,7 +101,7 @@ async def below(shop, items):
     await batch()
 
 
-@pytest.mark.parametrize("fan_out", [gathered, counted, some, wrapped, nested, below])
+@pytest.mark.parametrize("fan_out", [gathered, counted, some, noted, wrapped, nested, below])
 async def test_one_resume_tries_every_branch_that_failed_and_no_other(fan_out):
     shop = Shop("q", "s")
 
@@ -124,6 +136,84 @@ async def test_a_failure_that_was_handled_stands():
     shop.down.clear()
     assert (await flow.resume(run.id)).output == "ship"
     assert sorted(shop.tried) == ["card", "invoice", "optional", "ship", "ship"]
+
+
+async def test_a_resume_that_meets_the_same_bug_leaves_a_fallback_standing():
+    shop, bugs = Shop("card"), [1, 2, 3]
+
+    @workflow
+    async def flow() -> str:
+        try:
+            paid = await shop("card")
+        except OSError:
+            paid = await shop("invoice")
+        if bugs:
+            raise LookupError(bugs.pop())
+        return paid
+
+    run = await fail(flow.run())
+    shop.down.clear()
+    assert (await flow.resume(run.id)).pauses[0].arguments == {"what": "invoice"}
+    bugs.clear()
+    assert (await flow.resume(run.id)).output == "invoice" and shop.done == ["invoice"]
+
+
+@pytest.mark.parametrize("how", ["wait_for", "wait", "sub-agent"])
+async def test_a_read_that_timed_out_does_so_again_after_a_resume(how):
+    delays = [30, 0]
+
+    async def quote(request=None) -> str:
+        await asyncio.sleep(delays.pop(0))
+        return "live price"
+
+    async def asked() -> str:
+        if how == "sub-agent":
+            return (await Agent("quoter", model=ScriptedModel(quote)).run("Quote.")).output
+        return await step(quote, effect="read")
+
+    @workflow
+    async def flow() -> str:
+        if how == "wait":
+            finished, _ = await asyncio.wait([task := asyncio.create_task(asked())], timeout=0.2)
+            price = task.result() if finished else task.cancel() and "list price"
+        else:
+            try:
+                price = await asyncio.wait_for(asked(), 0.2)
+            except TimeoutError:
+                price = "list price"
+        await ask_person("Charge?")
+        return price
+
+    run = await flow.run()
+    assert await runs.check(flow) == []
+    assert (await flow.resume(run.id, Decision("answer", result="y"))).output == "list price"
+    assert (await flow.replay(run.id)).same
+
+
+async def test_a_timeout_that_ended_the_run_is_not_replayed():
+    delays = [30, 0]
+
+    async def quote() -> str:
+        return await asyncio.sleep(delays.pop(0), "live price")
+
+    @workflow
+    async def flow() -> str:
+        return await asyncio.wait_for(step(quote, effect="read"), 0.2)
+
+    assert (await flow.resume((await fail(flow.run())).id)).output == "live price"
+
+
+async def test_model_calls_that_are_cut_off_count_against_the_budget():
+    slow = Agent("slow", model=(model := ScriptedModel(lambda request: "Late.", delay=30)))
+
+    @workflow(budget=Budget(tokens=3_000))
+    async def flow() -> None:
+        for number in range(20):
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(slow.run(f"{number} " + "word " * 1_000), 0.2)
+
+    run = await flow.run()
+    assert run.status == "stopped" and run.usage.tokens >= 3_000 and len(model.requests) <= 4
 
 
 async def test_a_finally_block_is_not_repeated_and_a_compensation_is_put_to_a_person():

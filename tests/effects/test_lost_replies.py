@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import os
 from dataclasses import dataclass
+from decimal import Decimal
 
 import pytest
 from pydantic import BaseModel
@@ -17,6 +18,7 @@ from kajitori import (
     ToolContext,
     ToolError,
     ask_person,
+    parallel,
     runs,
     step,
     step_key,
@@ -109,6 +111,57 @@ async def test_a_models_repeat_after_an_error_that_proves_nothing_needs_a_person
     assert pause.kind == "approval" and "may have happened" in pause.reason and "KeyError" in pause.reason
     assert len(booked) == 1
     assert (await agent.resume(run.id, "approve")).output == "Done." and len(booked) == 2
+
+
+async def test_a_tool_error_cannot_vouch_for_a_reply_that_was_lost(service):
+    def ship(parcel: str) -> str:
+        """Ship a parcel."""
+        try:
+            return service.post(parcel)
+        except OSError as error:
+            raise ToolError("The carrier is not answering.") from error
+
+    service.faults, model = ["reset"], insistent("ship", {"parcel": "tea"})
+    run = await Agent(model=model, tools=[ship]).run("Ship.")
+    assert results(model.requests[1])[0].text == "The carrier is not answering."
+    assert "may have happened" in run.pauses[0].reason and service.ledger == ["tea"]
+
+
+async def test_a_page_that_is_missing_after_a_redirect_is_no_refusal(service):
+    @workflow
+    async def flow(amount: Decimal) -> str:
+        return await step(lambda amount: service.post(f"pay {amount}"), amount)
+
+    service.faults = [303]
+    (pause,) = (await flow.run(Decimal("9.80"))).pauses
+    assert (pause.arguments, "HTTPError" in pause.reason) == ({"amount": "9.80"}, True)
+
+
+async def test_an_effect_in_a_task_that_nobody_awaits_is_done(service):
+    tasks = []
+
+    @workflow
+    async def flow() -> None:
+        tasks.append(asyncio.create_task(step(service.post, "notify")))
+
+    await flow()
+    assert service.ledger == ["notify"]
+
+
+async def test_a_closure_may_capture_what_its_neighbours_are_filling(service):
+    @workflow
+    async def flow() -> int:
+        receipts = {}
+
+        async def bill(name):
+            receipts[name] = await step(lambda: receipts.get(name) or service.post(name))
+
+        await parallel(bill, "abcd", limit=2)
+        await ask_person("Done?")
+        return len(receipts)
+
+    assert (await flow.resume((await flow.run()).id, Decision("answer", result="y"))).output == 4
+    assert sorted(service.ledger) == list("abcd")
 
 
 async def test_a_corrected_call_and_a_repeat_after_a_tool_error_need_nobody():
@@ -251,6 +304,14 @@ class Guest:
         GREETED.append(self.name)
 
 
+class Visitor:
+    def __init__(self, name):
+        self.name = name
+
+    def greet(self) -> None:
+        GREETED.append(self.name)
+
+
 def greeter(name):
     def greet() -> None:
         GREETED.append(name)
@@ -265,6 +326,8 @@ FORMS = {
     "closure": greeter,
     "nested": lambda name: (lambda inner: lambda: inner())(greeter(name)),
     "model": lambda name: Member(name=name).greet,
+    "object": lambda name: Visitor(name).greet,
+    "dict": lambda name: (lambda row: lambda: GREETED.append(row["name"]))({"name": name}),
     "frozen": lambda name: Guest(name).greet,
 }
 

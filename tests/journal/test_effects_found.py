@@ -5,9 +5,9 @@ import contextlib
 
 import pytest
 
-from kajitori import Agent, Decision, RunFailed, ask_person, runs, step, workflow
+from kajitori import Agent, Decision, RunFailed, ask_person, runs, step, tool, workflow
 from kajitori.journal import reconciling
-from kajitori.testing import ScriptedModel
+from kajitori.testing import ScriptedModel, call
 from tests.effects.service import serving
 
 pytestmark = pytest.mark.both_stores
@@ -283,3 +283,130 @@ async def test_an_unknown_outcome_holds_a_task_group_on_every_resume_until_it_is
     second = next(pause for pause in run.pauses if pause.arguments == {"to": "bruno"})
     run = await flow.resume(run.id, Decision("happened", second.id))
     assert [pause.arguments for pause in run.pauses] == [{"to": "aiko"}] and "fallback" not in done
+
+
+async def test_an_effect_that_is_cancelled_again_and_again_is_still_reconciled(service):
+    async def pay():
+        task = asyncio.create_task(step(service.post, "pay", timeout=0.5, reconcile=service.find))
+        while not service.keys:
+            await asyncio.sleep(0.01)
+        while not task.done():
+            await asyncio.sleep(0.02)
+            task.cancel()
+
+    service.faults = ["drop"]
+    assert (await flow_of(pay).run()).status == "completed" and not service.ledger
+
+
+async def test_a_run_that_is_stopped_as_it_starts_over_asks_nobody_about_a_settled_effect(service):
+    async def pay():
+        async with asyncio.timeout(0.1):
+            await step(service.post, "pay", timeout=5, reconcile=service.find)
+
+    def leave(event):
+        if event.kind == "step.finished":
+            task.cancel()
+
+    service.faults, flow = ["late"], flow_of(pay)
+    task = asyncio.create_task(flow.run(id="june", on_event=leave))
+    await asyncio.wait([task])
+    assert not (await runs.get("june")).pauses
+    assert (await flow.resume("june")).status == "completed" and service.ledger == ["pay"]
+
+
+async def test_same_holds_although_a_siblings_question_about_that_effect_is_answered_happened():
+    run = await flow_of((mail, "aiko"), question).run()
+    changed = flow_of(together((mail, "aika"), (notify, "sato", "A new text")), question)
+
+    def choose(pause):
+        if pause.kind == "unknown_outcome":
+            return "retry"
+        return "same" if pause.replacement["name"] == "notify" else "happened"
+
+    await answering(changed, run, choose)
+    assert done == ["aiko", "aika"]
+
+
+async def test_a_sub_workflow_is_reconciled_under_a_timeout_that_is_shorter_than_the_wait_for_a_no(service):
+    below = flow_of(lambda: step(service.post, "pay", timeout=1.5, reconcile=service.find), name="below")
+
+    async def pay():
+        async with asyncio.timeout(0.4):
+            await below()
+
+    service.faults, flow = ["drop"], flow_of(pay)
+    with contextlib.suppress(RunFailed):  # the time may run out once more, just after the effect
+        assert (await flow.run(id="june")).status == "completed"
+    assert (await flow.resume("june")).status == "completed" and service.ledger == ["pay"]
+
+
+def uneven_branches():
+    """The first fails once, while the others are in an effect, and between two steps."""
+    failures = [ConnectionRefusedError()]
+
+    async def refuse() -> None:
+        await asyncio.sleep(0.05)
+        if failures:
+            raise failures.pop()
+
+    async def mail_slowly(to: str) -> None:
+        await asyncio.sleep(0.2)
+        done.append(to)
+
+    async def later():
+        await asyncio.sleep(0.6)
+        await step(mail, "chen")
+
+    async def first_and_second():
+        await step(mail_slowly, "aiko", timeout=5, reconcile=lambda to: to in done or None)
+        await step(mail, "bruno")
+
+    async def everything() -> None:
+        """Do it all."""
+        await asyncio.gather(step(refuse), first_and_second(), later())
+
+    return everything
+
+
+async def test_branches_that_a_failed_try_has_left_behind_repeat_nothing_in_the_next():
+    everything = uneven_branches()
+    assert (await flow_of(lambda: step(everything, retries=1, retry_wait=0)).run()).status == "completed"
+    assert sorted(done) == ["aiko", "bruno", "chen"]
+
+
+async def test_branches_that_a_tools_failed_try_has_left_behind_repeat_nothing_in_the_next():
+    agent = Agent(
+        model=ScriptedModel(call("everything"), "Done."), tools=[tool(idempotent=True)(uneven_branches())]
+    )
+    assert (await agent.run("Go")).output == "Done." and sorted(done) == ["aiko", "bruno", "chen"]
+
+
+async def test_a_timeout_that_expires_as_a_sub_workflow_finishes_does_not_run_it_again():
+    below, limits = flow_of((mail, "aiko"), name="below"), []
+
+    async def insist():
+        for _ in range(2):
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(None) as limit:
+                    limits.append(limit)
+                    await below()
+                    return
+
+    def expire(event):
+        if event.kind == "child.finished":
+            limits[0].reschedule(0)
+
+    assert (await flow_of(insist).run(on_event=expire)).status == "completed" and done == ["aiko"]
+
+
+async def test_an_effect_that_is_added_before_a_question_is_no_divergence():
+    async def number() -> int:
+        done.append("number")
+        return 7
+
+    run = await flow_of((mail, "aiko"), question, (mail, "bruno"), question).run()
+    await flow_of((mail, "aiko"), question, (mail, "bruno"), question).resume(run.id, YES)
+    changed = flow_of((mail, "aiko"), (number,), question, (mail, "bruno"), question)
+    assert [pause.kind for pause in (await changed.resume(run.id)).pauses] == ["input"]
+    await changed.resume(run.id, YES)
+    assert (await changed.resume(run.id, YES)).status == "completed" and done == ["aiko", "bruno", "number"]

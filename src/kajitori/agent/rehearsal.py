@@ -71,7 +71,9 @@ async def rehearse(store: Store, program: Runnable[Any], run_id: str, deps: Any)
 
 async def look_ahead(real: Runner, key: str) -> set[str]:
     """The new steps that the code adds from `key` on, if it goes on to ask for every recorded effect. Else none."""
-    runner = _Rehearsal(real.store, real.program, list(real.log.events), real.deps, None)
+    log = Log(real.log.run_id, list(real.log.events))
+    log.append("reopen", "", {"reopens": list(real.execution.recorded.tentative)})
+    runner = _Rehearsal(real.store, real.program, log.events, real.deps, None)
     execution, runner.gates = runner.execution, []
     execution.wanted = {
         each: None for each in execution.root.unmatched if each in real.execution.root.unmatched
@@ -193,7 +195,6 @@ class _RehearsedExecution(Execution):
         self.last_answer = ""
         self.assumed: set[str] = set()
         self.blind_at = ""  # the new step whose result the code has tried to use
-        self.is_looking_ahead = False
 
     async def call(self, step: CodeStep) -> Event:
         parent = current.get() or self.root

@@ -12,7 +12,6 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple, NoReturn, Protocol
 
 from kajitori.core.errors import JournalError, StepFailed, UsageError
 from kajitori.core.events import Decision, Event, EventKind, Pause, PauseKind
-from kajitori.core.threads import settle
 from kajitori.core.tools import Effect
 from kajitori.journal import reconciling
 from kajitori.journal.basis import basis, change_since
@@ -23,7 +22,7 @@ from kajitori.journal.matching import Matcher
 from kajitori.journal.reconciling import Reconciler, Unsettled
 from kajitori.journal.recorded import Recorded, StepRecord
 from kajitori.journal.reopening import Failures
-from kajitori.journal.scope import Scope, current
+from kajitori.journal.scope import Scope, current, linger
 from kajitori.journal.waits import Waits
 
 if TYPE_CHECKING:
@@ -102,6 +101,7 @@ STOPPED_BY_PARENT = Ending("stopped", "The run that started it has ended.", "par
 
 class Execution:
     is_rehearsal = False
+    is_looking_ahead = False  # a rehearsal that only asks whether the code comes to the recorded effects
 
     def __init__(self, log: Log, recorded: Recorded | None = None, began: int | None = None) -> None:
         """`began` is how many events there were when the run was taken up, if its code has started over since."""
@@ -126,6 +126,7 @@ class Execution:
         self._fixed: set[int] | None = None
         self._driver: asyncio.Task[Any] | None = None
         self._matcher = Matcher(self)
+        self._stop: Ending | None = None
         self._over = asyncio.Event()
         self._read_mail()
 
@@ -144,11 +145,13 @@ class Execution:
             _, stuck = await asyncio.wait(unfinished, timeout=_GRACE)
             self.is_stopped |= bool(stuck)
         assert self.ending is not None
-        return self.ending
+        return self._stop if self._stop and self.ending.is_cut_off else self.ending
 
     def halt(self, ending: Ending) -> None:
         """Refuse further steps and wind down. The first ending stands, except that a cancel overrides it."""
         self.is_stopped |= ending.status in ("stopped", "cancelled")
+        if ending.status == "stopped":
+            self._stop = self._stop or ending
         self._halt(ending)
 
     def cut_off(self, scope: Scope, doubts: Sequence[Pause]) -> None:
@@ -298,18 +301,13 @@ class Execution:
                     return
                 output = await main()
                 while any(scope.is_effect for scope in self.root.descendants()):  # in a task left behind
-                    await self._linger()
+                    await linger()
                 await self._matcher.finish(self.root)
                 self.halt(Ending("completed", output=output))
             except asyncio.CancelledError:
                 self._halt(INTERRUPTED)
             except (Exception, SystemExit) as error:
                 self.halt(Ending("failed", error=error))
-
-    async def _linger(self) -> None:
-        later = self.loop.create_future()  # not `sleep`, which would count as the run being busy
-        self.loop.call_later(0.01, settle, later)
-        await later
 
     def _needs_matching(self, parent: Scope) -> bool:
         return self._matcher.is_needed(parent)
@@ -365,7 +363,7 @@ class Execution:
                     tries += 1
                 if record.retry_at:
                     await asyncio.sleep(record.retry_at - time.time())
-                scope.rewind()
+                await scope.next_try()
             plan = await step.begin()
             if isinstance(plan, Outcome):
                 return plan
@@ -433,8 +431,12 @@ class Execution:
         assert record.started is not None
         doubts = self._undecided([record])
         try:
-            if doubts and step.reconciler and not (self.ending or scope.is_cut_off):
-                if outcome := await reconciling.reconcile(step.reconciler, record.started, scope):
+            while doubts and step.reconciler and not (self.ending or scope.is_cut_off):
+                try:
+                    outcome = await reconciling.reconcile(step.reconciler, record.started, scope)
+                except asyncio.CancelledError:
+                    continue  # such as a task group's, after a timeout's; the first is raised in the end
+                if outcome:
                     await self.log.commit(outcome.kind, step.key, outcome.data)
                 elif record.first.kind == "step.started":
                     error = record_failure(TimeoutError(f"{record.name} was cancelled, and did not happen."))
@@ -442,6 +444,7 @@ class Execution:
                     self.log.append("step.failed", step.key, {**data, "cancelled": True})
                     self.failures.add(step.key, cause)
                     doubts = []
+                break
         except Unsettled as why:
             doubts = [replace(pause, reason=f"{pause.reason} {why}") for pause in doubts]
         finally:

@@ -76,14 +76,13 @@ class Matcher:
         self._execution, self._recorded = execution, execution.recorded
         self._added: set[str] = set()  # new steps after which the code still asks for them all
         self._suspects: dict[str, _Suspect] = {}
-        self._rivals: dict[
-            str, str
-        ] = {}  # new steps that were called the same as one that another stands for
         self._calls: dict[str, _Call] = {}
         self._looking = asyncio.Lock()
         self._looked_at = 0  # the length of the journal when a look ahead last found an effect missing
 
     def is_needed(self, parent: Scope) -> bool:
+        if self._recorded.aliases:
+            return True
         if parent.parent is None:
             return bool(parent.unmatched or parent.dismissed)
         is_dismissed = parent.dismissed or any(above.dismissed for above in parent.ancestors())
@@ -97,8 +96,16 @@ class Matcher:
                 # A sibling may have settled the last of them while the code was run ahead.
                 if above.unmatched and await self._ask(above, step):
                     return None
-        if taken := self._rivals.get(step.key):
-            return (await self._execution.consult(step, self._look_alike(step, taken)))[0]
+        for (
+            key
+        ) in self._recorded.aliases.values():  # it stands for a sibling, so this one's fate is still open
+            if self._could_be(key, step) and self._is_called_the_same(key, step):
+                return (await self._execution.consult(step, self._look_alike(step, key)))[0]
+        for key in scope.parent.dismissed:  # by the answer to a sibling's question, which says less
+            if self._could_be(key, step) and self._is_called_the_same(key, step):
+                del scope.parent.dismissed[key]
+                self._alias(step, key)
+                return None
         return await self._ask_if_alike(step, [key for above in scope.ancestors() for key in above.dismissed])
 
     async def finish(self, scope: Scope) -> None:
@@ -145,11 +152,7 @@ class Matcher:
                 "diverged", key, record.name, reason, step.key, arguments=record.arguments, replacement=new
             )
         choice = (await execution.ask(pause)).choice
-        if (
-            key not in above.unmatched
-        ):  # a sibling has taken it meanwhile, and this one is not to be done unasked
-            if step and choice == "same":
-                self._rivals[step.key] = key
+        if key not in above.unmatched:  # a sibling has taken it meanwhile
             return False
         del above.unmatched[key]
         if step and choice == "same":
@@ -219,14 +222,17 @@ class Matcher:
                     suspect.rule_out(_Call.of(later))
         return self._suspects[key]
 
+    def _is_called_the_same(self, key: str, step: CodeStep) -> bool:
+        decision = self._execution.decided(self._execution.pause("diverged", key, "", "", step.key))
+        return decision is not None and decision.choice == "same"
+
     def _could_repeat(self, key: str, step: CodeStep) -> bool:
         """So could a step that has failed before, if later code did the dismissed effect in its place."""
         steps = self._recorded.steps
         if (record := steps.get(step.key)) is None:
             return True
         between = self._execution.log.events[(record.started or record.first).seq : steps[key].first.seq]
-        is_earlier = not record.effects and any(event.kind == "run.started" for event in between)
-        return is_earlier and bool(_Call.of(steps[key]).clues(_Call(step.name, step.effect, step.arguments)))
+        return not record.effects and any(event.kind == "run.started" for event in between)
 
     def _has_begun(self, step: CodeStep) -> bool:
         return step.key in self._recorded.steps
