@@ -410,3 +410,23 @@ async def test_an_effect_that_is_added_before_a_question_is_no_divergence():
     assert [pause.kind for pause in (await changed.resume(run.id)).pauses] == ["input"]
     await changed.resume(run.id, YES)
     assert (await changed.resume(run.id, YES)).status == "completed" and done == ["aiko", "bruno", "number"]
+
+
+async def test_a_resumed_run_gets_a_sub_workflows_result_before_one_that_finished_later():
+    below, finished, order = flow_of((mail, "aiko"), name="below"), asyncio.Event(), []
+
+    async def first():
+        await below()
+        order.append("below")
+        finished.set()
+
+    async def wait() -> None:
+        await finished.wait()
+
+    async def second():
+        await step(wait, effect="read")
+        order.append("step")
+
+    flow = flow_of(together(first, second), question)
+    await flow.resume((await flow.run()).id, YES)
+    assert order == ["below", "step"] * 2

@@ -94,7 +94,7 @@ class ChildStep:
             raise timeout
         if "unknown" in ended:
             return cast(Run[Any], ended["result"])
-        with Scope(self.execution, scope, self.key):  # or the run would seem unable to move meanwhile
+        with self.execution.waits.handing_over(Scope(self.execution, scope, self.key)):
             try:
                 run = await load(self.parent.store, ended["run"], codec, upto=ended["seq"])
             except asyncio.CancelledError:

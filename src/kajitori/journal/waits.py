@@ -8,7 +8,8 @@ from __future__ import annotations
 import asyncio
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from contextvars import Context
 from dataclasses import dataclass
 from typing import Literal
@@ -38,6 +39,7 @@ class Waits:
         self._on_pause = on_pause
         self._waits: list[_Wait] = []
         self._watcher: asyncio.Task[None] | None = None
+        self._handing_over: set[Scope] = set()
         self._moves = 0
         self._closed = False
 
@@ -54,6 +56,16 @@ class Waits:
                     await self._park(scope, "result", seq=seq)
         finally:
             order.pop(scope.key, None)
+
+    @contextmanager
+    def handing_over(self, scope: Scope) -> Iterator[None]:
+        """While a step that has had its turn prepares its result, the run is at work and no later one gets its own."""
+        with scope:
+            self._handing_over.add(scope)
+            try:
+                yield
+            finally:
+                self._handing_over.discard(scope)
 
     async def for_turn(self, scope: Scope, seq: int | None) -> None:
         """Until every step that finished before this event, or before now, has had its result, or is not asked for."""
@@ -132,7 +144,7 @@ class Waits:
             self._watcher = None
 
     def _release_due(self) -> bool:
-        due: dict[Scope, float] = {}
+        due: dict[Scope | None, float] = {scope.parent: 0 for scope in self._handing_over}
         for wait in self._waits:
             if wait.reason != "result" or (parent := wait.scope.parent) is None:
                 continue
