@@ -105,6 +105,10 @@ def _serve(pipe: Connection, environment: dict[str, str]) -> None:
             application.job.set(job := pipe.recv())
             try:
                 report = asyncio.run(_do(job))
+                run = asyncio.run(
+                    runs.get(job.name)
+                )  # now, since a run that its caller has left ends with its loop
+                report.status, report.reason, report.pauses = run.status, run.reason, run.pauses
             except Exception:
                 report = Report("raised", traceback.format_exc())
             report.cpu_seconds, spent = time.process_time() - spent, time.process_time()
@@ -150,8 +154,6 @@ async def _do(job: Job) -> Report:
         report.foreign_errors = list(_foreign(failure))
     except (LeaseLost, asyncio.CancelledError):
         pass
-    run = await runs.get(job.name)
-    report.status, report.reason, report.pauses = run.status, run.reason, run.pauses
     return report
 
 
