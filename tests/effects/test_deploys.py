@@ -10,7 +10,7 @@ from typing import Annotated
 import pytest
 from pydantic import BaseModel, Field
 
-from kajitori import Agent, Decision, Gate, RunFailed, ask_person, runs, step, tool, workflow
+from kajitori import Agent, Decision, Gate, RunFailed, ask_person, parallel, runs, step, tool, workflow
 from kajitori.testing import ScriptedModel, call
 from tests.helpers import cli, results
 
@@ -361,9 +361,20 @@ def test_the_check_gates_a_deploy(tmp_path):
     )
 
 
+@pytest.mark.parametrize("together", [False, True])
+async def test_a_reworded_effect_is_paired_with_its_own_though_another_is_added_ahead(together):
+    async def flow() -> list[int]:
+        calls = [("#sales", "Hello"), ("#ops", "We are live!")]
+        return await parallel(lambda each: step(post, *each, effect="send"), calls, limit=1 + together)
+
+    run = await named(flow).resume((await posting().run()).id)
+    assert [pause.replacement["arguments"]["channel"] for pause in run.pauses] == ["#ops"]
+    assert (await named(flow).resume(run.id, "same")).output == [2, 1] and done == ["We are live", "Hello"]
+
+
 async def test_two_new_effects_cannot_both_be_the_same_as_one_and_neither_is_done_unasked():
     async def flow() -> None:
-        await asyncio.gather(step(post, "#sales", "Hello"), step(post, "#ops", "We are live!"))
+        await asyncio.gather(step(post, "#ops", "Hello"), step(post, "#ops", "We are live!"))
 
     run = await named(flow).resume((await posting().run()).id)
     run = await named(flow).resume(run.id, [Decision("same", pause.id) for pause in run.pauses])

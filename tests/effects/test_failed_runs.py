@@ -37,7 +37,7 @@ class Shop:
 
     async def do(self, what: str) -> str:
         self.tried.append(what)
-        await asyncio.sleep(0.01)
+        await asyncio.sleep(0.01 if what in "pq" else 0.04)
         if what in self.down:
             raise ConnectionRefusedError(what)
         self.done.append(what)
@@ -228,6 +228,7 @@ async def test_a_finally_block_is_not_repeated_and_a_compensation_is_put_to_a_pe
             raise
         finally:
             await shop("unlock")
+        await shop("receipt")
 
     plain, refunded = await fail(flow.run(False)), await fail(flow.run(True))
     shop.down.clear()
@@ -235,9 +236,9 @@ async def test_a_finally_block_is_not_repeated_and_a_compensation_is_put_to_a_pe
     (pause,) = (await flow.resume(refunded.id)).pauses
     assert (pause.kind, pause.arguments, pause.choices) == ("diverged", {"what": "refund"}, ("happened",))
     assert "after do had failed" in pause.reason
-    assert shop.done == ["unlock", "refund", "unlock", "ship"]
+    assert shop.done == ["unlock", "refund", "unlock", "ship", "receipt"]
     assert (await flow.resume(refunded.id, "happened")).status == "completed"
-    assert shop.done[4:] == ["ship"]
+    assert shop.done[5:] == ["ship", "receipt"]
 
 
 async def test_a_call_that_was_refused_can_be_corrected_in_the_code():

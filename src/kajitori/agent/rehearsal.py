@@ -69,8 +69,8 @@ async def rehearse(store: Store, program: Runnable[Any], run_id: str, deps: Any)
             return runner.conflicts
 
 
-async def look_ahead(real: Runner, key: str) -> set[str]:
-    """The new steps that the code adds from `key` on, if it goes on to ask for every recorded effect. Else none."""
+async def look_ahead(real: Runner) -> tuple[bool, dict[str, CodeStep]]:
+    """Whether the code goes on to ask for every recorded effect, and the new steps that it meets meanwhile."""
     log = Log(real.log.run_id, list(real.log.events))
     log.append("reopen", "", {"reopens": list(real.execution.recorded.tentative)})
     runner = _Rehearsal(real.store, real.program, log.events, real.deps, None)
@@ -79,13 +79,10 @@ async def look_ahead(real: Runner, key: str) -> set[str]:
         each: None for each in execution.root.unmatched if each in real.execution.root.unmatched
     }
     execution.is_looking_ahead = True
-    if (
-        await execution.run(runner._main) is INTERRUPTED
-        and (task := asyncio.current_task())
-        and task.cancelling()
-    ):
+    ending, task = await execution.run(runner._main), asyncio.current_task()
+    if ending is INTERRUPTED and task and task.cancelling():
         raise asyncio.CancelledError
-    return set() if execution.wanted else {key, *execution.assumed}
+    return not execution.wanted, execution.assumed
 
 
 async def _open(
@@ -193,7 +190,7 @@ class _RehearsedExecution(Execution):
             for pause in event.data.get("pauses", ())
         }
         self.last_answer = ""
-        self.assumed: set[str] = set()
+        self.assumed: dict[str, CodeStep] = {}
         self.blind_at = ""  # the new step whose result the code has tried to use
 
     async def call(self, step: CodeStep) -> Event:
@@ -227,7 +224,7 @@ class _RehearsedExecution(Execution):
                 await self._park(scope)  # nothing recorded can have come after it
         if isinstance(step, FunctionStep) and step.effect == "read" and step.name != QUESTION:
             return await super().perform(step)
-        self.assumed.add(step.key)
+        self.assumed[step.key] = step
         is_nothing = isinstance(step, FunctionStep) and step.returns_nothing
         result = None if is_nothing else _Unknown(self, step.name)
         return self.log.append(

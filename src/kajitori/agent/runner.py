@@ -24,7 +24,7 @@ from kajitori.core.model import Model, Profile
 from kajitori.core.text import shorten
 from kajitori.core.typed import to_event
 from kajitori.journal.arguments import glimpse
-from kajitori.journal.execution import INTERRUPTED, MISTAKEN, Ending, Execution
+from kajitori.journal.execution import INTERRUPTED, MISTAKEN, CodeStep, Ending, Execution
 from kajitori.journal.function_step import FunctionStep
 from kajitori.journal.log import Lease, Log
 from kajitori.journal.recorded import BEGINS
@@ -232,10 +232,10 @@ class Runner:
             siblings.remove(last)
             siblings.add(self.execution)
 
-    async def _look_ahead(self, key: str) -> set[str]:
+    async def _look_ahead(self) -> tuple[bool, dict[str, CodeStep]]:
         from kajitori.agent.rehearsal import look_ahead
 
-        return set() if self.context else await look_ahead(self, key)
+        return (False, {}) if self.context else await look_ahead(self)
 
     async def _main(self) -> Any:
         return self.program._codec.encode(await self.program._main(self))

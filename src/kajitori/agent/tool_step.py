@@ -162,6 +162,8 @@ class ToolStep:
     async def _raised(self, tool: Tool[..., Any], call: ToolCall, error: BaseException) -> Outcome | None:
         """A `fate` in the outcome makes the model's repeat of the call wait for a person."""
         execution, result = self.run.execution, to_error(call, error)
+        if self._scope:
+            await self._scope.end_try()
         fate = "failed" if tool.effect == "read" else fate_of(error, execution.failures.by_id)
         if fate == "unknown" and not tool.repeatable:
             execution.recorded.steps[self.key].failure = f"{type(error).__name__}."

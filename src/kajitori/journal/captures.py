@@ -30,8 +30,8 @@ class Captures:
     """The names and constants of a lambda, which has no name of its own, and the names of captured functions."""
     objects: dict[str, object] = field(default_factory=dict)
     """What is no data, or may be a service whose attributes change as it works."""
-    functions: list[FunctionType] = field(default_factory=list)
-    """Those that were there before the run."""
+    functions: list[FunctionType | CodeType] = field(default_factory=list)
+    """Those that were there before the run, and the code of the others."""
 
     def identity(self) -> list[Any]:
         """What must be the same for two calls to be the same step. Containers count where nothing else does."""
@@ -74,6 +74,8 @@ def _traits(each: object) -> Any:
         file = PurePath(getattr(inspect.unwrap(each), "__code__", each.__code__).co_filename)
         module = file.parent.name if file.stem == "__init__" else file.stem  # `__name__` may be `__main__`
         return [module, each.__qualname__, *(value for value in held if _is_constant(value))]
+    if isinstance(each, CodeType):
+        return each.co_qualname
     if isinstance(each, dict | list | set):
         return each if _is_small(each) and is_data(each) else None
     names = [*getattr(each, "__dict__", ()), *getattr(type(each), "__slots__", ())][:_MOST_ITEMS]
@@ -121,6 +123,8 @@ def _walk(function: Any, found: Captures, fixed: Callable[[], Collection[int]], 
         if "<" not in function.__qualname__ or id(function) in fixed():
             found.functions.append(function)
             return
+        if function.__name__ != "<lambda>":
+            found.functions.append(function.__code__)
         held = list(_variables(function, fixed()))
     else:
         owner = getattr(function, "__self__", function)

@@ -119,8 +119,8 @@ class Execution:
         self.failures = Failures(self.recorded, began or len(log.events))
         # Asked before a user's step runs, with the defaults that it will get. It returns the reason for a refusal.
         self.admit: Callable[[FunctionStep, dict[str, Any]], Awaitable[str | None]] | None = None
-        # From a new effect's key to the new steps after which the code still asks for every recorded one.
-        self.look_ahead: Callable[[str], Awaitable[set[str]]] | None = None
+        # Runs the code ahead: whether it asks for every recorded effect, and the new steps that it meets, by key.
+        self.look_ahead: Callable[[], Awaitable[tuple[bool, dict[str, CodeStep]]]] | None = None
         self.code: Callable[[], Sequence[object]] = tuple  # the functions that the program is made of
         self.origins: dict[int, tuple[object, str]] = {}  # by the id of a function or object, as first seen
         self._fixed: set[int] | None = None
@@ -325,6 +325,7 @@ class Execution:
                 raise
             if outcome:
                 return await self.log.commit(outcome.kind, step.key, {"name": step.name, **outcome.data})
+        parent.unmatched.pop(step.key, None)
         parent.dismissed.pop(step.key, None)
         return None
 

@@ -126,6 +126,7 @@ class FunctionStep:
         except JournalError:
             raise
         except Exception as error:
+            await scope.end_try()
             return await self._raised(error, handling)
         try:
             return self._finished(result)

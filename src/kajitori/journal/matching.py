@@ -11,7 +11,7 @@ from difflib import SequenceMatcher
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from kajitori.core.events import Pause
+from kajitori.core.events import Decision, Pause
 from kajitori.journal.recorded import StepRecord
 from kajitori.journal.scope import Scope
 
@@ -21,6 +21,9 @@ if TYPE_CHECKING:
 _ALIKE = 0.49
 _COMPARED_CHARACTERS = 500
 _SHORTLIST = 8
+_AFTER_A_FAILURE = (
+    "after a failure"  # what a pause is about when a handler has had an effect, in unchanged code
+)
 
 
 @dataclass(frozen=True)
@@ -62,6 +65,8 @@ class _Suspect:
     clues: set[str] = field(default_factory=set)
 
     def could_be(self, new: _Call) -> bool:
+        if not new.arguments and new.effect == self.call.effect:  # a lambda, say, with nothing to tell it by
+            return True
         return not self.clues.issuperset(self.call.clues(new)) or self.call.likeness(new) > self.bar
 
     def rule_out(self, other: _Call) -> None:
@@ -77,6 +82,7 @@ class Matcher:
         self._added: set[str] = set()  # new steps after which the code still asks for them all
         self._suspects: dict[str, _Suspect] = {}
         self._calls: dict[str, _Call] = {}
+        self._coming: list[tuple[CodeStep, _Call]] = []  # the new steps that the last look ahead met
         self._looking = asyncio.Lock()
         self._looked_at = 0  # the length of the journal when a look ahead last found an effect missing
 
@@ -96,9 +102,11 @@ class Matcher:
                 # A sibling may have settled the last of them while the code was run ahead.
                 if above.unmatched and await self._ask(above, step):
                     return None
-        for (
-            key
-        ) in self._recorded.aliases.values():  # it stands for a sibling, so this one's fate is still open
+        if key := self._recorded.aliases.get(step.key):  # by the answer to a sibling's question
+            step.key = key
+            return None
+        # Two steps may have been called the same as one, which stands only for the first.
+        for key in self._recorded.aliases.values():
             if self._could_be(key, step) and self._is_called_the_same(key, step):
                 return (await self._execution.consult(step, self._look_alike(step, key)))[0]
         for key in scope.parent.dismissed:  # by the answer to a sibling's question, which says less
@@ -117,55 +125,75 @@ class Matcher:
         look_ahead = self._execution.look_ahead
         if look_ahead and above.parent is None and step.key not in self._added:
             async with self._looking:
-                if step.key not in self._added and self._looked_at != (
-                    size := len(self._execution.log.events)
-                ):
-                    self._added |= (added := await look_ahead(step.key))
-                    self._looked_at = 0 if added else size
+                size = len(self._execution.log.events)
+                if step.key not in self._added and self._looked_at != size:
+                    is_whole, new = await look_ahead()
+                    self._added |= {step.key, *new} if is_whole else set()
+                    self._looked_at = 0 if is_whole else size
+                    self._coming = [
+                        (each, _Call(each.name, each.effect, each.arguments)) for each in new.values()
+                    ]
         return step.key in self._added
 
     async def _ask(self, above: Scope, step: CodeStep | None) -> bool:
         """About one unmatched effect. True if the person says that it stands for `step`."""
         execution, steps = self._execution, self._recorded.steps
         twins = [key for key in above.unmatched if step and self._could_be(key, step)]
+        twin = None
         if step and twins:
-            key = self._closest(twins, _Call(step.name, step.effect, step.arguments))
+            key = self._closest(twins, call := _Call(step.name, step.effect, step.arguments))
+            twin = self._better_twin(key, call) or step
         else:
             key = next(iter(above.unmatched))
         record = steps[key]
         reason = f"The journal has the effect {record.name} ({key}), which the code no longer asks for."
-        if step and self._has_begun(step) and steps[step.key].reopened:
-            put_back = (
+        alone, about = f"{reason} Put the code back, or say `happened` to go on without it.", ""
+        if step and self._has_begun(step) and steps[step.key].reopened and not self._could_repeat(key, step):
+            about = _AFTER_A_FAILURE
+            alone = (
                 f"{record.name} was done after {step.name} had failed, and {step.name} is about to be tried again. "
                 "Say `happened` to go on all the same."
             )
-        else:
-            put_back = f"{reason} Put the code back, or say `happened` to go on without it."
-        pause = execution.pause("diverged", key, record.name, put_back, "", arguments=record.arguments)
-        if step and twins and execution.decided(pause) is None:
+        pause = execution.pause("diverged", key, record.name, alone, about, arguments=record.arguments)
+        if twin and execution.decided(pause) is None:
             reason += (
-                f" It now asks for {step.name}. Say `same` if the recorded effect stands for that one, which is then "
+                f" It now asks for {twin.name}. Say `same` if the recorded effect stands for that one, which is then "
                 "not done, or `happened` to go on without the recorded one. Or put the code back."
             )
-            new = {"name": step.name, "arguments": step.arguments}
+            new = {"name": twin.name, "arguments": twin.arguments}
             pause = execution.pause(
-                "diverged", key, record.name, reason, step.key, arguments=record.arguments, replacement=new
+                "diverged", key, record.name, reason, twin.key, arguments=record.arguments, replacement=new
             )
         choice = (await execution.ask(pause)).choice
         if key not in above.unmatched:  # a sibling has taken it meanwhile
             return False
         del above.unmatched[key]
-        if step and choice == "same":
-            self._alias(step, key)
-            return True
+        if twin and choice == "same":
+            self._alias(twin, key)
+            return twin is step
         above.order.pop(key, None)
         above.dismissed[key] = None
         return False
 
+    def _better_twin(self, key: str, call: _Call) -> CodeStep | None:
+        """A new effect further on that shares more with the recorded one, as when one is added and one reworded."""
+        recorded, aliases = self._calls[key], self._recorded.aliases
+        later = [
+            (len(recorded.clues(each)), -place, step)
+            for place, (step, each) in enumerate(self._coming)
+            if step.effect != "read" and step.key not in aliases and self._could_be(key, step)
+        ]
+        clues, _, step = max(later, default=(0, 0, None))
+        return step if clues > len(recorded.clues(call)) else None
+
     async def _ask_if_alike(self, step: CodeStep, dismissed: Sequence[str]) -> Outcome | None:
         """Going on without an effect is no leave to do it again in other words."""
         execution, new = self._execution, _Call(step.name, step.effect, step.arguments)
-        suspects = {key: self._suspect(key) for key in dismissed if self._could_repeat(key, step)}
+        suspects = {
+            key: self._suspect(key)
+            for key in dismissed
+            if self._could_repeat(key, step) and not self._decision(key, _AFTER_A_FAILURE)
+        }
         pauses = {key: self._look_alike(step, key) for key in suspects}
         # An answer stands, even if a closer look-alike has been let through since it was asked for.
         alike = [key for key, pause in pauses.items() if execution.decided(pause)]
@@ -223,8 +251,11 @@ class Matcher:
         return self._suspects[key]
 
     def _is_called_the_same(self, key: str, step: CodeStep) -> bool:
-        decision = self._execution.decided(self._execution.pause("diverged", key, "", "", step.key))
+        decision = self._decision(key, step.key)
         return decision is not None and decision.choice == "same"
+
+    def _decision(self, key: str, about: str) -> Decision | None:
+        return self._execution.decided(self._execution.pause("diverged", key, "", "", about))
 
     def _could_repeat(self, key: str, step: CodeStep) -> bool:
         """So could a step that has failed before, if later code did the dismissed effect in its place."""

@@ -83,11 +83,16 @@ class Scope:
             self.order = {key: seq for seq, key in ended}
             self.unmatched = {key: None for key, record in wanted if record.effects}
 
-    async def next_try(self) -> None:
-        """Tasks that the last try has left behind, as `gather` does, finish their steps and start no more."""
+    async def end_try(self) -> None:
+        """Tasks that a failed try has left behind, as `gather` does, finish their effects and start no more."""
         self._try = object()
         token = _try.set(self._try)
         self._first_try = self._first_try or token
+        while any(inner.is_effect and not inner.is_blocked() for inner in self.children):
+            await linger()
+
+    async def next_try(self) -> None:
+        await self.end_try()
         while self.children:
             await linger()
         self.rewind()
