@@ -430,3 +430,20 @@ async def test_a_resumed_run_gets_a_sub_workflows_result_before_one_that_finishe
     flow = flow_of(together(first, second), question)
     await flow.resume((await flow.run()).id, YES)
     assert order == ["below", "step"] * 2
+
+
+async def test_an_open_question_beside_an_added_effect_is_no_divergence():
+    async def confirm():
+        if await question():
+            await step(mail, "chen")
+
+    def changed(*ahead):
+        async def branch():
+            for part in (*ahead, (mail, "aiko")):
+                await step(*part)
+
+        return flow_of(together(confirm, branch))
+
+    run, new = await changed().run(), changed((notify, "audit"), (notify, "log"))
+    assert [pause.kind for pause in (await new.resume(run.id)).pauses] == ["input"]
+    assert done == ["aiko", "audit", "log"]

@@ -222,6 +222,8 @@ class _RehearsedExecution(Execution):
                 await self._park(scope)
             if step.key in self.wanted or (record and record.unknown and not self._is_added(record)):
                 await self._park(scope)  # nothing recorded can have come after it
+            if step.name == QUESTION:
+                await self._let_others_go_first(scope)
         if isinstance(step, FunctionStep) and step.effect == "read" and step.name != QUESTION:
             return await super().perform(step)
         self.assumed[step.key] = step
@@ -260,6 +262,13 @@ class _RehearsedExecution(Execution):
         if step.key in self.recorded.approvals:
             return isinstance(await step.begin(), Plan)  # which does not return if it has to ask
         return step.key in self.recorded.steps
+
+    async def _let_others_go_first(self, scope: Scope) -> None:
+        """The code is all but sure to use an answer that nobody has given, which ends the rehearsal."""
+        scope.is_effect, size = True, 0  # so that it waits for as long as a recorded effect is unmatched
+        while size != (size := len(self.log.events)):
+            await self.waits.for_start(scope)
+            await asyncio.sleep(0)
 
     def _is_added(self, record: StepRecord) -> bool:
         """Whether it began after a step that the code has yet to come to, and so was put ahead of that one."""
