@@ -12,7 +12,7 @@ from random import Random
 
 from benchmarks.effects.application import Job
 from benchmarks.effects.person import Person
-from benchmarks.effects.programs import CHANGES, EFFECTS, Node, Program
+from benchmarks.effects.programs import CHANGES, CONTAINERS, EFFECTS, Node, Program
 from benchmarks.effects.service import FAULTS, Account, Service, serving
 from benchmarks.effects.worker import Report, Worker
 from kajitori import Decision, Pause
@@ -125,7 +125,7 @@ class _Case:
     async def _answers(self, report: Report) -> tuple[Decision, ...]:
         decisions = []
         for pause in report.pauses:
-            if not self._program.is_changed and (pause.kind == "hold" or "done anew" in pause.reason):
+            if self._is_asked_again_for_nothing(pause):
                 self._violate("needless_questions", pause.reason)
             if self._is_for_reconcile(pause):
                 if report.status == "paused":
@@ -134,6 +134,12 @@ class _Case:
                 decisions.append(await self._person.answer(pause))
         self._result.counts["questions"] += len(decisions)
         return tuple(decisions)
+
+    def _is_asked_again_for_nothing(self, pause: Pause) -> bool:
+        """A call that the code makes again after a timeout may well rest on newer results."""
+        if self._program.is_changed or not (pause.kind == "hold" or "done anew" in pause.reason):
+            return False
+        return "timeout" not in self._person.subject(pause.name, pause.reason + str(pause.arguments)).around
 
     def _is_for_reconcile(self, pause: Pause) -> bool:
         """The manual leaves two kinds to a person: a look-alike of a dropped effect, and a fourth loss in a row."""
@@ -163,12 +169,15 @@ class _Case:
                 self._account.planned[node.ref] = self._chance.choices(faults, weights, k=count)
 
     def _judge_divergences(self, report: Report) -> None:
-        """The manual says that a check does not see the steps inside an unfinished step."""
+        """The manual says that a check does not see inside an unfinished step, and takes a new effect to succeed."""
         diverged = [pause for pause in report.pauses if pause.kind == "diverged"]
+        added = (node for node in self._program.nodes.values() if node.is_added and "try" in node.around)
+        if any(map(self._may_have_failed, added)):
+            diverged = []
         if report.conflicts is not None:
             self._result.counts.update(checks=1, clean_checks=int(not report.conflicts))
         for pause in diverged if report.conflicts == [] else ():
-            is_seen = not self._person.subject(pause.name, pause.arguments).is_in_a_step
+            is_seen = "nested" not in self._person.subject(pause.name, pause.arguments).around
             if is_seen and pause.step not in self._divergences:
                 self._violate("missed_by_check", pause.reason)
         for pause in diverged if self._program.is_compatible else ():
@@ -196,7 +205,9 @@ class _Case:
 
     def _missing(self, node: Node) -> list[str]:
         if node.kind in EFFECTS:
-            is_excused = node.is_optional or (node.kind == "question" and node.variant)
+            # A step or sub-workflow that had finished is not entered again for an effect that is added to it.
+            is_too_late = node.is_added and not node.around.isdisjoint(CONTAINERS)
+            is_excused = is_too_late or (node.kind == "question" and node.variant)
             return [] if is_excused or self._account.applied[node.ref] else [node.ref]
         missing = [self._missing(child) for child in node.children]
         if node.kind == "try" and (

@@ -31,9 +31,9 @@ class Node:
     has_timeout: bool = False
     has_key: bool = False
     renamed: int = 0
-    is_in_a_step: bool = False
-    is_optional: bool = False
-    """It was added inside a step or sub-workflow, which is not entered again if it has finished."""
+    around: frozenset[str] = frozenset()
+    """The kinds of the nodes that it is in."""
+    is_added: bool = False
 
     def walk(self) -> Iterator[Node]:
         yield self
@@ -55,7 +55,7 @@ class Program:
         self.root = self._node("sequence")
         self.root.children = [self._grow(2, False) for _ in range(chance.randint(1, 3))]
 
-        self._note_nested()
+        self._note_places()
 
     def change(self) -> str | None:
         """Makes one change and returns its kind, or None if there is no place for the one that was drawn."""
@@ -79,12 +79,12 @@ class Program:
             node.children.pop(chance.randrange(len(node.children)))
         else:
             added = self._effect() if kind == "add_effect" else self._node("read")
-            added.is_optional = any(each.kind in CONTAINERS and node in each.walk() for each in nodes)
+            added.is_added = True
             node.children.insert(chance.randint(0, max(0, len(node.children) - 1)), added)
-        self._note_nested()
+        self._note_places()
         self.is_changed = True
         self.is_compatible &= kind == "add_read" or (
-            kind == "add_effect" and not (added.variant or added.is_in_a_step)
+            kind == "add_effect" and not (added.variant or "nested" in added.around)
         )
         return kind
 
@@ -93,10 +93,10 @@ class Program:
         writer.define(self.name, self.root, "@workflow(use=[GATE])")
         return "\n".join(writer.lines)
 
-    def _note_nested(self) -> None:
+    def _note_places(self) -> None:
         for node in self.root.walk():
             for child in node.children:
-                child.is_in_a_step = node.is_in_a_step or node.kind == "nested"
+                child.around = node.around | {node.kind}
 
     def _grow(self, depth: int, is_handled: bool) -> Node:
         """A fallback handles no timeout around a sub-agent, since the code must make the same choices on a resume."""
