@@ -236,13 +236,17 @@ async def test_going_back_to_a_step_that_had_failed_does_not_repeat_its_replacem
     assert service.ledger == ["pay"]
 
 
-async def test_a_run_goes_on_after_a_look_alike_is_said_to_have_failed():
-    run, changed = await flow_of((mail, "aiko"), question).run(), flow_of((mail, "bruno"))
-    await changed.resume(run.id)
-    await changed.resume(run.id, "happened")
+async def test_a_run_goes_on_after_a_look_alike_is_said_to_have_failed(service):
+    service.faults, flow = [503], flow_of((service.post, "bruno"))
     with pytest.raises(RunFailed):
-        await changed.resume(run.id, "failed")
-    assert (await changed.resume(run.id)).status == "completed" and done == ["aiko", "bruno"]
+        await flow.run(id="june")
+    await flow_of((mail, "bruno"), question).resume("june")
+    await flow.resume("june")
+    await flow.resume("june", "happened")
+    with pytest.raises(RunFailed):
+        await flow.resume("june", "failed")
+    await flow.resume("june")
+    assert (await flow.resume("june", "retry")).status == "completed" and service.ledger == ["bruno"]
 
 
 @pytest.mark.parametrize("inside", ["step", "workflow"])
@@ -404,9 +408,12 @@ async def test_an_effect_that_is_added_before_a_question_is_no_divergence():
         done.append("number")
         return 7
 
-    run = await flow_of((mail, "aiko"), question, (mail, "bruno"), question).run()
-    await flow_of((mail, "aiko"), question, (mail, "bruno"), question).resume(run.id, YES)
-    changed = flow_of((mail, "aiko"), (number,), question, (mail, "bruno"), question)
+    async def confirm():
+        assert await question()
+
+    flow = flow_of((mail, "aiko"), confirm, (mail, "bruno"), confirm)
+    run = await flow.resume((await flow.run()).id, YES)
+    changed = flow_of((mail, "aiko"), (number,), confirm, (mail, "bruno"), confirm)
     assert [pause.kind for pause in (await changed.resume(run.id)).pauses] == ["input"]
     await changed.resume(run.id, YES)
     assert (await changed.resume(run.id, YES)).status == "completed" and done == ["aiko", "bruno", "number"]
