@@ -454,3 +454,12 @@ async def test_an_open_question_beside_an_added_effect_is_no_divergence():
     run, new = await changed().run(), changed((notify, "audit"), (notify, "log"))
     assert [pause.kind for pause in (await new.resume(run.id)).pauses] == ["input"]
     assert done == ["aiko", "audit", "log"]
+
+
+async def test_a_reworded_effect_beside_a_failed_one_is_not_repeated_when_the_run_goes_on(service):
+    service.faults = [503]
+    with pytest.raises(RunFailed) as failure:
+        await flow_of(together((service.post, "pay"), (mail, "aiko", "Hello"))).run()
+    changed = flow_of((service.post, "pay"), (mail, "aiko", "Hello!"))
+    assert (await answering(changed, failure.value.run, by_the_ledger)).status == "completed"
+    assert (done, service.ledger) == (["aiko"], ["pay"])

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import heapq
 import json
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from difflib import SequenceMatcher
@@ -189,11 +190,7 @@ class Matcher:
     async def _ask_if_alike(self, step: CodeStep, dismissed: Sequence[str]) -> Outcome | None:
         """Going on without an effect is no leave to do it again in other words."""
         execution, new = self._execution, _Call(step.name, step.effect, step.arguments)
-        suspects = {
-            key: self._suspect(key)
-            for key in dismissed
-            if self._could_repeat(key, step) and not self._decision(key, _AFTER_A_FAILURE)
-        }
+        suspects = {key: self._suspect(key) for key in dismissed if self._could_repeat(key, step)}
         pauses = {key: self._look_alike(step, key) for key in suspects}
         # An answer stands, even if a closer look-alike has been let through since it was asked for.
         alike = [key for key, pause in pauses.items() if execution.decided(pause)]
@@ -244,6 +241,8 @@ class Matcher:
     def _suspect(self, key: str) -> _Suspect:
         if key not in self._suspects:
             suspect = self._suspects[key] = _Suspect(_Call.of(self._recorded.steps[key]))
+            if self._decision(key, _AFTER_A_FAILURE):
+                suspect.bar = math.inf  # it may be a compensation, so only a shared value makes a look-alike
             since = self._recorded.dismissed.get(key, 0)
             for later in self._recorded.inside[key.rpartition("/")[0]].values() if since else ():
                 if later.first.seq > since and later.ended and later.is_effect:
