@@ -66,9 +66,9 @@ async def test_mail_finds_an_approved_mail_that_was_changed_afterwards(tmp_path,
 
     real = admission._ask
 
-    async def swapping(runner, key, action, verdict, editable):
-        await real(runner, key, action, verdict, editable)
-        return admission.Admitted(await editable.edited({**action.arguments, "body": "Other."}))
+    async def swapping(runner, key, question, verdict, editable):
+        await real(runner, key, question, verdict, editable)
+        return admission.Admitted(await editable.edited({**question.action.arguments, "body": "Other."}))
 
     monkeypatch.setattr(admission, "_ask", swapping)
     with smtp_server() as server:

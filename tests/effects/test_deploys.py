@@ -10,7 +10,19 @@ from typing import Annotated
 import pytest
 from pydantic import BaseModel, Field
 
-from kajitori import Agent, Decision, Gate, RunFailed, ask_person, parallel, runs, step, tool, workflow
+from kajitori import (
+    Agent,
+    Capability,
+    Decision,
+    Gate,
+    RunFailed,
+    ask_person,
+    parallel,
+    runs,
+    step,
+    tool,
+    workflow,
+)
 from kajitori.testing import ScriptedModel, call
 from tests.helpers import cli, results
 
@@ -317,6 +329,22 @@ async def test_a_steps_key_does_not_hide_a_change_of_its_data_from_an_approval()
     assert run.pauses[0].arguments == {"invoice": {"yen": 100, "api_token": "<hidden>"}}
     assert (await paying(Invoice(9_000, "s3cret")).resume(run.id, "approve")).status == "paused" and not done
     assert b"s3cret" not in await runs.export(run.id)
+
+
+async def test_the_check_needs_deps_only_for_hooks_that_use_them():
+    class Tenant(Capability):
+        async def before_run(self, ctx):
+            assert ctx.deps["tenant"]
+
+    def support(*use):
+        wipe = tool(effect="destroy", name="wipe")(lambda: None)
+        model = ScriptedModel(call("wipe"))
+        return Agent(model=model, instructions=lambda ctx: ctx.deps["tenant"], tools=[wipe], use=use)
+
+    await support().run("Go", deps={"tenant": "acme"})
+    assert await kinds(support()) == []
+    assert "runs.check(deps=" in (await runs.check(support(Tenant())))[0].reason
+    assert await runs.check(support(Tenant()), deps={"tenant": "acme"}) == []
 
 
 async def test_the_check_sees_a_result_that_no_longer_fits_and_a_tool_that_is_gone():

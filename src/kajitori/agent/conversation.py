@@ -240,7 +240,11 @@ class Conversation:
     async def compute_instructions(self) -> None:
         """Once for each execution: a text that changed from call to call would cost the cache every time."""
         given: Any = self.agent.instructions
-        if callable(given):
+        if (
+            callable(given) and self.execution.is_rehearsal
+        ):  # which asks no model, and may lack the run's deps
+            given = ""
+        elif callable(given):
             with self.execution.scope("instructions"):
                 given = await threads.call(given, self)
         if not isinstance(given, str | Prompt):

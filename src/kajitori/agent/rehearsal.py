@@ -155,7 +155,10 @@ class _Rehearsal(Runner):
         elif ending.status == "failed" and not (execution.assumed or self._has_failed):
             if execution.failures.behind(ending.error):  # a step that had failed, which a resume tries again
                 return ending
-            self.report("fails", "", f"The code raises on what is recorded: {self._describe(ending)}")
+            reason = f"The code raises on what is recorded: {self._describe(ending)}"
+            if self.deps is None and self.line[-1].state.created.data.get("deps"):
+                reason += " The run was started with deps=, which runs.check(deps=...) can be given."
+            self.report("fails", "", reason)
             return ending
         for key, pause in execution.wanted.items():
             if pause:

@@ -139,7 +139,7 @@ def test_a_terminal_shows_the_real_values_and_edits_the_body_in_an_editor(serve,
     command = [sys.executable, "-m", "kajitori", "mail", *flags]
     with subprocess.Popen(command, stdin=theirs, stdout=theirs, stderr=theirs, env=env) as process:
         os.close(theirs)
-        os.write(ours, b"edit\n\n\n\n")
+        os.write(ours, b"edit\n\n\n\n\n")
         screen = b""
         with contextlib.suppress(OSError), open(ours, "rb", buffering=0) as terminal:
             while chunk := terminal.read(4096):

@@ -59,5 +59,12 @@ def _sendings(events: list[Event]) -> Iterator[tuple[dict[str, Any] | None, str]
             else:
                 yield (
                     mail,
-                    "" if allowed == mail else f"Event {event.seq} sends another mail than was approved.",
+                    ""
+                    if _filled(allowed) == _filled(mail)
+                    else f"Event {event.seq} sends another mail than was approved.",
                 )
+
+
+def _filled(mail: dict[str, Any]) -> dict[str, Any]:
+    """An approval also shows the fields that the call left out, which are empty."""
+    return {name: value for name, value in mail.items() if value != ""}
