@@ -190,6 +190,24 @@ async def test_a_read_that_timed_out_does_so_again_after_a_resume(how):
     assert (await flow.replay(run.id)).same
 
 
+async def test_an_effect_that_timed_out_between_its_tries_does_so_again_after_a_resume():
+    shop = Shop("card")
+
+    @workflow
+    async def flow() -> str:
+        try:
+            paid = await asyncio.wait_for(step(shop.do, "card", retries=1, retry_wait=1.2), 1)
+        except TimeoutError:
+            paid = await shop("invoice")
+        await ask_person("Ship?")
+        return paid
+
+    run = await flow.run()
+    shop.down.clear()
+    assert (await flow.resume(run.id, Decision("answer", result="y"))).output == "invoice"
+    assert shop.done == ["invoice"]
+
+
 async def test_a_timeout_that_ended_the_run_is_not_replayed():
     delays = [30, 0]
 

@@ -13,13 +13,12 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple, NoReturn, Protocol
 from kajitori.core.errors import JournalError, StepFailed, UsageError
 from kajitori.core.events import Decision, Event, EventKind, Pause, PauseKind
 from kajitori.core.tools import Effect
-from kajitori.journal import reconciling
 from kajitori.journal.basis import basis, change_since
 from kajitori.journal.captures import fixed_in
-from kajitori.journal.failures import record_failure
+from kajitori.journal.doubts import Doubts
 from kajitori.journal.log import Log
 from kajitori.journal.matching import Matcher
-from kajitori.journal.reconciling import Reconciler, Unsettled
+from kajitori.journal.reconciling import Reconciler
 from kajitori.journal.recorded import Recorded, StepRecord
 from kajitori.journal.reopening import Failures
 from kajitori.journal.scope import Scope, current, linger
@@ -28,7 +27,6 @@ from kajitori.journal.waits import Waits
 if TYPE_CHECKING:
     from kajitori.journal.function_step import FunctionStep
 
-_LEEWAY = 0.25  # seconds by which a timer of the user's may be later than it was
 _GRACE = 5.0  # seconds for cancelled code to clean up
 
 
@@ -125,7 +123,7 @@ class Execution:
         self.origins: dict[int, tuple[object, str]] = {}  # by the id of a function or object, as first seen
         self._fixed: set[int] | None = None
         self._driver: asyncio.Task[Any] | None = None
-        self._matcher = Matcher(self)
+        self.doubts, self._matcher = Doubts(self), Matcher(self)
         self._stop: Ending | None = None
         self._over = asyncio.Event()
         self._read_mail()
@@ -207,10 +205,10 @@ class Execution:
                 await self._confirm(step, record, parent)
             ended = ended or await self.perform(step)
         except asyncio.CancelledError as cancellation:
+            if parent is self.root and not (self.ending or (self._driver and self._driver.cancelling())):
+                self.doubts.abandon(step, cancellation)
             if step.effect != "read" and id(cancellation) not in self.failures.by_id:
                 parent.give_back(key)
-            elif step.effect == "read" and parent is self.root:
-                self._abandon(step, cancellation)
             raise
         parent.passed.append(record := steps[step.key])
         parent.newest = max(parent.newest, ended.seq)
@@ -224,13 +222,13 @@ class Execution:
                 await self.end(self.ending)
             if record and record.ended:
                 if "waited" in record.ended.data:
-                    await self._await_cancel(scope, record.ended.data["waited"])
+                    await self.doubts.await_cancel(scope, record.ended.data["waited"])
                 await self.waits.for_result(scope)
                 return record.ended
             try:
                 outcome = await self._conclude(step, scope)
             except asyncio.CancelledError as cancellation:
-                await self._give_up(step, scope, cancellation)
+                await self.doubts.give_up(step, scope, cancellation)
                 raise
             if scope.is_cut_off and self.ending:
                 await self.end(self.ending)
@@ -238,7 +236,7 @@ class Execution:
                 return await self.log.commit(outcome.kind, step.key, outcome.data)
             except asyncio.CancelledError:
                 if scope.is_once and not self.ending:  # the code would take a finished effect for a lost one
-                    self.cut_off(scope, [self._unknown(self.recorded.steps[step.key])])
+                    self.cut_off(scope, [self.doubts.about(self.recorded.steps[step.key])])
                 raise
 
     def pause(self, kind: PauseKind, key: str, name: str, reason: str, about: object, **rest: Any) -> Pause:
@@ -250,7 +248,7 @@ class Execution:
     def unknown_outcomes(self, *, innermost: bool = False) -> list[Pause]:
         """The effects that began and never finished, and that nobody has spoken for."""
         steps, inside = self.recorded.steps, self.recorded.inside
-        return self._undecided([steps[key] for key in steps if not (innermost and key in inside)])
+        return self.doubts.undecided([steps[key] for key in steps if not (innermost and key in inside)])
 
     async def record_afterwards(self, kind: EventKind, reason: str, cause: str = "", **more: Any) -> None:
         """End a run that nothing is executing, with the effects that it has left unknown."""
@@ -258,27 +256,11 @@ class Execution:
         data = {"reason": reason, "cause": cause, "pauses": pauses, **more, "afterwards": True}
         await self.log.commit(kind, "", data)
 
-    def _undecided(self, records: list[StepRecord]) -> list[Pause]:
-        pauses = [self._unknown(record) for record in records if record.unknown]
-        return [pause for pause in pauses if self.decided(pause) is None]
-
     async def ask(self, pause: Pause) -> Decision:
         scope = current.get() or self.root
         while (decision := self.decided(pause)) is None:
             await self.waits.for_person(scope, [pause])
         return decision
-
-    async def consult(self, step: Step, pause: Pause) -> tuple[Outcome | None, Decision]:
-        """Ask a person what became of an effect. No outcome means that they want it done."""
-        while (decision := await self.ask(pause)).choice != "retry":
-            try:
-                return step.settle(decision), decision
-            except ValueError as error:
-                reason = f"The result that was given does not fit: {error}"
-                pause = self.pause(
-                    pause.kind, step.key, pause.name, reason, pause.id, arguments=pause.arguments
-                )
-        return None, decision
 
     def reopen(self, keys: Sequence[str]) -> None:
         """Have these failed steps tried again when the code next asks for them."""
@@ -321,7 +303,7 @@ class Execution:
                     await self.end(self.ending)
                 outcome = await self._matcher.clear(step, scope)
             except asyncio.CancelledError as cancellation:
-                await self._give_up(step, scope, cancellation)
+                await self.doubts.give_up(step, scope, cancellation)
                 raise
             if outcome:
                 return await self.log.commit(outcome.kind, step.key, {"name": step.name, **outcome.data})
@@ -359,7 +341,7 @@ class Execution:
         while True:
             if record := self.recorded.steps.get(step.key):
                 if record.is_open and (record.unknown or not step.repeatable):
-                    if settled := await self._settle(step, record, scope, tries):
+                    if settled := await self.doubts.settle(step, record, scope, tries):
                         return settled
                     tries += 1
                 if record.retry_at:
@@ -400,92 +382,6 @@ class Execution:
             await self.end(Ending("failed", error=error))
         finally:
             scope.acting = False
-
-    def _abandon(self, step: CodeStep, cause: BaseException) -> None:
-        """The code has cancelled a read, as a timeout does. Were it run again, it might lead the code another way."""
-        record = self.recorded.steps.get(step.key)
-        if self.ending or record is None or (self._driver and self._driver.cancelling()):
-            return
-        if record.ended is None and record.started:
-            error = record_failure(TimeoutError(f"{step.name} was cancelled."))
-            data = {"name": step.name, "error": error, "fate": "failed", "again": True, "cancelled": True}
-            self.log.append("step.failed", step.key, {**data, "waited": time.time() - record.started.time})
-        if record.ended and "waited" in record.ended.data:
-            self.failures.add(step.key, cause)
-
-    async def _await_cancel(self, scope: Scope, seconds: float) -> None:
-        """For the code to cancel the read as it did before. If it does not, the read raises `TimeoutError`."""
-        assert scope.parent is not None
-        try:
-            await asyncio.sleep(seconds + _LEEWAY)
-        except asyncio.CancelledError:
-            scope.parent.order.pop(scope.key, None)
-            raise
-
-    async def _give_up(self, step: Step, scope: Scope, cause: BaseException) -> None:
-        """The code has cancelled an effect that had begun. That takes hold only if it is sure not to have happened.
-
-        It is then recorded as a timeout, so that a later execution leads the code the same way.
-        """
-        if not ((record := self.recorded.steps.get(step.key)) and record.unknown):
-            return
-        assert record.started is not None
-        doubts = self._undecided([record])
-        try:
-            while doubts and step.reconciler and not (self.ending or scope.is_cut_off):
-                try:
-                    outcome = await reconciling.reconcile(step.reconciler, record.started, scope)
-                except asyncio.CancelledError:
-                    continue  # such as a task group's, after a timeout's; the first is raised in the end
-                if outcome:
-                    await self.log.commit(outcome.kind, step.key, outcome.data)
-                elif record.first.kind == "step.started":
-                    error = record_failure(TimeoutError(f"{record.name} was cancelled, and did not happen."))
-                    data = {"name": record.name, "error": error, "fate": "failed", "again": True}
-                    self.log.append("step.failed", step.key, {**data, "cancelled": True})
-                    self.failures.add(step.key, cause)
-                    doubts = []
-                break
-        except Unsettled as why:
-            doubts = [replace(pause, reason=f"{pause.reason} {why}") for pause in doubts]
-        finally:
-            self.cut_off(scope, doubts)
-
-    async def _settle(self, step: Step, record: StepRecord, scope: Scope, tries: int) -> Outcome | None:
-        """What became of an effect, from its service or else from a person. None if it is to be done again."""
-        assert record.started is not None
-        pause = self._unknown(record)
-        if step.reconciler and not scope.is_cut_off and self.decided(pause) is None:
-            try:
-                outcome = await reconciling.reconcile(step.reconciler, record.started, scope)
-            except Unsettled as why:
-                pause = replace(pause, reason=f"{pause.reason} {why}")
-            else:
-                if outcome or tries < reconciling.MAX_TRIES:
-                    return outcome
-                reason = f"{pause.reason} Its service knows of none of its last {tries + 1} tries."
-                pause = replace(pause, reason=reason)
-        return (await self.consult(step, pause))[0]
-
-    def _unknown(self, record: StepRecord) -> Pause:
-        started = record.started
-        assert started is not None
-        reason = f"{record.name} began and did not finish, so it may or may not have happened."
-        if failure := record.failure:
-            reason = f"{record.name} may or may not have happened before it raised {failure}"
-        if started.step in self.recorded.inside:
-            reason += (
-                " It has steps or sub-agents inside: `retry` goes on with those and repeats only its other code."
-                " If that code has no effect, declare it idempotent."
-            )
-        about: object = started.seq
-        if record.lacks_result:
-            reason = (
-                f"{record.name} is said to have happened, and the run has failed since. Say what it returned."
-            )
-            about = (started.seq, record.reopened)
-        shown = {"arguments": record.arguments, "reconcilable": "timeout" in started.data}
-        return self.pause("unknown_outcome", started.step, record.name, reason, about, **shown)
 
     def decided(self, pause: Pause) -> Decision | None:
         if command := self.log.inbox.get(pause.id):

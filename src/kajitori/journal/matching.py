@@ -109,7 +109,7 @@ class Matcher:
         # Two steps may have been called the same as one, which stands only for the first.
         for key in self._recorded.aliases.values():
             if self._could_be(key, step) and self._is_called_the_same(key, step):
-                return (await self._execution.consult(step, self._look_alike(step, key)))[0]
+                return (await self._execution.doubts.consult(step, self._look_alike(step, key)))[0]
         for key in scope.parent.dismissed:  # by the answer to a sibling's question, which says less
             if self._could_be(key, step) and self._is_called_the_same(key, step):
                 del scope.parent.dismissed[key]
@@ -202,7 +202,7 @@ class Matcher:
         if decision.choice == "happened" and not is_given and self._could_be(key, step):
             self._alias(step, key)
             return None
-        outcome, _ = await execution.consult(step, pauses[key])
+        outcome, _ = await execution.doubts.consult(step, pauses[key])
         ended = self._recorded.steps[key].ended
         if (
             outcome
