@@ -17,6 +17,14 @@ _RECORDS = ("model", "dataclass")
 _EQUAL_THOUGH_CHANGED = ("datetime", "time")  # which can lose their time zone
 
 
+class Unfit(ValueError):
+    """A part of a value has no snapshot. The message names its place, and never quotes it."""
+
+
+class MissingSubclass(ValueError):
+    pass
+
+
 def _kept(value: Any) -> Any:
     return value
 

@@ -29,6 +29,7 @@ from pydantic import BaseModel, Secret, SecretBytes, SecretStr
 from pydantic.fields import FieldInfo
 from pydantic_core import PydanticUndefined
 
+from kajitori.core.annotations import MissingSubclass, Unfit
 from kajitori.core.equality import attributes, same
 from kajitori.core.text import mend, shorten
 
@@ -48,14 +49,6 @@ _FROM_TEXT: dict[str, type] = {
 }
 _URLS = ("AnyUrl", "AnyHttpUrl", "HttpUrl", "AnyWebsocketUrl", "WebsocketUrl", "FileUrl", "FtpUrl")
 _in_the_journal: set[bytes] = set()  # digests of the secrets that a model or a person has put there already
-
-
-class Unfit(ValueError):
-    """A part of a value has no snapshot. The message names its place, and never quotes it."""
-
-
-class MissingSubclass(ValueError):
-    pass
 
 
 class Snapshots:

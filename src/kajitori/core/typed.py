@@ -8,16 +8,18 @@ import inspect
 import re
 import typing
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, PydanticUserError, TypeAdapter, ValidationError
 from pydantic_core import from_json
 
-from kajitori.core.annotations import Shape, validated
+from kajitori.core.annotations import MissingSubclass, Shape, Unfit, validated
 from kajitori.core.equality import attributes, same
 from kajitori.core.errors import NotStorable, UsageError
-from kajitori.core.snapshots import MissingSubclass, Snapshots, Unfit
 from kajitori.core.text import dump, mend, shorten
+
+if TYPE_CHECKING:
+    from kajitori.core.snapshots import Snapshots
 
 _CONFIG = ConfigDict(ser_json_bytes="base64", val_json_bytes="base64", ser_json_inf_nan="constants")
 _ECHO = re.compile(r"input_value=.*, (?=input_type=)")  # pydantic repeats the value, which may be a secret
@@ -103,7 +105,7 @@ class Codec:
         if not snapshot or self.annotation is Any:
             return self.parse(data)
         try:
-            value = Snapshots(self._shape.classes, data).restore(snapshot["value"])
+            value = self._snapshots(data).restore(snapshot["value"])
             if not snapshot.get("strays"):
                 self._dump(value)
             return value
@@ -114,6 +116,11 @@ class Codec:
             if not _agree(data, from_json(self._dump(value := self.parse(data), warnings=False))[0]):
                 raise ValueError(_ECHO.sub("", str(error))) from None
             return value
+
+    def _snapshots(self, data: Any) -> Snapshots:
+        from kajitori.core.snapshots import Snapshots  # which most programs never need
+
+        return Snapshots(self._shape.classes, data)
 
     def _encode(self, value: Any, source: Any) -> Any:
         shape, notes = self._shape, {}
@@ -140,7 +147,7 @@ class Codec:
                 f"{self._owner} is a {type(value).__name__} that would come back changed after a restart. "
                 "Annotate its type."
             )
-        snapshots = Snapshots(shape.classes, data)
+        snapshots = self._snapshots(data)
         try:
             snapshot = snapshots.take(value, source=source)
             shape.checker.validate_python([value])

@@ -8,7 +8,8 @@ import re
 from collections.abc import Iterator, Sequence
 from contextvars import ContextVar, Token
 from hashlib import blake2b
-from typing import TYPE_CHECKING
+from types import MappingProxyType
+from typing import TYPE_CHECKING, Any, cast
 
 from kajitori.core.errors import UsageError
 from kajitori.core.threads import settle
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
     from kajitori.journal.execution import Execution
     from kajitori.journal.recorded import StepRecord
 
+_EMPTY: Any = MappingProxyType({})
 current: ContextVar[Scope | None] = ContextVar("kajitori_scope", default=None)
 _try: ContextVar[object] = ContextVar("kajitori_try", default=None)
 
@@ -46,6 +48,24 @@ class Scope:
     _try: object = None  # in the context of the tasks of its latest try, if that is not the first
     _first_try: Token[object] | None = None
 
+    # Most scopes hold no steps, so these are shared and empty until `rewind` gives one its own.
+    _is_ready = False
+    order: dict[str, int] = _EMPTY
+    """Finished steps that have not had their result, by when they finished."""
+    skips_before = 0
+    """Results no longer wait for those before this event, which the code has dropped."""
+    unmatched: dict[str, None] = _EMPTY
+    """Effects that the code has not asked for again."""
+    dismissed: dict[str, None] = _EMPTY
+    """Those that a person has let it go on without."""
+    passed: list[StepRecord] = cast(Any, ())
+    """The steps that have had their result."""
+    newest = 0
+    """Where the latest of those ended."""
+    arrivals: dict[str, int] = _EMPTY
+    """For steps that were held up: how many had passed when each was called."""
+    arrival = 0
+
     def __init__(self, execution: Execution, parent: Scope | None, key: str, is_effect: bool = False) -> None:
         self.execution = execution
         self.parent = parent
@@ -55,26 +75,20 @@ class Scope:
         self.is_cut_off = False  # an effect inside it was given up on
         self.waiting = False  # for a person, or for its turn
         self.children: set[Scope] = set()
-        self.arrival = parent.arrivals.get(key, len(parent.passed)) if parent else 0
-        self.rewind()
+        if parent and parent.passed:
+            self.arrival = parent.arrivals.get(key, len(parent.passed))
+        if key in execution.recorded.inside:
+            self.rewind()
 
     def rewind(self) -> None:
         """Get ready for the code in this scope to run from its start, meeting the steps it has recorded."""
+        self._is_ready = True
         self._counts: dict[str, int] = {}
         self._callers: dict[str, tuple[object, object, Sequence[object]]] = {}
         self._origins: dict[str, str] = {}  # of the function that has each plain key
-        # Finished steps that have not had their result, by when they finished.
-        self.order: dict[str, int] = {}
-        self.skips_before = (
-            0  # results no longer wait for those before this event, which the code has dropped
-        )
-        self.unmatched: dict[str, None] = {}  # effects that the code has not asked for again
-        self.dismissed: dict[str, None] = {}  # those that a person has let it go on without
-        self.passed: list[StepRecord] = []  # the steps that have had their result
-        self.newest = 0  # where the latest of those ended
-        # For steps that were held up: how many had passed when each was called.
-        self.arrivals: dict[str, int] = {}
         self.questions: set[str] = set()  # the keys of those that the code has put to a person
+        self.order, self.unmatched, self.dismissed, self.passed, self.arrivals = {}, {}, {}, [], {}
+        self.skips_before = self.newest = 0
         if recorded := self.execution.recorded.inside.get(self.key):
             dismissed = self.execution.recorded.dismissed
             self.dismissed = {key: None for key in dismissed if key in recorded}
@@ -125,6 +139,8 @@ class Scope:
         `objects` are what the function acts on and the identity leaves out. `origin` tells it from other functions
         of the same identity.
         """
+        if not self._is_ready:
+            self.rewind()
         if self.is_reconciling:
             raise UsageError("A reconcile function only asks its service, and runs no step.")
         if self._try and self._try is not _try.get():

@@ -55,7 +55,8 @@ class Waits:
                 if not (alone and next(iter(order)) == scope.key):
                     await self._park(scope, "result", seq=seq)
         finally:
-            order.pop(scope.key, None)
+            if order:
+                order.pop(scope.key, None)
 
     @contextmanager
     def handing_over(self, scope: Scope) -> Iterator[None]:
