@@ -11,11 +11,14 @@ import pytest
 
 from kajitori import (
     Agent,
+    Decision,
+    Gate,
     Guards,
     PersonalData,
     RunFailed,
     ToolContext,
     UsageError,
+    ask_person,
     step,
     step_deadline,
     step_key,
@@ -23,7 +26,7 @@ from kajitori import (
     workflow,
 )
 from kajitori.testing import ScriptedModel, call
-from tests.helpers import cli, events_of, results
+from tests.helpers import cli, events_of, results, until
 
 pytestmark = [pytest.mark.both_stores, pytest.mark.usefixtures("no_margin")]
 
@@ -241,3 +244,28 @@ def test_a_killed_process_leaves_nothing_to_ask(tmp_path, dies, monkeypatch):
     )
     assert cli("runs", "resume", "r").out.strip() == "paid"
     assert len((tmp_path / "ledger").read_text(encoding="utf-8").split()) == 1
+
+
+async def test_an_effect_that_was_first_rejected_is_reconciled_when_a_sibling_cancels_it(service):
+    async def check() -> None:
+        await until(lambda: service.keys)
+        raise ConnectionRefusedError
+
+    @workflow(use=[Gate(ask=["post"])])
+    async def flow() -> None:
+        async with asyncio.TaskGroup() as group:
+            group.create_task(step(service.post, "pay", timeout=0.6, reconcile=service.find))
+            if await ask_person("Check it?", bool):
+                group.create_task(step(check, effect="read"))
+
+    service.faults, run = ["drop"], await flow.run()
+    approval, question = sorted(run.pauses, key=lambda pause: pause.kind)
+    with pytest.raises(RunFailed, match="rejected"):
+        await flow.resume(run.id, Decision("reject", approval.id))
+    approval, again = sorted((await flow.resume(run.id)).pauses, key=lambda pause: pause.kind)
+    assert again.id == question.id
+    with pytest.raises(RunFailed, match="ConnectionRefusedError") as failure:
+        await flow.resume(
+            run.id, [Decision("approve", approval.id), Decision("answer", again.id, result=True)]
+        )
+    assert not failure.value.run.pauses and not service.ledger

@@ -94,7 +94,7 @@ class Doubts:
                     continue  # such as a task group's, after a timeout's; the first is raised in the end
                 if outcome:
                     await self._execution.log.commit(outcome.kind, step.key, outcome.data)
-                elif record.first.kind == "step.started":
+                elif record.started.kind == "step.started":
                     self._execution.log.append("step.failed", step.key, _cancelled(record))
                     self._execution.failures.add(step.key, cause)
                     doubts = []

@@ -34,7 +34,7 @@ class _Call:
 
     @classmethod
     def of(cls, record: StepRecord) -> _Call:
-        return cls(record.name, record.first.data.get("effect", "read"), record.arguments)
+        return cls(record.name, (record.started or record.first).data.get("effect", "read"), record.arguments)
 
     @cached_property
     def values(self) -> set[str]:

@@ -102,9 +102,10 @@ class Recorded:
         """Set these steps' failures aside, so that they are tried again."""
         for key in keys:
             self.tentative.discard(key)
-            if (record := self.steps[key]).ended:
+            if ended := (record := self.steps[key]).ended:
                 self._reopen(record)
-                record.retries, record.reopened = 0, record.reopened + 1
+                # A question that was only cancelled is still the same question.
+                record.retries, record.reopened = 0, record.reopened + ("cancelled" not in ended.data)
 
     def around(self, key: str) -> Iterator[StepRecord]:
         """The steps that this one ran inside."""

@@ -168,7 +168,7 @@ class Scope:
         """
         execution, key = self.execution, self.path(part)
         record, holder = execution.recorded.steps.get(key), self._origins.get(part)
-        recorded = record and record.first.data.get("origin")
+        recorded = record and record.started and record.started.data.get("origin")
         is_shared = f"{key}@" in execution.recorded.values
         if holder is None and (recorded == origin or not is_shared):
             holder = self._origins[part] = origin
