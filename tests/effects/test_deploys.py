@@ -347,6 +347,19 @@ async def test_the_check_needs_deps_only_for_hooks_that_use_them():
     assert await runs.check(support(Tenant()), deps={"tenant": "acme"}) == []
 
 
+async def test_the_check_sees_an_effect_in_a_hook_that_has_changed():
+    def support(text):
+        class Notify(Capability):
+            async def before_approval(self, ctx, pause):
+                await step(note, text)
+
+        wipe = tool(effect="destroy", name="wipe")(lambda: None)
+        return Agent(model=ScriptedModel(call("wipe")), tools=[wipe], use=[Notify()])
+
+    await support("Please look").run("Go")
+    assert await kinds(support("Please look")) == [] and await kinds(support("Look!")) == ["diverges"]
+
+
 async def test_the_check_sees_a_result_that_no_longer_fits_and_a_tool_that_is_gone():
     async def flow() -> None:
         await step(post, "#ops", "We are live", returns=list[str])

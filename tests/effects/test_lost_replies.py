@@ -11,6 +11,7 @@ from pydantic import BaseModel
 
 from kajitori import (
     Agent,
+    Capability,
     Decision,
     Gate,
     ModelError,
@@ -430,3 +431,67 @@ async def test_an_effect_under_way_finishes_when_the_caller_leaves(service, how)
     assert (run.status, run.pauses, len(model.requests)) == ("stopped", (), 1)
     assert [effect.result for effect in run.effects] == ["did pay"]
     assert (await agent.resume("r")).output == "Done." and service.ledger == ["pay"]
+
+
+def slipping(done):
+    """A tool that does its work, and fails over the reply the first time."""
+
+    def credit(usd: Decimal) -> str:
+        """Credit the account."""
+        done.append(usd)
+        return {}["id"] if len(done) == 1 else "credited"
+
+    return credit
+
+
+@pytest.mark.parametrize("again", ["sub-agent", "itself"])
+async def test_what_a_sub_agent_may_have_done_is_guarded_from_its_caller(again):
+    credit = slipping(done := [])
+    model = ScriptedModel(lambda request: "It failed." if results(request) else call("credit", usd="10.50"))
+    clerk = Agent("clerk", model=model, tools=[credit])
+    second = (
+        call("credit", usd=10.5) if again == "itself" else call("clerk", goal="Credit", evidence="It failed")
+    )
+    lead = Agent(
+        "lead", model=ScriptedModel(call("clerk", goal="Credit"), second), tools=[clerk.as_tool(), credit]
+    )
+    assert "may have happened already, in clerk" in (await lead.run("Go")).pauses[0].reason and len(done) == 1
+
+
+async def test_a_sub_agent_that_a_new_turn_has_interrupted_is_not_said_not_to_have_run(service):
+    wipe = tool(effect="destroy", name="wipe")(lambda: None)
+    script = ScriptedModel(lambda request: call("wipe") if results(request) else call("post", what="pay"))
+    clerk = Agent("clerk", model=script, tools=[service.post, wipe])
+    model = ScriptedModel(lambda request: call("clerk", goal="Pay"))
+    lead = Agent("lead", model=model, tools=[clerk.as_tool()])
+    await lead.run("Pay.", thread="t")
+    assert "unknown outcome" in (await lead.run("Well?", thread="t")).pauses[0].reason
+    assert "not run" not in results(model.requests[-1])[0].text and service.ledger == ["pay"]
+
+
+async def test_a_call_that_a_person_says_has_happened_is_not_repeated_unasked(service):
+    agent = Agent(model=ScriptedModel(lambda request: call("post", what="pay")), tools=[service.post])
+    service.faults = ["reset"]
+    run = await agent.resume((await agent.run("Pay.")).id, "happened")
+    assert "has happened already" in run.pauses[0].reason and service.ledger == ["pay"]
+
+
+async def test_an_edit_that_makes_a_repeat_is_asked_about():
+    model = ScriptedModel(call("credit", usd=9), call("credit", usd=8), "Done.")
+    agent = Agent(model=model, tools=[slipping(done := [])], use=[Gate(ask=["credit"])])
+    run = await agent.resume((await agent.run("Go")).id, "approve")
+    run = await agent.resume(run.id, Decision("edit", arguments={"usd": 9}))
+    assert "may have happened" in run.pauses[0].reason and done == [9]
+    assert (await agent.resume(run.id, "approve")).output == "Done." and done == [9, 9]
+
+
+async def test_a_person_is_told_that_a_tool_had_returned_before_a_hook_held_it_up(service):
+    class Crm(Capability):
+        async def after_tool(self, ctx, call, result):
+            await step(service.post, "crm")
+
+    agent = Agent(model=ScriptedModel(call("post", what="pay"), "Done."), tools=[service.post], use=[Crm()])
+    service.faults = [200, "reset"]
+    run = await agent.resume((await agent.run("Pay.")).id, "happened")
+    assert "had returned" in run.pauses[0].reason
+    assert (await agent.resume(run.id, "happened")).output == "Done." and service.ledger == ["pay", "crm"]

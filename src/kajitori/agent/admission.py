@@ -181,20 +181,30 @@ async def _ask(
     )
     if call:
         await call.before_approval(pause)
+    is_edited = False
     while (decision := await _answer(runner, pause)).choice == "edit" and call:
+        again = runner.execution.pause("approval", key, action.name, "", pause.id).id
         try:
             edited = await call.edited({**action.arguments, **(decision.arguments or {})})
-            if (verdict := await _verdict(runner, edited)).then != "deny":
-                return Admitted(edited, by_a_person=True, is_edited=True)
-            problem = f"{verdict.reason}."
+            if (verdict := await _verdict(runner, edited)).then == "deny":
+                raise ToolError(f"{verdict.reason}.")
         except ToolError as error:
-            problem = str(error)
-        again = runner.execution.pause("approval", key, action.name, "", pause.id)
+            pause = replace(
+                pause, id=again, reason=f"The edit of {action.name} was refused: {error}{subject}"
+            )
+            continue
+        if edited.reach.doubt in ("", action.reach.doubt):
+            return Admitted(edited, by_a_person=True, is_edited=True)
+        # The edit has brought up something that the person was not told, such as that it makes a repeat.
+        action, is_edited, shown = edited, True, with_defaults(edited.arguments, edited.values)
         pause = replace(
-            pause, id=again.id, reason=f"The edit of {action.name} was refused: {problem}{subject}"
+            pause,
+            id=again,
+            reason=f"As edited, {action.name} needs approval: {verdict.reason}.",
+            arguments=shown,
         )
     if decision.choice == "approve":
-        return Admitted(action, by_a_person=True)
+        return Admitted(action, by_a_person=True, is_edited=is_edited)
     if decision.by == "kajitori" and pause.has_expired:
         return Admitted(action, f"Nobody approved this call of {action.name} in time, so it was not run.")
     return Admitted(action, f"A person rejected this call of {action.name}. {decision.note}".strip())

@@ -284,7 +284,9 @@ class _RehearsedExecution(Execution):
         return AGAIN in pause.step or is_confirmation or bool(approval and approval.data.get("round"))
 
     def _reach(self, key: str) -> None:
-        for each in [each for each in self.wanted if f"{each}/".startswith(f"{key}/")]:
+        for each in [
+            each for each in self.wanted if each == key or (self.wanted[each] and each.startswith(f"{key}/"))
+        ]:
             del self.wanted[each]
 
     async def _park(self, scope: Scope) -> NoReturn:

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import re
 import unicodedata
+from decimal import Decimal
 from typing import Any
 
 from kajitori.agent.approval import with_defaults
 from kajitori.core.messages import ToolCall
 from kajitori.core.tools import Tool
 
+_NUMBER = re.compile(r"-?[0-9]{1,20}\.[0-9]{1,8}|-?[0-9]{1,20}")
 _BETWEEN_WORDS = re.compile(r"\W+")
 
 
@@ -22,7 +24,7 @@ def is_repeat(
     try:
         before = tool.validate(earlier.arguments)
         again = tool.validate(earlier.arguments)
-    except Exception:  # the tool has changed since, so there is no telling
+    except Exception:  # the tool has changed since, or is a namesake, so there is no telling
         return True
     before, again, now = (_normal(with_defaults({}, each)) for each in (before, again, values))
     same = {name for name in now if before.get(name) == now[name] or before.get(name) != again.get(name)}
@@ -34,6 +36,8 @@ def _normal(value: Any) -> Any:
         return {name: _normal(item) for name, item in value.items()}
     if isinstance(value, list):
         return sorted(map(_normal, value), key=repr)
+    if isinstance(value, str) and _NUMBER.fullmatch(value):  # as which a decimal is dumped
+        return Decimal(value).normalize()
     if isinstance(value, str):
         return _BETWEEN_WORDS.sub(" ", unicodedata.normalize("NFKC", value).casefold()).strip()
     return value

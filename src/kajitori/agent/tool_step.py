@@ -20,9 +20,9 @@ from kajitori.agent.repeats import is_repeat
 from kajitori.context.parts import READ_RESULT, holds_a_stub
 from kajitori.control.action import NOWHERE, Action
 from kajitori.control.provenance import was_seen
-from kajitori.core.causes import fate_of, is_network_error
+from kajitori.core.causes import Fate, fate_of, is_network_error
 from kajitori.core.errors import JournalError, ToolError
-from kajitori.core.events import Decision, Event, Pause, listed
+from kajitori.core.events import Decision, Event, PastEffect, Pause, listed
 from kajitori.core.labels import Label
 from kajitori.core.messages import ToolCall, ToolResult, part_to_data
 from kajitori.core.prompts import prompt
@@ -66,7 +66,14 @@ class ToolStep:
         text = prompt(__file__, decision.choice, note=decision.note).strip()
         if decision.result is not None:
             text += f"\n{to_result(self.call, decision.result).text}"
-        return self._outcome(ToolResult(self.call.id, self.call.name, text, (), decision.choice == "failed"))
+        outcome = self._outcome(
+            ToolResult(self.call.id, self.call.name, text, (), decision.choice == "failed")
+        )
+        if decision.choice == "happened":
+            arguments = self.run.execution.recorded.steps[self.key].arguments
+            why = "a person has said that the same call has happened already"
+            outcome.data["unsettled"] = [{"name": self.call.name, "arguments": arguments, "why": why}]
+        return outcome
 
     async def _admit(self) -> tuple[Tool[..., Any], ToolCall, dict[str, Any]]:
         run, call = self.run, self.call
@@ -111,7 +118,7 @@ class ToolStep:
         runner = self.run.runner
         values = _validated(tool, ToolCall(self.call.id, self.call.name, arguments))
         reach = await self._reach(tool, values) if tool.reach else NOWHERE
-        if self.run.projection.unsettled and (doubt := self._doubt(tool, values, reach)):
+        if tool.effect != "read" and (doubt := self._doubt(tool, values, reach)):
             reach = replace(reach, doubt=doubt)
         action = Action(
             tool.name, arguments, tool.effect, runner.state.labels, reach, values=values, tool=tool
@@ -141,13 +148,12 @@ class ToolStep:
         return call
 
     def _doubt(self, tool: Tool[..., Any], values: dict[str, Any], reach: Reach) -> str:
-        for earlier, error in reversed(self.run.projection.unsettled):
-            if is_repeat(earlier, tool, values, reach.chosen_in):
-                if error is None:
-                    return "the same call in an earlier turn has an unknown outcome"
-                return (
-                    f"the same call may have happened already, before it failed with: {shorten(error, 500)}"
-                )
+        """What the agents above know counts too, or a second sub-agent would repeat what the first did."""
+        for runner in self.run.runner.line:
+            if isinstance(runner.context, Conversation):
+                for earlier, why in reversed(runner.context.projection.unsettled):
+                    if is_repeat(earlier, tool, values, reach.chosen_in):
+                        return why
         return ""
 
     async def _work(self, tool: Tool[..., Any], call: ToolCall, arguments: dict[str, Any]) -> Outcome | None:
@@ -160,7 +166,6 @@ class ToolStep:
         return await self._returned(tool, call, value)
 
     async def _raised(self, tool: Tool[..., Any], call: ToolCall, error: BaseException) -> Outcome | None:
-        """A `fate` in the outcome makes the model's repeat of the call wait for a person."""
         execution, result = self.run.execution, to_error(call, error)
         if self._scope:
             await self._scope.end_try()
@@ -172,16 +177,25 @@ class ToolStep:
             return found
         if tool.idempotent and not (self._scope and self._scope.is_key_used):
             fate = "failed"  # otherwise it relies on its key, and another call has another
-        inner = execution.recorded.within(self.key)
-        if done := await effects_of(self.run.runner.store, execution.recorded, inner):
-            fate = "doubtful"
-            result = replace(
-                result, text=f"{result.text}\n{prompt(__file__, 'done already', effects=listed(done))}"
-            )
+        if done := await self._inner_effects():
+            fate, told = "doubtful", prompt(__file__, "done already", effects=listed(done))
+            result = replace(result, text=f"{result.text}\n{told}")
         outcome = await self._shown(call, result, tool.label)
         if fate != "failed":
-            outcome.data["fate"] = fate
-        return outcome
+            self._unsettle(outcome, call, fate)
+        return _unsettle_inside(outcome, done)
+
+    async def _inner_effects(self) -> list[PastEffect]:
+        recorded = self.run.execution.recorded
+        return await effects_of(self.run.runner.store, recorded, recorded.within(self.key))
+
+    def _unsettle(self, outcome: Outcome, call: ToolCall, fate: Fate) -> None:
+        """Make the model's repeat of the call wait for a person. The error is quoted as the hooks have left it."""
+        error = outcome.data["text"].partition("\n")[2] if self._edited else outcome.data["text"]
+        why = f"the same call may have happened already, before it failed with: {shorten(error, 500)}"
+        outcome.data.update(
+            fate=fate, unsettled=[{"name": call.name, "arguments": call.arguments, "why": why}]
+        )
 
     async def _look_up(self, started: Event) -> Any:
         assert self.tool is not None and self.tool.reconcile is not None
@@ -201,9 +215,14 @@ class ToolStep:
             result = to_error(
                 call, f"The tool ran, and its result cannot be shown: {to_error(call, error).text}"
             )
-            return _as_done(await self._shown(call, result, label), tool)
         outcome = await self._shown(call, result, label)
-        return _as_done(outcome, tool) if outcome.data.get("is_error") else outcome
+        if (
+            outcome.data.get("is_error") and not tool.repeatable
+        ):  # the model is shown an error, though it has run
+            self._unsettle(outcome, call, "doubtful")
+        if tool.effect != "read" and self.key in self.run.execution.recorded.inside:
+            _unsettle_inside(outcome, [each for each in await self._inner_effects() if not each.certain])
+        return outcome
 
     async def _shown(self, call: ToolCall, result: ToolResult, label: Label) -> Outcome:
         if self.is_own:
@@ -212,6 +231,8 @@ class ToolStep:
         labels = [label.to_data()] if label else []
         labels += labels_of_children(self.run.execution.recorded, self.key)
         try:
+            if self.run.hooks.after_tool and self._scope:
+                self._scope.has_returned = True
             for hook in self.run.hooks.after_tool:
                 result = await hook(self.run, call, result) or result
         except Exception as error:
@@ -268,10 +289,13 @@ class ToolStep:
         return Outcome("tool.finished", data)
 
 
-def _as_done(outcome: Outcome, tool: Tool[..., Any]) -> Outcome:
-    """The model is shown an error, though the tool has run."""
-    if not tool.repeatable:
-        outcome.data["fate"] = "doubtful"
+def _unsettle_inside(outcome: Outcome, effects: Sequence[PastEffect]) -> Outcome:
+    """A sub-agent's calls are guarded from its caller, and from the caller's next sub-agent."""
+    for each in effects:
+        why = f"the same call {'has' if each.certain else 'may have'} happened already, in {outcome.data['name']}"
+        outcome.data.setdefault("unsettled", []).append(
+            {"name": each.name, "arguments": each.arguments, "why": why}
+        )
     return outcome
 
 

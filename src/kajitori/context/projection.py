@@ -53,8 +53,9 @@ class Projection:
         self.texts: dict[str, str] = {}
         self.images: dict[str, tuple[Image, ...]] = {}
         self.has_hidden = False
-        # Effects whose outcome nobody knows, each with its error. One of an interrupted turn has none.
-        self.unsettled: list[tuple[ToolCall, str | None]] = []
+        # Effects that the model must not simply repeat, each with the reason that a person is given.
+        self.unsettled: list[tuple[ToolCall, str]] = []
+        self._holders: dict[str, str] | None = None  # by step: the calls that could have effects inside them
         self.settled = self.settled_tokens = 0  # the leading parts that no pruning will change
         self.carried = 0  # prunable tokens, summed over the requests that have carried them
         self.sent = 0  # how many of the parts the last request had, if it was of this epoch
@@ -125,6 +126,15 @@ class Projection:
         elif kind == "tool.started":
             if data.get("once"):
                 self._began.add(data["id"])
+            elif "effect" in data and self._holders is not None:
+                self._holders[event.step] = data["id"]
+        elif kind in ("step.started", "child.started"):
+            if (
+                "effect" in data
+                and self._holders
+                and (call_id := self._holders.get(event.step.partition("/")[0]))
+            ):
+                self._began.add(call_id)
         elif kind == "message":
             pin = f"{OWN_PIN}{event.seq}" if "command" in data else data.get("pin", "")
             self._add(data, data["reason"], f"pinned {len(self.texts)}" if pin is True else pin)
@@ -150,6 +160,7 @@ class Projection:
     def _next_turn(self, run_id: str, data: dict[str, Any]) -> None:
         self.close_calls()
         self.window, self._run = None, run_id
+        self._holders = {} if "keys" in data else None  # a turn of key version 1 is shown as it was
         self._cache_key = self._cache_key or blake2b(data["seed"].encode(), digest_size=12).hexdigest()
         self._unpin(lambda pin: pin.startswith(OWN_PIN))
         if "message" in data:
@@ -202,15 +213,15 @@ class Projection:
         if not any(call.id == result.call_id for call in self._calls):
             return
         self.results[result.call_id] = result.text
-        if "fate" in data:
-            self.unsettled.append((self.calls[result.call_id], result.text))
-        elif self.unsettled and not result.is_error:  # a person has let its repeat through
+        if self.unsettled and not result.is_error:  # a person has let its repeat through
             done = self.calls[result.call_id]
             self.unsettled = [
-                (call, error)
-                for call, error in self.unsettled
+                (call, why)
+                for call, why in self.unsettled
                 if (call.name, call.arguments) != (done.name, done.arguments)
             ]
+        for each in data.get("unsettled", ()):
+            self.unsettled.append((ToolCall("", each["name"], each["arguments"]), each["why"]))
         if result.images:
             self.images[result.call_id] = result.images
         self._labels += data.get("labels", ())
@@ -245,7 +256,7 @@ class Projection:
 
     def _interrupted(self, call: ToolCall) -> ToolResult:
         if began := call.id in self._began:
-            self.unsettled.append((call, None))
+            self.unsettled.append((call, "the same call in an earlier turn has an unknown outcome"))
         text = self.results[call.id] = prompt(__file__, "outcome unknown" if began else "not run")
         return ToolResult(call.id, call.name, text, is_error=True)
 

@@ -31,10 +31,16 @@ class Doubts:
         reason = f"{record.name} began and did not finish, so it may or may not have happened."
         if failure := record.failure:
             reason = f"{record.name} may or may not have happened before it raised {failure}"
-        if started.step in self._recorded.inside:
+        inner = self._recorded.inside.get(started.step, {}).values()
+        if any("after" in each.first.data for each in inner):
+            reason = (
+                f"{record.name} had returned when a step in a hook held it up, and its result is lost. "
+                "Say `happened`, with the result if you know it: `retry` would do it a second time."
+            )
+        elif inner:
             reason += (
-                " It has steps or sub-agents inside: `retry` goes on with those and repeats only its other code."
-                " If that code has no effect, declare it idempotent."
+                " It has steps or sub-agents inside: `retry` goes on with those and repeats only its other code,"
+                " and `happened` skips those that are left. If that code has no effect, declare it idempotent."
             )
         about: object = started.seq
         if record.lacks_result:

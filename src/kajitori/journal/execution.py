@@ -364,6 +364,8 @@ class Execution:
         scope.acting = True
         parent = scope.parent
         began = {**plan.data, **basis(scope)} if parent and (parent.order or parent.parent) else plan.data
+        if parent and parent.has_returned:
+            began = {**began, "after": True}
         try:
             if scope.is_effect:
                 scope.is_once = not step.repeatable

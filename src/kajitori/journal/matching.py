@@ -164,6 +164,7 @@ class Matcher:
             pause = execution.pause(
                 "diverged", key, record.name, reason, twin.key, arguments=record.arguments, replacement=new
             )
+        # Nothing may be awaited from here on: a look ahead would find the effect dismissed, and the scope not.
         choice = (await execution.ask(pause)).choice
         if key not in above.unmatched:  # a sibling has taken it meanwhile
             return False

@@ -42,6 +42,7 @@ class Scope:
 
     is_once = False  # its step cannot simply be done again
     is_reconciling = False
+    has_returned = False  # its tool has, and the steps inside it are now those of hooks
     is_key_used = False  # its code has asked for its idempotency key
     timeout: float | None = None
     tried_at = 0.0  # where a try has begun with no event of its own

@@ -232,5 +232,7 @@ def _step_scope(what: str) -> Scope:
 def scope_for(what: str) -> Scope:
     scope = enclosing_scope()
     if scope is None:
-        raise UsageError(f"{what} works inside a run: call it from a @workflow, a tool or a hook.")
+        raise UsageError(
+            f"{what} works inside a run: call it from a @workflow, a tool, or a hook other than after_run."
+        )
     return scope

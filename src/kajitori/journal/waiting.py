@@ -125,7 +125,9 @@ async def answer_to(execution: Execution, pause: Pause) -> Decision:
     if execution.decided(pause) is None and pause.has_expired:
         decision = Decision("reject", pause.id, "It expired.", by="kajitori", at=pause.expires_at)
         execution.log.append("pause.decided", pause.step, {"decision": asdict(decision)})
-    return await execution.ask(pause)
+    answer = await execution.ask(pause)
+    await execution.waits.for_siblings()
+    return answer
 
 
 def span_of(given: float | timedelta, what: str) -> timedelta:

@@ -84,6 +84,11 @@ class Waits:
         """Until `wake` names one of the pauses. More often the run is let go first."""
         await self._park(scope, "person", pauses)
 
+    async def for_siblings(self) -> None:
+        """Until branches that can come to their own questions have, so that none seems to follow this answer."""
+        for _ in range(_HOPS):
+            await asyncio.sleep(0)
+
     def wake(self, pause_id: str) -> None:
         for wait in [wait for wait in self._waits if any(pause.id == pause_id for pause in wait.pauses)]:
             self._release(wait)
