@@ -16,10 +16,13 @@ from kajitori import (
     evals,
     memory,
     runs,
+    sleep,
+    step,
+    workflow,
 )
 from kajitori.testing import ScriptedModel, call
 from screenshots.make import long_run
-from tests.helpers import echo
+from tests.helpers import echo, until
 from tests.memory.test_observations import observer
 from tests.studio.parts import button, link
 from tests.studio.test_chat import mailer, parrot
@@ -93,6 +96,46 @@ async def test_a_fork_does_the_chosen_step_anew_and_none_before_it(studio):
     await link(page, "Result").click()
     await expect(page.locator(".markdown")).to_have_text(["Second end."])
     assert len(agent.model[0].requests) == 3
+
+
+async def test_a_fork_names_the_effect_that_it_would_repeat_and_waits_for_a_second_click(studio):
+    booked = []
+
+    def book(room: str) -> None:
+        """Book a room."""
+        booked.append(room)
+
+    model = ScriptedModel(call("book", room="A"), "Booked.", call("book", room="A"), "Booked again.")
+    run = await (agent := Agent("desk", model=model, tools=[book])).run("Go.")
+    page = await studio(agent, at=f"runs/{run.id}?step=m1")
+    await button(page, "Fork from here").click()
+    await button(page, "Start the fork").click()
+    await expect(page.locator(".fork")).to_contain_text('would do again: book(room="A")')
+    assert len(await runs.recent()) == 1
+    await button(page, "Fork, and do these again").click()
+    await expect(link(page, "Forked from")).to_be_visible()
+    await until(lambda: booked == ["A", "A"])
+
+
+async def test_a_changed_effect_is_shown_beside_the_recorded_one_and_can_be_called_the_same(studio):
+    sent, text = [], "Hello"
+
+    def greet(text: str) -> None:
+        sent.append(text)
+
+    @workflow
+    async def welcome() -> None:
+        await step(greet, text)
+        await sleep(60, pause=True)
+
+    run, text = await welcome.run(), "Good morning"
+    await welcome.resume(run.id, "wake")
+    page = await studio(welcome, at=f"runs/{run.id}")
+    await expect(page.locator(".pause dd")).to_have_text(["Hello", "Good morning"])
+    await expect(button(page, "Go on without it")).to_be_visible()
+    await button(page, "They are the same").click()
+    await expect(page.get_by_role("heading", level=1)).to_contain_text("Completed")
+    assert sent == ["Hello"]
 
 
 async def test_of_2000_steps_only_those_in_view_are_drawn_and_the_keys_reach_the_last(studio):
@@ -198,6 +241,7 @@ async def test_the_inbox_counts_what_waits_and_resumes_what_is_approved(studio):
     await expect(page.locator(".count")).to_have_text("2")
     await button(page.locator(".pause", has_text="sarah"), "Approve").click()
     await expect(page.locator(".count")).to_have_text("1")
+    await expect(page.locator(".pause")).to_have_count(1)
     await expect(page.locator(".pause")).to_contain_text(["taro"])
     await button(page, "Approve").dispatch_event("click", {"detail": 2})  # the rest of a double click
     await link(page, "Open the run").click()
