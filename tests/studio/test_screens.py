@@ -108,6 +108,7 @@ async def test_a_fork_names_the_effect_that_it_would_repeat_and_waits_for_a_seco
     model = ScriptedModel(call("book", room="A"), "Booked.", call("book", room="A"), "Booked again.")
     run = await (agent := Agent("desk", model=model, tools=[book])).run("Go.")
     page = await studio(agent, at=f"runs/{run.id}?step=m1")
+    page.excused.append("409")
     await button(page, "Fork from here").click()
     await button(page, "Start the fork").click()
     await expect(page.locator(".fork")).to_contain_text('would do again: book(room="A")')
