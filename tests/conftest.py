@@ -45,6 +45,7 @@ def home(request, tmp_path_factory, monkeypatch):
             "KAJITORI_LEASE_SECONDS",
         ):
             monkeypatch.delenv(name)
+    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
     monkeypatch.setenv("KAJITORI_LANG", "en")
     folder = tmp_path_factory.mktemp("home")
     monkeypatch.setenv("KAJITORI_HOME", str(folder))

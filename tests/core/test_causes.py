@@ -25,11 +25,6 @@ from tests.faulty_service import CLIENTS, raised, refusing, serving
 each_client = pytest.mark.parametrize("client", CLIENTS)
 
 
-@pytest.fixture(autouse=True)
-def no_metadata(home, monkeypatch):
-    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
-
-
 @pytest.fixture(scope="module")
 def url():
     with serving() as address:

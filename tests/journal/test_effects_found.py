@@ -129,6 +129,20 @@ async def test_a_timeout_that_expires_while_an_effect_is_being_recorded_takes_no
     assert (await flow_of(pay).run()).status == "completed" and done == ["charge"]
 
 
+def insisting(below, limits):
+    """Code that calls `below` once more after a timeout, which the test sets off through `limits`."""
+
+    async def insist():
+        for _ in range(2):
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(None) as limit:
+                    limits.append(limit)
+                    await below()
+                    return
+
+    return insist
+
+
 async def test_a_sub_workflow_that_is_called_again_after_a_timeout_goes_on():
     limits = []
 
@@ -139,15 +153,7 @@ async def test_a_sub_workflow_that_is_called_again_after_a_timeout_goes_on():
 
     below = flow_of((mail, "aiko"), lambda: step(wait, effect="read"), name="below")
 
-    async def insist():
-        for _ in range(2):
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(None) as limit:
-                    limits.append(limit)
-                    await below()
-                    return
-
-    flow = flow_of(insist, question)
+    flow = flow_of(insisting(below, limits), question)
     assert (await flow.resume((await flow.run()).id, YES)).status == "completed" and done == ["aiko"]
 
 
@@ -388,19 +394,13 @@ async def test_branches_that_a_tools_failed_try_has_left_behind_repeat_nothing_i
 async def test_a_timeout_that_expires_as_a_sub_workflow_finishes_does_not_run_it_again():
     below, limits = flow_of((mail, "aiko"), name="below"), []
 
-    async def insist():
-        for _ in range(2):
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(None) as limit:
-                    limits.append(limit)
-                    await below()
-                    return
-
     def expire(event):
         if event.kind == "child.finished":
             limits[0].reschedule(0)
 
-    assert (await flow_of(insist).run(on_event=expire)).status == "completed" and done == ["aiko"]
+    assert (await flow_of(insisting(below, limits)).run(on_event=expire)).status == "completed" and done == [
+        "aiko"
+    ]
 
 
 async def test_an_effect_that_is_added_before_a_question_is_no_divergence():

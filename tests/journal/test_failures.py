@@ -26,11 +26,6 @@ from tests import faulty_service as clients
 from tests.faulty_service import CLIENTS, KEY, raised, refusing, serving
 
 
-@pytest.fixture(autouse=True)
-def no_metadata(home, monkeypatch):
-    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
-
-
 @pytest.fixture(scope="module")
 def url():
     with serving() as address:

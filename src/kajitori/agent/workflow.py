@@ -179,9 +179,8 @@ class Workflow(Runnable[T]):
             stored = from_event("value", {"value": value, **snapshots.get(name, {})})
             bound.arguments[name] = self._codecs[name].decode(stored)
         output = await self.function(*bound.args, **bound.kwargs)
-        await asyncio.sleep(
-            0
-        )  # so that a step in a task that it has only just made begins, and is waited for
+        # So that a step in a task that it has only just made begins, and is waited for.
+        await asyncio.sleep(0)
         return output
 
 

@@ -54,7 +54,7 @@ class Codec:
     def __init__(self, annotation: Any, owner: str) -> None:
         self.annotation, self._owner = annotation, owner
         try:
-            self._shape = _shape(annotation) if _hashable(annotation) else _shape.__wrapped__(annotation)
+            self._shape = _shape(annotation) if is_hashable(annotation) else _shape.__wrapped__(annotation)
         except PydanticUserError:
             raise NotStorable(
                 f"{owner} is annotated {annotation!r}, which cannot be stored as JSON. "
@@ -221,9 +221,9 @@ def _shape(annotation: Any) -> Shape:
     return Shape(TypeAdapter(list[annotation], config=_CONFIG))
 
 
-def _hashable(annotation: Any) -> bool:
+def is_hashable(value: object) -> bool:
     try:
-        hash(annotation)
+        hash(value)
     except TypeError:
         return False
     return True

@@ -14,6 +14,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from kajitori.core.typed import is_hashable
 from kajitori.journal.arguments import fingerprint, is_data
 
 _DEEPEST = 4
@@ -184,16 +185,8 @@ def _is_small(value: object) -> bool:
 def _is_value(owner: object) -> bool:
     """Any other object may be a service, whose attributes change as it works."""
     if is_dataclass(owner):
-        return bool(owner.__dataclass_params__.frozen and not _holds_state(owner))  # type: ignore[union-attr]
+        return bool(owner.__dataclass_params__.frozen and is_hashable(owner))  # type: ignore[union-attr]
     return isinstance(owner, BaseModel) or (type(owner).__hash__ not in (None, object.__hash__))
-
-
-def _holds_state(owner: object) -> bool:
-    try:
-        hash(owner)
-    except TypeError:
-        return True
-    return False
 
 
 def _free(name: str, found: Captures) -> str:

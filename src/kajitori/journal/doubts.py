@@ -7,7 +7,7 @@ import time
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from kajitori.core.events import Decision, Pause
+from kajitori.core.events import Pause
 from kajitori.journal import reconciling
 from kajitori.journal.failures import record_failure
 from kajitori.journal.reconciling import Unsettled
@@ -69,19 +69,19 @@ class Doubts:
                     return outcome
                 reason = f"{pause.reason} Its service knows of none of its last {tries + 1} tries."
                 pause = replace(pause, reason=reason)
-        return (await self.consult(step, pause))[0]
+        return await self.consult(step, pause)
 
-    async def consult(self, step: Step, pause: Pause) -> tuple[Outcome | None, Decision]:
+    async def consult(self, step: Step, pause: Pause) -> Outcome | None:
         """Ask a person what became of an effect. No outcome means that they want it done."""
         while (decision := await self._execution.ask(pause)).choice != "retry":
             try:
-                return step.settle(decision), decision
+                return step.settle(decision)
             except ValueError as error:
                 reason = f"The result that was given does not fit: {error}"
                 pause = self._execution.pause(
                     pause.kind, step.key, pause.name, reason, pause.id, arguments=pause.arguments
                 )
-        return None, decision
+        return None
 
     async def give_up(self, step: Step, scope: Scope, cause: BaseException) -> None:
         """The code has cancelled an effect that had begun. That takes hold only if it is sure not to have happened.

@@ -210,7 +210,7 @@ class Execution:
             if step.effect != "read" and id(cancellation) not in self.failures.by_id:
                 parent.give_back(key)
             raise
-        parent.passed.append(record := steps[step.key])
+        parent.passed.append(steps[step.key])
         parent.newest = max(parent.newest, ended.seq)
         return ended
 

@@ -21,9 +21,8 @@ if TYPE_CHECKING:
 _ALIKE = 0.49
 _COMPARED_CHARACTERS = 500
 _SHORTLIST = 8
-_AFTER_A_FAILURE = (
-    "after a failure"  # what a pause is about when a handler has had an effect, in unchanged code
-)
+# What a pause is about when a handler has had an effect, in unchanged code.
+_AFTER_A_FAILURE = "after a failure"
 
 
 @dataclass(frozen=True)
@@ -35,6 +34,10 @@ class _Call:
     @classmethod
     def of(cls, record: StepRecord) -> _Call:
         return cls(record.name, (record.started or record.first).data.get("effect", "read"), record.arguments)
+
+    @classmethod
+    def asked_for(cls, step: CodeStep) -> _Call:
+        return cls(step.name, step.effect, step.arguments)
 
     @cached_property
     def values(self) -> set[str]:
@@ -108,7 +111,7 @@ class Matcher:
         # Two steps may have been called the same as one, which stands only for the first.
         for key in self._recorded.aliases.values():
             if self._could_be(key, step) and self._is_called_the_same(key, step):
-                return (await self._execution.doubts.consult(step, self._look_alike(step, key)))[0]
+                return await self._execution.doubts.consult(step, self._look_alike(step, key))
         for key in scope.parent.dismissed:  # by the answer to a sibling's question, which says less
             if self._could_be(key, step) and self._is_called_the_same(key, step):
                 del scope.parent.dismissed[key]
@@ -130,9 +133,7 @@ class Matcher:
                     is_whole, new = await look_ahead()
                     self._added |= {step.key, *new} if is_whole else set()
                     self._looked_at = 0 if is_whole else size
-                    self._coming = [
-                        (each, _Call(each.name, each.effect, each.arguments)) for each in new.values()
-                    ]
+                    self._coming = [(each, _Call.asked_for(each)) for each in new.values()]
         return step.key in self._added
 
     async def _ask(self, above: Scope, step: CodeStep | None) -> bool:
@@ -141,7 +142,7 @@ class Matcher:
         twins = [key for key in above.unmatched if step and self._could_be(key, step)]
         twin = None
         if step and twins:
-            key = self._closest(twins, call := _Call(step.name, step.effect, step.arguments))
+            key = self._closest(twins, call := _Call.asked_for(step))
             twin = self._better_twin(key, call) or step
         else:
             key = next(iter(above.unmatched))
@@ -189,7 +190,7 @@ class Matcher:
 
     async def _ask_if_alike(self, step: CodeStep, dismissed: Sequence[str]) -> Outcome | None:
         """Going on without an effect is no leave to do it again in other words."""
-        execution, new = self._execution, _Call(step.name, step.effect, step.arguments)
+        execution, new = self._execution, _Call.asked_for(step)
         suspects = {key: self._suspect(key) for key in dismissed if self._could_repeat(key, step)}
         pauses = {key: self._look_alike(step, key) for key in suspects}
         # An answer stands, even if a closer look-alike has been let through since it was asked for.
@@ -202,7 +203,7 @@ class Matcher:
         if decision.choice == "happened" and not is_given and self._could_be(key, step):
             self._alias(step, key)
             return None
-        outcome, _ = await execution.doubts.consult(step, pauses[key])
+        outcome = await execution.doubts.consult(step, pauses[key])
         ended = self._recorded.steps[key].ended
         if (
             outcome
@@ -211,9 +212,8 @@ class Matcher:
             and ended
             and ended.kind == outcome.kind
         ):
-            return outcome._replace(
-                data=dict(ended.data)
-            )  # it has moved into another step, and keeps its result
+            # It has moved into another step, and keeps its result.
+            return outcome._replace(data=dict(ended.data))
         for suspect in suspects.values() if outcome is None else ():
             suspect.rule_out(new)
         return outcome
