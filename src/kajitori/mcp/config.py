@@ -16,6 +16,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 
 from kajitori.control.packet.meaning import label_of
 from kajitori.control.packet.spec import McpContext
+from kajitori.core import variables
 from kajitori.core.errors import UsageError
 from kajitori.core.labels import Label
 from kajitori.core.tools import Effect
@@ -23,7 +24,6 @@ from kajitori.core.tools import Effect
 MAX_SERVERS = 200
 _PREFIX_LENGTH = 24
 _NAME_LENGTH = 64
-_VARIABLE = re.compile(r"\$\{(?:env:)?([^${}:]{1,200}|input:[^${}]{1,200})(?::-([^{}]{0,2000}))?\}")
 _TYPES = {"streamablehttp": "http", "remote": "http", "local": "stdio"}
 # What other clients call the same things.
 _ALIASES = {
@@ -180,22 +180,13 @@ class Server:
         return f"{plain[: _NAME_LENGTH - 7]}_{_short_hash(tool)}"
 
     def expand(self, text: str, *, strict: bool = True) -> str:
-        def value(match: re.Match[str]) -> str:
-            name, default = match.groups()
-            editors = {"workspaceFolder": str(self._started_in), "userHome": os.path.expanduser("~")}
-            found = os.environ.get(name, editors.get(name))
-            if default is not None:
-                return found or default
-            if found is None and strict:
-                advice = "Use an environment variable" if ":" in name else "Set it, or write ${NAME:-default}"
-                raise UsageError(f"The MCP server {self.name} needs {match[0]}, which is not set. {advice}.")
-            return found or ""
-
-        return _VARIABLE.sub(value, os.path.expanduser(text) if text.startswith("~/") else text)
+        editors = {"workspaceFolder": str(self._started_in), "userHome": os.path.expanduser("~")}
+        text = os.path.expanduser(text) if text.startswith("~/") else text
+        return variables.expand(text, f"The MCP server {self.name}" if strict else None, editors)
 
     def variables(self) -> list[str]:
         """The names of those that the entry refers to."""
-        return [match[1] for match in _VARIABLE.finditer(self.entry.model_dump_json())]
+        return variables.names_in(self.entry.model_dump_json())
 
 
 def servers_in(config: Any, where: str, folder: Path, only: Sequence[str] | None = None) -> list[Server]:
