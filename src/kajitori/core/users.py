@@ -1,0 +1,28 @@
+"""The names of end users: the people for whom one user, such as a chat front end with a token, makes requests."""
+
+from __future__ import annotations
+
+# No end of it is also a start of it, so its first place in a name is always where the holder's name ends.
+END_USER = "/end-user:"
+
+
+def end_user_of(holder: str, name: str) -> str:
+    """The user whose runs and memory are those of the person whom `holder` calls `name`."""
+    return holder + END_USER + name
+
+
+def holder_of(user: str) -> str:
+    """The user who answers for an end user. Anyone else answers for themselves."""
+    return user.partition(END_USER)[0]
+
+
+def is_within(user: str | None, holder: str) -> bool:
+    """Whether `user` is `holder`, or one of their end users."""
+    return user is not None and holder in (user, holder_of(user))
+
+
+def within(holder: str) -> tuple[str, tuple[str, str, str]]:
+    """`is_within` as a condition in SQL on the column `user`, with its values. An index can answer it."""
+    first = end_user_of(holder, "")
+    beyond = first if END_USER in holder else first[:-1] + chr(ord(first[-1]) + 1)
+    return "(user = ? OR (user >= ? AND user < ?))", (holder, first, beyond)
