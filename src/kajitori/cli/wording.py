@@ -51,6 +51,8 @@ def describe(event: Event) -> str:
             text = f"({data['reason']}) {_message(data['message'])}"
         case "run.started":
             text = ", ".join(data["models"])
+        case "value" if event.step.endswith("/seen"):
+            text = f"versions of files that the model has seen: {len(data['value'])}"
         case "run.completed" | "step.finished" | "value":
             text = json.dumps(data.get("output", data.get("result", data.get("value"))), ensure_ascii=False)
         case "epoch":

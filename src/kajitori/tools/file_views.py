@@ -19,6 +19,7 @@ from kajitori.search.folder import FolderResult
 from kajitori.search.records import Hit
 from kajitori.search.survey import holds_dependencies, survey
 from kajitori.tools.file_sources import caption, defused
+from kajitori.tools.sightings import Span
 
 NOT_SEARCHED = "(Not searched: "
 _START = re.compile(r"\D{0,10}?([0-9]{1,12})(?:\+([0-9]{1,12}))?(?:-[0-9]+)?\s*")
@@ -62,22 +63,27 @@ def _gaps(result: FolderResult, tokens: int) -> str:
     return f"{NOT_SEARCHED}{'; '.join(gaps)}.)" if gaps else ""
 
 
-def read_view(path: str, document: Document, start: str, tokens: int) -> str:
-    """From `start`: a line or a page, with `+N` for a place N characters into one that is too long."""
+def read_view(path: str, document: Document, start: str, tokens: int) -> tuple[str, Span, int]:
+    """From `start`: a line or a page, with `+N` for a place N characters into one that is too long.
+
+    Returns the text, the stretch of the document that it shows, and the document's length.
+    """
     units, unit = document.units, document.unit
     asked = _START.fullmatch(unicodedata.normalize("NFKC", start).strip() or "1")
     if not asked:
         raise ToolError(f"start is a {unit} number, such as 1; got {shorten(start, 40)!r}.")
     if not any(text.strip() for text in units):
-        return f"{path} has no text."
+        return f"{path} has no text.", (0, 0), 0
     first, offset = max(int(asked[1]), 1), int(asked[2] or 0)
     if first > len(units) or offset > len(units[first - 1]):
         raise ToolError(f"start is past the end: {path} has {_count(len(units), unit)}.")
     room = tokens - estimate_tokens(caption(path, place(unit, first, len(units), offset))) - _NOTE_TOKENS
     shown: list[str] = []
     following = ""
+    begin = end = sum(map(len, units[: first - 1])) + offset
     for number in range(first, len(units) + 1):
         text = units[number - 1][0 if shown else offset :]
+        size = len(text)
         if unit == "page" and shown:
             text = f"(page {number})\n{text}"
         cost = estimate_tokens(text[: tokens * 4] + "\n")
@@ -86,12 +92,14 @@ def read_view(path: str, document: Document, start: str, tokens: int) -> str:
             if not shown:
                 shown.append(text[: fitting(text, max(room, 4))])
                 following += f"+{offset + len(shown[0])}"
+                end += len(shown[0])
             break
         room -= cost
         shown.append(text)
+        end += size
     head = caption(path, place(unit, first, first + len(shown) - 1, offset))
     more = [f'({_count(len(units), unit)} in all. Continue with start="{following}".)'] if following else []
-    return "\n".join([head, *shown, *more])
+    return "\n".join([head, *shown, *more]), (begin, end), sum(map(len, units))
 
 
 def list_view(folder: Folder, path: str, start: int, tokens: int) -> str:

@@ -21,7 +21,7 @@ from kajitori.search.excerpts import CANDIDATES
 from kajitori.search.extract import MAX_FILE_BYTES, PICTURE, extract
 from kajitori.search.folder import FolderIndex, FolderResult
 from kajitori.search.selection import Selection, selected
-from kajitori.tools import answering
+from kajitori.tools import answering, sightings
 from kajitori.tools.define import tool
 from kajitori.tools.file_views import NOT_SEARCHED, list_view, near_names, read_view, search_view
 
@@ -112,13 +112,16 @@ class Files(Capability):
     def _read(self, ctx: ToolContext[Any], path: str, start: str = "1") -> Labelled:
         path = self._existing(path)
         content = self._folder.read(path, MAX_FILE_BYTES)
-        if not image_type(content):
-            text = read_view(path, extract(path, content), start, ctx.profile.result_tokens)
-            return Labelled(text, _label(path))
-        try:
-            return Labelled(Image.from_bytes(content), _label(path))
-        except UsageError as error:
-            raise ToolError(str(error)) from None
+        shown: str | Image
+        if image_type(content):
+            try:
+                shown, span, length = Image.from_bytes(content), (0, 0), 0
+            except UsageError as error:
+                raise ToolError(str(error)) from None
+        else:
+            shown, span, length = read_view(path, extract(path, content), start, ctx.profile.result_tokens)
+        sightings.record([sightings.read(self._folder.root / path, content, [span], length)])
+        return Labelled(shown, _label(path))
 
     def _list(self, ctx: ToolContext[Any], path: str = "", start: int = 1) -> Labelled:
         path = self._folder.locate("" if path == "/" else path).path

@@ -1,0 +1,63 @@
+"""Journals which version of a file a model was shown, so that a later write can be checked against it."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NotRequired, TypedDict
+
+from kajitori.core import threads
+from kajitori.core.errors import JournalError
+from kajitori.journal.scope import enclosing_scope
+
+STEP = "/seen"
+"""The end of the step of a `value` event that holds sightings."""
+
+Span = tuple[int, int]
+
+
+class Sighting(TypedDict):
+    """A file that was read, or that the run itself changed. Names and contents appear only as hashes."""
+
+    file: str
+    version: str | None
+    """None if there is no such file."""
+    spans: NotRequired[Sequence[Span]]
+    """Of a read: the stretches that were shown, out of `length`."""
+    length: NotRequired[int]
+    was: NotRequired[str | None]
+    """Of a change: the version that it started from."""
+    known: NotRequired[bool]
+    """Of a change: the model can tell what came of it. With no `was`, it wrote the whole."""
+
+
+def name_of(path: Path) -> str:
+    return hashlib.sha256(os.fsencode(path)).hexdigest()[:24]
+
+
+def version_of(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()
+
+
+def read(path: Path, content: bytes, spans: Sequence[Span], length: int) -> Sighting:
+    return Sighting(file=name_of(path), version=version_of(content), spans=spans, length=length)
+
+
+def record(sightings: Sequence[Sighting]) -> None:
+    """From a step, on its loop or in its thread. Outside a run there is no model, and nothing to record."""
+    if not (sightings and (scope := enclosing_scope())):
+        return
+
+    def append() -> None:
+        if scope.parent is None or scope in scope.parent.children:  # else the step was given up on
+            with contextlib.suppress(JournalError):  # which the step meets again when it ends
+                scope.execution.log.append("value", scope.key + STEP, {"value": list(sightings)})
+
+    if threads.running_loop() is scope.execution.loop:
+        append()
+    else:
+        with contextlib.suppress(RuntimeError):  # the loop has closed
+            scope.execution.loop.call_soon_threadsafe(append)
