@@ -66,8 +66,8 @@ def read_config(path: _Path, schema: type[M]) -> M:
     """
     from pydantic import ValidationError
 
-    from kajitori.control.packet.problems import Problem, bare, dotted
-    from kajitori.control.packet.syntax import MAX_BYTES, parse
+    from kajitori.control.packet.problems import dotted
+    from kajitori.core.yaml_reader import MAX_BYTES, Problem, bare, parse
 
     name = os.fspath(path)
     try:

@@ -161,6 +161,14 @@ async def test_a_forbidden_use_binds(folder, use, stopped_at):
     assert (await agent.run("Fix it")).pauses[0].name == stopped_at
 
 
+async def test_a_path_that_is_out_of_scope_cannot_be_changed(folder):
+    before = (folder / "shop/shipping.py").read_bytes()
+    scope = {"allowed_paths": ["shop/"], "out_of_scope": ["shop/shipping.py", "shop/", "/etc/", "The layout"]}
+    other = call("write_file", path="shop/new.py", content="")
+    await worker(folder, FIX, other, *["Done."] * 4, scope=scope)[0].run("Fix it")
+    assert (folder / "shop/shipping.py").read_bytes() == before and (folder / "shop/new.py").exists()
+
+
 async def test_guards_screen_a_checks_output(folder):
     (folder / "check_shipping.py").write_text(
         "raise SystemExit('Error for taro@' + 'shop.example.jp')", encoding="utf-8"

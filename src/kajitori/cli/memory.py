@@ -192,8 +192,7 @@ def _path(note: Note, text: str) -> list[str]:
 def _in_editor(note: Note) -> dict[str, Any]:
     import yaml
 
-    from kajitori.control.packet.problems import Problem
-    from kajitori.control.packet.syntax import parse
+    from kajitori.core.yaml_reader import Problem, parse
 
     editor = os.environ.get("VISUAL") or os.environ.get("EDITOR")
     if not editor:

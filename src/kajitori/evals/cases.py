@@ -14,8 +14,9 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from kajitori.agent import entry
-from kajitori.control.packet.problems import Problem, bare, nearest, quotable
+from kajitori.control.packet.problems import nearest, quotable
 from kajitori.core.errors import UsageError
+from kajitori.core.yaml_reader import Problem, bare
 
 CHECKS = (
     *("expected", "contains", "contains_any", "not_contains", "schema", "tools", "forbidden_tools"),
@@ -160,12 +161,12 @@ class Case(BaseModel):
 
 
 FIELDS = tuple(field.alias or name for name, field in Case.model_fields.items() if name != "place")
-_SPELLINGS = {bare(other): name for name in FIELDS for other in (name, *_OTHER_NAMES.get(name, "").split())}
+SPELLINGS = {bare(other): name for name in FIELDS for other in (name, *_OTHER_NAMES.get(name, "").split())}
 
 
 def field_named(name: str) -> str:
     """Raises `Problem`."""
-    if found := _SPELLINGS.get(bare(name)):
+    if found := SPELLINGS.get(bare(name)):
         return found
     close = nearest(name, FIELDS, 0.6)
     fix = f"Did you mean {close}?" if close else f"The fields are {', '.join(FIELDS)}."
@@ -202,7 +203,7 @@ def case_of(fields: Any, defaults: Mapping[str, Any], place: str, folder: Path) 
     except ValidationError as error:
         first = error.errors()[0]
         name, cause = str(first["loc"][0]), first["msg"].removeprefix("Value error, ").rstrip(".")
-        written = next((key for key in fields if _SPELLINGS[bare(str(key))] == name), name)
+        written = next((key for key in fields if SPELLINGS[bare(str(key))] == name), name)
         raise Problem(f"{name}: {cause}.", "", place=(written,)) from None
     if not case.has_checks and case.packet is None:
         raise Problem("This case checks nothing, so it could not fail.", f"Add one of {', '.join(CHECKS)}.")

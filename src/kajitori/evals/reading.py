@@ -12,10 +12,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from kajitori.control.packet import syntax
-from kajitori.control.packet.problems import Place, Problem, bare, quotable
+from kajitori.control.packet.problems import quotable
+from kajitori.control.packet.reading import content_at
 from kajitori.core.errors import UsageError
-from kajitori.evals.cases import Case, case_of, field_named, spelled
+from kajitori.core.yaml_reader import Content, Place, Problem, bare, parse
+from kajitori.evals.cases import SPELLINGS, Case, case_of, field_named, spelled
 from kajitori.text import read_text
 
 MAX_BYTES = 20_000_000
@@ -24,6 +25,9 @@ Cases = str | os.PathLike[str] | Sequence[Mapping[str, Any]]
 _FORMATS = {".yaml": "yaml", ".yml": "yaml", ".json": "json", ".jsonl": "jsonl", ".ndjson": "jsonl"}
 _FORMATS |= {".csv": "csv", ".tsv": "csv", ".txt": "csv"}
 _TOP = ("name", "instructions", "defaults", "cases")
+_CONTENTS: dict[str, Content] = {"schema": "typed", "note": "ignored"}
+_CONTENTS |= dict.fromkeys(("input", "instructions", "rubric", "expected", "regex"), "prose")
+_CONTENTS |= dict.fromkeys(("contains", "contains_any", "not_contains"), "prose")
 _LISTS = ("contains", "contains_any", "not_contains", "tools", "forbidden_tools", "function")
 
 
@@ -102,16 +106,15 @@ def _cases(rows: Sequence[_Row], defaults: Mapping[str, Any], prefix: str, folde
 def _document(text: str) -> tuple[dict[str, Any], list[_Row]]:
     if _is_json_list(text):
         text = f'{{"cases": {text}}}'  # YAML's parser would refuse some of JSON's escapes
-    data, lines = syntax.parse(text)
-    typed = _Typed(text)
+    data, lines = parse(text, _content_at)
     if not isinstance(data, dict):
-        return {}, _rows(data, (), lines, typed)
+        return {}, _rows(data, (), lines)
     if "cases" not in map(bare, data):
         if not {"input", "packet", "run"} & set(map(bare, data)):
             raise Problem(
                 "There is no list of cases.", "Put them under `cases:`, each with a dash before it."
             )
-        return {}, [_row(data, (), lines, typed)]
+        return {}, [_row(data, (), lines)]
     top: dict[str, Any] = {}
     for key, value in data.items():
         name, line = bare(key), lines[bare(key),]
@@ -120,9 +123,9 @@ def _document(text: str) -> tuple[dict[str, Any], list[_Row]]:
                 f"There is no field {quotable(key)!r}.", f"The top has {', '.join(_TOP)}.", line=line
             )
         if name == "cases":
-            value = _rows(value, (key,), lines, typed)
+            value = _rows(value, (key,), lines)
         elif name == "defaults":
-            row = _row(value or {}, (key,), lines, typed)
+            row = _row(value or {}, (key,), lines)
             try:
                 value = spelled(row.fields)
             except Problem as problem:
@@ -134,50 +137,33 @@ def _document(text: str) -> tuple[dict[str, Any], list[_Row]]:
     return top, top["cases"]
 
 
-def _rows(items: Any, place: Place, lines: dict[Place, int], typed: _Typed) -> list[_Row]:
+def _rows(items: Any, place: Place, lines: dict[Place, int]) -> list[_Row]:
     if not isinstance(items, list | None):
         fix = "Start each with a dash, as in `- input: What is 2+2?`."
         raise Problem("The cases are not a list.", fix, line=lines.get(_bare(place)))
-    return [_row(each, (*place, n), lines, typed) for n, each in enumerate(items or ()) if each is not None]
+    return [_row(each, (*place, n), lines) for n, each in enumerate(items or ()) if each is not None]
 
 
-def _row(fields: Any, place: Place, lines: dict[Place, int], typed: _Typed) -> _Row:
+def _row(fields: Any, place: Place, lines: dict[Place, int]) -> _Row:
     line = lines.get(_bare(place), 1)
     if not isinstance(fields, dict):
         return _Row(line, fields)
     own = {bare(key): lines.get(_bare((*place, key)), line) for key in fields}
-    schemas = {key: typed.at((*place, key), own["schema"]) for key in fields if bare(key) == "schema"}
-    return _Row(line, fields | schemas, own)
+    return _Row(line, fields, own)
 
 
 def _bare(place: Place) -> Place:
     return tuple(bare(step) if isinstance(step, str) else step for step in place)
 
 
-class _Typed:
-    """Every other scalar stays as it was written, so that `1.10` and `no` do. A schema needs its numbers."""
-
-    def __init__(self, text: str) -> None:
-        self._text = text
-        self._data: Any = None
-
-    def at(self, place: Place, line: int) -> Any:
-        import yaml
-
-        try:
-            if self._data is None:
-                try:
-                    self._data = json.loads(self._text)
-                except ValueError:
-                    self._data = next(yaml.safe_load_all(self._text))
-        except (yaml.YAMLError, ValueError, TypeError):
-            raise Problem(
-                "The schema cannot be read.", "Put quotes around dates in this file.", line=line
-            ) from None
-        value = self._data
-        for step in place:
-            value = value[step]
-        return value
+def _content_at(place: Place) -> Content:
+    """Scalars stay as they were written, so that `1.10` and `no` do. Only a schema needs its numbers."""
+    steps = [step for step in place if isinstance(step, str)]
+    name, *inner = (steps[1:] if steps[:1] in (["cases"], ["defaults"]) else steps) or [""]
+    field = SPELLINGS.get(name, name)
+    if field == "packet" and inner:
+        return content_at(tuple(inner))
+    return "any" if inner and field != "schema" else _CONTENTS.get(field, "any")
 
 
 def _is_json_list(text: str) -> bool:
@@ -191,7 +177,7 @@ def _json_lines(text: str) -> Iterator[_Row]:
     for number, line in enumerate(text.split("\n"), 1):
         if line.strip():
             try:
-                yield _Row(number, _row(syntax.parse(line)[0], (), {}, _Typed(line)).fields)
+                yield _Row(number, parse(line, _content_at)[0])
             except Problem as problem:
                 raise Problem(problem.message, "Write each case as JSON, on one line.", line=number) from None
 

@@ -12,10 +12,10 @@ import textwrap
 from pathlib import Path
 from typing import Any
 
-from kajitori.control.packet.problems import Problem
 from kajitori.core import saving
 from kajitori.core.errors import UsageError
 from kajitori.core.text import decode
+from kajitori.core.yaml_reader import Problem
 from kajitori.evals.answers import answer_of, as_text
 from kajitori.evals.cases import field_named
 from kajitori.evals.reading import MAX_BYTES, delimiter_of, format_of, parse_cases

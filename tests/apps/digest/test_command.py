@@ -220,7 +220,7 @@ def test_watch_delivers_each_slot_as_it_comes(command, serve, slack, tmp_path, m
 def test_a_channel_that_yaml_takes_for_a_comment_is_not_dropped(command, typed):
     Path("digest.yaml").write_text(LEAST + typed, encoding="utf-8")
     assert 'Write "#news"' in command("digest", "list", expect=2).err
-    Path("digest.yaml").write_text(f"{LEAST}slack: # later\nrecipients:\n- #nobody\n", encoding="utf-8")
+    Path("digest.yaml").write_text(f"{LEAST}slack: # later\nrecipients:\n- # nobody\n", encoding="utf-8")
     command("digest", "list")
 
 

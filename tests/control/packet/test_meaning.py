@@ -3,7 +3,8 @@ from datetime import UTC, datetime
 import pytest
 
 from kajitori.control.packet import meaning
-from kajitori.control.packet.reading import load
+from kajitori.control.packet.reading import BadPacket, load
+from kajitori.control.packet.render import render
 
 
 def spec_of(**fields):
@@ -66,10 +67,34 @@ def test_asking_before_sending(sentence, asks, enforced):
         ("copy into a public article", {"send", "write"}, True),
         ("公開記事への転載", {"send", "write"}, True),
         ("saving to files", {"write"}, True),
-        ("uploading or profiling", {"send"}, False),
-        ("send to the model", {"send"}, False),
-        ("training", set(), False),
-        ("人事評価に使う", set(), False),
+        ("Must not be shared with third parties", {"send"}, True),
+        ("社外に送ってはいけない", {"send"}, True),
+        ("ファイルに保存しないこと", {"write"}, True),
+        ("Never copy it into the repository", {"write"}, True),
+        *(
+            (sentence, {"send", "write"}, True)
+            for sentence in (
+                "Don't paste it in a Teams chat",
+                "May never leave our network",
+                "saving to Dropbox",
+                "copy",
+                "share on the team drive",
+                "Notionに転記しない",
+                "クラウドへの保存",
+                "社外持ち出し禁止",
+            )
+        ),
+        *(
+            (sentence, {"send", "write"}, False)
+            for sentence in (
+                "uploading or profiling",
+                "send to the model",
+                "training",
+                "人事評価に使う",
+                "Nicht weitergeben",
+                "send " * 500 + "or keep",
+            )
+        ),
     ],
 )
 def test_forbidden_uses(sentence, uses, enforced):
@@ -93,6 +118,60 @@ def test_labels_of_servers(trust_level, sensitivity, expected):
     (label,) = meaning.labels(spec_of(mcp_context=server | {"freshness": "2026年12月1日 9:15 JST"}))
     assert (label.trust, label.sensitivity) == expected
     assert label.observed_at == datetime(2026, 12, 1, 0, 15, tzinfo=UTC)
+
+
+def test_the_lint_says_how_a_use_was_read():
+    spec = spec_of(evidence={"source": "s", "forbidden_use": ["upload", "commit", "Eyes of HR only", "none"]})
+    hows = [each.how.partition(":")[0] for each in meaning.enforcement(spec)]
+    assert hows == [f"read as forbidding {use}" for use in ("send", "write", "both send and write")]
+
+
+@pytest.mark.parametrize(
+    ("fields", "uses"),
+    [
+        ({"allowed_use": "summarize"}, ()),
+        ({"allowed_use": "Summaries only"}, ("send", "write")),
+        ({"allowed_use": "社内での参照に限る"}, ("send", "write")),
+        ({"allowed_use": "Analysis, not redistribution"}, ("send", "write")),
+        ({"allowed_use": "only saving to files"}, ("send",)),
+        ({"forbiden_uses": "upload"}, ("send",)),
+    ],
+)
+def test_other_ways_to_restrict_a_use(fields, uses):
+    assert meaning.labels(spec_of(mcp_context={"server_id": "s", **fields}))[0].forbidden_use == uses
+
+
+def test_customer_context_can_restrict_its_use():
+    spec = spec_of(customer_context={"plan": "team", "Sensitivity": "personal", "forbidden_use": "email"})
+    label = render(spec)[-1].label
+    assert (label.trust, label.sensitivity, label.forbidden_use) == ("trusted", "private", ("send",))
+
+
+@pytest.mark.parametrize("fields", [{"forbidden_use": "send"}, {"scope": {"rules": [{"tool": "shell"}]}}])
+def test_a_misplaced_restriction_is_not_ignored(fields):
+    with pytest.raises(BadPacket, match="has no effect in"):
+        spec_of(**fields)
+
+
+@pytest.mark.parametrize(
+    ("constraints", "branches", "asks"),
+    [
+        ({"never": ["push to main"]}, ["main"], False),
+        ({"禁止事項": ["developへの直接コミット"]}, ["develop"], False),
+        ([{"Never": "commit to main"}], ["main"], False),
+        (["Never push to main or qa"], ["main", "qa"], False),
+        (["Until PR #4 is merged, never push"], [], True),
+        (["レビューが終わるまでは外部に送信しない"], [], True),
+        ({"forbidden": ["uploading"]}, [], True),
+        ({"approval": ["Any mail to a customer"]}, [], True),
+        (["Ask before publishing, but commit freely"], [], True),
+        (["コミットの承認は不要だが、公開前には承認を取る"], [], True),
+        ({"approval": ["Never push secrets"], "notes": ["push to main"]}, [], False),
+    ],
+)
+def test_a_prohibition_holds_however_it_is_laid_out(constraints, branches, asks):
+    spec = spec_of(constraints=constraints)
+    assert (meaning.protected_branches(spec), meaning.asks_before_sending(spec)) == (branches, asks)
 
 
 def test_an_excerpt_is_untrusted_and_a_name_is_not():

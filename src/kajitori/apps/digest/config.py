@@ -16,12 +16,10 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, model_va
 import kajitori
 from kajitori.apps.digest.hackernews import is_hacker_news
 from kajitori.apps.language import Language, language_of
-from kajitori.text import read_config, read_text, time_zone
+from kajitori.text import read_config, time_zone
 
 MAX_SOURCES = 500
 DEFAULT_ZONE = "Asia/Tokyo"
-_MAX_BYTES = 10_000_000
-_BARE_CHANNEL = re.compile(r"(?:slack:| *-) +(#[\w-]{1,80})")
 _ADDRESS = re.compile(r"[\w.!#$%&'*+/=?^`{|}~-]+@[a-z0-9-]+(\.[a-z0-9-]+)*", re.ASCII | re.IGNORECASE)
 
 
@@ -89,18 +87,6 @@ def _location(text: str) -> str:
     return "hackernews" if is_hacker_news(plain) else text
 
 
-def _check_channels_are_quoted(path: str | os.PathLike[str]) -> None:
-    """To YAML, `slack: #news` is a comment, and the digest would go nowhere without a word."""
-    is_in_slack = False
-    for number, line in enumerate(read_text(path, _MAX_BYTES).split("\n"), 1):
-        if line[:1].isalpha():
-            is_in_slack = line.startswith("slack:")
-        if is_in_slack and (found := _BARE_CHANNEL.match(line)):
-            raise kajitori.UsageError(
-                f'{os.fspath(path)}:{number}: slack: An unquoted # starts a comment. Write "{found[1]}".'
-            )
-
-
 _Zone = Annotated[str, AfterValidator(zone_name)]
 _Address = Annotated[str, AfterValidator(_address)]
 _Name = Annotated[str, Field(min_length=1, max_length=80)]
@@ -153,7 +139,6 @@ class Config(BaseModel, frozen=True, extra="forbid"):
     def read(cls, path: str | os.PathLike[str]) -> Config:
         """Paths in the file are relative to it, and the archive is beside it by default. Raises `UsageError`."""
         config = read_config(path, cls)
-        _check_channels_are_quoted(path)
         path = Path(path).expanduser().absolute()
         return config.anchored(path.parent, f"{path.stem}-archive")
 

@@ -12,12 +12,14 @@ from pathlib import Path
 
 from kajitori.context.guidance.reading import as_text
 from kajitori.core.errors import UsageError
+from kajitori.core.yaml_reader import Content, Problem, parse
 from kajitori.sandbox.paths import Folder, Unreadable, printable
 
 MAX_SKILLS = 200
 MAX_SKILL_BYTES = 100_000
 MAX_LISTED_FILES = 50
 _MAX_CHARS = {"name": 64, "description": 1_024}
+_CONTENTS: dict[object, Content] = {"name": "any", "description": "prose"}
 _FILE = "SKILL.md"
 _FRONT_MATTER = re.compile(r"(\s*)---[ \t]*(\n.*?)^---[ \t]*$(.*)", re.S | re.M)
 
@@ -95,17 +97,10 @@ def _read(file: Path) -> Skill:
 
 @functools.lru_cache(maxsize=MAX_SKILLS)  # every run reads every skill, and YAML is slow to parse
 def _fields(front_matter: str) -> tuple[str, str]:
-    import yaml
-
     try:
-        # This loader builds no objects, and leaves `name: 2024` and `name: no` as text.
-        fields = yaml.load(front_matter, yaml.BaseLoader)
-    except yaml.MarkedYAMLError as error:
-        where = f" at line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        advice = "put quotes around a value that has a colon, and indent with spaces"
-        raise Unreadable(_FILE, f"has invalid YAML{where} ({error.problem}); {advice}") from None
-    except (yaml.YAMLError, RecursionError):
-        raise Unreadable(_FILE, "has control characters or too deep a nesting in its front matter") from None
+        fields = parse(front_matter, lambda place: _CONTENTS.get(place[0], "ignored"))[0]
+    except Problem as problem:
+        raise Unreadable(_FILE, f"has invalid YAML at line {problem.line}: {problem}".rstrip(".")) from None
     return _field(fields, "name"), _field(fields, "description")
 
 

@@ -104,7 +104,7 @@ class Packet(Governing):
             root,
             allowed=spec.scope.allowed_paths,
             scratch=spec.scope.scratch_paths,
-            protected=[*inside, *withheld],
+            protected=[*inside, *withheld, *meaning.protected_paths(spec)],
             withheld=withheld,
             confined=confined,
             limits=Limits(output_characters=_OUTPUT_CHARACTERS),

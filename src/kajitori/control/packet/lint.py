@@ -12,13 +12,14 @@ from typing import Any, Literal
 from kajitori.control.guards.secrets import find_secrets
 from kajitori.control.packet import memory, signs
 from kajitori.control.packet.meaning import instant
-from kajitori.control.packet.problems import Place, bare, nearest, quotable
+from kajitori.control.packet.problems import nearest, quotable
 from kajitori.control.packet.reading import BadPacket, Loaded, load
 from kajitori.control.packet.render import MAX_MEMORY_TOKENS, as_text, render
 from kajitori.control.packet.withholding import texts
 from kajitori.control.packet.wording import said
 from kajitori.core.errors import UsageError
 from kajitori.core.text import estimate_tokens
+from kajitori.core.yaml_reader import Place, bare
 from kajitori.sandbox.paths import Folder
 from kajitori.sandbox.patterns import Patterns
 

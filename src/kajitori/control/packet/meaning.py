@@ -7,15 +7,18 @@ from __future__ import annotations
 
 import re
 import unicodedata
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
-from typing import Literal
 
+from kajitori.control.packet import shapes
+from kajitori.control.packet.memory import is_path
 from kajitori.control.packet.spec import Evidence, McpContext, PacketSpec
 from kajitori.control.packet.wording import said
-from kajitori.core.labels import Label, Sensitivity
+from kajitori.core.errors import UsageError
+from kajitori.core.labels import Label, Sensitivity, Use
+from kajitori.core.yaml_reader import bare
+from kajitori.sandbox.patterns import Patterns
 
-Use = Literal["send", "write"]
 _MAX_SENTENCE = 2_000
 
 
@@ -35,14 +38,50 @@ _WRITE = _words(
     "コミット|保存|コピー|転記|複製|貼り?付|書き[込出]|記載",
 )
 _PUBLIC = _words(r"public(ly|ation)?|publish(ed|ing)?|blogs?", "(?<!非)公開|公表|掲載|転載|ブログ")
+_ESCAPE = _words(r"leav(e|es|ing)|leak(s|ed|ing)?", "漏[らえ洩]|流出|口外|門外不出")
 # Uses that no tool call stands for, so that the gate never sees them.
 _BEYOND = _words(
     r"answers?|repl(y|ies)|responses?|models?|llms?|prompts?|train(ing)?|memory|logs?|journal|users?",
     "回答|返答|モデル|学習|プロンプト|メモリ|(?<!ブ)ログ|ユーザー",
 )
+# For each use, the verbs that mean nothing else and the places that go with them.
+_VOCABULARY: dict[Use, tuple[re.Pattern[str], re.Pattern[str]]] = {
+    "send": (
+        _words(
+            r"sen[dt](ing)?|shar(e|ed|ing)|upload(ed|ing)?|post(ed|ing)?|e?-?mail(ed|ing)?|forward(ed|ing)?"
+            r"|transmit(ted|ting)?|transmission",
+            "送信|送付|送[るらっり]|転送|共有|アップロード|投稿",
+        ),
+        _words(
+            r"external(ly)?|third.part(y|ies)|outside|out|services?|apis?|servers?|company|anyone|anywhere"
+            r"|customers?|vendors?|slack|chat",
+            "外部|社外|第三者|他社|顧客|サービス|サーバー?|メール|チャット",
+        ),
+    ),
+    "write": (
+        _words(
+            r"commit(ted|ting)?|sav(e|ed|ing)|stor(e|ed|ing)|persist(ed|ing)?|writ(e|ten|ing)"
+            r"|(cop(y|ied|ying)|past(e|ed|ing))(?=.{0,20} (files?|disk|repo(sitory)?)$)",
+            "コミット|保存|書き[込出][みむましすさん]?|(?<=ファイル[にへ])の?(コピー|転記|複製)",
+        ),
+        _words(
+            r"files?|disk|local(ly)?|repo(sitory)?|git|workspace", "ファイル|ディスク|ローカル|リポジトリ"
+        ),
+    ),
+}
+_FILLER = _words(
+    r"do|don't|not|never|no|must|mustn't|may|cannot|should|be|it|this|data|to|into|in|on|with|by|via|of|the|an?"
+    r"|any|or|and|nor|is|forbidden|prohibited",
+    r"して|する|しない|ない|いけ|なら|こと|ください|禁止|不可|厳禁|または|および|[へにでとをはのやて\W]",
+)
+_NOTHING = re.compile(r"none|nothing|n/a|-|なし|無し|特になし")
+_ONLY = _words(
+    r"only|solely|exclusively|(limited|restricted) to|nothing (else|but)", "のみ|だけ|限定|に?限[りる]"
+)
+_NEGATED = _words(r"not|never|no|\w+n't|cannot|except", "ない|ません|禁止|厳禁|不可|以外|除く")
 _CLAUSES = re.compile(r"[,;、。・]|\. | (?:and|or|nor|but) |または|および|及び|や|たり")
 
-_NOT = r"(?:never|do not|don't|must not|mustn't|may not|cannot|no)"
+_NOT = r"(?:never|do not|don't|must not|mustn't|may not|cannot|should not|shouldn't|no)(?::| ever)?"
 _GIT = r"(?:direct(?:ly)? )?(?:force[- ])?(?:push|commit)(?:es|s|t?ing)?"
 _NAME = r"[`'\"]?[a-z0-9][a-z0-9_./*-]{0,99}+[`'\"]?"
 _BRANCHES = (
@@ -96,6 +135,13 @@ _ONLY_ASKS = re.compile(
     re.IGNORECASE,
 )
 _ONLY_OUT = re.compile(f"{_OUTS}|{_OUT_JA}", re.IGNORECASE)
+_NEVER_OUT = re.compile(
+    rf"(?<![a-z]){_NOT} {_OUTS}(?=$|[,;.]| until| unless)"
+    rf"|(?:^|(?<=[、。は])){_OUT_JA}[はを]?(?:しない(?:こと)?|禁止|してはいけない|してはならない)",
+    re.IGNORECASE,
+)
+_FORBIDDING = _words(r"never|forbid(den)?|prohibit(ed)?|do not|don'?ts?|must not|not allowed", "禁止")
+_CONTRAST = re.compile(r"[;。]|\. |,? but |, (?=no )|(?<=[がで])、|ただし")
 _APPROVAL = _words(r"ask(ing)?|approv(al|ed?)|confirm(ation)?|permission|sign-?off", "承認|許可|確認|了承")
 _LEAVING = _words(
     r"pull requests?|prs?|deploy(ing|ment)?|releas(e|ing)", "プッシュ|プルリク|デプロイ|リリース"
@@ -127,12 +173,30 @@ class Enforcement:
 
 
 def forbidden_uses(sentence: str) -> set[Use]:
-    """What a `forbidden_use` sentence forbids that the gate can see. Empty if it is only advice."""
-    text = _clean(sentence).replace("_", " ")
-    if _PUBLIC.search(text):
+    """What a `forbidden_use` sentence forbids: one use if every word of it says so, and otherwise both."""
+    text = _clean(sentence).replace("_", " ").lower()
+    if _NOTHING.fullmatch(text):
+        return set()
+    return {only} if len(sentence) <= _MAX_SENTENCE and (only := _only_use(text)) else {"send", "write"}
+
+
+def ruled_out_by(allowed: str) -> set[Use]:
+    """What an `allowed_use` sentence forbids, if it has a word such as "only" or "not"."""
+    text = _clean(allowed).replace("_", " ").lower()
+    if _NEGATED.search(text) or len(allowed) > _MAX_SENTENCE:
         return {"send", "write"}
-    patterns: dict[Use, re.Pattern[str]] = {"send": _SEND, "write": _WRITE}
-    return {use for use, pattern in patterns.items() if pattern.search(text)}
+    if not _ONLY.search(text):
+        return set()
+    # "Only send to the customer" still rules out other recipients, which the gate cannot tell apart.
+    return {"send"} if _only_use(_ONLY.sub(" ", text)) == "write" else {"send", "write"}
+
+
+def _only_use(text: str) -> Use | None:
+    for use, (verbs, places) in _VOCABULARY.items():
+        rest, count = verbs.subn(" ", text)
+        if count and not _FILLER.sub("", places.sub(" ", rest)):
+            return use
+    return None
 
 
 def labels(spec: PacketSpec) -> list[Label]:
@@ -156,8 +220,43 @@ def label_of(entry: Evidence | McpContext) -> Label:
         "trusted" if trusted else "untrusted",
         next((level for level, pattern in _LEVELS.items() if pattern.fullmatch(word)), unknown),
         instant(when or ""),
-        forbidden_use=tuple(sorted({use for each in entry.forbidden_use for use in forbidden_uses(each)})),
+        forbidden_use=tuple({use for _, uses in _restrictions(entry) for use in uses}),
     )
+
+
+def customer_label(spec: PacketSpec) -> Label:
+    """`customer_context` is the author's own, and may restrict its use in the same fields as a source."""
+    return replace(label_of(_customer(spec)), source="packet:customer_context")
+
+
+def _customer(spec: PacketSpec) -> Evidence:
+    fields = {bare(key): value for key, value in spec.customer_context.items()}
+    return Evidence(
+        sensitivity=shapes.sentence(fields.get("sensitivity")),
+        allowed_use=shapes.sentences(fields.get("alloweduse")),
+        forbidden_use=shapes.sentences(fields.get("forbiddenuse")),
+    )
+
+
+def _restrictions(entry: Evidence | McpContext) -> list[tuple[str, set[Use]]]:
+    read = [(text, forbidden_uses(text)) for text in entry.forbidden_use]
+    read += [(text, ruled_out_by(text)) for text in entry.allowed_use]
+    return [(text, uses) for text, uses in read if uses]
+
+
+def protected_paths(spec: PacketSpec) -> list[str]:
+    """The `out_of_scope` entries that are paths, unless the packet allows something inside one."""
+    allowed = [each.removeprefix("./") for each in (*spec.scope.allowed_paths, *spec.scope.scratch_paths)]
+
+    def protects(entry: str) -> bool:
+        try:
+            Patterns([entry], "out_of_scope")
+        except UsageError:
+            return False
+        folder = entry.removeprefix("./").rstrip("/*") + "/"
+        return is_path(entry) and not any(f"{each}/".startswith(folder) for each in allowed)
+
+    return list(filter(protects, spec.scope.out_of_scope))
 
 
 def instant(text: str) -> datetime | None:
@@ -177,13 +276,15 @@ def instant(text: str) -> datetime | None:
 
 def protected_branches(spec: PacketSpec) -> list[str]:
     """Branches that the run may not commit or push to. A name may be a glob, such as `release/*`."""
-    names = [name for sentence in _sentences(spec) for name in _branches(sentence)[0]]
+    sentences = [*(meant for _, meant in _constraints(spec)), *_goal(spec)]
+    names = [name for sentence in sentences for name in _branches(sentence)[0]]
     return list(dict.fromkeys(map(local_name, filter(None, [*names, spec.current_state.base]))))
 
 
 def asks_before_sending(spec: PacketSpec) -> bool:
     """Whether a constraint says that a person must approve what is sent."""
-    return any(_asks(sentence, spec) for sentence in _sentences(spec))
+    in_goal = any(_ONLY_ASKS.search(_clean(sentence)) for sentence in _goal(spec))
+    return in_goal or any(_asks(meant, spec) for _, meant in _constraints(spec))
 
 
 def enforcement(spec: PacketSpec) -> list[Enforcement]:
@@ -195,26 +296,30 @@ def enforcement(spec: PacketSpec) -> list[Enforcement]:
             does = said(spec.language, "partly", does=does)
         return Enforcement(text, whole and how is not None, does)
 
-    def constraint(text: str) -> Enforcement:
-        names, whole = _branches(text)
+    def constraint(text: str, meant: str) -> Enforcement:
+        names, whole = _branches(meant)
         if names:
             return entry(text, whole, "branches", names=", ".join(map(local_name, names)))
-        if _asks(text, spec):
-            return entry(text, any(p.fullmatch(_clean(text)) for p in (_ONLY_ASKS, _ONLY_OUT)), "asks")
+        if _asks(meant, spec):
+            whole = any(each.fullmatch(_clean(meant)) for each in (_ONLY_ASKS, _ONLY_OUT, _NEVER_OUT))
+            return entry(text, whole, "asks")
         return entry(text, False, None)
 
-    def use(text: str) -> Enforcement:
+    def use(text: str, uses: set[Use]) -> Enforcement:
         words = _clean(text).replace("_", " ")
-        whole = all(forbidden_uses(clause) for clause in _CLAUSES.split(words) if clause.strip())
-        return entry(
-            text, whole and not _BEYOND.search(words), "+".join(sorted(forbidden_uses(text))) or None
+        clauses = filter(str.strip, _CLAUSES.split(words))
+        whole = all(
+            any(each.search(clause) for each in (_SEND, _WRITE, _PUBLIC, _ESCAPE)) for clause in clauses
         )
+        return entry(text, whole and not _BEYOND.search(words), "+".join(sorted(uses)))
 
+    sources: tuple[Evidence | McpContext, ...] = (*spec.mcp_context, *spec.evidence, _customer(spec))
+    paths = set(protected_paths(spec))
     return [
-        *map(constraint, spec.constraints.sentences),
+        *(constraint(text, meant) for text, meant in _constraints(spec)),
         *(entry(str(rule), True, f"rule {rule.then}") for rule in spec.constraints.rules),
-        *(use(text) for each in (*spec.mcp_context, *spec.evidence) for text in each.forbidden_use),
-        *(entry(text, False, None) for text in spec.scope.out_of_scope),
+        *(use(text, uses) for each in sources for text, uses in _restrictions(each)),
+        *(entry(text, True, "path" if text in paths else None) for text in spec.scope.out_of_scope),
     ]
 
 
@@ -223,19 +328,33 @@ def _clean(sentence: str) -> str:
     return " ".join(text.split()).rstrip(".。!") + ("…" if len(sentence) > _MAX_SENTENCE else "")
 
 
-def _sentences(spec: PacketSpec) -> list[str]:
+def _constraints(spec: PacketSpec) -> list[tuple[str, str]]:
+    """Each sentence as it is written, and as it is meant: `never: [push to main]` says "never" of its items."""
+    pairs = [(text, text) for text in (*spec.constraints.approval, *spec.constraints.content)]
+    for name, group in spec.constraints.other.items():
+        forbids = _FORBIDDING.search(_clean(name).replace("_", " "))
+        for text in group:
+            negated = f"never {text}" if text.isascii() else f"{_clean(text).removesuffix('する')}禁止"
+            pairs.append((text, negated if forbids and not _NEGATED.search(text) else text))
+    return pairs
+
+
+def _goal(spec: PacketSpec) -> list[str]:
     """The goal counts too: "open a pull request, never commit to main" is often written there."""
-    return [*spec.constraints.sentences, spec.goal.outcome, *(each.text for each in spec.goal.done_when)]
+    return [spec.goal.outcome, *(each.text for each in spec.goal.done_when)]
 
 
-def _asks(sentence: str, spec: PacketSpec) -> bool:
-    text = _clean(sentence)
-    if _ONLY_OUT.fullmatch(text):
-        return sentence in spec.constraints.approval
-    leaves = any(pattern.search(text) for pattern in (_SEND, _PUBLIC, _LEAVING))
-    if sentence not in spec.constraints.sentences:
-        return bool(_ONLY_ASKS.search(text))
-    return leaves and bool(_APPROVAL.search(text)) and not _WAIVED.search(text)
+def _asks(constraint: str, spec: PacketSpec) -> bool:
+    text = _clean(constraint)
+    if _NEVER_OUT.search(text) and not _branches(text)[0]:
+        return True
+    # What is waived in one clause does not undo what another demands.
+    kept = " ".join(part for part in _CONTRAST.split(text) if not _WAIVED.search(part))
+    if not any(pattern.search(kept) for pattern in (_SEND, _PUBLIC, _LEAVING)):
+        return False
+    return bool(_APPROVAL.search(kept)) or (
+        not _NEGATED.search(kept) and constraint in spec.constraints.approval
+    )
 
 
 def _branches(sentence: str) -> tuple[list[str], bool]:
@@ -245,7 +364,9 @@ def _branches(sentence: str) -> tuple[list[str], bool]:
     for match in (match for pattern in _BRANCHES for match in pattern.finditer(text)):
         explicit = "branch" in match[0].lower() or "ブランチ" in match[0]
         whole = match[0] == text
-        for written in re.findall(_NAME, re.sub(r"(?i) (or|and) ", " ", match["names"]), re.IGNORECASE):
+        listed = re.findall(_NAME, re.sub(r"(?i) (or|and) ", " ", match["names"]), re.IGNORECASE)
+        explicit |= whole and any(_USUAL_BRANCH.fullmatch(each.lower()) for each in listed)  # "main or qa"
+        for written in listed:
             name = written.strip("`'\"").rstrip(".")
             named = (explicit or written[0] in "`'\"") and name.lower() not in _NO_BRANCH
             sure = named or bool(_USUAL_BRANCH.fullmatch(name.lower()))

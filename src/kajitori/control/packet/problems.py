@@ -4,26 +4,13 @@ from __future__ import annotations
 
 import difflib
 import re
-import unicodedata
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from kajitori.core.errors import KajitoriError
 from kajitori.core.text import shorten
+from kajitori.core.yaml_reader import Place, bare
 
-Place = tuple[str | int, ...]
-"""The keys and list positions that lead to a value."""
-
-_SEPARATORS = re.compile(r"[\s_-]+")
 _KEYLIKE = re.compile(r"(?=[A-Za-z+/]{0,19}\d)[A-Za-z0-9+/]{16}")
-
-
-class Problem(KajitoriError):
-    """A packet cannot be used. Not a `ValueError`, which pydantic would wrap together with the input."""
-
-    def __init__(self, message: str, fix: str, *, place: Place = (), line: int | None = None) -> None:
-        super().__init__(f"{message} {fix}")
-        self.message, self.fix, self.place, self.line = message, fix, place, line
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,11 +20,6 @@ class Notice:
     place: Place
     name: str
     nearest: str
-
-
-def bare(name: str) -> str:
-    """A name without its letter case, width, spaces, underscores and hyphens."""
-    return _SEPARATORS.sub("", unicodedata.normalize("NFKC", name).casefold())
 
 
 def nearest(name: str, known: Iterable[str], cutoff: float = 0.0) -> str | None:

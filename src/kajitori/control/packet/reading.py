@@ -9,17 +9,19 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from kajitori.control.packet.problems import Notice, Place, Problem, bare, quotable
-from kajitori.control.packet.shapes import WRAPPER, Shaper, unwrap
+from kajitori.control.packet.problems import Notice, quotable
+from kajitori.control.packet.shapes import WRAPPER, Shaper, plain, unwrap
 from kajitori.control.packet.spec import PacketSpec
-from kajitori.control.packet.syntax import MAX_BYTES, parse, plain
 from kajitori.core import own_files
 from kajitori.core.errors import UsageError
 from kajitori.core.text import decode
+from kajitori.core.yaml_reader import MAX_BYTES, Content, Place, Problem, bare, parse
 
 __all__ = ["BadPacket", "Loaded", "load"]
 
 _UNNAMED = "<packet>"
+_PROSE = {"goal", "constraints", "outofscope", "domainfacts", "alloweduse", "forbiddenuse", "implication"}
+_PROSE |= {"relevantlines", "ruledout", "lasterror", "toolresults"}
 
 
 class BadPacket(UsageError):
@@ -78,7 +80,7 @@ def load(source: str | os.PathLike[str] | Mapping[str, Any] | PacketSpec) -> Loa
         else:
             given = source.to_data() if isinstance(source, PacketSpec) else source
             text = json.dumps(plain(given), ensure_ascii=False, indent=1)
-        data, lines = parse(text)
+        data, lines = parse(text, content_at)
         spec = PacketSpec.model_validate(data, context=shaper)
     except Problem as problem:
         name = str(path or _UNNAMED) if "\n" not in str(path) else _UNNAMED
@@ -88,6 +90,11 @@ def load(source: str | os.PathLike[str] | Mapping[str, Any] | PacketSpec) -> Loa
         raise error from None
     spec = source if isinstance(source, PacketSpec) else spec
     return Loaded(spec, path, text, unwrap(data), lines, shaper.notices, shaper.origins)
+
+
+def content_at(place: Place) -> Content:
+    """What the YAML reader is to expect at a place in a packet."""
+    return "any" if place[-1] in ("tool", "then") or _PROSE.isdisjoint(place) else "prose"
 
 
 def _read(path: Path) -> str:

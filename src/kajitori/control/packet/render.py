@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from kajitori.control.packet import memory
-from kajitori.control.packet.meaning import label_of
+from kajitori.control.packet.meaning import customer_label, label_of
 from kajitori.control.packet.shapes import sentence
 from kajitori.control.packet.spec import Evidence, PacketSpec
 from kajitori.control.packet.withholding import WITHHELD
@@ -138,7 +138,7 @@ class _Writer:
             uses = self.fields("  ", allowed_use="; ".join(server.allowed_use))
             yield "evidence", [_item(head), *uses], label_of(server)
         customer = self.fields(customer=sentence(spec.customer_context))
-        yield "evidence", customer, Label("packet:customer_context")
+        yield "evidence", customer, customer_label(spec)
 
     def memory(self) -> Iterator[_Piece]:
         spec = self.spec

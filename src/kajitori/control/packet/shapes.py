@@ -2,10 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
+from datetime import date
+from os import PathLike, fspath
 from typing import Any
 
-from kajitori.control.packet.problems import Notice, Place, Problem, bare, dotted, nearest, quotable
+from pydantic import BaseModel
+
+from kajitori.control.packet.problems import Notice, dotted, nearest, quotable
+from kajitori.core.text import mend
+from kajitori.core.yaml_reader import Budget, Place, Problem, bare
 
 WRAPPER = "run_input_packet"
 MAX_MEMORY_ENTRIES = 500
@@ -18,9 +24,42 @@ _USES = ("allowed_use", "forbidden_use")
 _EVIDENCE = ("source", "observed_at", "implication", *_LABEL), ("relevant_lines", "ruled_out", *_USES)
 _MCP = ("server_id", "owner", "resource", "freshness", *_LABEL), _USES
 _RULE = ("tool", "args", "destination", "then")
+_RESTRICTING = {
+    "constraints": "the top of the packet",
+    "never": "memory or constraints",
+    "out_of_scope": "scope",
+    **dict.fromkeys(("approval", "rules"), "constraints"),
+    **dict.fromkeys(("forbidden_use", "sensitivity"), "an entry of evidence or mcp_context"),
+}
 _CUSTOMER = ("customer_ref", "plan", "region")
 _CLEAN = (["false"], ["no"], ["none"], ["clean"], ["なし"])
 _MAX_NOTICES = 200
+
+
+def plain(data: Any) -> Any:
+    """A Python object as the YAML reader would have given it, within the same limits."""
+    budget = Budget()
+
+    def convert(value: Any, place: Place) -> Any:
+        budget.spend(1, len(value) if isinstance(value, str) else 0, len(place))
+        if isinstance(value, BaseModel):
+            value = dict(value)
+        if isinstance(value, Mapping):
+            return {mend(str(key)): convert(each, (*place, str(key))) for key, each in value.items()}
+        if isinstance(value, list | tuple | set | frozenset):
+            items = value if isinstance(value, list | tuple) else sorted(value, key=str)
+            return [convert(each, (*place, index)) for index, each in enumerate(items)]
+        if isinstance(value, bool):
+            return str(value).lower()
+        if isinstance(value, date):
+            return value.isoformat()
+        if isinstance(value, str | int | float | PathLike):
+            return mend(str(fspath(value) if isinstance(value, PathLike) else value))
+        if value is not None:
+            raise Problem(f"{dotted(place)} is a {type(value).__name__}.", "Give text, a list or a mapping.")
+        return None
+
+    return convert(data, ())
 
 
 def unwrap(data: Any) -> dict[str, Any]:
@@ -115,10 +154,12 @@ class Shaper:
             name = spellings.get(bare(key))
             if name is None:
                 self.notice(place, key, (*known, *_elsewhere(key, place)))
-            elif name in found:
+                name = _restriction(key, known, place) if each else None
+            if name is None:
+                continue
+            if name in found:
                 raise Problem(f"{name} is given twice.", "Join the two into one.", place=(*place, key))
-            else:
-                found[name] = each
+            found[name] = each
         return found
 
     def record(
@@ -151,9 +192,8 @@ class Shaper:
     def constraints(self, value: Any) -> dict[str, Any]:
         shaped: dict[str, Any] = {"approval": [], "content": [], "other": {}, "rules": []}
         groups = dict(value) if isinstance(value, dict) else {"content": value}
-        if isinstance(groups.get("other"), dict):
-            groups = groups.pop("other") | groups
-        for key, group in groups.items():
+        nested = groups.pop("other") if isinstance(groups.get("other"), dict) else {}
+        for key, group in (*nested.items(), *groups.items()):
             name, place = bare(key), ("constraints", key) if isinstance(value, dict) else ("constraints",)
             if name not in ("approval", "content", "rules"):
                 self.notice(("constraints",), key, ("approval", "content", "rules"), 0.75)
@@ -203,6 +243,15 @@ class Shaper:
             if key not in _CUSTOMER:
                 self.notice(("customer_context",), key, _CUSTOMER, 0.85)
         return value
+
+
+def _restriction(key: str, known: tuple[str, ...], place: Place) -> str | None:
+    """The restricting field that an unknown name is meant for. To ignore it would drop the restriction."""
+    name = nearest(key, _RESTRICTING, 0.85)
+    if name and name not in known:
+        fix = f"Move it under {_RESTRICTING[name]}."
+        raise Problem(f"{name} has no effect in {dotted(place)}.", fix, place=(*place, key))
+    return name
 
 
 def _elsewhere(key: str, place: Place) -> list[str]:

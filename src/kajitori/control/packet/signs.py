@@ -8,9 +8,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from kajitori.control.packet.memory import is_path
-from kajitori.control.packet.problems import Place, bare
 from kajitori.control.packet.shapes import sentence
 from kajitori.control.packet.spec import PacketSpec
+from kajitori.core.yaml_reader import Place, bare
 from kajitori.search.words import key_terms
 
 _CUSTOMER = r"customer|client|caller|user|visitor|お客様|お客さま|顧客|客|ユーザー?|利用者"

@@ -6,7 +6,8 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from kajitori.control.packet.problems import Notice, Place, Problem, bare, nearest
+from kajitori.control.packet.problems import Notice, nearest
+from kajitori.core.yaml_reader import Place, Problem, bare
 
 WITHHELD = "[withheld]"
 MAX_WITHHELD = 1_000

@@ -10,11 +10,18 @@ _SAID = {
         "gitツールは {names} へのコミットとプッシュを拒否します",
     ),
     "asks": ("every tool that sends asks first", "送信するツールは必ず承認を求めます"),
-    "send": ("a call that carries data out asks first", "データを外に出す呼び出しは承認を求めます"),
-    "write": ("a file write asks first", "ファイルへの書き込みは承認を求めます"),
+    "path": ("no tool may change that path", "どのツールもこのパスを変更できません"),
+    "send": (
+        "read as forbidding send: a call that carries data out asks first",
+        "送信の禁止と解釈し、データを外に出す呼び出しは承認を求めます",
+    ),
+    "write": (
+        "read as forbidding write: a file write asks first",
+        "書き込みの禁止と解釈し、ファイルへの書き込みは承認を求めます",
+    ),
     "send+write": (
-        "a file write, or a call that carries data out, asks first",
-        "ファイルへの書き込みと、データを外に出す呼び出しは承認を求めます",
+        "read as forbidding both send and write: a file write, or a call that carries data out, asks first",
+        "送信と書き込みの両方の禁止と解釈し、ファイルへの書き込みと、データを外に出す呼び出しは承認を求めます",
     ),
     "rule allow": ("the gate allows a call that matches", "一致する呼び出しをゲートが許可します"),
     "rule ask": ("the gate asks before a call that matches", "一致する呼び出しの前にゲートが承認を求めます"),
