@@ -9,7 +9,8 @@ import pytest
 from pydantic import BaseModel, Field, RootModel
 
 from kajitori import Agent, UsageError, WorkingMemory, memory, runs, tool
-from kajitori.memory.working.changes import apply, changes_in
+from kajitori.memory.working.changes import changes_in
+from kajitori.memory.working.merging import Draft
 from kajitori.testing import ScriptedModel, call
 from tests.helpers import browse, needs_model, results
 from tests.memory.kit import extends, seen, turn
@@ -125,7 +126,7 @@ async def test_fault_15_a_model_is_updated_in_part():
 
 def test_merging_never_loses_a_field_that_the_update_does_not_name():
     chance = random.Random(15)
-    note, expected = {}, {}
+    draft, expected = Draft({}), {}
     for _ in range(300):
         entry, field, value = (
             chance.choice("abc"),
@@ -133,9 +134,9 @@ def test_merging_never_loses_a_field_that_the_update_does_not_name():
             chance.choice(["", None, "1", "2", 0]),
         )
         for change in changes_in({"people": [{"name": entry, field: value}]}):
-            apply(note, change)
+            draft.apply(change)
         expected.setdefault(entry, {"name": entry}).update({} if value in ("", None) else {field: value})
-        assert note == {"people": list(expected.values())}
+        assert draft.data == {"people": list(expected.values())}
 
 
 async def test_what_an_untrusted_run_saved_is_untrusted_until_a_person_vouches():

@@ -18,7 +18,7 @@ from kajitori.core.text import estimate_tokens, fitting, shorten
 from kajitori.core.tools import Labelled, Tool, ToolContext
 from kajitori.memory import showing
 from kajitori.memory.working import notes
-from kajitori.memory.working.changes import as_text, lookup, same, sections
+from kajitori.memory.working.changes import as_text, sections
 from kajitori.memory.working.notes import DEFAULT_NAME, Key, Note
 from kajitori.memory.working.shapes import Template, Typed
 from kajitori.search.words import key_terms, rarity, terms
@@ -28,6 +28,7 @@ from kajitori.tools.schemas import CompactSchema, validated
 _PROMPTS = showing.__file__
 _MOST_TOKENS = 4_000
 _TAG = "working_memory"
+_NOTHING_NEW = "The memory has that already. If a list should hold it twice, give it twice."
 
 
 class WorkingMemory(Capability):
@@ -100,7 +101,7 @@ class WorkingMemory(Capability):
             ]
             if given[-1:] == [text] or not (given or view):
                 return None
-            label, runs = note.label, [update.run for update in note.behind() if update.run]
+            label, runs = note.label, [source.run for source in note.sources if source.run]
             ctx.add(text, reason="working memory", label=label, pin=f"memory {self._name}", derived_from=runs)
             return label
 
@@ -121,20 +122,17 @@ class WorkingMemory(Capability):
         )
         try:
             changes = self._shape.changes(given)
-            before, differs = await notes.write(
-                key, changes, label, run=context.run_id, step=context.step_key
-            )
+            saved = await notes.write(key, changes, label, run=context.run_id, step=context.step_key)
         except UsageError as error:
             raise ToolError(str(error)) from None
-        lost = [
-            as_text(held)
-            for how, path, value in changes
-            if how == "set" and (held := lookup(before.data, path)) and same(held) not in same(value)
-        ]
-        if not differs and any(change.how == "clear" for change in changes):
+        if not saved.differs and changes and all(change.how == "clear" for change in changes):
             raise ToolError("Nothing was removed: the memory has no such field or value.")
-        if lost:  # so that a model which meant to add can put it back
-            return Labelled(f"Saved. It replaces: {shorten('; '.join(lost), 300)}", before.label)
+        if saved.replaced:  # so that a model which meant to add can put it back
+            return Labelled(
+                f"Saved. It replaces: {shorten(as_text(saved.replaced), 300)}", saved.before.label
+            )
+        if changes and not saved.differs:
+            return Labelled(_NOTHING_NEW, Label("memory"))
         return Labelled("Saved." if changes else "Nothing was saved: the update is empty.", Label("memory"))
 
     async def _read(self, context: ToolContext[Any], query: str) -> Labelled:
@@ -146,14 +144,17 @@ class WorkingMemory(Capability):
 
 def _view(note: Note, query: str, tokens: int) -> str:
     """The whole note if it fits. Otherwise the entries that the query speaks of, the newest, and the others' names."""
-    entries = {path: notes.markdown(path, fields) for path, fields in sections(note.data)}
+    # Two entries may have one name, so each is known by its number too.
+    entries = {
+        (at, *path): notes.markdown(path, fields) for at, (path, fields) in enumerate(sections(note.data))
+    }
     if estimate_tokens(whole := "\n".join(entries.values())) <= tokens:
         return whole
     asked = set(key_terms(query[:4_000]))
     matched = {path: asked.intersection(terms(text)) for path, text in entries.items()}
     weights = {term: rarity(sum(term in each for each in matched.values()), len(entries)) for term in asked}
     scores = {path: sum(map(weights.__getitem__, found)) for path, found in matched.items()}
-    ranked = sorted(entries, key=lambda path: (len(path) < 2, scores[path]))[
+    ranked = sorted(entries, key=lambda path: (len(path) < 3, scores[path]))[
         ::-1
     ]  # of equals, the newest first
     shown, room = {}, tokens * 4 // 5
@@ -161,6 +162,6 @@ def _view(note: Note, query: str, tokens: int) -> str:
         text = entries[path][: fitting(entries[path], tokens // 2)]
         if (cost := estimate_tokens(text)) <= room:
             shown[path], room = text, room - cost
-    names = ", ".join(as_text(path[-1]) for path in entries if path and path not in shown)
+    names = ", ".join(as_text(path[-1]) for path in entries if path[1:] and path not in shown)
     rest = prompt(_PROMPTS, "other entries", names=names[: fitting(names, tokens // 5)]) if names else ""
     return "\n".join([*(shown[path] for path in entries if path in shown), rest]).strip()

@@ -1,28 +1,37 @@
-"""A note as nested data, and the changes from which it is folded."""
+"""A note as nested data: the changes that can be asked of it, and how its fields and entries are named."""
 
 from __future__ import annotations
 
+import contextlib
+import json
 import re
 import unicodedata
 from collections.abc import Iterator, Sequence
 from typing import Any, Literal, NamedTuple
+
+from pydantic_core import from_json, to_jsonable_python
 
 from kajitori.core.errors import UsageError
 from kajitori.core.text import dump
 
 MAX_DEPTH = 8
 MAX_VALUE_CHARACTERS = 4_000
-_UNIQUE = ("id", "key", "email")
+UNIQUE = ("id", "key", "email")
 _NAME = re.compile("name|.*(_name|Name)|名前|氏名")
+_NUMBERED = re.compile(r"(.+?) ?#([1-9][0-9]{0,5})")
+LISTS = (list, set, frozenset)  # but a tuple is one value
 
-Step = str | dict[str, Any]
-"""A key, or `{"name": "Sato"}` for that entry of a list."""
+Step = str | int | dict[str, Any]
+"""A key, the number of a list's item, or `{"name": "Sato"}` for that entry of a list."""
 
 
 class Change(NamedTuple):
-    """`add` appends to a list. `clear` with a value removes that item, and without one the whole field."""
+    """`add` appends to a list. `clear` with a value removes that item, and without one the whole field.
 
-    how: Literal["set", "add", "clear"]
+    In a note's history, `keep` is what an update put in another place, and did not write.
+    """
+
+    how: Literal["set", "add", "clear", "keep"]
     path: Sequence[Step]
     value: Any = None
 
@@ -32,6 +41,11 @@ def same(name: Any) -> str:
     if isinstance(name, dict):
         name = name_of(name)
     return "".join(unicodedata.normalize("NFKC", as_text(name)).casefold().split())
+
+
+def exactly(value: Any) -> str:
+    """Equal for equal JSON, where Python would take `1` for `True`."""
+    return json.dumps(value, sort_keys=True, ensure_ascii=False, default=to_jsonable_python)
 
 
 def as_text(value: Any) -> str:
@@ -44,54 +58,54 @@ def is_blank(value: Any) -> bool:
     return value is None or value in ([], {}) or (isinstance(value, str) and not value.strip())
 
 
-def changes_in(data: Any, path: tuple[Step, ...] = ()) -> Iterator[Change]:
+def changes_in(data: Any) -> list[Change]:
     """What merges `data` into a note. A blank says nothing, so an empty template erases nothing."""
-    if len(path) > MAX_DEPTH:
+    check_depth(data)
+    return [Change("set", (), data)] if _says_something(data) else []
+
+
+def check_depth(data: Any, names: int = 0, lists: int = 0) -> None:
+    if max(names, lists) > MAX_DEPTH:
         raise UsageError(f"A note may nest {MAX_DEPTH} deep at most.")
     if isinstance(data, dict):
-        for key, value in data.items():
-            yield from changes_in(value, (*path, str(key)))
-    elif isinstance(data, list | set | frozenset):  # but a tuple is one value
-        for item in [item for item in data if not is_blank(item)]:
-            if naming := _naming(item):
-                yield from changes_in(item, (*path, naming))
-            else:
-                yield Change("add", path, item)
-    elif not is_blank(data):
-        yield Change("set", path, data)
+        for value in data.values():
+            check_depth(value, names + 1, lists)
+    elif isinstance(data, LISTS):
+        for item in data:
+            check_depth(item, names, lists + 1)
 
 
-def apply(note: dict[str, Any], change: Change) -> None:
-    how, (*above, last), value = change
-    trail: list[Any] = [note]
-    for step, following in zip(above, change.path[1:], strict=True):
-        child = _get(trail[-1], step)
-        if not isinstance(child, dict | list):
-            if how == "clear":
-                return
-            child = _put(trail[-1], step, [] if isinstance(following, dict) else {})
-        trail.append(child)
-    held = _get(trail[-1], last)
-    items = held if isinstance(held, list) else [] if held is None else [held]
-    if how == "clear" and isinstance(held, str) and not _is_among(value, items):
-        held = items = [item.strip() for item in held.split(";")]  # it is shown just as a list is
-    if how == "set":
-        _put(trail[-1], last, value)
-    elif how == "add":
-        _put(trail[-1], last, items if _is_among(value, items) else [*items, value])
-    elif left := [item for item in items if value is not None and not _is_among(value, [item])]:
-        _put(trail[-1], last, left if isinstance(held, list) else held)
-    else:
-        for container, step in reversed(list(zip(trail, change.path, strict=True))):
-            if (place := _place(container, step)) is not None:
-                del container[place]
-            if container:
-                break
+def _says_something(data: Any) -> bool:
+    if isinstance(data, dict):
+        return any(map(_says_something, data.values()))
+    return not (all(map(is_blank, data)) if isinstance(data, LISTS) else is_blank(data))
+
+
+def retyped(edited: Any, old: list[Any]) -> Any:
+    """Data that was read back as text, where `3` is a number again if one of the `old` values of its field is."""
+    old = _flat(old)
+    if isinstance(edited, dict):
+        entries = [each for each in old if isinstance(each, dict)]
+        return {
+            key: retyped(value, [each[key] for each in entries if key in each])
+            for key, value in edited.items()
+        }
+    if isinstance(edited, list):
+        return [retyped(item, old) for item in edited]
+    if isinstance(edited, str) and edited not in old and not all(isinstance(each, str) for each in old):
+        with contextlib.suppress(ValueError):
+            if not isinstance(value := from_json(edited, allow_inf_nan=False), str | dict | list):
+                return value
+    return edited
+
+
+def _flat(values: list[Any]) -> list[Any]:
+    return [each for value in values for each in (_flat(value) if isinstance(value, list) else [value])]
 
 
 def lookup(note: Any, path: Sequence[Step]) -> Any:
     for step in path:
-        note = _get(note, step) if isinstance(note, dict | list) else None
+        note = note[found[0]] if (found := places(note, step)) else None
     return note
 
 
@@ -104,7 +118,7 @@ def sections(
     for key, value in note.items():
         if isinstance(value, dict):
             inner.append(((*path, key), value))
-        elif isinstance(value, list) and all(map(_naming, value)):
+        elif isinstance(value, list) and all(map(naming_of, value)):
             inner += [((*path, key, name_of(item)), item) for item in value]
         else:
             fields[key] = value
@@ -115,57 +129,41 @@ def sections(
 
 
 def name_of(step: Step) -> str:
-    if isinstance(step, str):
-        return step
-    naming = _naming(step)
+    if not isinstance(step, dict):
+        return str(step)
+    naming = naming_of(step)
     names = (
-        [value for key, value in naming.items() if key not in _UNIQUE] or list(naming.values())[:1] or [step]
+        [value for key, value in naming.items() if key not in UNIQUE] or list(naming.values())[:1] or [step]
     )
     return " ".join(map(as_text, names))
 
 
-def _naming(entry: Any) -> dict[str, Any]:
+def naming_of(entry: Any) -> dict[str, Any]:
     """The fields that say which entry of a list this is. A title does only where nothing else can."""
     given = (
         {key: value for key, value in entry.items() if not is_blank(value)} if isinstance(entry, dict) else {}
     )
-    naming = {key: value for key, value in given.items() if key in _UNIQUE or _NAME.fullmatch(key)}
+    naming = {key: value for key, value in given.items() if key in UNIQUE or _NAME.fullmatch(key)}
     return naming or {key: value for key, value in given.items() if key == "title"}
 
 
-def _is_entry(entry: Any, step: Step) -> bool:
-    naming = _naming(entry)
-    if isinstance(step, str):
+def is_entry(entry: Any, step: Step) -> bool:
+    naming = naming_of(entry)
+    if not isinstance(step, dict):
         return same(step) in map(same, [entry, *naming.values()])
     agree = {key: same(value) == same(naming[key]) for key, value in step.items() if key in naming}
-    return any(agree.get(key) for key in _UNIQUE) or (bool(agree) and all(agree.values()))
+    return any(agree.get(key) for key in UNIQUE) or (bool(agree) and all(agree.values()))
 
 
-def _is_among(value: Any, items: list[Any]) -> bool:
-    return same(value) in map(same, items)
-
-
-def _place(container: dict[str, Any] | list[Any], step: Step) -> Any:
-    wanted = same(step)
+def places(container: Any, step: Step) -> list[Any]:
+    """The keys or indexes that a step may mean. `Sato #2` is the second of that name."""
     if isinstance(container, dict):
         if isinstance(step, str) and step in container:
-            return step
-        return next((key for key in container if same(key) == wanted), None)
-    return next((at for at, entry in enumerate(container) if _is_entry(entry, step)), None)
-
-
-def _get(container: Any, step: Step) -> Any:
-    return None if (place := _place(container, step)) is None else container[place]
-
-
-def _put(container: Any, step: Step, value: Any) -> Any:
-    place = _place(container, step)
-    if isinstance(container, dict):
-        container[name_of(step) if place is None else place] = value
-    elif place is not None:
-        container[place] = value
-    else:
-        if isinstance(value, dict):
-            value.update(step if isinstance(step, dict) else {"name": step})
-        container.append(value)
-    return value
+            return [step]
+        return [key for key in container if same(key) == same(step)][:1]
+    if not isinstance(container, list):
+        return []
+    found = [at for at, entry in enumerate(container) if is_entry(entry, step)]
+    if not found and isinstance(step, str) and (numbered := _NUMBERED.fullmatch(step)):
+        return places(container, numbered[1])[int(numbered[2]) - 1 :][:1]
+    return [at for at in found if container[at] == step] or found

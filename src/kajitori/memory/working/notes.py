@@ -1,11 +1,17 @@
-"""Notes in the journal's database. Each update is a version, and carries the label of the run that made it."""
+"""Notes in the journal's database. Each update is a version, and each row has the run and label of its text.
+
+An update that moves what others wrote goes on in further rows, under their runs and labels. So deleting a run's rows
+takes its text away wherever it has been moved to.
+"""
 
 from __future__ import annotations
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
+from itertools import groupby
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 from pydantic_core import from_json
@@ -16,20 +22,18 @@ from kajitori.core.text import dump
 from kajitori.core.threads import in_thread
 from kajitori.journal.database import Connection
 from kajitori.journal.store import Store
-from kajitori.memory.working.changes import (
-    MAX_VALUE_CHARACTERS,
-    Change,
-    Step,
-    apply,
-    as_text,
-    lookup,
-    same,
-    sections,
-)
+from kajitori.memory.working import tree
+from kajitori.memory.working.changes import Change, as_text, check_depth, exactly, sections
+from kajitori.memory.working.diffing import Diff
+from kajitori.memory.working.merging import Draft, rebased
+from kajitori.memory.working.tree import Node, Operation, Source
 
 MAX_NOTE_BYTES = 1_000_000
 MAX_CHANGES = 5_000
 DEFAULT_NAME = "memory"
+_A_PERSON = Source(None, Label("user"))
+_OF_A_NOTE = "FROM memory_updates WHERE (user, name, thread) = (?, ?, ?)"
+_CONTINUES = "continues"  # beside the label of a row that is of the same version as the row before it
 
 
 class Key(NamedTuple):
@@ -56,6 +60,8 @@ class Note:
     thread: str | None
     data: dict[str, Any]
     updates: list[Update] = field(repr=False)
+    sources: list[Source] = field(default_factory=list, repr=False)
+    """Who wrote what is in the note now."""
 
     @property
     def version(self) -> int:
@@ -67,34 +73,14 @@ class Note:
 
     @property
     def label(self) -> Label:
-        return joined([update.label for update in self.behind()], "memory")
+        return joined([source.label for source in self.sources], "memory")
 
-    def behind(self) -> list[Update]:
-        """The updates that still show in the note."""
-        names: dict[tuple[str, ...], tuple[Sequence[Step], Update]] = {}  # the name of an entry is text too
-        fields: dict[
-            tuple[str, ...], tuple[Sequence[Step], dict[str, Update]]
-        ] = {}  # by each of their values
-        for update in self.updates:
-            for how, path, value in update.changes:
-                place, said = tuple(map(same, path)), same(value)
-                held = fields.get(place, (path, {}))[1]
-                if how == "clear" and value is None:
-                    names = {at: made for at, made in names.items() if at[: len(place)] != place}
-                    fields = {at: made for at, made in fields.items() if at[: len(place)] != place}
-                elif how == "clear":
-                    held.pop(said, None)
-                else:
-                    # A run that only says again what is there changes no label. A person who does vouches for it.
-                    writer = held.get(said, update) if update.run else update
-                    fields[place] = (path, {**(held if how == "add" else {}), said: writer})
-                    for size in range(2, len(path)):
-                        names.setdefault(place[:size], (path[:size], update))
-        written = [
-            *names.values(),
-            *((path, update) for path, held in fields.values() for update in held.values()),
-        ]
-        return [update for path, update in written if lookup(self.data, path) is not None]
+
+class Saved(NamedTuple):
+    before: Note
+    differs: bool
+    replaced: list[Any]
+    """The values that others have taken the place of."""
 
 
 def markdown(path: Sequence[str], fields: dict[str, Any]) -> str:
@@ -103,11 +89,7 @@ def markdown(path: Sequence[str], fields: dict[str, Any]) -> str:
 
 
 async def read(key: Key, version: int | None = None) -> Note:
-    query = "SELECT time, run, label, changes FROM memory_updates WHERE (user, name, thread) = (?, ?, ?) ORDER BY n"
-    rows = await Store().database.submit(lambda db: db.execute(query, key).fetchall())
-    if version is not None and not 0 <= version <= len(rows):
-        raise UsageError(f"The note {key.name} has versions 0 to {len(rows)}, and no version {version}.")
-    return await in_thread(_folded, key, rows[:version])
+    return (await in_thread(_folded, key, await _rows(key), version))[0]
 
 
 async def keys_of(user: str) -> list[Key]:
@@ -118,59 +100,107 @@ async def keys_of(user: str) -> list[Key]:
 
 async def write(
     key: Key, changes: Sequence[Change], label: Label, *, run: str | None = None, step: str | None = None
-) -> tuple[Note, bool]:
-    """The note as it was before, and whether it differs now. The same `step` again changes nothing."""
-    if len(changes) > MAX_CHANGES:
-        raise UsageError(f"One update may change {MAX_CHANGES:,} fields at most.")
-    if any(
-        len(as_text(part)) > MAX_VALUE_CHARACTERS
-        for change in changes
-        for part in (*change.path, change.value)
-    ):
-        raise UsageError(
-            f"A value in memory may have {MAX_VALUE_CHARACTERS:,} characters at most. Shorten it."
-        )
-    before, encoded = await read(key), dump([list(change) for change in changes]).decode()
-    after = from_json(dump(before.data))
-    for change in from_json(encoded):
-        apply(after, Change(*change))
-    if len(dump(after)) > max(MAX_NOTE_BYTES, len(dump(before.data))):
-        raise UsageError(
-            f"The note is full, at {MAX_NOTE_BYTES // 10**6} MB. Clear what is no longer needed."
-        )
+) -> Saved:
+    """Merge changes into the note. The same `step` again changes nothing."""
 
-    def insert(db: Connection) -> None:
-        values = (
-            key.user,
-            key.thread,
-            key.name,
-            run,
-            step,
-            time.time(),
-            dump(label.to_data()).decode(),
-            encoded,
-        )
-        db.execute(
-            "INSERT INTO memory_updates (user, thread, name, run, step, time, label, changes) "
+    def edit(diff: Diff, data: dict[str, Any]) -> list[Any]:
+        draft = Draft(data)
+        for change in changes:
+            draft.apply(change)
+        diff.change_to(draft.data)
+        # A run that only says again what is there is a witness of its own, and outlasts the first.
+        if run and not diff.operations and all(change.how == "set" for change in changes):
+            diff.repeat(draft.repeated)
+        return draft.replaced
+
+    return await _save(key, edit, Source(run, label), step)
+
+
+async def replace(key: Key, data: dict[str, Any], base: dict[str, Any] | None = None) -> None:
+    """Make the note `data`, as a person. `base` is what they began from: what has changed since then stays changed."""
+    check_depth(data)
+    await _save(key, lambda diff, now: diff.change_to(rebased(now if base is None else base, data, now)))
+
+
+async def trust(key: Key) -> None:
+    """A person vouches for all that is in the note. Each part still goes with the run that wrote it."""
+    await _save(key, lambda diff, _: diff.vouch())
+
+
+async def _save(
+    key: Key,
+    edit: Callable[[Diff, dict[str, Any]], list[Any] | None],
+    editor: Source = _A_PERSON,
+    step: str | None = None,
+) -> Saved:
+    def prepare(rows: Sequence[tuple[Any, ...]]) -> tuple[Saved, list[tuple[Any, ...]]]:
+        before, root = _folded(key, rows)
+        if step and any(step == row[1] for row in rows):
+            return Saved(before, True, []), []
+        diff = Diff(root, editor)
+        replaced = edit(diff, before.data)
+        if sum(source is editor for source, _ in diff.operations) > MAX_CHANGES:
+            raise UsageError(f"One update may change {MAX_CHANGES:,} fields at most.")
+        tree.apply(root, diff.operations)
+        after = root.plain()
+        if len(dump(after)) > max(MAX_NOTE_BYTES, len(dump(before.data))):
+            raise UsageError(
+                f"The note is full, at {MAX_NOTE_BYTES // 10**6} MB. Clear what is no longer needed."
+            )
+        saved = Saved(before, exactly(after) != exactly(before.data), replaced or [])
+        return saved, [(*key, *row) for row in _encoded(diff.operations, editor, step)]
+
+    def insert(db: Connection) -> bool:
+        if [n for (n,) in db.execute(f"SELECT n {_OF_A_NOTE} ORDER BY n", key)] != [row[0] for row in rows]:
+            return False  # another has saved, or a run has been deleted
+        db.executemany(
+            "INSERT INTO memory_updates (user, name, thread, run, step, time, label, changes) "
             "VALUES (?, ?, ?, ?, ?, ?, ?, ?) ON CONFLICT DO NOTHING",
-            values,
+            new,
         )
+        return True
 
-    if changes:  # even if they only repeat what is there, which may yet go with the run that first said it
-        # In turn, so that no update comes to light before one that already has its version.
-        await Store().database.submit(insert, "fsync", about=f"notes of {key.user}")
-    return before, after != before.data
+    while True:
+        rows = await _rows(key)
+        saved, new = await in_thread(prepare, rows)
+        if not new or await Store().database.submit(insert, "fsync", about=f"notes of {key.user}"):
+            return saved
 
 
-def _folded(key: Key, rows: Sequence[tuple[Any, ...]]) -> Note:
-    data: dict[str, Any] = {}
-    updates = []
-    for version, (when, run, label, encoded) in enumerate(rows, 1):
-        moment, changes = (
-            datetime.fromtimestamp(when, UTC),
-            [Change(*change) for change in from_json(encoded)],
-        )
-        updates.append(Update(version, moment, run, Label.from_data(from_json(label), moment), changes))
-        for change in from_json(encoded):  # a copy, since later changes alter what it puts in
-            apply(data, Change(*change))
-    return Note(key.name, key.thread or None, data, updates)
+async def _rows(key: Key) -> list[tuple[Any, ...]]:
+    query = f"SELECT n, step, time, run, label, changes {_OF_A_NOTE} ORDER BY n"
+    return await Store().database.submit(lambda db: list(db.execute(query, key).fetchall()))
+
+
+def _encoded(
+    operations: Sequence[tuple[Source, Operation]], editor: Source, step: str | None
+) -> Iterator[tuple[Any, ...]]:
+    groups = [(by, [each for _, each in group]) for by, group in groupby(operations, itemgetter(0))]
+    if groups and groups[0][0] != editor:
+        groups.insert(0, (editor, []))
+    now = time.time()
+    for at, (by, group) in enumerate(groups):
+        label = by.label.to_data() | ({_CONTINUES: True} if at else {})
+        yield by.run, None if at else step, now, dump(label).decode(), dump([*map(list, group)]).decode()
+
+
+def _folded(key: Key, rows: Sequence[tuple[Any, ...]], version: int | None = None) -> tuple[Note, Node]:
+    updates: list[Update] = []
+    operations: list[list[tuple[Source, Operation]]] = []
+    for _, _, when, run, encoded_label, encoded in rows:
+        moment, stored = datetime.fromtimestamp(when, UTC), from_json(encoded_label)
+        source = Source(run, Label.from_data(stored, moment))
+        if not (updates and stored.get(_CONTINUES)):
+            updates.append(Update(len(updates) + 1, moment, run, source.label, []))
+            operations.append([])
+        is_own = (run, source.label) == (updates[-1].run, updates[-1].label)
+        for operation in map(Operation._make, from_json(encoded)):
+            operations[-1].append((source, operation))
+            updates[-1].changes.extend(operation.shown(is_own))
+    if version is not None and not 0 <= version <= len(updates):
+        raise UsageError(f"The note {key.name} has versions 0 to {len(updates)}, and no version {version}.")
+    root = Node(children={})
+    for each in operations[:version]:
+        tree.apply(root, each)
+    sources = list(dict.fromkeys(root.sources()))
+    return Note(key.name, key.thread or None, root.plain(), updates[:version], sources), root

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import operator
 import re
 import types
 import typing
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, RootModel, create_model
@@ -123,7 +124,19 @@ def _fields(text: str) -> list[_Field]:
             indent, name = len(line) - len(line.lstrip()), (found[1] or found[3]).strip(" *_")
             bullets = [*(above for above in bullets if above[0] < indent), (indent, name)]
             fields.append(_placed(headings, " ".join(name for _, name in bullets), (found[2] or "").strip()))
-    return list(dict.fromkeys(fields))
+    return _numbered(fields)
+
+
+def _numbered(fields: list[_Field]) -> list[_Field]:
+    """A line that a template repeats is a field each time: `Phone`, and `Phone 2`."""
+    taken = {(same(field.section), same(field.name)): field for field in reversed(fields)}
+    numbered = []
+    for field in fields:
+        name, numbers = field.name, itertools.count(2)
+        while taken.setdefault((same(field.section), same(name)), field) is not field:
+            name = f"{field.name} {next(numbers)}"
+        numbered.append(replace(field, name=name))
+    return numbered
 
 
 def _placed(headings: list[tuple[int, str]], name: str, hint: str) -> _Field:
