@@ -25,7 +25,7 @@ from kajitori.search.copying import copy_index
 from kajitori.server import open_requests
 from kajitori.testing import ScriptedModel, call
 from tests import fleet_servers
-from tests.helpers import cli
+from tests.helpers import cli, sql
 from tests.search.embedders import Synonyms
 
 pytestmark = pytest.mark.sqlite_only
@@ -65,6 +65,8 @@ async def fill():
     await runs.send("paused", "Politely.")
     await open_requests.add(open_requests.OpenRequest("web-1", "ab", 0, True, time.time()))
     await Vault().keep("ann", [Entry("email", "a@example.com", "a@example.com")])
+    sql("INSERT INTO mcp_pins VALUES ('id', 'shape', 'origin', 'docs', '{}', 1.0)")
+    sql("INSERT INTO mcp_logins VALUES ('ann', 'docs', x'00ff', NULL)")
     with contextlib.closing(Ledger("T1-B1")) as ledger:
         await ledger.add(TURN)
         await ledger.begin("card", "paused", Place("D1"), "pause")

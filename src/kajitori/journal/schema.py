@@ -64,6 +64,27 @@ SEARCH_TABLES = """
 """
 """A migration of the journal, and the whole of a folder's index."""
 
+MCP_TABLES = """
+    -- The definitions of MCP servers, as first used or as accepted since. The three digests hold no key.
+    CREATE TABLE mcp_pins (
+        id TEXT PRIMARY KEY,                     -- a digest of what the entry runs or reaches
+        shape TEXT NOT NULL,                     -- the same, without whatever could be a key
+        origin TEXT NOT NULL,                    -- a digest of the entry's project and name
+        name TEXT NOT NULL,
+        pins TEXT NOT NULL,
+        accepted DOUBLE PRECISION NOT NULL
+    );
+
+    -- Each user's OAuth tokens for MCP servers, sealed under the vault's key.
+    CREATE TABLE mcp_logins (
+        "user" TEXT NOT NULL,
+        key TEXT NOT NULL,
+        sealed BLOB NOT NULL,
+        expires DOUBLE PRECISION,
+        PRIMARY KEY ("user", key)
+    );
+"""
+
 MIGRATIONS = (
     """
     -- An index over the events, and the state of ownership. It holds nothing that a run needs to resume.
@@ -164,6 +185,7 @@ MIGRATIONS = (
         PRIMARY KEY (request, suffix)
     );
     """,
+    MCP_TABLES,
 )
 
 

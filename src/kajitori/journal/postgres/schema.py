@@ -9,6 +9,7 @@ from __future__ import annotations
 from kajitori.core.errors import JournalError
 from kajitori.journal.postgres import outbox_tables, receipts, schedule_tables, search_tables, slack_tables
 from kajitori.journal.postgres.connection import SCHEMA, PostgresConnection
+from kajitori.journal.schema import MCP_TABLES
 
 OLDEST_SERVER = 14
 _IDLE_SECONDS = 30
@@ -145,6 +146,7 @@ MIGRATIONS = (
     schedule_tables.TABLES,
     receipts.TABLES,
     _OPEN_REQUESTS,
+    MCP_TABLES.replace("BLOB", "BYTEA"),
 )
 
 
