@@ -24,7 +24,7 @@ from kajitori.core.text import decode, shorten
 from kajitori.memory import Note, Said
 from kajitori.memory.transcripts import day
 from kajitori.memory.working import notes
-from kajitori.memory.working.changes import as_text, lookup, sections
+from kajitori.memory.working.changes import as_text, lookup, retyped, sections
 
 
 async def show(arguments: Namespace) -> int:
@@ -95,12 +95,13 @@ async def search(arguments: Namespace) -> int:
 async def edit(arguments: Namespace) -> int:
     where = {"user": arguments.user, "name": arguments.name, "thread": arguments.thread}
     note = await memory.edit(**where)
-    changes: dict[str, Any] = note.data if arguments.trust else {}
+    changes: dict[str, Any] = {}
     remove = [_path(note, text) for text in arguments.remove]
     if arguments.trust and (arguments.set or remove):
         raise UsageError("Make the changes first, and then use --trust by itself.")
+    key = notes.Key(arguments.user, arguments.name, arguments.thread or "")
     if arguments.trust:
-        remove = [[name] for name in note.data]
+        await notes.trust(key)
     for text in arguments.set:
         path, equals, value = text.partition("=")
         if not (equals and path.strip("/ ") and value.strip()):
@@ -112,8 +113,7 @@ async def edit(arguments: Namespace) -> int:
                 raise UsageError(f"{name} is set both as a field and as a section.")
         place[last] = value.strip()
     if not (arguments.set or remove or arguments.trust):
-        edited = _in_editor(note)
-        remove, changes = list(_gone(note.data, edited)), _differing(note.data, edited)
+        await notes.replace(key, retyped(_in_editor(note), [note.data]), base=note.data)
     note = await memory.edit(changes, remove=remove, **where)
     show_json(to_jsonable_python(_note_data(note))) if arguments.json else terminal.show(inert(note.text))
     return 0
@@ -213,31 +213,3 @@ def _in_editor(note: Note) -> dict[str, Any]:
         raise UsageError(f"The note was not changed: {error}. What you wrote is in {name}.") from None
     os.unlink(name)
     return edited
-
-
-def _is_same(old: Any, new: Any) -> bool:
-    """The editor's file is read back as text, so `3` is still the number that it was."""
-    if isinstance(old, dict) and isinstance(new, dict):
-        return old.keys() == new.keys() and all(_is_same(old[name], new[name]) for name in old)
-    if isinstance(old, list) and isinstance(new, list):
-        return len(old) == len(new) and all(map(_is_same, old, new))
-    return as_text(old) == as_text(new)
-
-
-def _gone(old: dict[str, Any], new: dict[str, Any]) -> Iterator[list[str]]:
-    for name, value in old.items():
-        if isinstance(value, dict) and isinstance(new.get(name), dict):
-            yield from ([name, *path] for path in _gone(value, new[name]))
-        elif not _is_same(value, new.get(name)):
-            yield [name]
-
-
-def _differing(old: dict[str, Any], new: dict[str, Any]) -> dict[str, Any]:
-    """Only what was changed, so that what an agent has saved meanwhile stays."""
-    return {
-        name: _differing(old[name], value)
-        if isinstance(value, dict) and isinstance(old.get(name), dict)
-        else value
-        for name, value in new.items()
-        if not _is_same(old.get(name), value)
-    }
