@@ -16,6 +16,7 @@ from kajitori.core.model import Listener
 from kajitori.core.prompts import prompt
 from kajitori.core.threads import in_thread
 from kajitori.core.tools import Labelled, Tool, ToolContext
+from kajitori.core.users import holder_of, is_within
 from kajitori.journal.store import Store
 from kajitori.memory.knowledge import languages, view
 from kajitori.memory.knowledge.intake import Intake
@@ -177,7 +178,7 @@ class Knowledge(Capability):
         return prompt(__file__, section, tool=self._tool.name)
 
     async def before_run(self, ctx: RunContext) -> None:
-        if self.user not in (None, ctx.user):
+        if self.user is not None and not is_within(ctx.user, self.user):
             ctx.notice(
                 "Knowledge(user=...) names another user than this run's, whose documents it cannot see."
             )
@@ -233,7 +234,7 @@ class Knowledge(Capability):
             report.note = "Indexed by words alone: embeddings are turned off."
 
     def _spaces(self, user: str | None) -> builtins.list[Space]:
-        return [self._space._replace(user=whose) for whose in dict.fromkeys((None, user))]
+        return [self._space._replace(user=whose) for whose in dict.fromkeys((None, user and holder_of(user), user))]
 
     async def _under(self, space: Space, location: Location) -> builtins.list[str]:
         """The sources at or below a path or URL, or failing that, below a name as they are cited."""
