@@ -311,7 +311,9 @@ def enforcement(spec: PacketSpec) -> list[Enforcement]:
         whole = all(
             any(each.search(clause) for each in (_SEND, _WRITE, _PUBLIC, _ESCAPE)) for clause in clauses
         )
-        return entry(text, whole and not _BEYOND.search(words), "+".join(sorted(uses)))
+        return entry(
+            text, whole and len(text) <= _MAX_SENTENCE and not _BEYOND.search(words), "+".join(sorted(uses))
+        )
 
     sources: tuple[Evidence | McpContext, ...] = (*spec.mcp_context, *spec.evidence, _customer(spec))
     paths = set(protected_paths(spec))
