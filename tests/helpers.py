@@ -20,6 +20,10 @@ PNG = base64.b64decode(
 needs_model = pytest.mark.skipif(
     not local.is_ready(), reason="the local model is fetched by the first `kajitori run`"
 )
+needs_root = pytest.mark.skipif(
+    sys.platform == "win32" or os.geteuid() != 0, reason="only root can start a process as another account"
+)
+NOBODY = {"user": 65534, "group": 65534, "extra_groups": []}
 FORMATS = ["openai-chat/m", "openai-responses/m", "anthropic/m"]
 
 

@@ -17,7 +17,7 @@ import pytest
 from kajitori.fleet import local_programs
 from kajitori.fleet.local import Postgres
 from tests import fleet_servers
-from tests.helpers import cli, until_sync
+from tests.helpers import NOBODY, cli, needs_root, until_sync
 
 
 @pytest.fixture(autouse=True)
@@ -106,3 +106,19 @@ def test_half_a_download_is_never_used(tmp_path, monkeypatch):
     (tmp_path / "bin" / "temporal").touch(mode=0o755)
     with pytest.raises(local_programs.ProgramMissing):
         local_programs.find("temporal")
+
+
+@needs_root
+def test_no_account_shares_the_ids_of_a_database_that_root_starts(tmp_path):
+    def is_open_to_nobody():
+        pid = (tmp_path / "postgresql/data/postmaster.pid").read_text(encoding="utf-8").split()[0]
+        tries = ["sh", "-c", f"cat /proc/{pid}/cwd/PG_VERSION || kill -0 {pid}"]
+        return subprocess.run(tries, capture_output=True, cwd="/", **NOBODY).returncode == 0
+
+    with Postgres(tmp_path) as server:
+        assert not is_open_to_nobody()
+        server.stop()
+        subprocess.run(["chown", "-R", "65534:65534", tmp_path / "postgresql"], check=True)  # as released
+        server.start()
+        assert not is_open_to_nobody()
+        psycopg.connect(server.url).close()

@@ -11,6 +11,7 @@ import secrets
 import shutil
 import subprocess
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
@@ -19,7 +20,9 @@ import psutil
 
 from kajitori.core.errors import KajitoriError
 from kajitori.fleet.local_process import HOST, Server, is_free
-from kajitori.fleet.local_programs import fetch, find, is_root
+from kajitori.fleet.local_programs import ServiceError, fetch, find, is_root
+
+_SPARE_IDS = range(65_531, 65_519, -1)  # neither Debian nor systemd hands these out
 
 
 class Postgres(Server):
@@ -48,12 +51,14 @@ class Postgres(Server):
     def _spawn(self, handle: int) -> subprocess.Popen[bytes]:
         program, account = find("postgres"), _unprivileged()
         place = str(self._data)
-        if account:
-            shutil.chown(self._data, account["user"], account["group"])
-            if sys.platform == "linux":  # the folders above, such as /root, may be closed to that user
-                place = f"/proc/self/fd/{handle}"
+        if (
+            account and sys.platform == "linux"
+        ):  # the folders above, such as /root, may be closed to that user
+            place = f"/proc/self/fd/{handle}"
         if not (self._data / "data").exists():
-            self._create(program.with_name("initdb"), place, handle, account)
+            # initdb needs a user with a name. The group keeps that user's other processes from looking in.
+            self._create(program.with_name("initdb"), place, handle, _unprivileged(named=True))
+        _hand_over(self._data, account)
         self._forget_dead_server()
         settings = ["-c", f"listen_addresses={HOST}", "-c", "max_connections=300", "-k", ""]
         command = [str(program), "-D", f"{place}/data", "-p", str(self.port), *settings]
@@ -62,6 +67,7 @@ class Postgres(Server):
     def _create(self, initdb: Path, place: str, handle: int, account: dict[str, Any]) -> None:
         """Under another name first, so that an interrupted first start leaves nothing to repair."""
         shutil.rmtree(self._data / "unfinished", ignore_errors=True)
+        _hand_over(self._data, account)
         password = secrets.token_urlsafe(24)
         self._passfile.touch(mode=0o600)
         self._passfile.write_text(f"{HOST}:*:*:postgres:{password}\n", encoding="ascii")
@@ -137,14 +143,37 @@ class Temporal(Server):
             return False
 
 
-def _unprivileged() -> dict[str, Any]:
-    """What makes `Popen` run PostgreSQL as `nobody` in place of root, which it refuses."""
+def _unprivileged(*, named: bool = False) -> dict[str, Any]:
+    """What makes `Popen` run PostgreSQL in place of root, which it refuses, under ids that no account has.
+
+    Any process with the same ids could read its files through /proc. With `named`, the user is `nobody`.
+    """
     if sys.platform == "win32" or not is_root():
         return {}
+    import grp
     import pwd
 
-    nobody = pwd.getpwnam("nobody")
-    return {"user": nobody.pw_uid, "group": nobody.pw_gid, "extra_groups": []}
+    for spare in _SPARE_IDS:
+        if not (_is_known(pwd.getpwuid, spare) or _is_known(grp.getgrgid, spare)):
+            user = pwd.getpwnam("nobody").pw_uid if named else spare
+            return {"user": user, "group": spare, "extra_groups": []}
+    raise ServiceError("No user id is spare for PostgreSQL. Run this as another user than root.")
+
+
+def _is_known(look_up: Callable[[int], object], number: int) -> bool:
+    try:
+        look_up(number)
+    except KeyError:
+        return False
+    return True
+
+
+def _hand_over(folder: Path, account: dict[str, Any]) -> None:
+    """The folder itself goes last, so that its owner shows whether all that it holds has gone."""
+    if sys.platform == "win32" or not account or folder.stat().st_uid == account["user"]:
+        return
+    for path in (*folder.rglob("*"), folder):
+        os.lchown(path, account["user"], account["group"])
 
 
 if __name__ == "__main__":

@@ -115,7 +115,7 @@ def _prefix() -> Path:
 
 
 def _is_out_of_reach(path: Path) -> bool:
-    """Root runs PostgreSQL as `nobody`, who cannot enter a folder such as /root."""
+    """Root runs PostgreSQL as another user, who cannot enter a folder such as /root."""
     if not is_root():
         return False
     path = path.resolve()
@@ -128,7 +128,7 @@ def _flaw(program: Path) -> str | None:
     if program.name != "postgres":
         return None
     if _is_out_of_reach(program):
-        return "is out of the reach of the user `nobody`, who runs it in place of root"
+        return "is out of the reach of the unprivileged user who runs it in place of root"
     try:
         asking = [str(program.with_name("pg_config")), "--version", "--sharedir"]
         version, share = subprocess.check_output(asking, text=True, timeout=30).splitlines()
