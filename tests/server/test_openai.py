@@ -72,7 +72,7 @@ async def test_the_clients_history_reaches_the_model_in_its_roles_and_goes_with_
     assert isinstance(request.messages[3].parts[1], Image)
     assert request.epoch.instructions.startswith("Be brief.") and request.epoch.settings.temperature == 0.2
     (run,) = await runs.recent()
-    assert (reply.choices[0].message.content, run.user) == ("You said: これは?", "default")
+    assert (reply.choices[0].message.content, run.user) == ("You said: これは?", "default/end-user:eve")
     assert reply.usage.total_tokens == run.usage.tokens > 0
     assert "untrusted" in [label.trust for label in run.labels]
     assert b"Bonjour." in await runs.request(run.id, 1) and (await agent.replay(run.id)).same

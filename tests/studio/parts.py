@@ -32,7 +32,8 @@ def command(*arguments, port=0, cwd=None, env=None):
         line, cwd=cwd, env={**os.environ, **(env or {})}, stdout=subprocess.PIPE
     ) as process:
         try:
-            process.url = json.loads(process.stdout.readline())["url"]
+            said = json.loads(process.stdout.readline())
+            process.url, process.link = said["url"], said.get("link")
             yield process
         finally:
             process.terminate()

@@ -65,6 +65,25 @@ async def test_an_edit_reloads_resumes_the_run_and_an_error_is_shown_until_it_is
         await expect(page.get_by_label("Agent")).to_contain_text("renamed")
 
 
+@pytest.mark.parametrize(("flags", "env"), [(["--link"], {}), ([], {"WSL_DISTRO_NAME": "Ubuntu"})])
+async def test_the_link_lets_in_a_browser_that_comes_through_a_relay(browser, tmp_path, flags, env):
+    (tmp_path / "agent.py").write_text(AGENT, encoding="utf-8")
+    (tmp_path / "wording.py").write_text('WORD = "new"', encoding="utf-8")
+    with command(tmp_path / "agent.py", *flags, env=env) as studio:
+        async with await browser.new_context(
+            locale="en-US", extra_http_headers={"Via": "1.1 relay"}
+        ) as context:
+            page, refused = await context.new_page(), []
+            assert "--link" in await (await page.goto(studio.url)).text()
+            page.on(
+                "response", lambda answer: answer.ok or "favicon" in answer.url or refused.append(answer.url)
+            )
+            await page.goto(studio.link)
+            await say(page, "Hello")
+            await expect(page.locator(".markdown")).to_have_text(["The new code answers."])
+    assert not refused
+
+
 async def test_the_example_works_and_the_page_outlasts_a_killed_server(visit):
     with command(EXAMPLE) as studio:
         page = await visit(studio.url)

@@ -7,6 +7,7 @@ from typing import Any
 
 from kajitori.core.events import Event
 from kajitori.core.usage import Usage
+from kajitori.core.users import is_within
 from kajitori.journal.rows import RunRow
 from kajitori.journal.store import Store
 
@@ -64,7 +65,8 @@ async def timeline_of(store: Store, run_id: str, *, user: str | None = None) -> 
 
 
 def _enters(span: Span, child: RunRow | None, user: str | None) -> bool:
-    if child is None or user not in (None, child.user):  # None if its parent died before it was created
+    # None if its parent died before it was created.
+    if child is None or not (user is None or is_within(child.user, user)):
         span.child = None
         return False
     span.status = child.status

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import multiprocessing
+import os
+import secrets
 import signal
 import socket
 import threading
@@ -27,15 +29,22 @@ _CLOSING_SECONDS = 15.0  # above what a server gives its streams and its effects
 
 def studio(arguments: Namespace) -> int:
     files = _check(arguments)
+    # Under WSL the browser is Windows's, whose requests come through a relay.
+    wants_link = arguments.link or "WSL_DISTRO_NAME" in os.environ
+    arguments.key = secrets.token_urlsafe(24) if wants_link else None
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with _listen(arguments.port) as listener, contextlib.suppress(KeyboardInterrupt):
         url = f"http://{_HOST}:{listener.getsockname()[1]}"
+        link = f"{url}/{arguments.key}/" if arguments.key else None
         if arguments.json:
-            show_json({"url": url}, indent=None)
+            show_json({"url": url, **({"link": link} if link else {})}, indent=None)
         else:
-            show(f"Studio is at {url}")
+            show(f"Studio is at {link or url}")
+            if link:
+                say("Whoever has this link can read every run and approve its calls, until Studio stops.")
             say("Press Ctrl-C to stop it.")
-        if not arguments.no_browser:  # its request waits at the port until there is a server
+        # Every account can read a browser's command line, so it is given no link.
+        if not (arguments.no_browser or link):  # its request waits at the port until there is a server
             threading.Thread(target=webbrowser.open, args=(url,), daemon=True).start()
         problem = None
         while True:

@@ -14,6 +14,9 @@ def add_studio(commands: "Commands[Parser]") -> None:
         "--port", type=count, metavar="N", help=f"0 for any (default: the first free one from {DEFAULT_PORT})"
     )
     command.add_argument("--no-browser", action="store_true", help="only print the address")
+    command.add_argument(
+        "--link", action="store_true", help="print a secret link, for a browser that is not seen to be yours"
+    )
     command.add_argument("--model", action="append", help="in place of the agents' own; repeat for fallbacks")
     command.add_argument(
         "--allow-model",

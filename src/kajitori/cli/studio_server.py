@@ -46,7 +46,9 @@ def serve(arguments: Namespace, listener: socket.socket, parent: Any, problem: s
     if project.problem:
         say(project.problem)
     with _telemetry("studio"):
-        asyncio.run(_until_told(app or create_studio([], project), listener, parent, suspects))
+        asyncio.run(
+            _until_told(app or create_studio([], project, key=arguments.key), listener, parent, suspects)
+        )
 
 
 async def _until_told(app: FastAPI, listener: socket.socket, parent: Any, suspects: set[Path]) -> None:
@@ -71,7 +73,9 @@ def _app(arguments: Namespace, project: Project) -> FastAPI:
         from kajitori.studio import ready
 
         programs = [program_for(None, arguments.dir), *_mail(project), *ready.workflows()]
-    return create_studio(programs, project, model=arguments.model, models=_models(arguments))
+    return create_studio(
+        programs, project, model=arguments.model, models=_models(arguments), key=arguments.key
+    )
 
 
 def _with_files(program: Runnable[Any], folder: str | None) -> Runnable[Any]:

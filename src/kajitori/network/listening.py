@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import asyncio
 import ipaddress
 import socket
 from collections.abc import Callable
+from typing import Any
 
 import uvicorn
 from starlette.types import ASGIApp
+from uvicorn.protocols.http.auto import AutoHTTPProtocol
 
 from kajitori.core.errors import UsageError
 
+SOCKET = "kajitori.socket"  # in the `state` of a scope: our end of the request's connection
 _GRACE = 10  # seconds that a shutdown gives to the requests in hand
 
 
@@ -23,11 +27,23 @@ def is_loopback(host: str) -> bool:
     return (getattr(address, "ipv4_mapped", None) or address).is_loopback
 
 
+class _Protocol(AutoHTTPProtocol):  # type: ignore[misc, valid-type]
+    """ASGI names the two ends of a connection, and cannot say whether it still stands."""
+
+    app_state: dict[str, Any]
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self.app_state = {**self.app_state, SOCKET: transport.get_extra_info("socket")}
+        super().connection_made(transport)
+
+
 class WebServer(uvicorn.Server):
     """Interrupts the runs before it closes, so that their clients learn how to go on."""
 
     def __init__(self, app: ASGIApp, interrupt: Callable[[], None]) -> None:
-        super().__init__(uvicorn.Config(app, log_config=None, timeout_graceful_shutdown=_GRACE))
+        super().__init__(
+            uvicorn.Config(app, http=_Protocol, log_config=None, timeout_graceful_shutdown=_GRACE)
+        )
         self._interrupt = interrupt
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:

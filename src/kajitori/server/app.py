@@ -1,4 +1,4 @@
-"""Puts the routes, the door and the supervisor together."""
+"""Puts the routes, the middleware and the supervisor together."""
 
 from __future__ import annotations
 
@@ -9,22 +9,25 @@ from fastapi import FastAPI
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
+from starlette.types import ASGIApp
 
 from kajitori.agent.runnable import Runnable
 from kajitori.core.errors import KajitoriError
 from kajitori.core.usage import Budget
+from kajitori.network.auth import AuthMiddleware, host_names, origin_names
 from kajitori.server import errors
+from kajitori.server.bodies import LimitMiddleware
 from kajitori.server.catalog import Catalog
-from kajitori.server.door import Door, host_names, origin_names
 from kajitori.server.health import Health
 from kajitori.server.limits import Limits, Slots
 from kajitori.server.retries import RetryMiddleware
 from kajitori.server.routes import agents, approvals, completions, inspection, memory, runs, threads, usage
 from kajitori.server.supervisor import Supervisor
-from kajitori.server.tokens import Tokens, tokens_from
+from kajitori.server.tokens import VARIABLE, checked, tokens_from
 
 API_VERSION = "1"
 _ERRORS: dict[int | str, dict[str, Any]] = {"default": {"model": errors.Error, "description": "An error"}}
+_HINTS = {"host_not_allowed": " See --allow-host.", "origin_not_allowed": " See --allow-origin."}
 
 
 def create_app(
@@ -42,7 +45,7 @@ def create_app(
     """An ASGI app, to run or to mount. It runs only these agents and workflows.
 
     Args:
-        tokens: The user of each bearer token. By default `KAJITORI_TOKENS`; with none, only this machine may call.
+        tokens: The user of each bearer token. By default `KAJITORI_TOKENS`; with none, only your account may call.
         hosts: Names besides loopback's that the Host header may have.
         origins: Other sites whose pages may call it.
         model: Replaces the programs' own.
@@ -63,8 +66,10 @@ def assemble(
     limits: Limits,
     hosts: Sequence[str] = (),
     origins: Sequence[str] = (),
+    key: str | None = None,
+    way_in: str = f"Give the server tokens, with --tokens or {VARIABLE}, and send one.",
 ) -> FastAPI:
-    """With no `users` by token, the app answers only its own machine."""
+    """With no `users` by token, the app answers only the account that runs it, and whoever has the `key`."""
     supervisor = Supervisor(catalog, limits.runs)
     app = FastAPI(
         title="kajitori",
@@ -84,17 +89,19 @@ def assemble(
     for kind in (KajitoriError, RequestValidationError, HTTPException, Exception):
         app.add_exception_handler(kind, errors.answer)
     sites = origin_names(origins)
+    app.add_middleware(LimitMiddleware, limits=limits, on_request=supervisor.open)
+    # Outside the limits, to see their refusals too.
+    app.add_middleware(RetryMiddleware, supervisor=supervisor, body_bytes=limits.body_bytes)
     app.add_middleware(
-        Door,
-        tokens=None if users is None else Tokens(users),
+        AuthMiddleware,
+        refuse=_refuse,
+        way_in=way_in,
+        tokens=None if users is None else checked(users),
+        key=key,
         hosts=host_names(hosts),
         origins=sites,
-        limits=limits,
-        on_request=supervisor.open,
     )
-    # Outside the door, to see its refusals too.
-    app.add_middleware(RetryMiddleware, supervisor=supervisor, body_bytes=limits.body_bytes)
-    if sites:  # outside the door, since a browser's preflight carries no token
+    if sites:  # further out, since a browser's preflight carries no token
         app.add_middleware(
             CORSMiddleware,
             allow_origins=sites,
@@ -104,3 +111,7 @@ def assemble(
         )
     app.add_middleware(Health, supervisor=supervisor)
     return app
+
+
+def _refuse(status: int, code: str, message: str, headers: Mapping[str, str]) -> ASGIApp:
+    return errors.Refusal(status, code, message + _HINTS.get(code, ""), headers).response()

@@ -9,25 +9,32 @@ from fastapi import Depends, Query, Request
 from fastapi.security import HTTPBearer
 
 from kajitori.agent.inputs import DEFAULT_USER, MAX_NAME_CHARACTERS
+from kajitori.core.errors import UsageError
+from kajitori.core.users import END_USER, end_user_of, is_within
 from kajitori.journal.rows import RunRow
 from kajitori.journal.store import Store
+from kajitori.network.auth import USER
 from kajitori.server import queries
 from kajitori.server.catalog import Catalog, Program
-from kajitori.server.door import USER
 from kajitori.server.errors import Refusal, missing
 from kajitori.server.limits import Slots
 from kajitori.server.supervisor import Supervisor, created_of
 
-_BEARER = HTTPBearer(auto_error=False)  # only for the OpenAPI document: the door has checked the token
+_BEARER = HTTPBearer(
+    auto_error=False
+)  # only for the OpenAPI document: `AuthMiddleware` has checked the token
 
 
 @dataclass(frozen=True, slots=True)
 class Calling:
     token_user: str | None
-    """None on a server without tokens, whose caller owns the machine and sees every user."""
+    """None on a server without tokens, whose caller owns the process and sees every user."""
     catalog: Catalog
     supervisor: Supervisor
     streams: Slots
+
+    def sees(self, user: str) -> bool:
+        return self.token_user is None or is_within(user, self.token_user)
 
     async def line(self, run_id: str) -> list[RunRow]:
         """The run and those above it, if all are the caller's."""
@@ -35,7 +42,7 @@ class Calling:
         above: str | None = run_id
         while above is not None:
             row = await queries.lookup(above)
-            if row is None or row.erased or self.token_user not in (None, row.user):
+            if row is None or row.erased or not self.sees(row.user):
                 raise missing("run", run_id)
             line.append(row)
             above = row.parent
@@ -64,20 +71,36 @@ async def _calling(request: Request, _: Annotated[object, Depends(_BEARER)]) -> 
 Caller = Annotated[Calling, Depends(_calling)]
 _Named = Annotated[
     str | None,
-    Query(min_length=1, max_length=MAX_NAME_CHARACTERS, description="Only on a server without tokens."),
+    Query(
+        min_length=1,
+        max_length=MAX_NAME_CHARACTERS,
+        description="As a run shows it. With a token, only its own user or one of their end users.",
+    ),
+]
+_EndUser = Annotated[
+    str | None, Query(min_length=1, description="One of the user's end users, as `user` names them on `/v1`.")
 ]
 
 
-async def _only(caller: Caller, user: _Named = None) -> str | None:
-    if caller.token_user is not None and user not in (None, caller.token_user):
-        raise Refusal(
-            403, "other_user", "A token acts for its own user only. Leave `user` out.", param="user"
-        )
-    return caller.token_user or user
+def end_user_for(holder: str, name: str) -> str:
+    if END_USER in holder:
+        raise UsageError("The request names an end user twice. Name them in one place.")
+    most = MAX_NAME_CHARACTERS - len(end_user_of(holder, ""))
+    if len(name) > most or "\0" in name:
+        raise UsageError(f"The name of an end user may have {max(most, 0)} characters at most, and no NUL.")
+    return end_user_of(holder, name)
+
+
+async def _only(caller: Caller, user: _Named = None, end_user: _EndUser = None) -> str | None:
+    if user is not None and not caller.sees(user):
+        message = "A token acts for its own user only. Leave `user` out, or name an `end_user`."
+        raise Refusal(403, "other_user", message, param="user")
+    user = user or caller.token_user
+    return end_user_for(user or DEFAULT_USER, end_user) if end_user else user
 
 
 OnlyUser = Annotated[str | None, Depends(_only)]
-"""Whose runs to list. None is everyone's."""
+"""Whose runs to list, with their end users'. None is everyone's."""
 
 
 async def _user(only: OnlyUser) -> str:

@@ -20,6 +20,7 @@ from kajitori.server.errors import Refusal
 from kajitori.server.views import PauseView, RunView, image_from
 
 MAX_MESSAGES = 5_000
+END_USER_HEADER = "X-OpenWebUI-User-Id"  # Open WebUI names its user here, and not in the body
 _OWN_TOOLS = "An agent calls its own tools, on the server."
 # Each field that is refused: the values that ask for nothing, and why.
 _REFUSED: dict[str, tuple[tuple[Any, ...], str]] = {
@@ -68,6 +69,8 @@ class StreamOptions(BaseModel):
 
 
 class CompletionRequest(BaseModel):
+    """`safety_identifier`, or else `user`, names an end user, whose memory is kept apart from everyone else's."""
+
     model_config = ConfigDict(extra="allow")
 
     model: str = Field(description="The name of an agent.")
@@ -85,6 +88,16 @@ class CompletionRequest(BaseModel):
                 raise Refusal(400, "unsupported_parameter", f"Leave `{name}` out. {why}", param=name)
         if self.messages[-1].role != "user":
             raise UsageError("The last message must be the user's.")
+
+    def end_user(self) -> str | None:
+        """The person whom the client says that it asks for. OpenAI is replacing `user` with the other field."""
+        for field in ("safety_identifier", "user"):
+            name = (self.model_extra or {}).get(field)
+            if name is not None and type(name) not in (str, int):
+                raise Refusal(400, "invalid_request", f"`{field}` is a string.", param=field)
+            if name not in (None, ""):
+                return str(name)
+        return None
 
     def history(self) -> list[Earlier]:
         """All but the last message. The calls and results of another model's tools are left out."""

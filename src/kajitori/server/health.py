@@ -19,7 +19,7 @@ FRESH_SECONDS = 1.0
 
 
 class Health:
-    """Stands outside the door, since a probe has no token and calls by address. So it says one word only."""
+    """Stands outside `AuthMiddleware`, since a probe has no token and calls by address. So it says one word."""
 
     def __init__(self, app: ASGIApp, *, supervisor: Supervisor) -> None:
         self._app, self._supervisor = app, supervisor

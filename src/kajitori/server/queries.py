@@ -12,6 +12,7 @@ from pydantic_core import from_json
 from kajitori.core.events import Pause
 from kajitori.core.text import mend
 from kajitori.core.usage import Usage
+from kajitori.core.users import within
 from kajitori.journal import outbox, rows
 from kajitori.journal.rows import RunRow
 from kajitori.journal.store import Store
@@ -34,13 +35,20 @@ async def lookup(run_id: str) -> RunRow | None:
     return await Store().database.submit(lambda db: rows.lookup(db, mend(run_id)))
 
 
-async def page(limit: int, before: RunRow | None = None, **equal: str | None) -> list[RunRow]:
-    """Top-level runs whose columns equal the values that are not None, newest first."""
+async def page(
+    limit: int, before: RunRow | None = None, *, holder: str | None = None, **equal: str | None
+) -> list[RunRow]:
+    """Top-level runs whose columns equal the values that are not None, newest first.
+
+    With a `holder`, only that user's and their end users'.
+    """
     wanted = {column: mend(value) for column, value in equal.items() if value is not None}
-    where = "".join(f" AND {column} = ?" for column in wanted)
-    query = f"parent IS NULL AND NOT erased{where} AND (created, n) < (?, ?) ORDER BY created DESC, n DESC LIMIT ?"
+    theirs, names = _within(holder)
+    where = theirs + "".join(f" AND {column} = ?" for column in wanted)
+    query = f"parent IS NULL AND NOT erased AND {where} AND (created, n) < (?, ?) ORDER BY created DESC, n DESC LIMIT ?"
     start = (before.created, before.n) if before else (float("inf"), 0)
-    return await Store().database.submit(lambda db: rows.select(db, query, *wanted.values(), *start, limit))
+    values = (*names, *wanted.values(), *start, limit)
+    return await Store().database.submit(lambda db: rows.select(db, query, *values))
 
 
 async def made_since(prefix: str, since: float) -> list[RunRow]:
@@ -67,14 +75,15 @@ async def unfinished(prefix: str) -> dict[str, int]:
 
 
 async def due_in_fleet(prefix: str, user: str) -> set[str]:
-    """The user's runs whose id starts so, and which a worker has or is about to have."""
+    """The runs of the user and their end users whose id starts so, and which a worker has or is about to have."""
     if not Store().database.is_postgres:
         return set()
+    theirs, names = within(user)
     query = f"""
-        SELECT id FROM runs JOIN outbox ON outbox.run = runs.id WHERE id >= ? AND id < ? AND user = ?
+        SELECT id FROM runs JOIN outbox ON outbox.run = runs.id WHERE id >= ? AND id < ? AND {theirs}
             AND status NOT IN ('completed', 'cancelled') AND parent IS NULL AND {outbox.PENDING}
     """
-    return {id for (id,) in await _all(query, (prefix, f"{prefix}~", user))}
+    return {id for (id,) in await _all(query, (prefix, f"{prefix}~", *names))}
 
 
 async def decisions_waiting() -> set[str]:
@@ -95,16 +104,16 @@ async def open_pauses(user: str | None, containing: str = "") -> list[tuple[RunR
 
     `containing` passes over the runs whose pauses do not have that text, which spares reading them all.
     """
+    theirs, names = _within(user)
     query = f"""
         SELECT * FROM (
             SELECT {_ROW}, (
                 SELECT payload FROM events WHERE {_OF_THE_RUN} AND kind = 'run.paused' ORDER BY id DESC LIMIT 1
             ) AS pauses
-            FROM runs WHERE status IN ('paused', 'running') AND parent IS NULL AND NOT erased
-                AND coalesce(user = ?, true)
+            FROM runs WHERE status IN ('paused', 'running') AND parent IS NULL AND NOT erased AND {theirs}
         ) AS paused WHERE instr(pauses, ?) > 0 ORDER BY n
     """
-    paused = await _all(query, (user, mend(containing or "{").encode()))
+    paused = await _all(query, (*names, mend(containing or "{").encode()))
     answered = {id for (id,) in await _all("SELECT id FROM inbox WHERE kind = 'decision'")}
     return [
         (RunRow(*row), Pause(**pause))
@@ -131,6 +140,10 @@ async def spending(user: str | None, since: float) -> list[tuple[float, str, str
                 (moment, name, model or "", Usage(**{**usage, "steps": int(kind == "model.finished")}))
             )
     return found
+
+
+def _within(holder: str | None) -> tuple[str, Sequence[str]]:
+    return ("true", ()) if holder is None else within(mend(holder))
 
 
 async def _all(query: str, values: Sequence[Any] = ()) -> list[Any]:

@@ -20,8 +20,9 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from kajitori.core.errors import KajitoriError
+from kajitori.network.auth import USER
 from kajitori.server import open_requests
-from kajitori.server.door import USER
+from kajitori.server.chat import END_USER_HEADER
 from kajitori.server.errors import Refusal
 from kajitori.server.limits import Rate
 from kajitori.server.open_requests import OpenRequest
@@ -94,7 +95,7 @@ class Try:
 
     async def refused(self, retry_after: float, most_bytes: int) -> None:
         """Records that the server has told the client to try again."""
-        while self._read is None:  # the door refuses a request without reading it
+        while self._read is None:  # a request over the rate is refused unread
             if self._size > most_bytes or (await self.receive())["type"] != "http.request":
                 return
         if self._record is None:
@@ -141,7 +142,8 @@ class Try:
 
     async def _request(self) -> str:
         query = self._scope["query_string"].decode("latin-1")
-        return await run_id_for(self._scope[USER] or "", [query, self._body.hexdigest()])
+        named = Headers(scope=self._scope).getlist(END_USER_HEADER)
+        return await run_id_for(self._scope[USER] or "", [query, self._body.hexdigest(), *named])
 
     async def _add(self) -> OpenRequest:
         record = OpenRequest(await self._request(), secrets.token_hex(4), self._retries, True, time.time())

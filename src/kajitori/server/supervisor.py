@@ -24,6 +24,7 @@ from kajitori.agent.runnable import Launch, ResumeOptions, RunOptions
 from kajitori.core.errors import KajitoriError, RunBusy
 from kajitori.core.events import Decision, Event, Pause
 from kajitori.core.text import dump
+from kajitori.core.users import holder_of
 from kajitori.journal.execution import INTERRUPTED
 from kajitori.journal.rows import RunRow
 from kajitori.journal.store import Store
@@ -109,8 +110,9 @@ class Supervisor:
         if self.is_closing:
             raise Refusal(503, "closing", "The server is shutting down. Try again once it is back.")
         # Ours first: a run that is submitted during the query is then in one of the two.
-        busy = {run for holder, run in self._held if holder == user}
-        busy |= await queries.due_in_fleet(PREFIX, user)
+        holder = holder_of(user)
+        busy = {run for whose, run in self._held if holder_of(whose) == holder}
+        busy |= await queries.due_in_fleet(PREFIX, holder)
         if len(busy - {run_id}) >= self._most_runs:
             raise too_many(self._most_runs, "runs")
 

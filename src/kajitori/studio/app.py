@@ -16,6 +16,7 @@ from kajitori.studio import assets, routes
 from kajitori.studio.routes import Project
 
 _LIMITS = Limits(requests_per_minute=12_000)  # each open tab polls, and all count as one user
+_WAY_IN = "If it is yours, start it with `kajitori studio --link`, and open the link that it prints."
 
 
 def create_studio(
@@ -24,10 +25,11 @@ def create_studio(
     *,
     model: Sequence[str] | None = None,
     models: Sequence[str] = (),
+    key: str | None = None,
 ) -> FastAPI:
-    """It takes no tokens, so it answers only its own machine, whose owner may raise any budget."""
+    """It takes no tokens, so it answers only its owner, who may raise any budget. It is also under `/KEY/`."""
     catalog = Catalog(programs, model, models, Budget(**dict.fromkeys(LIMITS)), None)
-    app = assemble(catalog, None, limits=_LIMITS)
+    app = assemble(catalog, None, limits=_LIMITS, key=key, way_in=_WAY_IN)
     app.state.project = project or Project()
     app.state.approvals = 0, 0.0  # how many wait, and when to count them again
     app.include_router(routes.router, prefix="/api/studio")

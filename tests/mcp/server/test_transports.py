@@ -187,7 +187,9 @@ async def test_shutting_down_an_http_server_does_not_cancel_its_runs(home):
 def test_http_checks_host_origin_and_size():
     with listening() as server, httpx2.Client(headers=ACCEPT, trust_env=False, timeout=60) as http:
         assert server.url.startswith("http://127.0.0.1:")
-        assert http.post(server.url, json=HELLO, headers={"Origin": "http://localhost:3000"}).is_success
+        assert http.post(
+            server.url, json=HELLO, headers={"Origin": server.url.removesuffix("/mcp")}
+        ).is_success
         assert http.post(server.url, json=HELLO, headers={"Host": "other.example"}).status_code == 421
         assert (
             http.post(server.url, json=HELLO, headers={"Origin": "http://other.example"}).status_code == 403

@@ -1,62 +1,34 @@
-"""Who may call over HTTP."""
+"""What the MCP server gives `AuthMiddleware`: its token, and the form of its refusals."""
 
 from __future__ import annotations
 
-import hmac
 import os
-import re
+from collections.abc import Mapping
 
-from mcp.server.transport_security import TransportSecuritySettings
-from starlette.datastructures import Headers
 from starlette.responses import PlainTextResponse
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import ASGIApp
 
 from kajitori.core.errors import UsageError
-from kajitori.network.listening import in_url, is_loopback
+from kajitori.network.auth import HOW_TO_MAKE, TOKEN
+from kajitori.network.listening import is_loopback
 
-TOKEN = "KAJITORI_MCP_TOKEN"
-_GOOD_TOKEN = re.compile(r"[!-~]{16,1000}")
-_MAKE_ONE = 'Make one with: python -c "import secrets; print(secrets.token_urlsafe())"'
+VARIABLE = "KAJITORI_MCP_TOKEN"
+WAY_IN = f"Set {VARIABLE} for the server, and send it as a bearer token."
 
 
 def token_for(host: str, given: str | None) -> str | None:
-    token = (given or os.environ.get(TOKEN, "")).strip()
-    if token and not _GOOD_TOKEN.fullmatch(token):
-        raise UsageError(f"{TOKEN} is 16 to 1,000 ASCII characters with no space. {_MAKE_ONE}")
+    token = (given or os.environ.get(VARIABLE, "")).strip()
+    if token and not TOKEN.fullmatch(token):
+        raise UsageError(f"{VARIABLE} is 16 to 1,000 ASCII characters with no space. {HOW_TO_MAKE}")
     if not token and not is_loopback(host):
         raise UsageError(
             f"Other machines could reach {host or 'every address'} and run your agents. "
-            f"Set {TOKEN} to the bearer token that clients must send. {_MAKE_ONE}"
+            f"Set {VARIABLE} to the bearer token that clients must send. {HOW_TO_MAKE}"
         )
     return token or None
 
 
-def header_rules(host: str, token: str | None) -> TransportSecuritySettings:
-    """With a token any Host will do, as behind a proxy: a page that rebinds a name does not have the token."""
-    names = {"localhost", "127.0.0.1", "[::1]", *([in_url(host)] if is_loopback(host) else [])}
-    hosts = [name + port for name in names for port in ("", ":*")]
-    return TransportSecuritySettings(
-        allowed_hosts=hosts, allowed_origins=[f"http://{each}" for each in hosts], validate_host=not token
-    )
-
-
-class Door:
-    """Lets in those who have the token or, if there is none, those on this machine, whatever was bound."""
-
-    def __init__(self, app: ASGIApp, token: str | None) -> None:
-        self._app, self._token = app, token
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        refusal = None if scope["type"] == "lifespan" else self._refusal(scope)
-        await (refusal or self._app)(scope, receive, send)
-
-    def _refusal(self, scope: Scope) -> PlainTextResponse | None:
-        if self._token is None:
-            if not scope.get("client") or is_loopback(scope["client"][0]):
-                return None
-            return PlainTextResponse(f"Without {TOKEN}, this server answers only its own machine.", 403)
-        scheme, _, given = Headers(scope=scope).get("authorization", "").partition(" ")
-        if scheme.lower() == "bearer" and hmac.compare_digest(given.strip().encode(), self._token.encode()):
-            return None
-        text = f"Send the server's {TOKEN} in the header `Authorization: Bearer TOKEN`."
-        return PlainTextResponse(text, 401, {"WWW-Authenticate": "Bearer"})
+def refuse(status: int, code: str, message: str, headers: Mapping[str, str]) -> ASGIApp:
+    return PlainTextResponse(
+        message, 421 if code == "host_not_allowed" else status, headers
+    )  # 421 as the SDK

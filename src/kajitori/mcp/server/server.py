@@ -12,6 +12,7 @@ from typing import Annotated, Any, NoReturn
 from mcp import types
 from mcp.server import MCPServer
 from mcp.server.mcpserver import Context
+from mcp.server.transport_security import TransportSecuritySettings
 from pydantic import Field
 from starlette.applications import Starlette
 
@@ -27,6 +28,7 @@ from kajitori.mcp.server import http
 from kajitori.mcp.server.calls import RESUME, Call, may_go_on, recorded, refusal, result_of
 from kajitori.mcp.server.offers import MARK, Offer
 from kajitori.mcp.server.stdio import MAX_MESSAGE_BYTES, Stdio
+from kajitori.network.auth import AuthMiddleware
 from kajitori.network.listening import WebServer, listen
 from kajitori.tools.define import tool
 
@@ -136,10 +138,18 @@ class AgentServer(MCPServer[Any]):
 
     def streamable_http_app(self, *, host: str = "127.0.0.1", **options: Any) -> Starlette:
         token = http.token_for(host, self._token)
-        options["transport_security"] = options.get("transport_security") or http.header_rules(host, token)
+        own_rules = options.get("transport_security")
+        unchecked = TransportSecuritySettings(enable_dns_rebinding_protection=False)
+        options["transport_security"] = own_rules or unchecked  # or the SDK would check Host and Origin again
         options.setdefault("max_request_body_size", MAX_MESSAGE_BYTES)
         app = super().streamable_http_app(host=host, **options)
-        app.add_middleware(http.Door, token)
+        app.add_middleware(
+            AuthMiddleware,
+            refuse=http.refuse,
+            way_in=http.WAY_IN,
+            tokens={token: self._user} if token else None,
+            hosts=None if own_rules else (),
+        )
         return app
 
     def sse_app(self, **options: Any) -> NoReturn:

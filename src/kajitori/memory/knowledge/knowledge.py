@@ -234,7 +234,10 @@ class Knowledge(Capability):
             report.note = "Indexed by words alone: embeddings are turned off."
 
     def _spaces(self, user: str | None) -> builtins.list[Space]:
-        return [self._space._replace(user=whose) for whose in dict.fromkeys((None, user and holder_of(user), user))]
+        return [
+            self._space._replace(user=whose)
+            for whose in dict.fromkeys((None, user and holder_of(user), user))
+        ]
 
     async def _under(self, space: Space, location: Location) -> builtins.list[str]:
         """The sources at or below a path or URL, or failing that, below a name as they are cited."""

@@ -16,8 +16,8 @@ from kajitori.core.messages import Message
 from kajitori.journal.rows import RunRow
 from kajitori.journal.store import Store
 from kajitori.server import queries, streams
-from kajitori.server.caller import Caller, Calling, User
-from kajitori.server.chat import Completion, CompletionRequest, Shown, completion_of
+from kajitori.server.caller import Caller, Calling, User, end_user_for
+from kajitori.server.chat import END_USER_HEADER, Completion, CompletionRequest, Shown, completion_of
 from kajitori.server.errors import Refusal, missing
 from kajitori.server.retries import TRY, Try
 from kajitori.server.supervisor import run_id_for
@@ -56,13 +56,14 @@ async def create_completion(
     user: User,
     body: CompletionRequest,
     idempotency_key: Annotated[str | None, Header()] = None,
+    named: Annotated[str | None, Header(alias=END_USER_HEADER, description="The end user.")] = None,
 ) -> Any:
     """With `stream`, the answer is server-sent `chat.completion.chunk` objects."""
     agent = _agent(caller, body.model)
     body.check()
     if body.stream:
         caller.streams.check(caller.token_user)
-    row = await _run_for(caller, user, agent, body, idempotency_key, request.scope.get(TRY))
+    row = await _run_for(caller, user, named, agent, body, idempotency_key, request.scope.get(TRY))
     if body.stream:
         return streams.EventStream(caller, _chunks(caller, agent, row, body))
     await caller.supervisor.settled(row)
@@ -76,13 +77,22 @@ def _agent(caller: Calling, name: str) -> Agent[Any]:
 
 
 async def _run_for(
-    caller: Calling, user: str, agent: Agent[Any], body: CompletionRequest, key: str | None, this: Try | None
+    caller: Calling,
+    holder: str,
+    named: str | None,
+    agent: Agent[Any],
+    body: CompletionRequest,
+    key: str | None,
+    this: Try | None,
 ) -> RunRow:
     """A request is a new run unless its key, or its client's count of tries, shows it to be an earlier one's."""
+    name = named or body.end_user()
+    user = end_user_for(holder, name) if name else holder
+    sender = user if named else holder  # a name in the body is part of the id already
     if key:
-        run_id = await run_id_for(user, [key, body.model_dump()]) + "0" * 8
+        run_id = await run_id_for(sender, [key, body.model_dump()]) + "0" * 8
     elif this:
-        stem = await run_id_for(user, [None, body.model_dump()])
+        stem = await run_id_for(sender, [None, body.model_dump()])
         if not await this.recognise():
             await _check_harmless_twice(caller, stem)
         run_id = stem + await this.attend()

@@ -95,7 +95,7 @@ async def try_recall(caller: Caller, user: User, body: Search) -> Recalled:
 
 @router.post("/forget")
 async def forget_user(user: User, body: Forget) -> Forgotten:
-    """Erases all of the user's runs, memory, documents and placeholders, for good."""
+    """Erases all of the user's runs, memory, documents and placeholders, and their end users', for good."""
     return Forgotten(runs=await memory.forget(user))
 
 

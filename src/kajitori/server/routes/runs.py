@@ -100,7 +100,7 @@ async def list_runs(
 ) -> RunPage:
     """Newest first, without sub-agents."""
     start = await caller.row(before) if before else None
-    rows = await queries.page(limit + 1, start, user=user, name=agent, status=status, thread=thread)
+    rows = await queries.page(limit + 1, start, holder=user, name=agent, status=status, thread=thread)
     views = [await run_view(caller, row) for row in rows[:limit]]
     return RunPage(runs=views, next=views[-1].id if len(rows) > limit else None)
 

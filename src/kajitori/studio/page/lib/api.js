@@ -25,7 +25,7 @@ export function query(values) {
 async function request(address, options) {
   let response, text;
   try {
-    response = await fetch(`/api${address}`, options);
+    response = await fetch(`api${address}`, options);
     text = await response.text();
   } catch {
     throw new ApiError(0, t("server.gone"));

@@ -82,7 +82,7 @@ function inOrder(work) {
 function listen(id, after, signal, view, onChange) {
   return new Promise((resolve) => {
     if (signal.aborted) return resolve(false);
-    const source = new EventSource(path`/api/runs/${id}/stream?after=${after}`);
+    const source = new EventSource(path`api/runs/${id}/stream?after=${after}`);
     const on = (kind, hear) => source.addEventListener(kind, (event) => hear(JSON.parse(event.data)));
     const stop = () => close(false);
     const drafts = {};

@@ -36,7 +36,7 @@ export function Sidebar({ screen, onPreferences }) {
   const language = ([code, name]) => choice("language", code, name, code.toUpperCase());
 
   return html`<aside class="sidebar">
-    <div class="brand"><img src="/page/mark.svg" alt="" /><span class="name"><b>kajitori</b> studio</span></div>
+    <div class="brand"><img src="page/mark.svg" alt="" /><span class="name"><b>kajitori</b> studio</span></div>
     <nav aria-label=${t("nav")}>
       ${Object.entries(GROUPS).map(
         ([group, screens]) => html`<p class="group">${t(`nav.${group}`)}</p>${Object.entries(screens).map(item)}`,
