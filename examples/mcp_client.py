@@ -15,6 +15,7 @@ if len(sys.argv) != 3:
 folder, question = Path(sys.argv[1]).resolve(), sys.argv[2]
 
 # The server is unvetted, so its own "read-only" hints count for nothing: `effects` is our word for these two.
+# They are pinned at the first run. If an upgrade of the server changes one, `kajitori mcp accept` shows how.
 files = Mcp.stdio(
     "files",
     "mcp-server-filesystem",

@@ -8,7 +8,7 @@ from hashlib import blake2b
 from pathlib import Path
 
 from kajitori.agent.inputs import DEFAULT_USER
-from kajitori.core import places
+from kajitori.core import places, users
 from kajitori.core.errors import JournalError
 from kajitori.journal.database import Connection, Database
 from kajitori.journal.store import Store
@@ -24,8 +24,8 @@ class Logins:
 
     async def get(self, key: str) -> str | None:
         """None also for a value that has expired, or that was sealed under a key that is lost."""
-        if not (os.environ.get("KAJITORI_DB", "").strip() or (places.home() / "journal.db").exists()):
-            return None  # and no journal is made just to find that out
+        if not has_journal():
+            return None
         database = Store().database
         return await database.submit(lambda connection: self._read(database, connection, key))
 
@@ -74,17 +74,23 @@ class Logins:
         return blake2b(self._user.encode(), digest_size=32, key=key, person=b"kajitori.logins").digest()
 
 
+def has_journal() -> bool:
+    """For a reader that must not make one, since the home folder may be read-only."""
+    return bool(os.environ.get("KAJITORI_DB", "").strip()) or os.path.exists(places.home() / "journal.db")
+
+
 def file_of(user: str) -> Path | None:
     """The SDK's file in the home folder, if there is one. The logins in it are the default user's."""
     path = places.home() / "mcp-tokens" / "oauth.sqlite3"
-    return path if user == DEFAULT_USER and path.is_file() else None
+    return path if user == DEFAULT_USER and os.path.isfile(path) else None
 
 
 async def forget(user: str) -> None:
-    """Delete all of a user's logins. The caller scrubs the database."""
+    """Delete the logins of a user and of their end users. The caller scrubs the database."""
 
     def delete(connection: Connection) -> None:
-        connection.execute("DELETE FROM mcp_logins WHERE user = ?", (user,))
+        theirs, values = users.within(user)
+        connection.execute(f"DELETE FROM mcp_logins WHERE {theirs}", values)
 
     await Store().database.submit(delete, "fsync", about=_about(user))
     if path := file_of(user):

@@ -1,4 +1,4 @@
-"""`kajitori mcp tools | scan | pin | login | logout`."""
+"""`kajitori mcp tools | scan | accept | pin | login | logout`."""
 
 from __future__ import annotations
 
@@ -7,10 +7,11 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from kajitori.cli.terminal import read_line, say, show, show_json, show_table
+from kajitori.cli.mcp_consent import confirm, says_yes
+from kajitori.cli.terminal import say, show, show_json, show_table
 from kajitori.core.errors import UsageError
 from kajitori.core.text import shorten
-from kajitori.mcp import scanning
+from kajitori.mcp import first_use, scanning
 from kajitori.mcp.catalog import INSTRUCTIONS, Definition
 from kajitori.mcp.client import Servers
 from kajitori.mcp.jsonfile import read_json
@@ -23,9 +24,9 @@ USUAL_FILES = ("mcp.json", ".mcp.json", ".vscode/mcp.json", ".cursor/mcp.json")
 
 
 async def tools(arguments: Namespace) -> int:
-    async with Servers(_config(arguments.config), servers=arguments.server) as mcp:
+    async with _servers(["tools"], arguments.config, arguments.server) as mcp:
         rows = []
-        for name, definitions in (await mcp.definitions()).items():
+        for name, definitions in (await mcp.definitions(user=arguments.user)).items():
             server = mcp._connection(name).server
             rows += [
                 {"id": server.name_of(tool), "server": name, "effect": conduct(server, each)[0], **each}
@@ -43,8 +44,8 @@ async def tools(arguments: Namespace) -> int:
 
 async def scan(arguments: Namespace) -> int:
     servers: dict[str, dict[str, Definition]] = {}
-    for path in arguments.files or [_config(None)]:
-        for name, definitions in (await _definitions(Path(path), arguments.server)).items():
+    for path in arguments.files or [None]:
+        for name, definitions in (await _definitions(path, arguments)).items():
             if servers.setdefault(name, definitions) != definitions:
                 servers[f"{name} ({path})"] = definitions
     findings = scanning.scan(servers)
@@ -58,38 +59,47 @@ async def scan(arguments: Namespace) -> int:
     return int(bool(findings))
 
 
+async def accept(arguments: Namespace) -> int:
+    waiting = [
+        each for each in await first_use.waiting() if each[0].name in (arguments.server or [each[0].name])
+    ]
+    changes: list[Change] = []
+    accepted: list[Change] = []
+    for server, ours in waiting:
+        # A server has pins for each key or folder that it was used with, and one answer serves them all.
+        if unseen := [change for change in ours if change not in changes]:
+            (say if arguments.json else show)(visible(f"The server {server.name} ({server.place})\n"))
+            changes += unseen
+            accepted += _reviewed(unseen, arguments)
+        if agreed := [change for change in ours if change in accepted]:
+            await first_use.accept(server, agreed)
+    if not changes:
+        say("Nothing that was withheld waits in this journal.")
+    if accepted:
+        say(f"Accepted {_some(len(accepted), 'change')}.")
+    return _concluded(changes, accepted, arguments)
+
+
 async def pin(arguments: Namespace) -> int:
-    async with Servers(_config(arguments.config), lock=arguments.lock, servers=arguments.server) as mcp:
-        changes = await mcp.changes()
+    async with _servers(["pin"], arguments.config, arguments.server, arguments.lock) as mcp:
+        changes = await mcp.changes(user=arguments.user)
     accepted: list[Change] = []
     for server in mcp.servers:
-        ours = [change for change in changes if change.server == server]
-        # A server's first tools are accepted together. A change, or a finding, is decided by itself.
-        plain = [change for change in ours if change.kind != "changed" and not change.findings]
-        for group in filter(None, [plain, *([change] for change in ours if change not in plain)]):
-            for change in group:
-                (say if arguments.json else show)(_described(change))
-            accepted += group if _accepts(group, arguments) else []
-    if accepted:
+        accepted += _reviewed([change for change in changes if change.server == server], arguments)
+    is_locked = mcp.lock is not None and mcp.lock.exists()
+    if accepted or not (changes or is_locked or arguments.check):
         mcp.pin(accepted)
-    if arguments.json:
-        show_json([_data(change, change in accepted) for change in changes])
-    left = len(changes) - len(accepted)
-    if not changes:
-        say(f"Nothing differs from {mcp.lock}.")
-    if accepted:
-        say(f"Wrote {_some(len(accepted), 'change')} to {mcp.lock}.")
-    if left:
-        say(
-            f"{_some(left, 'change')} not accepted. To decide, run this in a terminal with no --yes or --check."
-        )
-    return int(left > 0)
+        what = _some(len(accepted), "change") if is_locked else "the pins"
+        say(f"Wrote {what} to {mcp.lock}.")
+    elif not changes:
+        say(f"Nothing differs from {mcp.lock if is_locked else 'the pins in the journal'}.")
+    return _concluded(changes, accepted, arguments)
 
 
 async def login(arguments: Namespace) -> int:
-    async with Servers(_config(arguments.config), servers=arguments.server) as mcp:
-        await mcp.login(arguments.server)
-        count = len(await mcp.list_tools(arguments.server))
+    async with _servers(["login", arguments.server], arguments.config, [arguments.server]) as mcp:
+        await mcp.login(arguments.server, user=arguments.user)
+        count = len(await mcp.list_tools(arguments.server, user=arguments.user))
     if arguments.json:
         show_json({"server": arguments.server, "logged_in": True, "tools": count})
     say(f"Logged in to {arguments.server}, which has {_some(count, 'tool')}.")
@@ -97,28 +107,62 @@ async def login(arguments: Namespace) -> int:
 
 
 async def logout(arguments: Namespace) -> int:
-    await Servers(_config(arguments.config), servers=arguments.server).logout(arguments.server)
+    mcp = _servers(["logout", arguments.server], arguments.config, [arguments.server])
+    await mcp.logout(arguments.server, user=arguments.user)
     if arguments.json:
         show_json({"server": arguments.server, "logged_in": False})
     say(f"Logged out of {arguments.server}.")
     return 0
 
 
-def _config(given: str | None) -> str:
-    if found := given or next((name for name in USUAL_FILES if Path(name).is_file()), None):
+def _servers(
+    command: list[str], named: str | None, only: list[str] | None, lock: str | None = None
+) -> Servers:
+    """Those of the named file, or of this folder's once a person has agreed to them."""
+    mcp = Servers(file := named or _usual_file(), lock=lock, servers=only)
+    if not named:
+        confirm(command, file, [mcp._connection(name).server for name in mcp.servers])
+    return mcp
+
+
+def _usual_file() -> str:
+    if found := next((name for name in USUAL_FILES if Path(name).is_file()), None):
         return found
     raise UsageError(
         f"This folder has none of {', '.join(USUAL_FILES)}. Name the file that lists the servers."
     )
 
 
-async def _definitions(path: Path, only: list[str] | None) -> dict[str, dict[str, Definition]]:
+async def _definitions(named: str | None, arguments: Namespace) -> dict[str, dict[str, Definition]]:
+    path, only = Path(named or _usual_file()), arguments.server
     if (saved := saved_definitions(read_json(path), path.stem)) is None:
-        async with Servers(path, servers=only) as mcp:
-            return await mcp.definitions()
+        async with _servers(["scan"], named, only) as mcp:
+            return await mcp.definitions(user=arguments.user)
     if missing := [name for name in only or () if name not in saved]:
         raise UsageError(f"{path} has no server {missing[0]!r}. It has: {', '.join(saved)}.")
     return {name: saved[name] for name in only or saved}
+
+
+def _reviewed(changes: list[Change], arguments: Namespace) -> list[Change]:
+    """Shows one server's changes, and gives those that are accepted."""
+    accepted: list[Change] = []
+    # New tools are accepted together. A change, or a finding, is decided by itself.
+    plain = [change for change in changes if change.kind != "changed" and not change.findings]
+    for group in filter(None, [plain, *([change] for change in changes if change not in plain)]):
+        for change in group:
+            (say if arguments.json else show)(_described(change))
+        accepted += group if _accepts(group, arguments) else []
+    return accepted
+
+
+def _concluded(changes: list[Change], accepted: list[Change], arguments: Namespace) -> int:
+    if arguments.json:
+        show_json([_data(change, change in accepted) for change in changes])
+    if left := len(changes) - len(accepted):
+        say(
+            f"{_some(left, 'change')} not accepted. To decide, run this in a terminal with no --yes or --check."
+        )
+    return int(left > 0)
 
 
 def _described(change: Change) -> str:
@@ -131,8 +175,7 @@ def _accepts(group: list[Change], arguments: Namespace) -> bool:
     if arguments.check or arguments.yes:
         return not arguments.check and not is_flagged
     what = f"these {len(group)} changes" if group[1:] else "this change"
-    answer = read_line(f"Accept {what}{', although the scan flags it' if is_flagged else ''}? [y/N] ")
-    return (answer or "").lower() in ("y", "yes", "ｙ", "はい")
+    return says_yes(f"Accept {what}{', although the scan flags it' if is_flagged else ''}? [y/N] ")
 
 
 def _data(change: Change, accepted: bool) -> dict[str, Any]:

@@ -23,26 +23,34 @@ def add_mcp(root: "Commands[Parser]") -> None:
 
 
 def _add_checks(commands: "Commands[Parser]") -> None:
-    config = "the mcpServers JSON (default: mcp.json, .mcp.json, .vscode/mcp.json or .cursor/mcp.json)"
+    config = "the mcpServers JSON (default, after asking: mcp.json, .mcp.json, .vscode/mcp.json or .cursor/mcp.json)"
     tools = add_command(commands, "tools", "mcp_checks:tools", "list each server's tools and their effects")
     scan = add_command(commands, "scan", "mcp_checks:scan", "look for hidden instructions in definitions")
     scan.add_argument("files", nargs="*", metavar="FILE", help=f"saved tools, a lock file, or {config}")
+    accept = add_command(
+        commands, "accept", "mcp_checks:accept", "show what runs have withheld, and accept it"
+    )
     pin = add_command(
         commands, "pin", "mcp_checks:pin", "show what changed, and accept it into the lock file"
     )
     pin.add_argument(
         "--lock", metavar="FILE", help="the lock file (default: NAME.lock.json beside NAME.json)"
     )
-    answer = pin.add_mutually_exclusive_group()
-    answer.add_argument("--yes", action="store_true", help="accept all but what the scan flags")
-    answer.add_argument("--check", action="store_true", help="accept nothing; exit 1 if anything differs")
+    for command in (accept, pin):
+        answer = command.add_mutually_exclusive_group()
+        answer.add_argument("--yes", action="store_true", help="accept all but what the scan flags")
+        answer.add_argument("--check", action="store_true", help="accept nothing; exit 1 if anything differs")
     for command in (tools, pin):
         command.add_argument("config", nargs="?", metavar="FILE", help=config)
+    user = "whose login to use (default: the default user's)"
     for command in (tools, scan, pin):
+        command.add_argument("--user", help=user)
+    for command in (tools, scan, accept, pin):
         command.add_argument(
             "--server", action="append", metavar="NAME", help="only this one; may be repeated"
         )
     for name, summary in (("login", "log in to a remote server"), ("logout", "forget a server's tokens")):
         command = add_command(commands, name, f"mcp_checks:{name}", summary)
         command.add_argument("server", metavar="SERVER", help="its name in the file")
+        command.add_argument("--user", help="whose login it is (default: the default user's)")
         command.add_argument("config", nargs="?", metavar="FILE", help=config)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import functools
-import shlex
 import weakref
 from collections.abc import Sequence
 from typing import Any
@@ -20,10 +19,8 @@ from kajitori.mcp.config import Server
 from kajitori.mcp.connection import Connection
 from kajitori.mcp.errors import McpError
 from kajitori.mcp.offer import Offer, decide, recorded
-from kajitori.mcp.scanning import Finding, scan, visible
+from kajitori.mcp.scanning import Finding, scan
 from kajitori.mcp.tools import LIST_RESOURCES, as_tool, conduct, introduction, resource_definitions
-
-_NAMES_SHOWN = 8
 
 
 class _Execution:
@@ -43,6 +40,7 @@ class Mcp(Servers, Capability):
 
     Args:
         lock: The lock file. By default `NAME.lock.json` beside the file `NAME.json`, if it exists.
+            With none, definitions are pinned in the journal at their first use.
         servers: The names of those to use. By default, all that are not disabled.
     """
 
@@ -80,39 +78,36 @@ class Mcp(Servers, Capability):
                 if (offer := recorded(ctx, _note_name(server))) and offer != _offer(ctx, server):
                     ctx.note(_note_name(server), offer)
             return
-        listed = await asyncio.gather(
-            *(self._catalog(ctx, each) for each in connections), return_exceptions=True
-        )
-        catalogs: dict[str, Catalog] = {}
-        for name, catalog in zip(self.servers, listed, strict=True):
-            if isinstance(catalog, BaseException):
-                raise catalog
-            catalogs[name] = catalog
+        catalogs = await self._of_each(functools.partial(self._catalog, ctx))
         judged = _executions[ctx].judged
         for name, catalog in catalogs.items():
-            server, pinned = self._connections[name].server, self._pinned(name)
-            if judged.get(name) == (catalog, pinned):
-                continue
-            judged[name] = catalog, pinned
-            findings = await self._findings(catalogs) if pinned is None else []
+            server, locked = self._connections[name].server, self._pinning.locked(name)
             before = _offer(ctx, server)
-            offer = decide(ctx, catalog, pinned, [each for each in findings if each.server == name], before)
-            if offer is not before:
+            # The journal's pins are read again only while something waits to be accepted.
+            if judged.get(name) == (catalog, locked) and not (
+                locked is None and before and before["withheld"]
+            ):
+                continue
+            ours = before if before and before["run"] == ctx.run_id else None
+            findings = await self._findings(catalogs) if locked is None else []
+            withheld = await self._pinning.withheld(name, catalog, findings, ours and ours["definitions"])
+            judged[name] = catalog, locked
+            if (offer := decide(ctx, catalog, withheld, before)) is not before:
                 ctx.note(_note_name(server), offer)
-                self._report(ctx, server, offer, before if before and before["run"] == ctx.run_id else None)
+                self._report(ctx, server, offer, ours)
 
     async def _catalog(self, ctx: RunContext, connection: Connection) -> Catalog:
         """Asked of the server when the run comes to this process, and whenever the server tells of a change."""
         server = connection.server
-        if server.name in _executions[ctx].judged and connection.known:
-            return connection.known
+        if server.name in _executions[ctx].judged and (known := connection.known(ctx.user)):
+            return known
         try:
-            return await connection.catalog()
+            return await connection.catalog(ctx.user)
         except McpError as error:
             if (last := _executions[ctx].judged.get(server.name)) is None:
                 raise
             ctx.notice(str(error))  # the run goes on, and a call to this server tries again
-            connection.known = last[0]
+            connection.assume(ctx.user, last[0])
             return last[0]
 
     async def _findings(self, catalogs: dict[str, Catalog]) -> list[Finding]:
@@ -126,11 +121,9 @@ class Mcp(Servers, Capability):
         by_reason: dict[str, list[str]] = {}
         for name, why in offer["withheld"].items():
             if told.get(name) != why:
-                by_reason.setdefault(why, []).append(shorten(visible(name), 64))
+                by_reason.setdefault(why, []).append(name)
         for why, names in by_reason.items():
-            more = f" and {len(names) - _NAMES_SHOWN} more" if names[_NAMES_SHOWN:] else ""
-            shown = ", ".join(names[:_NAMES_SHOWN]) + more
-            ctx.notice(f"Withheld from the MCP server {server.name}, as {why}: {shown}. {self._remedy()}")
+            ctx.notice(self._pinning.report(server.name, why, names))
         if before is None:
             named = [*(server.entry.tools or ()), *server.entry.effects]
             known = {
@@ -143,22 +136,17 @@ class Mcp(Servers, Capability):
             ]:
                 ctx.notice(f"The MCP server {server.name} has no tool {', '.join(dict.fromkeys(missing))}.")
 
-    def _remedy(self) -> str:
-        if self._file is None:
-            return "To accept it, name a lock file, read `await mcp.changes()` and hand them to `mcp.pin()`."
-        is_beside = self.lock == self._file.with_name(f"{self._file.stem}.lock.json")
-        words = [str(self._file), *(() if is_beside else ("--lock", str(self.lock)))]
-        return f"To see the difference and accept it: kajitori mcp pin {shlex.join(words)}"
-
     def _tools_of(self, ctx: RunContext, server: Server) -> list[Tool[..., Any]]:
         if (offer := _offer(ctx, server)) is None:
             return []
         made = _executions.setdefault(ctx, _Execution()).tools
         if server.name not in made or made[server.name][0] != offer["revision"]:
-            made[server.name] = offer["revision"], self._make_tools(server, offer, weakref.ref(ctx))
+            made[server.name] = offer["revision"], self._make_tools(server, offer, ctx.user, weakref.ref(ctx))
         return made[server.name][1]
 
-    def _make_tools(self, server: Server, offer: Offer, run: weakref.ref[RunContext]) -> list[Tool[..., Any]]:
+    def _make_tools(
+        self, server: Server, offer: Offer, user: str, run: weakref.ref[RunContext]
+    ) -> list[Tool[..., Any]]:
         def tell(text: str) -> None:
             if ctx := run():
                 ctx.notice(text)
@@ -166,25 +154,27 @@ class Mcp(Servers, Capability):
         tools = []
         for name, definition in offer["definitions"].items():
             if name != INSTRUCTIONS and server.allows(name):
-                work = functools.partial(self._call, server.name, name, offered=definition)
+                work = functools.partial(self._call, user, server.name, name, offered=definition)
                 tools.append(as_tool(server, definition, *conduct(server, definition), work, tell))
         for definition in resource_definitions(server) if offer["resources"] else ():
             if (name := definition["name"]) not in (*offer["definitions"], *offer["withheld"]):
                 # A URI can carry data to wherever the server then looks it up.
                 is_local = server.entry.command and (server.is_vetted or server.effect_of(name) == "read")
-                work = functools.partial(self._resource, server.name, definition)
+                work = functools.partial(self._resource, user, server.name, definition)
                 tools.append(
                     as_tool(server, definition, "read", name != LIST_RESOURCES and not is_local, work, tell)
                 )
         return tools
 
-    async def _resource(self, server: str, definition: Definition, arguments: dict[str, Any]) -> Labelled:
+    async def _resource(
+        self, user: str, server: str, definition: Definition, arguments: dict[str, Any]
+    ) -> Labelled:
         if definition["name"] != LIST_RESOURCES:
-            return await self.read_resource(server, arguments["uri"])
+            return await self.read_resource(server, arguments["uri"], user=user)
         fields = ("uri", "uriTemplate", "name", "mimeType", "description")
         lines = [
             " | ".join(shorten(each[key], 2_000) for key in fields if each.get(key))
-            for each in await self.list_resources(server)
+            for each in await self.list_resources(server, user=user)
         ]
         return self._labelled(server, "\n".join(lines) or prompt(__file__, "no resources"))
 

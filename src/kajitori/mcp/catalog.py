@@ -22,6 +22,10 @@ _FIELDS = ("name", "title", "description", "inputSchema", "outputSchema", "annot
 class Catalog:
     definitions: dict[str, Definition] = field(default_factory=dict)
     has_resources: bool = False
+    left_out: frozenset[str] = frozenset()
+    """The names of the tools that the server lists and the entry does not allow."""
+    is_personal: bool = False
+    """It was listed under one user's login, and another user may be shown other tools."""
 
 
 def catalog_of(

@@ -11,18 +11,22 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, Self
 
+from kajitori.agent.inputs import DEFAULT_USER, check_name
+from kajitori.agent.runner import enclosing
 from kajitori.core.errors import ToolError, UsageError
 from kajitori.core.messages import Image, Message, Text
 from kajitori.core.prompts import prompt
 from kajitori.core.tools import Labelled
+from kajitori.journal.scope import current
 from kajitori.mcp import content
 from kajitori.mcp.arguments import check_arguments
 from kajitori.mcp.catalog import INSTRUCTIONS, Catalog, Definition
 from kajitori.mcp.config import servers_in
 from kajitori.mcp.connection import Connection
 from kajitori.mcp.errors import McpError
+from kajitori.mcp.hub import hub
 from kajitori.mcp.jsonfile import read_json
-from kajitori.mcp.offer import unpinned
+from kajitori.mcp.pinning import Pinning
 from kajitori.mcp.pins import Change, Lock
 from kajitori.mcp.scanning import Finding, scan
 
@@ -30,7 +34,10 @@ StrPath = str | os.PathLike[str]
 
 
 class Servers:
-    """The part of `Mcp` that needs no run. What code calls here passes no gate."""
+    """The part of `Mcp` that needs no run. What code calls here passes no gate.
+
+    `user` is whose login a method acts with: by default the user of the run that it is called in.
+    """
 
     def __init__(
         self,
@@ -40,17 +47,17 @@ class Servers:
         servers: str | Sequence[str] | None = None,
     ) -> None:
         only = [servers] if isinstance(servers, str) else servers
-        self._file = beside = None
+        path = beside = None
         if isinstance(config, Mapping):
             found = servers_in(config, "the MCP configuration", Path.cwd(), only)
         elif isinstance(config, str | os.PathLike):
-            self._file = path = Path(config).expanduser().absolute()
+            path = Path(config).expanduser().absolute()
             found = servers_in(read_json(path), str(path), path.parent, only)
             beside = path.with_name(f"{path.stem}.lock.json")
         else:
             raise UsageError(f"Mcp() takes the path of a JSON file, or a dict; got {type(config).__name__}.")
         named = Path(lock).expanduser().absolute() if lock else None
-        self._lock = Lock(named or beside, is_required=named is not None)
+        self._pinning = Pinning(found, path, Lock(named or beside, is_required=named is not None))
         self._connections = {server.name: Connection(server) for server in found}
         for connection in self._connections.values():
             weakref.finalize(self, connection.abandon).atexit = False  # the hub sees to the exit
@@ -73,7 +80,7 @@ class Servers:
 
     @property
     def lock(self) -> Path | None:
-        return self._lock.path
+        return self._pinning.lock.path
 
     async def close(self) -> None:
         """End every process and session. A later use starts them again."""
@@ -85,71 +92,91 @@ class Servers:
     async def __aexit__(self, *error: object) -> None:
         await self.close()
 
-    async def list_tools(self, server: str) -> list[dict[str, Any]]:
+    async def list_tools(self, server: str, *, user: str | None = None) -> list[dict[str, Any]]:
         """The definitions that the entry allows, pinned or not, in the protocol's spelling."""
-        catalog = await self._connection(server).catalog()
+        catalog = await self._connection(server).catalog(_acting(user))
         return [definition for name, definition in catalog.definitions.items() if name != INSTRUCTIONS]
 
-    async def call(self, server: str, tool: str, arguments: Mapping[str, Any] | None = None) -> Labelled:
+    async def call(
+        self, server: str, tool: str, arguments: Mapping[str, Any] | None = None, *, user: str | None = None
+    ) -> Labelled:
         """Raises `McpError` if the tool is withheld, the arguments are wrong or the tool reports an error."""
-        return await self._call(server, tool, dict(arguments or {}), None)
+        return await self._call(_acting(user), server, tool, dict(arguments or {}), None)
 
-    async def list_resources(self, server: str) -> list[dict[str, Any]]:
+    async def list_resources(self, server: str, *, user: str | None = None) -> list[dict[str, Any]]:
         """Resources, which have a `uri`, and then templates, which have a `uriTemplate`."""
-        connection = self._connection(server)
-        return [*await connection.listing("resources"), *await connection.listing("resource_templates")]
+        connection, user = self._connection(server), _acting(user)
+        resources = await connection.listing(user, "resources")
+        return [*resources, *await connection.listing(user, "resource_templates")]
 
-    async def read_resource(self, server: str, uri: str) -> Labelled:
-        result = await self._connection(server).fetch("read_resource", uri)
+    async def read_resource(self, server: str, uri: str, *, user: str | None = None) -> Labelled:
+        result = await self._connection(server).fetch(_acting(user), "read_resource", uri)
         return self._labelled(server, content.joined(list(map(content.of_resource, result["contents"]))))
 
-    async def list_prompts(self, server: str) -> list[dict[str, Any]]:
-        return await self._connection(server).listing("prompts")
+    async def list_prompts(self, server: str, *, user: str | None = None) -> list[dict[str, Any]]:
+        return await self._connection(server).listing(_acting(user), "prompts")
 
     async def get_prompt(
-        self, server: str, name: str, arguments: Mapping[str, Any] | None = None
+        self, server: str, name: str, arguments: Mapping[str, Any] | None = None, *, user: str | None = None
     ) -> Labelled:
         """Its value is a list of `Message`."""
         texts = {key: str(value) for key, value in (arguments or {}).items()}
-        result = await self._connection(server).fetch("get_prompt", name, texts)
+        result = await self._connection(server).fetch(_acting(user), "get_prompt", name, texts)
         parts = [(each["role"], content.of_block(each["content"])) for each in result["messages"]]
         messages = [Message(role, (part if isinstance(part, Image) else Text(part),)) for role, part in parts]
         return self._labelled(server, messages)
 
-    async def scan(self) -> list[Finding]:
-        return scan(await self.definitions())
+    async def scan(self, *, user: str | None = None) -> list[Finding]:
+        return scan(await self.definitions(user=user))
 
-    async def changes(self) -> list[Change]:
-        """How the servers differ from the lock file now. Show them to a person, and hand them to `pin`."""
-        pinned, servers = self._lock.read() or {}, await self.definitions()
-        findings, changes = scan(servers), []
-        for server, now in servers.items():
-            allows = self._connections[server].server.allows
-            before = {n: each for n, each in pinned.get(server, {}).items() if n == INSTRUCTIONS or allows(n)}
-            for name in {**now, **before}:
-                if before.get(name) != now.get(name):
-                    found = [each for each in findings if (each.server, each.tool) == (server, name)]
-                    changes.append(Change(server, name, before.get(name), now.get(name), found))
-        return changes
+    async def changes(self, *, user: str | None = None) -> list[Change]:
+        """How the servers differ from their pins now. Show them to a person, and hand them to `accept`."""
+        return await self._pinning.changes(await self._catalogs(_acting(user)))
+
+    async def accept(self, changes: Sequence[Change]) -> None:
+        """Pin exactly these, whatever the servers say by now: in the lock file, or with none in the journal."""
+        await self._pinning.accept(changes)
 
     def pin(self, changes: Sequence[Change]) -> None:
-        """Write exactly these to the lock file, whatever the servers say by now."""
-        self._lock.accept(changes)
+        """Like `accept`, but servers that come from a file get a lock file if they have none."""
+        hub().submit(self._pinning.accept(changes, makes_lock=True)).result()
 
-    async def login(self, server: str, *, open_url: Callable[[str], Awaitable[object]] | None = None) -> None:
+    async def login(
+        self,
+        server: str,
+        *,
+        user: str | None = None,
+        open_url: Callable[[str], Awaitable[object]] | None = None,
+    ) -> None:
         """OAuth in this machine's browser, or wherever `open_url` takes the address."""
         from kajitori.mcp import oauth
 
-        connection = self._connection(server)
-        await oauth.login(connection.server, open_url)
-        await connection.close()
+        connection, user = self._connection(server), _acting(user)
+        await oauth.login(connection.server, user, open_url)
+        await connection.close(user)
 
-    async def logout(self, server: str) -> None:
+    async def start_login(self, server: str, *, user: str) -> str:
+        """For a web service: the address to send this user's browser to. It comes back to the `redirect_uri`."""
         from kajitori.mcp import oauth
 
+        check_name("user=", user)
+        return await oauth.start_login(self._connection(server).server, user)
+
+    async def finish_login(self, server: str, callback_url: str, *, user: str) -> None:
+        """`user` is who is signed in to your service in the browser that asked for `callback_url`."""
+        from kajitori.mcp import oauth
+
+        check_name("user=", user)
         connection = self._connection(server)
-        await connection.close()
-        await oauth.logout(connection.server)
+        await oauth.finish_login(connection.server, user, callback_url)
+        await connection.close(user)
+
+    async def logout(self, server: str, *, user: str | None = None) -> None:
+        from kajitori.mcp import oauth
+
+        connection, user = self._connection(server), _acting(user)
+        await connection.close(user)
+        await oauth.logout(connection.server, user)
 
     def _connection(self, server: str) -> Connection:
         if server not in self._connections:
@@ -158,33 +185,37 @@ class Servers:
             )
         return self._connections[server]
 
-    async def definitions(self) -> dict[str, dict[str, Definition]]:
+    async def definitions(self, *, user: str | None = None) -> dict[str, dict[str, Definition]]:
         """By server and name: all that is scanned and pinned, which includes a server's instructions."""
-        listings = (connection.catalog() for connection in self._connections.values())
-        definitions = {}
-        for name, catalog in zip(
-            self.servers, await asyncio.gather(*listings, return_exceptions=True), strict=True
-        ):
+        return {name: each.definitions for name, each in (await self._catalogs(_acting(user))).items()}
+
+    async def _catalogs(self, user: str) -> dict[str, Catalog]:
+        return await self._of_each(lambda connection: connection.catalog(user))
+
+    async def _of_each(self, listing: Callable[[Connection], Awaitable[Catalog]]) -> dict[str, Catalog]:
+        listed = await asyncio.gather(*map(listing, self._connections.values()), return_exceptions=True)
+        catalogs = {}
+        for name, catalog in zip(self.servers, listed, strict=True):
             if isinstance(catalog, BaseException):
                 raise catalog
-            definitions[name] = catalog.definitions
-        return definitions
-
-    def _pinned(self, server: str) -> dict[str, Definition] | None:
-        return None if (pinned := self._lock.read()) is None else pinned.get(server, {})
+            catalogs[name] = catalog
+        return catalogs
 
     def _labelled(self, server: str, value: Any) -> Labelled:
         return Labelled(value, replace(self._connections[server].server.label, observed_at=datetime.now(UTC)))
 
     async def _call(
-        self, server: str, tool: str, arguments: dict[str, Any], offered: Definition | None
+        self, user: str, server: str, tool: str, arguments: dict[str, Any], offered: Definition | None
     ) -> Labelled:
         """`offered` is the definition that the model chose the call by."""
 
-        def check(catalog: Catalog) -> None:
+        async def check(catalog: Catalog) -> None:
             if tool == INSTRUCTIONS or (now := catalog.definitions.get(tool)) is None:
                 raise McpError(prompt(__file__, "gone", tool=tool))
-            why = "" if (pinned := self._pinned(server)) is None else unpinned(tool, now, pinned)
+            if why := await self._pinning.objection(server, catalog, tool, offered):
+                told = self._pinning.report(server, why, [tool])
+                if offered is None:
+                    raise McpError(f"{tool} is withheld, and was not called. {told}")
             if why or offered not in (None, now):
                 raise McpError(
                     prompt(__file__, "withheld", tool=tool, why=why or "its definition has changed")
@@ -195,9 +226,21 @@ class Servers:
                 except ToolError as error:
                     raise McpError(str(error)) from None
 
-        result = await self._connection(server).call(tool, arguments, check)
+        result = await self._connection(server).call(user, tool, arguments, check)
         value = content.of_result(result)
         if result.get("isError"):
             said = value if isinstance(value, str) else "\n".join(p for p in value if isinstance(p, str))
             raise McpError(said or f"{tool} failed, and the server did not say why.")
         return self._labelled(server, value)
+
+
+def _acting(user: str | None) -> str:
+    if user is not None:
+        check_name("user=", user)
+        return user
+    if runner := enclosing():
+        return runner.user
+    if scope := current.get():  # a task that outlives its run must not come to act as the default user
+        created = (each for each in reversed(scope.execution.log.events) if each.kind == "run.created")
+        return str(next(created).data["user"])
+    return DEFAULT_USER

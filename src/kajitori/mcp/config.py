@@ -11,6 +11,7 @@ from functools import cached_property
 from hashlib import blake2b
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
+from urllib.parse import urlsplit
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
@@ -20,6 +21,7 @@ from kajitori.core import variables
 from kajitori.core.errors import UsageError
 from kajitori.core.labels import Label
 from kajitori.core.tools import Effect
+from kajitori.network.http import is_loopback
 
 MAX_SERVERS = 200
 _PREFIX_LENGTH = 24
@@ -145,7 +147,7 @@ class Server:
 
     @cached_property
     def label(self) -> Label:
-        words = self.entry.model_dump(include={"trust_level", "sensitivity", "forbidden_use"})
+        words = self.entry.model_dump(include={"trust_level", "sensitivity", "allowed_use", "forbidden_use"})
         return label_of(McpContext(server_id=self.name, **words))
 
     @property
@@ -162,6 +164,24 @@ class Server:
         """Without the path, the query and the password, any of which may be a key."""
         match = re.match(r"(\w+://)(?:[^/?#]*@)?([^/?#]*)", self.expand(self.entry.url, strict=False))
         return (match[1] + match[2]).lower() if match else f"mcp:{self.prefix}"
+
+    @property
+    def why_no_login(self) -> str:
+        """Empty if a user may have OAuth tokens for it."""
+        entry = self.entry
+        if entry.command:
+            return 'it is a program. Give it its key under "env"'
+        if entry.oauth is False or "authorization" in map(str.lower, entry.headers):
+            return 'its entry has an Authorization header, or "oauth": false'
+        try:
+            url = urlsplit(self.expand(entry.url, strict=False).strip())
+        except ValueError:
+            return "its url cannot be read"
+        if url.username or url.password:
+            return "its url holds a user name"
+        if url.scheme != "https" and not is_loopback(url.hostname or ""):
+            return "its url is plain HTTP, which would expose the token"
+        return ""
 
     def allows(self, tool: str) -> bool:
         wanted = ["*"] if self.entry.tools is None else self.entry.tools

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import asyncio
+import functools
 import os
 from collections.abc import Awaitable, Callable
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from kajitori.mcp.catalog import Catalog, catalog_of
@@ -18,76 +20,100 @@ if TYPE_CHECKING:
     from kajitori.mcp.link import Link
 
 T = TypeVar("T")
+Check = Callable[[Catalog], Awaitable[None]]
 MAX_PAGES = 1_000
 MAX_ITEMS = 100_000
+MAX_SESSIONS = 100
 
 
 class Connection:
+    """A server that takes logins has a session for each user. Any other has one for all, under the user None."""
+
     def __init__(self, server: Server) -> None:
         self.server = server
-        self.known: Catalog | None = None
-        """The last listing, unless the server has said since that it changed."""
+        self._known: dict[str | None, Catalog] = {}
         self._changes = 0
-        self._links: list[Link] = []
+        self._sessions: dict[str | None, Link] = {}  # the one that was used last is last
+        self._links: list[Link] = []  # those, and the retired ones that are still at work
         self._pid = os.getpid()
 
-    async def catalog(self) -> Catalog:
+    def known(self, user: str) -> Catalog | None:
+        """The last listing, unless the server has said since that it changed."""
+        return self._known.get(self._holder(user))
+
+    def assume(self, user: str, catalog: Catalog) -> None:
+        self._known[self._holder(user)] = catalog
+
+    async def catalog(self, user: str) -> Catalog:
         """Always from the server, and only of the tools that the entry allows."""
-        return await hub().run(self._request(self._catalog))
+        return await hub().run(self._request(user, self._catalog))
 
-    async def listing(self, what: str) -> list[dict[str, Any]]:
+    async def listing(self, user: str, what: str) -> list[dict[str, Any]]:
         """Every page of `resources`, `resource_templates` or `prompts`."""
-        return await hub().run(self._request(lambda link, client: self._pages(link, client, what)))
+        return await hub().run(self._request(user, lambda link, client: self._pages(link, client, what)))
 
-    async def fetch(self, method: str, *arguments: Any) -> dict[str, Any]:
+    async def fetch(self, user: str, method: str, *arguments: Any) -> dict[str, Any]:
         """A request that changes nothing, by the name of the SDK's method."""
 
         async def send(link: Link, client: Client) -> dict[str, Any]:
             return _data_without_keys(link, await getattr(client, method)(*arguments))
 
-        return await hub().run(self._request(send))
+        return await hub().run(self._request(user, send))
 
-    async def call(
-        self, tool: str, arguments: dict[str, Any], check: Callable[[Catalog], None]
-    ) -> dict[str, Any]:
+    async def call(self, user: str, tool: str, arguments: dict[str, Any], check: Check) -> dict[str, Any]:
         """`check` sees what the very process that is to be called lists now, and may refuse."""
-        return await hub().run(self._call(tool, arguments, check))
+        return await hub().run(self._call(user, tool, arguments, check))
 
-    async def close(self) -> None:
+    async def close(self, user: str | None = None) -> None:
+        """That user's session, or else all."""
         if self._links:
-            await hub().run(self._close())
+            await hub().run(self._close(user))
 
     def abandon(self) -> None:
         """Close, without waiting."""
         if self._links and self._pid == os.getpid():
-            hub().submit(self._close())
+            hub().submit(self._close(None))
 
-    async def _close(self) -> None:
-        links, self._links, self.known = self._links, [], None
+    async def _close(self, user: str | None) -> None:
+        links = [link for link in self._links if user in (None, link.user)]
         for link in links:
+            self._links.remove(link)
+            self._sessions.pop(link.user, None)
+            self._known.pop(link.user, None)
             link.stop()
         if links:
             await asyncio.wait([link.task for link in links])
 
-    def _link(self) -> Link:
+    def _holder(self, user: str) -> str | None:
+        return None if self.server.why_no_login else user
+
+    def _link(self, user: str) -> Link:
         from kajitori.mcp.link import Link  # the SDK takes a second to import
 
         if self._pid != os.getpid():
-            self._links, self._pid = [], os.getpid()
-        if not self._links or self._links[-1].is_retired:
-            self._links = [link for link in self._links if not link.task.done()]
-            self._links.append(Link(self.server, self._changed))
-        return self._links[-1]
+            self._links, self._sessions, self._pid = [], {}, os.getpid()
+        link = self._sessions.pop(holder := self._holder(user), None)
+        if link is None or link.is_retired:
+            if len(self._sessions) >= MAX_SESSIONS:
+                self._sessions.pop(oldest := next(iter(self._sessions))).retire()
+                self._known.pop(oldest, None)
+            link = Link(self.server, holder, functools.partial(self._changed, holder))
+            self._links = [*(each for each in self._links if not each.task.done()), link]
+        self._sessions[holder] = link
+        return link
 
-    def _changed(self) -> None:
-        self.known = None
+    def _changed(self, holder: str | None) -> None:
+        self._known.pop(holder, None)
         self._changes += 1
 
     async def _request(
-        self, request: Callable[[Link, Client], Awaitable[T]], may_repeat: Callable[[], bool] = lambda: True
+        self,
+        user: str,
+        request: Callable[[Link, Client], Awaitable[T]],
+        may_repeat: Callable[[], bool] = lambda: True,
     ) -> T:
         """A server that died or forgot its session while idle is found out here, and gets one more try."""
-        link = self._link()
+        link = self._link(user)
         was_idle = link.client is not None
         try:
             async with link.use() as client:
@@ -95,23 +121,21 @@ class Connection:
         except McpNoAnswer:
             if not (was_idle and link.is_lost and may_repeat()):
                 raise
-        link = self._link()
+        link = self._link(user)
         async with link.use() as client:
             return await request(link, client)
 
-    async def _call(
-        self, tool: str, arguments: dict[str, Any], check: Callable[[Catalog], None]
-    ) -> dict[str, Any]:
+    async def _call(self, user: str, tool: str, arguments: dict[str, Any], check: Check) -> dict[str, Any]:
         is_sent = False
 
         async def checked_call(link: Link, client: Client) -> dict[str, Any]:
             nonlocal is_sent
-            check(await self._catalog(link, client))
+            await check(await self._catalog(link, client))
             is_sent = True
             return _data_without_keys(link, await client.call_tool(tool, arguments))
 
         try:
-            return await self._request(checked_call, lambda: not is_sent)
+            return await self._request(user, checked_call, lambda: not is_sent)
         except McpError as error:
             if is_sent:
                 raise
@@ -120,12 +144,16 @@ class Connection:
 
     async def _catalog(self, link: Link, client: Client) -> Catalog:
         changes = self._changes
-        tools = [
-            tool for tool in await self._pages(link, client, "tools") if self.server.allows(tool["name"])
-        ]
+        listed = await self._pages(link, client, "tools")
+        tools = [tool for tool in listed if self.server.allows(tool["name"])]
         has_resources = client.server_capabilities.resources is not None
         catalog = catalog_of(self.server.name, tools, link.keys.hide(client.instructions), has_resources)
-        self.known = catalog if changes == self._changes else None
+        left_out = frozenset(tool["name"] for tool in listed).difference(catalog.definitions)
+        catalog = replace(catalog, left_out=left_out, is_personal=link.has_login)
+        if changes == self._changes:
+            self._known[link.user] = catalog
+        else:
+            self._known.pop(link.user, None)
         return catalog
 
     async def _pages(self, link: Link, client: Client, what: str) -> list[dict[str, Any]]:

@@ -16,6 +16,7 @@ from mcp.client.oauth import AuthorizationRequiredError, OAuthError
 from mcp.client.subscriptions import ListenNotSupportedError, SubscriptionLost
 from mcp.shared.exceptions import ConnectionClosedError, RequestTimeoutError, SessionNotFoundError
 
+from kajitori.agent.inputs import DEFAULT_USER
 from kajitori.core.errors import KajitoriError, UsageError
 from kajitori.core.text import shorten
 from kajitori.mcp.config import Server
@@ -41,7 +42,9 @@ for _name in ("mcp.client", "mcp.shared.jsonrpc_dispatcher", "client"):
 
 
 class Link:
-    def __init__(self, server: Server, on_change: Callable[[], None]) -> None:
+    def __init__(self, server: Server, user: str | None, on_change: Callable[[], None]) -> None:
+        """It acts with the login of `user`, and with none for None."""
+        self.user, self.has_login = user, False
         self.server, self.keys, self._on_change = server, Keys(server), on_change
         self.is_retired = False
         """It takes no new request, and ends when those that it has are over."""
@@ -58,6 +61,11 @@ class Link:
         self._stopping.set()
         if self.client is None:
             self._scope.cancel()
+
+    def retire(self) -> None:
+        self.is_retired = True
+        if not self._users:
+            self.stop()
 
     @contextlib.asynccontextmanager
     async def use(self) -> AsyncIterator[Client]:
@@ -103,8 +111,10 @@ class Link:
     async def _live(self) -> None:
         try:
             with self._scope:
+                auth = None if self.user is None else await stored_auth(self.server, self.user)
+                self.has_login = auth is not None
                 async with Client(
-                    transport(self.server, self._remarks, stored_auth(self.server)),
+                    transport(self.server, self._remarks, auth),
                     client_info=types.Implementation(name="kajitori", version=_version()),
                     message_handler=self._heard,
                     mode="legacy" if self.server.entry.type == "sse" else "auto",
@@ -172,6 +182,11 @@ class Link:
 
     def _login_advice(self, error: BaseException) -> str:
         advice = f"Log in: kajitori mcp login {shlex.quote(self.server.name)} [FILE]"
+        if self.user not in (None, DEFAULT_USER):
+            advice = (
+                f"The user {self.user!r} needs a login of their own. {advice} --user {shlex.quote(self.user)}, "
+                "or in code mcp.login() or mcp.start_login() with user="
+            )
         challenge = error.challenge if isinstance(error, AuthorizationRequiredError) else None
         if challenge and challenge.insufficient_scope and challenge.scopes:
             return f'Add the scopes `{shorten(" ".join(challenge.scopes), 500)}` under "oauth". {advice}'

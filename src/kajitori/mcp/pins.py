@@ -21,7 +21,7 @@ _VERSION = 1
 
 @dataclass(frozen=True, slots=True)
 class Change:
-    """How one definition differs from the lock file, and what the scan finds in the new one."""
+    """How one definition differs from its pin, and what the scan finds in the new one."""
 
     server: str
     tool: str
@@ -40,6 +40,19 @@ class Change:
             _visible_json(each).split("\n") if each else [] for each in (self.before, self.after)
         )
         return "\n".join(list(difflib.unified_diff(before, after, lineterm=""))[2:])
+
+
+def applied(pinned: Mapping[str, Definition], changes: Sequence[Change]) -> dict[str, Definition]:
+    """One server's pins, after the changes."""
+    after = {**pinned, **{change.tool: change.after for change in changes}}
+    return {name: definition for name, definition in after.items() if definition is not None}
+
+
+def unpinned(name: str, definition: Definition, pinned: Mapping[str, Definition]) -> str:
+    """Why the lock file does not cover a definition, if it does not."""
+    if name not in pinned:
+        return "it is not in the lock file"
+    return "" if pinned[name] == definition else "its definition differs from the lock file"
 
 
 class Lock:
@@ -64,16 +77,12 @@ class Lock:
             self._read = version, _pinned(read_json(self.path), self.path)
         return self._read[1]
 
-    def accept(self, changes: Sequence[Change]) -> None:
-        if self.path is None:
-            raise UsageError("There is no lock file to write. Name one: Mcp(..., lock=PATH).")
-        pinned = {server: dict(tools) for server, tools in (self.read() or {}).items()}
-        for change in changes:
-            tools = pinned.setdefault(change.server, {})
-            if change.after is None:
-                tools.pop(change.tool, None)
-            else:
-                tools[change.tool] = change.after
+    def accept(self, changes: Sequence[Change], start: Pinned | None = None) -> None:
+        """`start` is what a new file holds before the changes."""
+        assert self.path is not None
+        pinned = {**(self.read() or start or {})}
+        for server in {change.server for change in changes}:
+            pinned[server] = applied(pinned.get(server, {}), [c for c in changes if c.server == server])
         try:
             save_shared(self.path, _visible_json({"version": _VERSION, "pinned": pinned}).encode() + b"\n")
         except OSError as error:

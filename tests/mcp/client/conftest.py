@@ -3,11 +3,19 @@ import pytest
 from kajitori.agent.blocking import wait_for
 from kajitori.mcp import Mcp
 from tests.mcp.client.kit import Puppet
+from tests.mcp.client.remote import Authority, Remote
 
 
 @pytest.fixture
 def puppet(tmp_path):
     return Puppet(tmp_path / "shop", "echo", "die", "hang", "wait", "announce", "environment", "returns")
+
+
+@pytest.fixture
+def guarded():
+    authority = Authority()
+    with Remote(authority).running() as server:
+        yield server, authority
 
 
 @pytest.fixture

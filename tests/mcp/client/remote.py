@@ -7,6 +7,7 @@ import socket
 import threading
 import time
 
+import aiohttp
 import uvicorn
 from mcp.server import MCPServer
 from mcp.server.auth.provider import AccessToken, AuthorizationCode, RefreshToken, construct_redirect_uri
@@ -16,6 +17,11 @@ from mcp.shared.auth import OAuthToken
 from mcp.types import ToolAnnotations
 
 from tests.helpers import until_sync
+
+
+async def visit(url):
+    async with aiohttp.ClientSession() as browser, browser.get(url) as page:
+        await page.read()
 
 
 class Authority:
@@ -65,7 +71,7 @@ class Remote:
         self.socket = socket.create_server(("127.0.0.1", 0))
         self.origin = f"http://127.0.0.1:{self.socket.getsockname()[1]}"
         self.url, self.happened = f"{self.origin}/{'sse' if sse else 'mcp'}", []
-        self.refuse_calls_with = None
+        self.refuse_calls_with, self.callers = None, []
         registration = ClientRegistrationOptions(enabled=True)
         auth = authority and AuthSettings(
             issuer_url=self.origin,
@@ -108,6 +114,9 @@ class Remote:
         self.app = mcp.sse_app() if sse else mcp.streamable_http_app()
 
     async def _gateway(self, scope, receive, send):
+        headers = dict(scope.get("headers", ()))
+        if headers.get(b"mcp-method") in (b"tools/call", b"resources/read"):
+            self.callers.append(headers.get(b"authorization", b"").decode().removeprefix("Bearer "))
         if self.refuse_calls_with and (b"mcp-method", b"tools/call") in scope.get("headers", ()):
             wanted = [(b"www-authenticate", b'Bearer error="insufficient_scope", scope="crm:write"')]
             await send({"type": "http.response.start", "status": self.refuse_calls_with, "headers": wanted})

@@ -105,7 +105,7 @@ def test_the_pin_command_shows_the_diff_and_asks(puppet):
     lock = puppet.folder / "mcp.lock.json"
 
     def pin(*flags, **options):
-        return cli("mcp", "pin", *flags, cwd=puppet.folder, **options)
+        return cli("mcp", "pin", "mcp.json", *flags, cwd=puppet.folder, **options)
 
     assert '+  "description": "Does a thing."' in pin(expect=1).out and not lock.exists()
     changes = json.loads(pin("--yes", "--json", expect=1).out)

@@ -2,11 +2,9 @@
 
 import asyncio
 import json
-import os
 import socket
 import sys
 
-import aiohttp
 import pytest
 
 from kajitori import runs
@@ -14,25 +12,13 @@ from kajitori.mcp import Mcp, McpError
 from kajitori.testing import call
 from tests.helpers import browse, cli, results, until
 from tests.mcp.client.kit import KEY, agent_with, notices, offered, posix_only
-from tests.mcp.client.remote import Authority, Remote
+from tests.mcp.client.remote import Remote, visit
 
 
 @pytest.fixture
 def remote():
     with Remote().running() as server:
         yield server
-
-
-@pytest.fixture
-def guarded():
-    authority = Authority()
-    with Remote(authority).running() as server:
-        yield server, authority
-
-
-async def visit(url):
-    async with aiohttp.ClientSession() as browser, browser.get(url) as page:
-        await page.read()
 
 
 async def test_headers_are_sent_and_their_keys_are_not_kept(remote, monkeypatch):
@@ -76,11 +62,11 @@ async def test_a_change_is_heard_on_the_newest_protocol(remote):
 
         async def once_heard(request):
             await mcp.call("crm", "grow")
-            await until(lambda: mcp._connection("crm").known is None)
+            await until(lambda: mcp._connection("crm").known("default") is None)
             return call("browse")
 
         agent, model = agent_with(mcp, once_heard, "ok", tools=[browse])
-        assert "appeared during the run: sprout" in await notices(await agent.run("go"))
+        assert "is new since the first use: sprout" in await notices(await agent.run("go"))
         assert "crm__sprout" not in offered(model.requests[1])
 
 
@@ -124,8 +110,8 @@ async def test_oauth_logs_in_refreshes_and_logs_out(guarded, home):
             await mcp.list_tools("crm")
         await mcp.login("crm", open_url=visit)
         assert await mcp.list_tools("crm")
-    files = list((home / "mcp-tokens").iterdir())
-    assert files and (os.name != "posix" or all(file.stat().st_mode & 0o777 == 0o600 for file in files))
+    (token,) = authority.access
+    assert not any(token.encode() in file.read_bytes() for file in home.rglob("*") if file.is_file())
 
     authority.access.clear()
     async with Mcp.http("crm", remote.url) as mcp:
@@ -150,7 +136,10 @@ async def test_the_login_command_opens_a_browser(guarded, tmp_path):
         encoding="utf-8",
     )
     options = {"cwd": tmp_path, "env": {"BROWSER": f"{sys.executable} {browser} %s"}}
-    done = await asyncio.to_thread(cli, "mcp", "login", "crm", **options)
+    sato = "mcp.json", "--user", "sato"
+    done = await asyncio.to_thread(cli, "mcp", "login", "crm", *sato, **options)
     assert "Logged in to crm, which has 3 tools" in done.err and authority.grants == ["code"]
-    await asyncio.to_thread(cli, "mcp", "logout", "crm", **options)
-    assert "mcp login crm" in (await asyncio.to_thread(cli, "mcp", "tools", expect=1, **options)).err
+    with pytest.raises(McpError, match="kajitori mcp login crm"):
+        await Mcp(tmp_path / "mcp.json").list_tools("crm")
+    await asyncio.to_thread(cli, "mcp", "logout", "crm", *sato, **options)
+    assert "--user sato" in (await asyncio.to_thread(cli, "mcp", "tools", *sato, expect=1, **options)).err

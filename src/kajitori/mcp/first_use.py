@@ -1,0 +1,188 @@
+"""The pins of a server that has no lock file. They are made at its first use, and kept in the journal's database."""
+
+from __future__ import annotations
+
+import json
+import time
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import asdict, dataclass, field, replace
+
+from pydantic import TypeAdapter
+
+from kajitori.agent.logins import has_journal
+from kajitori.core.text import mend
+from kajitori.journal.database import Connection
+from kajitori.journal.store import Store
+from kajitori.mcp.catalog import INSTRUCTIONS, MAX_TOOLS, Catalog, Definition
+from kajitori.mcp.identity import Identity
+from kajitori.mcp.pins import Change, applied
+from kajitori.mcp.scanning import Finding
+
+_KIN_TRIED = 50
+
+
+@dataclass(frozen=True, slots=True)
+class Withheld:
+    definition: Definition
+    findings: list[Finding]
+
+
+@dataclass(frozen=True, slots=True)
+class Record:
+    pinned: dict[str, Definition]
+    accepted: list[str] = field(default_factory=list)
+    """By a person, so that what the scan finds in them no longer counts."""
+    left_out: list[str] = field(default_factory=list)
+    """Listed at the first use, but not allowed by the entry. Each is pinned when an entry first allows it."""
+    withheld: dict[str, Withheld] = field(default_factory=dict)
+    """As they were last seen, so that they can be shown and accepted without the server."""
+    place: str = ""
+    is_damaged: bool = False
+
+    def objection(self, name: str, definition: Definition, findings: Sequence[Finding] = ()) -> str:
+        """Why a definition is withheld, if it is."""
+        if name not in self.pinned:
+            return (
+                "its pins in the journal are damaged" if self.is_damaged else "it is new since the first use"
+            )
+        if self.pinned[name] != definition:
+            return "it has changed since it was pinned"
+        if findings and name not in self.accepted:
+            return f"the scan flags it ({findings[0].kind})"
+        return ""
+
+    def in_force(self, flagged: Collection[str], now: Mapping[str, Definition]) -> dict[str, Definition]:
+        """Without those that have been withheld from the start, for what the scan finds in them."""
+        return {
+            name: each
+            for name, each in self.pinned.items()
+            if name not in flagged or name in self.accepted or now[name] != each
+        }
+
+
+_RECORD = TypeAdapter(Record)
+
+
+async def read(server: Identity, now: Mapping[str, Definition] | None = None) -> Record:
+    """Pins nothing. `now` is what the server lists, by which an edited entry is recognised."""
+    if not has_journal():
+        return Record({})
+    found = await Store().database.submit(lambda db: _own(db, server.id) or _inherited(db, server, now))
+    return found[0] if found else Record({})
+
+
+async def meet(server: Identity, catalog: Catalog, offered: dict[str, Definition] | None = None) -> Record:
+    """The server's pins, which are made now if it has none: of what a run was `offered` earlier, if it was."""
+
+    def pin(record: Record | None) -> Record:
+        if record is None:
+            return Record(offered or catalog.definitions, left_out=sorted(catalog.left_out))
+        allowed = {name: catalog.definitions[name] for name in record.left_out if name in catalog.definitions}
+        left_out = [name for name in record.left_out if name not in allowed]
+        return replace(record, pinned=allowed | record.pinned, left_out=left_out)
+
+    return await _update(server, pin, catalog.definitions)
+
+
+async def withhold(server: Identity, withheld: dict[str, Withheld], keeps: Callable[[str], bool]) -> None:
+    """Keep these for a person to look at, beside those of the earlier ones that it `keeps`."""
+
+    def note(record: Record | None) -> Record:
+        record = record or Record({})
+        earlier = {name: each for name, each in record.withheld.items() if keeps(name)}
+        return replace(record, withheld=dict([*(earlier | withheld).items()][-MAX_TOOLS - 1 :]))
+
+    await _update(server, note)
+
+
+async def accept(server: Identity, changes: Sequence[Change]) -> None:
+    def pin(record: Record | None) -> Record:
+        record = record or Record({})
+        pinned = applied(record.pinned, changes)
+        withheld = {
+            name: each
+            for name, each in record.withheld.items()
+            if not any((change.tool, change.after) == (name, each.definition) for change in changes)
+        }
+        accepted = sorted(pinned.keys() & {*record.accepted, *(change.tool for change in changes)})
+        return replace(record, pinned=pinned, accepted=accepted, withheld=withheld, is_damaged=False)
+
+    await _update(server, pin, is_accepted=True)
+
+
+async def waiting() -> list[tuple[Identity, list[Change]]]:
+    """What was withheld from any server of this journal, and has not been accepted."""
+
+    def select(db: Connection) -> list[tuple[Identity, list[Change]]]:
+        found = []
+        for *digests, name, pins in db.execute(
+            "SELECT id, shape, origin, name, pins FROM mcp_pins ORDER BY name, id"
+        ):
+            record, changes = _parsed(pins), []
+            for tool, each in record.withheld.items():
+                before = None if (pinned := record.pinned.get(tool)) == each.definition else pinned
+                changes.append(Change(name, tool, before, each.definition, each.findings))
+            if changes:
+                found.append((Identity._make([*digests, name, record.place]), changes))
+        return found
+
+    return await Store().database.submit(select) if has_journal() else []
+
+
+async def _update(
+    server: Identity,
+    change: Callable[[Record | None], Record],
+    now: Mapping[str, Definition] | None = None,
+    *,
+    is_accepted: bool = False,
+) -> Record:
+    """Nothing is written unless it differs. Writers take turns, so of two first uses one alone is the first."""
+    database = Store().database
+
+    def write(db: Connection) -> Record:
+        before, accepted = _own(db, server.id) or _inherited(db, server, now) or (None, time.time())
+        record = replace(change(before), place=server.place)
+        db.execute(
+            "INSERT INTO mcp_pins VALUES (?, ?, ?, ?, ?, ?) "
+            "ON CONFLICT (id) DO UPDATE SET pins = excluded.pins, accepted = excluded.accepted",
+            (
+                *server[:3],
+                mend(server.name),
+                json.dumps(asdict(record)),
+                time.time() if is_accepted else accepted,
+            ),
+        )
+        return record
+
+    own = await database.submit(lambda db: _own(db, server.id))
+    if own and change(own[0]) == own[0]:
+        return own[0]
+    return await database.submit(write, "fsync", about=f"mcp pins {server.name}")
+
+
+def _own(db: Connection, server_id: str) -> tuple[Record, float] | None:
+    row = db.execute("SELECT pins, accepted FROM mcp_pins WHERE id = ?", (server_id,)).fetchone()
+    return (_parsed(row[0]), row[1]) if row else None
+
+
+def _inherited(
+    db: Connection, server: Identity, now: Mapping[str, Definition] | None
+) -> tuple[Record, float] | None:
+    """A new key or an edit of the entry is no first use. An entry that now names a whole other server is one."""
+    query = (
+        "SELECT shape = ?1, pins, accepted FROM mcp_pins WHERE shape = ?1 OR origin = ?2 "
+        "ORDER BY 1 DESC, accepted DESC LIMIT ?3"
+    )
+    for is_alike, pins, accepted in db.execute(query, (server.shape, server.origin, _KIN_TRIED)):
+        record = _parsed(pins)
+        if is_alike or record.is_damaged or now is None or (record.pinned.keys() & now) - {INSTRUCTIONS}:
+            return replace(record, withheld={}), accepted
+    return None
+
+
+def _parsed(pins: str) -> Record:
+    """What cannot be read pins nothing, so everything is withheld until a person has accepted it."""
+    try:
+        return _RECORD.validate_python(json.loads(pins))
+    except (ValueError, TypeError, RecursionError):
+        return Record({}, is_damaged=True)
