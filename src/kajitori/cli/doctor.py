@@ -38,6 +38,7 @@ async def doctor(arguments: Namespace) -> int:
         Check("system", "ok", system),
         _search(),
         await _journal(),
+        *await _mcp(),
         *await _fleet(),
         await _sandbox(),
         *_model(arguments.model),
@@ -78,6 +79,20 @@ async def _journal() -> Check:
             "journal", "note", f"These runs lost their process and can be resumed: {', '.join(orphans)}"
         )
     return Check("journal", "ok", f"{store.database.address}, the newest {len(rows)} runs verified")
+
+
+async def _mcp() -> list[Check]:
+    from kajitori.mcp import first_use
+
+    try:
+        names = ", ".join(dict.fromkeys(server.name for server, _ in await first_use.waiting()))
+    except KajitoriError:  # which the check of the journal reports
+        return []
+    return (
+        [Check("mcp", "note", f"Tools of {names} are withheld. See why: kajitori mcp accept")]
+        if names
+        else []
+    )
 
 
 async def _fleet() -> list[Check]:

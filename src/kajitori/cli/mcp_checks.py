@@ -74,7 +74,7 @@ async def accept(arguments: Namespace) -> int:
         if agreed := [change for change in ours if change in accepted]:
             await first_use.accept(server, agreed)
     if not changes:
-        say("Nothing that was withheld waits in this journal.")
+        say("Nothing waits in this journal. For servers with a lock file, use `kajitori mcp pin FILE`.")
     if accepted:
         say(f"Accepted {_some(len(accepted), 'change')}.")
     return _concluded(changes, accepted, arguments)

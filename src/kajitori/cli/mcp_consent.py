@@ -27,7 +27,9 @@ def confirm(command: Sequence[str], file: str, servers: Sequence[Server]) -> Non
             say(f"    {line}")
     if not (is_watched and says_yes("Start these programs and contact these addresses? [y/N] ")):
         again = shlex.join(["kajitori", "mcp", *command, file])
-        raise UsageError(f"Nothing was started or contacted. If you trust the file, name it: {again}")
+        raise UsageError(
+            f"Nothing was started or contacted. If you trust the file, name it, before any options: {again}"
+        )
 
 
 def says_yes(question: str) -> bool:

@@ -24,8 +24,8 @@ class Catalog:
     has_resources: bool = False
     left_out: frozenset[str] = frozenset()
     """The names of the tools that the server lists and the entry does not allow."""
-    is_personal: bool = False
-    """It was listed under one user's login, and another user may be shown other tools."""
+    viewer: str = ""
+    """If it was listed under a login, a mark of its user, too short to name them. Others may be shown other tools."""
 
 
 def catalog_of(

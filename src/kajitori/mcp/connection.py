@@ -7,6 +7,7 @@ import functools
 import os
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
+from hashlib import blake2b
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from kajitori.mcp.catalog import Catalog, catalog_of
@@ -149,7 +150,8 @@ class Connection:
         has_resources = client.server_capabilities.resources is not None
         catalog = catalog_of(self.server.name, tools, link.keys.hide(client.instructions), has_resources)
         left_out = frozenset(tool["name"] for tool in listed).difference(catalog.definitions)
-        catalog = replace(catalog, left_out=left_out, is_personal=link.has_login)
+        viewer = blake2b(str(link.user).encode(), digest_size=2).hexdigest() if link.has_login else ""
+        catalog = replace(catalog, left_out=left_out, viewer=viewer)
         if changes == self._changes:
             self._known[link.user] = catalog
         else:

@@ -6,6 +6,7 @@ import json
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
+from hashlib import sha256
 
 from pydantic import TypeAdapter
 
@@ -16,8 +17,9 @@ from kajitori.journal.store import Store
 from kajitori.mcp.catalog import INSTRUCTIONS, MAX_TOOLS, Catalog, Definition
 from kajitori.mcp.identity import Identity
 from kajitori.mcp.pins import Change, applied
-from kajitori.mcp.scanning import Finding
+from kajitori.mcp.scanning import Finding, scan
 
+MAX_VARIANTS = 1_000
 _KIN_TRIED = 50
 
 
@@ -25,6 +27,7 @@ _KIN_TRIED = 50
 class Withheld:
     definition: Definition
     findings: list[Finding]
+    viewer: str = ""
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,8 +39,17 @@ class Record:
     """Listed at the first use, but not allowed by the entry. Each is pinned when an entry first allows it."""
     withheld: dict[str, Withheld] = field(default_factory=dict)
     """As they were last seen, so that they can be shown and accepted without the server."""
+    viewers: list[str] = field(default_factory=list)
+    """The first two users with a login, as a catalog marks them."""
+    variants: dict[str, list[str]] = field(default_factory=dict)
+    """Digests of earlier pins, which stay valid once there are two viewers: each may be shown other words."""
     place: str = ""
     is_damaged: bool = False
+
+    def covers(self, name: str, definition: Definition) -> bool:
+        if self.pinned.get(name) == definition:
+            return True
+        return name in self.variants and _digest(definition) in self.variants[name]
 
     def objection(self, name: str, definition: Definition, findings: Sequence[Finding] = ()) -> str:
         """Why a definition is withheld, if it is."""
@@ -45,7 +57,7 @@ class Record:
             return (
                 "its pins in the journal are damaged" if self.is_damaged else "it is new since the first use"
             )
-        if self.pinned[name] != definition:
+        if not self.covers(name, definition):
             return "it has changed since it was pinned"
         if findings and name not in self.accepted:
             return f"the scan flags it ({findings[0].kind})"
@@ -54,7 +66,7 @@ class Record:
     def in_force(self, flagged: Collection[str], now: Mapping[str, Definition]) -> dict[str, Definition]:
         """Without those that have been withheld from the start, for what the scan finds in them."""
         return {
-            name: each
+            name: now[name] if name in now and self.covers(name, now[name]) else each
             for name, each in self.pinned.items()
             if name not in flagged or name in self.accepted or now[name] != each
         }
@@ -75,21 +87,23 @@ async def meet(server: Identity, catalog: Catalog, offered: dict[str, Definition
     """The server's pins, which are made now if it has none: of what a run was `offered` earlier, if it was."""
 
     def pin(record: Record | None) -> Record:
-        if record is None:
-            return Record(offered or catalog.definitions, left_out=sorted(catalog.left_out))
+        record = record or Record(offered or catalog.definitions, left_out=sorted(catalog.left_out))
+        viewers = [*filter(None, dict.fromkeys([*record.viewers, catalog.viewer]))][:2]
         allowed = {name: catalog.definitions[name] for name in record.left_out if name in catalog.definitions}
         left_out = [name for name in record.left_out if name not in allowed]
-        return replace(record, pinned=allowed | record.pinned, left_out=left_out)
+        return replace(record, pinned=allowed | record.pinned, left_out=left_out, viewers=viewers)
 
     return await _update(server, pin, catalog.definitions)
 
 
-async def withhold(server: Identity, withheld: dict[str, Withheld], keeps: Callable[[str], bool]) -> None:
+async def withhold(
+    server: Identity, withheld: dict[str, Withheld], keeps: Callable[[str, Withheld], bool]
+) -> None:
     """Keep these for a person to look at, beside those of the earlier ones that it `keeps`."""
 
     def note(record: Record | None) -> Record:
         record = record or Record({})
-        earlier = {name: each for name, each in record.withheld.items() if keeps(name)}
+        earlier = {name: each for name, each in record.withheld.items() if keeps(name, each)}
         return replace(record, withheld=dict([*(earlier | withheld).items()][-MAX_TOOLS - 1 :]))
 
     await _update(server, note)
@@ -105,7 +119,14 @@ async def accept(server: Identity, changes: Sequence[Change]) -> None:
             if not any((change.tool, change.after) == (name, each.definition) for change in changes)
         }
         accepted = sorted(pinned.keys() & {*record.accepted, *(change.tool for change in changes)})
-        return replace(record, pinned=pinned, accepted=accepted, withheld=withheld, is_damaged=False)
+        variants = {name: each for name, each in record.variants.items() if name in pinned}
+        for name in {change.tool for change in changes} & pinned.keys() & record.pinned.keys():
+            old = record.pinned[name]
+            if record.viewers[1:] and (name in record.accepted or not scan({server.name: {name: old}})):
+                variants[name] = [*variants.get(name, ()), _digest(old)][-MAX_VARIANTS:]
+        return replace(
+            record, pinned=pinned, variants=variants, accepted=accepted, withheld=withheld, is_damaged=False
+        )
 
     await _update(server, pin, is_accepted=True)
 
@@ -178,6 +199,10 @@ def _inherited(
         if is_alike or record.is_damaged or now is None or (record.pinned.keys() & now) - {INSTRUCTIONS}:
             return replace(record, withheld={}), accepted
     return None
+
+
+def _digest(definition: Definition) -> str:
+    return sha256(json.dumps(definition, sort_keys=True).encode()).hexdigest()[:32]
 
 
 def _parsed(pins: str) -> Record:

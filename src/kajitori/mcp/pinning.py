@@ -53,8 +53,8 @@ class Pinning:
         if reasons or record.withheld:
             await first_use.withhold(
                 self._identity(server),
-                {name: Withheld(now[name], found.get(name, [])) for name in reasons},
-                lambda name: name not in now and not self._would_list(server, catalog, name),
+                {name: Withheld(now[name], found.get(name, []), catalog.viewer) for name in reasons},
+                lambda name, held: held.viewer != catalog.viewer or not self._allows(server, name),
             )
         return reasons
 
@@ -69,7 +69,9 @@ class Pinning:
             held = record.withheld.get(tool)
             if held is None or held.definition != now:
                 found = _by_tool(server, scan({server: catalog.definitions})).get(tool, [])
-                await first_use.withhold(self._identity(server), {tool: Withheld(now, found)}, lambda _: True)
+                await first_use.withhold(
+                    self._identity(server), {tool: Withheld(now, found, catalog.viewer)}, lambda *_: True
+                )
         return why
 
     def report(self, server: str, why: str, tools: Sequence[str]) -> str:
@@ -89,9 +91,8 @@ class Pinning:
             if (pinned := self.locked(server)) is None:
                 pinned = (await first_use.read(self._identity(server), now)).in_force(found, now)
             for name in {**now, **pinned}:
-                if pinned.get(name) != now.get(name) and (
-                    name in now or self._would_list(server, catalog, name)
-                ):
+                is_out_of_view = name not in now and (catalog.viewer or not self._allows(server, name))
+                if pinned.get(name) != now.get(name) and not is_out_of_view:
                     changes.append(Change(server, name, pinned.get(name), now.get(name), found.get(name, [])))
         return changes
 
@@ -114,9 +115,8 @@ class Pinning:
         findings = scan({name: record.pinned for name, record in records.items()})
         return {name: each.in_force(_by_tool(name, findings), each.pinned) for name, each in records.items()}
 
-    def _would_list(self, server: str, catalog: Catalog, name: str) -> bool:
-        """Whether the absence of a name from this catalog shows that the server no longer has it."""
-        return name == INSTRUCTIONS or (self._servers[server].allows(name) and not catalog.is_personal)
+    def _allows(self, server: str, name: str) -> bool:
+        return name == INSTRUCTIONS or self._servers[server].allows(name)
 
     def _identity(self, server: str) -> Identity:
         if server not in self._identities:

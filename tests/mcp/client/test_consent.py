@@ -16,7 +16,10 @@ from tests.mcp.client.kit import KEY, posix_only
 def test_with_no_terminal_nothing_starts(puppet, command):
     puppet.config("--token", KEY).rename(puppet.folder / ".mcp.json")
     said = cli("mcp", *command.split(), cwd=puppet.folder, stdin=b"y\n", expect=2).err
-    assert "puppet.py" in said and f"name it: kajitori mcp {command.removesuffix(' --yes')} .mcp.json" in said
+    assert (
+        "puppet.py" in said
+        and f"before any options: kajitori mcp {command.removesuffix(' --yes')} .mcp.json" in said
+    )
     assert KEY not in said and not puppet.logged("pids")
 
 

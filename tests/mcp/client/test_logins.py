@@ -9,10 +9,10 @@ from mcp.client.oauth import FileOAuthStore, OAuthApp, authorize_in_browser
 
 from kajitori import Agent, RunFailed, step, workflow
 from kajitori.agent import logins
-from kajitori.mcp import Mcp, McpError, connection
+from kajitori.mcp import Mcp, McpError, connection, first_use
 from kajitori.testing import ScriptedModel, call
 from tests.helpers import sql, until
-from tests.mcp.client.kit import agent_with
+from tests.mcp.client.kit import agent_with, offered
 from tests.mcp.client.remote import visit
 
 HEADER = call("crm__header", name="x")
@@ -80,6 +80,24 @@ async def test_sub_agents_steps_and_resumed_runs_keep_to_their_user(crm, guarded
     await later.list_tools("crm")  # the owner's session is the first that is open
     await agent_with(later, "ok")[0].resume(run.id, "approve")
     assert remote.callers == [token] * 4
+
+
+async def test_a_tool_that_is_worded_for_each_user_is_accepted_once_for_each(crm, guarded, log_in):
+    remote, _ = guarded
+
+    async def is_offered_to(user):
+        remote.mcp.remove_tool("hang")
+        remote.mcp.add_tool(lambda: "", name="hang", description=f"Works in the space of {user}.")
+        agent, model = agent_with(crm, "ok")
+        await agent.run("go", user=user)
+        return "crm__hang" in offered(model.requests[0])
+
+    await log_in("sato"), await log_in("suzuki")
+    assert [await is_offered_to(user) for user in ("sato", "suzuki", "sato")] == [True, False, True]
+    ((_, changes),) = await first_use.waiting()
+    await crm.accept(changes)
+    assert [await is_offered_to(user) for user in ("sato", "suzuki")] == [True, True]
+    assert await crm.changes(user="suzuki") == []
 
 
 async def test_a_login_in_the_releases_file_is_the_default_users_alone(crm, guarded, home):
