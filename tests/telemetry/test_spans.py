@@ -308,8 +308,8 @@ async def test_errors_are_named_and_no_content_is_sent_or_logged(receiver, caplo
     }
     (denied,) = receiver.named("execute_tool wipe")
     assert (denied.attributes["kajitori.outcome"], denied.events[0][1]["then"]) == ("refused", "deny")
-    assert PRIVATE.encode() not in receiver.everything and PRIVATE not in caplog.text
-    lines = [json.loads(message) for message in caplog.messages]
+    assert PRIVATE.encode() not in receiver.everything and PRIVATE not in str(caplog.messages)
+    lines = [json.loads(record.message) for record in caplog.records if record.name == "kajitori"]
     assert {(line["trace_id"], line["span_id"]) for line in lines} == {
         (s.trace, s.id) for s in receiver.spans
     }

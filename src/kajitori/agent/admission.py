@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from kajitori.agent.approval import describe_difference, differing, of_a_step, with_defaults
 from kajitori.control.action import STRICTNESS, Action, Verdict
+from kajitori.core.error_reports import log_error, summary
 from kajitori.core.errors import ToolError
 from kajitori.core.events import Decision, Event, Pause
-from kajitori.core.text import shorten
 from kajitori.journal.basis import basis, change_since
 from kajitori.journal.execution import Ending, Execution
 from kajitori.journal.scope import current
@@ -95,7 +95,8 @@ async def _verdict(runner: Runner, action: Action) -> Verdict:
         try:
             verdict = await gate._judge(action)
         except Exception as error:
-            verdict = Verdict("deny", f"the gate failed ({shorten(f'{type(error).__name__}: {error}', 200)})")
+            log_error(error, f"The gate of {action.name}", runner.log.run_id)
+            verdict = Verdict("deny", f"the gate failed ({summary(error, 200)})")
         if strictest is None or STRICTNESS[verdict.then] > STRICTNESS[strictest.then]:
             is_own = gate is runner.program._gate
             strictest = verdict if is_own else replace(verdict, reason=f"{verdict.reason}, for a run above")

@@ -16,6 +16,7 @@ from kajitori.agent.runnable import Models
 from kajitori.agent.runner import enclosing
 from kajitori.core import threads
 from kajitori.core.causes import is_timeout
+from kajitori.core.error_reports import log_error
 from kajitori.core.errors import JournalError, ToolError, UsageError
 from kajitori.core.labels import Label
 from kajitori.core.messages import ToolCall
@@ -66,6 +67,7 @@ def quarantined(
             except JournalError:
                 raise
             except Exception as error:  # whose words may be the outsider's
+                log_error(error, f"The tool {source.name}", runner.log.run_id)
                 problem = "timed out" if is_timeout(error) else f"failed with {type(error).__name__}"
                 raise ToolError(f"{source.name} {problem}.") from None
             own, value = (value.label, value.value) if isinstance(value, Labelled) else (label, value)

@@ -19,6 +19,7 @@ from kajitori.core.errors import RunFailed
 from kajitori.core.events import Decision, Event, Pause
 from kajitori.core.messages import Message
 from kajitori.core.model import Profile, Request
+from kajitori.core.secrets import mask_data
 from kajitori.core.text import dump, first_difference, shorten
 from kajitori.core.typed import shown
 from kajitori.core.usage import Budget
@@ -168,13 +169,14 @@ class ReplayRunner(Runner):
         now = self._describe(ending) if ending.status != "completed" else "it completes"
         if self.execution.ending is _END_OF_RECORDING and (self.difference or was.status != "completed"):
             return
+        output = mask_data({"output": shown(ending.output)}, restorable=True)["output"]
         if missed:
             key, record = missed[0]
             self.differ(key, _NOT_REACHED, record.name, now)
         elif was.status == "completed" and ending.status != "completed":
             self.differ("", "the run no longer completes", was.ended["output"], now)
-        elif was.status == "completed" and shown(ending.output) != was.ended["output"]:
-            self.differ("", "the output differs", was.ended["output"], shown(ending.output))
+        elif was.status == "completed" and output != was.ended["output"]:
+            self.differ("", "the output differs", was.ended["output"], output)
         elif (ending.status == "failed" and now != was.ended.get("reason")) or (
             ending.status == "completed" and was.status == "failed"
         ):

@@ -9,6 +9,7 @@ from kajitori.context.projection import Projection
 from kajitori.core.errors import JournalError, UsageError
 from kajitori.core.events import Event
 from kajitori.core.model import Request
+from kajitori.core.secrets import mask
 from kajitori.journal.store import Store
 from kajitori.models import render
 
@@ -42,4 +43,4 @@ async def sent_body(store: Store, run_id: str, number: int) -> bytes:
             f"Request {number} of run {run_id} was {size:,} bytes and can only be rebuilt as {len(body):,}: "
             "an earlier turn of its thread was deleted."
         )
-    return body
+    return mask(body.decode()).encode()

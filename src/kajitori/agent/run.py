@@ -8,9 +8,10 @@ from datetime import UTC, datetime
 from typing import Any, Generic, TypeVar
 
 from kajitori.agent.effects import effects_of
-from kajitori.core.errors import NoOutput
+from kajitori.core.errors import NoOutput, NotStorable
 from kajitori.core.events import STATUS_AFTER, Event, PastEffect, Pause, Status, overridden
 from kajitori.core.labels import Label, kind_of
+from kajitori.core.secrets import SECRETS, Unavailable, of_environment
 from kajitori.core.text import shorten
 from kajitori.core.typed import Codec, from_event, shown
 from kajitori.core.usage import Budget, Tally, Usage
@@ -49,6 +50,7 @@ class Run(Generic[T]):
     """What its capabilities have recorded with `note`."""
     _stored: Any = field(default=None, repr=False)
     _codec: Codec | None = field(default=None, repr=False, compare=False)
+    _secrets: Mapping[str, Any] | None = field(default=None, repr=False, compare=False)
 
     @property
     def output(self) -> T:
@@ -59,8 +61,14 @@ class Run(Generic[T]):
             )
             error.run_id = self.id
             raise error
-        output: T = self._codec.decode(self._stored) if self._codec else shown(self._stored)
+        output: T = self._codec.decode(self._restored()) if self._codec else shown(self._stored)
         return output
+
+    def _restored(self) -> Any:
+        try:
+            return of_environment().restored(self._stored, self._secrets) if self._secrets else self._stored
+        except Unavailable as error:
+            raise NotStorable(f"The output of run {self.id} cannot be used: {error}.") from None
 
     def to_data(self) -> dict[str, Any]:
         """The run as `--json` prints it."""
@@ -78,6 +86,11 @@ class Run(Generic[T]):
             "thread": self.thread,
             "created_at": self.created_at.isoformat(),
         }
+
+
+def shown_output(run: Run[T]) -> T:
+    """The output for a person or a client, in which the environment's secrets stay markers."""
+    return replace(run, _secrets=None).output
 
 
 class RunState:
@@ -156,6 +169,7 @@ class RunState:
             notes=dict(self.notes),
             _stored=from_event("output", self.ended),
             _codec=codec,
+            _secrets=self.ended.get(SECRETS),
         )
 
     def unknown_outcomes(self) -> list[Pause]:

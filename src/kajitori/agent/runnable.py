@@ -26,6 +26,7 @@ from kajitori.core.errors import RunBusy, RunNotFound, UsageError
 from kajitori.core.events import FINAL, Event, EventKind
 from kajitori.core.labels import representatives
 from kajitori.core.model import Model, ModelSettings
+from kajitori.core.secrets import mask_data
 from kajitori.core.tools import Effect
 from kajitori.core.typed import Codec
 from kajitori.core.usage import Budget
@@ -223,7 +224,7 @@ class Runnable(abc.ABC, Generic[T]):
                 raise UsageError(
                     f"The id {run_id} belongs to a run of another agent or user. Choose another."
                 )
-            given_now = await launch.data(user)
+            given_now = mask_data(await launch.data(user), restorable=True)
             if any(first.get(name) != given_now.get(name) for name in ("message", "arguments", "said")):
                 raise UsageError(f"The id {run_id} belongs to a run with another input. Choose another.")
             if await submission.has_lost_its_process(store, row):
@@ -334,7 +335,7 @@ class Runnable(abc.ABC, Generic[T]):
                 "seed": secrets.token_hex(16),
                 "keys": KEY_VERSION,
             },
-            **await launch.data(user),
+            **mask_data(await launch.data(user), restorable=True),
             "overrides": _overrides(options),
         }
         if options.get("deps") is not None:

@@ -17,10 +17,12 @@ from kajitori.agent.run import CUT_SHORT, Run, RunState, load, states_below
 from kajitori.control.action import Action
 from kajitori.control.gate import Gate
 from kajitori.core.capability import RunContext
+from kajitori.core.error_reports import log_error, summary
 from kajitori.core.errors import JournalError, KajitoriError, RunFailed
 from kajitori.core.events import FINAL, STATUS_AFTER, Event, EventKind
 from kajitori.core.labels import representatives
 from kajitori.core.model import Model, Profile
+from kajitori.core.secrets import mask
 from kajitori.core.text import shorten
 from kajitori.core.typed import to_event
 from kajitori.journal.arguments import glimpse
@@ -136,6 +138,10 @@ class Runner:
         finally:
             self.meter.release()
             self.log.release()
+        if ending.error and not (self.is_replay or isinstance(ending.error, KajitoriError)):
+            log_error(
+                ending.error, self.program.name, run.id
+            )  # a host shows only the reason, which is one line
         recorded = self.execution.recorded
         if ending.status in CUT_SHORT and not (recorded.inside or self.is_replay):
             run = replace(run, effects=tuple(await effects_of(self.store, recorded, recorded.steps.values())))
@@ -321,9 +327,7 @@ class Runner:
         error = errors[0] if len(errors) == 1 else ending.error
         if error is None:
             return ending.reason
-        return shorten(
-            str(error) if isinstance(error, KajitoriError) else f"{type(error).__name__}: {error}", 2_000
-        )
+        return mask(shorten(str(error), 2_000)) if isinstance(error, KajitoriError) else summary(error, 2_000)
 
     def _count(self, event: Event) -> None:
         if spent := self.state.apply(event):

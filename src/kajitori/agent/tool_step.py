@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
 import time
 from collections.abc import Sequence
 from dataclasses import replace
@@ -21,11 +20,13 @@ from kajitori.context.parts import READ_RESULT, holds_a_stub
 from kajitori.control.action import NOWHERE, Action
 from kajitori.control.provenance import was_seen
 from kajitori.core.causes import Fate, fate_of, is_network_error
+from kajitori.core.error_reports import log_error
 from kajitori.core.errors import JournalError, ToolError
 from kajitori.core.events import Decision, Event, PastEffect, Pause, listed
 from kajitori.core.labels import Label
 from kajitori.core.messages import ToolCall, ToolResult, part_to_data
 from kajitori.core.prompts import prompt
+from kajitori.core.secrets import of_environment
 from kajitori.core.text import dump, fitting, mend, shorten
 from kajitori.core.tools import Effect, Labelled, Reach, Tool, ToolContext
 from kajitori.journal.execution import Outcome, Plan
@@ -58,6 +59,8 @@ class ToolStep:
         try:
             tool, call, arguments = await self._admit()
         except ToolError as error:
+            if error.__cause__:
+                self._log(error.__cause__, "A check before the tool")
             return self._outcome(to_error(self.call, error))
         data = {"id": call.id, "name": call.name, "arguments": call.arguments}
         return Plan("tool.started", data, lambda: self._work(tool, call, arguments))
@@ -86,6 +89,10 @@ class ToolStep:
             raise ToolError(prompt(__file__, "copied a stub", tool=READ_RESULT))
         if self.is_own:
             return tool, call, tool.validate(call.arguments)
+        # A marker would take the place of the real value, as in a settings file that is read and written back.
+        overwrites = tool.effect in ("write", "destroy") and not self.only_delegates
+        if overwrites and (marker := of_environment().marker_in(dump(call.arguments))):
+            raise ToolError(prompt(__file__, "copied a secret", marker=marker))
         call = await self._rewritten(run.hooks.before_tool, call)
         action = await self._action(tool, call.arguments)
         admitted = await admit(run.runner, self.key, action, self)
@@ -167,6 +174,7 @@ class ToolStep:
 
     async def _raised(self, tool: Tool[..., Any], call: ToolCall, error: BaseException) -> Outcome | None:
         execution, result = self.run.execution, to_error(call, error)
+        self._log(error)
         if self._scope:
             await self._scope.end_try()
         fate = "failed" if tool.effect == "read" else fate_of(error, execution.failures.by_id)
@@ -212,6 +220,7 @@ class ToolStep:
         try:
             result = to_result(call, value)
         except Exception as error:
+            self._log(error, "Showing the result of")
             result = to_error(
                 call, f"The tool ran, and its result cannot be shown: {to_error(call, error).text}"
             )
@@ -236,6 +245,7 @@ class ToolStep:
             for hook in self.run.hooks.after_tool:
                 result = await hook(self.run, call, result) or result
         except Exception as error:
+            self._log(error, "A hook after the tool")
             why = str(error) if isinstance(error, ToolError) else f"a hook raised {type(error).__name__}"
             result = to_error(call, f"The tool ran, and its result is withheld: {why}")
         if self._edited:
@@ -243,9 +253,11 @@ class ToolStep:
             result = replace(result, text=f"{note}\n{result.text}")
         outcome = self._outcome(result, labels)
         for hook in self.run.hooks.condense:
-            with contextlib.suppress(Exception):  # the tool has run, and its result is shown the usual way
+            try:
                 if (condensed := hook(self.run, call, result)) is not None:
                     outcome.data["condensed"] = mend(condensed)
+            except Exception as error:  # the tool has run, and its result is shown the usual way
+                self._log(error, "A hook after the tool")
         return outcome
 
     async def _execute(self, tool: Tool[..., Any], arguments: dict[str, Any]) -> Any:
@@ -263,10 +275,14 @@ class ToolStep:
                     raise TimeoutError(f"{tool.name} timed out after {tool.timeout:g} seconds") from None
                 if not (waits and is_network_error(error)):
                     raise
+                self._log(error)
                 self.run.execution.reopen(self.run.execution.failures.behind(error, self.key))
             await asyncio.sleep(waits.pop(0))
             await scope.next_try()  # so that steps inside the tool are not done twice
             scope.tried_at = time.time()
+
+    def _log(self, error: BaseException, what: str = "The tool") -> None:
+        log_error(error, f"{what} {self.call.name}", self.run.run_id, self.key)
 
     def _context(self) -> ToolContext[Any]:
         run = self.run

@@ -23,6 +23,7 @@ from kajitori.control.gate import Gate
 from kajitori.core.errors import NotStorable, UsageError
 from kajitori.core.events import Event
 from kajitori.core.model import Model, ModelSettings
+from kajitori.core.secrets import Unavailable, restored
 from kajitori.core.text import shorten
 from kajitori.core.typed import Codec, from_event, shown, to_event, type_hints
 from kajitori.core.usage import Budget
@@ -171,7 +172,10 @@ class Workflow(Runnable[T]):
 
     async def _main(self, runner: Runner) -> T:
         created = runner.log.events[0].data
-        recorded, snapshots = created["arguments"], created.get("snapshots", {})
+        try:
+            recorded, snapshots = restored([created["arguments"], created.get("snapshots", {})], created)
+        except Unavailable as error:
+            raise NotStorable(f"An argument of {self.name} cannot be used: {error}.") from None
         if gone := recorded.keys() - self._codecs.keys():
             raise UsageError(f"The run has the argument {min(gone)}, which {self.name} no longer takes.")
         bound = self._signature.bind_partial()

@@ -6,17 +6,15 @@ import asyncio
 import contextlib
 import importlib
 import inspect
-import io
+import logging
 import os
 from argparse import Namespace
-from pathlib import Path
 
 from kajitori.agent.blocking import as_main
+from kajitori.cli.dotenv import read_dotenv
 from kajitori.cli.terminal import say
 from kajitori.core.errors import KajitoriError, UsageError
-from kajitori.core.text import decode
 
-MAX_ENV_BYTES = 1_000_000
 TELEMETRY_VARIABLES = (
     "OTEL_EXPORTER_OTLP_ENDPOINT",
     "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT",
@@ -27,6 +25,7 @@ TELEMETRY_VARIABLES = (
 
 def dispatch(arguments: Namespace) -> int:
     module, _, name = arguments.handler.partition(":")
+    logging.lastResort = _Terminal(logging.WARNING)
     try:
         read_dotenv()
         with _telemetry(module):
@@ -46,20 +45,8 @@ def _telemetry(module: str) -> contextlib.AbstractContextManager[object]:
     return turn_on()
 
 
-def read_dotenv() -> None:
-    """`.env` in the working folder sets the variables that are not set already."""
-    path = Path(".env")
-    if not path.is_file():
-        return
-    from dotenv import dotenv_values
+class _Terminal(logging.Handler):
+    """For what is logged when nobody has set logging up. A traceback may quote a model or a page."""
 
-    try:
-        if path.stat().st_size > MAX_ENV_BYTES:
-            raise UsageError(f"it is over {MAX_ENV_BYTES // 10**6} MB")
-        for name, value in dotenv_values(stream=io.StringIO(decode(path.read_bytes()), newline=None)).items():
-            if value is not None:
-                os.environ.setdefault(name, value)
-    except UnicodeError:
-        raise UsageError(f"Cannot read {path.absolute()}: it is not UTF-8, UTF-16 or cp932 text.") from None
-    except (OSError, ValueError) as error:
-        raise UsageError(f"Cannot read {path.absolute()}: {error}.") from None
+    def emit(self, record: logging.LogRecord) -> None:
+        say(self.format(record))

@@ -11,7 +11,7 @@ from kajitori.agent import entry
 from kajitori.agent.agent import Agent
 from kajitori.agent.run import RunState
 from kajitori.agent.runnable import Runnable
-from kajitori.cli.dispatch import read_dotenv
+from kajitori.cli.dotenv import read_dotenv
 from kajitori.cli.terminal import say
 from kajitori.core import places
 from kajitori.core.errors import UsageError

@@ -9,7 +9,7 @@ import time
 from collections.abc import Awaitable
 from typing import Any
 
-from kajitori.agent.run import Run
+from kajitori.agent.run import Run, shown_output
 from kajitori.cli import wording
 from kajitori.cli.terminal import inert, say, show, show_json, width
 from kajitori.core.errors import JournalError, RunFailed
@@ -87,8 +87,8 @@ class Progress:
         result = (
             data["output"] if run.status == "completed" else run.partial if run.status == "stopped" else ""
         )
-        if run.status == "completed" and hasattr(run.output, "to_markdown"):
-            result = run.output.to_markdown().rstrip("\n")
+        if run.status == "completed" and hasattr(output := shown_output(run), "to_markdown"):
+            result = output.to_markdown().rstrip("\n")
         if self._as_json:
             show_json(data, indent=None)
         elif not isinstance(result, str):

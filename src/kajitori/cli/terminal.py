@@ -13,6 +13,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from kajitori.core.errors import UsageError
+from kajitori.core.secrets import mask
 from kajitori.core.text import decode, mend
 
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
@@ -25,7 +26,7 @@ def inert(text: str) -> str:
 
 def say(text: str) -> None:
     """Progress and advice, on stderr."""
-    print(inert(text), file=sys.stderr, flush=True)
+    print(inert(mask(text)), file=sys.stderr, flush=True)
 
 
 def show(text: str, end: str = "\n") -> None:

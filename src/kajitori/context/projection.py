@@ -20,6 +20,7 @@ from kajitori.core.messages import Image, Message, Reasoning, Text, ToolCall, To
 from kajitori.core.model import Cache, Epoch, ModelSettings, Request, ToolSpec
 from kajitori.core.prefix import Prefix
 from kajitori.core.prompts import prompt
+from kajitori.core.secrets import mask_data
 from kajitori.core.text import dump, estimate_tokens
 
 VERSION = 1
@@ -333,7 +334,7 @@ class Projection:
 
 
 def epoch_to_data(epoch: Epoch) -> dict[str, Any]:
-    return {
+    data = {
         "projection": VERSION,
         "instructions": epoch.instructions,
         "tools": [  # `asdict` would copy every schema
@@ -342,6 +343,7 @@ def epoch_to_data(epoch: Epoch) -> dict[str, Any]:
         ],
         "settings": epoch.settings.to_data(),
     }
+    return mask_data(data)  # as the journal will have it, so that the two compare equal
 
 
 def epoch_from_data(data: dict[str, Any]) -> Epoch:

@@ -8,6 +8,7 @@ from typing import Any, Literal, Protocol, get_args
 
 from kajitori.core.errors import ModelError, UsageError
 from kajitori.core.messages import Message
+from kajitori.core.secrets import Unavailable, mask_data, opened
 from kajitori.core.usage import Usage
 
 Effort = Literal["none", "minimal", "low", "medium", "high"]
@@ -38,10 +39,17 @@ class ModelSettings:
             )
 
     def to_data(self) -> dict[str, Any]:
-        """The settings that are set. `ModelSettings(**data)` reads them back."""
+        """The settings that are set. `ModelSettings(**data)` reads them back. A key in them is masked."""
         given = {setting.name: getattr(self, setting.name) for setting in fields(self)}
-        given["extra_body"] = dict(self.extra_body) if self.extra_body else None
+        given["extra_body"] = mask_data(dict(self.extra_body), restorable=True) if self.extra_body else None
         return {name: value for name, value in given.items() if value is not None}
+
+    def _body(self) -> dict[str, Any]:
+        """`extra_body` as it is sent."""
+        try:
+            return opened(self.extra_body)
+        except Unavailable as error:
+            raise UsageError(f"extra_body cannot be sent: {error}.") from None
 
 
 @dataclass(frozen=True, slots=True)

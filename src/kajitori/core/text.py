@@ -10,6 +10,8 @@ from typing import Any
 
 from pydantic_core import PydanticSerializationError, to_json
 
+from kajitori.core.secrets import of_environment
+
 _PROSE = (string.ascii_lowercase + string.whitespace).encode()
 _CAPITALS = string.ascii_uppercase.encode()
 _BOMS = (
@@ -72,6 +74,9 @@ def fitting(text: str, tokens: int) -> int:
 
 def shorten(text: str, limit: int) -> str:
     """One line of at most `limit` characters."""
+    if len(text) > limit:  # the half of a secret that a cut leaves would not be known later
+        secrets = of_environment()
+        text = secrets.mask(text[: limit * 4 + secrets.longest + 1])
     line = " ".join(text[: limit * 4].split())
     return line if len(line) <= limit and len(text) <= limit * 4 else line[: limit - 1] + "…"
 

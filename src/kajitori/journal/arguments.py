@@ -21,6 +21,7 @@ from pydantic import BaseModel
 from pydantic_core import PydanticSerializationError, to_jsonable_python
 
 from kajitori.core.errors import UsageError
+from kajitori.core.secrets import mask
 from kajitori.core.text import mend, shorten
 
 _SECRET = re.compile("api_?key|token|secret|passw|credential|auth", re.IGNORECASE)
@@ -70,7 +71,7 @@ def glimpse(name: str, value: Any) -> Any:
     if _SECRET.search(name):
         return "<hidden>"
     if isinstance(value, str):
-        return shorten(mend(value), _GLIMPSE)
+        return mask(shorten(mend(value), _GLIMPSE))  # as it is recorded, so that the two compare equal
     if isinstance(value, Decimal | date | UUID | PurePath | Enum):
         return shorten(mend(str(value)), _GLIMPSE)
     if type(value) in (list, tuple):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import dis
 import functools
 import inspect
@@ -14,9 +15,11 @@ from typing import Any, Literal
 
 from kajitori.core import threads
 from kajitori.core.causes import Fate, fate_of
+from kajitori.core.error_reports import log_error
 from kajitori.core.errors import JournalError, NotStorable, StepFailed, ToolError
 from kajitori.core.events import Decision, Event
 from kajitori.core.labels import Label
+from kajitori.core.secrets import Unavailable, restored
 from kajitori.core.text import shorten
 from kajitori.core.tools import Effect, Labelled
 from kajitori.core.typed import Codec, from_event, to_event
@@ -74,6 +77,8 @@ class FunctionStep:
             ended = await self._follow_separate_tries(ended)
         if ended.kind == "step.failed":
             failure = ended.data["error"]
+            with contextlib.suppress(Unavailable):  # the handler can do without it
+                failure = restored(failure, ended.data)
             error = self.error if self.error and same_type(self.error, failure) else rebuild_failure(failure)
             self.execution.failures.add(ended.step, error)
             raise error from (error.__cause__ if error is self.error else self.error or error.__cause__)
@@ -84,7 +89,9 @@ class FunctionStep:
         if self.execution.is_rehearsal and "unknown" in ended.data:
             return ended.data["result"]
         try:
-            return self.codec.decode(from_event("result", ended.data))
+            return self.codec.decode(restored(from_event("result", ended.data), ended.data))
+        except Unavailable as error:
+            raise NotStorable(f"The recorded result of {self.name} cannot be used: {error}.") from None
         except ValueError as error:
             raise NotStorable(
                 f"The recorded result of {self.name} no longer fits its annotation: {shorten(str(error), 300)}"
@@ -141,9 +148,11 @@ class FunctionStep:
         if fate == "unknown" and not self.repeatable:
             self.execution.recorded.steps[self.key].failure = f"{type(error).__name__}."
             self.execution.reopen(inner)
+            self._log(error)
             return None
         reconciler = self.reconciler
         if fate == "doubtful" and reconciler and (found := await settled_at_once(reconciler)):
+            self._log(error)
             return found
         outcome = self._failed(error, fate)
         if fate == "doubtful" and not reconciler:
@@ -156,7 +165,11 @@ class FunctionStep:
         used = self.execution.recorded.steps[self.key].retries
         if used < self.retries and not isinstance(error, _NEVER_RETRIED):
             outcome.data["retry_at"] = time.time() + min(self.retry_wait * 2**used, LONGEST_WAIT)
+            self._log(error)
         return self._labelled(outcome)
+
+    def _log(self, error: Exception) -> None:
+        log_error(error, f"The step {self.name}", self.execution.log.run_id, self.key)
 
     async def _accept(self, found: Any) -> Outcome:
         return self._finished(None if self.returns_nothing else found)

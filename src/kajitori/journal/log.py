@@ -8,7 +8,7 @@ import sqlite3
 import time
 from collections import deque
 from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Literal
 
@@ -16,11 +16,13 @@ from pydantic_core import from_json
 
 from kajitori.core.errors import JournalError, LeaseLost
 from kajitori.core.events import Event, EventKind
+from kajitori.core.secrets import mask_data, of_environment
 from kajitori.core.text import dump
 from kajitori.journal import rows
 from kajitori.journal.database import TICK, Connection, Database, Mode
 
 _YIELD_SECONDS = 0.01
+_FOR_CODE = ("step.finished", "step.failed", "run.completed")  # whose values the user's code gets back
 CommandKind = Literal["cancel", "message", "decision"]
 
 
@@ -98,8 +100,7 @@ class Log:
     def release(self) -> None: ...
 
     def _add(self, kind: EventKind, step: str, data: dict[str, Any]) -> Event:
-        event = Event(self.run_id, self.events[-1].seq + 1, kind, step, time.time(), data)
-        self._store(event)
+        event = self._store(Event(self.run_id, self.events[-1].seq + 1, kind, step, time.time(), data))
         self.events.append(event)
         if "command" in data:
             self.inbox.pop(data["command"], None)
@@ -108,7 +109,9 @@ class Log:
                 fold(event)
         return event
 
-    def _store(self, event: Event) -> None: ...
+    def _store(self, event: Event) -> Event:
+        """The event as the journal has it. A replay's messages must come out as the recorded ones did."""
+        return replace(event, data=mask_data(event.data)) if event.kind == "message" else event
 
     def _publish(self, count: int) -> None:
         while self.published < count:
@@ -159,10 +162,15 @@ class Lease(Log):
             del self._database.watchers[self.run_id]
             self._database.release(self.run_id)
 
-    def _store(self, event: Event) -> None:
+    def _store(self, event: Event) -> Event:
         if self._broken:
             raise self._broken
-        self._unwritten.append((event, dump(event.data)))
+        payload, secrets = dump(event.data), of_environment()
+        if secrets.are_in(payload):
+            event = replace(event, data=secrets.masked(payload, restorable=event.kind in _FOR_CODE))
+            payload = dump(event.data)
+        self._unwritten.append((event, payload))
+        return event
 
     async def _submit(self, work: Callable[[Connection], None], fsync: bool) -> None:
         mode: Mode = "fsync" if fsync else "write"

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from kajitori.core import threads
+from kajitori.core.error_reports import log_error, summary
 from kajitori.core.errors import JournalError
 from kajitori.core.events import Event
-from kajitori.core.text import mend, shorten
 from kajitori.journal.scope import Scope, current
 
 if TYPE_CHECKING:
@@ -53,8 +53,8 @@ async def look_up(reconciler: Reconciler, started: Event, scope: Scope) -> Outco
     except JournalError:
         raise
     except Exception as error:
-        problem = shorten(mend(f"{type(error).__name__}: {error}".rstrip(": ")), 300)
-        raise Unsettled(f"Its reconcile function could not tell ({problem}).") from error
+        log_error(error, "A reconcile function", started.run_id, started.step)
+        raise Unsettled(f"Its reconcile function could not tell ({summary(error, 300)}).") from error
     if outcome:
         outcome.data["reconciled"] = True
     return outcome

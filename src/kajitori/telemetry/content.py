@@ -6,8 +6,6 @@ They are as the journal has them, so a guard's placeholders stay placeholders.
 from __future__ import annotations
 
 import contextlib
-import os
-import re
 from typing import Any
 
 from pydantic_core import from_json
@@ -15,6 +13,7 @@ from pydantic_core import from_json
 from kajitori.control.guards.secrets import find_secrets
 from kajitori.control.guards.spans import replaced
 from kajitori.core.events import Event
+from kajitori.core.secrets import mask
 from kajitori.core.text import dump, mend
 from kajitori.telemetry.conventions import finish_reason
 from kajitori.telemetry.spans import RUNS, Span
@@ -23,16 +22,9 @@ MAX_TEXT = 4_000
 MAX_MESSAGES_BYTES = 48_000
 _MAX_DEPTH = 16
 _MAX_ITEMS = 100
-_SECRET_VARIABLE = re.compile(r"(?:KEY|TOKENS?|SECRET|PASSWORD|HEADERS)$", re.I)
-_SHORTEST_KEY = 12
 
 
 class Content:
-    def __init__(self) -> None:
-        values = [value for name, value in os.environ.items() if _SECRET_VARIABLE.search(name)]
-        words = {word for value in values for word in (value.strip(), *re.split(r"[\s,=]|%20", value))}
-        self._keys = sorted((word for word in words if len(word) >= _SHORTEST_KEY), key=len, reverse=True)
-
     def of_span(self, span: Span) -> dict[str, str]:
         began, ended = span.began.data, span.ended.data if span.ended else {}
         found: dict[str, Any] = {"user.id": mend(span.created.data["user"])}
@@ -75,8 +67,7 @@ class Content:
         # Strings are searched one by one, where no escape hides a key, and then with the names beside them.
         whole = value if isinstance(value, str) else dump(self._inside(value, [_MAX_ITEMS], 0)).decode()
         text = mend(whole[: MAX_TEXT * 2])  # more than is kept, so that the cut leaves no half of a key
-        for key in self._keys:
-            text = text.replace(key, "[SECRET]")
+        text = mask(text)  # for runs that an earlier release recorded, or a process with other variables
         text = replaced(text, find_secrets(text), lambda _: "[SECRET]")
         return text if max(len(text), len(whole) // 2) <= MAX_TEXT else text[: MAX_TEXT - 1] + "…"
 

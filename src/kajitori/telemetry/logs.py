@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 from kajitori.core import own_files
 from kajitori.core.errors import UsageError
 from kajitori.core.events import STATUS_AFTER, Event
+from kajitori.core.secrets import mask
 from kajitori.core.text import mend
 from kajitori.telemetry.conventions import facts, spending
 from kajitori.telemetry.spans import Span
@@ -98,9 +99,13 @@ class _Lines(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         if hasattr(record, "kajitori"):
             return record.getMessage()
-        fields = _heading(record.created, record.levelno, "log") | {"message": record.getMessage()}
+        fields = _heading(record.created, record.levelno, "log") | {"message": mask(record.getMessage())}
         if record.exc_info and record.exc_info[0]:
             fields["error.type"] = record.exc_info[0].__name__
+        if hasattr(record, "frames"):  # of `log_error`. The error's own words are content
+            said = vars(record)
+            fields |= {"run": said["run"], "step": said["step"], "error.type": said["error_type"]}
+            fields["traceback"] = said["frames"]
         return _line(fields)
 
 

@@ -8,13 +8,14 @@ from typing import Any
 
 from pydantic_core import PydanticSerializationError, to_json
 
+from kajitori.core.error_reports import summary
 from kajitori.core.errors import ToolError, UsageError
 from kajitori.core.messages import Image, ToolCall, ToolResult, image_type
-from kajitori.core.text import decode, dump, mend, shorten
+from kajitori.core.secrets import mask
+from kajitori.core.text import decode, dump, mend
 
 MAX_CHARACTERS = 50_000_000
 MAX_IMAGES = 8
-_ERROR_CHARACTERS = 500
 _BASE64_IMAGE = r"(?:data:image/\w+;base64,)?((?:iVBORw0KGgo|/9j/|R0lGOD|UklGR)[A-Za-z0-9+/]{20,}={0,2})"
 _WHOLE_IMAGE, _QUOTED_IMAGE = re.compile(_BASE64_IMAGE + r"\s*"), re.compile(f'"{_BASE64_IMAGE}"')
 # The last bytes of a whole image. A provider would refuse a cut one, in this request and in every later one.
@@ -23,7 +24,7 @@ _ENDINGS = (b"IEND\xaeB`\x82", b"\xff\xd9", b"\x00;")
 
 def to_result(call: ToolCall, value: Any) -> ToolResult:
     images: list[Image] = []
-    text = mend(_text(value, images))
+    text = mask(mend(_text(value, images)))
     if len(text) > MAX_CHARACTERS:
         text = (
             f"{text[:MAX_CHARACTERS]}\n[Cut here: a result may have {MAX_CHARACTERS:,} characters at most.]"
@@ -32,11 +33,8 @@ def to_result(call: ToolCall, value: Any) -> ToolResult:
 
 
 def to_error(call: ToolCall, error: BaseException | str) -> ToolResult:
-    if isinstance(error, str | ToolError):
-        text = str(error) or "The call was refused."
-    else:
-        text = shorten(f"{type(error).__name__}: {error}".rstrip(": "), _ERROR_CHARACTERS)
-    return ToolResult(call.id, call.name, mend(text), is_error=True)
+    text = (str(error) or "The call was refused.") if isinstance(error, str | ToolError) else summary(error)
+    return ToolResult(call.id, call.name, mask(mend(text)), is_error=True)
 
 
 def _text(value: Any, images: list[Image]) -> str:

@@ -19,9 +19,9 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import PydanticCustomError
 
 from kajitori.core.error_shapes import message_of
+from kajitori.core.masking import MASK
 from kajitori.journal.snapshot.classes import imitation, loaded, name_of, slots_of
 from kajitori.journal.snapshot.encoder import Node, is_record
-from kajitori.journal.snapshot.masking import MASK
 from kajitori.journal.snapshot.stand_ins import Constant, Headers, Lost, Remains, StandIn
 
 _FROM_TEXT: dict[str, Callable[[str], Any]] = {

@@ -19,9 +19,9 @@ from pydantic import BaseModel, ValidationError
 
 from kajitori.core.causes import RECORDED_FATE
 from kajitori.core.error_shapes import attribute, message_of
+from kajitori.core.masking import holds_secrets, mask_text, mask_url
 from kajitori.core.text import mend
 from kajitori.journal.snapshot.classes import name_of, slots_of
-from kajitori.journal.snapshot.masking import holds_secrets, mask_text, mask_url
 from kajitori.journal.snapshot.replies import remains_of, unread_body
 from kajitori.journal.snapshot.stand_ins import Constant, Headers, Lost, Remains, what_was
 

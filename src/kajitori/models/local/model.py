@@ -156,7 +156,7 @@ def render(recipe: dict[str, Any], request: Request) -> bytes:
         body |= _AGAINST_LOOPS
     if epoch.tools:
         body["grammar"] = grammar(epoch.tools, request.tool_choice, recipe.get("loose", False))
-    return dump({**body, **(settings.extra_body or {}), "stream": True, "return_progress": True})
+    return dump({**body, **settings._body(), "stream": True, "return_progress": True})
 
 
 class _GrammarRefused(Exception):

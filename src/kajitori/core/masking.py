@@ -1,4 +1,4 @@
-"""Keeps credentials out of a recorded error."""
+"""Keeps credentials out of an error that is recorded, shown or logged, by the places where they stand."""
 
 from __future__ import annotations
 
@@ -58,5 +58,7 @@ def mask_text(text: str) -> str:
 
 
 def _masked_parameter(found: re.Match[str]) -> str:
+    if found[2].startswith("[secret:"):  # which says more, and gives nothing away
+        return found[0]
     is_plain = len(found[2]) <= _LONGEST_PLAIN_PARAMETER and not _SECRET_PARAMETER.search(found[1])
     return found[0] if is_plain else f"{found[1]}={MASK}"
