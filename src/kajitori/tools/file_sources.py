@@ -5,10 +5,11 @@ from __future__ import annotations
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from decimal import Decimal
 from pathlib import PurePosixPath
 
 from kajitori.core.messages import Message, ToolResult
-from kajitori.search.words import is_japanese, key_terms, rarity, terms
+from kajitori.search.words import is_japanese, key_terms, normalise, rarity, terms
 
 _CAPTION = re.compile(r"^\[(.+?), (?:line|page)s? [0-9]+(?:\+[0-9]+)?(?:-[0-9]+)?\]", re.MULTILINE)
 _NOT_FOUND = re.compile(
@@ -19,6 +20,8 @@ _NOT_FOUND = re.compile(
     r"(?:files|documents)|見つかりません|見当たりません|[分わ]かりません|(?:記載|記述|情報)[はがも]?(?:されてい|あり|含まれてい)ません",
     re.IGNORECASE,
 )
+_FIGURE = re.compile(r"[0-9]+(?:\.[0-9]+)?")
+_LIST_NUMBER = re.compile(r"^[ \t]*[0-9]{1,2}[.)][ \t]", re.MULTILINE)
 _ANSWER_CHARS = 8_000
 _SUPPORT = 0.5
 
@@ -43,7 +46,9 @@ def with_source(
     if not passages or any(_names(answer, path) for path in {path for path, _ in passages}):
         return None
     path = _supporting(answer[:_ANSWER_CHARS], question[:_ANSWER_CHARS], passages)
-    return path and f"{answer.rstrip()}\n\n{'出典' if is_japanese(question) else 'Source'}: {path}"
+    if path is None or not _figures_agree(answer, question, path, passages):
+        return None
+    return f"{answer.rstrip()}\n\n{'出典' if is_japanese(question) else 'Source'}: {path}"
 
 
 def _shown(messages: Sequence[Message], search: str, read: str) -> Iterator[tuple[str, str]]:
@@ -89,3 +94,16 @@ def _supporting(answer: str, question: str, passages: list[tuple[str, str]]) -> 
     # A short answer may add only a name from code, such as `to`, which search drops as a stop word.
     names = re.findall(r"`[^`\n]+`", answer)
     return next((path for path, text in passages if any(name in text for name in names)), None)
+
+
+def _figures_agree(answer: str, question: str, path: str, passages: list[tuple[str, str]]) -> bool:
+    """A line would lend the file's authority to a figure that the model made up, was told, or read elsewhere."""
+    said = _figures(_LIST_NUMBER.sub("", answer))
+    held = [(other, _figures(text)) for other, text in passages]
+    in_file = set().union(*(figures for other, figures in held if other == path))
+    known = _figures(question).union(*(figures for _, figures in held))
+    return said <= known and bool(said & in_file or not (said and in_file))
+
+
+def _figures(text: str) -> set[Decimal]:
+    return set(map(Decimal, _FIGURE.findall(normalise(text))))
