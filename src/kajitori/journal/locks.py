@@ -5,28 +5,49 @@ Every name is one byte of one file, so a thousand live runs cost a single file d
 
 from __future__ import annotations
 
+import contextlib
 import errno
 import hashlib
 import os
+import struct
 import sys
 import threading
+import weakref
 from pathlib import Path
 
 if sys.platform == "win32":
     import msvcrt
 
     _lock, _TAKE, _RELEASE = msvcrt.locking, msvcrt.LK_NBLCK, msvcrt.LK_UNLCK
+elif sys.platform == "linux":
+    import fcntl
+
+    _TAKE, _RELEASE = os.F_TLOCK, os.F_ULOCK
+
+    def _lock(file: int, operation: int, size: int, /) -> None:
+        """`lockf`, but the lock belongs to this descriptor, so closing another of the same file leaves it."""
+        kind = fcntl.F_WRLCK if operation == _TAKE else fcntl.F_UNLCK
+        try:
+            fcntl.fcntl(file, fcntl.F_OFD_SETLK, struct.pack("hhqqi4x", kind, os.SEEK_CUR, 0, size, 0))
+        except OSError as error:
+            if error.errno != errno.EINVAL:
+                raise
+            os.lockf(file, operation, size)  # a kernel or a sandbox that has no such locks
+
 else:
     _lock, _TAKE, _RELEASE = os.lockf, os.F_TLOCK, os.F_ULOCK
 
+_opened: weakref.WeakSet[Locks] = weakref.WeakSet()
+
 
 class Locks:
-    """Make one per file and process: POSIX drops a process's locks when any descriptor of the file closes."""
+    """Make one per file and process: except on Linux, closing any descriptor of a file drops the process's locks."""
 
     def __init__(self, path: Path) -> None:
-        self._file = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
+        self._path, self._file = path, os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
         self._held: set[int] = set()  # the OS does not keep a process from its own locks
         self._mutex = threading.Lock()
+        _opened.add(self)
 
     def take(self, name: str) -> bool:
         with self._mutex:
@@ -51,6 +72,13 @@ class Locks:
             self._apply(offset, _RELEASE)
             return False
 
+    def _disown(self) -> None:
+        """A forked child shares the descriptor, and would keep the locks alive after its parent's death."""
+        inherited, self._file = self._file, -1
+        with contextlib.suppress(OSError):
+            os.close(inherited)
+            self._file = os.open(self._path, os.O_RDWR)
+
     def _apply(self, offset: int, operation: int) -> bool:
         os.lseek(self._file, offset, os.SEEK_SET)
         try:
@@ -65,3 +93,12 @@ class Locks:
 def _offset(name: str) -> int:
     # 40 bits are within the largest file of every common file system.
     return int.from_bytes(hashlib.blake2b(name.encode(), digest_size=5).digest())
+
+
+def _in_child() -> None:
+    for locks in _opened:
+        locks._disown()
+
+
+if sys.platform == "linux":
+    os.register_at_fork(after_in_child=_in_child)
