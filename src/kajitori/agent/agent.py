@@ -28,7 +28,7 @@ from kajitori.agent.runnable import (
 from kajitori.agent.runner import Runner
 from kajitori.context.engine import ContextEngine
 from kajitori.context.guidance.structured import Prompt
-from kajitori.control.exposure import warn_of_exposure
+from kajitori.control.exposure import _held, warn_of_exposure
 from kajitori.control.gate import Gate, Governing
 from kajitori.core.annotations import validated
 from kajitori.core.capability import Capability, RunContext, Screened
@@ -44,6 +44,7 @@ from kajitori.core.usage import Budget
 from kajitori.journal.store import Store
 from kajitori.models import resolve
 from kajitori.tools.define import tool
+from kajitori.tools.toolset import check_names
 
 T = TypeVar("T")
 Instructions = str | Prompt | Callable[[RunContext], str | Prompt | Awaitable[str | Prompt]]
@@ -128,6 +129,8 @@ class Agent(Runnable[T]):
         self._hooks = Hooks(self.use)
         self._loop: Callable[[Conversation], Awaitable[Any]] = loop
         self._effect = "read" if not use and all(given.effect == "read" for given in self.tools) else "write"
+        held = [each for capability in use for each in _held(capability) if isinstance(each, Tool)]
+        check_names(name, [*self.tools, *held], self.use)
         warn_of_exposure(name, self._gate, self.tools, self.use)
 
     async def run(self, input: Input, **options: Unpack[RunOptions]) -> Run[T]:

@@ -7,7 +7,8 @@ from collections.abc import Iterable, Sequence
 from hashlib import blake2b
 from typing import Any
 
-from kajitori.core.errors import ToolError
+from kajitori.core.capability import Capability
+from kajitori.core.errors import ToolError, UsageError
 from kajitori.core.model import ToolSpec
 from kajitori.core.text import shorten
 from kajitori.core.tools import Tool
@@ -40,6 +41,26 @@ class Toolset:
         names = difflib.get_close_matches(name[:200], self.by_name, _NAMES_SHOWN, cutoff=0)
         offer = f"The tools are: {', '.join(names)}." if names else "Answer without tools."
         raise ToolError(f"There is no tool {shorten(name, 80)!r}. {offer}")
+
+
+class KeepsNames(Capability):
+    """A capability that announces its tools, or knows their calls, by name, so that none may be numbered."""
+
+    _named: Sequence[Tool[..., Any]] = ()
+
+
+def check_names(agent: str, tools: Iterable[Tool[..., Any]], use: Sequence[Capability]) -> None:
+    """Refuse a name that would mean one tool at first, and another once a group has been loaded."""
+    named = [tool for capability in use if isinstance(capability, KeepsNames) for tool in capability._named]
+    if not named:
+        return
+    functions = {_valid_name(tool.name): tool.function for tool in named}
+    for tool in (*named, *tools):
+        if functions.get(_valid_name(tool.name), tool.function) != tool.function:
+            raise UsageError(
+                f"Agent {agent} has two tools called {tool.name}, and one is of a tool group or a plan, so the "
+                "model could call the wrong one. Rename yours with tool(name=...)."
+            )
 
 
 def _valid_name(name: str) -> str:

@@ -1,4 +1,6 @@
-from kajitori import Agent, Capability, ToolGroup, tool
+import pytest
+
+from kajitori import Agent, Capability, Files, Plan, ToolGroup, UsageError, tool
 from kajitori.testing import ScriptedModel, call
 from tests.helpers import browse, echo, events_of, results
 
@@ -69,3 +71,29 @@ async def test_a_resume_among_the_calls_of_one_reply_does_not_change_their_tools
         results(model.requests[1])[-1].is_error and "Call echo again" in model.requests[1].messages[-1].text
     )
     assert (await agent.replay(run.id)).difference is None
+
+
+def named(name):
+    return tool(name=name, description="Another.")(lambda: "other")
+
+
+@pytest.mark.parametrize(
+    ("tools", "use"),
+    [
+        ([], [*GROUPS, ToolGroup("more", "More.", [named("mail")])]),
+        ([named("mail")], GROUPS),
+        ([named("load_tools")], GROUPS),
+        ([named("a.b")], [ToolGroup("more", "More.", [named("a_b")])]),
+        ([], [ToolGroup("more", "More.", [named("read_file")]), Files(".")]),
+        ([named("finish_step")], [Plan()]),
+    ],
+)
+def test_a_name_that_could_come_to_mean_another_tool_is_refused(tools, use):
+    with pytest.raises(UsageError, match="two tools called"):
+        Agent(tools=tools, use=use)
+
+
+async def test_one_tool_may_be_in_two_groups():
+    model = ScriptedModel(load("more"), load("text"), call("echo", text="a"), "ok")
+    await Agent(model=model, use=[*GROUPS, ToolGroup("more", "More.", [echo])]).run("Go.")
+    assert offered(model.requests[-1]) == ["load_tools", "echo"]

@@ -11,7 +11,7 @@ from kajitori.context.focus import checklist
 from kajitori.context.focus.checklist import Checklist, Step
 from kajitori.context.focus.plan_file import Edit, read_plan_file, write_plan_file
 from kajitori.context.focus.restating import bounded, derived_label, quoted
-from kajitori.core.capability import Capability, RunContext
+from kajitori.core.capability import RunContext
 from kajitori.core.errors import StepFailed, ToolError
 from kajitori.core.labels import Label
 from kajitori.core.messages import ToolCall, ToolResult
@@ -19,6 +19,7 @@ from kajitori.core.prompts import prompt
 from kajitori.core.tools import Tool
 from kajitori.journal.steps import step
 from kajitori.tools.define import tool
+from kajitori.tools.toolset import KeepsNames
 
 _TITLES_SHOWN = 30
 _DONE_SHOWN = 5  # of a plan that is too long to show whole
@@ -45,7 +46,7 @@ def current_plan(ctx: RunContext) -> Checklist:
     return _state(ctx).plan
 
 
-class Plan(Capability):
+class Plan(KeepsNames):
     """Gives an agent `set_plan` and `finish_step`, and refuses its other tool calls until it has a plan.
 
     Args:
@@ -58,9 +59,10 @@ class Plan(Capability):
         description = prompt(__file__, "set_plan with a file" if self._file else "set_plan")
         self._set = tool(name="set_plan", description=description, idempotent=True)(_set_plan)
         self._finish = tool(name="finish_step", idempotent=True)(_finish_step)
+        self._named = (self._set, self._finish)
 
     def tools(self, ctx: RunContext) -> Sequence[Tool[..., Any]]:
-        return (self._set, self._finish)
+        return self._named
 
     def instructions(self, ctx: RunContext) -> str:
         return prompt(__file__, "planning")

@@ -7,14 +7,14 @@ from dataclasses import replace
 from itertools import takewhile
 from typing import Any
 
-from kajitori.core.capability import Capability, RunContext
+from kajitori.core.capability import RunContext
 from kajitori.core.errors import ToolError, UsageError
 from kajitori.core.messages import ToolCall, ToolResult
 from kajitori.core.prompts import prompt
 from kajitori.core.text import shorten
 from kajitori.core.tools import Tool
 from kajitori.tools.define import tool
-from kajitori.tools.toolset import Toolset
+from kajitori.tools.toolset import KeepsNames, Toolset
 
 
 @tool(effect="read", name="load_tools")
@@ -24,7 +24,7 @@ async def _load_tools(group: str) -> str:
     raise ToolError(prompt(__file__, "no such group", name=shorten(group, 80)))
 
 
-class ToolGroup(Capability):
+class ToolGroup(KeepsNames):
     """Lists tools by name, and offers their schemas once the model has called `load_tools` with `name`.
 
     Args:
@@ -41,6 +41,7 @@ class ToolGroup(Capability):
             raise UsageError(
                 f"A ToolGroup needs a name and at least one tool; {name!r} has {len(self._tools)}."
             )
+        self._named = (_load_tools, *self._tools)
         self._names = list(Toolset(self._tools).by_name)  # as the model will have to spell them
         self._listing = prompt(
             __file__, "group", name=self._name, description=description.strip(), tools=", ".join(self._names)
@@ -51,7 +52,7 @@ class ToolGroup(Capability):
         return self._listing
 
     def tools(self, ctx: RunContext) -> Sequence[Tool[..., Any]]:
-        return (_load_tools, *self._tools) if ctx.notes.get(self._note) == "loaded" else (_load_tools,)
+        return self._named if ctx.notes.get(self._note) == "loaded" else (_load_tools,)
 
     async def after_tool(self, ctx: RunContext, call: ToolCall, result: ToolResult) -> ToolResult | None:
         if call.name != _load_tools.name:
