@@ -267,3 +267,17 @@ async def test_a_monitor_pauses_a_run_for_what_its_sub_agent_does(answer, status
     assert [pause.kind for _, pause in await runs.approvals()] == ["hold"]
     assert (await agent.resume(run.id)).status == "paused" and len(model.requests) == 2
     assert (await agent.resume(run.id, answer)).status == status
+
+
+async def test_a_monitor_remembers_what_a_sub_agent_did_before_a_pause():
+    @tool(effect="send")
+    def post() -> str:
+        return "sent"
+
+    model = ScriptedModel(call("echo", text="a"), call("post"), call("echo", text="b"), "ok")
+    child = Agent("child", model=model, tools=[echo, post]).as_tool()
+    parent = ScriptedModel(call("child", goal="Go."), "done")
+    agent = Agent(model=parent, tools=[child], use=[Gate(deny="echo"), Monitor(denials=2)])
+    run = await agent.resume((await agent.run("hi")).id, "approve")
+    assert (run.status, run.reason) == ("stopped", "The monitor saw 2 calls refused.")
+    assert (await agent.resume(run.id)).output == "done"

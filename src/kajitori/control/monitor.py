@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import heapq
 import time
 from collections import deque
 from dataclasses import dataclass, field
@@ -11,6 +12,7 @@ from weakref import WeakKeyDictionary
 from kajitori.core.capability import Capability, RunContext
 from kajitori.core.errors import UsageError
 from kajitori.core.events import Event
+from kajitori.journal.store import Store
 
 _MINUTE = 60.0
 
@@ -70,7 +72,7 @@ class Monitor(Capability):
         if self._usd is not None and not all(model.is_priced() for model in ctx.models):
             raise UsageError("The model's price is unknown, so usd_per_minute cannot be kept. Limit tokens.")
         counts = _Counts()
-        for event in ctx.events:
+        for event in heapq.merge(ctx.events, *await _of_sub_agents(ctx), key=lambda event: event.time):
             is_held = any(pause["kind"] == "hold" for pause in event.data.get("pauses", ()))
             if is_held or (event.kind == "run.stopped" and event.data["cause"] == "capability"):
                 counts = _Counts()
@@ -100,3 +102,14 @@ class Monitor(Capability):
         if self._usd and (usd := sum(spent[2] for spent in counts.spending)) > self._usd:
             return f"${usd:.2f} spent in a minute, over the limit of ${self._usd:g}"
         return None
+
+
+async def _of_sub_agents(ctx: RunContext) -> list[list[Event]]:
+    """The steps of each from before this execution. Those still to come arrive through `on_event`."""
+    if not any(event.kind == "child.started" for event in ctx.events):
+        return []
+    store = Store()
+    return [
+        [event for event in await store.events(row.id, after=row.base_seq or 0) if event.step]
+        for row in await store.descendants(ctx.run_id)
+    ]
