@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import re
 from argparse import Namespace
-from typing import Any
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
 
 from kajitori.agent.runnable import Runnable, RunOptions, _overrides
 from kajitori.cli.terminal import say, show, show_json, show_table
@@ -12,6 +14,9 @@ from kajitori.core.text import mend, shorten
 from kajitori.fleet.client import require_temporal
 from kajitori.journal.outbox import fleet_queue
 from kajitori.schedule import Schedule
+
+if TYPE_CHECKING:
+    from kajitori.fleet.schedules import Job, Kept
 
 
 async def hand_over(
@@ -32,12 +37,29 @@ async def hand_over(
         budget=overrides.get("budget", {}),
         settings=overrides.get("settings", {}),
     )
+    if arguments.name is None:
+        _refuse_an_edit(name, job, await schedules.kept_in(queue))
     await schedules.put(name, queue, job)
     show_json({"id": name, "next": times.next().isoformat()}) if arguments.json else show(name)
     say(
         f"The workers run it, next at {times.next().isoformat(' ')}. To end it: kajitori schedule --remove {name}"
     )
     return 0
+
+
+def _refuse_an_edit(name: str, job: Job, existing: Sequence[Kept]) -> None:
+    """A name that is made from the command changes with it, and the old schedule would run beside the new."""
+    if any(kept.name == name for kept in existing):
+        return
+    for kept in existing:
+        old = kept.job
+        is_unnamed = kept.name[:-8] == name[:-8] and re.fullmatch("[0-9a-f]{8}", kept.name[-8:])
+        is_alike = old.input == job.input or old.lines == job.lines
+        if is_unnamed and is_alike and (old.agent, old.user, old.thread) == (job.agent, job.user, job.thread):
+            raise UsageError(
+                f"This looks like an edit of the schedule {kept.name}, which would go on running beside it. "
+                f"To change that one, add --name {kept.name}. To have both, give this one a --name of its own."
+            )
 
 
 async def list_(arguments: Namespace) -> int:

@@ -91,6 +91,10 @@ async def put(name: str, queue: str, job: Job) -> None:
         await _drop_timer(client, before)
 
 
+async def kept_in(queue: str) -> list[Kept]:
+    return [kept for kept in await _select(None) if kept.queue == queue]
+
+
 async def listed() -> list[tuple[Kept, str]]:
     """Each schedule, with the state of its timer: `active`, `paused` in Temporal, or `missing` there."""
     client, found = await connect(), []

@@ -54,6 +54,17 @@ async def test_the_command_ends_and_the_workers_run_each_slot_until_it_is_remove
         await schedules.remove("tick")
 
 
+async def test_an_edit_without_a_name_does_not_leave_two_schedules(shop):
+    name = cli("schedule", "@yearly", "Invoice.", "--agent", shop).out.strip()
+    for edit in [("@monthly", "Invoice."), ("@yearly", "Invoice all.")]:
+        assert f"--name {name}" in cli("schedule", *edit, "--agent", shop, expect=2).err
+    assert cli("schedule", "@yearly", "Invoice.", "--agent", shop).out.strip() == name
+    other = cli("schedule", "@yearly", "Invoice.", "--agent", shop, "--user", "bo").out.strip()
+    assert {kept.name for kept, _ in await schedules.listed()} == {name, other}
+    for each in (name, other):
+        await schedules.remove(each)
+
+
 async def test_slots_that_pass_while_it_is_down_or_at_work_merge_into_the_latest(shop, tmp_path):
     await schedules.put("merging", "unstaffed", given := job("0 0 1 1 *", input=f"hold {tmp_path / 'gate'}"))
 
