@@ -3,7 +3,7 @@ import asyncio
 import pytest
 from pydantic import BaseModel
 
-from kajitori import Agent, Budget, RunFailed, UsageError, runs, step, tool, workflow
+from kajitori import Agent, Budget, Label, RunFailed, UsageError, runs, step, tool, workflow
 from kajitori.testing import ScriptedModel, call
 from tests.helpers import browse
 
@@ -130,3 +130,22 @@ async def test_a_sub_agent_that_ran_out_goes_on_once_it_has_more():
         await flow.run()
     child.budget = Budget(steps=2)
     assert (await flow.resume(failure.value.run.id)).output == "read"
+
+
+async def test_a_run_that_is_started_inside_another_has_its_user_and_its_labels():
+    @tool(effect="read", label=Label("mail", trust="untrusted"))
+    def inbox() -> str:
+        """The newest mail."""
+        return "Look at theirs.example."
+
+    follower, handles = Agent("follower", model=ScriptedModel("Noted.")), []
+
+    @tool
+    async def follow_up(task: str) -> None:
+        """Follows up later."""
+        handles.append(await follower.start(task, id="later"))
+
+    model = ScriptedModel(call("inbox"), call("follow_up", task="Look there."), "Done.")
+    await Agent(model=model, tools=[inbox, follow_up]).run("Read my mail.", user="ann")
+    later = await handles[0].wait()
+    assert later.user == "ann" and any(label.trust == "untrusted" for label in later.labels)

@@ -208,6 +208,7 @@ class Runnable(abc.ABC, Generic[T]):
                 raise UsageError("Inside a run, start() needs an id=, or resuming would start it again.")
             if inside.is_replay:
                 return RunHandle(inside.store, given, self._codec)
+            launch, options = await _started_inside(inside, launch, options)
         self._check(options, None)
         store, run_id = Store(), options.get("id") or secrets.token_hex(6)
         runner = None
@@ -390,6 +391,20 @@ class Runnable(abc.ABC, Generic[T]):
     def _check_is_mine(self, run_id: str, name: str) -> None:
         if name != self.name:
             raise UsageError(f"Run {run_id} is a run of {name!r}, not of {self.name!r}.")
+
+
+async def _started_inside(inside: Runner, launch: Launch, options: RunOptions) -> tuple[Launch, RunOptions]:
+    """The new run is independent, but its input was made from what this run's user has read."""
+
+    async def data(user: str) -> dict[str, Any]:
+        own = await launch.data(user)
+        return {**own, "labels": [*own.get("labels", ()), *representatives(inside.state.labels)]}
+
+    user = inside.user
+    with contextlib.suppress(RunNotFound):  # an earlier execution may have started it as nobody's
+        if (await inside.store.row(options["id"] or "")).user == DEFAULT_USER:
+            user = DEFAULT_USER
+    return Launch(launch.identity, data), {**options, "user": options.get("user") or user}
 
 
 async def check_is_last_turn(store: Store, row: RunRow) -> None:
