@@ -52,6 +52,7 @@ class Recorded:
         self.steps: dict[str, StepRecord] = {}
         self.inside: dict[str, dict[str, StepRecord]] = {}
         self.values: dict[str, Any] = {}
+        self.sites: dict[str, str] = {}  # the line that asked for each value, where that is known
         self.decisions: dict[str, Decision] = {}
         self.approvals: dict[str, Event] = {}  # by step: where the latest was first asked for
         self.aliases: dict[str, str] = {}  # by the key of a changed step: the recorded one that stands for it
@@ -79,6 +80,8 @@ class Recorded:
                 record.retries, record.retry_at = record.retries + 1, data["retry_at"]
         elif kind == "value":
             self.values[key] = data["value"]
+            if data.get("site"):
+                self.sites[key] = data["site"]
         elif kind == "gate.decided":
             earlier = self.approvals.get(key)
             if "pause" in data and not (earlier and earlier.data["pause"] == data["pause"]):

@@ -160,6 +160,15 @@ class Scope:
                     "objects or closures. After a restart they could change places, so give each its own key=."
                 )
         count = self._counts[part] = self._counts.get(part, 0) + 1
+        return self._numbered(part, count)
+
+    def next_key(self, name: str, later: int = 0) -> str:
+        """What `key_for(name)` would give, now or so many calls later."""
+        if not self._is_ready:
+            self.rewind()
+        return self._numbered(name, self._counts.get(name, 0) + 1 + later)
+
+    def _numbered(self, part: str, count: int) -> str:
         return self.path(part if count == 1 else f"{part}~{count}")
 
     def _part_for(self, part: str, origin: str) -> str:

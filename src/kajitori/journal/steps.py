@@ -6,6 +6,7 @@ import asyncio
 import functools
 import inspect
 import random as chance
+import sys
 import uuid as uuids
 from collections.abc import Awaitable, Callable
 from datetime import UTC, datetime
@@ -16,6 +17,7 @@ from kajitori.core.errors import UsageError
 from kajitori.core.tools import Effect, Labelled, Tool, check_effect, check_reconcile
 from kajitori.core.typed import Codec, type_hints
 from kajitori.journal.arguments import by_name, by_position, fingerprint, without_secrets
+from kajitori.journal.call_sites import key_of_call, site_of
 from kajitori.journal.captures import Captures, captures, origin
 from kajitori.journal.function_step import LONGEST_WAIT, FunctionStep
 from kajitori.journal.reconciling import DEFAULT_TIMEOUT
@@ -205,13 +207,14 @@ def random() -> float:
 
 def _recorded(name: str, make: Callable[[], Any]) -> Any:
     scope = scope_for(f"{name}()")
-    execution = scope.execution
+    execution, caller = scope.execution, sys._getframe(2)
+    site, code = site_of(caller, name), caller.f_code
 
     def record() -> Any:
-        key = scope.key_for(name)
+        key = key_of_call(scope, name, site, code)
         if key in execution.recorded.values:
             return execution.recorded.values[key]
-        return execution.log.append("value", key, {"value": make()}).data["value"]
+        return execution.log.append("value", key, {"value": make(), "site": site}).data["value"]
 
     async def record_and_commit() -> Any:
         value = record()
