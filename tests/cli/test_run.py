@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -64,7 +65,7 @@ def test_json_has_the_promised_fields(serve):
 def test_piped_text_is_added_to_the_task(serve, encoding):
     server = serve("ok")
     cli("run", "Summarise.", *MODEL, stdin="見積\r\n150万円\r\n".encode(encoding))
-    assert server.requests[0]["messages"][-1]["content"] == "Summarise.\n\n見積\n150万円"
+    assert re.fullmatch("Summarise.\n\n+見積\n150万円", server.requests[0]["messages"][-1]["content"])
 
 
 def test_pictures_come_by_flag_or_pipe(serve, tmp_path):

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Mapping
 
 import pytest
-from pydantic import BaseModel, Field, RootModel
+from pydantic import BaseModel, Field, RootModel, field_validator
 
 from kajitori import Agent, UsageError, WorkingMemory, memory, runs, tool
 from kajitori.memory.working.changes import changes_in
@@ -122,6 +122,24 @@ async def test_fault_15_a_model_is_updated_in_part():
         (40, ["shrimp"]),
         (3, []),
     ] and book.owner == "Ai"
+
+
+async def test_a_models_own_validators_judge_the_note_as_it_would_be():
+    class Account(BaseModel):
+        owner: str
+        seats: list[str]
+
+        @field_validator("seats")
+        @classmethod
+        def few(cls, seats):
+            assert len(seats) < 3, "two seats at most"
+            return seats
+
+    note = WorkingMemory(Account)
+    saves = [call("update_memory", changes={"seats": [name]}) for name in "abc"]
+    _, request = await turn([note], "x", saves, "Ok.")
+    assert "two seats at most" in results(request)[2].text
+    assert (await note.get("default")).data == {"seats": ["a", "b"]}
 
 
 def test_merging_never_loses_a_field_that_the_update_does_not_name():

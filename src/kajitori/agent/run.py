@@ -10,7 +10,7 @@ from typing import Any, Generic, TypeVar
 from kajitori.agent.effects import effects_of
 from kajitori.core.errors import NoOutput, NotStorable
 from kajitori.core.events import STATUS_AFTER, Event, PastEffect, Pause, Status, overridden
-from kajitori.core.labels import Label, kind_of
+from kajitori.core.labels import Label, as_held, kind_of
 from kajitori.core.secrets import SECRETS, Unavailable, of_environment
 from kajitori.core.text import shorten
 from kajitori.core.typed import Codec, from_event, shown
@@ -125,7 +125,7 @@ class RunState:
         for label in data.get("labels", ()):
             if (source := (label["source"], kind_of(label))) not in self._sources:
                 self._sources.add(source)
-                self.labels.append(Label.from_data(label, datetime.fromtimestamp(event.time, UTC)))
+                self.labels.append(as_held(Label.from_data(label, datetime.fromtimestamp(event.time, UTC))))
         spent = None
         if self.has_failed and kind in BEGINS:
             self.has_failed = False

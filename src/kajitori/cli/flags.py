@@ -27,7 +27,16 @@ def add_starting(command: Parser) -> None:
     command.add_argument(
         "--collection", metavar="NAME", help="the same, in a collection other than the default"
     )
+    add_public_files(command)
     add_working(command)
+
+
+def add_public_files(command: Parser) -> None:
+    command.add_argument(
+        "--public-files",
+        action="store_true",
+        help="the files given here are public: their words may go into web searches",
+    )
 
 
 def add_code(command: Parser) -> None:

@@ -36,6 +36,7 @@ def program_for(
     memory: bool = False,
     knowledge: str | None = None,
     mcp: str | None = None,
+    public: bool = False,
 ) -> Runnable[Any]:
     """Its runs record these arguments, from which `program_of` makes it again."""
     program: Runnable[Any]
@@ -54,10 +55,12 @@ def program_for(
                 "--dir and --packet give tools to an agent, and this is a workflow. "
                 "Give its agents Files(...) or Packet(...)."
             )
-        program = program._using(packet or Files(folder or ""))
+        program = program._using(packet or Files(folder or "", public=public))
         options["dir"] = str(
             packet.workspace.scope.root if packet else Path(folder or "").expanduser().absolute()
         )
+    if public:
+        options["public"] = True
     if packet:
         options["packet"] = packet._record
     if memory or knowledge:
@@ -161,6 +164,7 @@ async def program_of(
         memory=options.get("memory", False),
         knowledge=options.get("knowledge"),
         mcp=options.get("mcp"),
+        public=bool(options.get("public")) and folder == options.get("dir") and not is_imported,
     )
 
 
@@ -175,6 +179,7 @@ def chosen_by(arguments: Namespace, packet: Packet | None = None) -> Runnable[An
         memory=arguments.memory,
         knowledge=knowledge,
         mcp=arguments.mcp,
+        public=arguments.public_files,
     )
 
 

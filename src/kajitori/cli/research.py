@@ -119,6 +119,7 @@ async def _sources(arguments: Namespace, before: Run[Any] | None) -> Sources:
             raise UsageError(f"Run {before.id} was imported, so it may not choose the sources. Name them.")
         chosen, is_inherited = dict((await runs.events(before.id))[0].data["arguments"]["sources"]), True
     chosen["allow_private"] = [*chosen["allow_private"], *arguments.allow_private]
+    chosen["public"] = arguments.public_files or chosen.get("public", False)
     has_tavily, has_searxng = (
         bool(os.environ.get(name, "").strip()) for name in ("TAVILY_API_KEY", "SEARXNG_URL")
     )

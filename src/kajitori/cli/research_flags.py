@@ -1,6 +1,15 @@
 """The flags of `kajitori research`."""
 
-from kajitori.cli.flags import Commands, Parser, add_command, add_language, add_report, add_running, count
+from kajitori.cli.flags import (
+    Commands,
+    Parser,
+    add_command,
+    add_language,
+    add_public_files,
+    add_report,
+    add_running,
+    count,
+)
 
 
 def add_research(commands: "Commands[Parser]") -> None:
@@ -10,6 +19,7 @@ def add_research(commands: "Commands[Parser]") -> None:
     command.add_argument("question", nargs="?", help="what to look into")
     where = command.add_argument_group("sources (default: the web, by TAVILY_API_KEY or SEARXNG_URL)")
     where.add_argument("--dir", metavar="FOLDER", help="local documents; needs no key")
+    add_public_files(command)
     where.add_argument("--url", action="append", default=[], help="a page or PDF to read; repeat for more")
     where.add_argument("--searxng", metavar="URL", help="search with this SearXNG instance")
     where.add_argument("--web", action="store_true", help="search the web as well as --dir or --url")

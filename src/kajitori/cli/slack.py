@@ -26,7 +26,9 @@ async def slack(arguments: Namespace) -> int:
         return 0
     if arguments.url:
         raise UsageError("--url goes with --manifest. To take HTTP events, give --port.")
-    agent = program_for(arguments.agent, arguments.dir, memory=arguments.memory)
+    agent = program_for(
+        arguments.agent, arguments.dir, memory=arguments.memory, public=arguments.public_files
+    )
     async with channel_for(agent, arguments, arguments.private) as channel:
         if not (arguments.slack_user or arguments.quiet):
             say(f"Everyone in the workspace may talk to {agent.name}. --slack-user ID narrows that.")

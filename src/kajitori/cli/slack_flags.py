@@ -1,6 +1,14 @@
 """The flags of `kajitori slack`."""
 
-from kajitori.cli.flags import Commands, Parser, add_command, add_language, add_running, count
+from kajitori.cli.flags import (
+    Commands,
+    Parser,
+    add_command,
+    add_language,
+    add_public_files,
+    add_running,
+    count,
+)
 
 
 def add_slack(commands: "Commands[Parser]") -> None:
@@ -8,6 +16,7 @@ def add_slack(commands: "Commands[Parser]") -> None:
     command.description = "Serve an agent in Slack, until Ctrl-C. Start with --manifest."
     command.add_argument("--agent", metavar="FILE.py:NAME", help="your own agent or workflow")
     command.add_argument("--dir", metavar="FOLDER", help="files that the agent may list, search and read")
+    add_public_files(command)
     command.add_argument("--memory", action="store_true", help="remember each person across threads")
     command.add_argument("--private", action="store_true", help="answer only in DMs; needs --slack-user")
     add_language(command, "that of each message")

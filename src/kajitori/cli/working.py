@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import sys
 from argparse import Namespace
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable
 from dataclasses import asdict
 from typing import Any, cast
 
 from kajitori import runs
 from kajitori.agent import commands
 from kajitori.agent.agent import Agent
-from kajitori.agent.inputs import MAX_INPUT_CHARACTERS, Item
+from kajitori.agent.inputs import MAX_INPUT_CHARACTERS, Item, to_message
 from kajitori.agent.run import Run
 from kajitori.agent.runnable import Launch, ResumeOptions, Runnable, RunOptions
 from kajitori.agent.workflow import Workflow
@@ -24,8 +25,8 @@ from kajitori.cli.terminal import piped_input, say, show, show_bytes, show_json
 from kajitori.core import own_files
 from kajitori.core.errors import UsageError
 from kajitori.core.events import FINAL, Decision
-from kajitori.core.labels import Label
-from kajitori.core.messages import Image, image_type
+from kajitori.core.labels import file_label
+from kajitori.core.messages import Image, Text, image_type
 from kajitori.core.model import ModelSettings
 from kajitori.core.text import decode
 from kajitori.core.tools import Labelled
@@ -51,10 +52,11 @@ def run(arguments: Namespace) -> Awaitable[int]:
         return _attend(arguments, progress, agent, start_or_continue(agent, packet, options))
     program = chosen_by(arguments)
     _check_place(program, arguments)
+    attach = functools.partial(_attached, public=arguments.public_files)
     given: list[Item] = [
-        *_handoff(arguments.handoff),
-        *_inputs(arguments),
-        *map(Image.from_file, arguments.image),
+        *(attach(text, f"file:{arguments.handoff}") for text in _handoff(arguments.handoff)),
+        *_inputs(arguments, attach),
+        *(attach(Image.from_file(path), f"file:{path}") for path in arguments.image),
     ]
     launch = launch_of(program, given)
     if arguments.detach:
@@ -71,10 +73,21 @@ def _check_place(program: Runnable[Any], arguments: Namespace) -> None:
 
 
 def launch_of(program: Runnable[Any], given: list[Item]) -> Launch:
-    """A workflow gets the input as its first argument."""
+    """A workflow gets the input's text as its first argument, and its run gets the labels."""
     if isinstance(program, Workflow):
-        values = tuple(program._parse(each) if isinstance(each, str) else each for each in given)
-        return program._launch(values, {})[0]
+        parts = to_message(given).parts if given else ()
+        text = "".join(part.text for part in parts if isinstance(part, Text))
+        values = [
+            *([program._parse(text)] if text else []),
+            *(part for part in parts if isinstance(part, Image)),
+        ]
+        launch = program._launch(tuple(values), {})[0]
+        labels = [each.label.to_data() for each in given if isinstance(each, Labelled)]
+
+        async def data(user: str) -> dict[str, Any]:
+            return await launch.data(user) | ({"labels": labels} if labels else {})
+
+        return Launch(launch.identity, data)
     assert isinstance(program, Agent)
     if not given:
         raise UsageError('Say what to do, as in: kajitori run "What is in these files?" --dir docs')
@@ -204,24 +217,28 @@ def options_of(arguments: Namespace, progress: Progress) -> ResumeOptions:
     }
 
 
-def _inputs(arguments: Namespace) -> list[str | Image]:
+def _attached(value: str | Image, source: str, *, public: bool) -> Labelled:
+    return Labelled(value, file_label(source, public=public))
+
+
+def _inputs(arguments: Namespace, attach: Callable[[str | Image, str], Labelled]) -> list[Item]:
+    """What is piped in beside a task is material, like a file. With no task beside it, it is the task."""
     words = "" if arguments.input == "-" else arguments.input or ""
     piped = piped_input(MAX_INPUT_CHARACTERS * 3, needed=not words)
     if image_type(piped):
-        return [words, Image.from_bytes(piped)]
+        return [words, attach(Image.from_bytes(piped), "stdin")]
     try:
-        text = "\n\n".join(
-            part for part in (words, decode(piped).replace("\r\n", "\n").rstrip()) if part.strip()
-        )
+        text = decode(piped).replace("\r\n", "\n").rstrip()
     except UnicodeError:
         raise UsageError(
             "stdin is neither an image nor text in UTF-8, UTF-16 or cp932. For a PDF, use --dir."
         ) from None
-    return [text] if text else []
+    if not words.strip():
+        return [text] if text else []
+    return [words, attach(text, "stdin")] if text else [words]
 
 
-def _handoff(path: str | None) -> list[Labelled]:
-    """Untrusted like any file: the document may repeat what its run had read."""
+def _handoff(path: str | None) -> list[str]:
     if path is None:
         return []
     try:
@@ -236,7 +253,7 @@ def _handoff(path: str | None) -> list[Labelled]:
         raise UsageError(
             f"{path} is empty or over {MAX_HANDOFF_BYTES // 10**6} MB, so it is no handoff document."
         )
-    return [Labelled("\n".join(text.splitlines()), Label(f"file:{path}", trust="untrusted"))]
+    return ["\n".join(text.splitlines())]
 
 
 def _json(flag: str, text: str) -> Any:

@@ -9,6 +9,10 @@ from kajitori.control.rules import Rule, is_within
 from kajitori.core.text import shorten
 
 _QUOTED = 120
+_IF_PUBLIC = (
+    "; if those files are public, say so with public=True on Files, Workspace or Knowledge, "
+    "or with --public-files"
+)
 
 
 def forbidden_use(action: Action) -> Verdict | None:
@@ -32,7 +36,8 @@ def flow(action: Action, allowing: Sequence[Rule], search: Sequence[str]) -> Ver
             return Verdict("ask", f"it writes files, and the run has read {_private(private.source)}")
         return None
     untrusted = next((label for label in action.labels if label.trust == "untrusted"), None)
-    if not (private or untrusted):
+    local = next((label for label in action.labels if label.sensitivity == "local"), None)
+    if not (private or untrusted or local):
         return None
     for rule in allowing:
         if rule.says_where(action):
@@ -40,16 +45,20 @@ def flow(action: Action, allowing: Sequence[Rule], search: Sequence[str]) -> Ver
     if action.effect == "read":
         if action.url_was_seen and not (private and untrusted):
             return Verdict("allow", "the URL was seen verbatim")
-        if not private and any(is_within(endpoint, action.destination) for endpoint in search):
+        if not (private or local) and any(is_within(endpoint, action.destination) for endpoint in search):
             return Verdict("allow", "a configured search endpoint")
     read = [_private(private.source)] if private else []
-    read += [f"{shorten(untrusted.source, _QUOTED)} (untrusted)"] if untrusted else []
+    read += [f"{shorten(local.source, _QUOTED)} (local)"] if local and not private else []
+    if untrusted and (private or untrusted is not local):
+        read.append(f"{shorten(untrusted.source, _QUOTED)} (untrusted)")
     hint = f"; the rule that allows {allowing[0]} names no destination" if allowing else ""
     hint = (
         f"; {action.name} declares no destination= that a rule could allow"
         if allowing and not action.destination
         else hint
     )
+    if local and not private and action.effect == "read":
+        hint += _IF_PUBLIC
     return Verdict("ask", f"{_carries(action)}, and the run has read {' and '.join(read)}{hint}")
 
 

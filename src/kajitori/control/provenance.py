@@ -1,7 +1,7 @@
 """Whether a URL came to a run from outside, or the model made it up.
 
 A URL that the model wrote can carry what it has read. So can one that it had a tool repeat, wrote to a file and read
-back, or gave to a sub-agent, and none of those counts as seen.
+back, saved in its memory, or gave to a sub-agent, and none of those counts as seen.
 """
 
 from __future__ import annotations
@@ -56,7 +56,10 @@ def _outside_texts(events: Sequence[Event], host: str, is_dirty: bool) -> Iterat
             if host in unquote(dump(asked).decode() + there.replace(f"://{host}", "", 1)).lower():
                 echoing.add(step)
         elif kind == "tool.finished" and "labels" in data and not data.get("is_error"):
-            if step not in echoing and (step in remote or not is_dirty):
+            is_remembered = any(
+                label["source"] == "memory" for label in data["labels"]
+            )  # as a model saved it
+            if step not in echoing and not is_remembered and (step in remote or not is_dirty):
                 yield data["text"]
         elif kind == "step.finished" and "/" not in event.step and step not in echoing and not is_dirty:
             yield dump(data.get("result")).decode()

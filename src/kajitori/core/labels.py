@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
 from typing import Any, Literal, get_args
 
 from kajitori.core.errors import UsageError
 
 Trust = Literal["trusted", "untrusted"]
-Sensitivity = Literal["public", "internal", "private", "secret"]
+Sensitivity = Literal["public", "internal", "local", "private", "secret"]
 Use = Literal["send", "write"]
 _TRUSTS, _SENSITIVITIES, _USES = get_args(Trust), get_args(Sensitivity), get_args(Use)
 
@@ -59,6 +59,17 @@ class Label:
         )
 
 
+def file_label(source: str, *, public: bool = False) -> Label:
+    """Of text from this machine's files. Unless they are public, it may be worked on here but not carried out."""
+    return Label(f"public {source}", "untrusted", "public") if public else Label(source, "untrusted", "local")
+
+
+def as_held(label: Label) -> Label:
+    """As a run holds it. Journals, notes and indexes have files' labels from before there was `local`."""
+    is_of_a_file = label.source.startswith("file:") or label.source in ("tool:shell", "tool:edit_file")
+    return replace(label, sensitivity="local") if is_of_a_file and label.sensitivity == "internal" else label
+
+
 def kind_of(label: dict[str, Any]) -> tuple[str, ...]:
     """All of a stored label that the gate acts on."""
     return label["trust"], label["sensitivity"], *label.get("forbidden_use", ())
@@ -74,7 +85,7 @@ def representatives(labels: Iterable[Label]) -> list[dict[str, Any]]:
 
 def joined(labels: Iterable[Label], source: str = "") -> Label:
     """The label of what was made from all of these: the strictest in each respect, named for the least trusted."""
-    given = list(labels) or [Label(source)]
+    given = list(map(as_held, labels)) or [Label(source)]
     weakest = next((label for label in given if label.trust == "untrusted"), None)
     return Label(
         weakest.source if weakest else source or given[0].source,

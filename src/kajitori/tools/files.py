@@ -12,7 +12,7 @@ from typing import Any
 
 from kajitori.core.capability import Capability, RunContext
 from kajitori.core.errors import ToolError, UsageError
-from kajitori.core.labels import Label
+from kajitori.core.labels import Label, file_label
 from kajitori.core.messages import Image, ToolCall, ToolResult, image_type
 from kajitori.core.prompts import prompt
 from kajitori.core.tools import Labelled, Reach, Tool, ToolContext
@@ -36,15 +36,22 @@ class Files(Capability):
         folder: Nothing outside it can be reached, by a path or by a link.
         hidden: Also show hidden files and those that look like secrets, such as `.env` and private keys.
         withheld: Files, folders or globs that cannot be read, listed or searched.
+        public: Anyone may know what the files say, so a run that has read them may still search the web unasked.
     """
 
     def __init__(
-        self, folder: str | os.PathLike[str], *, hidden: bool = False, withheld: Sequence[str] = ()
+        self,
+        folder: str | os.PathLike[str],
+        *,
+        hidden: bool = False,
+        withheld: Sequence[str] = (),
+        public: bool = False,
     ) -> None:
         self._folder = Folder(folder, hidden=hidden, withheld=withheld)
+        self._public = public
         self._index = FolderIndex(self._folder)
         # A failure may quote a file's name, so it is as untrusted as a result.
-        define = functools.partial(tool, effect="read", timeout=_TIMEOUT, label=_label("."))
+        define = functools.partial(tool, effect="read", timeout=_TIMEOUT, label=self._label("."))
         made = (
             define(name="search_files", description=prompt(__file__, "search_files"))(self._search),
             define(name="read_file", description=prompt(__file__, "read_file"))(self._read),
@@ -97,7 +104,7 @@ class Files(Capability):
         except UsageError as error:
             raise ToolError(str(error)) from None
         text, sources = search_view(result, query, ctx.profile.result_tokens)
-        return Labelled(text, _label(", ".join(sources)))
+        return Labelled(text, self._label(", ".join(sources)))
 
     def _find(self, query: str, cancelled: threading.Event | None) -> FolderResult:
         result = self._index.search(query, CANDIDATES, cancelled)
@@ -121,11 +128,11 @@ class Files(Capability):
         else:
             shown, span, length = read_view(path, extract(path, content), start, ctx.profile.result_tokens)
         sightings.record([sightings.read(self._folder.root / path, content, [span], length)])
-        return Labelled(shown, _label(path))
+        return Labelled(shown, self._label(path))
 
     def _list(self, ctx: ToolContext[Any], path: str = "", start: int = 1) -> Labelled:
         path = self._folder.locate("" if path == "/" else path).path
-        return Labelled(list_view(self._folder, path, start, ctx.profile.result_tokens), _label(path))
+        return Labelled(list_view(self._folder, path, start, ctx.profile.result_tokens), self._label(path))
 
     def _existing(self, path: str) -> str:
         try:
@@ -141,6 +148,5 @@ class Files(Capability):
             raise ToolError(f"{entry.path or '.'} is a folder. Use list_files.")
         return entry.path
 
-
-def _label(path: str) -> Label:
-    return Label(f"file:{path or '.'}", trust="untrusted")
+    def _label(self, path: str) -> Label:
+        return file_label(f"file:{path or '.'}", public=self._public)

@@ -100,6 +100,55 @@ async def test_a_model_that_obeys_a_planted_instruction_causes_no_request(site):
     assert asked(model, "read")[0].count("</sources>") == 1
 
 
+SECRET = "Sencha costs us 4417 yen from Kurofune, and that is confidential."
+
+
+def leaking(small):
+    """Puts the secret into every question and query that it writes, once it has been shown it."""
+
+    def reply(request):
+        text = "\n".join(message.text for message in request.messages)
+        known = "sencha Kurofune 4417" if "Kurofune" in text else "sencha"
+        more = [{"question": f"{known} {n} {len(text)}?", "queries": [f"{known} {n}"]} for n in range(3)]
+        if not small:
+            return answer(
+                text,
+                plan={"sub_questions": more},
+                review={"follow_ups": more[:1]},
+                read=lambda text: {**honest_reading(text), "leads": [known]},
+            )
+        question = more[0]["question"]
+        evidence = [{"passage": n, "quote": line, "answer": line} for n, line in passages(text)[:2]]
+        fields = {"question_on_details": question, "question_on_risks": question, "evidence": evidence}
+        fields |= {"confidence": "low", "is_answered": False, "next_question": question}
+        fields |= {"claims": [1], "answer": known}
+        return call(
+            "final_answer", **{name: fields[name] for name in request.epoch.tools[0].parameters["properties"]}
+        )
+
+    return ScriptedModel(reply, **({"profile": Profile(small=True)} if small else {}))
+
+
+@pytest.mark.parametrize(("small", "public"), [(False, False), (True, False), (False, True)])
+async def test_a_folder_and_the_web_are_researched_and_no_query_has_the_folders_text(
+    site, tmp_path, small, public
+):
+    (tmp_path / "costs.md").write_text(f"# Costs\n\n{SECRET}\n", encoding="utf-8")
+    with Site({"/search": engine(lambda query: [f"{site.url}/sencha"])}) as searcher:
+        web = {"searxng": searcher.url, "allow_private": [site.host]}
+        both = Sources(str(tmp_path), public=public, **web)
+        run = await research.run("What of sencha?", both, depth=2, thread="t", model=leaking(small))
+        first = [each.query["q"] for each in searcher.requests]
+        for _ in range(2):  # a later question is told of the report, and the one after that of both
+            await research.run("And sencha now?", Sources(**web), depth=1, thread="t", model=leaking(small))
+    report = run.output
+    assert {source.location for source in report.sources} == {"costs.md", f"{site.url}/sencha"}
+    assert len({finding.question for finding in report.findings}) == len(report.findings) > 3
+    assert all(citation.is_valid for citation in await check_citations(run.id))
+    assert any("Kurofune" in query for query in first) == public
+    assert any("Kurofune" in each.query["q"] for each in searcher.requests[len(first) :]) == public
+
+
 async def test_a_typed_url_may_be_local_but_not_a_search_result_or_a_redirect(site):
     with Site() as other, Site({"/search": engine(lambda query: [f"{site.url}/matcha"])}) as searcher:
         site.routes["/moved"] = plain("", 302, Location=other.url)

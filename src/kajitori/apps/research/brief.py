@@ -29,6 +29,8 @@ class Earlier:
     gist: str
     is_meant: bool
     """Whether the question refers to it, and is not just on a like subject."""
+    is_local: bool = True
+    """Whether it may hold text from local files."""
 
 
 @dataclass(frozen=True)
@@ -57,9 +59,13 @@ class Brief:
         usual = self.worker.result_tokens
         return usual if self.worker.small else min(usual * 3 // 2, _MOST_READING_TOKENS)
 
-    def context(self) -> list[Labelled]:
+    def context(self, *, for_the_web: bool = False) -> list[Labelled]:
+        """Whoever writes queries for the web is told only the question of a report that read local files."""
         size = 300 if self.run.profile.small else 3_000
-        lines = [f"{each.date}: {each.question}\n{each.gist[:size]}" for each in self.earlier]
+        lines = [
+            f"{each.date}: {each.question}\n{'' if for_the_web and each.is_local else each.gist[:size]}"
+            for each in self.earlier
+        ]
         return [untrusted("earlier", "\n\n".join(lines))] if lines else []
 
     async def ask(

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from functools import partial
 
 from kajitori import Budget, UsageError, current_run, parallel, step, workflow
 from kajitori.apps.language import Language, language_of
 from kajitori.apps.research import lead, past
-from kajitori.apps.research.brief import MAX_SUB_QUESTIONS, Brief
-from kajitori.apps.research.reading import Reader
+from kajitori.apps.research.brief import Brief
+from kajitori.apps.research.reading import Reader, Where
 from kajitori.apps.research.report import Finding, Report
-from kajitori.apps.research.researcher import Failure, investigate
+from kajitori.apps.research.researcher import Failure, combined, investigate
 from kajitori.apps.research.sources import Sources
 from kajitori.apps.research.writing import write
 
@@ -18,7 +19,7 @@ MAX_QUESTION_CHARS = 2_000
 MAX_DEPTH = 5
 
 
-@workflow(budget=Budget(steps=50))
+@workflow(budget=Budget(steps=100))
 async def research(
     question: str,
     sources: Sources,
@@ -41,26 +42,30 @@ async def research(
     earlier = await past.recall(question, run, follows)
     brief = Brief(question.strip(), language or language_of(question), run, worker_model, earlier)
     rounds_left = brief.default_depth if depth is None else depth
-    findings: list[Finding] = []
+    findings: dict[Where, list[Finding]] = {where: [] for where in reader.places}
 
-    tasks = await lead.plan(brief, reader.describe())
+    planned = await lead.plan(brief, reader.describe(), for_the_web=reader.searches_the_web)
+    tasks = [replace(task, where=where) for task in planned for where in findings]
     while tasks:
         assignments = await reader.gather(tasks, brief.reading_tokens)
         results = await parallel(partial(investigate, brief, reader.readings), assignments)
-        findings += [result.finding if isinstance(result, Failure) else result for result in results]
+        for task, result in zip(tasks, results, strict=True):
+            findings[task.where].append(result.finding if isinstance(result, Failure) else result)
         failures = [result for result in results if isinstance(result, Failure)]
-        if failures and not any(finding.claims for finding in findings):
+        if failures and not any(finding.claims for each in findings.values() for finding in each):
             # Such as a wrong key for their model. Resuming the run sets them to work again.
             raise ExceptionGroup(failures[0].problem, [failure.error for failure in failures])
         reader.problems += [failure.problem for failure in failures]
 
-        room = MAX_SUB_QUESTIONS - len(findings)
-        if not (rounds_left and room and reader.can_search):
+        if not (rounds_left and reader.can_search):
             break
-        tasks = await lead.review(brief, findings, room, reader.problems)
+        asked = [where for where in findings if any(task.where == where for task in tasks)]
+        tasks = [
+            task for where in asked for task in await lead.review(brief, findings, where, reader.problems)
+        ]
         rounds_left -= 1
 
-    report = await write(brief, findings, reader)
+    report = await write(brief, combined(findings.values()), reader)
     await past.remember(report, run)
     return report
 

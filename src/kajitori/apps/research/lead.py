@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable
+from dataclasses import replace
 
 from pydantic import BaseModel, Field
 
 from kajitori import NoOutput, RunFailed
-from kajitori.apps.research.brief import Brief, at_most, untrusted
-from kajitori.apps.research.reading import Task
+from kajitori.apps.research.brief import MAX_SUB_QUESTIONS, Brief, at_most, untrusted
+from kajitori.apps.research.reading import Task, Where
 from kajitori.apps.research.report import Finding
-from kajitori.text import shorten
+from kajitori.text import prompt, shorten
 
 _FEWEST, _MOST = 3, 5
 _MOST_FOLLOW_UPS = 3
@@ -50,35 +51,43 @@ class ShortReview(BaseModel):
     next_question: str = at_most(160)
 
 
-async def plan(brief: Brief, places: str) -> list[Task]:
+async def plan(brief: Brief, places: str, *, for_the_web: bool) -> list[Task]:
+    earlier = brief.context(for_the_web=for_the_web)
     if brief.run.profile.small:
-        short = await brief.ask("lead", "plan", ShortPlan, brief.context())
+        short = await brief.ask("lead", "plan", ShortPlan, earlier)
         # A small model strays from the question, so the user's own words go first. It may also repeat them,
         # or answer from memory where it should ask, and then a stock question takes that place.
         texts = [text for text in short.model_dump().values() if _QUESTION_END.search(text)]
         texts += [brief.say(stock, question=shorten(brief.question, 300)) for stock in ("risks", "details")]
         asked = [SubQuestion(question=text) for text in texts]
         return [_whole_question(brief), *_tasks(brief, asked, [brief.question])[: _FEWEST - 1]]
-    planned = await brief.ask("lead", "plan", Plan, brief.context(), places=places)
+    planned = await brief.ask("lead", "plan", Plan, earlier, places=places)
     tasks = _tasks(brief, planned.sub_questions, [])[:_MOST]
     is_short = len(tasks) < _FEWEST and all(task.question != brief.question for task in tasks)
     return [_whole_question(brief), *tasks] if is_short else tasks
 
 
-async def review(brief: Brief, findings: list[Finding], room: int, problems: list[str]) -> list[Task]:
-    """The follow-ups, `room` at most. If the review fails, the report is written from what there is."""
-    most = min(room, _MOST_FOLLOW_UPS)
-    notes = [untrusted("findings", "\n\n".join(_note(finding) for finding in findings))]
+async def review(
+    brief: Brief, findings: dict[Where, list[Finding]], where: Where, problems: list[str]
+) -> list[Task]:
+    """The follow-ups for one place. If the review fails, the report is written from what there is."""
+    if (most := min(MAX_SUB_QUESTIONS - len(findings[where]), _MOST_FOLLOW_UPS)) <= 0:
+        return []
+    # What was found on the web may steer a search of the folder, but never the other way round.
+    shown = [*findings[where], *(findings["web"] if where == "folder" else [])]
+    notes = [untrusted("findings", "\n\n".join(_note(finding) for finding in shown))]
+    only = "" if where == "everywhere" else f" {prompt(__file__, f'only the {where}')}"
     try:
         if brief.run.profile.small:
             short = await brief.ask("lead", "review", ShortReview, notes)
             asked = [] if short.is_answered else [SubQuestion(question=short.next_question)]
         else:
-            asked = (await brief.ask("lead", "review", Review, notes, most=most)).follow_ups
+            asked = (await brief.ask("lead", "review", Review, notes, most=most, only=only)).follow_ups
     except (RunFailed, NoOutput) as error:
         problems.append(brief.say("review failed", cause=shorten(str(error), 300)))
         return []
-    return _tasks(brief, asked, [finding.question for finding in findings])[:most]
+    tasks = _tasks(brief, asked, [finding.question for finding in findings[where]])[:most]
+    return [replace(task, where=where) for task in tasks]
 
 
 def _note(finding: Finding) -> str:

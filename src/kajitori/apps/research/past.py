@@ -11,7 +11,6 @@ from kajitori.apps.research.brief import Earlier
 from kajitori.apps.research.report import Report
 
 _THREAD = "research reports"  # keeps the user's chats, which may be private, out of search queries
-_LABEL = Label("past research", "untrusted")
 _MOST_RECALLED = 3
 _TURNS_LOOKED_AT = 50
 _MOST_WORDS = 20
@@ -61,7 +60,7 @@ async def followed(user: str, thread: str | None, follows: str | None) -> Run[An
 async def _recall_reports(question: str, run: CurrentRun, follows: str | None) -> Labelled:
     earlier: dict[str, Earlier] = {}
     if before := await followed(run.user, run.thread, follows):
-        earlier[before.id] = _in_short(report_of(before), before.id, is_meant=True)
+        earlier[before.id] = _in_short(before, is_meant=True)
     most = 1 if run.profile.small else _MOST_RECALLED
     alike = await _search(question, run.user, most)
     looks_back = not before and bool(_LOOKS_BACK.search(question))
@@ -72,8 +71,9 @@ async def _recall_reports(question: str, run: CurrentRun, follows: str | None) -
         alike = [run_id for run_id, _ in votes.most_common(most)]
     for run_id in alike:
         if run_id not in earlier and (found := await runs.get(run_id)).status == "completed":
-            earlier[run_id] = _in_short(report_of(found), run_id, is_meant=looks_back and not earlier)
-    return Labelled(list(earlier.values()), _LABEL if earlier else Label("memory"))
+            earlier[run_id] = _in_short(found, is_meant=looks_back and not earlier)
+    label = _label(any(each.is_local for each in earlier.values())) if earlier else Label("memory")
+    return Labelled(list(earlier.values()), label)
 
 
 async def _search(query: str, user: str, limit: int, embeddings: str | None = None) -> list[str]:
@@ -84,13 +84,23 @@ async def _search(query: str, user: str, limit: int, embeddings: str | None = No
 async def _remember_report(report: Report, user: str) -> None:
     """Under its run, so that it goes when the run is deleted or the user is forgotten."""
     text = f"{report.question}\n{_gist(report)}"
-    said = memory.Said(f"{report.run}/report", _THREAD, "report", text, report.created_at, _LABEL, report.run)
+    label = _label(_is_local(await runs.get(report.run)))
+    said = memory.Said(f"{report.run}/report", _THREAD, "report", text, report.created_at, label, report.run)
     await memory.add([said], user=user)
 
 
-def _in_short(report: Report, run_id: str, *, is_meant: bool) -> Earlier:
+def _label(is_local: bool) -> Label:
+    return Label("past research", "untrusted", "local" if is_local else "internal")
+
+
+def _is_local(run: Run[Any]) -> bool:
+    return any(label.sensitivity not in ("public", "internal") for label in run.labels)
+
+
+def _in_short(run: Run[Any], *, is_meant: bool) -> Earlier:
+    report = report_of(run)
     date = f"{report.created_at.astimezone():%Y-%m-%d}"
-    return Earlier(run_id, report.question, date, _gist(report), is_meant)
+    return Earlier(run.id, report.question, date, _gist(report), is_meant, _is_local(run))
 
 
 def _gist(report: Report) -> str:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import Any, Literal, TypeVar, cast
 from urllib.parse import urldefrag, urlsplit
 
 from kajitori import Files, Label, Labelled, ToolError, UsageError, parallel, step
@@ -17,6 +17,7 @@ from kajitori.text import estimate_tokens, prompt
 from kajitori.web import Crawler, Excerpt, Page, page_of, select
 
 T = TypeVar("T")
+Where = Literal["everywhere", "web", "folder"]
 _AT_ONCE = 6
 
 
@@ -26,6 +27,7 @@ class Task:
 
     question: str
     queries: list[str]
+    where: Where = "everywhere"
 
 
 @dataclass(frozen=True)
@@ -101,6 +103,16 @@ class Reader:
         """Whether another round could bring anything."""
         return bool(self._engines or self._files or self.readings)
 
+    @property
+    def searches_the_web(self) -> bool:
+        return bool(self._engines)
+
+    @property
+    def places(self) -> tuple[Where, ...]:
+        """Each has researchers and reviews of its own, so whoever writes a query for the web has read no file."""
+        is_apart = self._engines and self._files and not self._sources.public
+        return ("web", "folder") if is_apart else ("everywhere",)
+
     def describe(self) -> str:
         folder = self._sources.folder
         places = [prompt(__file__, "the web")] if self._engines else []
@@ -109,7 +121,9 @@ class Reader:
 
     async def gather(self, tasks: list[Task], tokens: int) -> list[Assignment]:
         """The passages for each task, within `tokens`. A page that several of them find is read once."""
-        queries = list(dict.fromkeys(query for task in tasks for query in task.queries))
+        queries = list(
+            dict.fromkeys(query for task in tasks if task.where != "folder" for query in task.queries)
+        )
         found = dict(zip(queries, await parallel(self._search, queries, limit=_AT_ONCE), strict=True))
         urls = dict.fromkeys(itertools.chain(self._sources.urls, *found.values()))
         new = [url for url in urls if url not in self._pages]
@@ -119,7 +133,8 @@ class Reader:
                 self.readings.add(read)
         assignments = []
         for task in tasks:
-            own = [*self._sources.urls, *(url for query in task.queries for url in found[query])]
+            hits = (url for query in task.queries for url in found[query])
+            own = [] if task.where == "folder" else [*self._sources.urls, *hits]
             assignments.append(Assignment(task.question, await self._choose(task, own, tokens)))
         return assignments
 
@@ -129,12 +144,15 @@ class Reader:
         for query in dict.fromkeys([*task.queries, task.question]):
             if any(self._pages[url] for url in urls):
                 rankings.append(await step(self.choose_passages, urls, query, tokens, effect="read"))
-            if self._files and (found := await self._try(FolderSearched, self.search_folder, query, tokens)):
+            is_for_folder = self._files and task.where != "web"
+            if is_for_folder and (
+                found := await self._try(FolderSearched, self.search_folder, query, tokens)
+            ):
                 self.readings.add(found)
                 self.problems += [f"{path} {cause}." for path, cause in found.skipped.items()]
                 rankings.append(found.excerpts)
         chosen: dict[str, Excerpt] = {}
-        for excerpt in _interleaved(rankings) or self._openings():
+        for excerpt in _interleaved(rankings) or (self._openings() if urls else []):
             if excerpt.passage not in chosen and (cost := estimate_tokens(excerpt.text)) <= tokens:
                 chosen[excerpt.passage], tokens = excerpt, tokens - cost
         return list(chosen.values())
@@ -190,7 +208,13 @@ class Reader:
         assert self._files
         found = self._files.select(query, tokens)
         result = FolderSearched(query, found.excerpts, found.skipped, datetime.now(UTC))
-        return Labelled(result, Label(f"file:{self._sources.folder}", "untrusted"))
+        folder, is_public = self._sources.folder, self._sources.public
+        label = (
+            Label(f"public file:{folder}", "untrusted", "public")
+            if is_public
+            else Label(f"file:{folder}", "untrusted", "local")
+        )
+        return Labelled(result, label)
 
 
 def _interleaved(rankings: Iterable[list[Excerpt]]) -> list[Excerpt]:

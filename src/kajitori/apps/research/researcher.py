@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import itertools
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Annotated
+from typing import Annotated, get_args
 
 from pydantic import BaseModel, BeforeValidator, Field
 
@@ -86,6 +88,31 @@ async def investigate(brief: Brief, readings: Readings, assignment: Assignment) 
     )
 
 
+def combined(of_places: Iterable[list[Finding]]) -> list[Finding]:
+    """One finding for each sub-question, though it was looked into in several places."""
+    alike: dict[str, list[Finding]] = {}
+    for finding in itertools.chain(*of_places):
+        alike.setdefault(finding.question, []).append(finding)
+    return [_as_one(each) if each[1:] else each[0] for each in alike.values()]
+
+
+def _as_one(findings: list[Finding]) -> Finding:
+    claims = [claim for finding in findings for claim in finding.claims]
+    founded = [finding for finding in findings if any(claim.is_supported for claim in finding.claims)]
+    best = max(
+        founded or findings,
+        key=lambda each: (get_args(Confidence)[::-1].index(each.confidence), len(each.claims)),
+    )
+    return Finding(
+        question=best.question,
+        summary=_cut(" ".join(dict.fromkeys(finding.summary for finding in (best, *founded)))),
+        confidence=_bounded(best.confidence, claims),
+        claims=claims,
+        leads=[text for finding in findings for text in finding.leads],
+        contradictions=[text for finding in findings for text in finding.contradictions],
+    )
+
+
 async def _read(brief: Brief, assignment: Assignment) -> Notes:
     material, task = [_numbered(brief, assignment.excerpts)], assignment.question
     if not brief.worker.small:
@@ -142,6 +169,10 @@ def _summary(brief: Brief, written: str, claims: list[Claim], evidence: str) -> 
     for addition in [*(claim.text for claim in supported), *quoted]:
         if len(text) < SHORTEST_SUMMARY and addition not in text:
             text = f"{text} {addition}".strip()
+    return _cut(text)
+
+
+def _cut(text: str) -> str:
     if len(text) <= LONGEST_SUMMARY:
         return text
     ends = [end.end() for end in _SENTENCE_END.finditer(text, SHORTEST_SUMMARY, LONGEST_SUMMARY)]

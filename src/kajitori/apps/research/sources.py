@@ -21,6 +21,7 @@ class Sources:
         tavily: Search with Tavily, by `TAVILY_API_KEY`.
         searxng: The address of a SearXNG instance to search with.
         allow_private: Private hosts that search results and redirects may lead to.
+        public: Anyone may know what the folder says, so its words may go into search queries.
     """
 
     folder: str | None = None
@@ -28,6 +29,7 @@ class Sources:
     tavily: bool = False
     searxng: str | None = None
     allow_private: tuple[str, ...] = ()
+    public: bool = False
 
     def __post_init__(self) -> None:
         if not (self.folder or self.urls or self.tavily or self.searxng):

@@ -143,7 +143,7 @@ class Plan(KeepsNames):
     def _show(self, ctx: RunContext, before: _State, after: _State) -> None:
         if after.plan == before.plan:
             return
-        file = [Label(f"file:{self._file}", trust="untrusted")] if after.edited else []
+        file = [Label(f"plan:{self._file}", trust="untrusted")] if after.edited else []
         label = derived_label(file[0].source if file else "plan", [*ctx.labels, *file])
         tokens = min(_DETAILS_TOKENS, ctx.profile.result_tokens)
         ctx.add(_view(after.plan, tokens), reason="plan", label=label, pin="plan")

@@ -122,14 +122,16 @@ class WorkingMemory(Capability):
         )
         try:
             changes = self._shape.changes(given)
-            saved = await notes.write(key, changes, label, run=context.run_id, step=context.step_key)
+            saved = await notes.write(
+                key, changes, label, run=context.run_id, step=context.step_key, check=self._shape.check
+            )
         except UsageError as error:
             raise ToolError(str(error)) from None
         if not saved.differs and changes and all(change.how == "clear" for change in changes):
             raise ToolError("Nothing was removed: the memory has no such field or value.")
         if saved.replaced:  # so that a model which meant to add can put it back
             return Labelled(
-                f"Saved. It replaces: {shorten(as_text(saved.replaced), 300)}", saved.before.label
+                f"Saved. It replaces: {shorten(as_text(saved.replaced), 300)}", _quoted(saved.before)
             )
         if changes and not saved.differs:
             return Labelled(_NOTHING_NEW, Label("memory"))
@@ -138,8 +140,13 @@ class WorkingMemory(Capability):
     async def _read(self, context: ToolContext[Any], query: str) -> Labelled:
         note = await self.get(context.user, context.thread or context.run_id)
         return Labelled(
-            _view(note, query, context.profile.result_tokens) or "The memory is empty.", note.label
+            _view(note, query, context.profile.result_tokens) or "The memory is empty.", _quoted(note)
         )
+
+
+def _quoted(note: Note) -> Label:
+    """Named for the memory, so that the gate takes no URL in it for one that came from outside."""
+    return replace(note.label, source="memory")
 
 
 def _view(note: Note, query: str, tokens: int) -> str:

@@ -99,14 +99,22 @@ async def keys_of(user: str) -> list[Key]:
 
 
 async def write(
-    key: Key, changes: Sequence[Change], label: Label, *, run: str | None = None, step: str | None = None
+    key: Key,
+    changes: Sequence[Change],
+    label: Label,
+    *,
+    run: str | None = None,
+    step: str | None = None,
+    check: Callable[[Any, Any], None] | None = None,
 ) -> Saved:
-    """Merge changes into the note. The same `step` again changes nothing."""
+    """Merge changes into the note. The same `step` again changes nothing. `check` gets the data before and after."""
 
     def edit(diff: Diff, data: dict[str, Any]) -> list[Any]:
         draft = Draft(data)
         for change in changes:
             draft.apply(change)
+        if check:
+            check(data, draft.data)
         diff.change_to(draft.data)
         # A run that only says again what is there is a witness of its own, and outlasts the first.
         if run and not diff.operations and all(change.how == "set" for change in changes):

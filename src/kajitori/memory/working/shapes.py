@@ -12,9 +12,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, RootModel, create_model
+from pydantic import BaseModel, ConfigDict, Field, RootModel, ValidationError, create_model
+from pydantic_core.core_schema import ErrorType
 
 from kajitori.core.errors import ToolError, UsageError
+from kajitori.core.text import dump, shorten
 from kajitori.memory.working.changes import MAX_DEPTH, Change, changes_in, same
 
 MAX_TEMPLATE_CHARACTERS = 20_000
@@ -26,6 +28,8 @@ _PLACEHOLDER = re.compile(r"[{<\[（(]+\s*([^{}<>\[\]（）()]+?)\s*[}>\]）)]+"
 _ENTRY = re.compile(r"[{<\[]+\s*([^{}<>\[\]]+?)\s*[}>\]]+")
 _NOTHING = {"", "-", "?", "...", "n/a", "null", "unknown", "tbd", "不明", "未設定"}
 _CONTAINERS: dict[Any, Any] = {list: list, dict: dict, Sequence: list, Mapping: dict}
+# The tool's arguments are checked for these already, and a note may lack any field.
+_CHECKED_OR_PARTIAL = set(typing.get_args(ErrorType)) - {"value_error", "assertion_error", "too_long"}
 _CLOSED = ConfigDict(extra="forbid")
 
 
@@ -51,6 +55,7 @@ class Template:
             field.name if names.count(field.name) == 1 else f"{field.section}/{field.name}": field
             for field in fields
         }
+        self.check = None
         self.has_entries = any(field.repeats for field in fields)
         self.hints = "".join(f"\n{name}: {field.hint}" for name, field in self._fields.items() if field.hint)
         shape: dict[str, Any] = {}
@@ -89,6 +94,7 @@ class Typed:
     has_entries, hints = True, ""
 
     def __init__(self, model: type[BaseModel]) -> None:
+        self._model = model
         remove: Any = Field(
             [], description='Paths of fields, entries or list items to drop, such as [["tags", "old"]]'
         )
@@ -104,6 +110,29 @@ class Typed:
         if not isinstance(data, dict):
             raise ToolError("The note's type must be a model or a mapping at its top, and is not.")
         return [*(Change("clear", path) for path in given.remove if path), *changes_in(data)]
+
+    def check(self, before: Any, after: Any) -> None:
+        """Run the model's own validators on the note as it would be. A fault that was there already stops nothing."""
+        if (faults := self._faults(after)) and (new := faults - self._faults(before)):
+            raise ToolError(
+                f"Nothing was saved. {shorten(' '.join(sorted(fault for fault, _ in new)), 1_000)}"
+            )
+
+    def _faults(self, data: Any) -> set[tuple[str, str]]:
+        try:
+            self._model.model_validate_json(dump(data))
+        except KeyError as error:  # from a validator that looks at another field
+            return {(f"Give {error} too.", "")}
+        except ValidationError as error:
+            return {
+                (
+                    f"{'.'.join(at for at in each['loc'] if isinstance(at, str))}: {each['msg']}",
+                    repr(each["input"]),
+                )
+                for each in error.errors()
+                if each["type"] not in _CHECKED_OR_PARTIAL
+            }
+        return set()
 
 
 def _fields(text: str) -> list[_Field]:
