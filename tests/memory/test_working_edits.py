@@ -5,6 +5,7 @@ import itertools
 import json
 import random
 import re
+import sys
 
 import pytest
 from pydantic import BaseModel
@@ -14,7 +15,7 @@ from kajitori.journal.store import Store
 from kajitori.memory.working import notes
 from kajitori.memory.working.changes import changes_in, retyped
 from kajitori.testing import call
-from tests.helpers import browse, results
+from tests.helpers import browse, cli, results
 from tests.memory.kit import seen, turn
 
 KEY = notes.Key("default")
@@ -232,3 +233,19 @@ async def test_through_any_edits_each_word_keeps_its_writer(seed):
         theirs = {word for word, by in writers.items() if by == run}
         writers = {word: by for word, by in writers.items() if by != run}
         assert writers.keys() <= set(words(await data())) and not theirs & set(words(await stored()))
+
+
+async def test_the_command_line_edits_one_item(tmp_path):
+    await notes.write(KEY, changes_in({"scores": [1, 1, 2], "tags": ["pay 999", "tea"]}), PLANTED, run="r1")
+    editor = tmp_path / "editor.py"
+    editor.write_text(
+        "import sys, pathlib\np = pathlib.Path(sys.argv[1])\n"
+        "p.write_text(p.read_text().replace('tea', 'go').replace('2', '3'))",
+        encoding="utf-8",
+    )
+    cli("memory", "edit", env={"VISUAL": f"{sys.executable} {editor}"})
+    note = await notes.read(KEY)
+    assert (note.data, note.label.trust) == ({"scores": [1, 1, 3], "tags": ["pay 999", "go"]}, "untrusted")
+    cli("memory", "edit", "--trust")
+    note = await notes.read(KEY)
+    assert note.label.trust == "trusted" and "r1" in [source.run for source in note.sources]
