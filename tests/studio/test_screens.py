@@ -9,6 +9,7 @@ from kajitori import (
     Agent,
     Guards,
     Injection,
+    Label,
     Observations,
     PersonalData,
     Recall,
@@ -169,7 +170,8 @@ async def test_context_charts_each_call_with_its_cache_compactions_and_labels(st
 
 
 async def test_working_memory_is_edited_and_an_edit_of_an_old_version_is_refused(studio):
-    await memory.edit({"Name": "佐藤", "City": "Kobe", "Likes": ["tea", "go"]}, user="sarah")
+    await memory.edit({"Name": "佐藤", "City": "Kobe", "Likes": ["tea"]}, user="sarah")
+    await memory.edit({"Likes": ["go"]}, user="sarah", label=Label("a page", "untrusted"))
     await Agent(model=ScriptedModel("Hi."), use=[WorkingMemory()]).run("Hello", user="sarah")
     page = await studio(at="memory")
     page.excused.append("409")
@@ -178,12 +180,13 @@ async def test_working_memory_is_edited_and_an_edit_of_an_old_version_is_refused
     await expect(page.locator(".markdown")).to_contain_text("Kobe")
     await button(page, "Edit").click()
     await page.get_by_label("as JSON").fill(
-        json.dumps(wanted := {"Name": "佐藤", "Likes": ["go"], "Pet": "cat"})
+        json.dumps(wanted := {"Name": "佐藤", "Likes": ["go", "ski", "ski"], "Pet": "cat"})
     )
     await button(page, "Save").click()
     await expect(page.locator(".markdown")).to_contain_text("cat")
     (note,) = await memory.notes("sarah")
     assert note.data == wanted and all("Name" not in each.path for each in note.updates[-1].changes)
+    assert note.label.trust == "untrusted"
 
     await button(page, "Edit").click()
     await memory.edit({"Pet": "dog"}, user="sarah")

@@ -8,6 +8,7 @@ from fastapi import APIRouter, Query
 from pydantic import BaseModel, Field
 
 from kajitori import memory
+from kajitori.core.errors import UsageError
 from kajitori.core.labels import Label
 from kajitori.memory.archive import Recalled
 from kajitori.memory.observing.log import Observation
@@ -35,6 +36,9 @@ class NoteView(BaseModel):
 class Edit(Body):
     changes: dict[str, Any] = Field(default={}, description="Nested fields, merged into the note.")
     remove: list[list[str]] = Field(default=[], description="Paths to drop first, each a list of names.")
+    data: dict[str, Any] | None = Field(
+        default=None, description="The whole note as it should be, in place of `changes` and `remove`."
+    )
     version: int | None = Field(
         default=None, description="Refuse the edit unless the note is at this version."
     )
@@ -74,6 +78,10 @@ async def edit_note(caller: Caller, user: User, name: Name, body: Edit, thread: 
     async with caller.supervisor.lock(repr(key)):
         if body.version not in (None, now := (await notes.read(key)).version):
             raise Refusal(409, "stale", f"The note is at version {now}, not {body.version}. Read it again.")
+        if body.data is not None:
+            if body.changes or body.remove:
+                raise UsageError("Give either data, or changes and remove.")
+            await notes.replace(key, body.data)
         return _view(await memory.edit(body.changes, remove=body.remove, user=user, name=name, thread=thread))
 
 

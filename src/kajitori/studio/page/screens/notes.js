@@ -60,12 +60,8 @@ function Editor({ note, user, onClose }) {
   const saving = useAction(async () => {
     const wanted = parsed(text, note.name);
     if (!isObject(wanted)) throw new Error(t("notes.not_object"));
-    const remove = [];
-    const changes = difference(note.data, wanted, [], remove);
     const address = path`/memory/notes/${note.name}` + query({ user, thread: note.thread });
-    if (remove.length || Object.keys(changes).length) {
-      await send(address, { changes, remove, version: note.version }, "PATCH");
-    }
+    await send(address, { data: wanted, version: note.version }, "PATCH");
     onClose();
   });
   return html`<form class="stack editor" onSubmit=${saving.start}>
@@ -79,22 +75,3 @@ function Editor({ note, user, onClose }) {
 }
 
 const isObject = (value) => value != null && Object.getPrototypeOf(value) === Object.prototype;
-
-/**
- * Gives what to merge, and adds to `remove` the paths to drop first, since a list that is merged only grows.
- * What was not touched is not sent: it would count as written by a person, and so as trusted.
- */
-function difference(old, wanted, above, remove) {
-  const changes = [];
-  for (const name of new Set([...Object.keys(old), ...Object.keys(wanted)])) {
-    const [before, after] = [old, wanted].map((data) => (Object.hasOwn(data, name) ? data[name] : undefined));
-    if (json(before) === json(after)) continue;
-    if (isObject(before) && isObject(after)) {
-      changes.push([name, difference(before, after, [...above, name], remove)]);
-      continue;
-    }
-    if (before !== undefined) remove.push([...above, name]);
-    if (after !== undefined) changes.push([name, after]);
-  }
-  return Object.fromEntries(changes);
-}
