@@ -5,7 +5,7 @@ import threading
 
 import pytest
 
-from kajitori import Agent, Budget, runs, tool, workflow
+from kajitori import Agent, Budget, Recall, WorkingMemory, memory, runs, tool, workflow
 from kajitori.channels.slack import listener, progress
 from kajitori.control.guards import Guard, Guards, GuardVerdict, Injection, Secrets
 from kajitori.core.model import Profile
@@ -247,6 +247,44 @@ def test_a_private_agent_leaves_only_a_pointer_in_the_channel(slack, start):
         "Heard: my salary",
         "and my bonus",
     ]
+
+
+def teller(*use):
+    """Answers with all that it was shown."""
+    model = ScriptedModel(lambda request: " ".join(each.text for each in request.messages))
+    return Agent("teller", model=model, use=use)
+
+
+def test_what_was_said_in_a_dm_is_not_recalled_into_a_channel_even_at_second_hand(slack, start):
+    bot = start(teller(Recall(embeddings="none", neighbours=0)))
+    slack.dm("My dentist is Dr Okada.")
+    bot.rest()
+    slack.mention("Who is my dentist, quokka?")
+    bot.rest()
+    assert "Okada" in slack.messages("DU1")[-1].shown
+    slack.mention("quokka")
+    bot.rest()
+    in_channel = [
+        arguments.get("text", "") for _, arguments in slack.calls if arguments.get("channel") == "C1"
+    ]
+    assert "Okada" not in str(in_channel) and in_channel.count("I will answer in a direct message.") == 2
+
+
+def test_what_was_said_in_a_channel_is_recalled_there(slack, start):
+    bot = start(teller(Recall(embeddings="none")))
+    for text in ("The offsite is in Atami.", "Where is the offsite?"):
+        slack.mention(text)
+        bot.rest()
+    assert "Atami" in slack.messages("C1")[-1].shown and not slack.messages("DU1")
+
+
+def test_working_memory_from_outside_slack_stays_out_of_a_channel(slack, start):
+    asyncio.run(memory.edit({"salary": "7.1M"}, user="slack:U1"))
+    bot = start(teller(WorkingMemory()))
+    slack.mention("Hello")
+    bot.rest()
+    assert "7.1M" in slack.messages("DU1")[-1].shown
+    assert "7.1M" not in str([each.shown for each in slack.messages("C1")])
 
 
 def test_size_and_rate_are_limited_for_each_person(slack, start, monkeypatch):

@@ -10,6 +10,7 @@ from typing import Any
 from kajitori.agent.run import Run
 from kajitori.apps.language import Words
 from kajitori.channels.slack.api import SlackError, log
+from kajitori.channels.slack.audience import is_for_the_channel, opening_key
 from kajitori.channels.slack.cards import Card
 from kajitori.channels.slack.ledger import Ledger, Place, Turn
 from kajitori.channels.slack.markdown import paragraphs_of
@@ -37,12 +38,12 @@ class Replies:
         self._outbox, self._ledger, self._people, self._private = outbox, ledger, people, private
 
     async def place_for(self, turn: Turn) -> Place:
-        """Where it was asked or, to keep a channel's question private, in a thread of the asker's DM."""
-        if turn.place.is_direct or not self._private:
+        """Where it was asked or, to keep the answer from the channel, in a thread of the asker's DM."""
+        if turn.place.is_direct or (not self._private and await is_for_the_channel(self._ledger, turn)):
             return turn.place
         words, direct = words_for(turn), await self._outbox.direct(turn.member)
         opening = own_words(words("asked_in", channel=f"<#{turn.channel}>"))
-        root = await self._outbox.post(f"{turn.user} {turn.thread} opening", turn.run, direct, opening)
+        root = await self._outbox.post(opening_key(turn), turn.run, direct, opening)
         try:
             await self._outbox.post(f"{turn.run} pointer", turn.run, turn.place, own_words(words("see_dm")))
         except SlackError as error:  # the answer itself can still go to the DM
