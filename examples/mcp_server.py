@@ -44,7 +44,8 @@ async def report(order_ids: list[str]) -> Report:
     )
 
 
-server = AgentServer(support, report, name="shop")
+server = AgentServer(report, name="shop")
+server.offer(support, description="Answers questions about orders, and asks for refunds.")
 
 
 @server.resource("shop://policy")
