@@ -11,7 +11,7 @@ from kajitori import Agent, Budget, Guards, Image, runs, tool
 from kajitori.core.errors import ModelError
 from kajitori.testing import ScriptedModel, call
 from tests.helpers import PNG, echo
-from tests.server.parts import ALICE, TOKENS, Halting, mailer, ok, parrot
+from tests.server.parts import ALICE, TOKENS, Halting, mailer, ok, parrot, reaches
 
 HELLO = [{"role": "user", "content": "Hello"}]
 
@@ -93,6 +93,21 @@ async def test_words_stream_as_they_come_and_a_new_try_does_not_double_them(api)
         final = await stream.get_final_completion()
     assert (final.choices[0].message.content, final.choices[0].finish_reason) == ("Hello there", "stop")
     assert final.usage.completion_tokens > 0
+
+
+@pytest.mark.parametrize("again", ["送料は無料です。", "送料は"])
+async def test_a_stream_whose_next_try_says_something_else_ends_in_an_error(api, again):
+    first = Halting("送料は500円", ModelError("gone", fault="auth"))
+    client, heard = await api(Agent("a", model=[first, ScriptedModel(again)])), ""
+    with pytest.raises(openai.APIError, match="Discard this reply") as error:
+        async for chunk in await official(client).chat.completions.create(
+            model="a", messages=HELLO, stream=True
+        ):
+            if (heard := heard + (chunk.choices[0].delta.content or "")) == "送料は500円":
+                first.go.set()
+    (run,) = await runs.recent()
+    assert heard == "送料は500円" and run.id in str(error.value)
+    assert (await reaches(client, run.id, "completed"))["output"] == again
 
 
 async def test_a_typed_answer_is_json_and_a_limit_is_a_length(api):

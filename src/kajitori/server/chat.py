@@ -198,14 +198,28 @@ def _text(run: RunView) -> str:
 class Shown:
     """What a stream has sent of the latest reply. The format cannot take text back, only go on."""
 
-    def __init__(self) -> None:
+    def __init__(self, run_id: str) -> None:
+        self._run_id = run_id
         self._step = self._sent = self._draft = ""
-        self._has_spoken = False
+        self._has_spoken = self._is_from_a_lost_try = False
 
-    def replace(self, text: str, step: str | None = None) -> str:
+    def try_again(self, step: str) -> None:
+        """A try of that model call has begun or failed, so what has been sent of it is an earlier try's."""
+        self._is_from_a_lost_try |= step == self._step and bool(self._sent)
+
+    def replace(self, text: str, step: str | None = None, *, is_whole: bool = False) -> str:
         """What to send so that the stream ends with this text. A new try that repeats the last is not doubled."""
         if step not in (None, self._step):
-            self._step, self._sent = str(step), ""
+            self._step, self._sent, self._is_from_a_lost_try = str(step), "", False
+        if self._is_from_a_lost_try:
+            if text.startswith(self._sent):
+                self._is_from_a_lost_try = False
+            elif is_whole or not self._sent.startswith(text):
+                message = (
+                    "The model broke off, and its next try says something else. Discard this reply. "
+                    f"Run {self._run_id} goes on, and its answer will be at /api/runs/{self._run_id}."
+                )
+                raise Refusal(502, "reply_withdrawn", message)
         self._draft = text
         if self._sent.startswith(text):
             return ""

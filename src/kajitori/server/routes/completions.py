@@ -158,7 +158,7 @@ async def _chunks(
     # Where the words of the model are not yet the answer, the client would keep what a hook meant to replace.
     hooks = agent._hooks
     is_held = agent._output or hooks.before_finish or len(hooks.after_model) > len(hooks.text_filter)
-    shown, spoke = Shown(), time.monotonic()
+    shown, spoke = Shown(row.id), time.monotonic()
     yield chunk({"role": "assistant", "content": ""})
     async for item in streams.follow(caller, [row], 0):
         if text := "" if is_held else _words(shown, item):
@@ -180,10 +180,14 @@ async def _chunks(
 
 def _words(shown: Shown, item: streams.Item) -> str:
     match item.kind:
+        case "model.failed":
+            shown.try_again(item.data["step"])
         case "reply":
+            shown.try_again(item.data["step"])
             return shown.replace(item.data["text"], item.data["step"])
         case "text.delta":
             return shown.add(item.data["text"])
         case "model.finished":
-            return shown.replace(Message.from_data(item.data["data"]["message"]).text, item.data["step"])
+            text = Message.from_data(item.data["data"]["message"]).text
+            return shown.replace(text, item.data["step"], is_whole=True)
     return ""
