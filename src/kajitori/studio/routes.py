@@ -11,7 +11,7 @@ from pydantic import BaseModel, Field
 
 from kajitori import evals
 from kajitori.agent.inputs import DEFAULT_USER
-from kajitori.agent.run import load
+from kajitori.agent.run import load, shown_output
 from kajitori.core.errors import UsageError
 from kajitori.core.events import APPROVALS
 from kajitori.journal.store import Store
@@ -77,7 +77,7 @@ async def get_report(caller: Caller, row: OwnRun) -> Report:
         return Report(markdown=None)
     run = await load(Store(), row.id, program._codec)
     try:
-        output = run.output if run.status == "completed" else None
+        output = shown_output(run) if run.status == "completed" else None
     except ValueError:  # the type has been edited since
         output = None
     write = getattr(output, "to_markdown", None)

@@ -1,6 +1,7 @@
 """What a client sees of agents and workflows, through the SDK's client in this process."""
 
 import asyncio
+import os
 from datetime import date
 from decimal import Decimal
 
@@ -276,3 +277,14 @@ async def test_calls_past_the_limit_are_refused_and_a_watcher_cancels_nothing(mo
     await until(lambda: server._calls == 1)
     go.set()
     assert text(await first) == "done"
+
+
+async def test_a_key_in_a_workflows_output_does_not_reach_the_client(monkeypatch):
+    monkeypatch.setenv("CARRIER_API_KEY", key := "ck-4f9Zq27LmXw81TbR")
+
+    @workflow
+    async def link() -> Line:
+        return Line(item=f"https://carrier.test/?key={os.environ['CARRIER_API_KEY']}", yen=Decimal(1))
+
+    result = await ask(AgentServer(link), "link")
+    assert "[secret:CARRIER_API_KEY" in text(result) and key not in result.model_dump_json()

@@ -7,7 +7,7 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
-from kajitori.agent.run import Run
+from kajitori.agent.run import Run, shown_output
 from kajitori.apps.language import Words
 from kajitori.channels.slack.api import SlackError, log
 from kajitori.channels.slack.audience import is_for_the_channel, opening_key
@@ -144,7 +144,8 @@ async def decision_on(pause: Pause) -> Decision | None:
 
 
 def _answer(run: Run[Any], words: Words) -> list[Paragraph]:
-    output = run.output.to_markdown() if hasattr(run.output, "to_markdown") else run.to_data()["output"]
+    typed = shown_output(run)
+    output = typed.to_markdown() if hasattr(typed, "to_markdown") else run.to_data()["output"]
     if output is None or (isinstance(output, str) and not output.strip()):
         return [plain(words("done"))]
     if not isinstance(output, str):

@@ -13,7 +13,7 @@ from typing import Any
 import anyio
 from mcp import types
 
-from kajitori.agent.run import Run, RunState, load
+from kajitori.agent.run import Run, RunState, load, shown_output
 from kajitori.core.errors import RunFailed, RunNotFound
 from kajitori.core.events import APPROVALS, Event, Pause
 from kajitori.core.prompts import prompt
@@ -108,7 +108,7 @@ async def result_of(run: Run[Any], offer: Offer) -> types.CallToolResult:
     meta = {"kajitori": {"run": run.id, "status": run.status, "pauses": pauses}}
     if run.status != "completed":
         return refusal(await _account(run, waiting), meta)
-    text, structured = offer.content(run.output)
+    text, structured = offer.content(shown_output(run))
     result = types.CallToolResult(content=[types.TextContent(type="text", text=text)], _meta=meta)
     if structured is not None:
         result.structured_content = structured
