@@ -11,6 +11,7 @@ from kajitori.core.own_files import opener
 from kajitori.core.prompts import prompt
 from kajitori.core.saving import save
 from kajitori.core.text import decode, estimate_tokens, fitting, mend, shorten
+from kajitori.core.variables import expand
 from kajitori.core.zones import time_zone
 
 if TYPE_CHECKING:
@@ -20,6 +21,7 @@ __all__ = [
     "Language",
     "decode",
     "estimate_tokens",
+    "expand",
     "fitting",
     "language_of",
     "mend",

@@ -13,7 +13,7 @@ from kajitori.agent.run import Run
 from kajitori.apps.audit import Answer, AuditReport, Policy, Target, ask_audit, audit, history, report_of
 from kajitori.apps.audit.asking import check_question
 from kajitori.apps.audit.pasted import MAX_PASTED_BYTES
-from kajitori.apps.audit.urls import MAX_URLS, listed
+from kajitori.apps.audit.urls import MAX_URLS, listed, parse
 from kajitori.apps.language import system_language
 from kajitori.cli.progress import Progress, outcome
 from kajitori.cli.reports import Report
@@ -89,7 +89,7 @@ def _targets(arguments: Namespace) -> list[Target]:
     if arguments.headers is not None:
         if len(typed) != 1 or arguments.file:
             raise UsageError("--headers goes with exactly one URL: the one that the headers came from.")
-        url, text = Target.of(typed[0]).url, _read(arguments.headers, MAX_PASTED_BYTES)
+        url, text = str(parse(typed[0])), _read(arguments.headers, MAX_PASTED_BYTES)
         try:
             return [Target.of(url, text)]
         except UsageError as error:
@@ -100,7 +100,7 @@ def _targets(arguments: Namespace) -> list[Target]:
         if not (entries := listed(_read(arguments.file, MAX_LIST_BYTES), arguments.file)):
             raise UsageError(f"{arguments.file} holds no URL. Write one a line.")
         typed += entries
-    targets = {target.url: target for target in map(Target.of, typed)}
+    targets = {(target.url, target.sealed): target for target in map(Target.of, typed)}
     if len(targets) > MAX_URLS:
         raise UsageError(f"An audit takes {MAX_URLS} URLs at most; got {len(targets):,}. Split the list.")
     return list(targets.values())

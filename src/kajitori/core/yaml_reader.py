@@ -336,6 +336,8 @@ def _explained(error: Any, text: str) -> Problem:
         fix = "Remove the ``` lines around the text."
     elif any(mistyped in line for line in near for mistyped in (":\xa0", ":\u3000", "：")):
         fix = "After a field's name, type an ordinary colon and space, not full-width or no-break ones."
+    elif any(re.search(r"[\[{].*\$\{", line) for line in near):
+        fix = 'Between brackets, put quotes around a value that holds a variable: ["${NAME}"].'
     elif any(re.search(r"[\[{].*#", line) for line in near):
         fix = 'An unquoted # starts a comment. Put quotes around each value that holds one: ["#news"].'
     elif text.lstrip().startswith(("{", "//")):

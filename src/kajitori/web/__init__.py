@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from kajitori.core.lazy import exports
+from kajitori.core.url_credentials import Credentials, redact_url
 from kajitori.network.http import request_options, session
 from kajitori.sandbox.fetch import Fetched, FetchError, FetchRefused, fetch
 from kajitori.tools.web_text import text_of
@@ -13,10 +14,12 @@ if TYPE_CHECKING:
     from kajitori.search.selection import Excerpt
     from kajitori.tools.crawler import Crawler
     from kajitori.web.pages import Page, page_of, select
+    from kajitori.web.sealing import seal_url, unseal_url
     from kajitori.web.search import SearchHit, SearXNG, Tavily
 
 __all__ = [
     "Crawler",
+    "Credentials",
     "Excerpt",
     "FetchError",
     "FetchRefused",
@@ -27,10 +30,13 @@ __all__ = [
     "Tavily",
     "fetch",
     "page_of",
+    "redact_url",
     "request_options",
+    "seal_url",
     "select",
     "session",
     "text_of",
+    "unseal_url",
 ]
 
 # Loaded on first use: a plain fetch needs neither the gate nor the index.
@@ -38,6 +44,7 @@ _HOMES = {
     "kajitori.search.selection": "Excerpt",
     "kajitori.tools.crawler": "Crawler",
     ".pages": "Page page_of select",
+    ".sealing": "seal_url unseal_url",
     ".search": "SearchHit SearXNG Tavily",
 }
 

@@ -14,7 +14,15 @@ from selectolax.lexbor import LexborHTMLParser
 from yarl import URL
 
 from kajitori import Agent, Budget, Knowledge, ModelError, runs
-from kajitori.apps.audit import Target, ask_audit, audit, check_security_headers, fetch_page_content, scanning
+from kajitori.apps.audit import (
+    Policy,
+    Target,
+    ask_audit,
+    audit,
+    check_security_headers,
+    fetch_page_content,
+    scanning,
+)
 from kajitori.testing import ScriptedModel, call
 from tests.helpers import cli, results, until_sync
 
@@ -315,3 +323,24 @@ def test_the_example_writes_its_report(website, tmp_path):
         and "Critical" in done.stdout
         and b"csp-missing" in (tmp_path / "a.html").read_bytes()
     )
+
+
+async def test_a_token_in_a_target_is_sent_and_never_stored(website, monkeypatch):
+    token, pages = "u4Kd81Lq0Zp7Xw2M", ["/preview/b7e19c40aa52d3f8", "/preview/0c3d5e7f91a2b4c6"]
+    echo = (200, [*HTML, ("Content-Security-Policy", f"img-src *; report-uri /r/{token}")], "")
+    server = website({f"{page}?page=2&sig={token}": echo for page in pages})
+    typed = [f"{server.url.rstrip('/')}{page}?page=2&sig={token}" for page in pages]
+    monkeypatch.setenv("PREVIEW", typed[0])
+    waiver = {
+        "finding": "nosniff-missing",
+        "url": "${PREVIEW}",
+        "reason": "A preview",
+        "expires": "2999-01-01",
+    }
+    targets = [*map(Target.of, typed), Target.of(f"shop.example/?key={token}", f"X-From: {token}")]
+    run = await audit.run(targets, policy=Policy(waivers=[waiver]), summarise=False)
+    first, second, _ = run.output.sites
+    assert first.status == second.status == 200 and first.url != second.url and "page=2" in first.url
+    assert [any(each.is_waived for each in site.findings) for site in (first, second)] == [True, False]
+    kept = (await runs.export(run.id)).decode()
+    assert token not in kept and "b7e19c40" not in kept

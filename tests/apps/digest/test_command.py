@@ -95,7 +95,7 @@ def test_fetch_lists_one_source(command, site):
     assert (item["title"], item["url"], item["date"]) == ("見出し", f"{site.url}/a", "2016-06-29T06:07:41Z")
     assert "2016-06-29 15:07Z  見出し" in command("digest", "fetch", site.url, "--timezone", "utc").out
     assert "404" in command("digest", "fetch", f"{site.url}/gone", expect=1).err
-    assert "hush" not in command("digest", "fetch", site.url.replace("//", "//me:hush@"), expect=2).err
+    assert "hush" not in command("digest", "fetch", site.url.replace("//", "//me:hush@")).out
 
 
 def test_the_example_is_printed_once_and_can_be_shown_again(command, serve):

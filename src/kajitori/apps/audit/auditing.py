@@ -13,7 +13,7 @@ from kajitori.apps.audit.observation import Observation
 from kajitori.apps.audit.policy import Policy
 from kajitori.apps.audit.report import AuditReport, Finding
 from kajitori.apps.audit.rules import rank
-from kajitori.apps.audit.scanning import scan
+from kajitori.apps.audit.scanning import scan, scan_sealed
 from kajitori.apps.audit.targets import Target
 from kajitori.apps.audit.urls import MAX_URLS
 from kajitori.apps.language import Language
@@ -29,7 +29,7 @@ async def audit(
     targets: list[Target], language: Language = "en", policy: Policy | None = None, summarise: bool = True
 ) -> AuditReport:
     """Audit the security headers of sites. With `summarise=False`, no model is used."""
-    unique = list({target.url: target for target in targets}.values())
+    unique = list({(target.url, target.sealed): target for target in targets}.values())
     if not 0 < len(unique) <= MAX_URLS:
         raise UsageError(f"An audit takes 1 to {MAX_URLS} URLs; got {len(unique):,}.")
     started = now()
@@ -61,6 +61,8 @@ def keep_findings(report: AuditReport) -> AuditReport:
 
 
 async def _observe(target: Target) -> Observation:
+    if target.sealed:
+        return await step(scan_sealed, target.sealed, effect="read")
     return target.pasted or await step(scan, target.url, effect="read")
 
 

@@ -9,13 +9,15 @@ from typing import Literal
 from pydantic import BaseModel
 
 from kajitori.apps.audit.page import Page
-from kajitori.apps.audit.urls import shown
+from kajitori.apps.audit.urls import public, shown
 from kajitori.text import mend
+from kajitori.web import Credentials
 
 HIDDEN = "…"
 DELETED = "Max-Age=0"
 
 _SECRET = re.compile("auth|token|secret|key|sess|cookie|csrf|xsrf|jwt|password|signature")
+_OURS = ("source", "failure")
 _ADDRESSES = ("location", "content-location", "refresh", "link", "referer")
 # Browsers ignore a value after the first two, as in `Secure=true`.
 _FLAG = re.compile(r"(secure|httponly)(?=\s*(=|$))|samesite\s*(=\s*[a-z]{0,12}|$)", re.IGNORECASE)
@@ -72,6 +74,19 @@ class Observation(BaseModel):
     """Where asking for the same page over plain HTTP ended."""
     requests: int = 0
     """Besides redirects."""
+
+    def without_credentials(self, url: str) -> Observation:
+        """Without the credentials of the URL that was asked for, wherever the site has repeated them."""
+        scrub = Credentials(url).scrub
+
+        def scrubbed(value: object) -> object:
+            if isinstance(value, dict):
+                return {name: each if name in _OURS else scrubbed(each) for name, each in value.items()}
+            if isinstance(value, list):
+                return list(map(scrubbed, value))
+            return scrub(value) if isinstance(value, str) else value
+
+        return Observation.model_validate(scrubbed(self.model_dump(mode="json") | {"url": public(url)}))
 
 
 def is_kept_whole(name: str) -> bool:

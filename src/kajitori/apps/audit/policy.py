@@ -16,7 +16,7 @@ from kajitori.apps.audit.checks.hits import Hit, Seen
 from kajitori.apps.audit.checks.transport import HSTS, max_age
 from kajitori.apps.audit.observation import is_kept_whole
 from kajitori.apps.audit.rules import RULES, Severity, removing, setting
-from kajitori.text import read_config
+from kajitori.text import expand, read_config
 
 
 def _half_width(value: object) -> object:
@@ -50,7 +50,17 @@ def _day(value: object) -> object:
 
 
 def _site(url: str) -> str:
-    return url and str(urls.parse(url.rstrip("*")).with_user(None)) + "*" * url.endswith("*")
+    return url and urls.public(url.rstrip("*")) + "*" * url.endswith("*")
+
+
+def _site_now(url: str) -> str:
+    return _site(expand(url, "A waiver's url"))
+
+
+def _site_as_written(url: str) -> str:
+    """Variables stay, since the policy is journalled."""
+    site = _site_now(url)
+    return url if "${" in url else site
 
 
 _Name = Annotated[str, BeforeValidator(_half_width), AfterValidator(_header_name)]
@@ -82,15 +92,17 @@ class Requirements(_Strict):
 
 class Waiver(_Strict):
     finding: Annotated[str, BeforeValidator(_half_width), AfterValidator(_finding_id)]
-    url: Annotated[str, AfterValidator(_site)] = ""
+    url: Annotated[str, AfterValidator(_site_as_written)] = ""
     """One URL, or with `*` at its end all that start so. By default, every site."""
     reason: str = Field(min_length=1)
     expires: Annotated[date, BeforeValidator(_day)]
     """The last day on which it holds, in UTC."""
 
     def covers(self, finding: str, url: str) -> bool:
-        is_below = self.url.endswith("*") and url.startswith(self.url[:-1])
-        return finding == self.finding and (is_below or self.url in ("", url))
+        if finding != self.finding:
+            return False
+        site = _site_now(self.url)
+        return site in ("", url) or (site.endswith("*") and url.startswith(site[:-1]))
 
 
 class Policy(_Strict):

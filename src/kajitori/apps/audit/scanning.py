@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
 
 from yarl import URL
@@ -10,7 +11,7 @@ from kajitori.apps.audit.observation import Observation, Response
 from kajitori.apps.audit.page import read_page
 from kajitori.apps.audit.urls import shown
 from kajitori.text import decode
-from kajitori.web import Fetched, FetchError, FetchRefused, fetch
+from kajitori.web import Fetched, FetchError, FetchRefused, fetch, redact_url, unseal_url
 
 MAX_REDIRECTS = 10
 MAX_PAGE_BYTES = 2_000_000
@@ -18,8 +19,14 @@ TIMEOUT = 15.0
 PLAIN_TIMEOUT = 5.0  # a firewall often drops port 80 in silence
 STRANGER = "https://kajitori-audit.invalid"
 
-logins: dict[URL, URL] = {}
-"""By origin, a URL with the user name and password that were typed for it. Kept in memory alone."""
+sealed_urls: dict[str, str] = {}
+"""For the questions that follow an audit in this process: its targets' credentials, by their public URLs."""
+
+
+async def scan_sealed(sealed: str, *, requests: int = 3) -> Observation:
+    """`scan` for a URL that has credentials."""
+    url = await asyncio.to_thread(unseal_url, sealed)
+    return (await scan(url, requests=requests)).without_credentials(url)
 
 
 async def scan(url: str, *, typed: bool = True, requests: int = 3) -> Observation:
@@ -57,7 +64,12 @@ async def scan(url: str, *, typed: bool = True, requests: int = 3) -> Observatio
 def plain_url(url: URL) -> URL | None:
     """On a port of its own, there is no telling where a site's plain HTTP is."""
     is_standard = url.scheme == "https" and url.port == 443
-    return url.with_port(None).with_scheme("http").with_query(None) if is_standard else None
+    if not is_standard:
+        return None
+    plain = url.with_user(None).with_port(None).with_scheme("http").with_query(None)
+    return (
+        plain if redact_url(str(plain)) == str(plain) else plain.with_path("/")
+    )  # no token goes unencrypted
 
 
 class _Visit:
@@ -81,8 +93,8 @@ class _Visit:
         allowed = []
         if self._typed and self._is_own(url):
             allowed = [f"{url.host_subcomponent}:{url.port}"]
-            if login := logins.get(url.origin()) or logins.get(self._start.origin()):
-                url = url.with_user(login.user).with_password(login.password)
+            if self._start.user or self._start.password:
+                url = url.with_user(self._start.user).with_password(self._start.password)
         return await fetch(
             str(url),
             allow_private=allowed,

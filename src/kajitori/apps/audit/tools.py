@@ -13,7 +13,7 @@ from kajitori.apps.audit.judging import judge
 from kajitori.apps.audit.observation import Observation
 from kajitori.apps.audit.policy import Policy
 from kajitori.apps.audit.report import Site
-from kajitori.apps.audit.scanning import scan
+from kajitori.apps.audit.scanning import scan, scan_sealed, sealed_urls
 from kajitori.text import prompt, shorten
 
 FOLLOW_UP_REQUESTS = 2  # with the audit's three, five for a URL
@@ -28,7 +28,11 @@ def confined_tools(allowed: Sequence[str]) -> list[Tool[..., Any]]:
         if url not in allowed:
             raise ToolError(prompt(__file__, "not audited", urls=", ".join(allowed[:20]) or "none"))
         async with one_at_a_time:
-            if url not in visits:
+            if url not in visits and url in sealed_urls:
+                visits[url] = await scan_sealed(sealed_urls[url], requests=FOLLOW_UP_REQUESTS)
+            elif url not in visits:
+                if "REDACTED" in url:
+                    raise ToolError(prompt(__file__, "no credential"))
                 visits[url] = await scan(url, requests=FOLLOW_UP_REQUESTS)
         return visits[url]
 

@@ -8,7 +8,8 @@ import unicodedata
 from yarl import URL
 
 from kajitori import UsageError
-from kajitori.text import mend, shorten
+from kajitori.text import expand, mend, shorten
+from kajitori.web import redact_url
 
 MAX_URLS = 500
 MAX_URL_CHARS = 8_000
@@ -37,17 +38,24 @@ def parse(typed: str) -> URL:
         raise
     except (ValueError, IndexError):
         pass
-    raise UsageError(f"{shorten(typed.rpartition('@')[2], 80)!r} is not a URL like https://example.com/page.")
+    raise UsageError(
+        f"{shorten(redact_url(typed[:MAX_URL_CHARS].rpartition('@')[2]), 80)!r} is not a URL like https://example.com/page."
+    )
+
+
+def public(typed: str) -> str:
+    """As the journal and a report have it: without a login or a token."""
+    return redact_url(str(parse(typed)))
 
 
 def listed(text: str, name: str) -> list[str]:
-    """The URLs of a file that has one a line, with blank lines and `#` comments."""
+    """The URLs of a file that has one a line, with blank lines, `#` comments and `${VARIABLES}`."""
     urls = []
     for number, line in enumerate(text.splitlines(), 1):
         entry = re.split(r"(?:^|\s)[#＃]", line, maxsplit=1)[0].strip().rstrip(",;").strip("\"'")
         if entry and entry.lower() not in ("url", "urls"):  # a spreadsheet's heading
             try:
-                parse(entry)
+                parse(entry := expand(entry, "This line"))
             except UsageError as error:
                 raise UsageError(f"{name}:{number}: {error} Write one URL a line.") from None
             urls.append(entry)

@@ -13,6 +13,7 @@ from typing import TypeVar
 from pydantic import BaseModel
 
 from kajitori import UsageError
+from kajitori.apps.digest.addresses import expanded_place
 from kajitori.apps.digest.items import short_hash
 from kajitori.apps.digest.records import VERSION, Delivery, Record, digest_id
 from kajitori.apps.digest.stores import ArchiveError, open_store
@@ -30,7 +31,7 @@ class Archive:
 
     def __init__(self, location: str | os.PathLike[str]) -> None:
         self.location = os.fspath(location)
-        self._store = open_store(self.location)
+        self._store = open_store(expanded_place(self.location, "archive"))
 
     def ids(self) -> list[str]:
         """Oldest first."""
@@ -95,6 +96,9 @@ class Ledger(Archive):
 
     def cache(self, name: str, value: BaseModel) -> None:
         self._store.write(f"cache/{short_hash(name)}.v{VERSION}.json", value.model_dump_json().encode())
+
+    def uncache(self, name: str) -> None:
+        self._store.write(f"cache/{short_hash(name)}.v{VERSION}.json", b"")
 
     def _note(self, id: str, attempt: Delivery, kind: str) -> bool:
         # The token makes each writer's content its own, by which the store knows a write that it repeated.

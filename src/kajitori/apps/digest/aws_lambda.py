@@ -12,6 +12,7 @@ from kajitori import KajitoriError, UsageError
 from kajitori.apps.digest.config import Config
 from kajitori.apps.digest.pipeline import run_digest
 from kajitori.apps.digest.stores import aws_client
+from kajitori.text import expand
 
 __all__ = ["handler"]
 
@@ -27,12 +28,12 @@ def handler(event: Any, context: Any = None) -> dict[str, Any]:
             "The local model does not fit in Lambda. Set KAJITORI_MODEL to a hosted one, "
             "such as anthropic/claude-haiku-4-5."
         )
+    _load_secrets(os.environ.get("KAJITORI_DIGEST_SECRETS", "").strip())
     config = Config.read(os.environ.get("KAJITORI_DIGEST_CONFIG", "digest.yaml"))
     archive = os.environ.get("KAJITORI_DIGEST_ARCHIVE") or str(config.archive)
-    if not archive.lower().startswith("s3://"):
+    if not expand(archive, "The digest's `archive`").lower().startswith("s3://"):
         raise UsageError("Lambda keeps no files. Set KAJITORI_DIGEST_ARCHIVE to s3://bucket/prefix.")
     slot = _slot(event)
-    _load_secrets(os.environ.get("KAJITORI_DIGEST_SECRETS", "").strip())
     for name in ("KAJITORI_HOME", "KAJITORI_CACHE"):  # nothing else may be written to
         os.environ.setdefault(name, os.path.join(tempfile.gettempdir(), name.lower()))
     run = asyncio.run(run_digest(config.model_copy(update={"archive": archive}), slot=slot))

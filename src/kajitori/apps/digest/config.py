@@ -1,4 +1,4 @@
-"""What a digest is made from, when, and where it goes. It holds no secret, since it is journalled."""
+"""What a digest is made from, when, and where it goes. A run records it with its variables unexpanded."""
 
 from __future__ import annotations
 
@@ -8,23 +8,21 @@ import unicodedata
 from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
-from urllib.parse import urlsplit
 from zoneinfo import ZoneInfo
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, model_validator
 
 import kajitori
+from kajitori.apps.digest.addresses import SEALED, has_variable, is_url, recorded
 from kajitori.apps.digest.hackernews import is_hacker_news
 from kajitori.apps.language import Language, language_of
-from kajitori.text import read_config, time_zone
+from kajitori.text import expand, read_config, time_zone
 
 MAX_SOURCES = 500
+MAX_RECIPIENTS = 100
+MAX_LOCATION_CHARS = 2_000
 DEFAULT_ZONE = "Asia/Tokyo"
 _ADDRESS = re.compile(r"[\w.!#$%&'*+/=?^`{|}~-]+@[a-z0-9-]+(\.[a-z0-9-]+)*", re.ASCII | re.IGNORECASE)
-
-
-def is_url(location: str) -> bool:
-    return location.lower().startswith(("http://", "https://"))
 
 
 def _half_width(value: Any) -> Any:
@@ -65,24 +63,32 @@ def _time(text: str) -> str:
     return f"{int(found[1]):02}:{int(found[2] or found[3] or 0):02}"
 
 
+def is_address(text: str) -> bool:
+    return len(text) <= 254 and bool(_ADDRESS.fullmatch(text))
+
+
 def _address(text: str) -> str:
-    if len(text) > 254 or not _ADDRESS.fullmatch(address := _half_width(text)):
+    if has_variable(text):
+        return text.strip()
+    if not is_address(address := _half_width(text)):
         raise ValueError(f"{text[:60]!r} is not a mail address. Write one such as name@example.com")
     return str(address)
 
 
 def _channel(text: str) -> str:
     if "://" in text or text.startswith("xox"):
-        raise ValueError("That is a secret. Put it in SLACK_WEBHOOK_URL or SLACK_BOT_TOKEN, not in this file")
+        raise ValueError(
+            "That is a secret. Put it in SLACK_WEBHOOK_URL or SLACK_BOT_TOKEN, or write ${NAME} here"
+        )
     return "webhook" if _lower_case(text) == "webhook" else str(_half_width(text))
 
 
 def _location(text: str) -> str:
+    if len(text) > MAX_LOCATION_CHARS * (10 if SEALED in text else 1):
+        raise ValueError(f"A source has {MAX_LOCATION_CHARS:,} characters at most")
     if is_url(plain := _half_width(text)):
         text = text.strip() if is_url(text.strip()) else plain
-        if "@" in urlsplit(text).netloc:
-            raise ValueError("A source's URL may not hold a password, since it would be archived")
-    elif "://" in text:
+    elif "://" in text and not text.startswith("${"):
         raise ValueError("A source is an http(s) URL, the name of a file, or hackernews")
     return "hackernews" if is_hacker_news(plain) else text
 
@@ -96,10 +102,10 @@ _Locations = BeforeValidator(_listed("\n|, |、(?= ?http)"))  # a bare comma may
 _Unique = AfterValidator(_unique)
 
 
-class Source(BaseModel, frozen=True, extra="forbid"):
+class Source(BaseModel, frozen=True, extra="forbid", hide_input_in_errors=True):
     """`url` may also be a file or `hackernews`. `timezone` is for those of its dates that name none."""
 
-    url: Annotated[str, Field(min_length=1, max_length=2_000), AfterValidator(_location)]
+    url: Annotated[str, Field(min_length=1, repr=False), AfterValidator(_location)]
     name: Annotated[str, Field(max_length=80)] = ""
     timezone: _Zone | None = None
 
@@ -109,7 +115,7 @@ class Source(BaseModel, frozen=True, extra="forbid"):
         return {"url": value} if isinstance(value, str) else value
 
 
-class Config(BaseModel, frozen=True, extra="forbid"):
+class Config(BaseModel, frozen=True, extra="forbid", hide_input_in_errors=True):
     """The fields of `digest.yaml`."""
 
     interests: Annotated[
@@ -123,7 +129,7 @@ class Config(BaseModel, frozen=True, extra="forbid"):
         list[Annotated[str, AfterValidator(_time)]], Field(min_length=1, max_length=48), _Unique, _Commas
     ] = ["06:30", "18:00"]
     timezone: _Zone = DEFAULT_ZONE
-    recipients: Annotated[list[_Address], Field(max_length=100), _Unique, _Commas] = []
+    recipients: Annotated[list[_Address], Field(max_length=MAX_RECIPIENTS), _Unique, _Commas] = []
     sender: _Address | None = None
     mail: Annotated[Literal["smtp", "ses"], BeforeValidator(_lower_case)] = "smtp"
     slack: Annotated[
@@ -146,8 +152,18 @@ class Config(BaseModel, frozen=True, extra="forbid"):
         """A copy that means the same in any working folder."""
 
         def absolute(location: str) -> str:
-            is_path = "://" not in location and location != "hackernews"
-            return str(folder / os.path.expanduser(location)) if is_path else location
+            # Only the variable's value can say whether a location that starts with one is relative.
+            now = (
+                os.path.expanduser(expand(location, None).strip()) if location.startswith("${") else location
+            )
+            is_unset = location.startswith("${") and not expand(location.partition("}")[0] + "}", None)
+            if is_unset or "://" in now or SEALED in location or location == "hackernews":
+                return location
+            return (
+                location
+                if now != location and os.path.isabs(now)
+                else str(folder / os.path.expanduser(location))
+            )
 
         changes = {
             "sources": [each.model_copy(update={"url": absolute(each.url)}) for each in self.sources],
@@ -175,3 +191,9 @@ class Config(BaseModel, frozen=True, extra="forbid"):
         if self.recipients and not self.sender:
             raise ValueError("Mail to `recipients` needs a `sender`: add the address that it comes from")
         return self
+
+
+def for_journal(config: Config) -> Config:
+    """A copy in which the sources' credentials are sealed. It blocks."""
+    sources = [each.model_copy(update={"url": recorded(each.url)}) for each in config.sources]
+    return config.model_copy(update={"sources": sources})

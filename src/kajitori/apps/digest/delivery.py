@@ -7,16 +7,20 @@ processes that share no journal, and an attempt that a crash cut short stays vis
 from __future__ import annotations
 
 import asyncio
+import re
 from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from functools import partial
 
 from kajitori import KajitoriError, UsageError
 from kajitori.apps.digest import slack
+from kajitori.apps.digest.addresses import expanded_place, has_variable
 from kajitori.apps.digest.archive import Ledger
-from kajitori.apps.digest.config import Config
+from kajitori.apps.digest.config import MAX_RECIPIENTS, Config, is_address
 from kajitori.apps.digest.destinations import send_mail, write_file
 from kajitori.apps.digest.records import Delivery, Digest
+from kajitori.text import expand
 
 TERMINAL = "terminal"
 _PATIENCE_SECONDS = 5.0  # from its claim, for another process's attempt to be settled
@@ -25,41 +29,103 @@ _UNSETTLED = "The process that was sending it died, or is still at work."
 _Sender = Callable[[Digest, int], Awaitable[None]]
 
 
+@dataclass(frozen=True, slots=True)
+class Destination:
+    """The archive knows it by `name`, which follows a variable's value. The journal gets `label`, as written."""
+
+    name: str
+    label: str
+    send: _Sender
+    written: dict[str, str]
+    """How the config writes the values that an error may quote."""
+    channel: str = ""
+
+    def is_called(self, name: str) -> bool:
+        return name.lower() in (self.name.lower(), self.label.lower(), self.name.partition(":")[0])
+
+    def labelled(self, delivery: Delivery) -> Delivery:
+        detail = delivery.detail
+        for value, written in self.written.items():
+            detail = detail.replace(value, written)
+        return delivery.model_copy(update={"destination": self.label, "detail": detail})
+
+
 async def deliver(
     config: Config, digest: Digest, again: bool = False, to: str | None = None
 ) -> list[Delivery]:
     """What stands at each destination afterwards. An empty digest goes nowhere."""
-    senders = _senders(config)
-    chosen = [name for name in senders if to is None or to.lower() in (name.lower(), name.partition(":")[0])]
+    every = destinations(config)
+    chosen = [each for each in every if to is None or each.is_called(to)]
     if not chosen:
-        raise UsageError(f"There is no destination {to!r:.80}. The config has: {', '.join(senders)}.")
+        known = ", ".join(each.label for each in every)
+        raise UsageError(f"There is no destination {to!r:.80}. The config has: {known}.")
     if not digest.picks:
         return []
     ledger = await asyncio.to_thread(Ledger, str(config.archive))
     earlier = await _deliveries_so_far(ledger, digest)
-    made = [await _attempt(ledger, digest, name, senders[name], earlier.get(name), again) for name in chosen]
-    return [await _reconciled(ledger, config, digest, each) for each in made]
+    made = [
+        await _attempt(ledger, digest, each.name, each.send, earlier.get(each.name), again) for each in chosen
+    ]
+    return [
+        each.labelled(await _reconciled(ledger, each.channel, digest, delivery))
+        for each, delivery in zip(chosen, made, strict=True)
+    ]
 
 
-def _senders(config: Config) -> dict[str, _Sender]:
-    async def to_file(digest: Digest, attempt: int) -> None:
-        await asyncio.to_thread(write_file, str(config.file), digest)
+def destinations(config: Config) -> list[Destination]:
+    """With the variables as they are now. Raises `UsageError`."""
+    found: list[Destination] = []
+    if config.file:
+        path = expanded_place(config.file, "file")
+        found.append(Destination("file", "file", partial(_to_file, path), {path: config.file}))
+    for written in config.recipients:
+        sender = expand(str(config.sender), "The digest's `sender`").strip()
+        for label, recipient in _values(written, "recipients"):
+            for variable, address in ((label, recipient), (config.sender, sender)):
+                if not is_address(address):
+                    raise UsageError(f"{variable} does not give a mail address such as name@example.com.")
+            send = partial(_to_mailbox, config, sender, recipient)
+            forms = {recipient: label, sender: str(config.sender)}
+            found.append(Destination(f"mail:{recipient.lower()}", f"mail:{_cased(label)}", send, forms))
+    for written in config.slack:
+        for label, channel in _values(written, "slack"):
+            if channel.startswith("xox"):
+                raise UsageError(f"{label} gives a token, not a channel. Put it in SLACK_BOT_TOKEN.")
+            name = label if "://" in channel else channel.lower()  # a webhook's URL is its secret
+            send = partial(_to_slack, channel)
+            found.append(Destination(f"slack:{name}", f"slack:{_cased(label)}", send, {}, channel))
+    unique = {each.name: each for each in found}
+    return list(unique.values()) or [Destination(TERMINAL, TERMINAL, _to_terminal, {})]
 
-    async def to_mailbox(recipient: str, digest: Digest, attempt: int) -> None:
-        await asyncio.to_thread(send_mail, config, recipient, digest, attempt)
 
-    async def to_slack(channel: str, digest: Digest, attempt: int) -> None:
-        await slack.post(channel, digest)
+def _values(written: str, field: str) -> list[tuple[str, str]]:
+    """Each with its label. A variable may hold several, with commas between them."""
+    if not has_variable(written):
+        return [(written, written)]
+    values = re.findall(r"[^\s,、，]+", expand(written, f"The digest's `{field}`"))
+    if not 0 < len(values) <= MAX_RECIPIENTS:
+        raise UsageError(f"{written} in the digest's `{field}` must give 1 to {MAX_RECIPIENTS} values.")
+    return [(f"{written}[{n}]" if values[1:] else written, value) for n, value in enumerate(values, 1)]
 
-    async def to_terminal(digest: Digest, attempt: int) -> None:
-        """The caller shows it."""
 
-    senders: dict[str, _Sender] = {"file": to_file} if config.file else {}
-    for recipient in config.recipients:
-        senders[f"mail:{recipient.lower()}"] = partial(to_mailbox, recipient)
-    for channel in config.slack:
-        senders[f"slack:{channel.lower()}"] = partial(to_slack, channel)
-    return senders or {TERMINAL: to_terminal}
+def _cased(label: str) -> str:
+    return label if has_variable(label) else label.lower()
+
+
+async def _to_file(path: str, digest: Digest, attempt: int) -> None:
+    await asyncio.to_thread(write_file, path, digest)
+
+
+async def _to_mailbox(config: Config, sender: str, recipient: str, digest: Digest, attempt: int) -> None:
+    await asyncio.to_thread(send_mail, config, sender, recipient, digest, attempt)
+
+
+async def _to_slack(channel: str, digest: Digest, attempt: int) -> None:
+    await slack.post(channel, digest)
+
+
+async def _to_terminal(digest: Digest, attempt: int) -> None:
+    """The caller shows it."""
 
 
 async def _attempt(
@@ -91,9 +157,8 @@ async def _attempt(
     return result
 
 
-async def _reconciled(ledger: Ledger, config: Config, digest: Digest, delivery: Delivery) -> Delivery:
+async def _reconciled(ledger: Ledger, channel: str, digest: Digest, delivery: Delivery) -> Delivery:
     """An unknown post that Slack's history shows is sent. Results are never rewritten, so this adds one."""
-    channel = {f"slack:{each.lower()}": each for each in config.slack}.get(delivery.destination)
     # A later attempt gets no allowance for the clocks, or it could find the post of an earlier one.
     since = delivery.time - _CLOCK_SLACK if delivery.attempt == 1 else delivery.time
     if delivery.status != "unknown" or not channel or not await slack.was_posted(channel, digest, since):

@@ -33,21 +33,20 @@ def write_file(pattern: str, digest: Digest) -> None:
         raise NotSent(f"Cannot write {path}: {error.strerror}.") from None
 
 
-def send_mail(config: Config, recipient: str, digest: Digest, attempt: int) -> None:
+def send_mail(config: Config, sender: str, recipient: str, digest: Digest, attempt: int) -> None:
     """Each attempt has a Message-ID of its own, or a mailbox would hide a digest that was asked for again."""
     from kajitori.apps.mail.post import Smtp, compose, message_id_for
 
-    assert config.sender is not None
     content = compose(
-        sender=config.sender,
+        sender=sender,
         to=[recipient],
         subject=digest.title,
         text=digest.to_text(),
         html=digest.to_html(),
-        message_id=message_id_for(f"{config.archive} {digest.id} {recipient} {attempt}", config.sender),
+        message_id=message_id_for(f"{config.archive} {digest.id} {recipient} {attempt}", sender),
     )
     if config.mail == "ses":
-        _send_by_ses(config.sender, recipient, content)
+        _send_by_ses(sender, recipient, content)
     else:
         Smtp.from_env().send(content)
 

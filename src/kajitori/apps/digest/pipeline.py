@@ -23,9 +23,10 @@ from kajitori import (
     step,
     workflow,
 )
+from kajitori.apps.digest.addresses import Address, expanded_place
 from kajitori.apps.digest.archive import Ledger
-from kajitori.apps.digest.config import Config
-from kajitori.apps.digest.delivery import deliver
+from kajitori.apps.digest.config import Config, for_journal
+from kajitori.apps.digest.delivery import deliver, destinations
 from kajitori.apps.digest.editor import Question, Reader
 from kajitori.apps.digest.items import Item, short_hash
 from kajitori.apps.digest.records import Digest, Outcome, Pick, Record, SourceReport, Story, digest_id
@@ -59,6 +60,7 @@ async def run_digest(
     if slot.utcoffset() is None:
         raise UsageError("A slot needs a time zone, as in datetime.now(UTC).")
     slot = slot.astimezone(config.zone).replace(microsecond=0)
+    config = await asyncio.to_thread(_checked, config, send)
     model = model or resolve(None).name
     models = [model] if isinstance(model, str) or not isinstance(model, Sequence) else model
     reader = Reader.of([resolve(each) for each in models])
@@ -173,6 +175,16 @@ async def _run_id(name: str) -> str:
         except RunNotFound:
             break
     return f"digest-{name}-{number}"
+
+
+def _checked(config: Config, send: bool) -> Config:
+    """The config as the run records it. A variable that is not set is told of before any work is done."""
+    expanded_place(str(config.archive), "archive")
+    for source in config.sources:
+        Address.configured(source.url)
+    if send:
+        destinations(config)
+    return for_journal(config)
 
 
 def _anchored(config: Config) -> Config:

@@ -11,7 +11,7 @@ from datetime import datetime
 from typing import Any
 from urllib.parse import urlencode
 
-from kajitori.apps.digest.config import is_url
+from kajitori.apps.digest.addresses import is_url
 from kajitori.apps.digest.destinations import NotSent
 from kajitori.apps.digest.records import Digest
 from kajitori.apps.language import Words
@@ -42,10 +42,10 @@ def slack_text(digest: Digest) -> str:
 
 
 async def post(channel: str, digest: Digest) -> None:
-    """Raises `NotSent`, or `TimeoutError` if it may have been posted."""
+    """To a channel, `webhook` or a webhook's URL. Raises `NotSent`, or `TimeoutError` if it may have been posted."""
     message = {"text": slack_text(digest), "unfurl_links": False, "unfurl_media": False, "link_names": False}
-    if channel == "webhook":
-        await _post(_setting("SLACK_WEBHOOK_URL"), message, {})
+    if channel == "webhook" or is_url(channel):
+        await _post(channel if is_url(channel) else _setting("SLACK_WEBHOOK_URL"), message, {})
         return
     body = await _call("chat.postMessage", {**message, "channel": channel})
     try:

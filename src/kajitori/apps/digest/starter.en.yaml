@@ -1,4 +1,4 @@
-# Settings of `kajitori digest`. Paths are relative to this file. Keep secrets out of it.
+# Settings of `kajitori digest`. Paths are relative to this file. Write a secret as ${NAME}.
 language: en
 
 # What you care about. Their words also rank the articles before the model sees them.

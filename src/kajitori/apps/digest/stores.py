@@ -41,7 +41,9 @@ def open_store(location: str) -> Store:
         bucket, _, prefix = location[len("s3://") :].partition("/")
         return Bucket(bucket, prefix)
     if "://" in location:
-        raise UsageError(f"The archive is a folder or s3://bucket/prefix; got {location}.")
+        raise UsageError(
+            f"The archive is a folder or s3://bucket/prefix; got {location.partition(':')[0]}://."
+        )
     return Folder(Path(location).expanduser())
 
 

@@ -1,0 +1,47 @@
+"""Seals a URL's credentials with the journal's vault key, so that a run can record it and still fetch it."""
+
+from __future__ import annotations
+
+import base64
+from hashlib import blake2b
+from typing import TYPE_CHECKING
+
+from kajitori.agent import blocking
+from kajitori.core.errors import UsageError
+from kajitori.core.text import mend
+from kajitori.journal.store import Store
+
+if TYPE_CHECKING:
+    from cryptography.hazmat.primitives.ciphers.aead import AESSIV
+
+
+def seal_url(url: str) -> str:
+    """The URL encrypted, as text that only this journal's keys can open. The same URL gives the same text."""
+    return base64.b32encode(_cipher().encrypt(mend(url).encode(), None)).decode().rstrip("=").lower()
+
+
+def unseal_url(sealed: str) -> str:
+    """What `seal_url` was given. Raises `UsageError` if it was sealed for another journal."""
+    from cryptography.exceptions import InvalidTag
+
+    try:
+        return _cipher().decrypt(base64.b32decode(sealed.upper() + "=" * (-len(sealed) % 8)), None).decode()
+    except (InvalidTag, ValueError):
+        raise UsageError(
+            "A URL of this run has a credential that was sealed with another vault key. "
+            "Resume the run where it began, or start it anew."
+        ) from None
+
+
+def _cipher() -> AESSIV:
+    """SIV needs no nonce, so a run's id and its steps' keys, which hash the sealed text, stay the same."""
+    from cryptography.hazmat.primitives.ciphers.aead import AESSIV
+
+    database = Store().database
+
+    async def read() -> bytes | None:
+        return await database.submit(lambda connection: database.vault_key(make=True))
+
+    key = blocking.wait_for(read())
+    assert key
+    return AESSIV(blake2b(key=key, person=b"kajitori.url").digest())
