@@ -260,6 +260,6 @@ async def test_losing_the_journal_is_no_failure_of_the_run(tmp_path):
     assert "let the run go" in history.to_json() and "commit" not in history.to_json()
 
 
-async def test_an_eval_runs_on_the_workers(workers):
-    report = await evals.evaluate([{"input": "hi", "expected": str(workers[0].pid)}], p.looker)
-    assert [trial.output for trial in report.trials] == [str(workers[0].pid)]
+async def test_an_eval_scores_the_code_here_and_not_the_workers(workers):
+    report = await evals.evaluate([{"input": "hi", "expected": str(os.getpid())}], p.looker)
+    assert [trial.output for trial in report.trials] == [str(os.getpid())]

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Sequence
 from fnmatch import filter as matching
 
 from kajitori.control.packet.problems import nearest
+from kajitori.core.errors import UsageError
 from kajitori.evals.cases import Case
+from kajitori.evals.judging import Judge
 from kajitori.evals.results import Result
 from kajitori.evals.variants import Variant
+from kajitori.models.local import LocalModel
 
 
 def of_judge(result: Result) -> str | None:
@@ -18,6 +22,22 @@ def of_judge(result: Result) -> str | None:
         f"The judge is {result.judge}, and a small local model's verdicts are often wrong. "
         "For scores that matter, name a stronger one with --judge, or judge= in Python."
     )
+
+
+def refuse_weak_judge(judge: Judge, cases: Sequence[Case], variants: Sequence[Variant]) -> None:
+    """For a judge that nobody has named, which is the local model only for want of another."""
+    if judge.name.partition("/")[0] != "local" or os.environ.get("KAJITORI_MODEL", "").strip():
+        return
+    models = [model for variant in variants for model in variant.models[:1]]
+    if (
+        models
+        and not any(isinstance(each, LocalModel) for each in models)
+        and any(c.needs_judge for c in cases)
+    ):
+        raise UsageError(
+            "These cases need a judge, and the small local model's verdicts are often wrong. "
+            "Name one with --judge, or judge= in Python. To use the local model all the same: --judge local"
+        )
 
 
 def of_tools(cases: Sequence[Case], variants: Sequence[Variant]) -> list[str]:

@@ -6,13 +6,14 @@ import contextlib
 import json
 import shutil
 from collections.abc import Sequence
+from copy import copy as shallow_copy
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, cast
 
 from pydantic_core import to_json
 
-from kajitori.agent import commands
+from kajitori.agent import commands, entry
 from kajitori.agent.agent import Agent
 from kajitori.agent.runnable import Launch, Runnable, RunOptions
 from kajitori.agent.workflow import Workflow
@@ -103,6 +104,8 @@ async def _work(variant: Variant, task: Task, run_id: str, copy: Path) -> None:
         events = []
     if not events or _was_cut_short(events) or (await store.row(run_id)).status in ("queued", "running"):
         program, asked = await _equipped(variant.program, task, copy)
+        if program._goes_to_fleet(variant.options):
+            program = _kept_here(program)
         # Each trial is a user of its own, so that it remembers nothing of another, or of a real user.
         options = cast(RunOptions, {**variant.options, "id": run_id, "user": run_id})
         with contextlib.suppress(RunFailed):
@@ -112,6 +115,13 @@ async def _work(variant: Variant, task: Task, run_id: str, copy: Path) -> None:
                 await program._run(_launch(program, asked), options)
     if (await store.row(run_id)).status == "paused":  # or it would wait among the real approvals
         await commands.cancel(store, run_id, LEFT_WAITING)
+
+
+def _kept_here(program: Runnable[Any]) -> Runnable[Any]:
+    """A copy, which no worker has. The workers would run their own version of the code, with their own keys."""
+    own = shallow_copy(program)
+    own._entry = {"entry": entry.locate(program, program._namespace), **program._entry}
+    return own
 
 
 def _was_cut_short(events: Sequence[Event]) -> bool:
