@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import logging
 import shutil
 import sys
 import time
@@ -18,6 +19,7 @@ from kajitori.core.text import shorten
 from kajitori.journal.store import Store
 
 _ASK_SECONDS = 2.0
+_SILENT = logging.NullHandler()
 _BAR = 20
 _LOG_EVERY = 5.0  # seconds between the lines of one bar, where it cannot be redrawn
 _UNITS = {"bytes": (10**6, "MB"), "tokens": (1, "tokens"), "items": (1, "")}
@@ -25,6 +27,7 @@ _UNITS = {"bytes": (10**6, "MB"), "tokens": (1, "tokens"), "items": (1, "")}
 
 class Progress:
     def __init__(self, *, quiet: bool, as_json: bool) -> None:
+        logging.getLogger("kajitori.mcp").addHandler(_SILENT)  # its warnings come here as notices too
         self.run_id: str | None = None
         self._quiet, self._as_json = quiet, as_json
         self._streams = sys.stdout.isatty() and not as_json
