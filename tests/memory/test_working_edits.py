@@ -1,6 +1,7 @@
 """An edit of a note leaves the label and the run of all that it does not change, and drops nothing that looks alike."""
 
 import copy
+import datetime
 import itertools
 import json
 import random
@@ -126,6 +127,12 @@ async def test_one_address_or_one_spelling_does_not_make_two_entries_one():
         await memory.edit({"staff": [{"id": number, "email": "desk@a.test"}]})
     note = await memory.edit({"codes": {"a b": 1, "AB": 2}})
     assert len(note.data["staff"]) == 2 and note.data["codes"] == {"a b": 1, "AB": 2}
+
+
+async def test_keys_and_values_that_json_lacks_are_saved_as_text():
+    day = datetime.date(2027, 4, 1)
+    await notes.write(KEY, changes_in({"visits": [{7: "a", day: {day}}], "text": "\ud800"}), PLANTED)
+    assert (await data())["visits"] == [{"7": "a", "2027-04-01": ["2027-04-01"]}]
 
 
 async def test_a_template_keeps_repeated_headings_lines_and_values():

@@ -19,7 +19,6 @@ MAX_VALUE_CHARACTERS = 4_000
 UNIQUE = ("id", "key", "email")
 _NAME = re.compile("name|.*(_name|Name)|名前|氏名")
 _NUMBERED = re.compile(r"(.+?) ?#([1-9][0-9]{0,5})")
-LISTS = (list, set, frozenset)  # but a tuple is one value
 
 Step = str | int | dict[str, Any]
 """A key, the number of a list's item, or `{"name": "Sato"}` for that entry of a list."""
@@ -45,7 +44,7 @@ def same(name: Any) -> str:
 
 def exactly(value: Any) -> str:
     """Equal for equal JSON, where Python would take `1` for `True`."""
-    return json.dumps(value, sort_keys=True, ensure_ascii=False, default=to_jsonable_python)
+    return json.dumps(value, sort_keys=True, ensure_ascii=False)
 
 
 def as_text(value: Any) -> str:
@@ -60,25 +59,25 @@ def is_blank(value: Any) -> bool:
 
 def changes_in(data: Any) -> list[Change]:
     """What merges `data` into a note. A blank says nothing, so an empty template erases nothing."""
-    check_depth(data)
-    return [Change("set", (), data)] if _says_something(data) else []
+    return [Change("set", (), data)] if _says_something(data := as_data(data)) else []
 
 
-def check_depth(data: Any, names: int = 0, lists: int = 0) -> None:
+def as_data(value: Any, names: int = 0, lists: int = 0) -> Any:
+    """As JSON has it, but for a tuple, which is one value and not a list that is added to."""
     if max(names, lists) > MAX_DEPTH:
         raise UsageError(f"A note may nest {MAX_DEPTH} deep at most.")
-    if isinstance(data, dict):
-        for value in data.values():
-            check_depth(value, names + 1, lists)
-    elif isinstance(data, LISTS):
-        for item in data:
-            check_depth(item, names, lists + 1)
+    if isinstance(value, dict):
+        return {str(key): as_data(inner, names + 1, lists) for key, inner in value.items()}
+    if isinstance(value, list | set | frozenset | tuple):
+        items = [as_data(item, names, lists + 1) for item in value]
+        return tuple(items) if isinstance(value, tuple) else items
+    return value if isinstance(value, str) else to_jsonable_python(value)
 
 
 def _says_something(data: Any) -> bool:
     if isinstance(data, dict):
         return any(map(_says_something, data.values()))
-    return not (all(map(is_blank, data)) if isinstance(data, LISTS) else is_blank(data))
+    return not (all(map(is_blank, data)) if isinstance(data, list) else is_blank(data))
 
 
 def retyped(edited: Any, old: list[Any]) -> Any:

@@ -8,8 +8,6 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from pydantic_core import to_jsonable_python
-
 from kajitori.core.errors import UsageError
 from kajitori.core.labels import Label
 from kajitori.memory.working.changes import MAX_VALUE_CHARACTERS, as_text, exactly, naming_of
@@ -94,7 +92,7 @@ class Diff:
             new = Node(dict(enumerate(items)), is_list=True)
             left = [(node, (*field, None) if node.is_dict else field) for node in held.values()]
         else:
-            new, left = Node(value=to_jsonable_python(value)), []
+            new, left = Node(value=list(value) if isinstance(value, tuple) else value), []
         if old and new.children is not None and (old.is_dict, old.is_list) == (new.is_dict, new.is_list):
             self._was[new], new.by = old, old.by if old.is_dict else []
         else:

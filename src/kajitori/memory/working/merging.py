@@ -9,7 +9,6 @@ from typing import Any
 
 from kajitori.core.errors import UsageError
 from kajitori.memory.working.changes import (
-    LISTS,
     UNIQUE,
     Change,
     Step,
@@ -49,8 +48,8 @@ class Draft:
         if isinstance(given, _Appended):
             return [*_as_list(held), given.value]
         if isinstance(given, dict):
-            return self._fields(held, {str(key): value for key, value in given.items()}, path)
-        if isinstance(given, LISTS):
+            return self._fields(held, given, path)
+        if isinstance(given, list):
             return self._items(held, [item for item in given if not is_blank(item)], path)
         if is_blank(given):
             return held

@@ -6,6 +6,7 @@ takes its text away wherever it has been moved to.
 
 from __future__ import annotations
 
+import asyncio
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -13,6 +14,7 @@ from datetime import UTC, datetime
 from itertools import groupby
 from operator import itemgetter
 from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
 
 from pydantic_core import from_json
 
@@ -23,7 +25,7 @@ from kajitori.core.threads import in_thread
 from kajitori.journal.database import Connection
 from kajitori.journal.store import Store
 from kajitori.memory.working import tree
-from kajitori.memory.working.changes import Change, as_text, check_depth, exactly, sections
+from kajitori.memory.working.changes import Change, as_data, as_text, exactly, sections
 from kajitori.memory.working.diffing import Diff
 from kajitori.memory.working.merging import Draft, rebased
 from kajitori.memory.working.tree import Node, Operation, Source
@@ -32,6 +34,7 @@ MAX_NOTE_BYTES = 1_000_000
 MAX_CHANGES = 5_000
 DEFAULT_NAME = "memory"
 _A_PERSON = Source(None, Label("user"))
+_TURNS: WeakValueDictionary[object, asyncio.Lock] = WeakValueDictionary()
 _OF_A_NOTE = "FROM memory_updates WHERE (user, name, thread) = (?, ?, ?)"
 _CONTINUES = "continues"  # beside the label of a row that is of the same version as the row before it
 
@@ -126,7 +129,7 @@ async def write(
 
 async def replace(key: Key, data: dict[str, Any], base: dict[str, Any] | None = None) -> None:
     """Make the note `data`, as a person. `base` is what they began from: what has changed since then stays changed."""
-    check_depth(data)
+    data = as_data(data)
     await _save(key, lambda diff, now: diff.change_to(rebased(now if base is None else base, data, now)))
 
 
@@ -168,11 +171,13 @@ async def _save(
         )
         return True
 
-    while True:
-        rows = await _rows(key)
-        saved, new = await in_thread(prepare, rows)
-        if not new or await Store().database.submit(insert, "fsync", about=f"notes of {key.user}"):
-            return saved
+    # Only another process or thread can then make it start again.
+    async with _TURNS.setdefault((asyncio.get_running_loop(), key), asyncio.Lock()):
+        while True:
+            rows = await _rows(key)
+            saved, new = await in_thread(prepare, rows)
+            if not new or await Store().database.submit(insert, "fsync", about=f"notes of {key.user}"):
+                return saved
 
 
 async def _rows(key: Key) -> list[tuple[Any, ...]]:

@@ -114,7 +114,7 @@ def apply(root: Node, operations: Iterable[tuple[Source, Operation]]) -> None:
                 trail[-1].become(Node())
                 emptied.append(path)
         elif how == "open":
-            if by not in (node := _made(root, [*path, ""], by)).by:
+            if by not in (node := _made(root, [*path, ""], by)).by[-1:]:
                 node.by.append(by)
             emptied.append(path)
         elif how == "part":
@@ -124,7 +124,7 @@ def apply(root: Node, operations: Iterable[tuple[Source, Operation]]) -> None:
         elif how == "put":
             node = _child(_made(root, path, by), path[-1])
             if node.by and node.children is None and exactly(node.value) == exactly(value):
-                node.by += [] if by in node.by else [by]
+                node.by.append(by)
             else:
                 node.become(Node.of(value, by))
         else:
