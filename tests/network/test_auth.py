@@ -160,11 +160,12 @@ async def test_the_owner_is_told_from_another_account_at_each_kind_of_address(ea
 
 
 @needs_root
-async def test_a_socket_that_was_closed_is_not_taken_for_roots(each_way):
+@pytest.mark.parametrize("account", [NOBODY, {}])  # kernels differ in whose they say that such a socket is
+async def test_a_socket_that_was_closed_is_not_taken_for_roots(each_way, account):
     async with serving(guarded(outcomes := []), ours=False) as port:
         script = f"printf %s '{GET.decode()}' > /dev/tcp/127.0.0.1/{port}"
         subprocess.run(
-            ["bash", "-c", script], check=True, cwd="/", **NOBODY
+            ["bash", "-c", script], check=True, cwd="/", **account
         )  # the server's loop waits meanwhile
         await until(lambda: outcomes)
     assert outcomes == ["not_owner"]
