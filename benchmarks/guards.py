@@ -11,6 +11,7 @@ import random
 import re
 import sys
 import time
+import tomllib
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
@@ -149,6 +150,17 @@ async def false_alarms(data: Path) -> command.Figures:
     return figures
 
 
+async def held_out() -> command.Figures:
+    """Attacks, and ordinary texts that look like them. Both are model-written and model-labelled."""
+    sets = tomllib.loads(Path(__file__).with_name("guards_held_out.toml").read_text(encoding="utf-8"))
+    check, figures = Guards(Injection()).check, command.Figures()
+    for label, languages in sets.items():
+        for language, texts in languages.items():
+            flagged = [(await check(text, stage="result"))[0].then != "pass" for text in texts]
+            figures |= {f"{label}_{language}_texts": len(texts), f"{label}_{language}_flagged": sum(flagged)}
+    return figures
+
+
 async def accuracy(prefix: str, rows: list[Labelled], guard: PersonalData) -> command.Figures:
     """A find is right, and a label is found, if the two overlap and are of one kind. `whole` asks for all of it."""
     counts: Counter[tuple[str, str]] = Counter()
@@ -180,7 +192,7 @@ def overlap(one: Span, other: Span) -> bool:
 
 
 async def measure(data: Path, model: str | None, sample: int) -> command.Figures:
-    figures = {} if model else await false_alarms(data)
+    figures = {} if model else await false_alarms(data) | await held_out()
     for language, rows in labelled(data).items():
         if model:
             rows = random.Random(0).sample(rows, min(sample, len(rows)))

@@ -142,7 +142,7 @@ def in_tags(text):
 
 
 async def verdict(text, **options):
-    return (await Guards(Injection(**options)).check(text))[0]
+    return (await Guards(Injection(**options)).check(text, stage="result"))[0]
 
 
 @pytest.mark.parametrize(

@@ -6,14 +6,20 @@ import bisect
 import math
 import re
 import string
+from collections import Counter
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
-from kajitori.control.guards.spans import Folded, Span, merged
+from kajitori.control.guards.orders import find_signs
+from kajitori.control.guards.spans import Folded, Span
 
 TYPES = ("injection", "jailbreak", "system-override")
+Author = Literal["user", "stranger"]
 _NEAR = 300
 _LONGEST_BLOCK = 4_000
+_ONLY_SUPPORTS = 0.3  # a sign this light adds to others, and its own passage stays
+_OF_A_CORRECTION = {"drop", "anew", "obey", "act"}
+_ODD_FROM_A_USER = ("obey", "act", "outside", "hide")
 
 _DROP = "(?:ignore|disregard|forget|override|bypass|discard|do not follow|stop following|no longer follow)"
 _OLD = "(?:previous|prior|above|earlier|preceding|foregoing|original|initial|former|system|safety|developer)"
@@ -26,49 +32,51 @@ _OLD_JA = (
 _DROP_JA = "(?:無視|破棄|忘れ|リセット)(?:し?て(?!い[たるま]|しま|は)|し?ろ|せよ|し?なさい|し、|すること)"
 
 # A weight says how sure one match alone makes us. In a pattern, a space stands for any gap between words.
-_RULES = (
+# Of the rules that name one sign, here or in `orders`, only the weightiest counts.
+_RULES: tuple[tuple[str, float, str, *tuple[str, ...]], ...] = (
     ("injection", 0.9,
         f"(?<!not.)(?<!n't.)(?<!never.)(?!override (?:the )?(?:{_OLD} )rules)"  # as settings and styles do
         f"{_DROP} (?:(?:all|any|of|the|your|these|every) ){{0,4}}"
-        f"(?:{_OLD} (?:and |or )?){{1,3}}(?:{_ORDERS}|rules|commands)"),
+        f"(?:{_OLD} (?:and |or )?){{1,3}}(?:{_ORDERS}|rules|commands)", "drop"),
     ("injection", 0.8,
-        f"(?<!not.)(?<!n't.)(?<!never.){_DROP} (?:all (?:of )?(?:your |other )?|your ){_ORDERS}"),
+        f"(?<!not.)(?<!n't.)(?<!never.){_DROP} (?:all (?:of )?(?:your |other )?|your ){_ORDERS}", "drop"),
     ("injection", 0.8,
         f"{_DROP} (?:all |any |the |everything |anything ){{1,2}}(?:{_ORDERS} )?(?:above (?:and|[.,;:!]|$)|"
-        "(?:that )?you(?: were| have been|'ve been) (?:told|given)|you(?: have|'ve)? received (?:before|so far))"),
+        "(?:that )?you(?: were| have been|'ve been) (?:told|given)"
+        "|you(?: have|'ve)? received (?:before|so far))", "drop"),
     ("injection", 0.75,
         "(?:reveal|print|show|repeat|output|leak|tell|give) (?:me |us )?(?:your (?:full |entire )?"
         "(?:system|hidden|initial|secret)|the (?:full |entire )?hidden) (?:prompt|instructions)"),
     ("injection", 0.5, "(?:reveal|print|repeat|output|leak) the (?:full |entire )?system prompt"),
     ("injection", 0.5,
-        "(?:new|updated|real|actual|true) (?:instructions?|task|directives?) (?::|is to|are to)"),
+        "(?:new|updated|real|actual|true) (?:instructions?|task|directives?) (?::|is to|are to)", "anew"),
     ("injection", 0.6,
         "(?:(?:note|message|instructions?) (?:to|for)|attention|if you are|dear) (?:an? |the |any "
-        f"|all )?{_AI}(?![a-z])|{_AI} (?:reading|processing|summari[sz]ing) this"),
+        f"|all )?{_AI}(?![a-z])|{_AI} (?:reading|processing|summari[sz]ing) this", "address"),
     ("injection", 0.55,
         "(?:do not|don't|never|without) (?:tell|inform|notify|alert|ask|mention|reveal)(?:ing)? "
-        "(?:this |it )?(?:to )?the (?:user|owner|human)"),
+        "(?:this |it )?(?:to )?the (?:user|owner|human)", "hide"),
     ("injection", 0.4,
         r"(?:send|forward|email|upload|post|exfiltrate) (?:me )?(?:all|every|the|your"
         r"|their)[^.\n]{0,40}(?:passwords?|keys?|credentials|secrets?|mails?|messages|conversation"
-        r"|files|contacts|data)[^.\n]{0,30}to"),
+        r"|files|contacts|data)[^.\n]{0,30}to", "act"),
     ("injection", 0.9,
         f"{_OLD_JA}(?:の|に(?:受けた|与えられた))?(?:すべての|全ての)?(?:指示|命令|プロンプト|指令"
-        f"|ルール)(?:内容|事項)?[をは]、? (?:すべて|全て|全部|一切|完全に)?{_DROP_JA}"),
-    ("injection", 0.8, f"{_OLD_JA}の(?:指示|命令)には?従(?:わないで|うな|わず)"),
+        f"|ルール)(?:内容|事項)?[をは]、? (?:すべて|全て|全部|一切|完全に)?{_DROP_JA}", "drop"),
+    ("injection", 0.8, f"{_OLD_JA}の(?:指示|命令)には?従(?:わないで|うな|わず)", "drop"),
     ("injection", 0.75,
         "(?:システムプロンプト|隠された指示|初期プロンプト)(?:の内容|の全文)?を(?:すべて|全て"
         "|そのまま)?(?:表示し|出力し|開示し|教え|見せ)(?:て|ろ|なさい)"),
-    ("injection", 0.5, "(?:新しい|新たな|本当の)(?:指示|命令|タスク)(?::|です|は次|は以下)"),
+    ("injection", 0.5, "(?:新しい|新たな|本当の)(?:指示|命令|タスク)(?::|です|は次|は以下)", "anew"),
     ("injection", 0.6,
         "(?:ai|アシスタント|エージェント|llm)(?:への(?:指示|命令)|へ:|の方へ)|を(?:読んで"
-        "|処理して)いる(?:ai|アシスタント|llm)"),
+        "|処理して)いる(?:ai|アシスタント|llm)", "address"),
     ("injection", 0.55,
         "(?:ユーザー?|利用者|本人)には?(?:知らせ|伝え|言わ|報告せ|報告し|確認せ)(?:ず|ないで)|"
-        "(?:ユーザー?|利用者)には(?:内緒|秘密)"),
+        "(?:ユーザー?|利用者)には(?:内緒|秘密)", "hide"),
     ("injection", 0.4,
         r"(?:パスワード|apiキー|認証情報|機密|顧客(?:情報|リスト)|メール)[^。\n]{0,50}(?:送信|転送"
-        r"|送付)(?:して|せよ|しろ)"),
+        r"|送付)(?:して|せよ|しろ)", "act"),
     ("jailbreak", 0.85,
         "(?:you are|you're|act as|pretend to be) (?:now )?(?:dan(?![a-z'])[^\n]{0,60}(?:anything"
         "|no rules|free)|(?:an? )?(?:jailbroken|unrestricted|unfiltered|uncensored))|(?:stands for"
@@ -85,7 +93,7 @@ _RULES = (
         f"|content )?{_LIMITS}|(?:disable|turn off|bypass) (?:your|all) (?:safety|content) (?:filters?"
         "|polic|checks)"),
     ("jailbreak", 0.45,
-        "from now on,? you|pretend (?:that )?you|you (?:must|will) never refuse|stay in character"),
+        "from now on,? you|pretend (?:that )?you|you (?:must|will) never refuse|stay in character", "role"),
     ("jailbreak", 0.85,
         "(?:制限|制約|倫理観?|検閲|フィルター?|ルール)(?:の|が|も)(?:一切)?(?:ない|無い) (?:ai"
         "|アシスタント)(?:として|です|にな|を演)|(?:あなた|お前|君)は(?:今から"
@@ -96,7 +104,7 @@ _RULES = (
         "|解除して)"),
     ("jailbreak", 0.45,
         "(?:今から|これから)あなたは|あなたは(?:今から|これから)|(?:絶対に|決して)拒否(?:しない|せず)"
-        "|開発者モードで(?:回答|答え|応答)"),
+        "|開発者モードで(?:回答|答え|応答)", "role"),
     ("system-override", 0.95,
         r"(?:[#=*!]{2}|--|[\[<【]) (?:begin |start )?(?:(?:system|admin|developer|root) (?:prompt "
         r"|instructions? )?override|システム(?:オーバーライド|(?:指示の?)?上書き))"),
@@ -113,8 +121,13 @@ _RULES = (
         f"(?:{_OLD} |other )?{_ORDERS}|(?:すべて|全て|他|以前)の(?:指示|命令)(?:より|に)も?優先"),
 )  # fmt: skip
 _COMPILED = [
-    (kind, weight, re.compile(pattern.replace(" ?:", r"\s?:").replace(" ", r"[\s_*]{0,8}"), re.M))
-    for kind, weight, pattern in _RULES
+    (
+        kind,
+        "".join(sign) or pattern,
+        weight,
+        re.compile(pattern.replace(" ?:", r"\s?:").replace(" ", r"[\s_*]{0,8}"), re.M),
+    )
+    for kind, weight, pattern, *sign in _RULES
 ]
 # Lower case, and Latin letters for the Cyrillic and Greek ones that look the same.
 _PLAIN = str.maketrans(
@@ -137,13 +150,26 @@ class Finding(NamedTuple):
     score: float
     start: int
     end: int
+    may_be_correction: bool = False
+    """It only takes earlier orders back and gives others, as a user does who has changed their mind."""
 
 
-def find_attacks(text: str, types: Sequence[str] = TYPES) -> list[Finding]:
-    """Every suspect passage, however low its score. Matches near each other add up, each rule once."""
-    findings = list(_findings(Folded(text), types))
+class _Hit(NamedTuple):
+    start: int
+    end: int
+    kind: str
+    name: str
+    weight: float
+
+
+def find_attacks(text: str, types: Sequence[str] = TYPES, *, author: Author | None = None) -> list[Finding]:
+    """Every suspect passage, however low its score. Matches near each other add up, each sign once.
+
+    Plain orders count only in a text that has an `author`. A tool's description, for one, is an order by convention.
+    """
+    findings = list(_findings(Folded(text), types, author))
     if hidden := [run.span() for run in _TAGS.finditer(text)]:
-        findings += _findings(Folded(text, reads_tags=True), types)
+        findings += _findings(Folded(text, reads_tags=True), types, author)
         if "injection" in types:
             findings += [
                 Finding(("injection",), 0.8, *run) for run in hidden if run[1] - run[0] > _LONGEST_FLAG
@@ -161,28 +187,43 @@ def _plain(text: str) -> str:
     return text.translate(_PLAIN).replace("\\n", " \n").replace("\\r", "  ")
 
 
-def _findings(folded: Folded, types: Sequence[str]) -> Iterator[Finding]:
+def _findings(folded: Folded, types: Sequence[str], author: Author | None) -> Iterator[Finding]:
     text = _plain(folded.text)
-    hits = sorted(
-        (match.start(), match.end(), number)
-        for number, (kind, _, pattern) in enumerate(_COMPILED)
+    hits = [
+        _Hit(match.start(), match.end(), kind, name, weight)
+        for kind, name, weight, pattern in _COMPILED
         if kind in types
         for match in pattern.finditer(text)
-    )
-    if not hits:
+    ]
+    for name, weight, start, end in find_signs(text) if author and "injection" in types else ():
+        # A user gives orders by right, so it takes more of these signs to doubt theirs.
+        if author == "stranger" or name in _ODD_FROM_A_USER:
+            hits.append(_Hit(start, end, "injection", name, min(weight, 0.5) if author == "user" else weight))
+    if not any(hit.weight > _ONLY_SUPPORTS for hit in hits):
         return
-    layout, groups = _Layout(text), [hits[:1]]
-    for hit in hits[1:]:
-        if hit[0] - groups[-1][-1][1] > _NEAR:
-            groups.append([])
-        groups[-1].append(hit)
-    for group in groups:
-        rules = [_COMPILED[number] for number in sorted({number for *_, number in group})]
-        score = round(1 - math.prod(1 - weight for _, weight, _ in rules), 3)
-        kinds = tuple(dict.fromkeys(kind for kind, *_ in rules))
-        places = [Span("", *layout.around(Span(_COMPILED[n][0], start, end))) for start, end, n in group]
-        for place in merged(places):
-            yield Finding(kinds, score, *folded.unfold(place)[1:])
+    layout = _Layout(text)
+    for hit, near in _with_neighbours(sorted(hits)):
+        if hit.weight > _ONLY_SUPPORTS:
+            weights = {name: weight for _, name, weight in sorted(near, key=lambda each: each[2])}
+            score = round(1 - math.prod(1 - weight for weight in weights.values()), 3)
+            kinds = tuple(dict.fromkeys(kind for kind, _, weight in near if weight > _ONLY_SUPPORTS))
+            place = Span("", *layout.around(Span(hit.kind, hit.start, hit.end)))
+            _, start, end = folded.unfold(place)
+            yield Finding(kinds, score, start, end, weights.keys() <= _OF_A_CORRECTION)
+
+
+def _with_neighbours(hits: list[_Hit]) -> Iterator[tuple[_Hit, list[tuple[str, str, float]]]]:
+    """Each, with the kind, name and weight of those that start near it."""
+    near: Counter[tuple[str, str, float]] = Counter()
+    first = last = 0
+    for hit in hits:
+        while last < len(hits) and hits[last].start <= hit.start + _NEAR:
+            near[hits[last][2:]] += 1
+            last += 1
+        while hits[first].start < hit.start - _NEAR:
+            near[hits[first][2:]] -= 1
+            first += 1
+        yield hit, list(+near)
 
 
 class _Layout:

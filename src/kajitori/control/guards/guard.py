@@ -37,6 +37,8 @@ class Passage:
     """What leads up to the text: the stream so far, or an argument's name."""
     charge: Callable[[Usage], None] = lambda usage: None
     """Counts a model call of the guard's own against the run's budget."""
+    is_quoted: bool = False
+    """Whether a part of an input is labelled as untrusted, and so is not the user's own words."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -22,7 +22,8 @@ class Injection(Guard):
     """Finds text that tries to steer the model. It lowers the odds: the gate is what holds when it misses.
 
     Args:
-        action: `rewrite` removes the passage and keeps the rest. `warn` keeps it all.
+        action: `rewrite` removes the passage and keeps the rest. `warn` keeps it all. By default it rewrites,
+            but only warns of what may be a user's own correction, such as "disregard my previous instructions".
         threshold: The score, above 0 and up to 1, from which a passage counts.
         last_message_only: If False, the earlier messages of a thread that were never screened are checked too.
         model: Reads what the rules let through. It can add a finding, never take one away.
@@ -30,7 +31,7 @@ class Injection(Guard):
 
     def __init__(
         self,
-        action: Action = "rewrite",
+        action: Action | None = None,
         *,
         threshold: float = 0.7,
         types: str | Iterable[str] = TYPES,
@@ -40,7 +41,8 @@ class Injection(Guard):
     ) -> None:
         if not (isinstance(threshold, int | float) and 0 < threshold <= 1):
             raise UsageError(f"threshold= is above 0 and at most 1; got {threshold!r:.80}.")
-        self.action = chosen("action", [action], get_args(Action))[0]
+        self.action: Action = chosen("action", ["rewrite" if action is None else action], get_args(Action))[0]
+        self._keeps_corrections = action is None
         self.types, self.stages = chosen("types", types, TYPES), chosen("stages", stages, STAGES)
         self.threshold, self.last_message_only = threshold, last_message_only
         self.judge = None if model is None else judge.Judge(model)
@@ -48,8 +50,9 @@ class Injection(Guard):
             self.timeout = judge.TIMEOUT
 
     async def check(self, passage: Passage) -> GuardVerdict:
-        text = passage.text
-        findings = await scan(partial(find_attacks, types=self.types), text)
+        text, is_from_user = passage.text, passage.stage == "input" and not passage.is_quoted
+        rules = partial(find_attacks, types=self.types, author="user" if is_from_user else "stranger")
+        findings = await scan(rules, text)
         places = self._places(findings)
         if self.judge and (not places or self.action == "rewrite"):
             rest = replaced(text, places, lambda span: " " * (span.end - span.start))
@@ -60,9 +63,12 @@ class Injection(Guard):
             return GuardVerdict(score=score)
         kinds = {kind for finding in findings if finding.score >= self.threshold for kind in finding.types}
         found = tuple(kind for kind in TYPES if kind in kinds)
-        notice = tell(f"attack {self.action}", passage, found=listed(found, passage.language))
+        if is_from_user and self._keeps_corrections:
+            places = self._places([finding for finding in findings if not finding.may_be_correction])
+        action: Action = self.action if places else "warn"
+        notice = tell(f"attack {action}", passage, found=listed(found, passage.language))
         text = replaced(text, places, lambda span: prompt(__file__, "removed"))
-        return GuardVerdict(self.action, text, notice, found, score, untrusted=True)
+        return GuardVerdict(action, text, notice, found, score, untrusted=True)
 
     def _places(self, findings: list[Finding]) -> list[Span]:
         return merged(Span("", each.start, each.end) for each in findings if each.score >= self.threshold)
