@@ -45,6 +45,21 @@ def test_a_rejection_sends_nothing(slack, start):
     assert not sent and shown(slack)[0].endswith("<@U1> が却下しました。") and "rejected" in shown(slack)[1]
 
 
+def test_an_edit_that_a_guard_blocks_is_explained_and_the_card_still_waits(slack, start):
+    agent, sent = mailer(use=[Guards(PersonalData("block", kinds="card"), PersonalData(kinds="phone"))])
+    bot = start(agent)
+    slack.mention("Mail Sato")
+    slack.click(card := slack.wait_for("Edit"), "Edit")
+    slack.submit(body="Card 4242 4242 4242 4242")
+    bot.rest()
+    assert "card number" in slack.ephemeral[0].text and not sent
+    slack.click(card, "Edit")
+    slack.submit(body="電話は090-3141-5926")
+    bot.rest()
+    (run,) = bot.do(runs.recent())
+    assert sent[0]["body"] == "電話は090-3141-5926" and b"3141-5926" not in bot.do(runs.export(run.id))
+
+
 def test_only_the_asker_decides_by_default(slack, start):
     agent, sent = mailer()
     bot = start(agent)

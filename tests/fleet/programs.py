@@ -5,7 +5,7 @@ import contextvars
 import os
 from pathlib import Path
 
-from kajitori import Agent, Budget, Gate, ask_person, current_run, sleep, step, tool, workflow
+from kajitori import Agent, Budget, Gate, Guards, ask_person, current_run, sleep, step, tool, workflow
 from kajitori.core.errors import JournalError
 from kajitori.journal.store import Store
 from kajitori.testing import ScriptedModel, call
@@ -88,6 +88,11 @@ def _boss(request):
 
 
 boss = Agent("boss", model=ScriptedModel(_boss), tools=[heir.as_tool()], use=[Gate(ask=["pay"])])
+_customer = tool(effect="read", name="customer", description="Read the record.")(lambda: "ken@client.example")
+clerk = Agent("clerk", model=once(lambda text: call("customer")), tools=[_customer])
+wary = Agent(
+    "wary", model=once(lambda text: call("clerk", goal=text)), tools=[clerk.as_tool()], use=[Guards()]
+)
 
 
 @workflow

@@ -53,6 +53,13 @@ async def test_a_child_passes_the_gates_above_it_and_carries_their_labels(tmp_pa
     assert "untrusted" in {label.trust for label in (await runs.get(below["payer"])).labels}
 
 
+async def test_a_child_on_another_worker_has_the_guards_above_it():
+    run = await p.wary.run("Read it")
+    (child,) = await children(run.id)
+    assert run.output == "<EMAIL_1>" and await Store().in_fleet(child.id)
+    assert b"ken@client.example" not in await runs.export(run.id)
+
+
 async def test_a_delegated_agent_has_its_callers_model_and_pauses_its_caller(tmp_path):
     run = await p.boss.run(path := str(tmp_path / "paid"))
     (child,) = await children(run.id)

@@ -9,13 +9,16 @@ from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from kajitori.agent.approval import describe_difference, differing, of_a_step, with_defaults
+from kajitori.agent.guarding import guards_of, masked
 from kajitori.control.action import STRICTNESS, Action, Verdict
 from kajitori.core.error_reports import log_error, summary
 from kajitori.core.errors import ToolError
 from kajitori.core.events import Decision, Event, Pause
+from kajitori.journal.answers import TYPED, Typed, as_typed
 from kajitori.journal.basis import basis, change_since
 from kajitori.journal.execution import Ending, Execution
 from kajitori.journal.scope import current
+from kajitori.journal.sealing import Unreadable
 from kajitori.journal.waiting import answer_to
 
 if TYPE_CHECKING:
@@ -101,6 +104,10 @@ async def _verdict(runner: Runner, action: Action) -> Verdict:
             is_own = gate is runner.program._gate
             strictest = verdict if is_own else replace(verdict, reason=f"{verdict.reason}, for a run above")
     strictest = strictest or _NO_GATE
+    for guards in getattr(runner.context, "guards", ()):
+        found = guards._verdict(runner.context, action)
+        if found and STRICTNESS[found.then] > STRICTNESS[strictest.then]:
+            strictest = found
     if action.reach.doubt and strictest.then != "deny":
         also = f"; {strictest.reason}" if strictest.then == "ask" else ""
         return Verdict("ask", action.reach.doubt.rstrip(".") + also)
@@ -182,33 +189,43 @@ async def _ask(
     )
     if call:
         await call.before_approval(pause)
-    is_edited = False
+    # The gate and the tool get an edit as it was typed, and the journal gets it as the guards have left it.
+    is_edited, kept, guards = False, action.arguments, guards_of(runner.program, runner.parent)
     while (decision := await _answer(runner, pause)).choice == "edit" and call:
         again = runner.execution.pause("approval", key, action.name, "", pause.id).id
         try:
-            edited = await call.edited({**action.arguments, **(decision.arguments or {})})
+            typed = runner.execution.recorded.values.get(f"{decision.pause}{TYPED}")
+            changes = await typed_edit(runner.execution, typed) if typed else decision.arguments or {}
+            edited = await call.edited({**action.arguments, **changes})
             if (verdict := await _verdict(runner, edited)).then == "deny":
                 raise ToolError(f"{verdict.reason}.")
         except ToolError as error:
-            pause = replace(
-                pause, id=again, reason=f"The edit of {action.name} was refused: {error}{subject}"
-            )
+            why = await masked(guards, str(error), runner.user)
+            pause = replace(pause, id=again, reason=f"The edit of {action.name} was refused: {why}{subject}")
             continue
+        kept = {**kept, **(decision.arguments or {})}
         if edited.reach.doubt in ("", action.reach.doubt):
-            return Admitted(edited, by_a_person=True, is_edited=True)
+            return Admitted(replace(edited, arguments=kept), by_a_person=True, is_edited=True)
         # The edit has brought up something that the person was not told, such as that it makes a repeat.
-        action, is_edited, shown = edited, True, with_defaults(edited.arguments, edited.values)
+        action, is_edited, shown = edited, True, with_defaults(kept, edited.values)
+        why = await masked(guards, verdict.reason, runner.user)
         pause = replace(
-            pause,
-            id=again,
-            reason=f"As edited, {action.name} needs approval: {verdict.reason}.",
-            arguments=shown,
+            pause, id=again, reason=f"As edited, {action.name} needs approval: {why}.", arguments=shown
         )
     if decision.choice == "approve":
-        return Admitted(action, by_a_person=True, is_edited=is_edited)
+        approved = replace(action, arguments=kept) if is_edited else action
+        return Admitted(approved, by_a_person=True, is_edited=is_edited)
     if decision.by == "kajitori" and pause.has_expired:
         return Admitted(action, f"Nobody approved this call of {action.name} in time, so it was not run.")
     return Admitted(action, f"A person rejected this call of {action.name}. {decision.note}".strip())
+
+
+async def typed_edit(execution: Execution, typed: Typed) -> dict[str, Any]:
+    """The arguments of an edit that a guard has changed, as the person gave them. Raises `ToolError`."""
+    try:
+        return dict(await as_typed(execution, typed["sealed"]))
+    except Unreadable as error:
+        raise ToolError(str(error)) from None
 
 
 async def _answer(runner: Runner, pause: Pause) -> Decision:

@@ -7,12 +7,12 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from functools import partial
 from typing import Any, TypeVar, Unpack, cast, overload
 
-from kajitori.agent import blocking, commands
+from kajitori.agent import blocking, commands, steering
 from kajitori.agent.conversation import Conversation, Hooks
 from kajitori.agent.delegation import as_tool
 from kajitori.agent.digests import Compaction
 from kajitori.agent.handle import RunHandle
-from kajitori.agent.inputs import DEFAULT_USER, Input, labels_of, own_words, to_message
+from kajitori.agent.inputs import DEFAULT_USER, Input, labels_of, own_words, to_message, untrusted_parts
 from kajitori.agent.loop import loop
 from kajitori.agent.output import TypedOutput
 from kajitori.agent.run import Run, RunState
@@ -31,7 +31,7 @@ from kajitori.context.guidance.structured import Prompt
 from kajitori.control.exposure import _held, warn_of_exposure
 from kajitori.control.gate import Gate, Governing
 from kajitori.core.annotations import validated
-from kajitori.core.capability import Capability, RunContext, Screened
+from kajitori.core.capability import Capability, RunContext, Screened, foreign_parts
 from kajitori.core.errors import UsageError
 from kajitori.core.events import Event
 from kajitori.core.messages import Message
@@ -208,7 +208,7 @@ class Agent(Runnable[T]):
         message = to_message(given)
 
         async def data(user: str) -> dict[str, Any]:
-            screened = await self._screen(message, user)
+            screened = await self._screen(message, user, untrusted_parts(given))
             labels = [label.to_data() for label in (*labels_of(given), *screened.labels)]
             data = {"message": screened.message.to_data(), "labels": labels}
             if screened.notices:
@@ -220,10 +220,14 @@ class Agent(Runnable[T]):
 
         return Launch(message.to_data(), data)
 
-    async def _screen(self, message: Message, user: str) -> Screened:
+    async def _screen(self, message: Message, user: str, foreign: Sequence[int] = ()) -> Screened:
         screened = Screened(message)
         for hook in self._hooks.on_input:
-            found = await hook(screened.message, user) or screened.message
+            token = foreign_parts.set(foreign)
+            try:
+                found = await hook(screened.message, user) or screened.message
+            finally:
+                foreign_parts.reset(token)
             found = found if isinstance(found, Screened) else Screened(found)
             screened = Screened(
                 found.message, [*screened.notices, *found.notices], [*screened.labels, *found.labels]
@@ -242,6 +246,7 @@ class Agent(Runnable[T]):
 
     async def _main(self, runner: Runner) -> T:
         run = runner.context = Conversation(self, runner)
+        await steering.attend(runner)
         if not runner.is_replay:
             runner.log.listeners += [partial(hook, run) for hook in self._hooks.on_event]
             runner.after += [partial(hook, run) for hook in self._hooks.after_run]

@@ -10,20 +10,25 @@ import time
 from collections.abc import Sequence
 from dataclasses import asdict, replace
 from datetime import UTC, datetime
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from pydantic_core import from_json
 
-from kajitori.agent import submission
+from kajitori.agent import steering, submission
 from kajitori.agent.inputs import to_message
 from kajitori.agent.run import RunState, load
 from kajitori.core.capability import Screened
 from kajitori.core.errors import RunBusy, UsageError
 from kajitori.core.events import APPROVALS, FINAL, Choice, Decision, Pause
+from kajitori.core.secrets import of_environment
 from kajitori.core.text import dump
 from kajitori.journal.execution import Execution
 from kajitori.journal.log import Command
+from kajitori.journal.sealing import Unreadable
 from kajitori.journal.store import Store
+
+if TYPE_CHECKING:
+    from kajitori.control.guards.capability import Guards
 
 CANCEL_WAIT = 15.0
 Decisions = Choice | Decision | Sequence[Decision]
@@ -74,6 +79,10 @@ async def _cancel_unowned(store: Store, run_id: str, reason: str) -> None:
         state = RunState(lease.events)
         if state.status not in FINAL:
             execution = Execution(lease)
+            for command in [each for each in lease.inbox.values() if each.kind == "decision"]:
+                is_guarded = "guards" in lease.events[0].data  # and its guards are not here to read the words
+                data = steering.without_words(command.data) if is_guarded else await _readable(command.data)
+                lease.inbox[command.id] = replace(command, data=data)
             for pause in state.ended.get("pauses", ()):
                 execution.decided(Pause(**pause))  # an answer that was given is part of the record
             await execution.record_afterwards("run.cancelled", reason, command="cancel")
@@ -98,20 +107,37 @@ async def supersede(store: Store, run_id: str) -> None:
     await cancel(store, run_id, reason)
 
 
-async def send(store: Store, run_id: str, text: str, screened: Screened | None = None) -> None:
-    """Text that has not been `screened` already is shown to the agent's hooks when the run takes it."""
-    if "message" not in (await store.events(run_id, upto=1))[0].data:
+async def send(
+    store: Store,
+    run_id: str,
+    text: str,
+    screened: Screened | None = None,
+    guards: Sequence[Guards] | None = None,
+) -> None:
+    """Text that has not been `screened` already is shown to the agent's hooks when the run takes it.
+
+    Raises `Blocked`, as `decide` does.
+    """
+    if "message" not in (created := await _created(store, run_id)):
         raise UsageError(f"Run {run_id} has no conversation to send a message to.")
     data: dict[str, Any] = {"text": to_message(text).text}
     if screened:
         data |= {"notices": list(screened.notices), "labels": [label.to_data() for label in screened.labels]}
+    data = await steering.sealed(data, created, () if screened else guards)
     await store.post(run_id, Command(secrets.token_hex(8), "message", data))
 
 
-async def decide(store: Store, run_id: str, given: Decisions, still_open: Sequence[Pause] = ()) -> bool:
+async def decide(
+    store: Store,
+    run_id: str,
+    given: Decisions,
+    still_open: Sequence[Pause] = (),
+    guards: Sequence[Guards] | None = None,
+) -> bool:
     """False if someone else had answered first, in which case their answer stands.
 
-    `still_open` are the pauses of a run that has gone back to work on the answer to another.
+    `still_open` are the pauses of a run that has gone back to work on the answer to another. `guards` are the
+    program's, if it is at hand. Raises `Blocked`, and then none of the decisions is given.
     """
     run = await load(store, run_id)
     listed = (
@@ -132,7 +158,7 @@ async def decide(store: Store, run_id: str, given: Decisions, still_open: Sequen
                 f"The time to answer for {pause.name} expired at {pause.expires_at}, so it counts as rejected. "
                 "Resume the run without a decision."
             )
-    first = True
+    posts = []
     for pause, decision in answers:
         at = datetime.now(UTC).isoformat(timespec="seconds")
         signed = replace(decision, pause=pause.id, by=decision.by or _who(), at=at)
@@ -140,9 +166,45 @@ async def decide(store: Store, run_id: str, given: Decisions, still_open: Sequen
             data = from_json(dump(asdict(signed)))
         except (TypeError, ValueError) as error:
             raise UsageError(f"A decision's result and arguments must be JSON: {error}") from None
-        first &= await store.post(pause.run_id, Command(pause.id, "decision", data))
+        _check_holds_no_secret([data["result"], data["arguments"]])
+        if steering.words_of(data):
+            data = await steering.sealed(
+                data,
+                await _created(store, pause.run_id),
+                guards if pause.run_id == run_id else guards or None,
+            )
+        posts.append((pause.run_id, Command(pause.id, "decision", data)))
+    are_first = [await store.post(*post) for post in posts]
     await submission.relay(store, run_id)
-    return first
+    return all(are_first)
+
+
+async def waiting_decisions(store: Store, run_id: str) -> list[Decision]:
+    """Those that the run has not taken yet. No guard has seen their words, so those must not be stored."""
+    waiting = [command.data for command in await store.waiting(run_id) if command.kind == "decision"]
+    return [Decision(**await _readable(data)) for data in waiting]
+
+
+def _check_holds_no_secret(for_code: Any) -> None:
+    """The journal would mask it, and the code would get the marker in its place."""
+    known, payload = of_environment(), dump(for_code)
+    if known.are_in(payload):
+        marker = known.marker_in(dump(known.masked(dump({"given": for_code}))))
+        raise UsageError(
+            f"The answer holds {marker or 'a secret'}, a value from the environment, which is never stored. "
+            "Leave it out, and have the code read the variable."
+        )
+
+
+async def _readable(data: dict[str, Any]) -> dict[str, Any]:
+    try:
+        return await steering.opened(data)
+    except Unreadable:
+        return steering.without_words(data)
+
+
+async def _created(store: Store, run_id: str) -> dict[str, Any]:
+    return (await store.events(run_id, upto=1))[0].data
 
 
 def _pause_for(run_id: str, pauses: Sequence[Pause], decision: Decision) -> Pause:

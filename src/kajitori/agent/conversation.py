@@ -9,7 +9,9 @@ from typing import TYPE_CHECKING, Any
 
 from pydantic_core import from_json
 
-from kajitori.agent.admission import admit
+from kajitori.agent.additions import Additions
+from kajitori.agent.admission import admit, typed_edit
+from kajitori.agent.guarding import guards_of, inherited, issued_below
 from kajitori.agent.output import Answers
 from kajitori.agent.turns import Turns
 from kajitori.context.caching import describe_change
@@ -32,6 +34,7 @@ from kajitori.core.model import Epoch, ModelSettings, Profile
 from kajitori.core.text import dump, mend
 from kajitori.core.tools import Labelled, Reach
 from kajitori.core.usage import Usage
+from kajitori.journal.answers import TYPED
 from kajitori.journal.execution import Ending
 from kajitori.journal.scope import current
 from kajitori.tools.toolset import Toolset
@@ -44,18 +47,28 @@ if TYPE_CHECKING:
 _LEAST_RESULT_TOKENS = 200
 _RULES_SHARE = 0.15
 _TAIL_ON_REQUEST = 0.02  # of the room: little more than the last exchange
+_ADDING = (
+    *("before_run", "before_model", "after_model", "on_model_error"),
+    *("before_tool", "before_approval", "after_tool", "before_finish"),
+)
+Hook = Callable[..., Any]
 
 
 class Hooks:
     """Each hook's implementations, in order. One that nobody overrides costs nothing."""
 
-    def __init__(self, capabilities: Sequence[Capability]) -> None:
-        self._capabilities = capabilities
+    def __init__(
+        self, capabilities: Sequence[Capability], around: Callable[[Hook], Hook] | None = None
+    ) -> None:
+        """`around` wraps each hook that may add to the context."""
+        self._capabilities, self._around = capabilities, around
 
     def __getattr__(self, name: str) -> list[Callable[..., Any]]:
         default = getattr(Capability, name)
         bound = [getattr(capability, name) for capability in self._capabilities]
         found = [method for method in bound if getattr(method, "__func__", None) is not default]
+        if self._around and name in _ADDING:
+            found = list(map(self._around, found))
         setattr(self, name, found)
         return found
 
@@ -69,7 +82,11 @@ class Conversation:
             runner.thread,
             runner.deps,
         )
-        self.hooks = agent._hooks
+        self.guards, self.inherited = guards_of(agent, runner.parent), inherited(agent, runner.parent)
+        self._additions = Additions(self)
+        self.hooks = (
+            Hooks([*agent.use, *self.inherited], self._additions.after) if self.guards else agent._hooks
+        )
         self.models = runner.models
         self.input = Message.from_data(self.log.events[0].data["message"])
         self.turns = Turns(self.log.events)
@@ -156,7 +173,11 @@ class Conversation:
         }
         more = {"pin": pin, "derived_from": sorted(set(derived_from))}
         data |= {name: value for name, value in more.items() if value}
-        self._write_once("message", text, data, "derived" if derived_from else "message")
+        name = "derived" if derived_from else "message"
+        if not self.guards or reason == "guard":
+            self._write_once("message", text, data, name)
+        elif (key := self._key(name, mend(text).encode())) not in self.turns.written:
+            self._additions.hold(key, data)
 
     def call(self, tool: str, arguments: dict[str, Any], *, reason: str) -> None:
         encoded = dump(arguments)
@@ -204,7 +225,38 @@ class Conversation:
         return (await admit(self.runner, self._key(name, encoded), action)).refusal is None
 
     def is_approved(self, call: ToolCall) -> bool:
-        return call.id in self.approved
+        if call.id in self.approved:
+            return True
+        # An execution that only asks whether the call has happened has not taken it through the gate.
+        recorded = self.execution.recorded
+        key = self._key_of(call) if recorded.approvals else ""
+        return key in recorded.approvals and key in recorded.steps and self._was_let_through(key)
+
+    async def edits(self, call: ToolCall) -> dict[str, Any]:
+        key, found = self._key_of(call), dict[str, Any]()
+        for name, typed in list(self.execution.recorded.values.items()):
+            if name.endswith(TYPED) and typed["step"] == key:
+                given = await typed_edit(self.execution, typed)
+                # An edit that was refused, or changed by a later one, is not in the call.
+                found |= {
+                    name: given[name]
+                    for name, screened in typed["screened"].items()
+                    if name in given and call.arguments.get(name) == screened
+                }
+        return found
+
+    async def issued_below(self, names: Sequence[str]) -> set[str]:
+        steps = self.execution.recorded.within((current.get() or self.execution.root).key)
+        return await issued_below(self.runner.store, self.user, steps, names)
+
+    def _key_of(self, call: ToolCall) -> str:
+        return next((key for key, each in self.turns.pending.items() if each.id == call.id), "")
+
+    def _was_let_through(self, key: str) -> bool:
+        decided = (
+            each for each in reversed(self.log.events) if each.kind == "pause.decided" and each.step == key
+        )
+        return any(each.data["decision"]["choice"] in ("approve", "edit") for each in decided)
 
     def notice(self, text: str | Notice, *, warning: bool = False) -> None:
         """`text` may also be one of the notices of a `Screened`."""
@@ -249,6 +301,9 @@ class Conversation:
                 given = await threads.call(given, self)
         if not isinstance(given, str | Prompt):
             raise UsageError(f"Instructions are a string or a Prompt; the function returned {given!r:.80}.")
+        if self.guards and isinstance(given, Prompt) and given.data and not self.execution.is_rehearsal:
+            with self.execution.scope("data"):
+                given = replace(given, data=await self._additions.screened_data(given.data))
         self.instructions = given if isinstance(given, str) else given.render()
 
     def refresh(self) -> None:
@@ -256,7 +311,7 @@ class Conversation:
         agent = self.agent
         tools = [*agent.tools, *[tool for hook in self.hooks.tools for tool in hook(self)]]
         own = [*own_tools(self.projection, self.profile, bool(tools))]
-        texts = [self.instructions, *[hook(self) for hook in self.hooks.instructions]]
+        texts = [self.instructions, *dict.fromkeys(hook(self) for hook in self.hooks.instructions)]
         overrides = self.runner.settings
         if (offer := (tools, own, texts, overrides)) == self._offer:
             return
@@ -281,6 +336,8 @@ class Conversation:
 
     async def fit(self, key: str) -> None:
         """Bring the context within its budget for the model call of this key."""
+        if self.guards:
+            await self._additions.flush()
         if self.runner.is_replay:
             self.runner.refit(key)
             self.profile = self._sized_profile()

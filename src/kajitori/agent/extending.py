@@ -1,14 +1,18 @@
-"""Two ways to build on an agent from outside: a copy with one more capability, and a layer around its model."""
+"""Ways to build on agents from outside: one more capability, a layer around the model, a workflow that directs them."""
 
 from __future__ import annotations
 
 import abc
-from typing import TypeVar, cast
+from collections.abc import Awaitable, Callable, Iterable, Sequence
+from typing import Any, TypeVar, cast
 
 from kajitori.agent.agent import Agent
 from kajitori.agent.conversation import Conversation
-from kajitori.core.capability import Capability, RunContext
+from kajitori.agent.guarding import guards_of
+from kajitori.agent.workflow import Workflow
+from kajitori.core.capability import Capability, Guarding, RunContext
 from kajitori.core.model import Model
+from kajitori.core.usage import Budget
 
 T = TypeVar("T")
 
@@ -16,6 +20,23 @@ T = TypeVar("T")
 def using(agent: Agent[T], capability: Capability) -> Agent[T]:
     """A copy of the agent with one more capability."""
     return agent._using(capability)
+
+
+def directing(
+    agents: Iterable[Agent[Any]], name: str, budget: Budget | None, use: Sequence[Capability] = ()
+) -> Callable[[Callable[..., Awaitable[T]]], Workflow[T]]:
+    """`@workflow`, for code that only passes text between agents.
+
+    It has the guards in `use`, or else those of the first agent that has any.
+    """
+
+    def made(function: Callable[..., Awaitable[T]]) -> Workflow[T]:
+        guards = [each for each in use if isinstance(each, Guarding)]
+        workflow = Workflow(function, name, budget, guards or next(filter(None, map(guards_of, agents)), []))
+        workflow._takes_words = True
+        return workflow
+
+    return made
 
 
 class ModelWrapper(Capability, abc.ABC):

@@ -9,6 +9,7 @@ from collections.abc import AsyncGenerator, AsyncIterator
 from typing import Any, Generic, Self, TypeVar
 
 from kajitori.agent import blocking, commands, station
+from kajitori.agent.guarding import guards_of
 from kajitori.agent.run import Run, load
 from kajitori.agent.runner import OnEvent, Runner
 from kajitori.core.errors import RunFailed
@@ -81,7 +82,8 @@ class RunHandle(Generic[T]):
 
     async def send(self, text: str) -> None:
         """The model reads it before its next call."""
-        await commands.send(self._store, self.id, text)
+        guards = guards_of(self._runner.program) if self._runner else None
+        await commands.send(self._store, self.id, text, guards=guards)
 
     async def cancel(self) -> Run[T]:
         await commands.cancel(self._store, self.id)

@@ -34,7 +34,8 @@ def following(agent: Agent[Any], launch: Launch, history: Sequence[Earlier], run
 
 async def _screened(agent: Agent[Any], earlier: Earlier, user: str) -> dict[str, Any] | None:
     try:
-        screened = await agent._screen(replace(earlier.message, role="user"), user)
+        foreign = range(len(earlier.message.parts)) if earlier.label.trust == "untrusted" else ()
+        screened = await agent._screen(replace(earlier.message, role="user"), user, foreign)
     except Blocked:  # a chat client sends again what was refused, and would be refused for ever
         return None
     return {

@@ -54,6 +54,19 @@ def labels_of(given: Input) -> list[Label]:
     return labels
 
 
+def untrusted_parts(given: Input) -> list[int]:
+    """Their places among the parts of its message."""
+    kept = [item for item in _items(given) if not _is_blank(item)]
+    return [
+        place for place, item in enumerate(kept) if any(each.trust == "untrusted" for each in labels_of(item))
+    ]
+
+
+def _is_blank(item: Item) -> bool:
+    value = item.value if isinstance(item, Labelled) else item
+    return isinstance(value, str) and not value.strip()
+
+
 def own_words(given: Input) -> list[str] | None:
     """What the user said, if the input also holds text that is someone else's."""
     words: list[str] = []

@@ -7,12 +7,11 @@ from typing import Any
 
 from kajitori.agent.admission import lift_hold
 from kajitori.agent.conversation import Conversation
-from kajitori.agent.inputs import to_message
 from kajitori.agent.model_step import ModelStep
 from kajitori.agent.output import FINAL_ANSWER
+from kajitori.agent.steering import take_messages
 from kajitori.agent.tool_step import ToolStep
-from kajitori.core.errors import Blocked, KajitoriError, ToolError
-from kajitori.core.labels import Label
+from kajitori.core.errors import KajitoriError, ToolError
 from kajitori.core.messages import Message, Text
 from kajitori.core.model import Reply
 from kajitori.core.prompts import prompt
@@ -41,7 +40,7 @@ async def loop(run: Conversation) -> Any:
 
 async def _ask_model(run: Conversation) -> None:
     key = f"m{run.turns.replies + 1}"
-    await _take_messages(run)
+    await take_messages(run)
     await _check_progress(run)
     await run.runner.meter.admit_model_call()
     run.runner.meter.reserve("steps", [key])
@@ -137,26 +136,8 @@ async def _finish(run: Conversation) -> Any:
         return _NOT_DONE
     if await run.log.seal():
         return output
-    await _take_messages(run)
+    await take_messages(run)
     return _NOT_DONE
-
-
-async def _take_messages(run: Conversation) -> None:
-    for command in [command for command in run.log.inbox.values() if command.kind == "message"]:
-        message = to_message(command.data["text"])
-        notices, labels = command.data.get("notices", ()), command.data.get("labels", ())
-        if not run.runner.is_replay and "notices" not in command.data:  # else the hooks have seen it
-            try:
-                screened = await run.agent._screen(message, run.user)
-            except Blocked as blocked:
-                run.log.append("notice", "", {"text": str(blocked), "command": command.id})
-                continue
-            message, notices = screened.message, screened.notices
-            labels = [label.to_data() for label in screened.labels]
-        for text in notices:
-            run.notice(text)
-        data = {"message": message.to_data(), "reason": "sent", "labels": [Label("user").to_data(), *labels]}
-        run.log.append("message", "", {**data, "reopens": True, "command": command.id})
 
 
 async def _check_progress(run: Conversation) -> None:

@@ -216,7 +216,7 @@ class _ReplayExecution(Execution):
         return ended
 
     async def ask(self, pause: Pause) -> Decision:
-        if (decision := self.recorded.decisions.get(pause.id)) is None:
+        if (decision := self.decided(pause)) is None:
             if pause.kind == "diverged":
                 self._runner.differ(pause.step, _NOT_REACHED, pause.name, "it goes on without it")
             self._runner.differ(

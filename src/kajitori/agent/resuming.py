@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any, TypeVar
 
 from kajitori.agent import commands, following, station, submission
+from kajitori.agent.guarding import guards_of
 from kajitori.agent.handle import RunHandle
 from kajitori.agent.run import RunState
 from kajitori.agent.runnable import ResumeOptions, Runnable, _overrides, check_is_last_turn
@@ -31,24 +32,26 @@ async def resume_in_fleet(
     await check_is_last_turn(store, row)
     if not (program._can_travel(options) and _is_all_recorded(state, overrides)):
         if own_queue:
-            await _withdraw(store, run_id, decision)
+            await _withdraw(program, store, run_id, decision)
         return None
     route = outbox.Route(queue, urgent=station.here.get() is not None)
     heard = await following.heard_so_far(store, run_id)
     # A decision wakes the run, which must not go on before the changes that come with it are there.
     async with submission.held_back(store, run_id, must=not own_queue or _changes(state, overrides)):
         if decision is not None:
-            await commands.decide(store, run_id, decision)
+            await commands.decide(store, run_id, decision, guards=guards_of(program))
         await submission.resubmit(store, run_id, route, overrides)
     await submission.relay(store, run_id)
     return RunHandle[T](store, run_id, program._codec)._listen(options.get("on_event"), heard)
 
 
-async def _withdraw(store: Store, run_id: str, decision: commands.Decisions | None) -> None:
+async def _withdraw(
+    program: Runnable[Any], store: Store, run_id: str, decision: commands.Decisions | None
+) -> None:
     run_ids = [run_id, *(row.id for row in await store.descendants(run_id))]
     async with submission.held_back(store, run_id, must=True):
         if decision is not None:  # first, so that one that is refused leaves the run where it was
-            await commands.decide(store, run_id, decision)
+            await commands.decide(store, run_id, decision, guards=guards_of(program))
         await store.database.submit(
             lambda connection: outbox.withdraw(connection, run_ids), "write", about=run_id
         )

@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any, Generic, Self, TypedDict, TypeVar, Unpack
 
 from kajitori.agent import blocking, commands, entry, station, submission
 from kajitori.agent.children import ChildStep, claim_child
+from kajitori.agent.guarding import guards_of, inherited, screen_input
 from kajitori.agent.handle import RunHandle
 from kajitori.agent.inputs import DEFAULT_USER, check_name, check_run_id
 from kajitori.agent.meter import check_priced
@@ -22,6 +23,7 @@ from kajitori.agent.run import Run, RunState
 from kajitori.agent.runner import OnEvent, Runner, enclosing
 from kajitori.control.gate import Gate, OnAsk, Permissive
 from kajitori.core.annotations import validated
+from kajitori.core.capability import Capability
 from kajitori.core.errors import RunBusy, RunNotFound, UsageError
 from kajitori.core.events import FINAL, Event, EventKind
 from kajitori.core.labels import representatives
@@ -81,9 +83,11 @@ class Capped:
 class Runnable(abc.ABC, Generic[T]):
     name: str
     budget: Budget
+    use: tuple[Capability, ...] = ()
     _gate: Gate | None
     _chosen: list[Model] | None = None
     _clears = False  # whether its output is trusted whatever it has read
+    _takes_words = True  # whether its input is for a model, and so for the guards above, and not for code
     _effect: Effect  # the most that a run of it can do
     _capped: Capped | None = None
 
@@ -245,7 +249,7 @@ class Runnable(abc.ABC, Generic[T]):
             if handle := await resume_in_fleet(self, store, run_id, options, decision):
                 return handle
         if decision is not None:
-            await commands.decide(store, run_id, decision)
+            await commands.decide(store, run_id, decision, guards=guards_of(self))
         await store.outwait_dead_owner(run_id)
         return RunHandle(store, run_id, self._codec, await self._take_over(store, run_id, options))
 
@@ -339,6 +343,12 @@ class Runnable(abc.ABC, Generic[T]):
             **mask_data(await launch.data(user), restorable=True),
             "overrides": _overrides(options),
         }
+        if guards := guards_of(self, parent):
+            data["guards"] = [
+                each._description() for each in guards
+            ]  # for whoever steers it without its code
+        if parent and self._takes_words and guards_of(parent.program, parent.parent):
+            data = await screen_input(inherited(self, parent), data, launch.identity, parent)
         if options.get("deps") is not None:
             data["deps"] = True  # so that nobody resumes it without them by accident
         if self._capped:

@@ -11,8 +11,8 @@ from pydantic_core import from_json
 from kajitori.agent.admission import lift_hold
 from kajitori.agent.agent import Agent
 from kajitori.agent.conversation import Conversation, Hooks
+from kajitori.agent.guarding import guards_of as guards_of
 from kajitori.agent.loop import _call_hooks, _run_calls
-from kajitori.agent.runnable import Runnable
 from kajitori.control.guards.capability import Guards
 from kajitori.control.guards.guard import GuardVerdict, Stage
 from kajitori.core.errors import KajitoriError
@@ -20,10 +20,6 @@ from kajitori.core.messages import Message, ToolCall
 from kajitori.core.text import dump
 from kajitori.core.typed import Codec
 from kajitori.journal.vault import keeping_nothing
-
-
-def guards_of(program: Runnable[Any]) -> list[Guards]:
-    return [each for each in getattr(program, "use", ()) if isinstance(each, Guards)]
 
 
 async def try_guards(chosen: Sequence[Guards], text: str, stage: Stage) -> list[GuardVerdict]:

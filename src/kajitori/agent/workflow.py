@@ -12,14 +12,16 @@ from typing import Any, Generic, TypeVar, Unpack, cast, overload
 
 from pydantic_core import from_json
 
-from kajitori.agent import blocking
+from kajitori.agent import blocking, steering
 from kajitori.agent.agent import only
+from kajitori.agent.guarding import guards_of, screen_arguments
 from kajitori.agent.handle import RunHandle
 from kajitori.agent.inputs import DEFAULT_USER
 from kajitori.agent.run import Run, RunState
 from kajitori.agent.runnable import Launch, Runnable, RunOptions, recorded_models, to_models
 from kajitori.agent.runner import Runner, enclosing
 from kajitori.control.gate import Gate
+from kajitori.core.capability import Guarding
 from kajitori.core.errors import NotStorable, UsageError
 from kajitori.core.events import Event
 from kajitori.core.model import Model, ModelSettings
@@ -46,19 +48,23 @@ class Workflow(Runnable[T]):
         function: Callable[..., Awaitable[T]],
         name: str | None,
         budget: Budget | None,
-        use: Sequence[Gate],
+        use: Sequence[Gate | Guarding],
     ) -> None:
         if not inspect.iscoroutinefunction(function):
             raise UsageError(f"A workflow is an `async def`; got {function!r}.")
-        if not all(isinstance(capability, Gate) for capability in use):
-            raise UsageError("A workflow's use= takes a Gate. Other capabilities belong to its agents.")
+        if not all(isinstance(capability, Gate | Guarding) for capability in use):
+            raise UsageError(
+                "A workflow's use= takes a Gate and Guards. Other capabilities belong to its agents."
+            )
         super().__init__(name or function.__name__)
         self.__doc__ = function.__doc__
         self.function = function
         self.budget = Budget(steps=DEFAULT_STEPS).changed(budget._named if budget else {})
         self._names_steps = budget is not None and "steps" in budget._named
-        self._gate = only(Gate, use) if use else None  # with none, its agents answer to their own
-        self._effect = "write"
+        self.use = tuple(use)
+        has_gate = any(isinstance(capability, Gate) for capability in use)
+        self._gate = only(Gate, use) if has_gate else None  # with none, its agents answer to their own
+        self._effect, self._takes_words = "write", False
         self._signature = inspect.signature(function)
 
     async def __call__(self, *args: Any, **kwargs: Any) -> T:
@@ -154,7 +160,10 @@ class Workflow(Runnable[T]):
                 snapshots[name] = parts
 
         async def data(user: str) -> dict[str, Any]:
-            return {"arguments": arguments, **({"snapshots": snapshots} if snapshots else {})}
+            data = {"arguments": arguments, **({"snapshots": snapshots} if snapshots else {})}
+            if guards := guards_of(self):
+                return await screen_arguments(guards, data, user, is_inside=enclosing() is not None)
+            return data
 
         return Launch(fingerprint(self.name, bound), data), options or {}
 
@@ -171,6 +180,7 @@ class Workflow(Runnable[T]):
         return parent.models if parent and isinstance(parent.program, Workflow) else []
 
     async def _main(self, runner: Runner) -> T:
+        await steering.attend(runner)
         created = runner.log.events[0].data
         try:
             recorded, snapshots = restored([created["arguments"], created.get("snapshots", {})], created)
@@ -247,7 +257,7 @@ def workflow(function: Callable[..., Awaitable[T]], /) -> Workflow[T]: ...
 
 @overload
 def workflow(
-    *, name: str | None = None, budget: Budget | None = None, use: Sequence[Gate] = ()
+    *, name: str | None = None, budget: Budget | None = None, use: Sequence[Gate | Guarding] = ()
 ) -> Callable[[Callable[..., Awaitable[T]]], Workflow[T]]: ...
 
 
@@ -257,7 +267,7 @@ def workflow(
     *,
     name: str | None = None,
     budget: Budget | None = None,
-    use: Sequence[Gate] = (),
+    use: Sequence[Gate | Guarding] = (),
 ) -> Any:
     """Make an async function a workflow. Its `budget`, 2,000 steps by default, is shared by all its agents."""
     if function is None:

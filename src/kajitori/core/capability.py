@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, Protocol, TypedDict
 
@@ -13,6 +14,10 @@ from kajitori.core.messages import Message, ToolCall, ToolResult
 from kajitori.core.model import Model, Profile, Reply
 from kajitori.core.tools import Labelled, Tool
 from kajitori.core.usage import Usage
+
+FLAGGED = Label("guard", trust="untrusted")
+foreign_parts: ContextVar[Collection[int]] = ContextVar("kajitori_foreign_parts", default=())
+"""While `on_input` hooks run: the places of the message's parts that are labelled as not the user's own words."""
 
 
 class Notice(TypedDict):
@@ -238,3 +243,21 @@ class Capability:
 
     def on_event(self, ctx: RunContext, event: Event) -> None:
         """Watch each event as it is published."""
+
+
+class Guarding(Capability):
+    """Marks `Guards`, which also bind the runs below, so that a run can find them without importing their rules."""
+
+
+class GuardedContext(RunContext, Protocol):
+    """What guards know of a run, beyond what other capabilities do."""
+
+    @property
+    def guards(self) -> Sequence[Guarding]:
+        """All that bind it, in the order of their hooks."""
+
+    async def edits(self, call: ToolCall) -> dict[str, Any]:
+        """The arguments of this call that a person has edited and a guard has changed, as they were typed."""
+
+    async def issued_below(self, names: Sequence[str]) -> set[str]:
+        """Those of these placeholders that stand for a value which a sub-agent of the current step has met."""

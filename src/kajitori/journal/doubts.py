@@ -53,7 +53,7 @@ class Doubts:
 
     def undecided(self, records: list[StepRecord]) -> list[Pause]:
         pauses = [self.about(record) for record in records if record.unknown]
-        return [pause for pause in pauses if self._execution.decided(pause) is None]
+        return [self._execution.standing(pause) for pause in pauses if self._execution.decided(pause) is None]
 
     async def settle(self, step: Step, record: StepRecord, scope: Scope, tries: int) -> Outcome | None:
         """What became of an effect, from its service or else from a person. None if it is to be done again."""

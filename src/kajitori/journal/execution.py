@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from kajitori.journal.function_step import FunctionStep
 
 _GRACE = 5.0  # seconds for cancelled code to clean up
+_REFUSED = ".refused"
 
 
 class Outcome(NamedTuple):
@@ -119,6 +120,8 @@ class Execution:
         self.admit: Callable[[FunctionStep, dict[str, Any]], Awaitable[str | None]] | None = None
         # Runs the code ahead: whether it asks for every recorded effect, and the new steps that it meets, by key.
         self.look_ahead: Callable[[], Awaitable[tuple[bool, dict[str, CodeStep]]]] | None = None
+        # Returns when a pause may have its answer. The program's own also opens and screens a sealed one.
+        self.wait_for_answer: Callable[[Scope, Pause], Awaitable[None]] = self._wait_for_answer
         self.code: Callable[[], Sequence[object]] = tuple  # the functions that the program is made of
         self.origins: dict[int, tuple[object, str]] = {}  # by the id of a function or object, as first seen
         self._fixed: set[int] | None = None
@@ -259,13 +262,28 @@ class Execution:
     async def ask(self, pause: Pause) -> Decision:
         scope = current.get() or self.root
         while (decision := self.decided(pause)) is None:
-            await self.waits.for_person(scope, [pause])
+            await self.wait_for_answer(scope, self.standing(pause))
         return decision
+
+    def refuse(self, pause_id: str, why: str) -> None:
+        """Take an answer out of the inbox unrecorded, so that its question is put again."""
+        self.log.append("value", pause_id + _REFUSED, {"value": why, "command": pause_id})
+
+    def standing(self, pause: Pause) -> Pause:
+        """The pause as it is put now. It has a new id for each refused answer, since an id is answered once."""
+        asked = pause
+        while why := self.recorded.values.get(asked.id + _REFUSED):
+            again = self.pause(pause.kind, pause.step, pause.name, "", asked.id + _REFUSED)
+            asked = replace(pause, id=again.id, reason=f"{pause.reason}\n{why}")
+        return asked
 
     def reopen(self, keys: Sequence[str]) -> None:
         """Have these failed steps tried again when the code next asks for them."""
         if keys:
             self.log.append("reopen", "", {"reopens": list(keys)})
+
+    async def _wait_for_answer(self, scope: Scope, pause: Pause) -> None:
+        await self.waits.for_person(scope, [pause])
 
     def _halt(self, ending: Ending) -> None:
         if self.ending is None or (ending.status == "cancelled" and self.ending.status != "completed"):
@@ -386,11 +404,12 @@ class Execution:
             scope.acting = False
 
     def decided(self, pause: Pause) -> Decision | None:
-        if command := self.log.inbox.get(pause.id):
+        asked = self.standing(pause)
+        if (command := self.log.inbox.get(asked.id)) and "sealed" not in command.data:
             decision = Decision(**command.data)
             data = {"decision": asdict(decision), "kind": pause.kind, "command": command.id}
             self.log.append("pause.decided", pause.step, data)
-        return self.recorded.decisions.get(pause.id)
+        return self.recorded.decisions.get(asked.id) or self.recorded.decisions.get(pause.id)
 
     def _read_mail(self) -> None:
         for command in list(self.log.inbox.values()):

@@ -3,23 +3,20 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
 from dataclasses import asdict, replace
 from datetime import UTC, datetime, timedelta
 from functools import partial
 from itertools import count, dropwhile, takewhile
 from typing import Any, TypeVar, overload
 
-from pydantic_core import from_json
-
 from kajitori.core.errors import StepFailed, UsageError
 from kajitori.core.events import Decision, Pause
 from kajitori.core.text import mend, shorten
 from kajitori.core.typed import Codec
+from kajitori.journal.answers import Question, accepted
 from kajitori.journal.arguments import fingerprint
 from kajitori.journal.basis import AGAIN, QUESTION, change_since, is_question
 from kajitori.journal.execution import Execution
-from kajitori.journal.function_step import FunctionStep
 from kajitori.journal.scope import Scope, current
 from kajitori.journal.steps import now, scope_for, step
 
@@ -82,15 +79,14 @@ async def ask_person(question: str, answer: Any = str, *, expires: float | timed
         pause = execution.pause("input", key, QUESTION, text, reopened or "", expires_at=deadline)
         while (decision := await answer_to(execution, pause)).choice == "answer":
             try:
-                return _decoded(codec, decision.result)
+                return await accepted(execution, decision, codec)
             except ValueError as error:
                 reason = f"{text}\nThe last answer does not fit: {shorten(str(error), 300)}"
                 pause = execution.pause("input", key, pause.name, reason, pause.id, expires_at=deadline)
         raise StepFailed(f"Nobody answered: {shorten(question, 200)} {decision.note}".strip())
 
-    return await FunctionStep(
-        parent.execution, key, QUESTION, codec.for_validated(), partial(ask_person)
-    ).result()
+    asking = Question(parent.execution, key, QUESTION, codec.for_validated(), partial(ask_person))
+    return await asking.answer(codec)
 
 
 async def _version_of(question: str, parent: Scope) -> tuple[str, str]:
@@ -135,17 +131,6 @@ def span_of(given: float | timedelta, what: str) -> timedelta:
     if not (isinstance(seconds, int | float) and 0 <= seconds <= MAX_WAIT.total_seconds()):
         raise UsageError(f"{what} takes seconds or a timedelta, from zero to ten years; got {given!r:.80}.")
     return timedelta(seconds=seconds)
-
-
-def _decoded(codec: Codec, given: Any) -> Any:
-    """What was typed at a terminal is text, and may be JSON."""
-    try:
-        return codec.decode(codec.accept(given))
-    except ValueError:
-        with contextlib.suppress(ValueError):
-            if isinstance(given, str):
-                return codec.decode(codec.accept(from_json(given)))
-        raise
 
 
 def _here() -> Scope:

@@ -23,8 +23,8 @@ from kajitori import (
     parallel,
     tool,
     using,
-    workflow,
 )
+from kajitori.agent.extending import directing
 from kajitori.patterns.parts import Members, Team, check_bound, report, say
 
 MAX_KEY, MAX_VALUE = 100, 20_000
@@ -112,7 +112,7 @@ def blackboard(
             for key, value in sorted(posts.items()):
                 board.write(key, value, author=agent.name, read=seen[key].version if key in seen else 0)
 
-    @workflow(name=name, budget=budget)
+    @directing(agents, name, budget)
     async def run(task: str) -> Posted:
         board, rounds, told = Board(), 0, 0
         ended: Any = None

@@ -7,7 +7,8 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, create_model
 
-from kajitori import Agent, Budget, ModelSettings, UsageError, Workflow, workflow
+from kajitori import Agent, Budget, ModelSettings, UsageError, Workflow
+from kajitori.agent.extending import directing
 from kajitori.patterns.parts import Members, Models, Team, as_text, check_bound, report, say
 
 _NOBODY = "nobody"
@@ -81,7 +82,7 @@ def group_chat(
         answer = next((turn.text for turn in reversed(turns) if not is_stop(turn.text)), "")
         return Chat(answer=answer, ended=ended, turns=turns)
 
-    @workflow(name=name, budget=budget)
+    @directing(team.agents.values(), name, budget)
     async def run(task: str) -> Chat:
         turns: list[Turn] = []
         while len(turns) < max_turns:

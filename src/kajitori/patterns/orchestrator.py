@@ -6,7 +6,8 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, Field, create_model
 
-from kajitori import Agent, Budget, Handoff, ModelSettings, Workflow, parallel_some, workflow
+from kajitori import Agent, Budget, Handoff, ModelSettings, Workflow, parallel_some
+from kajitori.agent.extending import directing
 from kajitori.core.text import fitting, shorten
 from kajitori.patterns.parts import Answer, Members, Models, Team, as_text, check_bound, report, say
 
@@ -77,7 +78,7 @@ def orchestrator(
         text = each.text if size == len(each.text) else f"{each.text[:size]}\n{say('cut')}"
         return report(each.worker, f"{each.goal}\n{each.status}: {text}")
 
-    @workflow(name=name, budget=budget)
+    @directing(team.agents.values(), name, budget)
     async def run(task: str) -> Orchestrated:
         work: list[Work] = []
         so_far: list[Handoff] = []

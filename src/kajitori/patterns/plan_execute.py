@@ -18,8 +18,8 @@ from kajitori import (
     UsageError,
     Workflow,
     parallel,
-    workflow,
 )
+from kajitori.agent.extending import directing
 from kajitori.core.text import fitting
 from kajitori.patterns.parts import Answer, Models, as_text, check_bound, report, say
 from kajitori.patterns.plans import PlanStep, TypedPlan, fill, problems
@@ -113,7 +113,7 @@ def plan_and_execute(
             steps = [step for step in steps if step not in ready]
         return True
 
-    @workflow(name=name, budget=budget)
+    @directing([executor] if executor else [], name, budget, use)
     async def run(task: str) -> Executed:
         specs = await toolbox.specs()
         if executor:

@@ -22,8 +22,8 @@ from kajitori import (
     ToolError,
     UsageError,
     Workflow,
-    workflow,
 )
+from kajitori.agent.extending import directing
 from kajitori.patterns.parts import Models, as_text, check_bound, report, say
 
 MAX_CRITERIA = 50
@@ -86,7 +86,7 @@ def plan_generate_evaluate(
     planner = Agent("planner", model=model, instructions=say("brief"), output=Brief, settings=settings)
     judge = {"model": evaluator_model or model, "tools": evaluator_tools, "use": evaluator_use}
 
-    @workflow(name=name, budget=budget)
+    @directing([generator], name, budget)
     async def run(task: str) -> Reviewed:
         brief = (await planner.run(task)).output
         criteria = list(dict.fromkeys([*rubric, *brief.criteria]))

@@ -19,8 +19,8 @@ from kajitori import (
     Workflow,
     tool,
     using,
-    workflow,
 )
+from kajitori.agent.extending import directing
 from kajitori.patterns.parts import Members, Team, as_text, check_bound, report, say
 
 _HAND_OFF = "hand_off"
@@ -71,7 +71,7 @@ def swarm(
         for each, agent in team.agents.items()
     }
 
-    @workflow(name=name, budget=budget)
+    @directing(team.agents.values(), name, budget)
     async def run(task: str) -> Swarmed:
         active = next(iter(agents))
         handoffs: list[Transfer] = []

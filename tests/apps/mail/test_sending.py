@@ -38,7 +38,7 @@ async def test_an_edit_is_what_goes_out(box, outgoing):
     )
     (sent,) = outgoing.received
     assert (sent.recipients, sent.message.get_content().split()) == (["b@aoba.example"], ["Mine.", "All."])
-    assert done.output.startswith("Sent to b@aoba.example")
+    assert done.output.startswith("Sent to <EMAIL_1>")  # a stranger's address is not journalled
 
 
 async def test_an_edit_to_a_bad_address_is_asked_again(box, outgoing):

@@ -7,7 +7,7 @@ from urllib.parse import quote
 
 import pytest
 
-from kajitori import Agent, Reasoning, runs, tool
+from kajitori import Agent, Budget, Plan, Reasoning, runs, step, tool
 from kajitori.control.guards import Guards, PersonalData, Vault
 from kajitori.testing import ScriptedModel, call
 from tests.helpers import echo, events_of, results
@@ -129,3 +129,43 @@ def test_the_example_replies_to_the_real_sender():
     example = Path(__file__).resolve().parents[3] / "examples" / "guards.py"
     printed = subprocess.run([sys.executable, "-X", "utf8", example], capture_output=True, check=True).stdout
     assert b"Sent to kim@example.com" in printed and b"Forward" not in printed
+
+
+async def test_a_write_that_names_a_placeholder_asks_and_then_gets_the_value(sent):
+    @tool(effect="write")
+    async def save(address: str) -> str:
+        """Store an address."""
+        await step(lambda to: sent.append(to), f"To {address}", effect="write")
+        return "Saved."
+
+    model = ScriptedModel(call("save", address="<EMAIL_7>"), call("save", address="<EMAIL_1>"), "Done.")
+    run = await (agent := Agent(model=model, tools=[save], use=[Guards()])).run(f"I am now {ADDRESS}")
+    assert "real value of <EMAIL_1>" in run.pauses[0].reason and sent == ["To <EMAIL_7>"]
+    await agent.resume(run.id, "approve")
+    assert sent[1] == f"To {ADDRESS}"
+
+
+async def test_a_note_for_the_model_keeps_a_placeholder_and_asks_nobody():
+    model = ScriptedModel(call("set_plan", steps=["Write to <EMAIL_1>"]), "Done.", "Done.", "Done.")
+    run = await Agent(model=model, use=[Guards(), Plan()], budget=Budget(steps=2)).run(f"Write to {ADDRESS}")
+    assert not run.pauses and not results(model.requests[1])[0].is_error
+
+
+@pytest.mark.parametrize("below", [False, True])
+async def test_a_mark_is_never_written_over_the_value_that_it_hides(below, sent):
+    @tool(effect="read")
+    def load() -> str:
+        """Read the settings."""
+        return "url = postgres://app:Tr0ub4dor3x@db/shop\nkind = [TOKEN]"
+
+    @tool(effect="write")
+    def store(text: str) -> str:
+        """Write the settings."""
+        sent.append(text)
+        return "Stored."
+
+    reader = Agent("reader", model=ScriptedModel(call("load"), "It has [PASSWORD]."), tools=[load])
+    first = call("reader", goal="Read") if below else call("load")
+    model = ScriptedModel(first, call("store", text="app:[PASSWORD]"), call("store", text="[TOKEN]"), "Done.")
+    await Agent(model=model, tools=[load, store, reader.as_tool()], use=[Guards()]).run("Tidy it")
+    assert sent == ["[TOKEN]"] and "[PASSWORD] stands for a value" in results(model.requests[2])[1].text

@@ -17,7 +17,7 @@ from kajitori.channels.slack.people import People, PerMinute
 from kajitori.channels.slack.reading import attached, text_of
 from kajitori.channels.slack.replies import card_of, decision_on, words_for
 from kajitori.channels.slack.work import Work
-from kajitori.core.errors import RunNotFound, UsageError
+from kajitori.core.errors import Blocked, RunNotFound, UsageError
 from kajitori.core.events import Choice, Decision
 
 MAX_MESSAGE_CHARACTERS = 12_000
@@ -161,6 +161,9 @@ class Listener:
                 is_first = await runs.decide(turn.run, replace(decision, by=f"slack:{member}"))
             except UsageError:  # it has expired, or the run has gone on without it
                 is_first = False
+            except Blocked as refusal:  # the card still waits
+                await self.outbox.whisper(place or await self.outbox.direct(member), member, str(refusal))
+                return
         if not is_first:
             verdict = verdict_of(await decision_on(card.pause), card.words)
             place = place or await self.outbox.direct(member)

@@ -7,6 +7,7 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
+from kajitori.agent.commands import waiting_decisions
 from kajitori.agent.run import Run, shown_output
 from kajitori.apps.language import Words
 from kajitori.channels.slack.api import SlackError, log
@@ -137,10 +138,10 @@ async def card_of(turn: Turn, pause_id: str) -> Card | None:
 async def decision_on(pause: Pause) -> Decision | None:
     """It is in the run's inbox until the run is resumed, and among its events from then on."""
     store = Store()
-    given = [command.data for command in await store.waiting(pause.run_id) if command.kind == "decision"]
+    given = await waiting_decisions(store, pause.run_id)
     events = await store.events(pause.run_id)
-    recorded = [event.data["decision"] for event in events if event.kind == "pause.decided"]
-    return next((Decision(**data) for data in (*recorded, *given) if data["pause"] == pause.id), None)
+    recorded = [Decision(**event.data["decision"]) for event in events if event.kind == "pause.decided"]
+    return next((decision for decision in (*recorded, *given) if decision.pause == pause.id), None)
 
 
 def _answer(run: Run[Any], words: Words) -> list[Paragraph]:

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Collection, Sequence
 from dataclasses import replace
 from functools import partial
 from hashlib import blake2b
+from itertools import takewhile
+from typing import Any, cast
 from weakref import WeakKeyDictionary
 
-from kajitori.control.guards import placeholders, replies, streaming
+from kajitori.control.action import Action, Verdict
+from kajitori.control.guards import description, placeholders, replies, streaming
 from kajitori.control.guards.guard import (
     STAGES,
     Answer,
@@ -21,29 +24,41 @@ from kajitori.control.guards.guard import (
     verdict_of,
 )
 from kajitori.control.guards.injection import Injection
-from kajitori.control.guards.redaction import DataGuard, PersonalData, Secrets
+from kajitori.control.guards.redaction import DataGuard, PersonalData, Secrets, mark_of
 from kajitori.control.guards.wording import listed, tell
-from kajitori.core.capability import Capability, Notice, RunContext, Screened, TextFilter
+from kajitori.core.capability import (
+    FLAGGED,
+    GuardedContext,
+    Guarding,
+    Notice,
+    RunContext,
+    Screened,
+    TextFilter,
+    foreign_parts,
+)
 from kajitori.core.errors import Blocked, ToolError, UsageError
-from kajitori.core.labels import Label
 from kajitori.core.language import Language, language_of
 from kajitori.core.messages import Message, Part, Text, ToolCall, ToolResult
 from kajitori.core.model import Reply
 from kajitori.core.prompts import prompt
-from kajitori.core.text import mend
+from kajitori.core.text import dump, mend
+from kajitori.journal import stand_ins
 from kajitori.journal.vault import Vault
 
 Processor = Guard | Callable[[str], Answer | Awaitable[Answer]]
-_FLAGGED = Label("guard", trust="untrusted")
 _SCREENED = "guards.screened."
 _MOST_NAMED = 5
+_KEEP_PLACEHOLDERS = (
+    "kajitori.memory.",
+    "kajitori.context.",
+)  # their tools write only what a model reads again
 
 
-class Guards(Capability):
+class Guards(Guarding):
     """With no processors: `Secrets()`, `PersonalData()` and `Injection()`.
 
     Each is shown the text as the one before it left it. One that raises, or takes longer than `timeout` seconds
-    (by default 30, or 300 with a model), blocks the text.
+    (by default 30, or 300 with a model), blocks the text. They also guard the sub-agents of a run, at any depth.
     """
 
     def __init__(self, *processors: Processor, timeout: float | None = None) -> None:
@@ -54,6 +69,8 @@ class Guards(Capability):
         self._on = {stage: [guard for guard in self.guards if stage in guard.stages] for stage in STAGES}
         self._swappers = [g for g in self.guards if isinstance(g, DataGuard) and g.action == "placeholder"]
         self._swapped = {kind for guard in self._swappers for kind in guard.kinds}
+        redacting = [g for g in self.guards if isinstance(g, DataGuard) and g.action == "redact"]
+        self._marks = sorted({mark_of(kind) for guard in redacting for kind in guard.kinds})
         self._look_back = [g for g in self.guards if isinstance(g, Injection) and not g.last_message_only]
         # A verdict on a whole stream serves for the reply too: a model asked twice may answer differently.
         self._streamed: WeakKeyDictionary[RunContext, dict[str, list[GuardVerdict]]] = WeakKeyDictionary()
@@ -69,26 +86,73 @@ class Guards(Capability):
         return prompt(__file__, "placeholders") if self._swapped else None
 
     async def on_input(self, message: Message, user: str) -> Screened:
+        screened = await self._on_message(message, user, foreign_parts.get())
+        if typed := placeholders.named_in(message.text, self._swapped):
+            notice = tell(
+                "typed", Passage("", "input", user, _language(message.text)), names=_first_few(typed)
+            )
+            return replace(screened, notices=[*screened.notices, notice])
+        return screened
+
+    async def _on_message(self, message: Message, user: str, foreign: Collection[int] = ()) -> Screened:
         passage = Passage("", "input", user, _language(message.text))
         verdicts: list[GuardVerdict] = []
         parts: list[Part] = []
-        for part in message.parts:
+        for place, part in enumerate(message.parts):
             if isinstance(part, Text):
-                text = await self._through(self._on["input"], replace(passage, text=part.text), verdicts)
+                shown = replace(passage, text=part.text, is_quoted=place in foreign)
+                text = await self._through(self._on["input"], shown, verdicts)
                 parts.append(Text(text if text.strip() else prompt(__file__, "emptied")))
             else:
                 parts.append(part)
         notices: list[str | Notice] = [
             each if each["warning"] else each["text"] for each in _notices(verdicts)
         ]
-        if typed := placeholders.named_in(message.text, self._swapped):
-            notices.append(tell("typed", passage, names=_first_few(typed)))
-        labels = [_FLAGGED] if any(verdict.untrusted for verdict in verdicts) else []
+        labels = [FLAGGED] if any(verdict.untrusted for verdict in verdicts) else []
         return Screened(Message(message.role, tuple(parts)), notices, labels)
+
+    async def _on_words(
+        self, words: dict[str, Any], user: str, choice: str | None = None
+    ) -> tuple[dict[str, Any], list[Notice]]:
+        """Each string and number in what a person has given, by name. Raises `Blocked`."""
+        passage = Passage("", "input", user, _language(dump(words).decode()))
+        verdicts: list[GuardVerdict] = []
+        # What a person says that a tool has returned is their input and its result at once.
+        stages = {"input", "result"} if choice == "happened" else {"input"}
+        guards = [guard for guard in self.guards if stages.intersection(guard.stages)]
+        screened = {
+            name: await self._each_value(guards, passage, each, verdicts) for name, each in words.items()
+        }
+        return screened, _notices(verdicts)
+
+    async def _on_added(
+        self, ctx: RunContext, added: Any, reason: str, *, is_trusted: bool
+    ) -> tuple[Any, bool]:
+        """Text or data for the model, such as a memory, screened as a result, and whether it is flagged.
+
+        Raises `Blocked`.
+        """
+        guards, passage, verdicts = self._on["result"], _passage(ctx, "result", reason), list[GuardVerdict]()
+        if is_trusted:  # such as a skill, which is there to give orders
+            guards = [guard for guard in guards if not isinstance(guard, Injection)]
+        screened = await self._each_value(guards, passage, added, verdicts)
+        _record(ctx, verdicts)
+        is_emptied = isinstance(screened, str) and not screened.strip()
+        return prompt(__file__, "emptied") if is_emptied else screened, any(
+            each.untrusted for each in verdicts
+        )
+
+    async def _masked(self, text: str, user: str) -> str:
+        guards = [guard.masking() for guard in self.guards if isinstance(guard, DataGuard)]
+        verdicts = await self._verdicts(guards, Passage(mend(text), "result", user))
+        return (verdicts[-1].text or verdicts[-1].notice) if verdicts else text
+
+    def _description(self) -> list[dict[str, Any]]:
+        return description.described(self._on["input"])
 
     async def before_run(self, ctx: RunContext) -> None:
         # Noted now, so that they can still be restored once this message has been summarised away.
-        placeholders.issue(ctx, placeholders.named_in(ctx.input.text, self._swapped))
+        placeholders.issue(ctx, self._stand_ins(ctx.input.text))
         if self._look_back and ctx.thread and not ctx.turn:
             await self._check_earlier(ctx)
 
@@ -131,25 +195,64 @@ class Guards(Capability):
         _record(ctx, verdicts)
         return replace(reply, message=message)
 
+    def _verdict(self, ctx: GuardedContext, action: Action) -> Verdict | None:
+        """A call that acts must not take a placeholder or a mark for the value that it stands for."""
+        tool = action.tool
+        if tool is None or tool.effect == "read" or tool.width is not None:
+            return None
+        if getattr(tool.function, "__module__", "").startswith(_KEEP_PLACEHOLDERS):
+            return None
+        restored = {
+            kind
+            for guards in ctx.guards
+            for guard in cast(Guards, guards)._swappers
+            if tool.name in guard.restore_in
+            for kind in guard.kinds
+        }
+        names = placeholders.named_in(action.arguments, self._swapped - restored)
+        marks = self._marks_in(dump(action.arguments).decode())
+        known = set(placeholders.issued(ctx, self._swapped)) if names or marks else set()
+        if marks := [mark for mark in marks if mark in known]:
+            return Verdict("deny", prompt(__file__, "copied a mark", marks=_first_few(marks)))
+        if names := [name for name in names if name in known]:
+            return Verdict("ask", f"it would be given the real value of {_first_few(names)}")
+        return None
+
+    def _stand_ins(self, value: Any) -> list[str]:
+        """The placeholders and marks in a text, or in data, that these guards could have put there."""
+        text = value if isinstance(value, str) else dump(value).decode()
+        return [*placeholders.named_in(text, self._swapped), *self._marks_in(text)]
+
+    def _marks_in(self, text: str) -> list[str]:
+        return [mark for mark in self._marks if mark in text]
+
     async def restore(self, ctx: RunContext, call: ToolCall) -> ToolCall | None:
         is_approved = ctx.is_approved(call)
         kinds = {kind for g in self._swappers if is_approved or call.name in g.restore_in for kind in g.kinds}
+        typed = await cast(GuardedContext, ctx).edits(call) if is_approved else {}
+        if cast(GuardedContext, ctx).guards[0] is self:
+            stand_ins.forget()
+        if typed:
+            stand_ins.remember(typed, call.arguments)
+            call = replace(call, arguments={**call.arguments, **typed})
         if not kinds or not (names := placeholders.named_in(call.arguments, kinds)):
-            return None
+            return call if typed else None
         values = await Vault().values(ctx.user, set(names).intersection(placeholders.issued(ctx, kinds)))
         if unknown := [name for name in names if name not in values]:
             raise ToolError(prompt(__file__, "unknown placeholder", names=_first_few(unknown)))
         ctx.notice(tell("restored", _passage(ctx, "result", call.name), names=_first_few(names)))
+        stand_ins.remember(list(values.values()), list(values))
         return replace(call, arguments=placeholders.filled(call.arguments, values))
 
     async def after_tool(self, ctx: RunContext, call: ToolCall, result: ToolResult) -> ToolResult:
         passage, text = _passage(ctx, "result", call.name), mend(result.text)
         if self._swapped:
-            own = set(placeholders.named_in(call.arguments, self._swapped))
-            if planted := [name for name in placeholders.named_in(text, self._swapped) if name not in own]:
+            if planted := await self._planted(cast(GuardedContext, ctx), call, text):
                 text = placeholders.quoted(text, planted)
                 ctx.notice(tell("planted", passage, names=_first_few(planted)))
             text = await placeholders.without_echoes(ctx, call, text, self._swapped)
+        if marks := self._marks_in(text):  # which a sub-agent's guards may have put there
+            placeholders.issue(ctx, sorted(await cast(GuardedContext, ctx).issued_below(marks)))
         verdicts: list[GuardVerdict] = []
         try:
             text = await self._through(self._on["result"], replace(passage, text=text), verdicts)
@@ -158,10 +261,21 @@ class Guards(Capability):
             raise ToolError(str(blocked)) from None
         _record(ctx, verdicts)
         if any(verdict.untrusted for verdict in verdicts):
-            ctx.add(prompt(__file__, "flagged result", tool=call.name), reason="guard", label=_FLAGGED)
+            ctx.add(prompt(__file__, "flagged result", tool=call.name), reason="guard", label=FLAGGED)
         if self._look_back and ctx.thread and self._on["result"]:
             ctx.note(_SCREENED + call.id, [call.id])
         return replace(result, text=text)
+
+    async def _planted(self, ctx: GuardedContext, call: ToolCall, text: str) -> list[str]:
+        """The placeholders in a result that neither its call nor a sub-agent's guards have put there."""
+        kinds = set(self._swapped)
+        for earlier in takewhile(lambda each: each is not self, ctx.guards):
+            kinds -= cast(Guards, earlier)._swapped  # it has quoted those, and the rest are its own
+        own = set(placeholders.named_in(call.arguments, kinds))
+        if not (names := [name for name in placeholders.named_in(text, kinds) if name not in own]):
+            return []
+        placeholders.issue(ctx, sorted(below := await ctx.issued_below(names)))
+        return [name for name in names if name not in below]
 
     async def _check_earlier(self, ctx: RunContext) -> None:
         """The journal is never rewritten, so a finding here cannot be removed: it blocks, or it is flagged."""
@@ -188,7 +302,7 @@ class Guards(Capability):
                 if guard.action == "block":
                     raise Blocked(say("attack block") + say("new thread"))
                 ctx.notice(say("attack warn"), warning=True)
-                ctx.add(prompt(__file__, "flagged earlier"), reason="guard", label=_FLAGGED)
+                ctx.add(prompt(__file__, "flagged earlier"), reason="guard", label=FLAGGED)
         if new:
             ctx.note(_SCREENED + new[0], new)
 
@@ -200,6 +314,14 @@ class Guards(Capability):
                 break
             passage = replace(passage, text=verdict.text)
         return verdicts
+
+    async def _each_value(
+        self, guards: Sequence[Guard], passage: Passage, data: Any, kept: list[GuardVerdict]
+    ) -> Any:
+        async def value(text: str, before: str) -> str:
+            return await self._through(guards, replace(passage, text=mend(text), before=before), kept)
+
+        return await replies.map_values(data, "", value)
 
     async def _through(self, guards: Sequence[Guard], passage: Passage, kept: list[GuardVerdict]) -> str:
         """The text that goes on. Raises `Blocked`."""
@@ -236,7 +358,10 @@ def _notices(verdicts: Sequence[GuardVerdict]) -> list[Notice]:
 def _record(ctx: RunContext, verdicts: Sequence[GuardVerdict]) -> None:
     for notice in _notices(verdicts):
         ctx.notice(**notice)
-    if names := [name for verdict in verdicts for name in verdict.placeholders]:
+    names = [name for verdict in verdicts for name in verdict.placeholders]
+    for verdict in verdicts:
+        names += [mark for mark in map(mark_of, dict.fromkeys(verdict.found)) if mark in verdict.text]
+    if names:
         placeholders.issue(ctx, names)
 
 

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import partial
+from hashlib import blake2b
 from html import escape
 from typing import Any
 from urllib.parse import quote, quote_plus
@@ -13,6 +14,7 @@ from urllib.parse import quote, quote_plus
 from kajitori.control.guards.guard import scan
 from kajitori.control.guards.spans import Folded, Span, merged, replaced
 from kajitori.core.capability import RunContext
+from kajitori.core.events import Event
 from kajitori.core.messages import ToolCall
 from kajitori.core.text import dump
 from kajitori.journal.vault import PLACEHOLDER, Vault
@@ -37,7 +39,26 @@ def issue(ctx: RunContext, names: Iterable[str]) -> None:
     """Record that a guard has put these in place of values that really were in the conversation."""
     noted = set(_noted(ctx))
     if new := [name for name in dict.fromkeys(names) if name not in noted]:
-        ctx.note(_NOTE + new[0], new)
+        ctx.note(**note_of(new))
+
+
+def note_of(names: Sequence[str]) -> dict[str, Any]:
+    """The note that records them. Its name is a digest of them all, since a later note of one name replaces it."""
+    names = list(dict.fromkeys(names))
+    return {"name": _NOTE + blake2b(dump(names), digest_size=8).hexdigest(), "value": names}
+
+
+def issued_in(events: Iterable[Event]) -> set[str]:
+    """For a run that has no context here: what its guards have noted, and what its model was told."""
+    names: set[str] = set()
+    for event in events:
+        if event.kind == "note" and event.data["name"].startswith(_NOTE):
+            names.update(event.data["value"])
+        elif event.kind == "message" and event.data["message"]["role"] == "user":
+            names.update(match[0] for match in PLACEHOLDER.finditer(dump(event.data["message"]).decode()))
+        elif event.kind == "run.created":  # of a workflow, which keeps no notes
+            names.update(event.data.get("placeholders", ()))
+    return names
 
 
 def issued(ctx: RunContext, kinds: Iterable[str]) -> list[str]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import re
 from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, Literal, get_args
@@ -58,6 +59,12 @@ class DataGuard(Guard):
     async def spans(self, text: str, passage: Passage) -> list[Span]:
         return await scan(self.find, text)
 
+    def masking(self) -> DataGuard:
+        """A copy that never blocks and asks no model."""
+        masking = copy.copy(self)
+        masking.judge, masking.action = None, "redact" if self.action == "block" else self.action
+        return masking
+
     async def check(self, passage: Passage) -> GuardVerdict:
         text, lead = passage.text, len(passage.before)
         whole = passage.before + text
@@ -74,7 +81,7 @@ class DataGuard(Guard):
             return GuardVerdict("block", notice=notice, found=found)
         if self.action == "redact":
             return GuardVerdict(
-                "rewrite", replaced(text, spans, lambda s: f"[{s.kind.upper()}]"), notice, found
+                "rewrite", replaced(text, spans, lambda span: mark_of(span.kind)), notice, found
             )
         entries = [_entry(span.kind, text[span.start : span.end]) for span in spans]
         names = await Vault().keep(passage.user, entries)
@@ -83,6 +90,10 @@ class DataGuard(Guard):
 
     def _allows(self, kind: str, value: str) -> bool:
         return any(_covers(each, _entry(kind, value)) for each in self.allow)
+
+
+def mark_of(kind: str) -> str:
+    return f"[{kind.upper()}]"
 
 
 def _covers(allowed: Allowed, entry: Entry) -> bool:

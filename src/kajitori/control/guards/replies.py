@@ -28,7 +28,7 @@ async def rewritten(message: Message, words: Words, value: Value) -> Message:
         elif isinstance(part, ToolCall):
             malformed = part.malformed and await value(part.malformed, "")
             parts.append(
-                replace(part, arguments=await _map_values(part.arguments, "", value), malformed=malformed)
+                replace(part, arguments=await map_values(part.arguments, "", value), malformed=malformed)
             )
         else:
             parts.append(part)
@@ -37,16 +37,16 @@ async def rewritten(message: Message, words: Words, value: Value) -> Message:
     return Message(message.role, tuple(parts))
 
 
-async def _map_values(item: Any, lead: str, value: Value) -> Any:
+async def map_values(item: Any, lead: str, value: Value) -> Any:
     if isinstance(item, dict):
         return {
             (key if key.isidentifier() and key.islower() and len(key) < 20 else await value(key, "")): (
-                await _map_values(each, f"{key}: ", value)
+                await map_values(each, f"{key}: ", value)
             )
             for key, each in item.items()
         }
     if isinstance(item, list):
-        return [await _map_values(each, lead, value) for each in item]
+        return [await map_values(each, lead, value) for each in item]
     if isinstance(item, str):
         return item and await value(item, lead)
     if isinstance(item, int) and not isinstance(item, bool):

@@ -8,7 +8,8 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, Literal, TypeVar
 
-from kajitori import Agent, Branch, Budget, Handoff, Turn, UsageError, Workflow, branch, step, workflow
+from kajitori import Agent, Branch, Budget, Handoff, Turn, UsageError, Workflow, branch, step
+from kajitori.agent.extending import directing
 from kajitori.core.prompts import prompt
 from kajitori.patterns.parts import as_text, check_bound, report
 
@@ -131,7 +132,7 @@ def reflexion(
         return Reflected("out_of_tries", latest, trials)
 
     run.__annotations__["return"] = Reflected[actor.output_type]  # type: ignore[name-defined]
-    return workflow(name=name, budget=budget)(run)
+    return directing([actor], name, budget)(run)
 
 
 def _repeats(turns: Sequence[Turn]) -> int:

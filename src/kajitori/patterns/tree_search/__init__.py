@@ -13,7 +13,8 @@ from typing import Any, Generic, Literal, TypeVar
 
 from pydantic import BaseModel, Field
 
-from kajitori import Agent, Branch, Budget, ToolCall, UsageError, Workflow, branch, step, workflow
+from kajitori import Agent, Branch, Budget, ToolCall, UsageError, Workflow, branch, step
+from kajitori.agent.extending import directing
 from kajitori.core.prompts import prompt
 from kajitori.patterns.parts import as_text, check_bound, report
 
@@ -169,7 +170,7 @@ def tree_search(
         return Searched(ended, output, chosen.run.id, list(chosen.wanted), tree, reflections)
 
     run.__annotations__["return"] = Searched[agent.output_type]  # type: ignore[name-defined]
-    return workflow(name=name, budget=budget)(run)
+    return directing([agent], name, budget)(run)
 
 
 def _select(node: _Node, exploration: float) -> _Node:

@@ -1,0 +1,158 @@
+"""What a person says to a run that has begun: a message, or the note, answer, result or edit in a decision.
+
+Whoever posts it may not have the run's code, so its words wait in the inbox encrypted. The run's owner opens them and
+shows them to the guards, and only then are they journalled.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from kajitori.agent.guarding import guards_of, masked, placeholders_in
+from kajitori.agent.inputs import to_message
+from kajitori.core.capability import Notice, Screened
+from kajitori.core.errors import Blocked
+from kajitori.core.events import Pause
+from kajitori.core.labels import Label
+from kajitori.journal.answers import TYPED, Typed
+from kajitori.journal.log import Command
+from kajitori.journal.scope import Scope
+from kajitori.journal.sealing import Unreadable, seal, unseal
+from kajitori.journal.vault import keeping_nothing
+
+if TYPE_CHECKING:
+    from kajitori.agent.conversation import Conversation
+    from kajitori.agent.runner import Runner
+    from kajitori.control.guards.capability import Guards
+
+_WORDS = ("text", "note", "result", "arguments")
+_FOR_CODE = {
+    "edit": "arguments",
+    "answer": "result",
+}  # by choice, the words that a tool gets as they were typed
+_QUOTING = ("input", "unknown_outcome")  # the pauses whose reason may quote what a tool was given
+
+
+def words_of(data: dict[str, Any]) -> dict[str, Any]:
+    return {name: data[name] for name in _WORDS if data.get(name) not in (None, "")}
+
+
+def without_words(data: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in data.items() if name not in (*_WORDS, "sealed")}
+
+
+async def sealed(
+    data: dict[str, Any], created: dict[str, Any], guards: Sequence[Guards] | None = None
+) -> dict[str, Any]:
+    """A command's data as it may be stored. Raises `Blocked` if it is known already that the run would refuse it.
+
+    Without the program's own `guards`, those that the run has described in its `created` event are asked.
+    """
+    if not (words := words_of(data)):
+        return data
+    if guards is None and created.get("guards"):
+        from kajitori.control.guards.description import rebuilt
+
+        guards = rebuilt(created["guards"])
+    with keeping_nothing():
+        trial = words
+        for each in guards or ():
+            trial, _ = await each._on_words(trial, created["user"], data.get("choice"))
+    return {**without_words(data), "sealed": await seal(words)}
+
+
+async def opened(data: dict[str, Any]) -> dict[str, Any]:
+    """Raises `Unreadable`."""
+    return {**without_words(data), **await unseal(data["sealed"])} if "sealed" in data else data
+
+
+async def attend(runner: Runner) -> None:
+    """Before a program's first step: from now on, the decisions that its execution reads have been screened."""
+    execution, inbox = runner.execution, runner.log.inbox
+
+    async def wait(scope: Scope, pause: Pause) -> None:
+        if pause.kind in _QUOTING and (guards := guards_of(runner.program, runner.parent)):
+            pause = replace(pause, reason=await masked(guards, pause.reason, runner.user))
+        if pause.id in inbox:
+            await _take_decision(runner, inbox[pause.id])
+        else:
+            await execution.waits.for_person(scope, [pause])
+
+    if runner.is_replay:
+        return
+    execution.wait_for_answer = wait
+    for command in [each for each in inbox.values() if each.kind == "decision"]:
+        await _take_decision(runner, command)
+
+
+async def _take_decision(runner: Runner, command: Command) -> None:
+    """Leaves it in the inbox as it may be journalled, or refuses it, so that its pause is put again."""
+    log, notices, guards = runner.log, list[Notice](), guards_of(runner.program, runner.parent)
+    try:
+        data = await opened(command.data)
+        given = words = words_of(data)
+        for each in guards if given else ():
+            words, told = await each._on_words(words, runner.user, data["choice"])
+            notices += told
+    except (Blocked, Unreadable) as refusal:
+        log.append("notice", "", {"text": str(refusal), "warning": True})
+        runner.execution.refuse(command.id, f"The last answer was refused. {refusal}")
+        return
+    step = _step_of(runner, command.id) if guards else ""
+    for notice in notices:
+        log.append("notice", "", dict(notice) if notice["warning"] else {"text": notice["text"]})
+    _issue(runner, f"{step}/{command.id}", words)
+    name = _FOR_CODE.get(data["choice"], "")
+    if words.get(name) != given.get(name):
+        token, in_tool = await seal(given[name], runner.user), runner.context is not None
+        typed = Typed(step=step, screened=words[name], sealed=token, in_tool=in_tool)
+        log.append("value", command.id + TYPED, {"value": typed})
+    log.inbox[command.id] = replace(command, data={**data, **words})
+
+
+def _issue(runner: Runner, key: str, said: Any) -> None:
+    """The placeholders in what a person has said may be restored from now on."""
+    if names := placeholders_in(guards_of(runner.program, runner.parent), said):
+        from kajitori.control.guards.placeholders import note_of
+
+        runner.log.append("note", key, note_of(names))
+
+
+def _step_of(runner: Runner, pause_id: str) -> str:
+    """A pause can be answered only once an event has listed it."""
+    listed = (pause for event in reversed(runner.log.events) for pause in event.data.get("pauses", ()))
+    return next((str(pause["step"]) for pause in listed if pause["id"] == pause_id), "")
+
+
+async def take_messages(run: Conversation) -> None:
+    for command in [command for command in run.log.inbox.values() if command.kind == "message"]:
+        try:
+            screened = await _screened_message(run, await opened(command.data))
+        except (Blocked, Unreadable) as refusal:
+            run.log.append("notice", "", {"text": str(refusal), "warning": True, "command": command.id})
+            continue
+        for text in screened.notices:
+            run.notice(text)
+        _issue(run.runner, "", screened.message.text)
+        labels = [Label("user").to_data(), *(label.to_data() for label in screened.labels)]
+        labels += command.data.get("labels", ())
+        data = {"message": screened.message.to_data(), "reason": "sent", "labels": labels}
+        run.log.append("message", "", {**data, "reopens": True, "command": command.id})
+
+
+async def _screened_message(run: Conversation, data: dict[str, Any]) -> Screened:
+    message = to_message(data["text"])
+    if run.is_replay:
+        return Screened(message)
+    if "notices" in data:  # the agent's own hooks have seen it
+        screened = Screened(message, data["notices"])
+    else:
+        screened = await run.agent._screen(message, run.user)
+    for guards in run.inherited:
+        found = await guards._on_message(screened.message, run.user)
+        screened = Screened(
+            found.message, [*screened.notices, *found.notices], [*screened.labels, *found.labels]
+        )
+    return screened
