@@ -28,6 +28,7 @@ def read(text):
         "#ops is off limits",
         "Do not add # type: ignore",
         "Never silence the linter # noqa included",
+        "Never edit files marked # DO NOT EDIT",
         "Keep lines that start with #",
         "Never write `x # y` in a file",
         "PR #4がマージされるまでプッシュしない",

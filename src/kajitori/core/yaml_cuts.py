@@ -8,6 +8,7 @@ import re
 _DANGLING = re.compile(
     r"(?<![\w'./-])(the|(?-i:a)|an|any|each|every|of|with|without|by|to|into|(?<!log )(?<!sign )in|at|from|as"
     r"|and|or|like|until|after|than|no|never|using|adding|containing|contains?)$"
+    r"|(?<!\w)(marked|named|called|tagged|labell?ed|prefixed|starting|beginning|saying)$"
     r"|(^|not |n't |never |always )(add|remove|delete|use|write|keep|leave|insert|put|avoid|strip|touch)$"
     r"|([はをがや、]|(?<!も)の|(?<![こあ])と)$",
     re.IGNORECASE,
@@ -18,7 +19,7 @@ _CONTINUES = re.compile(
 )
 _PAIRS = (("(", ")"), ("（", "）"), ("「", "」"), ("[", "]"), ("{", "}"))
 _NO_TEXT = re.compile(r"[-+$¥]?\d[\d_.,:/+TZ%-]*|true|false|yes|no|on|off|null|~|\w+://\S+", re.IGNORECASE)
-_NAME = re.compile(r"[a-z]+|[!-~]*[/@._*$-][!-~]*[^\W_]|[!-~]+[/*}]", re.ASCII)
+_NAME = re.compile(r"[a-z]+|Critical|High|Medium|Low|Info|[!-~]*[/@._*$-][!-~]*[^\W_]|[!-~]+[/*}]", re.ASCII)
 _SUBORDINATE = re.compile(r"(Until|Unless|If|When|While|Before|After|Without|Except) ")
 _PROHIBITION = re.compile(r"(Never|Do not|Don't|No|Ask) ")
 _CONJUNCTION = re.compile(r"(and|or|nor|but|unless|except|until|even|including|especially) ")

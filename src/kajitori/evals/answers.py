@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from kajitori.agent.output import FINAL_ANSWER
-from kajitori.agent.run import Run, load
+from kajitori.agent.run import Run, load, shown_output
 from kajitori.core.events import Event
 from kajitori.core.messages import Message, ToolCall
 from kajitori.core.text import dump
@@ -56,7 +56,7 @@ async def answer_of(run_id: str) -> Answer:
         reason = next(event.data["reason"] for event in reversed(own) if event.kind == "run.paused")
     return Answer(
         input=_input(own[0].data),
-        output=run.output if status == "completed" else run.partial,
+        output=shown_output(run) if status == "completed" else run.partial,
         run=run,
         calls=tuple(_call(event) for event in started.values() if event.data["name"] != FINAL_ANSWER),
         refused=tuple(
