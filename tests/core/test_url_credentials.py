@@ -1,6 +1,6 @@
 import pytest
 
-from kajitori import UsageError
+from kajitori import UsageError, workflow
 from kajitori.web import Credentials, redact_url, seal_url, unseal_url
 
 
@@ -49,3 +49,12 @@ def test_a_sealed_url_opens_only_with_its_journal_s_key(tmp_path, monkeypatch):
     monkeypatch.setenv("KAJITORI_HOME", str(tmp_path / "other"))
     with pytest.raises(UsageError, match="another vault key"):
         unseal_url(sealed)
+
+
+@pytest.mark.both_stores
+async def test_a_workflow_can_seal_a_url():
+    @workflow
+    async def flow() -> str:
+        return seal_url("https://x.example/?key=1")
+
+    assert unseal_url(await flow()) == "https://x.example/?key=1"

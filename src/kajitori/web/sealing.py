@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import asyncio
 import base64
+from concurrent.futures import ThreadPoolExecutor
 from hashlib import blake2b
 from typing import TYPE_CHECKING
 
-from kajitori.agent import blocking
 from kajitori.core.errors import UsageError
 from kajitori.core.text import mend
 from kajitori.journal.store import Store
@@ -42,6 +43,7 @@ def _cipher() -> AESSIV:
     async def read() -> bytes | None:
         return await database.submit(lambda connection: database.vault_key(make=True))
 
-    key = blocking.wait_for(read())
+    with ThreadPoolExecutor(1) as pool:  # the caller may be a validator, on a running loop
+        key = pool.submit(asyncio.run, read()).result()
     assert key
     return AESSIV(blake2b(key=key, person=b"kajitori.url").digest())
