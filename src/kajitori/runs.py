@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from datetime import datetime
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from kajitori.agent import commands, forking
 from kajitori.agent.digests import hand_off
@@ -27,6 +27,9 @@ from kajitori.journal.recorded import Recorded
 from kajitori.journal.store import Store
 from kajitori.memory.erasure import erase_runs
 
+if TYPE_CHECKING:
+    from kajitori.tools.workspace.undoing import UndoneFile
+
 __all__ = [
     "Conflict",
     "approvals",
@@ -46,6 +49,7 @@ __all__ = [
     "request",
     "scan",
     "send",
+    "undo",
     "verify",
 ]
 
@@ -135,6 +139,22 @@ async def cancel(run_id: str) -> Run[Any]:
     """Ends a run for good, in whichever process it is."""
     await commands.cancel(Store(), run_id)
     return await get(run_id)
+
+
+async def undo(
+    run_id: str, *, paths: Sequence[str] = (), dry_run: bool = False, force: bool = False, redo: bool = False
+) -> list[UndoneFile]:
+    """Take back what a run and its sub-agents changed in their workspaces. Raises `RunBusy` if it is at work.
+
+    Args:
+        paths: Only these files and folders, from the workspace's folder.
+        dry_run: Only say what would change.
+        force: Also where somebody else has changed a file since. Without it, that is merged or skipped.
+        redo: Take back the undo, which has kept a copy of all that it replaced.
+    """
+    from kajitori.tools.workspace import undoing
+
+    return await undoing.undo(Store(), run_id, paths, dry_run=dry_run, force=force, redo=redo)
 
 
 async def fork(

@@ -179,6 +179,14 @@ def _runs(runs: Parser) -> None:
     on_a_run("cancel", "records:cancel", "end a run for good, in whichever process it is")
     on_a_run("send", "records:send", "say something to a run").add_argument("text", help="what to say")
 
+    undo = on_a_run("undo", "undo:undo", "take back what a run changed in its workspace")
+    undo.add_argument("paths", nargs="*", metavar="PATH", help="only these, from the workspace's folder")
+    undo.add_argument("-n", "--dry-run", action="store_true", help="only show what would change")
+    undo.add_argument(
+        "--force", action="store_true", help="also where somebody else has changed a file since"
+    )
+    undo.add_argument("--redo", action="store_true", help="take back the undo")
+
     add_code(on_a_run("replay", "working:replay", "run the code again on the recorded results"))
 
     check = add_command(

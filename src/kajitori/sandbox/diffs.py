@@ -10,7 +10,7 @@ import re
 import stat
 import string
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from kajitori.core.text import decode
@@ -53,10 +53,10 @@ def patch(path: str, old: Version | None, new: Version | None) -> str:
 
 def _hunks(before: str, after: str) -> Iterator[str]:
     old, new = _LINE.findall(before), _LINE.findall(after)
-    start = max(_common_start(old, new) - _CONTEXT, 0)
+    start = max(common_start(old, new) - _CONTEXT, 0)
     old, new = old[start:], new[start:]
-    lead = _common_start(old, new)
-    tail = _common_start(old[lead:][::-1], new[lead:][::-1])
+    lead = common_start(old, new)
+    tail = common_start(old[lead:][::-1], new[lead:][::-1])
     if (unseen := tail - _CONTEXT) > 0:
         old, new, tail = old[:-unseen], new[:-unseen], _CONTEXT
     i, j = len(old) - tail, len(new) - tail
@@ -83,7 +83,7 @@ def _grouped(codes: list[_Code]) -> Iterator[list[_Code]]:
     yield group
 
 
-def _common_start(one: list[str], other: list[str]) -> int:
+def common_start(one: Sequence[object], other: Sequence[object]) -> int:
     differing = (at for at, (a, b) in enumerate(zip(one, other, strict=False)) if a != b)
     return next(differing, min(len(one), len(other)))
 

@@ -7,6 +7,7 @@ import functools
 import os
 import stat
 from collections import Counter
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -41,7 +42,9 @@ class Layout:
 
     def ways_in(self) -> set[str]:
         """The folders that lead to something writable."""
-        return {up for path, access in self.mounts.items() if access == "write" for up in _ancestors(path)}
+        return {
+            up for path, access in self.mounts.items() if access == "write" for up in tree.ancestors(path)
+        }
 
 
 def survey(scope: WriteScope, withheld: Patterns) -> tree.Listing:
@@ -88,14 +91,34 @@ def plan(scope: WriteScope, withheld: Patterns, listing: tree.Listing) -> Layout
         elif spare > 0 or status.st_size > _TOO_LARGE_TO_COPY:
             layout.mounts[path] = "read"
             spare -= 1
-    # A mount point cannot be renamed, but a plain folder above it can, and would take it along.
+    return _pinned(layout, scope.root)
+
+
+def with_read_only(layout: Layout, root: Path, files: Collection[str]) -> tuple[Layout, list[str]]:
+    """Also returns the paths that have become read-only. Where the files are many, their folders stand for them."""
+    paths = {path for path in files if layout.access(path) == "write"}
+    if sum("/" not in path for path in paths) > MAX_MOUNTS // 2:
+        return Layout({path: "read" if to == "write" else to for path, to in layout.mounts.items()}), ["."]
+    while (crowds := Counter(filter(None, map(tree.parent_of, paths)))).total() > _SPARE_MOUNTS:
+        most = max(crowds.values())
+        folders = {folder for folder, count in crowds.items() if count * 2 > most}
+        paths = {next((up for up in tree.ancestors(path) if up in folders), path) for path in paths}
+    mounts: dict[str, Access] = {
+        path: "read" if access == "write" and not paths.isdisjoint(tree.ancestors(path)) else access
+        for path, access in layout.mounts.items()
+    }
+    return _pinned(Layout(mounts | dict.fromkeys(paths, "read")), root), sorted(paths)
+
+
+def _pinned(layout: Layout, root: Path) -> Layout:
+    """A mount point cannot be renamed, but a plain folder above it can, and would take it along."""
     for path in list(layout.mounts):
-        for folder in _ancestors(path):
+        for folder in tree.ancestors(path):
             if layout.access(folder) == "write":
                 layout.mounts[folder] = "write"
     if len(layout.mounts) > MAX_MOUNTS:
         raise UsageError(
-            f"The sandbox would have to guard over {MAX_MOUNTS:,} separate paths in {scope.root}. "
+            f"The sandbox would have to guard over {MAX_MOUNTS:,} separate paths in {root}. "
             "Name whole folders as withheld or protected, or allow fewer paths."
         )
     return layout
@@ -173,8 +196,3 @@ def _is_key(root: Path, path: str, changed: int) -> bool:
 
 def _is_shared(status: os.stat_result) -> bool:
     return stat.S_ISREG(status.st_mode) and status.st_nlink > 1
-
-
-def _ancestors(path: str) -> list[str]:
-    names = path.split("/")
-    return ["/".join(names[:count]) for count in range(1, len(names))]

@@ -205,6 +205,10 @@ def is_secret_name(name: str) -> bool:
     return bool(_SECRET_NAME.fullmatch(name) or _SECRET_DOT_NAME.fullmatch(name))
 
 
+def is_secret_path(path: str) -> bool:
+    return any(map(is_secret_name, path.split("/")))
+
+
 def holds_private_key(content: bytes) -> bool:
     return bool(_PRIVATE_KEY.search(content))
 

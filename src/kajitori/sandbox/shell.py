@@ -5,30 +5,25 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import dataclasses
-import hashlib
 import math
 import os
 import shutil
-import sqlite3
 import sys
-import time
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, TypeVar
 
-from kajitori.core import places, threads
-from kajitori.core.errors import KajitoriError, UsageError
+from kajitori.core import threads
+from kajitori.core.errors import UsageError
 from kajitori.core.text import mend
-from kajitori.sandbox import layout, stand_ins, toolchain, undo
+from kajitori.sandbox import copies, layout, retention, stand_ins, toolchain, turns, undo
 from kajitori.sandbox.gitview import git_view
-from kajitori.sandbox.jails import Bubblewrap, Cell, Jail, SandboxUnavailable, find_jail, first_process
+from kajitori.sandbox.jails import Bubblewrap, Cell, Jail, SandboxUnavailable, find_jail
 from kajitori.sandbox.paths import printable
 from kajitori.sandbox.patterns import Patterns
 from kajitori.sandbox.process import ProcessTimeout, kill_tree, run_tethered
 from kajitori.sandbox.scope import WriteScope
-
-T = TypeVar("T")
+from kajitori.sandbox.turns import to_the_end
 
 MAX_COMMAND_BYTES = 100_000
 TIMED_OUT = 124
@@ -50,6 +45,7 @@ class Limits:
     """How much a command may take.
 
     Of one command. Memory is for all its processes; `file_bytes` is for each file, and for all of /tmp.
+    `copy_file_bytes` and `copy_bytes` bound what is copied so that a run can be undone: of one file, and of the folder.
     """
 
     seconds: float = 300.0
@@ -57,6 +53,8 @@ class Limits:
     file_bytes: int = 1_000_000_000
     output_characters: int = 30_000
     processes: int = 512
+    copy_file_bytes: int = 200_000_000
+    copy_bytes: int = 2_000_000_000
 
     def __post_init__(self) -> None:
         for name, value in dataclasses.asdict(self).items():
@@ -75,6 +73,16 @@ class CommandResult:
     timed_out: bool = False
     undone: list[str] = field(default_factory=list)
     not_undone: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True, slots=True)
+class Account:
+    """A command's result, what it changed in scope, and the paths in scope that were read-only for it."""
+
+    result: CommandResult
+    steps: list[copies.Step]
+    uncopied: list[str]
+    held: list[str]
 
 
 class Sandbox:
@@ -104,6 +112,7 @@ class Sandbox:
         self.scope = WriteScope(folder, allowed, scratch, unwritable)
         self.withheld = Patterns.forbidding(withheld, "withheld", self.scope.root)
         self.limits = limits or Limits()
+        self._room = undo.Room(int(self.limits.copy_file_bytes), int(self.limits.copy_bytes))
         self._confined = confined
         self._jail: Jail | None = None
 
@@ -122,6 +131,17 @@ class Sandbox:
 
         The environment is clean, the limits hold and changes are checked even then.
         """
+        return (await self._run(command, timeout, unconfined)).result
+
+    async def _run(
+        self,
+        command: str,
+        timeout: float | None,
+        unconfined: bool,
+        run_id: str | None = None,
+        hold: Callable[[], Collection[str]] = tuple,
+    ) -> Account:
+        """With a `run_id`, the changes can be undone. `hold` names more files for the jail to make read-only."""
         if not isinstance(command, str) or not command.strip() or "\0" in command:
             raise UsageError("A command is text with no NUL in it, such as: ls")
         if len((command := mend(command)).encode()) > MAX_COMMAND_BYTES:
@@ -131,41 +151,29 @@ class Sandbox:
         seconds = self.limits.seconds if timeout is None else timeout
         _check_positive("A timeout", seconds)
         jail = await self._find_jail(unconfined)
-        async with self.turn() as record:
+        root = self.scope.root
+        async with turns.turn(root) as record:
             try:
-                argv, variables = await self._prepare(jail, record, seconds)
-                result = await self._execute([*argv, *_shell(), command], variables, seconds)
+                owner = copies.NOBODY if run_id is None else await to_the_end(retention.enrol, run_id, root)
+                argv, variables, uncopied, held = await self._prepare(jail, record, seconds, owner, hold)
+                result = await self._execute([*argv, *_shell(), command], variables, seconds, record)
             finally:
-                undone = await to_the_end(self._settle, record, late=False)
-        return dataclasses.replace(
+                settled = await to_the_end(turns.settle, root, late=False)
+        result = dataclasses.replace(
             result,
-            undone=[printable(path) for path in undone.restored],
-            not_undone=[printable(path) for path in undone.failed],
+            undone=[printable(path) for path in settled.restored],
+            not_undone=[printable(path) for path in settled.failed],
         )
+        return Account(result, settled.steps, uncopied, held)
 
-    @contextlib.asynccontextmanager
-    async def turn(self) -> AsyncIterator[Path]:
-        """Have the folder to oneself, with whatever a killed process left out of scope undone."""
-        import filelock
-
-        try:
-            state = state_folder("folders", os.fsencode(self.scope.root))
-            lock = filelock.FileLock(state / "lock", thread_local=False)
-            while True:
-                with contextlib.suppress(filelock.Timeout):
-                    lock.acquire(blocking=False)
-                    break
-                await asyncio.sleep(0.02)
-            try:
-                if (record := state / "command").exists():
-                    await to_the_end(self._settle, record, late=True)
-                yield record
-            finally:
-                lock.release()
-        except (OSError, sqlite3.Error) as error:
-            raise KajitoriError(
-                f"Cannot work in {self.scope.root}: {error}. Check the disk, that folder and KAJITORI_HOME."
-            ) from error
+    async def _at_risk(self, run_id: str) -> list[str]:
+        """The files that are too large to copy, where there is no jail to keep a command from them."""
+        if await self._find_jail(unconfined=True):
+            return []
+        with turns.explained(self.scope.root):
+            return await to_the_end(
+                undo.past_limits, self.scope, copies.owners_folder(run_id).name, self._room
+            )
 
     async def _find_jail(self, unconfined: bool) -> Jail | None:
         stated = os.environ.get("KAJITORI_CONFINED") == "1" if self._confined is None else self._confined
@@ -178,8 +186,8 @@ class Sandbox:
         return self._jail
 
     async def _prepare(
-        self, jail: Jail | None, record: Path, seconds: float
-    ) -> tuple[list[str], dict[str, str]]:
+        self, jail: Jail | None, record: Path, seconds: float, owner: str, hold: Callable[[], Collection[str]]
+    ) -> tuple[list[str], dict[str, str], list[str], list[str]]:
         root, limits = self.scope.root, self.limits
         (record / "tmp").mkdir(parents=True)
         listing = await to_the_end(layout.survey, self.scope, self.withheld)
@@ -187,6 +195,12 @@ class Sandbox:
         mounts, prefix, temporary = layout.Layout({"": "write"}), [], str(record / "tmp")
         if jail:
             mounts = await to_the_end(layout.plan, self.scope, self.withheld, listing)
+        bare = await to_the_end(undo.prepare, self.scope, mounts, owner, self._room)
+        uncopied: list[str] = []
+        held: list[str] = []
+        if jail:
+            mounts, uncopied = await to_the_end(layout.with_read_only, mounts, root, bare)
+            mounts, held = await to_the_end(lambda: layout.with_read_only(mounts, root, hold()))
             git = await git_view(root, listing, mounts, self.withheld, record)
             readable = await to_the_end(toolchain.readable, root)
             cell = Cell(root, mounts, git, readable, record, int(limits.file_bytes))
@@ -195,15 +209,17 @@ class Sandbox:
                 cell = dataclasses.replace(cell, layout=mounts, stand_ins=folders)
             prefix = jail.prefix(cell)
             temporary = jail.temporary(record)
-        await to_the_end(undo.prepare, record, self.scope, mounts, seconds)
+        await to_the_end(undo.arm, record, self.scope, mounts, owner, self._room, seconds)
         sizes = [str(math.ceil(limits.memory_bytes / 1024)), str(math.ceil(limits.file_bytes / 512))]
         launcher = ["/bin/sh", "-c", _LAUNCHER, "sh", str(record), *sizes] * (os.name == "posix")
         # The jail gets this environment too: a command can read its jailer's in /proc/1/environ.
-        return [*launcher, *prefix], toolchain.environment(root, temporary)
+        return [*launcher, *prefix], toolchain.environment(root, temporary), uncopied, held
 
-    async def _execute(self, argv: list[str], variables: dict[str, str], seconds: float) -> CommandResult:
+    async def _execute(
+        self, argv: list[str], variables: dict[str, str], seconds: float, record: Path
+    ) -> CommandResult:
         pid: asyncio.Future[int] = asyncio.get_running_loop().create_future()
-        watch = asyncio.ensure_future(self._watch(asyncio.shield(pid)))
+        watch = asyncio.ensure_future(self._watch(asyncio.shield(pid), record))
         try:
             done = await run_tethered(
                 argv, cwd=self.scope.root, timeout=seconds, env=variables, started=pid.set_result
@@ -216,11 +232,13 @@ class Sandbox:
         code = done.exit_code if done.exit_code >= 0 else 128 - done.exit_code
         return CommandResult(code, self._cut(done.stdout + done.stderr) + excess)
 
-    async def _watch(self, started: asyncio.Future[int]) -> str:
+    async def _watch(self, started: asyncio.Future[int], record: Path) -> str:
         """The system's limit on memory is for each process, and its limit on processes does not bind root."""
         pid = await started
         while True:
             await asyncio.sleep(_WATCH_SECONDS)
+            with contextlib.suppress(OSError):
+                os.utime(record / undo.ALIVE)
             sizes = await threads.in_thread(_memory_of_family, pid)
             if len(sizes) > self.limits.processes:
                 excess = f"{self.limits.processes:,} processes"
@@ -237,43 +255,6 @@ class Sandbox:
             return output
         head = limit // 3
         return f"{output[:head]}\n[The middle of the output is left out.]\n{output[head - limit :]}"
-
-    def _settle(self, record: Path, *, late: bool) -> undo.Undone:
-        import psutil
-
-        if pid := first_process(record):  # until it has gone, something may still be writing
-            deadline = time.monotonic() + 5
-            with contextlib.suppress(psutil.Error):
-                while psutil.Process(pid).status() != psutil.STATUS_ZOMBIE and time.monotonic() < deadline:
-                    time.sleep(0.002)
-        dropped = stand_ins.carry_over(record, self.scope.root, late=late)
-        undone = undo.undo(record, self.scope.root, late=late)
-        return dataclasses.replace(undone, restored=sorted([*dropped, *undone.restored]))
-
-
-def state_folder(kind: str, name: bytes, *, create: bool = True) -> Path:
-    """It holds copies of the user's files, so nobody else may enter."""
-    base = places.home() / "workspaces"
-    folder = base / kind / hashlib.sha256(name).hexdigest()[:32]
-    if create:
-        places.home().mkdir(mode=0o700, parents=True, exist_ok=True)
-        base.mkdir(mode=0o700, exist_ok=True)
-        folder.mkdir(parents=True, exist_ok=True)
-    return folder
-
-
-async def to_the_end(function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
-    """In a thread. A cancel waits for it, so the folder is never given up with work half done."""
-    work = threads.in_thread(function, *args, **kwargs)
-    cancelled = None
-    while not work.done():
-        try:
-            await asyncio.wait([work])
-        except asyncio.CancelledError as error:
-            cancelled = error
-    if cancelled:
-        raise cancelled from work.exception()
-    return work.result()
 
 
 def _shell() -> list[str]:

@@ -1,95 +1,102 @@
-"""The state of some files at one moment, in a file of its own that is either whole or absent."""
+"""The state of a path at one moment, and what differs between two moments."""
 
 from __future__ import annotations
 
-import contextlib
 import hashlib
-import json
 import os
-import sqlite3
 import stat
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import NamedTuple
 
+from kajitori.core.own_files import OwnFiles
 from kajitori.sandbox import tree
 
 MAX_FILE_BYTES = 20_000_000
-MAX_TOTAL_BYTES = 500_000_000
 _CLOCK_TICK = 0.02
-
-Depth = Literal["stamp", "digest", "content"]
+_COARSE_TICK = 2.0  # FAT's. HFS+ and some network file systems count whole seconds too
 
 
 class State(NamedTuple):
+    """`digest` is None for a folder, and for a file that was not read. An empty `stamp` equals no other."""
+
     mode: int
     stamp: str
     digest: bytes | None
 
+    @property
+    def is_folder(self) -> bool:
+        return stat.S_ISDIR(self.mode)
 
-def take(
-    file: Path, root: Path, listing: tree.Listing, depth: Callable[[str], Depth], notes: Any = None
-) -> None:
-    """Small files are read first, and past the limits a file is known only by its stamp."""
 
-    def rows() -> Iterator[tuple[bytes, int, str, bytes | None, bytes | None]]:
-        room = {"digest": MAX_TOTAL_BYTES, "content": MAX_TOTAL_BYTES, "stamp": -1}
-        for path, status in sorted(listing.items(), key=lambda item: item[1].st_size):
-            wanted = depth(path)
-            content = None
-            if not stat.S_ISDIR(status.st_mode) and status.st_size <= min(room[wanted], MAX_FILE_BYTES):
-                room[wanted] -= status.st_size
-                content = content_of(root, path)
-            digest = None if content is None else hashlib.sha256(content).digest()
-            kept = content if wanted == "content" else None
-            yield os.fsencode(path), status.st_mode, _stamp(status), digest, kept
+States = dict[str, State]
 
-    temporary = file.with_suffix(".part")
-    temporary.unlink(missing_ok=True)
-    temporary.touch(mode=0o600)
+
+def stamp_of(status: os.stat_result) -> str:
+    """A program can set a file's modification time back, but not its change time."""
+    return f"{status.st_ino} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
+
+
+def unread(status: os.stat_result) -> State:
+    return State(status.st_mode, "" if stat.S_ISDIR(status.st_mode) else stamp_of(status), None)
+
+
+def has_content(mode: int) -> bool:
+    return stat.S_ISREG(mode) or stat.S_ISLNK(mode)
+
+
+def is_current(state: State | None, status: os.stat_result) -> bool:
+    """Whether the path is as it was, by a look that opens nothing."""
+    return (
+        state is not None
+        and state.mode == status.st_mode
+        and (state.stamp == stamp_of(status) or state.is_folder)
+    )
+
+
+def is_same(one: State | None, other: State | None) -> bool:
+    """A file that was written again with the same bytes is the same."""
+    if one is None or other is None:
+        return one is other
+    if one.mode != other.mode or one.is_folder:
+        return one.mode == other.mode
+    if one.digest and other.digest:
+        return one.digest == other.digest
+    return one.stamp == other.stamp != ""
+
+
+def outwait_tick(statuses: Iterable[os.stat_result]) -> None:
+    """File times move in ticks: a file that is read in the tick of its last write could change and keep its stamp."""
+    now, wait = time.time(), 0.0
+    for status in statuses:
+        tick = _CLOCK_TICK if status.st_ctime_ns % 10**9 else _COARSE_TICK
+        if abs(age := now - status.st_ctime) < tick:
+            wait = max(wait, tick - max(age, 0))
+    time.sleep(wait)
+
+
+def hashed(root: Path, path: str, status: os.stat_result, own: OwnFiles) -> State:
+    """With a digest, if it can be read."""
+    digest = hashlib.sha256()
     try:
-        with contextlib.closing(sqlite3.connect(temporary)) as db, db:
-            db.execute("PRAGMA journal_mode = OFF")
-            db.execute("CREATE TABLE notes (json)")
-            db.execute("CREATE TABLE files (path PRIMARY KEY, mode, stamp, digest, content)")
-            db.execute("INSERT INTO notes VALUES (?)", (json.dumps(notes),))
-            db.executemany("INSERT INTO files VALUES (?, ?, ?, ?, ?)", rows())
-        temporary.replace(file)
-    finally:
-        temporary.unlink(missing_ok=True)
-    # File times move in ticks: a file written in this one could be written again and keep its stamp.
-    if any(abs(time.time() - status.st_ctime) < _CLOCK_TICK for status in listing.values()):
-        time.sleep(_CLOCK_TICK)
+        for piece in tree.pieces(root, path, own):
+            digest.update(piece)
+    except OSError:
+        return unread(status)
+    return State(status.st_mode, stamp_of(status), digest.digest())
 
 
-class Snapshot:
-    def __init__(self, file: Path, root: Path) -> None:
-        self._root = root
-        self._db = sqlite3.connect(file)
-        self.notes = json.loads(self._db.execute("SELECT json FROM notes").fetchone()[0])
-        rows = self._db.execute("SELECT path, mode, stamp, digest FROM files")
-        self.states = {os.fsdecode(path): State(*state) for path, *state in rows}
+def changed(root: Path, before: States, now: tree.Listing) -> list[str]:
+    """What was added, removed or changed, in order."""
+    own = OwnFiles()
 
-    def close(self) -> None:
-        self._db.close()
-
-    def content(self, path: str) -> bytes | None:
-        row = self._db.execute("SELECT content FROM files WHERE path = ?", (os.fsencode(path),)).fetchone()
-        return row[0] if row else None
-
-    def changed(self, now: tree.Listing) -> list[str]:
-        """What was added, removed or changed, in order. A file written again with the same bytes was not."""
-        return sorted(path for path in self.states.keys() | now.keys() if self._differs(path, now.get(path)))
-
-    def _differs(self, path: str, status: os.stat_result | None) -> bool:
-        before = self.states.get(path)
-        if before is None or status is None or before.mode != status.st_mode:
-            return True
-        if stat.S_ISDIR(before.mode) or before.stamp == _stamp(status):
+    def differs(path: str, status: os.stat_result) -> bool:
+        if is_current(old := before.get(path), status):
             return False
-        content = None if before.digest is None else content_of(self._root, path)
-        return content is None or hashlib.sha256(content).digest() != before.digest
+        return not (old and old.digest and is_same(old, hashed(root, path, status, own)))
+
+    return sorted([*(before.keys() - now.keys()), *(path for path in now if differs(path, now[path]))])
 
 
 def content_of(root: Path, path: str) -> bytes | None:
@@ -97,8 +104,3 @@ def content_of(root: Path, path: str) -> bytes | None:
         return tree.read(root, path, MAX_FILE_BYTES)
     except OSError:
         return None
-
-
-def _stamp(status: os.stat_result) -> str:
-    """A program can set a file's modification time back, but not its change time."""
-    return f"{status.st_ino} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"

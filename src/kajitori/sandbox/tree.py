@@ -9,18 +9,20 @@ import re
 import secrets
 import stat
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from pathlib import Path
 
 from kajitori.core import own_files
 from kajitori.core.errors import UsageError
 
 MAX_ENTRIES = 1_000_000
+PIECE_BYTES = 4_000_000
 Listing = dict[str, os.stat_result]
 
 # By name alone: a command could plant a marker file, to have a folder taken for one of these.
 _DEPENDENCY = re.compile(r"(?:^|/)(node_modules|bower_components|site-packages|\.?venv|\.tox|\.nox)(?=/|$)")
 _CACHE = re.compile(r"(?:^|/)(__pycache__|\.pytest_cache|\.mypy_cache|\.ruff_cache)(?=/|$)")
+_UNFINISHED = re.compile(r"\.kajitori-[0-9a-f]{12}\.tmp")
 
 
 def dependency_folder(path: str) -> str | None:
@@ -40,6 +42,12 @@ def journal_in(root: Path) -> str | None:
 
 def parent_of(path: str) -> str:
     return path.rpartition("/")[0]
+
+
+def ancestors(path: str) -> list[str]:
+    """From the outermost, without the root."""
+    names = path.split("/")
+    return ["/".join(names[:count]) for count in range(1, len(names))]
 
 
 def walk(
@@ -104,6 +112,11 @@ def beside(root: Path, path: str, *, create: bool = False) -> Iterator[tuple[str
             os.close(opened)
 
 
+def changed_at(status: os.stat_result) -> float:
+    """On Windows, `st_ctime` is when the file was made."""
+    return status.st_mtime if sys.platform == "win32" else status.st_ctime
+
+
 def status_of(root: Path, path: str) -> os.stat_result | None:
     try:
         with beside(root, path) as (name, folder):
@@ -114,36 +127,55 @@ def status_of(root: Path, path: str) -> os.stat_result | None:
 
 def read(root: Path, path: str, limit: int) -> bytes:
     """A file's content, or a link's target. Raises `OSError` for anything else, and past the limit."""
+    return b"".join(pieces(root, path, own_files.OwnFiles(), limit))
+
+
+def pieces(
+    root: Path, path: str, own: own_files.OwnFiles, limit: float = float("inf")
+) -> Generator[bytes, None, None]:
+    """As `read`, for a file of any size. All but the last piece have `PIECE_BYTES`."""
     flags = sum(getattr(os, flag, 0) for flag in ("O_NOFOLLOW", "O_NONBLOCK", "O_BINARY"))
     with beside(root, path) as (name, folder):
         status = os.stat(name, dir_fd=folder, follow_symlinks=False)
         if stat.S_ISLNK(status.st_mode):
-            return os.fsencode(os.readlink(name, dir_fd=folder))
+            yield os.fsencode(os.readlink(name, dir_fd=folder))
+            return
         if not stat.S_ISREG(status.st_mode):
             raise OSError(errno.EINVAL, "it is not an ordinary file")
-        if (own := own_files.OwnFiles()).holds(root / path, status):
+        if own.holds(os.path.join(root, path), status):
             raise own_files.refusal()
         if status.st_size > limit:
             raise OSError(errno.EFBIG, f"it is over the limit of {limit / 10**6:g} MB")
         with open(own.checked(os.open(name, os.O_RDONLY | flags, dir_fd=folder)), "rb") as file:
-            content = file.read(status.st_size + 1)
-    if len(content) > status.st_size:
-        raise OSError(errno.EBUSY, "another program is writing it")
-    return content
+            left = status.st_size
+            while piece := file.read(min(left + 1, PIECE_BYTES)):
+                if (left := left - len(piece)) < 0:
+                    raise OSError(errno.EBUSY, "another program is writing it")
+                yield piece
 
 
-def replace(root: Path, path: str, content: bytes, mode: int | None = None) -> None:
+def replace(
+    root: Path,
+    path: str,
+    content: bytes | Iterable[bytes],
+    mode: int | None = None,
+    check: Callable[[], None] | None = None,
+) -> None:
     """Put a whole new file under the name, so a reader never sees half and a hard link's twin stays as it is.
 
     The mode and the owner are the old file's. A `mode` of a link makes a link to `content`.
+    `check` is called at the last moment, and may raise.
     """
+    content = [content] if isinstance(content, bytes) else content
     with beside(root, path, create=True) as (name, folder):
         temporary = os.path.join(os.path.dirname(name), f".kajitori-{secrets.token_hex(6)}.tmp")
         try:
             if mode is not None and stat.S_ISLNK(mode):
-                os.symlink(os.fsdecode(content), temporary, dir_fd=folder)
+                os.symlink(os.fsdecode(b"".join(content)), temporary, dir_fd=folder)
             else:
                 _fill(temporary, folder, content, mode, status_of(root, path))
+            if check:
+                check()
             os.replace(temporary, name, src_dir_fd=folder, dst_dir_fd=folder)
         except BaseException:
             with contextlib.suppress(OSError):
@@ -152,13 +184,13 @@ def replace(root: Path, path: str, content: bytes, mode: int | None = None) -> N
 
 
 def _fill(
-    name: str, folder: int | None, content: bytes, mode: int | None, old: os.stat_result | None
+    name: str, folder: int | None, content: Iterable[bytes], mode: int | None, old: os.stat_result | None
 ) -> None:
     if mode is None and old and stat.S_ISREG(old.st_mode):
         mode = old.st_mode
     flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL | getattr(os, "O_BINARY", 0)
     with open(os.open(name, flags, 0o666 if mode is None else 0o600, dir_fd=folder), "wb") as file:
-        file.write(content)
+        file.writelines(content)
         file.flush()
         if sys.platform != "win32" and mode is not None:
             if old:
@@ -173,3 +205,10 @@ def remove(root: Path, path: str) -> None:
     with beside(root, path) as (name, folder):
         is_folder = stat.S_ISDIR(os.stat(name, dir_fd=folder, follow_symlinks=False).st_mode)
         (os.rmdir if is_folder else os.unlink)(name, dir_fd=folder)
+
+
+def remove_unfinished(root: Path, folder: str) -> None:
+    """What `replace` left in a folder when its process was killed."""
+    with contextlib.suppress(OSError):
+        for name in filter(_UNFINISHED.fullmatch, os.listdir(root / folder)):
+            remove(root, f"{folder}/{name}".lstrip("/"))

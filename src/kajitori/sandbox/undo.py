@@ -1,4 +1,7 @@
-"""Puts back what a command changed outside its scope. All that this needs is on disk before the command starts."""
+"""Accounts for what a command changed: puts back what was out of scope, and logs the rest for its run to be undone.
+
+All that this needs is on disk before the command starts.
+"""
 
 from __future__ import annotations
 
@@ -8,158 +11,273 @@ import re
 import shutil
 import stat
 import time
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any, NamedTuple
 
-from kajitori.sandbox import snapshot, tree
+from kajitori.core.own_files import OwnFiles
+from kajitori.sandbox import restoring, snapshot, tree
+from kajitori.sandbox.copies import NOBODY, Copies, Step, folder_of
 from kajitori.sandbox.layout import Layout
+from kajitori.sandbox.paths import is_secret_path
 from kajitori.sandbox.scope import WriteScope
+from kajitori.sandbox.snapshot import State, States
 
 ENDED = "ended"
 """A file in the record's folder, made at the moment when the command loses its kajitori."""
+ALIVE = "alive"
+"""Another, which is touched while the command runs. It tells when a machine or a container went down."""
+SET_ASIDE = "undone"
 
-_BEFORE = "before.sqlite"
+_OWN_FILE = "before.sqlite"  # the earlier format, with the copies for one command
 _DYING_SECONDS = 0.5
-_SET_ASIDE_BYTES = 50_000_000
-_SET_ASIDE_SECONDS = 7 * 24 * 3600
-_GIT_OBJECTS = re.compile(r"(^|/)\.git/(.*/)?(objects|lfs)$")
+_KILL_SECONDS = 0.05
+_GIT_OBJECTS = re.compile(r"(^|/)\.git/(.*/)?(objects|lfs)/")
+
+
+class Room(NamedTuple):
+    """How many bytes of a folder are copied."""
+
+    each: int
+    total: int
 
 
 @dataclass(frozen=True, slots=True)
-class Undone:
+class Settled:
+    """`restored` and `failed` were out of scope. `steps` are the changes in scope, if they have an owner."""
+
     restored: list[str] = field(default_factory=list)
     failed: list[str] = field(default_factory=list)
+    steps: list[Step] = field(default_factory=list)
 
 
-def prepare(record: Path, scope: WriteScope, layout: Layout, timeout: float) -> None:
+@dataclass(frozen=True, slots=True)
+class _Watch:
+    """The paths that a command can write, less those in scope if nobody could ask for them to be undone."""
+
+    scope: WriteScope
+    layout: Layout
+    in_scope: bool
+
+    def covers(self, path: str) -> bool:
+        return self.layout.access(path) == "write" and (self.in_scope or not self.scope.admits(path))
+
+    def listing(self, closed: list[str] | None = None) -> tree.Listing:
+        ways_in = self.layout.ways_in()
+        found = tree.walk(
+            self.scope.root, lambda path: path in ways_in or self.layout.access(path) == "write", closed
+        )
+        return {path: status for path, status in found.items() if self.covers(path)}
+
+    def reopened(self) -> tuple[tree.Listing, list[str]]:
+        """A command can take away the permission to list a folder that it has written in."""
+        while True:
+            closed: list[str] = []
+            now = self.listing(closed)
+            ours = [path for path in closed if self.layout.access(path) == "write"]
+            if not [path for path in ours if restoring.unlock(self.scope.root, path) is not None]:
+                return now, closed
+
+
+def prepare(scope: WriteScope, layout: Layout, owner: str, room: Room) -> list[str]:
+    """Copy what the command can write. Returns the files that have no copy, and whose loss would matter."""
+    watch = _Watch(scope, layout, owner != NOBODY)
+    listing = watch.listing()
+    with Copies(scope.root) as copies:
+        copies.begin()
+        known = copies.latest()
+        too_large = _too_large(scope, listing, room)
+        states = copies.refresh(known, listing, lambda path: _keeper(scope, path, owner), too_large)
+        with copies.transaction():
+            for path in filter(watch.covers, known.keys() - listing.keys()):
+                copies.set_latest(path, None)
+        bare = [path for path, state in states.items() if not state.digest and stat.S_ISREG(state.mode)]
+        return _precious(copies, scope, owner, {path: listing[path] for path in bare})
+
+
+def past_limits(scope: WriteScope, owner: str, room: Room) -> list[str]:
+    """The files that an unconfined command could lose for good. It copies nothing."""
+    listing = _Watch(scope, Layout({"": "write"}), True).listing()
+    if not (too_large := _too_large(scope, listing, room)):
+        return []
+    with Copies(scope.root) as copies:
+        return _precious(copies, scope, owner, {path: listing[path] for path in too_large})
+
+
+def arm(record: Path, scope: WriteScope, layout: Layout, owner: str, room: Room, timeout: float) -> None:
+    """From now on, what changes is taken to be the command's."""
+    (record / ALIVE).touch()
     notes = {
         "scope": [scope.allowed.entries, scope.scratch.entries, scope.protected.entries],
         "mounts": layout.mounts,
-        "timeout": timeout,
+        "owner": owner,
+        "room": room,
+        "until": time.time() + timeout,
     }
-    snapshot.take(
-        record / _BEFORE,
-        scope.root,
-        _exposed(scope, layout, []),
-        lambda path: "stamp" if tree.dependency_folder(path) else "content",
-        notes,
-    )
+    with Copies(scope.root) as copies:
+        copies.note(notes)
 
 
-def undo(record: Path, root: Path, *, late: bool = False) -> Undone:
+def settle(record: Path, root: Path, *, late: bool = False) -> Settled:
     """Then deletes the record. `late` is after a crash: what changed once the command was dead is the user's."""
-    undone = Undone()
-    if (file := record / _BEFORE).exists():
-        with contextlib.closing(snapshot.Snapshot(file, root)) as before:
-            until = float("inf")
-            if late and (record / ENDED).exists():
-                until = (record / ENDED).stat().st_mtime + _DYING_SECONDS
-            elif late:
-                until = file.stat().st_mtime + before.notes["timeout"] + _DYING_SECONDS
-            undone = _restore(before, root, until, record.with_name("undone"))
-        file.unlink()
+    with Copies(root) as copies:
+        if (record / _OWN_FILE).exists():
+            _adopt(copies, record / _OWN_FILE)
+        notes = copies.notes()
+        settled = Settled()
+        if notes and not late:
+            root.mkdir(exist_ok=True)  # an unconfined command can remove even that
+        if notes and root.is_dir():
+            settled = _settle(copies, notes, record if late else None)
+        elif notes is not None:
+            with copies.transaction():
+                copies.end()
     shutil.rmtree(record, ignore_errors=True)
-    return undone
+    return settled
 
 
-def _exposed(scope: WriteScope, layout: Layout, closed: list[str]) -> tree.Listing:
-    """What the mounts let a command write although the scope does not."""
-    ways_in = layout.ways_in()
-
-    def enters(path: str) -> bool:
-        return path in ways_in or (layout.access(path) == "write" and not _GIT_OBJECTS.search(path))
-
-    return {
-        path: status
-        for path, status in tree.walk(scope.root, enters, closed).items()
-        if layout.access(path) == "write" and not scope.admits(path)
-    }
+def _adopt(copies: Copies, file: Path) -> None:
+    with copies.transaction():
+        copies.end()
+        states, _, notes = copies.adopt(file)
+        for path, state in states.items():
+            copies.set_latest(path, state)
+        copies.begin()
+        copies.note({**notes, "owner": NOBODY, "until": file.stat().st_mtime + notes["timeout"]})
+    file.unlink()
 
 
-def _restore(before: snapshot.Snapshot, root: Path, until: float, aside: Path) -> Undone:
-    scope, layout = WriteScope(root, *before.notes["scope"]), Layout(before.notes["mounts"])
-    now, closed = _reopened(scope, layout)
-    changed = [
-        path
-        for path in before.changed(now)
-        if not (path in now and now[path].st_ctime > until)
-        and not any(path.startswith(f"{folder}/") for folder in closed)
-        and not _is_way_to_scope(scope, path, before.states.get(path), now.get(path))
+def _settle(copies: Copies, notes: dict[str, Any], crashed: Path | None) -> Settled:
+    root, owner = copies.root, notes["owner"]
+    scope = WriteScope(root, *notes["scope"])
+    watch = _Watch(scope, Layout(notes["mounts"]), owner != NOBODY)
+    surely_until, until = _lifetime(crashed, notes["until"]) if crashed else (float("inf"), float("inf"))
+    before = {path: state for path, state in copies.latest().items() if watch.covers(path)}
+    now, closed = watch.reopened()
+    inside, outside = [], []
+    for path in before.keys() | now.keys():
+        old, status = before.get(path), now.get(path)
+        if (status and snapshot.is_current(old, status)) or any(path.startswith(f"{up}/") for up in closed):
+            continue
+        is_later = status is not None and status.st_ctime > until
+        if scope.admits(path) or _is_way_to_scope(scope, path, old, status):
+            if old or not is_later:
+                inside.append(path)
+        elif not is_later and (
+            old or not _GIT_OBJECTS.search(f"{path}/")
+        ):  # a new one may be the user's commit
+            outside.append(path)
+    restored, failed = _put_back(copies, owner, before, now, outside)
+    failed |= {folder for folder in closed if folder not in before}
+    steps = []
+    snapshot.outwait_tick(now[path] for path in inside if path in now)
+    with copies.transaction():
+        if owner != NOBODY and (copies.notes() or {}).get("owner") == owner:  # else it has been forgotten
+            too_large = _too_large(scope, now, Room(*notes["room"])) if inside else ()
+            steps = _log(
+                copies, scope, owner, before, {p: now.get(p) for p in inside}, too_large, surely_until
+            )
+        copies.end()
+    return Settled(restored, sorted(path for path in failed if not tree.is_cache(path)), steps)
+
+
+def _lifetime(record: Path, deadline: float) -> tuple[float, float]:
+    """Until when a command that lost its kajitori surely ran, and until when it may have."""
+    if (record / ENDED).exists():
+        ended = (record / ENDED).stat().st_mtime
+        return ended + _KILL_SECONDS, ended + _DYING_SECONDS
+    alive = (record / ALIVE).stat().st_mtime if (record / ALIVE).exists() else deadline
+    return alive + 2 * _DYING_SECONDS, deadline + _DYING_SECONDS
+
+
+def _log(
+    copies: Copies,
+    scope: WriteScope,
+    owner: str,
+    before: States,
+    now: dict[str, os.stat_result | None],
+    too_large: Collection[str],
+    surely_until: float,
+) -> list[Step]:
+    steps, states = [], {}
+    for path, status in sorted(now.items()):
+        old, new = before.get(path), None
+        if status:
+            new = snapshot.unread(status) if path in too_large else copies.keep(path, status)
+        states[path] = new
+        if snapshot.is_same(old, new) or (old and tree.is_cache(path)):
+            continue
+        if new and status and status.st_ctime > surely_until and not new.is_folder:
+            new = State(new.mode, "", None)  # the user may have had a hand in it, so no state is the run's
+        steps.append(Step(path, old, new))
+        copies.log(owner, steps[-1])
+    for path, state in states.items():  # after the log, which holds on to the old contents
+        copies.set_latest(path, state, _keeper(scope, path, owner))
+    return steps
+
+
+def _put_back(
+    copies: Copies, owner: str, before: States, now: tree.Listing, suspects: list[str]
+) -> tuple[list[str], set[str]]:
+    """What was restored, and what could not be."""
+    root = copies.root
+    old = {path: before[path] for path in suspects if path in before}
+    changed = snapshot.changed(root, old, {path: now[path] for path in suspects if path in now})
+    _set_aside(root, owner, [p for p in changed if p in now and stat.S_ISREG(now[p].st_mode)])
+    steps = [
+        Step(path, snapshot.unread(now[path]) if path in now else None, old.get(path)) for path in changed
     ]
-    _set_aside(root, [path for path in changed if path in now and not tree.is_cache(path)], now, aside)
-    failed = {folder for folder in closed if folder not in before.states}
-    for path in reversed(changed):
-        old = before.states.get(path)
-        if path in now and (old is None or stat.S_ISDIR(old.mode) != stat.S_ISDIR(now[path].st_mode)):
-            try:
-                _unlock(root, tree.parent_of(path))
-                tree.remove(root, path)
-            except OSError:
-                failed.add(path)
-    for path in changed:
-        if path in before.states:
-            try:
-                _put_back(root, path, before.states[path].mode, before.content(path))
-            except OSError:
-                failed.add(path)
+    failed = set(restoring.put(copies, steps))
     parents = set(map(tree.parent_of, changed))
-    told = [path for path in changed if path not in parents and not tree.is_cache(path)]
-    return Undone(
-        [path for path in told if path not in failed], sorted(p for p in failed if not tree.is_cache(p))
-    )
+    return [p for p in changed if p not in parents and p not in failed and not tree.is_cache(p)], failed
 
 
-def _is_way_to_scope(
-    scope: WriteScope, path: str, old: snapshot.State | None, new: os.stat_result | None
-) -> bool:
+def _is_way_to_scope(scope: WriteScope, path: str, old: State | None, new: os.stat_result | None) -> bool:
     """`docs/*.md` does not match `docs`, yet lets a command make that folder or remove it."""
     modes = ([old.mode] if old else []) + ([new.st_mode] if new else [])
     return len(modes) == 1 and stat.S_ISDIR(modes[0]) and scope.may_hold(path)
 
 
-def _reopened(scope: WriteScope, layout: Layout) -> tuple[tree.Listing, list[str]]:
-    """A command can take away the permission to list a folder that it has written in."""
-    while True:
-        closed: list[str] = []
-        now = _exposed(scope, layout, closed)
-        if not [path for path in closed if layout.access(path) == "write" and _unlock(scope.root, path)]:
-            return now, closed
+def _keeper(scope: WriteScope, path: str, owner: str) -> str:
+    """A secret or a protected file is copied anew for each unconfined command, and no longer than that."""
+    if _GIT_OBJECTS.search(path):
+        return owner
+    return NOBODY if is_secret_path(path) or scope.forbids(path) else owner
 
 
-def _unlock(root: Path, folder: str) -> bool:
-    with contextlib.suppress(OSError):
-        mode = os.lstat(root / folder).st_mode
-        if stat.S_ISDIR(mode) and mode & stat.S_IRWXU != stat.S_IRWXU:
-            os.chmod(root / folder, mode | stat.S_IRWXU)
-            return os.lstat(root / folder).st_mode != mode
-    return False
+def _is_disposable(scope: WriteScope, path: str) -> bool:
+    is_scratch = scope.scratch.matches(path) and not scope.forbids(path)
+    return is_scratch or tree.is_cache(path) or bool(tree.dependency_folder(path))
 
 
-def _put_back(root: Path, path: str, mode: int, content: bytes | None) -> None:
-    if stat.S_ISDIR(mode):
-        with tree.beside(root, path, create=True) as (name, folder):
-            if (status := tree.status_of(root, path)) is None:
-                os.mkdir(name, dir_fd=folder)
-            elif not stat.S_ISDIR(status.st_mode):
-                raise NotADirectoryError(path)
-            os.chmod(name, stat.S_IMODE(mode), dir_fd=folder)
-    elif content is None:
-        raise FileNotFoundError(f"there is no copy of {path}")
-    else:
-        _unlock(root, tree.parent_of(path))
-        tree.replace(root, path, content, mode)
+def _too_large(scope: WriteScope, listing: tree.Listing, room: Room) -> set[str]:
+    """Small files come first, and what can be built or installed again last. Git's objects never change."""
+    sizes = {path: status.st_size for path, status in listing.items() if stat.S_ISREG(status.st_mode)}
+    found = {path for path, size in sizes.items() if size > room.each and not _GIT_OBJECTS.search(path)}
+    if (excess := sum(sizes.values()) - sum(sizes[path] for path in found) - room.total) > 0:
+        for path in sorted(sizes.keys() - found, key=lambda p: (_is_disposable(scope, p), sizes[p], p))[::-1]:
+            found.add(path)
+            if (excess := excess - sizes[path]) <= 0:
+                break
+    return found
 
 
-def _set_aside(root: Path, paths: list[str], now: tree.Listing, aside: Path) -> None:
+def _precious(copies: Copies, scope: WriteScope, owner: str, bare: tree.Listing) -> list[str]:
+    """To undo a file that the run itself made, and nobody has touched since, takes no copy."""
+    if not (paths := sorted(path for path in bare if not _is_disposable(scope, path))):
+        return []
+    made = {each.step.path: each.step.new for each in copies.standing([owner])}
+    return [path for path in paths if not snapshot.is_current(made.get(path), bare[path])]
+
+
+def _set_aside(root: Path, owner: str, paths: list[str]) -> None:
     """The user may have saved one of these while the command ran, and nothing can tell who wrote it."""
-    for old in aside.glob("*"):
-        if time.time() - old.stat().st_mtime > _SET_ASIDE_SECONDS:
-            shutil.rmtree(old, ignore_errors=True)
-    folder = aside / f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(2).hex()}"
-    room = _SET_ASIDE_BYTES
-    for path in sorted(paths, key=lambda path: now[path].st_size):
-        room -= now[path].st_size + 4096
-        if room > 0 and stat.S_ISREG(now[path].st_mode):
+    home = folder_of(root) if owner == NOBODY else folder_of(root).parent.with_name("runs") / owner
+    folder, own = home / SET_ASIDE / f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(2).hex()}", OwnFiles()
+    for path in paths:
+        if not tree.is_cache(path):
             with contextlib.suppress(OSError):  # a full disk must not stop the undoing
                 (folder / path).parent.mkdir(parents=True, exist_ok=True)
-                (folder / path).write_bytes(tree.read(root, path, snapshot.MAX_FILE_BYTES))
+                with open(folder / path, "wb") as file:
+                    file.writelines(tree.pieces(root, path, own))

@@ -8,12 +8,7 @@ import pytest
 
 from kajitori.core.errors import UsageError
 from kajitori.tools.workspace import Change, Workspace, forget
-
-
-def fill(folder, files):
-    for name, content in files.items():
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / name).write_bytes(content)
+from tests.tools.workspace.kit import fill
 
 
 def state(folder):
@@ -62,7 +57,7 @@ async def test_changes_are_sorted_into_scope_scratch_and_outside_across_processe
     assert changes.outside == ["README"] and "-old\n+new\n" in changes.diff
     for _ in range(2):
         forget("k")
-    assert not list(home.rglob("*.sqlite"))
+    assert not list(home.rglob("*.db"))
     with pytest.raises(UsageError, match="remember"):
         await workspace.changes("k")
 
@@ -111,5 +106,5 @@ async def test_git_applies_the_diff_of_random_edits(tmp_path):
 async def test_the_record_holds_no_package_secret_or_withheld_text(tmp_path, home):
     fill(tmp_path, dict.fromkeys([".venv/lib/a.py", ".env", "raw/a"], b"not-copied") | {"a": b"is-copied"})
     await Workspace(tmp_path, withheld=["raw/"]).remember("k")
-    (stored,) = (path.read_bytes() for path in home.rglob("*.sqlite"))
+    (stored,) = (path.read_bytes() for path in home.rglob("copies.db"))
     assert b"is-copied" in stored and b"not-copied" not in stored

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import os
-import stat
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,21 +17,28 @@ from kajitori.core.labels import Label
 from kajitori.core.prompts import prompt
 from kajitori.core.text import mend, shorten
 from kajitori.core.tools import Reach, Tool
-from kajitori.sandbox import tree
-from kajitori.sandbox.paths import Folder, holds_private_key, is_secret_name, is_valid
-from kajitori.sandbox.shell import CommandResult, Limits, Sandbox, to_the_end
+from kajitori.journal.scope import enclosing_scope
+from kajitori.sandbox.paths import Folder, is_secret_path, is_valid, printable
+from kajitori.sandbox.shell import Account, CommandResult, Limits, Sandbox
+from kajitori.sandbox.turns import to_the_end, turn
+from kajitori.tools import sightings
 from kajitori.tools.define import tool
 from kajitori.tools.file_views import near_names
+from kajitori.tools.workspace import commands
 from kajitori.tools.workspace.changes import Changes, compare, record
 from kajitori.tools.workspace.edits import edited
+from kajitori.tools.workspace.seen import Seen
 from kajitori.tools.workspace.textfile import TextFile
+from kajitori.tools.workspace.writes import MAX_FILE_BYTES, Target
 
-MAX_FILE_BYTES = 10_000_000
 _PATHS_TOLD = 10
+_STOPPED = ("read-only file system", "resource busy")
 
 
 class Workspace(Capability):
     """Gives an agent `write_file`, `edit_file` and `shell`. Add `Files` for it to read and search.
+
+    A write to a file that has changed since the model read it is refused, and `runs.undo` takes back a run's changes.
 
     Args:
         allowed: What may be written: `src/`, `docs/*.md`. None is the whole folder.
@@ -86,21 +93,24 @@ class Workspace(Capability):
         return prompt(__file__, "instructions", scope=self.scope) if self._is_narrowed else None
 
     async def doubt(self) -> str:
-        """Why a command would run unconfined, and the fix. Empty if it would be confined."""
-        return await self._sandbox.doubt()
+        """Why a command would run unconfined, or could do what cannot be undone, and the fix. Otherwise empty."""
+        doubts = [await self._sandbox.doubt()]
+        if at_risk := await self._sandbox._at_risk(_run_id() or ""):
+            doubts.append(prompt(__file__, "at risk", paths=_listed(at_risk)))
+        return "\n".join(filter(None, doubts))
 
     async def run(self, command: str, *, timeout: float | None = None) -> CommandResult:
         """Run a command as `shell` does once the gate has let it: unconfined, if there is a `doubt`."""
-        return await self._sandbox.run(command, timeout=timeout, unconfined=True)
+        return (await self._run(command, timeout)).result
 
     async def remember(self, key: str) -> None:
         """Record the folder as it is now, unless the key has a record already."""
-        async with self._sandbox.turn():
+        async with turn(self.scope.root):
             await to_the_end(record, self.scope, key)
 
     async def changes(self, key: str) -> Changes:
         """What differs from the record, which another process may have made."""
-        async with self._sandbox.turn():
+        async with turn(self.scope.root):
             return await to_the_end(compare, self.scope, key)
 
     async def _reach(self, arguments: dict[str, Any]) -> Reach:
@@ -116,21 +126,54 @@ class Workspace(Capability):
         return Reach(folder=self.scope.root, doubt=await self.doubt())
 
     async def _write(self, path: str, content: str) -> str:
-        return await self._change(path, self._write_now, content)
+        (text,) = _checked(content)
+        async with self._opened(path) as target:
+            new = await to_the_end(_written, target.content, text)
+            if new != target.content:
+                await self._check(target, whole=True)
+                await to_the_end(target.replace, new, _run_id())
+        if _is_models_call():
+            sightings.record([target.sighting(new)])
+        return prompt(__file__, "written", path=target.path)
 
     async def _edit(self, path: str, old: str, new: str) -> str:
-        return await self._change(path, self._edit_now, old, new)
+        old, new = _checked(old, new)
+        async with self._opened(path) as target:
+            if target.content is None:
+                names = " or ".join(await to_the_end(near_names, self._folder, target.path)) if old else ""
+                advice = (
+                    prompt(__file__, "did you mean", names=names) if names else prompt(__file__, "create it")
+                )
+                raise ToolError(prompt(__file__, "missing", path=target.path, advice=advice))
+            await self._check(target, whole=False)
+            content, line = await to_the_end(_edited, target.path, target.content, old, new)
+            await to_the_end(target.replace, content, _run_id())
+        if _is_models_call():
+            was = sightings.version_of(target.content) if target.content else None
+            edit = target.sighting(content)
+            if was:
+                edit["was"], edit["known"] = was, True
+            sightings.record([edit])
+        return prompt(__file__, "edited", path=target.path, line=line)
 
-    async def _change(self, path: str, change: Callable[..., str], *texts: str) -> str:
-        texts = tuple(map(mend, texts))
-        if any(len(text.encode()) > MAX_FILE_BYTES for text in texts):
-            raise ToolError(prompt(__file__, "too large", megabytes=MAX_FILE_BYTES // 10**6))
-        async with self._sandbox.turn():
+    @contextlib.asynccontextmanager
+    async def _opened(self, path: str) -> AsyncIterator[Target]:
+        async with turn(self.scope.root):
             real = self._target(path)
             try:
-                return await to_the_end(change, real, *texts)
+                yield await to_the_end(Target.read, self.scope.root, real)
             except OSError as error:  # its own message would say where the folder is
                 raise ToolError(prompt(__file__, "failed", path=real, cause=error.strerror)) from None
+
+    async def _check(self, target: Target, *, whole: bool) -> None:
+        """Refuse a model's change that would be made to something other than what it has seen."""
+        if not (_is_models_call() and (seen := await _seen())):
+            return
+        path = self.scope.root / target.path
+        if objection := await seen.objection(path, target.content, target.changed_at, whole=whole):
+            if objection == "deleted":  # which is all that there is to read
+                sightings.record([sightings.Sighting(file=sightings.name_of(path), version=None)])
+            raise ToolError(prompt(__file__, objection, path=target.path))
 
     def _target(self, path: str) -> str:
         real = self.scope.relative(path)
@@ -140,58 +183,92 @@ class Workspace(Capability):
             raise ToolError(prompt(__file__, "failed", path=real, cause="a link has changed"))
         if path.endswith(("/", "\\")):
             raise ToolError(prompt(__file__, "folder", path=real))
-        if any(map(is_secret_name, real.split("/"))):
+        if is_secret_path(real):
             raise ToolError(prompt(__file__, "secret", path=real))
         return real
 
-    def _content(self, path: str) -> bytes | None:
-        if (status := tree.status_of(self.scope.root, path)) is None:
-            return None
-        if stat.S_ISDIR(status.st_mode):
-            raise ToolError(prompt(__file__, "folder", path=path))
-        content = tree.read(self.scope.root, path, MAX_FILE_BYTES)
-        if holds_private_key(content):
-            raise ToolError(prompt(__file__, "secret", path=path))
-        return content
-
-    def _write_now(self, path: str, text: str) -> str:
-        content = text.encode()
-        if (before := self._content(path)) and before != content:
-            with contextlib.suppress(UnicodeError):  # a binary file has no encoding to keep
-                file = TextFile(before)
-                content = file.spliced(0, len(file.text), text)
-        if content != before:
-            tree.replace(self.scope.root, path, content)
-        return prompt(__file__, "written", path=path)
-
-    def _edit_now(self, path: str, old: str, new: str) -> str:
-        if (before := self._content(path)) is None:
-            names = " or ".join(near_names(self._folder, path)) if old else ""
-            advice = prompt(__file__, "did you mean", names=names) if names else prompt(__file__, "create it")
-            raise ToolError(prompt(__file__, "missing", path=path, advice=advice))
-        try:
-            file = TextFile(before)
-        except UnicodeError:
-            raise ToolError(prompt(__file__, "binary", path=path)) from None
-        content, line = edited(file, old, new) if before or old else (new.encode(), 1)
-        tree.replace(self.scope.root, path, content)
-        return prompt(__file__, "edited", path=path, line=line)
+    async def _run(self, command: str, timeout: float | None = None) -> Account:
+        seen = await _seen()
+        hold = (
+            functools.partial(commands.out_of_date, self.scope, command, seen)
+            if seen and _is_models_call()
+            else tuple
+        )
+        account = await self._sandbox._run(command, timeout, True, _run_id(), hold)
+        if seen and account.steps:
+            plain = command if _is_models_call() else ""
+            sightings.record(await to_the_end(commands.changes_by, self.scope, plain, account.steps, seen))
+        return account
 
     async def _shell(self, command: str) -> str:
         try:
-            result = await self.run(command)
+            account = await self._run(command)
         except KajitoriError as error:
             raise ToolError(str(error)) from None
+        result = account.result
         # Before the output, which may be cut and which the command controls.
         if result.timed_out:
             lines = [prompt(__file__, "timed out", seconds=self._sandbox.limits.seconds)]
         else:
             lines = [prompt(__file__, "exit", code=result.exit_code)]
-        for section, paths in (("undone", result.undone), ("not undone", result.not_undone)):
+        was_stopped = any(sign in result.output.lower() for sign in _STOPPED)
+        lost = [step.path for step in account.steps if commands.is_lost(step)]
+        for section, paths in (
+            ("undone", result.undone),
+            ("not undone", result.not_undone),
+            ("lost", lost),
+            ("held", account.held if was_stopped or result.exit_code else []),
+            ("uncopied", account.uncopied if was_stopped else []),
+        ):
             if paths:
-                more = [f"+{len(paths) - _PATHS_TOLD}"] * (len(paths) > _PATHS_TOLD)
-                named = ", ".join([*(shorten(path, 100) for path in paths[:_PATHS_TOLD]), *more])
-                lines.append(prompt(__file__, section, paths=named, scope=self.scope))
-        if any(sign in result.output.lower() for sign in ("read-only file system", "resource busy")):
+                lines.append(prompt(__file__, section, paths=_listed(paths), scope=self.scope))
+        if was_stopped and not account.held:
             lines.append(prompt(__file__, "read-only", scope=self.scope))
-        return "\n".join([*lines, result.output]).rstrip()
+        told = "\n".join([*lines, result.output]).rstrip()
+        if _is_models_call():
+            sightings.record(await to_the_end(commands.reads_by, self.scope, command, told))
+        return told
+
+
+def _run_id() -> str | None:
+    scope = enclosing_scope()
+    return scope.execution.log.run_id if scope else None
+
+
+def _is_models_call() -> bool:
+    """A step that the user's own code calls has no model whose view could be out of date."""
+    scope = enclosing_scope()
+    step = scope.execution.recorded.steps.get(scope.key) if scope else None
+    return step is not None and step.first.kind == "tool.started"
+
+
+async def _seen() -> Seen | None:
+    scope = enclosing_scope()
+    return await Seen.of(scope.execution.log) if scope else None
+
+
+def _checked(*texts: str) -> list[str]:
+    if any(len(text.encode()) > MAX_FILE_BYTES for text in map(mend, texts)):
+        raise ToolError(prompt(__file__, "too large", megabytes=MAX_FILE_BYTES // 10**6))
+    return list(map(mend, texts))
+
+
+def _written(before: bytes | None, text: str) -> bytes:
+    if before and before != text.encode():
+        with contextlib.suppress(UnicodeError):  # a binary file has no encoding to keep
+            file = TextFile(before)
+            return file.spliced(0, len(file.text), text)
+    return text.encode()
+
+
+def _edited(path: str, before: bytes, old: str, new: str) -> tuple[bytes, int]:
+    try:
+        file = TextFile(before)
+    except UnicodeError:
+        raise ToolError(prompt(__file__, "binary", path=path)) from None
+    return edited(file, old, new) if before or old else (new.encode(), 1)
+
+
+def _listed(paths: Sequence[str]) -> str:
+    more = [f"+{len(paths) - _PATHS_TOLD}"] * (len(paths) > _PATHS_TOLD)
+    return ", ".join([*(shorten(printable(path), 100) for path in paths[:_PATHS_TOLD]), *more])

@@ -2,22 +2,19 @@
 
 from __future__ import annotations
 
-import contextlib
-import hashlib
-import os
-import shutil
 import stat
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Literal
 
 from kajitori.core.errors import UsageError
-from kajitori.sandbox import snapshot, tree
+from kajitori.core.own_files import OwnFiles
+from kajitori.sandbox import retention, snapshot, tree
+from kajitori.sandbox.copies import Copies, link_of, owners_folder
 from kajitori.sandbox.diffs import Version, patch
-from kajitori.sandbox.paths import holds_private_key, is_secret_name, printable
+from kajitori.sandbox.paths import holds_private_key, is_secret_path, printable
 from kajitori.sandbox.scope import WriteScope
-from kajitori.sandbox.shell import state_folder
 
+MAX_RECORD_BYTES = 500_000_000
 MAX_DIFF_CHARACTERS = 50_000_000
 
 
@@ -42,39 +39,49 @@ class Changes:
     left_out: list[str] = field(default_factory=list)
 
 
-def forget(key: str) -> None:
-    """Delete what `Workspace.remember` recorded under the key, if anything."""
-    with contextlib.suppress(FileNotFoundError):
-        shutil.rmtree(_folder(key, create=False))
-
-
 def record(scope: WriteScope, key: str) -> None:
-    def depth(path: str) -> snapshot.Depth:
-        if tree.dependency_folder(path):
-            return "stamp"
-        return "content" if scope.admits(path) and not _is_secret(path) else "digest"
-
-    if not (file := _file(scope, key, create=True)).exists():
-        snapshot.take(file, scope.root, _listing(scope), depth)
+    root, owner = scope.root, retention.enrol(key, scope.root)
+    with Copies(root) as kept:
+        if _recorded(kept, key) is not None:
+            return
+        listing, own = _listing(scope), OwnFiles()
+        copied: tree.Listing = {}
+        states, room = {}, {True: MAX_RECORD_BYTES, False: MAX_RECORD_BYTES}
+        snapshot.outwait_tick(listing.values())
+        for path, status in sorted(listing.items(), key=lambda item: item[1].st_size):
+            is_shown = scope.admits(path) and not is_secret_path(path)
+            if tree.dependency_folder(path) or status.st_size > min(room[is_shown], snapshot.MAX_FILE_BYTES):
+                states[path] = snapshot.unread(status)
+                continue
+            room[is_shown] -= status.st_size
+            if is_shown:
+                copied[path] = status
+            else:
+                states[path] = snapshot.hashed(root, path, status, own)
+        kept.begin()
+        states |= kept.refresh(kept.latest(), copied, lambda path: owner)
+        with kept.transaction():
+            kept.set_record(owner, states, copied)
+            kept.end()
 
 
 def compare(scope: WriteScope, key: str) -> Changes:
-    if not (file := _file(scope, key, create=False)).exists():
-        raise UsageError(
-            f"There is no record of {scope.root} under {key!r}. Call remember() before the work."
-        )
     files, outside, patches, left_out = [], [], [], []
     room = MAX_DIFF_CHARACTERS
-    now = _listing(scope)
-    with contextlib.closing(snapshot.Snapshot(file, scope.root)) as before:
-        for path in before.changed(now):
+    with Copies(scope.root) as kept:
+        if (before := _recorded(kept, key)) is None:
+            raise UsageError(
+                f"There is no record of {scope.root} under {key!r}. Call remember() before the work."
+            )
+        now = _listing(scope)
+        for path in snapshot.changed(scope.root, before, now):
             if not scope.admits(path):
                 outside.append(printable(path))
             elif not scope.scratch.matches(path):
                 kind: Literal["added", "modified", "deleted"]
-                kind = "added" if path not in before.states else "modified" if path in now else "deleted"
+                kind = "added" if path not in before else "modified" if path in now else "deleted"
                 files.append(Change(printable(path), kind))
-                if room <= 0 or (text := _patch(scope.root, path, before, now)) is None:
+                if room <= 0 or (text := _patch(kept, path, before, now)) is None:
                     left_out.append(printable(path))
                 else:
                     patches.append(text)
@@ -82,16 +89,27 @@ def compare(scope: WriteScope, key: str) -> Changes:
     return Changes(files, outside, "".join(patches), left_out)
 
 
-def _patch(root: Path, path: str, before: snapshot.Snapshot, now: tree.Listing) -> str | None:
-    if tree.dependency_folder(path) or _is_secret(path):
+def _recorded(kept: Copies, key: str) -> snapshot.States | None:
+    """A record in the earlier format, a file of its own, is moved in with the other copies."""
+    owner = owners_folder(key)
+    if (file := link_of(owner, kept.root).with_suffix(".sqlite")).exists():
+        if not kept.has_record(retention.enrol(key, kept.root)):
+            with kept.transaction():
+                kept.set_record(owner.name, *kept.adopt(file)[:2])
+        file.unlink()
+    return kept.record(owner.name)
+
+
+def _patch(kept: Copies, path: str, before: snapshot.States, now: tree.Listing) -> str | None:
+    if tree.dependency_folder(path) or is_secret_path(path):
         return None
     old = new = None
-    if path in before.states:
-        if (content := before.content(path)) is None or holds_private_key(content):
+    if path in before:
+        if (content := kept.content(before[path].digest)) is None or holds_private_key(content):
             return None
-        old = Version(before.states[path].mode, content)
+        old = Version(before[path].mode, content)
     if path in now:
-        if (content := snapshot.content_of(root, path)) is None or holds_private_key(content):
+        if (content := snapshot.content_of(kept.root, path)) is None or holds_private_key(content):
             return None
         new = Version(now[path].st_mode, content)
     return patch(path, old, new)
@@ -106,15 +124,3 @@ def _listing(scope: WriteScope) -> tree.Listing:
 
     found = tree.walk(scope.root, counts)
     return {path: status for path, status in found.items() if not stat.S_ISDIR(status.st_mode)}
-
-
-def _is_secret(path: str) -> bool:
-    return any(map(is_secret_name, path.split("/")))
-
-
-def _folder(key: str, *, create: bool) -> Path:
-    return state_folder("runs", key.encode("utf-8", "surrogatepass"), create=create)
-
-
-def _file(scope: WriteScope, key: str, *, create: bool) -> Path:
-    return _folder(key, create=create) / f"{hashlib.sha256(os.fsencode(scope.root)).hexdigest()[:16]}.sqlite"

@@ -1,0 +1,34 @@
+"""`kajitori runs undo`."""
+
+from __future__ import annotations
+
+from argparse import Namespace
+from dataclasses import asdict
+from itertools import groupby
+
+from kajitori import runs
+from kajitori.cli import terminal
+from kajitori.journal.store import Store
+
+
+async def undo(arguments: Namespace) -> int:
+    run_id, is_preview = (await Store().find(arguments.run)).id, arguments.dry_run
+    files = await runs.undo(
+        run_id, paths=arguments.paths, dry_run=is_preview, force=arguments.force, redo=arguments.redo
+    )
+    skipped = sum(file.action == "skipped" for file in files)
+    if arguments.json:
+        terminal.show_json({"id": run_id, "dry_run": is_preview, "files": [asdict(file) for file in files]})
+    else:
+        for folder, its_files in groupby(files, lambda file: file.folder):
+            lines = [f"  {f.action:<9}{f.path}{f.reason and f': {f.reason}'}" for f in its_files]
+            terminal.show("\n".join([folder, *lines]))
+    if not files:
+        terminal.say(f"There is nothing to {'redo' if arguments.redo else 'undo'}.")
+    elif is_preview:
+        terminal.say("This was a preview: nothing has changed.")
+    elif len(files) > skipped and not arguments.redo:
+        terminal.say(f"To take this back: kajitori runs undo {run_id} --redo")
+    if skipped and not arguments.force:
+        terminal.say("--force also replaces what somebody else has changed, and keeps a copy of it.")
+    return int(bool(skipped))

@@ -1,0 +1,79 @@
+"""What a command means for the model's view of files: those it must read again, those it changed, those it printed."""
+
+from __future__ import annotations
+
+import contextlib
+import stat
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from kajitori.sandbox import tree
+from kajitori.sandbox.copies import Step
+from kajitori.sandbox.paths import is_secret_path
+from kajitori.sandbox.scope import WriteScope
+from kajitori.sandbox.snapshot import State
+from kajitori.tools import sightings
+from kajitori.tools.sightings import Sighting
+from kajitori.tools.workspace.operands import operands_of
+from kajitori.tools.workspace.seen import Seen, shown_in
+from kajitori.tools.workspace.writes import MAX_FILE_BYTES
+
+_READ_BYTES = 2 * MAX_FILE_BYTES
+_READ_FILES = 200
+
+
+def out_of_date(scope: WriteScope, command: str, seen: Seen) -> list[str]:
+    """The files that the command names, and that have changed since the model saw them."""
+    if not seen.views:
+        return []
+    stale = []
+    for path in operands_of(command, scope).named:
+        if view := seen.view(file := scope.root / path):
+            for _, content in _contents(scope.root, [path]):
+                changed_at = tree.changed_at(file.stat())
+                if view.version != sightings.version_of(content) and not seen.was_quoted(
+                    file, content, changed_at
+                ):
+                    stale.append(path)
+    return stale
+
+
+def changes_by(scope: WriteScope, command: str, steps: list[Step], seen: Seen) -> list[Sighting]:
+    """A change that the command does not spell out may be a formatter's or the user's, so its result is not known."""
+    operands, found = operands_of(command, scope), []
+    known = {view.version for view in seen.views.values() if view.is_whole}
+    for path, old, new in steps:
+        if new and not (new.digest and stat.S_ISREG(new.mode)):
+            continue
+        change = Sighting(file=sightings.name_of(scope.root / path), version=_version(new))
+        if new and (path in operands.replaced or (not old and change["version"] in known)):
+            found.append(change)
+        elif path in operands.amended or seen.knows(change["file"]):
+            change["was"], change["known"] = (
+                _version(old),
+                path in operands.amended or _version(old) == _version(new),
+            )
+            found.append(change)
+    return found
+
+
+def reads_by(scope: WriteScope, command: str, output: str) -> list[Sighting]:
+    paths = sorted(path for path in operands_of(command, scope).named if not is_secret_path(path))
+    return list(shown_in(output, _contents(scope.root, paths[:_READ_FILES])))
+
+
+def is_lost(step: Step) -> bool:
+    return step.old is not None and stat.S_ISREG(step.old.mode) and not step.old.digest
+
+
+def _contents(root: Path, paths: Iterable[str]) -> Iterator[tuple[Path, bytes]]:
+    room = _READ_BYTES
+    for path in paths:
+        with contextlib.suppress(OSError):
+            content = tree.read(root, path, min(room, MAX_FILE_BYTES))
+            room -= len(content)
+            yield root / path, content
+
+
+def _version(state: State | None) -> str | None:
+    return state and (state.digest or b"").hex()

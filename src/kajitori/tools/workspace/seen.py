@@ -1,0 +1,232 @@
+"""What a model has seen of each file, folded from the journal, and whether that lets it change the file."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+import weakref
+from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from kajitori.core.errors import RunNotFound
+from kajitori.core.events import Event, EventKind
+from kajitori.core.messages import Message
+from kajitori.journal.log import Log
+from kajitori.journal.store import Store
+from kajitori.tools import sightings
+from kajitori.tools.sightings import Sighting, Span
+from kajitori.tools.workspace.textfile import TextFile
+
+Objection = Literal["changed", "deleted", "unread", "partly read"]
+
+_MAX_RELATIVES = 64
+_MAX_SPANS = 50
+_KINDS: tuple[EventKind, ...] = (
+    *("run.created", "run.started", "child.started"),
+    *("value", "tool.finished", "model.finished"),
+)
+_LINE_NUMBER = re.compile(r"(?:[^\s:]+:)?\s*[0-9]+[\t:-]")
+_folds: weakref.WeakKeyDictionary[Log, Seen] = weakref.WeakKeyDictionary()
+
+
+@dataclass(frozen=True, slots=True)
+class View:
+    """One version of a file, and the stretches of it that the model knows."""
+
+    version: str | None
+    spans: tuple[Span, ...] = ()
+    length: int = -1
+
+    @property
+    def is_whole(self) -> bool:
+        return self.length == 0 or self.spans[:1] == ((0, self.length),)
+
+
+class Seen:
+    """A read counts from the model's next reply: a call beside it in one reply was written without it."""
+
+    def __init__(self, events: Iterable[Event] = ()) -> None:
+        self.views: dict[str, View] = {}
+        self._coming: dict[str, View] = {}
+        self._reads: dict[str, list[Sighting]] = {}  # by the call, until its result is journalled
+        self._events: list[Event] = []
+        self._heard = 0  # how many of the events came before the latest reply
+        self._own = 0
+        self._parent: str | None = None
+        self._children: list[str] = []
+        for event in events:
+            self._apply(event)
+
+    @classmethod
+    async def of(cls, log: Log) -> Seen:
+        """Of a run at work, with the earlier turns of its thread."""
+        if (seen := _folds.get(log)) is None:
+            seen = _folds.setdefault(log, cls(await _earlier_turns(log.events)))
+        for event in log.events[seen._own :]:
+            seen._apply(event)
+        seen._own = len(log.events)
+        return seen
+
+    def _apply(self, event: Event) -> None:
+        kind, data = event.kind, event.data
+        self._events.append(event)
+        if kind == "value" and event.step.endswith(sightings.STEP):
+            for sighting in data["value"]:
+                if "spans" in sighting:
+                    self._reads.setdefault(event.step.partition("/")[0], []).append(sighting)
+                else:
+                    _change(self.views, sighting)
+                    if sighting["file"] in self._coming:
+                        _change(self._coming, sighting)
+        elif kind == "tool.finished":
+            for sighting in self._reads.pop(event.step, ()):
+                if not data.get("is_error"):
+                    name = sighting["file"]
+                    if data["name"] == "shell" and ("shown" in data or "condensed" in data):
+                        sighting = sighting.copy()  # the model was shown less than the command printed
+                        sighting["spans"] = ()
+                    self._coming[name] = _with_read(self._coming.get(name) or self.views.get(name), sighting)
+        elif kind == "model.finished":
+            self.views |= self._coming
+            self._coming, self._heard = {}, len(self._events)
+        elif kind == "run.created":
+            self._parent, self._reads = data.get("parent"), {}
+        elif kind == "child.started":
+            self._children.append(data["run"])
+
+    def view(self, path: Path) -> View | None:
+        return self.views.get(sightings.name_of(path))
+
+    def knows(self, name: str) -> bool:
+        return name in self.views or name in self._coming
+
+    async def objection(
+        self, path: Path, content: bytes | None, changed_at: float, *, whole: bool
+    ) -> Objection | None:
+        """Why the model may not change the file as it is. To replace it `whole`, it must have seen all of it."""
+        version = None if content is None else sightings.version_of(content)
+        if own := self.view(path):
+            views = [own]
+        elif content:
+            views = [view async for relative in self._relatives() if (view := relative.view(path))]
+        else:
+            return None
+        current = [view for view in views if view.version == version]
+        found: Objection | None = None
+        if views and (not current or (whole and len(current) < len(views))):
+            found = "deleted" if content is None else "changed"
+        elif whole and content and not any(view.is_whole for view in current):
+            found = "partly read" if any(view.spans for view in current) else "unread"
+        return None if found and content and self.was_quoted(path, content, changed_at) else found
+
+    async def _relatives(self) -> AsyncIterator[Seen]:
+        """The runs above and below this one, and theirs, nearest and newest first. They work from each other's word."""
+        store, met = Store(), {event.run_id for event in self._events if event.kind == "run.created"}
+        waiting, most = self._kin(), len(met) + _MAX_RELATIVES
+        for run_id in waiting:
+            if run_id not in met and len(met) < most:
+                met.add(run_id)
+                with contextlib.suppress(RunNotFound):
+                    events = await store.events(run_id, only=_KINDS)
+                    yield (relative := Seen([*await _earlier_turns(events), *events]))
+                    waiting += relative._kin()
+
+    def _kin(self) -> list[str]:
+        return [*filter(None, [self._parent]), *reversed(self._children[-_MAX_RELATIVES:])]
+
+    def was_quoted(self, path: Path, content: bytes, changed_at: float) -> bool:
+        """Whether some other tool, or the input, has given all of the file since it last changed.
+
+        So a tool of the user's own can do the reading, and so could `read_file` before it recorded sightings.
+        """
+        if not (text := _text_of(content).strip()):
+            return False
+        finished: dict[str, dict[str, Any]] = {}
+        for event in reversed(self._events[: self._heard]):
+            if event.time < changed_at and not finished:
+                break
+            texts = []
+            if event.kind == "tool.finished" and event.time >= changed_at and not event.data.get("is_error"):
+                finished[event.step] = event.data
+            elif event.kind == "tool.started" and (result := finished.pop(event.step, None)):
+                given = [value for value in event.data["arguments"].values() if isinstance(value, str)]
+                texts = [result["text"][: result.get("shown")], *given]
+            elif (
+                event.kind in ("run.created", "message")
+                and "message" in event.data
+                and event.time >= changed_at
+            ):
+                texts = [Message.from_data(event.data["message"]).text]
+            if any(path.name in each for each in texts) and any(_quotes(each, text) for each in texts):
+                return True
+        return False
+
+
+def shown_in(output: str, files: Iterable[tuple[Path, bytes]]) -> Iterator[Sighting]:
+    """A sighting of each file that has lines in a command's output, with or without their numbers."""
+    printed = {line.strip() for line in output.split("\n")}
+    printed |= {
+        line[found.end() :].strip() for line in output.split("\n") if (found := _LINE_NUMBER.match(line))
+    }
+    for path, content in files:
+        text, spans, at = _text_of(content), [], 0
+        if not content or (text.strip() and not text.endswith("\n") and text in output):  # run into the next
+            yield sightings.read(path, content, [(0, len(text))], len(text))
+            continue
+        has_words = False
+        for line in text.split("\n"):
+            if not (bare := line.strip()) or bare in printed:
+                has_words |= bool(bare)
+                spans.append((at, at + len(line) + 1))
+            at += len(line) + 1
+        if has_words:
+            longest = sorted(_joined(spans), key=lambda span: span[0] - span[1])[:_MAX_SPANS]
+            yield sightings.read(path, content, longest, at)
+
+
+def _change(views: dict[str, View], change: Sighting) -> None:
+    name, version = change["file"], change["version"]
+    view = views.get(name)
+    if "was" not in change or version is None:
+        views[name] = View(version, length=0)
+    elif view is None or view.version == change["was"]:  # else it was out of date, and stays so
+        was_whole = change["was"] is None or (view is not None and view.is_whole)
+        views[name] = View(version, length=0 if was_whole and change["known"] else -1)
+
+
+def _with_read(view: View | None, read: Sighting) -> View:
+    spans = [(start, end) for start, end in read["spans"]]
+    if view and view.version == read["version"]:
+        if view.is_whole:
+            return view
+        if view.length == read["length"]:
+            spans += view.spans
+    return View(read["version"], _joined(spans), read["length"])
+
+
+def _joined(spans: Iterable[Span]) -> tuple[Span, ...]:
+    joined: list[Span] = []
+    for start, end in sorted(spans):
+        if joined and start <= joined[-1][1]:
+            start, last = joined.pop()
+            end = max(end, last)
+        joined.append((start, end))
+    return tuple(joined)
+
+
+def _quotes(shown: str, text: str) -> bool:
+    return f"\n{text}\n" in f"\n{shown.replace(chr(13), '').strip()}\n"
+
+
+def _text_of(content: bytes) -> str:
+    try:
+        return TextFile(content).text
+    except UnicodeError:
+        return ""
+
+
+async def _earlier_turns(events: Sequence[Event]) -> list[Event]:
+    starts = [event.data for event in events if event.kind == "run.started" and event.data.get("previous")]
+    return await Store().earlier_turns(starts[-1]["previous"]) if starts else []

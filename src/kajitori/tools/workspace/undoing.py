@@ -1,0 +1,231 @@
+"""Takes back what runs changed in their workspaces, and leaves what anybody else has changed."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import os
+import stat
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+from kajitori.core.errors import RunBusy, UsageError
+from kajitori.core.own_files import OwnFiles
+from kajitori.journal.store import Store
+from kajitori.sandbox import copies, restoring, retention, snapshot, tree, turns
+from kajitori.sandbox.copies import Copies, Logged, Step
+from kajitori.sandbox.paths import printable
+from kajitori.sandbox.snapshot import State, is_same
+from kajitori.tools.workspace.merging import without_change
+
+Action = Literal["restored", "merged", "removed", "skipped"]
+
+_TOOLS = ("write_file", "edit_file", "shell")
+_CONFLICT = "somebody else has changed it too"
+_NO_COPY = "no copy of it was kept"
+
+
+@dataclass(frozen=True, slots=True)
+class UndoneFile:
+    """What an undo does to one path. A `merged` file keeps the edits of others; a `skipped` one has a `reason`."""
+
+    folder: str
+    path: str
+    action: Action
+    reason: str = ""
+
+
+@dataclass(slots=True)
+class _Plan:
+    """Where a path is, where it is to go, and the logged changes that this reverts."""
+
+    path: str
+    now: State | None
+    target: State | None
+    owner: str
+    reverts: list[int] = field(default_factory=list)
+    merged: bytes | None = None
+    reason: str = ""
+
+    @property
+    def moves(self) -> bool:
+        return not is_same(self.now, self.target)
+
+    def give_up(self, reason: str) -> None:
+        self.target, self.reverts, self.reason = self.now, [], reason
+
+
+async def undo(
+    store: Store, run_id: str, paths: Sequence[str], *, dry_run: bool, force: bool, redo: bool
+) -> list[UndoneFile]:
+    if isinstance(paths, str):
+        raise UsageError(f"paths is a list, such as [{paths!r}].")
+    family = [await store.row(run_id), *await store.descendants(run_id)]
+    owners = [copies.owners_folder(row.id) for row in family]
+    for row in family:
+        if await store.is_owned(row.id):
+            raise RunBusy(
+                f"Run {row.id} is at work. Wait for it, or cancel it: kajitori runs cancel {run_id}"
+            )
+    roots = sorted({root for owner in owners for root in copies.roots_of(owner)})
+    for row in () if roots else family:
+        results = await store.events(row.id, only=["tool.finished"])
+        if any(
+            e.run_id == row.id and e.data["name"] in _TOOLS and not e.data.get("is_error") for e in results
+        ):
+            raise UsageError(
+                f"There are no copies of what run {run_id} changed. They are kept for {retention.KEPT_DAYS} days, "
+                "in the KAJITORI_HOME of the machine on which it worked."
+            )
+    for root in roots:
+        if not root.is_dir():
+            raise UsageError(
+                f"Run {run_id} worked in {root}, which is gone. Put that folder back, or make it anew."
+            )
+    done: list[UndoneFile] = []
+    for root in roots:
+        async with turns.turn(root):
+            done += await turns.to_the_end(_undo_in, root, owners, paths, dry_run, force, redo)
+    return done
+
+
+def _undo_in(
+    root: Path, owners: list[Path], paths: Sequence[str], dry_run: bool, force: bool, redo: bool
+) -> list[UndoneFile]:
+    wanted = {Path(os.path.normpath(root / path)) for path in paths}
+    with Copies(root) as kept:
+        by_path: dict[str, list[Logged]] = defaultdict(list)
+        for each in kept.standing([owner.name for owner in owners], is_undo=redo):
+            file = root / each.step.path
+            if not wanted or not wanted.isdisjoint([file, *file.parents]):
+                by_path[each.step.path].append(each)
+        own = OwnFiles()
+        plans = [_plan(kept, changes, force, own) for _, changes in sorted(by_path.items())]
+        _spare_what_is_needed(root, plans, [each.step for changes in by_path.values() for each in changes])
+        if not dry_run:
+            for owner in owners:  # what is replaced now is kept for the whole time too
+                with contextlib.suppress(FileNotFoundError):
+                    os.utime(copies.link_of(owner, root))
+            _carry_out(kept, plans, is_undo=not redo)
+    return [
+        UndoneFile(printable(str(root)), printable(_shown(plan)), _action(plan), plan.reason)
+        for plan in plans
+        if (plan.moves or plan.reason) and not tree.is_cache(plan.path)
+    ]
+
+
+def _plan(kept: Copies, changes: list[Logged], force: bool, own: OwnFiles) -> _Plan:
+    """From the last change back, for as long as the file is as each left it or can be merged."""
+    path = changes[0].step.path
+    plan = _Plan(path, None, None, changes[0].owner)
+    try:
+        plan.now = plan.target = restoring.look(kept.root, path, own)[0]
+    except OSError as error:
+        plan.give_up(error.strerror or str(error))
+        return plan
+    for number, _, (_, old, new) in reversed(changes):
+        if is_same(plan.target, new):
+            plan.target, plan.merged = old, None
+        elif not is_same(plan.target, old) and not _merge(kept, plan, old, new):
+            if not force:
+                plan.reason = _CONFLICT
+                break
+            plan.target, plan.merged = old, None
+        plan.reverts.append(number)
+    if plan.moves and (target := plan.target) and not target.is_folder and plan.merged is None:
+        is_there = target.digest and plan.now and plan.now.digest == target.digest
+        if not (is_there or kept.holds(target.digest)):
+            plan.give_up(_NO_COPY)
+    return plan
+
+
+def _merge(kept: Copies, plan: _Plan, old: State | None, new: State | None) -> bool:
+    """Take one change out of the plan's target, which somebody else has changed too. False if that cannot be."""
+    if not (now := plan.target) or not new:
+        return bool(now and old and now.is_folder and old.is_folder)  # it has been made anew
+    if stat.S_IFMT(now.mode) != stat.S_IFMT(new.mode):
+        return False
+    if not old:
+        if is_as_made := now.is_folder or (new.digest is not None and now.digest == new.digest):
+            plan.target, plan.merged = None, None
+        return is_as_made
+    mode = old.mode if now.mode == new.mode or stat.S_IFMT(old.mode) != stat.S_IFMT(new.mode) else now.mode
+    if now.is_folder or (old.digest and old.digest == new.digest):
+        plan.target = now._replace(mode=mode)
+    elif new.digest and now.digest == new.digest:
+        plan.target, plan.merged = old._replace(mode=mode), None
+    elif all(stat.S_ISREG(state.mode) for state in (now, old, new)):
+        text = snapshot.content_of(kept.root, plan.path) if plan.merged is None else plan.merged
+        if text is None or hashlib.sha256(text).digest() != now.digest:
+            text = kept.content(now.digest)
+        before, after = kept.content(old.digest), kept.content(new.digest)
+        if text is None or before is None or after is None:
+            return False
+        if (merged := without_change(text, before, after)) is None:
+            return False
+        plan.target, plan.merged = State(mode, "", hashlib.sha256(merged).digest()), merged
+    else:
+        return False
+    return True
+
+
+def _spare_what_is_needed(root: Path, plans: list[_Plan], steps: list[Step]) -> None:
+    """A folder that holds something else stays, and so does a file with no copy that was only renamed."""
+    stuck = {plan.path for plan in plans if plan.reason == _NO_COPY}
+    lost = {step.old.stamp.rpartition(" ")[0] for step in steps if step.old and step.path in stuck}
+    going: set[str] = set()
+    for plan in reversed(plans):
+        if not (plan.now and plan.moves):
+            continue
+        if not plan.now.is_folder:
+            if plan.now.stamp.rpartition(" ")[0] in lost:
+                plan.give_up("it is a renamed file of which no copy was kept")
+        elif plan.target is None or not plan.target.is_folder:
+            with contextlib.suppress(OSError):
+                if any(f"{plan.path}/{name}" not in going for name in os.listdir(root / plan.path)):
+                    plan.give_up("it is now a folder with other files in it" if plan.target else "")
+        if plan.target is None:
+            going.add(plan.path)
+
+
+def _carry_out(kept: Copies, plans: list[_Plan], *, is_undo: bool) -> None:
+    """All that is about to be replaced is copied and logged first, so that this can be reverted in its turn."""
+    steps = []
+    with kept.transaction():
+        for plan in plans:
+            if not plan.reverts:
+                continue
+            if plan.moves and plan.now and plan.now.digest and not kept.holds(plan.now.digest):
+                status = tree.status_of(kept.root, plan.path)
+                if not (
+                    status and snapshot.is_current(plan.now, status) and kept.keep(plan.path, status).digest
+                ):
+                    plan.give_up("another program has just changed it")
+                    continue
+            if plan.moves and plan.merged is not None:
+                kept.keep_content(plan.merged)
+            step = Step(plan.path, plan.now, plan.target)
+            if plan.moves:
+                steps.append(step)
+                kept.log(plan.owner, step, planned=True, is_undo=is_undo, reverts=plan.reverts)
+            else:
+                kept.pass_over(plan.reverts)
+    failed = restoring.put(kept, steps, checked=True)
+    restoring.confirm(kept, failed)
+    for plan in plans:
+        if plan.path in failed:
+            plan.give_up(failed[plan.path])
+
+
+def _action(plan: _Plan) -> Action:
+    if plan.reason:
+        return "skipped"
+    return "removed" if plan.target is None else "restored" if plan.merged is None else "merged"
+
+
+def _shown(plan: _Plan) -> str:
+    state = plan.target or plan.now
+    return plan.path + "/" * bool(state and state.is_folder)
