@@ -16,7 +16,7 @@ import sqlite3
 import time
 from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from kajitori.core import places
 from kajitori.core.errors import KajitoriError
@@ -47,7 +47,7 @@ CREATE TABLE IF NOT EXISTS contents (digest, part, data, UNIQUE (digest, part));
 CREATE TABLE IF NOT EXISTS latest (path PRIMARY KEY, mode, stamp, digest, owner) WITHOUT ROWID;
 CREATE TABLE IF NOT EXISTS changes (
     n INTEGER PRIMARY KEY AUTOINCREMENT, owner, path,
-    old_mode, old_stamp, old_digest, new_mode, new_stamp, new_digest, is_undo, is_planned, reverted_by
+    old_mode, old_stamp, old_digest, new_mode, new_stamp, new_digest, kind, is_planned, reverted_by
 );
 CREATE TABLE IF NOT EXISTS records (owner, path, mode, stamp, digest, copy, PRIMARY KEY (owner, path)) WITHOUT ROWID;
 CREATE TABLE IF NOT EXISTS work (notes);
@@ -74,6 +74,10 @@ END;
 PRAGMA user_version = {_VERSION};
 COMMIT;
 """
+
+
+Kind = Literal["change", "undo", "other"]
+"""Of a logged step. `other` happened while a run's command was at work, where that command does not write."""
 
 
 class Step(NamedTuple):
@@ -276,7 +280,7 @@ class Copies:
         step: Step,
         *,
         planned: bool = False,
-        is_undo: bool = False,
+        kind: Kind = "change",
         reverts: Iterable[int] = (),
     ) -> None:
         """A `planned` step is logged before it is taken, and `confirm` then looks whether it was."""
@@ -288,7 +292,7 @@ class Copies:
         for before, after in halves:
             number = self._db.execute(
                 "INSERT INTO changes VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, NULL)",
-                (owner, os.fsencode(path), *(before or [None] * 3), *(after or [None] * 3), is_undo, planned),
+                (owner, os.fsencode(path), *(before or [None] * 3), *(after or [None] * 3), kind, planned),
             ).lastrowid
         self._db.executemany("UPDATE changes SET reverted_by = ? WHERE n = ?", [(number, n) for n in reverts])
 
@@ -296,10 +300,10 @@ class Copies:
         """These changes cancel out, or somebody has taken them back, so no step reverts them."""
         self._db.executemany("UPDATE changes SET reverted_by = 0 WHERE n = ?", [(n,) for n in numbers])
 
-    def standing(self, owners: Iterable[str], *, is_undo: bool = False) -> list[Logged]:
-        """What these owners did, or what was done to undo that, and has not been reverted. Oldest first."""
-        where = "owner = ? AND is_undo = ? AND reverted_by IS NULL"
-        return sorted(each for owner in owners for each in self._logged(where, owner, is_undo))
+    def standing(self, owners: Iterable[str], *, kind: Kind = "change") -> list[Logged]:
+        """The steps of these owners that have not been reverted. Oldest first."""
+        where = "owner = ? AND kind = ? AND reverted_by IS NULL"
+        return sorted(each for owner in owners for each in self._logged(where, owner, kind))
 
     def planned(self) -> list[Logged]:
         return self._logged("is_planned")

@@ -96,6 +96,8 @@ def confirm(copies: Copies, failed: dict[str, str] | None = None) -> None:
                     )
                 except OSError:
                     taken = None
+                if failed is not None:
+                    taken = bool(taken)
             copies.confirm(number, taken)
     if failed is None:
         for folder in {tree.parent_of(each.step.path) for each in planned}:

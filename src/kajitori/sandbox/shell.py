@@ -76,6 +76,14 @@ class CommandResult:
 
 
 @dataclass(frozen=True, slots=True)
+class Foresight:
+    """Of one command: more files for the jail to make read-only, and where it can write, if that can be told."""
+
+    held: Collection[str] = ()
+    reach: list[str] | None = None
+
+
+@dataclass(frozen=True, slots=True)
 class Account:
     """A command's result, what it changed in scope, and the paths in scope that were read-only for it."""
 
@@ -139,9 +147,9 @@ class Sandbox:
         timeout: float | None,
         unconfined: bool,
         run_id: str | None = None,
-        hold: Callable[[], Collection[str]] = tuple,
+        foresee: Callable[[], Foresight] = Foresight,
     ) -> Account:
-        """With a `run_id`, the changes can be undone. `hold` names more files for the jail to make read-only."""
+        """With a `run_id`, the changes can be undone. `foresee` is called once the folder is ours."""
         if not isinstance(command, str) or not command.strip() or "\0" in command:
             raise UsageError("A command is text with no NUL in it, such as: ls")
         if len((command := mend(command)).encode()) > MAX_COMMAND_BYTES:
@@ -155,7 +163,7 @@ class Sandbox:
         async with turns.turn(root) as record:
             try:
                 owner = copies.NOBODY if run_id is None else await to_the_end(retention.enrol, run_id, root)
-                argv, variables, uncopied, held = await self._prepare(jail, record, seconds, owner, hold)
+                argv, variables, uncopied, held = await self._prepare(jail, record, seconds, owner, foresee)
                 result = await self._execute([*argv, *_shell(), command], variables, seconds, record)
             finally:
                 settled = await to_the_end(turns.settle, root, late=False)
@@ -186,7 +194,7 @@ class Sandbox:
         return self._jail
 
     async def _prepare(
-        self, jail: Jail | None, record: Path, seconds: float, owner: str, hold: Callable[[], Collection[str]]
+        self, jail: Jail | None, record: Path, seconds: float, owner: str, foresee: Callable[[], Foresight]
     ) -> tuple[list[str], dict[str, str], list[str], list[str]]:
         root, limits = self.scope.root, self.limits
         (record / "tmp").mkdir(parents=True)
@@ -196,11 +204,12 @@ class Sandbox:
         if jail:
             mounts = await to_the_end(layout.plan, self.scope, self.withheld, listing)
         bare = await to_the_end(undo.prepare, self.scope, mounts, owner, self._room)
+        foresight = await to_the_end(foresee)
         uncopied: list[str] = []
         held: list[str] = []
         if jail:
             mounts, uncopied = await to_the_end(layout.with_read_only, mounts, root, bare)
-            mounts, held = await to_the_end(lambda: layout.with_read_only(mounts, root, hold()))
+            mounts, held = await to_the_end(layout.with_read_only, mounts, root, foresight.held)
             git = await git_view(root, listing, mounts, self.withheld, record)
             readable = await to_the_end(toolchain.readable, root)
             cell = Cell(root, mounts, git, readable, record, int(limits.file_bytes))
@@ -209,7 +218,7 @@ class Sandbox:
                 cell = dataclasses.replace(cell, layout=mounts, stand_ins=folders)
             prefix = jail.prefix(cell)
             temporary = jail.temporary(record)
-        await to_the_end(undo.arm, record, self.scope, mounts, owner, self._room, seconds)
+        await to_the_end(undo.arm, record, self.scope, mounts, owner, self._room, seconds, foresight.reach)
         sizes = [str(math.ceil(limits.memory_bytes / 1024)), str(math.ceil(limits.file_bytes / 512))]
         launcher = ["/bin/sh", "-c", _LAUNCHER, "sh", str(record), *sizes] * (os.name == "posix")
         # The jail gets this environment too: a command can read its jailer's in /proc/1/environ.

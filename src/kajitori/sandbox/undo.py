@@ -11,7 +11,7 @@ import re
 import shutil
 import stat
 import time
-from collections.abc import Collection
+import unicodedata
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -105,14 +105,23 @@ def past_limits(scope: WriteScope, owner: str, room: Room) -> list[str]:
         return _precious(copies, scope, owner, {path: listing[path] for path in too_large})
 
 
-def arm(record: Path, scope: WriteScope, layout: Layout, owner: str, room: Room, timeout: float) -> None:
-    """From now on, what changes is taken to be the command's."""
+def arm(
+    record: Path,
+    scope: WriteScope,
+    layout: Layout,
+    owner: str,
+    room: Room,
+    timeout: float,
+    reach: list[str] | None,
+) -> None:
+    """From now on, what changes is taken to be the command's: in scope, only within a `reach` that is known."""
     (record / ALIVE).touch()
     notes = {
         "scope": [scope.allowed.entries, scope.scratch.entries, scope.protected.entries],
         "mounts": layout.mounts,
         "owner": owner,
         "room": room,
+        "reach": reach,
         "until": time.time() + timeout,
     }
     with Copies(scope.root) as copies:
@@ -174,10 +183,7 @@ def _settle(copies: Copies, notes: dict[str, Any], crashed: Path | None) -> Sett
     snapshot.outwait_tick(now[path] for path in inside if path in now)
     with copies.transaction():
         if owner != NOBODY and (copies.notes() or {}).get("owner") == owner:  # else it has been forgotten
-            too_large = _too_large(scope, now, Room(*notes["room"])) if inside else ()
-            steps = _log(
-                copies, scope, owner, before, {p: now.get(p) for p in inside}, too_large, surely_until
-            )
+            steps = _log(copies, scope, notes, before, now, inside, surely_until)
         copies.end()
     return Settled(restored, sorted(path for path in failed if not tree.is_cache(path)), steps)
 
@@ -194,27 +200,45 @@ def _lifetime(record: Path, deadline: float) -> tuple[float, float]:
 def _log(
     copies: Copies,
     scope: WriteScope,
-    owner: str,
+    notes: dict[str, Any],
     before: States,
-    now: dict[str, os.stat_result | None],
-    too_large: Collection[str],
+    now: tree.Listing,
+    inside: list[str],
     surely_until: float,
 ) -> list[Step]:
-    steps, states = [], {}
-    for path, status in sorted(now.items()):
-        old, new = before.get(path), None
-        if status:
-            new = snapshot.unread(status) if path in too_large else copies.keep(path, status)
-        states[path] = new
+    owner, steps = notes["owner"], []
+    too_large = _too_large(scope, now, Room(*notes["room"])) if inside else set()
+    reach = None if notes["reach"] is None else set(map(_folded, notes["reach"]))
+    states = {}
+    for path in sorted(inside):
+        old, status = before.get(path), now.get(path)
+        states[path] = new = status and (
+            snapshot.unread(status) if path in too_large else copies.keep(path, status)
+        )
         if snapshot.is_same(old, new) or (old and tree.is_cache(path)):
             continue
+        if not _may_be_the_commands(path, status, reach):
+            copies.log(owner, Step(path, old, new), kind="other")
+            continue
         if new and status and status.st_ctime > surely_until and not new.is_folder:
-            new = State(new.mode, "", None)  # the user may have had a hand in it, so no state is the run's
+            new = State(new.mode, "", None)  # the user may have had a hand in it, so it matches nothing
         steps.append(Step(path, old, new))
         copies.log(owner, steps[-1])
     for path, state in states.items():  # after the log, which holds on to the old contents
         copies.set_latest(path, state, _keeper(scope, path, owner))
     return steps
+
+
+def _may_be_the_commands(path: str, status: os.stat_result | None, reach: set[str] | None) -> bool:
+    if reach is None or (status and stat.S_ISREG(status.st_mode) and status.st_nlink > 1):
+        return True
+    path = _folded(path)
+    is_within = not reach.isdisjoint([*tree.ancestors(path), path])
+    return is_within or any(each.startswith(f"{path}/") for each in reach)  # as by `mkdir -p`
+
+
+def _folded(path: str) -> str:
+    return unicodedata.normalize("NFC", path.casefold())
 
 
 def _put_back(

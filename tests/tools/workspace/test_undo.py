@@ -135,6 +135,49 @@ async def test_a_file_that_both_changed_is_skipped_and_force_keeps_the_users_ver
     assert state(root) == mine
 
 
+@pytest.mark.parametrize("program", ["true", "sh run.sh"])
+async def test_a_save_while_a_command_runs_stays_or_if_that_could_have_written_it_can_be_had_back(
+    root, program
+):
+    command = f"{program}; rm empty; until [ -e out/data.bin.go ]; do sleep 0.01; done"
+    task = asyncio.ensure_future(agent(root, shell(command)).run("Go."))
+    await until(lambda: not (root / "empty").exists())
+    fill(root, {"poem.txt": b"mine", "out/data.bin.go": b""})
+    run = await task
+    undone = actions(await runs.undo(run.id))
+    if program == "true":
+        assert undone == {"empty": "restored"} and poem(root) == "mine"
+        await runs.undo(run.id, paths=["poem.txt"], force=True)
+    assert poem(root) == POEM
+    await runs.undo(run.id, paths=["poem.txt"], redo=True)
+    assert poem(root) == "mine" and (root / "empty").exists()
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "echo x > link/深い/a.py 2>&1; echo y >> *.txt",
+        "sed -i.bak s/1/2/ poem.txt",
+        "sed -n 'w copy' poem.txt",
+        "sed -i 's/1/2/w copy' poem.txt",
+        "cp -r src/. .",
+        "cp --target-directory=out poem.txt",
+        "mv src out; chmod -R 700 out/src",
+        "mkdir -p a/b/c && touch a/b/c/{1,2}",
+        "cd src && rm -r *",
+        "ls | xargs rm",
+        "f=poem.txt; rm $f",
+        "rm link ../project/empty [r]un.sh",
+        "echo x >& log; echo y 1<> poem.txt",
+        "if true; then rm -r 'src'/\"深い\"; fi",
+    ],
+)
+async def test_no_change_of_a_command_is_taken_for_the_users(root, command):
+    before = state(root)
+    run = await agent(root, shell(command)).run("Go.")
+    assert await runs.undo(run.id) and state(root) == before
+
+
 async def test_only_the_paths_that_are_named_are_undone(root):
     run = await agent(root, shell("rm -r src poem.txt empty")).run("Go.")
     await runs.undo(run.id, paths=["src/", str(root / "empty")])

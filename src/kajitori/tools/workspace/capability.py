@@ -189,12 +189,10 @@ class Workspace(Capability):
 
     async def _run(self, command: str, timeout: float | None = None) -> Account:
         seen = await _seen()
-        hold = (
-            functools.partial(commands.out_of_date, self.scope, command, seen)
-            if seen and _is_models_call()
-            else tuple
+        foresee = functools.partial(
+            commands.foresee, self.scope, command, seen if _is_models_call() else None
         )
-        account = await self._sandbox._run(command, timeout, True, _run_id(), hold)
+        account = await self._sandbox._run(command, timeout, True, _run_id(), foresee)
         if seen and account.steps:
             plain = command if _is_models_call() else ""
             sightings.record(await to_the_end(commands.changes_by, self.scope, plain, account.steps, seen))

@@ -11,10 +11,11 @@ from kajitori.sandbox import tree
 from kajitori.sandbox.copies import Step
 from kajitori.sandbox.paths import is_secret_path
 from kajitori.sandbox.scope import WriteScope
+from kajitori.sandbox.shell import Foresight
 from kajitori.sandbox.snapshot import State
 from kajitori.tools import sightings
 from kajitori.tools.sightings import Sighting
-from kajitori.tools.workspace.operands import operands_of
+from kajitori.tools.workspace.operands import operands_of, reach_of
 from kajitori.tools.workspace.seen import Seen, shown_in
 from kajitori.tools.workspace.writes import MAX_FILE_BYTES
 
@@ -22,10 +23,14 @@ _READ_BYTES = 2 * MAX_FILE_BYTES
 _READ_FILES = 200
 
 
-def out_of_date(scope: WriteScope, command: str, seen: Seen) -> list[str]:
+def foresee(scope: WriteScope, command: str, seen: Seen | None) -> Foresight:
+    return Foresight(
+        _out_of_date(scope, command, seen) if seen and seen.views else (), reach_of(command, scope)
+    )
+
+
+def _out_of_date(scope: WriteScope, command: str, seen: Seen) -> list[str]:
     """The files that the command names, and that have changed since the model saw them."""
-    if not seen.views:
-        return []
     stale = []
     for path in operands_of(command, scope).named:
         if view := seen.view(file := scope.root / path):

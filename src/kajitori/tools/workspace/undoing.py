@@ -16,7 +16,7 @@ from kajitori.core.errors import RunBusy, UsageError
 from kajitori.core.own_files import OwnFiles
 from kajitori.journal.store import Store
 from kajitori.sandbox import copies, restoring, retention, snapshot, tree, turns
-from kajitori.sandbox.copies import Copies, Logged, Step
+from kajitori.sandbox.copies import Copies, Kind, Logged, Step
 from kajitori.sandbox.paths import printable
 from kajitori.sandbox.snapshot import State, is_same
 from kajitori.tools.workspace.merging import without_change
@@ -98,7 +98,9 @@ def _undo_in(
     wanted = {Path(os.path.normpath(root / path)) for path in paths}
     with Copies(root) as kept:
         by_path: dict[str, list[Logged]] = defaultdict(list)
-        for each in kept.standing([owner.name for owner in owners], is_undo=redo):
+        names = [owner.name for owner in owners]
+        others = kept.standing(names, kind="other") if force and wanted and not redo else []
+        for each in sorted([*kept.standing(names, kind="undo" if redo else "change"), *others]):
             file = root / each.step.path
             if not wanted or not wanted.isdisjoint([file, *file.parents]):
                 by_path[each.step.path].append(each)
@@ -109,7 +111,7 @@ def _undo_in(
             for owner in owners:  # what is replaced now is kept for the whole time too
                 with contextlib.suppress(FileNotFoundError):
                     os.utime(copies.link_of(owner, root))
-            _carry_out(kept, plans, is_undo=not redo)
+            _carry_out(kept, plans, kind="change" if redo else "undo")
     return [
         UndoneFile(printable(str(root)), printable(_shown(plan)), _action(plan), plan.reason)
         for plan in plans
@@ -191,7 +193,7 @@ def _spare_what_is_needed(root: Path, plans: list[_Plan], steps: list[Step]) -> 
             going.add(plan.path)
 
 
-def _carry_out(kept: Copies, plans: list[_Plan], *, is_undo: bool) -> None:
+def _carry_out(kept: Copies, plans: list[_Plan], *, kind: Kind) -> None:
     """All that is about to be replaced is copied and logged first, so that this can be reverted in its turn."""
     steps = []
     with kept.transaction():
@@ -210,7 +212,7 @@ def _carry_out(kept: Copies, plans: list[_Plan], *, is_undo: bool) -> None:
             step = Step(plan.path, plan.now, plan.target)
             if plan.moves:
                 steps.append(step)
-                kept.log(plan.owner, step, planned=True, is_undo=is_undo, reverts=plan.reverts)
+                kept.log(plan.owner, step, planned=True, kind=kind, reverts=plan.reverts)
             else:
                 kept.pass_over(plan.reverts)
     failed = restoring.put(kept, steps, checked=True)
