@@ -42,24 +42,24 @@ async def ask(client, token, text, model="teller", **more):
 @pytest.mark.parametrize("way", WAYS.values(), ids=WAYS)
 async def test_what_one_person_said_is_recalled_for_them_alone(api, way, tokens):
     client = await api(teller(), tokens=tokens)
-    await ask(client, ALICE, "金庫の暗証番号は 5820 です。", **way("u-1"))
+    await ask(client, ALICE, "金庫の暗証番号は zanzibar です。", **way("u-1"))
     for other in (way("u-2"), way("U-1"), way("u-1/end-user:u-1"), {}):
-        assert "5820" not in (await ask(client, ALICE, "金庫の暗証番号は?", **other))[0]
-    assert "5820" in (await ask(client, ALICE, "金庫の暗証番号は?", **way("u-1")))[0]
+        assert "zanzibar" not in (await ask(client, ALICE, "金庫の暗証番号は?", **other))[0]
+    assert "zanzibar" in (await ask(client, ALICE, "金庫の暗証番号は?", **way("u-1")))[0]
 
 
 async def test_no_name_reaches_another_tokens_end_user_or_a_real_user(api):
     near = "near-" + "n" * 20
     client = await api(agent := teller(), tokens={**TOKENS, near: "alice/end-user"})
-    await ask(client, ALICE, "The safe code is 5820.", user="end-user:x")
-    await ask(client, ALICE, "The safe code is 5820.")
-    await agent.run("The safe code is 5820.", user="carol")
+    await ask(client, ALICE, "The safe code is zanzibar.", user="end-user:x")
+    await ask(client, ALICE, "The safe code is zanzibar.")
+    await agent.run("The safe code is zanzibar.", user="carol")
     for token in (BOB, near):
         for name in ("alice", "carol", "x", "end-user:x", "alice/end-user:end-user:x", "../alice", ""):
-            assert "5820" not in (await ask(client, token, "The safe code?", user=name))[0]
+            assert "zanzibar" not in (await ask(client, token, "The safe code?", user=name))[0]
         theirs = {"user": "alice/end-user:end-user:x"}
         assert refusal(await client.get("/api/runs", params=theirs, headers=bearer(token)))[1] == "other_user"
-        assert "5820" not in (await client.get("/api/runs", headers=bearer(token))).text
+        assert "zanzibar" not in (await client.get("/api/runs", headers=bearer(token))).text
     with pytest.raises(UsageError, match="end user"):
         create_app(agent, tokens={BOB: "alice/end-user:x"})
 

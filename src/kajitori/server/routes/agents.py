@@ -13,8 +13,9 @@ from pydantic import BaseModel, Field
 
 from kajitori import __version__
 from kajitori.agent.agent import Agent
+from kajitori.agent.guarding import guards_of
 from kajitori.agent.inputs import DEFAULT_USER
-from kajitori.agent.trials import guards_of, trial_input, try_guards
+from kajitori.agent.trials import trial_input, try_guards
 from kajitori.control.guards.capability import Guards
 from kajitori.control.guards.guard import Stage, Then
 from kajitori.core.tools import Effect
