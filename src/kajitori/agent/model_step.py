@@ -10,8 +10,10 @@ from typing import Any
 from pydantic_core import from_json
 
 from kajitori.agent.conversation import Conversation
+from kajitori.agent.defusing import Defuser
 from kajitori.context.caching import cache_points
 from kajitori.context.recorder import Recorder, billed
+from kajitori.control.images import ImageFilter
 from kajitori.core.capability import TextFilter
 from kajitori.core.errors import ModelError
 from kajitori.core.events import Decision, EventKind
@@ -34,6 +36,8 @@ class ModelStep(Recorder):
         self._has_streamed = False
         self._filtered: _Filtered | None = None
         self._context: contextvars.Context | None = None
+        self._defuser: Defuser | None = None
+        self._images: dict[EventKind, ImageFilter] = {}
 
     async def begin(self) -> Plan:
         await self.run.fit(self.key)
@@ -63,6 +67,8 @@ class ModelStep(Recorder):
         run = self.run
         if run.hooks.text_filter:
             self._context = contextvars.copy_context()
+        if any(label.trust == "untrusted" for label in run.runner.state.labels):
+            self._defuser = Defuser(run)
         try:
             reply = await self._ask()
         except BaseException:
@@ -72,16 +78,19 @@ class ModelStep(Recorder):
         try:
             if self._filtered:
                 await self._filtered.close()
+            for kind, images in self._images.items():
+                self._show(kind, images.close())
             for hook in run.hooks.after_model:
                 reply = await hook(run, reply) or reply
         except BaseException as error:  # a reply that is not kept has still been paid for
             why = f"The reply did not get past a hook: {shorten(repr(error), 300)}"
             self.failed(reply.model, ModelError(why, usage=spent), None)
             raise
+        message = self._defuser.message(reply.message) if self._defuser else reply.message
         data: dict[str, Any] = {
             "model": reply.model,
             # Through JSON, so that this execution goes on from exactly what a resumed one would read.
-            "message": from_json(dump(run.with_unique_ids(reply.message).to_data())),
+            "message": from_json(dump(run.with_unique_ids(message).to_data())),
             "usage": billed(spent),
             "sent_bytes": reply.sent_bytes,
         }
@@ -125,11 +134,21 @@ class ModelStep(Recorder):
             self._filtered.put(kind, text)
 
     def _drop_filters(self) -> None:
+        self._images.clear()
         if self._filtered:
             self._filtered.abandon()
             self._filtered = None
 
     def _announce(self, kind: EventKind, text: str) -> None:
+        if self._defuser and text:
+            if kind not in self._images:
+                if kind == "text.delta" and (thought := self._images.pop("reasoning.delta", None)):
+                    self._show("reasoning.delta", thought.close())
+                self._images[kind] = self._defuser.filter()
+            text = self._images[kind].feed(text)
+        self._show(kind, text)
+
+    def _show(self, kind: EventKind, text: str) -> None:
         if text:
             self._has_streamed = True
             self.run.log.announce(kind, self.key, {"text": text, "attempt": self.attempt})
