@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 from pydantic import BaseModel
 
-from kajitori import Agent, Budget, ModelError, RunFailed, UsageError, tool
+from kajitori import Agent, Budget, ModelError, RunFailed, UsageError, Workspace, tool
 from kajitori.patterns.reflexion import Evaluation, reflexion
 from kajitori.testing import ScriptedModel, call
 from tests.helpers import echo
@@ -90,6 +90,35 @@ async def test_a_limit_of_the_actor_fails_a_try_and_an_outage_does_not():
     with pytest.raises(RunFailed, match="down") as failure:
         await solve.run("Go.")
     assert outcomes(await solve.resume(failure.value.run.id)) == ["stopped", "passed"]
+
+
+@pytest.mark.parametrize(("answer", "expected"), [("reject", [500, 70]), ("approve", [500, 70, 500])])
+@pytest.mark.parametrize("delegated", [False, True])
+async def test_a_later_try_repeats_an_effect_only_if_a_person_says_so(answer, expected, delegated):
+    granted = []
+
+    @tool(effect="write")
+    def grant(points: int) -> str:
+        granted.append(points)
+        return "Granted."
+
+    script = []
+    for points, said in [(500, ["wrong", "Lesson."]), (70, ["wrong", "Lesson."]), (500, ["right"])]:
+        calls = [call("grant", points=points)]
+        script += [call("clerk", goal="Grant."), *calls, "Done.", *said] if delegated else calls + said
+    tools = [Agent("clerk", tools=[grant]).as_tool() if delegated else grant]
+    solve = reflexion(Agent(model=ScriptedModel(*script), tools=tools), is_right)
+    run = await solve.run("Go.")
+    assert (run.status, granted) == ("paused", [500, 70]) and "an earlier try" in run.reason
+    assert ((await solve.resume(run.id, answer)).output.ended, granted) == ("passed", expected)
+    assert (await solve.replay(run.id)).same
+
+
+async def test_each_try_may_edit_its_files_and_run_its_checks_anew(tmp_path):
+    work = [call("write_file", path="a.txt", content="a"), call("edit_file", path="a.txt", old="a", new="b")]
+    model = ScriptedModel(*work, "wrong", "Lesson.", *work, "right")
+    run = await reflexion(Agent(model=model, use=[Workspace(tmp_path)]), is_right).run("Go.")
+    assert outcomes(run) == ["failed", "passed"]
 
 
 @pytest.mark.parametrize("bad", [{"tries": 0}, {"repeats": 1}, {"memory": "3"}, {"evaluator": "judge"}])

@@ -8,6 +8,7 @@ from typing import Any, Generic, NoReturn, TypeVar
 
 from kajitori.agent.agent import Agent
 from kajitori.agent.conversation import Conversation
+from kajitori.agent.effects import effects_of
 from kajitori.agent.inputs import Input, to_message
 from kajitori.agent.run import Run, RunState
 from kajitori.agent.runnable import Launch
@@ -16,10 +17,12 @@ from kajitori.control.action import Action
 from kajitori.control.gate import Gate, Governing
 from kajitori.core.capability import RunContext
 from kajitori.core.errors import UsageError
-from kajitori.core.events import Event
+from kajitori.core.events import Event, PastEffect
 from kajitori.core.messages import Message, ToolCall, ToolResult, result_from_data
 from kajitori.core.text import dump, shorten
 from kajitori.journal.execution import Ending
+from kajitori.journal.recorded import Recorded
+from kajitori.journal.store import Store
 
 T = TypeVar("T")
 _HELD, _HELD_AT_EFFECT = "branch", "branch effect"
@@ -70,6 +73,7 @@ async def branch(
     replies: int | None = None,
     until: Until | None = None,
     read_only: bool = False,
+    after: Sequence[Branch[Any]] = (),
 ) -> Branch[T]:
     """Run an agent inside a workflow, from an input or as a fork of a held branch. Raises `RunFailed`.
 
@@ -78,6 +82,7 @@ async def branch(
         replies: Hold it after this many more replies, once their tool calls have run.
         until: Asked before each model call, with the turns so far. Return a reason to hold it there.
         read_only: Hold it before a call of a tool that does more than read.
+        after: Earlier tries at the same task. A repeat of one of their effects waits for a person.
     """
     if (parent := enclosing()) is None:
         raise UsageError("branch() works inside a run: call it from a @workflow.")
@@ -87,10 +92,14 @@ async def branch(
         raise UsageError(f"replies= is a whole number, zero or more; got {replies!r:.80}.")
     if not isinstance(say, str):
         raise UsageError(f"say= takes a string; got {say!r:.80}.")
+    if not (isinstance(after, Sequence) and all(isinstance(each, Branch) for each in after)):
+        raise UsageError(f"after= takes a list of branches; got {after!r:.80}.")
     origin = _fork(agent, start, parent.user) if isinstance(start, Branch) else agent._launch(start)
 
     async def data(user: str) -> dict[str, Any]:
         created = await origin.data(user)
+        if tried := [effect for each in after for effect in await _effects(parent.store, each)]:
+            created = {**created, "tried": [[effect.name, effect.arguments] for effect in tried]}
         if not say.strip():
             return created
         screened = await agent._screen(to_message(say), user)
@@ -105,6 +114,11 @@ async def branch(
     last = turns[-1:] if cause == _HELD_AT_EFFECT else ()
     wanted = tuple(call for turn in last for call in turn.calls if call.id not in turn.results)
     return Branch(run, turns, run.reason if cause in (_HELD, _HELD_AT_EFFECT) else "", wanted, len(events))
+
+
+async def _effects(store: Store, tried: Branch[Any]) -> list[PastEffect]:
+    recorded = Recorded(await store.events(tried.run.id))
+    return await effects_of(store, recorded, recorded.steps.values())
 
 
 def _fork(agent: Agent[T], base: Branch[T], user: str) -> Launch:

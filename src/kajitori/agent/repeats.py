@@ -9,7 +9,7 @@ from typing import Any
 
 from kajitori.agent.approval import with_defaults
 from kajitori.core.messages import ToolCall
-from kajitori.core.tools import Tool
+from kajitori.core.tools import Reach, Tool
 
 _NUMBER = re.compile(r"-?[0-9]{1,20}\.[0-9]{1,8}|-?[0-9]{1,20}")
 _BETWEEN_WORDS = re.compile(r"\W+")
@@ -29,6 +29,11 @@ def is_repeat(
     before, again, now = (_normal(with_defaults({}, each)) for each in (before, again, values))
     same = {name for name in now if before.get(name) == now[name] or before.get(name) != again.get(name)}
     return same == now.keys() or (tool.effect == "send" and bool(chosen_in) and same.issuperset(chosen_in))
+
+
+def is_part_of_a_try(tool: Tool[..., Any], reach: Reach) -> bool:
+    """A write that each new try at a task may make again: it is idempotent, or is a workspace's edit or command."""
+    return tool.effect == "write" and (tool.idempotent or (reach.folder is not None and tool.origin is None))
 
 
 def _normal(value: Any) -> Any:

@@ -15,7 +15,7 @@ from kajitori.agent.children import labels_of_children
 from kajitori.agent.conversation import Conversation
 from kajitori.agent.effects import effects_of
 from kajitori.agent.output import FINAL_ANSWER
-from kajitori.agent.repeats import is_repeat
+from kajitori.agent.repeats import is_part_of_a_try, is_repeat
 from kajitori.context.parts import READ_RESULT, holds_a_stub
 from kajitori.control.action import NOWHERE, Action
 from kajitori.control.provenance import was_seen
@@ -161,6 +161,10 @@ class ToolStep:
                 for earlier, why in reversed(runner.context.projection.unsettled):
                     if is_repeat(earlier, tool, values, reach.chosen_in):
                         return why
+            for name, arguments in runner.state.created.data.get("tried", ()):
+                earlier = ToolCall("", name, arguments)
+                if is_repeat(earlier, tool, values, reach.chosen_in) and not is_part_of_a_try(tool, reach):
+                    return "an earlier try has made the same call, and its effect was not undone"
         return ""
 
     async def _work(self, tool: Tool[..., Any], call: ToolCall, arguments: dict[str, Any]) -> Outcome | None:

@@ -110,13 +110,15 @@ def reflexion(
     async def run(task: str) -> Reflected[T]:
         """Try a task until an answer passes, learning from each try that does not."""
         trials: list[Trial[T]] = []
+        attempts: list[Branch[T]] = []
         latest = None
         for number in range(1, tries + 1):
             lessons = "\n".join(f"- {trial.reflection}" for trial in trials[-memory:])
             given: list[str | Handoff] = [task]
             if trials:
                 given += [report("reflections", lessons), prompt(__file__, "again")]
-            attempt = await branch(actor, given, until=trigger)
+            attempt = await branch(actor, given, until=trigger, after=attempts)
+            attempts.append(attempt)
             outcome, feedback = await judge(task, attempt, number)
             output, reflection = None, ""
             if attempt.run.status == "completed":
