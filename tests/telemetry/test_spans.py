@@ -410,3 +410,23 @@ async def test_the_sampler_keeps_or_drops_whole_runs_and_metrics_count_them_all(
     roots, chats = receiver.named("invoke_agent a"), receiver.named("chat scripted")
     assert 0 < len(roots) < 40 and [span.id for span in roots] == [span.parent for span in chats]
     assert receiver.points("gen_ai.client.operation.duration")[0][1].count == 40
+
+
+@pytest.mark.parametrize(
+    "thread", ["mei@shop.example", "support:Sato", "090-1234-5678", "佐藤さんの離婚相談"]
+)
+async def test_a_thread_that_names_a_person_is_sent_only_as_content(thread):
+    async def session(content=False):
+        provider, exporter = application()
+        with instrument(tracer_provider=provider, content=content):
+            await Agent(model=ScriptedModel("Hi.")).run("Go.", user="sato", thread=thread)
+        spans = exporter.get_finished_spans()
+        assert content or not any(
+            thread in str(value) for span in spans for value in span.attributes.values()
+        )
+        (found,) = {
+            span.attributes[name] for span in spans for name in ("session.id", "gen_ai.conversation.id")
+        }
+        return found
+
+    assert await session() == await session() != thread == await session(content=True)

@@ -73,7 +73,7 @@ def _join_trace(stand_in: Runner) -> None:
     log = stand_in.log
     for readers in (each._readers for each in _active):
         above = readers.get(stand_in.parent) if stand_in.parent else None
-        reader = readers[stand_in] = Reader(log.run_id, log.events, above)
+        reader = readers[stand_in] = Reader(log.run_id, log.events, above, stand_in.store.database.key)
         for event in log.events:
             reader.read(event)
 

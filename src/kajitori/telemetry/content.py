@@ -28,6 +28,8 @@ class Content:
     def of_span(self, span: Span) -> dict[str, str]:
         began, ended = span.began.data, span.ended.data if span.ended else {}
         found: dict[str, Any] = {"user.id": mend(span.created.data["user"])}
+        if span.thread:
+            found["gen_ai.conversation.id"] = found["session.id"] = span.thread.name
         if span.operation in RUNS:
             given = span.created.data
             if "message" in given or "arguments" in given:  # a fork has neither

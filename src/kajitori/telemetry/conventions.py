@@ -57,8 +57,8 @@ def dimensions(span: Span) -> dict[str, Any]:
 def attributes(span: Span) -> dict[str, Any]:
     began, ended = span.began.data, span.ended.data if span.ended else {}
     found = dimensions(span) | {
-        "gen_ai.conversation.id": span.thread,
-        "session.id": span.thread,
+        "gen_ai.conversation.id": span.thread and span.thread.id,
+        "session.id": span.thread and span.thread.id,
         "kajitori.run.id": span.created.run_id,
         "kajitori.step": span.began.step or None,
         "kajitori.outcome": span.outcome,

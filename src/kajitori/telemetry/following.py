@@ -25,12 +25,14 @@ class Outputs:
 
 
 class Follower:
-    def __init__(self, outputs: Outputs, log: Log, started: dict[str, Any], above: Reader | None) -> None:
+    def __init__(
+        self, outputs: Outputs, log: Log, started: dict[str, Any], above: Reader | None, key: bytes
+    ) -> None:
         self._outputs = outputs
         self._links: list[Any] = []
         self._current: dict[str, tuple[Span, Any]] = {}  # by step, with the token that leaves it
         self._has_complained = False
-        reader = self.reader = Reader(log.run_id, log.events, above)
+        reader = self.reader = Reader(log.run_id, log.events, above, key)
         for event in log.events:
             reader.read(event)
         if tracing := outputs.tracing:

@@ -128,7 +128,8 @@ class Instrumentation:
         if runner.parent and not above:
             return  # its parent began before this was turned on
         try:
-            self._readers[runner] = Follower(self._outputs, runner.log, started, above).reader
+            key = runner.store.database.key
+            self._readers[runner] = Follower(self._outputs, runner.log, started, above, key).reader
         except Exception as error:
             complain(runner.log.run_id, error)
 

@@ -47,7 +47,7 @@ async def export(run_id: str, *, content: bool | None = None) -> Exported:
     below = await store.descendants(run_id)
     for each, above in waiting:  # which grows
         events = await store.events(each)
-        reader = readers[each] = Reader(each, events, above)
+        reader = readers[each] = Reader(each, events, above, store.database.key)
         reader.send = spans.append
         for event in events:
             reader.read(event)

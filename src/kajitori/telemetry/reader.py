@@ -12,7 +12,7 @@ from typing import Any
 from kajitori.core.events import STATUS_AFTER, Event
 from kajitori.core.usage import Usage
 from kajitori.telemetry.conventions import model_error
-from kajitori.telemetry.spans import Operation, Span, Trace, derived_id
+from kajitori.telemetry.spans import Operation, Span, Thread, Trace, derived_id
 
 _NOTED = frozenset({"gate.decided", "pause.decided", "compaction", "pruning", "clipping", "notice"})
 _BEGINS: dict[str, Operation] = {"tool.started": "execute_tool", "step.started": "step"}
@@ -28,12 +28,14 @@ _FALLBACK = "trying "
 class Reader:
     """`send` is given each span as it ends. While it is None, the events are only caught up with."""
 
-    def __init__(self, run_id: str, events: Sequence[Event], above: Reader | None) -> None:
+    def __init__(self, run_id: str, events: Sequence[Event], above: Reader | None, key: bytes) -> None:
         """`events` are looked through for the run's identity. They must still be given to `read`."""
         own = [event for event in events if event.run_id == run_id]
         self.created, self._above = own[0], above
         self._operation: Operation = "invoke_agent" if "message" in events[0].data else "invoke_workflow"
-        self._thread: str | None = self.created.data.get("thread") or (above._thread if above else None)
+        self._thread: Thread | None = above._thread if above else None
+        if name := self.created.data.get("thread"):
+            self._thread = Thread.of(name, self.created.data["user"], key)
         traced = next((each for each in own if each.kind == "run.started" and "trace" in each.data), None)
         self.has_trace = bool(above or traced)
         self.trace: Trace = Trace(derived_id(self.created, "trace", 16))

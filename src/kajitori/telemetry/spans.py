@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass, field
 from hashlib import blake2b
 from typing import Any, Literal
 
 from kajitori.core.events import Event
+from kajitori.core.text import dump
 from kajitori.core.usage import Usage
 
 Operation = Literal["invoke_agent", "invoke_workflow", "chat", "execute_tool", "step"]
 RUNS: tuple[Operation, ...] = ("invoke_agent", "invoke_workflow")
+_PLAIN_ID = re.compile(r"[A-Za-z0-9._:/#=-]+")
+_UUID = re.compile(r"[0-9a-f]{8}(?:-?[0-9a-f]{4}){3}-?[0-9a-f]{12}", re.IGNORECASE)
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,6 +25,24 @@ class Trace:
     caller: str | None = None
     """The span that was current when the run began."""
     sampled: bool = True
+
+
+@dataclass(frozen=True, slots=True)
+class Thread:
+    name: str
+    id: str
+    """What stands for it where content is not sent."""
+
+    @classmethod
+    def of(cls, name: str, user: str, key: bytes) -> Thread:
+        """A plain id stays, to be searched for. A name that says something of a person becomes a keyed hash."""
+        from kajitori.control.guards.personal import find_personal
+
+        own = re.escape(user.rpartition(":")[2] or user)
+        has_user = re.search(rf"(?<![a-z0-9]){own}(?![a-z0-9])", name, re.IGNORECASE)
+        if _UUID.fullmatch(name) or (_PLAIN_ID.fullmatch(name) and not (has_user or find_personal(name))):
+            return cls(name, name)
+        return cls(name, blake2b(dump(["thread", user, name]), digest_size=16, key=key).hexdigest())
 
 
 @dataclass(slots=True)
@@ -36,7 +58,7 @@ class Span:
     start: float
     created: Event
     """The run's first event."""
-    thread: str | None
+    thread: Thread | None
     ended: Event | None = None
     end: float = 0.0
     outcome: str = ""
