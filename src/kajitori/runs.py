@@ -25,7 +25,7 @@ from kajitori.core.usage import Usage
 from kajitori.journal import scanning, transfer
 from kajitori.journal.recorded import Recorded
 from kajitori.journal.store import Store
-from kajitori.memory.erasure import erase_runs
+from kajitori.memory.erasure import erase_again, erase_runs
 
 if TYPE_CHECKING:
     from kajitori.tools.workspace.undoing import UndoneFile
@@ -75,12 +75,13 @@ async def events(run_id: str, after: int = 0) -> list[Event]:
     return await Store().events(run_id, max(0, after))
 
 
-def scan(path: str | os.PathLike[str] | None = None) -> Iterator[list[Event]]:
+def scan(path: str | os.PathLike[str] | None = None, *, deleted: bool = False) -> Iterator[list[Event]]:
     """The events of every run, sub-agents' too, oldest first. A fork has only its own, so each comes once.
 
     `path` is another home folder, its `journal.db`, or an export. It is only read. This one is not async.
+    With `deleted`, an erased run that spent anything comes too: its name, and events with only `model` and `usage`.
     """
-    return scanning.scan(path)
+    return scanning.scan(path, deleted)
 
 
 async def request(run_id: str, number: int) -> bytes:
@@ -199,14 +200,19 @@ async def import_(content: bytes) -> Run[Any]:
 async def delete(run_id: str, *, forks: bool = False) -> list[str]:
     """Erase all that a run and its sub-agents said, and the summaries and memories made from it, for good.
 
-    Returns the ids of the runs that were erased.
+    Returns the ids of the runs that were erased. Doing it again finishes one that was interrupted.
     """
     store = Store()
-    row = await store.row(run_id)
+    row = await store.row(run_id, deleted=True)
+    if row.erased:
+        await erase_again(store, row)
+        return [row.id]
     if row.parent:
         raise UsageError(f"Run {run_id} is part of run {row.parent}. Delete that one.")
-    doomed = [row, *await store.descendants(run_id, forks=True)]
-    own = {each.id for each in await store.descendants(run_id)}  # its branches are forks, and go with it
+    doomed = await store.reach([row], "parent = ? OR base = ?")
+    own = {
+        each.id for each in await store.reach([row], "parent = ?")
+    }  # its branches are forks, and go with it
     if not forks and (branches := [each.id for each in doomed[1:] if each.base and each.id not in own]):
         raise UsageError(
             f"Run {run_id} has forks that share its text: {', '.join(branches)}. "

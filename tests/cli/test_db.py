@@ -58,15 +58,17 @@ async def fill():
     await Archive(Synonyms()).library.embed_pending()
     await memory.rename("t", "tab\t, NUL\0 and \\N", user="ann")
     await (await log.read("ann", "t")).begin("observer", "talk")
+    await Agent(model=ScriptedModel("Yes."), use=[WorkingMemory()]).run("And?", user="ann")
     await runs.fork("talk", id="fork")
     await sender("Done.").run("A secret", id="deleted")
     await runs.delete("deleted")
+    sql("INSERT INTO erasures SELECT n, id, NULL FROM runs WHERE erased")
     await sender(call("send", to="sato")).run("Send it", id="paused")
     await runs.send("paused", "Politely.")
     await open_requests.add(open_requests.OpenRequest("web-1", "ab", 0, True, time.time()))
     await Vault().keep("ann", [Entry("email", "a@example.com", "a@example.com")])
     sql("INSERT INTO mcp_pins VALUES ('id', 'shape', 'origin', 'docs', '{}', 1.0)")
-    sql("INSERT INTO mcp_logins VALUES ('ann', 'docs', x'00ff', NULL)")
+    sql("INSERT INTO mcp_logins VALUES ('ann', 'docs', 'sealed', NULL)")
     with contextlib.closing(Ledger("T1-B1")) as ledger:
         await ledger.add(TURN)
         await ledger.begin("card", "paused", Place("D1"), "pause")
@@ -127,8 +129,7 @@ async def test_a_copy_has_everything_and_its_paused_run_resumes(home, target, tm
     # A new table fails here until `fill` puts a row in it and the row arrives.
     with contextlib.closing(sqlite3.connect(home / "journal.db")) as journal:
         tables = {name for (name,) in journal.execute("SELECT name FROM sqlite_master WHERE type = 'table'")}
-    of_fts5 = {f"search_words_{part}" for part in ("data", "idx", "content", "config")}
-    tables -= {"sqlite_sequence", "search_counts", "search_places", *of_fts5}
+    tables -= {"sqlite_sequence", "search_blocks", "search_terms"}
     with psycopg.connect(target) as connection:
         for table in (*tables, "slack_turns", "slack_posts"):
             assert connection.execute(f"SELECT 1 FROM kajitori.{table}").fetchone(), table
@@ -185,7 +186,7 @@ async def test_a_copy_that_fails_leaves_nothing_and_can_be_repeated(home, target
     with pytest.raises(RunBusy, match="changed while"):
         copy_store(home, target, with_a_write)
     assert count_runs(target) == 0
-    assert copy_store(home / "journal.db", target, copy_index).rows["runs"] == count_runs(target) == 4
+    assert copy_store(home / "journal.db", target, copy_index).rows["runs"] == count_runs(target) == 5
 
 
 async def test_a_copy_is_refused_while_either_store_is_in_use(home, target, monkeypatch):

@@ -20,7 +20,8 @@ from kajitori.journal.postgres import pool, schema
 from kajitori.journal.postgres.connection import PostgresConnection
 from kajitori.journal.store import Store
 from kajitori.journal.vault import Entry, Vault
-from kajitori.memory import pruning
+from kajitori.memory import burial
+from kajitori.memory.erasure import erase_runs
 from kajitori.memory.pruning import prune_runs
 from kajitori.testing import ScriptedModel
 from tests import fleet_servers
@@ -272,7 +273,7 @@ async def test_what_comes_during_a_prune_finds_the_runs_gone(postgres, monkeypat
         await counter.run("hi", id=name, thread=name)
         with monkeypatch.context() as patch:
             first = prune_runs(Store(), time.time())
-            pruned, late = await overlapping(patch, pruning, "_leave_tombstones", first, second)
+            pruned, late = await overlapping(patch, burial, "lay", first, second)
         assert pruned.runs == 1
         assert isinstance(late, RunNotFound) if name == "forked" else late.output == "1"
 
@@ -288,9 +289,13 @@ async def test_a_message_that_is_being_posted_goes_with_its_run(postgres, monkey
     await counter.run("hi", id="base")
     await runs.fork("base", id="r")
     row, posting = await Store().row("r"), Store().post("r", Command("c", "message", {"text": "secret"}))
-    monkeypatch.setattr(Store, "_fence_off", lambda self, row: asyncio.sleep(0))  # that has passed already
-    monkeypatch.setattr(Store, "_lock", lambda self, run_id: asyncio.sleep(0))
-    assert await overlapping(monkeypatch, rows, "require", posting, Store().erase([row])) == [True, None]
+    monkeypatch.setattr(Store, "fence_off", lambda self, doomed: asyncio.sleep(0))  # that has passed already
+    monkeypatch.setattr(Store, "is_owned", lambda self, run_id: asyncio.sleep(0))
+    monkeypatch.setattr(Store, "_lock", lambda self, run_id, patience: asyncio.sleep(0))
+    assert await overlapping(monkeypatch, rows, "require", posting, erase_runs(Store(), [row])) == [
+        True,
+        ["r"],
+    ]
     assert sql("SELECT * FROM inbox") == []
 
 

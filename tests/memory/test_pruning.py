@@ -114,17 +114,21 @@ async def test_a_thread_that_goes_on_during_the_prune_stays(monkeypatch):
 
 
 @both_stores
-async def test_notes_and_recall_outlast_a_prune_until_the_user_is_forgotten(home):
+async def test_a_prune_reaches_recall_and_leaves_the_notes(home):
     use = [WorkingMemory(), Recall(embeddings="none")]
     await fail("failed", use=use)
     saving = call("update_memory", field="Hobbies", value="bonsai")
     await turn(use, "I climb on Sundays.", saving, "Noted.", thread="t")
     await memory.rename("t", "Weekends")
     await (await log.read("default", "t")).begin("observer", "x")
-    assert (await prune_runs(Store(), time.time())).runs == 2
+    before = time.time()
+    assert "I keep bees." in seen((await turn(use, "Do I keep bees?", id="newer"))[1])
+    assert (await prune_runs(Store(), before)).runs == 2
+    assert not any(text in stored_bytes(home) for text in (b"I keep bees.", b"on Sundays"))
+    assert "bonsai" in str(await runs.events("newer")) and await runs.verify("newer") is None
 
     shown = seen((await turn(use, "Do I climb, and keep bees?", thread="t"))[1])
-    assert "bonsai" in shown and "on Sundays" in shown and "I keep bees." in shown
+    assert "bonsai" in shown
     assert (await log.read("default", "t")).batches == []
     assert [thread.title for thread in await memory.threads()] == ["Do I climb, and keep bees?"]
     await memory.forget("default")

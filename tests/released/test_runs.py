@@ -13,6 +13,7 @@ from kajitori import Agent, Budget, Decision, Knowledge, RunNotFound, UsageError
 from kajitori.control.guards import Vault
 from kajitori.testing import ScriptedModel
 from tests.helpers import cli
+from tests.memory.kit import stored_bytes
 from tests.released import programs as p
 from tests.released.stores import FOLDER, SECRET, restore
 
@@ -254,8 +255,24 @@ async def test_a_new_turn_is_given_what_was_remembered():
     assert p.SEEN["text"] in (await runs.request(run.id, 1)).decode()
 
 
-async def test_a_user_of_the_release_can_be_forgotten():
+async def test_what_the_release_copied_from_a_run_goes_with_it():
+    copies = {
+        (events[0].run_id, event.seq): event.data["derived_from"][0]
+        for events in runs.scan()
+        for event in events
+        if "derived_from" in event.data
+    }
+    (holder, seq), source = next(iter(copies.items()))
+    await runs.delete(source, forks=True)
+    assert (await runs.events(holder))[seq - 1].kind == "erased"
+    assert (await runs.audit_log()).tampering == []
+
+
+async def test_a_user_of_the_release_can_be_forgotten(home):
+    traces = (b"bouldering", b"boulder", b"called Tama", "甲殻".encode())
+    assert await memory.notes("mori") and all(trace in stored_bytes(home) for trace in traces)
     await memory.forget("mori")
+    assert [trace for trace in traces if trace in stored_bytes(home)] == []
     assert not await memory.notes("mori") and not await memory.threads("mori")
     assert not (await memory.search("Tama", user="mori", embeddings="none")).hits
     assert await Vault().reveal("mori", "<EMAIL_1>") == "<EMAIL_1>"

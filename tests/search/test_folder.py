@@ -9,8 +9,8 @@ import pytest
 
 from kajitori.core.errors import ToolError
 from kajitori.sandbox.paths import Folder
+from kajitori.search import caches, survey
 from kajitori.search import folder as folder_module
-from kajitori.search import survey
 from kajitori.search.folder import FolderIndex
 
 posix = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX links, names and permissions")
@@ -43,7 +43,7 @@ def test_only_changed_files_are_indexed_again(tmp_path):
 
 
 def test_an_edit_within_one_tick_of_a_coarse_clock_is_noticed(tmp_path, monkeypatch):
-    monkeypatch.setattr(folder_module, "_stamp", lambda status: "the same")
+    monkeypatch.setattr(caches, "stamp", lambda status: "the same")
     monkeypatch.setattr(folder_module, "_SETTLING_NS", 3600 * 10**9)
     for word in ("apple", "melon"):
         (tmp_path / "a.md").write_text(word, encoding="utf-8")
@@ -120,8 +120,8 @@ def test_an_index_that_is_damaged_or_of_another_version_is_rebuilt(tmp_path, cac
             db.execute(damage)
     assert found(tmp_path) == ["a.md"]
     with contextlib.closing(sqlite3.connect(file)) as db:
-        assert db.execute("PRAGMA user_version").fetchone() == (folder_module.VERSION,)
-        assert db.execute("SELECT count(*) FROM search_words").fetchone() == (1,)
+        assert db.execute("PRAGMA user_version").fetchone() == (caches.FORMAT,)
+        assert db.execute("SELECT count(*) FROM search_terms").fetchone() == (1,)
 
 
 def test_search_works_when_the_cache_cannot_be_written(tmp_path, cache, monkeypatch):
@@ -155,4 +155,4 @@ def test_threads_and_processes_may_build_one_index_at_once(tmp_path, cache):
     with ThreadPoolExecutor(len(jobs)) as pool:
         assert list(pool.map(lambda job: job(), jobs)) == [200] * len(jobs)
     with contextlib.closing(sqlite3.connect(next(cache.rglob("*.sqlite")))) as db:
-        assert db.execute("SELECT count(*) FROM search_words").fetchone() == (200,)
+        assert db.execute("SELECT count(*) FROM search_terms").fetchone() == (200,)

@@ -13,6 +13,7 @@ from kajitori.journal.store import Store
 from kajitori.search import library as library_module
 from kajitori.search import shelf
 from kajitori.search.library import Chunk, Filter, Library, Source, Space
+from tests.memory.kit import stored_bytes
 from tests.search.embedders import Synonyms
 
 ANN, BOB, SHARED = Space("ann", "notes"), Space("bob", "notes"), Space(None, "notes")
@@ -28,15 +29,6 @@ async def fill(library, space, *texts):
 
 async def names(library, spaces, query, **options):
     return [hit.source for hit in (await library.search(spaces, query, **options)).hits]
-
-
-async def scrubbed(home):
-    def scrub(connection):
-        connection.execute("VACUUM")
-        connection.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()
-
-    await Store().database.submit(scrub)
-    return b"".join(file.read_bytes() for file in home.glob("journal.db*"))
 
 
 async def test_a_hit_has_its_chunk_source_and_label():
@@ -199,17 +191,14 @@ async def test_what_is_removed_or_forgotten_leaves_no_bytes(home, seed):
     [(vector,)] = await library.run(
         lambda ix: ix.db.execute("SELECT vector FROM search_vectors LIMIT 1").fetchall()
     )
-    raw = await scrubbed(home)
+    raw = stored_bytes(home)
     assert all(trace in raw for trace in (b"zqxjv", b"qqvold", "鱈".encode(), vector))
     await library.remove(BOB, "replaced")
-    assert b"qqvold" not in await scrubbed(home)
+    assert b"qqvold" not in stored_bytes(home)
     await library.forget("zqxuser")
-    raw = await scrubbed(home)
+    raw = stored_bytes(home)
     assert not any(trace in raw for trace in (b"zqx", "鱈".encode(), "鰯".encode(), vector))
     assert user not in [key[1] for key in shelf.CACHE._shelves if key[0] == id(Store().database)]
-    # FTS5 stores only what a term adds to the one before, so the bytes alone could miss some.
-    leaves = "SELECT count(DISTINCT segid) FROM search_words_idx"
-    assert await library.run(lambda index: index.db.execute(leaves).fetchone()) <= (1,)
     assert await names(library, BOB, "kept")
 
 

@@ -7,6 +7,7 @@ import httpx2
 import pytest
 
 from kajitori import Agent, RunBusy, runs, tool
+from kajitori.journal import spending
 from kajitori.journal.store import Store
 from kajitori.server import create_app, queries
 from kajitori.testing import ScriptedModel, call
@@ -60,7 +61,8 @@ async def test_usage_and_approvals_are_read_from_replies_with_nul_and_nan():
     odd = "a\0b \\u0000 [NaN]"
     model = ScriptedModel([odd, call("wipe", text=odd, share=float("nan"))], usd_per_call=0.25)
     await Agent("odd", model=model, tools=[wipe]).run("Go.", user="ann")
-    ((_, agent, _, usage),) = await queries.spending("ann", 0)
+    ((_, agent, _, usage),) = [each async for each in spending.since(Store().database, 0, "ann")]
     ((row, pause),) = await queries.open_pauses("ann")
     assert (agent, usage.usd, row.user, pause.arguments["text"]) == ("odd", 0.25, "ann", odd)
-    assert not await queries.spending("bob", 0) and not await queries.open_pauses(None, containing="absent")
+    assert not [each async for each in spending.since(Store().database, 0, "bob")]
+    assert not await queries.open_pauses(None, containing="absent")

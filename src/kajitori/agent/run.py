@@ -138,7 +138,7 @@ class RunState:
             self._said = [
                 part for part in parts if part["type"] == "text" and part["text"].strip()
             ] or self._said
-        elif kind in ("model.failed", "compaction", "summary", "charge") and "usage" in data:
+        elif kind in ("model.failed", "compaction", "summary", "charge", "erased") and "usage" in data:
             spent = data["usage"]
         elif kind == "note":
             self.notes[data["name"]] = data["value"]

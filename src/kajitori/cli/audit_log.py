@@ -26,7 +26,7 @@ async def audit_log(arguments: Namespace) -> int:
         raise UsageError(
             f"--since takes a date or a time, such as 2026-12-01; got {arguments.since!r}."
         ) from None
-    run_id = (await Store().find(arguments.run)).id if arguments.run else None
+    run_id = (await Store().find(arguments.run, deleted=True)).id if arguments.run else None
     log = await runs.audit_log(run_id, user=arguments.user, since=since)
     for entry in log.entries:
         show_json(entry, indent=None)

@@ -206,7 +206,9 @@ def _in_editor(note: Note) -> dict[str, Any]:
         content = Path(name).read_bytes()
         if len(content) > notes.MAX_NOTE_BYTES * 2:
             raise UsageError("it is too large")
-        edited = parse(decode(content).replace("\r\n", "\n"))[0] if content.strip() else {}
+        edited = (
+            parse(decode(content).replace("\r\n", "\n"), lambda place: "prose")[0] if content.strip() else {}
+        )
         if not isinstance(edited, dict):
             raise UsageError("it is not a list of names with their values")
     except (OSError, ValueError, Problem) as error:

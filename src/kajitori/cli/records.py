@@ -128,7 +128,7 @@ async def import_(arguments: Namespace) -> int:
 
 
 async def delete(arguments: Namespace) -> int:
-    erased = await runs.delete(await _find(arguments), forks=arguments.forks)
+    erased = await runs.delete((await Store().find(arguments.run, deleted=True)).id, forks=arguments.forks)
     show_json([{"id": run_id} for run_id in erased]) if arguments.json else terminal.show("\n".join(erased))
     return 0
 

@@ -7,16 +7,26 @@ import json
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from functools import partial
 from hashlib import blake2b
 from typing import Any
 
 from kajitori.core.events import Event
 from kajitori.core.labels import kind_of
+from kajitori.journal import chain, tombstones
 from kajitori.journal.rows import RunRow
 from kajitori.journal.store import Store
 
 Entry = dict[str, Any]
+KINDS = (
+    *("run.created", "gate.decided", "pause.decided", "tool.started", "tool.finished"),
+    *("step.started", "step.finished", "step.failed"),
+)
+"""Of the events that say what was done and who allowed it."""
+
 _LATEST_SOURCES = 20
+_IMPERSONAL = ("name", "parent", "pause", "effect", "effect_asked", "then", "is_error")
+_KEPT = ("time", "seq", "action", "effect", "verdict", "pause", "decisions", "outcome")
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,22 +40,55 @@ class AuditLog:
 async def audit(
     store: Store, *, run_id: str | None = None, user: str | None = None, since: datetime | None = None
 ) -> AuditLog:
-    rows = [await store.row(run_id), *await store.descendants(run_id)] if run_id else await store.all_rows()
-    tampering, entries = [], []
+    if run_id:
+        rows = await store.reach(
+            [await store.row(run_id, deleted=True)], "parent = ?", through_tombstones=True
+        )
+    else:
+        rows = await store.all_rows()
+    tag = None if user is None else chain.tag(await store.key(), user)
+    tampering: list[str] = []
+    entries: list[Entry] = []
     # A deleted run leaves its row, so a gap is a run that was removed behind the journal's back.
     if not run_id and rows and (missing := rows[-1].n - len(rows)):
         tampering.append(f"{missing} of the journal's runs have been removed from it.")
     for row in rows:
         if (seq := await store.first_tampered(row)) is not None:
             tampering.append(f"Event {seq} of run {row.id} is not as it was written.")
-        elif row.erased and user is None:
-            entries.append({"time": _moment(row.created), "run": row.id, "outcome": "the run was deleted"})
-        elif not row.erased:
+        elif row.erased:
+            remains = await store.database.submit(partial(tombstones.remains_of, row=row))
+            if user is None or (remains and remains.owner == tag):
+                entries += _of_deleted(row, remains, user)
+        else:
             events = await store.events(row.id)
             entries += [entry for entry in _entries(row, events) if user in (None, entry["user"])]
     entries = [entry for entry in entries if not since or datetime.fromisoformat(entry["time"]) >= since]
     entries.sort(key=lambda entry: entry["time"])
     return AuditLog(list(_sealed(entries, await store.key())), tampering)
+
+
+def impersonal(data: dict[str, Any]) -> dict[str, Any]:
+    """Of an event's data, what `to_keep` needs. It holds nothing that a user, a model or a tool said."""
+    kept = {"user": None, "arguments": None, **{name: data[name] for name in _IMPERSONAL if name in data}}
+    if "decision" in data:
+        kept["decision"] = {name: data["decision"].get(name) for name in ("choice", "by", "at")}
+    return kept
+
+
+def to_keep(row: RunRow, events: Sequence[Event]) -> list[Entry]:
+    """The entries that outlast a run: all but the reads that nobody was asked about. A `notice` is a changed event."""
+    if changed := next((event for event in events if event.kind == "notice"), None):
+        events = [event for event in events if event.seq < changed.seq]
+    kept: list[Entry] = [
+        {name: entry[name] for name in _KEPT}
+        for entry in [*_entries(row, events)]  # each is whole only at the end
+        if entry["verdict"] != "allow" or entry["effect"] != "read"
+    ]
+    if changed:
+        kept.append(
+            {"time": _moment(changed.time), "seq": changed.seq, "outcome": "the event had been changed"}
+        )
+    return kept
 
 
 def first_changed(lines: Iterable[str], key: bytes) -> int | None:
@@ -60,6 +103,15 @@ def first_changed(lines: Iterable[str], key: bytes) -> int | None:
         except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
             return number
     return None if number == total else number + 1
+
+
+def _of_deleted(row: RunRow, remains: tombstones.Remains | None, user: str | None) -> Iterator[Entry]:
+    """Its `user` is known only to whoever names them."""
+    yield {"time": _moment(row.created), "run": row.id, "outcome": "the run was deleted"}
+    if remains:
+        who = {"run": row.id, "parent": row.parent, "agent": remains.agent, "user": user}
+        erased: Entry = {"arguments": None, "destination": None, "why": None, "data": [], "erased": True}
+        yield from ({"time": entry["time"], **who, **erased, **entry} for entry in remains.entries)
 
 
 def _entries(row: RunRow, events: Sequence[Event]) -> Iterator[Entry]:

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from kajitori.core.errors import JournalError
 from kajitori.core.events import Event
+from kajitori.core.text import mend
 
 EVENT_VERSION = 1
 SIZE = 16
@@ -36,3 +37,14 @@ def digest(salt: bytes, payload: bytes) -> bytes:
 def link(key: bytes, head: bytes, event: Event, version: int, payload_digest: bytes) -> bytes:
     envelope = f"{version}\0{event.run_id}\0{event.seq}\0{event.kind}\0{event.step}\0{event.time.hex()}"
     return blake2b(head + payload_digest + envelope.encode(), digest_size=SIZE, key=key).digest()
+
+
+def tag(key: bytes, user: str) -> bytes:
+    """Stands for a user in what is kept of their erased runs."""
+    return blake2b(mend(user).encode(), digest_size=SIZE, key=key, person=b"user").digest()
+
+
+def seal(key: bytes, agent: str, *parts: bytes) -> bytes:
+    """Of what is kept of an erased run."""
+    content = b"".join(len(part).to_bytes(8) + part for part in (agent.encode(), *parts))
+    return blake2b(content, digest_size=SIZE, key=key, person=b"remains").digest()

@@ -77,6 +77,9 @@ class Database(Protocol):
 
     async def is_taken(self, name: str) -> bool: ...
 
+    async def give_way(self, began: float) -> None:
+        """After a slice of long work that began at this `time.monotonic()`, let others have their turn."""
+
     async def scrub(self) -> bool:
         """Rid the files of what was erased, as far as this database lets us. False if a reader prevents that."""
 

@@ -44,7 +44,10 @@ class Locks:
     """Make one per file and process: except on Linux, closing any descriptor of a file drops the process's locks."""
 
     def __init__(self, path: Path) -> None:
-        self._path, self._file = path, os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
+        self._path, self._file = (
+            path,
+            os.open(path, os.O_RDWR | os.O_CREAT | getattr(os, "O_BINARY", 0), 0o600),
+        )
         self._held: set[int] = set()  # the OS does not keep a process from its own locks
         self._mutex = threading.Lock()
         _opened.add(self)
@@ -71,6 +74,17 @@ class Locks:
                 return True
             self._apply(offset, _RELEASE)
             return False
+
+    def read_note(self, size: int) -> bytes:
+        """The file's content, which the locks leave free for a few bytes that its processes share."""
+        with self._mutex:
+            os.lseek(self._file, 0, os.SEEK_SET)
+            return os.read(self._file, size)
+
+    def write_note(self, note: bytes) -> None:
+        with self._mutex:
+            os.lseek(self._file, 0, os.SEEK_SET)
+            os.write(self._file, note)
 
     def _disown(self) -> None:
         """A forked child shares the descriptor, and would keep the locks alive after its parent's death."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass, fields
 from typing import Any
 
@@ -11,11 +11,13 @@ from pydantic_core import from_json
 
 from kajitori.core.errors import JournalError, RunBusy, RunNotFound
 from kajitori.core.events import STATUS_AFTER, Event, Status
+from kajitori.core.users import within
 from kajitori.journal import chain
 from kajitori.journal.database import Connection
 
 _SEQ_BITS = 32
 LAST_SEQ = (1 << _SEQ_BITS) - 1
+_ID_CHARACTERS = 200  # more than any run's
 DERIVED = "/derived:"  # in the step of a message that may be erased with the run that it was made from
 
 
@@ -48,13 +50,19 @@ def lookup(connection: Connection, run_id: str) -> RunRow | None:
     return next(iter(select(connection, "id = ?", run_id)), None)
 
 
-def require(connection: Connection, run_id: str) -> RunRow:
+def require(connection: Connection, run_id: str, *, deleted: bool = False) -> RunRow:
     row = lookup(connection, run_id)
     if row is None:
         raise RunNotFound(f"There is no run {run_id!r}. `kajitori runs list` shows those in this journal.")
-    if row.erased:
+    if row.erased and not deleted:
         raise RunNotFound(f"Run {run_id} was deleted.")
     return row
+
+
+def users_within(holder: str, is_postgres: bool) -> tuple[str, tuple[str, str, str]]:
+    """`within` for any table, since on PostgreSQL not every column `user` is ordered by its bytes."""
+    condition, values = within(holder)
+    return condition.replace("user", 'user COLLATE "C"') if is_postgres else condition, values
 
 
 def pin(connection: Connection, where: str, *values: Any) -> None:
@@ -109,6 +117,11 @@ def insert_events(
             connection.execute(
                 "UPDATE inbox SET payload = NULL WHERE run = ? AND id = ?", (n, event.data["command"])
             )
+        if event.kind == "message" and (sources := event.data.get("derived_from")):
+            connection.executemany(
+                "INSERT INTO derivations VALUES (?, ?, ?) ON CONFLICT DO NOTHING",
+                [(str(run)[:_ID_CHARACTERS], envelope[0], str(event.data.get("reason"))) for run in sources],
+            )
     connection.executemany("INSERT INTO events VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)", rows)
     return head
 
@@ -138,7 +151,9 @@ def own_events(
         if version > chain.EVENT_VERSION:
             raise JournalError(f"Run {row.id} was written by a newer kajitori. Upgrade to read it.")
         if payload is None:  # made from a run that was deleted
-            kind, payload = "erased", b"{}"
+            query = "SELECT data FROM spent WHERE id = ?"
+            spent = connection.execute(query, (number,)).fetchone() if kind == "compaction" else None
+            kind, payload = "erased", spent[0] if spent else b"{}"
         try:
             events.append(Event(row.id, number & LAST_SEQ, kind, step, time, from_json(payload)))
         except (ValueError, TypeError):
@@ -167,10 +182,9 @@ def inherited(connection: Connection, base: str | None, seq: int) -> list[Event]
     return all_events(connection, require(connection, base), upto=seq)
 
 
-def refuse_new_forks(connection: Connection, doomed: Sequence[RunRow]) -> None:
+def refuse_new_forks(connection: Connection, doomed: Sequence[RunRow], known: Container[str]) -> None:
     """One that was made since the caller looked would lose its base."""
     seize(connection, doomed)
-    known = {row.id for row in doomed}
     for row in doomed:
         for fork in select(connection, "base = ? AND parent IS NULL AND NOT erased", row.id):
             if fork.id not in known:
@@ -204,6 +218,12 @@ def reach(connection: Connection, start: Iterable[RunRow], links: str) -> list[R
 def first_tampered(connection: Connection, key: bytes, row: RunRow) -> int | None:
     """The number of the first event that is not as it was written."""
     (checkpoint,) = connection.execute("SELECT head FROM runs WHERE n = ?", (row.n,)).fetchone()
+    query = "SELECT agent, owner, holder, entries, anchor FROM remains WHERE run = ?"
+    if row.erased and (remains := connection.execute(query, (row.n,)).fetchone()):
+        is_sealed = (
+            all(isinstance(part, bytes) for part in remains[1:]) and chain.seal(key, *remains) == checkpoint
+        )
+        checkpoint = remains[-1] if is_sealed else None
     head, reached = b"", False
     seq = 0
     for number, version, kind, step, time, digest, linked, salt, payload in connection.execute(

@@ -11,15 +11,15 @@ from pathlib import Path
 from kajitori.core import own_files, places
 from kajitori.core.errors import JournalError, UsageError
 from kajitori.core.events import Event
-from kajitori.journal import rows, schema, transfer
+from kajitori.journal import rows, schema, spending, transfer
 from kajitori.journal.database import Connection
 from kajitori.journal.sqlite import SqliteConnection
 from kajitori.journal.store import database_of_settings
 
 
-def scan(given: str | os.PathLike[str] | None) -> Iterator[list[Event]]:
+def scan(given: str | os.PathLike[str] | None, deleted: bool = False) -> Iterator[list[Event]]:
     if given is None and (url := os.environ.get("KAJITORI_DB", "").strip()):
-        yield from filter(None, _postgres(url))
+        yield from filter(None, _postgres(url, deleted))
         return
     path = places.home() / "journal.db" if given is None else Path(given).expanduser().absolute()
     if path.is_dir():
@@ -30,11 +30,11 @@ def scan(given: str | os.PathLike[str] | None) -> Iterator[list[Event]]:
     if path.resolve().name != "journal.db" and own_files.OwnFiles().leads_to(path):
         raise UsageError(f"{path} {own_files.CAUSE}. Name the folder of the journal, or an export.")
     # Told by its name: to open and close a database would drop the locks that this process holds on it.
-    found = _journal(path) if path.suffix.lower() == ".db" else _export(path)
+    found = _journal(path, deleted) if path.suffix.lower() == ".db" else _export(path)
     yield from filter(None, found)
 
 
-def _journal(path: Path) -> Iterator[list[Event]]:
+def _journal(path: Path, deleted: bool) -> Iterator[list[Event]]:
     # Even to read, SQLite makes files beside the database, which a read-only copy has no room for.
     is_frozen = not os.access(path.parent, os.W_OK) and not Path(f"{path}-wal").exists()
     address = f"{path.as_uri()}?{'immutable=1' if is_frozen else 'mode=ro'}"
@@ -44,14 +44,16 @@ def _journal(path: Path) -> Iterator[list[Event]]:
         ) as connection:
             if connection.execute("PRAGMA application_id").fetchone()[0] != schema.APPLICATION_ID:
                 raise UsageError(f"{path} is not a kajitori journal.")
-            if connection.execute("PRAGMA user_version").fetchone()[0] > len(schema.MIGRATIONS):
+            if (version := connection.execute("PRAGMA user_version").fetchone()[0]) > len(schema.MIGRATIONS):
                 raise JournalError(f"{path} was written by a newer kajitori. Upgrade to read it.")
-            yield from _runs(connection)
+            if version < schema.ERASURE_FORMAT:  # empty stand-ins, since the file is only read
+                connection.executescript(schema.ERASURE_TABLES.replace("CREATE TABLE", "CREATE TEMP TABLE"))
+            yield from _runs(connection, deleted)
     except sqlite3.Error as error:
         raise UsageError(f"Cannot read the journal {path}: {error}.") from None
 
 
-def _postgres(url: str) -> Iterator[list[Event]]:
+def _postgres(url: str, deleted: bool) -> Iterator[list[Event]]:
     address = database_of_settings().address  # which names the extra if that is missing
     import psycopg
 
@@ -60,14 +62,14 @@ def _postgres(url: str) -> Iterator[list[Event]]:
 
     try:
         with contextlib.closing(database_at(url).connect()) as connection:
-            yield from _runs(connection)
+            yield from _runs(connection, deleted)
     except psycopg.Error as error:
         raise JournalError(f"Cannot read the journal {address}: {describe(error)}.") from None
 
 
-def _runs(connection: Connection) -> Iterator[list[Event]]:
-    for row in rows.select(connection, "NOT erased ORDER BY n"):
-        yield rows.own_events(connection, row)
+def _runs(connection: Connection, deleted: bool) -> Iterator[list[Event]]:
+    for row in rows.select(connection, "(? OR NOT erased) ORDER BY n", deleted):
+        yield spending.of_deleted(connection, row) if row.erased else rows.own_events(connection, row)
 
 
 def _export(path: Path) -> Iterator[list[Event]]:

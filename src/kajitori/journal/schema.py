@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import sqlite3
 
 from kajitori.core.errors import JournalError
@@ -9,7 +10,7 @@ from kajitori.core.errors import JournalError
 APPLICATION_ID = 0x4B414A49  # "KAJI"
 _PAGE_BYTES = 1_024  # a row longer than this fills whole pages, and each empty table or index takes one
 
-SEARCH_TABLES = """
+_SEARCH_TEXT = """
     CREATE TABLE search_spaces (
         id INTEGER PRIMARY KEY AUTOINCREMENT,
         user TEXT,                               -- NULL for what everyone shares
@@ -46,12 +47,14 @@ SEARCH_TABLES = """
     );
     CREATE INDEX search_chunks_by_space ON search_chunks (space);
     CREATE INDEX search_chunks_by_source ON search_chunks (source);
-
+"""
+_FTS5 = """
     -- Terms arrive ready-made, each behind the number of its space, so no two spaces share a count.
     CREATE VIRTUAL TABLE search_words USING fts5(terms, tokenize = ascii, columnsize = 0);
     CREATE VIRTUAL TABLE search_counts USING fts5vocab(search_words, row);
     CREATE VIRTUAL TABLE search_places USING fts5vocab(search_words, instance);
-
+"""
+_SEARCH_VECTORS = """
     CREATE TABLE search_vectors (
         n INTEGER PRIMARY KEY AUTOINCREMENT,
         space INTEGER NOT NULL,
@@ -62,7 +65,78 @@ SEARCH_TABLES = """
     );
     CREATE INDEX search_vectors_by_space ON search_vectors (space, model);
 """
-"""A migration of the journal, and the whole of a folder's index."""
+_SEARCH_WORDS = """
+    -- Not FTS5, which keeps the terms of a removed text until it has rewritten the whole index.
+    -- A space's terms are sorted within blocks, so that adding a text writes to few pages. Only the last one grows.
+    CREATE TABLE search_blocks (id INTEGER PRIMARY KEY, space INTEGER NOT NULL, size INTEGER NOT NULL);
+    CREATE INDEX search_blocks_by_space ON search_blocks (space);
+    CREATE TABLE search_words (
+        block INTEGER NOT NULL, term TEXT NOT NULL, chunk INTEGER NOT NULL, uses INTEGER NOT NULL,
+        PRIMARY KEY (block, term, chunk)
+    ) WITHOUT ROWID;
+    CREATE TABLE search_terms (chunk INTEGER PRIMARY KEY, block INTEGER NOT NULL, terms TEXT NOT NULL);
+"""
+INDEX_TABLES = _SEARCH_TEXT + _SEARCH_VECTORS + _SEARCH_WORDS
+"""The whole of an index that is not in a journal."""
+
+_WORDS_OUT_OF_FTS5 = f"""
+    CREATE TABLE old_words AS
+        SELECT c.id AS chunk, space, min(c.id) OVER (PARTITION BY space, part) AS block, length,
+            '["' || replace(substr(replace(terms, ' ' || space || 'x', ' '), 2), ' ', '","') || '"]' AS terms
+        FROM (
+            SELECT id, space, length, sum(length) OVER (PARTITION BY space ORDER BY id) / 50000 AS part
+            FROM search_chunks
+        ) c JOIN search_words w ON w.rowid = c.id;
+    DROP TABLE search_counts; DROP TABLE search_places; DROP TABLE search_words;
+    {_SEARCH_WORDS}
+    INSERT INTO search_blocks SELECT block, space, sum(length) FROM old_words GROUP BY block;
+    INSERT INTO search_words SELECT block, value, chunk, count(*) FROM old_words, json_each(terms)
+        WHERE value != '' GROUP BY block, value, chunk;
+    INSERT INTO search_terms
+        SELECT chunk, block, (SELECT group_concat(value, ' ') FROM (SELECT DISTINCT value FROM json_each(terms)))
+        FROM old_words ORDER BY chunk;
+    DROP TABLE old_words;
+"""
+
+ERASURE_TABLES = """
+    -- Tombstones whose text is not all gone yet.
+    CREATE TABLE erasures (run INTEGER PRIMARY KEY, job TEXT NOT NULL, user TEXT);
+
+    -- What is kept of an erased run. Its seal is the run's `head`.
+    CREATE TABLE remains (
+        run INTEGER PRIMARY KEY,
+        agent TEXT NOT NULL,
+        owner BLOB NOT NULL, holder BLOB NOT NULL,  -- keyed hashes of the user, and of who answers for them
+        entries BLOB NOT NULL,                   -- of the audit log
+        anchor BLOB NOT NULL                     -- the link that the run's chain must reach
+    );
+
+    -- The usage of the events that were erased, under their ids.
+    CREATE TABLE spent (id INTEGER PRIMARY KEY, time REAL NOT NULL, kind TEXT NOT NULL, data TEXT NOT NULL);
+"""
+
+_FINDING_WHAT_TO_ERASE = """
+    -- The messages that were made from other runs.
+    CREATE TABLE derivations (
+        source TEXT NOT NULL, event INTEGER NOT NULL, reason TEXT NOT NULL, PRIMARY KEY (source, event)
+    ) WITHOUT ROWID;
+    CREATE INDEX derivations_by_event ON derivations (event);
+    INSERT OR IGNORE INTO derivations
+        SELECT value, derived.id, json_extract(data, '$.reason') FROM (
+            SELECT id, CASE WHEN json_valid(CAST(payload AS TEXT)) THEN CAST(payload AS TEXT) END AS data
+            FROM events WHERE kind = 'message' AND instr(payload, CAST('"derived_from":' AS BLOB)) > 0
+        ) AS derived, json_each(data, '$.derived_from');
+
+    CREATE INDEX runs_alive ON runs (created) WHERE NOT erased;
+    CREATE INDEX runs_by_user ON runs (user) WHERE user IS NOT NULL;
+    CREATE INDEX memory_runs_by_user ON memory_runs (user);
+    CREATE INDEX memory_updates_by_run ON memory_updates (run) WHERE run IS NOT NULL;
+    CREATE INDEX search_sources_by_run ON search_sources (space, json_extract(metadata, '$.run'));
+
+    ALTER TABLE vault ADD holder BLOB;           -- for an end user, a hash of who answers for them
+    CREATE INDEX vault_unforgotten ON vault (owner) WHERE sealed IS NOT NULL;
+    CREATE INDEX vault_by_holder ON vault (holder) WHERE holder IS NOT NULL;
+"""
 
 MCP_TABLES = """
     -- The definitions of MCP servers, as first used or as accepted since. The three digests hold no key.
@@ -173,7 +247,7 @@ MIGRATIONS = (
     );
     CREATE INDEX memory_batches_by_thread ON memory_batches (user, thread);
     """,
-    SEARCH_TABLES,
+    _SEARCH_TEXT + _FTS5 + _SEARCH_VECTORS,
     """
     -- The requests to /v1 that have had no answer, and that their clients may send again.
     CREATE TABLE open_requests (
@@ -186,7 +260,10 @@ MIGRATIONS = (
     );
     """,
     MCP_TABLES,
+    ERASURE_TABLES + _FINDING_WHAT_TO_ERASE + _WORDS_OUT_OF_FTS5,
 )
+ERASURE_FORMAT = 7
+"""The first that has `ERASURE_TABLES`, and whose file can give space back without being rewritten."""
 
 
 def migrate(connection: sqlite3.Connection) -> None:
@@ -200,7 +277,17 @@ def migrate(connection: sqlite3.Connection) -> None:
             f"it has format {version}, and this kajitori reads up to {len(MIGRATIONS)}. Upgrade kajitori"
         )
     connection.execute(f"PRAGMA page_size = {_PAGE_BYTES}")  # only a new file takes it
+    if version < ERASURE_FORMAT:
+        connection.execute("PRAGMA auto_vacuum = INCREMENTAL")
     connection.execute("PRAGMA journal_mode = WAL")
+    if 0 < version < ERASURE_FORMAT:
+        # Only a rewritten file takes it. On a disk too full for that, free pages are merely used again.
+        with contextlib.suppress(sqlite3.OperationalError):
+            connection.execute("VACUUM")
+    add_tables(connection, version)
+
+
+def add_tables(connection: sqlite3.Connection, version: int) -> None:
     for number, script in enumerate(MIGRATIONS[version:], version + 1):
         connection.executescript(
             f"BEGIN IMMEDIATE; {script}"

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import asyncio
+import atexit
+import contextlib
 import os
 import queue
 import sqlite3
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
@@ -17,6 +19,7 @@ from kajitori.core import own_files
 from kajitori.core.errors import JournalError
 from kajitori.core.threads import settle_all
 from kajitori.journal import chain, schema
+from kajitori.journal.checkpoints import Checkpoints
 from kajitori.journal.database import TICK, Connection, Mode, OnError, Watcher
 from kajitori.journal.locks import Locks
 
@@ -25,6 +28,12 @@ _IDLE_SECONDS = 5.0
 _BUSY_SECONDS = 60.0
 _QUICK_SECONDS = 0.003
 _CHECKPOINT_PAGES = 4_000
+_SCATTERED_PAGES = 500  # in long work, whose pages are all different and far apart
+_KEPT_LOG_BYTES = 16_000_000
+_READER_SECONDS = 30.0  # that erasing waits for another process to finish reading
+_SCANNED_PAGES = 1_000
+_CLEARED_PAGES = 200
+_EXIT_SECONDS = 2.0
 _OPENING = "\0opening"
 
 
@@ -74,6 +83,8 @@ class SqliteDatabase:
         self._fsyncs: bool | None = None
         self._took: dict[bool, float] = {}  # by the latest commit with an fsync, and without
         self._data_version = 0
+        self._checkpoints = Checkpoints(self.path, self.locks)
+        self._has_written = False  # since the log was last looked at
 
     def submit(
         self,
@@ -126,8 +137,26 @@ class SqliteDatabase:
     async def is_taken(self, name: str) -> bool:
         return self.locks.is_taken(name)
 
+    async def give_way(self, began: float) -> None:
+        await _rest(began)
+        began = time.monotonic()
+        await self.submit(lambda connection: self._checkpoint_if_due(_SCATTERED_PAGES))
+        if time.monotonic() - began > _QUICK_SECONDS:
+            await _rest(began)
+
     async def scrub(self) -> bool:
-        return await self.submit(_scrub)
+        checkpoints = self._checkpoints
+        try:
+            salt = await self._persist(checkpoints.cut_off)
+            await self._persist(checkpoints.make)  # which finds out whether one was missed
+            if missed := checkpoints.missed:
+                await self._clear_every_page()
+                await self._persist(lambda connection: checkpoints.made_up_for(missed))
+                salt = await self._persist(checkpoints.cut_off)
+            await self._persist(lambda connection: checkpoints.cut(connection, salt))
+        except TimeoutError:
+            return False
+        return True
 
     def vault_key(self, *, make: bool) -> bytes | None:
         """A file of its own, so that a copy of the database alone gives nothing away."""
@@ -140,12 +169,37 @@ class SqliteDatabase:
     def close(self) -> None:
         """The caller holds `mutex`. The next job opens the connection again."""
         if self._connection is not None:
-            self._connection.close()
-            self._connection = None
+            connection, self._connection = self._connection, None
+            with contextlib.closing(connection), contextlib.suppress(JournalError), self._turn():
+                self._checkpoints.close(connection)
             own_files.open_homes.discard(self.path.parent)
 
+    async def _persist(self, attempt: Callable[[SqliteConnection], T | None]) -> T:
+        """Other work goes on between the tries, and none of them waits for a reader."""
+        deadline = time.monotonic() + _READER_SECONDS
+        while (began := time.monotonic()) < deadline:
+            result = await self.submit(attempt)
+            await _rest(began)
+            if result is not None and result is not False:
+                return result
+            await asyncio.sleep(0.005)
+        raise TimeoutError
+
+    async def _clear_every_page(self) -> None:
+        def scan(first: int, connection: SqliteConnection) -> list[int] | None:
+            return self._checkpoints.suspects(first, _SCANNED_PAGES)
+
+        first, suspects = 1, []
+        while (found := await self.submit(partial(scan, first))) is not None:
+            first += _SCANNED_PAGES
+            suspects += found
+            if len(suspects) >= _CLEARED_PAGES:
+                await self._persist(partial(self._checkpoints.make, suspects=suspects))
+                suspects = []
+        await self._persist(partial(self._checkpoints.make, suspects=suspects))
+
     def _serve(self) -> None:
-        last_job = last_tick = time.monotonic()
+        last_job = last_tick = last_look = time.monotonic()
         while True:
             try:
                 jobs = [self._jobs.get(timeout=TICK)]
@@ -166,6 +220,16 @@ class SqliteDatabase:
             with self._starting:
                 self._unfinished -= len(jobs)
             settle_all([(job.future, result, error) for job, result, error in outcomes])
+            if self._has_written and now - last_look >= TICK / 5:
+                last_look = now
+                with self.mutex:
+                    self._checkpoint_if_due(_CHECKPOINT_PAGES)
+
+    def _checkpoint_if_due(self, pages: int) -> None:
+        self._has_written = False
+        if self._connection:
+            with contextlib.suppress(sqlite3.Error, OSError):  # as with SQLite's own, the log just grows
+                self._checkpoints.make_if_due(self._connection, pages)
 
     def _retire(self) -> bool:
         with self._starting:
@@ -213,6 +277,7 @@ class SqliteDatabase:
         results = [work(connection) for work in works]
         connection.execute("COMMIT")
         self._took[fsync] = time.monotonic() - began
+        self._has_written = True
         return results
 
     def _isolated(self, job: _Job, connection: SqliteConnection) -> _Outcome:
@@ -238,26 +303,36 @@ class SqliteDatabase:
             self._fsyncs = fsync
         return connection
 
-    def _open_in_turn(self) -> SqliteConnection:
+    @contextlib.contextmanager
+    def _turn(self) -> Iterator[None]:
         # Switching to WAL does not wait for other processes as other statements do, so they take turns here.
         deadline = time.monotonic() + _BUSY_SECONDS
         while not self.locks.take(_OPENING):
             if time.monotonic() > deadline:
-                raise JournalError(f"Another process has been opening {self.path} for a minute. End it.")
+                raise JournalError(
+                    f"Another process has been opening or upgrading {self.path} for a minute. "
+                    "Wait for it, or end it."
+                )
             time.sleep(0.005)
         try:
-            self._connection = self._open()
-            own_files.open_homes.add(self.path.parent)
-        except JournalError as error:
-            raise JournalError(f"Cannot open the journal {self.path}: {error}.") from None
+            yield
         finally:
             self.locks.release(_OPENING)
+
+    def _open_in_turn(self) -> SqliteConnection:
+        with self._turn():
+            try:
+                self._connection = self._open()
+            except JournalError as error:
+                raise JournalError(f"Cannot open the journal {self.path}: {error}.") from None
+        own_files.open_homes.add(self.path.parent)
         return self._connection
 
     def _open(self) -> SqliteConnection:
         self.key = chain.load_key(self.path.with_suffix(".key"))
         if not self.path.exists():
             os.close(os.open(self.path, os.O_CREAT | os.O_RDWR, 0o600))
+        self._checkpoints.opening()
         connection = sqlite3.connect(
             self.path,
             timeout=_BUSY_SECONDS,
@@ -266,10 +341,11 @@ class SqliteDatabase:
             factory=SqliteConnection,
         )
         try:
-            schema.migrate(connection)
             connection.executescript(
-                f"PRAGMA fullfsync = 1; PRAGMA secure_delete = 1; PRAGMA wal_autocheckpoint = {_CHECKPOINT_PAGES}"
+                "PRAGMA fullfsync = 1; PRAGMA secure_delete = 1; PRAGMA wal_autocheckpoint = 0; "
+                f"PRAGMA journal_size_limit = {_KEPT_LOG_BYTES}"
             )
+            schema.migrate(connection)
         except BaseException:
             connection.close()
             raise
@@ -292,10 +368,9 @@ class SqliteDatabase:
         return explained
 
 
-def _scrub(connection: SqliteConnection) -> bool:
-    # A page that was split earlier may still hold a stale copy of a row in its unused space.
-    connection.execute("VACUUM")
-    return not connection.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0]
+async def _rest(began: float) -> None:
+    """After holding the write lock. A process that waits for it sleeps about as long as it has waited."""
+    await asyncio.sleep(min(1.5 * (time.monotonic() - began), 0.1))
 
 
 _databases: dict[Path, SqliteDatabase] = {}
@@ -309,6 +384,16 @@ def database_in(folder: Path) -> SqliteDatabase:
         if known is None or not (known.watchers or known.path.with_suffix(".lock").exists()):
             known = _databases[folder] = SqliteDatabase(folder)
         return known
+
+
+@atexit.register
+def _close_all() -> None:
+    for database in list(_databases.values()):
+        if database.mutex.acquire(timeout=_EXIT_SECONDS):
+            try:
+                database.close()
+            finally:
+                database.mutex.release()
 
 
 def _before_fork() -> None:

@@ -1,11 +1,12 @@
-"""The journal's operations: create and claim runs, read them, post to their inboxes, erase them."""
+"""The journal's operations: create and claim runs, read them, and post to their inboxes."""
 
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import os
 import time
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -14,14 +15,17 @@ from pydantic_core import from_json
 from kajitori.core import places
 from kajitori.core.errors import JournalError, RunBusy, RunNotFound, UsageError
 from kajitori.core.events import FINAL, Event, EventKind
+from kajitori.core.secrets import mask_data
 from kajitori.core.text import dump, mend
-from kajitori.journal import outbox, rows
+from kajitori.journal import chain, outbox, rows, tombstones
 from kajitori.journal.database import Connection, Database
 from kajitori.journal.log import Command, Lease
+from kajitori.journal.pacing import in_slices
 from kajitori.journal.rows import LAST_SEQ, RunRow
 from kajitori.journal.sqlite import database_in
 
 _CLAIM_TRIES = 5
+_LOCKS_AT_ONCE = 100
 _Entry = tuple[EventKind, str, dict[str, Any]]
 _Claim = tuple[list[Event], int, int, bytes]
 
@@ -110,17 +114,21 @@ class Store:
             return False
         return await self._submit(lambda connection: outbox.queue_of(connection, run_id)) is not None
 
-    async def row(self, run_id: str) -> RunRow:
-        return await self._submit(lambda connection: rows.require(connection, mend(run_id)))
+    async def row(self, run_id: str, *, deleted: bool = False) -> RunRow:
+        """With `deleted`, it may be a tombstone."""
+        return await self._submit(lambda connection: rows.require(connection, mend(run_id), deleted=deleted))
 
-    async def find(self, prefix: str) -> RunRow:
-        """The run with this id, or the only one whose id starts so."""
+    async def find(self, prefix: str, *, deleted: bool = False) -> RunRow:
+        """The run with this id, or the only one whose id starts so. With `deleted`, a tombstone if no other is."""
 
         def search(connection: Connection) -> RunRow:
             start = mend(prefix)
-            matches = rows.select(connection, "id >= ? AND id < ? AND NOT erased LIMIT 5", start, start + "~")
+            starting = partial(
+                rows.select, connection, "id >= ? AND id < ? AND erased = ? LIMIT 5", start, start + "~"
+            )
+            matches = starting(False) or (starting(True) if deleted else [])
             if not start or not matches or rows.lookup(connection, start):
-                return rows.require(connection, start)
+                return rows.require(connection, start, deleted=deleted)
             if len(matches) > 1:
                 raise RunNotFound(f"{prefix!r} could be {' or '.join(row.id for row in matches)}. Say which.")
             return matches[0]
@@ -205,7 +213,7 @@ class Store:
                 raise UsageError(f"Run {run_id} is {ended} and takes no {command.kind}. Start a new run.")
             connection.execute(
                 "INSERT INTO inbox (run, id, kind, payload) VALUES (?, ?, ?, ?)",
-                (row.n, command.id, command.kind, dump(command.data)),
+                (row.n, command.id, command.kind, dump(mask_data(command.data))),
             )
             connection.execute(
                 "UPDATE runs SET mail = (SELECT max(n) FROM inbox WHERE run = ?1) WHERE n = ?1", (row.n,)
@@ -235,66 +243,68 @@ class Store:
     async def first_tampered(self, row: RunRow) -> int | None:
         return await self._submit(lambda connection: rows.first_tampered(connection, self.database.key, row))
 
-    async def derived_from(self, run_ids: Collection[str]) -> dict[str, list[int]]:
-        """The messages of other runs that were made from these, as their numbers by run."""
-        query = (
-            "SELECT runs.id, events.id, payload FROM events JOIN runs ON runs.n = events.id >> 32 "
-            "WHERE kind = 'message' AND instr(payload, ?) > 0"
+    async def was_of(self, tombstone: RunRow, user: str | None) -> bool:
+        """Whether an erased run was this user's, or an end user's of theirs. None stands for anyone."""
+        remains = await self._submit(partial(tombstones.remains_of, row=tombstone))
+        return user is None or bool(
+            remains and chain.tag(self.database.key, user) in (remains.owner, remains.holder)
         )
-        found: dict[str, list[int]] = {}
-        for run_id, number, payload in await self._submit(
-            lambda connection: connection.execute(query, (b'"derived_from":',)).fetchall()
-        ):
-            if run_id not in run_ids and any(
-                each in run_ids for each in from_json(payload).get("derived_from", ())
-            ):
-                found.setdefault(run_id, []).append(number)
-        return found
 
-    async def erase(
-        self, doomed: Sequence[RunRow], summarisers: Sequence[RunRow] = (), messages: Sequence[int] = ()
-    ) -> None:
-        """Leave tombstones: the envelopes and their chain stay, and every payload goes, from the WAL too.
+    async def reach(
+        self, start: Sequence[RunRow], links: str, *, through_tombstones: bool = False
+    ) -> list[RunRow]:
+        """`rows.reach`, for any number of runs without holding up the others."""
+        found, order = {row.id: row for row in start}, [*dict.fromkeys(row.id for row in start)]
+        where = links if through_tombstones else f"({links}) AND NOT erased"
 
-        Of the `summarisers`, only the compactions go, and those of their `messages` that `derived_from` found.
-        """
+        def step(connection: Connection, at: int) -> int | None:
+            for row in rows.select(connection, where, *[order[at]] * links.count("?")):
+                if found.setdefault(row.id, row) is row:
+                    order.append(row.id)
+            return at + 1 if at + 1 < len(order) else None
 
-        def blank(connection: Connection) -> None:
-            rows.refuse_new_forks(connection, doomed)
-            for number in messages:
-                connection.execute("UPDATE events SET salt = NULL, payload = NULL WHERE id = ?", (number,))
-            for row in summarisers:
-                connection.execute(
-                    "UPDATE events SET salt = NULL, payload = NULL WHERE id > ? AND id <= ? AND kind = 'compaction'",
-                    rows.span(row.n),
-                )
-            for row in doomed:
-                connection.execute(
-                    "UPDATE events SET salt = NULL, payload = NULL WHERE id > ? AND id <= ?", rows.span(row.n)
-                )
-                connection.execute("DELETE FROM inbox WHERE run = ?", (row.n,))
-                if connection.is_postgres:
-                    outbox.withdraw(connection, [row.id])
-                connection.execute(
-                    "UPDATE runs SET name = NULL, user = NULL, thread = NULL, erased = true WHERE n = ?",
-                    (row.n,),
-                )
+        if order:
+            await in_slices(self.database, step, 0, "read")
+        return list(found.values())
 
-        locked: list[str] = []
-        try:
-            for row in (*doomed, *summarisers):
-                await self._lock(row.id)
-                locked.append(row.id)
-            await asyncio.gather(*map(self._fence_off, doomed))
-            await self._submit(blank, "fsync")
-            if not await self.database.scrub():
-                raise JournalError(
-                    "The run is deleted, but another process is reading the journal, so its text stays in "
-                    "the write-ahead log until that process closes it."
-                )
-        finally:
-            for run_id in locked:
-                self.database.release(run_id)
+    @contextlib.asynccontextmanager
+    async def holding(self, held: Sequence[RunRow], patience: float = 0) -> AsyncIterator[None]:
+        """Nobody resumes these runs meanwhile. Raises `RunBusy` if one stays at work for `patience` seconds."""
+        with contextlib.ExitStack() as locks:
+            for count, run_id in enumerate(dict.fromkeys(row.id for row in held), 1):
+                await self._lock(run_id, patience)
+                locks.callback(self.database.release, run_id)
+                if not count % _LOCKS_AT_ONCE:
+                    await asyncio.sleep(0.001)
+            yield
+
+    async def fence_off(self, doomed: Sequence[RunRow]) -> None:
+        """An owner that was frozen past its lease must add nothing when it wakes. A lock does not run out."""
+
+        def raise_fence(row: RunRow, connection: Connection) -> None:
+            connection.execute("UPDATE runs SET fence = fence + 1 WHERE n = ?", (row.n,))
+
+        for row in doomed if self.database.is_postgres else ():
+            await self._submit(partial(raise_fence, row), "write", about=row.id)
+
+    async def shrink(self) -> None:
+        """Give SQLite's free pages back to the system, by moving the last pages of the file into them."""
+
+        def step(connection: Connection, before: int) -> int | None:
+            connection.execute("PRAGMA incremental_vacuum(8)").fetchall()
+            (free,) = connection.execute("PRAGMA freelist_count").fetchone()
+            return free if free not in (0, before) else None
+
+        if not self.database.is_postgres:
+            await in_slices(self.database, step, 0, "write")
+
+    async def scrub(self) -> None:
+        """Rid the files of what was erased."""
+        if not await self.database.scrub():
+            raise JournalError(
+                "It is erased from the tables, but another process keeps reading the journal, so its text is "
+                "still in the files. Do this again when that process has finished."
+            )
 
     def _insert(
         self, run_id: str, data: dict[str, Any], more: Sequence[_Entry], connection: Connection
@@ -313,15 +323,8 @@ class Store:
         )
         return [*inherited, *own], n, 0, head
 
-    async def _fence_off(self, row: RunRow) -> None:
-        """An owner that was frozen past its lease must add nothing when it wakes."""
-        query = "UPDATE runs SET fence = fence + 1 WHERE n = ?"
-        await self._submit(
-            lambda connection: connection.execute(query, (row.n,)).rowcount, "write", about=row.id
-        )
-
-    async def _lock(self, run_id: str) -> None:
-        for _ in range(_CLAIM_TRIES):
+    async def _lock(self, run_id: str, patience: float = 0) -> None:
+        for _ in range(_CLAIM_TRIES + int(patience / 0.01)):
             if await self.database.take(run_id):
                 return
             await asyncio.sleep(0.01)

@@ -5,13 +5,14 @@ from __future__ import annotations
 import itertools
 import re
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, get_args
 
 from pydantic_core import from_json
 
 from kajitori.core.errors import KajitoriError, UsageError
 from kajitori.core.events import Event, EventKind
+from kajitori.core.secrets import disowned
 from kajitori.core.text import decode, dump
 from kajitori.journal import rows
 from kajitori.journal.database import Connection
@@ -72,7 +73,7 @@ async def import_runs(store: Store, content: bytes, check: Callable[[list[Event]
                 _insert(connection, store.database.key, run, check)
             elif existing.erased and run.events:
                 _restore(connection, store.database.key, existing, run, check)
-            elif run.events and rows.own_events(connection, existing)[: len(run.events)] != run.events:
+            elif run.events and _as_imported(connection, existing)[: len(run.events)] != run.events:
                 raise UsageError(
                     f"This journal already has a different run {run.id}. Nothing was imported. "
                     "Delete that run, or import with another KAJITORI_HOME."
@@ -80,6 +81,10 @@ async def import_runs(store: Store, content: bytes, check: Callable[[list[Event]
 
     await store.database.submit(insert, "fsync")
     return run_id
+
+
+def _as_imported(connection: Connection, row: RunRow) -> list[Event]:
+    return [replace(event, data=disowned(event.data)) for event in rows.own_events(connection, row)]
 
 
 def _insert(connection: Connection, key: bytes, run: _Incoming, check: Callable[[list[Event]], None]) -> None:
@@ -163,8 +168,9 @@ def _read_line(line: dict[str, Any], runs: dict[str, _Incoming]) -> None:
         and isinstance(line["data"], dict)
         and isinstance(line["step"], str)
     ):
+        data = disowned(line["data"])  # or the file could name a variable of ours, and be given its value
         run.events.append(
-            Event(run.id, int(line["seq"]), line["kind"], line["step"], float(line["time"]), line["data"])
+            Event(run.id, int(line["seq"]), line["kind"], line["step"], float(line["time"]), data)
         )
     else:
         raise ValueError("bad event")

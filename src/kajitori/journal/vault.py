@@ -11,9 +11,10 @@ from functools import cached_property
 from hashlib import blake2b
 from typing import NamedTuple
 
-from kajitori.core.errors import JournalError
 from kajitori.core.text import mend
+from kajitori.core.users import holder_of
 from kajitori.journal.database import Connection, Database
+from kajitori.journal.pacing import for_each
 from kajitori.journal.store import Store
 
 PLACEHOLDER = re.compile(r"<([A-Z][A-Z_]{0,30})_([1-9][0-9]{0,8})>")
@@ -51,7 +52,7 @@ class Vault:
             key = self._key(
                 user, make=True
             )  # made under the write lock, so two processes cannot each make one
-            return [_kept(connection, key, _owner(user), entry) for entry in entries]
+            return [_kept(connection, key, user, entry) for entry in entries]
 
         found = await self._database.submit(look_up)
         return [
@@ -90,19 +91,29 @@ class Vault:
 
     async def forget(self, user: str) -> int:
         """Erase this user's values, from the write-ahead log too, and say how many there were."""
-
-        def blank(connection: Connection) -> int:
-            query = (
-                "UPDATE vault SET fingerprint = NULL, sealed = NULL WHERE owner = ? AND sealed IS NOT NULL"
-            )
-            return connection.execute(query, (_owner(user),)).rowcount
-
-        if (count := await self._database.submit(blank, "fsync")) and not await self._database.scrub():
-            raise JournalError(
-                "The values are forgotten, but another process is reading the journal, so they stay "
-                "encrypted in the write-ahead log until that process closes it."
-            )
+        count = await self.discard(user)
+        await Store().scrub()
         return count
+
+    async def discard(self, user: str) -> int:
+        """From the table, with those of their end users. The caller scrubs the files."""
+        blanked: set[tuple[bytes, str, int]] = set()
+
+        def blank(connection: Connection, column: str) -> bool:
+            query = (
+                f"SELECT owner, kind, number FROM vault WHERE {column} = ? AND sealed IS NOT NULL LIMIT 50"
+            )
+            found = connection.execute(query, (_owner(user),)).fetchall()
+            connection.executemany(
+                "UPDATE vault SET fingerprint = NULL, sealed = NULL, holder = NULL "
+                "WHERE owner = ? AND kind = ? AND number = ?",
+                found,
+            )
+            blanked.update(found)
+            return bool(found)
+
+        await for_each(self._database, ("owner", "holder"), blank, "fsync", about="")  # in turn with `keep`
+        return len(blanked)
 
     def _key(self, user: str, *, make: bool) -> bytes:
         """The user's own: one half seals values, and the other makes their fingerprints. Empty if there is none."""
@@ -141,17 +152,20 @@ def _placeholder_of(connection: Connection, fingerprint: bytes) -> str | None:
     return f"<{row[0]}_{row[1]}>" if row else None
 
 
-def _kept(connection: Connection, key: bytes, owner: bytes, entry: Entry) -> str:
+def _kept(connection: Connection, key: bytes, user: str, entry: Entry) -> str:
     from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
     fingerprint, kind = _fingerprint(key, entry), entry.kind.upper()
     if known := _placeholder_of(connection, fingerprint):
         return known
+    owner, holder = _owner(user), None if holder_of(user) == user else _owner(holder_of(user))
     query = "SELECT max(number) FROM vault WHERE owner = ? AND kind = ?"
     number = (connection.execute(query, (owner, kind)).fetchone()[0] or 0) + 1
     placeholder, nonce = f"<{kind}_{number}>", os.urandom(_NONCE_SIZE)
     sealed = nonce + AESGCM(key[:32]).encrypt(nonce, mend(entry.value).encode(), placeholder.encode())
-    connection.execute("INSERT INTO vault VALUES (?, ?, ?, ?, ?)", (owner, kind, number, fingerprint, sealed))
+    connection.execute(
+        "INSERT INTO vault VALUES (?, ?, ?, ?, ?, ?)", (owner, kind, number, fingerprint, sealed, holder)
+    )
     return placeholder
 
 

@@ -10,6 +10,7 @@ from typing import Any
 
 from kajitori.core.errors import UsageError
 from kajitori.core.labels import Label
+from kajitori.core.secrets import mask
 from kajitori.core.text import mend
 from kajitori.search.embedding import Embedder, Reranker
 from kajitori.search.index import Index
@@ -140,7 +141,7 @@ def _filter(thread: str | None, runs: Collection[str] | None = None, exclude: Co
 
 
 def _entry(said: Said) -> tuple[Source, list[Chunk]]:
-    text = mend(said.text)
+    text = mask(mend(said.text))
     spans = list(split(text, _PART_TOKENS)) or [(0, 0)]
     # `place` has the marks for what is left out before and after a part.
     chunks = [

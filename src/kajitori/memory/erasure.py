@@ -2,69 +2,41 @@
 
 from __future__ import annotations
 
-import json
+import contextlib
 from collections.abc import Sequence
+from functools import partial
 
 from kajitori.agent import commands
 from kajitori.agent.inputs import check_name
-from kajitori.core.errors import RunBusy
+from kajitori.core.errors import RunBusy, RunNotFound
 from kajitori.core.events import FINAL
-from kajitori.core.labels import Label
+from kajitori.core.users import is_within
+from kajitori.journal import rows, tombstones
 from kajitori.journal.database import Connection
+from kajitori.journal.pacing import each_in_slices, for_each
 from kajitori.journal.rows import RunRow
 from kajitori.journal.store import Store
+from kajitori.memory import burial
 
 _OF_A_USER = ("memory_runs", "memory_titles", "memory_updates", "memory_batches")
-_BATCH = 1_000
+_PAGE = 100
+_ENDING_SECONDS = 10.0  # for a run that was cancelled to be let go
 
 
-async def erase_runs(store: Store, rows: Sequence[RunRow]) -> list[str]:
-    """The ids of all that were erased: these, and the runs that only digested them."""
-    from kajitori.memory.archive import Archive
+async def erase_runs(store: Store, doomed: Sequence[RunRow]) -> list[str]:
+    """A run and those that go with it, each after the one that it hangs from.
 
-    doomed = {row.id: row for row in rows}
-    copies = await store.derived_from(doomed)
-    holders = [await store.row(run_id) for run_id in copies]
-    summarisers = {row.id: row for row in holders}
-    for row in (*rows, *holders):
-        turns = [row, *await store.later_turns(row)]
-        for later in [
-            *turns,
-            *[each for turn in turns for each in await store.descendants(turn.id, forks=True)],
-        ]:
-            is_digest = (await store.events(later.id, upto=1))[0].data.get("digest")
-            (doomed if is_digest else summarisers).setdefault(later.id, later)
-    for row in (*doomed.values(), *summarisers.values()):
-        if await store.is_owned(row.id):
-            raise RunBusy(f"Run {row.id} is at work in a live process. Wait for it, or cancel it.")
-    threads = {(row.user, row.thread) for row in rows if row.thread}
+    Gives the ids of all that were erased: these, and the runs that only digested them.
+    """
+    erased = await _bury(store, doomed, job := doomed[0].id)
+    await burial.finish(store, job)
+    return erased
 
-    def observers(db: Connection) -> list[str]:
-        query = "SELECT id FROM runs JOIN memory_batches b ON id = run AND NOT erased AND (b.user, b.thread) = (?, ?)"
-        return [run for thread in threads for (run,) in db.execute(query, thread)]
 
-    def forget(db: Connection) -> None:
-        # A later observation may build on an earlier one, so the thread's other turns are observed anew.
-        db.executemany("DELETE FROM memory_batches WHERE (user, thread) = (?, ?)", [*threads])
-        run_ids = [*doomed]
-        for at in range(0, len(run_ids), _BATCH):
-            _forget_runs(db, run_ids[at : at + _BATCH])
-        for thread in threads:
-            turns = db.execute("SELECT id FROM runs WHERE (user, thread) = (?, ?)", thread).fetchall()
-            if all(run_id in doomed for (run_id,) in turns):
-                db.execute("DELETE FROM memory_titles WHERE (user, thread) = (?, ?)", thread)
-
-    for run_id in await store.database.submit(observers):
-        await commands.cancel(store, run_id, "What it observed was deleted.")
-        doomed[run_id] = await store.row(run_id)
-    await store.database.submit(forget, "fsync")
-    for user in {row.user for row in rows}:
-        await Archive("none").forget(user, runs=[row.id for row in rows])
-    messages = [number for numbers in copies.values() for number in numbers]
-    await _erase(
-        store, [*doomed.values()], [row for row in summarisers.values() if row.id not in doomed], messages
+async def erase_again(store: Store, tombstone: RunRow) -> None:
+    await burial.finish(
+        store, await store.database.submit(lambda db: tombstones.reopen(db, tombstone), "write")
     )
-    return [*doomed]
 
 
 async def forget(user: str) -> int:
@@ -72,59 +44,130 @@ async def forget(user: str) -> int:
 
     Returns how many runs were erased. Doing it again finishes one that was interrupted.
     """
+    from kajitori.agent import logins
     from kajitori.journal.vault import Vault
     from kajitori.search.library import Library
 
     check_name("user", user)
-    store = Store()
-    for row in await _runs_of(store, user):
+    store, count = Store(), 0
+    theirs, names = rows.users_within(user, store.database.is_postgres)
+    if store.database.is_postgres:  # first, or they would start more runs
+        await store.database.submit(
+            lambda db: tombstones.delete_some(db, "schedules", theirs, *names), "write"
+        )
+    users = await store.database.submit(partial(_end_users, user))
+    for each in (user, *users):
+        await _cancel_all(store, each)
+    for each in (user, *users):
+        while doomed := await store.database.submit(partial(_newest_with_descendants, each)):
+            await _cancel(store, doomed)
+            count += len(await _bury(store, doomed, tombstones.FORGETTING, forgotten=user))
+        await logins.forget(each)
+    await for_each(
+        store.database, _OF_A_USER, lambda db, table: tombstones.delete_some(db, table, theirs, *names)
+    )
+    await Library("none").discard_user(user)  # their messages and their documents
+    await Vault().discard(user)
+    await burial.finish(store, None)  # an interrupted deletion or prune may have left runs of theirs too
+    return count
+
+
+async def _bury(store: Store, given: Sequence[RunRow], job: str, forgotten: str | None = None) -> list[str]:
+    """Nothing need be taken out of the other runs of a user who is being `forgotten`."""
+
+    def stays(row: RunRow) -> bool:
+        return forgotten is None or not is_within(row.user, forgotten)
+
+    doomed = {row.id: row for row in given}
+    origins = [row for row in (*given, *await _holders_of_copies(store, given)) if stays(row)]
+    summarisers = []
+    for row in await _downstream(store, origins):
+        if row.id in doomed:
+            continue
+        if (await store.events(row.id, upto=1))[0].data.get("digest"):
+            doomed[row.id] = row
+        else:
+            summarisers.append(row)
+    for row in (*doomed.values(), *summarisers) if forgotten is None else summarisers:
+        if await store.is_owned(row.id):
+            raise RunBusy(f"Run {row.id} is at work in a live process. Wait for it, or cancel it.")
+    for row in await _observers(
+        store, {(row.user, row.thread) for row in given if row.thread and stays(row)}
+    ):
+        await commands.cancel(store, row.id, "What it observed was deleted.")
+        doomed[row.id] = row
+
+    def lay(db: Connection, part: Sequence[RunRow]) -> None:
+        rows.refuse_new_forks(db, part, doomed)
+        burial.lay(db, store, part, records, job)
+
+    async with store.holding([*doomed.values(), *summarisers], _ENDING_SECONDS if forgotten else 0):
+        await store.fence_off([*doomed.values()])
+        records = await burial.keep_records(store, [*doomed.values()])
+        await each_in_slices(store.database, summarisers, tombstones.blank_summaries, 0)
+        # The first goes last: as long as it stands, deleting it again finds all that is left.
+        await for_each(store.database, burial.parts([*reversed(doomed.values())]), lay, "fsync")
+        if summarisers:  # while they are held, so that none makes a new summary of its copy
+            erasures = [tombstones.Erasure(row.n, row.id, row.user, job) for row in doomed.values()]
+            await for_each(store.database, erasures, tombstones.blank_copies)
+    return [*doomed]
+
+
+async def _holders_of_copies(store: Store, sources: Sequence[RunRow]) -> list[RunRow]:
+    holders: dict[str, RunRow] = {}
+
+    def look(db: Connection, source: RunRow, after: int) -> int | None:
+        found, further = tombstones.holders_of_copies(db, source.id, after)
+        holders.update({row.id: row for row in found})
+        return further
+
+    await each_in_slices(store.database, sources, look, 0, "read")
+    return [*holders.values()]
+
+
+async def _downstream(store: Store, origins: Sequence[RunRow]) -> list[RunRow]:
+    """All that may have summed these up: themselves, their later turns, and the sub-agents and forks of any."""
+    found = await store.reach(origins, "previous = ? OR parent = ? OR base = ?", through_tombstones=True)
+    return [row for row in found if not row.erased]
+
+
+async def _observers(store: Store, threads: set[tuple[str, str]]) -> list[RunRow]:
+    found: list[RunRow] = []
+
+    def look(db: Connection, thread: tuple[str, str]) -> None:
+        theirs = "id IN (SELECT run FROM memory_batches WHERE user = ? AND thread = ?) AND NOT erased"
+        found.extend(rows.select(db, theirs, *thread))
+
+    await for_each(store.database, [*threads], look, "read")
+    return found
+
+
+def _end_users(holder: str, db: Connection) -> list[str]:
+    """Those that have a run or a login."""
+    theirs, names = rows.users_within(holder, db.is_postgres)
+    query = f"SELECT DISTINCT user FROM {{}} WHERE {theirs}"
+    found = {name for table in ("runs", "mcp_logins") for (name,) in db.execute(query.format(table), names)}
+    return sorted(found - {holder})
+
+
+def _page(user: str, before: int, db: Connection) -> list[RunRow]:
+    return rows.select(db, "user = ? AND n < ? ORDER BY n DESC LIMIT ?", user, before, _PAGE)
+
+
+def _newest_with_descendants(user: str, db: Connection) -> list[RunRow]:
+    found = rows.reach(db, _page(user, 1 << 62, db), "parent = ? OR base = ?")
+    return sorted(found, key=lambda row: row.n)
+
+
+async def _cancel_all(store: Store, user: str) -> None:
+    before = 1 << 62
+    while page := await store.database.submit(partial(_page, user, before)):
+        await _cancel(store, page)
+        before = page[-1].n
+
+
+async def _cancel(store: Store, found: Sequence[RunRow]) -> None:
+    for row in found:
         if row.status not in FINAL:
-            await commands.cancel(store, row.id, "Its user was forgotten.")
-    doomed = await _runs_of(store, user)
-    if for_others := [
-        row for row in doomed if row.user != user
-    ]:  # sub-agents, whose input this user's runs wrote
-        await erase_runs(store, for_others)
-
-    def delete(db: Connection) -> None:
-        for table in _OF_A_USER:
-            db.execute(f"DELETE FROM {table} WHERE user = ?", (user,))
-
-    await store.database.submit(delete, "fsync")
-    await Library("none").forget(user)  # their messages and their documents
-    await Vault().forget(user)
-    await _erase(store, doomed)
-    return len(doomed)
-
-
-def _forget_runs(db: Connection, run_ids: list[str]) -> None:
-    theirs = f"run IN ({', '.join('?' * len(run_ids))})"
-    # What a run took out of a note must not come back when the run is deleted.
-    for n, changes in db.execute(f"SELECT n, changes FROM memory_updates WHERE {theirs}", run_ids).fetchall():
-        if removals := [change for change in json.loads(changes) if change[0] == "clear"]:
-            values = (json.dumps(removals, ensure_ascii=False), json.dumps(Label("memory").to_data()), n)
-            db.execute(
-                "UPDATE memory_updates SET run = NULL, step = NULL, changes = ?, label = ? WHERE n = ?",
-                values,
-            )
-    for table in ("memory_runs", "memory_updates"):
-        db.execute(f"DELETE FROM {table} WHERE {theirs}", run_ids)
-
-
-async def _runs_of(store: Store, user: str) -> list[RunRow]:
-    own = [row for row in await store.all_rows() if row.user == user]
-    return [
-        *{
-            each.id: each for row in own for each in (row, *await store.descendants(row.id, forks=True))
-        }.values()
-    ]
-
-
-async def _erase(
-    store: Store, doomed: Sequence[RunRow], summarisers: Sequence[RunRow] = (), messages: Sequence[int] = ()
-) -> None:
-    from kajitori.tools.workspace import forget as forget_files
-
-    for row in doomed:
-        forget_files(row.id)  # the copies from which its diff would have been made
-    await store.erase(doomed, summarisers, messages)
+            with contextlib.suppress(RunNotFound):
+                await commands.cancel(store, row.id, "Its user was forgotten.")

@@ -1,4 +1,4 @@
-"""Frees the space of old runs. Unlike erasing, it leaves what memory has learnt from them.
+"""Frees the space of old runs. Unlike erasing, it leaves what working memory has learnt from them.
 
 Runs that refer to each other form a family, which goes whole or not at all: a thread's turns, their sub-agents
 and their forks. Each run leaves a tombstone, so that its id is never run again and the audit log has no gap.
@@ -11,12 +11,15 @@ from dataclasses import dataclass
 from functools import partial
 
 from kajitori.core.events import FINAL
-from kajitori.journal import outbox, rows
+from kajitori.journal import rows, tombstones
 from kajitori.journal.database import Connection
+from kajitori.journal.pacing import each_in_slices, for_each
 from kajitori.journal.rows import RunRow
 from kajitori.journal.store import Store
+from kajitori.memory import burial
 
 _BATCH = 200
+_MEASURED_EVENTS = 500
 _RESUMABLE = ("failed", "stopped")
 Family = list[RunRow]
 
@@ -33,71 +36,69 @@ class Pruned:
 
 async def prune_runs(store: Store, before: float, *, dry_run: bool = False) -> Pruned:
     """Remove the families that had finished by `before`. Doing it again finishes one that was interrupted."""
-    from kajitori.tools.workspace import forget as forget_files
-
-    pruned, after = Pruned(), 0
-    older = await store.database.submit(partial(_count_older, before))
-    seen: set[int] = set()  # of the runs after `after`, those whose family has been judged
+    pruned, after = Pruned(), (float("-inf"), 0)
+    seen: dict[int, tuple[float, int]] = {}  # of the runs after `after`, those whose family has been judged
     while page := await store.database.submit(partial(_page, before, after)):
-        families, met = await store.database.submit(partial(_judge, before, page, frozenset(seen)))
-        after = page[-1].n
-        seen = {n for n in seen | met if n > after}
-        if dry_run:
-            doomed = _alive(families)
-            events, size = await store.database.submit(partial(_measure, doomed))
-        else:
-            doomed, events, size = await _remove(store, families, before)
-            for row in doomed:
-                forget_files(row.id)
+        families, met = await _judge(store, before, [row for row in page if row.n not in seen])
+        after = _place(page[-1])
+        seen = {n: at for n, at in (seen | {row.n: _place(row) for row in met}).items() if at > after}
+        sizes = await _measure(store, _alive(families))
+        doomed = _alive(families) if dry_run else await _remove(store, families, before)
         pruned.runs += len(doomed)
-        pruned.events += events
-        pruned.bytes += size
-    pruned.kept = older - pruned.runs
+        pruned.events += sum(sizes[row.n][0] for row in doomed)
+        pruned.bytes += sum(sizes[row.n][1] for row in doomed)
+        pruned.kept += sum(row.created < before and not row.erased for row in met) - len(doomed)
+        if not dry_run:
+            await burial.empty(store, tombstones.PRUNING)
     if not dry_run:
-        await _free_space(store, pruned)
+        await burial.finish(store, None)
+        if (
+            store.database.is_postgres
+        ):  # for reuse; `VACUUM FULL` would stop every run while it shrank the files
+            await store.database.submit(
+                lambda db: db.execute("VACUUM (ANALYZE) events, runs, inbox, outbox").rowcount
+            )
     return pruned
 
 
-def _count_older(before: float, db: Connection) -> int:
-    return int(
-        db.execute("SELECT count(*) FROM runs WHERE created < ? AND NOT erased", (before,)).fetchone()[0]
-    )
+def _place(row: RunRow) -> tuple[float, int]:
+    return row.created, row.n
 
 
-def _page(before: float, after: int, db: Connection) -> list[RunRow]:
-    return rows.select(db, "n > ? AND created < ? AND NOT erased ORDER BY n LIMIT ?", after, before, _BATCH)
+def _page(before: float, after: tuple[float, int], db: Connection) -> list[RunRow]:
+    where = "(created, n) > (?, ?) AND created < ? AND NOT erased ORDER BY created, n LIMIT ?"
+    return rows.select(db, where, *after, before, _BATCH)
 
 
-def _judge(
-    before: float, page: Sequence[RunRow], seen: frozenset[int], db: Connection
-) -> tuple[list[Family], set[int]]:
-    """The families of these runs that can go, and the numbers of all the runs that were looked at."""
-    families: list[Family] = []
-    met: set[int] = set()
-    for row in page:
-        if row.n not in seen and row.n not in met:
-            family = _family(db, row)
-            met.update(member.n for member in family)
-            if all(_is_over(db, member, before) for member in _alive([family])):
-                families.append(family)
-    return families, met
+async def _judge(store: Store, before: float, page: Sequence[RunRow]) -> tuple[list[Family], list[RunRow]]:
+    """The families of these runs that can go, and all the runs that were looked at."""
+    met: dict[int, RunRow] = {}
+    families: dict[int, Family] = {}
+    staying: set[int] = set()
+
+    def look(db: Connection, start: RunRow, at: int) -> int | None:
+        """At one more member. Tombstones are members too, since a thread's history still leads through them."""
+        if start.n not in families:
+            if start.n in met:
+                return None
+            families[start.n], met[start.n] = [start], start
+        row = (family := families[start.n])[at]
+        if not (row.erased or _is_over(db, row, before)):
+            staying.add(start.n)
+        family += [each for each in _relatives(db, row) if met.setdefault(each.n, each) is each]
+        return at + 1 if at + 1 < len(family) else None
+
+    await each_in_slices(store.database, page, look, 0, "read")
+    return [family for n, family in families.items() if n not in staying], [*met.values()]
 
 
-def _family(db: Connection, start: RunRow) -> Family:
-    """With its tombstones, through which a thread's history still leads."""
-    found, waiting, threads = {start.id: start}, [start], set()
-    while waiting:
-        row = waiting.pop()
-        links = "id IN (?2, ?3, ?4) OR parent = ?1 OR base = ?1 OR previous = ?1"
-        relatives = rows.select(db, links, row.id, row.parent, row.base, row.previous)
-        if row.thread and (row.user, row.thread) not in threads:
-            threads.add((row.user, row.thread))
-            relatives += rows.select(db, "user = ? AND thread = ?", row.user, row.thread)
-        for relative in relatives:
-            if relative.id not in found:
-                found[relative.id] = relative
-                waiting.append(relative)
-    return list(found.values())
+def _relatives(db: Connection, row: RunRow) -> list[RunRow]:
+    """Of its thread only the turns on either side, which lead to the rest."""
+    links = "id IN (?2, ?3, ?4) OR parent = ?1 OR base = ?1 OR previous = ?1"
+    found = rows.select(db, links, row.id, row.parent, row.base, row.previous)
+    for side in ("n < ? ORDER BY n DESC", "n > ? ORDER BY n") if row.thread else ():
+        found += rows.select(db, f"user = ? AND thread = ? AND {side} LIMIT 1", row.user, row.thread, row.n)
+    return found
 
 
 def _alive(families: Sequence[Family]) -> list[RunRow]:
@@ -112,30 +113,47 @@ def _is_over(db: Connection, row: RunRow, before: float) -> bool:
     return bool(max(row.created, last[0] if last else 0) < before)
 
 
-def _measure(doomed: Sequence[RunRow], db: Connection) -> tuple[int, int]:
-    query = "SELECT count(*), coalesce(sum(length(payload)), 0) FROM events WHERE id > ? AND id <= ?"
-    sizes = [db.execute(query, rows.span(row.n)).fetchone() for row in doomed]
-    return sum(events for events, _ in sizes), sum(size for _, size in sizes)
+async def _measure(store: Store, doomed: Sequence[RunRow]) -> dict[int, tuple[int, int]]:
+    """By run, its events and their bytes."""
+    sizes: dict[int, dict[int, tuple[int, int]]] = {row.n: {} for row in doomed}
+
+    def measure(db: Connection, row: RunRow, after: int) -> int | None:
+        query = (
+            "SELECT count(*), coalesce(sum(size), 0), max(id) FROM (SELECT id, length(payload) AS size "
+            f"FROM events WHERE id > ? AND id <= ? ORDER BY id LIMIT {_MEASURED_EVENTS}) AS measured"
+        )
+        events, size, last = db.execute(query, rows.span(row.n, after)).fetchone()
+        sizes[row.n][after] = events, size
+        return last & rows.LAST_SEQ if events == _MEASURED_EVENTS else None
+
+    await each_in_slices(store.database, doomed, measure, 0, "read")
+    return {
+        n: (sum(e for e, _ in found.values()), sum(b for _, b in found.values()))
+        for n, found in sizes.items()
+    }
 
 
-async def _remove(store: Store, families: Sequence[Family], before: float) -> tuple[list[RunRow], int, int]:
+async def _remove(store: Store, families: Sequence[Family], before: float) -> list[RunRow]:
     """Those that could be resumed are owned meanwhile, so that nobody does resume them."""
     owned: set[str] = set()
+    known = {row.n for family in families for row in family}
+    laid: dict[int, RunRow] = {}
+    revived: set[int] = set()
 
-    def remove(db: Connection) -> tuple[list[RunRow], int, int]:
+    def lay(db: Connection, item: tuple[int, Sequence[RunRow]]) -> None:
         # Judged again in the transaction: a thread may have gone on since, or a run been forked.
-        rows.seize(db, seized := _alive(families))
-        known = {row.id for row in seized}
-        starts = [row for family in families if (row := rows.lookup(db, family[0].id))]
-        free = [
-            family
-            for family in _judge(before, starts, frozenset(), db)[0]
-            if all(row.id in (known if row.status in FINAL else owned) for row in _alive([family]))
-        ]
-        doomed = _alive(free)
-        events, size = _measure(doomed, db)
-        _leave_tombstones(db, doomed)
-        return doomed, events, size
+        family, part = item
+        rows.seize(db, part)
+        now = [row for each in part for row in rows.select(db, "n = ? AND NOT erased", each.n)]
+        is_free = all(
+            _is_over(db, row, before) and all(each.n in known or each.erased for each in _relatives(db, row))
+            for row in now
+        )
+        if is_free and family not in revived:
+            burial.lay(db, store, now, records, tombstones.PRUNING)
+            laid.update({row.n: row for row in now})
+        else:
+            revived.add(family)
 
     try:
         for row in _alive(families):
@@ -145,36 +163,17 @@ async def _remove(store: Store, families: Sequence[Family], before: float) -> tu
                 and await store.database.take(row.id)
             ):
                 owned.add(row.id)
-        return await store.database.submit(remove, "fsync") if families else ([], 0, 0)
+        free = [
+            sorted(
+                members, key=lambda row: -row.n
+            )  # a large one goes in parts, and no fork outlives its base
+            for members in (_alive([family]) for family in families)
+            if all(row.status in FINAL or row.id in owned for row in members)
+        ]
+        records = await burial.keep_records(store, _alive(free))
+        items = [(at, part) for at, family in enumerate(free) for part in burial.parts(family)]
+        await for_each(store.database, items, lay)
+        return [*laid.values()]
     finally:
         for run_id in owned:
             store.database.release(run_id)
-
-
-def _leave_tombstones(db: Connection, doomed: Sequence[RunRow]) -> None:
-    """The envelope of a run's first event stays, and is a chain that still verifies."""
-    spans = [rows.span(row.n) for row in doomed]
-    first = "SELECT min(id) FROM events WHERE id > ?1 AND id <= ?2"
-    db.executemany(f"DELETE FROM events WHERE id > ({first}) AND id <= ?2", spans)
-    db.executemany("UPDATE events SET salt = NULL, payload = NULL WHERE id > ? AND id <= ?", spans)
-    db.executemany(
-        "UPDATE runs SET name = NULL, user = NULL, thread = NULL, previous = NULL, previous_seq = NULL, "
-        "erased = true, fence = fence + 1, head = (SELECT chain FROM events WHERE id > ? AND id <= ?) WHERE n = ?",
-        [(*rows.span(row.n), row.n) for row in doomed],
-    )
-    db.executemany("DELETE FROM inbox WHERE run = ?", [(row.n,) for row in doomed])
-    if db.is_postgres:
-        outbox.withdraw(db, [row.id for row in doomed])
-    # Recall would take a run that it still follows for a deleted one, and forget what it said.
-    db.executemany("DELETE FROM memory_runs WHERE run = ?", [(row.id,) for row in doomed])
-    threads = [*{(row.user, row.thread) for row in doomed if row.thread}]
-    for table in ("memory_titles", "memory_batches"):
-        db.executemany(f"DELETE FROM {table} WHERE user = ? AND thread = ?", threads)
-
-
-async def _free_space(store: Store, pruned: Pruned) -> None:
-    database = store.database
-    if database.is_postgres:  # for reuse; `VACUUM FULL` would stop every run while it shrank the files
-        await database.submit(lambda db: db.execute("VACUUM (ANALYZE) events, runs, inbox, outbox").rowcount)
-    elif pruned.runs or await database.submit(lambda db: db.execute("PRAGMA freelist_count").fetchone()[0]):
-        await database.scrub()

@@ -137,7 +137,7 @@ async def catch_up(archive: Archive, user: str, *, but: str = "") -> None:
                 await _mark(store, run_id, events[-1].seq, row.status in FINAL)
                 await store.row(run_id)
         except RunNotFound:  # it was deleted meanwhile, and must not come back through the index
-            await archive.forget(user, runs=[run_id])
+            await archive.library.discard(archive.space(user), [run_id])
             await _mark(store, run_id, seq, True)
 
 

@@ -6,6 +6,7 @@ import dataclasses
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from kajitori.core.secrets import of_environment
 from kajitori.core.text import estimate_tokens, shorten
 from kajitori.search.documents import BULLET, Block, Document, Kind, Unit
 from kajitori.search.passages import split
@@ -38,7 +39,8 @@ def place(unit: Unit, first: int, last: int, offset: int = 0) -> str:
 
 
 def chunks(document: Document) -> Iterator[Chunk]:
-    title = document.title
+    mask = of_environment().mask  # before the text is cut, which could leave a key in two halves
+    title = mask(document.title)
     trail: list[Block] = []
     section: list[Block] = []
 
@@ -50,7 +52,8 @@ def chunks(document: Document) -> Iterator[Chunk]:
         below_title = headings[1:] if headings[:1] == (title,) else headings
         return _packed(section, document.unit, title, below_title)
 
-    for block in document.blocks:
+    for given in document.blocks:
+        block = given if (text := mask(given.text)) == given.text else dataclasses.replace(given, text=text)
         if block.kind == "heading" and len(block.text) <= _LONGEST_HEADING:
             yield from finish(block.level)
             section = []

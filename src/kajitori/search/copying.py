@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import itertools
 import sqlite3
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from kajitori.search.dialects.postgres import Postgres, stored
-from kajitori.search.dialects.sqlite import bare_terms
+from kajitori.search.dialects.sqlite import repeated
 from kajitori.search.index import COLUMNS
 
 if TYPE_CHECKING:
@@ -48,9 +47,9 @@ def copy_index(sqlite_connection: sqlite3.Connection, postgres_connection: Conne
         "SELECT n, space, chunk, model, length(vector), vector FROM search_vectors",
         lambda row: (*row[:-1], stored(row[-1])),
     )
-    for rows in batches("SELECT space, id, terms FROM search_chunks JOIN search_words w ON w.rowid = id"):
-        for space, chunks in itertools.groupby(rows, lambda row: row[0]):
-            postgres.add_words(space, [(chunk, bare_terms(space, terms)) for _, chunk, terms in chunks])
+    words = f"SELECT chunk, group_concat({repeated('term', ' ')}, ' ') FROM search_words WHERE block = ? GROUP BY chunk"
+    for block, space in source.execute("SELECT id, space FROM search_blocks").fetchall():
+        postgres.add_words(space, source.execute(words, (block,)).fetchall())
     # Past the ids of what was removed too, since an id is never used again.
     for table, key in {**dict.fromkeys(COLUMNS, "id"), "search_vectors": "n"}.items():
         for (last,) in source.execute("SELECT seq FROM sqlite_sequence WHERE name = ? AND seq > 0", (table,)):

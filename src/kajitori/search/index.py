@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 from kajitori.core.errors import UsageError
 from kajitori.core.labels import Label
 from kajitori.core.text import mend
+from kajitori.journal.rows import users_within
 from kajitori.search.chunks import Chunk
 from kajitori.search.dates import date_terms, says_when
 from kajitori.search.dialects import dialect_of
@@ -99,7 +100,7 @@ def turn_of(space: Space) -> str:
 
 
 class Index:
-    """The tables of `schema.SEARCH_TABLES`, in either store. Transactions and threads are the caller's."""
+    """The tables of `schema.INDEX_TABLES`, in either store. Transactions and threads are the caller's."""
 
     def __init__(self, connection: Connection | sqlite3.Connection) -> None:
         self.db = connection
@@ -125,7 +126,8 @@ class Index:
         if known := self._column(query, number, name, name):
             if not replace:
                 return False
-            self._delete(number, known)
+            while self._delete_some(number, known):
+                pass
         previous = 0 if sequence is None else self._last_chunk(number, sequence)
         source = self._insert("search_sources", number, *prepared.source)
         for at in range(0, len(prepared.chunks), _WRITTEN_CHUNKS):
@@ -138,24 +140,44 @@ class Index:
         return True
 
     def remove(self, space: Space, name: str) -> None:
-        if sources := self.matching(self.locate(space)[0], Filter([name])):
-            self.discard(space, sources)
+        sources = self.matching(self.locate(space)[0], Filter([name]))
+        while sources and self.discard_some(space, sources):
+            pass
 
-    def discard(self, space: Space, sources: Sequence[int]) -> None:
-        """Their terms linger until `dialect.merge` has finished. A space goes with its last source."""
+    def discard_some(self, space: Space, sources: Sequence[int]) -> bool:
+        """A few chunks of theirs. True if there are more. A space goes with its last source."""
         number = self.locate(space)[0]
-        self._delete(number, sources)
+        if self._delete_some(number, sources):
+            # Should the rest never go, this keeps the source from passing for whole.
+            among, ids = self.dialect.among(sources)
+            self.db.execute(f"UPDATE search_sources SET stamp = '' WHERE id {among} AND stamp != ''", (ids,))
+            return True
         self.db.execute(
             "DELETE FROM search_spaces WHERE id = ?1 "
             "AND NOT EXISTS (SELECT 1 FROM search_sources WHERE space = ?1)",
             (number,),
         )
+        return False
 
-    def listed(self, space: Space, which: Filter) -> list[Listed]:
-        where, values = self._where(self.locate(space)[0], which)
+    def spaces_within(self, holder: str) -> list[Space]:
+        """Those of a user and of their end users."""
+        theirs, names = users_within(mend(holder), not isinstance(self.db, sqlite3.Connection))
+        return [
+            Space(*row)
+            for row in self.db.execute(f"SELECT user, collection FROM search_spaces WHERE {theirs}", names)
+        ]
+
+    def some_sources(self, space: Space, run: str | None = None) -> list[int]:
+        """As many as can be removed at once: any, or those whose metadata names this run."""
+        which, values = ("", []) if run is None else (f"AND {self.dialect.run} = ?", [run])
+        query = f"SELECT id FROM search_sources WHERE space = ? {which} LIMIT {self.dialect.at_once}"
+        return self._column(query, self.locate(space)[0], *values)
+
+    def listed(self, sources: Sequence[int]) -> list[Listed]:
+        among, ids = self.dialect.among(sources)
         count = "(SELECT count(*) FROM search_chunks WHERE source = s.id)"
-        query = f"SELECT {_SOURCE}, {count} FROM search_sources s WHERE {where} ORDER BY s.id"
-        return [Listed(_source(row[:7]), row[7]) for row in self.db.execute(query, values)]
+        query = f"SELECT {_SOURCE}, {count} FROM search_sources s WHERE s.id {among} ORDER BY s.id"
+        return [Listed(_source(row[:7]), row[7]) for row in self.db.execute(query, (ids,))]
 
     def matching(self, space: int, which: Filter) -> list[int]:
         where, values = self._where(space, which)
@@ -229,17 +251,18 @@ class Index:
         query = f"SELECT coalesce(max(id), 0) FROM search_chunks WHERE source = ({latest})"
         return int(self._column(query, space, sequence)[0])
 
-    def _delete(self, space: int, sources: Sequence[int]) -> None:
+    def _delete_some(self, space: int, sources: Sequence[int]) -> bool:
+        """A source goes after its last chunk. True if there are more."""
         among, ids = self.dialect.among(sources)
-        chunks = f"SELECT id FROM search_chunks WHERE source {among}"
-        for statement in (
-            f"DELETE FROM search_words WHERE {self.dialect.word_chunk} IN ({chunks})",
-            f"DELETE FROM search_vectors WHERE chunk IN ({chunks})",
-            f"DELETE FROM search_chunks WHERE source {among}",
-            f"DELETE FROM search_sources WHERE id {among}",
-        ):
-            self.db.execute(statement, (ids,))
+        query = f"SELECT id FROM search_chunks WHERE source {among} LIMIT {self.dialect.at_once + 1}"
+        chunks = self._column(query, ids)
+        self.dialect.drop_words(chunks)
+        self.db.execute(f"DELETE FROM search_vectors WHERE chunk {among}", self.dialect.among(chunks)[1:])
+        self.db.execute(f"DELETE FROM search_chunks WHERE id {among}", self.dialect.among(chunks)[1:])
+        if not (has_more := len(chunks) > self.dialect.at_once):
+            self.db.execute(f"DELETE FROM search_sources WHERE id {among}", (ids,))
         self.renew(space)
+        return has_more
 
     def renew(self, space: int) -> None:
         """Tell every process that its copy of the space holds something that is gone."""

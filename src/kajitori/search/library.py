@@ -5,14 +5,17 @@ from __future__ import annotations
 import asyncio
 import dataclasses
 import math
+import sys
 import time
 from collections.abc import Callable, Collection, Iterable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, TypeVar
 
 from kajitori.core.errors import KajitoriError, UsageError
+from kajitori.core.secrets import mask
 from kajitori.core.text import mend
 from kajitori.core.threads import in_thread
+from kajitori.journal.pacing import for_each, in_slices
 from kajitori.journal.store import Store
 from kajitori.search import vectors
 from kajitori.search.chunks import Chunk
@@ -41,7 +44,6 @@ _PATIENCE_SECONDS = 30.0
 _REST_SECONDS = 30.0  # after a failure, so that not every search waits for an endpoint that is down
 _RERANKED = 30
 _WRITTEN_CHUNKS = 250
-_REMOVED_SOURCES = 250
 _ALL = Filter()
 
 
@@ -89,33 +91,63 @@ class Library:
     async def remove(self, space: Space, which: str | Collection[str] | Filter = _ALL) -> int:
         """Remove the sources of these names, or that pass this filter, or all, and say how many.
 
-        Their text is gone from SQLite's file once the caller has run VACUUM and a checkpoint.
+        On SQLite their text is then gone from the files too.
         """
-        removed = await self._remove(space, which)
-        await self._merge()
-        return removed
+        where = which if isinstance(which, Filter) else Filter(which)
+        ids = await self._matching(space, where)
+        store = Store()
+
+        def discard(connection: Connection, at: int) -> int | None:
+            index = Index(connection)
+            if not index.discard_some(space, ids[at : at + index.dialect.at_once]):
+                at += index.dialect.at_once
+            return at if at < len(ids) else None
+
+        if ids:
+            await in_slices(store.database, discard, 0, "write", turn_of(space))
+            _drop_shelves(space)
+        await store.shrink()
+        await store.scrub()
+        return len(ids)
 
     async def forget(self, user: str) -> int:
-        """Remove every source in every space of this user's, as `remove` does."""
-        spaces = [space for space in await self.spaces() if space.user == mend(user)]
-        removed = sum([await self._remove(space, _ALL) for space in spaces])
-        await self._merge()
+        """Remove every source in every space of this user's and of their end users', as `remove` does."""
+        removed = await self.discard_user(user)
+        await Store().shrink()
+        await Store().scrub()
         return removed
+
+    async def discard_user(self, user: str) -> int:
+        """`forget`, for a caller who scrubs the files."""
+        spaces = await self.run(lambda index: index.spaces_within(user))
+        return sum([await self.discard(space, [None]) for space in spaces])
+
+    async def discard(self, space: Space, runs: Sequence[str | None]) -> int:
+        """The sources whose metadata names one of these runs, or with None all. The caller scrubs the files."""
+        removed: set[int] = set()
+
+        def some(connection: Connection, run: str | None) -> bool:
+            index = Index(connection)
+            if sources := index.some_sources(space, run):
+                index.discard_some(space, sources)
+                removed.update(sources)
+            return bool(sources)
+
+        await for_each(Store().database, runs, some, "write", turn_of(space))
+        if removed:
+            _drop_shelves(space)
+        return len(removed)
 
     async def spaces(self) -> list[Space]:
         return await self.run(Index.spaces)
 
     async def sources(self, space: Space, where: Filter = _ALL) -> list[Listed]:
         """In the order they were added."""
-        return await self.run(lambda index: index.listed(space, where))
+        return await self._read_each(space, where, Index.listed)
 
     async def read(self, space: Space, where: Filter = _ALL) -> list[tuple[Source, list[Chunk]]]:
         """The sources with their chunks, in the order they were added."""
-        ids = await self.run(lambda index: index.matching(index.locate(space)[0], where))
-        found = []
-        for at in range(0, len(ids), _WRITTEN_CHUNKS):
-            found += await self.run(partial(Index.read, sources=ids[at : at + _WRITTEN_CHUNKS]))
-        return found
+        return await self._read_each(space, where, Index.read)
 
     async def embed_pending(
         self,
@@ -312,29 +344,31 @@ class Library:
         ]
         return sorted(blended, key=lambda hit: -hit.score) + hits[_RERANKED:], ""
 
-    async def _remove(self, space: Space, which: str | Collection[str] | Filter) -> int:
-        from kajitori.search import shelf
+    async def _matching(self, space: Space, where: Filter) -> list[int]:
+        return await self.run(lambda index: index.matching(index.locate(space)[0], where))
 
-        where = which if isinstance(which, Filter) else Filter(which)
-        ids = await self.run(lambda index: index.matching(index.locate(space)[0], where))
-        for at in range(0, len(ids), _REMOVED_SOURCES):
-            batch = ids[at : at + _REMOVED_SOURCES]
-            await self._write(space, partial(Index.discard, space=space, sources=batch))
-        shelf.CACHE.drop(Store().database, space)
-        return len(ids)
+    async def _read_each(
+        self, space: Space, where: Filter, read: Callable[[Index, Sequence[int]], list[T]]
+    ) -> list[T]:
+        ids, found = await self._matching(space, where), []
+        for at in range(0, len(ids), _WRITTEN_CHUNKS):
+            found += await Store().database.submit(partial(_read, read, ids[at : at + _WRITTEN_CHUNKS]))
+        return found
 
-    async def _merge(self) -> None:
-        # Even if nothing was removed: an earlier call may have been killed here, or a source replaced.
-        def step(begin: bool, connection: Connection) -> bool:
-            return Index(connection).dialect.merge(begin=begin)
 
-        begin = True
-        while await Store().database.submit(partial(step, begin), "write", about="search merge"):
-            begin = False
+def _read(
+    read: Callable[[Index, Sequence[int]], list[T]], ids: Sequence[int], connection: Connection
+) -> list[T]:
+    return read(Index(connection), ids)
+
+
+def _drop_shelves(space: Space) -> None:
+    if shelves := sys.modules.get("kajitori.search.shelf"):  # or there are none, and numpy need not be loaded
+        shelves.CACHE.drop(Store().database, space)
 
 
 def _prepared(source: Source, chunks: Iterable[Chunk], title: str = "") -> Prepared:
-    listed = list(chunks)
+    listed = [dataclasses.replace(chunk, text=mask(chunk.text)) for chunk in chunks]
     if len(listed) > MAX_SOURCE_CHUNKS:
         raise UsageError(
             f"{source.name} has over {MAX_SOURCE_CHUNKS:,} passages. Split it into smaller files."

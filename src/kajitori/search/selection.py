@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from kajitori.core.labels import Label
 from kajitori.core.text import estimate_tokens
-from kajitori.journal.schema import SEARCH_TABLES
+from kajitori.journal.schema import INDEX_TABLES
 from kajitori.search import excerpts
 from kajitori.search.chunks import Chunk
 from kajitori.search.index import Index, Prepared
@@ -70,7 +70,7 @@ def search_among(documents: Mapping[str, Sequence[Chunk]], query: str) -> Found:
 
     check_query(query)
     with contextlib.closing(sqlite3.connect(":memory:")) as db:
-        db.executescript(SEARCH_TABLES)
+        db.executescript(INDEX_TABLES)
         index = Index(db)
         for name, chunks in documents.items():
             index.put(_SPACE, Prepared.of(Source(name, _LABEL), list(chunks), ""))

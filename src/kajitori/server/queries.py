@@ -11,7 +11,6 @@ from pydantic_core import from_json
 
 from kajitori.core.events import Pause
 from kajitori.core.text import mend
-from kajitori.core.usage import Usage
 from kajitori.core.users import within
 from kajitori.journal import outbox, rows
 from kajitori.journal.rows import RunRow
@@ -20,15 +19,6 @@ from kajitori.journal.store import Store
 _NEW_FORK_SECONDS = 5
 _OF_THE_RUN = "events.id > runs.n << 32 AND events.id < (runs.n + 1) << 32"
 _ROW = ", ".join(field.name for field in fields(RunRow))
-_TEXT = "CAST(payload AS TEXT)"
-_SPENT = f"CASE WHEN json_valid({_TEXT}) THEN json_extract({_TEXT}, '$.model', '$.usage') ELSE payload END"
-# PostgreSQL's JSON refuses NUL and NaN, which a reply may hold in the parts that are not wanted here.
-_SPENT_ON_POSTGRES = r"""(
-    SELECT CAST(json_build_array(data -> 'model', data -> 'usage') AS TEXT) FROM CAST(regexp_replace(
-        replace(convert_from(payload, 'UTF8'), '\u0000', '\u0020'),
-        '([:,[])(NaN|-?Infinity)(?=[],}])', '\1null', 'g'
-    ) AS json) AS data
-)"""
 
 
 async def lookup(run_id: str) -> RunRow | None:
@@ -121,25 +111,6 @@ async def open_pauses(user: str | None, containing: str = "") -> list[tuple[RunR
         for pause in from_json(payload)["pauses"]
         if pause["id"] not in answered
     ]
-
-
-async def spending(user: str | None, since: float) -> list[tuple[float, str, str, Usage]]:
-    """The time, the agent, the model and the usage of every model call, summary and charge."""
-    query = f"""
-        SELECT time, name, kind, {_SPENT_ON_POSTGRES if Store().database.is_postgres else _SPENT}
-        FROM runs JOIN events ON {_OF_THE_RUN}
-        WHERE NOT erased AND coalesce(user = ?, true) AND time >= ?
-            AND kind IN ('model.finished', 'model.failed', 'compaction', 'summary', 'charge')
-    """
-    found = []
-    for moment, name, kind, extracted in await _all(query, (user, since)):
-        data = from_json(extracted or "{}")  # the whole payload, if it has a NaN that SQLite cannot read
-        model, usage = data if isinstance(data, list) else (data.get("model"), data.get("usage"))
-        if usage is not None:
-            found.append(
-                (moment, name, model or "", Usage(**{**usage, "steps": int(kind == "model.finished")}))
-            )
-    return found
 
 
 def _within(holder: str | None) -> tuple[str, Sequence[str]]:

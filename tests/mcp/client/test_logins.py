@@ -7,8 +7,7 @@ import aiohttp
 import pytest
 from mcp.client.oauth import FileOAuthStore, OAuthApp, authorize_in_browser
 
-from kajitori import Agent, RunFailed, step, workflow
-from kajitori.agent import logins
+from kajitori import Agent, RunFailed, memory, step, workflow
 from kajitori.mcp import Mcp, McpError, connection, first_use
 from kajitori.testing import ScriptedModel, call
 from tests.helpers import sql, until
@@ -46,7 +45,7 @@ async def test_each_run_acts_with_its_own_users_login_and_no_other(crm, guarded,
         await agent_with(crm, HEADER)[0].run("go", user="tanaka")
 
     await crm.logout("crm", user="suzuki")
-    await logins.forget("佐藤")
+    await memory.forget("佐藤")
     for user in ("suzuki", "佐藤"):
         with pytest.raises(McpError, match="needs a login"):
             await crm.list_tools("crm", user=user)
@@ -113,7 +112,7 @@ async def test_a_login_in_the_releases_file_is_the_default_users_alone(crm, guar
     assert await crm.list_tools("crm") and authority.grants == ["code", "refresh"]
     with pytest.raises(McpError, match="needs a login"):
         await crm.list_tools("crm", user="local")
-    await logins.forget("default")
+    await memory.forget("default")
     with pytest.raises(McpError, match="kajitori mcp login crm"):
         await crm.list_tools("crm")
     assert not [*(home / "mcp-tokens").iterdir()]

@@ -8,13 +8,13 @@ from kajitori import Event, runs
 from kajitori.apps.logs.records import Boundary, Call, Chain, Reading, Skipped, ToolUse
 from kajitori.models import leaked_calls
 
-_SPENDING = ("model.finished", "model.failed", "compaction", "summary", "charge")
+_SPENDING = ("model.finished", "model.failed", "compaction", "summary", "charge", "erased")
 
 
 def read(path: str | None) -> Reading:
     reading = Reading()
     chains: dict[str, Chain] = {}
-    for events in runs.scan(path):
+    for events in runs.scan(path, deleted=True):
         try:
             chain = chains[events[0].run_id] = _chain(events[0], chains)
             _fill(chain, events)
@@ -74,7 +74,7 @@ def _call(event: Event) -> Call:
     call.cache_write, call.cache_read, call.prompt = written, read, call.input + written + read
     call.usd = "unknown" if usage.get("usd", 0) is None else float(usage.get("usd", 0))
     call.is_aside = event.kind != "model.finished"
-    if not call.is_aside:
+    if not call.is_aside and "message" in data:
         call.leaked = tuple(dict.fromkeys(leaked_calls(_text(data["message"]))))
     return call
 

@@ -26,10 +26,9 @@ CopyIndex = Callable[[sqlite3.Connection, Connection], None]
 
 # The search index knows how to copy these. Every other table is copied as it is, whatever its name.
 _INDEX = ("search_spaces", "search_sources", "search_chunks", "search_vectors")
-_WORDS = ("search_words", "search_counts", "search_places")  # with FTS5's own; PostgreSQL has other rows
+_WORDS = ("search_words", "search_blocks", "search_terms")  # PostgreSQL has other rows
 # A database with rows in these alone is empty.
 _HOUSEKEEPING = ("kajitori_format", "keys", "leases", "receipts", "fleet_queues", "fleet_rates")
-_OLDEST_FORMAT = 4  # later migrations only add tables, which such a store has no rows for
 _BATCH_BYTES = 4_000_000
 _PATIENCE_SECONDS = 2.0  # for the connections of a process that has just ended
 
@@ -53,9 +52,9 @@ def copy_store(source: Path, url: str, copy_index: CopyIndex) -> Copied:
             paths = (path, *backup.ledgers(path.parent))
             originals = [stack.enter_context(contextlib.closing(backup.read_only(each))) for each in paths]
             versions = _versions(originals)
-            files = [originals[0], *map(stack.enter_context, map(_up_to_date, originals[1:], paths[1:]))]
+            files = [stack.enter_context(_in_todays_format(originals[0], path))]
+            files += map(stack.enter_context, map(_up_to_date, originals[1:], paths[1:]))
             files[0].execute("BEGIN")
-            _check_format(path, files[0])
             unfinished = _count_unfinished(path, files[0])
             own_keys = _keys_beside(path, files[0])
 
@@ -93,17 +92,21 @@ def _versions(files: Sequence[sqlite3.Connection]) -> list[int]:
     return [file.execute("PRAGMA data_version").fetchone()[0] for file in files]
 
 
-def _check_format(path: Path, journal: sqlite3.Connection) -> None:
+@contextlib.contextmanager
+def _in_todays_format(journal: sqlite3.Connection, path: Path) -> Iterator[sqlite3.Connection]:
+    """The journal itself, or a temporary copy if it is older."""
     if journal.execute("PRAGMA application_id").fetchone()[0] != schema.APPLICATION_ID:
         raise UsageError(f"{path} is not a kajitori journal.")
     (version,) = journal.execute("PRAGMA user_version").fetchone()
     if version > len(schema.MIGRATIONS):
         raise JournalError(f"{path} was written by a newer kajitori. Upgrade to copy it.")
-    if version < _OLDEST_FORMAT:
-        raise UsageError(
-            f"{path} has an older format. Bring it up to date first: run `kajitori runs list` with "
-            "KAJITORI_HOME set to its folder and KAJITORI_DB unset."
-        )
+    if version == len(schema.MIGRATIONS):
+        yield journal
+        return
+    with contextlib.closing(sqlite3.connect("", isolation_level=None)) as copy:
+        journal.backup(copy)
+        schema.add_tables(copy, version)
+        yield copy
 
 
 def _count_unfinished(path: Path, journal: sqlite3.Connection) -> int:

@@ -110,6 +110,9 @@ class PostgresDatabase:
     async def is_taken(self, name: str) -> bool:
         return await self.submit(partial(leases.is_taken, name), about=name)
 
+    async def give_way(self, began: float) -> None:
+        """Nobody was held up."""
+
     async def scrub(self) -> bool:
         """Dead rows and the write-ahead log are the server's to reuse, in its own time."""
         return True

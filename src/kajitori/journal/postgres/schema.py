@@ -7,7 +7,14 @@ B-tree holds under 2,700 bytes and each name may have 2,000.
 from __future__ import annotations
 
 from kajitori.core.errors import JournalError
-from kajitori.journal.postgres import outbox_tables, receipts, schedule_tables, search_tables, slack_tables
+from kajitori.journal.postgres import (
+    erasure_tables,
+    outbox_tables,
+    receipts,
+    schedule_tables,
+    search_tables,
+    slack_tables,
+)
 from kajitori.journal.postgres.connection import SCHEMA, PostgresConnection
 from kajitori.journal.schema import MCP_TABLES
 
@@ -147,6 +154,7 @@ MIGRATIONS = (
     receipts.TABLES,
     _OPEN_REQUESTS,
     MCP_TABLES.replace("BLOB", "BYTEA"),
+    erasure_tables.TABLES,
 )
 
 

@@ -24,9 +24,9 @@ from kajitori.memory.knowledge.locations import canonical, is_under, is_url
 from kajitori.memory.knowledge.records import NAME, ROOT, Added, cited, own_metadata
 from kajitori.sandbox.fetch import FetchError, fetch
 from kajitori.sandbox.paths import Folder, Unreadable, is_secret_name
+from kajitori.search.caches import VERSION
 from kajitori.search.chunks import Chunk, chunks
 from kajitori.search.extract import MAX_FILE_BYTES, extract
-from kajitori.search.folder import VERSION
 from kajitori.search.library import Library
 from kajitori.search.records import Source, Space
 from kajitori.search.survey import survey

@@ -8,15 +8,16 @@ import logging
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from kajitori.agent.inputs import check_name
+from kajitori.agent.inputs import DEFAULT_USER, check_name
 from kajitori.core.capability import Capability, RunContext
-from kajitori.core.errors import JournalError, ModelError, ToolError, UsageError
+from kajitori.core.errors import ModelError, ToolError, UsageError
 from kajitori.core.messages import ToolCall, ToolResult
 from kajitori.core.model import Listener
 from kajitori.core.prompts import prompt
 from kajitori.core.threads import in_thread
 from kajitori.core.tools import Labelled, Tool, ToolContext
 from kajitori.core.users import holder_of, is_within
+from kajitori.journal.scope import current
 from kajitori.journal.store import Store
 from kajitori.memory.knowledge import languages, view
 from kajitori.memory.knowledge.intake import Intake
@@ -53,11 +54,12 @@ class Knowledge(Capability):
 
     Args:
         collection: Documents of other collections are never found.
-        user: Whose documents the methods act on; None for those that everyone shares. An agent's run
-            ignores it, and searches the shared documents and those of the run's own user.
+        user: Whose documents the methods act on. With None they act on the shared ones, or inside a named user's
+            run on that user's. The tool ignores it, and searches the shared documents and those of the run's user.
         embeddings: `local`, `none`, `openai/<model>`, `ollama/<model>` or an `Embedder`.
         rerank: `local`, which reads English only, or a `Reranker`.
         tool_name: Another name for the tool, where an agent has several collections.
+        public: Anyone may know what the shared files say, so a run that has read them may search the web unasked.
     """
 
     def __init__(
@@ -68,12 +70,14 @@ class Knowledge(Capability):
         embeddings: str | Embedder | None = None,
         rerank: str | Reranker | None = None,
         tool_name: str = "search_knowledge",
+        public: bool = False,
     ) -> None:
         check_name("A collection", collection)
         if user is not None:
             check_name("A user", user)
         self.collection, self.user = collection, user
         self._space = Space(user, f"knowledge:{collection}")  # so that no name is that of a user's messages
+        self._public = public
         self._library = Library(embeddings, rerank)
         self._tool = tool(
             name=tool_name,
@@ -87,6 +91,7 @@ class Knowledge(Capability):
         self,
         *locations: Location,
         metadata: Mapping[str, Any] | None = None,
+        shared: bool = False,
         allow_private: Sequence[str] = (),
         on_progress: OnProgress | None = None,
         on_notice: Callable[[str], None] | None = None,
@@ -97,14 +102,15 @@ class Knowledge(Capability):
 
         Args:
             metadata: JSON values for `search(where=...)`. With None, each document keeps what it has.
+            shared: Add them for everyone, even from inside a user's run.
             allow_private: Hosts, `host:port` pairs and CIDR networks that may be reached though not public.
         """
         Allowance(allow_private)
-        listener = _Callbacks(on_progress, on_notice)
-        intake = Intake(self._library, self._space, listener, _plain(metadata), allow_private)
+        listener, space = _Callbacks(on_progress, on_notice), self._acted_on(shared)
+        intake = Intake(self._library, space, listener, _plain(metadata), allow_private)
         report = await intake.take([spelt(location) for location in locations])
-        if await self._library.sources(self._space):
-            await self._embed(report, listener)
+        if await self._library.sources(space):
+            await self._embed(space, report, listener)
         if report.failed:
             raise NotAdded(report)
         return report
@@ -133,7 +139,7 @@ class Knowledge(Capability):
             where: Only documents whose metadata has each of these values, or one of a list of them.
             relevant_only: With False, the nearest passages even if none is about the query.
         """
-        spaces = self._spaces(self.user)
+        spaces = self._spaces(self._acted_on().user)
         sources = None if under is None else [name for s in spaces for name in await self._under(s, under)]
         which = Filter(sources, metadata=where or {})
         found = await languages.search(
@@ -141,33 +147,30 @@ class Knowledge(Capability):
         )
         return Passages(map(Passage.of, found.hits), found.note)
 
-    async def list(self) -> builtins.list[Document]:
+    async def list(self, *, shared: bool = False) -> builtins.list[Document]:
         """This user's documents, or else the shared ones, by source."""
-        listed = sorted(await self._library.sources(self._space), key=lambda each: each.source.name)
+        listed = sorted(
+            await self._library.sources(self._acted_on(shared)), key=lambda each: each.source.name
+        )
         return [Document(e.source.name, cited(e.source), e.chunks, own_metadata(e.source)) for e in listed]
 
-    async def remove(self, *locations: Location) -> builtins.list[str]:
+    async def remove(self, *locations: Location, shared: bool = False) -> builtins.list[str]:
         """Erase these files and URLs, and all below them, from the index. Returns the sources removed.
 
         If one of them matches nothing, nothing is removed.
         """
+        space = self._acted_on(shared)
         sources: set[str] = set()
         for location in locations:
-            if not (matched := await self._under(self._space, location)):
-                whose = "shared documents" if self.user is None else f"documents of {self.user}"
+            if not (matched := await self._under(space, location)):
+                await Store().scrub()  # it may have gone in a removal that was cut short
+                whose = "shared documents" if space.user is None else f"documents of {space.user}"
                 raise UsageError(
                     f"{canonical(location)} is not among the {whose} in the collection {self.collection!r}. "
                     "List them to see their names."
                 )
             sources.update(matched)
-        await self._library.remove(self._space, sources)
-        try:
-            await Store().erase([])  # no run, but it clears the file's unused space and the write-ahead log
-        except JournalError as error:
-            raise JournalError(
-                "The documents are removed, but the journal is busy or its disk is full, so traces of their "
-                "text stay in its files until the next removal."
-            ) from error
+        await self._library.remove(space, sources)
         return sorted(sources)
 
     def tools(self, ctx: RunContext) -> Sequence[Tool[..., Any]]:
@@ -210,28 +213,36 @@ class Knowledge(Capability):
         note = found.note if self._library.embedder else ""
         if not found.hits and not set(spaces) & set(await self._library.spaces()):
             note = f"The collection {self.collection!r} is empty. Fill it with `kajitori knowledge add`."
-        return await in_thread(view.shown, found, query, ctx.profile.result_tokens, note)
+        return await in_thread(view.shown, found, query, ctx.profile.result_tokens, note, self._public)
 
-    async def _embed(self, report: Added, listener: _Callbacks) -> None:
+    async def _embed(self, space: Space, report: Added, listener: _Callbacks) -> None:
         """The words are in the index by now, so nothing that fails here loses a document."""
         library = self._library
         try:
             if library.embedder is not None:
                 await library.embedder.prepare(listener)
                 await library.embed_pending(
-                    self._space,
+                    space,
                     on_progress=lambda done, of: listener.progress("Embedding", done, of, "items"),
                 )
             if library.reranker is not None and not library.reranker.is_ready():
                 await library.reranker.prepare(listener)
         except (ModelError, NoVectors) as error:
             report.note = str(error)
-        report.pending = await library.embed_pending(self._space, seconds=0)
+        report.pending = await library.embed_pending(space, seconds=0)
         if report.pending and report.note:
             count = f"{report.pending:,} passage{'s' * (report.pending != 1)}"
             report.note = f"{count} can be found by words alone, until a later add succeeds. {report.note}"
         elif library.embedder is None:
             report.note = "Indexed by words alone: embeddings are turned off."
+
+    def _acted_on(self, shared: bool = False) -> Space:
+        """What one user's run adds must not be found by another's."""
+        user = self.user
+        if user is None and (scope := current.get()):
+            user = scope.execution.log.events[0].data["user"]
+            user = None if user == DEFAULT_USER else user
+        return self._space._replace(user=None if shared else user)
 
     def _spaces(self, user: str | None) -> builtins.list[Space]:
         return [

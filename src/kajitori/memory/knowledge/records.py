@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from kajitori.core.errors import KajitoriError
-from kajitori.core.labels import Label
+from kajitori.core.labels import Label, as_held
 from kajitori.search.records import Hit, Source
 
 # Ours, among the keys of a source's metadata.
@@ -55,7 +55,7 @@ class Passage:
             text=chunk.text,
             score=hit.score,
             user=hit.space.user,
-            label=origin.label,
+            label=as_held(origin.label),
             metadata=own_metadata(origin),
         )
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from kajitori.core.labels import Label, Sensitivity
+from kajitori.core.labels import Label, as_held, file_label, joined
 from kajitori.core.prompts import prompt
 from kajitori.core.text import estimate_tokens, shorten
 from kajitori.core.tools import Labelled
@@ -17,12 +17,11 @@ LABEL = Label("knowledge", "untrusted")
 
 _NOTE = "\n\n(About this search: "
 _NOTE_CHARS = 240
-_RISING: tuple[Sensitivity, ...] = ("public", "internal", "private", "secret")
 # Excerpts are ordered by the weighted words that they hold, and then by score. No text holds this word.
 _BY_SCORE = {"": 1.0}
 
 
-def shown(found: Found, query: str, tokens: int, note: str) -> Labelled:
+def shown(found: Found, query: str, tokens: int, note: str, public: bool = False) -> Labelled:
     ending = f"{_NOTE}{shorten(note, _NOTE_CHARS)})" if note else ""
     tokens -= estimate_tokens(ending)
     if not found.hits:
@@ -34,15 +33,23 @@ def shown(found: Found, query: str, tokens: int, note: str) -> Labelled:
     text, names = search_view(
         FolderResult(replace(found, hits=hits, weights=weights), 0, {}, 0), query, tokens
     )
-    labels = [hit.label for hit in hits if hit.source in names] or [LABEL]
+    labels = [_label(hit.label, public) for hit in hits if hit.source in names] or [LABEL]
     label = Label(
         ", ".join(dict.fromkeys(label.source for label in labels)),
         "untrusted",
-        max((label.sensitivity for label in labels), key=_RISING.index),
+        joined(labels).sensitivity,
         min((label.observed_at for label in labels if label.observed_at), default=None),
     )
     # A document must not be able to end a result with a note of its own.
     return Labelled(text.replace(_NOTE[1:], f"\n {_NOTE[2:]}") + ending, label)
+
+
+def _label(stored: Label, public: bool) -> Label:
+    """A user's own documents are private, whatever is said of the shared ones."""
+    label = as_held(stored)
+    if public and label.sensitivity == "local":
+        return replace(file_label(label.source, public=True), observed_at=label.observed_at)
+    return label
 
 
 def note_in(result: str) -> str:

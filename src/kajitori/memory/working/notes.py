@@ -20,6 +20,7 @@ from pydantic_core import from_json
 
 from kajitori.core.errors import UsageError
 from kajitori.core.labels import Label, joined
+from kajitori.core.secrets import mask_data
 from kajitori.core.text import dump
 from kajitori.core.threads import in_thread
 from kajitori.journal.database import Connection
@@ -194,7 +195,8 @@ def _encoded(
     now = time.time()
     for at, (by, group) in enumerate(groups):
         label = by.label.to_data() | ({_CONTINUES: True} if at else {})
-        yield by.run, None if at else step, now, dump(label).decode(), dump([*map(list, group)]).decode()
+        changes = mask_data({"": [*map(list, group)]})[""]
+        yield by.run, None if at else step, now, dump(label).decode(), dump(changes).decode()
 
 
 def _folded(key: Key, rows: Sequence[tuple[Any, ...]], version: int | None = None) -> tuple[Note, Node]:

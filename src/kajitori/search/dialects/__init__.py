@@ -16,8 +16,10 @@ if TYPE_CHECKING:
 class Dialect(Protocol):
     """A test is a piece of SQL followed by its parameters. In it, `s` is a row of `search_sources`."""
 
-    word_chunk: str
-    """The column of `search_words` that has the chunk's id."""
+    at_once: int
+    """How many chunks to remove in one statement."""
+    run: str
+    """The `run` in a source's metadata, as it is indexed."""
     dimensions: str
     """A vector's length, as SQL on `search_vectors`."""
     held_vector: str
@@ -47,8 +49,7 @@ class Dialect(Protocol):
     def places(self, spaces: Sequence[int], terms: Sequence[str]) -> dict[tuple[str, int], str]:
         """For a term and a space, the ids of chunks with commas between, one for each use."""
 
-    def merge(self, *, begin: bool) -> bool:
-        """One step of dropping what the word index still has of removed chunks. True if there is more."""
+    def drop_words(self, chunks: Sequence[int]) -> None: ...
 
     def add_vectors(self, model: str, vectors: Sequence[tuple[int, bytes]]) -> None:
         """By chunk. One that has been forgotten, or embedded by another process, is passed over."""

@@ -21,7 +21,8 @@ class NoVectors(JournalError):
 
 
 class Postgres:
-    word_chunk = "chunk"
+    at_once = 500
+    run = """substring(metadata, '"run":"([^"]{1,128})"')"""
     dimensions = "dimensions"
     held_vector = "NULL"
 
@@ -67,8 +68,9 @@ class Postgres:
         rows = self.db.execute(query, (list(spaces), list(terms)))
         return {(term, space): ids for term, space, ids in rows}
 
-    def merge(self, *, begin: bool) -> bool:
-        return False  # a chunk's terms go with it
+    def drop_words(self, chunks: Sequence[int]) -> None:
+        among, ids = self.among(chunks)
+        self.db.execute(f"DELETE FROM search_words WHERE chunk {among}", (ids,))
 
     def add_vectors(self, model: str, vectors: Sequence[tuple[int, bytes]]) -> None:
         self.db.executemany(

@@ -1,26 +1,25 @@
-"""The index in SQLite: terms in FTS5, and vectors as bytes that a shelf holds and numpy compares.
-
-FTS5 only keeps the lists of where each term occurs. Its own BM25 counts over the whole table, which would let
-one user's text move another's results, so `ranking` does the scoring.
-"""
+"""The index in SQLite: a row for each term of each chunk, and vectors as bytes that numpy compares."""
 
 from __future__ import annotations
 
 import itertools
 import sqlite3
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
 from kajitori.search.records import as_json
 
-_MERGED_PAGES = 200
+_BLOCK_TERMS = 50_000  # so many stay in SQLite's cache
+_WORDS = "FROM search_blocks b CROSS JOIN search_words ON block = b.id WHERE space = ? AND term = ?"
 _AMONG = "IN (SELECT value FROM json_each(?))"
 # Some SQLites end a JSON string at NUL, so backslashes are doubled, and a backslash and 0 stand for it.
 _WITHOUT_NUL = r"replace(replace({}, '\\', '\u005c\u005c'), '\u0000', '\u005c0')"
 
 
 class SQLite:
-    word_chunk = "rowid"
+    at_once = 4
+    run = "json_extract(metadata, '$.run')"
     dimensions = "length(vector)"
     held_vector = "vector"
 
@@ -51,37 +50,47 @@ class SQLite:
         return has, key.replace("\\", "\\\\").replace("\0", "\\0"), as_json(choices)
 
     def add_words(self, space: int, chunks: Sequence[tuple[int, str]]) -> None:
-        rows = [(chunk, f" {words}".replace(" ", f" {space}x") if words else "") for chunk, words in chunks]
-        self.db.executemany("INSERT INTO search_words (rowid, terms) VALUES (?, ?)", rows)
+        query = "SELECT id, size FROM search_blocks WHERE space = ? ORDER BY id DESC LIMIT 1"
+        for chunk, words in chunks:
+            block, size = self.db.execute(query, (space,)).fetchone() or (0, _BLOCK_TERMS)
+            if size >= _BLOCK_TERMS:
+                block = self.insert("INSERT INTO search_blocks (space, size) VALUES (?, 0)", (space,))
+            uses = Counter(words.split())
+            self.db.execute("UPDATE search_blocks SET size = size + ? WHERE id = ?", (len(uses), block))
+            self.db.execute("INSERT INTO search_terms VALUES (?, ?, ?)", (chunk, block, " ".join(uses)))
+            self.db.execute(
+                "INSERT INTO search_words SELECT ?, key, ?, value FROM json_each(?)",
+                (block, chunk, as_json(uses)),
+            )
 
     def counts(self, spaces: Sequence[int], terms: Sequence[str]) -> dict[str, tuple[int, int]]:
         counts: dict[str, tuple[int, int]] = {}
-        query = "SELECT doc, cnt FROM search_counts WHERE term = ?"
         for term, space in itertools.product(terms, spaces):
-            for holders, uses in self.db.execute(query, (f"{space}x{term}",)):
+            holders, uses = self.db.execute(f"SELECT count(*), sum(uses) {_WORDS}", (space, term)).fetchone()
+            if holders:
                 before = counts.get(term, (0, 0))
                 counts[term] = (before[0] + holders, before[1] + uses)
         return counts
 
     def places(self, spaces: Sequence[int], terms: Sequence[str]) -> dict[tuple[str, int], str]:
-        query = "SELECT group_concat(doc) FROM search_places WHERE term = ?"
+        query = f"SELECT group_concat({repeated('chunk', ',')}) {_WORDS}"
         return {
-            (term, space): self.db.execute(query, (f"{space}x{term}",)).fetchone()[0] or ""
+            (term, space): self.db.execute(query, (space, term)).fetchone()[0] or ""
             for term, space in itertools.product(terms, spaces)
         }
 
-    def merge(self, *, begin: bool) -> bool:
-        """FTS5 drops removed terms when it rewrites its segments as one."""
-        if begin:
-            # A lone segment is never rewritten, and may hold the marks of removals, which spell their terms.
-            self.db.execute("INSERT INTO search_words (rowid, terms) VALUES (0, 'x')")
-            self.db.execute("DELETE FROM search_words WHERE rowid = 0")
-            self.db.execute("SAVEPOINT flush")
-            self.db.execute("RELEASE flush")
-        before = self.db.total_changes
-        pages = -_MERGED_PAGES if begin else _MERGED_PAGES
-        self.db.execute("INSERT INTO search_words (search_words, rank) VALUES ('merge', ?)", (pages,))
-        return self.db.total_changes - before > 1
+    def drop_words(self, chunks: Sequence[int]) -> None:
+        query = f"SELECT chunk, block, terms FROM search_terms WHERE chunk {_AMONG}"
+        for chunk, block, terms in self.db.execute(query, (as_json(chunks),)).fetchall():
+            self.db.execute(
+                f"DELETE FROM search_words WHERE block = ? AND term {_AMONG} AND chunk = ?",
+                (block, as_json(terms.split()), chunk),
+            )
+            self.db.execute("DELETE FROM search_terms WHERE chunk = ?", (chunk,))
+            self.db.execute(
+                "DELETE FROM search_blocks WHERE id = ?1 AND NOT EXISTS (SELECT 1 FROM search_words WHERE block = ?1)",
+                (block,),
+            )
 
     def add_vectors(self, model: str, vectors: Sequence[tuple[int, bytes]]) -> None:
         self.db.executemany(
@@ -90,6 +99,7 @@ class SQLite:
         )
 
 
-def bare_terms(space: int, stored: str) -> str:
-    """A row of `search_words` as it was given to `add_words`."""
-    return stored.replace(f" {space}x", " ")[1:]
+def repeated(column: str, separator: str) -> str:
+    """SQL on `search_words` for the column once for each use."""
+    others = f"replace(hex(zeroblob(uses - 1)), '00', '{separator}' || {column})"
+    return f"CASE uses WHEN 1 THEN {column} ELSE {column} || {others} END"

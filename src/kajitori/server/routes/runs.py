@@ -111,8 +111,11 @@ async def get_run(caller: Caller, row: OwnRun) -> RunView:
 
 
 @router.delete("/runs/{run_id}")
-async def delete_run(row: OwnRun, forks: bool = False) -> Deleted:
-    """Erases its text for good, with what memory has kept of it."""
+async def delete_run(caller: Caller, run_id: str, forks: bool = False) -> Deleted:
+    """Erases its text for good, with what memory has kept of it. Doing it again finishes one that was interrupted."""
+    row = await queries.lookup(run_id)
+    if not (row and row.erased and await Store().was_of(row, caller.token_user)):
+        row = await caller.row(run_id)
     return Deleted(deleted=await runs.delete(row.id, forks=forks))
 
 

@@ -11,7 +11,8 @@ from pydantic import BaseModel, Field
 
 from kajitori.core.usage import Usage
 from kajitori.core.zones import time_zone
-from kajitori.server import queries
+from kajitori.journal import spending
+from kajitori.journal.store import Store
 from kajitori.server.caller import OnlyUser
 
 router = APIRouter(tags=["usage"])
@@ -36,7 +37,7 @@ async def get_usage(
     zone = time_zone(timezone) if timezone else None
     since = datetime.combine(datetime.now(zone).date() - timedelta(days - 1), time(), zone)
     sums: dict[tuple[date, str, str], Usage] = defaultdict(Usage)
-    for moment, agent, model, usage in await queries.spending(user, since.timestamp()):
+    async for moment, agent, model, usage in spending.since(Store().database, since.timestamp(), user):
         sums[datetime.fromtimestamp(moment, zone).date(), model, agent] += usage
     return [
         Spent(day=day, model=model, agent=agent, usage=sums[day, model, agent])

@@ -1,0 +1,234 @@
+"""Checkpoints that leave no stale copy of a row in a SQLite journal, so that erasing never has to rewrite it.
+
+Every page reaches the database through the write-ahead log. So kajitori makes the checkpoints itself, and each time
+clears the gaps (see `pages`) of the pages that the log names. A checkpoint that another program made, or that a
+crash cut short, shows in the log's salt. It is counted as missed, and the next erasure then looks at every page.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sqlite3
+import struct
+from collections.abc import Iterable, Iterator
+from enum import IntEnum
+from pathlib import Path
+from typing import BinaryIO, NamedTuple
+
+from kajitori.journal.locks import Locks
+from kajitori.journal.pages import PageFile, stale_gap
+
+_LOG_HEADER = struct.Struct(">8xIII12x")
+_FRAME_HEADER = struct.Struct(">I4xI12x")  # the page, and the salt
+_NOTE = struct.Struct(">IBI")
+_READ_FRAMES = 1_000
+
+
+class _State(IntEnum):
+    CLOSED = 0  # there is no log, and the last one was cleared
+    NEW = 1  # nobody has looked at the log yet
+    UNCLEARED = 2
+    CLEARED = 3
+
+
+class _Note(NamedTuple):
+    """What the processes of a journal tell each other. It changes only while nobody else can write."""
+
+    missed: int
+    state: int
+    salt: int = 0
+
+
+class _Log(NamedTuple):
+    page_bytes: int
+    restarts: int
+    salt: int
+    """One more each time that the log starts again from its beginning."""
+
+    def offset(self, frames: int) -> int:
+        return _LOG_HEADER.size + frames * (_FRAME_HEADER.size + self.page_bytes)
+
+
+class Checkpoints:
+    """Its caller keeps other threads off it, and off the connection that it is given."""
+
+    def __init__(self, path: Path, locks: Locks) -> None:
+        self._given, self._locks = path, locks
+        self._path = self._log = path
+        self._file: PageFile | None = None
+        self._gate: sqlite3.Connection | None = None
+
+    def opening(self) -> None:
+        """Before the connection is made, while no other process opens or closes its own."""
+        self._path = self._given.resolve()  # SQLite keeps the log beside the target of a link
+        self._log = Path(f"{self._path}-wal")
+        if self._file and not self._file.is_at(self._path):
+            self._close_file()
+        note = self._note
+        if not self._path.stat().st_size:
+            self._note = _Note(0, _State.NEW)
+        elif note.state == _State.CLOSED or not self._log.exists():
+            self._note = _Note(note.missed + (note.state != _State.CLOSED), _State.NEW)
+
+    def close(self, connection: sqlite3.Connection) -> None:
+        """Likewise. The last connection to close takes the log away, so this is the last chance to read it."""
+        is_cleared = False
+        with contextlib.suppress(sqlite3.Error, OSError):
+            connection.rollback()
+            is_cleared = self.make(connection)
+        if self._gate:
+            self._gate.close()
+            self._gate = None
+        connection.close()
+        if not self._log.exists():
+            self._close_file()
+            with contextlib.suppress(OSError):
+                self._note = _Note(self._note.missed + (not is_cleared), _State.CLOSED)
+
+    def make_if_due(self, connection: sqlite3.Connection, frames: int) -> None:
+        """If the log has grown to so many pages."""
+        with open(self._log, "rb", buffering=0) as file:
+            if not (log := _header(file.read(_LOG_HEADER.size))):
+                return
+            file.seek(log.offset(frames))
+            frame = file.read(_FRAME_HEADER.size)
+        if len(frame) == _FRAME_HEADER.size and _FRAME_HEADER.unpack(frame)[1] == log.salt:
+            self.make(connection)
+        elif self._note.state == _State.NEW:  # until its salt is noted, a log could be replaced unnoticed
+            with self._alone() as gate, open(self._log, "rb") as file:
+                if gate:
+                    self._meet(file)
+
+    def make(self, connection: sqlite3.Connection, suspects: Iterable[int] = ()) -> bool:
+        """False if a reader or a writer is in the way."""
+        with self._alone() as gate:
+            return gate is not None and self._checkpoint(connection, suspects) is not None
+
+    def cut_off(self, connection: sqlite3.Connection) -> int | None:
+        """The first half of emptying the log. Gives the salt that `cut` needs, or None if it must be tried again."""
+        with self._alone() as gate:
+            if gate is None or not (done := self._checkpoint(connection)):
+                return None
+            _touch(gate)  # so that every connection drops the pages in its cache, whose gaps were not cleared
+            gate.commit()
+            return done[0].salt
+
+    def cut(self, connection: sqlite3.Connection, salt: int) -> bool:
+        """Once the log has started again, remove the older frames that lie beyond its end.
+
+        SQLite's own TRUNCATE would also move in what others had just written, which we could then not look at.
+        """
+        with self._alone() as gate:
+            if gate is None or not (done := self._checkpoint(connection)):
+                return False
+            log, frames = done
+            if log.salt != salt:
+                with open(self._log, "r+b") as file:
+                    file.truncate(min(log.offset(frames), os.fstat(file.fileno()).st_size))
+                    os.fsync(file.fileno())
+                return True
+        with self._alone() as gate:  # the first write after a whole checkpoint starts the log again
+            if gate:
+                _touch(gate)
+                gate.commit()
+        return False
+
+    @property
+    def missed(self) -> int:
+        return self._note.missed
+
+    def suspects(self, first: int, count: int) -> list[int] | None:
+        return self._pages.suspects(first, count)
+
+    def made_up_for(self, missed: int) -> bool:
+        """Every page has been cleared since `missed` was read."""
+        with self._alone() as gate:
+            if gate and (note := self._note).missed == missed:
+                self._note = note._replace(missed=0)
+            return gate is not None
+
+    def _checkpoint(
+        self, connection: sqlite3.Connection, suspects: Iterable[int] = ()
+    ) -> tuple[_Log, int] | None:
+        """With no writer and nothing left in the log to move, no process can write to the database file."""
+        with open(self._log, "rb") as file:
+            log = self._meet(file)
+            is_busy, frames, moved = connection.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchone()
+            if is_busy or moved < frames:
+                return None
+            stale = set(suspects)
+            for done in range(0, frames if log else 0, _READ_FRAMES):
+                assert log
+                size = log.offset(min(frames, done + _READ_FRAMES)) - log.offset(done)
+                stale.update(_stale_pages(file.read(size), log.page_bytes))
+        if stale:
+            self._pages.clear(sorted(stale))
+        if log:
+            self._note = self._note._replace(state=_State.CLEARED)
+        return log or _Log(0, 0, -1), frames
+
+    def _meet(self, file: BinaryIO) -> _Log | None:
+        """Note which log this is, and whether any frame has left it unseen. None if it is empty."""
+        log, note = _header(file.read(_LOG_HEADER.size)), self._note
+        if note.state in (_State.CLOSED, _State.NEW):
+            follows = not (log and log.restarts)
+        else:
+            follows = bool(log and (log.salt - note.salt) % 2**32 <= (note.state == _State.CLEARED))
+        missed = note.missed + (not follows)
+        self._note = _Note(missed, _State.UNCLEARED, log.salt) if log else _Note(missed, _State.NEW)
+        return log
+
+    @contextlib.contextmanager
+    def _alone(self) -> Iterator[sqlite3.Connection | None]:
+        """Holds the write lock, on a second connection since one in a transaction cannot make a checkpoint."""
+        if self._gate is None:
+            address = f"{self._path.as_uri()}?mode=rw"
+            gate = sqlite3.connect(address, 0.05, uri=True, isolation_level=None, check_same_thread=False)
+            gate.executescript("PRAGMA wal_autocheckpoint = 0; PRAGMA synchronous = NORMAL")
+            self._gate = gate
+        try:
+            self._gate.execute("BEGIN IMMEDIATE")
+        except sqlite3.OperationalError as error:
+            if error.sqlite_errorcode & 0xFF != sqlite3.SQLITE_BUSY:
+                raise
+        try:
+            yield self._gate if self._gate.in_transaction else None
+        finally:
+            self._gate.rollback()
+
+    @property
+    def _pages(self) -> PageFile:
+        self._file = self._file or PageFile(self._path)
+        return self._file
+
+    def _close_file(self) -> None:
+        if self._file:
+            self._file.close()
+            self._file = None
+
+    @property
+    def _note(self) -> _Note:
+        """A journal that has none was restored, or written by a kajitori that cleared nothing."""
+        written = self._locks.read_note(_NOTE.size)
+        return _Note(*_NOTE.unpack(written)) if len(written) == _NOTE.size else _Note(1, _State.CLOSED)
+
+    @_note.setter
+    def _note(self, note: _Note) -> None:
+        self._locks.write_note(_NOTE.pack(*note))
+
+
+def _header(content: bytes) -> _Log | None:
+    return _Log(*_LOG_HEADER.unpack(content)) if len(content) == _LOG_HEADER.size else None
+
+
+def _stale_pages(frames: bytes, size: int) -> list[int]:
+    head = _FRAME_HEADER.size
+    latest = {frames[at : at + 4]: at + head for at in range(0, len(frames), head + size)}
+    return [int.from_bytes(number) for number, at in latest.items() if stale_gap(frames, at, size)]
+
+
+def _touch(connection: sqlite3.Connection) -> None:
+    """A write that changes nothing."""
+    (version,) = connection.execute("PRAGMA user_version").fetchone()
+    connection.execute(f"PRAGMA user_version = {version}")
