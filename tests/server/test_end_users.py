@@ -5,7 +5,7 @@ import asyncio
 import openai
 import pytest
 
-from kajitori import Agent, Guards, Knowledge, Recall, UsageError, workflow
+from kajitori import Agent, Guards, Knowledge, Recall, UsageError, memory, workflow
 from kajitori.server import Limits, create_app
 from kajitori.testing import ScriptedModel
 from tests.helpers import until
@@ -173,3 +173,19 @@ async def test_an_end_user_finds_the_documents_of_their_own_token(api, tmp_path)
     await Knowledge(user="alice").add(tmp_path / "hours.md")
     for user, is_found in (("alice/end-user:ann", True), ("bob/end-user:alice", False)):
         assert bool(await Knowledge(user=user).search("canteen")) == is_found
+
+
+@pytest.mark.both_stores
+async def test_usage_counts_end_users_and_forgetting_reaches_one_or_all_of_them(api):
+    model = ScriptedModel(lambda request: "Noted.", usd_per_call=0.25)
+    client = await api(Agent("teller", model=model, use=[Recall()]), tokens=TOKENS)
+    client.headers.update(bearer(ALICE))
+    for token, name in ((ALICE, "ann"), (ALICE, "ann/end-user:x"), (ALICE, "ben"), (BOB, "ann")):
+        await ask(client, token, "Hi", user=name)
+    ok(await client.patch("/api/memory/notes/n?end_user=runless", json={"changes": {"city": "Kobe"}}))
+    for params, usd in (({}, 0.75), ({"end_user": "ann"}, 0.25)):
+        assert sum(each["usage"]["usd"] for each in ok(await client.get("/api/usage", params=params))) == usd
+    assert ok(await client.post("/api/memory/forget?end_user=ann", json={"confirm": True})) == {"runs": 1}
+    assert ok(await client.post("/api/memory/forget", json={"confirm": True})) == {"runs": 2}
+    assert ok(await client.get("/api/runs"))["runs"] == await memory.notes("alice/end-user:runless") == []
+    assert len(ok(await client.get("/api/runs", headers=bearer(BOB)))["runs"]) == 1
