@@ -87,16 +87,19 @@ async def contents():
         await Archive(Synonyms()).search("ann", "automobile", mode="vectors", relevant_only=False)
     ).hits
     assert "my car" in hit.said.text
+    waiting = [command for command in await store.waiting("paused") if command.kind != "copy"]
     return [
-        *(await store.all_rows(), audit.entries, await store.waiting("paused"), hit.said, slack),
+        *(await store.all_rows(), audit.entries, waiting, hit.said, slack),
         *[await runs.events(each) for each in ("talk", "fork", "paused")],
         *(await memory.export("ann"), await log.read("ann", "t")),
     ]
 
 
-async def goes_on():
+async def goes_on(held_as=None):
     """The paused run is finished, and every counter gives numbers that are new."""
     sent.clear()
+    if held_as:
+        assert held_as in (await sender().resume("paused", Decision("approve"))).reason and not sent
     assert (await sender("Sent.", "Sent.").resume("paused", Decision("approve"))).output == "Sent."
     assert sent == ["sato"]
     model = ScriptedModel(call("update_memory", field="Name", value="Ann"), "Noted.")
@@ -108,23 +111,18 @@ async def goes_on():
         await runs.get("deleted")
 
 
-def checksum(path):
-    """In another process: closing the file here would drop this one's locks on it."""
-    return subprocess.check_output(["cksum", path])
-
-
 def count_runs(url):
     with psycopg.connect(url) as connection:
         return connection.execute("SELECT count(*) FROM kajitori.runs").fetchone()[0]
 
 
 async def test_a_copy_has_everything_and_its_paused_run_resumes(home, target, tmp_path, monkeypatch):
-    before, source = await fill(), checksum(home / "journal.db")
+    before = await fill()
     monkeypatch.setenv("KAJITORI_SECRET", "s" * 32)
     done = cli("db", "copy", "--to", target, "--json")
     copied = json.loads(done.out)
-    assert copied["unfinished"] == 2 and "happen twice" in done.err
-    assert checksum(home / "journal.db") == source
+    assert copied["unfinished"] == 2 and "would ask" in done.err
+    assert await contents() == before
 
     # A new table fails here until `fill` puts a row in it and the row arrives.
     with contextlib.closing(sqlite3.connect(home / "journal.db")) as journal:
@@ -140,6 +138,9 @@ async def test_a_copy_has_everything_and_its_paused_run_resumes(home, target, tm
     monkeypatch.setenv("KAJITORI_HOME", str(tmp_path))
     assert await contents() == before
     await goes_on()
+    monkeypatch.delenv("KAJITORI_DB")
+    monkeypatch.setenv("KAJITORI_HOME", str(home))
+    await goes_on(held_as="copied")
 
 
 LEDGER_OF_FORMAT_1 = """
@@ -256,7 +257,7 @@ async def test_a_backup_of_sqlite_unpacks_into_a_home(tmp_path, tmp_path_factory
     subprocess.run(["tar", "-xf", tmp_path / "backup.tar", "-C", restored], check=True)
     monkeypatch.setenv("KAJITORI_HOME", str(restored))
     assert await contents() == held
-    await goes_on()
+    await goes_on(held_as="restored")
 
 
 async def test_a_backup_of_postgresql_is_restored_by_pg_restore(postgres, target, tmp_path, monkeypatch):
@@ -267,6 +268,8 @@ async def test_a_backup_of_postgresql_is_restored_by_pg_restore(postgres, target
     monkeypatch.setenv("KAJITORI_DB", target)
     assert await contents() == held
     assert not await Store().is_owned("live")
+    await goes_on(held_as="restored")
+    monkeypatch.setenv("KAJITORI_DB", postgres)
     await goes_on()
 
 

@@ -50,6 +50,8 @@ async def fork(
     data |= {"fork": [history[at - 1].run_id, at], "overrides": overrides}
     if row.imported or origin.created.data.get("imported"):
         data["imported"] = True
+    if repeat_effects:
+        data["repeats"] = True
     if origin.created.data.get("deps"):
         data["deps"] = True
     copied = [

@@ -14,6 +14,7 @@ from kajitori.agent.admission import admit
 from kajitori.agent.effects import effects_of
 from kajitori.agent.meter import Meter
 from kajitori.agent.run import CUT_SHORT, Run, RunState, load, states_below
+from kajitori.agent.twins import clear_of_twins
 from kajitori.control.action import Action
 from kajitori.control.gate import Gate
 from kajitori.core.capability import RunContext
@@ -103,6 +104,9 @@ class Runner:
         execution.admit, execution.code = self._admit, self.program._code
         if not self.is_replay:
             execution.look_ahead = self._look_ahead
+            # A run that is new has no copy and no fork, and is spared the search for them.
+            if not self.parent and (len(self.log.events) > 1 or self.log.inbox):
+                execution.before_effect = partial(clear_of_twins, self)
         _runners[id(execution)] = self
 
     def _make_execution(self) -> Execution:

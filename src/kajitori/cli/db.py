@@ -34,7 +34,7 @@ def copy(arguments: Namespace) -> int:
     if copied.unfinished:
         say(
             f"Unfinished runs are now in both stores: {copied.unfinished:,}. "
-            "Resume them in PostgreSQL only, or their remaining effects happen twice."
+            "They go on in PostgreSQL. In the source, each would ask before its next effect."
         )
     return 0
 

@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from kajitori.core.errors import JournalError, UsageError
+from kajitori.journal.copies import Cause, mark_unfinished
 
 JOURNAL = "journal.db"
 JOURNAL_KEY = "journal.key"
@@ -27,6 +28,8 @@ def archive(home: Path, path: Path) -> None:
             try:
                 with contextlib.closing(read_only(database)) as connection:
                     connection.execute("VACUUM INTO ?", (str(snapshot),))
+                if database.name == JOURNAL:
+                    mark_copy(snapshot, "restored")
             except sqlite3.Error as error:
                 raise JournalError(f"Cannot back up {database}: {error}. Nothing was written.") from None
             tar.add(snapshot, database.relative_to(home).as_posix(), filter=_private)
@@ -34,6 +37,11 @@ def archive(home: Path, path: Path) -> None:
         for name in (JOURNAL_KEY, VAULT_KEY):  # last, since a key is made before what it protects
             if (home / name).exists():
                 tar.add((home / name).resolve(), name, filter=_private)
+
+
+def mark_copy(path: Path, cause: Cause) -> None:
+    with contextlib.closing(sqlite3.connect(path, timeout=60)) as connection, connection:
+        mark_unfinished(connection, cause)
 
 
 def ledgers(home: Path) -> list[Path]:

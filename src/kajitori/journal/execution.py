@@ -122,6 +122,8 @@ class Execution:
         self.look_ahead: Callable[[], Awaitable[tuple[bool, dict[str, CodeStep]]]] | None = None
         # Returns when a pause may have its answer. The program's own also opens and screens a sealed one.
         self.wait_for_answer: Callable[[Scope, Pause], Awaitable[None]] = self._wait_for_answer
+        # Awaited before an effect begins, for as long as it is set.
+        self.before_effect: Callable[[], Awaitable[None]] | None = None
         self.code: Callable[[], Sequence[object]] = tuple  # the functions that the program is made of
         self.origins: dict[int, tuple[object, str]] = {}  # by the id of a function or object, as first seen
         self._fixed: set[int] | None = None
@@ -368,6 +370,8 @@ class Execution:
             plan = await step.begin()
             if isinstance(plan, Outcome):
                 return plan
+            if self.before_effect and scope.is_effect:
+                await self.before_effect()
             outcome = await self._attempt(step, plan, scope)
             if outcome and "retry_at" in outcome.data and not scope.is_cut_off:
                 await self.log.commit(outcome.kind, step.key, outcome.data)

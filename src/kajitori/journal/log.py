@@ -23,7 +23,7 @@ from kajitori.journal.database import TICK, Connection, Database, Mode
 
 _YIELD_SECONDS = 0.01
 _FOR_CODE = ("step.finished", "step.failed", "run.completed")  # whose values the user's code gets back
-CommandKind = Literal["cancel", "message", "decision"]
+CommandKind = Literal["cancel", "message", "decision", "copy"]
 
 
 @dataclass(frozen=True, slots=True)

@@ -35,7 +35,7 @@ def dump(url: str, path: Path, programs: Sequence[Path]) -> None:
     command = [
         *(str(program), "--format=custom", "--no-password", "--no-comments", "--no-privileges"),
         f"--schema={SCHEMA}",
-        *(f"--exclude-table-data={SCHEMA}.{table}" for table in ("leases", "receipts")),
+        *(f"--exclude-table-data={SCHEMA}.{table}" for table in ("leases", "receipts", "original")),
         *(["--extension=vector"] if has_vectors else []),
         f"--dbname={make_conninfo(**{'connect_timeout': 10, **settings})}",
     ]

@@ -28,7 +28,7 @@ CopyIndex = Callable[[sqlite3.Connection, Connection], None]
 _INDEX = ("search_spaces", "search_sources", "search_chunks", "search_vectors")
 _WORDS = ("search_words", "search_blocks", "search_terms")  # PostgreSQL has other rows
 # A database with rows in these alone is empty.
-_HOUSEKEEPING = ("kajitori_format", "keys", "leases", "receipts", "fleet_queues", "fleet_rates")
+_HOUSEKEEPING = ("kajitori_format", "keys", "leases", "receipts", "original", "fleet_queues", "fleet_rates")
 _BATCH_BYTES = 4_000_000
 _PATIENCE_SECONDS = 2.0  # for the connections of a process that has just ended
 
@@ -42,7 +42,7 @@ class Copied(NamedTuple):
 
 
 def copy_store(source: Path, url: str, copy_index: CopyIndex) -> Copied:
-    """`source` is a home folder or its journal, and is only read."""
+    """`source` is a home folder or its journal, and is only read until the copy is whole."""
     path = source / backup.JOURNAL if source.is_dir() else source
     if not path.is_file():
         raise UsageError(f"There is no SQLite store at {source}. Name a folder that has a {backup.JOURNAL}.")
@@ -74,6 +74,16 @@ def copy_store(source: Path, url: str, copy_index: CopyIndex) -> Copied:
     except psycopg.Error as error:
         raise JournalError(
             f"Cannot copy to {database.address}: {describe(error)}. It is safe to try again."
+        ) from None
+    try:
+        if (
+            unfinished and os.access(path, os.W_OK) and os.access(path.parent, os.W_OK)
+        ):  # or none can be resumed
+            backup.mark_copy(path, "copied")
+    except sqlite3.Error as error:
+        raise JournalError(
+            f"The store is copied, but the unfinished runs in {path} could not be marked: {error}. "
+            "Resume them in PostgreSQL only."
         ) from None
     return Copied(str(path), database.address, rows, unfinished)
 

@@ -50,6 +50,7 @@ class PostgresDatabase:
         connection = PostgresConnection(self._url)
         try:
             schema.migrate(connection)
+            schema.mark_if_restored(connection)
             self.key, self._vault_key = keys.load(connection)
         except BaseException as error:
             connection.close()

@@ -7,6 +7,7 @@ B-tree holds under 2,700 bytes and each name may have 2,000.
 from __future__ import annotations
 
 from kajitori.core.errors import JournalError
+from kajitori.journal.copies import mark_unfinished
 from kajitori.journal.postgres import (
     erasure_tables,
     outbox_tables,
@@ -145,6 +146,9 @@ _OPEN_REQUESTS = """
     );
 """
 
+# A backup leaves out its one row, by which a restored database knows itself.
+_ORIGINAL = "CREATE TABLE original (one BOOLEAN PRIMARY KEY); INSERT INTO original VALUES (true);"
+
 MIGRATIONS = (
     _JOURNAL,
     search_tables.TABLES,
@@ -155,6 +159,7 @@ MIGRATIONS = (
     _OPEN_REQUESTS,
     MCP_TABLES.replace("BLOB", "BYTEA"),
     erasure_tables.TABLES,
+    _ORIGINAL,
 )
 
 
@@ -174,6 +179,14 @@ def migrate(connection: PostgresConnection) -> None:
         connection.raw.execute(script.encode())
     connection.execute("UPDATE kajitori_format SET version = ?", (len(MIGRATIONS),))
     connection.execute("COMMIT")
+
+
+def mark_if_restored(connection: PostgresConnection) -> None:
+    if not connection.execute("SELECT 1 FROM original").fetchone():
+        connection.begin("\0migrating", _IDLE_SECONDS)
+        if connection.execute("INSERT INTO original VALUES (true) ON CONFLICT DO NOTHING").rowcount:
+            mark_unfinished(connection, "restored")
+        connection.execute("COMMIT")
 
 
 def _version(connection: PostgresConnection) -> int | None:

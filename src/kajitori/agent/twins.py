@@ -1,0 +1,80 @@
+"""Holds a run before its next effect if a copy or a fork of it may have had that effect already."""
+
+from __future__ import annotations
+
+from collections.abc import AsyncIterator, Iterable
+from typing import TYPE_CHECKING
+
+from kajitori.agent.effects import effects_of
+from kajitori.core.events import PastEffect, listed
+from kajitori.journal.execution import Ending
+from kajitori.journal.log import Command
+from kajitori.journal.recorded import Recorded
+from kajitori.journal.rows import RunRow
+from kajitori.journal.store import Store
+
+if TYPE_CHECKING:
+    from kajitori.agent.runner import Runner
+
+_CAUSES = {
+    "restored": "was restored from a backup, and may have gone on after that was taken",
+    "imported": "was imported, and may have gone on in the journal that it came from",
+    "copied": "was copied to PostgreSQL, and may have gone on there",
+}
+_ADVICE = "Its next effects could be repeats. Approve to let it go on, or reject to cancel it."
+
+
+async def clear_of_twins(runner: Runner) -> None:
+    """Returns once there is no doubt, or a person has answered each. An answer holds for the rest of the run."""
+    log = runner.log
+    if marks := _marks(log.inbox.values()):
+        await _hold(runner, f"This run {_CAUSES[marks[-1].data['cause']]}.", marks[-1].id)
+        for mark in marks:
+            if mark.id in log.inbox:  # else an effect beside this one has taken it out
+                log.append("value", mark.id, {"value": True, "command": mark.id})
+    if not runner.state.created.data.get("repeats"):
+        async for twin, since in _relatives(runner.store, await runner.store.row(log.run_id)):
+            shares = f"Run {twin.id} shares its start with this one through a fork, and"
+            if effects := await _effects_since(runner.store, twin, since):
+                await _hold(runner, f"{shares} has since done: {listed(effects)}.", twin.id)
+            elif marks := _marks(await runner.store.waiting(twin.id)):
+                await _hold(runner, f"{shares} {_CAUSES[marks[-1].data['cause']]}.", twin.id)
+            elif await runner.store.is_owned(twin.id):
+                await _hold(runner, f"{shares} is at work.", twin.id)
+    runner.execution.before_effect = None
+
+
+def _marks(commands: Iterable[Command]) -> list[Command]:
+    return [command for command in commands if command.kind == "copy"]
+
+
+async def _hold(runner: Runner, why: str, about: str) -> None:
+    execution = runner.execution
+    pause = execution.pause("hold", "", runner.program.name, f"{why} {_ADVICE}", about)
+    if (decision := await execution.ask(pause)).choice == "reject":
+        await execution.end(Ending("cancelled", f"{decision.by} ended it. {decision.note}".strip()))
+
+
+async def _relatives(store: Store, own: RunRow) -> AsyncIterator[tuple[RunRow, float]]:
+    """Each with the time from which its effects count. A fork has been checked against its base's earlier ones."""
+    top, seen = own, {own.id}
+    while top.base and (base := await store.row(top.base)).id not in seen:
+        yield base, top.created
+        seen.add(base.id)
+        if base.status == "completed":  # it had no work left, so its other forks share none with this one
+            break
+        top = base
+    for row in await store.descendants(top.id, forks=True):
+        if row.parent is None and row.id not in seen:
+            yield row, row.created
+
+
+async def _effects_since(store: Store, twin: RunRow, since: float) -> list[PastEffect]:
+    recorded = Recorded(await store.events(twin.id))
+    records = []
+    for record in recorded.steps.values():
+        last = record.ended or record.started
+        if last and last.run_id == twin.id and "kept" not in last.data:
+            is_under_way = record.is_open and last.kind == "child.started"
+            records += [record] if last.time > since or is_under_way else []
+    return await effects_of(store, recorded, records)
