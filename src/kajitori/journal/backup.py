@@ -41,6 +41,7 @@ def archive(home: Path, path: Path) -> None:
 
 def mark_copy(path: Path, cause: Cause) -> None:
     with contextlib.closing(sqlite3.connect(path, timeout=60)) as connection, connection:
+        connection.execute("PRAGMA secure_delete = 1")
         mark_unfinished(connection, cause)
 
 
