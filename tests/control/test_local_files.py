@@ -74,6 +74,12 @@ async def test_indexed_files_are_held(outside, folder):
     )
 
 
+async def test_indexed_files_may_be_declared_public(outside, folder):
+    await (knowledge := Knowledge(embeddings="none", public=True)).add(folder)
+    await run_of(outside, [knowledge], call("search_knowledge", query="Ueda"), SEARCH)
+    assert outside.paths == ["/search"]
+
+
 async def test_it_is_held_after_a_sub_agent_and_in_one(outside, folder):
     clerk = Agent("clerk", model=ScriptedModel(READ, ROW), use=[Files(folder)])
     scout = Agent("scout", model=ScriptedModel(SEARCH, "Ok."), use=[SearXNG(outside.url)])

@@ -65,7 +65,7 @@ def program_for(
         options["packet"] = packet._record
     if memory or knowledge:
         options |= {"memory": memory, "knowledge": knowledge}
-        program = _remembering(program, memory, knowledge)
+        program = _remembering(program, memory, knowledge, public)
     if mcp:
         from kajitori import Mcp
 
@@ -183,7 +183,7 @@ def chosen_by(arguments: Namespace, packet: Packet | None = None) -> Runnable[An
     )
 
 
-def _remembering(program: Runnable[Any], memory: bool, knowledge: str | None) -> Agent[Any]:
+def _remembering(program: Runnable[Any], memory: bool, knowledge: str | None, public: bool) -> Agent[Any]:
     from kajitori import Knowledge, Observations, Recall, WorkingMemory
 
     if not isinstance(program, Agent):
@@ -193,7 +193,7 @@ def _remembering(program: Runnable[Any], memory: bool, knowledge: str | None) ->
     for kind in (Observations, WorkingMemory, Recall) if memory else ():
         if not any(isinstance(capability, kind) for capability in program.use):
             program = program._using(kind())
-    return program._using(Knowledge(knowledge)) if knowledge else program
+    return program._using(Knowledge(knowledge, public=public)) if knowledge else program
 
 
 def _enter(folder: str) -> None:

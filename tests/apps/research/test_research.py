@@ -159,6 +159,16 @@ async def test_a_typed_url_may_be_local_but_not_a_search_result_or_a_redirect(si
     assert len(report.problems) == 2 and all("--allow-private" in problem for problem in report.problems)
 
 
+async def test_a_token_in_a_url_is_sent_after_a_resume_and_never_recorded(site):
+    site.routes["/share"] = lambda asked: html(f"{SENCHA} Your key is {asked.query['token']}.")
+    sources = Sources(urls=[f"{site.url}/{path}?token=opensesame" for path in ("share", "gone")])
+    run = await research.run(QUESTION, sources, model=team(), budget=Budget(steps=1))
+    run = await research.resume(run.id, model=team(), budget=Budget(steps=9))
+    assert [source.location for source in run.output.sources] == [f"{site.url}/share?token=REDACTED"]
+    assert {each.query.get("token") for each in site.requests} == {None, "opensesame"}
+    assert "404" in run.output.problems[0] and b"opensesame" not in await runs.export(run.id)
+
+
 async def test_a_given_page_is_read_even_if_the_question_shares_no_word_with_it(site):
     model = team(plan={"sub_questions": asking("要点", "背景", "注意")})
     report = await research("これを要約して", Sources(urls=[f"{site.url}/sencha"]), model=model)

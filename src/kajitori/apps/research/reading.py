@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import itertools
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, Literal, TypeVar, cast
@@ -14,7 +14,7 @@ from urllib.parse import urldefrag, urlsplit
 from kajitori import Files, Label, Labelled, ToolError, UsageError, parallel, step
 from kajitori.apps.research.sources import Sources, host_of
 from kajitori.text import estimate_tokens, prompt
-from kajitori.web import Crawler, Excerpt, Page, page_of, select
+from kajitori.web import Crawler, Credentials, Excerpt, Page, page_of, redact_url, select
 
 T = TypeVar("T")
 Where = Literal["everywhere", "web", "folder"]
@@ -96,6 +96,8 @@ class Reader:
         self._engines = {engine.name: engine for engine in sources.engines()}
         self._files = Files(sources.folder) if sources.folder else None
         self._crawler = Crawler()
+        self._whole = {url: sources.whole(url) for url in sources.sealed}
+        self._scrub = Credentials(*self._whole.values()).scrub
         self._pages: dict[str, Page | None] = {}
 
     @property
@@ -187,18 +189,36 @@ class Reader:
             return None
 
     async def search_web(self, engine: str, query: str) -> Labelled:
-        urls = [urldefrag(hit.url).url for hit in await self._engines[engine].find(query)]
+        try:
+            urls = [urldefrag(hit.url).url for hit in await self._engines[engine].find(query)]
+        except ToolError as error:
+            raise ToolError(self._scrub(str(error))) from None
         return Labelled(WebSearched(query, urls), Label(engine, "untrusted", "public"))
 
     async def read_page(self, url: str) -> Labelled:
         allowed = [*self._sources.allow_private, *([host_of(url)] if url in self._sources.urls else [])]
         try:
-            page = await page_of(await self._crawler.fetch(url, allow_private=allowed))
+            page = await page_of(await self._crawler.fetch(self._whole.get(url, url), allow_private=allowed))
         except (ToolError, UsageError) as error:
-            cause = str(error).replace("allow_private", "--allow-private")
+            cause = self._scrub(str(error)).replace("allow_private", "--allow-private")
             raise ToolError(cause if url in cause else f"{url}: {cause}") from None
+        if url in self._whole:
+            page = self._scrubbed(page)
         label = Label(page.url, "untrusted", "internal" if allowed else "public")
         return Labelled(PageRead(page, datetime.now(UTC)), label)
+
+    def _scrubbed(self, page: Page) -> Page:
+        scrub = self._scrub
+        passages = (
+            replace(
+                each,
+                text=scrub(each.text),
+                title=scrub(each.title),
+                headings=tuple(map(scrub, each.headings)),
+            )
+            for each in page.passages
+        )
+        return Page(scrub(redact_url(page.url)), scrub(page.title), tuple(passages))
 
     async def choose_passages(self, urls: list[str], query: str, tokens: int) -> list[Excerpt]:
         pages = [page for url in urls if (page := self._pages[url])]

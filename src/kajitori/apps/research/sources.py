@@ -1,13 +1,13 @@
-"""Where a piece of research may look. It is recorded with the run, so it holds no key and no password."""
+"""Where a piece of research may look. It is recorded with the run, so it holds no credential in the clear."""
 
 from __future__ import annotations
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from urllib.parse import SplitResult, urlsplit
 
 from kajitori import UsageError, Web
-from kajitori.web import SearXNG, Tavily
+from kajitori.web import SearXNG, Tavily, redact_url, seal_url, unseal_url
 
 MAX_URLS = 50
 
@@ -30,6 +30,8 @@ class Sources:
     searxng: str | None = None
     allow_private: tuple[str, ...] = ()
     public: bool = False
+    sealed: dict[str, str] = field(default_factory=dict, repr=False, hash=False)
+    """Each of those URLs that had a credential, whole and encrypted."""
 
     def __post_init__(self) -> None:
         if not (self.folder or self.urls or self.tavily or self.searxng):
@@ -44,18 +46,30 @@ class Sources:
         if self.searxng and "@" in _parts(self.searxng).netloc:
             raise UsageError("A URL with a password would be recorded. Put it in SEARXNG_URL.")
         Web(self.allow_private)  # which refuses a bad entry
-        for name in ("urls", "allow_private"):
-            object.__setattr__(self, name, tuple(getattr(self, name)))
+        object.__setattr__(self, "allow_private", tuple(self.allow_private))
+        object.__setattr__(self, "sealed", dict(self.sealed))
+        object.__setattr__(self, "urls", tuple(map(self._seal, self.urls)))
+        object.__setattr__(self, "searxng", self.searxng and self._seal(self.searxng))
         if self.folder:
             object.__setattr__(self, "folder", os.fspath(self.folder))
+
+    def _seal(self, url: str) -> str:
+        if (shown := redact_url(url)) != url:
+            self.sealed[shown] = seal_url(url)
+        return shown
+
+    def whole(self, url: str) -> str:
+        """A URL as it was given, with its credentials."""
+        return unseal_url(self.sealed[url]) if url in self.sealed else url
 
     def engines(self) -> list[Tavily | SearXNG]:
         """The web search engines that are turned on."""
         engines: list[Tavily | SearXNG] = [Tavily()] if self.tavily else []
         if self.searxng:
             configured = os.environ.get("SEARXNG_URL", "").strip()
-            has_password = "@" in configured and SearXNG(configured).endpoint == self.searxng
-            engines.append(SearXNG(configured if has_password else self.searxng))
+            named = self.whole(self.searxng)
+            has_password = "@" in configured and SearXNG(configured).endpoint == named
+            engines.append(SearXNG(configured if has_password else named))
         return engines
 
 
