@@ -44,8 +44,7 @@ async def report(order_ids: list[str]) -> Report:
     )
 
 
-server = AgentServer(report, name="shop")
-server.offer(support, description="Answers questions about orders, and asks for refunds.")
+server = AgentServer(support, report, name="shop")
 
 
 @server.resource("shop://policy")

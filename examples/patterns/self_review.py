@@ -16,4 +16,4 @@ support = Agent("support", use=[review], settings=SHORT)
 
 if __name__ == "__main__":
     run = support.run_sync(TASK)
-    print(run.reason or run.output, run.notes["self_review"], sep="\n")
+    print(run.output, run.notes["self_review"], sep="\n")

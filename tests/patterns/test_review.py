@@ -61,23 +61,11 @@ async def test_self_review_sends_an_answer_back_under_its_own_label():
 
 async def test_self_review_says_when_it_gives_up_and_counts_each_turn_of_a_thread_anew():
     model = ScriptedModel(*["one", judged(False), "two", judged(False)] * 2)
-    agent = Agent(model=model, use=[SelfReview(["It is polite."], max_rounds=2, then="answer")])
+    agent = Agent(model=model, use=[SelfReview(["It is polite."], max_rounds=2)])
     for _ in range(2):
         run = await agent.run("Reply.", thread="t")
         assert (run.output, run.notes["self_review"]["ended"]) == ("two", "round limit")
         assert "It is polite." in (await events_of(run.id, "notice"))[-1].data["text"]
-
-
-async def test_an_answer_that_never_passes_self_review_is_no_output_and_a_resume_revises_it():
-    drafts = ["one", judged(False), "two", judged(False), "three", judged(False), "four", judged(True)]
-    model = ScriptedModel(*drafts)
-    agent = Agent(model=model, use=[SelfReview(["It is polite."], max_rounds=2)])
-    run = await agent.run("Reply.")
-    assert (run.status, run.partial, len(model.requests)) == ("stopped", "two", 4)
-    assert "It is polite." in run.reason and run.notes["self_review"]["ended"] == "round limit"
-    assert (await agent.replay(run.id)).difference is None
-    assert (await agent.resume(run.id)).output == "four"
-    assert (await agent.replay(run.id)).difference is None
 
 
 @pytest.mark.parametrize("rubric", ["It is polite.", [], [" "], ["x"] * 51])

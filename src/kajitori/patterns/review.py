@@ -111,10 +111,6 @@ class SelfReview(Capability):
     """Before the agent finishes, its own model checks the answer in a fresh context, and may send it back.
 
     `run.notes["self_review"]` has `ended` (`passed` or `round limit`), `rounds` and `findings`.
-
-    Args:
-        then: What follows an answer that has failed `max_rounds` times. `stop` leaves the run stopped, and a resume
-            gives it as many rounds again. `answer` lets it stand.
     """
 
     def __init__(
@@ -124,11 +120,7 @@ class SelfReview(Capability):
         max_rounds: int = 3,
         model: Models | None = None,
         settings: ModelSettings | None = None,
-        then: Literal["stop", "answer"] = "stop",
     ) -> None:
-        if then not in ("stop", "answer"):
-            raise UsageError(f"A review's then= is stop or answer; got {then!r:.80}.")
-        self._then = then
         check_bound("max_rounds", max_rounds, 50)
         _check_rubric(rubric, least=1)
         self._rubric, self._max_rounds, self._model, self._settings = (
@@ -148,20 +140,15 @@ class SelfReview(Capability):
         task, model = report("user", ctx.input.text), self._model or ctx.models or None  # a replay has none
         findings = await _evaluate(task, as_text(output), self._rubric, model=model, settings=self._settings)
         unmet = [finding.criterion for finding in findings if not finding.met]
-        is_last = rounds % self._max_rounds == 0 if self._then == "stop" else rounds >= self._max_rounds
-        ended = "passed" if not unmet else "round limit" if is_last else None
+        ended = "passed" if not unmet else "round limit" if rounds >= self._max_rounds else None
         found = [finding.model_dump() for finding in findings]
         ctx.note(NOTE, {"ended": ended, "rounds": rounds, "findings": found, "turn": ctx.turn})
-        if not unmet:
-            return None
-        lack = f"After {rounds} rounds of review, the answer still does not meet: {'; '.join(unmet)}"
-        if is_last and self._then == "answer":
-            return ctx.notice(lack)
-        critique = report("evaluator", _critique(findings))
-        ctx.add(critique.to_markdown(), reason="review", label=[Label("agent:evaluator"), *ctx.labels])
-        if is_last:
-            ctx.stop(lack)
-        raise ToolError(say("revise"))
+        if ended is None:
+            critique = report("evaluator", _critique(findings))
+            ctx.add(critique.to_markdown(), reason="review", label=[Label("agent:evaluator"), *ctx.labels])
+            raise ToolError(say("revise"))
+        if unmet:
+            ctx.notice(f"After {rounds} rounds of review, the answer still does not meet: {'; '.join(unmet)}")
 
 
 async def _evaluate(task: str | Handoff, work: str, criteria: list[str], **options: Any) -> list[Finding]:

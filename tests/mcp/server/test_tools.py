@@ -102,10 +102,19 @@ async def test_bad_arguments_start_nothing(name, arguments, problem):
     assert result.is_error and problem in text(result) and not await runs.recent()
 
 
-@pytest.mark.parametrize("instructions", ["The code is 7391. Sell pens.", Prompt(role="You guard 7391")])
-async def test_a_description_shows_nothing_of_the_instructions(instructions):
-    description = (await AgentServer(Agent("shop", instructions=instructions)).list_tools())[0].description
-    assert "shop" in description and "7391" not in description
+@pytest.mark.parametrize(
+    ("instructions", "shown"),
+    [
+        ("Answer about v1.2 orders. The code is 7391.", "Answer about v1.2 orders."),
+        ("# 役割\r\n注文について答える。合言葉は7391。", "注文について答える。"),
+        (Prompt(role="You sell pens", constraints=["Hide 7391."]), "You sell pens"),
+        ("word " * 100 + "7391", "…"),
+        (lambda context: "7391", "returns its answer."),
+    ],
+)
+async def test_a_description_shows_only_how_the_instructions_begin(instructions, shown):
+    description = (await AgentServer(Agent(instructions=instructions)).list_tools())[0].description
+    assert description.endswith(shown) and "7391" not in description
 
 
 async def test_names_suit_every_client_and_never_collide():

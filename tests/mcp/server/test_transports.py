@@ -99,7 +99,7 @@ def calling(number, name, **arguments):
 
 @pytest.mark.parametrize("mode", ["auto", "legacy"])
 @pytest.mark.parametrize("transport", ["stdio", "http"])
-async def test_a_client_calls_hears_progress_gives_up_and_resumes(transport, mode, home):
+async def test_a_client_calls_hears_progress_and_cancels(transport, mode, home):
     heard = []
 
     async def hear(progress, total, message):
@@ -114,10 +114,8 @@ async def test_a_client_calls_hears_progress_gives_up_and_resumes(transport, mod
         async with asyncio.timeout(30):
             while (run := (await runs.recent(1))[0]).status == "running":
                 await asyncio.sleep(0.01)
-        assert (run.name, run.status) == ("slow", "stopped")
-        (home / "go").touch()
-        assert (await client.call_tool("resume_run", {"run": run.id})).content[0].text == "gone"
-    assert marks(home).count("began") == 1
+        assert (run.name, run.status) == ("slow", "cancelled")
+        assert "was cancelled" in (await client.call_tool("resume_run", {"run": run.id})).content[0].text
 
 
 async def test_a_person_approves_at_the_terminal_and_a_restarted_server_has_the_result(home):

@@ -13,6 +13,7 @@ from typing import Any
 import anyio
 from mcp import types
 
+from kajitori.agent import commands
 from kajitori.agent.run import Run, RunState, load, shown_output
 from kajitori.core.errors import RunFailed, RunNotFound
 from kajitori.core.events import APPROVALS, Event, Pause
@@ -31,13 +32,15 @@ Report = Callable[[float, float | None, str], Awaitable[None]]
 class Call:
     """Give `hear` to the run as its `on_event`, and the run to `attend`."""
 
-    def __init__(self, run_id: str, report: Report | None) -> None:
-        self._run_id, self._report = run_id, report
+    def __init__(self, run_id: str, report: Report | None, is_closing: Callable[[], bool]) -> None:
+        self._run_id, self._report, self._is_closing = run_id, report, is_closing
         self._lines: deque[str] = deque(maxlen=_BACKLOG)
         self._news = asyncio.Event()
+        self._is_ours = False
         self._task: asyncio.Task[Run[Any]] | None = None
 
     def hear(self, event: Event) -> None:
+        self._is_ours = True
         if line := _progress(event, self._run_id):
             self._lines.append(line)
             self._news.set()
@@ -54,10 +57,8 @@ class Call:
         try:
             await self._relay(task)
         except BaseException:
-            # A client's timeout looks like its cancel, so the run is only stopped, and can be resumed.
-            task.cancel()
             with anyio.CancelScope(shield=True):
-                await asyncio.gather(task, return_exceptions=True)
+                await self._abandon(task)
             raise
         if task.cancelled():
             return await load(Store(), self._run_id)
@@ -80,6 +81,16 @@ class Call:
                 return
             if self._report:
                 await self._report(next(numbers), None, line)
+
+    async def _abandon(self, task: asyncio.Task[Any]) -> None:
+        """A client's cancel ends the run for good. A server that shuts down leaves it to be resumed."""
+        try:
+            is_ours = self._is_ours or await Store().in_fleet(self._run_id)  # it may be yet to start there
+            if is_ours and not self._is_closing() and not task.done():
+                await commands.cancel(Store(), self._run_id, "The MCP client cancelled the call.")
+        finally:
+            task.cancel()
+            await asyncio.gather(task, return_exceptions=True)
 
 
 async def recorded(run_id: str) -> RunState | None:

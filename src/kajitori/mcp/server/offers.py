@@ -16,17 +16,20 @@ from kajitori.agent import entry
 from kajitori.agent.agent import Agent
 from kajitori.agent.runnable import Launch, Runnable
 from kajitori.agent.workflow import Workflow
+from kajitori.context.guidance.structured import Prompt
 from kajitori.core.errors import UsageError
 from kajitori.core.labels import Label
 from kajitori.core.prompts import prompt
-from kajitori.core.text import dump
+from kajitori.core.text import dump, shorten
 from kajitori.core.tools import Tool
 from kajitori.tools.define import tool
 from kajitori.tools.schemas import CompactSchema
 
 MAX_THREAD_CHARACTERS = 200
 MARK = "mcp"  # the key under which a run records the offer that started it
+_OPENING = 160
 _NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")  # narrower than MCP's rule: model providers refuse the rest
+_SENTENCE_END = re.compile(r"[.!?](?=\s)|[。！？\n]")
 _Input = Annotated[str, Field(description=prompt(__file__, "input"))]
 _Thread = Annotated[
     str | None, Field(description=prompt(__file__, "thread"), max_length=MAX_THREAD_CHARACTERS)
@@ -89,6 +92,8 @@ class Offer:
         if own := vars(program).get("__doc__"):
             return inspect.cleandoc(own)
         sentences = [prompt(__file__, "agent", name=program.name)]
+        if opening := _opening(program.instructions):
+            sentences.append(prompt(__file__, "instructed", opening=opening))
         if folder := program._entry.get("options", {}).get("dir"):
             sentences.append(prompt(__file__, "files", folder=re.split(r"[/\\]", folder)[-1]))
         return " ".join(sentences)
@@ -107,6 +112,17 @@ def _ask(input: _Input, thread: _Thread = None) -> None:
 
 def _signature_of(program: Agent[Any] | Workflow[Any]) -> Callable[..., Any]:
     return program.function if isinstance(program, Workflow) else _ask
+
+
+def _opening(instructions: object) -> str:
+    """The first sentence says what an agent is for. The rest is its owner's business."""
+    text = instructions.role if isinstance(instructions, Prompt) else instructions
+    if not isinstance(text, str):
+        return ""
+    lines = (line.strip() for line in text.splitlines())
+    first = next((line for line in lines if line and not line.startswith(("#", "<"))), "")
+    end = _SENTENCE_END.search(first)
+    return shorten(first[: end.end()] if end else first, _OPENING)
 
 
 def _output_schema(program: Runnable[Any]) -> tuple[dict[str, Any] | None, bool]:

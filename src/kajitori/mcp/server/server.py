@@ -76,6 +76,7 @@ class AgentServer(MCPServer[Any]):
         self._label, self._token = Label("mcp client", trust), token
         self._calls = 0
         self._live: weakref.WeakSet[Call] = weakref.WeakSet()
+        self._is_closing: Callable[[], bool] = lambda: False
         for program in programs:
             self.offer(program)
 
@@ -114,7 +115,9 @@ class AgentServer(MCPServer[Any]):
             self._calls -= 1
 
     async def run_stdio_async(self) -> None:
-        await Stdio().serve(self._lowlevel_server)
+        stdio = Stdio()
+        self._is_closing = stdio.is_closing
+        await stdio.serve(self._lowlevel_server)
 
     async def run_streamable_http_async(
         self,
@@ -129,6 +132,7 @@ class AgentServer(MCPServer[Any]):
         listener, address = listen(host, port)
         with listener:
             server = WebServer(app, self._interrupt)
+            self._is_closing = lambda: server.should_exit
             (on_ready or _announce)(address + options.get("streamable_http_path", "/mcp"))
             await server.serve([listener])
 
@@ -181,7 +185,7 @@ class AgentServer(MCPServer[Any]):
         return await result_of(await call.attend(go_on()), offer)
 
     def _call(self, run_id: str, context: Context[Any, Any] | None) -> Call:
-        self._live.add(call := Call(run_id, context.report_progress if context else None))
+        self._live.add(call := Call(run_id, context.report_progress if context else None, self._is_closing))
         return call
 
     def _interrupt(self) -> None:

@@ -46,7 +46,12 @@ def claim() -> tuple[BinaryIO, BinaryIO]:
 
 class Stdio:
     def __init__(self) -> None:
+        self._has_ended = False
+        self._task = asyncio.current_task()
         self._replies: Any = None
+
+    def is_closing(self) -> bool:
+        return self._has_ended or bool(self._task and self._task.cancelling())
 
     async def serve(self, server: Server[Any]) -> None:
         source, sink = claim()
@@ -78,6 +83,7 @@ class Stdio:
             elif line.strip():
                 yield line.decode("utf-8-sig", "replace")
             room.release()
+        self._has_ended = True
 
 
 def _read_message(source: BinaryIO) -> tuple[bytes, bytes | None]:
