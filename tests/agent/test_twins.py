@@ -65,16 +65,15 @@ async def test_a_restored_run_asks_once_before_it_has_an_effect(
 
 
 @pytest.mark.sqlite_only
-async def test_an_imported_run_asks_unless_it_only_reads(order, shipped, tmp_path, monkeypatch):
+async def test_a_restored_workflow_asks_unless_it_only_reads(order, shipped, home, tmp_path, monkeypatch):
     run, reader = await order.run(2), await order.run(0)
-    only_reads = await runs.export(reader.id)
-    exported = await runs.export(run.id)
-    monkeypatch.setenv("KAJITORI_HOME", str(tmp_path / "second"))
-    await runs.import_(exported)
-    await runs.import_(only_reads)
+    archive(home, tmp_path / "backup.tar")
+    with tarfile.open(tmp_path / "backup.tar") as tar:
+        tar.extractall(tmp_path / "restored", filter="data")
+    monkeypatch.setenv("KAJITORI_HOME", str(tmp_path / "restored"))
     assert (await order.resume(reader.id, YES)).output == 4
     held = await order.resume(run.id, YES)
-    assert "imported" in held.reason and len(held.pauses) == 1 and not shipped
+    assert "backup" in held.reason and len(held.pauses) == 1 and not shipped
     assert await runs.check(order) == []
     assert ((await order.resume(run.id, "approve")).output, sorted(shipped)) == (4, [0, 1])
     assert (await order.replay(run.id)).same

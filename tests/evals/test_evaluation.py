@@ -8,7 +8,7 @@ from datetime import UTC, datetime
 
 import pytest
 
-from kajitori import Agent, ModelError, Recall, UsageError, evals, memory, runs, tool, workflow
+from kajitori import Agent, ModelError, Recall, UsageError, evals, memory, runs, workflow
 from kajitori.evals.reading import read_cases
 from kajitori.evals.tables import remarks, tables, to_csv
 from kajitori.models.local import LocalModel
@@ -268,33 +268,6 @@ async def test_a_local_judge_is_warned_of_and_loaded_before_any_trial(monkeypatc
         result = await evals.evaluate(cases, models=[model], judge=judge(name="local"))
     assert "often wrong" in remarks(await evals.load(result.id))[0]
     assert not remarks(await evals.evaluate(cases, models=[model], judge=judge()))
-
-
-@pytest.mark.parametrize(("fresh", "passed"), [(None, [False, False]), (False, [True, False])])
-async def test_trials_that_read_data_through_tools_are_reused_only_when_asked(fresh, passed):
-    stock, stuck = ["3"], asyncio.Event()
-
-    @tool(effect="read")
-    async def count(item: str) -> str:
-        if item == "b" and not stuck.is_set():
-            stuck.set()
-            await asyncio.Future()
-        return stock[0]
-
-    def reply(request):
-        last = request.messages[-1]
-        return call("count", item=last.text) if last.role == "user" else stock[0]
-
-    agent = Agent(model=ScriptedModel(reply), tools=[count])
-    cases = [{"input": item, "expected": "3"} for item in "ab"]
-    first = asyncio.create_task(evals.evaluate(cases, agent))
-    await stuck.wait()
-    first.cancel()
-    await asyncio.wait([first])
-    stock[0] = "0"
-    with pytest.warns(UserWarning, match="Starting anew" if fresh is None else "Going on"):
-        result = await evals.evaluate(cases, agent, fresh=fresh)
-    assert [trial.passed for trial in result.trials] == passed
 
 
 async def test_the_local_model_does_not_judge_another_unless_it_is_named(monkeypatch):

@@ -73,9 +73,6 @@ async def test_an_export_is_imported_with_its_thread_and_sub_agents_and_goes_on(
     if store == "postgres":
         request.getfixturevalue("postgres")
     assert (await runs.import_(Path("export.jsonl").read_bytes())).status == "paused"
-    assert "was imported" in (await p.manager.resume("exported")).reason
-    await runs.decide("exported", "approve")
-    assert (await p.manager.resume("exported")).status == "paused"
     await finish_exported()
 
 

@@ -18,7 +18,6 @@ if TYPE_CHECKING:
 
 _CAUSES = {
     "restored": "was restored from a backup, and may have gone on after that was taken",
-    "imported": "was imported, and may have gone on in the journal that it came from",
     "copied": "was copied to PostgreSQL, and may have gone on there",
 }
 _ADVICE = "Its next effects could be repeats. Approve to let it go on, or reject to cancel it."

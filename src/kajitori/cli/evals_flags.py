@@ -1,7 +1,5 @@
 """The flags of `kajitori eval`."""
 
-import argparse
-
 from kajitori.cli.flags import Commands, Parser, add_command, count
 
 
@@ -23,11 +21,7 @@ def add_eval(commands: "Commands[Parser]") -> None:
     trials.add_argument("--dir", metavar="FOLDER", help="files that the agent may list, search and read")
     trials.add_argument("--repeats", type=count, metavar="N", help="runs of each case (default: 1)")
     trials.add_argument("--jobs", type=count, metavar="N", help="trials at once (default: 1)")
-    trials.add_argument(
-        "--fresh",
-        action=argparse.BooleanOptionalAction,
-        help="whether to start anew if this eval was interrupted",
-    )
+    trials.add_argument("--fresh", action="store_true", help="start anew, though this eval was interrupted")
     trials.add_argument("--temperature", type=float, metavar="T", help="from 0 to 2")
     trials.add_argument(
         "--max-output-tokens", type=count, metavar="N", help="of one reply, with its reasoning"

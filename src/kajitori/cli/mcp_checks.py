@@ -24,7 +24,7 @@ USUAL_FILES = ("mcp.json", ".mcp.json", ".vscode/mcp.json", ".cursor/mcp.json")
 
 
 async def tools(arguments: Namespace) -> int:
-    async with _servers(["tools"], arguments.config, arguments.server) as mcp:
+    async with _servers("tools", arguments.config, arguments.server) as mcp:
         rows = []
         for name, definitions in (await mcp.definitions(user=arguments.user)).items():
             server = mcp._connection(name).server
@@ -81,7 +81,9 @@ async def accept(arguments: Namespace) -> int:
 
 
 async def pin(arguments: Namespace) -> int:
-    async with _servers(["pin"], arguments.config, arguments.server, arguments.lock) as mcp:
+    # Either flag comes from someone who vouches for the folder's file, as a project's CI does.
+    named = arguments.config or (_usual_file() if arguments.yes or arguments.check else None)
+    async with _servers("pin", named, arguments.server, arguments.lock) as mcp:
         changes = await mcp.changes(user=arguments.user)
     accepted: list[Change] = []
     for server in mcp.servers:
@@ -97,7 +99,7 @@ async def pin(arguments: Namespace) -> int:
 
 
 async def login(arguments: Namespace) -> int:
-    async with _servers(["login", arguments.server], arguments.config, [arguments.server]) as mcp:
+    async with Servers(arguments.config or _usual_file(), servers=[arguments.server]) as mcp:
         await mcp.login(arguments.server, user=arguments.user)
         count = len(await mcp.list_tools(arguments.server, user=arguments.user))
     if arguments.json:
@@ -107,7 +109,7 @@ async def login(arguments: Namespace) -> int:
 
 
 async def logout(arguments: Namespace) -> int:
-    mcp = _servers(["logout", arguments.server], arguments.config, [arguments.server])
+    mcp = Servers(arguments.config or _usual_file(), servers=[arguments.server])
     await mcp.logout(arguments.server, user=arguments.user)
     if arguments.json:
         show_json({"server": arguments.server, "logged_in": False})
@@ -115,9 +117,7 @@ async def logout(arguments: Namespace) -> int:
     return 0
 
 
-def _servers(
-    command: list[str], named: str | None, only: list[str] | None, lock: str | None = None
-) -> Servers:
+def _servers(command: str, named: str | None, only: list[str] | None, lock: str | None = None) -> Servers:
     """Those of the named file, or of this folder's once a person has agreed to them."""
     mcp = Servers(file := named or _usual_file(), lock=lock, servers=only)
     if not named:
@@ -136,7 +136,7 @@ def _usual_file() -> str:
 async def _definitions(named: str | None, arguments: Namespace) -> dict[str, dict[str, Definition]]:
     path, only = Path(named or _usual_file()), arguments.server
     if (saved := saved_definitions(read_json(path), path.stem)) is None:
-        async with _servers(["scan"], named, only) as mcp:
+        async with _servers("scan", named, only) as mcp:
             return await mcp.definitions(user=arguments.user)
     if missing := [name for name in only or () if name not in saved]:
         raise UsageError(f"{path} has no server {missing[0]!r}. It has: {', '.join(saved)}.")

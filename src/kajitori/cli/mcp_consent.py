@@ -15,7 +15,7 @@ from kajitori.mcp.keys import Keys
 from kajitori.mcp.scanning import visible
 
 
-def confirm(command: Sequence[str], file: str, servers: Sequence[Server]) -> None:
+def confirm(command: str, file: str, servers: Sequence[Server]) -> None:
     """Raises unless a person at a terminal has seen all that would be started or sent, and has said yes."""
     if not servers:
         return
@@ -26,7 +26,7 @@ def confirm(command: Sequence[str], file: str, servers: Sequence[Server]) -> Non
         for line in _described(server, hides_keys=not is_watched):
             say(f"    {line}")
     if not (is_watched and says_yes("Start these programs and contact these addresses? [y/N] ")):
-        again = shlex.join(["kajitori", "mcp", *command, file])
+        again = shlex.join(["kajitori", "mcp", command, file])
         raise UsageError(
             f"Nothing was started or contacted. If you trust the file, name it, before any options: {again}"
         )

@@ -23,7 +23,7 @@ def add_mcp(root: "Commands[Parser]") -> None:
 
 
 def _add_checks(commands: "Commands[Parser]") -> None:
-    config = "the mcpServers JSON (default, after asking: mcp.json, .mcp.json, .vscode/mcp.json or .cursor/mcp.json)"
+    config = "the mcpServers JSON (default: mcp.json, .mcp.json, .vscode/mcp.json or .cursor/mcp.json)"
     tools = add_command(commands, "tools", "mcp_checks:tools", "list each server's tools and their effects")
     scan = add_command(commands, "scan", "mcp_checks:scan", "look for hidden instructions in definitions")
     scan.add_argument("files", nargs="*", metavar="FILE", help=f"saved tools, a lock file, or {config}")

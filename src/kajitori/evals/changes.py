@@ -10,7 +10,6 @@ from datetime import datetime
 from itertools import chain
 from pathlib import Path
 
-from kajitori.agent.agent import Agent
 from kajitori.core.own_files import OwnFiles
 from kajitori.evals.trials import Task
 from kajitori.evals.variants import Variant
@@ -26,16 +25,6 @@ def changed_file(since: datetime, variants: Sequence[Variant], tasks: Sequence[T
             if max(status.st_mtime, status.st_ctime) > since.timestamp():
                 return path
     return None
-
-
-def reads_unseen_data(variant: Variant) -> bool:
-    """Whether its own code or an MCP server may read data whose changes cannot be seen from here."""
-    program = variant.program
-    if not isinstance(program, Agent):
-        return True
-    return bool(program.tools) or any(
-        type(each).__module__.startswith("kajitori.mcp") for each in program.use
-    )
 
 
 def _code_files(variants: Sequence[Variant]) -> Iterator[Path]:

@@ -25,7 +25,7 @@ from kajitori.core.threads import in_thread
 from kajitori.core.usage import Budget
 from kajitori.evals import cautions, storage
 from kajitori.evals.cases import digest
-from kajitori.evals.changes import changed_file, reads_unseen_data
+from kajitori.evals.changes import changed_file
 from kajitori.evals.judging import Judge
 from kajitori.evals.reading import CaseFile, Cases, read_cases
 from kajitori.evals.results import Result, Trial
@@ -53,8 +53,8 @@ class Options(TypedDict, total=False):
     """Files that the agent may list, search and read."""
     jobs: int
     """How many trials run at once."""
-    fresh: bool | None
-    """Whether to start anew if the same eval was interrupted. By default, only where tools may read changed data."""
+    fresh: bool
+    """Start anew, even if the same eval was interrupted."""
     budget: Budget | None
     settings: ModelSettings | None
     deps: Any
@@ -110,7 +110,7 @@ async def evaluate(cases: Cases, agents: Agents | None = None, **options: Unpack
     for caution in cautions.of_tools(file.cases, variants):
         listener.notice(caution)
     plan = digest(file.name, file.folder, folder, [await variant.fingerprint() for variant in variants])
-    earlier = await _interrupted(plan, variants, tasks, options.get("fresh"), listener)
+    earlier = None if options.get("fresh") else await _interrupted(plan, variants, tasks, listener)
     result = _empty_result(file, [variant.name for variant in variants], repeats, judge)
     with _claimed(result, earlier, listener) as result:
         await _load_models(variants, listener)
@@ -225,17 +225,11 @@ def _empty_result(file: CaseFile, variants: Sequence[str], repeats: int, judge: 
 
 
 async def _interrupted(
-    plan: str, variants: Sequence[Variant], tasks: Sequence[Task], fresh: bool | None, listener: Listener
+    plan: str, variants: Sequence[Variant], tasks: Sequence[Task], listener: Listener
 ) -> Result | None:
     """The latest eval of this plan, if it is unfinished and its trials still say what they would say now."""
     latest = next((result for result, its in storage.stored() if its == plan), None)
-    if fresh or latest is None or latest.status != "unfinished":
-        return None
-    if fresh is None and any(map(reads_unseen_data, variants)):
-        listener.notice(
-            f"Starting anew: what the tools read may have changed since the unfinished eval {latest.id} began. "
-            "To go on with an interrupted eval all the same, give --no-fresh, or fresh=False in Python."
-        )
+    if latest is None or latest.status != "unfinished":
         return None
     if path := await in_thread(changed_file, latest.created_at, variants, tasks):
         listener.notice(f"Starting anew: {path} has changed since the unfinished eval {latest.id} began.")

@@ -11,22 +11,20 @@ from typing import Any, Literal, Protocol
 from kajitori.core.events import FINAL
 from kajitori.core.text import dump
 
-Cause = Literal["restored", "imported", "copied"]
+Cause = Literal["restored", "copied"]
 
 
 class _Executes(Protocol):
     def execute(self, query: str, values: Any, /) -> Any: ...
 
 
-def mark_unfinished(connection: _Executes, cause: Cause, run_id: str | None = None) -> None:
-    """Every run that could be resumed, or only this one."""
-    mark, only = f"copy-{secrets.token_hex(8)}", [run_id] if run_id else []
-    where = f"parent IS NULL AND NOT erased AND status NOT IN (?, ?){' AND id = ?' * len(only)}"
+def mark_unfinished(connection: _Executes, cause: Cause) -> None:
+    mark, where = f"copy-{secrets.token_hex(8)}", "parent IS NULL AND NOT erased AND status NOT IN (?, ?)"
     connection.execute(
         f"INSERT INTO inbox (run, id, kind, payload) SELECT n, ?, 'copy', ? FROM runs WHERE {where}",
-        (mark, dump({"cause": cause}), *FINAL, *only),
+        (mark, dump({"cause": cause}), *FINAL),
     )
     connection.execute(
         f"UPDATE runs SET mail = (SELECT max(inbox.n) FROM inbox WHERE run = runs.n) WHERE {where}",
-        (*FINAL, *only),
+        FINAL,
     )

@@ -15,7 +15,6 @@ from kajitori.core.events import Event, EventKind
 from kajitori.core.secrets import disowned
 from kajitori.core.text import decode, dump
 from kajitori.journal import rows
-from kajitori.journal.copies import mark_unfinished
 from kajitori.journal.database import Connection
 from kajitori.journal.rows import RunRow
 from kajitori.journal.store import Store
@@ -110,7 +109,6 @@ def _insert(connection: Connection, key: bytes, run: _Incoming, check: Callable[
         check(events)
         n = rows.insert_run(connection, run.events[0], imported=True)
         rows.insert_events(connection, key, n, b"", [(event, dump(event.data)) for event in run.events])
-        mark_unfinished(connection, "imported", run.id)
     except (KajitoriError, LookupError, TypeError, ValueError, AttributeError) as error:
         raise UsageError(f"Run {run.id} in the file is damaged ({error!r}). Nothing was imported.") from None
 

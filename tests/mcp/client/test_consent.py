@@ -12,15 +12,18 @@ from tests.helpers import cli
 from tests.mcp.client.kit import KEY, posix_only
 
 
-@pytest.mark.parametrize("command", ["scan", "tools", "pin --yes", "login shop", "logout shop"])
+@pytest.mark.parametrize("command", ["scan", "tools", "pin"])
 def test_with_no_terminal_nothing_starts(puppet, command):
     puppet.config("--token", KEY).rename(puppet.folder / ".mcp.json")
-    said = cli("mcp", *command.split(), cwd=puppet.folder, stdin=b"y\n", expect=2).err
-    assert (
-        "puppet.py" in said
-        and f"before any options: kajitori mcp {command.removesuffix(' --yes')} .mcp.json" in said
-    )
+    said = cli("mcp", command, cwd=puppet.folder, stdin=b"y\n", expect=2).err
+    assert "puppet.py" in said and f"before any options: kajitori mcp {command} .mcp.json" in said
     assert KEY not in said and not puppet.logged("pids")
+
+
+def test_a_projects_ci_pins_and_checks_without_naming_the_file(puppet):
+    puppet.config()
+    cli("mcp", "pin", "--yes", cwd=puppet.folder)
+    assert "Nothing differs" in cli("mcp", "pin", "--check", cwd=puppet.folder).err
 
 
 def test_addresses_and_variables_are_shown_and_escapes_stay_text(tmp_path):
