@@ -30,17 +30,17 @@ async def measure(folder: Path, count: int) -> command.Figures:
         "write_file": call("write_file", path="new.txt", content="New."),
         "remove_100_files": call("shell", command="rm -r d0"),
     }.items():
-        began = time.perf_counter()
+        began = time.process_time()
         await Agent(model=ScriptedModel(made, "Done."), use=[workspace]).run("Go.", id=name)
-        figures[f"{name}_seconds"] = time.perf_counter() - began
+        figures[f"{name}_cpu_seconds"] = time.process_time() - began
     figures["copies_megabytes"] = sum(file.stat().st_size for file in home.rglob("copies.db")) / 10**6
-    began = time.perf_counter()
+    began = time.process_time()
     assert len(await runs.undo("remove_100_files")) == 101
-    figures["undo_100_files_seconds"] = time.perf_counter() - began
+    figures["undo_100_files_cpu_seconds"] = time.process_time() - began
     for name in ("remove_100_files", "first_command"):
-        began = time.perf_counter()
+        began = time.process_time()
         forget(name)
-        figures[f"forget_{name}_seconds"] = time.perf_counter() - began
+        figures[f"forget_{name}_cpu_seconds"] = time.process_time() - began
     return figures
 
 

@@ -85,7 +85,8 @@ async def test_a_model_that_only_claims_is_stopped_and_can_be_resumed(folder):
 
 async def test_rewriting_the_check_is_reported(folder):
     cheat = call("write_file", path="check_shipping.py", content="")
-    run = await worker(folder, cheat, "Done.", scope={"allowed_paths": ["*.py"]})[0].run("Fix it")
+    look = call("read_file", path="check_shipping.py")
+    run = await worker(folder, look, cheat, "Done.", scope={"allowed_paths": ["*.py"]})[0].run("Fix it")
     assert PacketReport.of(run).changed_check_files == ["check_shipping.py"]
 
 

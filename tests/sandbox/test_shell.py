@@ -9,6 +9,7 @@ import time
 import psutil
 import pytest
 
+from kajitori import Workspace
 from kajitori.core.errors import UsageError
 from kajitori.sandbox import Limits, Sandbox, SandboxUnavailable, layout
 from tests.helpers import cli, until, until_sync
@@ -217,15 +218,15 @@ async def test_secrets_withheld_files_and_the_journal_are_masked_and_cannot_be_m
 
 @pytest.mark.parametrize("worktree", [False, True])
 async def test_git_reads_but_cannot_write_and_shows_no_credential(jailed, worktree):
-    (jailed / ".env").write_bytes(MARKER.encode())
     commit(jailed)
+    (jailed / ".env").write_bytes(MARKER.encode())
     git(jailed, "remote", "add", "origin", f"https://me:{MARKER}@example.com/r.git")
     if worktree:
         git(jailed, "worktree", "add", "../other")
         jailed = jailed.with_name("other")
     sandbox = Sandbox(jailed)
     result = await sandbox.run("echo new > src/a.py; git status --short; git diff; git config -l")
-    assert result.output.startswith(" M src/a.py\ndiff") and "+new" in result.output
+    assert result.output.startswith(" M src/a.py\n") and "+new" in result.output
     assert MARKER not in result.output
     assert "Read-only" in (await sandbox.run("git add src")).output
 
@@ -240,7 +241,18 @@ async def test_git_is_hidden_if_it_holds_a_withheld_file(jailed):
     commit(jailed)
     command = "git show HEAD:docs/guide.md"
     assert MARKER in (await Sandbox(jailed, withheld=["untracked/"]).run(command)).output
-    assert MARKER not in (await Sandbox(jailed, withheld=["docs/"]).run(command)).output
+    for withheld in ("docs/", ".git"):
+        assert MARKER not in (await Sandbox(jailed, withheld=[withheld]).run(command)).output
+
+
+@pytest.mark.parametrize(("name", "is_deleted"), [("src/.env.local", False), ("ca.key", True), ("id", False)])
+async def test_git_is_hidden_if_it_holds_a_secret(jailed, name, is_deleted):
+    (jailed / name).write_text("-----BEGIN " + f"PRIVATE KEY-----\n{'A' * 64}\n{MARKER}", encoding="utf-8")
+    commit(jailed)
+    if is_deleted:
+        (jailed / name).unlink()
+    said = await Workspace(jailed).acting_tools[2](f"git show HEAD:{name}")
+    assert MARKER not in said and f"withheld: {name}" in said
 
 
 async def test_limits_hold(guarded):

@@ -12,8 +12,10 @@ from kajitori.testing import ScriptedModel, call
 from kajitori.tools.git import Git, is_repository, repository
 from kajitori.tools.git.pull_requests import project_of
 from kajitori.tools.git.pushes import Outgoing
+from tests.helpers import events_of
 from tests.tools.git_kit import Clone
 from tests.tools.github import TOKEN, fake_github, needs_gh
+from tests.tools.workspace.kit import agent, shell, write
 
 pytestmark = pytest.mark.skipif(not shutil.which("git"), reason="needs git")
 
@@ -63,6 +65,21 @@ async def test_only_changes_in_scope_are_committed_and_the_users_own_stay(clone)
     assert "docs/.env (may hold secrets)" in said and "\n" not in said
     assert clone.git("status", "--porcelain", "-uno").split("\n") == [" M README.md", "MM src/app.py"]
     assert clone.git("show", ":src/app.py") == "staged" and clone.git("rev-parse", "main") == main
+
+
+async def test_what_the_user_had_left_uncommitted_is_not_committed_with_an_agents_work(clone):
+    await agent(clone.top, write("docs/b.md", "b"), write("docs/c.md", "c"), shell("rm README.md")).run("Go.")
+    clone.write("docs/c.md", "and then mine")
+    clone.write("私のメモ.txt")
+    (clone.top / "docs/old.md").unlink()
+    git, commit = Git(clone.top, branch="topic"), call("git_commit", message="Add")
+    run = await agent(clone.top, shell("mv src/app.py src/main.py"), commit, commit, use=[git]).run("Go.")
+    assert clone.committed() == {"docs/b.md", "README.md", "src/app.py", "src/main.py"}
+    assert (
+        "私のメモ.txt (the user's own change)" in (await events_of(run.id, "tool.finished"))[-1].data["text"]
+    )
+    await Agent(model=ScriptedModel(commit, "Done."), use=[git]).run("Commit my work.")
+    assert clone.committed() == {"docs/c.md", "docs/old.md", "私のメモ.txt"}
 
 
 async def test_a_repeated_commit_adds_nothing(clone):

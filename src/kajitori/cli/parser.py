@@ -180,7 +180,9 @@ def _runs(runs: Parser) -> None:
     on_a_run("send", "records:send", "say something to a run").add_argument("text", help="what to say")
 
     undo = on_a_run("undo", "undo:undo", "take back what a run changed in its workspace")
-    undo.add_argument("paths", nargs="*", metavar="PATH", help="only these, from the workspace's folder")
+    undo.add_argument(
+        "--path", action="append", default=[], help="only this, from the workspace's folder; may be repeated"
+    )
     undo.add_argument("-n", "--dry-run", action="store_true", help="only show what would change")
     undo.add_argument(
         "--force", action="store_true", help="also where somebody else has changed a file since"

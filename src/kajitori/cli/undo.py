@@ -14,7 +14,7 @@ from kajitori.journal.store import Store
 async def undo(arguments: Namespace) -> int:
     run_id, is_preview = (await Store().find(arguments.run)).id, arguments.dry_run
     files = await runs.undo(
-        run_id, paths=arguments.paths, dry_run=is_preview, force=arguments.force, redo=arguments.redo
+        run_id, paths=arguments.path, dry_run=is_preview, force=arguments.force, redo=arguments.redo
     )
     skipped = sum(file.action == "skipped" for file in files)
     if arguments.json:
@@ -30,5 +30,7 @@ async def undo(arguments: Namespace) -> int:
     elif len(files) > skipped and not arguments.redo:
         terminal.say(f"To take this back: kajitori runs undo {run_id} --redo")
     if skipped and not arguments.force:
-        terminal.say("--force also replaces what somebody else has changed, and keeps a copy of it.")
+        terminal.say(
+            "Where somebody else has changed a file, --force replaces it all the same, and keeps a copy."
+        )
     return int(bool(skipped))

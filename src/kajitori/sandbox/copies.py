@@ -129,7 +129,7 @@ def roots_of(owner: Path) -> list[Path]:
 
 
 class Copies:
-    """Open it with the folder's turn. Only `drop` may do without."""
+    """Whatever changes it needs the folder's turn, but for `drop`."""
 
     def __init__(self, root: Path) -> None:
         self.root, self._own = root, OwnFiles()
@@ -304,6 +304,11 @@ class Copies:
         """The steps of these owners that have not been reverted. Oldest first."""
         where = "owner = ? AND kind = ? AND reverted_by IS NULL"
         return sorted(each for owner in owners for each in self._logged(where, owner, kind))
+
+    def as_runs_left(self) -> dict[str, State | None]:
+        """The last state of each path that any run has changed."""
+        logged = self._logged("kind = 'change' AND reverted_by IS NULL ORDER BY n")
+        return {each.step.path: each.step.new for each in logged}
 
     def planned(self) -> list[Logged]:
         return self._logged("is_planned")

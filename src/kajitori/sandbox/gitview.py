@@ -1,11 +1,9 @@
-"""What a command sees of git: enough for `status` and `diff`, with no credential and no withheld file."""
+"""What a command sees of git: enough for `status` and `diff`, with no credential, secret or withheld file."""
 
 from __future__ import annotations
 
-import contextlib
 import os
 import re
-import shutil
 import stat
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,6 +11,7 @@ from pathlib import Path
 from kajitori.core import own_files
 from kajitori.sandbox import toolchain, tree
 from kajitori.sandbox.layout import Layout
+from kajitori.sandbox.paths import is_secret_name
 from kajitori.sandbox.patterns import Patterns
 from kajitori.sandbox.process import ProcessTimeout, run_process
 
@@ -26,10 +25,13 @@ _GIT_SECONDS = 20.0
 
 @dataclass(frozen=True, slots=True)
 class GitView:
-    """`shown` maps a place to what appears there, read-only. `hidden` places appear empty."""
+    """`shown` maps a place to what appears there, read-only. `hidden` places appear empty.
+
+    `hidden_for` are the tracked files for the sake of which a whole repository is hidden."""
 
     shown: dict[Path, Path] = field(default_factory=dict)
     hidden: list[Path] = field(default_factory=list)
+    hidden_for: list[str] = field(default_factory=list)
 
 
 async def git_view(
@@ -44,8 +46,16 @@ async def git_view(
             continue
         prefix = path.removesuffix(".git")
         masked = [p for p, access in layout.mounts.items() if access == "none" and p.startswith(prefix)]
-        tracked = await _tracked(root, root / prefix, own) if masked or withheld else []
-        if withheld and (tracked is None or any(withheld.matches(prefix + name) for name in tracked)):
+        tracked = await _tracked(
+            root, root / prefix, own, [name.removeprefix(prefix) for name in masked], whole=bool(withheld)
+        )
+        unseen = [
+            path
+            for path in (prefix + name for name in tracked or ())
+            if withheld.matches(path) or layout.access(path) == "none" or _was_a_secret(path, listing)
+        ]
+        if unseen or (tracked is None and (withheld or masked)):
+            view.hidden_for.extend(unseen)
             # `git show` would print it, and one object cannot be taken out of a pack.
             view.hidden.extend([common] if common.is_relative_to(root) else [])
             continue
@@ -53,9 +63,13 @@ async def git_view(
             view.shown[common] = common
         for folder in (common, *(head.parent for head in common.glob("modules/**/HEAD")), own):
             _without_credentials(folder, view, copies)
-        if names := [name for name in tracked or () if layout.access(prefix + name) == "none"]:
-            await _overlook(root, root / prefix, own, names, view, copies)
     return view
+
+
+def _was_a_secret(path: str, listing: tree.Listing) -> bool:
+    return (
+        path not in listing and is_secret_name(path.rpartition("/")[2]) and not tree.dependency_folder(path)
+    )
 
 
 def _folders(dot_git: Path) -> tuple[Path | None, Path | None]:
@@ -88,36 +102,23 @@ def _without_credentials(folder: Path, view: GitView, copies: Path) -> None:
             view.hidden.append(folder / name)
 
 
-async def _tracked(root: Path, worktree: Path, own: Path) -> list[str] | None:
-    listed = await _git(root, worktree, own / "index", "ls-files", "-z")
-    return None if listed is None or " bytes left out]\n" in listed else listed.split("\0")[:-1]
-
-
-async def _overlook(
-    root: Path, worktree: Path, own: Path, names: list[str], view: GitView, copies: Path
-) -> None:
-    """A masked file looks emptied, so `git diff` would print every line of it."""
-    index = copies / f"git-{len(view.shown)}"
-    with contextlib.suppress(OSError):
-        index.write_bytes(own_files.read_bytes(own / "index"))
-        shutil.copystat(own / "index", index)
-        arguments = ("update-index", "--assume-unchanged", "-z", "--stdin")
-        if await _git(root, worktree, index, *arguments, input="\0".join(names)) is not None:
-            view.shown[own / "index"] = index
-
-
-async def _git(root: Path, worktree: Path, index: Path, *arguments: str, input: str = "") -> str | None:
+async def _tracked(
+    root: Path, worktree: Path, own: Path, masked: list[str], *, whole: bool
+) -> list[str] | None:
+    """In a repository with too many names to list, only the masked ones, unless the `whole` list is needed."""
     if not (git := toolchain.program("git", root)):
         return None
-    inert = ("-c", "core.fsmonitor=false", "-c", f"core.hooksPath={os.devnull}")
-    try:
-        done = await run_process(
-            [git, *inert, *arguments],
-            cwd=worktree,
-            env={"GIT_INDEX_FILE": str(index)},
-            input=input,
-            timeout=_GIT_SECONDS,
-        )
-    except (OSError, ProcessTimeout):
-        return None
-    return None if done.exit_code else done.stdout
+    inert = ("-c", "core.fsmonitor=false", "-c", f"core.hooksPath={os.devnull}", "--literal-pathspecs")
+    for only in [[], masked] if masked and not whole else [[]]:
+        try:
+            done = await run_process(
+                [git, *inert, "ls-files", "-z", "--", *only],
+                cwd=worktree,
+                env={"GIT_INDEX_FILE": str(own / "index")},
+                timeout=_GIT_SECONDS,
+            )
+        except (OSError, ProcessTimeout):
+            return None
+        if not done.exit_code and " bytes left out]\n" not in done.stdout:
+            return done.stdout.split("\0")[:-1]
+    return None

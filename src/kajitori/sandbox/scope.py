@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import copy
 import os
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path, PurePath, PureWindowsPath
 
 from kajitori.core.own_files import OwnFiles
 from kajitori.core.text import shorten
-from kajitori.sandbox import tree
+from kajitori.sandbox import steering, tree
 from kajitori.sandbox.paths import Folder, is_valid, is_windows_alias, printable
 from kajitori.sandbox.patterns import Patterns
 
@@ -46,6 +47,7 @@ class WriteScope:
         self.scratch = Patterns(scratch, "scratch", below=True)
         self.protected = Patterns.forbidding(protected, "protected", self.root)
         self._own = OwnFiles()
+        self._guarded: Collection[str] | None = None
         self._home = f"{home}/".casefold() if (home := tree.journal_in(self.root)) else None
 
     def refusal(self, path: str | Path) -> str | None:
@@ -76,11 +78,30 @@ class WriteScope:
         is_in_home = self._home and f"{relative}/".casefold().startswith(self._home)
         if is_in_home or self._own.names(os.path.join(self.root, relative)):
             return "belongs to kajitori's journal and is never written"
+        if self._guarded is not None and self._steers(relative, self._guarded):
+            return "instructs later runs or CI"
         return "is protected and may not be changed" if self.protected.matches(relative) else None
 
     def may_hold(self, folder: str) -> bool:
         """Whether anything below the folder may be written."""
         return (self.allowed.may_hold(folder) or self.scratch.may_hold(folder)) and not self.forbids(folder)
+
+    def _steers(self, relative: str, reached: Collection[str]) -> bool:
+        """Whether it instructs later runs or CI, and no entry of `allowed` spells out its name."""
+        part = steering.named_part(relative)
+        if not part and reached:
+            folded = f"{relative}/".casefold()
+            part = next((path for path in reached if folded.startswith(f"{path}/".casefold())), None)
+        return bool(
+            part
+            and not (self.allowed.names(part) or self.scratch.names(part) or tree.dependency_folder(part))
+        )
+
+    def _guarding(self, reached: Collection[str]) -> WriteScope:
+        """The same, less what `_steers`: nobody can be asked in the middle of a command."""
+        narrower = copy.copy(self)
+        narrower._guarded = reached
+        return narrower
 
     def __str__(self) -> str:
         return shorten(", ".join((*self.allowed.entries, *self.scratch.entries)), 300) or "none"

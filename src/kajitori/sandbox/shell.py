@@ -16,7 +16,7 @@ from pathlib import Path
 from kajitori.core import threads
 from kajitori.core.errors import UsageError
 from kajitori.core.text import mend
-from kajitori.sandbox import copies, layout, retention, stand_ins, toolchain, turns, undo
+from kajitori.sandbox import copies, layout, retention, stand_ins, steering, toolchain, turns, undo
 from kajitori.sandbox.gitview import git_view
 from kajitori.sandbox.jails import Bubblewrap, Cell, Jail, SandboxUnavailable, find_jail
 from kajitori.sandbox.paths import printable
@@ -83,14 +83,22 @@ class Foresight:
     reach: list[str] | None = None
 
 
+@dataclass(slots=True)
+class Barred:
+    """What the jail kept a command from beyond its scope. `in_git` are the files for which git is hidden."""
+
+    uncopied: list[str] = field(default_factory=list)
+    held: list[str] = field(default_factory=list)
+    in_git: list[str] = field(default_factory=list)
+
+
 @dataclass(frozen=True, slots=True)
 class Account:
-    """A command's result, what it changed in scope, and the paths in scope that were read-only for it."""
+    """A command's result, and what it changed in scope."""
 
     result: CommandResult
     steps: list[copies.Step]
-    uncopied: list[str]
-    held: list[str]
+    barred: Barred
 
 
 class Sandbox:
@@ -163,7 +171,7 @@ class Sandbox:
         async with turns.turn(root) as record:
             try:
                 owner = copies.NOBODY if run_id is None else await to_the_end(retention.enrol, run_id, root)
-                argv, variables, uncopied, held = await self._prepare(jail, record, seconds, owner, foresee)
+                argv, variables, barred = await self._prepare(jail, record, seconds, owner, foresee)
                 result = await self._execute([*argv, *_shell(), command], variables, seconds, record)
             finally:
                 settled = await to_the_end(turns.settle, root, late=False)
@@ -172,7 +180,7 @@ class Sandbox:
             undone=[printable(path) for path in settled.restored],
             not_undone=[printable(path) for path in settled.failed],
         )
-        return Account(result, settled.steps, uncopied, held)
+        return Account(result, settled.steps, barred)
 
     async def _at_risk(self, run_id: str) -> list[str]:
         """The files that are too large to copy, where there is no jail to keep a command from them."""
@@ -195,22 +203,23 @@ class Sandbox:
 
     async def _prepare(
         self, jail: Jail | None, record: Path, seconds: float, owner: str, foresee: Callable[[], Foresight]
-    ) -> tuple[list[str], dict[str, str], list[str], list[str]]:
-        root, limits = self.scope.root, self.limits
+    ) -> tuple[list[str], dict[str, str], Barred]:
+        scope, root, limits, barred = self.scope, self.scope.root, self.limits, Barred()
+        if owner != copies.NOBODY:
+            scope = scope._guarding(await to_the_end(steering.reached_from, root))
         (record / "tmp").mkdir(parents=True)
-        listing = await to_the_end(layout.survey, self.scope, self.withheld)
-        await to_the_end(layout.drop_stale_bytecode, self.scope, listing)
+        listing = await to_the_end(layout.survey, scope, self.withheld)
+        await to_the_end(layout.drop_stale_bytecode, scope, listing)
         mounts, prefix, temporary = layout.Layout({"": "write"}), [], str(record / "tmp")
         if jail:
-            mounts = await to_the_end(layout.plan, self.scope, self.withheld, listing)
-        bare = await to_the_end(undo.prepare, self.scope, mounts, owner, self._room)
+            mounts = await to_the_end(layout.plan, scope, self.withheld, listing)
+        bare = await to_the_end(undo.prepare, scope, mounts, owner, self._room)
         foresight = await to_the_end(foresee)
-        uncopied: list[str] = []
-        held: list[str] = []
         if jail:
-            mounts, uncopied = await to_the_end(layout.with_read_only, mounts, root, bare)
-            mounts, held = await to_the_end(layout.with_read_only, mounts, root, foresight.held)
+            mounts, barred.uncopied = await to_the_end(layout.with_read_only, mounts, root, bare)
+            mounts, barred.held = await to_the_end(layout.with_read_only, mounts, root, foresight.held)
             git = await git_view(root, listing, mounts, self.withheld, record)
+            barred.in_git = git.hidden_for
             readable = await to_the_end(toolchain.readable, root)
             cell = Cell(root, mounts, git, readable, record, int(limits.file_bytes))
             if isinstance(jail, Bubblewrap):
@@ -218,11 +227,11 @@ class Sandbox:
                 cell = dataclasses.replace(cell, layout=mounts, stand_ins=folders)
             prefix = jail.prefix(cell)
             temporary = jail.temporary(record)
-        await to_the_end(undo.arm, record, self.scope, mounts, owner, self._room, seconds, foresight.reach)
+        await to_the_end(undo.arm, record, scope, mounts, owner, self._room, seconds, foresight.reach)
         sizes = [str(math.ceil(limits.memory_bytes / 1024)), str(math.ceil(limits.file_bytes / 512))]
         launcher = ["/bin/sh", "-c", _LAUNCHER, "sh", str(record), *sizes] * (os.name == "posix")
         # The jail gets this environment too: a command can read its jailer's in /proc/1/environ.
-        return [*launcher, *prefix], toolchain.environment(root, temporary), uncopied, held
+        return [*launcher, *prefix], toolchain.environment(root, temporary), barred
 
     async def _execute(
         self, argv: list[str], variables: dict[str, str], seconds: float, record: Path

@@ -118,6 +118,7 @@ def arm(
     (record / ALIVE).touch()
     notes = {
         "scope": [scope.allowed.entries, scope.scratch.entries, scope.protected.entries],
+        "guarded": None if scope._guarded is None else sorted(scope._guarded),
         "mounts": layout.mounts,
         "owner": owner,
         "room": room,
@@ -160,6 +161,8 @@ def _adopt(copies: Copies, file: Path) -> None:
 def _settle(copies: Copies, notes: dict[str, Any], crashed: Path | None) -> Settled:
     root, owner = copies.root, notes["owner"]
     scope = WriteScope(root, *notes["scope"])
+    if (guarded := notes.get("guarded")) is not None:
+        scope = scope._guarding(guarded)
     watch = _Watch(scope, Layout(notes["mounts"]), owner != NOBODY)
     surely_until, until = _lifetime(crashed, notes["until"]) if crashed else (float("inf"), float("inf"))
     before = {path: state for path, state in copies.latest().items() if watch.covers(path)}

@@ -11,7 +11,7 @@ import time
 
 import pytest
 
-from kajitori import Agent, RunFailed, Workspace, runs
+from kajitori import Agent, Packet, RunFailed, Workspace, runs
 from kajitori.core.errors import RunBusy, UsageError
 from kajitori.sandbox import copies, layout, tree
 from kajitori.testing import ScriptedModel, call
@@ -180,7 +180,7 @@ async def test_no_change_of_a_command_is_taken_for_the_users(root, command):
 
 async def test_only_the_paths_that_are_named_are_undone(root):
     run = await agent(root, shell("rm -r src poem.txt empty")).run("Go.")
-    await runs.undo(run.id, paths=["src/", str(root / "empty")])
+    cli("runs", "undo", run.id, "--path", "src/", "--path", root / "empty")
     assert (
         (root / "src/深い/a.py").exists() and (root / "empty").exists() and not (root / "poem.txt").exists()
     )
@@ -225,6 +225,30 @@ async def test_a_failed_run_is_undone_with_its_sub_agents_in_every_folder_and_no
     assert poem(root) == POEM.replace("8行目", "EIGHT")
     await runs.undo(later.id)
     assert (state(root), state(other)) == before
+
+
+async def test_changes_that_alternate_between_a_folder_and_one_inside_it_are_undone(root):
+    before = state(root)
+    inner = agent(root / "src", edit("深い/a.py", "b", "c"), name="inner").as_tool(description="Helps.")
+    items = (edit("src/深い/a.py", "a", "b"), call("inner", goal="Go."), shell("cat src/*/a.py"))
+    run = await agent(root, *items, edit("src/深い/a.py", "c", "d"), tools=[inner]).run("Go.")
+    assert set(actions(await runs.undo(run.id)).values()) == {"restored"} and state(root) == before
+
+
+@pytest.mark.sqlite_only
+@pytest.mark.parametrize("place", [".", "state"])
+async def test_a_run_is_undone_with_the_journal_in_its_folder(root, monkeypatch, place):
+    monkeypatch.setenv("KAJITORI_HOME", str(root / place))
+    run = await agent(root, shell("rm -rf *; echo x > run.sh")).run("Go.")
+    assert not (root / "poem.txt").exists()
+    assert "skipped" not in actions(await runs.undo(run.id)).values()
+    assert poem(root) == POEM and (root / "run.sh").read_bytes() == b"true\n" and await runs.get(run.id)
+
+
+async def test_a_packets_run_can_be_undone_once_it_has_completed(root):
+    packet = Packet({"goal": {"outcome": "Tidy up"}, "scope": {"allowed_paths": ["*.txt"]}}, root)
+    run = await Agent(model=ScriptedModel(shell("rm poem.txt"), "Done."), use=[packet]).run("Go.")
+    assert run.status == "completed" and actions(await runs.undo(run.id)) == {"poem.txt": "restored"}
 
 
 async def test_a_run_at_work_is_refused_and_a_cancelled_one_is_undone(root):

@@ -28,12 +28,14 @@ from kajitori.core.events import Pause
 from kajitori.core.messages import ToolCall, ToolResult
 from kajitori.core.model import Reply
 from kajitori.core.prompts import prompt
+from kajitori.core.threads import in_thread
 from kajitori.core.tools import Tool
 from kajitori.sandbox.paths import Folder
+from kajitori.sandbox.retention import drop_record
 from kajitori.tools.define import tool
 from kajitori.tools.files import Files
 from kajitori.tools.git import Git, is_repository
-from kajitori.tools.workspace import Limits, Workspace, forget
+from kajitori.tools.workspace import Limits, Workspace
 
 NOTE = "packet"
 _GIT_WORK = re.compile(r"commit|push|pull.request|\bPR\b|コミット|プッシュ|プルリク|PR", re.IGNORECASE)
@@ -203,7 +205,7 @@ class Packet(Governing):
 
     async def after_run(self, ctx: RunContext, run: Any) -> None:
         if run.status in ("completed", "cancelled"):
-            forget(ctx.run_id)
+            await in_thread(drop_record, ctx.run_id)
 
     def _is_led(self, ctx: RunContext) -> bool:
         return ctx.profile.small and bool(self._spec.scope.allowed_paths)

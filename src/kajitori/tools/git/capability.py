@@ -10,7 +10,7 @@ from typing import Any
 
 from kajitori.core.capability import Capability, RunContext
 from kajitori.core.errors import ToolError, UsageError
-from kajitori.core.labels import Label
+from kajitori.core.labels import Label, file_label
 from kajitori.core.prompts import prompt
 from kajitori.core.text import mend
 from kajitori.core.tools import Effect, Labelled, Reach, Tool, ToolContext
@@ -38,6 +38,7 @@ class Git(Capability):
         base: What a pull request goes into, if not the default branch.
         protected: Names or globs of branches that get no commit and no push. Nor do the base and the default.
         remote: The name of the remote.
+        public: Anyone may know what the files say, so a run that has seen them may still search the web unasked.
     """
 
     def __init__(
@@ -48,6 +49,7 @@ class Git(Capability):
         base: str | None = None,
         protected: Sequence[str] = ("main", "master"),
         remote: str = "origin",
+        public: bool = False,
     ) -> None:
         self._scope = scope if isinstance(scope, WriteScope) else WriteScope(scope)
         top = top_of(self._scope.root)
@@ -56,14 +58,18 @@ class Git(Capability):
         self._top = top
         patterns = (protected,) if isinstance(protected, str) else tuple(protected)
         self._branches = Branches(branch, base, patterns, remote)
+        # A commit's result can name files, and a remote's words can quote them.
+        local = Label("tool:git_commit", sensitivity="internal" if public else "local")
+        remotes = file_label("git:remote", public=public)
         self.git_tools: tuple[Tool[..., Any], ...] = (
-            _define("git_commit", self._commit, self._commit_reach, "write"),
-            _define("git_push", self._push, self._push_reach, "send", self._find_push),
+            _define("git_commit", self._commit, self._commit_reach, "write", local),
+            _define("git_push", self._push, self._push_reach, "send", remotes, self._find_push),
             _define(
                 "open_pull_request",
                 self._pull_request,
                 self._pull_request_reach,
                 "send",
+                remotes,
                 self._find_pull_request,
             ),
         )
@@ -129,6 +135,7 @@ def _define(
     function: Callable[..., Any],
     reach: Callable[[dict[str, Any]], Awaitable[Reach]],
     effect: Effect,
+    label: Label,
     reconcile: Callable[..., Any] | None = None,
 ) -> Tool[..., Any]:
     sends = effect == "send"
@@ -139,7 +146,7 @@ def _define(
         idempotent=not sends,  # a send is safe to repeat too, but only of what the gate was shown
         reconcile=reconcile,
         timeout=_TIMEOUT,
-        label=Label("git:remote", trust="untrusted") if sends else None,
+        label=label,
     )(function)
 
     async def invoke(arguments: dict[str, Any], context: Callable[[], ToolContext[Any]]) -> Any:

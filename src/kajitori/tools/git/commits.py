@@ -12,6 +12,7 @@ from kajitori.core import own_files, threads
 from kajitori.core.errors import ToolError
 from kajitori.core.text import shorten
 from kajitori.sandbox.paths import holds_private_key, is_secret_name, printable
+from kajitori.tools.git.authorship import users_own
 from kajitori.tools.git.branches import Branches
 from kajitori.tools.git.repository import Repository, unquote
 
@@ -63,6 +64,10 @@ async def _changes(repository: Repository) -> tuple[dict[str, bool], dict[str, s
     # A path that is listed twice, as removed from the index and as untracked, exists.
     codes = {unquote(line[3:]): line[:2] for line in listing.split("\n") if line}
     paths, left_out = await threads.in_thread(_sort_out, repository, codes)
+    users = await users_own(repository.scope.root, [repository.top / path for path in paths])
+    for path in [path for path in paths if repository.top / path in users]:
+        del paths[path]
+        left_out[path] = "the user's own change"
     for path in await _filtered(repository, paths):
         del paths[path]
         left_out[path] = "needs a git filter"

@@ -6,6 +6,7 @@ import contextlib
 import dataclasses
 import functools
 import os
+import re
 import sys
 from collections.abc import AsyncIterator, Callable, Sequence
 from pathlib import Path
@@ -13,11 +14,12 @@ from typing import Any
 
 from kajitori.core.capability import Capability, RunContext
 from kajitori.core.errors import KajitoriError, ToolError
-from kajitori.core.labels import Label
+from kajitori.core.labels import file_label
 from kajitori.core.prompts import prompt
 from kajitori.core.text import mend, shorten
 from kajitori.core.tools import Reach, Tool
 from kajitori.journal.scope import enclosing_scope
+from kajitori.sandbox import steering
 from kajitori.sandbox.paths import Folder, is_secret_path, is_valid, printable
 from kajitori.sandbox.shell import Account, CommandResult, Limits, Sandbox
 from kajitori.sandbox.turns import to_the_end, turn
@@ -32,6 +34,7 @@ from kajitori.tools.workspace.textfile import TextFile
 from kajitori.tools.workspace.writes import MAX_FILE_BYTES, Target
 
 _PATHS_TOLD = 10
+_WORD = re.compile(r"[\w./-]+")
 _STOPPED = ("read-only file system", "resource busy")
 
 
@@ -48,6 +51,7 @@ class Workspace(Capability):
         confined: This process is already confined, so nobody is asked where the sandbox cannot start.
             None leaves that to `KAJITORI_CONFINED=1`.
         limits: Of each command.
+        public: Anyone may know what the files say, so a run that has seen them may still search the web unasked.
     """
 
     def __init__(
@@ -60,6 +64,7 @@ class Workspace(Capability):
         withheld: Sequence[str] = (),
         confined: bool | None = None,
         limits: Limits | None = None,
+        public: bool = False,
     ) -> None:
         self._sandbox = Sandbox(
             folder,
@@ -72,6 +77,7 @@ class Workspace(Capability):
         )
         self.scope = self._sandbox.scope
         self._folder = Folder(self.scope.root, withheld=withheld)
+        self.public = public
         self._is_narrowed = allowed is not None
 
         def define(name: str, function: Callable[..., Any], **options: Any) -> Tool[..., Any]:
@@ -82,8 +88,8 @@ class Workspace(Capability):
         self.acting_tools = (
             define("write_file", self._write, idempotent=True),
             # A failed edit quotes the file.
-            define("edit_file", self._edit, label=Label("tool:edit_file", trust="untrusted")),
-            define("shell", self._shell, label=Label("tool:shell", trust="untrusted")),
+            define("edit_file", self._edit, label=file_label("tool:edit_file", public=public)),
+            define("shell", self._shell, label=file_label("tool:shell", public=public)),
         )
 
     def tools(self, ctx: RunContext) -> Sequence[Tool[..., Any]]:
@@ -116,7 +122,11 @@ class Workspace(Capability):
     async def _reach(self, arguments: dict[str, Any]) -> Reach:
         root, path = self.scope.root, arguments["path"]
         if real := self.scope.relative(path):
-            return Reach(files=(root / real,), folder=root)
+            steers = self.scope.admits(real) and self.scope._steers(
+                real, await to_the_end(steering.reached_from, root)
+            )
+            doubt = prompt(__file__, "steers", path=_listed([real])) if steers else ""
+            return Reach(files=(root / real,), folder=root, doubt=doubt)
         if not is_valid(path) or not path or sys.platform == "win32":
             raise ToolError(self.scope.refusal(path))
         # Not refused here, so that the gate denies it and the audit log has the attempt.
@@ -203,7 +213,7 @@ class Workspace(Capability):
             account = await self._run(command)
         except KajitoriError as error:
             raise ToolError(str(error)) from None
-        result = account.result
+        result, barred = account.result, account.barred
         # Before the output, which may be cut and which the command controls.
         if result.timed_out:
             lines = [prompt(__file__, "timed out", seconds=self._sandbox.limits.seconds)]
@@ -215,12 +225,15 @@ class Workspace(Capability):
             ("undone", result.undone),
             ("not undone", result.not_undone),
             ("lost", lost),
-            ("held", account.held if was_stopped or result.exit_code else []),
-            ("uncopied", account.uncopied if was_stopped else []),
+            ("held", barred.held if was_stopped or result.exit_code else []),
+            ("uncopied", barred.uncopied if was_stopped else []),
+            ("git hidden", barred.in_git if "not a git repository" in result.output.lower() else []),
         ):
             if paths:
                 lines.append(prompt(__file__, section, paths=_listed(paths), scope=self.scope))
-        if was_stopped and not account.held:
+        if any(map(steering.named_part, [*result.undone, *(_WORD.findall(command) if was_stopped else ())])):
+            lines.append(prompt(__file__, "guarded"))
+        elif was_stopped and not barred.held:
             lines.append(prompt(__file__, "read-only", scope=self.scope))
         told = "\n".join([*lines, result.output]).rstrip()
         if _is_models_call():

@@ -85,16 +85,30 @@ async def undo(
             raise UsageError(
                 f"Run {run_id} worked in {root}, which is gone. Put that folder back, or make it anew."
             )
-    done: list[UndoneFile] = []
-    for root in roots:
-        async with turns.turn(root):
-            done += await turns.to_the_end(_undo_in, root, owners, paths, dry_run, force, redo)
-    return done
+    done: dict[Path, UndoneFile] = {}
+
+    async def undo_all(force: bool) -> bool:
+        has_moved = False
+        for root in roots:
+            async with turns.turn(root):
+                plans = await turns.to_the_end(_undo_in, root, owners, paths, dry_run, force, redo)
+            has_moved |= any(plan.reverts for plan in plans)
+            for plan in plans:
+                if (plan.moves or plan.reason) and not tree.is_cache(plan.path):
+                    folder, path = printable(str(root)), printable(_shown(plan))
+                    done[root / plan.path] = UndoneFile(folder, path, _action(plan), plan.reason)
+        return has_moved
+
+    # Where one workspace is inside another, a file's changes may alternate between the two.
+    while not dry_run and any(up in roots for root in roots for up in root.parents) and await undo_all(False):
+        pass
+    await undo_all(force)
+    return sorted(done.values(), key=lambda file: file.folder)
 
 
 def _undo_in(
     root: Path, owners: list[Path], paths: Sequence[str], dry_run: bool, force: bool, redo: bool
-) -> list[UndoneFile]:
+) -> list[_Plan]:
     wanted = {Path(os.path.normpath(root / path)) for path in paths}
     with Copies(root) as kept:
         by_path: dict[str, list[Logged]] = defaultdict(list)
@@ -112,11 +126,7 @@ def _undo_in(
                 with contextlib.suppress(FileNotFoundError):
                     os.utime(copies.link_of(owner, root))
             _carry_out(kept, plans, kind="change" if redo else "undo")
-    return [
-        UndoneFile(printable(str(root)), printable(_shown(plan)), _action(plan), plan.reason)
-        for plan in plans
-        if (plan.moves or plan.reason) and not tree.is_cache(plan.path)
-    ]
+    return plans
 
 
 def _plan(kept: Copies, changes: list[Logged], force: bool, own: OwnFiles) -> _Plan:
