@@ -360,14 +360,19 @@ class Copies:
         with self.transaction():
             if record:
                 self._db.execute("DELETE FROM records WHERE owner = ?", (owner,))
-            if changes:
-                self._db.execute("DELETE FROM changes WHERE owner = ?", (owner,))
-                if (notes := self.notes()) is None:
-                    self._db.execute("DELETE FROM latest WHERE owner = ?", (owner,))
-                    return
-                self._db.execute("UPDATE latest SET owner = ? WHERE owner = ?", (NOBODY, owner))
-                if notes.get("owner") == owner:
-                    self.note({**notes, "owner": NOBODY})
+            if not changes:
+                return
+            # What it wrote may stand in `latest` for a later run, which can copy it again if it is still there.
+            self._db.execute(
+                "UPDATE latest SET owner = ? WHERE owner = ? "
+                "OR digest IN (SELECT new_digest FROM changes WHERE owner = ?)",
+                (NOBODY, owner, owner),
+            )
+            self._db.execute("DELETE FROM changes WHERE owner = ?", (owner,))
+            if (notes := self.notes()) is None:
+                self.end()
+            elif notes.get("owner") == owner:
+                self.note({**notes, "owner": NOBODY})
 
     def is_empty(self) -> bool:
         tables = ("latest", "changes", "records", "work")

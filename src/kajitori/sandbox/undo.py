@@ -33,6 +33,7 @@ SET_ASIDE = "undone"
 _OWN_FILE = "before.sqlite"  # the earlier format, with the copies for one command
 _DYING_SECONDS = 0.5
 _KILL_SECONDS = 0.05
+_LONG_COPY_SECONDS = 2.0
 _GIT_OBJECTS = re.compile(r"(^|/)\.git/(.*/)?(objects|lfs)/")
 
 
@@ -83,15 +84,17 @@ class _Watch:
 def prepare(scope: WriteScope, layout: Layout, owner: str, room: Room) -> list[str]:
     """Copy what the command can write. Returns the files that have no copy, and whose loss would matter."""
     watch = _Watch(scope, layout, owner != NOBODY)
-    listing = watch.listing()
     with Copies(scope.root) as copies:
         copies.begin()
-        known = copies.latest()
-        too_large = _too_large(scope, listing, room)
-        states = copies.refresh(known, listing, lambda path: _keeper(scope, path, owner), too_large)
-        with copies.transaction():
-            for path in filter(watch.covers, known.keys() - listing.keys()):
-                copies.set_latest(path, None)
+        for _ in range(2):  # the user works on during a long first copy
+            listing, known = watch.listing(), copies.latest()
+            too_large, began = _too_large(scope, listing, room), time.monotonic()
+            states = copies.refresh(known, listing, lambda path: _keeper(scope, path, owner), too_large)
+            with copies.transaction():
+                for path in filter(watch.covers, known.keys() - listing.keys()):
+                    copies.set_latest(path, None)
+            if time.monotonic() - began < _LONG_COPY_SECONDS:
+                break
         bare = [path for path, state in states.items() if not state.digest and stat.S_ISREG(state.mode)]
         return _precious(copies, scope, owner, {path: listing[path] for path in bare})
 
@@ -176,9 +179,7 @@ def _settle(copies: Copies, notes: dict[str, Any], crashed: Path | None) -> Sett
         if scope.admits(path) or _is_way_to_scope(scope, path, old, status):
             if old or not is_later:
                 inside.append(path)
-        elif not is_later and (
-            old or not _GIT_OBJECTS.search(f"{path}/")
-        ):  # a new one may be the user's commit
+        elif not is_later and (old or not _GIT_OBJECTS.search(f"{path}/")):  # else perhaps the user's commit
             outside.append(path)
     restored, failed = _put_back(copies, owner, before, now, outside)
     failed |= {folder for folder in closed if folder not in before}

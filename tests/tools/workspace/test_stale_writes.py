@@ -187,7 +187,14 @@ async def test_a_tool_of_the_users_own_can_do_the_reading(file):
         return text(file)
 
     look = call("fetch_document", name=file.name)
-    items = (look, saves(file, "議題\n"), write(file.name, "x"), look, write(file.name, "y"))
+    items = (
+        look,
+        saves(file, "議題\n"),
+        write(file.name, "x"),
+        look,
+        edit(file.name, "議題", "z"),
+        write(file.name, "y"),
+    )
     run = await Agent(model=script(*items), tools=[fetch_document], use=[Workspace(file.parent)]).run("Go.")
     assert (await told(run))[1].startswith("Not changed") and text(file) == "y"
 

@@ -348,9 +348,9 @@ async def test_forgetting_a_run_erases_its_copies_and_leaves_another_runs(root, 
         write("x", "written-secret"),
         allowed=["[a-z]*"],
     ).run("Go.")
-    (root / "x").unlink()
     fill(root, {"shared": b"both-need-it"})
     second = await agent(root, shell("rm shared")).run("Go.")
+    (root / "x").unlink()
     assert all(holders(home, b"%s-secret" % kind) for kind in (b"first", b"stray", b"written"))
     for _ in range(2):
         forget(first.id)

@@ -29,7 +29,7 @@ from kajitori.tools.file_views import near_names
 from kajitori.tools.workspace import commands
 from kajitori.tools.workspace.changes import Changes, compare, record
 from kajitori.tools.workspace.edits import edited
-from kajitori.tools.workspace.seen import Seen
+from kajitori.tools.workspace.seen import Objection, Seen
 from kajitori.tools.workspace.textfile import TextFile
 from kajitori.tools.workspace.writes import MAX_FILE_BYTES, Target
 
@@ -155,14 +155,14 @@ class Workspace(Capability):
                     prompt(__file__, "did you mean", names=names) if names else prompt(__file__, "create it")
                 )
                 raise ToolError(prompt(__file__, "missing", path=target.path, advice=advice))
-            await self._check(target, whole=False)
+            if knows_a_part := await self._objection(target, whole=True):
+                await self._check(target, whole=False)
             content, line = await to_the_end(_edited, target.path, target.content, old, new)
             await to_the_end(target.replace, content, _run_id())
         if _is_models_call():
-            was = sightings.version_of(target.content) if target.content else None
             edit = target.sighting(content)
-            if was:
-                edit["was"], edit["known"] = was, True
+            if knows_a_part:
+                edit["was"], edit["known"] = sightings.version_of(target.content), False
             sightings.record([edit])
         return prompt(__file__, "edited", path=target.path, line=line)
 
@@ -177,13 +177,15 @@ class Workspace(Capability):
 
     async def _check(self, target: Target, *, whole: bool) -> None:
         """Refuse a model's change that would be made to something other than what it has seen."""
-        if not (_is_models_call() and (seen := await _seen())):
-            return
-        path = self.scope.root / target.path
-        if objection := await seen.objection(path, target.content, target.changed_at, whole=whole):
+        if objection := await self._objection(target, whole=whole):
             if objection == "deleted":  # which is all that there is to read
-                sightings.record([sightings.Sighting(file=sightings.name_of(path), version=None)])
+                sightings.record([target.sighting(None)])
             raise ToolError(prompt(__file__, objection, path=target.path))
+
+    async def _objection(self, target: Target, *, whole: bool) -> Objection | None:
+        if not (_is_models_call() and (seen := await _seen())):
+            return None
+        return await seen.objection(target.root / target.path, target.content, target.changed_at, whole=whole)
 
     def _target(self, path: str) -> str:
         real = self.scope.relative(path)

@@ -40,10 +40,9 @@ class Target:
     def changed_at(self) -> float:
         return tree.changed_at(self.status) if self.status else 0.0
 
-    def sighting(self, content: bytes) -> sightings.Sighting:
-        return sightings.Sighting(
-            file=sightings.name_of(self.root / self.path), version=sightings.version_of(content)
-        )
+    def sighting(self, content: bytes | None) -> sightings.Sighting:
+        version = None if content is None else sightings.version_of(content)
+        return sightings.Sighting(file=sightings.name_of(self.root / self.path), version=version)
 
     def replace(self, content: bytes, run_id: str | None) -> None:
         """Raises `OSError`, also if somebody has saved the file since it was read."""
