@@ -162,7 +162,7 @@ class Workspace(Capability):
         if _is_models_call():
             edit = target.sighting(content)
             if knows_a_part:
-                edit["was"], edit["known"] = sightings.version_of(target.content), False
+                edit["was"], edit["known"] = sightings.version_of(target.content), True
             sightings.record([edit])
         return prompt(__file__, "edited", path=target.path, line=line)
 

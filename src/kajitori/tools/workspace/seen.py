@@ -166,10 +166,9 @@ class Seen:
 
 def shown_in(output: str, files: Iterable[tuple[Path, bytes]]) -> Iterator[Sighting]:
     """A sighting of each file that has lines in a command's output, with or without their numbers."""
-    printed = {line.strip() for line in output.split("\n")}
-    printed |= {
-        line[found.end() :].strip() for line in output.split("\n") if (found := _LINE_NUMBER.match(line))
-    }
+    lines = re.split("[\r\n]", output)
+    printed = {line.strip() for line in lines}
+    printed |= {line[found.end() :].strip() for line in lines if (found := _LINE_NUMBER.match(line))}
     for path, content in files:
         text, spans, at = _text_of(content), [], 0
         if not content or (text.strip() and not text.endswith("\n") and text in output):  # run into the next
