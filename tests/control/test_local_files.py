@@ -1,10 +1,24 @@
 """Text from local files reaches no search engine and no composed URL unasked, whichever way it came into a run."""
 
 import json
+import subprocess
 
 import pytest
 
-from kajitori import Agent, Files, Knowledge, Label, Labelled, Recall, Web, WorkingMemory, Workspace, tool
+from kajitori import (
+    Agent,
+    Files,
+    Git,
+    Knowledge,
+    Label,
+    Labelled,
+    Packet,
+    Recall,
+    Web,
+    WorkingMemory,
+    Workspace,
+    tool,
+)
 from kajitori.testing import ScriptedModel, call
 from kajitori.web import SearXNG
 from tests.helpers import cli
@@ -62,9 +76,37 @@ async def test_a_search_before_the_files_a_link_in_them_and_work_on_them_ask_not
     assert "Ono" in (folder / "b").read_text(encoding="utf-8")
 
 
-async def test_a_commands_output_is_held(outside, folder, sandbox):
-    run = await run_of(outside, [Workspace(folder)], call("shell", command="cat pay.txt"), SEARCH)
-    assert is_held(run, outside)
+@pytest.mark.parametrize("public", [False, True])
+async def test_a_commands_output_is_held(outside, folder, sandbox, public):
+    run = await run_of(
+        outside, [Workspace(folder, public=public)], call("shell", command="cat pay.txt"), SEARCH
+    )
+    assert outside.paths == ["/search"] if public else is_held(run, outside)
+
+
+@pytest.mark.parametrize("public", [False, True])
+async def test_what_a_packets_check_prints_is_held(outside, folder, sandbox, public):
+    done = {"text": "It is empty", "check": "cat pay.txt && test -e out/done"}
+    fields = {
+        "goal": {"outcome": "Review the pay", "done_when": [done]},
+        "scope": {"allowed_paths": ["out/"]},
+    }
+    finish = call("write_file", path="out/done", content="x")
+    run = await run_of(outside, [Packet(fields, folder, public=public)], "Done.", SEARCH, finish)
+    assert outside.paths == ["/search"] if public else is_held(run, outside)
+
+
+async def test_a_commit_after_reading_files_asks_nothing(outside, folder):
+    for words in (
+        "init -q -b work",
+        "config user.name A",
+        "config user.email a@a.test",
+        "commit -q --allow-empty -m a",
+    ):
+        subprocess.run(["git", *words.split()], cwd=folder, check=True)
+    run = await run_of(outside, [Files(folder), Git(folder)], READ, call("git_commit", message="Add the pay"))
+    log = subprocess.run(["git", "log"], cwd=folder, capture_output=True, check=True)
+    assert run.status == "completed" and b"Add the pay" in log.stdout
 
 
 async def test_indexed_files_are_held(outside, folder):

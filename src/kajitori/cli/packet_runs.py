@@ -19,7 +19,7 @@ from kajitori.journal.store import Store
 def packet_of(arguments: Namespace) -> Packet:
     if arguments.input or arguments.handoff or arguments.image:
         raise UsageError("A packet is all that its run is given. Put the rest in it, under goal or evidence.")
-    packet = Packet(arguments.packet, arguments.dir or ".")
+    packet = Packet(arguments.packet, arguments.dir or ".", public=arguments.public_files)
     for finding in packet.findings:
         say(f"{finding.file}:{finding.line}: {finding.rule}: {finding.message} {finding.fix}")
     return packet

@@ -10,7 +10,7 @@ from kajitori.control.packet.meaning import enforcement
 from kajitori.control.packet.spec import Condition, PacketSpec
 from kajitori.core.capability import RunContext
 from kajitori.core.errors import ToolError
-from kajitori.core.labels import Label
+from kajitori.core.labels import file_label
 from kajitori.core.prompts import prompt
 from kajitori.core.text import shorten
 from kajitori.core.tools import Labelled
@@ -20,7 +20,6 @@ from kajitori.tools.workspace import Workspace
 MAX_ROUNDS = 4
 MAX_DIFF_CHARACTERS = 2_000_000
 _CLOCK_SLACK = 0.02  # file times are coarser than the clock
-_OUTPUT = Label("check", trust="untrusted")
 _GIT_TOOLS = ("git_commit", "git_push", "open_pull_request")
 
 
@@ -77,7 +76,10 @@ async def _outcome(ctx: RunContext, condition: Condition, workspace: Workspace, 
             lines = findings(await _screened(ctx, result.output), 6 if ctx.profile.small else 20)
             lines += [f"It was ended after {timeout:g} seconds."] if result.timed_out else []
             lines = lines or [f"It exited with {result.exit_code}."]
-        return Labelled({"command": command, "passed": passed, "findings": lines}, _OUTPUT)
+        return Labelled(
+            {"command": command, "passed": passed, "findings": lines},
+            file_label("check", public=workspace.public),
+        )
 
     ran: Any = await step(check, effect="read", key=command)
     status: Literal["verified", "failed"] = "verified" if ran["passed"] else "failed"

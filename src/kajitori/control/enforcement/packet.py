@@ -25,6 +25,7 @@ from kajitori.control.rules import Rule
 from kajitori.core.capability import RunContext
 from kajitori.core.errors import KajitoriError, ToolError
 from kajitori.core.events import Pause
+from kajitori.core.labels import file_label
 from kajitori.core.messages import ToolCall, ToolResult
 from kajitori.core.model import Reply
 from kajitori.core.prompts import prompt
@@ -59,6 +60,7 @@ class Packet(Governing):
         folder: Where the work is done.
         confined: States that this process is confined already, so commands may run where no sandbox can start.
         check_timeout: Seconds for each `check:`.
+        public: Anyone may know what the folder's files say, so the run may search the web unasked after reading them.
     """
 
     def __init__(
@@ -68,6 +70,7 @@ class Packet(Governing):
         *,
         confined: bool | None = None,
         check_timeout: float = 600.0,
+        public: bool = False,
     ) -> None:
         loaded, root = load(source), Folder(folder).root
         self.findings = lint(loaded, folder=root)
@@ -76,7 +79,7 @@ class Packet(Governing):
             error = LintFailed("The packet fails its lint, so nothing was run.\n" + "\n".join(lines))
             error.findings = self.findings
             raise error
-        self._set_up(loaded.spec, root, loaded.path, confined, check_timeout)
+        self._set_up(loaded.spec, root, loaded.path, confined, check_timeout, public)
 
     @classmethod
     def _recorded(cls, record: Mapping[str, Any], folder: str) -> Packet:
@@ -84,16 +87,30 @@ class Packet(Governing):
         packet = cls.__new__(cls)
         packet.findings = []
         path = Path(record["path"]) if record["path"] else None
-        packet._set_up(load(record["fields"]).spec, Folder(folder).root, path, None, record["check_timeout"])
+        packet._set_up(
+            load(record["fields"]).spec,
+            Folder(folder).root,
+            path,
+            None,
+            record["check_timeout"],
+            record.get("public", False),
+        )
         return packet
 
     def _set_up(
-        self, spec: PacketSpec, root: Path, path: Path | None, confined: bool | None, check_timeout: float
+        self,
+        spec: PacketSpec,
+        root: Path,
+        path: Path | None,
+        confined: bool | None,
+        check_timeout: float,
+        public: bool,
     ) -> None:
         self._spec, self._check_timeout = spec, check_timeout
         self.goal, self.run_id = spec.goal.outcome, spec.run_id
         own = Path(os.path.realpath(os.path.expanduser(path))) if path else None
         self._record = {"fields": spec.to_data(), "path": own and str(own), "check_timeout": check_timeout}
+        self._record |= {"public": True} if public else {}
         # The file itself may hold what `do_not_include` names.
         inside = (
             [re.sub(r"([*?\[])", r"[\1]", own.relative_to(root).as_posix())]
@@ -109,12 +126,17 @@ class Packet(Governing):
             protected=[*inside, *withheld, *meaning.protected_paths(spec)],
             withheld=withheld,
             confined=confined,
+            public=public,
             limits=Limits(output_characters=_OUTPUT_CHARACTERS),
         )
         sections = render(spec, Folder(root, withheld=withheld))
         self._text = as_text(sections)
-        self._labels = list(dict.fromkeys([*(each.label for each in sections), *meaning.labels(spec)]))
-        self.files = Files(root, withheld=withheld)
+        labels = [
+            file_label(label.source, public=public) if label.source.startswith("file:") else label
+            for label in (each.label for each in sections)
+        ]
+        self._labels = list(dict.fromkeys([*labels, *meaning.labels(spec)]))
+        self.files = Files(root, withheld=withheld, public=public)
         may_write = spec.scope.allowed_paths or spec.scope.scratch_paths
         acting = [each for each in self.workspace.acting_tools if may_write or each.name == "shell"]
         self._tools = (*self.files._tools, *acting, *_note_reader(if_needed(spec)))
@@ -246,4 +268,6 @@ def _git(spec: PacketSpec, workspace: Workspace) -> Sequence[Tool[..., Any]]:
         name = re.sub(r"[^A-Za-z0-9_-]+", "-", spec.run_id or "").strip("-")
         branch = f"kajitori/{name or blake2b(spec.goal.outcome.encode(), digest_size=4).hexdigest()}"
     base = spec.current_state.base and meaning.local_name(spec.current_state.base)
-    return Git(workspace.scope, branch=branch, base=base, protected=protected).git_tools
+    return Git(
+        workspace.scope, branch=branch, base=base, protected=protected, public=workspace.public
+    ).git_tools
