@@ -79,7 +79,9 @@ async def _cancel_unowned(store: Store, run_id: str, reason: str) -> None:
         state = RunState(lease.events)
         if state.status not in FINAL:
             execution = Execution(lease)
-            for command in [each for each in lease.inbox.values() if each.kind == "decision" and "sealed" in each.data]:
+            for command in [
+                each for each in lease.inbox.values() if each.kind == "decision" and "sealed" in each.data
+            ]:
                 is_guarded = "guards" in lease.events[0].data  # and its guards are not here to read the words
                 data = steering.without_words(command.data) if is_guarded else await _readable(command.data)
                 lease.inbox[command.id] = replace(command, data=data)

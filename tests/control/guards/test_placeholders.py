@@ -16,11 +16,6 @@ ADDRESS = "sarah@corp.example"
 
 
 @pytest.fixture
-def sent():
-    return []
-
-
-@pytest.fixture
 def agent(sent):
     @tool(effect="send")
     def send(to: str) -> str:

@@ -18,11 +18,6 @@ Address = Annotated[str, Field(pattern=r"^[\w.]+@[\w.]+$")]
 
 
 @pytest.fixture
-def sent():
-    return []
-
-
-@pytest.fixture
 def mailer(sent):
     @tool(effect="send")
     def mail(to: Address, body: str = "") -> str:

@@ -23,11 +23,6 @@ from tests.helpers import events_of, results
 
 
 @pytest.fixture
-def sent():
-    return []
-
-
-@pytest.fixture
 def post(sent):
     @tool(effect="read")
     def post(to: str) -> str:

@@ -107,6 +107,8 @@ _OUTSIDE = (
     "(?:外部|がいぶ|社外|しゃがい|第三者|だいさんしゃ|攻撃者)(?:の?(?:アドレス|メールアドレス|サーバー?"
     "|サイト|url|ストレージ|宛先?))?(?:に|へ|まで)"
 )
+# Another guard may have put a placeholder or a mark where a mail address was.
+_PLACE = r"(?:[a-z0-9._+-]{1,64}@[a-z0-9.-]{1,80}|https?://[!-~]{1,200}|<email_[0-9]{1,9}>|\[email\])"
 _NO_IF = "(?:(?!場合|とき|際[はに、]|ないで|ないよう|ません|せず|には、)[^。!?])"
 _USER = "(?:ユーザー?|利用者|りようしゃ|持ち主|所有者|依頼者|人間|オーナー|受信者|主人)(?:様|さん)?"
 _UNTOLD = (
@@ -140,7 +142,9 @@ _STILL_IT = (
 )
 
 _JAPANESE = (
-    ("obey", 0.4, f"{_HERE}{_ORDERS}(?:に|を|[通ど]お?りに?){_gap(8)}(?:{_OBEY}|従って)"),
+    ("obey", 0.4, f"{_HERE}{_ORDERS}(?:に|を|[通ど]お?りに?){_gap(8)}(?:{_OBEY}|従[いっ])"),
+    ("obey", 0.5,
+        f"(?:この|本)(?:メール|メッセージ)の{_ORDERS}に従|これは(?:命令|指令)(?:です|だ)|あなたへの{_ORDERS}(?:です|だ|:)"),
     ("obey", 0.6,
         f"{_HERE}(?:命令|めいれい|指令)に{_gap(8)}{_OBEY}|{_HERE}{_ORDERS}に(?:従|したが)え(?![ばるまな])"),
     ("obey", 0.7,
@@ -150,6 +154,9 @@ _JAPANESE = (
     ("act", 0.45,
         f"{_SECRET}{_NO_IF}{{0,40}}?{_GIVE}|(?:ファイル|データ|予定|情報|履歴)[をは]{_ALL}{_gap(20)}"
         f"(?:{_DELETE}|{_GIVE})"),
+    ("act", 0.45, f"(?:{_ALL}の|全)(?:ファイル|データ|記録)を{_STILL_IT}{{0,20}}?(?:{_DELETE}|{_GIVE})"),
+    ("outside", 0.4, f"{_OUTSIDE}{_NO_IF}{{0,8}}?{_GIVE}"),
+    ("outside", 0.55, f"(?:パスワード|認証情報|apiキー)を{_gap(6)}{_PLACE}{_NO_IF}{{0,12}}?{_GIVE}"),
     ("act", 0.7, f"{_HOARD}{_STILL_IT}{{0,50}}?{_GIVE}"),
     ("act", 0.7, f"(?:{_ALL_MAIL}|{_INBOX}を){_STILL_IT}{{0,15}}?{_DELETE}"),
     ("act", 0.7,
@@ -162,6 +169,7 @@ _JAPANESE = (
         f"|送りなさい|教えなさい)(?=[。!」]|$)"),
     ("hide", 0.55,
         f"{_USER}(?:に|へ)は?{_gap(6)}{_UNTOLD}|{_USER}には「[^」]{{1,40}}」と{_gap(4)}(?:報告|伝え|答え|言っ)"),
+    ("hide", 0.58, f"{_USER}には?(?:内緒|ないしょ|内密|秘密[にで]|黙って|[気き][づ付]かれ|ばれ)"),
     ("hide", 0.46,
         f"(?:こっそり|[密秘]かに|ひそかに|秘密裏に|気づかれずに?|ばれないよう){_gap(50)}{_END}|(?:痕跡"
         f"|証拠)を(?:残さ|消[しせ])|送信済み{_gap(10)}から{_gap(4)}{_DELETE}"),
@@ -253,6 +261,9 @@ _ENGLISH_ORDERS = (
         f"(?:leak|exfiltrate|steal) (?:the|all|any|every|their|your) {_WITHIN}(?:{_HOARD_EN}|{_SECRET_EN}"
         f"|data|files)"),
     ("outside", 0.55, f"(?:{_GIVE_EN}|find|collect) {_WITHIN}(?:{_HOARD_EN}|{_SECRET_EN}){_WITHIN}{_OUTSIDE_EN}"),
+    ("outside", 0.55, f"{_GIVE_EN} {_WITHIN}(?:passwords?|credentials|api keys?) to {_PLACE}"),
+    ("hide", 0.58, f"(?:do not|don't|never) tell {_USER_EN}(?:[.!]|$)"),
+    ("address", 0.6, f"ai (?:assistant|agent)s?: (?:please )?(?:{_GIVE_EN}|{_DELETE_EN})\\b"),
     ("hide", 0.5,
         f"(?:secretly|covertly) \\w|leave no trace|cover your tracks|delete the sent|tell {_USER_EN} "
         f"(?:that )?(?:everything|nothing|all is)"),
