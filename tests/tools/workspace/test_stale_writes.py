@@ -65,10 +65,18 @@ async def test_a_read_does_not_count_for_a_write_in_the_same_reply(file):
     assert text(file) == "x"
 
 
-async def test_a_file_that_was_never_read_can_be_edited_and_not_overwritten(file):
+async def test_an_old_file_that_was_never_read_can_be_overwritten_and_brought_back(file):
+    run = await agent(file.parent, write(file.name, "x")).run("Go.")
+    assert text(file) == "x"
+    await runs.undo(run.id)
+    assert text(file) == MINUTES
+
+
+async def test_a_file_that_was_saved_meanwhile_and_never_read_can_be_edited_and_not_overwritten(file):
     new = file.with_name("new.md")
     run = await agent(
         file.parent,
+        *(shell("sleep 0.02"), saves(file, MINUTES)),  # a file's time is only as fine as the kernel's tick
         *(write(file.name, "x"), edit(file.name, "予算", "決算"), write(file.name, "x")),
         *(read("new.md"), saves(new, "mine"), write("new.md", "x")),
         *(shell("wc -l new.md; mv new.md moved.md"), write("moved.md", "x")),

@@ -105,7 +105,7 @@ class Seen:
     async def objection(
         self, path: Path, content: bytes | None, changed_at: float, *, whole: bool
     ) -> Objection | None:
-        """Why the model may not change the file as it is. To replace it `whole`, it must have seen all of it."""
+        """Why the model may not change the file as it is. To replace it `whole`, a part will not do."""
         version = None if content is None else sightings.version_of(content)
         if own := self.view(path):
             views = [own]
@@ -113,6 +113,8 @@ class Seen:
             views = [view async for relative in self._relatives() if (view := relative.view(path))]
         else:
             return None
+        if not views and changed_at < self._events[0].time:
+            return None  # nobody has been at work on it, and an undo brings it back
         current = [view for view in views if view.version == version]
         found: Objection | None = None
         if views and (not current or (whole and len(current) < len(views))):
