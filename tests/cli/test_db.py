@@ -69,6 +69,7 @@ async def fill():
     await Vault().keep("ann", [Entry("email", "a@example.com", "a@example.com")])
     sql("INSERT INTO mcp_pins VALUES ('id', 'shape', 'origin', 'docs', '{}', 1.0)")
     sql("INSERT INTO mcp_logins VALUES ('ann', 'docs', 'sealed', NULL)")
+    await sender("Noted.").run("I am <EMAIL_1>", user="ann")
     with contextlib.closing(Ledger("T1-B1")) as ledger:
         await ledger.add(TURN)
         await ledger.begin("card", "paused", Place("D1"), "pause")
@@ -187,7 +188,7 @@ async def test_a_copy_that_fails_leaves_nothing_and_can_be_repeated(home, target
     with pytest.raises(RunBusy, match="changed while"):
         copy_store(home, target, with_a_write)
     assert count_runs(target) == 0
-    assert copy_store(home / "journal.db", target, copy_index).rows["runs"] == count_runs(target) == 5
+    assert copy_store(home / "journal.db", target, copy_index).rows["runs"] == count_runs(target) == 6
 
 
 async def test_a_copy_is_refused_while_either_store_is_in_use(home, target, monkeypatch):

@@ -14,6 +14,7 @@ from kajitori import (
     Agent,
     Decision,
     Files,
+    Guards,
     Knowledge,
     Profile,
     Recall,
@@ -305,6 +306,22 @@ async def test_forgetting_a_user_reaches_their_end_users_and_nobody_else(home, s
     assert (
         await memory.notes("acme2") and len(await runs.recent()) == len(sql("SELECT * FROM mcp_logins")) == 2
     )
+
+
+@both_stores
+async def test_a_value_leaves_the_vault_with_the_last_run_that_holds_it():
+    agent = Agent(model=ScriptedModel(lambda request: "Noted."), use=[Guards(), Recall(embeddings="none")])
+    await agent.run("My addresses: both@example.com and only@example.com", id="first", user="ann")
+    await agent.run("Which addresses are mine? both@example.com", id="second", user="ann")
+    await agent.run("I am bob@example.com", user="bob")
+    assert "<EMAIL_2>" in str(await runs.events("second"))  # as it was recalled
+    await runs.delete("first")
+    assert await Vault().reveal("ann", "<EMAIL_1> <EMAIL_2>") == "both@example.com <EMAIL_2>"
+    await runs.delete("second")
+    assert [await Vault().reveal(user, "<EMAIL_1>") for user in ("ann", "bob")] == [
+        "<EMAIL_1>",
+        "bob@example.com",
+    ]
 
 
 async def test_a_document_added_in_a_users_run_is_that_users(tmp_path):

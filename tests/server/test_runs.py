@@ -148,6 +148,7 @@ async def test_only_offered_models_are_chosen_and_a_fork_may_switch(api, serve):
     deleted = ok(await client.delete(f"/api/runs/{run['id']}?forks=true"))["deleted"]
     assert set(deleted) == {run["id"], fork["id"]}
     assert (await client.get(f"/api/runs/{fork['id']}")).status_code == 404
+    assert ok(await client.delete(f"/api/runs/{run['id']}"))["deleted"] == [run["id"]]
 
 
 async def test_a_run_of_other_code_under_the_same_name_is_shown_and_never_resumed(api):

@@ -23,7 +23,7 @@ _SECRET_NAME = re.compile(
 _SECRET_WORD = re.compile(r"token|secret|key|private|auth", re.IGNORECASE)
 _SEGMENT = re.compile(r"(?<=[/;])([^/;]+?)(?=(?:\.[a-z]{2,4})?(?:[/;]|$))")
 _PARAMETER = re.compile(r"(?<=[?&;#])(?:([^=&;#]*)=)?([^&;#]+)")
-_NO_VALUE = re.compile(rf"{REDACTED}(-[0-9a-f]{{4}})?|\$\{{[\w:]+\}}")
+_NO_VALUE = re.compile(rf"{REDACTED}(-[0-9a-f]{{4,12}})?|\$\{{[\w:]+\}}")
 _UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}", re.IGNORECASE)
 _CAMEL_CASE = re.compile(r"(?:[A-Z]{0,5}[a-z]{2,15}+)++[A-Z]{0,5}\d{0,4}")
 _SWITCH = re.compile(r"[A-Za-z](?=\d)|\d(?=[A-Za-z])|[a-z](?=[A-Z])")
@@ -42,6 +42,19 @@ def redact_url(url: str, *, strict: bool = False) -> str:
         return REDACTED if is_named or strict else f"{REDACTED}-{tag}"
 
     return _rewritten(url, hide, strict)
+
+
+def without_named_credentials(url: str) -> str:
+    """For a URL that names a stored page: each value that is named as a credential gives way to a hash of it.
+
+    Two pages never come to have one name. What only looks generated is most often the page's id, and stays.
+    """
+
+    def hide(before: str, value: str, is_named: bool) -> str:
+        tag = hashlib.sha256(unquote(value).encode(errors="replace")).hexdigest()[:12]
+        return f"{REDACTED}-{tag}" if is_named else value
+
+    return _rewritten(url, hide, False)
 
 
 class Credentials:

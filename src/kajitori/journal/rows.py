@@ -12,7 +12,7 @@ from pydantic_core import from_json
 from kajitori.core.errors import JournalError, RunBusy, RunNotFound
 from kajitori.core.events import STATUS_AFTER, Event, Status
 from kajitori.core.users import within
-from kajitori.journal import chain
+from kajitori.journal import chain, mentions
 from kajitori.journal.database import Connection
 
 _SEQ_BITS = 32
@@ -122,6 +122,8 @@ def insert_events(
                 "INSERT INTO derivations VALUES (?, ?, ?) ON CONFLICT DO NOTHING",
                 [(str(run)[:_ID_CHARACTERS], envelope[0], str(event.data.get("reason"))) for run in sources],
             )
+        elif event.kind != "compaction":  # neither outlasts the run that it was made from
+            mentions.record(connection, n, payload)
     connection.executemany("INSERT INTO events VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)", rows)
     return head
 

@@ -159,6 +159,16 @@ MCP_TABLES = """
     );
 """
 
+MENTIONS = """
+    -- The placeholders in each run. Run 0 stands for those that were written before this was kept.
+    CREATE TABLE mentions (
+        run BIGINT NOT NULL, owner BLOB NOT NULL, kind TEXT NOT NULL, number BIGINT NOT NULL,
+        PRIMARY KEY (run, owner, kind, number)
+    );
+    CREATE INDEX mentions_by_value ON mentions (owner, kind, number);
+    INSERT INTO mentions SELECT 0, owner, kind, number FROM vault WHERE sealed IS NOT NULL;
+"""
+
 MIGRATIONS = (
     """
     -- An index over the events, and the state of ownership. It holds nothing that a run needs to resume.
@@ -261,6 +271,7 @@ MIGRATIONS = (
     """,
     MCP_TABLES,
     ERASURE_TABLES + _FINDING_WHAT_TO_ERASE + _WORDS_OUT_OF_FTS5,
+    MENTIONS,
 )
 ERASURE_FORMAT = 7
 """The first that has `ERASURE_TABLES`, and whose file can give space back without being rewritten."""

@@ -149,7 +149,15 @@ class Store:
 
     async def all_rows(self) -> list[RunRow]:
         """Deleted runs too."""
-        return await self._submit(lambda connection: rows.select(connection, "true ORDER BY n"))
+        found: dict[int, RunRow] = {}
+
+        def read(connection: Connection, after: int) -> int | None:
+            page = rows.select(connection, "n > ? ORDER BY n LIMIT 500", after)
+            found.update({row.n: row for row in page})
+            return page[-1].n if page else None
+
+        await in_slices(self.database, read, 0, "read")
+        return [*found.values()]
 
     async def events(
         self, run_id: str, after: int = 0, upto: int = LAST_SEQ, *, only: Sequence[EventKind] = ()

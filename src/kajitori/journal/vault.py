@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -13,11 +12,13 @@ from typing import NamedTuple
 
 from kajitori.core.text import mend
 from kajitori.core.users import holder_of
+from kajitori.journal import mentions
 from kajitori.journal.database import Connection, Database
+from kajitori.journal.mentions import PLACEHOLDER as PLACEHOLDER
+from kajitori.journal.mentions import owner_of
 from kajitori.journal.pacing import for_each
 from kajitori.journal.store import Store
 
-PLACEHOLDER = re.compile(r"<([A-Z][A-Z_]{0,30})_([1-9][0-9]{0,8})>")
 _NONCE_SIZE = 12
 _on_trial: ContextVar[dict[str, dict[str, int]] | None] = ContextVar("kajitori_vault_trial", default=None)
 
@@ -74,7 +75,7 @@ class Vault:
                 "SELECT sealed FROM vault WHERE owner = ? AND kind = ? AND number = ? AND sealed IS NOT NULL"
             )
             for match in wanted:
-                for (sealed,) in connection.execute(query, (_owner(user), match[1], int(match[2]))):
+                for (sealed,) in connection.execute(query, (owner_of(user), match[1], int(match[2]))):
                     try:
                         value = cipher.decrypt(sealed[:_NONCE_SIZE], sealed[_NONCE_SIZE:], match[0].encode())
                     except InvalidTag:
@@ -103,12 +104,9 @@ class Vault:
             query = (
                 f"SELECT owner, kind, number FROM vault WHERE {column} = ? AND sealed IS NOT NULL LIMIT 50"
             )
-            found = connection.execute(query, (_owner(user),)).fetchall()
-            connection.executemany(
-                "UPDATE vault SET fingerprint = NULL, sealed = NULL, holder = NULL "
-                "WHERE owner = ? AND kind = ? AND number = ?",
-                found,
-            )
+            found = connection.execute(query, (owner_of(user),)).fetchall()
+            for value in found:
+                mentions.blank(connection, value)
             blanked.update(found)
             return bool(found)
 
@@ -136,11 +134,6 @@ def _numbered(numbers: dict[str, dict[str, int]], entry: Entry) -> str:
     return f"<{kind}_{of_its_kind.setdefault(entry.identity, len(of_its_kind) + 1)}>"
 
 
-def _owner(user: str) -> bytes:
-    # Not keyed: after the loss of the key, numbers must go on from where they were.
-    return blake2b(mend(user).encode(), digest_size=16, person=b"kajitori.vault").digest()
-
-
 def _fingerprint(key: bytes, entry: Entry) -> bytes:
     return blake2b(mend(f"{entry.kind}\0{entry.identity}").encode(), digest_size=16, key=key[32:]).digest()
 
@@ -158,7 +151,7 @@ def _kept(connection: Connection, key: bytes, user: str, entry: Entry) -> str:
     fingerprint, kind = _fingerprint(key, entry), entry.kind.upper()
     if known := _placeholder_of(connection, fingerprint):
         return known
-    owner, holder = _owner(user), None if holder_of(user) == user else _owner(holder_of(user))
+    owner, holder = owner_of(user), None if holder_of(user) == user else owner_of(holder_of(user))
     query = "SELECT max(number) FROM vault WHERE owner = ? AND kind = ?"
     number = (connection.execute(query, (owner, kind)).fetchone()[0] or 0) + 1
     placeholder, nonce = f"<{kind}_{number}>", os.urandom(_NONCE_SIZE)

@@ -13,7 +13,7 @@ from kajitori.control import audit
 from kajitori.core.events import Event
 from kajitori.core.labels import Label
 from kajitori.core.threads import in_thread
-from kajitori.journal import ledgers, rows, spending, tombstones
+from kajitori.journal import ledgers, mentions, rows, spending, tombstones
 from kajitori.journal.database import Connection
 from kajitori.journal.pacing import each_in_slices, for_each
 from kajitori.journal.rows import RunRow
@@ -83,7 +83,11 @@ async def empty(store: Store, job: str | None) -> None:
         for user, theirs in by_user.items():
             if user is not None:
                 await Library("none").discard(Archive.space(user), theirs)
-        await for_each(database, [erasure for erasure in batch if not erasure.is_pruning], _unwrite_notes)
+        deleted = [
+            erasure for erasure in batch if not erasure.is_pruning
+        ]  # notes outlast a prune, and need the vault
+        await for_each(database, deleted, _unwrite_notes)
+        await for_each(database, deleted, lambda db, erasure: mentions.drop_some(db, erasure.n))
         await for_each(database, batch, tombstones.blank_copies)
         await ledgers.forget(database, run_ids := [erasure.id for erasure in batch])
         await in_thread(_forget_files, run_ids)

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from kajitori import ModelError, UsageError
-from kajitori.memory.knowledge import Knowledge, NotAdded
+from kajitori.memory.knowledge import Knowledge, NotAdded, locations
 from kajitori.sandbox.paths import Folder, Unreadable
 from tests.helpers import PNG
 from tests.memory.kit import stored_bytes
@@ -235,6 +235,22 @@ async def test_a_page_is_read_in_its_charset_and_known_again_without_its_passwor
     with pytest.raises(NotAdded, match="answered 404"):
         await Knowledge().add(f"{site.url}/rules", allow_private=[site.host])
     assert await Knowledge().remove(site.url) == [f"{site.url}/rules"]
+
+
+async def test_a_token_in_a_pages_url_is_sent_and_never_stored(site, home, monkeypatch):
+    site.pages["/wiki"] = ("text/plain", b"The rota. You came with zqx-token-one.")
+    url, allowed = f"{site.url}/wiki?page=2&access_token=zqx-token-one", [site.host]
+    with monkeypatch.context() as earlier:  # as a store may have it
+        earlier.setattr(locations, "without_named_credentials", str)
+        await Knowledge().add(url, allow_private=allowed)
+    [source] = (await Knowledge().add(url, allow_private=allowed)).added
+    assert (
+        "?page=2&access_token=REDACTED" in source
+        and site.requests[-1].query["access_token"] == "zqx-token-one"
+    )
+    assert [each.source for each in await Knowledge().list()] == [source] and b"zqx" not in stored_bytes(home)
+    await Knowledge().add(other := url.replace("one", "two"), allow_private=allowed)
+    assert await Knowledge().remove(source) == [source] and await Knowledge().remove(other)
 
 
 async def test_a_long_page_is_indexed_to_its_end(site):

@@ -17,7 +17,7 @@ from kajitori.journal.postgres import (
     slack_tables,
 )
 from kajitori.journal.postgres.connection import SCHEMA, PostgresConnection
-from kajitori.journal.schema import MCP_TABLES
+from kajitori.journal.schema import MCP_TABLES, MENTIONS
 
 OLDEST_SERVER = 14
 _IDLE_SECONDS = 30
@@ -160,6 +160,7 @@ MIGRATIONS = (
     MCP_TABLES.replace("BLOB", "BYTEA"),
     erasure_tables.TABLES,
     _ORIGINAL,
+    MENTIONS.replace("BLOB", "BYTEA"),
 )
 
 

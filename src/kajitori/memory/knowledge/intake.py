@@ -8,9 +8,8 @@ from __future__ import annotations
 import hashlib
 import os
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
-from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import Any
 from urllib.parse import unquote, urlsplit
@@ -20,7 +19,8 @@ from kajitori.core.labels import Label, Sensitivity
 from kajitori.core.model import Listener
 from kajitori.core.text import shorten
 from kajitori.core.threads import in_thread
-from kajitori.memory.knowledge.locations import canonical, is_under, is_url
+from kajitori.core.url_credentials import REDACTED, Credentials
+from kajitori.memory.knowledge.locations import as_named_today, canonical, is_under, is_url
 from kajitori.memory.knowledge.records import NAME, ROOT, Added, cited, own_metadata
 from kajitori.sandbox.fetch import FetchError, fetch
 from kajitori.sandbox.paths import Folder, Unreadable, is_secret_name
@@ -78,7 +78,11 @@ class Intake:
                 await (self._file(item, item.folder) if item.folder else self._page(item))
             except Unreadable as error:
                 self._skip(item, error.cause)
-        await self._drop(list(self._gone))
+        present = {*self._report.added, *self._report.updated, *self._report.unchanged}
+        renamed = [
+            source for source in self._known if source not in present and as_named_today(source) in present
+        ]
+        await self._drop([*self._gone, *renamed])
         if items:
             self._listener.progress("Reading", len(items), len(items), "items")
         return self._report
@@ -136,19 +140,24 @@ class Intake:
     async def _page(self, item: _Item) -> None:
         from kajitori.memory.knowledge.pages import page_chunks  # it also runs as a program
 
+        scrub = Credentials(item.path).scrub
         try:
             page = await fetch(
                 item.path, allow_private=self._allow_private, max_bytes=MAX_FILE_BYTES, timeout=FETCH_SECONDS
             )
         except FetchError as error:
-            raise Unreadable(item.source, f"was not fetched. {str(error).rstrip('.')}") from None
+            raise Unreadable(item.source, f"was not fetched. {scrub(str(error)).rstrip('.')}") from None
         if page.status >= 300:
             raise Unreadable(item.source, f"answered {page.status}")
         if page.cut:
             raise Unreadable(item.source, f"is over the limit of {MAX_FILE_BYTES // 10**6} MB")
-        read = partial(page_chunks, page.url, page.header("Content-Type") or "", page.body)
+
+        async def read() -> list[Chunk]:
+            found = await page_chunks(page.url, page.header("Content-Type") or "", page.body)
+            return [replace(chunk, text=scrub(chunk.text), title=scrub(chunk.title)) for chunk in found]
+
         # With private addresses allowed, or a password given, a page may be the intranet's.
-        is_public = not (self._allow_private or urlsplit(item.path).username)
+        is_public = not (self._allow_private or urlsplit(item.path).username or REDACTED in item.source)
         await self._store(item, page.body, read, "public" if is_public else "internal")
 
     async def _store(

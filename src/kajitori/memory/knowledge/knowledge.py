@@ -5,6 +5,7 @@ from __future__ import annotations
 import builtins
 import json
 import logging
+import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -21,7 +22,7 @@ from kajitori.journal.scope import current
 from kajitori.journal.store import Store
 from kajitori.memory.knowledge import languages, view
 from kajitori.memory.knowledge.intake import Intake
-from kajitori.memory.knowledge.locations import Location, canonical, is_under, spelt
+from kajitori.memory.knowledge.locations import Location, as_named_today, canonical, is_under, is_url, spelt
 from kajitori.memory.knowledge.records import (
     NAME,
     ROOT,
@@ -253,8 +254,10 @@ class Knowledge(Capability):
     async def _under(self, space: Space, location: Location) -> builtins.list[str]:
         """The sources at or below a path or URL, or failing that, below a name as they are cited."""
         top, name = canonical(location), spelt(location).replace("\\", "/")
+        if not is_url(top) and await self._library.sources(space, Filter([top])) and not os.path.isdir(top):
+            return [top]  # a file, for which the collection need not be read
         known = [each.source for each in await self._library.sources(space)]
-        if exact := [source.name for source in known if is_under(source.name, top)]:
+        if exact := [source.name for source in known if is_under(as_named_today(source.name), top)]:
             return exact
         named = [source for source in known if is_under(cited(source), name)]
         if len(roots := {source.name.removesuffix(cited(source)) for source in named}) > 1:

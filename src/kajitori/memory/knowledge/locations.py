@@ -9,6 +9,7 @@ from pathlib import Path
 
 from kajitori.core.errors import UsageError
 from kajitori.core.text import shorten
+from kajitori.core.url_credentials import without_named_credentials
 from kajitori.sandbox.paths import is_valid, printable
 
 Location = str | os.PathLike[str]
@@ -38,6 +39,11 @@ def canonical(location: Location) -> str:
     return Path(os.path.realpath(os.path.expanduser(text))).as_posix()
 
 
+def as_named_today(source: str) -> str:
+    """A URL that was stored with a credential in it is known again without."""
+    return without_named_credentials(source) if is_url(source) else source
+
+
 def is_under(source: str, top: str) -> bool:
     """By whole names: `docs` does not hold `docs-old`. A name made on macOS may spell が as two characters."""
     source, top = unicodedata.normalize("NFC", source), unicodedata.normalize("NFC", top)
@@ -50,7 +56,8 @@ def _url(text: str) -> str:
     try:
         url = URL(text.strip())
         if url.scheme in ("http", "https") and url.host:
-            return str(url.with_user(None).with_path(url.raw_path, encoded=True, keep_query=True))
+            bare = url.with_user(None).with_path(url.raw_path, encoded=True, keep_query=True)
+            return without_named_credentials(str(bare))
     except ValueError:
         pass
     raise UsageError("A URL starts with http:// or https://, and looks like https://example.com/page.")
