@@ -112,7 +112,8 @@ async def hers(api, monkeypatch):
     child = (await start(client, "outer", ""))["pauses"][0]
     fork = ok(await client.post(f"/api/runs/{done['id']}/fork", json={"wait": True}))
     gone = await start(client, "parrot", SECRET)
-    ok(await client.delete(f"/api/runs/{gone['id']}"))
+    for _ in range(2):  # she alone may do it again
+        ok(await client.delete(f"/api/runs/{gone['id']}"))
     ok(await client.patch("/api/memory/notes/her-note", json={"changes": {"Place": SECRET}}))
     names = {"thread": "her-thread", "key": "her-key", "note": "her-note", "run": "", "approval": ""}
     ok(await send(client, "POST /v1/chat/completions", names, ALICE, TRIES["POST /v1/chat/completions"][0]))

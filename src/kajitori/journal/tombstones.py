@@ -13,7 +13,6 @@ from typing import Any, NamedTuple
 from pydantic_core import from_json
 
 from kajitori.core.events import Event
-from kajitori.core.text import dump
 from kajitori.core.users import holder_of
 from kajitori.journal import chain, outbox, rows, spending
 from kajitori.journal.database import Connection
@@ -68,14 +67,14 @@ def read_on(
     return events, found[-1][0] & rows.LAST_SEQ if len(found) == limit else None
 
 
-def lay(connection: Connection, key: bytes, row: RunRow, entries: Sequence[Any], job: str) -> None:
+def lay(connection: Connection, key: bytes, row: RunRow, entries: bytes, job: str) -> None:
     """The seal of what remains becomes the head of the run's chain, so that it cannot change unnoticed."""
     first = "(SELECT chain FROM events WHERE id > ?2 AND id <= ?3 ORDER BY id LIMIT 1)"
     query = f"SELECT head, {first} FROM runs WHERE n = ?1 AND NOT erased"
     if not (heads := connection.execute(query, (row.n, *rows.span(row.n))).fetchone()):
         return
     anchor = heads[job == PRUNING] or b""  # of a pruned run's envelopes only the first stays
-    remains = (row.name, chain.tag(key, row.user), chain.tag(key, holder_of(row.user)), dump(entries), anchor)
+    remains = (row.name, chain.tag(key, row.user), chain.tag(key, holder_of(row.user)), entries, anchor)
     connection.execute("INSERT INTO remains VALUES (?, ?, ?, ?, ?, ?)", (row.n, *remains))
     connection.execute("INSERT INTO erasures VALUES (?, ?, ?)", (row.n, job, row.user))
     unlinked = "previous = NULL, previous_seq = NULL, " if job == PRUNING else ""

@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import json
+import sys
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from importlib import import_module
 from typing import TypeVar
 
 from kajitori.control import audit
 from kajitori.core.events import Event
 from kajitori.core.labels import Label
+from kajitori.core.text import dump
 from kajitori.core.threads import in_thread
 from kajitori.journal import ledgers, mentions, rows, spending, tombstones
 from kajitori.journal.database import Connection
@@ -21,8 +24,8 @@ from kajitori.journal.store import Store
 from kajitori.journal.tombstones import Erasure
 
 T = TypeVar("T")
-Records = Mapping[int, list[audit.Entry]]
-"""By run, what the audit log keeps."""
+Records = Mapping[int, bytes]
+"""By run, the entries that the audit log keeps, as JSON."""
 
 _PART = 25
 _BATCH = 100
@@ -46,7 +49,7 @@ async def keep_records(store: Store, doomed: Sequence[RunRow]) -> Records:
         return further
 
     await each_in_slices(store.database, doomed, read, 0)
-    return await in_thread(lambda: {row.n: audit.to_keep(row, [*audited[row.n].values()]) for row in doomed})
+    return await in_thread(lambda: {row.n: dump(audit.to_keep(row, [*audited.pop(row.n).values()])) for row in doomed})
 
 
 def lay(db: Connection, store: Store, doomed: Sequence[RunRow], records: Records, job: str) -> None:
@@ -62,9 +65,9 @@ def lay(db: Connection, store: Store, doomed: Sequence[RunRow], records: Records
 
 async def finish(store: Store, job: str | None) -> None:
     """Empty the tombstones of a job, or of all jobs, and then rid the files of what was in them."""
+    await empty(store, job)
     from kajitori.search import caches
 
-    await empty(store, job)
     try:
         await in_thread(caches.drop_what_has_gone)
     finally:
@@ -72,6 +75,7 @@ async def finish(store: Store, job: str | None) -> None:
 
 
 async def empty(store: Store, job: str | None) -> None:
+    await load_search()
     from kajitori.memory.archive import Archive
     from kajitori.search.library import Library
 
@@ -93,6 +97,13 @@ async def empty(store: Store, job: str | None) -> None:
         await in_thread(_forget_files, run_ids)
         await each_in_slices(database, batch, tombstones.empty, rows.LAST_SEQ)
         await store.shrink()
+
+
+async def load_search() -> None:
+    """Beside the event loop, which would otherwise stand still for the first erasure of a server."""
+    for name in ("kajitori.memory.archive", "kajitori.search.caches"):
+        if name not in sys.modules:
+            await in_thread(import_module, name)
 
 
 def _forget_files(run_ids: list[str]) -> None:

@@ -44,6 +44,7 @@ async def forget(user: str) -> int:
 
     Returns how many runs were erased. Doing it again finishes one that was interrupted.
     """
+    await burial.load_search()
     from kajitori.agent import logins
     from kajitori.journal.vault import Vault
     from kajitori.search.library import Library
