@@ -49,7 +49,9 @@ async def keep_records(store: Store, doomed: Sequence[RunRow]) -> Records:
         return further
 
     await each_in_slices(store.database, doomed, read, 0)
-    return await in_thread(lambda: {row.n: dump(audit.to_keep(row, [*audited.pop(row.n).values()])) for row in doomed})
+    return await in_thread(
+        lambda: {row.n: dump(audit.to_keep(row, [*audited.pop(row.n).values()])) for row in doomed}
+    )
 
 
 def lay(db: Connection, store: Store, doomed: Sequence[RunRow], records: Records, job: str) -> None:

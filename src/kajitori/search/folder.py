@@ -75,7 +75,8 @@ class FolderIndex:
                         with contextlib.closing(caches.connect(caches.created(file), root)) as db:
                             return self._search(db, query, limit, cancelled)
                     except (OSError, sqlite3.DatabaseError) as error:
-                        if not (caches.is_damage(error) and self._discard(file)):
+                        was_erased = isinstance(error, sqlite3.Error) and not file.exists()
+                        if not (was_erased or (caches.is_damage(error) and self._discard(file))):
                             break
                 self._memory = caches.connect(":memory:", root)
             return self._search(self._memory, query, limit, cancelled)
