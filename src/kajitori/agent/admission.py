@@ -223,7 +223,7 @@ async def _ask(
 async def typed_edit(execution: Execution, typed: Typed) -> dict[str, Any]:
     """The arguments of an edit that a guard has changed, as the person gave them. Raises `ToolError`."""
     try:
-        return dict(await as_typed(execution, typed["sealed"]))
+        return dict(await as_typed(execution, typed))
     except Unreadable as error:
         raise ToolError(str(error)) from None
 

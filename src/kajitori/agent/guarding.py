@@ -39,6 +39,13 @@ async def masked(guards: Iterable[Guards], text: str, user: str) -> str:
     return text
 
 
+async def hidden(guards: Iterable[Guards], data: dict[str, Any]) -> dict[str, Any]:
+    """For what a step records. It has marks and no placeholders, since no model is shown it."""
+    for each in guards:
+        data = await each._hidden(data)
+    return data
+
+
 async def screen_input(
     guards: Sequence[Guards], created: dict[str, Any], given: Any, parent: Runner
 ) -> dict[str, Any]:

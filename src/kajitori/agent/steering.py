@@ -8,9 +8,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from kajitori.agent.guarding import guards_of, masked, placeholders_in
+from kajitori.agent.guarding import guards_of, hidden, masked, placeholders_in
 from kajitori.agent.inputs import to_message
 from kajitori.core.capability import Notice, Screened
 from kajitori.core.errors import Blocked
@@ -69,17 +70,19 @@ async def opened(data: dict[str, Any]) -> dict[str, Any]:
 
 
 async def attend(runner: Runner) -> None:
-    """Before a program's first step: from now on, the decisions that its execution reads have been screened."""
-    execution, inbox = runner.execution, runner.log.inbox
+    """Before a program's first step: from now on, its guards see each decision and what each step records."""
+    execution, inbox, guards = runner.execution, runner.log.inbox, guards_of(runner.program, runner.parent)
 
     async def wait(scope: Scope, pause: Pause) -> None:
-        if pause.kind in _QUOTING and (guards := guards_of(runner.program, runner.parent)):
+        if pause.kind in _QUOTING and guards:
             pause = replace(pause, reason=await masked(guards, pause.reason, runner.user))
         if pause.id in inbox:
             await _take_decision(runner, inbox[pause.id])
         else:
             await execution.waits.for_person(scope, [pause])
 
+    if guards:
+        execution.hide = partial(hidden, guards)
     if runner.is_replay:
         return
     execution.wait_for_answer = wait

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypedDict
 
 from pydantic_core import from_json
 
 from kajitori.core.events import Decision
 from kajitori.core.typed import Codec
-from kajitori.journal import stand_ins
+from kajitori.journal.concealing import concealed, user_of
 from kajitori.journal.execution import Outcome
 from kajitori.journal.function_step import FunctionStep
 from kajitori.journal.sealing import unseal
@@ -32,46 +31,30 @@ class Typed(TypedDict):
     """Otherwise it is for a workflow, whose steps and output would journal the real value."""
 
 
-@dataclass(frozen=True, slots=True)
-class _Sealed:
-    typed: Typed
-
-
 class Question(FunctionStep):
-    """Its function returns what `accepted` does."""
+    _shown: Any = None
 
-    async def answer(self, codec: Codec) -> Any:
-        result, record = await self.result(), self.execution.recorded.steps[self.key]
-        if record.ended and (token := record.ended.data.get("sealed")):
-            stand_ins.remember(real := await as_typed(self.execution, token), record.ended.data["screened"])
-            return _decoded(codec, real)
-        return result
-
-    def _finished(self, result: Any) -> Outcome:
-        if isinstance(result, _Sealed):
-            return Outcome(
-                "step.finished", {"sealed": result.typed["sealed"], "screened": result.typed["screened"]}
-            )
-        return super()._finished(result)
-
-
-async def accepted(execution: Execution, decision: Decision, codec: Codec) -> Any:
-    """Raises `ValueError` if the answer does not fit."""
-    typed: Typed | None = execution.recorded.values.get(f"{decision.pause}{TYPED}")
-    if typed is None:
-        return _decoded(codec, decision.result)
-    if not typed["in_tool"]:
-        with contextlib.suppress(ValueError):  # its type may have no room for a placeholder
+    async def accepted(self, decision: Decision, codec: Codec) -> Any:
+        """The answer, for the step's function to return. Raises `ValueError` if it does not fit."""
+        typed: Typed | None = self.execution.recorded.values.get(f"{decision.pause}{TYPED}")
+        if typed is None:
             return _decoded(codec, decision.result)
-    try:
-        _decoded(codec, await as_typed(execution, typed["sealed"]))
-    except ValueError:  # whose words would quote the real value
-        raise ValueError(f"{decision.result!r} is not of the type that was asked for.") from None
-    return _Sealed(typed)
+        if not typed["in_tool"]:
+            with contextlib.suppress(ValueError):  # its type may have no room for a placeholder
+                return _decoded(codec, decision.result)
+        try:
+            answer = _decoded(codec, await as_typed(self.execution, typed))
+        except ValueError:  # whose words would quote the real value
+            raise ValueError(f"{decision.result!r} is not of the type that was asked for.") from None
+        self._shown = decision.result
+        return answer
+
+    async def _concealed(self, outcome: Outcome) -> Outcome:
+        return await concealed(self.execution, outcome, self._shown if "result" in outcome.data else None)
 
 
-async def as_typed(execution: Execution, token: str) -> Any:
-    return await unseal(token, execution.log.events[0].data["user"])
+async def as_typed(execution: Execution, typed: Typed) -> Any:
+    return await unseal(typed["sealed"], user_of(execution))
 
 
 def _decoded(codec: Codec, given: Any) -> Any:

@@ -23,6 +23,7 @@ from pydantic_core import PydanticSerializationError, to_jsonable_python
 from kajitori.core.errors import UsageError
 from kajitori.core.secrets import mask
 from kajitori.core.text import mend, shorten
+from kajitori.journal.stand_ins import with_stand_ins
 
 _SECRET = re.compile("api_?key|token|secret|passw|credential|auth", re.IGNORECASE)
 _USERINFO = re.compile(r"://[^/\s:@]{0,200}:[^/\s@]{1,200}@")
@@ -71,7 +72,9 @@ def glimpse(name: str, value: Any) -> Any:
     if _SECRET.search(name):
         return "<hidden>"
     if isinstance(value, str):
-        return mask(shorten(mend(value), _GLIMPSE))  # as it is recorded, so that the two compare equal
+        return mask(
+            shorten(mend(with_stand_ins(value)), _GLIMPSE)
+        )  # as recorded, so that the two compare equal
     if isinstance(value, Decimal | date | UUID | PurePath | Enum):
         return shorten(mend(str(value)), _GLIMPSE)
     if type(value) in (list, tuple):
@@ -97,7 +100,7 @@ def shown(name: str, value: Any, hidden: object, depth: int = 0) -> Any:
     if isinstance(value, bytes | bytearray):
         return f"<{len(value):,} bytes>"
     plain = _plain(value)
-    return _USERINFO.sub("://<hidden>@", mend(plain)) if isinstance(plain, str) else plain
+    return _USERINFO.sub("://<hidden>@", mend(with_stand_ins(plain))) if isinstance(plain, str) else plain
 
 
 def without_secrets(captured: dict[str, Any]) -> dict[str, Any]:

@@ -124,6 +124,8 @@ class Execution:
         self.wait_for_answer: Callable[[Scope, Pause], Awaitable[None]] = self._wait_for_answer
         # Awaited before an effect begins, for as long as it is set.
         self.before_effect: Callable[[], Awaitable[None]] | None = None
+        # In a guarded run: JSON with a mark in place of each value that must not be journalled.
+        self.hide: Callable[[dict[str, Any]], Awaitable[dict[str, Any]]] | None = None
         self.code: Callable[[], Sequence[object]] = tuple  # the functions that the program is made of
         self.origins: dict[int, tuple[object, str]] = {}  # by the id of a function or object, as first seen
         self._fixed: set[int] | None = None

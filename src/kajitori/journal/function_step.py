@@ -26,11 +26,12 @@ from kajitori.core.typed import Codec, from_event, to_event
 from kajitori.journal.arguments import glimpse, without_secrets
 from kajitori.journal.basis import is_question
 from kajitori.journal.captures import Captures
+from kajitori.journal.concealing import concealed, revealed
 from kajitori.journal.execution import Execution, Outcome, Plan
 from kajitori.journal.failures import rebuild_failure, record_failure, same_type
 from kajitori.journal.reconciling import Reconciler, settled_at_once
 from kajitori.journal.recorded import StepRecord
-from kajitori.journal.scope import current
+from kajitori.journal.scope import Scope, current
 
 LONGEST_WAIT = 300.0
 _NEVER_RETRIED = (StepFailed, NotStorable)
@@ -72,9 +73,12 @@ class FunctionStep:
         return Reconciler(lambda _: threads.call(asking), self._accept, self.timeout)
 
     async def result(self) -> Any:
+        key = self.key
         ended = await self.execution.call(self)
         if ended.kind == "step.failed" and "fate" not in ended.data and self.retries:
             ended = await self._follow_separate_tries(ended)
+        if "concealed" in ended.data:
+            ended = await self._revealed(ended, key)
         if ended.kind == "step.failed":
             failure = ended.data["error"]
             with contextlib.suppress(Unavailable):  # the handler can do without it
@@ -105,6 +109,8 @@ class FunctionStep:
             if refusal := await admit(self, defaults):
                 return self._failed(StepFailed(refusal), "failed")
         shown = self.arguments if self.effect != "read" else {}  # for whoever must say whether it happened
+        if shown and self.execution.hide:
+            shown = await self.execution.hide(shown)
         data = {"name": self.name, "arguments": shown}
         return Plan("step.started", {**data, "origin": self.origin} if self.origin else data, self._work)
 
@@ -123,7 +129,24 @@ class FunctionStep:
     async def holds_answer(self, record: StepRecord) -> bool:
         return record.ended is not None and any(map(is_question, self.execution.recorded.within(self.key)))
 
+    async def _revealed(self, ended: Event, key: str) -> Event:
+        """Results still come in their recorded order, and code that gives up meanwhile gets this one next time."""
+        parent = current.get() or self.execution.root
+        with self.execution.waits.handing_over(Scope(self.execution, parent, self.key)):
+            try:
+                return await revealed(self.execution, ended)
+            except asyncio.CancelledError:
+                parent.give_back(key)
+                raise
+
+    async def _concealed(self, outcome: Outcome) -> Outcome:
+        return await concealed(self.execution, outcome) if self.execution.hide else outcome
+
     async def _work(self) -> Outcome | None:
+        outcome = await self._try()
+        return await self._concealed(outcome) if outcome and "concealed" not in outcome.data else outcome
+
+    async def _try(self) -> Outcome | None:
         scope, handling = current.get(), sys.exception()
         assert scope is not None
         scope.timeout = self.timeout
@@ -172,7 +195,7 @@ class FunctionStep:
         log_error(error, f"The step {self.name}", self.execution.log.run_id, self.key)
 
     async def _accept(self, found: Any) -> Outcome:
-        return self._finished(None if self.returns_nothing else found)
+        return await self._concealed(self._finished(None if self.returns_nothing else found))
 
     def _finished(self, result: Any) -> Outcome:
         if isinstance(result, Labelled):

@@ -1,4 +1,4 @@
-"""Encrypts what a person has typed, for as long as it must be stored and no guard has let it pass."""
+"""Encrypts what must be stored though no guard has let it pass, such as the words of a command that waits."""
 
 from __future__ import annotations
 
@@ -23,7 +23,9 @@ _NONCE_SIZE = 12
 
 class Unreadable(KajitoriError):
     def __init__(self) -> None:
-        super().__init__("What was typed can no longer be decrypted, because its key is lost or forgotten.")
+        super().__init__(
+            "A stored value can no longer be decrypted: its key is forgotten, lost or in another journal."
+        )
 
 
 async def seal(value: Any, user: str | None = None) -> str:

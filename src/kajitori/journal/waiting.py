@@ -13,7 +13,7 @@ from kajitori.core.errors import StepFailed, UsageError
 from kajitori.core.events import Decision, Pause
 from kajitori.core.text import mend, shorten
 from kajitori.core.typed import Codec
-from kajitori.journal.answers import Question, accepted
+from kajitori.journal.answers import Question
 from kajitori.journal.arguments import fingerprint
 from kajitori.journal.basis import AGAIN, QUESTION, change_since, is_question
 from kajitori.journal.execution import Execution
@@ -79,14 +79,14 @@ async def ask_person(question: str, answer: Any = str, *, expires: float | timed
         pause = execution.pause("input", key, QUESTION, text, reopened or "", expires_at=deadline)
         while (decision := await answer_to(execution, pause)).choice == "answer":
             try:
-                return await accepted(execution, decision, codec)
+                return await asking.accepted(decision, codec)
             except ValueError as error:
                 reason = f"{text}\nThe last answer does not fit: {shorten(str(error), 300)}"
                 pause = execution.pause("input", key, pause.name, reason, pause.id, expires_at=deadline)
         raise StepFailed(f"Nobody answered: {shorten(question, 200)} {decision.note}".strip())
 
     asking = Question(parent.execution, key, QUESTION, codec.for_validated(), partial(ask_person))
-    return await asking.answer(codec)
+    return await asking.result()
 
 
 async def _version_of(question: str, parent: Scope) -> tuple[str, str]:

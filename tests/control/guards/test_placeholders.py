@@ -137,7 +137,8 @@ async def test_a_write_that_names_a_placeholder_asks_and_then_gets_the_value(sen
     run = await (agent := Agent(model=model, tools=[save], use=[Guards()])).run(f"I am now {ADDRESS}")
     assert "real value of <EMAIL_1>" in run.pauses[0].reason and sent == ["To <EMAIL_7>"]
     await agent.resume(run.id, "approve")
-    assert sent[1] == f"To {ADDRESS}"
+    assert sent[1] == f"To {ADDRESS}" and ADDRESS.encode() not in await runs.export(run.id)
+    assert (await events_of(run.id, "step.started"))[1].data["arguments"] == {"to": "To <EMAIL_1>"}
 
 
 async def test_a_note_for_the_model_keeps_a_placeholder_and_asks_nobody():

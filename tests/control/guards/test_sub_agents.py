@@ -6,12 +6,15 @@ from kajitori import (
     Agent,
     Blocked,
     Capability,
+    Decision,
     Label,
     Prompt,
     Recall,
     ToolError,
+    ask_person,
     branch,
     runs,
+    step,
     tool,
     workflow,
 )
@@ -143,6 +146,31 @@ async def test_a_workflows_guards_screen_its_arguments_and_bind_its_agents(home,
 
     with pytest.raises(Blocked):
         await strict.run(KEY)
+
+
+async def test_steps_give_their_code_real_values_and_journal_none(home, sent):
+    fetched = []
+
+    def fetch() -> dict[str, str]:
+        fetched.append(True)
+        return {"mail": ADDRESS, "key": KEY}
+
+    def check(mail: str) -> None:
+        raise LookupError(f"No account for {mail}")
+
+    @workflow(use=[Guards()])
+    async def flow() -> None:
+        record = await step(fetch, effect="read")
+        try:
+            await step(check, record["mail"], idempotent=True)
+        except LookupError as error:
+            await ask_person("Go on?")
+            sent.extend([record["key"], str(error)])
+
+    run = await flow.resume((await flow.run()).id, Decision("answer", result="Yes"))
+    assert sent == [KEY, f"No account for {ADDRESS}"] and len(fetched) == 1
+    assert (await events_of(run.id, "step.finished"))[0].data["result"]["mail"] == "[EMAIL]"
+    assert not await leaked(home) and (await flow.replay(run.id)).same
 
 
 class Remembers(Capability):

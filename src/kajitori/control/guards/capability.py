@@ -21,6 +21,7 @@ from kajitori.control.guards.guard import (
     Passage,
     Stage,
     chosen,
+    scan,
     verdict_of,
 )
 from kajitori.control.guards.injection import Injection
@@ -146,6 +147,16 @@ class Guards(Guarding):
         guards = [guard.masking() for guard in self.guards if isinstance(guard, DataGuard)]
         verdicts = await self._verdicts(guards, Passage(mend(text), "result", user))
         return (verdicts[-1].text or verdicts[-1].notice) if verdicts else text
+
+    async def _hidden(self, data: dict[str, Any]) -> dict[str, Any]:
+        guards = [guard for guard in self.guards if isinstance(guard, DataGuard)]
+
+        async def value(text: str, before: str) -> str:
+            for guard in guards:
+                text = await scan(partial(guard.marked, before=before), text)
+            return text
+
+        return {name: await replies.map_values(each, f"{name}: ", value) for name, each in data.items()}
 
     def _description(self) -> list[dict[str, Any]]:
         return description.described(self._on["input"])

@@ -66,13 +66,8 @@ class DataGuard(Guard):
         return masking
 
     async def check(self, passage: Passage) -> GuardVerdict:
-        text, lead = passage.text, len(passage.before)
-        whole = passage.before + text
-        spans = [
-            Span(span.kind, max(span.start - lead, 0), span.end - lead)
-            for span in await self.spans(whole, passage)
-            if span.end > lead and not self._allows(span.kind, whole[span.start : span.end])
-        ]
+        text, whole = passage.text, passage.before + passage.text
+        spans = self._disallowed(await self.spans(whole, passage), whole, len(passage.before))
         if not spans:
             return GuardVerdict()
         found = tuple(span.kind for span in spans)
@@ -87,6 +82,19 @@ class DataGuard(Guard):
         names = await Vault().keep(passage.user, entries)
         swapped = replaced(text, spans, dict(zip(spans, names, strict=True)).__getitem__)
         return GuardVerdict("rewrite", swapped, notice, found, placeholders=tuple(dict.fromkeys(names)))
+
+    def marked(self, text: str, before: str) -> str:
+        """With a mark for each value that the rules find, whatever the action."""
+        spans = self._disallowed(self.find(before + text), before + text, len(before))
+        return replaced(text, spans, lambda span: mark_of(span.kind))
+
+    def _disallowed(self, spans: list[Span], whole: str, lead: int) -> list[Span]:
+        """As places in the text that follows the lead."""
+        return [
+            Span(span.kind, max(span.start - lead, 0), span.end - lead)
+            for span in spans
+            if span.end > lead and not self._allows(span.kind, whole[span.start : span.end])
+        ]
 
     def _allows(self, kind: str, value: str) -> bool:
         return any(_covers(each, _entry(kind, value)) for each in self.allow)
