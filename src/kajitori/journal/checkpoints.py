@@ -11,6 +11,7 @@ import contextlib
 import os
 import sqlite3
 import struct
+import threading
 from collections.abc import Iterable, Iterator
 from enum import IntEnum
 from pathlib import Path
@@ -23,6 +24,7 @@ _LOG_HEADER = struct.Struct(">8xIII12x")
 _FRAME_HEADER = struct.Struct(">I4xI12x")  # the page, and the salt
 _NOTE = struct.Struct(">IBI")
 _READ_FRAMES = 1_000
+_LARGE_BYTES = 20_000_000
 
 
 class _State(IntEnum):
@@ -66,7 +68,10 @@ class Checkpoints:
         if self._file and not self._file.is_at(self._path):
             self._close_file()
         note = self._note
-        if not self._path.stat().st_size:
+        if (size := self._path.stat().st_size) > _LARGE_BYTES:
+            # If it has just been copied or restored, the first checkpoint would wait for all of it to reach the disk.
+            threading.Thread(target=self._pages.flush, name="kajitori-flush", daemon=True).start()
+        if not size:
             self._note = _Note(0, _State.NEW)
         elif note.state == _State.CLOSED or not self._log.exists():
             self._note = _Note(note.missed + (note.state != _State.CLOSED), _State.NEW)

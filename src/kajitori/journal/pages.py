@@ -6,6 +6,7 @@ between the page's pointers and its content, and no statement short of `VACUUM` 
 
 from __future__ import annotations
 
+import contextlib
 import os
 import struct
 from collections.abc import Iterable
@@ -43,6 +44,11 @@ class PageFile:
 
     def close(self) -> None:
         os.close(self._file)
+
+    def flush(self) -> None:
+        """From any thread. If the file is closed meanwhile, there is nothing to do."""
+        with contextlib.suppress(OSError):
+            os.fsync(self._file)
 
     def suspects(self, first: int, count: int) -> list[int] | None:
         """Those of these pages that `clear` should look at. None past the end. It needs no lock."""

@@ -77,7 +77,7 @@ def check_question(question: str) -> None:
 
 async def search_knowledge(queries: list[str], collection: str) -> list[Source]:
     knowledge = Knowledge(collection)
-    if not await knowledge.list():
+    if not (await knowledge.list(shared=True) or await knowledge.list()):
         return []
     found = [passage for query in queries for passage in await knowledge.search(query[:2_000], limit=2)]
     unique = {
