@@ -12,10 +12,12 @@ from pydantic import BaseModel
 from kajitori import (
     Agent,
     Decision,
+    Knowledge,
     ModelSettings,
     RunFailed,
     ToolError,
     ask_person,
+    memory,
     runs,
     step,
     tool,
@@ -108,7 +110,7 @@ async def test_a_model_can_neither_send_a_key_by_its_marker_nor_write_the_marker
     model = ScriptedModel(*calls, "Done.")
     await Agent(model=model, tools=[look, save]).run("Go.")
     assert got == [MARKER, "[secret:OTHER]"]
-    assert "would destroy the real value" in model.requests[2].messages[-1].text
+    assert "in place of the real value" in model.requests[2].messages[-1].text
 
 
 class Link(BaseModel):
@@ -159,6 +161,67 @@ async def test_a_resume_without_the_variable_names_it_and_goes_on_once_it_is_set
     monkeypatch.setenv("RATES_API_KEY", "rotated-9f86d081")
     assert (await signed.resume(run.id)).status == "completed"
     assert used[0][0].endswith("k=rotated-9f86d081")
+
+
+async def test_an_effect_that_was_given_a_key_is_not_new_once_that_key_is_replaced(monkeypatch):
+    posted = []
+
+    def post(url: str) -> None:
+        posted.append(url)
+
+    @workflow
+    async def inner(url: str) -> None:
+        await step(post, url, effect="send")
+
+    @workflow
+    async def notify() -> None:
+        url = f"https://rates.example/?k={os.environ['RATES_API_KEY']}"
+        await step(post, url, effect="send")
+        await inner(url)
+        await ask_person("Go on?")
+        await step(post, "done", effect="send")
+
+    run = await notify.run()
+    monkeypatch.setenv("RATES_API_KEY", "rotated-9f86d081")
+    assert (await notify.resume(run.id, decision=Decision("answer", result="yes"))).status == "completed"
+    assert posted[2:] == ["done"]
+
+
+@pytest.mark.parametrize("lead", [b"", b"\xff", b"\xff\xfe"])
+async def test_a_key_in_a_steps_bytes_is_not_stored_in_base64(lead):
+    content = lead + KEY.encode() + b"\xfb\xff"
+
+    def download() -> bytes:
+        return content
+
+    @workflow
+    async def fetch() -> bool:
+        return await step(download, effect="read") == content
+
+    run = await fetch.run()
+    (result,) = (event.data["result"] for event in await runs.events(run.id) if event.kind == "step.finished")
+    assert run.output and MARKER in result and len(result.replace(MARKER, "")) <= 12
+
+
+async def test_the_end_of_a_key_that_pydantic_has_shortened_is_masked(caplog):
+    def check() -> None:
+        Link(url=f"https://rates.example/v1/latest?from=JPY&{KEY}")
+
+    @workflow
+    async def flow() -> None:
+        await step(check, effect="read")
+
+    with pytest.raises(RunFailed):
+        await flow.run()
+    assert f"...{MARKER}" in caplog.text and CORE not in caplog.text
+
+
+async def test_a_key_in_a_title_or_a_documents_metadata_is_masked(tmp_path):
+    await Agent(model=ScriptedModel("Hello.")).run("Hi.", thread="t")
+    await memory.rename("t", f"About {KEY}")
+    assert (await memory.threads())[0].title == f"About {MARKER}"
+    (tmp_path / "rates.md").write_text("The rates.")
+    await Knowledge(embeddings="none").add(tmp_path, metadata={"from": f"https://rates.example/{KEY}"})
 
 
 async def test_a_key_in_extra_body_reaches_the_provider_and_nothing_else(serve):

@@ -1,3 +1,4 @@
+import html
 import json
 from urllib.parse import quote, quote_plus
 
@@ -24,6 +25,11 @@ BKcwggSjAgEAAoIBAQC7VJTUt9Us8cKj
         ("DB_PASSWORD", "correct horse battery", "correct horse battery"),
         ("DB_PASSWORD", "ひみつのあいことば", "ひみつのあいことば"),
         ("SHOP_TOKEN", f" {KEY}\n", KEY),
+        ("DB_PASSWORD_PROD", "Tanuki2027!", "Tanuki2027!"),
+        ("PAYMENTS", f"sk_live_{KEY}", f"sk_live_{KEY}"),
+        ("ALERTS", f"https://hooks.slack.com/services/T01/B02/{KEY}", KEY),
+        ("BASIC_AUTH", "shop:t4nuki!x", "t4nuki!x"),
+        ("OTEL_EXPORTER_OTLP_HEADERS", f"Authorization=Basic {KEY},team=a", KEY),
         ("SHOP_AUTH", f"Bearer {KEY}", KEY),
         ("KAJITORI_TOKENS", f"ann:{KEY},bob:{KEY[::-1]}", KEY[::-1]),
         ("DATABASE_URL", "postgresql://app:p%40ss-w0rd@db/shop", "p@ss-w0rd"),
@@ -60,6 +66,9 @@ def test_a_secret_is_found_wherever_a_variable_holds_it(name, value, secret):
         ("PWD", "/srv/app-2027/current"),
         ("GIT_AUTHOR_NAME", "Hanako Yamada 2nd"),
         ("GIT_COMMIT", "9f86d081884c7d659a2feaa0c55ad015"),
+        ("SMTP_AUTH", "info@shop.example"),
+        ("NEXT_AUTH", "http://localhost:3000"),
+        ("CSV_HEADERS", "orderId,customerName2,shippingAddressLine1"),
         ("USE_AUTH", "true"),
         ("SECRET_NAME", "prod/shop/database1"),
     ],
@@ -86,12 +95,14 @@ def test_a_password_that_is_a_word_goes_only_where_it_stands_as_one():
         quote_plus,
         lambda key: quote(key, safe=""),
         json.dumps,
+        html.escape,
+        lambda key: json.dumps(key).replace("&", "\\u0026"),
         repr,
         lambda key: key.replace("/", "\\/"),
     ],
 )
 def test_a_secret_is_found_as_clients_escape_it_and_comes_back_the_same(spell):
-    key = 'k3y/"鍵" +\\=9f86d0'
+    key = 'k3y/"鍵" +&\\=9f86d0'
     secrets, data = Secrets({"SHOP_TOKEN": key}), {"url": [spell(key), key], key: 1}
     payload = json.dumps(data, ensure_ascii=False).encode()
     masked = secrets.masked(payload, restorable=True)

@@ -89,9 +89,9 @@ class ToolStep:
             raise ToolError(prompt(__file__, "copied a stub", tool=READ_RESULT))
         if self.is_own:
             return tool, call, tool.validate(call.arguments)
-        # A marker would take the place of the real value, as in a settings file that is read and written back.
-        overwrites = tool.effect in ("write", "destroy") and not self.only_delegates
-        if overwrites and (marker := of_environment().marker_in(dump(call.arguments))):
+        # A marker would take the place of the real value, as in a settings file that is written back, or a link.
+        acts = tool.effect != "read" and not self.only_delegates
+        if acts and (marker := of_environment().marker_in(dump(call.arguments))):
             raise ToolError(prompt(__file__, "copied a secret", marker=marker))
         call = await self._rewritten(run.hooks.before_tool, call)
         action = await self._action(tool, call.arguments)

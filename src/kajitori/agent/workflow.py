@@ -25,7 +25,7 @@ from kajitori.core.capability import Guarding
 from kajitori.core.errors import NotStorable, UsageError
 from kajitori.core.events import Event
 from kajitori.core.model import Model, ModelSettings
-from kajitori.core.secrets import Unavailable, restored
+from kajitori.core.secrets import Unavailable, mask_json, restored
 from kajitori.core.text import shorten
 from kajitori.core.typed import Codec, from_event, shown, to_event, type_hints
 from kajitori.core.usage import Budget
@@ -165,7 +165,10 @@ class Workflow(Runnable[T]):
                 return await screen_arguments(guards, data, user, is_inside=enclosing() is not None)
             return data
 
-        return Launch(fingerprint(self.name, bound), data), options or {}
+        identity, parent = fingerprint(self.name, bound), enclosing()
+        if parent and parent.execution.recorded.key_version > 1:
+            identity = mask_json(identity)
+        return Launch(identity, data), options or {}
 
     def _budget(self, state: RunState, parent: Runner | None) -> Budget:
         """The default is for a whole run, so a workflow inside one has none. A run begun without one stays so."""

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import re
 
+from kajitori.core.secrets import of_environment
+
 MASK = "***"
 
 _SECRET = (
@@ -51,6 +53,7 @@ def mask_url(url: str) -> str:
 
 def mask_text(text: str) -> str:
     """A short query value with an ordinary name stays, since a message often goes into a later step's key."""
+    text = of_environment().mask_ends(text)
     text = _PARAMETER.sub(_masked_parameter, _USERINFO.sub(f"{MASK}@", text))
     for pattern in (_WEBHOOK, _HEADER, _FIELD):
         text = pattern.sub(rf"\1{MASK}", text)

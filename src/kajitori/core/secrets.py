@@ -6,20 +6,23 @@ and have it sent.
 
 from __future__ import annotations
 
+import functools
 import itertools
 import json
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from pydantic_core import from_json, to_jsonable_python
 
-from kajitori.core.secret_variables import Spelling, spellings
+from kajitori.core.secret_variables import Spelling, in_base64, spellings
 
 SECRETS = "$secrets"
 """The key under which stored data says what its markers stand for: a variable and a form of it, or None if unknown."""
 MARKER = re.compile(r"\[secret:[^\s\]]{1,200}\]")
+_SHORTEST_END, _LONGEST_END = 8, 60
+_MOST_CUTS = 50
 
 
 class Unavailable(ValueError):
@@ -29,8 +32,9 @@ class Unavailable(ValueError):
 class Secrets:
     """Those of one state of the environment."""
 
-    def __init__(self, variables: Mapping[str, str]) -> None:
-        found = [each for name in sorted(variables) for each in spellings(name, variables[name])]
+    def __init__(self, variables: Mapping[str, str], more: Iterable[Spelling] = ()) -> None:
+        found = [*(each for name in sorted(variables) for each in spellings(name, variables[name])), *more]
+        self._found = found
         self._texts = {(each.variable, each.form): each.text for each in found}
         self._by_needle: dict[str, Spelling] = {}
         for each in sorted(found, key=lambda each: -len(each.text)):  # a whole comes before its parts
@@ -38,6 +42,23 @@ class Secrets:
         self._encoded = [_dump(needle)[1:-1] for needle in self._by_needle]
         self._markers = set(map(_plain_marker, found))
         self.longest = max(map(len, self._by_needle), default=0)
+
+    @functools.cached_property
+    def for_code(self) -> Secrets:
+        """For the values of the user's code, whose bytes are stored in base64. Other events are spared that search."""
+        plain = [each for each in self._found if each.form.endswith("/") and not each.before]
+        return Secrets({}, [*self._found, *(encoded for each in plain for encoded in in_base64(each))])
+
+    def mask_ends(self, text: str) -> str:
+        """The start or the end of one, where a library has shortened a value with dots, as pydantic does."""
+        for found in itertools.islice(re.finditer(r"\.\.\.", whole := text), _MOST_CUTS):
+            for needle, each in self._by_needle.items():
+                for size in range(min(len(needle), _LONGEST_END), _SHORTEST_END - 1, -1):
+                    if whole.endswith(needle[:size], 0, found.start()):
+                        text = text.replace(f"{needle[:size]}...", f"{_plain_marker(each)}...")
+                    if whole.startswith(needle[-size:], found.end()):
+                        text = text.replace(f"...{needle[-size:]}", f"...{_plain_marker(each)}")
+        return text
 
     def mask(self, text: str, marker: Callable[[Spelling], str] | None = None) -> str:
         for needle, each in self._by_needle.items():
@@ -85,9 +106,9 @@ class Secrets:
             if markers[found[0]] is None:
                 raise Unavailable(f"{found[0]} stands for a secret that was left out of the run's export")
             variable, form = markers[found[0]]
-            if (variable, form) not in self._texts:
-                raise Unavailable(f"it held the value of {variable}, which is never stored. Set it again")
-            return self._texts[variable, form]
+            if (text := self.for_code._texts.get((variable, form))) is None:
+                raise Unavailable(f"it held the value of {variable}, which is never stored. Set it as it was")
+            return text
 
         return _each_text(value, lambda text: MARKER.sub(secret, text))
 
@@ -109,9 +130,15 @@ def mask(text: str) -> str:
     return of_environment().mask(text)
 
 
+def mask_json(payload: bytes) -> bytes:
+    """For what identifies a step, which is still that step after a key has been replaced."""
+    secrets = of_environment()
+    return secrets.mask(payload.decode()).encode() if secrets.are_in(payload) else payload
+
+
 def mask_data(data: dict[str, Any], *, restorable: bool = False) -> dict[str, Any]:
     """Plain data, or a copy of it if it has any."""
-    secrets = of_environment()
+    secrets = of_environment().for_code if restorable else of_environment()
     if secrets.longest and secrets.are_in(payload := _dump(data)):
         return secrets.masked(payload, restorable=restorable)
     return data

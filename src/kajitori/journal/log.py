@@ -166,8 +166,10 @@ class Lease(Log):
         if self._broken:
             raise self._broken
         payload, secrets = dump(event.data), of_environment()
+        if is_for_code := event.kind in _FOR_CODE:
+            secrets = secrets.for_code
         if secrets.are_in(payload):
-            event = replace(event, data=secrets.masked(payload, restorable=event.kind in _FOR_CODE))
+            event = replace(event, data=secrets.masked(payload, restorable=is_for_code))
             payload = dump(event.data)
         self._unwritten.append((event, payload))
         return event

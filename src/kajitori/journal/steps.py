@@ -14,6 +14,7 @@ from typing import Any, TypeVar, overload
 
 from kajitori.core import threads
 from kajitori.core.errors import UsageError
+from kajitori.core.secrets import mask_json
 from kajitori.core.tools import Effect, Labelled, Tool, check_effect, check_reconcile
 from kajitori.core.typed import Codec, type_hints
 from kajitori.journal.arguments import by_name, by_position, fingerprint, without_secrets
@@ -170,7 +171,7 @@ def _key_of_call(
     identity = fingerprint(name, (owner, *by_position(bound), held.identity()), with_defaults=False)
     source = origin(held, execution.origins, execution.recorded.seed, of_objects=effect != "read")
     objects = list(held.objects.values()) if effect != "read" else ()
-    return scope.key_for(name, identity, function, objects, source), source
+    return scope.key_for(name, mask_json(identity), function, objects, source), source
 
 
 def step_key() -> str:

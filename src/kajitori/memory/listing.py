@@ -8,6 +8,7 @@ from datetime import UTC, datetime
 from kajitori.agent.inputs import DEFAULT_USER, check_name
 from kajitori.core.errors import UsageError
 from kajitori.core.messages import Message
+from kajitori.core.secrets import mask
 from kajitori.core.text import shorten
 from kajitori.journal.database import Connection
 from kajitori.journal.store import Store
@@ -61,7 +62,7 @@ async def rename(thread: str, title: str, *, user: str = DEFAULT_USER) -> None:
 
     def write(db: Connection) -> None:
         db.execute("DELETE FROM memory_titles WHERE user = ? AND thread = ?", (user, thread))
-        values = (user, thread, " ".join(title.split()))
+        values = (user, thread, mask(" ".join(title.split())))
         db.execute("INSERT INTO memory_titles (user, thread, title) VALUES (?, ?, ?)", values)
 
     await store.database.submit(write, "fsync", about=f"titles of {user}")

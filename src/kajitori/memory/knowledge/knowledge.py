@@ -15,6 +15,7 @@ from kajitori.core.errors import ModelError, ToolError, UsageError
 from kajitori.core.messages import ToolCall, ToolResult
 from kajitori.core.model import Listener
 from kajitori.core.prompts import prompt
+from kajitori.core.secrets import mask_data
 from kajitori.core.threads import in_thread
 from kajitori.core.tools import Labelled, Tool, ToolContext
 from kajitori.core.users import holder_of, is_within
@@ -292,4 +293,4 @@ def _plain(metadata: Mapping[str, Any] | None) -> dict[str, Any] | None:
         raise UsageError(
             f"Metadata has {MAX_METADATA_CHARS:,} characters at most, and no key {NAME} or {ROOT}."
         )
-    return dict(json.loads(text))
+    return dict(mask_data(json.loads(text)))
