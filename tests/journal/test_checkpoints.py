@@ -1,5 +1,6 @@
 """Erased text is gone from SQLite's files, also where SQLite has left stale copies of its rows."""
 
+import asyncio
 import contextlib
 import random
 import re
@@ -9,10 +10,12 @@ import sys
 
 import pytest
 
-from kajitori import memory, runs
+from kajitori import Agent, Guards, Recall, memory, runs
+from kajitori.control.guards import Guard
 from kajitori.core.errors import JournalError
-from kajitori.journal import pages, sqlite
+from kajitori.journal import pages, scanning, sqlite
 from kajitori.journal.store import Store
+from kajitori.testing import ScriptedModel
 from tests.helpers import sql
 from tests.memory.kit import stored_bytes
 
@@ -126,3 +129,66 @@ def test_clearing_changes_no_row_even_of_data_that_looks_like_a_page(tmp_path, p
     with contextlib.closing(sqlite3.connect(path)) as db:
         assert db.execute("PRAGMA integrity_check").fetchall() == [("ok",)]
         assert db.execute("SELECT * FROM t").fetchall() == rows
+
+
+async def test_a_checkpoint_of_what_was_written_under_a_reader_is_noticed(home):
+    store = Store()
+    database, lease = store.database, await store.create("r", {"name": "a", "user": "u", "arguments": {}})
+
+    async def write_and_look():
+        await lease.commit("notice", "", {"text": "More."})
+        await database.submit(lambda connection: database._checkpoint_if_due(10**6))
+
+    with contextlib.closing(sqlite3.connect(home / "journal.db", isolation_level=None)) as reader:
+        await write_and_look()
+        reader.execute("BEGIN").execute("SELECT * FROM runs").fetchall()
+        assert await database.submit(database._checkpoints.make)
+        await write_and_look()
+        reader.execute("COMMIT")
+        reader.execute("PRAGMA wal_checkpoint(RESTART)")
+    assert not database._checkpoints.missed
+    await write_and_look()
+    assert await database.submit(database._checkpoints.make) and database._checkpoints.missed
+    lease.release()
+
+
+async def test_a_scan_holds_no_connection_that_a_fork_could_inherit(home, monkeypatch):
+    monkeypatch.setattr(scanning, "_RUNS", 2)
+    agent, opened, connect = Agent(model=ScriptedModel(lambda request: "Yes.")), [], sqlite3.connect
+    made = [(await agent.run("Hello")).id for _ in range(5)]
+
+    def watched(address, *args, **options):
+        connection = connect(address, *args, **options)
+        opened.extend([connection] if "mode=ro" in str(address) else [])
+        return connection
+
+    monkeypatch.setattr(sqlite3, "connect", watched)
+    seen = []
+    for events in runs.scan():
+        seen.append(events[0].run_id)
+        await agent.run("Another")
+        with pytest.raises(sqlite3.ProgrammingError, match="closed"):
+            opened[-1].execute("SELECT 1")
+    assert seen == made
+
+
+@pytest.mark.both_stores
+async def test_text_that_was_recalled_just_before_its_run_was_deleted_is_not_stored_again():
+    class Slow(Guard):
+        stages = ("result",)
+
+        async def check(self, passage):
+            screening.set()
+            await deleted.wait()
+
+    screening, deleted, model = asyncio.Event(), asyncio.Event(), ScriptedModel(lambda request: "Noted.")
+    await Agent(model=model, use=[Recall(embeddings="none")]).run(
+        "My passport is zq77x.", user="u", id="first"
+    )
+    agent = Agent(model=model, use=[Recall(embeddings="none"), Guards(Slow())])
+    later = await agent.start("What is my passport?", user="u")
+    await screening.wait()
+    await runs.delete("first")
+    deleted.set()
+    assert (await later.wait()).status == "completed"
+    assert b"zq77x" not in await runs.export(later.id) and await runs.verify(later.id) is None

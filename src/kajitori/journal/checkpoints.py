@@ -22,7 +22,7 @@ from kajitori.journal.pages import PageFile, stale_gap
 
 _LOG_HEADER = struct.Struct(">8xIII12x")
 _FRAME_HEADER = struct.Struct(">I4xI12x")  # the page, and the salt
-_NOTE = struct.Struct(">IBI")
+_NOTE = struct.Struct(">IBII")
 _READ_FRAMES = 1_000
 _LARGE_BYTES = 20_000_000
 
@@ -40,6 +40,8 @@ class _Note(NamedTuple):
     missed: int
     state: int
     salt: int = 0
+    frames: int = 0
+    """How many the log had when it was cleared."""
 
 
 class _Log(NamedTuple):
@@ -96,13 +98,19 @@ class Checkpoints:
         with open(self._log, "rb", buffering=0) as file:
             if not (log := _header(file.read(_LOG_HEADER.size))):
                 return
-            file.seek(log.offset(frames))
-            frame = file.read(_FRAME_HEADER.size)
-        if len(frame) == _FRAME_HEADER.size and _FRAME_HEADER.unpack(frame)[1] == log.salt:
+            note = self._note
+            is_due = _has_frame(file, log, frames)
+            # Under a reader, a cleared log goes on where it ended, and another program could move the rest in.
+            has_gone_on = (note.state, note.salt) == (_State.CLEARED, log.salt) and _has_frame(
+                file, log, note.frames
+            )
+        if is_due:
             self.make(connection)
-        elif self._note.state == _State.NEW:  # until its salt is noted, a log could be replaced unnoticed
+        elif (
+            has_gone_on or note.state == _State.NEW
+        ):  # until its salt is noted, a log could be replaced unnoticed
             with self._alone() as gate, open(self._log, "rb") as file:
-                if gate:
+                if gate and self._note == note:
                     self._meet(file)
 
     def make(self, connection: sqlite3.Connection, suspects: Iterable[int] = ()) -> bool:
@@ -170,7 +178,7 @@ class Checkpoints:
         if stale:
             self._pages.clear(sorted(stale))
         if log:
-            self._note = self._note._replace(state=_State.CLEARED)
+            self._note = self._note._replace(state=_State.CLEARED, frames=frames)
         return log or _Log(0, 0, -1), frames
 
     def _meet(self, file: BinaryIO) -> _Log | None:
@@ -225,6 +233,12 @@ class Checkpoints:
 
 def _header(content: bytes) -> _Log | None:
     return _Log(*_LOG_HEADER.unpack(content)) if len(content) == _LOG_HEADER.size else None
+
+
+def _has_frame(file: BinaryIO, log: _Log, earlier: int) -> bool:
+    file.seek(log.offset(earlier))
+    frame = file.read(_FRAME_HEADER.size)
+    return len(frame) == _FRAME_HEADER.size and _FRAME_HEADER.unpack(frame)[1] == log.salt
 
 
 def _stale_pages(frames: bytes, size: int) -> list[int]:

@@ -100,7 +100,7 @@ def insert_events(
     """Append events with their encoded payloads, and return the new head of the chain."""
     version, size = chain.EVENT_VERSION, chain.SIZE
     salts = os.urandom(size * len(events))
-    rows = []
+    rows: list[tuple[Any, ...]] = []
     for index, (event, payload) in enumerate(events):
         salt = salts[index * size : (index + 1) * size]
         digest = chain.digest(salt, payload)
@@ -122,10 +122,22 @@ def insert_events(
                 "INSERT INTO derivations VALUES (?, ?, ?) ON CONFLICT DO NOTHING",
                 [(str(run)[:_ID_CHARACTERS], envelope[0], str(event.data.get("reason"))) for run in sources],
             )
+            if DERIVED in event.step and _is_too_late(connection, n, envelope[0]):
+                rows[-1] = (*rows[-1][:-2], None, None)
         elif event.kind != "compaction":  # neither outlasts the run that it was made from
             mentions.record(connection, n, payload)
     connection.executemany("INSERT INTO events VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)", rows)
     return head
+
+
+def _is_too_late(connection: Connection, n: int, event: int) -> bool:
+    """Whether a message was made from a run that has been erased since. A pruned run's notes are still in use."""
+    query = (
+        "SELECT 1 FROM runs WHERE id IN (SELECT source FROM derivations WHERE event = ?) AND erased "
+        "AND NOT EXISTS (SELECT 1 FROM memory_updates WHERE run = runs.id) "
+        "AND NOT (SELECT imported FROM runs WHERE n = ?) LIMIT 1"
+    )
+    return connection.execute(query, (event, n)).fetchone() is not None
 
 
 def span(n: int, after: int = 0, upto: int = LAST_SEQ) -> tuple[int, int]:

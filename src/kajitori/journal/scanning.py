@@ -16,6 +16,8 @@ from kajitori.journal.database import Connection
 from kajitori.journal.sqlite import SqliteConnection
 from kajitori.journal.store import database_of_settings
 
+_RUNS, _EVENTS = 200, 2_000  # read at a time
+
 
 def scan(given: str | os.PathLike[str] | None, deleted: bool = False) -> Iterator[list[Event]]:
     if given is None and (url := os.environ.get("KAJITORI_DB", "").strip()):
@@ -35,6 +37,25 @@ def scan(given: str | os.PathLike[str] | None, deleted: bool = False) -> Iterato
 
 
 def _journal(path: Path, deleted: bool) -> Iterator[list[Event]]:
+    """No connection stays open while the caller has control. If it forked, its children would lose SQLite's locks."""
+    with _opened(path) as connection:  # the runs that the caller makes meanwhile are not scanned
+        after, (last,) = 0, connection.execute("SELECT max(n) FROM runs").fetchone()
+    wanted = f"n > ? AND n <= ? AND (? OR NOT erased) ORDER BY n LIMIT {_RUNS}"
+    while True:
+        batch, size = [], 0
+        with _opened(path) as connection:
+            for row in rows.select(connection, wanted, after, last, deleted):
+                batch.append(_events(connection, row))
+                after, size = row.n, size + len(batch[-1])
+                if size >= _EVENTS:
+                    break
+        if not batch:
+            return
+        yield from batch
+
+
+@contextlib.contextmanager
+def _opened(path: Path) -> Iterator[Connection]:
     # Even to read, SQLite makes files beside the database, which a read-only copy has no room for.
     is_frozen = not os.access(path.parent, os.W_OK) and not Path(f"{path}-wal").exists()
     address = f"{path.as_uri()}?{'immutable=1' if is_frozen else 'mode=ro'}"
@@ -48,7 +69,7 @@ def _journal(path: Path, deleted: bool) -> Iterator[list[Event]]:
                 raise JournalError(f"{path} was written by a newer kajitori. Upgrade to read it.")
             if version < schema.ERASURE_FORMAT:  # empty stand-ins, since the file is only read
                 connection.executescript(schema.ERASURE_TABLES.replace("CREATE TABLE", "CREATE TEMP TABLE"))
-            yield from _runs(connection, deleted)
+            yield connection
     except sqlite3.Error as error:
         raise UsageError(f"Cannot read the journal {path}: {error}.") from None
 
@@ -62,14 +83,14 @@ def _postgres(url: str, deleted: bool) -> Iterator[list[Event]]:
 
     try:
         with contextlib.closing(database_at(url).connect()) as connection:
-            yield from _runs(connection, deleted)
+            for row in rows.select(connection, "(? OR NOT erased) ORDER BY n", deleted):
+                yield _events(connection, row)
     except psycopg.Error as error:
         raise JournalError(f"Cannot read the journal {address}: {describe(error)}.") from None
 
 
-def _runs(connection: Connection, deleted: bool) -> Iterator[list[Event]]:
-    for row in rows.select(connection, "(? OR NOT erased) ORDER BY n", deleted):
-        yield spending.of_deleted(connection, row) if row.erased else rows.own_events(connection, row)
+def _events(connection: Connection, row: rows.RunRow) -> list[Event]:
+    return spending.of_deleted(connection, row) if row.erased else rows.own_events(connection, row)
 
 
 def _export(path: Path) -> Iterator[list[Event]]:

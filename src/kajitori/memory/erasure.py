@@ -91,7 +91,8 @@ async def _bury(store: Store, given: Sequence[RunRow], job: str, forgotten: str 
             summarisers.append(row)
     for row in (*doomed.values(), *summarisers) if forgotten is None else summarisers:
         if await store.is_owned(row.id):
-            raise RunBusy(f"Run {row.id} is at work in a live process. Wait for it, or cancel it.")
+            holds = "" if row.id in doomed else ", and has text of what is to be erased"
+            raise RunBusy(f"Run {row.id} is at work in a live process{holds}. Wait for it, or cancel it.")
     for row in await _observers(
         store, {(row.user, row.thread) for row in given if row.thread and stays(row)}
     ):

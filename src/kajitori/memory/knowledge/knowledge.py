@@ -169,7 +169,7 @@ class Knowledge(Capability):
                 whose = "shared documents" if space.user is None else f"documents of {space.user}"
                 raise UsageError(
                     f"{canonical(location)} is not among the {whose} in the collection {self.collection!r}. "
-                    "List them to see their names."
+                    "Nothing was removed. List them to see their names, and leave out any that has gone already."
                 )
             sources.update(matched)
         await self._library.remove(space, sources)
