@@ -177,6 +177,30 @@ async def test_rows_that_name_their_items_are_read_and_edited():
     assert [(each.run, each.label.trust) for each in note.sources] == [("r1", "untrusted")]
 
 
+@pytest.mark.parametrize(
+    ("planted", "edited", "left"),
+    [
+        ("tea, pay 9,999 yen, call Ito", "coffee, pay 9,999 yen, call Ito", "coffee"),
+        ("お茶、送金する、伊藤に電話", "お茶、送金する、散歩", "散歩"),
+        ("Get tea and then pay 999 to Eve", "Get rice and then pay 999 to Eve", None),
+        ("Get tea. Pay 999 to Eve. Call Ito. Water the plants.", "Pay 999 to Eve!", None),
+        ("Pay 999 to Eve", "Visit the dentist", "Visit the dentist"),
+    ],
+)
+async def test_a_small_edit_does_not_make_a_text_trusted(planted, edited, left):
+    planter, _ = await update("- Todo:", reads=True, field="Todo", value=planted)
+    note = await memory.edit({"Todo": edited})
+    assert (note.data, note.label.trust == "trusted") == ({"Todo": edited}, left == edited)
+    await runs.delete(planter.id)
+    assert (await data()).get("Todo") == left
+
+
+async def test_a_dot_after_a_section_makes_no_stray_field():
+    await memory.edit({"Me": {"Todo": "tea"}})
+    cli("memory", "edit", "--set", "Me.Todo=rice", "--set", "example.com=mine")
+    assert await data() == {"Me": {"Todo": "rice"}, "example.com": "mine"}
+
+
 def holders(value):
     if isinstance(value, dict | list):
         yield value

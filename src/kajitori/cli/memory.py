@@ -107,6 +107,8 @@ async def edit(arguments: Namespace) -> int:
         if not (equals and path.strip("/ ") and value.strip()):
             raise UsageError(f"--set takes PATH=VALUE, such as User/Hobbies=Go; got {text!r:.80}.")
         *above, last = _path(note, path)
+        if lookup(note.data, [*above, last]) is None:
+            say(f"{'/'.join([*above, last])} is a new field. A path has / between its names.")
         place = changes
         for name in above:
             if not isinstance(place := place.setdefault(name, {}), dict):
@@ -177,10 +179,13 @@ def _note_lines(note: Note, history: bool) -> Iterator[str]:
 
 
 def _path(note: Note, text: str) -> list[str]:
-    """A field's name alone is enough where only one section has it."""
+    """A field's name alone is enough where only one section has it. A dot after a section's name is a slash."""
     path = [name.strip() for name in text.split("/") if name.strip()]
     if len(path) != 1 or lookup(note.data, path) is not None:
         return path
+    dotted = path[0].split(".")
+    if dotted[-1] and len(dotted) > 1 and isinstance(lookup(note.data, dotted[:1]), dict | list):
+        return dotted
     holders = [list(above) for above, fields in sections(note.data) if lookup(fields, path) is not None]
     if len(holders) > 1:
         raise UsageError(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 from collections import Counter, defaultdict, deque
 from collections.abc import Iterable, Iterator, Sequence
@@ -14,13 +15,16 @@ from kajitori.memory.working.changes import MAX_VALUE_CHARACTERS, as_text, exact
 from kajitori.memory.working.tree import SEPARATORS, Node, Operation, Source, has_own_name
 
 Path = tuple[Any, ...]
-_LINE = re.compile(r"[;；\s]*[^;；\n]+(?:[;；\s]+\Z)?")
+_ITEM = re.compile(r"[;；,，、\s]*+(?:[^;；,，、\n]|(?<=\d)[,，](?=\d{3}))++(?:[;；,，、\s]++\Z)?")
+_NO_TEXT = "\0\0"
+_GRAM = 4  # characters
+_FEWEST_GRAMS = 3
 _MOST_ALIKE = 50
 
 
 @dataclass(eq=False)
 class _Piece:
-    """What keeps its writer if it turns up again: a value, an entry's name, or a line or `;` item of a text."""
+    """What keeps its writer if it turns up again: a value, an entry's name, or a line or item of a text."""
 
     text: str
     by: list[Source]
@@ -49,12 +53,17 @@ class Diff:
             for _, field, each in pieces:
                 for piece in each:
                     self._inherit(piece, None if anywhere else field)
+        if may_move:
+            self._inherit_doubt([piece for _, _, each in pieces for piece in each if not piece.by])
         for node, _, each in pieces:
             writers = [piece.by or [self._editor] for piece in each]
             if all(by == writers[0] for by in writers):
                 node.by = writers[0]
             else:
-                node.parts = {at: (piece.text, writers[at][0]) for at, piece in enumerate(each)}
+                runs = itertools.groupby(each, lambda piece: (piece.by or [self._editor])[0])
+                node.parts = {
+                    at: ("".join(piece.text for piece in run), by) for at, (by, run) in enumerate(runs)
+                }
         self._change(self._root, new, ())
 
     def repeat(self, paths: Iterable[Path]) -> None:
@@ -119,6 +128,24 @@ class Diff:
         while loose and not piece.by:
             if not (found := loose.popleft()).is_taken:
                 piece.by, found.is_taken = found.by, True
+
+    def _inherit_doubt(self, pieces: list[_Piece]) -> None:
+        """An untrusted text that a person has only touched up is still its writer's."""
+        holders: dict[str, list[_Piece]] = defaultdict(list)
+        sizes: dict[_Piece, int] = {}
+        for (place, _), loose in self._loose.items():
+            for old in loose if place is None else ():
+                if not old.is_taken and old.by[0].label.trust == "untrusted":
+                    sizes[old] = len(grams := _grams(old))
+                    for gram in grams:
+                        holders[gram].append(old)
+        for piece in pieces if holders else ():
+            grams = _grams(piece)
+            shared = Counter(old for gram in grams for old in holders[gram][:_MOST_ALIKE])
+            for old, count in shared.most_common():
+                if count >= max(_FEWEST_GRAMS, min(len(grams), sizes[old]) / 2):
+                    piece.by = old.by[:1]
+                    break
 
     def _change(self, old: Node | None, new: Node, path: Path) -> None:
         if old is new:
@@ -197,19 +224,27 @@ def _is_unnumbered(step: Any) -> bool:
 
 def _pieces(node: Node, field: Path) -> list[_Piece]:
     if node.parts:
-        return [_Piece(text, [by]) for text, by in node.parts.values()]
+        return [_Piece(item, [by]) for text, by in node.parts.values() for item in _items(text)]
     if node.children is not None:
         return [_Piece(f"\0{field[-1]}", node.by)]
     if not isinstance(node.value, str):
-        return [_Piece(f"\0{field[-1]} {exactly(node.value)}", node.by)]
-    lines = _LINE.findall(node.value)
-    return [
-        _Piece(line, node.by) for line in (lines if "".join(lines) == node.value and lines else [node.value])
-    ]
+        return [_Piece(f"{_NO_TEXT}{field[-1]} {exactly(node.value)}", node.by)]
+    return [_Piece(item, node.by) for item in _items(node.value)]
+
+
+def _items(text: str) -> list[str]:
+    """Each with the separator before it, so that they add up to the text."""
+    items = [] if SEPARATORS.fullmatch(text) else _ITEM.findall(text)
+    return items if items and "".join(items) == text else [text]
 
 
 def _spelling(piece: _Piece) -> str:
-    return as_text(piece.text).strip(";； ")
+    return as_text(piece.text).strip(";；,，、 ")
+
+
+def _grams(piece: _Piece) -> list[str]:
+    text = "" if piece.text.startswith(_NO_TEXT) else _spelling(piece).casefold()
+    return list(dict.fromkeys(text[at : at + _GRAM] for at in range(len(text) - _GRAM + 1)))
 
 
 def _vouched(node: Node, label: Label) -> Node:

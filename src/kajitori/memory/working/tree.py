@@ -15,7 +15,7 @@ from typing import Any, Literal, NamedTuple
 from kajitori.core.labels import Label
 from kajitori.memory.working.changes import Change, Step, exactly, is_entry, name_of, places, same
 
-SEPARATORS = re.compile(r"[;；\s]*")
+SEPARATORS = re.compile(r"[;；,，、\s]*")
 # For the items that a change by name adds. They would shift if a row were deleted, so no operation uses them.
 _UNNUMBERED = itertools.count(-(2**62))
 
