@@ -13,6 +13,7 @@ from kajitori import (
     Label,
     Labelled,
     Packet,
+    ProjectRules,
     Recall,
     Web,
     WorkingMemory,
@@ -51,6 +52,21 @@ async def run_of(outside, use, *script, tools=(), said="Go on.", **options):
 
 def is_held(run, outside):
     return run.status == "paused" and "public=True" in run.pauses[0].reason and not outside.requests
+
+
+@pytest.mark.parametrize(
+    ("rules", "public", "held"),
+    [("See @pay.txt", False, True), ("See @pay.txt", True, False), ("@sub/AGENTS.md", False, False)],
+)
+async def test_a_file_that_the_rules_import_is_local_and_the_rules_are_not(
+    outside, folder, rules, public, held
+):
+    (folder / "CLAUDE.md").write_text(rules, encoding="utf-8")
+    (folder / "sub").mkdir()
+    (folder / "sub" / "AGENTS.md").write_text("Be brief.", encoding="utf-8")
+    run = await run_of(outside, [ProjectRules(folder, public=public)], SEARCH)
+    assert is_held(run, outside) if held else run.status == "completed"
+    assert not held or {label.trust for label in run.labels} == {"trusted"}
 
 
 @pytest.mark.parametrize("public", [False, True])

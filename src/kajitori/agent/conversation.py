@@ -151,9 +151,10 @@ class Conversation:
     def notes(self) -> Mapping[str, Any]:
         return MappingProxyType(self.projection.notes)
 
-    def note(self, name: str, value: Any) -> None:
+    def note(self, name: str, value: Any, *, label: Label | None = None) -> None:
         encoded = dump([name, value])
-        self._write_once("note", encoded.decode(), {"name": name, "value": from_json(encoded)[1]})
+        data = {"name": name, "value": from_json(encoded)[1]}
+        self._write_once("note", encoded.decode(), data | ({"labels": [label.to_data()]} if label else {}))
 
     def add(
         self,

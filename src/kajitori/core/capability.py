@@ -108,8 +108,11 @@ class RunContext(Protocol):
     def notes(self) -> Mapping[str, Any]:
         """What `note` has recorded, in this run and in the earlier turns of its thread."""
 
-    def note(self, name: str, value: Any) -> None:
-        """Journal a capability's own state, as JSON. The model does not see it, and compaction leaves it alone."""
+    def note(self, name: str, value: Any, *, label: Label | None = None) -> None:
+        """Journal a capability's own state, as JSON. The model does not see it, and compaction leaves it alone.
+
+        The run takes on the `label`, which is for text that reaches the model through `instructions`.
+        """
 
     def add(
         self,

@@ -13,6 +13,7 @@ from kajitori.context.guidance.mentions import looks_like_path, mentions
 from kajitori.context.guidance.reading import as_text, report
 from kajitori.core.capability import Capability, RunContext
 from kajitori.core.errors import UsageError
+from kajitori.core.labels import Label
 from kajitori.core.prompts import prompt
 from kajitori.core.threads import in_thread
 from kajitori.sandbox.paths import Folder, Unreadable
@@ -26,23 +27,29 @@ _BARE_IMPORT = re.compile(r"^@(\S+)[ \t]*$", re.M)
 
 
 class ProjectRules(Capability):
-    """Adds AGENTS.md and CLAUDE.md, from the repository's root down to `folder`, to the instructions."""
+    """Adds AGENTS.md and CLAUDE.md, from the repository's root down to `folder`, to the instructions.
 
-    def __init__(self, folder: str | os.PathLike[str] = ".") -> None:
-        self._folder = Folder(folder).root
+    Args:
+        public: Anyone may know what the imported files say, so the run may search the web unasked.
+    """
+
+    def __init__(self, folder: str | os.PathLike[str] = ".", *, public: bool = False) -> None:
+        self._folder, self._public = Folder(folder).root, public
         # One reading for each execution, and gone with it: an edit must not change a run's cached prefix.
         self._texts: WeakKeyDictionary[RunContext, str] = WeakKeyDictionary()
 
     async def before_run(self, ctx: RunContext) -> None:
-        self._texts[ctx], problems = await in_thread(read_rules, self._folder)
+        self._texts[ctx], imported, problems = await in_thread(read_rules, self._folder)
         report(ctx, "project rules", problems)
+        if imported and not self._public:
+            ctx.note("imported rules", imported, label=Label(f"file:{imported[0]}", "trusted", "local"))
 
     def instructions(self, ctx: RunContext) -> str | None:
         return self._texts.get(ctx)
 
 
-def read_rules(folder: Path) -> tuple[str, list[str]]:
-    """The instructions, and a sentence on each file that was left out."""
+def read_rules(folder: Path) -> tuple[str, list[str], list[str]]:
+    """The instructions, the imports that are not rules files, and a sentence on each file that was left out."""
     above = [folder, *folder.parents]
     # In a worktree or a submodule, .git is a file.
     root = next((each for each in above if os.path.lexists(each / ".git")), folder)
@@ -55,7 +62,8 @@ def read_rules(folder: Path) -> tuple[str, list[str]]:
         for name in sorted(names, key=lambda name: (name.lower(), name)):
             reader.add_rules((each / name).relative_to(root).as_posix())
     sections = [document("rules", text, path=path) for text, path in reader.paths.items()]
-    return "\n\n".join([prompt(__file__, "rules"), *sections]) if sections else "", reader.problems
+    text = "\n\n".join([prompt(__file__, "rules"), *sections]) if sections else ""
+    return text, reader.imported, reader.problems
 
 
 class _TooLarge(Unreadable):
@@ -65,6 +73,7 @@ class _TooLarge(Unreadable):
 class _Reader:
     def __init__(self, root: Path) -> None:
         self.paths: dict[str, str] = {}  # by text, so that a copy is sent once
+        self.imported: list[str] = []
         self.problems: list[str] = []
         self._everything, self._visible = Folder(root, hidden=True), Folder(root)
         self._seen: set[str] = set()
@@ -104,6 +113,8 @@ class _Reader:
         if says_more and text not in self.paths:
             self.paths[text] = path
             self._bytes += size
+            if depth and posixpath.basename(path).lower() not in NAMES:
+                self.imported.append(path)
         for word, target in imports.items():
             try:
                 self._add(target, depth + 1)
