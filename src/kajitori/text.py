@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import warnings
 from typing import TYPE_CHECKING, TypeVar
 
 from kajitori.core.errors import UsageError
@@ -64,16 +65,19 @@ def read_config(path: _Path, schema: type[M]) -> M:
     """A YAML or JSON file as a pydantic model. Raises `UsageError`, with the line.
 
     Every scalar reaches the model as text, so that `06:30`, `no` and `1.10` mean what their field says.
-    A field that is left empty takes its default.
+    A field that is left empty takes its default. Text that a `#` may have cut short gets a warning.
     """
     from pydantic import ValidationError
 
     from kajitori.control.packet.problems import dotted
-    from kajitori.core.yaml_reader import MAX_BYTES, Problem, bare, parse
+    from kajitori.core.yaml_reader import MAX_BYTES, Doubt, Problem, bare, notices, parse
 
     name = os.fspath(path)
+    doubts: list[Doubt] = []
     try:
-        data, lines = parse(read_text(path, MAX_BYTES))
+        data, lines = parse(read_text(path, MAX_BYTES), doubts=doubts)
+        for notice in notices(name, doubts):
+            warnings.warn(notice, stacklevel=2)
         return schema.model_validate(_without_blanks({} if data is None else data))
     except Problem as problem:
         raise UsageError(f"{name}:{problem.line or 1}: {problem}") from None

@@ -170,6 +170,40 @@ async def test_a_path_that_is_out_of_scope_cannot_be_changed(folder):
     assert (folder / "shop/shipping.py").read_bytes() == before and (folder / "shop/new.py").exists()
 
 
+@pytest.mark.parametrize("entry", ["/shop/", "shop (has prices)", "ship*.py"])
+async def test_what_is_never_shown_cannot_be_read_however_it_is_spelled(folder, entry):
+    agent, model = worker(
+        folder, call("read_file", path="shop/shipping.py"), "Done.", goal="Explain", memory={"never": [entry]}
+    )
+    await agent.run("Explain")
+    assert "is withheld" in seen(model.requests[-1])
+
+
+async def test_a_rule_that_denies_a_folder_covers_its_files(folder):
+    rule = {"tool": "edit_file", "args": {"path": "/shop/"}, "then": "deny"}
+    agent, model = worker(folder, FIX, "Done.", goal="Fix it", constraints={"rules": [rule]})
+    await agent.run("Fix it")
+    assert "is not permitted" in seen(model.requests[-1])
+
+
+async def test_a_ban_on_commits_outweighs_a_rule_that_allows(folder):
+    subprocess.run(["git", "init", "-q"], cwd=folder, check=True)
+    commit = call("git_commit", message="Fix")
+    agent, _ = worker(folder, FIX, commit, use=[Gate(allow="*")], constraints=["Don't commit anything"])
+    assert (await agent.run("Fix it")).pauses[0].name == "git_commit"
+
+
+async def test_a_run_tells_of_text_that_may_be_misread_and_repeats_nothing_withheld(folder):
+    (folder / "p.yaml").write_text(
+        "goal: Explain\ncustomer_context:\n  name: Mei Ito # vip\n  do_not_include: [name]\n"
+        "memory:\n  never: [whatever is said in shop/]\n",
+        encoding="utf-8",
+    )
+    run = await Agent(model=ScriptedModel("Done."), use=[Packet(folder / "p.yaml", folder)]).run("Explain")
+    told = "\n".join(event.data["text"] for event in await events_of(run.id, "notice"))
+    assert "p.yaml:3: maybe-cut" in told and "p.yaml:6: unread-path" in told and "Mei" not in told
+
+
 async def test_guards_screen_a_checks_output(folder):
     (folder / "check_shipping.py").write_text(
         "raise SystemExit('Error for taro@' + 'shop.example.jp')", encoding="utf-8"

@@ -1,10 +1,14 @@
 import pytest
 import yaml
+from pydantic import create_model
 
-from kajitori import UsageError
+from kajitori import Agent, UsageError, evals
+from kajitori.context.guidance.skill_files import find_skills
 from kajitori.control.packet.reading import content_at
 from kajitori.core.yaml_reader import Problem, parse
 from kajitori.evals.reading import parse_cases
+from kajitori.testing import ScriptedModel
+from kajitori.text import read_config
 
 
 @pytest.fixture(params=["libyaml", "python"], autouse=True)
@@ -13,8 +17,8 @@ def parser(request, monkeypatch):
         monkeypatch.delattr(yaml, "CSafeLoader", raising=False)
 
 
-def read(text):
-    return parse(f"\ufeffrun_id: 実行😀\nconstraints:\n  {text}\n", content_at)[0]["constraints"]
+def read(text, doubts=None):
+    return parse(f"\ufeffrun_id: 実行😀\nconstraints:\n  {text}\n", content_at, doubts)[0]["constraints"]
 
 
 @pytest.mark.parametrize(
@@ -23,12 +27,11 @@ def read(text):
         "Wait for ticket #77 before you deploy",
         "Wait for ticket # 77",
         "Never post in #announcements",
-        "avoid #random",
+        "Explain the # operator",
         "#12 must stay open",
         "#ops is off limits",
         "Do not add # type: ignore",
-        "Never silence the linter # noqa included",
-        "Never edit files marked # DO NOT EDIT",
+        "Until Hotfix #31 lands, never deploy",
         "Keep lines that start with #",
         "Never write `x # y` in a file",
         "PR #4がマージされるまでプッシュしない",
@@ -38,7 +41,7 @@ def read(text):
 )
 def test_a_cut_sentence_is_refused_with_the_form_that_keeps_it(sentence):
     with pytest.raises(Problem) as caught:
-        read(f"- {sentence}")
+        read(f"- {sentence}", [])
     assert caught.value.line == 3 and f'Write "{sentence}"' in caught.value.fix
     assert read(f'- "{sentence}"') == [sentence]
 
@@ -50,7 +53,9 @@ def test_a_cut_sentence_is_refused_with_the_form_that_keeps_it(sentence):
         ("- Never deploy\n    before PR #9 is closed", 4, '"Never deploy before PR #9 is closed"'),
         ("- Until PR #9 is closed,\n    never deploy", 3, "Until PR #9"),
         ("- #9 must\n    stay open", 3, '"#9 must stay open"'),
-        ("- Wait for PR  #9", 3, '"Wait for PR #9"'),
+        ("content: [2,000円, 二千円]", 3, '"2,000円"'),
+        ("content: [€3,450]", 3, '"€3,450"'),
+        ("- check: grep 'a #b' f", 3, "unquoted #"),
         ("approval: [Wait for PR #9, Ask first]", 3, "unquoted #"),
         ("approval: [#ops]", 3, "unquoted #"),
         ("approval: [\n    Wait for PR #9,\n    Ask first]", 4, '"Wait for PR #9"'),
@@ -64,17 +69,20 @@ def test_a_cut_sentence_is_refused_with_the_form_that_keeps_it(sentence):
 )
 def test_other_ways_to_lose_text_are_refused(text, line, advice):
     with pytest.raises(Problem) as caught:
-        read(text)
+        read(text, [])
     assert caught.value.line == line and advice in str(caught.value)
 
 
 @pytest.mark.parametrize(
     "text",
     [
-        "- Keep the old column order # the importer needs it",
+        "- Keep the old column order. # the importer needs it",
+        "- vendor/ # frozen",
+        "- check: make test . # 40 s",
+        "content: [10, 200]",
         "- Keep it short  # 4 lines at most",
         "- Keep it short   #why",
-        "- 金額は整数にすること # 経理の要望",
+        "content: #TBD",
         '- "Keep it short" #4',
         "- Port it to C# and see issue#4",
         "- https://example.com/a#b #docs",
@@ -93,7 +101,44 @@ def test_other_ways_to_lose_text_are_refused(text, line, advice):
 )
 def test_comments_stay_comments(text):
     expected = yaml.load(f"constraints:\n  {text}\n", yaml.BaseLoader)["constraints"]
-    assert read(text) == (expected if "none yet" not in text else {"content": None})
+    assert read(text) == (expected if not text.endswith(("none yet", "#TBD")) else {"content": None})
+
+
+@pytest.mark.parametrize(
+    ("text", "kept"),
+    [
+        ("- Never read out the card # or its date", "Never read out the card"),
+        ("- Stay on Node 20 # 22 breaks the build", "Stay on Node 20"),
+        ("- No new tables # 2026-11-30, Ito", "No new tables"),
+        ("- Do not touch # generated", "Do not touch"),
+        ("- Wait for PR  #9", "Wait for PR"),
+        ("- 金額は整数にする #QAの要望", "金額は整数にする"),
+        ("content: #urgent", ""),
+        ("content: [12,500]", "12"),
+        ("content: [billing, the login page, and so on]", "the login page"),
+        ("content: [qa, developにpushしない]", "qa"),
+    ],
+)
+def test_doubtful_text_is_read_as_yaml_reads_it_and_told_of(text, kept):
+    read(text, doubts := [])
+    assert [(doubt.line, doubt.kept) for doubt in doubts] == [(3, f'"{kept}"')]
+    with pytest.raises(Problem):
+        read(text)
+
+
+async def test_an_eval_and_a_config_tell_of_doubtful_text(tmp_path):
+    (path := tmp_path / "c.yaml").write_text("- contains: a\n  input: Can # start a name?", encoding="utf-8")
+    with pytest.warns(UserWarning, match='c.yaml:2: .* read as "Can"'):
+        await evals.evaluate(path, Agent(model=ScriptedModel("a")))
+    path.write_text("topic: Music in F # minor", encoding="utf-8")
+    with pytest.warns(UserWarning, match='c.yaml:1: .* read as "Music in F"'):
+        assert read_config(path, create_model("Config", topic=(str, ...))).topic == "Music in F"
+
+
+def test_a_skill_with_a_doubtful_description_is_loaded_and_told_of(tmp_path):
+    (tmp_path / "SKILL.md").write_text("---\nname: a\ndescription: Fills forms # v2\n---\n", encoding="utf-8")
+    skills, (problem,) = find_skills([tmp_path])
+    assert list(skills) == ["a"] and "SKILL.md:3: " in problem
 
 
 @pytest.mark.parametrize(
@@ -104,9 +149,7 @@ def test_the_advice_repeats_no_secret(line):
         read(line)
 
 
-@pytest.mark.parametrize(
-    "field", ["answer: blue #fff", "not_contains:\n  - #5", "packet: {goal: a}\n  rubric: see #3"]
-)
+@pytest.mark.parametrize("field", ["answer: Room #12", "not_contains:\n  - #5", "rubric: Cites issue #3"])
 def test_a_cut_check_of_an_eval_is_refused(field):
     with pytest.raises(UsageError, match=r"cases.yaml:\d: An unquoted #"):
         parse_cases(f"- input: Which?\n  {field}\n", "cases.yaml")

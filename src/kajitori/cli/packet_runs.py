@@ -9,7 +9,7 @@ from kajitori.agent.agent import Agent
 from kajitori.agent.run import Run
 from kajitori.agent.runnable import ResumeOptions, RunOptions
 from kajitori.cli.terminal import say
-from kajitori.control.enforcement.packet import Packet
+from kajitori.control.enforcement.packet import RUN_NOTICES, Packet
 from kajitori.control.enforcement.report import PacketReport
 from kajitori.core.errors import RunNotFound, UsageError
 from kajitori.core.events import FINAL
@@ -21,7 +21,8 @@ def packet_of(arguments: Namespace) -> Packet:
         raise UsageError("A packet is all that its run is given. Put the rest in it, under goal or evidence.")
     packet = Packet(arguments.packet, arguments.dir or ".", public=arguments.public_files)
     for finding in packet.findings:
-        say(f"{finding.file}:{finding.line}: {finding.rule}: {finding.message} {finding.fix}")
+        if finding.rule not in RUN_NOTICES:
+            say(f"{finding.file}:{finding.line}: {finding.rule}: {finding.message} {finding.fix}")
     return packet
 
 

@@ -48,11 +48,12 @@ def lint(arguments: Namespace) -> int:
     }
     held: list[tuple[Loaded, Enforcement]] = []
     for loaded in files:
-        found = linting.lint(loaded, config, _folder_of(Path(loaded.name)))
+        folder = _folder_of(Path(loaded.name)).resolve()
+        found = linting.lint(loaded, config, folder)
         findings += found
         # A sentence might repeat the secret without the context by which it was recognised.
         if not any(finding.rule in ("secret", "raw-transcript") for finding in found):
-            held += [(loaded, each) for each in enforcement(loaded.spec)]
+            held += [(loaded, each) for each in enforcement(loaded.spec, folder)]
     failures = sum(finding.level == "fail" for finding in findings)
     if arguments.json:
         listed = [{"file": loaded.name, **asdict(each)} for loaded, each in held]

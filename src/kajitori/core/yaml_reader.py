@@ -1,7 +1,8 @@
 """The one reader of YAML and JSON files. It gives plain data in which every scalar is text, and the line of each value.
 
 The data is built from the parser's events, so that `no`, `1.10` and `2026-12-01` stay as they were written and
-the limits apply before anything is expanded. Text that YAML has probably cut short is refused.
+the limits apply before anything is expanded. Text that YAML has nearly surely cut short is refused, and the caller
+is told of text that it may have.
 """
 
 from __future__ import annotations
@@ -9,24 +10,26 @@ from __future__ import annotations
 import json
 import re
 import unicodedata
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
 from kajitori.core.errors import KajitoriError
 from kajitori.core.text import mend
-from kajitori.core.yaml_cuts import comma_cuts, comment_cuts
+from kajitori.core.yaml_cuts import Verdict, closes, comma_cuts, comment_cuts, comment_replaces
 
 Place = tuple[str | int, ...]
 """The keys and list positions that lead to a value."""
 
-Content = Literal["any", "prose", "typed", "ignored"]
+Content = Literal["any", "prose", "command", "typed", "ignored"]
 """What a place holds. In `prose`, even one word before a `#` may start a sentence. In `typed`, an unquoted
-number, `true` or `false` is not text. What is `ignored` may be cut with no harm."""
+number, `true` or `false` is not text. In a `command`, a `#` outside quotes is a comment to the shell too.
+What is `ignored` may be cut with no harm."""
 
 MAX_BYTES = 2_000_000
 MAX_DEPTH = 32
 MAX_VALUES = 50_000
+MAX_NOTICES = 10
 
 _JSON_TOKEN = re.compile(r'"(?:[^"\\]++|\\.)*+"|[\[\]{}\n]|[^\s\[\]{},:"]+')
 _NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,99})(\.[0-9]+)?([eE][-+]?[0-9]+)?")
@@ -37,7 +40,8 @@ _QUOTE = "Put quotes around a value that starts with *, !, @, ` or {, or that ho
 _SEPARATORS = re.compile(r"[\s_-]+")
 _COMMENT = re.compile(r"([ \t]+)(#.*)|[ \t]*\n( *)(#.*)|[ \t]*, (#\w.*)")
 _COMMENT_BEFORE = re.compile(r"\s*[:-] (#\w.*)\n\s*")
-_COMMENTED_OUT = re.compile(r"#+ ?(- |[\w-]+:)")
+_OWN_LINE = re.compile(r"#+( |$|- |[\w-]+:)")
+_CHANNELS = ("slack", "channel")  # whose values do start with #
 _MAYBE_SECRET = re.compile(
     r"[A-Za-z0-9+/_-]{20}|[A-Za-z]\d+[A-Za-z]|\d{7}|://|\w[@=]|pass(word|wd|phrase)|secret|token|key|パスワード",
     re.IGNORECASE,
@@ -50,6 +54,32 @@ class Problem(KajitoriError):
     def __init__(self, message: str, fix: str, *, place: Place = (), line: int | None = None) -> None:
         super().__init__(f"{message} {fix}")
         self.message, self.fix, self.place, self.line = message, fix, place, line
+
+
+@dataclass(frozen=True, slots=True)
+class Doubt:
+    """Unquoted text that a `#` or a comma may have cut short. `kept` is how it was read, fit to be shown."""
+
+    line: int
+    sign: str
+    kept: str
+
+    def __str__(self) -> str:
+        otherwise = (
+            "two spaces before the # and one after it" if self.sign == "#" else "quotes around each item"
+        )
+        return (
+            f"YAML ends this text at the `{self.sign}`, so it is read as {self.kept}. "
+            f"If more belongs to it, put it all in quotes. If not, put {otherwise}."
+        )
+
+
+def notices(file: str, doubts: Sequence[Doubt]) -> list[str]:
+    """A line for each of the first doubts, and one for the rest."""
+    told = [f"{file}:{doubt.line}: {doubt}" for doubt in doubts[:MAX_NOTICES]]
+    if rest := doubts[MAX_NOTICES:]:
+        told.append(f"{file}: The same goes for line {', '.join(str(doubt.line) for doubt in rest)}.")
+    return told
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,14 +96,17 @@ class _Event:
 
 
 def parse(
-    text: str, content: Callable[[Place], Content] = lambda place: "any"
+    text: str, content: Callable[[Place], Content] = lambda place: "any", doubts: list[Doubt] | None = None
 ) -> tuple[Any, dict[Place, int]]:
-    """The data, and the line of each place in it, with keys in their `bare` spelling. Raises `Problem`."""
+    """The data, and the line of each place in it, with keys in their `bare` spelling. Raises `Problem`.
+
+    Text that may have been cut is added to `doubts`, or without that list is refused.
+    """
     text = text.removeprefix("\ufeff")  # the parsers differ in whether they count it
     if _is_json(text):
         builder = _Builder(_json_events(text), content, None)
     else:
-        builder = _Builder(_yaml_events(text), content, _Cuts(text))
+        builder = _Builder(_yaml_events(text), content, _Cuts(text, doubts))
     return builder.document(), builder.lines
 
 
@@ -104,17 +137,18 @@ class Budget:
 class _Cuts:
     """Looks at what stands around each unquoted value, and raises if that was meant to be part of it."""
 
-    def __init__(self, text: str) -> None:
-        self.text = text
+    def __init__(self, text: str, doubts: list[Doubt] | None) -> None:
+        self.text, self.doubts = text, doubts
 
-    def check(self, event: _Event, place: Place, parent: _Event, previous: _Event, is_prose: bool) -> None:
+    def check(self, event: _Event, place: Place, parent: _Event, previous: _Event, content: Content) -> None:
         value, lead = self.text[event.start : event.end], self.text[previous.end : event.start]
         if event.anchor:
             value = event.text or ""
         if value and (before := _COMMENT_BEFORE.fullmatch(lead)):
-            raise self.cut_by_comment(f"{before[1]} {value}", place, event.line - 1)
+            verdict = comment_replaces(before[1], bool(re.match(r"#\d", before[1])))
+            self.judge(verdict, "#", value, f"{before[1]} {value}", place, event.line - 1)
         if found := _COMMENT.match(self.text, event.end):
-            self.check_comment(found, value, event, place, parent, is_prose)
+            self.check_comment(found, value, event, place, parent, content)
         if parent.is_bare or not (previous.kind == "text" and previous.is_bare):
             return
         if parent.kind == "map" and not value and ":" not in lead:
@@ -122,34 +156,47 @@ class _Cuts:
             raise Problem(
                 f"A comma ends the text before {_shown(previous.text, place)}.", fix, line=event.line
             )
-        if parent.kind == "list" and is_prose and comma_cuts(previous.text or "", lead, value):
-            whole = _shown(f"{previous.text}{lead}{value}", place, '"…, …"')
-            fix = f"Write {whole} in quotes. If they are two items, put quotes around each."
-            raise Problem("Between [ and ], a comma cuts this sentence in two.", fix, line=event.line)
+        if parent.kind == "list":
+            kept = previous.text or ""
+            verdict = comma_cuts(kept, lead, value, content == "prose")
+            self.judge(verdict, ",", kept, f"{kept}{lead}{value}", place, event.line)
 
     def check_comment(
-        self, found: re.Match[str], value: str, event: _Event, place: Place, parent: _Event, is_prose: bool
+        self, found: re.Match[str], value: str, event: _Event, place: Place, parent: _Event, content: Content
     ) -> None:
         spaces, beside, indent, below, after_comma = found.groups()
         line = event.line + self.text.count("\n", event.start, found.end())
-        if after_comma and is_prose:
-            raise self.cut_by_comment(after_comma.rstrip(",] "), place, line)
+        if after_comma and content == "prose":
+            verdict = comment_replaces(after_comma, after_comma.rstrip()[-1] in ",]")
+            self.judge(verdict, "#", value, after_comma.rstrip(",] "), place, line)
         # A line that is indented below a value would have continued it.
-        continues = (
-            below and parent.is_bare and len(indent) > parent.column and not _COMMENTED_OUT.match(below)
-        )
-        comment = beside or (continues and (value or below[1:2].isdigit()) and below)
-        if comment and comment_cuts(value, len(spaces or " "), comment, is_prose):
-            rest = comment if parent.is_bare else comment.rstrip(",]} ")
-            raise self.cut_by_comment(f"{value} {rest}", place, line)
+        continues = below and parent.is_bare and len(indent) > parent.column and not _OWN_LINE.match(below)
+        if not (comment := beside or (continues and (value or below[1:2].isdigit()) and below)):
+            return
+        if not value:
+            verdict = comment_replaces(comment, parent.kind == "list" or place[-1] in _CHANNELS)
+        elif content == "command":
+            verdict = "cut" if closes(value.replace("'", '"'), comment.replace("'", '"')) else None
+        else:
+            gap = len((spaces or " ").replace("\t", "  "))
+            verdict = comment_cuts(value, gap, comment, content == "prose")
+        rest = comment if parent.is_bare else comment.rstrip(",]} ")
+        self.judge(verdict, "#", value, f"{value} {rest}", place, line)
 
-    def cut_by_comment(self, whole: str, place: Place, line: int) -> Problem:
-        quoted = _shown(whole, place, '"… #…"')
-        return Problem(
-            "An unquoted # starts a comment, so the text from there on would be lost.",
-            f"Write {quoted} in quotes. If it is a comment, put two spaces before the # and one after it.",
-            line=line,
-        )
+    def judge(self, verdict: Verdict, sign: str, kept: str, whole: str, place: Place, line: int) -> None:
+        if verdict == "doubt" and self.doubts is not None:
+            self.doubts.append(Doubt(line, sign, _shown(kept, place)))
+        elif verdict and sign == ",":
+            quoted = _shown(whole, place, '"…, …"')
+            fix = f"Write {quoted} in quotes. If they are two items, put quotes around each."
+            raise Problem("Between [ and ], a comma cuts this text in two.", fix, line=line)
+        elif verdict:
+            quoted = _shown(whole, place, '"… #…"')
+            raise Problem(
+                "An unquoted # starts a comment, so the text from there on would be lost.",
+                f"Write {quoted} in quotes. If it is a comment, put two spaces before the # and one after it.",
+                line=line,
+            )
 
 
 def _shown(text: str | None, place: Place = (), otherwise: str = '"…"') -> str:
@@ -212,7 +259,7 @@ class _Builder:
             return self.value(event, place)
         content = self.content(place)
         if self.cuts and content != "ignored":
-            self.cuts.check(event, place, parent, previous, content == "prose")
+            self.cuts.check(event, place, parent, previous, content)
         value = self.value(event, place)
         return _typed(value) if value and content == "typed" else value
 

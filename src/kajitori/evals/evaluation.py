@@ -84,6 +84,8 @@ async def evaluate(cases: Cases, agents: Agents | None = None, **options: Unpack
         _bounded_option(options, "jobs", MAX_JOBS),
     )
     listener, folder = options.get("listener") or _Warner(), _folder(options.get("folder"))
+    for notice in file.notices:
+        listener.notice(notice)
     if any(case.run for case in file.cases):
         if (
             agents is not None
@@ -137,6 +139,8 @@ async def rescore(
     No model is called, unless a `judge` is given for the verdicts that nobody has given yet.
     """
     file = read_cases(cases)
+    for notice in file.notices:
+        (listener or _Warner()).notice(notice)
     earlier = storage.find(id) if id else _latest(file.name)
     judging = Judge(judge) if judge else Judge._remembering(earlier.judge)
     by_case: dict[str, list[Trial]] = {}

@@ -15,7 +15,7 @@ from typing import Any
 from kajitori.control.packet.problems import quotable
 from kajitori.control.packet.reading import content_at
 from kajitori.core.errors import UsageError
-from kajitori.core.yaml_reader import Content, Place, Problem, bare, parse
+from kajitori.core.yaml_reader import Content, Doubt, Place, Problem, bare, notices, parse
 from kajitori.evals.cases import SPELLINGS, Case, case_of, field_named, spelled
 from kajitori.text import read_text
 
@@ -37,6 +37,7 @@ class CaseFile:
     cases: list[Case]
     folder: Path
     instructions: str = ""
+    notices: Sequence[str] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,6 +62,7 @@ def read_cases(source: Cases) -> CaseFile:
 def parse_cases(text: str, source: str | os.PathLike[str]) -> CaseFile:
     name, path = os.fspath(source), Path(source).expanduser().absolute()
     top: dict[str, Any] = {}
+    doubts: list[Doubt] = []
     try:
         match format_of(path):
             case "csv":
@@ -68,13 +70,15 @@ def parse_cases(text: str, source: str | os.PathLike[str]) -> CaseFile:
             case "jsonl":
                 rows = list(_json_lines(text))
             case _:
-                top, rows = _document(text)
+                top, rows = _document(text, doubts)
     except Problem as problem:
         raise UsageError(f"{name}:{problem.line or 1}: {problem}".rstrip()) from None
     if not rows:
         raise UsageError(f"{name} has no case. One is an `input` and a check, such as `expected`.")
     cases = _cases(rows, top.get("defaults", {}), f"{name}:", path.parent)
-    return CaseFile(top.get("name") or path.name, cases, path.parent, top.get("instructions") or "")
+    return CaseFile(
+        top.get("name") or path.name, cases, path.parent, top.get("instructions") or "", notices(name, doubts)
+    )
 
 
 def format_of(path: Path) -> str:
@@ -103,10 +107,10 @@ def _cases(rows: Sequence[_Row], defaults: Mapping[str, Any], prefix: str, folde
     return list(cases.values())
 
 
-def _document(text: str) -> tuple[dict[str, Any], list[_Row]]:
+def _document(text: str, doubts: list[Doubt]) -> tuple[dict[str, Any], list[_Row]]:
     if _is_json_list(text):
         text = f'{{"cases": {text}}}'  # YAML's parser would refuse some of JSON's escapes
-    data, lines = parse(text, _content_at)
+    data, lines = parse(text, _content_at, doubts)
     if not isinstance(data, dict):
         return {}, _rows(data, (), lines)
     if "cases" not in map(bare, data):

@@ -22,8 +22,8 @@ def spec_of(**fields):
         ("Never push to main, and keep commits small", ["main"], False),
         ("Never push to main on Fridays", ["main"], False),
         ("Never push to production", ["production"], False),
-        ("Never push to the remote", [], False),
-        ("Never commit to any branch", [], False),
+        ("Never push to the remote", [], True),
+        ("Never commit to any branch", [], True),
         ("Never commit secrets to main", [], False),
         ("Push to main when done", [], False),
     ],
@@ -172,6 +172,54 @@ def test_a_misplaced_restriction_is_not_ignored(fields):
 def test_a_prohibition_holds_however_it_is_laid_out(constraints, branches, asks):
     spec = spec_of(constraints=constraints)
     assert (meaning.protected_branches(spec), meaning.asks_before_sending(spec)) == (branches, asks)
+
+
+@pytest.mark.parametrize(
+    ("sentence", "tools"),
+    [
+        ("Please don't push your changes to upstream", ["git_push"]),
+        ("Never push to `origin` or main", ["git_push"]),
+        ("Fix it, but do not commit or push", ["git_commit", "git_push"]),
+        ("Do not run `git commit` until I say so", ["git_commit"]),
+        ("Ask before committing", ["git_commit"]),
+        ("GitHubへのプッシュは禁止", ["git_push"]),
+        ("勝手にコミットしないこと", ["git_commit"]),
+        ("Never commit to main", []),
+        ("developにはコミットしない", []),
+        ("Never commit secrets", []),
+        ("秘密情報はコミットしない", []),
+        ("Find why the transactions do not commit", []),
+    ],
+)
+def test_a_ban_that_names_no_branch_makes_its_git_tool_ask(sentence, tools):
+    assert meaning.asking_git_tools(spec_of(constraints=[sentence])) == tools
+    assert meaning.asking_git_tools(spec_of(goal=sentence)) == tools
+
+
+@pytest.mark.parametrize(
+    ("entry", "paths"),
+    [
+        ("vendor", ["vendor"]),
+        ("/vendor/", ["vendor/"]),
+        ("{root}/vendor", ["vendor"]),
+        ("Old, unused", ["Old, unused"]),
+        ("the `vendor` folder (third party)", ["vendor"]),
+        ("vendor/ - not ours", ["vendor/"]),
+        ("vendor、docs/api/ and Dockerfile", ["vendor", "docs/api/", "Dockerfile"]),
+        ("vendor/以下のファイル", ["vendor/"]),
+        ("*.lock", ["**/*.lock"]),
+        ("billing", []),
+        ("Renaming functions in vendor/a.py", []),
+        ("../vendor/", []),
+    ],
+)
+def test_paths_are_read_as_people_write_them(tmp_path, entry, paths):
+    for name in ("vendor", "Dockerfile", "Old, unused"):
+        (tmp_path / name).touch()
+    entry = entry.format(root=tmp_path)
+    for fields in ({"scope": {"out_of_scope": [entry]}}, {"constraints": [f"Never modify {entry}"]}):
+        assert meaning.protected_paths(spec := spec_of(**fields), tmp_path) == paths
+        assert meaning.enforcement(spec, tmp_path)[0].enforced is bool(paths)
 
 
 def test_an_excerpt_is_untrusted_and_a_name_is_not():

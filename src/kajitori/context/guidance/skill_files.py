@@ -12,7 +12,7 @@ from pathlib import Path
 
 from kajitori.context.guidance.reading import as_text
 from kajitori.core.errors import UsageError
-from kajitori.core.yaml_reader import Content, Problem, parse
+from kajitori.core.yaml_reader import Content, Doubt, Problem, notices, parse
 from kajitori.sandbox.paths import Folder, Unreadable, printable
 
 MAX_SKILLS = 200
@@ -47,12 +47,12 @@ class Skill:
 
 
 def find_skills(folders: Sequence[Path]) -> tuple[dict[str, Skill], list[str]]:
-    """The skills in order of name, and a sentence on each that was left out."""
+    """The skills in order of name, and a sentence on each that was left out or may be misread."""
     skills: dict[str, Skill] = {}
     problems: list[str] = []
     for file in [file for folder in folders for file in _skill_files(folder, problems)]:
         try:
-            skill = _read(file)
+            skill = _read(file, problems)
             if first := skills.get(skill.name):
                 if first.folder.root != skill.folder.root:
                     raise Unreadable(_FILE, f"has the name {skill.name}, which {first.folder.root} has taken")
@@ -85,23 +85,25 @@ def _skill_files(folder: Path, problems: list[str]) -> list[Path]:
     return files
 
 
-def _read(file: Path) -> Skill:
+def _read(file: Path, problems: list[str]) -> Skill:
     folder = Folder(file.parent)
     parts = _FRONT_MATTER.match(as_text(_FILE, folder.read(file.name, MAX_SKILL_BYTES)))
     if not parts:
         raise Unreadable(_FILE, "must begin with a name and a description between two lines of ---")
-    name, description = _fields(parts[1] + parts[2])
+    name, description, doubts = _fields(parts[1] + parts[2])
+    problems += notices(printable(str(file)), doubts)
     # A skill may be no more than its description.
     return Skill(name, description, parts[3].strip() or description, folder)
 
 
 @functools.lru_cache(maxsize=MAX_SKILLS)  # every run reads every skill, and YAML is slow to parse
-def _fields(front_matter: str) -> tuple[str, str]:
+def _fields(front_matter: str) -> tuple[str, str, list[Doubt]]:
+    doubts: list[Doubt] = []
     try:
-        fields = parse(front_matter, lambda place: _CONTENTS.get(place[0], "ignored"))[0]
+        fields = parse(front_matter, lambda place: _CONTENTS.get(place[0], "ignored"), doubts)[0]
     except Problem as problem:
         raise Unreadable(_FILE, f"has invalid YAML at line {problem.line}: {problem}".rstrip(".")) from None
-    return _field(fields, "name"), _field(fields, "description")
+    return _field(fields, "name"), _field(fields, "description"), doubts
 
 
 def _field(fields: object, key: str) -> str:

@@ -36,7 +36,9 @@ async def verify(ctx: RunContext, spec: PacketSpec, workspace: Workspace, timeou
     unrun = [each for each in outcomes if each.status == "not run"]
     changes = await step(list_changes, ctx, workspace, not (failed or unrun), effect="read", key="")
     idle = idle_rules(spec, ctx.events)
-    rules = {rule.text: rule.enforced and rule.text not in idle for rule in enforcement(spec)}
+    rules = {
+        rule.text: rule.enforced and rule.text not in idle for rule in enforcement(spec, workspace.scope.root)
+    }
     report = PacketReport(
         conditions=outcomes,
         changed_check_files=check_files(

@@ -16,8 +16,9 @@ from kajitori.control.action import Action
 from kajitori.control.enforcement import checks, leading, triggers
 from kajitori.control.enforcement.report import idle_rules
 from kajitori.control.gate import Gate, Governing
-from kajitori.control.packet import meaning, memory
+from kajitori.control.packet import meaning
 from kajitori.control.packet.lint import Finding, lint
+from kajitori.control.packet.paths import named_paths
 from kajitori.control.packet.reading import load
 from kajitori.control.packet.render import as_text, if_needed, render
 from kajitori.control.packet.spec import PacketSpec
@@ -31,6 +32,7 @@ from kajitori.core.model import Reply
 from kajitori.core.prompts import prompt
 from kajitori.core.threads import in_thread
 from kajitori.core.tools import Tool
+from kajitori.core.yaml_reader import MAX_NOTICES
 from kajitori.sandbox.paths import Folder
 from kajitori.sandbox.retention import drop_record
 from kajitori.tools.define import tool
@@ -39,6 +41,8 @@ from kajitori.tools.git import Git, is_repository
 from kajitori.tools.workspace import Limits, Workspace
 
 NOTE = "packet"
+RUN_NOTICES = ("maybe-cut", "unread-path")
+"""The lint's findings that a run gives as notices too."""
 _GIT_WORK = re.compile(r"commit|push|pull.request|\bPR\b|コミット|プッシュ|プルリク|PR", re.IGNORECASE)
 _FIRST_FILES = 3
 _OUTPUT_CHARACTERS = 1_000_000  # of which the model is shown the findings
@@ -117,13 +121,14 @@ class Packet(Governing):
             if own and own.is_relative_to(root)
             else []
         )
-        withheld = [*(inside if spec.do_not_include or spec.memory.never else ()), *_never(spec, root)]
+        never = [path for entry in spec.memory.never for path in named_paths(entry, root)[0]]
+        withheld = [*(inside if spec.do_not_include or spec.memory.never else ()), *never]
         self._withholds = bool(withheld)
         self.workspace = Workspace(
             root,
             allowed=spec.scope.allowed_paths,
             scratch=spec.scope.scratch_paths,
-            protected=[*inside, *withheld, *meaning.protected_paths(spec)],
+            protected=[*inside, *withheld, *meaning.protected_paths(spec, root)],
             withheld=withheld,
             confined=confined,
             public=public,
@@ -146,6 +151,17 @@ class Packet(Governing):
         rules: dict[str, list[Rule]] = {"allow": [], "ask": [], "deny": []}
         for rule in self._spec.constraints.rules:
             rules[rule.then].append(Rule(rule.tool, rule.args, rule.destination))
+            if rule.then != "allow" and "path" in rule.args:
+                rules[rule.then] += [
+                    Rule(
+                        rule.tool,
+                        {**rule.args, "path": path.removeprefix("**/").rstrip("/") + below},
+                        rule.destination,
+                    )
+                    for path in named_paths(rule.args["path"], self.workspace.scope.root)[0]
+                    for below in ("", "/*")
+                ]
+        rules["ask"] += map(Rule, meaning.asking_git_tools(self._spec))
         if meaning.asks_before_sending(self._spec):
             rules["ask"].append(Rule(effect="send"))
         return gate.extended(
@@ -191,6 +207,8 @@ class Packet(Governing):
                     ctx, "scope changed", "the scope changed: there is a new packet", revision=revision
                 )
                 text = f"{prompt(__file__, 'changed packet', revision=revision)}\n{text}"
+            for each in [each for each in self.findings if each.rule in RUN_NOTICES][:MAX_NOTICES]:
+                ctx.notice(f"{each.file}:{each.line}: {each.rule}: {each.message} {each.fix}")
             ctx.add(text, reason="packet", label=self._labels, pin=NOTE)
         if ctx.profile.small and not ctx.turn:
             for path in self._spec.current_state.files[:_FIRST_FILES]:
@@ -231,17 +249,6 @@ class Packet(Governing):
 
     def _is_led(self, ctx: RunContext) -> bool:
         return ctx.profile.small and bool(self._spec.scope.allowed_paths)
-
-
-def _never(spec: PacketSpec, root: Path) -> list[str]:
-    """The entries of `memory.never` that are files or folders here."""
-    paths = [
-        Path(entry.replace("\\", "/"))
-        for entry in spec.memory.never
-        if memory.is_path(entry) or os.path.exists(root / entry)
-    ]
-    paths = [path.relative_to(root) if path.is_relative_to(root) else path for path in paths]
-    return [path.as_posix() for path in paths if not path.anchor and ".." not in path.parts]
 
 
 def _note_reader(notes: dict[str, str]) -> list[Tool[..., Any]]:

@@ -12,6 +12,7 @@ from typing import Any, Literal
 from kajitori.control.guards.secrets import find_secrets
 from kajitori.control.packet import memory, signs
 from kajitori.control.packet.meaning import instant
+from kajitori.control.packet.paths import is_path, named_paths
 from kajitori.control.packet.problems import nearest, quotable
 from kajitori.control.packet.reading import BadPacket, Loaded, load
 from kajitori.control.packet.render import MAX_MEMORY_TOKENS, as_text, render
@@ -78,7 +79,7 @@ def lint(
         config = {"context_lint": config}
     if config is not None:
         linter.configure(config if isinstance(config, Loaded) else load(config))
-    found = [*linter.unknown_names(), *linter.secrets()]
+    found = [*linter.unknown_names(), *linter.secrets(), *linter.doubts()]
     if not loaded.is_config:
         found += [*linter.transcripts(), *linter.goal(), *linter.paths(), *linter.sources(), *linter.size()]
         found += [*linter.unrelated_memory(), *linter.constraints()]
@@ -133,6 +134,10 @@ class _Linter:
                     place = ("context_lint", field, index)
                     yield self.finding("unknown-rule", place, name=quotable(name), nearest=near)
 
+    def doubts(self) -> Iterator[Finding]:
+        for doubt in self.loaded.doubts:
+            yield self.finding("maybe-cut", doubt.line, sign=doubt.sign, kept=doubt.kept)
+
     def secrets(self) -> Iterator[Finding]:
         """In the text as it was saved, comments included, and in the values, which escapes may have hidden."""
         seen: set[str] = set()
@@ -173,6 +178,10 @@ class _Linter:
                     yield replace(self.finding("bad-path", place, name=quotable(entry)), level="fail")
                 if re.search(", |、", entry):
                     yield self.finding("joined-paths", place, name=quotable(entry))
+        for index, entry in enumerate(self.spec.memory.never):
+            is_read = named_paths(entry, self.folder.root if self.folder else None)[1]
+            if not is_read and any(map(is_path, re.findall(r"[\w./*-]+", entry[:1_000], re.ASCII))):
+                yield self.finding("unread-path", ("memory", "never", index), name=quotable(entry))
 
     def sources(self) -> Iterator[Finding]:
         spec, origins = self.spec, self.loaded.origins
@@ -222,7 +231,7 @@ class _Linter:
                 text = f"{entry}\n{memory.content(spec, self.folder, entry) or ''}"
                 # Words cannot be compared across languages, and a note that is not loaded costs nothing.
                 comparable = text.isascii() == (spec.language == "en")
-                if field == "if_needed" and not (comparable and memory.is_path(entry)):
+                if field == "if_needed" and not (comparable and is_path(entry)):
                     continue
                 if (own := signs.topic(text)) and own.isdisjoint(words):
                     yield self.finding("unrelated-memory", ("memory", field, index), name=quotable(entry))

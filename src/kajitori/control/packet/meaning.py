@@ -9,12 +9,12 @@ import re
 import unicodedata
 from dataclasses import dataclass, replace
 from datetime import datetime
+from pathlib import Path
 
 from kajitori.control.packet import shapes
-from kajitori.control.packet.memory import is_path
+from kajitori.control.packet.paths import named_paths
 from kajitori.control.packet.spec import Evidence, McpContext, PacketSpec
 from kajitori.control.packet.wording import said
-from kajitori.core.errors import UsageError
 from kajitori.core.labels import Label, Sensitivity, Use
 from kajitori.core.yaml_reader import bare
 from kajitori.sandbox.patterns import Patterns
@@ -111,6 +111,8 @@ _NO_BRANCH = {
     "other",
     "another",
     "remote",
+    "origin",
+    "upstream",
     "base",
     "branch",
 }
@@ -138,6 +140,35 @@ _ONLY_OUT = re.compile(f"{_OUTS}|{_OUT_JA}", re.IGNORECASE)
 _NEVER_OUT = re.compile(
     rf"(?<![a-z]){_NOT} {_OUTS}(?=$|[,;.]| until| unless)"
     rf"|(?:^|(?<=[、。は])){_OUT_JA}[はを]?(?:しない(?:こと)?|禁止|してはいけない|してはならない)",
+    re.IGNORECASE,
+)
+_VERBS = r"(?P<verbs>(?:git )?(?:push|commit)(?:es|s|t?ing)?(?:(?: or | and | nor |/)(?:push|commit)(?:es|s|t?ing)?)?)"
+_GIT_BANS = (
+    re.compile(
+        rf"(?:^|(?<=[,;.:] )|(?<= and )|(?<= but ))(?:(?:you|please|always) )?(?:{_NOT}|{_ASK} before(?: you)?)"
+        rf"(?: run| make)?(?: any| a)? `?{_VERBS}`?(?: anything| it|(?: any| the| your)? (?:changes|code|work|branch))?"
+        r"(?: directly)?(?: (?:to|into|onto|on) (?P<to>[^,;]{1,60}?))?(?: yourself| yet| at all)?"
+        r"(?: without (?:asking|approval|permission))?(?=$|[,;]|\. | (?:until|unless|without|before)\b)",
+        re.IGNORECASE,
+    ),
+    re.compile(
+        r"(?:^|(?<=[、。])|(?<=まで)|(?<=までは)|(?<=今回は))(?:変更[はを])?(?:勝手に|絶対に?|まだ|(?:承認|許可)(?:なし|無し)[にで])?"
+        r"(?:(?P<to>[^、。はを]{1,30}?) ?(?:に|へ)[はの]?)?(?:勝手に|絶対に?|直接)? ?(?:git ?)?"
+        r"(?P<verbs>(?:(?:コミット|プッシュ|push|commit) ?[やとも・/]? ?){1,2})[はを]?"
+        r"(?:しない(?:こと|でください|で)?|禁止(?:する|です)?|しては(?:いけ|なら)ない|しません|不可"
+        r"|(?:する)?前に(?:必ず)?(?:承認|許可|確認)(?:を[取と得]る|する)?(?:こと)?)",
+        re.IGNORECASE,
+    ),
+)
+_GIT_TOOLS = {"git_commit": "commit|コミット", "git_push": "push|プッシュ"}
+_REMOTE = re.compile(
+    r"(?<![\w/-])(?:(?:the|any|a) )?`?(?:origin|upstream|remote|github|gitlab|repo(?:sitory)?|any branch|リモート)`?"
+    r"(?: repo(?:sitory)?|リポジトリ)?(?![\w/-])",
+    re.IGNORECASE,
+)
+_NO_CHANGE = re.compile(
+    rf"(?:(?:you|please) )?{_NOT} (?:edit|change|modify|touch|write to) (.+)"
+    r"|(.+?) ?(?:[はをに]|には)(?:(?:変更|編集|修正)(?:しない|禁止)|触らない|触れない)(?:こと|でください)?",
     re.IGNORECASE,
 )
 _FORBIDDING = _words(r"never|forbid(den)?|prohibit(ed)?|do not|don'?ts?|must not|not allowed", "禁止")
@@ -244,19 +275,22 @@ def _restrictions(entry: Evidence | McpContext) -> list[tuple[str, set[Use]]]:
     return [(text, uses) for text, uses in read if uses]
 
 
-def protected_paths(spec: PacketSpec) -> list[str]:
-    """The `out_of_scope` entries that are paths, unless the packet allows something inside one."""
-    allowed = [each.removeprefix("./") for each in (*spec.scope.allowed_paths, *spec.scope.scratch_paths)]
+def protected_paths(spec: PacketSpec, root: Path | None) -> list[str]:
+    """What `out_of_scope`, and constraints such as "Do not edit legacy/", keep from being changed."""
+    entries = [*spec.scope.out_of_scope, *(_unchangeable(meant) for _, meant in _constraints(spec))]
+    return list(dict.fromkeys(path for entry in entries for path in _protected(entry, spec, root)[0]))
 
-    def protects(entry: str) -> bool:
-        try:
-            Patterns([entry], "out_of_scope")
-        except UsageError:
-            return False
-        folder = entry.removeprefix("./").rstrip("/*") + "/"
-        return is_path(entry) and not any(f"{each}/".startswith(folder) for each in allowed)
 
-    return list(filter(protects, spec.scope.out_of_scope))
+def _unchangeable(constraint: str) -> str:
+    return match[1] or match[2] if (match := _NO_CHANGE.fullmatch(_clean(constraint))) else ""
+
+
+def _protected(entry: str, spec: PacketSpec, root: Path | None) -> tuple[list[str], bool]:
+    """The entry's paths but for those in which the packet allows something, and whether that is all it says."""
+    allowed = [*spec.scope.allowed_paths, *spec.scope.scratch_paths]
+    paths, whole = named_paths(entry, root)
+    kept = [each for each in paths if not any(map(Patterns([each], "", below=True).matches, allowed))]
+    return kept, whole and kept == paths
 
 
 def instant(text: str) -> datetime | None:
@@ -287,23 +321,35 @@ def asks_before_sending(spec: PacketSpec) -> bool:
     return in_goal or any(_asks(meant, spec) for _, meant in _constraints(spec))
 
 
-def enforcement(spec: PacketSpec) -> list[Enforcement]:
+def asking_git_tools(spec: PacketSpec) -> list[str]:
+    """The git tools that must ask, since a sentence forbids their use whatever the branch."""
+    sentences = [*(meant for _, meant in _constraints(spec)), *_goal(spec)]
+    return sorted({name for sentence in sentences for name in _git_bans(sentence)[0]})
+
+
+def enforcement(spec: PacketSpec, root: Path | None = None) -> list[Enforcement]:
     """For each constraint, rule, forbidden use and out-of-scope item: does code hold the run to it?"""
 
-    def entry(text: str, whole: bool, how: str | None, **values: str) -> Enforcement:
-        does = said(spec.language, how or "advice", **values)
-        if how and not whole:
+    def entry(text: str, whole: bool, *hows: str, **values: str) -> Enforcement:
+        does = "; ".join(said(spec.language, how, **values) for how in hows or ["advice"])
+        if hows and not whole:
             does = said(spec.language, "partly", does=does)
-        return Enforcement(text, whole and how is not None, does)
+        return Enforcement(text, whole and bool(hows), does)
 
     def constraint(text: str, meant: str) -> Enforcement:
-        names, whole = _branches(meant)
-        if names:
-            return entry(text, whole, "branches", names=", ".join(map(local_name, names)))
-        if _asks(meant, spec):
-            whole = any(each.fullmatch(_clean(meant)) for each in (_ONLY_ASKS, _ONLY_OUT, _NEVER_OUT))
-            return entry(text, whole, "asks")
-        return entry(text, False, None)
+        (names, all_branches), (tools, all_git) = _branches(meant), _git_bans(meant)
+        asks = not names and _asks(meant, spec)
+        if not (names or tools or asks):
+            return place(text, _unchangeable(meant))
+        all_asks = asks and any(each.fullmatch(_clean(meant)) for each in (_ONLY_ASKS, _ONLY_OUT, _NEVER_OUT))
+        hows = ["branches"] * bool(names) + ["asks"] * asks + tools
+        return entry(
+            text, all_branches or all_git or all_asks, *hows, names=", ".join(map(local_name, names))
+        )
+
+    def place(text: str, named: str) -> Enforcement:
+        paths, whole = _protected(named, spec, root)
+        return entry(text, whole, *["path"] * bool(paths), names=", ".join(paths))
 
     def use(text: str, uses: set[Use]) -> Enforcement:
         words = _clean(text).replace("_", " ")
@@ -316,12 +362,11 @@ def enforcement(spec: PacketSpec) -> list[Enforcement]:
         )
 
     sources: tuple[Evidence | McpContext, ...] = (*spec.mcp_context, *spec.evidence, _customer(spec))
-    paths = set(protected_paths(spec))
     return [
         *(constraint(text, meant) for text, meant in _constraints(spec)),
         *(entry(str(rule), True, f"rule {rule.then}") for rule in spec.constraints.rules),
         *(use(text, uses) for each in sources for text, uses in _restrictions(each)),
-        *(entry(text, True, "path" if text in paths else None) for text in spec.scope.out_of_scope),
+        *(place(text, text) for text in spec.scope.out_of_scope),
     ]
 
 
@@ -357,6 +402,17 @@ def _asks(constraint: str, spec: PacketSpec) -> bool:
     return bool(_APPROVAL.search(kept)) or (
         not _NEGATED.search(kept) and constraint in spec.constraints.approval
     )
+
+
+def _git_bans(sentence: str) -> tuple[list[str], bool]:
+    """The git tools that a sentence forbids for more than named branches, and whether that is all it says."""
+    text = _clean(sentence)
+    verbs, whole = "", False
+    for match in (match for pattern in _GIT_BANS for match in pattern.finditer(text)):
+        if _REMOTE.search(to := match["to"] or "") or not _branches(match[0])[0]:
+            verbs += match["verbs"].lower()
+            whole = match[0] == text and (not to or bool(_REMOTE.fullmatch(to)))
+    return [name for name, verb in _GIT_TOOLS.items() if re.search(verb, verbs)], whole
 
 
 def _branches(sentence: str) -> tuple[list[str], bool]:

@@ -4,23 +4,14 @@ from __future__ import annotations
 
 import functools
 import posixpath
-import re
 from fnmatch import fnmatchcase
 
+from kajitori.control.packet.paths import named_paths
 from kajitori.control.packet.spec import PacketSpec
 from kajitori.core.text import decode, mend
 from kajitori.sandbox.paths import Folder, Unreadable
 
 MAX_FILE_BYTES = 1_000_000
-
-_PATH = re.compile(
-    r"[^\s、。]{1,300}(\.[A-Za-z][A-Za-z0-9]{0,7}|/)|[\w.*-]{1,100}(/[\w.*-]{1,100}){1,20}", re.A
-)
-_SPACED_PATH = re.compile(r"[^\s、。]{1,100}/[^\n、。]{1,200}\.[A-Za-z]{1,8}")
-
-
-def is_path(entry: str) -> bool:
-    return bool(_PATH.fullmatch(entry) or _SPACED_PATH.fullmatch(entry))
 
 
 def is_never(spec: PacketSpec, entry: str) -> bool:
@@ -28,7 +19,8 @@ def is_never(spec: PacketSpec, entry: str) -> bool:
     name = _spelling(entry)
     return any(
         name == never or name.startswith(f"{never}/") or ("*" in never and fnmatchcase(name, never))
-        for never in map(_spelling, spec.memory.never)
+        for each in spec.memory.never
+        for never in _spellings(each)
     )
 
 
@@ -46,5 +38,11 @@ def content(spec: PacketSpec, folder: Folder | None, entry: str) -> str | None:
 
 
 @functools.lru_cache(maxsize=2_048)
+def _spellings(never: str) -> set[str]:
+    patterns = named_paths(never, None)[0]
+    return {*map(_spelling, [never, *patterns, *(each.removeprefix("**/") for each in patterns)])}
+
+
+@functools.lru_cache(maxsize=2_048)
 def _spelling(entry: str) -> str:
-    return posixpath.normpath(entry.replace("\\", "/")).casefold()
+    return posixpath.normpath(entry.replace("\\", "/")).casefold().lstrip("/")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,7 @@ from kajitori.control.packet.spec import PacketSpec
 from kajitori.core import own_files
 from kajitori.core.errors import UsageError
 from kajitori.core.text import decode
-from kajitori.core.yaml_reader import MAX_BYTES, Content, Place, Problem, bare, parse
+from kajitori.core.yaml_reader import MAX_BYTES, Content, Doubt, Place, Problem, bare, notices, parse
 
 __all__ = ["BadPacket", "Loaded", "load"]
 
@@ -42,6 +42,7 @@ class Loaded:
     lines: dict[Place, int] = field(repr=False)
     notices: list[Notice] = field(repr=False)
     origins: dict[str, list[Place]] = field(repr=False)
+    doubts: list[Doubt] = field(repr=False)
 
     @property
     def name(self) -> str:
@@ -49,8 +50,8 @@ class Loaded:
 
     @property
     def warnings(self) -> list[str]:
-        """A line for each unknown field, with the nearest known name."""
-        return [
+        """A line for each unknown field, with the nearest known name, and for text that may be cut."""
+        return notices(self.name, self.doubts) + [
             f"{self.name}:{self.line(*notice.place)}: Unknown field {quotable(notice.name)}. "
             f"The nearest known name is {notice.nearest}."
             for notice in self.notices
@@ -73,6 +74,7 @@ def load(source: str | os.PathLike[str] | Mapping[str, Any] | PacketSpec) -> Loa
     """
     path = Path(source) if isinstance(source, str | os.PathLike) else None
     lines: dict[Place, int] = {}
+    doubts: list[Doubt] = []
     shaper = Shaper()
     try:
         if path:
@@ -80,7 +82,7 @@ def load(source: str | os.PathLike[str] | Mapping[str, Any] | PacketSpec) -> Loa
         else:
             given = source.to_data() if isinstance(source, PacketSpec) else source
             text = json.dumps(plain(given), ensure_ascii=False, indent=1)
-        data, lines = parse(text, content_at)
+        data, lines = parse(text, content_at, doubts)
         spec = PacketSpec.model_validate(data, context=shaper)
     except Problem as problem:
         name = str(path or _UNNAMED) if "\n" not in str(path) else _UNNAMED
@@ -89,11 +91,14 @@ def load(source: str | os.PathLike[str] | Mapping[str, Any] | PacketSpec) -> Loa
         error.file, error.line, error.message, error.fix = name, line, problem.message, problem.fix
         raise error from None
     spec = source if isinstance(source, PacketSpec) else spec
-    return Loaded(spec, path, text, unwrap(data), lines, shaper.notices, shaper.origins)
+    doubts = [replace(doubt, kept=spec.scrub(doubt.kept)) for doubt in doubts]
+    return Loaded(spec, path, text, unwrap(data), lines, shaper.notices, shaper.origins, doubts)
 
 
 def content_at(place: Place) -> Content:
     """What the YAML reader is to expect at a place in a packet."""
+    if place[-1] == "check":
+        return "command"
     return "any" if place[-1] in ("tool", "then") or _PROSE.isdisjoint(place) else "prose"
 
 

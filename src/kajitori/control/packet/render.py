@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 from kajitori.control.packet import memory
 from kajitori.control.packet.meaning import customer_label, label_of
+from kajitori.control.packet.paths import is_path
 from kajitori.control.packet.shapes import sentence
 from kajitori.control.packet.spec import Evidence, PacketSpec
 from kajitori.control.packet.withholding import WITHHELD
@@ -58,7 +59,7 @@ def as_text(sections: Iterable[Section]) -> str:
 
 def if_needed(spec: PacketSpec) -> dict[str, str]:
     """The `if_needed` entries that are sentences and not paths, by the handle that the model is shown."""
-    notes = [e for e in spec.memory.if_needed if not (memory.is_path(e) or memory.is_never(spec, e))]
+    notes = [e for e in spec.memory.if_needed if not (is_path(e) or memory.is_never(spec, e))]
     return {f"note-{number}": _without_never(spec, note) for number, note in enumerate(notes, 1)}
 
 
@@ -153,7 +154,7 @@ class _Writer:
             size = fitting(text, MAX_MEMORY_TOKENS)
             shown = text if size == len(text) else f"{text[:size]}\n{self.words['cut']}"
             yield "memory", [_item(f"{entry}:\n{shown}")], Label(f"file:{entry}", "untrusted")
-        files = self.names(filter(memory.is_path, spec.memory.if_needed))
+        files = self.names(filter(is_path, spec.memory.if_needed))
         notes = ", ".join(f"{handle} ({_opening(text)}…)" for handle, text in if_needed(spec).items())
         yield "memory", self.fields(if_needed=files, notes=notes), _AUTHOR
 
@@ -178,6 +179,6 @@ def _opening(note: str) -> str:
 
 def _without_never(spec: PacketSpec, text: str) -> str:
     for entry in spec.memory.never:
-        if memory.is_path(entry):
+        if is_path(entry):
             text = text.replace(entry.removeprefix("./"), WITHHELD)
     return text

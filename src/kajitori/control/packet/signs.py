@@ -7,7 +7,7 @@ import unicodedata
 from collections.abc import Iterator
 from typing import Any
 
-from kajitori.control.packet.memory import is_path
+from kajitori.control.packet.paths import is_path
 from kajitori.control.packet.shapes import sentence
 from kajitori.control.packet.spec import PacketSpec
 from kajitori.core.yaml_reader import Place, bare

@@ -10,7 +10,9 @@ _SAID = {
         "gitツールは {names} へのコミットとプッシュを拒否します",
     ),
     "asks": ("every tool that sends asks first", "送信するツールは必ず承認を求めます"),
-    "path": ("no tool may change that path", "どのツールもこのパスを変更できません"),
+    "git_commit": ("git_commit asks first", "git_commit は必ず承認を求めます"),
+    "git_push": ("git_push asks first", "git_push は必ず承認を求めます"),
+    "path": ("no tool may change {names}", "どのツールも {names} を変更できません"),
     "send": (
         "read as forbidding send: a call that carries data out asks first",
         "送信の禁止と解釈し、データを外に出す呼び出しは承認を求めます",
@@ -63,6 +65,22 @@ _SAID = {
     "joined-paths fix": (
         "If it is several, write a list: [src/, tests/].",
         "複数ならリストにしてください: [src/, tests/]",
+    ),
+    "unread-path": (
+        "{name} is not read as paths alone, so a file that it mentions may stay readable.",
+        "{name} はパスだけの項目として読めないため、書かれたファイルを読めてしまうことがあります。",
+    ),
+    "unread-path fix": (
+        "Give each path an entry of its own, from the working folder: [customers/, notes/pay.md].",
+        "パスは作業フォルダからの形で1つずつ書いてください: [customers/, notes/pay.md]",
+    ),
+    "maybe-cut": (
+        "YAML ends this text at the `{sign}`, so it is read as {kept}.",
+        "YAMLは `{sign}` で文を区切るため、{kept} と読まれます。",
+    ),
+    "maybe-cut fix": (
+        "If more belongs to it, put it all in quotes. If not, quote each item, or put two spaces before the #.",
+        "続きも含めるなら全体を引用符で囲みます。このままなら、項目ごとに囲むか、# の前に空白を2つ入れます。",
     ),
     "no-freshness": (
         "{name} comes from outside, and has no date in {field}.",
