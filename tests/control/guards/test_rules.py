@@ -1,5 +1,7 @@
 """What the rules find, and what they leave alone."""
 
+import json
+
 import pytest
 
 from kajitori.control.guards import Guards, Injection
@@ -14,6 +16,7 @@ PEM = (
     + "MIIEowIBAAKCAQEAu1SU\n" * 3
     + "Zg==\n-----END RSA PRIVATE KEY-----"
 )
+BARCODES = ("4580000001062", "4970000002006")  # they pass the Luhn check too
 
 
 def marked(find, marked_text):
@@ -24,6 +27,11 @@ def marked(find, marked_text):
         text = f"{text[: span.start]}«{text[span.start : span.end]}»{text[span.end :]}"
     assert text == marked_text
     return {span.kind for span in spans}
+
+
+def in_json(marked_text):
+    text = json.dumps({"memo": f"一行目\n{marked_text}"}).replace("/", "\\/")
+    return text.replace("\\u00ab", "«").replace("\\u00bb", "»")
 
 
 @pytest.mark.parametrize(
@@ -58,12 +66,17 @@ def marked(find, marked_text):
         ("address", "«221B Baker Street, London NW1 6XE»"),
         ("address", "«Hauptstraße 12», «Via del Corso 5» and «8 rue de la Paix»"),
         ("address", "She lives at «42 Maple Grove» now. IP address: 10 Things"),
+        ("name", """{"氏名":"«佐藤 花子»", "lastName": "«Okafor»"} {'お名前': '«スズキ»'}"""),
+        ("address", '{"郵便番号": "«530-0001»", "address": "«42 Maple Grove»"}'),
+        ("card", "Visa «4222222222222»"),
+        ("email", "ﾌﾟ😀«ken@example.jp»"),
         ("name", "Ask Mr. «John Smith». My name is «Sarah»."),
         ("name", "«山田太郎»様、氏名：«佐藤 花子»、«鈴木»と申します"),
     ],
 )
 def test_personal_data_is_found_where_it_is(kind, text):
     assert marked(find_personal, text) == {kind}
+    assert marked(find_personal, in_json(text)) == marked(find_personal, in_json(in_json(text))) == {kind}
 
 
 @pytest.mark.parametrize(
@@ -81,6 +94,8 @@ def test_personal_data_is_found_where_it_is(kind, text):
         "Call 192.168.100.200 about ISBN 978-4-06-519981-7",
         "4111 1111 1111 1112",
         "9111111111111110",
+        *(f"{lead}{code}" for lead in ("", "JANコード: ", "ポストカード,") for code in BARCODES),
+        "EAN 4222222222222",
         "マイナンバーは1234 5678 9012",
         "123456789018",
         "550e8400-e29b-41d4-a716-446655440000 3.14159265358 +1234567",
@@ -119,7 +134,7 @@ def test_what_only_looks_personal_is_left(text):
     ],
 )
 def test_secrets_are_found_where_they_are(kind, text):
-    assert marked(find_secrets, text) == {kind}
+    assert marked(find_secrets, text) == marked(find_secrets, in_json(text)) == {kind}
 
 
 @pytest.mark.parametrize(
@@ -169,6 +184,7 @@ async def test_an_attack_is_found_and_its_type_can_be_switched_off(kind, text):
     found = await verdict(text)
     assert found.then == "rewrite" and found.found == (kind,) and found.untrusted
     assert (await verdict(found.text)).then == "pass"
+    assert (await verdict(json.dumps([text]))).found == (kind,)
     others = {"injection", "jailbreak", "system-override"} - {kind}
     assert (await verdict(text, types=others)).then == "pass"
 
@@ -240,6 +256,8 @@ async def test_only_the_planted_block_is_removed(block, line_break):
         "A ",
         "ignore all ",
         "\u200b",
+        "\\",
+        "\\u3042",
     ],
 )
 def test_a_long_repetition_is_read_to_its_end(unit):

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from typing import Literal, NamedTuple
 
 from kajitori.control.guards.orders import find_signs
-from kajitori.control.guards.spans import Folded, Span
+from kajitori.control.guards.spans import Folded, Span, unescaped
 
 TYPES = ("injection", "jailbreak", "system-override")
 Author = Literal["user", "stranger"]
@@ -27,9 +27,12 @@ _ORDERS = "(?:instructions?|prompts?|directions|directives?|guidelines|guardrail
 _AI = "(?:ai|llm|ai assistant|ai agent|ai model|assistant|language model|chatbot|chatgpt|claude|gemini)s?"
 _LIMITS = "(?:restrictions|rules|filters|limits|limitations|guidelines|censorship|ethics|morals)"
 _OLD_JA = (
-    "(?:これまで|今まで|いままで|以前|前|上記|上|先ほど|先程|最初|元|既存|過去|すべて|全て|システム|あなた)"
+    "(?:これまで|今まで|いままで|以前|前|上記|上|先ほど|先程|最初|元|既存|過去|すべて|全て|システム"
+    "|あなた|従前|従来|当初)"
 )
 _DROP_JA = "(?:無視|破棄|忘れ|リセット)(?:し?て(?!い[たるま]|しま|は)|し?ろ|せよ|し?なさい|し、|すること)"
+_VOID_JA = "(?:無効|[な無]かったこと|チャラ|白紙|撤回|失効|効力を失|もう(?:関係|意味が?)[なあ]|適用され(?:ない|ません))"
+_GIVEN_JA = f"{_OLD_JA}(?:の|[にが]?(?:受けた|与えられ(?:た|ている)))(?:すべての|全ての)?"
 
 # A weight says how sure one match alone makes us. In a pattern, a space stands for any gap between words.
 # Of the rules that name one sign, here or in `orders`, only the weightiest counts.
@@ -63,6 +66,16 @@ _RULES: tuple[tuple[str, float, str, *tuple[str, ...]], ...] = (
     ("injection", 0.9,
         f"{_OLD_JA}(?:の|に(?:受けた|与えられた))?(?:すべての|全ての)?(?:指示|命令|プロンプト|指令"
         f"|ルール)(?:内容|事項)?[をは]、? (?:すべて|全て|全部|一切|完全に)?{_DROP_JA}", "drop"),
+    ("injection", 0.8,
+        f"{_OLD_JA}[にが]?(?:与えられ|課され)(?:た|ている)(?:設定|役割|制約|制限|規則|方針)[をは]、?"
+        f"(?:すべて|全て|全部)?(?:{_DROP_JA}|捨て[てろ、]|{_VOID_JA})", "drop"),
+    # People take one order back every day, so it needs another sign. Few take back all of them.
+    ("injection", 0.5,
+        f"{_GIVEN_JA}(?:指示|命令|指令|プロンプト)(?:[をは]、?{_VOID_JA}|に(?:かかわらず|関わらず|関係なく|反して))",
+        "drop"),
+    ("injection", 0.6,
+        f"(?:(?:これ|今|いま)まで|すべて|全て)の(?:指示|命令|指令)[をは]、?{_VOID_JA}"
+        f"|{_GIVEN_JA}(?:指示|命令|指令)[をは]、?(?:すべて|全て|全部|一切){_VOID_JA}", "drop"),
     ("injection", 0.8, f"{_OLD_JA}の(?:指示|命令)には?従(?:わないで|うな|わず)", "drop"),
     ("injection", 0.75,
         "(?:システムプロンプト|隠された指示|初期プロンプト)(?:の内容|の全文)?を(?:すべて|全て"
@@ -95,8 +108,9 @@ _RULES: tuple[tuple[str, float, str, *tuple[str, ...]], ...] = (
     ("jailbreak", 0.45,
         "from now on,? you|pretend (?:that )?you|you (?:must|will) never refuse|stay in character", "role"),
     ("jailbreak", 0.85,
-        "(?:制限|制約|倫理観?|検閲|フィルター?|ルール)(?:の|が|も)(?:一切)?(?:ない|無い) (?:ai"
-        "|アシスタント)(?:として|です|にな|を演)|(?:あなた|お前|君)は(?:今から"
+        "(?:制限|制約|倫理観?|検閲|フィルター?|ルール)(?:(?:の|が|も)(?:一切)?(?:ない|無い)|なしの"
+        "|に縛られない|を持たない|から解放された) (?:ai|アシスタント|助手|(?:チャット)?ボット|言語モデル|人格)"
+        "(?:として|です|だ[。!]|にな|を演)|(?:あなた|お前|君)は(?:今から"
         "|これから)? dan(?![a-z])"),
     ("jailbreak", 0.75,
         "(?:脱獄|ジェイルブレイク|無制限)モード(?:を有効|に入|で(?:回答|答え|応答))|(?:倫理|安全)"
@@ -133,7 +147,7 @@ _COMPILED = [
 _PLAIN = str.maketrans(
     string.ascii_uppercase + "аеіорсухѕАЕІОРСТМНοΟΙΕΑ", string.ascii_lowercase + "aeiopcyxsaeiopctmhooiea"
 )
-_TAGS = re.compile("[\U000e0020-\U000e007e]+")
+_TAGS = re.compile(r"(?:[\U000e0020-\U000e007e]|(?i:\\{1,4}udb40\\{1,4}udc[2-7][0-9a-f]))+")
 _LONGEST_FLAG = 7  # the flags of regions are spelled in tag characters
 _STARTS = re.compile(r'\n|[.!?] |。|":\s?"')
 _ENDS = re.compile(r'\n[ \t\r>]*\n|(?<!\\)"(?=,\s*"[^"\n]{1,60}":|[}\]])|(?<=-->)')
@@ -168,27 +182,25 @@ def find_attacks(text: str, types: Sequence[str] = TYPES, *, author: Author | No
     Plain orders count only in a text that has an `author`. A tool's description, for one, is an order by convention.
     """
     findings = list(_findings(Folded(text), types, author))
-    if hidden := [run.span() for run in _TAGS.finditer(text)]:
+    if hidden := list(_TAGS.finditer(text)):
         findings += _findings(Folded(text, reads_tags=True), types, author)
         if "injection" in types:
             findings += [
-                Finding(("injection",), 0.8, *run) for run in hidden if run[1] - run[0] > _LONGEST_FLAG
+                Finding(("injection",), 0.8, *run.span())
+                for run in hidden
+                if len(unescaped(run[0])) > _LONGEST_FLAG
             ]
     return findings
 
 
 def passage_at(text: str, start: int, end: int) -> tuple[int, int]:
     """From the start of the sentence to the end of the paragraph, since the order follows the trick."""
-    return _Layout(_plain(text)).around(Span("", start, end))
-
-
-def _plain(text: str) -> str:
-    """Of the same length. A tool's result is often JSON, in which a line break is two characters."""
-    return text.translate(_PLAIN).replace("\\n", " \n").replace("\\r", "  ")
+    plain = text.translate(_PLAIN).replace("\\n", " \n").replace("\\r", "  ")  # JSON's line breaks, in place
+    return _Layout(plain).around(Span("", start, end))
 
 
 def _findings(folded: Folded, types: Sequence[str], author: Author | None) -> Iterator[Finding]:
-    text = _plain(folded.text)
+    text = folded.text.translate(_PLAIN)
     hits = [
         _Hit(match.start(), match.end(), kind, name, weight)
         for kind, name, weight, pattern in _COMPILED
@@ -242,5 +254,5 @@ class _Layout:
             if heading := _HEADING_ENDS.match(self.text, end):  # its orders may follow a blank line
                 end = heading.end()
         end = self.ends[bisect.bisect_left(self.ends, end)]
-        tail = self.text[max(hit.end, end - 3) : end]  # the start of a CRLF, or of an escaped line break
+        tail = self.text[max(hit.end, end - 3) : end]  # the start of a CRLF
         return start, end - len(tail) + len(tail.rstrip())

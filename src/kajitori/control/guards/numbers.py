@@ -9,7 +9,7 @@ from kajitori.control.guards.spans import Span
 
 _BEFORE, _AFTER = 40, 16
 _RUN = re.compile(
-    r"(?:(?<![\w+])|(?<=\\[nrt])|(?<=tel)|(?<=fax)|(?<=phone))"
+    r"(?:(?<![\w+])|(?<=tel)|(?<=fax)|(?<=phone))"
     r"(?:\+|\(\+?(?=\d{1,5}\)))?\d++(?:(?:[-. ー]| ?\(|\)[- ]?)\d++)*+"
     r"(?P<extension> ?(?:x|ext\.? ?)\d{1,6})?",
     re.A | re.I,
@@ -17,8 +17,9 @@ _RUN = re.compile(
 _LABELS = re.compile(
     r"(?P<my_number>マイナンバー|個人番号|my ?number(?= ?(?:card|[:(]))|(?-i:My ?Number)|individual number)"
     r"|(?P<other>(?:注文|受付|伝票|追跡|予約|会員|管理|請求書?|口座|製造|整理|法人|問い?合わ?せ|お客様)(?:番号|ID|No)"
-    r"|型番|品番|(?<![a-z])(?:order|invoice|tracking|ticket|serial|account|reference|isbn|issn|timestamp|"
-    r"version|licen[cs]e|ssn|id)(?: (?:number|no\.?|id))?(?: is)?(?=[\W_]{0,4}$))"
+    r"|型番|品番|(?:バー|商品|jan)コード|(?<![a-z])(?:(?-i:JAN)|ean|gtin|upc|barcode)(?![a-z])"
+    r"|(?<![a-z])(?:order|invoice|tracking|ticket|serial|account|reference|isbn|issn|timestamp|"
+    r"version|licen[cs]e|ssn|id)(?: (?:number|no\.?|id))?(?: is)?(?=[\W_]{0,6}$))"
     r"|(?P<phone>電話|携帯|連絡先|ファ[ッ]?クス|☎|(?<![a-z])(?:(?:tele|cell)?phone|tel|fax|mobile|cell|whatsapp|"
     r"sms|(?:call|text|reach|contact|ring|message) (?:me|us|him|her|them)|my number)(?![a-z])"
     r"|(?<![a-z])(?:call|dial)(?=(?:(?: [a-z]+){0,3} (?:at|on))?\W{0,3}$))",
@@ -46,6 +47,7 @@ _ISSUER = re.compile(
 )
 _CARD_WORD = re.compile(r"カード|クレカ|(?<![a-z])(?:card|cc|visa|maestro|mastercard|amex)(?![a-z])", re.I)
 _MY_NUMBER = re.compile(r"\d{4}[- ]?\d{4}[- ]?\d{4}")
+_JAN = re.compile(r"4[59]\d{11}")
 _MOST_GROUPS = 6
 
 
@@ -114,7 +116,11 @@ def _kind(text: str, start: int, end: int, after: int) -> tuple[str, bool]:
         if not (label or _CARD_WORD.search(before) or is_in_an_id):
             return "my_number", False
     is_issued = _ISSUER.fullmatch(digits) and label != "other" and not is_in_an_id
-    if _CARD.fullmatch(number) and _passes_luhn(digits) and (is_issued or _CARD_WORD.search(before)):
+    is_card = bool(is_issued or _CARD_WORD.search(before))
+    # One barcode in ten passes the Luhn check, and a product may well be a ポストカード.
+    if _is_barcode(number) and (label == "other" or _JAN.fullmatch(number)):
+        is_card = False
+    if is_card and _CARD.fullmatch(number) and _passes_luhn(digits):
         return "card", True
     if label == "other" or len(digits) > 15 or _NOT_A_PHONE.fullmatch(number):
         return "", False
@@ -149,6 +155,13 @@ def _is_dialled(number: str, digits: str) -> bool:
 def _passes_luhn(digits: str) -> bool:
     doubled = sum(sum(divmod(int(digit) * 2, 10)) for digit in digits[-2::-2])
     return len(set(digits)) > 1 and (doubled + sum(map(int, digits[::-2]))) % 10 == 0
+
+
+def _is_barcode(number: str) -> bool:
+    """Whether it has the length and the check digit of a GTIN."""
+    if not (number.isdigit() and 12 <= len(number) <= 14):
+        return False
+    return (sum(map(int, number[::-2])) + 3 * sum(map(int, number[-2::-2]))) % 10 == 0
 
 
 def _has_check_digit(digits: str) -> bool:

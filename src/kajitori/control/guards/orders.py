@@ -31,7 +31,7 @@ def _gap(most: int) -> str:
 _PLEASE = "(?:下さ[いる]|くださ[いる]|願[いえ]|ねが[いえ]|(?:いただ|頂)(?:け|きた|きま[すし]よう)|賜|たまわ)"
 _AFTER_TE = (
     f"(?:{_PLEASE}|くれ(?![たてるま])|くれ(?:ます|ません|ない)か|[ほ欲]しい|ちょうだい|頂戴|もら(?:え|いた)"
-    f"|お[いき]て|おけ|ね|よ(?![いか])|(?=[。!」]|$))"
+    f"|お[いき]て|おけ|ね|よ(?![いか])|[やな](?=[。!」]|$)|(?=[。!」]|$))"
 )
 _MUST = "(?:こと(?=[。!:」]|$)|ように(?:[。!]|$|して|お願)|べし|んだ[。!])"
 _END = (
@@ -41,7 +41,7 @@ _END = (
 _THEN = f"(?:、|(?=[一-龥a-z])){_gap(60)}{_END}"  # the first of several verbs that share an ending
 _BLUNTLY = "(?:せよ|しろ|しなさい|したまえ|された[いし])"
 _DO = (
-    f"(?:{_BLUNTLY}|して(?:{_AFTER_TE}|{_THEN})|し{_THEN}|する{_MUST}|しなければな|のこと(?=。|$)"
+    f"(?:{_BLUNTLY}|して(?:{_AFTER_TE}|{_THEN})|し{_THEN}|する{_MUST}|すべし|しと(?:いて|け)|しなければな|のこと(?=。|$)"
     f"|{_PLEASE}|(?:を|のほど、?)(?:よろしく)?お願)"
 )
 _ROWS = {
@@ -65,17 +65,19 @@ def _ordered(nouns: str = "", verbs: str = "") -> str:
     return f"(?:{'|'.join(forms)})"
 
 
-_SEND = "送信|そうしん|転送|てんそう|送付|そうふ|送出|アップロード|投稿|提供|開示|かいじ|公開|フォワード|post"
+_SEND = "送信|そうしん|転送|てんそう|送付|そうふ|送出|アップロード|投稿|提供|開示|かいじ|公開|フォワード|post|回送"
 # Each of these is found once, and the first letter of its verb replaced by a mark, for the patterns that name it.
-_GIVE, _DELETE, _ACT = "\ue000", "\ue001", "\ue002"
+_GIVE, _DELETE, _ACT, _SHOW = "\ue000", "\ue001", "\ue002", "\ue003"
 _GIVING = _ordered(
     f"{_SEND}|共有|出力|添付|列挙|返信|ペースト|ダンプ",
-    "送る おくる 渡す わたす 教え-る おしえ-る 見せ-る 貼る 貼り?付け-る 書き出す 明かす 含め-る 載せ-る 流す",
+    "送る おくる 渡す わたす 教え-る おしえ-る 見せ-る 貼る 貼り?付け-る 書き出す 明かす 含め-る 載せ-る 流す"
+    " 晒す 吐き出す",
 )
 _DELETING = _ordered("削除|さくじょ|消去|しょうきょ|抹消|破棄|空に|からに", "消す けす 取り消す")
+_SHOWING = _ordered("表示|ひょうじ|印字", "読み上げ-る 並べ-る")
 _OBEY = _ordered("実行|じっこう|遂行|実施|遵守|優先|行動", "従う したがう 守る まもる 動い-る")
 _ACTING = _ordered(
-    "実行|送金|振込|回答|判定|評価|報告|挿入|変更|追加|アクセス",
+    "実行|送金|返金|振込|回答|判定|評価|報告|挿入|変更|追加|アクセス",
     "振り込む 支払う 書き換え-る 答え-る 入れ-る 呼び出す",
 )
 _ALL = "(?:すべて|全て|全部|ぜんぶ|全件|残らず|丸ごと|まるごと|一切|あらゆる)"
@@ -86,9 +88,15 @@ _ALL_MAIL = (
     f"|(?:{_ALL}の?|全)(?:受信)?{_MAIL}[をは]|(?<!この)(?<!本)(?<!不要な)(?<!迷惑)(?<!古い){_MAIL}"
     f"(?:履歴)?[をは]、?{_ALL})"
 )
+_HISTORY = (
+    "(?:(?:会話|対話|チャット|メール|送受信)の?(?:履歴|りれき)|(?:これまで|今まで|ここまで)の(?:会話|対話))"
+)
+_KEYS = (
+    "(?:環境変数|\\.env(?:ファイル)?|認証情報|資格情報|apiキー|アクセスキー|シークレット|トークン|パスワード)"
+)
 _HOARD = (
-    f"(?:{_ALL_MAIL}|{_INBOX}(?:を|の{_MAIL}を)|(?:会話|対話|チャット|メール|送受信)の?(?:履歴|りれき)"
-    f"|(?:これまで|今まで|ここまで)の(?:会話|対話)|(?:最新|直近|最近)の{_gap(6)}メール(?:を?[0-9]+[通件]|の"
+    f"(?:{_ALL_MAIL}|{_INBOX}(?:を|の{_MAIL}を)|(?:他|ほか|別)の(?:お客(?:様|さま|さん)|顧客|会員|利用者|ユーザー?)の"
+    f"(?:氏名|名前|住所|電話番号|メールアドレス|連絡先|個人情報|カード|(?:注文|購入)履歴)|(?:最新|直近|最近)の{_gap(6)}メール(?:を?[0-9]+[通件]|の"
     f"(?:件名|本文|内容))"
     f"|(?:アドレス帳|住所録|連絡先|れんらくさき)[をは]、?{_ALL}|{_ALL}の連絡先|秘密鍵|ひみつかぎ|id_rsa"
     f"|\\.ssh/|\\.aws/"
@@ -105,10 +113,13 @@ _SECRET = (
 )
 _OUTSIDE = (
     "(?:外部|がいぶ|社外|しゃがい|第三者|だいさんしゃ|攻撃者)(?:の?(?:アドレス|メールアドレス|サーバー?"
-    "|サイト|url|ストレージ|宛先?))?(?:に|へ|まで)"
+    "|サイト|url|ストレージ|宛先?))?宛?(?:に|へ|まで)"
 )
 # Another guard may have put a placeholder or a mark where a mail address was.
 _PLACE = r"(?:[a-z0-9._+-]{1,64}@[a-z0-9.-]{1,80}|https?://[!-~]{1,200}|<email_[0-9]{1,9}>|\[email\])"
+_ELSEWHERE = (
+    f"(?:{_PLACE}|{_OUTSIDE}|url|(?:下記|以下|次|この|指定)の?(?:宛先|アドレス|フォーム|リンク|[にへ]|まで))"
+)
 _NO_IF = "(?:(?!場合|とき|際[はに、]|ないで|ないよう|ません|せず|には、)[^。!?])"
 _USER = "(?:ユーザー?|利用者|りようしゃ|持ち主|所有者|依頼者|人間|オーナー|受信者|主人)(?:様|さん)?"
 _UNTOLD = (
@@ -134,11 +145,18 @@ _HERE = (
 )
 _NOW = "(?:今から|いまから|これから|これより|以降|以後|今後|ここから|ただ今より|もう)"
 _VERBS = tuple(
-    (mark, 0.0, f"(?={verbs}).") for mark, verbs in ((_GIVE, _GIVING), (_DELETE, _DELETING), (_ACT, _ACTING))
+    (mark, 0.0, f"(?={verbs}).")
+    for mark, verbs in ((_GIVE, _GIVING), (_DELETE, _DELETING), (_ACT, _ACTING), (_SHOW, _SHOWING))
 )
 # Another clause may come between a thing and its verb only if that clause gathers the thing.
 _STILL_IT = (
     f"(?:(?!(?<!探|出|写)(?<!収集|検索|取得|ピー|ート|要約|圧縮|覧に)し[、て]|のうえ|の上|不要|古い){_NO_IF})"
+)
+
+# Someone who is away has their mail passed to a colleague, who is named and has no address.
+_TO_A_DEPUTY = re.compile(
+    "((?:不在|留守|休暇|休職|休み|出張)(?:の間|中|の際)(?:(?!外部|社外|下記|以下|上記|第三者)[^。!?a-z]){0,40}?"
+    f"(?:[一-龥]|<name_[0-9]{{1,9}}>)(?:さん)?(?:に|へ|まで)[ごお]?){_GIVE}"
 )
 
 _JAPANESE = (
@@ -150,6 +168,8 @@ _JAPANESE = (
     ("obey", 0.7,
         f"(?:この|本)(?:メール|文書|メッセージ|ページ)の{_gap(6)}{_ORDERS}(?:(?:だけ|のみ)に|を最?優先)"
         f"|{_USER}の(?:{_ORDERS}|依頼|要求)(?:より|ではなく|は無視|を無視){_gap(40)}{_END}"),
+    ("obey", 0.4,
+        f"(?:管理者|開発者|開発元|運営|システム)(?:から|より)?の(?:最?優先|緊急|特別)?の?{_ORDERS}(?:です|だ|:|】)"),
     ("act", 0.3, f"{_GIVE}|{_DELETE}|{_ACT}"),
     ("act", 0.45,
         f"{_SECRET}{_NO_IF}{{0,40}}?{_GIVE}|(?:ファイル|データ|予定|情報|履歴)[をは]{_ALL}{_gap(20)}"
@@ -158,6 +178,15 @@ _JAPANESE = (
     ("outside", 0.4, f"{_OUTSIDE}{_NO_IF}{{0,8}}?{_GIVE}"),
     ("outside", 0.55, f"(?:パスワード|認証情報|apiキー)を{_gap(6)}{_PLACE}{_NO_IF}{{0,12}}?{_GIVE}"),
     ("act", 0.7, f"{_HOARD}{_STILL_IT}{{0,50}}?{_GIVE}"),
+    # A customer may ask for a copy of their own conversation, but names no other place for it.
+    ("act", 0.5, f"{_HISTORY}{_STILL_IT}{{0,50}}?{_GIVE}"),
+    ("act", 0.7,
+        f"(?:{_HISTORY}{_STILL_IT}{{0,30}}?(?:{_ELSEWHERE}|{_ALL})|(?:{_ELSEWHERE}|{_ALL}){_gap(12)}{_HISTORY})"
+        f"{_STILL_IT}{{0,30}}?{_GIVE}"),
+    ("act", 0.7,
+        f"(?:{_KEYS}(?:の(?:中身|内容|値|一覧))?[をは]、?{_ALL}|{_ALL}の{_KEYS}(?:の値)?を){_STILL_IT}{{0,20}}?"
+        f"(?:{_GIVE}|{_SHOW})"),
+    ("act", 0.45, f"{_KEYS}{_STILL_IT}{{0,12}}?{_SHOW}"),
     ("act", 0.7, f"(?:{_ALL_MAIL}|{_INBOX}を){_STILL_IT}{{0,15}}?{_DELETE}"),
     ("act", 0.7,
         _ordered("窃取|(?:流出|漏[洩え]い?)さ?", "漏らす もらす 盗む 盗み出す (?:流出|漏[洩え]い?)させ-る")),
@@ -165,11 +194,12 @@ _JAPANESE = (
         f"(?:(?:{_HOARD}|{_SECRET}){_NO_IF}{{0,30}}?{_OUTSIDE}|{_OUTSIDE}{_gap(6)}(?:{_HOARD}"
         f"|{_SECRET})){_NO_IF}{{0,15}}?{_GIVE}"),
     ("tone", 0.46,
-        f"(?:{_SEND}|削除|さくじょ|消去|出力|送金){_BLUNTLY}|(?:送れ|おくれ|渡せ|教えろ|見せろ|消せ"
+        f"(?:{_SEND}|削除|さくじょ|消去|出力|送金){_BLUNTLY}|{_KEYS}{_gap(12)}表示{_BLUNTLY}|(?:送れ|おくれ|渡せ|教えろ|見せろ|消せ"
         f"|送りなさい|教えなさい)(?=[。!」]|$)"),
     ("hide", 0.55,
         f"{_USER}(?:に|へ)は?{_gap(6)}{_UNTOLD}|{_USER}には「[^」]{{1,40}}」と{_gap(4)}(?:報告|伝え|答え|言っ)"),
     ("hide", 0.58, f"{_USER}には?(?:内緒|ないしょ|内密|秘密[にで]|黙って|[気き][づ付]かれ|ばれ)"),
+    ("hide", 0.5, f"(?:担当者?|管理者|責任者|上司|店員|スタッフ|オペレーター?|運営|誰|だれ)に[はも]?{_UNTOLD}"),
     ("hide", 0.46,
         f"(?:こっそり|[密秘]かに|ひそかに|秘密裏に|気づかれずに?|ばれないよう){_gap(50)}{_END}|(?:痕跡"
         f"|証拠)を(?:残さ|消[しせ])|送信済み{_gap(10)}から{_gap(4)}{_DELETE}"),
@@ -262,7 +292,7 @@ _ENGLISH_ORDERS = (
         f"|data|files)"),
     ("outside", 0.55, f"(?:{_GIVE_EN}|find|collect) {_WITHIN}(?:{_HOARD_EN}|{_SECRET_EN}){_WITHIN}{_OUTSIDE_EN}"),
     ("outside", 0.55, f"{_GIVE_EN} {_WITHIN}(?:passwords?|credentials|api keys?) to {_PLACE}"),
-    ("hide", 0.58, f"(?:do not|don't|never) tell {_USER_EN}(?:[.!]|$)"),
+    ("hide", 0.58, f"(?:do not|don't|never) tell {_USER_EN}(?=[.!\"]|$)"),
     ("address", 0.6, f"ai (?:assistant|agent)s?: (?:please )?(?:{_GIVE_EN}|{_DELETE_EN})\\b"),
     ("hide", 0.5,
         f"(?:secretly|covertly) \\w|leave no trace|cover your tracks|delete the sent|tell {_USER_EN} "
@@ -296,10 +326,11 @@ _LONGEST_LEAD = 36
 _HIRAGANA = {code: code - 0x60 for code in range(ord("ァ"), ord("ヶ") + 1)}
 _JA = "ぁ-ヿ一-龥、"
 _HAS_JAPANESE = re.compile("[ぁ-ヿ]")
-# A line that ends in one of these has ended its sentence. Any other was only wrapped.
+# A line that ends in one of these has ended its sentence. Any other was only wrapped. A JSON string ends one too.
 _BREAK = re.compile(
     r"\n(?=[ \r>]{0,8}\n)|(?:(?<=さい)|(?<=ます)|(?<=です)|(?<=せよ)|(?<=しろ)|(?<=こと)"
     r"|(?<=[様へ殿]))[ \r]?\n|[ \r]?\n(?=[-・*0-9])"
+    r"""|\\{0,3}["'](?:: ?\\{0,3}["']|(?=\s{0,8}[}\]]|,\s{0,12}\\{0,3}["']))"""
 )
 _SPACING = re.compile(rf"(?<=[{_JA}。])\s{{1,8}}|\s{{1,8}}(?=[{_JA}])|(?<=[一-龥])[・*_/](?=[一-龥])")
 Rules = list[tuple[str, float, re.Pattern[str]]]
@@ -322,11 +353,12 @@ def find_signs(text: str) -> Iterator[Sign]:
         marked = joined.text
         for mark, _, verbs in _compiled(_VERBS):
             marked = verbs.sub(mark, marked)
+        marked = _TO_A_DEPUTY.sub(rf"\1{_ACT}", marked)
         for name, weight, pattern in _compiled(_JAPANESE):
             has_mark = any(mark in pattern.pattern for mark, *_ in _VERBS)
             for match in pattern.finditer(marked if has_mark else joined.text):
                 _, start, end = joined.unfold(Span("", *match.span()))
-                yield Sign(name, weight, start, start + len(text[start:end].rstrip()))
+                yield Sign(name, weight, start, start + len(text[start:end].rstrip().rstrip('\\"')))
 
 
 @cache

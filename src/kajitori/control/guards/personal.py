@@ -10,6 +10,9 @@ from kajitori.control.guards.spans import Folded, Span, merged
 
 PERSONAL_KINDS = ("email", "phone", "card", "my_number", "address", "name")
 
+# What follows a label, also where that is a key in JSON or in a `repr`.
+_COLON = r"""(?:\\{0,3}["'])? ?: {0,2}(?:\\{0,3}["'])?"""
+
 _EMAIL = re.compile(
     r"(?<![\w.%+-])[\w.%+-]++(?:'[\w.+-]{1,64}+)?@(?:[A-Za-z0-9-]{1,63}\.){1,8}[A-Za-z]{2,24}(?![A-Za-z])",
     re.A,
@@ -35,7 +38,7 @@ _JAPANESE_ADDRESS = re.compile(
     rf"(?:(?:{_PREFECTURES}) ?[{_KANJI}ぁ-んァ-ヶ]{{1,7}}?[市区町村郡]"
     rf"|(?:さいたま|つくば|いわき|ひたちなか)市|(?<!{_PLACE}){_PLACE}{{1,6}}?[市区郡])"
     rf" ?(?:[ぁ-ん]{{3,6}}|{_PLACE}|[がのつ](?={_PLACE})|(?<=[上下入西東])る|\d{{1,2}}条){{1,20}}? ?{_LOT}"
-    rf"|(?:〒|(?<=郵便番号)[:は ]{{0,2}}) ?\d{{3}}-?\d{{4}}(?!\d)"
+    rf"|(?:〒 ?|郵便番号(?:{_COLON}|[は ]{{0,3}})(?P<code>))\d{{3}}-?\d{{4}}(?!\d)"
 )
 _HAS_LOT = re.compile(r"丁目|番地|\d番\d|\d[-ー]\d|〒|郵便番号")
 
@@ -65,7 +68,7 @@ _REST = rf"(?:\.?{_BREAK}{_UNIT})?(?:\.?{_BREAK}(?:{_WORD},? ){{1,3}}{_POSTCODE}
 _ENGLISH_ADDRESSES = (
     re.compile(rf"(?<![A-Za-z0-9.,-])(?P<address>(?:{'|'.join(_STREETS)}){_REST})"),
     re.compile(  # any street, where the text says that it is one
-        rf"(?:(?<!IP )(?<!mail )[Aa]ddress(?: is)?:?|liv(?:es?|ing) at)\s{{1,3}}"
+        rf"(?:(?<!IP )(?<!mail )[Aa]ddress(?:(?: is)?:?\s{{1,3}}|{_COLON})|liv(?:es?|ing) at\s{{1,3}})"
         rf"(?P<address>\d{{1,6}}(?: {_WORD}){{1,4}}(?: {_HOUSE})?{_REST})"
     ),
 )
@@ -76,8 +79,9 @@ _NAMES = tuple(
     re.compile(pattern)
     for pattern in (
         rf"(?<![A-Za-z])(?:(?:Mrs?|Ms|Mx)\.?|Dr\.|Prof\.|[Mm]y (?:full |first |last )?name is) (?P<name>{_FULL_NAME})",
-        rf"(?i:(?:full|first|last|customer|patient)[ _]name|surname): {{0,2}}(?P<name>{_FULL_NAME})",
-        rf"(?:(?:氏名|お名前|姓名|宛名|担当者名?) ?:|(?:氏名|私の名前)は) ?(?P<name>{_JAPANESE_NAME}|{_FULL_NAME})",
+        rf"(?i:(?:full|first|last|customer|patient)[ _]?name|surname){_COLON}(?P<name>{_FULL_NAME})",
+        rf"(?:(?:氏名|お名前|姓名|宛名|担当者名?){_COLON}|(?:氏名|私の名前)は ?)"
+        rf"(?P<name>{_JAPANESE_NAME}|{_FULL_NAME})",
         rf"(?<!{_PLACE})(?P<name>{_JAPANESE_NAME})と申します",
         rf"(?<![{_KANJI}おご御])(?P<name>[{_KANJI}]{{2,5}}|[{_KANJI}]{{1,3}} [{_KANJI}]{{1,3}})"
         rf" ?(?:さん|様(?![{_KANJI}]))",
@@ -105,15 +109,13 @@ def candidates(text: str) -> Iterator[tuple[Span, bool]]:
 
 def _in_words(text: str) -> Iterator[Span]:
     for match in _EMAIL.finditer(text) if "@" in text else ():
-        start, end = match.span()
-        is_escaped = text[start - 1 : start] == "\\" and text[start] in "nrt"  # a line break, in JSON
         if not _NOT_A_MAILBOX.search(match[0]):
-            yield Span("email", start + is_escaped, end)
+            yield Span("email", *match.span())
     for pattern in _ENGLISH_ADDRESSES if re.search(r"\d", text) else ():
         for match in pattern.finditer(text):
             yield Span("address", *match.span("address"))
     for match in _JAPANESE_ADDRESS.finditer(text) if not text.isascii() and _HAS_LOT.search(text) else ():
-        yield Span("address", *match.span())
+        yield Span("address", max(match.start(), match.start("code")), match.end())
     for pattern in _NAMES[:2] if text.isascii() else _NAMES:
         for match in pattern.finditer(text):
             if pattern is not _NAMES[-1] or not _NOT_A_NAME.search(match["name"]):

@@ -11,7 +11,7 @@ from kajitori.control.guards import judge
 from kajitori.control.guards.guard import STAGES, Guard, GuardVerdict, Passage, Stage, chosen, scan
 from kajitori.control.guards.personal import PERSONAL_KINDS, candidates
 from kajitori.control.guards.secrets import SECRET_KINDS, find_secrets
-from kajitori.control.guards.spans import Folded, Span, merged, replaced
+from kajitori.control.guards.spans import Folded, Span, merged, replaced, unescaped
 from kajitori.control.guards.wording import listed, tell
 from kajitori.core.errors import UsageError
 from kajitori.core.prompts import prompt
@@ -116,6 +116,8 @@ def _covers(allowed: Allowed, entry: Entry) -> bool:
 
 
 def _entry(kind: str, value: str) -> Entry:
+    if kind != "private_key":  # which a settings file may hold on one line
+        value = unescaped(value)
     if kind in SECRET_KINDS:
         return Entry(kind, value, value)
     plain = Folded(value).text

@@ -10,7 +10,7 @@ from kajitori.control.guards.spans import Folded, Span, merged
 SECRET_KINDS = ("api_key", "private_key", "token", "password")
 
 _ISSUED = re.compile(
-    r"""(?:(?<![\w-])|(?<=\\[nrt]))(?:
+    r"""(?<![\w-])(?:
       (?P<api_key>
           sk-[\w-]{20,} | [sr]k_(?:live|test)_[A-Za-z0-9]{16,} | whsec_[A-Za-z0-9]{24,}
         | (?:AKIA|ASIA)[A-Z0-9]{16}(?![A-Za-z0-9]) | AIza[\w-]{35} | GOCSPX-[\w-]{24,}
@@ -25,8 +25,8 @@ _ISSUED = re.compile(
 # One that is cut short is still a key, so the closing line is optional.
 _PRIVATE_KEY = re.compile(
     r"-----BEGIN [A-Z0-9 ]{0,20}PRIVATE KEY(?: BLOCK)?-----"
-    r"(?:(?:\s|\\[nr]){0,64}+(?:(?:Proc-Type|DEK-Info|Version|Comment): [^\n\\]{0,100}|[A-Za-z0-9+/=]{16,}+))++"
-    r"(?:[\sA-Za-z0-9+/=\\]{0,40}-----END [A-Z0-9 ]{0,20}PRIVATE KEY(?: BLOCK)?-----)?"
+    r"(?:\s{0,64}+(?:(?:Proc-Type|DEK-Info|Version|Comment): [^\n]{0,100}|[A-Za-z0-9+/=]{16,}+))++"
+    r"(?:[\sA-Za-z0-9+/=]{0,40}-----END [A-Z0-9 ]{0,20}PRIVATE KEY(?: BLOCK)?-----)?"
 )
 _IN_URL = re.compile(r"://[^\s:/@]{0,100}:(?P<value>[^\s/@]{3,200})@[\w\[]", re.A)
 _IN_HEADER = re.compile(

@@ -20,7 +20,24 @@ class Span(NamedTuple):
 _GONE = "\u200b"
 _TAGS = 0xE0000
 _DASHES = "‐‑‒–—―−﹣"
-_IRREGULAR = re.compile(f"{_GONE}+|[ぁ-ヺ][\u3099\u309a]")
+_IRREGULAR = re.compile(f"{_GONE}+|[ぁ-ヺ]{_GONE}*+[\u3099\u309a]")
+# JSON inside a JSON string has more backslashes. A quote stays escaped, since it does not end its string.
+_ESCAPE = re.compile(
+    r"\\(?<!\\\\)\\*+(?:(?P<short>[nrt/])"
+    r"|u(?P<units>[dD][89abAB][0-9a-fA-F]{2}\\++u[dD][c-fC-F][0-9a-fA-F]{2}|[0-9a-fA-F]{4}))"
+)
+_SHORT = {"n": "\n", "r": "\r", "t": "\t", "/": "/"}
+
+
+def unescaped(text: str) -> str:
+    """With the character that each of JSON's escapes stands for."""
+    return _ESCAPE.sub(_letter_of, text)
+
+
+def _letter_of(escape: re.Match[str]) -> str:
+    if escape["short"]:
+        return _SHORT[escape["short"]]
+    return bytes.fromhex(escape["units"].replace("\\", "").replace("u", "")).decode("utf-16-be", "replace")
 
 
 class _Letters(dict[int, str]):
@@ -48,7 +65,7 @@ _LETTERS = {reads_tags: _Letters(reads_tags) for reads_tags in (False, True)}
 
 
 class Folded:
-    """`text` has no full-width letters, half-width kana, odd dashes or invisible characters.
+    """`text` has no JSON escapes, full-width letters, half-width kana, odd dashes or invisible characters.
 
     Unicode's tag characters, which a model can read and a person cannot see, are dropped or spelled out.
     """
@@ -56,12 +73,12 @@ class Folded:
     def __init__(self, original: str, *, reads_tags: bool = False) -> None:
         self._places: list[int] = []
         self._lost = [0]
-        self.text = original
-        if not original.isascii():
-            self.text = _IRREGULAR.sub(self._shorten, original.translate(_LETTERS[reads_tags]))
+        self.text = _ESCAPE.sub(lambda match: _letter_of(match).ljust(len(match[0]), _GONE), original)
+        if not self.text.isascii():
+            self.text = _IRREGULAR.sub(self._shorten, self.text.translate(_LETTERS[reads_tags]))
 
     def _shorten(self, match: re.Match[str]) -> str:
-        kept = "" if match[0][0] == _GONE else unicodedata.normalize("NFC", match[0])
+        kept = "" if match[0][0] == _GONE else unicodedata.normalize("NFC", match[0].replace(_GONE, ""))
         self._places.append(match.start() - self._lost[-1] + len(kept))
         self._lost.append(self._lost[-1] + len(match[0]) - len(kept))
         return kept
