@@ -32,7 +32,7 @@ from kajitori.core.labels import Label
 from kajitori.core.messages import Message, Text, ToolCall, ToolResult
 from kajitori.core.model import Epoch, ModelSettings, Profile
 from kajitori.core.text import dump, mend
-from kajitori.core.tools import Labelled, Reach
+from kajitori.core.tools import Labelled, Reach, Tool
 from kajitori.core.usage import Usage
 from kajitori.journal.answers import TYPED
 from kajitori.journal.execution import Ending
@@ -232,6 +232,9 @@ class Conversation:
         recorded = self.execution.recorded
         key = self._key_of(call) if recorded.approvals else ""
         return key in recorded.approvals and key in recorded.steps and self._was_let_through(key)
+
+    def tool_of(self, call: ToolCall) -> Tool[..., Any] | None:
+        return self.toolset.by_name.get(call.name)
 
     async def edits(self, call: ToolCall) -> dict[str, Any]:
         key, found = self._key_of(call), dict[str, Any]()

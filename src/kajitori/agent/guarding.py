@@ -56,7 +56,7 @@ async def screen_input(
     if "arguments" in created:
         return await screen_arguments(guards, created, user, is_inside=True)
     kinds = {kind for each in guards_of(parent.program, parent.parent) for kind in each._swapped}
-    made_up = await _never_issued(placeholders.named_in(given, kinds), user, parent)
+    made_up = await never_issued(placeholders.named_in(given, kinds), user, parent)
     notices, labels = list(created.get("notices", ())), list(created.get("labels", ()))
 
     # Which part is a stranger's is no longer known, so if one is, all are read as theirs.
@@ -135,7 +135,7 @@ async def issued_below(
     return set(names) - missing
 
 
-async def _never_issued(names: Sequence[str], user: str, parent: Runner) -> set[str]:
+async def never_issued(names: Sequence[str], user: str, parent: Runner) -> set[str]:
     """A model writes its sub-agent's input, and must not get a value of another thread by guessing its name."""
     from kajitori.control.guards import placeholders
 

@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from kajitori.agent.agent import Agent
+from kajitori.agent.guarding import guards_of, placeholders_in
 from kajitori.agent.runnable import Launch
 from kajitori.core.errors import Blocked
 from kajitori.core.labels import Label
@@ -27,7 +28,9 @@ def following(agent: Agent[Any], launch: Launch, history: Sequence[Earlier], run
     async def data(user: str) -> dict[str, Any]:
         own = await launch.data(user)  # first, so that an input that is blocked leaves nothing behind
         screened = [found for each in history if (found := await _screened(agent, each, user))]
-        return {**own, "follows": await _record(screened, user, run_id)} if screened else own
+        # The caller has sent the replies too, so a placeholder in one counts as if the user had typed it.
+        names = placeholders_in(guards_of(agent), screened)
+        return {**own, "follows": await _record(screened, names, user, run_id)} if screened else own
 
     return Launch(launch.identity, data)
 
@@ -46,13 +49,19 @@ async def _screened(agent: Agent[Any], earlier: Earlier, user: str) -> dict[str,
     }
 
 
-async def _record(messages: list[dict[str, Any]], user: str, parent: str) -> list[Any]:
+async def _record(
+    messages: list[dict[str, Any]], placeholders: list[str], user: str, parent: str
+) -> list[Any]:
     created = {"name": "history", "user": user, "parent": parent, "seed": secrets.token_hex(16)}
     lease = await Store().create(secrets.token_hex(12), {**created, "arguments": {}})
     assert lease is not None
     try:
         for message in messages:
             lease.append("message", "", message)
+        if placeholders:
+            from kajitori.control.guards.placeholders import note_of
+
+            lease.append("note", "", note_of(placeholders))
         return [lease.run_id, (await lease.commit("run.completed", "", {"output": None})).seq]
     finally:
         lease.release()

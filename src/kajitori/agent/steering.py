@@ -85,6 +85,10 @@ async def attend(runner: Runner) -> None:
         execution.hide = partial(hidden, guards)
     if runner.is_replay:
         return
+    if guards:
+        from kajitori.agent.step_values import StepValues
+
+        execution.restore = StepValues(runner, guards)
     execution.wait_for_answer = wait
     for command in [each for each in inbox.values() if each.kind == "decision"]:
         await _take_decision(runner, command)

@@ -7,7 +7,6 @@ import os
 import shlex
 import signal
 import subprocess
-import sys
 import tempfile
 from argparse import Namespace
 from collections.abc import Sequence
@@ -26,7 +25,7 @@ from kajitori.core.errors import KajitoriError, UsageError
 from kajitori.core.events import APPROVALS, Decision, Pause
 from kajitori.core.text import mend
 from kajitori.journal.store import Store
-from kajitori.journal.vault import reveal
+from kajitori.journal.vault import Vault, reveal
 from kajitori.text import read_text
 
 MAX_EDITED_BYTES = 1_000_000
@@ -35,15 +34,16 @@ MAX_EDITED_BYTES = 1_000_000
 async def list_(arguments: Namespace) -> int:
     waiting = await runs.approvals(user=arguments.user)
     if arguments.json:
-        show_json([_data(run, pause) for run, pause in waiting])
+        values = [await Vault()._values_in(run.user, [each.reason, each.arguments]) for run, each in waiting]
+        show_json(
+            [{**_data(*each), "placeholders": real} for each, real in zip(waiting, values, strict=True)]
+        )
     elif not waiting:
         say("Nothing waits for approval.")
     else:
         for run, pause in waiting:
             heading = f"{pause.id}  run {run.id} of {run.name}, for {run.user}"
-            # Only to a terminal: a pipe may well end in a log.
-            lines = await question(pause, run.user) if sys.stdout.isatty() else wording.question(pause)
-            show(inert("\n".join([heading, *lines, ""])))
+            show(inert("\n".join([heading, *await question(pause, run.user), ""])))
     return 0
 
 

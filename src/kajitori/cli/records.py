@@ -18,6 +18,7 @@ from kajitori.core.errors import UsageError
 from kajitori.core.text import shorten
 from kajitori.journal.store import Store
 from kajitori.journal.transfer import MAX_BYTES
+from kajitori.journal.vault import reveal
 
 
 async def list_runs(arguments: Namespace) -> int:
@@ -67,6 +68,8 @@ async def show(arguments: Namespace) -> int:
         show_table([(str(event.seq), event.kind, event.step, wording.describe(event)) for event in events])
         cause = events[-1].data.get("cause", "")
         ending = wording.advice(run, cause)
+        if run.status == "paused":  # nobody can approve a mail to <EMAIL_1>
+            ending = [await reveal(run.user, line) for line in ending]
         if await _is_orphaned(run):
             ending = [f"Its process has gone. To go on: kajitori runs resume {run.id}"]
         elif await Store().in_fleet(run.id) and await Store().is_owned(run.id):

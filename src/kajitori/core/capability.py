@@ -259,6 +259,9 @@ class GuardedContext(RunContext, Protocol):
     def guards(self) -> Sequence[Guarding]:
         """All that bind it, in the order of their hooks."""
 
+    def tool_of(self, call: ToolCall) -> Tool[..., Any] | None:
+        """The tool that this call names, if the run has it."""
+
     async def edits(self, call: ToolCall) -> dict[str, Any]:
         """The arguments of this call that a person has edited and a guard has changed, as they were typed."""
 

@@ -25,7 +25,7 @@ from kajitori.journal.scope import Scope, current, linger
 from kajitori.journal.waits import Waits
 
 if TYPE_CHECKING:
-    from kajitori.journal.function_step import FunctionStep
+    from kajitori.journal.function_step import FunctionStep, Restore
 
 _GRACE = 5.0  # seconds for cancelled code to clean up
 _REFUSED = ".refused"
@@ -126,6 +126,8 @@ class Execution:
         self.before_effect: Callable[[], Awaitable[None]] | None = None
         # In a guarded run: JSON with a mark in place of each value that must not be journalled.
         self.hide: Callable[[dict[str, Any]], Awaitable[dict[str, Any]]] | None = None
+        # In a guarded run: a step's call with real values in place of placeholders.
+        self.restore: Restore | None = None
         self.code: Callable[[], Sequence[object]] = tuple  # the functions that the program is made of
         self.origins: dict[int, tuple[object, str]] = {}  # by the id of a function or object, as first seen
         self._fixed: set[int] | None = None

@@ -9,7 +9,7 @@ import functools
 import inspect
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
@@ -23,6 +23,7 @@ from kajitori.core.secrets import Unavailable, restored
 from kajitori.core.text import shorten
 from kajitori.core.tools import Effect, Labelled
 from kajitori.core.typed import Codec, from_event, to_event
+from kajitori.journal import stand_ins
 from kajitori.journal.arguments import glimpse, without_secrets
 from kajitori.journal.basis import is_question
 from kajitori.journal.captures import Captures
@@ -35,6 +36,8 @@ from kajitori.journal.scope import Scope, current
 
 LONGEST_WAIT = 300.0
 _NEVER_RETRIED = (StepFailed, NotStorable)
+Restored = tuple[functools.partial[Any], dict[str, str]]
+Restore = Callable[["FunctionStep", functools.partial[Any]], Awaitable[Restored]]
 
 
 @dataclass(slots=True)
@@ -60,6 +63,8 @@ class FunctionStep:
     reconcile: Callable[..., Any] | None = None
     error: Exception | None = None
     kind: Literal["step", "child"] = "step"
+    real: dict[str, str] = field(default_factory=dict)
+    """The values that it is given, by placeholder."""
     arguments: dict[str, Any] = field(init=False)
 
     def __post_init__(self) -> None:
@@ -70,7 +75,14 @@ class FunctionStep:
         if self.reconcile is None or self.repeatable:
             return None
         asking = functools.partial(self.reconcile, *self.bound.args, **self.bound.keywords)
-        return Reconciler(lambda _: threads.call(asking), self._accept, self.timeout)
+
+        async def look_up(started: Event) -> Any:
+            return await threads.call((await self._restored(asking))[0])
+
+        return Reconciler(look_up, self._accept, self.timeout)
+
+    async def _restored(self, call: functools.partial[Any]) -> Restored:
+        return await self.execution.restore(self, call) if self.execution.restore else (call, {})
 
     async def result(self) -> Any:
         key = self.key
@@ -102,6 +114,10 @@ class FunctionStep:
             ) from None
 
     async def begin(self) -> Plan | Outcome:
+        try:
+            call, self.real = await self._restored(self.bound)
+        except StepFailed as error:
+            return self._failed(error, "failed")
         if admit := self.execution.admit:
             defaults = {
                 name: value for name, value in self.unfilled.items() if value is not inspect.Parameter.empty
@@ -112,7 +128,8 @@ class FunctionStep:
         if shown and self.execution.hide:
             shown = await self.execution.hide(shown)
         data = {"name": self.name, "arguments": shown}
-        return Plan("step.started", {**data, "origin": self.origin} if self.origin else data, self._work)
+        work = functools.partial(self._work, call)
+        return Plan("step.started", {**data, "origin": self.origin} if self.origin else data, work)
 
     def to_approve(self, defaults: dict[str, Any]) -> dict[str, Any]:
         """All the data that the call acts on, even where its key leaves that out."""
@@ -142,17 +159,18 @@ class FunctionStep:
     async def _concealed(self, outcome: Outcome) -> Outcome:
         return await concealed(self.execution, outcome) if self.execution.hide else outcome
 
-    async def _work(self) -> Outcome | None:
-        outcome = await self._try()
-        return await self._concealed(outcome) if outcome and "concealed" not in outcome.data else outcome
+    async def _work(self, call: functools.partial[Any]) -> Outcome | None:
+        with stand_ins.marking(self.real) if self.real else contextlib.nullcontext():
+            outcome = await self._try(call)
+            return await self._concealed(outcome) if outcome and "concealed" not in outcome.data else outcome
 
-    async def _try(self) -> Outcome | None:
+    async def _try(self, call: functools.partial[Any]) -> Outcome | None:
         scope, handling = current.get(), sys.exception()
         assert scope is not None
         scope.timeout = self.timeout
         try:
             async with asyncio.timeout(self.timeout):
-                result = await threads.call(self.bound)
+                result = await threads.call(call)
         except JournalError:
             raise
         except Exception as error:

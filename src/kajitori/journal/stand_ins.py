@@ -1,8 +1,9 @@
-"""The real values that the running tool was given, so that its steps can show their placeholders in the journal."""
+"""The real values that the running tool or step was given, so that the journal can show what stands for them."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
@@ -19,6 +20,17 @@ def remember(real: Any, screened: Any) -> None:
     elif isinstance(real, list) and isinstance(screened, list):
         for pair in zip(real, screened, strict=False):
             remember(*pair)
+
+
+@contextmanager
+def marking(values: Mapping[str, str]) -> Iterator[None]:
+    """Meanwhile a mark such as `[NAME]` stands for each of these values, which are given by placeholder."""
+    token = _given.set(_given.get())
+    remember(list(values.values()), [f"[{name[1:].rpartition('_')[0]}]" for name in values])
+    try:
+        yield
+    finally:
+        _given.reset(token)
 
 
 def forget() -> None:

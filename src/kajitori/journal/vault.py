@@ -8,9 +8,9 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cached_property
 from hashlib import blake2b
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from kajitori.core.text import mend
+from kajitori.core.text import dump, mend
 from kajitori.core.users import holder_of
 from kajitori.journal import mentions
 from kajitori.journal.database import Connection, Database
@@ -85,9 +85,15 @@ class Vault:
 
         return await self._database.submit(read) if wanted else {}
 
+    async def _values_in(self, user: str, data: Any) -> dict[str, str]:
+        """Those of the placeholders that are named anywhere in a text or in plain data."""
+        return await self.values(
+            user, sorted({each[0] for each in PLACEHOLDER.finditer(dump(data).decode())})
+        )
+
     async def reveal(self, user: str, text: str) -> str:
         """The text with this user's values in place of their placeholders. Keep it out of the journal."""
-        values = await self.values(user, {match[0] for match in PLACEHOLDER.finditer(text)})
+        values = await self._values_in(user, text)
         return PLACEHOLDER.sub(lambda match: values.get(match[0], match[0]), text)
 
     async def forget(self, user: str) -> int:

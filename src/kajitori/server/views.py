@@ -20,7 +20,7 @@ from kajitori.core.text import dump, shorten
 from kajitori.core.usage import Usage
 from kajitori.journal.rows import RunRow
 from kajitori.journal.store import Store
-from kajitori.journal.vault import PLACEHOLDER, Vault
+from kajitori.journal.vault import Vault
 from kajitori.server.caller import Calling
 
 Name = Annotated[str, Field(min_length=1, max_length=MAX_NAME_CHARACTERS)]
@@ -116,8 +116,7 @@ class EventView(BaseModel):
 
 async def pause_view(pause: Pause, user: str) -> PauseView:
     """Nobody can judge a mail to `<EMAIL_2>`, so the person who decides is given the values."""
-    named = {match[0] for match in PLACEHOLDER.finditer(dump([pause.reason, pause.arguments]).decode())}
-    values = await Vault().values(user, sorted(named)) if named else {}
+    values = await Vault()._values_in(user, [pause.reason, pause.arguments])
     return PauseView(**asdict(pause), placeholders=values, choices=list(pause.choices))
 
 

@@ -1,5 +1,6 @@
 """Placeholders: who gets the real value, and that nobody else does."""
 
+import json
 import subprocess
 import sys
 from pathlib import Path
@@ -8,7 +9,7 @@ from urllib.parse import quote
 import pytest
 
 from kajitori import Agent, Budget, Plan, Reasoning, runs, step, tool
-from kajitori.control.guards import Guards, PersonalData, Vault
+from kajitori.control.guards import Guards, PersonalData, Secrets, Vault
 from kajitori.testing import ScriptedModel, call
 from tests.helpers import echo, events_of, results
 
@@ -54,9 +55,38 @@ async def test_the_value_is_restored_only_once_a_person_has_approved(agent, sent
     assert (await another.replay(run.id)).same and sent == [ADDRESS]
 
 
-async def test_a_tool_that_runs_unasked_gets_the_placeholder(agent):
-    run = await agent(call("echo", text="<EMAIL_1>"), lambda request: results(request)[0].text).run(ADDRESS)
-    assert run.output == "<EMAIL_1>" and len(await events_of(run.id, "notice")) == 1
+@pytest.mark.parametrize("destination", [None, "crm.example"])
+async def test_a_read_gets_the_value_unless_it_leaves_and_then_the_model_is_told(destination, sent):
+    @tool(effect="read", destination=destination)
+    def orders(email: str) -> str:
+        """Find orders."""
+        sent.append(email)
+        return f"For {email}"
+
+    model = ScriptedModel(call("orders", email="<EMAIL_1>"), "Done.")
+    run = await (agent := Agent(model=model, tools=[orders], use=[Guards()])).run(ADDRESS)
+    assert sent == ["<EMAIL_1>" if destination else ADDRESS]
+    assert ("not the real value" in model.requests[1].messages[-1].text) == bool(destination)
+    assert ADDRESS.encode() not in await runs.export(run.id) and (await agent.replay(run.id)).same
+
+
+async def test_a_read_is_not_given_a_secret_unasked(agent, sent):
+    guarded = agent(call("lookup", key="<PASSWORD_1>"), "Done.", guards=Guards(Secrets("placeholder")))
+    await guarded.run("password: Tr0ub4dor3x")
+    assert sent == ["<PASSWORD_1>"]
+
+
+@pytest.mark.parametrize(
+    ("record", "name", "value"),
+    [
+        ({"memo": f"宛先は{ADDRESS}です"}, "<EMAIL_1>", ADDRESS),
+        ({"氏名": "髙橋 一郎"}, "<NAME_1>", "髙橋 一郎"),
+        ({"memo": "🎁\n大阪府大阪市北区梅田2-4-9"}, "<ADDRESS_1>", "大阪府大阪市北区梅田2-4-9"),
+    ],
+)
+async def test_a_value_from_escaped_json_is_restored_as_itself(agent, sent, record, name, value):
+    await agent(call("lookup", key=name), "Done.").run(json.dumps(record))
+    assert sent == [value]
 
 
 @pytest.mark.parametrize(("user", "text"), [("bob", "Look up <EMAIL_1>"), ("sarah", "A new thread")])

@@ -274,3 +274,14 @@ async def test_the_command_line_steers_a_sub_agent_whose_process_is_gone(home, t
     done = cli("approvals", "approve", run["pauses"][0]["id"], "--set", f"to={ADDRESS}")
     assert (tmp_path / "sent").read_text(encoding="utf-8") == ADDRESS and "From <EMAIL_1>" in done.out
     assert not await leaked(home)
+
+
+async def test_whoever_approves_on_the_command_line_sees_the_value():
+    @tool(effect="send")
+    def mail(to: str) -> None:
+        """Send a mail."""
+
+    model = ScriptedModel(call("mail", to="<EMAIL_1>"))
+    run = await Agent(model=model, tools=[mail], use=[Guards()]).run(f"Mail {ADDRESS}")
+    assert ADDRESS in cli("approvals", "list").out and ADDRESS in cli("runs", "show", run.id).out
+    assert json.loads(cli("approvals", "list", "--json").out)[0]["placeholders"] == {"<EMAIL_1>": ADDRESS}

@@ -26,6 +26,7 @@ from kajitori.control.guards.guard import (
 )
 from kajitori.control.guards.injection import Injection
 from kajitori.control.guards.redaction import DataGuard, PersonalData, Secrets, mark_of
+from kajitori.control.guards.secrets import SECRET_KINDS
 from kajitori.control.guards.wording import listed, tell
 from kajitori.core.capability import (
     FLAGGED,
@@ -43,6 +44,7 @@ from kajitori.core.messages import Message, Part, Text, ToolCall, ToolResult
 from kajitori.core.model import Reply
 from kajitori.core.prompts import prompt
 from kajitori.core.text import dump, mend
+from kajitori.core.tools import Tool
 from kajitori.journal import stand_ins
 from kajitori.journal.vault import Vault
 
@@ -152,6 +154,7 @@ class Guards(Guarding):
         guards = [guard for guard in self.guards if isinstance(guard, DataGuard)]
 
         async def value(text: str, before: str) -> str:
+            text = stand_ins.with_stand_ins(text)
             for guard in guards:
                 text = await scan(partial(guard.marked, before=before), text)
             return text
@@ -209,18 +212,9 @@ class Guards(Guarding):
     def _verdict(self, ctx: GuardedContext, action: Action) -> Verdict | None:
         """A call that acts must not take a placeholder or a mark for the value that it stands for."""
         tool = action.tool
-        if tool is None or tool.effect == "read" or tool.width is not None:
+        if tool is None or tool.effect == "read" or _is_for_a_model(tool):
             return None
-        if getattr(tool.function, "__module__", "").startswith(_KEEP_PLACEHOLDERS):
-            return None
-        restored = {
-            kind
-            for guards in ctx.guards
-            for guard in cast(Guards, guards)._swappers
-            if tool.name in guard.restore_in
-            for kind in guard.kinds
-        }
-        names = placeholders.named_in(action.arguments, self._swapped - restored)
+        names = self._withheld(ctx, tool, action.arguments)
         marks = self._marks_in(dump(action.arguments).decode())
         known = set(placeholders.issued(ctx, self._swapped)) if names or marks else set()
         if marks := [mark for mark in marks if mark in known]:
@@ -228,6 +222,18 @@ class Guards(Guarding):
         if names := [name for name in names if name in known]:
             return Verdict("ask", f"it would be given the real value of {_first_few(names)}")
         return None
+
+    def _restored_in(self, tool: Tool[..., Any]) -> set[str]:
+        """The kinds that a tool gets with no approval. A lookup of the user's own would find nothing without."""
+        kinds = {kind for guard in self._swappers if tool.name in guard.restore_in for kind in guard.kinds}
+        stays_here = tool.effect == "read" and not (tool.reach or tool.destination or tool.origin)
+        is_own = not (placeholders.is_built_in(tool.function) or _is_for_a_model(tool))
+        return kinds | self._swapped.difference(SECRET_KINDS) if stays_here and is_own else kinds
+
+    def _withheld(self, ctx: GuardedContext, tool: Tool[..., Any], arguments: dict[str, Any]) -> list[str]:
+        """The placeholders in a call that no guard restores without an approval."""
+        restored = (cast(Guards, each)._restored_in(tool) for each in ctx.guards)
+        return placeholders.named_in(arguments, self._swapped.difference(*restored))
 
     def _stand_ins(self, value: Any) -> list[str]:
         """The placeholders and marks in a text, or in data, that these guards could have put there."""
@@ -239,7 +245,8 @@ class Guards(Guarding):
 
     async def restore(self, ctx: RunContext, call: ToolCall) -> ToolCall | None:
         is_approved = ctx.is_approved(call)
-        kinds = {kind for g in self._swappers if is_approved or call.name in g.restore_in for kind in g.kinds}
+        tool = cast(GuardedContext, ctx).tool_of(call)
+        kinds = self._swapped if is_approved else self._restored_in(tool) if tool else set()
         typed = await cast(GuardedContext, ctx).edits(call) if is_approved else {}
         if cast(GuardedContext, ctx).guards[0] is self:
             stand_ins.forget()
@@ -262,6 +269,7 @@ class Guards(Guarding):
                 text = placeholders.quoted(text, planted)
                 ctx.notice(tell("planted", passage, names=_first_few(planted)))
             text = await placeholders.without_echoes(ctx, call, text, self._swapped)
+            self._tell_of_withheld(cast(GuardedContext, ctx), call, passage)
         if marks := self._marks_in(text):  # which a sub-agent's guards may have put there
             placeholders.issue(ctx, sorted(await cast(GuardedContext, ctx).issued_below(marks)))
         verdicts: list[GuardVerdict] = []
@@ -276,6 +284,20 @@ class Guards(Guarding):
         if self._look_back and ctx.thread and self._on["result"]:
             ctx.note(_SCREENED + call.id, [call.id])
         return replace(result, text=text)
+
+    def _tell_of_withheld(self, ctx: GuardedContext, call: ToolCall, passage: Passage) -> None:
+        """Or the model would take a search for `<EMAIL_1>` that finds nothing for the answer."""
+        tool = ctx.tool_of(call)
+        if tool is None or tool.effect != "read" or tool.width is not None or ctx.is_approved(call):
+            return
+        module = getattr(tool.function, "__module__", "")
+        if module.startswith((*_KEEP_PLACEHOLDERS, "kajitori.patterns.")) and ".knowledge" not in module:
+            return  # what these read holds placeholders too
+        names = self._withheld(ctx, tool, call.arguments)
+        known = set(placeholders.issued(ctx, self._swapped)) if names else set()
+        if listing := _first_few([name for name in names if name in known]):
+            ctx.notice(tell("withheld", passage, names=listing))
+            ctx.add(prompt(__file__, "withheld", tool=call.name, names=listing), reason="guard")
 
     async def _planted(self, ctx: GuardedContext, call: ToolCall, text: str) -> list[str]:
         """The placeholders in a result that neither its call nor a sub-agent's guards have put there."""
@@ -353,6 +375,10 @@ def _to_guard(processor: Processor) -> Guard:
     if not callable(processor):
         raise UsageError(f"Guards takes guards and functions, one by one; got {type(processor).__name__}.")
     return FunctionGuard(processor)
+
+
+def _is_for_a_model(tool: Tool[..., Any]) -> bool:
+    return tool.width is not None or getattr(tool.function, "__module__", "").startswith(_KEEP_PLACEHOLDERS)
 
 
 def _passage(ctx: RunContext, stage: Stage, tool: str = "") -> Passage:

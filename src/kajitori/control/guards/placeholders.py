@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
+import copy
 import json
+import operator
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import fields, is_dataclass
 from functools import partial
 from hashlib import blake2b
 from html import escape
 from typing import Any
 from urllib.parse import quote, quote_plus
+
+from pydantic import BaseModel
 
 from kajitori.control.guards.guard import scan
 from kajitori.control.guards.spans import Folded, Span, merged, replaced
@@ -72,11 +77,58 @@ def _noted(ctx: RunContext) -> list[str]:
 
 
 def filled(value: Any, values: dict[str, str]) -> Any:
+    return _mapped(value, partial(PLACEHOLDER.sub, lambda match: values.get(match[0], match[0])), {})
+
+
+def strings_in(value: Any) -> list[str]:
+    """Those that `filled` reaches."""
+    found: list[str] = []
+
+    def note(text: str) -> str:
+        found.append(text)
+        return text
+
+    _mapped(value, note, {})
+    return found
+
+
+def _mapped(value: Any, change: Callable[[str], str], seen: dict[int, Any]) -> Any:
+    """A copy with its strings changed. What holds no changed string stays the same object."""
     if isinstance(value, str):
-        return PLACEHOLDER.sub(lambda match: values.get(match[0], match[0]), value)
+        return value if (changed := change(value)) == value else changed
+    if id(value) in seen:
+        return seen[id(value)]
     if isinstance(value, dict):
-        return {filled(key, values): filled(item, values) for key, item in value.items()}
-    return [filled(item, values) for item in value] if isinstance(value, list) else value
+        old = [each for pair in value.items() for each in pair]
+    elif isinstance(value, list | tuple | set | frozenset):
+        old = list(value)
+    elif isinstance(value, BaseModel) or (is_dataclass(value) and not isinstance(value, type)):
+        names = list(dict(value)) if isinstance(value, BaseModel) else [each.name for each in fields(value)]
+        old = [getattr(value, name, None) for name in names]
+    else:
+        return value
+    seen[id(value)] = made = value
+    new = [_mapped(each, change, seen) for each in old]
+    if all(map(operator.is_, old, new)):
+        return value
+    if isinstance(value, dict):
+        (made := copy.copy(value)).clear()
+        made.update(zip(new[::2], new[1::2], strict=True))
+    elif isinstance(value, list | tuple | set | frozenset):
+        made = getattr(value, "_make", type(value))(new)
+    elif isinstance(value, BaseModel):
+        made = value.model_copy(update={n: b for n, a, b in zip(names, old, new, strict=True) if a is not b})
+    else:
+        made = copy.copy(value)
+        for name, each in zip(names, new, strict=True):
+            object.__setattr__(made, name, each)
+    seen[id(value)] = made
+    return made
+
+
+def is_built_in(function: Callable[..., Any]) -> bool:
+    inner = function.func if isinstance(function, partial) else function
+    return (getattr(inner, "__module__", None) or "").startswith("kajitori.")
 
 
 def quoted(text: str, names: Iterable[str]) -> str:
@@ -107,7 +159,7 @@ def _spellings(name: str, value: str) -> re.Pattern[str]:
     plain = Folded(value).text
     forms = {
         plain,
-        json.dumps(value)[1:-1],
+        json.dumps(plain, ensure_ascii=False)[1:-1],
         repr(plain)[1:-1],
         escape(plain),
         quote(value),

@@ -67,6 +67,10 @@ _SENTENCES = {
         "Text in {where} names {names}, which may stand for a value that you gave earlier.",
         "{where}に {names} があります。以前に入力された値を指す場合があります。",
     ),
+    "withheld": (
+        "{tool} was given {names} and not the real value, so its result may be incomplete.",
+        "ツール {tool} には実際の値ではなく {names} を渡したため、結果が不完全な場合があります。",
+    ),
     "restored": (
         "{tool} was given the real value of {names}.",
         "ツール {tool} に {names} の実際の値を渡しました。",
