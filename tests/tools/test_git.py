@@ -1,9 +1,10 @@
 import os
 import shutil
+import time
 
 import pytest
 
-from kajitori import Agent, runs
+from kajitori import Agent, runs, tool
 from kajitori.core.causes import fate_of
 from kajitori.core.errors import ToolError, UsageError
 from kajitori.core.events import Decision
@@ -80,6 +81,33 @@ async def test_what_the_user_had_left_uncommitted_is_not_committed_with_an_agent
     )
     await Agent(model=ScriptedModel(commit, "Done."), use=[git]).run("Commit my work.")
     assert clone.committed() == {"docs/c.md", "docs/old.md", "私のメモ.txt"}
+
+
+async def test_what_the_user_saves_during_a_run_is_named_and_what_any_tool_wrote_is_committed(clone):
+    @tool
+    def render() -> str:
+        """Write the report."""
+        clone.write("docs/report.md")
+        time.sleep(0.03)  # a file's time is only as fine as the kernel's tick
+        return "Rendered."
+
+    drafts = [f"drafts/a rather long name of a private draft {number}.md" for number in range(10)]
+
+    def user():
+        for name in ("README.md", *drafts):
+            clone.write(name)
+        time.sleep(0.03)
+
+    for number in range(60):
+        clone.write(f"archive/{number}.txt")
+    helper = agent(clone.top, user, write("docs/b.md", "b"), name="helper").as_tool(description="Helps.")
+    items = (call("render"), call("helper", goal="Help."), call("git_commit", message="Add"))
+    run = await agent(clone.top, *items, tools=[render, helper], use=[Git(clone.top, branch="topic")]).run(
+        "Go."
+    )
+    assert clone.committed() == {"docs/report.md", "docs/b.md"}
+    said = (await events_of(run.id, "tool.finished"))[-1].data["text"]
+    assert all(f"{name} (not changed by" in said for name in ("README.md", *drafts)) and "21 more" in said
 
 
 async def test_a_repeated_commit_adds_nothing(clone):

@@ -14,7 +14,7 @@ from kajitori.core.own_files import OwnFiles
 from kajitori.sandbox import tree
 
 MAX_FILE_BYTES = 20_000_000
-_CLOCK_TICK = 0.02
+CLOCK_TICK = 0.02
 _COARSE_TICK = 2.0  # FAT's. HFS+ and some network file systems count whole seconds too
 
 
@@ -70,7 +70,7 @@ def outwait_tick(statuses: Iterable[os.stat_result]) -> None:
     """File times move in ticks: a file that is read in the tick of its last write could change and keep its stamp."""
     now, wait = time.time(), 0.0
     for status in statuses:
-        tick = _CLOCK_TICK if status.st_ctime_ns % 10**9 else _COARSE_TICK
+        tick = CLOCK_TICK if status.st_ctime_ns % 10**9 else _COARSE_TICK
         if abs(age := now - status.st_ctime) < tick:
             wait = max(wait, tick - max(age, 0))
     time.sleep(wait)

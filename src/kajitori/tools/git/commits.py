@@ -12,12 +12,13 @@ from kajitori.core import own_files, threads
 from kajitori.core.errors import ToolError
 from kajitori.core.text import shorten
 from kajitori.sandbox.paths import holds_private_key, is_secret_name, printable
-from kajitori.tools.git.authorship import users_own
+from kajitori.tools.git.authorship import not_the_agents
 from kajitori.tools.git.branches import Branches
 from kajitori.tools.git.repository import Repository, unquote
 
 MAX_FILE_BYTES = 100_000_000  # GitHub takes no more
 
+_PATHS_TOLD = 50
 _UNFINISHED = {
     "MERGE_HEAD": "merge",
     "rebase-merge": "rebase",
@@ -64,10 +65,10 @@ async def _changes(repository: Repository) -> tuple[dict[str, bool], dict[str, s
     # A path that is listed twice, as removed from the index and as untracked, exists.
     codes = {unquote(line[3:]): line[:2] for line in listing.split("\n") if line}
     paths, left_out = await threads.in_thread(_sort_out, repository, codes)
-    users = await users_own(repository.scope.root, [repository.top / path for path in paths])
-    for path in [path for path in paths if repository.top / path in users]:
-        del paths[path]
-        left_out[path] = "the user's own change"
+    files = {repository.top / path: path for path in paths}
+    for file, why in (await not_the_agents(repository.scope.root, files)).items():
+        del paths[files[file]]
+        left_out[files[file]] = why
     for path in await _filtered(repository, paths):
         del paths[path]
         left_out[path] = "needs a git filter"
@@ -168,5 +169,7 @@ def _identity(repository: Repository) -> dict[str, str]:
 
 
 def _note_on_left_out(left_out: Mapping[str, str]) -> str:
-    named = ", ".join(f"{printable(path)} ({why})" for path, why in left_out.items())
-    return f" Left out: {shorten(named, 300)}." if named else ""
+    named = [f"{shorten(printable(path), 200)} ({why})" for path, why in left_out.items()]
+    if len(named) > _PATHS_TOLD:
+        named[_PATHS_TOLD:] = [f"and {len(named) - _PATHS_TOLD:,} more, which git status lists"]
+    return f" Left out: {', '.join(named)}." if named else ""
