@@ -25,8 +25,8 @@ async def measure(folder: Path, count: int) -> command.Figures:
         (inner / f"{number}.txt").write_bytes(chance.randbytes(FILE_BYTES))
     workspace = Workspace(folder / "project", confined=True)
     for name, made in {
-        "first_command": call("shell", command="true"),
-        "later_command": call("shell", command="true"),
+        "first_command": call("shell", command="sh -c true"),
+        "later_command": call("shell", command="sh -c true"),
         "write_file": call("write_file", path="new.txt", content="New."),
         "remove_100_files": call("shell", command="rm -r d0"),
     }.items():

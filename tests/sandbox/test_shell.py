@@ -229,6 +229,7 @@ async def test_git_reads_but_cannot_write_and_shows_no_credential(jailed, worktr
     assert result.output.startswith(" M src/a.py\n") and "+new" in result.output
     assert MARKER not in result.output
     assert "Read-only" in (await sandbox.run("git add src")).output
+    assert "Use mv and rm" in await Workspace(jailed).acting_tools[2]("git mv src/a.py src/b.py")
 
 
 async def test_git_prints_a_japanese_name_as_it_is(jailed):

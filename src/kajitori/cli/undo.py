@@ -27,7 +27,7 @@ async def undo(arguments: Namespace) -> int:
         terminal.say(f"There is nothing to {'redo' if arguments.redo else 'undo'}.")
     elif is_preview:
         terminal.say("This was a preview: nothing has changed.")
-    elif len(files) > skipped and not arguments.redo:
+    elif any(not file.reason for file in files) and not arguments.redo:
         terminal.say(f"To take this back: kajitori runs undo {run_id} --redo")
     if skipped and not arguments.force:
         terminal.say(

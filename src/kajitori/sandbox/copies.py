@@ -76,8 +76,10 @@ COMMIT;
 """
 
 
-Kind = Literal["change", "undo", "other"]
-"""Of a logged step. `other` happened while a run's command was at work, where that command does not write."""
+Kind = Literal["change", "undo", "other", "aside"]
+"""Of a logged step. `other` happened while a run's command was at work, where that command does not write.
+
+`aside` took away a file that appeared or changed out of scope meanwhile, and that may have been the user's."""
 
 
 class Step(NamedTuple):

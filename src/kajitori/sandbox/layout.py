@@ -40,6 +40,9 @@ class Layout:
             path = tree.parent_of(path)
         return self.mounts[path]
 
+    def read_only(self) -> Layout:
+        return Layout({path: "read" if to == "write" else to for path, to in self.mounts.items()})
+
     def ways_in(self) -> set[str]:
         """The folders that lead to something writable."""
         return {
@@ -98,7 +101,7 @@ def with_read_only(layout: Layout, root: Path, files: Collection[str]) -> tuple[
     """Also returns the paths that have become read-only. Where the files are many, their folders stand for them."""
     paths = {path for path in files if layout.access(path) == "write"}
     if sum("/" not in path for path in paths) > MAX_MOUNTS // 2:
-        return Layout({path: "read" if to == "write" else to for path, to in layout.mounts.items()}), ["."]
+        return layout.read_only(), ["."]
     while (crowds := Counter(filter(None, map(tree.parent_of, paths)))).total() > _SPARE_MOUNTS:
         most = max(crowds.values())
         folders = {folder for folder, count in crowds.items() if count * 2 > most}

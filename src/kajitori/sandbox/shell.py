@@ -81,6 +81,8 @@ class Foresight:
 
     held: Collection[str] = ()
     reach: list[str] | None = None
+    unseen: Collection[str] = ()
+    """The files with changes that the model has not seen, whether held or not."""
 
 
 @dataclass(slots=True)
@@ -94,11 +96,14 @@ class Barred:
 
 @dataclass(frozen=True, slots=True)
 class Account:
-    """A command's result, and what it changed in scope."""
+    """A command's result, what it changed in scope, and the files that were set aside."""
 
     result: CommandResult
     steps: list[copies.Step]
     barred: Barred
+    set_aside: list[str]
+    overwritten: list[str]
+    """Those of the foresight's `unseen` files that changed all the same."""
 
 
 class Sandbox:
@@ -171,7 +176,9 @@ class Sandbox:
         async with turns.turn(root) as record:
             try:
                 owner = copies.NOBODY if run_id is None else await to_the_end(retention.enrol, run_id, root)
-                argv, variables, barred = await self._prepare(jail, record, seconds, owner, foresee)
+                argv, variables, barred, foresight = await self._prepare(
+                    jail, record, seconds, owner, foresee
+                )
                 result = await self._execute([*argv, *_shell(), command], variables, seconds, record)
             finally:
                 settled = await to_the_end(turns.settle, root, late=False)
@@ -180,7 +187,8 @@ class Sandbox:
             undone=[printable(path) for path in settled.restored],
             not_undone=[printable(path) for path in settled.failed],
         )
-        return Account(result, settled.steps, barred)
+        overwritten = [step.path for step in settled.steps if step.path in foresight.unseen]
+        return Account(result, settled.steps, barred, settled.set_aside, overwritten)
 
     async def _at_risk(self, run_id: str) -> list[str]:
         """The files that are too large to copy, where there is no jail to keep a command from them."""
@@ -203,7 +211,7 @@ class Sandbox:
 
     async def _prepare(
         self, jail: Jail | None, record: Path, seconds: float, owner: str, foresee: Callable[[], Foresight]
-    ) -> tuple[list[str], dict[str, str], Barred]:
+    ) -> tuple[list[str], dict[str, str], Barred, Foresight]:
         scope, root, limits, barred = self.scope, self.scope.root, self.limits, Barred()
         if owner != copies.NOBODY:
             scope = scope._guarding(await to_the_end(steering.reached_from, root))
@@ -216,6 +224,8 @@ class Sandbox:
         bare = await to_the_end(undo.prepare, scope, mounts, owner, self._room)
         foresight = await to_the_end(foresee)
         if jail:
+            if foresight.reach == []:  # so whatever changes meanwhile is certainly somebody else's work
+                mounts = mounts.read_only()
             mounts, barred.uncopied = await to_the_end(layout.with_read_only, mounts, root, bare)
             mounts, barred.held = await to_the_end(layout.with_read_only, mounts, root, foresight.held)
             git = await git_view(root, listing, mounts, self.withheld, record)
@@ -231,7 +241,7 @@ class Sandbox:
         sizes = [str(math.ceil(limits.memory_bytes / 1024)), str(math.ceil(limits.file_bytes / 512))]
         launcher = ["/bin/sh", "-c", _LAUNCHER, "sh", str(record), *sizes] * (os.name == "posix")
         # The jail gets this environment too: a command can read its jailer's in /proc/1/environ.
-        return [*launcher, *prefix], toolchain.environment(root, temporary), barred
+        return [*launcher, *prefix], toolchain.environment(root, temporary), barred, foresight
 
     async def _execute(
         self, argv: list[str], variables: dict[str, str], seconds: float, record: Path

@@ -9,6 +9,7 @@ import contextlib
 import os
 import re
 import shutil
+import sqlite3
 import stat
 import time
 import unicodedata
@@ -51,6 +52,7 @@ class Settled:
     restored: list[str] = field(default_factory=list)
     failed: list[str] = field(default_factory=list)
     steps: list[Step] = field(default_factory=list)
+    set_aside: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True, slots=True)
@@ -181,15 +183,22 @@ def _settle(copies: Copies, notes: dict[str, Any], crashed: Path | None) -> Sett
                 inside.append(path)
         elif not is_later and (old or not _GIT_OBJECTS.search(f"{path}/")):  # else perhaps the user's commit
             outside.append(path)
-    restored, failed = _put_back(copies, owner, before, now, outside)
+    if notes.get("reach") == []:  # it writes nothing here
+        outside = []
+    restored, failed, aside = _put_back(copies, owner, before, now, outside)
     failed |= {folder for folder in closed if folder not in before}
     steps = []
     snapshot.outwait_tick(now[path] for path in inside if path in now)
     with copies.transaction():
-        if owner != NOBODY and (copies.notes() or {}).get("owner") == owner:  # else it has been forgotten
+        if _is_remembered(copies, owner):
             steps = _log(copies, scope, notes, before, now, inside, surely_until)
         copies.end()
-    return Settled(restored, sorted(path for path in failed if not tree.is_cache(path)), steps)
+    return Settled(restored, sorted(path for path in failed if not tree.is_cache(path)), steps, aside)
+
+
+def _is_remembered(copies: Copies, owner: str) -> bool:
+    """A run can be forgotten while its command is at work."""
+    return owner != NOBODY and (copies.notes() or {}).get("owner") == owner
 
 
 def _lifetime(record: Path, deadline: float) -> tuple[float, float]:
@@ -247,18 +256,23 @@ def _folded(path: str) -> str:
 
 def _put_back(
     copies: Copies, owner: str, before: States, now: tree.Listing, suspects: list[str]
-) -> tuple[list[str], set[str]]:
-    """What was restored, and what could not be."""
+) -> tuple[list[str], set[str], list[str]]:
+    """What was restored, what could not be, and the files that were set aside for it."""
     root = copies.root
     old = {path: before[path] for path in suspects if path in before}
     changed = snapshot.changed(root, old, {path: now[path] for path in suspects if path in now})
-    _set_aside(root, owner, [p for p in changed if p in now and stat.S_ISREG(now[p].st_mode)])
+    aside = [p for p in changed if p in now and snapshot.has_content(now[p].st_mode) and not tree.is_cache(p)]
+    _set_aside(root, owner, [path for path in aside if stat.S_ISREG(now[path].st_mode)])
+    with contextlib.suppress(sqlite3.Error), copies.transaction():  # a full disk must not stop the undoing
+        for path in aside if _is_remembered(copies, owner) else ():
+            copies.log(owner, Step(path, copies.keep(path, now[path]), old.get(path)), kind="aside")
     steps = [
         Step(path, snapshot.unread(now[path]) if path in now else None, old.get(path)) for path in changed
     ]
     failed = set(restoring.put(copies, steps))
     parents = set(map(tree.parent_of, changed))
-    return [p for p in changed if p not in parents and p not in failed and not tree.is_cache(p)], failed
+    restored = [p for p in changed if p not in parents and p not in failed and not tree.is_cache(p)]
+    return restored, failed, [path for path in aside if path not in failed]
 
 
 def _is_way_to_scope(scope: WriteScope, path: str, old: State | None, new: os.stat_result | None) -> bool:
@@ -304,8 +318,7 @@ def _set_aside(root: Path, owner: str, paths: list[str]) -> None:
     home = folder_of(root) if owner == NOBODY else folder_of(root).parent.with_name("runs") / owner
     folder, own = home / SET_ASIDE / f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(2).hex()}", OwnFiles()
     for path in paths:
-        if not tree.is_cache(path):
-            with contextlib.suppress(OSError):  # a full disk must not stop the undoing
-                (folder / path).parent.mkdir(parents=True, exist_ok=True)
-                with open(folder / path, "wb") as file:
-                    file.writelines(tree.pieces(root, path, own))
+        with contextlib.suppress(OSError):  # a full disk must not stop the undoing
+            (folder / path).parent.mkdir(parents=True, exist_ok=True)
+            with open(folder / path, "wb") as file:
+                file.writelines(tree.pieces(root, path, own))

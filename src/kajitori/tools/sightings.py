@@ -7,10 +7,11 @@ import hashlib
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NotRequired, TypedDict
+from typing import Any, NotRequired, TypedDict
 
 from kajitori.core import threads
 from kajitori.core.errors import JournalError
+from kajitori.core.events import EventKind
 from kajitori.journal.scope import enclosing_scope
 
 STEP = "/seen"
@@ -34,7 +35,7 @@ class Sighting(TypedDict):
     """Of a change: the model can tell what came of it. With no `was`, it wrote the whole."""
 
 
-def name_of(path: Path) -> str:
+def name_of(path: str | Path) -> str:
     return hashlib.sha256(os.fsencode(path)).hexdigest()[:24]
 
 
@@ -47,14 +48,24 @@ def read(path: Path, content: bytes, spans: Sequence[Span], length: int) -> Sigh
 
 
 def record(sightings: Sequence[Sighting]) -> None:
+    if sightings:
+        _append("value", STEP, {"value": list(sightings)})
+
+
+def warn(text: str) -> None:
+    """Tell the user of a file that was changed unseen."""
+    _append("notice", "", {"text": text, "warning": True})
+
+
+def _append(kind: EventKind, suffix: str, data: dict[str, Any]) -> None:
     """From a step, on its loop or in its thread. Outside a run there is no model, and nothing to record."""
-    if not (sightings and (scope := enclosing_scope())):
+    if not (scope := enclosing_scope()):
         return
 
     def append() -> None:
         if scope.parent is None or scope in scope.parent.children:  # else the step was given up on
             with contextlib.suppress(JournalError):  # which the step meets again when it ends
-                scope.execution.log.append("value", scope.key + STEP, {"value": list(sightings)})
+                scope.execution.log.append(kind, scope.key + suffix, data)
 
     if threads.running_loop() is scope.execution.loop:
         append()

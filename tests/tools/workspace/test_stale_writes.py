@@ -122,6 +122,30 @@ async def test_a_command_cannot_write_a_file_that_has_changed_since_it_was_read(
     assert text(file) == "x\n"
 
 
+@pytest.mark.parametrize(
+    "command",
+    ["sh -c 'echo x > minutes.md'", "echo x > $PWD/minutes.md", "find . -type f -delete 2>&-; true"],
+)
+async def test_nor_can_a_command_that_does_not_name_it(sandbox, file, command):
+    run = await agent(file.parent, read(file.name), saves(file, MINE), shell(command)).run("Go.")
+    assert text(file) == MINE and "read them again: minutes.md" in (await told(run))[1]
+
+
+async def test_a_glance_at_a_changed_file_lets_a_command_amend_it_and_not_replace_it(sandbox, file):
+    items = (read(file.name), saves(file, MINE), shell("head -1 minutes.md"), shell("echo x > minutes.md"))
+    await agent(file.parent, *items, shell("echo y >> minutes.md")).run("Go.")
+    assert text(file) == MINE + "y\n"
+
+
+async def test_with_no_sandbox_the_model_and_the_user_are_told_afterwards(file, monkeypatch):
+    monkeypatch.setenv("PATH", str(file.parent))
+    clobber = shell("f=minutes; echo x > $f.md")
+    run = await agent(file.parent, read(file.name), saves(file, MINE), clobber).run("Go.")
+    assert "may be lost: minutes.md" in (await told(run))[1]
+    assert f"undo {run.id} --path minutes.md" in (await events_of(run.id, "notice"))[0].data["text"]
+    assert await runs.undo(run.id, paths=[file.name]) and text(file) == MINE
+
+
 async def test_a_save_while_a_command_runs_is_not_taken_for_the_models(file):
     def soon():
         command = "until [ -e began ]; do sleep 0.01; done; echo mine >> minutes.md; touch saved"

@@ -7,6 +7,7 @@ import dataclasses
 import functools
 import os
 import re
+import shlex
 import sys
 from collections.abc import AsyncIterator, Callable, Sequence
 from pathlib import Path
@@ -208,6 +209,12 @@ class Workspace(Capability):
         if seen and account.steps:
             plain = command if _is_models_call() else ""
             sightings.record(await to_the_end(commands.changes_by, self.scope, plain, account.steps, seen))
+        for section, paths in (("set aside", account.set_aside), ("overwritten", account.overwritten)):
+            if paths:
+                first = shlex.quote(printable(paths[0]))
+                sightings.warn(
+                    prompt(__file__, f"notice {section}", paths=_listed(paths), run=_run_id(), first=first)
+                )
         return account
 
     async def _shell(self, command: str) -> str:
@@ -225,9 +232,11 @@ class Workspace(Capability):
         lost = [step.path for step in account.steps if commands.is_lost(step)]
         for section, paths in (
             ("undone", result.undone),
+            ("set aside", account.set_aside if _run_id() else []),
+            ("overwritten", account.overwritten),
             ("not undone", result.not_undone),
             ("lost", lost),
-            ("held", barred.held if was_stopped or result.exit_code else []),
+            ("held", barred.held),
             ("uncopied", barred.uncopied if was_stopped else []),
             ("git hidden", barred.in_git if "not a git repository" in result.output.lower() else []),
         ):
@@ -235,6 +244,8 @@ class Workspace(Capability):
                 lines.append(prompt(__file__, section, paths=_listed(paths), scope=self.scope))
         if any(map(steering.named_part, [*result.undone, *(_WORD.findall(command) if was_stopped else ())])):
             lines.append(prompt(__file__, "guarded"))
+        elif was_stopped and ".git/" in result.output:
+            lines.append(prompt(__file__, "git read-only"))
         elif was_stopped and not barred.held:
             lines.append(prompt(__file__, "read-only", scope=self.scope))
         told = "\n".join([*lines, result.output]).rstrip()

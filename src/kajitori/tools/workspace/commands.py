@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import stat
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from kajitori.sandbox import tree
-from kajitori.sandbox.copies import Step
+from kajitori.sandbox.copies import Copies, Step
 from kajitori.sandbox.paths import is_secret_path
 from kajitori.sandbox.scope import WriteScope
 from kajitori.sandbox.shell import Foresight
@@ -24,23 +25,25 @@ _READ_FILES = 200
 
 
 def foresee(scope: WriteScope, command: str, seen: Seen | None) -> Foresight:
-    return Foresight(
-        _out_of_date(scope, command, seen) if seen and seen.views else (), reach_of(command, scope)
-    )
-
-
-def _out_of_date(scope: WriteScope, command: str, seen: Seen) -> list[str]:
-    """The files that the command names, and that have changed since the model saw them."""
-    stale = []
-    for path in operands_of(command, scope).named:
-        if view := seen.view(file := scope.root / path):
-            for _, content in _contents(scope.root, [path]):
-                changed_at = tree.changed_at(file.stat())
-                if view.version != sightings.version_of(content) and not seen.was_quoted(
-                    file, content, changed_at
-                ):
-                    stale.append(path)
-    return stale
+    """Once the folder has been copied. A file that was read again in part is held only from being replaced."""
+    reach = reach_of(command, scope)
+    if reach == [] or not (seen and seen.views):
+        return Foresight(reach=reach)
+    with Copies(scope.root) as kept:
+        states = kept.latest()
+    stale: set[str] = set()
+    behind: set[str] = set()
+    prefix = os.path.join(scope.root, "")
+    for path, state in states.items():
+        view = seen.view(prefix + path.replace("/", os.sep))
+        if not (view and state.digest and stat.S_ISREG(state.mode)):
+            continue
+        if (is_stale := view.version != _version(state)) or view.is_behind:
+            for file, content in _contents(scope.root, [path]):
+                if not seen.was_quoted(file, content, tree.changed_at(file.stat())):
+                    (stale if is_stale else behind).add(path)
+    replaced = behind and behind & operands_of(command, scope).replaced
+    return Foresight(stale | replaced, reach, stale | behind)
 
 
 def changes_by(scope: WriteScope, command: str, steps: list[Step], seen: Seen) -> list[Sighting]:

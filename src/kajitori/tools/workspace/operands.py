@@ -1,6 +1,7 @@
 """Which files a shell command names, which of those it plainly writes, and whether it can write any others.
 
-It is a reading of the words and no parser, so nothing rests on it alone: every change is copied whatever it says.
+It is a reading of the words and no parser, so every change in scope is copied whatever it says, and the jail holds
+a command that seems to write nothing to that.
 """
 
 from __future__ import annotations
@@ -21,7 +22,7 @@ _TOKEN = re.compile(r"""[0-9]?>&[0-9](?!\S)|(?:"[^"]*"|'[^']*'|\\.|[^\s;&|<>()"'
 _QUOTING = re.compile(r""""([^"]*)"|'([^']*)'|\\(.)""")
 _IN_CODE = re.compile(r"""["']([^"'\n]{1,255})["']""")
 _IN_PLACE = re.compile(r"-[A-Za-z]*i|--in-place")
-_EXPANDS = re.compile(r"[$`{~\\]|<[<>]|>&(?![0-9](?!\S))|\*\*|\[[:^]")
+_EXPANDS = re.compile(r"[$`{~\\]|<[<>]|>&(?![0-9](?!\S))|\*\*|\[[:^]|(^|[\s;&|()])#|(^|[\n;&|()])\s*<")
 _KEYWORDS = frozenset(("if", "then", "elif", "else", "fi", "while", "until", "do", "done", "!"))
 _ONLY_READ = frozenset(
     ("", "[", "cat", "cmp", "cut", "diff", "du", "echo", "false", "grep", "head", "ls", "nl", "printf", "pwd")

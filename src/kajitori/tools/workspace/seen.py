@@ -6,7 +6,7 @@ import contextlib
 import re
 import weakref
 from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -38,6 +38,8 @@ class View:
     version: str | None
     spans: tuple[Span, ...] = ()
     length: int = -1
+    is_behind: bool = False
+    """It knew an earlier version, and what has changed since may be in a stretch that it has not read."""
 
     @property
     def is_whole(self) -> bool:
@@ -96,7 +98,7 @@ class Seen:
         elif kind == "child.started":
             self._children.append(data["run"])
 
-    def view(self, path: Path) -> View | None:
+    def view(self, path: str | Path) -> View | None:
         return self.views.get(sightings.name_of(path))
 
     def knows(self, name: str) -> bool:
@@ -204,7 +206,9 @@ def _with_read(view: View | None, read: Sighting) -> View:
             return view
         if view.length == read["length"]:
             spans += view.spans
-    return View(read["version"], _joined(spans), read["length"])
+    is_behind = view is not None and (view.is_behind or view.version != read["version"])
+    new = View(read["version"], _joined(spans), read["length"])
+    return replace(new, is_behind=is_behind and not new.is_whole)
 
 
 def _joined(spans: Iterable[Span]) -> tuple[Span, ...]:

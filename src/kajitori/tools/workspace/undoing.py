@@ -21,16 +21,19 @@ from kajitori.sandbox.paths import printable
 from kajitori.sandbox.snapshot import State, is_same
 from kajitori.tools.workspace.merging import without_change
 
-Action = Literal["restored", "merged", "removed", "skipped"]
+Action = Literal["restored", "merged", "removed", "skipped", "aside"]
 
 _TOOLS = ("write_file", "edit_file", "shell")
 _CONFLICT = "somebody else has changed it too"
 _NO_COPY = "no copy of it was kept"
+_ASIDE = "a version of it was set aside after a command; if that was yours, name the file with --path"
 
 
 @dataclass(frozen=True, slots=True)
 class UndoneFile:
-    """What an undo does to one path. A `merged` file keeps the edits of others; a `skipped` one has a `reason`."""
+    """What an undo does to one path. A `merged` file keeps the edits of others; a `skipped` one has a `reason`.
+
+    An `aside` file was taken away after a command, and comes back only if `paths` names it."""
 
     folder: str
     path: str
@@ -110,14 +113,20 @@ def _undo_in(
     root: Path, owners: list[Path], paths: Sequence[str], dry_run: bool, force: bool, redo: bool
 ) -> list[_Plan]:
     wanted = {Path(os.path.normpath(root / path)) for path in paths}
+
+    def is_wanted(path: str) -> bool:
+        return not wanted or not wanted.isdisjoint([root / path, *(root / path).parents])
+
     with Copies(root) as kept:
         by_path: dict[str, list[Logged]] = defaultdict(list)
         names = [owner.name for owner in owners]
         others = kept.standing(names, kind="other") if force and wanted and not redo else []
         for each in sorted([*kept.standing(names, kind="undo" if redo else "change"), *others]):
-            file = root / each.step.path
-            if not wanted or not wanted.isdisjoint([file, *file.parents]):
+            if is_wanted(each.step.path):
                 by_path[each.step.path].append(each)
+        # Only by its own name: it may as well be the command's, which must not gain by an undo.
+        aside = {each.step.path: each for each in ([] if redo else kept.standing(names, kind="aside"))}
+        by_path |= {path: [each] for path, each in aside.items() if root / path in wanted}
         own = OwnFiles()
         plans = [_plan(kept, changes, force, own) for _, changes in sorted(by_path.items())]
         _spare_what_is_needed(root, plans, [each.step for changes in by_path.values() for each in changes])
@@ -126,7 +135,8 @@ def _undo_in(
                 with contextlib.suppress(FileNotFoundError):
                     os.utime(copies.link_of(owner, root))
             _carry_out(kept, plans, kind="change" if redo else "undo")
-    return plans
+    waiting = filter(is_wanted, sorted(aside.keys() - by_path.keys()))
+    return [*plans, *(_Plan(path, None, None, aside[path].owner, reason=_ASIDE) for path in waiting)]
 
 
 def _plan(kept: Copies, changes: list[Logged], force: bool, own: OwnFiles) -> _Plan:
@@ -234,7 +244,7 @@ def _carry_out(kept: Copies, plans: list[_Plan], *, kind: Kind) -> None:
 
 def _action(plan: _Plan) -> Action:
     if plan.reason:
-        return "skipped"
+        return "aside" if plan.reason == _ASIDE else "skipped"
     return "removed" if plan.target is None else "restored" if plan.merged is None else "merged"
 
 
