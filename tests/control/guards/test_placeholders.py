@@ -55,25 +55,20 @@ async def test_the_value_is_restored_only_once_a_person_has_approved(agent, sent
     assert (await another.replay(run.id)).same and sent == [ADDRESS]
 
 
-@pytest.mark.parametrize("destination", [None, "crm.example"])
-async def test_a_read_gets_the_value_unless_it_leaves_and_then_the_model_is_told(destination, sent):
-    @tool(effect="read", destination=destination)
+@pytest.mark.parametrize("restore_in", [[], ["orders"]])
+async def test_a_read_gets_the_value_only_if_it_is_named_and_else_the_model_is_told(restore_in, sent):
+    @tool(effect="read")
     def orders(email: str) -> str:
         """Find orders."""
         sent.append(email)
         return f"For {email}"
 
+    guards = Guards(PersonalData(restore_in=restore_in))
     model = ScriptedModel(call("orders", email="<EMAIL_1>"), "Done.")
-    run = await (agent := Agent(model=model, tools=[orders], use=[Guards()])).run(ADDRESS)
-    assert sent == ["<EMAIL_1>" if destination else ADDRESS]
-    assert ("not the real value" in model.requests[1].messages[-1].text) == bool(destination)
+    run = await (agent := Agent(model=model, tools=[orders], use=[guards])).run(ADDRESS)
+    assert sent == [ADDRESS if restore_in else "<EMAIL_1>"]
+    assert ("not the real value" in model.requests[1].messages[-1].text) == (not restore_in)
     assert ADDRESS.encode() not in await runs.export(run.id) and (await agent.replay(run.id)).same
-
-
-async def test_a_read_is_not_given_a_secret_unasked(agent, sent):
-    guarded = agent(call("lookup", key="<PASSWORD_1>"), "Done.", guards=Guards(Secrets("placeholder")))
-    await guarded.run("password: Tr0ub4dor3x")
-    assert sent == ["<PASSWORD_1>"]
 
 
 @pytest.mark.parametrize(

@@ -26,7 +26,6 @@ from kajitori.control.guards.guard import (
 )
 from kajitori.control.guards.injection import Injection
 from kajitori.control.guards.redaction import DataGuard, PersonalData, Secrets, mark_of
-from kajitori.control.guards.secrets import SECRET_KINDS
 from kajitori.control.guards.wording import listed, tell
 from kajitori.core.capability import (
     FLAGGED,
@@ -224,11 +223,8 @@ class Guards(Guarding):
         return None
 
     def _restored_in(self, tool: Tool[..., Any]) -> set[str]:
-        """The kinds that a tool gets with no approval. A lookup of the user's own would find nothing without."""
-        kinds = {kind for guard in self._swappers if tool.name in guard.restore_in for kind in guard.kinds}
-        stays_here = tool.effect == "read" and not (tool.reach or tool.destination or tool.origin)
-        is_own = not (placeholders.is_built_in(tool.function) or _is_for_a_model(tool))
-        return kinds | self._swapped.difference(SECRET_KINDS) if stays_here and is_own else kinds
+        """The kinds that a tool gets with no approval. Even a read may pass its arguments to another company."""
+        return {kind for guard in self._swappers if tool.name in guard.restore_in for kind in guard.kinds}
 
     def _withheld(self, ctx: GuardedContext, tool: Tool[..., Any], arguments: dict[str, Any]) -> list[str]:
         """The placeholders in a call that no guard restores without an approval."""

@@ -68,8 +68,10 @@ _SENTENCES = {
         "{where}に {names} があります。以前に入力された値を指す場合があります。",
     ),
     "withheld": (
-        "{tool} was given {names} and not the real value, so its result may be incomplete.",
-        "ツール {tool} には実際の値ではなく {names} を渡したため、結果が不完全な場合があります。",
+        "{tool} was given {names} and not the real value, so its result may be incomplete. "
+        "If it should get the value, name it in restore_in.",
+        "ツール {tool} には実際の値ではなく {names} を渡したため、結果が不完全な場合があります。"
+        "値を渡すには restore_in に指定してください。",
     ),
     "restored": (
         "{tool} was given the real value of {names}.",
