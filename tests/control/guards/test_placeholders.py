@@ -9,7 +9,7 @@ from urllib.parse import quote
 import pytest
 
 from kajitori import Agent, Budget, Plan, Reasoning, runs, step, tool
-from kajitori.control.guards import Guards, PersonalData, Secrets, Vault
+from kajitori.control.guards import Guards, PersonalData, Vault
 from kajitori.testing import ScriptedModel, call
 from tests.helpers import echo, events_of, results
 
