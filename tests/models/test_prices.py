@@ -136,5 +136,5 @@ async def test_fault_12_a_reply_with_no_usage_is_estimated_and_not_free(serve):
 async def test_fault_12_thinking_that_only_the_total_shows_is_counted_and_priced(serve):
     serve(chat_body("gemini-3.5-flash", total_tokens=1500))
     usage = (await complete("google/gemini-3.5-flash")).usage
-    assert (usage.output_tokens, usage.reasoning_tokens) == (500, 400)
+    assert (usage.output_tokens, usage.reasoning_tokens) == (100, 400)
     assert usage.usd == pytest.approx((1000 * 1.5 + 500 * 9) / 1e6)

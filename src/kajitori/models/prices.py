@@ -35,8 +35,7 @@ class Bill:
     usd: float | None = None
 
     def usage(self, usd: float | None) -> Usage:
-        output = self.output + self.unlisted_output
-        return Usage(self.input, output, self.cache_read, self.cache_write, self.reasoning, usd)
+        return Usage(self.input, self.output, self.cache_read, self.cache_write, self.reasoning, usd)
 
 
 @dataclass(frozen=True, slots=True)
