@@ -118,12 +118,15 @@ def _serve(pipe: Connection, environment: dict[str, str]) -> None:
 async def _do(job: Job) -> Report:
     exec(compile(job.source, job.name, "exec", dont_inherit=True), names := dict(_NAMES))
     flow, report, numbers = names[job.name], Report(""), itertools.count(1)
+    heard = [0]
     if job.checks_first:
         report.conflicts = [f"{each.kind}: {each.reason}" for each in await runs.check(flow)]
 
     def on_event(event: Event) -> None:
         if event.seq:
             report.events.append(f"{event.run_id[:6]} {event.seq} {event.kind} {event.step}")
+        if event.run_id == job.name:
+            heard.append(event.seq)
         is_over = (event.run_id, event.kind) == (job.name, "run.completed")
         if event.seq and not is_over and next(numbers) == job.fault_at:
             report.has_struck = True
@@ -152,8 +155,14 @@ async def _do(job: Job) -> Report:
         await task
     except RunFailed as failure:
         report.foreign_errors = list(_foreign(failure))
-    except (LeaseLost, asyncio.CancelledError):
+    except LeaseLost:
         pass
+    except asyncio.CancelledError:
+        # A second cancel leaves the last commit under way, and the judge must not read the run before it.
+        for _ in range(100):
+            if not max(heard) or (await runs.events(job.name))[-1].seq >= max(heard):
+                break
+            await asyncio.sleep(0.02)
     return report
 
 

@@ -138,10 +138,12 @@ async def test_with_no_file_the_ready_agents_get_forms_and_show_their_reports(vi
 
         await link(page, "research").click()
         await page.get_by_label("question").fill(QUESTION)
-        await expect(page.get_by_label("folder")).to_have_accessible_description("Local documents.")
+        await expect(page.get_by_role("textbox", name="folder")).to_have_accessible_description(
+            "Local documents."
+        )
         await button(page, "Run").click()
         await expect(page.get_by_role("alert")).to_contain_text("needs somewhere to look")
-        await page.get_by_label("folder").fill(str(teas(documents)))
+        await page.get_by_role("textbox", name="folder").fill(str(teas(documents)))
         await button(page, "Run").click()
         await expect(page.locator(".markdown")).to_contain_text(SENCHA)
 
