@@ -10,7 +10,6 @@ from pydantic_core import ValidationError
 
 from kajitori.core.error_shapes import message_of
 from kajitori.core.errors import ToolError
-from kajitori.core.masking import mask_text
 from kajitori.core.secrets import mask
 from kajitori.core.text import mend, shorten
 
@@ -20,21 +19,20 @@ _STATEMENT = (
     r"|DELETE\s+FROM|(?:CREATE|ALTER)\s+(?:TABLE|USER|ROLE)|WITH\s+\S+\s+AS(?=\s*\())\s"
 )
 # In small letters it is prose, such as "select a file from the list", unless it is quoted.
-_SQL = re.compile(
-    rf"""(?P<quote>["'`])\s*(?i:{_STATEMENT})(?:.*(?P=quote)|.*)"""
-    rf"|(?:\[SQL: .*|\[parameters: .*|\b{_STATEMENT}.*|(?i:\b(?:sql|query|statement))\b[:=] ?(?i:{_STATEMENT}).*)",
-    re.DOTALL,
+_SQL = (  # compiled at the first error, which most processes never have
+    rf"""(?s)(?P<quote>["'`])\s*(?i:{_STATEMENT})(?:.*(?P=quote)|.*)"""
+    rf"|(?:\[SQL: .*|\[parameters: .*|\b{_STATEMENT}.*|(?i:\b(?:sql|query|statement))\b[:=] ?(?i:{_STATEMENT}).*)"
 )
 # What drivers and clients add after the message: the row, the statement, the document or the stack.
-_DETAIL = re.compile(r"\bDETAIL: |, full error: |, (?:with )?(?:param(?:eter)?s|args)[:=]|\s+Stack trace:")
+_DETAIL = r"\bDETAIL: |, full error: |, (?:with )?(?:param(?:eter)?s|args)[:=]|\s+Stack trace:"
 
 
 def summary(error: BaseException, limit: int = 500) -> str:
     """Its type and the first line of its message, which is where libraries say what went wrong without the data."""
-    message = mask_text(mask(mend(_without_input(error) or message_of(error)))[: limit * 40])
-    lines = [line.strip() for line in _SQL.sub("[SQL]", message).strip().splitlines() if line.strip()]
+    message = _masked(_without_input(error) or message_of(error), limit * 40)
+    lines = [line.strip() for line in re.sub(_SQL, "[SQL]", message).strip().splitlines() if line.strip()]
     said = " ".join(lines[: _MOST_LINES if lines and lines[0].endswith((":", "：")) else 1])
-    return shorten(f"{type(error).__name__}: {_DETAIL.split(said)[0]}".rstrip(": "), limit)
+    return shorten(f"{type(error).__name__}: {re.split(_DETAIL, said)[0]}".rstrip(": "), limit)
 
 
 def log_error(error: BaseException, what: str, run_id: str, step: str = "") -> None:
@@ -44,7 +42,7 @@ def log_error(error: BaseException, what: str, run_id: str, step: str = "") -> N
     if not logger.isEnabledFor(level):
         return
     whole = "".join(traceback.format_exception(error)).rstrip()
-    safe = mask_text(mask(mend(whole)))
+    safe = _masked(whole)
     record = logger.makeRecord(
         logger.name,
         level,
@@ -58,6 +56,12 @@ def log_error(error: BaseException, what: str, run_id: str, step: str = "") -> N
     )
     record.exc_text = safe
     logger.handle(record)
+
+
+def _masked(text: str, limit: int | None = None) -> str:
+    from kajitori.core.masking import mask_text
+
+    return mask_text(mask(mend(text))[:limit])
 
 
 def _frames(error: BaseException) -> list[str]:
