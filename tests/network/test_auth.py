@@ -98,6 +98,11 @@ def guarded(outcomes):
     return AuthMiddleware(app, refuse=refuse, way_in="Knock.")
 
 
+def from_a_port_of_its_own(port):
+    """`connect` alone may share its port with another test's connection, and then nobody can bind it next."""
+    return socket.create_connection(("127.0.0.1", port), source_address=("127.0.0.1", 0))
+
+
 def reset(connection):
     connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
     connection.close()
@@ -174,7 +179,7 @@ async def test_a_socket_that_was_closed_is_not_taken_for_roots(each_way, account
 @needs_root
 async def test_a_port_that_was_the_owners_gives_its_next_user_nothing(each_way):
     async with serving(guarded(outcomes := [])) as port:
-        first = socket.create_connection(("127.0.0.1", port))
+        first = from_a_port_of_its_own(port)
         first.sendall(GET)
         await until(lambda: outcomes)
         was = first.getsockname()[1]
@@ -193,7 +198,7 @@ async def test_a_request_is_not_credited_to_a_later_connection_from_its_port():
                 await inner(scope, receive, send)
 
     async with serving(overtaken) as port:
-        first = socket.create_connection(("127.0.0.1", port))
+        first = from_a_port_of_its_own(port)
         first.sendall(GET)
         await until(lambda: outcomes)
     assert outcomes == ["not_owner"]
