@@ -87,9 +87,14 @@ async def lift_hold(execution: Execution) -> None:
         ]:
             if (pause := Pause(**holds[0])).run_id != execution.log.run_id:
                 continue  # a sub-agent's, which asks for itself
-            if (decision := await execution.ask(pause)).choice == "reject":
-                await execution.end(Ending("cancelled", f"{decision.by} ended it. {decision.note}".strip()))
+            await ask_to_go_on(execution, pause)
             return
+
+
+async def ask_to_go_on(execution: Execution, hold: Pause) -> None:
+    """A person who rejects a hold ends the run."""
+    if (decision := await execution.ask(hold)).choice == "reject":
+        await execution.end(Ending("cancelled", f"{decision.by} ended it. {decision.note}".strip()))
 
 
 async def _verdict(runner: Runner, action: Action) -> Verdict:

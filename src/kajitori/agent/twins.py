@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import AsyncIterator, Iterable
 from typing import TYPE_CHECKING
 
+from kajitori.agent.admission import ask_to_go_on
 from kajitori.agent.effects import effects_of
 from kajitori.core.events import PastEffect, listed
-from kajitori.journal.execution import Ending
 from kajitori.journal.log import Command
 from kajitori.journal.recorded import Recorded
 from kajitori.journal.rows import RunRow
@@ -50,8 +50,7 @@ def _marks(commands: Iterable[Command]) -> list[Command]:
 async def _hold(runner: Runner, why: str, about: str) -> None:
     execution = runner.execution
     pause = execution.pause("hold", "", runner.program.name, f"{why} {_ADVICE}", about)
-    if (decision := await execution.ask(pause)).choice == "reject":
-        await execution.end(Ending("cancelled", f"{decision.by} ended it. {decision.note}".strip()))
+    await ask_to_go_on(execution, pause)
 
 
 async def _relatives(store: Store, own: RunRow) -> AsyncIterator[tuple[RunRow, float]]:

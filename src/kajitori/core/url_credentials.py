@@ -38,8 +38,7 @@ def redact_url(url: str, *, strict: bool = False) -> str:
     """
 
     def hide(before: str, value: str, is_named: bool) -> str:
-        tag = hashlib.sha256(unquote(value).encode(errors="replace")).hexdigest()[:4]
-        return REDACTED if is_named or strict else f"{REDACTED}-{tag}"
+        return REDACTED if is_named or strict else _tagged(value, 4)
 
     return _rewritten(url, hide, strict)
 
@@ -51,8 +50,7 @@ def without_named_credentials(url: str) -> str:
     """
 
     def hide(before: str, value: str, is_named: bool) -> str:
-        tag = hashlib.sha256(unquote(value).encode(errors="replace")).hexdigest()[:12]
-        return f"{REDACTED}-{tag}" if is_named else value
+        return _tagged(value, 12) if is_named else value
 
     return _rewritten(url, hide, False)
 
@@ -98,6 +96,11 @@ class Credentials:
                 if start >= 0 and value.startswith(text[start:-1]):
                     return f"{text[:start]}…"
         return text
+
+
+def _tagged(value: str, digits: int) -> str:
+    tag = hashlib.sha256(unquote(value).encode(errors="replace")).hexdigest()[:digits]
+    return f"{REDACTED}-{tag}"
 
 
 def _parts(url: str) -> re.Match[str]:
