@@ -210,9 +210,8 @@ async def delete(run_id: str, *, forks: bool = False) -> list[str]:
     if row.parent:
         raise UsageError(f"Run {run_id} is part of run {row.parent}. Delete that one.")
     doomed = await store.reach([row], "parent = ? OR base = ?")
-    own = {
-        each.id for each in await store.reach([row], "parent = ?")
-    }  # its branches are forks, and go with it
+    # Its branches are forks, and go with it.
+    own = {each.id for each in await store.reach([row], "parent = ?")}
     if not forks and (branches := [each.id for each in doomed[1:] if each.base and each.id not in own]):
         raise UsageError(
             f"Run {run_id} has forks that share its text: {', '.join(branches)}. "

@@ -344,9 +344,8 @@ class Runnable(abc.ABC, Generic[T]):
             "overrides": _overrides(options),
         }
         if guards := guards_of(self, parent):
-            data["guards"] = [
-                each._description() for each in guards
-            ]  # for whoever steers it without its code
+            # For whoever steers it without its code.
+            data["guards"] = [each._description() for each in guards]
         if parent and self._takes_words and guards_of(parent.program, parent.parent):
             data = await screen_input(inherited(self, parent), data, launch.identity, parent)
         if options.get("deps") is not None:

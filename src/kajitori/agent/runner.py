@@ -143,9 +143,8 @@ class Runner:
             self.meter.release()
             self.log.release()
         if ending.error and not (self.is_replay or isinstance(ending.error, KajitoriError)):
-            log_error(
-                ending.error, self.program.name, run.id
-            )  # a host shows only the reason, which is one line
+            # A host shows only the reason, which is one line.
+            log_error(ending.error, self.program.name, run.id)
         recorded = self.execution.recorded
         if ending.status in CUT_SHORT and not (recorded.inside or self.is_replay):
             run = replace(run, effects=tuple(await effects_of(self.store, recorded, recorded.steps.values())))

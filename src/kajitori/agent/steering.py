@@ -29,10 +29,11 @@ if TYPE_CHECKING:
     from kajitori.control.guards.capability import Guards
 
 _WORDS = ("text", "note", "result", "arguments")
+# By choice, the words that a tool gets as they were typed.
 _FOR_CODE = {
     "edit": "arguments",
     "answer": "result",
-}  # by choice, the words that a tool gets as they were typed
+}
 _QUOTING = ("input", "unknown_outcome")  # the pauses whose reason may quote what a tool was given
 
 

@@ -229,9 +229,8 @@ class ToolStep:
                 call, f"The tool ran, and its result cannot be shown: {to_error(call, error).text}"
             )
         outcome = await self._shown(call, result, label)
-        if (
-            outcome.data.get("is_error") and not tool.repeatable
-        ):  # the model is shown an error, though it has run
+        # The model is shown an error, though it has run.
+        if outcome.data.get("is_error") and not tool.repeatable:
             self._unsettle(outcome, call, "doubtful")
         if tool.effect != "read" and self.key in self.run.execution.recorded.inside:
             _unsettle_inside(outcome, [each for each in await self._inner_effects() if not each.certain])

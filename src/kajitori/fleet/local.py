@@ -51,9 +51,8 @@ class Postgres(Server):
     def _spawn(self, handle: int) -> subprocess.Popen[bytes]:
         program, account = find("postgres"), _unprivileged()
         place = str(self._data)
-        if (
-            account and sys.platform == "linux"
-        ):  # the folders above, such as /root, may be closed to that user
+        # The folders above, such as /root, may be closed to that user.
+        if account and sys.platform == "linux":
             place = f"/proc/self/fd/{handle}"
         if not (self._data / "data").exists():
             # initdb needs a user with a name. The group keeps that user's other processes from looking in.

@@ -72,9 +72,8 @@ def glimpse(name: str, value: Any) -> Any:
     if _SECRET.search(name):
         return "<hidden>"
     if isinstance(value, str):
-        return mask(
-            shorten(mend(with_stand_ins(value)), _GLIMPSE)
-        )  # as recorded, so that the two compare equal
+        # As recorded, so that the two compare equal.
+        return mask(shorten(mend(with_stand_ins(value)), _GLIMPSE))
     if isinstance(value, Decimal | date | UUID | PurePath | Enum):
         return shorten(mend(str(value)), _GLIMPSE)
     if type(value) in (list, tuple):

@@ -106,9 +106,8 @@ class Checkpoints:
             )
         if is_due:
             self.make(connection)
-        elif (
-            has_gone_on or note.state == _State.NEW
-        ):  # until its salt is noted, a log could be replaced unnoticed
+        elif has_gone_on or note.state == _State.NEW:
+            # Until its salt is noted, a log could be replaced unnoticed.
             with self._alone() as gate, open(self._log, "rb") as file:
                 if gate and self._note == note:
                     self._meet(file)

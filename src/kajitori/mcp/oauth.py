@@ -96,9 +96,8 @@ def _told(server: Server, what: str) -> Iterator[None]:
     try:
         yield
     except OAuthError as error:
-        why = (
-            error.__cause__ if isinstance(error.__cause__, KajitoriError) else error
-        )  # the journal's own words
+        # The journal's own words.
+        why = error.__cause__ if isinstance(error.__cause__, KajitoriError) else error
         raise McpError(Keys(server).hide_all(f"Cannot {what} {server.name}: {why}")) from None
 
 

@@ -89,9 +89,8 @@ async def empty(store: Store, job: str | None) -> None:
         for user, theirs in by_user.items():
             if user is not None:
                 await Library("none").discard(Archive.space(user), theirs)
-        deleted = [
-            erasure for erasure in batch if not erasure.is_pruning
-        ]  # notes outlast a prune, and need the vault
+        # Notes outlast a prune, and need the vault.
+        deleted = [erasure for erasure in batch if not erasure.is_pruning]
         await for_each(database, deleted, _unwrite_notes)
         await for_each(database, deleted, lambda db, erasure: mentions.drop_some(db, erasure.n))
         await for_each(database, batch, tombstones.blank_copies)

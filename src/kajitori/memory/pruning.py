@@ -52,9 +52,8 @@ async def prune_runs(store: Store, before: float, *, dry_run: bool = False) -> P
             await burial.empty(store, tombstones.PRUNING)
     if not dry_run:
         await burial.finish(store, None)
-        if (
-            store.database.is_postgres
-        ):  # for reuse; `VACUUM FULL` would stop every run while it shrank the files
+        # For reuse; `VACUUM FULL` would stop every run while it shrank the files.
+        if store.database.is_postgres:
             await store.database.submit(
                 lambda db: db.execute("VACUUM (ANALYZE) events, runs, inbox, outbox").rowcount
             )
@@ -164,9 +163,8 @@ async def _remove(store: Store, families: Sequence[Family], before: float) -> li
             ):
                 owned.add(row.id)
         free = [
-            sorted(
-                members, key=lambda row: -row.n
-            )  # a large one goes in parts, and no fork outlives its base
+            # A large one goes in parts, and no fork outlives its base.
+            sorted(members, key=lambda row: -row.n)
             for members in (_alive([family]) for family in families)
             if all(row.status in FINAL or row.id in owned for row in members)
         ]

@@ -20,9 +20,8 @@ from kajitori.server.errors import Refusal, missing
 from kajitori.server.limits import Slots
 from kajitori.server.supervisor import Supervisor, created_of
 
-_BEARER = HTTPBearer(
-    auto_error=False
-)  # only for the OpenAPI document: `AuthMiddleware` has checked the token
+# Only for the OpenAPI document: `AuthMiddleware` has checked the token.
+_BEARER = HTTPBearer(auto_error=False)
 
 
 @dataclass(frozen=True, slots=True)

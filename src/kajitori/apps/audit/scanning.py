@@ -67,9 +67,8 @@ def plain_url(url: URL) -> URL | None:
     if not is_standard:
         return None
     plain = url.with_user(None).with_port(None).with_scheme("http").with_query(None)
-    return (
-        plain if redact_url(str(plain)) == str(plain) else plain.with_path("/")
-    )  # no token goes unencrypted
+    # No token goes unencrypted.
+    return plain if redact_url(str(plain)) == str(plain) else plain.with_path("/")
 
 
 class _Visit:

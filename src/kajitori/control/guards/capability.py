@@ -50,10 +50,11 @@ from kajitori.journal.vault import Vault
 Processor = Guard | Callable[[str], Answer | Awaitable[Answer]]
 _SCREENED = "guards.screened."
 _MOST_NAMED = 5
+# Their tools write only what a model reads again.
 _KEEP_PLACEHOLDERS = (
     "kajitori.memory.",
     "kajitori.context.",
-)  # their tools write only what a model reads again
+)
 
 
 class Guards(Guarding):
