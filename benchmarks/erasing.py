@@ -23,7 +23,7 @@ from typing import Any
 from benchmarks.command import Figures, parser, report
 from kajitori import Agent, Knowledge, Recall, Request, memory, runs, tool
 from kajitori.journal import spending
-from kajitori.journal.store import Store
+from kajitori.journal.journal import current_journal
 from kajitori.memory.pruning import prune_runs
 from kajitori.testing import ScriptedModel, call
 
@@ -98,7 +98,7 @@ async def _stand_by() -> None:
 
 
 async def _read_usage() -> None:
-    async for _ in spending.since(Store().database, 0):
+    async for _ in spending.since(current_journal().database, 0):
         pass
 
 
@@ -118,7 +118,7 @@ async def _measure(home: Path, size: int) -> Figures:
         "forget_10_runs": partial(memory.forget, "small"),
         "remove_document": partial(knowledge.remove, document),
         "read_usage": _read_usage,
-        "prune_a_hundredth": partial(prune_runs, Store(), _LONG_AGO + 1),
+        "prune_a_hundredth": partial(prune_runs, current_journal(), _LONG_AGO + 1),
         "forget_a_tenth": partial(memory.forget, "large"),
     }
     pipe = subprocess.PIPE

@@ -21,7 +21,7 @@ from benchmarks.memory_scale import RandomVectors, _messages
 from kajitori.core import places
 from kajitori.core.errors import KajitoriError
 from kajitori.fleet.local import Postgres
-from kajitori.journal.store import Store
+from kajitori.journal.journal import current_journal
 from kajitori.memory.archive import Archive
 from kajitori.search.copying import copy_index
 from kajitori.search.embedding import resolve
@@ -100,8 +100,8 @@ async def build(data: Path, url: str, sizes: list[int]) -> None:
     await archive.library.embed_pending()
     file = places.home() / "journal.db"
     with using(url), contextlib.closing(sqlite3.connect(file, check_same_thread=False)) as source:
-        await Store().database.submit(lambda target: copy_index(source, target), "write")
-        await Store().database.submit(lambda db: db.execute("VACUUM ANALYZE").rowcount)
+        await current_journal().database.submit(lambda target: copy_index(source, target), "write")
+        await current_journal().database.submit(lambda db: db.execute("VACUUM ANALYZE").rowcount)
 
 
 async def speed(data: Path, url: str, size: int) -> Figures:

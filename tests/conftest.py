@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from kajitori.agent.blocking import wait_for
+from kajitori.runtime.blocking import wait_for
 from kajitori.testing import ModelServer
 from tests import fleet_servers
 

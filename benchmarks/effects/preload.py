@@ -6,7 +6,7 @@ import importlib
 
 for name in (
     "benchmarks.effects.worker",
-    "kajitori.agent.rehearsal",
+    "kajitori.runtime.rehearsal",
     "kajitori.journal.postgres.database",
     "concurrent.futures.thread",
     "encodings.idna",

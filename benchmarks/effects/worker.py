@@ -20,7 +20,7 @@ from benchmarks.effects import application
 from benchmarks.effects.application import Job
 from kajitori import Event, Pause, RunFailed, runs
 from kajitori.core.errors import LeaseLost, RunBusy
-from kajitori.journal import reconciling
+from kajitori.durable import reconciling
 
 MARGIN = 0.02
 """In place of the engine's two seconds, which allow for another machine's clock. The service here shares ours."""

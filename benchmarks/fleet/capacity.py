@@ -13,7 +13,7 @@ from benchmarks.command import Figures
 from benchmarks.fleet.cluster import Cluster, until
 from benchmarks.fleet.programs import asker, payer
 from kajitori import Agent, Run
-from kajitori.journal.store import Store
+from kajitori.journal.journal import current_journal
 
 CONCURRENCY = 4
 MODEL_SECONDS = 1.0
@@ -67,7 +67,7 @@ async def throughput(cluster: Cluster, rounds: int) -> Figures:
 async def takeover(cluster: Cluster, repeats: int) -> Figures:
     """From `kill -9` in a model call until the model hears that call again, from another worker."""
     await cluster.add_workers(_WORKERS - len(cluster.workers), CONCURRENCY)
-    lease, taken = Store().database.lease_seconds, []
+    lease, taken = current_journal().database.lease_seconds, []
     for number in range(repeats):
         handle = await cluster.submit(payer, f"takeover-{number}", 0, 0.5 * lease)
         calls = cluster.asked[handle.id]

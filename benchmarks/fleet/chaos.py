@@ -13,7 +13,7 @@ from benchmarks.command import Figures
 from benchmarks.fleet.cluster import Cluster, until
 from benchmarks.fleet.programs import payer
 from kajitori import Run, RunHandle, RunNotFound, runs
-from kajitori.journal.store import Store
+from kajitori.journal.journal import current_journal
 
 PAYMENTS = 3
 WORKERS = 3
@@ -83,7 +83,7 @@ class Faults:
         worker, running = await self._cluster.busiest()
         worker.process.suspend()
         try:
-            await asyncio.sleep(Store().database.lease_seconds)
+            await asyncio.sleep(current_journal().database.lease_seconds)
             await until(lambda: self._cluster.value(_NO_LAPSED_LEASE), "its runs are taken over")
         finally:
             worker.process.resume()

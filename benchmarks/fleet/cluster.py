@@ -23,7 +23,7 @@ from benchmarks.fleet.payments import VARIABLE, Payments
 from kajitori import Agent, JournalError, RunHandle
 from kajitori.fleet import local_programs
 from kajitori.fleet.local import Postgres, Temporal
-from kajitori.journal.store import Store
+from kajitori.journal.journal import current_journal
 from kajitori.testing import ModelServer, call
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -93,7 +93,9 @@ class Cluster:
                 await asyncio.sleep(0.2)
 
     async def value(self, query: str) -> Any:
-        return await Store().database.submit(lambda connection: connection.execute(query).fetchone()[0])
+        return await current_journal().database.submit(
+            lambda connection: connection.execute(query).fetchone()[0]
+        )
 
     def processes(self) -> dict[str, list[psutil.Process]]:
         children = psutil.Process().children(recursive=True)

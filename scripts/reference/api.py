@@ -14,7 +14,7 @@ from scripts.reference.signatures import definition, signature
 
 # For each page, what it explains: modules, with all below them, or single names. The longest match counts.
 PAGES = {
-    "agents": "agent core.errors core.usage core.messages",
+    "agents": "agent runtime core.errors core.usage core.messages",
     "audit": "apps.audit",
     "building-apps": "text core.text core.language core.saving core.zones core.prompts core.places core.own_files"
     " core.variables core.url_credentials web.sealing",
@@ -23,16 +23,17 @@ PAGES = {
     "context": "context",
     "digest": "apps.digest",
     "digest-aws": "apps.digest.aws_lambda",
-    "durability": "journal core.events.Decision core.events.Pause core.errors.StepFailed core.errors.NotStorable",
-    "deploying": "runs.check agent.rehearsal",
-    "effects": "core.events.PastEffect journal.steps.step_deadline",
+    "durability": "durable core.events.Decision core.events.Pause core.errors.StepFailed core.errors.NotStorable",
+    "deploying": "runs.check runtime.rehearsal",
+    "effects": "core.events.PastEffect durable.steps.step_deadline",
     "evals": "evals apps.digest.suite apps.mail.suite apps.research.suite",
     "files": "tools.files sandbox.process",
     "gate": "control core.labels core.tools.Labelled agent.quarantine runs.approvals runs.audit_log",
     "git": "tools.git",
     "guards": "control.guards journal.vault core.errors.Blocked",
     "http-api": "server",
-    "journal": "runs core.events agent.replay core.errors.JournalError core.errors.RunNotFound core.errors.WouldRepeat",
+    "journal": "journal runs core.events runtime.replay core.errors.JournalError core.errors.RunNotFound"
+    " core.errors.WouldRepeat",
     "knowledge": "memory.knowledge search.embedding",
     "lint": "control.packet.lint",
     "local-model": "models.local",
@@ -59,7 +60,7 @@ PAGES = {
     "tracing": "telemetry",
     "tree-search": "patterns.tree_search agent.branches",
     "web": "web network tools.web tools.web_text tools.crawler sandbox.fetch",
-    "workflows": "agent.workflow agent.mapping agent.identity journal.waiting",
+    "workflows": "agent.workflow agent.mapping runtime.identity durable.timers",
     "workspace": "sandbox tools.workspace",
 }
 

@@ -9,12 +9,8 @@ if TYPE_CHECKING:
     from kajitori.agent.agent import Agent
     from kajitori.agent.branches import Branch, Turn, branch
     from kajitori.agent.extending import ModelWrapper, using
-    from kajitori.agent.handle import RunHandle
-    from kajitori.agent.identity import CurrentRun, current_run
     from kajitori.agent.mapping import Mapped, parallel, parallel_some
     from kajitori.agent.quarantine import quarantined
-    from kajitori.agent.replay import Replay
-    from kajitori.agent.run import Run
     from kajitori.agent.workflow import Workflow, workflow
     from kajitori.context.engine import ContextEngine
     from kajitori.context.focus.plan import Plan
@@ -55,14 +51,18 @@ if TYPE_CHECKING:
     from kajitori.core.places import home
     from kajitori.core.tools import Labelled, Reach, Tool, ToolContext
     from kajitori.core.usage import Budget, Usage
-    from kajitori.journal.steps import now, random, step, step_deadline, step_key, uuid
-    from kajitori.journal.waiting import ask_person, sleep
+    from kajitori.durable.steps import now, random, step, step_deadline, step_key, uuid
+    from kajitori.durable.timers import ask_person, sleep
     from kajitori.mcp.capability import Mcp
     from kajitori.memory.history import History
     from kajitori.memory.knowledge import Knowledge
     from kajitori.memory.observing.capability import Observations
     from kajitori.memory.recall import Recall
     from kajitori.memory.working.capability import WorkingMemory
+    from kajitori.runtime.handle import RunHandle
+    from kajitori.runtime.identity import CurrentRun, current_run
+    from kajitori.runtime.replay import Replay
+    from kajitori.runtime.run import Run
     from kajitori.schedule import Schedule
     from kajitori.tools.define import tool
     from kajitori.tools.files import Files
@@ -74,12 +74,12 @@ _HOMES = {
     "agent.agent": "Agent",
     "agent.branches": "Branch Turn branch",
     "agent.extending": "ModelWrapper using",
-    "agent.handle": "RunHandle",
-    "agent.identity": "CurrentRun current_run",
+    "runtime.handle": "RunHandle",
+    "runtime.identity": "CurrentRun current_run",
     "agent.mapping": "Mapped parallel parallel_some",
     "agent.quarantine": "quarantined",
-    "agent.replay": "Replay",
-    "agent.run": "Run",
+    "runtime.replay": "Replay",
+    "runtime.run": "Run",
     "agent.workflow": "Workflow workflow",
     "context.engine": "ContextEngine",
     "context.focus.plan": "Plan",
@@ -107,8 +107,8 @@ _HOMES = {
     "core.places": "home",
     "core.tools": "Labelled Reach Tool ToolContext",
     "core.usage": "Budget Usage",
-    "journal.steps": "now random step step_deadline step_key uuid",
-    "journal.waiting": "ask_person sleep",
+    "durable.steps": "now random step step_deadline step_key uuid",
+    "durable.timers": "ask_person sleep",
     "mcp.capability": "Mcp",
     "memory.history": "History",
     "memory.knowledge": "Knowledge",

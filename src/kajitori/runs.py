@@ -7,13 +7,8 @@ from collections.abc import Iterator, Sequence
 from datetime import datetime
 from typing import TYPE_CHECKING, Any
 
-from kajitori.agent import commands, forking
-from kajitori.agent.digests import hand_off
-from kajitori.agent.rehearsal import Conflict, rehearse, unfinished
 from kajitori.agent.requests import requests_in, sent_body
-from kajitori.agent.run import Run, RunState, load
-from kajitori.agent.runnable import Models, Runnable, to_models
-from kajitori.agent.runner import OnEvent
+from kajitori.agent.summaries import hand_off
 from kajitori.agent.turns import Turns
 from kajitori.context import explanation
 from kajitori.context.explanation import Call
@@ -22,10 +17,15 @@ from kajitori.control.audit import AuditLog, audit
 from kajitori.core.errors import UsageError
 from kajitori.core.events import APPROVALS, Event, Pause, Status
 from kajitori.core.usage import Usage
+from kajitori.durable.step_index import StepIndex
 from kajitori.journal import scanning, transfer
-from kajitori.journal.recorded import Recorded
-from kajitori.journal.store import Store
+from kajitori.journal.journal import current_journal
 from kajitori.memory.erasure import erase_again, erase_runs
+from kajitori.runtime import commands, forking
+from kajitori.runtime.attempt import OnEvent
+from kajitori.runtime.program import Models, Runnable, to_models
+from kajitori.runtime.rehearsal import Conflict, rehearse, unfinished
+from kajitori.runtime.run import Run, RunState, load
 
 if TYPE_CHECKING:
     from kajitori.tools.workspace.undoing import UndoneFile
@@ -56,23 +56,23 @@ __all__ = [
 
 async def get(run_id: str) -> Run[Any]:
     """A run as it stands now, with its output as plain JSON."""
-    return await load(Store(), run_id)
+    return await load(current_journal(), run_id)
 
 
 async def recent(
     limit: int = 20, *, status: Status | None = None, user: str | None = None, thread: str | None = None
 ) -> list[Run[Any]]:
     """The latest runs. Newest first. Sub-agents' runs are found through their parent's events."""
-    store = Store()
+    journal = current_journal()
     return [
-        await load(store, row.id)
-        for row in await store.newest(limit, status=status, user=user, thread=thread)
+        await load(journal, row.id)
+        for row in await journal.newest(limit, status=status, user=user, thread=thread)
     ]
 
 
 async def events(run_id: str, after: int = 0) -> list[Event]:
     """A run's events, in order. A fork's events start with those of its base."""
-    return await Store().events(run_id, max(0, after))
+    return await current_journal().events(run_id, max(0, after))
 
 
 def scan(path: str | os.PathLike[str] | None = None, *, deleted: bool = False) -> Iterator[list[Event]]:
@@ -86,46 +86,46 @@ def scan(path: str | os.PathLike[str] | None = None, *, deleted: bool = False) -
 
 async def request(run_id: str, number: int) -> bytes:
     """The body of the run's model call of that number, counted from 1, rebuilt with the same content."""
-    return await sent_body(Store(), run_id, number)
+    return await sent_body(current_journal(), run_id, number)
 
 
 async def explain(run_id: str, call: int | None = None) -> list[Call]:
     """What each model call was sent and what it cost. The one numbered `call` also lists its parts."""
-    store = Store()
-    own = await store.events(run_id)
-    return explanation.explain(await store.earlier_turns(RunState(own).started.get("previous")), own, call)
+    journal = current_journal()
+    own = await journal.events(run_id)
+    return explanation.explain(await journal.earlier_turns(RunState(own).started.get("previous")), own, call)
 
 
 async def handoff(run_id: str, *, model: Models | None = None, on_event: OnEvent | None = None) -> Handoff:
     """Where a run's work stands, written by its own model unless another is named. It is input for a new run."""
-    return (await hand_off(Store(), run_id, {"model": model, "on_event": on_event})).output
+    return (await hand_off(current_journal(), run_id, {"model": model, "on_event": on_event})).output
 
 
 async def verify(run_id: str) -> int | None:
     """The number of the first event that is not as it was written, or None if all are."""
-    store = Store()
-    return await store.first_tampered(await store.row(run_id))
+    journal = current_journal()
+    return await journal.first_tampered(await journal.row(run_id))
 
 
 async def send(run_id: str, text: str) -> None:
     """Says something to a run, whose model reads it before its next call."""
-    await commands.send(Store(), run_id, text)
+    await commands.send(current_journal(), run_id, text)
 
 
 async def decide(run_id: str, decision: commands.Decisions) -> bool:
     """Answer a pause without resuming the run. False if someone had answered first."""
-    return await commands.decide(Store(), run_id, decision)
+    return await commands.decide(current_journal(), run_id, decision)
 
 
 async def approvals(*, user: str | None = None) -> list[tuple[Run[Any], Pause]]:
     """What waits for an approval that nobody has given or refused, oldest first, each with the run to resume."""
-    store = Store()
-    paused = [await load(store, row.id) for row in await store.newest(-1, status="paused", user=user)]
+    journal = current_journal()
+    paused = [await load(journal, row.id) for row in await journal.newest(-1, status="paused", user=user)]
     return [
         (run, pause)
         for run in reversed(paused)
         for pause in run.pauses
-        if pause.kind in APPROVALS and not await store.answered(pause.id)
+        if pause.kind in APPROVALS and not await journal.answered(pause.id)
     ]
 
 
@@ -133,12 +133,12 @@ async def audit_log(
     run_id: str | None = None, *, user: str | None = None, since: datetime | None = None
 ) -> AuditLog:
     """Every decision of the gate and every effect, of one run with its sub-agents or of the whole journal."""
-    return await audit(Store(), run_id=run_id, user=user, since=since and since.astimezone())
+    return await audit(current_journal(), run_id=run_id, user=user, since=since and since.astimezone())
 
 
 async def cancel(run_id: str) -> Run[Any]:
     """Ends a run for good, in whichever process it is."""
-    await commands.cancel(Store(), run_id)
+    await commands.cancel(current_journal(), run_id)
     return await get(run_id)
 
 
@@ -155,7 +155,7 @@ async def undo(
     """
     from kajitori.tools.workspace import undoing
 
-    return await undoing.undo(Store(), run_id, paths, dry_run=dry_run, force=force, redo=redo)
+    return await undoing.undo(current_journal(), run_id, paths, dry_run=dry_run, force=force, redo=redo)
 
 
 async def fork(
@@ -171,30 +171,30 @@ async def fork(
     By default it branches just before the last model call, or a workflow's last step, and never
     before an effect. One that would do an effect again raises `WouldRepeat`, unless `repeat_effects` is set.
     """
-    store = Store()
+    journal = current_journal()
     overrides = {"model": [each.name for each in to_models(model)]} if model else {}
-    return await load(store, await forking.fork(store, run_id, at, id, overrides, repeat_effects))
+    return await load(journal, await forking.fork(journal, run_id, at, id, overrides, repeat_effects))
 
 
 async def check(*programs: Runnable[Any], deps: Any = None) -> list[Conflict]:
     """What would go wrong if these agents and workflows resumed their unfinished runs. It has no effects."""
-    store, by_name = Store(), {program.name: program for program in programs}
+    journal, by_name = current_journal(), {program.name: program for program in programs}
     return [
         conflict
-        for row in await unfinished(store)
+        for row in await unfinished(journal)
         if row.name in by_name
-        for conflict in await rehearse(store, by_name[row.name], row.id, deps)
+        for conflict in await rehearse(journal, by_name[row.name], row.id, deps)
     ]
 
 
 async def export(run_id: str) -> bytes:
     """JSON Lines of the run, its sub-agents, the base of a fork, and the earlier turns of its thread."""
-    return await transfer.export_runs(Store(), run_id)
+    return await transfer.export_runs(current_journal(), run_id)
 
 
 async def import_(content: bytes) -> Run[Any]:
     """Adds an exported run to this journal. All of an export or none of it. Importing it again changes nothing."""
-    return await get(await transfer.import_runs(Store(), content, _check_readable))
+    return await get(await transfer.import_runs(current_journal(), content, _check_readable))
 
 
 async def delete(run_id: str, *, forks: bool = False) -> list[str]:
@@ -202,28 +202,28 @@ async def delete(run_id: str, *, forks: bool = False) -> list[str]:
 
     Returns the ids of the runs that were erased. Doing it again finishes one that was interrupted.
     """
-    store = Store()
-    row = await store.row(run_id, deleted=True)
+    journal = current_journal()
+    row = await journal.row(run_id, deleted=True)
     if row.erased:
-        await erase_again(store, row)
+        await erase_again(journal, row)
         return [row.id]
     if row.parent:
         raise UsageError(f"Run {run_id} is part of run {row.parent}. Delete that one.")
-    doomed = await store.reach([row], "parent = ? OR base = ?")
+    doomed = await journal.reach([row], "parent = ? OR base = ?")
     # Its branches are forks, and go with it.
-    own = {each.id for each in await store.reach([row], "parent = ?")}
+    own = {each.id for each in await journal.reach([row], "parent = ?")}
     if not forks and (branches := [each.id for each in doomed[1:] if each.base and each.id not in own]):
         raise UsageError(
             f"Run {run_id} has forks that share its text: {', '.join(branches)}. "
             "Delete them first, or with it (--forks)."
         )
-    return await erase_runs(store, doomed)
+    return await erase_runs(journal, doomed)
 
 
 def _check_readable(history: list[Event]) -> None:
     """Run every fold, so that a damaged file fails now and not in a later `runs list`."""
     RunState(history).to_run(Usage()).to_data()
-    Recorded(history)
+    StepIndex(history)
     Turns(history)
     for _ in requests_in((), history):
         pass

@@ -4,7 +4,7 @@ import pytest
 
 from kajitori import Agent, Budget, Gate, RunFailed, UsageError, runs, step, tool, workflow
 from kajitori.agent.branches import branch
-from kajitori.journal.store import Store
+from kajitori.journal.journal import current_journal
 from kajitori.testing import ScriptedModel, call
 from tests.helpers import browse, cli, echo, results, until
 
@@ -29,7 +29,7 @@ async def test_forks_share_their_base_and_pay_only_for_their_own_calls():
     run = await forking(Agent(model=model, tools=[echo])).run()
     assert run.output == ["left", "right"]
     assert len(model.requests) == run.usage.steps == 3 and run.usage.tool_calls == 1
-    base, *forks = await Store().descendants(run.id)
+    base, *forks = await current_journal().descendants(run.id)
     assert [(fork.base, fork.parent) for fork in forks] == [(base.id, run.id)] * 2
     assert (await runs.export(run.id)).count(b'"kind":"tool.finished"') == 1
     assert [await runs.verify(fork.id) for fork in forks] == [None, None]
@@ -102,7 +102,7 @@ async def test_a_cancel_reaches_a_fork_at_work():
     handle = await forking(Agent(model=model, tools=[echo])).start()
     await until(lambda: len(model.requests) == 3)
     assert (await handle.cancel()).usage.steps == 1
-    assert {row.status for row in await Store().descendants(handle.id)} == {"cancelled"}
+    assert {row.status for row in await current_journal().descendants(handle.id)} == {"cancelled"}
 
 
 async def test_the_gate_of_the_workflow_and_what_a_sibling_has_read_bind_a_fork():

@@ -62,7 +62,7 @@ def test_mail_finds_a_sending_that_a_broken_gate_allowed(tmp_path, monkeypatch, 
 
 
 async def test_mail_finds_an_approved_mail_that_was_changed_afterwards(tmp_path, monkeypatch):
-    from kajitori.agent import admission
+    from kajitori.runtime import admission
 
     real = admission._ask
 

@@ -15,9 +15,9 @@ import pytest
 from kajitori import Agent, Decision, Recall, WorkingMemory, memory, runs, tool
 from kajitori.channels.slack.ledger import Ledger, Place, Turn
 from kajitori.core.errors import JournalError, RunBusy, RunNotFound, UsageError
+from kajitori.journal.journal import current_journal
 from kajitori.journal.postgres.backup import dump
 from kajitori.journal.postgres.copying import copy_store
-from kajitori.journal.store import Store
 from kajitori.journal.vault import Entry, Vault
 from kajitori.memory.archive import Archive
 from kajitori.memory.observing import log
@@ -77,7 +77,7 @@ async def fill():
 
 
 async def contents():
-    store = Store()
+    store = current_journal()
     with contextlib.closing(Ledger("T1-B1")) as ledger:
         slack = await ledger.open_turns(), await ledger.cards("paused")
     assert slack[0] == [TURN]
@@ -193,12 +193,12 @@ async def test_a_copy_that_fails_leaves_nothing_and_can_be_repeated(home, target
 
 async def test_a_copy_is_refused_while_either_store_is_in_use(home, target, monkeypatch):
     await sender(call("send", to="sato")).run("Send it", id="paused")
-    lease = await Store().claim("paused")
+    lease = await current_journal().claim("paused")
     assert "Run paused is at work" in cli("db", "copy", "--to", target, expect=1).err
     lease.release()
 
     monkeypatch.setenv("KAJITORI_DB", target)
-    await Store().key()  # which the copy would replace under this process
+    await current_journal().key()  # which the copy would replace under this process
     assert "Another kajitori is connected" in cli("db", "copy", expect=1).err
     await sender("Done.").run("Another")
     assert "is not empty" in cli("db", "copy", expect=2).err
@@ -268,7 +268,7 @@ async def test_a_backup_of_postgresql_is_restored_by_pg_restore(postgres, target
     subprocess.run([pg_restore, *flags, tmp_path / "backup.dump"], check=True)
     monkeypatch.setenv("KAJITORI_DB", target)
     assert await contents() == held
-    assert not await Store().is_owned("live")
+    assert not await current_journal().is_owned("live")
     await goes_on(held_as="restored")
     monkeypatch.setenv("KAJITORI_DB", postgres)
     await goes_on()
@@ -286,7 +286,7 @@ async def test_pg_dump_must_be_new_enough_and_is_not_shown_the_password(postgres
 
     with pytest.raises(UsageError, match="no journal"):
         dump(postgres, tmp_path / "b", [])
-    await Store().key()
+    await current_journal().key()
     with pytest.raises(UsageError, match="none on PATH"):
         dump(postgres, tmp_path / "b", [])
     with pytest.raises(UsageError, match="is older"):

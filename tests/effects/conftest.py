@@ -1,6 +1,6 @@
 import pytest
 
-from kajitori.journal import reconciling
+from kajitori.durable import reconciling
 from tests.effects.service import serving
 
 

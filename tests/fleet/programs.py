@@ -7,7 +7,7 @@ from pathlib import Path
 
 from kajitori import Agent, Budget, Gate, Guards, ask_person, current_run, sleep, step, tool, workflow
 from kajitori.core.errors import JournalError
-from kajitori.journal.store import Store
+from kajitori.journal.journal import current_journal
 from kajitori.testing import ScriptedModel, call
 from tests.helpers import browse, results
 
@@ -206,9 +206,9 @@ async def fickle(path: str) -> str:
     """Gives up on a grandchild's effect when the test says so."""
     child = asyncio.create_task(family([path], "write"))
     await hold(f"{path}.patience")
-    below = await Store().descendants(current_run().id)
+    below = await current_journal().descendants(current_run().id)
     # Without this wait, a resume would cancel the child before it had begun.
-    while not any([await Store().is_owned(row.id) for row in below]):
+    while not any([await current_journal().is_owned(row.id) for row in below]):
         await asyncio.sleep(0.02)
     child.cancel()
     await asyncio.wait([child])

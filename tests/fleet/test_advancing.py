@@ -7,15 +7,15 @@ import pytest
 
 from kajitori import Budget, RunFailed, runs
 from kajitori.agent import station
-from kajitori.agent.runnable import Runnable
 from kajitori.core.errors import LeaseLost
 from kajitori.core.events import Pause
 from kajitori.fleet import advancing
 from kajitori.fleet.handover import hand_over
 from kajitori.fleet.tickets import Tickets
 from kajitori.journal import outbox
+from kajitori.journal.journal import current_journal
 from kajitori.journal.log import Command
-from kajitori.journal.store import Store
+from kajitori.runtime.program import Runnable
 from tests.fleet import programs as p
 from tests.fleet.programs import marks, open_way
 from tests.fleet.workers import children, eventually, kinds
@@ -26,7 +26,7 @@ LOADED = {each.name: each for each in vars(p).values() if isinstance(each, Runna
 
 @pytest.fixture
 def advancer(fleet):
-    return advancing.Advancer(Store(), LOADED)
+    return advancing.Advancer(current_journal(), LOADED)
 
 
 def spreading(advancer, run_id):
@@ -44,7 +44,7 @@ async def first_child(run_id):
 
 async def test_a_name_that_no_worker_ever_has_fails_its_run(fleet, monkeypatch):
     monkeypatch.setattr(advancing, "LACKING_SECONDS", 0)
-    handle, advancer = await p.parrot.start("hi"), advancing.Advancer(Store(), {})
+    handle, advancer = await p.parrot.start("hi"), advancing.Advancer(current_journal(), {})
     assert (await advancer.advance(handle.id)).status == "queued"
     assert (await advancer.advance(handle.id)).status == "failed"
     with pytest.raises(RunFailed, match="No worker has loaded 'parrot'"):
@@ -52,25 +52,28 @@ async def test_a_name_that_no_worker_ever_has_fails_its_run(fleet, monkeypatch):
 
 
 async def test_runs_that_died_together_are_tried_one_at_a_time(fleet, tmp_path):
-    advancer, paths = advancing.Advancer(Store(), {"held": p.held}), [str(tmp_path / name) for name in "ab"]
+    advancer, paths = (
+        advancing.Advancer(current_journal(), {"held": p.held}),
+        [str(tmp_path / name) for name in "ab"],
+    )
     handles = [await p.held.start(path) for path in paths]
     for handle in handles:
-        await Tickets(Store()).count_try(handle.id, advancing.SUSPECT_TRIES)
+        await Tickets(current_journal()).count_try(handle.id, advancing.SUSPECT_TRIES)
     advancer._acquit = lambda run_id: None  # as if neither had finished a step yet
     first = asyncio.create_task(advancer.advance(handles[0].id))
     await eventually(lambda: marks(paths[0]))
     assert (await advancer.advance(handles[1].id)).wait and not marks(paths[1])
     open_way(paths[0])
     assert (await first).status == "completed"
-    assert (await Tickets(Store()).read(handles[1].id)).tries == advancing.SUSPECT_TRIES
+    assert (await Tickets(current_journal()).read(handles[1].id)).tries == advancing.SUSPECT_TRIES
 
 
 async def test_a_decision_that_comes_while_a_stopped_run_is_taken_up_is_looked_at_afterwards(advancer):
-    handle, tickets = await p.endless.start("go", budget=Budget(steps=1)), Tickets(Store())
+    handle, tickets = await p.endless.start("go", budget=Budget(steps=1)), Tickets(current_journal())
     assert (await advancer.advance(handle.id)).status == "stopped"
     await p.endless._resume(handle.id, {})
     taken_up = await tickets.read(handle.id)
-    await Store().post(handle.id, Command("p1", "decision", {"choice": "approve"}))
+    await current_journal().post(handle.id, Command("p1", "decision", {"choice": "approve"}))
     await tickets.rest(handle.id, taken_up.asked, None)
     assert (await tickets.read(handle.id)).is_due
 
@@ -89,10 +92,10 @@ async def test_a_run_that_is_given_up_leaves_no_sub_agent_at_work(advancer, tmp_
     handle = await p.family.start([str(tmp_path / "a")])
     parent, child = spreading(advancer, handle.id), await first_child(handle.id)
     hand_over(advancer.runners[handle.id])
-    assert (await parent).status == "stopped" and await Store().is_owned(child)
-    await Tickets(Store()).count_try(handle.id, advancing.MAX_TRIES)
+    assert (await parent).status == "stopped" and await current_journal().is_owned(child)
+    await Tickets(current_journal()).count_try(handle.id, advancing.MAX_TRIES)
     assert (await advancer.advance(handle.id)).status == "failed"
-    assert not await Store().is_owned(child)
+    assert not await current_journal().is_owned(child)
 
 
 async def test_a_worker_that_has_lost_a_parent_does_not_start_its_child_again(advancer, tmp_path):
@@ -103,7 +106,7 @@ async def test_a_worker_that_has_lost_a_parent_does_not_start_its_child_again(ad
     await eventually(parent.done)
     with pytest.raises(LeaseLost):
         parent.result()
-    assert not await Store().is_owned(child)
+    assert not await current_journal().is_owned(child)
 
 
 async def test_giving_up_on_a_sub_agent_whose_worker_died_in_an_effect_leaves_that_unknown(
@@ -119,7 +122,9 @@ async def test_giving_up_on_a_sub_agent_whose_worker_died_in_an_effect_leaves_th
     assert (await parent).status == "paused"
     (pause,), below = (await runs.get(handle.id)).pauses, await children(handle.id)
     assert (pause.kind, pause.run_id) == ("unknown_outcome", below[-1].id)
-    assert [(row.status, await Store().is_owned(row.id)) for row in below] == [("stopped", False)] * 2
+    assert [(row.status, await current_journal().is_owned(row.id)) for row in below] == [
+        ("stopped", False)
+    ] * 2
 
     await runs.decide(handle.id, "retry")
     assert (await spreading(advancer, handle.id)).status == "completed"
@@ -132,7 +137,7 @@ async def test_a_deadline_is_kept_when_a_sub_agents_worker_has_a_slower_clock(
     async def advance_both():
         parent = spreading(advancer, handle.id)
         child = await first_child(handle.id)
-        await eventually(lambda: Store().is_owned(child))
+        await eventually(lambda: current_journal().is_owned(child))
         with monkeypatch.context() as slower:
             slower.setattr(Pause, "has_expired", False)
             await advancer.advance(child)
@@ -142,6 +147,6 @@ async def test_a_deadline_is_kept_when_a_sub_agents_worker_has_a_slower_clock(
     await advance_both()
     (pause,) = (await runs.get(handle.id)).pauses
     await eventually(lambda: pause.has_expired)
-    await eventually(lambda: Store().is_owned(handle.id))
+    await eventually(lambda: current_journal().is_owned(handle.id))
     rest = await advance_both()
     assert rest.status == "paused" and rest.wait

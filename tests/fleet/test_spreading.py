@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from kajitori import Budget, runs
-from kajitori.journal.store import Store
+from kajitori.journal.journal import current_journal
 from tests.fleet import programs as p
 from tests.fleet.programs import marks, open_way
 from tests.fleet.workers import ROOT, children, eventually, kinds, reaches
@@ -27,7 +27,7 @@ async def test_children_go_to_other_workers_and_waiting_parents_leave_them_slots
     run = await handle.wait()
     assert {pids[0] for pids in run.output} == {worker.pid for worker in workers}
     below = await children(run.id)
-    assert [await Store().in_fleet(row.id) for row in below] == [True] * 3
+    assert [await current_journal().in_fleet(row.id) for row in below] == [True] * 3
     assert {event.run_id for event in heard if event.kind == "run.completed"} == {
         run.id,
         *(r.id for r in below),
@@ -49,21 +49,23 @@ async def test_a_child_passes_the_gates_above_it_and_carries_their_labels(tmp_pa
     run = await p.strict.run(path := str(tmp_path / "paid"))
     assert "not permitted" in run.output[0] and not marks(path)
     below = {row.name: row.id for row in await children(run.id)}
-    assert [await Store().in_fleet(below[name]) for name in ("payer", "private")] == [True, False]
+    assert [await current_journal().in_fleet(below[name]) for name in ("payer", "private")] == [True, False]
     assert "untrusted" in {label.trust for label in (await runs.get(below["payer"])).labels}
 
 
 async def test_a_child_on_another_worker_has_the_guards_above_it():
     run = await p.wary.run("Read it")
     (child,) = await children(run.id)
-    assert run.output == "<EMAIL_1>" and await Store().in_fleet(child.id)
+    assert run.output == "<EMAIL_1>" and await current_journal().in_fleet(child.id)
     assert b"ken@client.example" not in await runs.export(run.id)
 
 
 async def test_a_delegated_agent_has_its_callers_model_and_pauses_its_caller(tmp_path):
     run = await p.boss.run(path := str(tmp_path / "paid"))
     (child,) = await children(run.id)
-    assert (run.status, run.pauses[0].run_id) == ("paused", child.id) and await Store().in_fleet(child.id)
+    assert (run.status, run.pauses[0].run_id) == ("paused", child.id) and await current_journal().in_fleet(
+        child.id
+    )
     await runs.decide(child.id, "approve")
     run = await reaches(run.id, "completed")
     assert [int(run.output)] == marks(path) and run.usage.steps == 4
@@ -101,7 +103,7 @@ async def test_a_cancel_reaches_children_on_other_workers(tmp_path):
 async def test_a_child_stops_when_its_parent_runs_out_of_time_and_goes_on_with_it(tmp_path):
     run = await p.family.run([path := str(tmp_path / "a")], budget=Budget(seconds=1.5))
     (child,) = await children(run.id)
-    assert run.status == "stopped" and not await Store().is_owned(child.id)
+    assert run.status == "stopped" and not await current_journal().is_owned(child.id)
     open_way(path)
     assert (await p.family.resume(run.id, budget=Budget(seconds=None))).status == "completed"
     assert len(marks(f"{path}.first")) == 1
@@ -118,7 +120,7 @@ async def test_a_parent_that_gives_up_on_a_childs_effect_is_asked_what_became_of
 async def test_a_parent_can_stream_a_child_that_is_elsewhere():
     run = await p.listening.run()
     assert run.output == ["run.created", "run.started", "run.completed"]
-    assert await Store().in_fleet((await children(run.id))[0].id)
+    assert await current_journal().in_fleet((await children(run.id))[0].id)
 
 
 async def test_workers_share_a_providers_rate(workers):

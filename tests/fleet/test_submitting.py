@@ -10,7 +10,7 @@ from kajitori.agent import submission
 from kajitori.core.errors import RunBusy
 from kajitori.fleet.delivery import ROUNDS, SIGNAL
 from kajitori.journal import outbox
-from kajitori.journal.store import Store
+from kajitori.journal.journal import current_journal
 from kajitori.testing import ScriptedModel
 from tests.fleet import programs as p
 from tests.fleet.programs import marks, open_way
@@ -23,10 +23,12 @@ pytestmark = [pytest.mark.usefixtures("workers"), pytest.mark.xdist_group("fleet
 
 async def wake(run_id):
     """A delivery that asks for nothing, served to its end."""
-    await Store().database.submit(lambda connection: outbox.wake(connection, run_id, to_cancel=True))
+    await current_journal().database.submit(
+        lambda connection: outbox.wake(connection, run_id, to_cancel=True)
+    )
 
     async def is_served():
-        return not await Store().is_owned(run_id)
+        return not await current_journal().is_owned(run_id)
 
     await eventually(is_served)
 
@@ -36,7 +38,7 @@ async def test_a_run_is_executed_by_a_worker_and_followed_from_here(workers):
     run = await runs.get(events[0].run_id)
     assert run.output == str(workers[0].pid)
     assert events == await runs.events(run.id)
-    assert await Store().in_fleet(run.id)
+    assert await current_journal().in_fleet(run.id)
     assert await runs.verify(run.id) is None
 
 
@@ -45,7 +47,7 @@ async def test_what_cannot_travel_runs_here():
     assert (await p.looker.run("hi", deps=object())).output == here
     assert (await p.looker.run("hi", model=ScriptedModel("mine"))).output == "mine"
     changed = await p.looker._on_ask("deny").run("hi")
-    assert changed.output == here and not await Store().in_fleet(changed.id)
+    assert changed.output == here and not await current_journal().in_fleet(changed.id)
 
 
 async def test_starting_one_id_twice_makes_one_run(tmp_path):
@@ -59,7 +61,7 @@ async def test_starting_one_id_twice_makes_one_run(tmp_path):
 
 async def test_a_paused_run_holds_no_slot_and_any_process_can_wake_it(tmp_path, monkeypatch):
     run = await p.careful.run(path := str(tmp_path / "paid"))
-    assert run.status == "paused" and not await Store().is_owned(run.id)
+    assert run.status == "paused" and not await current_journal().is_owned(run.id)
     assert (await p.parrot.run("next")).output == "next"
     assert await (await workflow_of(run.id)).result() == "paused"
     monkeypatch.delenv("TEMPORAL_ADDRESS")
@@ -123,14 +125,14 @@ async def test_the_options_of_a_resume_arrive_with_its_decision(tmp_path):
 async def test_a_resume_with_a_model_object_takes_the_run_out_of_the_fleet(tmp_path):
     run = await p.careful.run(path := str(tmp_path / "paid"))
     assert (await p.careful.resume(run.id, "approve", model=ScriptedModel("mine"))).output == "mine"
-    assert marks(path) == [os.getpid()] and not await Store().in_fleet(run.id)
+    assert marks(path) == [os.getpid()] and not await current_journal().in_fleet(run.id)
 
 
 async def test_a_resume_that_is_refused_leaves_the_run_in_the_fleet(tmp_path):
     run = await p.careful.run(str(tmp_path / "paid"))
     with pytest.raises(UsageError, match="not 'happened'"):
         await p.careful.resume(run.id, "happened", deps=object())
-    assert await Store().in_fleet(run.id)
+    assert await current_journal().in_fleet(run.id)
 
 
 async def test_a_full_worker_takes_no_more_and_what_another_run_waits_for_has_priority(
@@ -152,8 +154,8 @@ async def test_a_full_worker_takes_no_more_and_what_another_run_waits_for_has_pr
     await eventually(lambda: marks(path))
     ids = [(await p.parrot.start("hi")).id for _ in range(3)]
     created = await p.parrot._created(p.parrot._launch("hi"), {}, None)
-    await Store().submit("urgent", created, outbox.Route(outbox.fleet_queue(), urgent=True))
-    await submission.relay(Store(), "urgent")
+    await current_journal().submit("urgent", created, outbox.Route(outbox.fleet_queue(), urgent=True))
+    await submission.relay(current_journal(), "urgent")
     assert [await priority_in_the_queue(run_id) for run_id in (*ids, "urgent")] == [0, 0, 0, 1]
     assert {(await runs.get(run_id)).status for run_id in ids} == {"queued"}
     assert workers[0].health()[1].items() >= {"ready": True, "running": 1, "waiting": 0}.items()
@@ -167,7 +169,7 @@ async def test_a_caller_who_gives_up_leaves_the_run_at_work_and_a_cancel_ends_it
     await eventually(lambda: marks(path))
     waiting.cancel()
     await asyncio.wait([waiting])
-    assert await Store().is_owned("left")
+    assert await current_journal().is_owned("left")
     with pytest.raises(RunBusy):
         await p.held.resume("left", budget=Budget(steps=9))
     queued = await p.payer.start(paid := str(tmp_path / "paid"))  # behind it, since the worker has one slot
@@ -178,7 +180,7 @@ async def test_a_caller_who_gives_up_leaves_the_run_at_work_and_a_cancel_ends_it
 
 
 async def test_the_turns_of_a_thread_keep_their_order_on_one_slot():
-    store = Store()
+    store = current_journal()
     first = await p.parrot._created(p.parrot._launch("a"), {"thread": "t"}, None)
     await store.submit("first", first, outbox.Route(outbox.fleet_queue()))  # which is relayed last
     handles = [await p.parrot.start(text, thread="t") for text in "bc"]
@@ -193,7 +195,9 @@ async def test_a_new_turn_supersedes_an_approval_without_waking_its_run(tmp_path
 
 async def test_a_run_can_start_others_and_wait_for_them_on_one_slot(workers):
     assert await p.starter("started") == [str(workers[0].pid)] * 2
-    assert await Store().in_fleet("started-loaded") and not await Store().in_fleet("started-private")
+    assert await current_journal().in_fleet("started-loaded") and not await current_journal().in_fleet(
+        "started-private"
+    )
 
 
 async def test_each_run_has_a_clean_context():
@@ -205,7 +209,7 @@ async def test_temporal_sees_nothing_of_a_run_but_its_id(tmp_path):
     done = await p.big.run(marker, user="zebra-user", thread="zebra-thread")
     assert len(done.output.encode()) > 4_000_000
     prompted = await p.rationed.run(done.output)
-    assert prompted.output == "Here." and await Store().in_fleet(prompted.id)
+    assert prompted.output == "Here." and await current_journal().in_fleet(prompted.id)
     paused = await p.careful.run(str(tmp_path / "zebra"))
     assert "zebra" in paused.pauses[0].arguments["path"]
     with pytest.raises(RunFailed, match="zebra") as failure:

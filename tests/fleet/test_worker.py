@@ -18,7 +18,7 @@ from kajitori.fleet import advancing
 from kajitori.fleet.local import Postgres, Temporal
 from kajitori.fleet.rates import Rates
 from kajitori.fleet.tickets import Tickets
-from kajitori.journal.store import Store
+from kajitori.journal.journal import current_journal
 from tests import fleet_servers
 from tests.fleet import programs as p
 from tests.fleet.programs import marks, open_way
@@ -30,7 +30,7 @@ async def test_a_frozen_workers_runs_are_taken_over_and_it_adds_nothing_once_tha
     fleet, start_worker, tmp_path
 ):
     async def all_are_held():
-        rows = [row for row in await Store().all_rows() if row.name in ("held", "private_wait")]
+        rows = [row for row in await current_journal().all_rows() if row.name in ("held", "private_wait")]
         return [len(await kinds(row.id, "step.started")) for row in rows] == [2] * 3
 
     reading, writing, beside = paths = [str(tmp_path / name) for name in "abc"]
@@ -141,7 +141,7 @@ def test_the_example_runs_here_without_the_settings():
 
 async def test_a_run_that_kills_its_worker_is_counted_and_given_up(fleet, start_worker, tmp_path):
     handle = await p.killer.start(path := str(tmp_path / "tried"))
-    await Tickets(Store()).count_try(handle.id, advancing.MAX_TRIES - 1)
+    await Tickets(current_journal()).count_try(handle.id, advancing.MAX_TRIES - 1)
     assert await start_worker().ended() == 9
     start_worker()
     assert "5 times" in (await reaches(handle.id, "failed")).reason and len(marks(path)) == 1
@@ -149,7 +149,7 @@ async def test_a_run_that_kills_its_worker_is_counted_and_given_up(fleet, start_
 
 async def test_many_waiters_share_one_poll(fleet, monkeypatch):
     monkeypatch.setattr("kajitori.agent.submission._relay_module", lambda: None)
-    handle, database, polls = await p.parrot.start("hi"), Store().database, itertools.count()
+    handle, database, polls = await p.parrot.start("hi"), current_journal().database, itertools.count()
     submit = database.submit
     monkeypatch.setattr(database, "submit", lambda *given, **named: (next(polls), submit(*given, **named))[1])
     waiters = [asyncio.create_task(handle.wait()) for _ in range(1_000)]

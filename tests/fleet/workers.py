@@ -12,8 +12,8 @@ from pathlib import Path
 from kajitori import runs
 from kajitori.fleet.client import connect
 from kajitori.fleet.delivery import journal_tag, workflow_id
+from kajitori.journal.journal import current_journal
 from kajitori.journal.outbox import fleet_queue
-from kajitori.journal.store import Store
 
 ROOT = Path(__file__).resolve().parents[2]
 PROGRAMS = "tests.fleet.programs"
@@ -80,14 +80,14 @@ async def eventually(condition):
 
 async def reaches(run_id, status):
     async def is_there():
-        return (await runs.get(run_id)).status == status and not await Store().is_owned(run_id)
+        return (await runs.get(run_id)).status == status and not await current_journal().is_owned(run_id)
 
     await eventually(is_there)
     return await runs.get(run_id)
 
 
 async def workflow_of(run_id):
-    tag = journal_tag(await Store().key())
+    tag = journal_tag(await current_journal().key())
     return (await connect()).get_workflow_handle(workflow_id(fleet_queue(), tag, run_id))
 
 
@@ -96,4 +96,4 @@ async def kinds(run_id, prefix="run."):
 
 
 async def children(run_id):
-    return await Store().descendants(run_id)
+    return await current_journal().descendants(run_id)

@@ -14,7 +14,7 @@ from kajitori import Agent, Guards, Recall, memory, runs
 from kajitori.control.guards import Guard
 from kajitori.core.errors import JournalError
 from kajitori.journal import pages, scanning, sqlite
-from kajitori.journal.store import Store
+from kajitori.journal.journal import current_journal
 from kajitori.testing import ScriptedModel
 from tests.helpers import sql
 from tests.memory.kit import stored_bytes
@@ -35,7 +35,7 @@ while True:
 
 async def interleave(seed):
     """Runs that write by turns, so that their rows go into the middle of the table and its pages are repacked."""
-    seeded, store = random.Random(seed), Store()
+    seeded, store = random.Random(seed), current_journal()
     leases = [
         await store.create(f"r{n}", {"name": "a", "user": f"u{n % 2}", "arguments": {}}) for n in range(RUNS)
     ]
@@ -98,7 +98,9 @@ async def test_the_text_goes_beside_a_process_that_never_stops_writing(home):
 
 async def test_a_reader_that_stays_is_reported_and_a_second_delete_finishes(home, monkeypatch):
     monkeypatch.setattr(sqlite, "_READER_SECONDS", 0.2)
-    (await Store().create("r", {"name": "a", "user": "u", "arguments": {"text": "<zq07>"}})).release()
+    (
+        await current_journal().create("r", {"name": "a", "user": "u", "arguments": {"text": "<zq07>"}})
+    ).release()
     with contextlib.closing(sqlite3.connect(home / "journal.db", isolation_level=None)) as reader:
         reader.execute("BEGIN")
         reader.execute("SELECT * FROM events").fetchall()
@@ -132,7 +134,7 @@ def test_clearing_changes_no_row_even_of_data_that_looks_like_a_page(tmp_path, p
 
 
 async def test_a_checkpoint_of_what_was_written_under_a_reader_is_noticed(home):
-    store = Store()
+    store = current_journal()
     database, lease = store.database, await store.create("r", {"name": "a", "user": "u", "arguments": {}})
 
     async def write_and_look():

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from kajitori import Decision, runs
-from kajitori.journal.store import Store
+from kajitori.journal.journal import current_journal
 from kajitori.testing import call
 
 KILLS = 100
@@ -35,7 +35,7 @@ def work(job, how, chance=None):
 async def journal_of(job):
     events = await runs.events(job)
     for child in {event.data["run"] for event in events if event.kind == "child.started"}:
-        if child in {row.id for row in await Store().descendants(job)}:
+        if child in {row.id for row in await current_journal().descendants(job)}:
             events += await runs.events(child)
     return events
 

@@ -6,7 +6,7 @@ import contextlib
 import pytest
 
 from kajitori import Agent, Decision, RunFailed, ask_person, runs, step, tool, workflow
-from kajitori.journal import reconciling
+from kajitori.durable import reconciling
 from kajitori.testing import ScriptedModel, call
 from tests.effects.service import serving
 

@@ -15,10 +15,10 @@ import pytest
 from kajitori import Agent, JournalError, RunBusy, RunNotFound, UsageError, runs, step, workflow
 from kajitori.fleet.local import Postgres
 from kajitori.journal import rows
+from kajitori.journal.journal import Journal, current_journal
 from kajitori.journal.log import Command
 from kajitori.journal.postgres import pool, schema
 from kajitori.journal.postgres.connection import PostgresConnection
-from kajitori.journal.store import Store
 from kajitori.journal.vault import Entry, Vault
 from kajitori.memory import burial
 from kajitori.memory.erasure import erase_runs
@@ -167,7 +167,7 @@ async def test_events_are_written_once_when_a_connection_loses(postgres, monkeyp
 @pytest.mark.parametrize("arrives", [True, False], ids=["the answer", "the commit"])
 async def test_other_writes_are_made_once_and_say_so_when_a_connection_loses(postgres, monkeypatch, arrives):
     async with losing(postgres, monkeypatch, arrives=arrives) as cuts:
-        store = Store()
+        store = current_journal()
         await store.key()
         cuts.append(True)
         (await store.create("r", {"name": "n", "user": "u"})).release()
@@ -180,31 +180,31 @@ async def test_other_writes_are_made_once_and_say_so_when_a_connection_loses(pos
 
 async def test_a_commit_that_cannot_be_looked_up_is_said_to_be_in_doubt(postgres, monkeypatch):
     async with losing(postgres, monkeypatch, arrives=True) as cuts:
-        await Store().key()
+        await current_journal().key()
         monkeypatch.setattr(pool, "PATIENCE_SECONDS", 0)
         cuts.append(True)
         with pytest.raises(JournalError, match="may or may not"):
             await payer_with([]).run(id="doubtful")
-        assert not await Store().is_owned("doubtful")
+        assert not await current_journal().is_owned("doubtful")
 
 
 async def test_old_receipts_are_cleared_away(postgres):
-    await Store().key()
+    await current_journal().key()
     sql("INSERT INTO receipts VALUES ('old', 1, now() - interval '2 h'), ('new', 1, now())")
-    await Store().database.submit(lambda connection: None, "write")
+    await current_journal().database.submit(lambda connection: None, "write")
     assert sql("SELECT writer FROM receipts WHERE length(writer) = 3") == [("new",)]
 
 
 async def test_a_process_that_froze_while_it_claimed_a_run_leaves_the_next_owner_alone(postgres, monkeypatch):
-    (await Store().create("r", {"name": "n", "user": "u"})).release()
-    frozen = Store()
+    (await current_journal().create("r", {"name": "n", "user": "u"})).release()
+    frozen = current_journal()
     as_another_process(monkeypatch, postgres, "next")
     take, leases = frozen.database.take, []
 
     async def take_and_freeze(name):
         is_ours = await take(name)
         sql("DELETE FROM leases")  # as good as run out, and its renewals cannot bring it back
-        leases.append(await Store().claim(name))
+        leases.append(await current_journal().claim(name))
         return is_ours
 
     monkeypatch.setattr(frozen.database, "take", take_and_freeze)
@@ -222,7 +222,10 @@ def waiting_for_locks():
 
 @pytest.mark.parametrize("known", [0, 1], ids=["a new database", "an older format"])
 def test_processes_that_start_at_once_migrate_once(postgres, monkeypatch, known):
-    code = "import asyncio; from kajitori.journal.store import Store; print(asyncio.run(Store().key()).hex())"
+    code = (
+        "import asyncio; from kajitori.journal.journal import Journal; print(asyncio.run(Journal().key()).hex())",
+        current_journal,
+    )
     with contextlib.closing(PostgresConnection(postgres)) as first:
         if known:
             with monkeypatch.context() as older:
@@ -263,7 +266,7 @@ async def test_a_prune_spares_what_a_run_that_is_being_created_needs(postgres, m
     await counter.run("hi", id="old", thread="t")
     creating = runs.fork("old") if new == "fork" else counter.run("hi", thread="t")
     run, pruned = await overlapping(
-        monkeypatch, rows, "insert_run", creating, prune_runs(Store(), time.time())
+        monkeypatch, rows, "insert_run", creating, prune_runs(current_journal(), time.time())
     )
     assert pruned.runs == 0 and [each.id for each in await runs.recent()] == [run.id, "old"]
 
@@ -272,7 +275,7 @@ async def test_what_comes_during_a_prune_finds_the_runs_gone(postgres, monkeypat
     for name, second in (("forked", runs.fork("forked")), ("t", counter.run("hi", thread="t"))):
         await counter.run("hi", id=name, thread=name)
         with monkeypatch.context() as patch:
-            first = prune_runs(Store(), time.time())
+            first = prune_runs(current_journal(), time.time())
             pruned, late = await overlapping(patch, burial, "lay", first, second)
         assert pruned.runs == 1
         assert isinstance(late, RunNotFound) if name == "forked" else late.output == "1"
@@ -288,11 +291,16 @@ async def test_a_run_that_is_being_forked_is_not_deleted(postgres, monkeypatch):
 async def test_a_message_that_is_being_posted_goes_with_its_run(postgres, monkeypatch):
     await counter.run("hi", id="base")
     await runs.fork("base", id="r")
-    row, posting = await Store().row("r"), Store().post("r", Command("c", "message", {"text": "secret"}))
-    monkeypatch.setattr(Store, "fence_off", lambda self, doomed: asyncio.sleep(0))  # that has passed already
-    monkeypatch.setattr(Store, "is_owned", lambda self, run_id: asyncio.sleep(0))
-    monkeypatch.setattr(Store, "_lock", lambda self, run_id, patience: asyncio.sleep(0))
-    assert await overlapping(monkeypatch, rows, "require", posting, erase_runs(Store(), [row])) == [
+    row, posting = (
+        await current_journal().row("r"),
+        current_journal().post("r", Command("c", "message", {"text": "secret"})),
+    )
+    monkeypatch.setattr(
+        Journal, "fence_off", lambda self, doomed: asyncio.sleep(0)
+    )  # that has passed already
+    monkeypatch.setattr(Journal, "is_owned", lambda self, run_id: asyncio.sleep(0))
+    monkeypatch.setattr(Journal, "_lock", lambda self, run_id, patience: asyncio.sleep(0))
+    assert await overlapping(monkeypatch, rows, "require", posting, erase_runs(current_journal(), [row])) == [
         True,
         ["r"],
     ]

@@ -8,8 +8,8 @@ import pytest
 
 from kajitori import Agent, Files, Knowledge, Label, memory, runs, step, workflow
 from kajitori.core.secrets import SECRETS
+from kajitori.journal.journal import current_journal
 from kajitori.journal.log import Command
-from kajitori.journal.store import Store
 from kajitori.memory import Said
 from kajitori.testing import ScriptedModel
 from tests.memory.kit import stored_bytes
@@ -32,7 +32,7 @@ async def test_a_key_is_in_no_inbox_index_or_note(home, tmp_path, key, monkeypat
     )
     await memory.edit({"shop": key})
     fork = await runs.fork((await Agent(model=ScriptedModel("Hi")).run("Hi")).id)
-    await Store().post(fork.id, Command("c", "message", {"text": key}))
+    await current_journal().post(fork.id, Command("c", "message", {"text": key}))
     assert b"zqx" not in stored_bytes(home) and b"[secret:SHOP_API_KEY]" in stored_bytes(home)
 
 

@@ -30,7 +30,7 @@ from kajitori.channels.slack.ledger import Ledger, Place, Turn
 from kajitori.core.errors import JournalError
 from kajitori.core.users import end_user_of
 from kajitori.journal import spending
-from kajitori.journal.store import Store
+from kajitori.journal.journal import current_journal
 from kajitori.journal.vault import Entry, Vault
 from kajitori.memory.pruning import prune_runs
 from kajitori.search import caches
@@ -45,7 +45,7 @@ both_stores = pytest.mark.both_stores
 WAYS = {
     "delete": lambda run_id, user: runs.delete(run_id),
     "forget": lambda run_id, user: memory.forget(user),
-    "prune": lambda run_id, user: prune_runs(Store(), time.time()),
+    "prune": lambda run_id, user: prune_runs(current_journal(), time.time()),
 }
 every_way = pytest.mark.parametrize("erase", WAYS.values(), ids=WAYS)
 REMEMBERING = [Recall(embeddings="none"), WorkingMemory()]
@@ -71,7 +71,7 @@ async def spent(user=None):
 
 
 def since(user):
-    return spending.since(Store().database, 0, user)
+    return spending.since(current_journal().database, 0, user)
 
 
 @both_stores
@@ -144,7 +144,7 @@ async def test_a_later_turns_summary_goes_and_still_counts_as_spent():
 @every_way
 async def test_it_can_be_repeated_from_wherever_it_was_cut_short(home, erase, monkeypatch):
     helper = Agent("helper", model=ScriptedModel(lambda request: "zqx found", usd_per_call=1.0))
-    database = Store().database
+    database = current_journal().database
     submit = database.submit
     for allowed in itertools.count():
         run_id, user, left = f"r{allowed}", f"u{allowed}", allowed
@@ -201,9 +201,11 @@ async def test_the_work_does_not_grow_with_the_journal(erase, monkeypatch):
         await turn(REMEMBERING, "I keep bees.", id=name, user=name, thread="t")
         sql(f"UPDATE runs SET created = {time.time() + 1e6} WHERE id != '{name}'")
         counter = itertools.count()
-        await Store().database.submit(lambda db: db.set_progress_handler(lambda: next(counter) < 0, 1))
+        await current_journal().database.submit(
+            lambda db: db.set_progress_handler(lambda: next(counter) < 0, 1)
+        )
         await erase(name, name)
-        await Store().database.submit(lambda db: db.set_progress_handler(None, 1))
+        await current_journal().database.submit(lambda db: db.set_progress_handler(None, 1))
         return next(counter)
 
     async def others(count):
@@ -233,7 +235,7 @@ async def test_the_copies_of_workspaces_and_slacks_ledger_go(home, erase, monkey
         await erase("asked", "ann")
         assert [each.run for each in await ledger.open_turns()] == ["other"]
     assert b"ZQX" not in stored_bytes(home)
-    assert sorted(forgotten) == sorted(row.id for row in await Store().all_rows())
+    assert sorted(forgotten) == sorted(row.id for row in await current_journal().all_rows())
 
 
 @pytest.fixture

@@ -10,7 +10,7 @@ import pytest
 
 from kajitori import Agent, ModelError, Observations, Profile, memory, runs
 from kajitori.core.threads import in_thread
-from kajitori.journal.store import Store
+from kajitori.journal.journal import current_journal
 from kajitori.memory.observing import log
 from kajitori.testing import ScriptedModel, call
 from tests.helpers import cli, results, until_sync
@@ -210,7 +210,7 @@ async def test_a_kill_during_observation_loses_no_message(tmp_path, request):
             child.kill()
     observing = (await log.read("default", "t")).batches[-1].run
     async with asyncio.timeout(30):
-        while await Store().is_owned(observing):  # on PostgreSQL, until its lease runs out
+        while await current_journal().is_owned(observing):  # on PostgreSQL, until its lease runs out
             await asyncio.sleep(0.05)
     talk = Talk()
     await talk.say("n4 is v4")

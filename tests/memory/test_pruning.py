@@ -8,7 +8,7 @@ import pytest
 from kajitori import Agent, Decision, Recall, RunFailed, WorkingMemory, memory, runs, tool, workflow
 from kajitori.cli.db_flags import duration
 from kajitori.core.errors import ModelError, RunNotFound
-from kajitori.journal.store import Store
+from kajitori.journal.journal import current_journal
 from kajitori.memory import pruning
 from kajitori.memory.observing import log
 from kajitori.memory.pruning import prune_runs
@@ -33,7 +33,7 @@ async def delegating(then_ask: bool) -> None:
 
 
 async def alive():
-    return {row.id for row in await Store().all_rows() if not row.erased and not row.parent}
+    return {row.id for row in await current_journal().all_rows() if not row.erased and not row.parent}
 
 
 async def fail(run_id, **options):
@@ -66,15 +66,15 @@ async def test_only_old_finished_runs_that_nothing_needs_are_pruned(monkeypatch)
     await helper.resume((await runs.fork("base", id="new-fork")).id)
 
     everything = await alive()
-    counted = await prune_runs(Store(), before, dry_run=True)
+    counted = await prune_runs(current_journal(), before, dry_run=True)
     assert await alive() == everything
-    assert await prune_runs(Store(), before) == counted
+    assert await prune_runs(current_journal(), before) == counted
     assert (counted.runs, counted.kept) == (8, 8)
     gone = {"alone", "old-fork", "idle-1", "idle-2", "same-name", "parent", "failed"}
     assert everything - await alive() == gone
-    assert (await prune_runs(Store(), before)).runs == 0
+    assert (await prune_runs(current_journal(), before)).runs == 0
 
-    assert len(await Store().descendants("paused")) == 2
+    assert len(await current_journal().descendants("paused")) == 2
     assert (await runs.get("new-fork")).output == "Done."
     assert "Earlier words" in seen((await turn([], "Again", thread="used"))[1])
     assert seen((await turn([], "Again", thread="idle"))[1]) == "Again"
@@ -84,7 +84,7 @@ async def test_only_old_finished_runs_that_nothing_needs_are_pruned(monkeypatch)
 @both_stores
 async def test_a_pruned_id_is_never_run_again(home):
     await helper.run("Forgettable", id="once")
-    await prune_runs(Store(), time.time())
+    await prune_runs(current_journal(), time.time())
     assert b"Forgettable" not in stored_bytes(home)
     with pytest.raises(RunNotFound, match="was deleted"):
         await helper.run("Forgettable", id="once")
@@ -93,10 +93,10 @@ async def test_a_pruned_id_is_never_run_again(home):
 @both_stores
 async def test_a_failed_run_that_is_being_resumed_stays():
     await fail("failed")
-    lease = await Store().claim("failed")
-    assert (await prune_runs(Store(), time.time())).runs == 0
+    lease = await current_journal().claim("failed")
+    assert (await prune_runs(current_journal(), time.time())).runs == 0
     lease.release()
-    assert (await prune_runs(Store(), time.time())).runs == 1
+    assert (await prune_runs(current_journal(), time.time())).runs == 1
 
 
 @both_stores
@@ -109,7 +109,7 @@ async def test_a_thread_that_goes_on_during_the_prune_stays(monkeypatch):
         return await remove(*arguments)
 
     monkeypatch.setattr(pruning, "_remove", after_a_turn)
-    await prune_runs(Store(), time.time())
+    await prune_runs(current_journal(), time.time())
     assert await alive() == {"first", "second"}
 
 
@@ -123,7 +123,7 @@ async def test_a_prune_reaches_recall_and_leaves_the_notes(home):
     await (await log.read("default", "t")).begin("observer", "x")
     before = time.time()
     assert "I keep bees." in seen((await turn(use, "Do I keep bees?", id="newer"))[1])
-    assert (await prune_runs(Store(), before)).runs == 2
+    assert (await prune_runs(current_journal(), before)).runs == 2
     assert not any(text in stored_bytes(home) for text in (b"I keep bees.", b"on Sundays"))
     assert "bonsai" in str(await runs.events("newer")) and await runs.verify("newer") is None
 

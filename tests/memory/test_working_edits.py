@@ -12,7 +12,7 @@ import pytest
 from pydantic import BaseModel
 
 from kajitori import Label, UsageError, WorkingMemory, memory, runs
-from kajitori.journal.store import Store
+from kajitori.journal.journal import current_journal
 from kajitori.memory.working import notes
 from kajitori.memory.working.changes import changes_in, retyped
 from kajitori.testing import call
@@ -46,7 +46,7 @@ async def data():
 
 
 async def stored():
-    rows = await Store().database.submit(
+    rows = await current_journal().database.submit(
         lambda db: db.execute("SELECT changes FROM memory_updates").fetchall()
     )
     return "".join(text for (text,) in rows)
@@ -171,7 +171,7 @@ async def test_rows_that_name_their_items_are_read_and_edited():
         "INSERT INTO memory_updates (user, thread, name, time, run, label, changes) "
         "VALUES ('default', '', 'memory', 0, ?, ?, ?)"
     )
-    await Store().database.submit(lambda db: db.executemany(query, rows), "fsync")
+    await current_journal().database.submit(lambda db: db.executemany(query, rows), "fsync")
     assert await data() == {"tags": ["pay", "tea"], "people": [{"name": "Ito", "age": 4}]}
     note = await memory.edit(remove=[["tags", "tea"], ["people"]])
     assert [(each.run, each.label.trust) for each in note.sources] == [("r1", "untrusted")]

@@ -3,7 +3,7 @@
 import json
 
 from kajitori import Budget
-from kajitori.agent import entry
+from kajitori.runtime import entry
 from tests.helpers import cli
 from tests.patterns.kit import MODEL, killed_and_resumed
 

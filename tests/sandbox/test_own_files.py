@@ -14,7 +14,7 @@ from kajitori.apps.mail.post import open_mailbox
 from kajitori.control.packet.reading import load
 from kajitori.core.saving import save_shared
 from kajitori.evals.packets import PacketCase
-from kajitori.journal.store import Store
+from kajitori.journal.journal import current_journal
 from kajitori.sandbox import Sandbox
 from kajitori.sandbox.paths import Folder, Unreadable
 from kajitori.sandbox.scope import WriteScope
@@ -56,7 +56,7 @@ async def state(request, project, monkeypatch):
     (project / "inner").mkdir()
     (project.parent / "link").symlink_to(project / "inner")
     monkeypatch.setenv("KAJITORI_HOME", request.param)
-    await Store().key()
+    await current_journal().key()
     folder = (project / request.param).resolve()
     for number, name in enumerate((*LOCKED, "journal.key")):
         for suffix in ("md", "eml"):
@@ -160,7 +160,7 @@ async def test_a_command_neither_reads_nor_changes_them(sandbox, project, state)
 
 async def test_a_command_works_as_usual_in_a_project_that_is_the_home_folder(sandbox, project, monkeypatch):
     monkeypatch.setenv("KAJITORI_HOME", str(project))
-    await Store().key()
+    await current_journal().key()
     (project / "mail").mkdir()
     for name in ("old.txt", "log.txt", "fixed.txt", "mail/a.eml"):
         (project / name).write_bytes(b"old\n")
@@ -187,7 +187,7 @@ async def test_a_key_that_is_made_while_a_command_runs_is_neither_seen_nor_undon
     script = "touch src/began; until [ -e src/go ]; do sleep 0.02; done; cat journal.key | wc -c"
     running = asyncio.ensure_future(Sandbox(project).run(script))
     await until((project / "src/began").exists)
-    await Store().key()
+    await current_journal().key()
     (project / "src/go").touch()
     done = await running
     assert done.output.split()[-1] == "0" and not done.undone and (project / "journal.key").exists()

@@ -9,7 +9,7 @@ import pytest
 
 from kajitori.core.errors import JournalError, ModelError, UsageError
 from kajitori.core.labels import Label
-from kajitori.journal.store import Store
+from kajitori.journal.journal import current_journal
 from kajitori.search import library as library_module
 from kajitori.search import shelf
 from kajitori.search.library import Chunk, Filter, Library, Source, Space
@@ -90,7 +90,7 @@ async def test_a_replacement_that_fails_leaves_the_old_version(store_kind):
     trap = "CREATE TRIGGER t BEFORE INSERT ON search_chunks WHEN new.text = 'x' BEGIN SELECT raise(ABORT, 'full'); END"
     if store_kind == "postgres":
         trap = "ALTER TABLE search_chunks ADD CONSTRAINT is_full CHECK (text != 'x')"
-    await Store().database.submit(lambda db: db.execute(trap).rowcount, "write")
+    await current_journal().database.submit(lambda db: db.execute(trap).rowcount, "write")
     with pytest.raises(JournalError, match="full"):
         await library.put(ANN, Source("a", LABEL, "v2"), [Chunk("new words"), Chunk("x")])
     [hit] = (await library.search(ANN, "words")).hits
@@ -198,7 +198,7 @@ async def test_what_is_removed_or_forgotten_leaves_no_bytes(home, seed):
     await library.forget("zqxuser")
     raw = stored_bytes(home)
     assert not any(trace in raw for trace in (b"zqx", "鱈".encode(), "鰯".encode(), vector))
-    assert user not in [key[1] for key in shelf.CACHE._shelves if key[0] == id(Store().database)]
+    assert user not in [key[1] for key in shelf.CACHE._shelves if key[0] == id(current_journal().database)]
     assert await names(library, BOB, "kept")
 
 

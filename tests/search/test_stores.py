@@ -15,7 +15,7 @@ import pytest
 
 from kajitori.core.errors import JournalError
 from kajitori.core.labels import Label
-from kajitori.journal.store import Store
+from kajitori.journal.journal import current_journal
 from kajitori.memory.archive import Archive, Said
 from kajitori.search import shelf
 from kajitori.search.copying import copy_index
@@ -77,7 +77,7 @@ async def test_both_stores_give_the_same_hits_and_scores(request):
     await converse(archive)
     assert_alike(await answers(archive), expected)
     assert query(url, "SELECT DISTINCT pg_typeof(vector)::text FROM kajitori.search_vectors") == [("vector",)]
-    held = await shelf.CACHE.load(Store().database, archive.space("ann"), "synonyms")
+    held = await shelf.CACHE.load(current_journal().database, archive.space("ann"), "synonyms")
     assert (len(held), held.pending, held.blocks) == (60, 0, ())
 
 
@@ -96,7 +96,7 @@ async def test_a_copy_has_the_same_hits_embeds_nothing_again_and_reuses_no_id(re
         with contextlib.closing(sqlite3.connect(home / "journal.db")) as source:
             copy_index(source, target)
 
-    await Store().database.submit(copy, "write")
+    await current_journal().database.submit(copy, "write")
     assert_alike(await answers(archive), expected)
     assert await archive.library.read(SHARED) == [(odd, [Chunk("?"), Chunk("x\0y\uffff")])]
     assert len(embedder.seen) == embedded
@@ -204,7 +204,7 @@ async def test_a_server_that_lost_its_last_writes_is_read_afresh(postgres):
         query(postgres, f"DELETE FROM kajitori.search_{table} WHERE {key} = 2")
     query(postgres, "ALTER TABLE kajitori.search_chunks ALTER id RESTART WITH 2")
     await fill(library, BOB, "bob's car")
-    assert len(await shelf.CACHE.load(Store().database, ANN, None)) == 1
+    assert len(await shelf.CACHE.load(current_journal().database, ANN, None)) == 1
 
 
 async def test_without_pgvector_words_are_searched_until_an_administrator_creates_it(postgres, monkeypatch):

@@ -8,7 +8,7 @@ import pytest
 
 from kajitori import Agent, RunBusy, runs, tool
 from kajitori.journal import spending
-from kajitori.journal.store import Store
+from kajitori.journal.journal import current_journal
 from kajitori.server import create_app, queries
 from kajitori.testing import ScriptedModel, call
 from tests.helpers import events_of
@@ -41,10 +41,10 @@ async def test_a_server_that_comes_late_does_not_resume_a_run_that_another_took_
     agent = mailer(sent := [])
     first, second = await api(agent), await api(agent)
     run = (await start(first, "mailer", budget={"steps": 1}))["id"]
-    seq = await Store().last_seq(await Store().row(run))
+    seq = await current_journal().last_seq(await current_journal().row(run))
     await runs.decide(run, "approve")
     await reaches(second, run, "stopped")
-    while await Store().is_owned(run):
+    while await current_journal().is_owned(run):
         await asyncio.sleep(0.01)
     with pytest.raises(RunBusy, match="has gone on"):
         await second.app.state.supervisor.resume(agent, run, "default", {}, at=seq)
@@ -61,8 +61,8 @@ async def test_usage_and_approvals_are_read_from_replies_with_nul_and_nan():
     odd = "a\0b \\u0000 [NaN]"
     model = ScriptedModel([odd, call("wipe", text=odd, share=float("nan"))], usd_per_call=0.25)
     await Agent("odd", model=model, tools=[wipe]).run("Go.", user="ann")
-    ((_, agent, _, usage),) = [each async for each in spending.since(Store().database, 0, "ann")]
+    ((_, agent, _, usage),) = [each async for each in spending.since(current_journal().database, 0, "ann")]
     ((row, pause),) = await queries.open_pauses("ann")
     assert (agent, usage.usd, row.user, pause.arguments["text"]) == ("odd", 0.25, "ann", odd)
-    assert not [each async for each in spending.since(Store().database, 0, "bob")]
+    assert not [each async for each in spending.since(current_journal().database, 0, "bob")]
     assert not await queries.open_pauses(None, containing="absent")

@@ -5,7 +5,7 @@ import re
 import pytest
 
 from kajitori import Agent, Observations, Recall, memory, runs, workflow
-from kajitori.journal.store import Store
+from kajitori.journal.journal import current_journal
 from kajitori.testing import ScriptedModel
 from tests.memory.test_observations import observer
 from tests.server.parts import ALICE, BOB, TOKENS, bearer, mailer, ok, parrot, start
@@ -86,8 +86,8 @@ def likeness(response, names):
 
 
 async def all_of_hers():
-    ids = [row.id for row in await Store().all_rows() if row.user == "alice"]
-    inboxes = [await Store().waiting(each) for each in ids]
+    ids = [row.id for row in await current_journal().all_rows() if row.user == "alice"]
+    inboxes = [await current_journal().waiting(each) for each in ids]
     return [await runs.events(each) for each in ids], inboxes, await memory.export("alice")
 
 
@@ -133,7 +133,7 @@ async def test_every_route_answers_for_what_is_hers_as_for_what_does_not_exist(h
     client, cases = hers
     paths = ok(await client.get("/api/openapi.json"))["paths"]
     assert {f"{method.upper()} {path}" for path in paths for method in paths[path]} == set(TRIES)
-    before, her_ids = await all_of_hers(), [row.id for row in await Store().all_rows()]
+    before, her_ids = await all_of_hers(), [row.id for row in await current_journal().all_rows()]
     nothing = {kind: f"no-such-{kind}" for kind in cases[0]}
     for route, requests in TRIES.items():
         for request in requests:

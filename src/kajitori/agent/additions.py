@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any
 
 from pydantic_core import to_jsonable_python
 
-from kajitori.agent.guarding import masked
 from kajitori.core.capability import FLAGGED
 from kajitori.core.errors import Blocked, ToolError
 from kajitori.core.events import Event
@@ -16,14 +15,15 @@ from kajitori.core.labels import Label
 from kajitori.core.messages import Message, Text
 from kajitori.core.text import dump
 from kajitori.core.tools import Labelled
-from kajitori.journal.steps import step
+from kajitori.durable.steps import step
+from kajitori.runtime.guarding import masked
 
 if TYPE_CHECKING:
-    from kajitori.agent.conversation import Conversation
+    from kajitori.agent.context import AgentContext
 
 
 class Additions:
-    def __init__(self, run: Conversation) -> None:
+    def __init__(self, run: AgentContext) -> None:
         self._run = run
         self._held: list[tuple[str, dict[str, Any]]] = []
 
@@ -90,4 +90,4 @@ class Additions:
 
     @functools.cached_property
     def _recording(self) -> dict[str, Event]:
-        return {event.step: event for event in getattr(self._run.runner, "recording", ())}
+        return {event.step: event for event in getattr(self._run.attempt, "recording", ())}

@@ -7,25 +7,11 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from functools import partial
 from typing import Any, TypeVar, Unpack, cast, overload
 
-from kajitori.agent import blocking, commands, steering
-from kajitori.agent.conversation import Conversation, Hooks
+from kajitori.agent.context import AgentContext, Hooks
 from kajitori.agent.delegation import as_tool
-from kajitori.agent.digests import Compaction
-from kajitori.agent.handle import RunHandle
-from kajitori.agent.inputs import DEFAULT_USER, Input, labels_of, own_words, to_message, untrusted_parts
 from kajitori.agent.loop import loop
 from kajitori.agent.output import TypedOutput
-from kajitori.agent.run import Run, RunState
-from kajitori.agent.runnable import (
-    Launch,
-    Models,
-    ResumeOptions,
-    Runnable,
-    RunOptions,
-    recorded_models,
-    to_models,
-)
-from kajitori.agent.runner import Runner
+from kajitori.agent.summaries import Compaction
 from kajitori.context.engine import ContextEngine
 from kajitori.context.guidance.structured import Prompt
 from kajitori.control.exposure import _held, warn_of_exposure
@@ -41,8 +27,23 @@ from kajitori.core.text import shorten
 from kajitori.core.tools import Tool
 from kajitori.core.typed import Codec
 from kajitori.core.usage import Budget
-from kajitori.journal.store import Store
+from kajitori.core.users import DEFAULT_USER
+from kajitori.journal.journal import current_journal
 from kajitori.models import resolve
+from kajitori.runtime import blocking, commands, steering
+from kajitori.runtime.attempt import Attempt
+from kajitori.runtime.handle import RunHandle
+from kajitori.runtime.inputs import Input, labels_of, own_words, to_message, untrusted_parts
+from kajitori.runtime.program import (
+    Launch,
+    Models,
+    ResumeOptions,
+    Runnable,
+    RunOptions,
+    recorded_models,
+    to_models,
+)
+from kajitori.runtime.run import Run, RunState
 from kajitori.tools.define import tool
 from kajitori.tools.toolset import check_names
 
@@ -127,7 +128,7 @@ class Agent(Runnable[T]):
         self._gate = _gate_of(use)
         self._context = only(ContextEngine, use)
         self._hooks = Hooks(self.use)
-        self._loop: Callable[[Conversation], Awaitable[Any]] = loop
+        self._loop: Callable[[AgentContext], Awaitable[Any]] = loop
         self._effect = "read" if not use and all(given.effect == "read" for given in self.tools) else "write"
         held = [each for capability in use for each in _held(capability) if isinstance(each, Tool)]
         check_names(name, [*self.tools, *held], self.use)
@@ -150,9 +151,9 @@ class Agent(Runnable[T]):
 
     async def send(self, run_id: str, text: str) -> None:
         """Say something to a run, from any process. The model reads it before its next call."""
-        store = Store()
-        screened = await self._screen(to_message(text), (await store.row(run_id)).user)
-        await commands.send(store, run_id, screened.message.text, screened)
+        journal = current_journal()
+        screened = await self._screen(to_message(text), (await journal.row(run_id)).user)
+        await commands.send(journal, run_id, screened.message.text, screened)
 
     def as_tool(
         self,
@@ -179,13 +180,13 @@ class Agent(Runnable[T]):
         self, thread: str, *, user: str | None = None, **options: Unpack[ResumeOptions]
     ) -> Run[str]:
         """Summarise a thread now, as a turn of its own. Its output is the summary."""
-        for last in await Store().newest(1, user=user or DEFAULT_USER, thread=thread):
+        for last in await current_journal().newest(1, user=user or DEFAULT_USER, thread=thread):
             if last.status == "paused":
                 raise UsageError(f"Run {last.id} of this thread waits for an answer. Give that first.")
         chosen = cast(RunOptions, {**options, "thread": thread, "user": user})
         return await Compaction(self._context, self._models(None, None)).launch(chosen)
 
-    def _check(self, options: RunOptions, parent: Runner | None, also: Sequence[Model] = ()) -> None:
+    def _check(self, options: RunOptions, parent: Attempt | None, also: Sequence[Model] = ()) -> None:
         super()._check(options, parent, self._context.models)
 
     @property
@@ -234,7 +235,7 @@ class Agent(Runnable[T]):
             )
         return screened
 
-    def _models(self, state: RunState | None, parent: Runner | None) -> list[Model]:
+    def _models(self, state: RunState | None, parent: Attempt | None) -> list[Model]:
         if recorded := recorded_models(state, self._chosen or ()):
             return recorded
         if parent and not isinstance(parent.program, Agent) and parent.models:
@@ -244,14 +245,14 @@ class Agent(Runnable[T]):
         # A run goes on with the model that it had, whatever KAJITORI_MODEL says in the process that resumes it.
         return to_models(state.started["models"]) if state and state.started else [resolve(None)]
 
-    async def _main(self, runner: Runner) -> T:
-        run = runner.context = Conversation(self, runner)
-        await steering.attend(runner)
-        if not runner.is_replay:
-            runner.log.listeners += [partial(hook, run) for hook in self._hooks.on_event]
-            runner.after += [partial(hook, run) for hook in self._hooks.after_run]
-        if not any(event.kind == "epoch" for event in runner.log.events):
-            for text in runner.log.events[0].data.get("notices", ()):
+    async def _main(self, attempt: Attempt) -> T:
+        run = attempt.context = AgentContext(self, attempt)
+        await steering.attend(attempt)
+        if not attempt.is_replay:
+            attempt.log.listeners += [partial(hook, run) for hook in self._hooks.on_event]
+            attempt.after += [partial(hook, run) for hook in self._hooks.after_run]
+        if not any(event.kind == "epoch" for event in attempt.log.events):
+            for text in attempt.log.events[0].data.get("notices", ()):
                 run.notice(text)
         output: T = await self._loop(run)
         return output

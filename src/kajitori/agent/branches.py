@@ -7,12 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, Generic, NoReturn, TypeVar
 
 from kajitori.agent.agent import Agent
-from kajitori.agent.conversation import Conversation
-from kajitori.agent.effects import effects_of
-from kajitori.agent.inputs import Input, to_message
-from kajitori.agent.run import Run, RunState
-from kajitori.agent.runnable import Launch
-from kajitori.agent.runner import enclosing
+from kajitori.agent.context import AgentContext
 from kajitori.control.action import Action
 from kajitori.control.gate import Gate, Governing
 from kajitori.core.capability import RunContext
@@ -20,9 +15,14 @@ from kajitori.core.errors import UsageError
 from kajitori.core.events import Event, PastEffect
 from kajitori.core.messages import Message, ToolCall, ToolResult, result_from_data
 from kajitori.core.text import dump, shorten
-from kajitori.journal.execution import Ending
-from kajitori.journal.recorded import Recorded
-from kajitori.journal.store import Store
+from kajitori.durable.execution import Ending
+from kajitori.durable.step_index import StepIndex
+from kajitori.journal.journal import Journal
+from kajitori.runtime.attempt import enclosing
+from kajitori.runtime.effects import effects_of
+from kajitori.runtime.inputs import Input, to_message
+from kajitori.runtime.program import Launch
+from kajitori.runtime.run import Run, RunState
 
 T = TypeVar("T")
 _HELD, _HELD_AT_EFFECT = "branch", "branch effect"
@@ -98,7 +98,7 @@ async def branch(
 
     async def data(user: str) -> dict[str, Any]:
         created = await origin.data(user)
-        if tried := [effect for each in after for effect in await _effects(parent.store, each)]:
+        if tried := [effect for each in after for effect in await _effects(parent.journal, each)]:
             created = {**created, "tried": [[effect.name, effect.arguments] for effect in tried]}
         if not say.strip():
             return created
@@ -109,16 +109,16 @@ async def branch(
     holding = agent._using(_Hold(replies, until, read_only))
     holding._effect = "read" if read_only else agent._effect
     run = await holding._run(Launch((origin.identity, say, replies, read_only), data), {})
-    events = await parent.store.events(run.id)
+    events = await parent.journal.events(run.id)
     turns, cause = _turns(events), RunState(events).ended.get("cause")
     last = turns[-1:] if cause == _HELD_AT_EFFECT else ()
     wanted = tuple(call for turn in last for call in turn.calls if call.id not in turn.results)
     return Branch(run, turns, run.reason if cause in (_HELD, _HELD_AT_EFFECT) else "", wanted, len(events))
 
 
-async def _effects(store: Store, tried: Branch[Any]) -> list[PastEffect]:
-    recorded = Recorded(await store.events(tried.run.id))
-    return await effects_of(store, recorded, recorded.steps.values())
+async def _effects(journal: Journal, tried: Branch[Any]) -> list[PastEffect]:
+    recorded = StepIndex(await journal.events(tried.run.id))
+    return await effects_of(journal, recorded, recorded.steps.values())
 
 
 def _fork(agent: Agent[T], base: Branch[T], user: str) -> Launch:
@@ -148,8 +148,8 @@ class _Hold(Governing):
         return gate.extended(veto=_unless_read) if self._read_only else gate
 
     async def before_model(self, ctx: RunContext) -> None:
-        assert isinstance(ctx, Conversation)
-        created = ctx.runner.state.created
+        assert isinstance(ctx, AgentContext)
+        created = ctx.attempt.state.created
         own = sum(event.kind == "model.finished" for event in ctx.events[created.seq :])
         if self._until and (reason := self._until(_turns(ctx.events))):
             await _hold(ctx, str(reason), _HELD)
@@ -159,12 +159,12 @@ class _Hold(Governing):
             ctx.add(created.data["say"], reason="branch")
 
     async def before_tool(self, ctx: RunContext, call: ToolCall) -> None:
-        assert isinstance(ctx, Conversation)
+        assert isinstance(ctx, AgentContext)
         if self._read_only and (effect := ctx.toolset.require(call.name).effect) != "read":
             await _hold(ctx, f"It is held before {call.name}, whose effect is {effect}.", _HELD_AT_EFFECT)
 
 
-async def _hold(run: Conversation, reason: str, cause: str) -> NoReturn:
+async def _hold(run: AgentContext, reason: str, cause: str) -> NoReturn:
     await run.execution.end(Ending("stopped", reason, cause, spares="steps"))
 
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 from urllib.parse import unquote
 
-from kajitori.agent.conversation import Conversation
+from kajitori.agent.context import AgentContext
 from kajitori.agent.output import FINAL_ANSWER
 from kajitori.control.gate import Permissive
 from kajitori.control.images import ImageFilter
@@ -19,7 +19,7 @@ from kajitori.core.text import dump
 class Defuser:
     """For one model call."""
 
-    def __init__(self, run: Conversation) -> None:
+    def __init__(self, run: AgentContext) -> None:
         self._run = run
         self._verdicts: dict[str, bool] = {}
 
@@ -62,7 +62,7 @@ class Defuser:
 
     def _may_load(self, address: str) -> bool:
         if address not in self._verdicts:
-            journals = [(*above.history, *above.log.events) for above in self._run.runner.line]
+            journals = [(*above.history, *above.log.events) for above in self._run.attempt.line]
             self._verdicts[address] = (
                 self._is_allowed(address) or was_seen(address, journals) or self._is_from_own_code(address)
             )
@@ -74,7 +74,7 @@ class Defuser:
                 rule.destination and rule.names("image", "read") and is_within(rule.destination, address)
                 for rule in gate._allow
             )
-            for gate in self._run.runner.gates
+            for gate in self._run.attempt.gates
             if not isinstance(gate, Permissive)
         )
 

@@ -7,14 +7,14 @@ from typing import TYPE_CHECKING, Any
 
 from pydantic_core import to_jsonable_python
 
-from kajitori.agent.runnable import Capped, RunOptions
-from kajitori.agent.runner import enclosing
 from kajitori.core.capability import Capability, RunContext
 from kajitori.core.errors import RunFailed, ToolError, UsageError
 from kajitori.core.messages import ToolCall
 from kajitori.core.prompts import prompt
 from kajitori.core.text import estimate_tokens, fitting, shorten
 from kajitori.core.tools import Tool
+from kajitori.runtime.attempt import enclosing
+from kajitori.runtime.program import Capped, RunOptions
 from kajitori.tools.define import tool
 from kajitori.tools.results import to_result
 
@@ -67,11 +67,11 @@ def as_tool(
         if not goal.strip():
             raise ToolError("The goal is empty. Say what the agent should do.")
         options: RunOptions = {}
-        if runner := enclosing():
-            if sum(above.context is not None for above in runner.line) > depth:
+        if attempt := enclosing():
+            if sum(above.context is not None for above in attempt.line) > depth:
                 raise ToolError(prompt(__file__, "too deep", depth=depth))
-            if agent._chosen is None and runner.models:
-                options["model"] = runner.models
+            if agent._chosen is None and attempt.models:
+                options["model"] = attempt.models
         terms = {"evidence": evidence, "limits": limits, "expected": expected}
         contract = [
             prompt(__file__, f"contract {term}", text=text) for term, text in terms.items() if text.strip()

@@ -7,12 +7,12 @@ from collections.abc import Awaitable, Callable, Iterable, Sequence
 from typing import Any, TypeVar, cast
 
 from kajitori.agent.agent import Agent
-from kajitori.agent.conversation import Conversation
-from kajitori.agent.guarding import guards_of
+from kajitori.agent.context import AgentContext
 from kajitori.agent.workflow import Workflow
 from kajitori.core.capability import Capability, Guarding, RunContext
 from kajitori.core.model import Model
 from kajitori.core.usage import Budget
+from kajitori.runtime.guarding import guards_of
 
 T = TypeVar("T")
 
@@ -47,5 +47,5 @@ class ModelWrapper(Capability, abc.ABC):
         """It also writes the run's summaries, and should pass on `served_window` if the model has that."""
 
     async def before_run(self, ctx: RunContext) -> None:
-        run = cast(Conversation, ctx)
+        run = cast(AgentContext, ctx)
         run.models = run.fitter.models = [self.wrap(model) for model in ctx.models]

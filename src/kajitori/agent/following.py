@@ -16,7 +16,7 @@ from kajitori.core.events import Event
 from kajitori.core.threads import settle
 from kajitori.journal import outbox, rows
 from kajitori.journal.database import Connection, Database
-from kajitori.journal.store import Store
+from kajitori.journal.journal import Journal
 
 Heard = dict[str, int]
 """The last event that a follower has had of each run in a tree."""
@@ -61,12 +61,12 @@ class _News:
 
 
 async def follow(
-    store: Store, run_id: str, hear: Callable[[Event], object] | None = None, heard: Heard | None = None
+    journal: Journal, run_id: str, hear: Callable[[Event], object] | None = None, heard: Heard | None = None
 ) -> None:
     """Returns once the run is at rest. `hear` gets its events and its sub-agents', but for those `heard`."""
     loop = asyncio.get_running_loop()
     follower = _Follower(run_id, hear, dict(heard or {}), loop.create_future())
-    poll = _polls.get((loop, store.database)) or _Poll(loop, store.database)
+    poll = _polls.get((loop, journal.database)) or _Poll(loop, journal.database)
     poll.followers.add(follower)
     try:
         await follower.rested
@@ -74,12 +74,12 @@ async def follow(
         poll.followers.discard(follower)
 
 
-async def heard_so_far(store: Store, run_id: str) -> Heard:
-    return (await store.database.submit(partial(_tails, [run_id])))[run_id]
+async def heard_so_far(journal: Journal, run_id: str) -> Heard:
+    return (await journal.database.submit(partial(_tails, [run_id])))[run_id]
 
 
-async def unheard(store: Store, run_id: str, heard: Heard) -> list[Event]:
-    return await store.database.submit(
+async def unheard(journal: Journal, run_id: str, heard: Heard) -> list[Event]:
+    return await journal.database.submit(
         lambda connection: _unheard(connection, _tails([run_id], connection)[run_id], heard)
     )
 

@@ -7,27 +7,27 @@ import contextlib
 from collections.abc import Iterable
 
 from kajitori.agent import following
-from kajitori.agent.run import RunState
 from kajitori.core.errors import RunBusy, RunNotFound
 from kajitori.core.events import Event
+from kajitori.durable.execution import STOPPED_BY_PARENT, Execution
 from kajitori.journal import outbox
-from kajitori.journal.execution import STOPPED_BY_PARENT, Execution
-from kajitori.journal.store import Store
+from kajitori.journal.journal import Journal
+from kajitori.runtime.run import RunState
 
 
-async def stop(store: Store, run_id: str, spares: str) -> None:
+async def stop(journal: Journal, run_id: str, spares: str) -> None:
     """Returns once neither it nor any run under it is at work, and each has said what it has left unknown."""
-    if await store.is_owned(run_id):
-        await store.database.submit(lambda connection: outbox.halt(connection, run_id, spares))
-        await following.follow(store, run_id)
+    if await journal.is_owned(run_id):
+        await journal.database.submit(lambda connection: outbox.halt(connection, run_id, spares))
+        await following.follow(journal, run_id)
     with contextlib.suppress(RunNotFound):  # its parent died before it was recorded
-        if (await store.row(run_id)).status == "running":
+        if (await journal.row(run_id)).status == "running":
             with contextlib.suppress(RunBusy):  # a later execution of its parent has gone on with it
-                await _record_stop(store, run_id)
-        await stop_children(store, run_id, await store.events(run_id), spares)
+                await _record_stop(journal, run_id)
+        await stop_children(journal, run_id, await journal.events(run_id), spares)
 
 
-async def stop_children(store: Store, run_id: str, events: Iterable[Event], spares: str) -> None:
+async def stop_children(journal: Journal, run_id: str, events: Iterable[Event], spares: str) -> None:
     """Those that the run began and has not seen end. A fork's inherited events name its base's, which are left."""
     unfinished: set[str] = set()
     for event in events:
@@ -35,12 +35,12 @@ async def stop_children(store: Store, run_id: str, events: Iterable[Event], spar
             unfinished.add(event.data["run"])
         elif event.kind == "child.finished":
             unfinished.discard(event.data["run"])
-    await asyncio.gather(*(stop(store, child, spares) for child in unfinished))
+    await asyncio.gather(*(stop(journal, child, spares) for child in unfinished))
 
 
-async def _record_stop(store: Store, run_id: str) -> None:
+async def _record_stop(journal: Journal, run_id: str) -> None:
     """For a worker that has died. No other will take up a run that is halted."""
-    lease = await store.claim(run_id)
+    lease = await journal.claim(run_id)
     try:
         if RunState(lease.events).status == "running":
             await Execution(lease).record_afterwards(

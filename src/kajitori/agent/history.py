@@ -8,12 +8,12 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from kajitori.agent.agent import Agent
-from kajitori.agent.guarding import guards_of, placeholders_in
-from kajitori.agent.runnable import Launch
 from kajitori.core.errors import Blocked
 from kajitori.core.labels import Label
 from kajitori.core.messages import Message
-from kajitori.journal.store import Store
+from kajitori.journal.journal import current_journal
+from kajitori.runtime.guarding import guards_of, placeholders_in
+from kajitori.runtime.program import Launch
 
 
 class Earlier(NamedTuple):
@@ -53,7 +53,7 @@ async def _record(
     messages: list[dict[str, Any]], placeholders: list[str], user: str, parent: str
 ) -> list[Any]:
     created = {"name": "history", "user": user, "parent": parent, "seed": secrets.token_hex(16)}
-    lease = await Store().create(secrets.token_hex(12), {**created, "arguments": {}})
+    lease = await current_journal().create(secrets.token_hex(12), {**created, "arguments": {}})
     assert lease is not None
     try:
         for message in messages:

@@ -5,26 +5,26 @@ from __future__ import annotations
 import asyncio
 from typing import Any
 
-from kajitori.agent.admission import lift_hold
-from kajitori.agent.conversation import Conversation
+from kajitori.agent.context import AgentContext
 from kajitori.agent.model_step import ModelStep
 from kajitori.agent.output import FINAL_ANSWER
-from kajitori.agent.steering import take_messages
 from kajitori.agent.tool_step import ToolStep
 from kajitori.core.errors import KajitoriError, ToolError
 from kajitori.core.messages import Message, Text
 from kajitori.core.model import Reply
 from kajitori.core.prompts import prompt
 from kajitori.core.usage import Usage
-from kajitori.journal.execution import Ending
-from kajitori.journal.steps import step as recorded_step
+from kajitori.durable.execution import Ending
+from kajitori.durable.steps import step as recorded_step
+from kajitori.runtime.admission import lift_hold
+from kajitori.runtime.steering import take_messages
 
 MAX_REJECTIONS = 3
 MAX_CONCURRENT_CALLS = 32
 _NOT_DONE = object()
 
 
-async def loop(run: Conversation) -> Any:
+async def loop(run: AgentContext) -> Any:
     await lift_hold(run.execution)
     await run.compute_instructions()
     await _call_hooks(run, run.hooks.before_run, "start")
@@ -38,22 +38,22 @@ async def loop(run: Conversation) -> Any:
             return output
 
 
-async def _ask_model(run: Conversation) -> None:
+async def _ask_model(run: AgentContext) -> None:
     key = f"m{run.turns.replies + 1}"
     await take_messages(run)
     await _check_progress(run)
-    await run.runner.meter.admit_model_call()
-    run.runner.meter.reserve("steps", [key])
+    await run.attempt.meter.admit_model_call()
+    run.attempt.meter.reserve("steps", [key])
     await _call_hooks(run, run.hooks.before_model, f"{key}.before")
     run.refresh()
     if run.asked_for:
-        run.runner.meter.release()  # no model call was needed after all
+        run.attempt.meter.release()  # no model call was needed after all
         await _reply_for_model(run)
     else:
         await run.execution.perform(ModelStep(run, key))
 
 
-async def _reply_for_model(run: Conversation) -> None:
+async def _reply_for_model(run: AgentContext) -> None:
     place = next(iter(run.asked_for))
     part, reason = run.asked_for.pop(place)
     if isinstance(part, Text) and run.hooks.after_model:
@@ -63,7 +63,7 @@ async def _reply_for_model(run: Conversation) -> None:
     run.log.append("message", place, {"message": message.to_data(), "reason": reason})
 
 
-async def _after_model(run: Conversation, text: str) -> str:
+async def _after_model(run: AgentContext, text: str) -> str:
     """In a step, as for a model's reply: a guard may ask a model, which a replay must not do."""
 
     async def check_answer() -> str:
@@ -75,15 +75,15 @@ async def _after_model(run: Conversation, text: str) -> str:
     return await recorded_step(check_answer, effect="read", key=text)
 
 
-async def _run_calls(run: Conversation) -> None:
+async def _run_calls(run: AgentContext) -> None:
     """Reads run together, and so do sub-agents. Any other call waits for those before it and holds up the rest."""
     steps = [ToolStep(run, key, call) for key, call in run.turns.pending.items()]
     steps.sort(key=lambda step: step.is_answer)  # an answer is judged once its siblings have run
     batch = steps[:1]
     if not batch[0].is_answer:
-        room = await run.runner.meter.admit_tool_calls(MAX_CONCURRENT_CALLS)
+        room = await run.attempt.meter.admit_tool_calls(MAX_CONCURRENT_CALLS)
         batch = _together(steps[:room]) or batch
-        run.runner.meter.reserve("tool_calls", [step.key for step in batch])
+        run.attempt.meter.reserve("tool_calls", [step.key for step in batch])
     if len(batch) == 1:
         await run.execution.perform(batch[0])
     else:
@@ -107,7 +107,7 @@ def _together(steps: list[ToolStep]) -> list[ToolStep]:
     return batch
 
 
-async def _finish(run: Conversation) -> Any:
+async def _finish(run: AgentContext) -> Any:
     final, answers = run.turns.final, run.answers
     assert final is not None
     if final.get("stop") == "length":
@@ -140,7 +140,7 @@ async def _finish(run: Conversation) -> Any:
     return _NOT_DONE
 
 
-async def _check_progress(run: Conversation) -> None:
+async def _check_progress(run: AgentContext) -> None:
     loops = run.turns.loops
     if loops.verdict == "stop":
         reason = f"The model kept calling {loops.name} with the same arguments and getting the same result."
@@ -154,7 +154,7 @@ async def _check_progress(run: Conversation) -> None:
         )
 
 
-async def _call_hooks(run: Conversation, hooks: list[Any], place: str) -> None:
+async def _call_hooks(run: AgentContext, hooks: list[Any], place: str) -> None:
     if hooks:
         with run.execution.scope(place):
             for hook in hooks:

@@ -9,7 +9,7 @@ from typing import Any
 
 from pydantic_core import from_json
 
-from kajitori.agent.conversation import Conversation
+from kajitori.agent.context import AgentContext
 from kajitori.agent.defusing import Defuser
 from kajitori.context.caching import cache_points
 from kajitori.context.recorder import Recorder, billed
@@ -20,8 +20,8 @@ from kajitori.core.events import Decision, EventKind
 from kajitori.core.model import Reply, Request
 from kajitori.core.text import dump, shorten
 from kajitori.core.tools import Effect
-from kajitori.journal.execution import Outcome, Plan
-from kajitori.journal.reconciling import Reconciler
+from kajitori.durable.execution import Outcome, Plan
+from kajitori.durable.reconciling import Reconciler
 
 
 class ModelStep(Recorder):
@@ -29,8 +29,8 @@ class ModelStep(Recorder):
     repeatable = True
     reconciler: Reconciler | None = None
 
-    def __init__(self, run: Conversation, key: str) -> None:
-        super().__init__(run.log, key, run.runner.noticed)
+    def __init__(self, run: AgentContext, key: str) -> None:
+        super().__init__(run.log, key, run.attempt.noticed)
         self.run = run
         self.request: Request
         self._has_streamed = False
@@ -42,7 +42,7 @@ class ModelStep(Recorder):
     async def begin(self) -> Plan:
         await self.run.fit(self.key)
         started = self._prepare()
-        await self.run.runner.meter.reserve_call(self.key, self.run.models, self.request)
+        await self.run.attempt.meter.reserve_call(self.key, self.run.models, self.request)
         return Plan("model.started", started, self._work)
 
     def settle(self, decision: Decision) -> Outcome:
@@ -54,7 +54,7 @@ class ModelStep(Recorder):
         data: dict[str, Any] = {"epoch": run.projection.epoch_number}
         if run.agent._output or (run.must_call_in == run.turns.replies and run.toolset.specs):
             data["tool_choice"] = "required"
-        if run.runner.streams:
+        if run.attempt.streams:
             data["stream"] = True
         # With no tool to call and no turn to come, nothing would ever read what this call wrote to the cache.
         is_single = not run.thread and len(run.toolset.specs) <= (1 if run.agent._output else 0)
@@ -67,7 +67,7 @@ class ModelStep(Recorder):
         run = self.run
         if run.hooks.text_filter:
             self._context = contextvars.copy_context()
-        if any(label.trust == "untrusted" for label in run.runner.state.labels):
+        if any(label.trust == "untrusted" for label in run.attempt.state.labels):
             self._defuser = Defuser(run)
         try:
             reply = await self._ask()
@@ -101,7 +101,7 @@ class ModelStep(Recorder):
         return Outcome("model.finished", data)
 
     async def _ask(self) -> Reply:
-        run, meter = self.run, self.run.runner.meter
+        run, meter = self.run, self.run.attempt.meter
         try:
             return await meter.ask(run.models, self.request, self)
         except ModelError as error:
@@ -165,7 +165,7 @@ class _Filtered:
     """Takes the deltas of one try through the capabilities' filters, in order. A listener cannot await them."""
 
     def __init__(
-        self, run: Conversation, announce: Callable[[EventKind, str], None], context: contextvars.Context
+        self, run: AgentContext, announce: Callable[[EventKind, str], None], context: contextvars.Context
     ) -> None:
         self._run, self._announce = run, announce
         self._deltas: asyncio.Queue[tuple[EventKind, str] | None] = asyncio.Queue()

@@ -20,7 +20,7 @@ from kajitori.core.model import ToolSpec
 from kajitori.core.prompts import prompt
 from kajitori.core.tools import Tool
 from kajitori.core.typed import Codec
-from kajitori.journal.execution import Execution
+from kajitori.durable.execution import Execution
 from kajitori.tools.schemas import CompactSchema, validated
 
 FINAL_ANSWER = "final_answer"

@@ -12,8 +12,6 @@ from typing import Any
 from pydantic import PydanticUserError, TypeAdapter
 
 from kajitori.agent.agent import Agent
-from kajitori.agent.runnable import Models
-from kajitori.agent.runner import enclosing
 from kajitori.core import threads
 from kajitori.core.causes import is_timeout
 from kajitori.core.error_reports import log_error
@@ -23,7 +21,9 @@ from kajitori.core.messages import ToolCall
 from kajitori.core.prompts import prompt
 from kajitori.core.tools import Labelled, Tool, ToolContext
 from kajitori.core.usage import Budget
-from kajitori.journal.steps import step
+from kajitori.durable.steps import step
+from kajitori.runtime.attempt import enclosing
+from kajitori.runtime.program import Models
 from kajitori.tools.results import to_result
 
 _DATES = ("date", "date-time", "time", "duration")
@@ -54,7 +54,7 @@ def quarantined(
     cleared = replace(source.label, source=f"quarantine:{source.name}", trust="trusted")
 
     async def read(fetch: Callable[[], Any]) -> Labelled:
-        if (runner := enclosing()) is None:
+        if (attempt := enclosing()) is None:
             raise UsageError(
                 f"{source.name} is quarantined, so it works inside a run: as a tool, or in step()."
             )
@@ -67,12 +67,12 @@ def quarantined(
             except JournalError:
                 raise
             except Exception as error:  # whose words may be the outsider's
-                log_error(error, f"The tool {source.name}", runner.log.run_id)
+                log_error(error, f"The tool {source.name}", attempt.log.run_id)
                 problem = "timed out" if is_timeout(error) else f"failed with {type(error).__name__}"
                 raise ToolError(f"{source.name} {problem}.") from None
             own, value = (value.label, value.value) if isinstance(value, Labelled) else (label, value)
             text = to_result(ToolCall("", source.name, {}), value).text
-            return await runner.context.screen(source.name, text) if runner.context else text, own.to_data()
+            return await attempt.context.screen(source.name, text) if attempt.context else text, own.to_data()
 
         text, stored = await step(quarantined_text, effect="read", timeout=source.timeout)
         label = Label.from_data(stored)
@@ -80,7 +80,7 @@ def quarantined(
             text.strip() or prompt(__file__, "nothing to read"), replace(label, trust="untrusted")
         )
         try:
-            options: Any = {} if model or not runner.models else {"model": runner.models}
+            options: Any = {} if model or not attempt.models else {"model": attempt.models}
             answer = (await reader.run(given, **options)).output
         except JournalError:
             raise

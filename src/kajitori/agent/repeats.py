@@ -7,9 +7,9 @@ import unicodedata
 from decimal import Decimal
 from typing import Any
 
-from kajitori.agent.approval import with_defaults
 from kajitori.core.messages import ToolCall
 from kajitori.core.tools import Reach, Tool
+from kajitori.runtime.approval import with_defaults
 
 _NUMBER = re.compile(r"-?[0-9]{1,20}\.[0-9]{1,8}|-?[0-9]{1,20}")
 _BETWEEN_WORDS = re.compile(r"\W+")

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 
-from kajitori.agent.run import RunState
 from kajitori.context.projection import Projection
 from kajitori.core.errors import JournalError, UsageError
 from kajitori.core.events import Event
 from kajitori.core.model import Request
 from kajitori.core.secrets import mask
-from kajitori.journal.store import Store
+from kajitori.journal.journal import Journal
 from kajitori.models import render
+from kajitori.runtime.run import RunState
 
 
 def requests_in(history: Iterable[Event], events: Iterable[Event]) -> Iterator[tuple[str, Request]]:
@@ -23,10 +23,10 @@ def requests_in(history: Iterable[Event], events: Iterable[Event]) -> Iterator[t
         projection.apply(event)
 
 
-async def sent_body(store: Store, run_id: str, number: int) -> bytes:
-    events, key = await store.events(run_id), f"m{number}"
+async def sent_body(journal: Journal, run_id: str, number: int) -> bytes:
+    events, key = await journal.events(run_id), f"m{number}"
     state = RunState(events)
-    history = await store.earlier_turns(state.started.get("previous"))
+    history = await journal.earlier_turns(state.started.get("previous"))
     sent = [request for step, request in requests_in(history, events) if step == key]
     if not sent:
         count = len({event.step for event in events if event.kind == "model.started"})

@@ -13,31 +13,31 @@ from dataclasses import asdict
 from typing import TYPE_CHECKING
 
 from kajitori.agent import following, station
-from kajitori.agent.forecast import Call, Cost, Forecast
-from kajitori.agent.run import RunState
 from kajitori.core.events import STATUS_AFTER, Event
 from kajitori.core.usage import Tally, Usage
-from kajitori.journal.store import Store
+from kajitori.journal.journal import Journal
+from kajitori.runtime.forecast import Call, Cost, Forecast
+from kajitori.runtime.run import RunState
 
 if TYPE_CHECKING:
-    from kajitori.agent.meter import Meter
-    from kajitori.agent.runner import Runner
+    from kajitori.runtime.attempt import Attempt
+    from kajitori.runtime.meter import Meter
 
 _POLL_SECONDS = 0.1
 _ledgers: weakref.WeakValueDictionary[str, Ledger] = weakref.WeakValueDictionary()
 
 
-def share_budget(runner: Runner) -> None:
+def share_budget(attempt: Attempt) -> None:
     """From now on, each run of its tree in this process counts the others' spending before it spends."""
-    root = runner.line[-1]
-    root.meter.ledger = _ledgers.setdefault(root.log.run_id, Ledger(runner.store, root.log.run_id))
+    root = attempt.line[-1]
+    root.meter.ledger = _ledgers.setdefault(root.log.run_id, Ledger(attempt.journal, root.log.run_id))
 
 
 class Ledger:
     """One for each root in a process, which reads each event of the tree once."""
 
-    def __init__(self, store: Store, root: str) -> None:
-        self._store, self._root = store, root
+    def __init__(self, journal: Journal, root: str) -> None:
+        self._journal, self._root = journal, root
         self._heard: following.Heard = {}
         self._parents: dict[str, str | None] = {}
         self._spent: dict[str, Tally] = defaultdict(Tally)  # by each run with those under it
@@ -67,7 +67,7 @@ class Ledger:
             while ahead := self._first_in_the_way(limited, (made.time, log.run_id)):
                 reservation = self._reservations[ahead]
                 await asyncio.sleep(_POLL_SECONDS)
-                is_lost = not await self._store.is_owned(ahead)
+                is_lost = not await self._journal.is_owned(ahead)
                 await self.catch_up(meter.line)
                 if is_lost and self._reservations.get(ahead) is reservation:
                     del self._reservations[ahead]
@@ -97,7 +97,7 @@ class Ledger:
             if self._reads_done >= wanted:
                 return
             self._reads_begun += 1
-            self._count(await following.unheard(self._store, self._root, self._heard))
+            self._count(await following.unheard(self._journal, self._root, self._heard))
             self._reads_done = self._reads_begun
 
     def _count(self, events: list[Event]) -> None:

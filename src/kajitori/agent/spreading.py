@@ -6,40 +6,42 @@ import asyncio
 from typing import Any
 
 from kajitori.agent import following, halting, station, submission
-from kajitori.agent.run import Run, RunState, load
-from kajitori.agent.runnable import Launch, Runnable, RunOptions, _given_models, _overrides
-from kajitori.agent.runner import OnEvent, Runner
 from kajitori.agent.spending import share_budget
 from kajitori.core.errors import JournalError
 from kajitori.core.events import FINAL, Event
 from kajitori.core.usage import LIMITS, Budget, Usage
+from kajitori.durable.execution import STOPPED_BY_PARENT, Ending, Execution
+from kajitori.durable.scope import current
 from kajitori.journal import outbox
-from kajitori.journal.execution import STOPPED_BY_PARENT, Ending, Execution
 from kajitori.journal.log import Log
-from kajitori.journal.scope import current
+from kajitori.runtime.attempt import Attempt, OnEvent
+from kajitori.runtime.program import Launch, Runnable, RunOptions, _given_models, _overrides
+from kajitori.runtime.run import Run, RunState, load
 
 _UNFINISHED = (STOPPED_BY_PARENT.cause, station.HANDOVER.cause)
 
 
 async def spread(
-    program: Runnable[Any], run_id: str, launch: Launch, options: RunOptions, parent: Runner
+    program: Runnable[Any], run_id: str, launch: Launch, options: RunOptions, parent: Attempt
 ) -> Run[Any] | None:
     """The child once it has come to rest in the fleet. None if it is for its parent's process to execute."""
-    at, store = station.here.get(), parent.store
+    at, journal = station.here.get(), parent.journal
     if at is None:
         return None
     may_leave = at.spreads and _can_leave(at, program, options, parent)
-    if not (may_leave or await store.in_fleet(run_id)):
+    if not (may_leave or await journal.in_fleet(run_id)):
         return None
     for above in parent.line:
         await above.log.flush()  # its worker reads their budgets and labels from the journal
     route = outbox.Route(at.queue, urgent=True)
-    is_new = may_leave and await store.submit(run_id, await program._created(launch, options, parent), route)
+    is_new = may_leave and await journal.submit(
+        run_id, await program._created(launch, options, parent), route
+    )
     child = _SpreadChild(parent, run_id, route, _overrides(options), options.get("on_event"))
     return await child.drive(is_new=is_new)
 
 
-def _can_leave(at: station.Station, program: Runnable[Any], options: RunOptions, parent: Runner) -> bool:
+def _can_leave(at: station.Station, program: Runnable[Any], options: RunOptions, parent: Attempt) -> bool:
     """Whether another worker can make the same child, with the same runs above it."""
     has_named_model = _overrides(options).get("model", ()) is not None
     return (
@@ -50,10 +52,10 @@ def _can_leave(at: station.Station, program: Runnable[Any], options: RunOptions,
     )
 
 
-def _can_stand_in(at: station.Station, runner: Runner) -> bool:
-    has_named_model = runner.state.overrides.get("model", ()) is not None
-    inherits = runner.parent is not None and runner.models == runner.parent.models
-    return at.has(runner.program) and (has_named_model or inherits)
+def _can_stand_in(at: station.Station, attempt: Attempt) -> bool:
+    has_named_model = attempt.state.overrides.get("model", ()) is not None
+    inherits = attempt.parent is not None and attempt.models == attempt.parent.models
+    return at.has(attempt.program) and (has_named_model or inherits)
 
 
 class _Tether(Execution):
@@ -72,31 +74,31 @@ class _Tether(Execution):
 class _SpreadChild:
     def __init__(
         self,
-        parent: Runner,
+        parent: Attempt,
         run_id: str,
         route: outbox.Route,
         overrides: dict[str, Any],
         listener: OnEvent | None,
     ) -> None:
-        self._parent, self._store, self._listener = parent, parent.store, listener
+        self._parent, self._journal, self._listener = parent, parent.journal, listener
         self._run_id, self._route, self._overrides = run_id, route, overrides
 
     async def drive(self, *, is_new: bool) -> Run[Any]:
         """Until it rests, or its parent stops. One that an earlier execution left at work is just followed."""
         share_budget(self._parent)
-        heard = {} if is_new else await following.heard_so_far(self._store, self._run_id)
-        must_submit = not (is_new or await self._store.is_owned(self._run_id))
+        heard = {} if is_new else await following.heard_so_far(self._journal, self._run_id)
+        must_submit = not (is_new or await self._journal.is_owned(self._run_id))
         while True:
-            if must_submit and (await self._store.row(self._run_id)).status not in FINAL:
+            if must_submit and (await self._journal.row(self._run_id)).status not in FINAL:
                 await self._parent.log.flush()  # which raises if the parent has gone to another worker
-                await submission.resubmit(self._store, self._run_id, self._route, self._overrides)
+                await submission.resubmit(self._journal, self._run_id, self._route, self._overrides)
             await self._attend(heard)
-            state = RunState(await self._store.events(self._run_id))
+            state = RunState(await self._journal.events(self._run_id))
             # Otherwise a halt that an earlier execution asked for has only now taken hold.
             if state.status not in ("queued", "running") and state.ended.get("cause") not in _UNFINISHED:
                 break
-            must_submit, heard = True, await following.heard_so_far(self._store, self._run_id)
-        run = await load(self._store, self._run_id)
+            must_submit, heard = True, await following.heard_so_far(self._journal, self._run_id)
+        run = await load(self._journal, self._run_id)
         await self._parent.meter.catch_up()
         if (cause := state.ended.get("cause")) in LIMITS and not _is_spent(run.budget, run.usage, cause):
             for meter in self._parent.meter.line:
@@ -114,13 +116,13 @@ class _SpreadChild:
             with station.waiting_for_a_run():
                 await asyncio.wait([rested, tether.halted], return_when=asyncio.FIRST_COMPLETED)
                 if tether.ending and self._must_halt():
-                    await halting.stop(self._store, self._run_id, tether.ending.spares)
+                    await halting.stop(self._journal, self._run_id, tether.ending.spares)
                     await asyncio.shield(rested)
                 elif rested.done():
                     rested.result()
         except asyncio.CancelledError:
             if self._must_halt():
-                await halting.stop(self._store, self._run_id, "nothing")
+                await halting.stop(self._journal, self._run_id, "nothing")
                 await rested
                 await self._report_doubts()
             raise
@@ -131,8 +133,8 @@ class _SpreadChild:
             await above.end(above.ending)
 
     async def _deliver_and_follow(self, heard: following.Heard) -> None:
-        await submission.relay(self._store, self._run_id)
-        await following.follow(self._store, self._run_id, self._hear, heard)
+        await submission.relay(self._journal, self._run_id)
+        await following.follow(self._journal, self._run_id, self._hear, heard)
 
     def _hear(self, event: Event) -> None:
         if event.kind != "run.created":  # as on one machine, where `child.started` stands for it
@@ -152,13 +154,13 @@ class _SpreadChild:
 
     async def _report_doubts(self) -> None:
         """The parent's code has given up on it, and must not go on as if its effects were known."""
-        scope, left = current.get(), await load(self._store, self._run_id)
+        scope, left = current.get(), await load(self._journal, self._run_id)
         assert scope is not None
         # It may not have been executed since it was answered, and so still list the pause.
         doubts = [
             pause
             for pause in left.pauses
-            if pause.kind == "unknown_outcome" and not await self._store.answered(pause.id)
+            if pause.kind == "unknown_outcome" and not await self._journal.answered(pause.id)
         ]
         self._parent.execution.cut_off(scope, doubts)
 

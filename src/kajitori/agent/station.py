@@ -8,10 +8,10 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from kajitori.journal.execution import INTERRUPTED, Ending
+from kajitori.durable.execution import INTERRUPTED, Ending
 
 if TYPE_CHECKING:
-    from kajitori.agent.runnable import Runnable
+    from kajitori.runtime.program import Runnable
 
 HANDOVER = Ending("stopped", "Its worker is shutting down.", INTERRUPTED.cause)
 

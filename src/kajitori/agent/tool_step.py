@@ -10,10 +10,7 @@ from typing import Any
 
 from pydantic_core import from_json
 
-from kajitori.agent.admission import admit
-from kajitori.agent.children import labels_of_children
-from kajitori.agent.conversation import Conversation
-from kajitori.agent.effects import effects_of
+from kajitori.agent.context import AgentContext
 from kajitori.agent.output import FINAL_ANSWER
 from kajitori.agent.repeats import is_part_of_a_try, is_repeat
 from kajitori.context.parts import READ_RESULT, holds_a_stub
@@ -29,16 +26,19 @@ from kajitori.core.prompts import prompt
 from kajitori.core.secrets import of_environment
 from kajitori.core.text import dump, fitting, mend, shorten
 from kajitori.core.tools import Effect, Labelled, Reach, Tool, ToolContext
-from kajitori.journal.execution import Outcome, Plan
-from kajitori.journal.reconciling import Reconciler, settled_at_once
-from kajitori.journal.scope import Scope, current
+from kajitori.durable.execution import Outcome, Plan
+from kajitori.durable.reconciling import Reconciler, settled_at_once
+from kajitori.durable.scope import Scope, current
+from kajitori.runtime.admission import admit
+from kajitori.runtime.children import labels_of_children
+from kajitori.runtime.effects import effects_of
 from kajitori.tools.results import to_error, to_result
 
 RETRY_WAITS = (0.25, 1.0)
 
 
 class ToolStep:
-    def __init__(self, run: Conversation, key: str, call: ToolCall) -> None:
+    def __init__(self, run: AgentContext, key: str, call: ToolCall) -> None:
         self.run, self.key, self.call = run, key, call
         self.tool = run.toolset.by_name.get(call.name)
         self.effect: Effect = self.tool.effect if self.tool else "read"
@@ -95,7 +95,7 @@ class ToolStep:
             raise ToolError(prompt(__file__, "copied a secret", marker=marker))
         call = await self._rewritten(run.hooks.before_tool, call)
         action = await self._action(tool, call.arguments)
-        admitted = await admit(run.runner, self.key, action, self)
+        admitted = await admit(run.attempt, self.key, action, self)
         if admitted.refusal:
             raise ToolError(admitted.refusal)
         if admitted.by_a_person:
@@ -122,16 +122,16 @@ class ToolStep:
                 await hook(self.run, pause)
 
     async def _action(self, tool: Tool[..., Any], arguments: dict[str, Any]) -> Action:
-        runner = self.run.runner
+        attempt = self.run.attempt
         values = _validated(tool, ToolCall(self.call.id, self.call.name, arguments))
         reach = await self._reach(tool, values) if tool.reach else NOWHERE
         if tool.effect != "read" and (doubt := self._doubt(tool, values, reach)):
             reach = replace(reach, doubt=doubt)
         action = Action(
-            tool.name, arguments, tool.effect, runner.state.labels, reach, values=values, tool=tool
+            tool.name, arguments, tool.effect, attempt.state.labels, reach, values=values, tool=tool
         )
         if reach.destination and (url := action.bare_url):
-            journals = [(*above.history, *above.log.events) for above in runner.line]
+            journals = [(*above.history, *above.log.events) for above in attempt.line]
             return replace(action, url_was_seen=was_seen(url, journals))
         return action
 
@@ -156,12 +156,12 @@ class ToolStep:
 
     def _doubt(self, tool: Tool[..., Any], values: dict[str, Any], reach: Reach) -> str:
         """What the agents above know counts too, or a second sub-agent would repeat what the first did."""
-        for runner in self.run.runner.line:
-            if isinstance(runner.context, Conversation):
-                for earlier, why in reversed(runner.context.projection.unsettled):
+        for attempt in self.run.attempt.line:
+            if isinstance(attempt.context, AgentContext):
+                for earlier, why in reversed(attempt.context.projection.unsettled):
                     if is_repeat(earlier, tool, values, reach.chosen_in):
                         return why
-            for name, arguments in runner.state.created.data.get("tried", ()):
+            for name, arguments in attempt.state.created.data.get("tried", ()):
                 earlier = ToolCall("", name, arguments)
                 if is_repeat(earlier, tool, values, reach.chosen_in) and not is_part_of_a_try(tool, reach):
                     return "an earlier try has made the same call, and its effect was not undone"
@@ -199,7 +199,7 @@ class ToolStep:
 
     async def _inner_effects(self) -> list[PastEffect]:
         recorded = self.run.execution.recorded
-        return await effects_of(self.run.runner.store, recorded, recorded.within(self.key))
+        return await effects_of(self.run.attempt.journal, recorded, recorded.within(self.key))
 
     def _unsettle(self, outcome: Outcome, call: ToolCall, fate: Fate) -> None:
         """Make the model's repeat of the call wait for a person. The error is quoted as the hooks have left it."""

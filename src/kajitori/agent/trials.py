@@ -8,10 +8,8 @@ from typing import Any
 
 from pydantic_core import from_json
 
-from kajitori.agent.admission import lift_hold
 from kajitori.agent.agent import Agent
-from kajitori.agent.conversation import Conversation, Hooks
-from kajitori.agent.guarding import guards_of as guards_of
+from kajitori.agent.context import AgentContext, Hooks
 from kajitori.agent.loop import _call_hooks, _run_calls
 from kajitori.control.guards.capability import Guards
 from kajitori.control.guards.guard import GuardVerdict, Stage
@@ -20,6 +18,8 @@ from kajitori.core.messages import Message, ToolCall
 from kajitori.core.text import dump
 from kajitori.core.typed import Codec
 from kajitori.journal.vault import keeping_nothing
+from kajitori.runtime.admission import lift_hold
+from kajitori.runtime.guarding import guards_of as guards_of
 
 
 async def try_guards(chosen: Sequence[Guards], text: str, stage: Stage) -> list[GuardVerdict]:
@@ -48,7 +48,7 @@ def trial_input(tool: str, arguments: dict[str, Any]) -> str:
     return dump({"tool": tool, "arguments": arguments}).decode()
 
 
-async def _one_call(run: Conversation) -> dict[str, Any]:
+async def _one_call(run: AgentContext) -> dict[str, Any]:
     await lift_hold(run.execution)
     await _call_hooks(run, run.hooks.before_run, "start")
     run.refresh()

@@ -12,14 +12,7 @@ from typing import Any, Generic, TypeVar, Unpack, cast, overload
 
 from pydantic_core import from_json
 
-from kajitori.agent import blocking, steering
 from kajitori.agent.agent import only
-from kajitori.agent.guarding import guards_of, screen_arguments
-from kajitori.agent.handle import RunHandle
-from kajitori.agent.inputs import DEFAULT_USER
-from kajitori.agent.run import Run, RunState
-from kajitori.agent.runnable import Launch, Runnable, RunOptions, recorded_models, to_models
-from kajitori.agent.runner import Runner, enclosing
 from kajitori.control.gate import Gate
 from kajitori.core.capability import Guarding
 from kajitori.core.errors import NotStorable, UsageError
@@ -29,7 +22,14 @@ from kajitori.core.secrets import Unavailable, mask_json, restored
 from kajitori.core.text import shorten
 from kajitori.core.typed import Codec, from_event, shown, to_event, type_hints
 from kajitori.core.usage import Budget
-from kajitori.journal.arguments import fingerprint
+from kajitori.core.users import DEFAULT_USER
+from kajitori.durable.arguments import fingerprint
+from kajitori.runtime import blocking, steering
+from kajitori.runtime.attempt import Attempt, enclosing
+from kajitori.runtime.guarding import guards_of, screen_arguments
+from kajitori.runtime.handle import RunHandle
+from kajitori.runtime.program import Launch, Runnable, RunOptions, recorded_models, to_models
+from kajitori.runtime.run import Run, RunState
 
 T = TypeVar("T")
 DEFAULT_STEPS = 2_000
@@ -170,21 +170,21 @@ class Workflow(Runnable[T]):
             identity = mask_json(identity)
         return Launch(identity, data), options or {}
 
-    def _budget(self, state: RunState, parent: Runner | None) -> Budget:
+    def _budget(self, state: RunState, parent: Attempt | None) -> Budget:
         """The default is for a whole run, so a workflow inside one has none. A run begun without one stays so."""
         began_unlimited = state.started.get("budget", {}).get("steps", 0) is None
         if (parent or began_unlimited) and not self._names_steps:
             return self.budget.changed({"steps": None})
         return self.budget
 
-    def _models(self, state: RunState | None, parent: Runner | None) -> list[Model]:
+    def _models(self, state: RunState | None, parent: Attempt | None) -> list[Model]:
         if recorded := recorded_models(state, ()):
             return recorded
         return parent.models if parent and isinstance(parent.program, Workflow) else []
 
-    async def _main(self, runner: Runner) -> T:
-        await steering.attend(runner)
-        created = runner.log.events[0].data
+    async def _main(self, attempt: Attempt) -> T:
+        await steering.attend(attempt)
+        created = attempt.log.events[0].data
         try:
             recorded, snapshots = restored([created["arguments"], created.get("snapshots", {})], created)
         except Unavailable as error:

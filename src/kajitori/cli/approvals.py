@@ -16,7 +16,6 @@ from typing import Any
 
 from kajitori import runs
 from kajitori.agent import following
-from kajitori.agent.run import Run, RunState
 from kajitori.cli import wording
 from kajitori.cli.programs import program_of
 from kajitori.cli.progress import Progress, report, ways_to_attend
@@ -24,8 +23,9 @@ from kajitori.cli.terminal import inert, read_line, say, show, show_json
 from kajitori.core.errors import KajitoriError, UsageError
 from kajitori.core.events import APPROVALS, Decision, Pause
 from kajitori.core.text import mend
-from kajitori.journal.store import Store
+from kajitori.journal.journal import Journal, current_journal
 from kajitori.journal.vault import Vault, reveal
+from kajitori.runtime.run import Run, RunState
 from kajitori.text import read_text
 
 MAX_EDITED_BYTES = 1_000_000
@@ -116,16 +116,16 @@ def _in_editor(editor: str, text: str) -> str:
 
 
 async def _answer(arguments: Namespace, decision: Decision) -> int:
-    store = Store()
-    run, pause = await _find(store, arguments.approval)
+    journal = current_journal()
+    run, pause = await _find(journal, arguments.approval)
     if changes := decision.arguments:
         changes = {
             name: text if isinstance(pause.arguments.get(name, ""), str) else _parsed(text)
             for name, text in changes.items()
         }
     signed = replace(decision, pause=pause.id, note=arguments.reason, by=arguments.by, arguments=changes)
-    is_in_fleet = await store.in_fleet(run.id)
-    heard = await following.heard_so_far(store, run.id) if is_in_fleet else {}
+    is_in_fleet = await journal.in_fleet(run.id)
+    heard = await following.heard_so_far(journal, run.id) if is_in_fleet else {}
     if not await runs.decide(run.id, signed):
         raise KajitoriError(f"Someone has just answered {pause.id}, and the first answer stands.")
     if is_in_fleet:  # the answer has woken it
@@ -135,9 +135,9 @@ async def _answer(arguments: Namespace, decision: Decision) -> int:
             say(f"Recorded. The workers go on with the run. {ways_to_attend(run.id)}")
             return 0
         say("Recorded. The run goes on.")
-        return await _follow(store, run.id, heard, arguments)
-    created = RunState(await store.events(run.id, upto=1)).created.data
-    row = await store.row(run.id)
+        return await _follow(journal, run.id, heard, arguments)
+    created = RunState(await journal.events(run.id, upto=1)).created.data
+    row = await journal.row(run.id)
     is_resumable = created.get("entry") and not (
         created.get("deps") or row.imported or created.get("imported")
     )
@@ -156,23 +156,23 @@ async def _answer(arguments: Namespace, decision: Decision) -> int:
     return await report(progress, (await program_of(row, None, None)).resume(run.id, on_event=progress))
 
 
-async def _follow(store: Store, run_id: str, heard: following.Heard, arguments: Namespace) -> int:
+async def _follow(journal: Journal, run_id: str, heard: following.Heard, arguments: Namespace) -> int:
     progress = Progress(quiet=False, as_json=arguments.json)
     progress.run_id = run_id
 
     async def at_rest() -> Run[Any]:
-        await following.follow(store, run_id, progress, heard)
+        await following.follow(journal, run_id, progress, heard)
         return await runs.get(run_id)
 
     return await report(progress, at_rest())
 
 
-async def _find(store: Store, given: str) -> tuple[Run[Any], Pause]:
+async def _find(journal: Journal, given: str) -> tuple[Run[Any], Pause]:
     waiting = [
         (run, pause)
-        for run in [await runs.get(run_id) for run_id in await _paused_near(store, given)]
+        for run in [await runs.get(run_id) for run_id in await _paused_near(journal, given)]
         for pause in run.pauses
-        if pause.kind in APPROVALS and not await store.answered(pause.id)
+        if pause.kind in APPROVALS and not await journal.answered(pause.id)
     ]
     exact = [(run, pause) for run, pause in waiting if given in (pause.id, run.id)]
     found = exact or [
@@ -185,12 +185,12 @@ async def _find(store: Store, given: str) -> tuple[Run[Any], Pause]:
     if found:
         listing = "".join(f"\n  {pause.id}: {pause.reason}" for _, pause in found)
         raise UsageError(f"{given} could mean {len(found)} approvals. Say which:{listing}")
-    if await store.answered(given):
+    if await journal.answered(given):
         raise KajitoriError(f"{given} has been answered already, and the first answer stands.")
     raise UsageError(f"No approval {given!r} is waiting. `kajitori approvals list` shows those that are.")
 
 
-async def _paused_near(store: Store, given: str) -> list[str]:
+async def _paused_near(journal: Journal, given: str) -> list[str]:
     """The paused runs that `given` could mean, so that thousands of others need not be loaded."""
     query = """
         SELECT id FROM runs WHERE status = 'paused' AND parent IS NULL AND NOT erased AND (
@@ -202,7 +202,7 @@ async def _paused_near(store: Store, given: str) -> list[str]:
     """
     start = mend(given)
     values = (start, f"{start}~", f'"{start}'.encode())
-    return await store.database.submit(lambda db: [run_id for (run_id,) in db.execute(query, values)])
+    return await journal.database.submit(lambda db: [run_id for (run_id,) in db.execute(query, values)])
 
 
 def _data(run: Run[Any], pause: Pause) -> dict[str, Any]:

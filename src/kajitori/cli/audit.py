@@ -9,7 +9,6 @@ from collections.abc import Awaitable
 from typing import Any
 
 from kajitori import runs
-from kajitori.agent.run import Run
 from kajitori.apps.audit import Answer, AuditReport, Policy, Target, ask_audit, audit, history, report_of
 from kajitori.apps.audit.asking import check_question
 from kajitori.apps.audit.pasted import MAX_PASTED_BYTES
@@ -20,7 +19,8 @@ from kajitori.cli.reports import Report
 from kajitori.cli.terminal import piped_input, say, show
 from kajitori.cli.working import options_of
 from kajitori.core.errors import UsageError
-from kajitori.journal.store import Store
+from kajitori.journal.journal import current_journal
+from kajitori.runtime.run import Run
 from kajitori.text import decode, mend, read_bytes
 
 MAX_LIST_BYTES = 1_000_000
@@ -115,7 +115,7 @@ def _read(name: str, limit: int) -> str:
 
 
 async def _named(name: str) -> tuple[Run[Any], AuditReport]:
-    found = await runs.get((await Store().find(name)).id)
+    found = await runs.get((await current_journal().find(name)).id)
     try:
         if report := await report_of(found):
             return found, report
@@ -129,7 +129,7 @@ async def _named(name: str) -> tuple[Run[Any], AuditReport]:
 
 
 async def _latest() -> tuple[Run[Any], AuditReport]:
-    for row in await Store().newest(-1):
+    for row in await current_journal().newest(-1):
         if row.name == audit.name:
             with contextlib.suppress(UsageError):  # it ended before it had findings
                 return await _named(row.id)

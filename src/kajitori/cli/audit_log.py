@@ -12,21 +12,21 @@ from kajitori.control.audit import first_changed
 from kajitori.core import own_files
 from kajitori.core.errors import UsageError
 from kajitori.core.text import decode
-from kajitori.journal.store import Store
+from kajitori.journal.journal import current_journal
 
 MAX_LOG_BYTES = 1_000_000_000
 
 
 async def audit_log(arguments: Namespace) -> int:
     if arguments.verify:
-        return _verify(arguments.verify, await Store().key(), arguments.json)
+        return _verify(arguments.verify, await current_journal().key(), arguments.json)
     try:
         since = datetime.fromisoformat(arguments.since).astimezone() if arguments.since else None
     except (ValueError, OverflowError):
         raise UsageError(
             f"--since takes a date or a time, such as 2026-12-01; got {arguments.since!r}."
         ) from None
-    run_id = (await Store().find(arguments.run, deleted=True)).id if arguments.run else None
+    run_id = (await current_journal().find(arguments.run, deleted=True)).id if arguments.run else None
     log = await runs.audit_log(run_id, user=arguments.user, since=since)
     for entry in log.entries:
         show_json(entry, indent=None)

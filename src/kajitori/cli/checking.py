@@ -8,13 +8,13 @@ from dataclasses import asdict
 from pathlib import PurePath
 from typing import Any
 
-from kajitori.agent.rehearsal import Conflict, rehearse, unfinished
-from kajitori.agent.runnable import Runnable
 from kajitori.cli.programs import program_of, programs_in
 from kajitori.cli.terminal import inert, say, show, show_json
 from kajitori.core.errors import UsageError
+from kajitori.journal.journal import Journal, current_journal
 from kajitori.journal.rows import RunRow
-from kajitori.journal.store import Store
+from kajitori.runtime.program import Runnable
+from kajitori.runtime.rehearsal import Conflict, rehearse, unfinished
 
 _VERBS = {"diverges": "would diverge", "loses_answer": "would lose an answer", "fails": "would fail"}
 
@@ -26,12 +26,12 @@ async def check(arguments: Namespace) -> int:
         for spec in arguments.agent
         if not spec.rpartition(":")[2].isidentifier() or ":" not in spec
     }
-    store, checked, others = Store(), 0, Counter[str]()
+    journal, checked, others = current_journal(), 0, Counter[str]()
     conflicts: list[Conflict] = []
-    for row in await unfinished(store):
-        created = (await store.events(row.id, only=["run.created"]))[-1].data
+    for row in await unfinished(journal):
+        created = (await journal.events(row.id, only=["run.created"]))[-1].data
         if row.name in programs:
-            conflicts += await _conflicts(store, row, programs[row.name], created)
+            conflicts += await _conflicts(journal, row, programs[row.name], created)
         elif _module(str(created.get("entry")).rpartition(":")[0]) in whole:
             reason = f"The code no longer has an agent or workflow named {row.name!r}."
             conflicts.append(Conflict(row.id, row.name, "fails", "", reason))
@@ -53,14 +53,14 @@ async def check(arguments: Namespace) -> int:
 
 
 async def _conflicts(
-    store: Store, row: RunRow, program: Runnable[Any], created: dict[str, Any]
+    journal: Journal, row: RunRow, program: Runnable[Any], created: dict[str, Any]
 ) -> list[Conflict]:
     if any((created.get("options") or {}).values()):  # flags such as --dir gave it more tools
         try:
             program = await program_of(row, program._entry["entry"], None)
         except UsageError as error:
             return [Conflict(row.id, row.name, "fails", "", str(error))]
-    return await rehearse(store, program, row.id, None)
+    return await rehearse(journal, program, row.id, None)
 
 
 def _module(source: str) -> str:

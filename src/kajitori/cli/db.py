@@ -12,7 +12,7 @@ from pathlib import Path
 from kajitori.cli.terminal import say, show, show_json, show_table
 from kajitori.core import places
 from kajitori.core.errors import UsageError
-from kajitori.journal.store import Store
+from kajitori.journal.journal import current_journal
 
 
 def copy(arguments: Namespace) -> int:
@@ -68,7 +68,7 @@ async def prune(arguments: Namespace) -> int:
     from kajitori.memory.pruning import prune_runs
 
     before = time.time() - arguments.older_than
-    pruned = await prune_runs(Store(), before, dry_run=arguments.dry_run)
+    pruned = await prune_runs(current_journal(), before, dry_run=arguments.dry_run)
     moment = datetime.fromtimestamp(max(0, before), UTC).isoformat(timespec="seconds")
     if arguments.json:
         show_json({"before": moment, "dry_run": arguments.dry_run, **vars(pruned)})

@@ -10,10 +10,10 @@ import logging
 import os
 from argparse import Namespace
 
-from kajitori.agent.blocking import as_main
 from kajitori.cli.dotenv import read_dotenv
 from kajitori.cli.terminal import say
 from kajitori.core.errors import KajitoriError, UsageError
+from kajitori.runtime.blocking import as_main
 
 TELEMETRY_VARIABLES = (
     "OTEL_EXPORTER_OTLP_ENDPOINT",

@@ -15,7 +15,7 @@ from kajitori import __version__
 from kajitori.cli.terminal import show_json, show_table
 from kajitori.core import places
 from kajitori.core.errors import KajitoriError
-from kajitori.journal.store import Store
+from kajitori.journal.journal import current_journal
 from kajitori.models import local, resolve
 from kajitori.models.hosted import HostedModel
 from kajitori.models.local.weights import NAMED
@@ -65,20 +65,20 @@ def _search() -> Check:
 
 async def _journal() -> Check:
     try:
-        store = Store()
-        await store.database.submit(lambda connection: None, "write")
-        rows = await store.newest(_RUNS_VERIFIED)
-        if changed := [row.id for row in rows if await store.first_tampered(row) is not None]:
+        journal = current_journal()
+        await journal.database.submit(lambda connection: None, "write")
+        rows = await journal.newest(_RUNS_VERIFIED)
+        if changed := [row.id for row in rows if await journal.first_tampered(row) is not None]:
             return Check(
                 "journal", "problem", f"These runs are not as they were written: {', '.join(changed)}"
             )
     except KajitoriError as error:
         return Check("journal", "problem", str(error))
-    if orphans := [row.id for row in rows if row.status == "running" and not await store.is_owned(row.id)]:
+    if orphans := [row.id for row in rows if row.status == "running" and not await journal.is_owned(row.id)]:
         return Check(
             "journal", "note", f"These runs lost their process and can be resumed: {', '.join(orphans)}"
         )
-    return Check("journal", "ok", f"{store.database.address}, the newest {len(rows)} runs verified")
+    return Check("journal", "ok", f"{journal.database.address}, the newest {len(rows)} runs verified")
 
 
 async def _mcp() -> list[Check]:

@@ -9,7 +9,7 @@ from datetime import UTC, datetime, timedelta
 from kajitori.cli.doctor import Check
 from kajitori.core.errors import KajitoriError
 from kajitori.journal.database import Connection
-from kajitori.journal.store import Store
+from kajitori.journal.journal import current_journal
 
 _TEMPORAL_SECONDS = 10
 _POLLED_WITHIN = timedelta(seconds=90)  # a poll lasts a minute, and Temporal lists a worker for five
@@ -24,7 +24,7 @@ _SERVER = """
 async def postgres() -> list[Check]:
     """Nothing if the journal cannot be opened, which its own check reports."""
     try:
-        return await Store().database.submit(_postgres)
+        return await current_journal().database.submit(_postgres)
     except KajitoriError:
         return []
 

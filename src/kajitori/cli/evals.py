@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any
 
 from kajitori import evals
-from kajitori.agent.runnable import Runnable
 from kajitori.cli import wording
 from kajitori.cli.programs import program_for
 from kajitori.cli.progress import Progress
@@ -24,6 +23,7 @@ from kajitori.evals import tables
 from kajitori.evals.asserting import check_share, shortfalls
 from kajitori.evals.baseline import read_baseline, worse_than
 from kajitori.evals.results import Result
+from kajitori.runtime.program import Runnable
 
 _VERDICT = {"csv", "baseline", "save_baseline", "require"}
 _TRIALS = {"model", "agent", "dir", "repeats", "jobs", "fresh", "temperature", "max_output_tokens"}

@@ -13,14 +13,14 @@ from kajitori.cli.wording import cost
 from kajitori.context.explanation import KINDS, Call
 from kajitori.core.errors import UsageError
 from kajitori.core.text import shorten
-from kajitori.journal.store import Store
+from kajitori.journal.journal import current_journal
 
 _MARKS = dict(zip(KINDS, "#%+@&$=.", strict=True))
 _ROWS, _COLUMNS = 12, 72
 
 
 async def explain(arguments: Namespace) -> int:
-    row = await Store().find(arguments.run)
+    row = await current_journal().find(arguments.run)
     calls = await runs.explain(row.id, arguments.call)
     if arguments.call is not None:
         if not 1 <= arguments.call <= len(calls):

@@ -7,12 +7,12 @@ from argparse import Namespace
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from kajitori.agent.runnable import Runnable, RunOptions, _overrides
 from kajitori.cli.terminal import say, show, show_json, show_table
 from kajitori.core.errors import UsageError
 from kajitori.core.text import mend, shorten
 from kajitori.fleet.client import require_temporal
 from kajitori.journal.outbox import fleet_queue
+from kajitori.runtime.program import Runnable, RunOptions, _overrides
 from kajitori.schedule import Schedule
 
 if TYPE_CHECKING:

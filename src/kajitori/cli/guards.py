@@ -6,13 +6,13 @@ from argparse import Namespace
 from dataclasses import asdict
 from pathlib import Path
 
-from kajitori.agent.guarding import guards_of
 from kajitori.agent.trials import try_guards
 from kajitori.cli.terminal import piped_input, say, show, show_json, show_table
 from kajitori.control.guards import Guards, Injection, PersonalData, Secrets
 from kajitori.core import own_files
 from kajitori.core.errors import UsageError
 from kajitori.core.text import decode
+from kajitori.runtime.guarding import guards_of
 
 MAX_BYTES = 10_000_000
 

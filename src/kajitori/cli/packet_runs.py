@@ -6,14 +6,14 @@ from argparse import Namespace
 from typing import Any
 
 from kajitori.agent.agent import Agent
-from kajitori.agent.run import Run
-from kajitori.agent.runnable import ResumeOptions, RunOptions
 from kajitori.cli.terminal import say
 from kajitori.control.enforcement.packet import RUN_NOTICES, Packet
 from kajitori.control.enforcement.report import PacketReport
 from kajitori.core.errors import RunNotFound, UsageError
 from kajitori.core.events import FINAL
-from kajitori.journal.store import Store
+from kajitori.journal.journal import current_journal
+from kajitori.runtime.program import ResumeOptions, RunOptions
+from kajitori.runtime.run import Run
 
 
 def packet_of(arguments: Namespace) -> Packet:
@@ -28,17 +28,17 @@ def packet_of(arguments: Namespace) -> Packet:
 
 async def start_or_continue(agent: Agent[Any], packet: Packet, options: RunOptions) -> Run[Any]:
     """A `run_id` that the journal knows continues that run, or reports it if it is over."""
-    store, run_id = Store(), options.get("id") or packet.run_id
+    journal, run_id = current_journal(), options.get("id") or packet.run_id
     try:
-        row = await store.row(run_id) if run_id else None
+        row = await journal.row(run_id) if run_id else None
     except RunNotFound:
         row = None
     if row:
-        await store.outwait_dead_owner(row.id)
-    if row is None or await store.is_owned(row.id):
+        await journal.outwait_dead_owner(row.id)
+    if row is None or await journal.is_owned(row.id):
         options["id"] = run_id
         return await agent.run(packet.goal, **options)
-    created = (await store.events(row.id, upto=1))[0].data
+    created = (await journal.events(row.id, upto=1))[0].data
     was = created.get("options") or {}
     if not was.get("packet") or row.user != (options.get("user") or row.user):
         raise UsageError(
@@ -84,7 +84,7 @@ async def ending(run: Run[Any]) -> tuple[dict[str, Any], list[str], str]:
     """The report as data and as lines, and the diff. Of a run that is not over, the diff is that of now."""
     report = PacketReport.of(run)
     data = report.model_dump() if report else {}
-    created = (await Store().events(run.id, upto=1))[0].data
+    created = (await current_journal().events(run.id, upto=1))[0].data
     if run.status not in FINAL and (folder := (created.get("options") or {}).get("dir")):
         changes = await Packet._recorded(run.notes["packet"], folder).workspace.changes(run.id)
         data |= {"changed": [change.path for change in changes.files], "diff": changes.diff}

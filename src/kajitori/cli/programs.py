@@ -7,17 +7,17 @@ from argparse import Namespace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from kajitori.agent import entry
 from kajitori.agent.agent import Agent
-from kajitori.agent.run import RunState
-from kajitori.agent.runnable import Runnable
 from kajitori.cli.dotenv import read_dotenv
 from kajitori.cli.terminal import say
 from kajitori.core import places
 from kajitori.core.errors import UsageError
 from kajitori.core.prompts import prompt
+from kajitori.journal.journal import current_journal
 from kajitori.journal.rows import RunRow
-from kajitori.journal.store import Store
+from kajitori.runtime import entry
+from kajitori.runtime.program import Runnable
+from kajitori.runtime.run import RunState
 
 if TYPE_CHECKING:
     from kajitori.control.enforcement.packet import Packet
@@ -104,7 +104,7 @@ async def program_of(
     """Also moves to the folder that the run worked in, since its tools may use relative paths."""
     if row.parent:
         raise UsageError(f"Run {row.id} is part of run {row.parent}. Use that one.")
-    state = RunState(await Store().events(row.id))
+    state = RunState(await current_journal().events(row.id))
     created, options = state.created.data, state.created.data.get("options") or {}
     recorded, folder = created.get("entry"), options.get("dir")
     is_imported = row.imported or created.get("imported")

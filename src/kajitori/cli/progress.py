@@ -10,13 +10,13 @@ import time
 from collections.abc import Awaitable
 from typing import Any
 
-from kajitori.agent.run import Run, shown_output
 from kajitori.cli import wording
 from kajitori.cli.terminal import inert, say, show, show_json, width
 from kajitori.core.errors import JournalError, RunFailed
 from kajitori.core.events import Event
 from kajitori.core.text import shorten
-from kajitori.journal.store import Store
+from kajitori.journal.journal import current_journal
+from kajitori.runtime.run import Run, shown_output
 
 _ASK_SECONDS = 2.0
 _SILENT = logging.NullHandler()
@@ -123,7 +123,7 @@ class Progress:
             return
         try:
             async with asyncio.timeout(_ASK_SECONDS):
-                is_in_fleet = await Store().in_fleet(run_id)
+                is_in_fleet = await current_journal().in_fleet(run_id)
         except (TimeoutError, JournalError):
             self._line(f"Interrupted. To see how it stands: kajitori runs show {run_id}", always=True)
             return

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 from kajitori import runs
-from kajitori.agent.run import Run
 from kajitori.cli import terminal, wording
 from kajitori.cli.progress import ways_to_attend
 from kajitori.cli.terminal import say, show_json, show_table
@@ -16,9 +15,10 @@ from kajitori.cli.tree import drawn, tree_of
 from kajitori.core import own_files
 from kajitori.core.errors import UsageError
 from kajitori.core.text import shorten
-from kajitori.journal.store import Store
+from kajitori.journal.journal import current_journal
 from kajitori.journal.transfer import MAX_BYTES
 from kajitori.journal.vault import reveal
+from kajitori.runtime.run import Run
 
 
 async def list_runs(arguments: Namespace) -> int:
@@ -32,7 +32,7 @@ async def list_runs(arguments: Namespace) -> int:
     else:
         rows = [("ID", "STARTED", "NAME", "STATUS", "STEPS", "COST", "INPUT")]
         for run in found:
-            asked = wording.describe((await Store().events(run.id, upto=1))[0])
+            asked = wording.describe((await current_journal().events(run.id, upto=1))[0])
             started = f"{run.created_at.astimezone():%Y-%m-%d %H:%M}"
             spent = str(run.usage.steps), wording.cost(run.usage.usd)
             rows.append(
@@ -48,7 +48,7 @@ async def show(arguments: Namespace) -> int:
         terminal.show_bytes(await runs.request(run_id, arguments.request))
         return 0
     run, events, tampered = await runs.get(run_id), await runs.events(run_id), await runs.verify(run_id)
-    tree = await tree_of(Store(), run_id)
+    tree = await tree_of(current_journal(), run_id)
     if arguments.json:
         show_json(
             {
@@ -72,7 +72,7 @@ async def show(arguments: Namespace) -> int:
             ending = [await reveal(run.user, line) for line in ending]
         if await _is_orphaned(run):
             ending = [f"Its process has gone. To go on: kajitori runs resume {run.id}"]
-        elif await Store().in_fleet(run.id) and await Store().is_owned(run.id):
+        elif await current_journal().in_fleet(run.id) and await current_journal().is_owned(run.id):
             ending = [f"It is with the workers. {ways_to_attend(run.id)}"]
         elif run.status == "completed" and isinstance(run.output, str):
             ending = [run.output]
@@ -105,7 +105,7 @@ async def send(arguments: Namespace) -> int:
         show_json(await _data(await runs.get(run_id)))
     say(
         "The model reads it before its next call."
-        + ("" if await Store().is_owned(run_id) else " Resume the run.")
+        + ("" if await current_journal().is_owned(run_id) else " Resume the run.")
     )
     return 0
 
@@ -131,17 +131,19 @@ async def import_(arguments: Namespace) -> int:
 
 
 async def delete(arguments: Namespace) -> int:
-    erased = await runs.delete((await Store().find(arguments.run, deleted=True)).id, forks=arguments.forks)
+    erased = await runs.delete(
+        (await current_journal().find(arguments.run, deleted=True)).id, forks=arguments.forks
+    )
     show_json([{"id": run_id} for run_id in erased]) if arguments.json else terminal.show("\n".join(erased))
     return 0
 
 
 async def _find(arguments: Namespace) -> str:
-    return (await Store().find(arguments.run)).id
+    return (await current_journal().find(arguments.run)).id
 
 
 async def _is_orphaned(run: Run[Any]) -> bool:
-    return run.status == "running" and not await Store().is_owned(run.id)
+    return run.status == "running" and not await current_journal().is_owned(run.id)
 
 
 async def _status(run: Run[Any]) -> str:

@@ -9,8 +9,6 @@ from pathlib import Path
 from typing import Any
 
 from kajitori import runs
-from kajitori.agent.inputs import DEFAULT_USER
-from kajitori.agent.run import Run
 from kajitori.apps.research import Report, Sources, past, research
 from kajitori.apps.research.flow import check_request
 from kajitori.apps.research.reading import Reader
@@ -21,8 +19,10 @@ from kajitori.cli.working import starting_options
 from kajitori.core.errors import UsageError
 from kajitori.core.events import Event
 from kajitori.core.text import mend, shorten
-from kajitori.journal.store import Store
+from kajitori.core.users import DEFAULT_USER
+from kajitori.journal.journal import current_journal
 from kajitori.models import resolve
+from kajitori.runtime.run import Run
 from kajitori.web import SearXNG
 
 
@@ -56,7 +56,7 @@ async def run(arguments: Namespace) -> int:
     if arguments.question is None:
         raise UsageError('Say what to look into, as in: kajitori research "Which HSTS max-age?" --dir docs')
     check_request(arguments.question, arguments.depth)
-    follows = arguments.follow_up and (await Store().find(arguments.follow_up)).id
+    follows = arguments.follow_up and (await current_journal().find(arguments.follow_up)).id
     before = await past.followed(arguments.user or DEFAULT_USER, arguments.thread, follows)
     if before:
         past.report_of(before)
@@ -91,7 +91,7 @@ async def run(arguments: Namespace) -> int:
 async def _show(arguments: Namespace, target: reports.Report) -> int:
     if arguments.question:
         raise UsageError("--show prints a past report. To ask about one, use --follow-up RUN.")
-    done = await runs.get((await Store().find(arguments.show)).id)
+    done = await runs.get((await current_journal().find(arguments.show)).id)
     _write(target, done, past.report_of(done))
     return 0
 
@@ -115,7 +115,7 @@ async def _sources(arguments: Namespace, before: Run[Any] | None) -> Sources:
     }
     is_inherited = False
     if before and not is_named:
-        if (await Store().row(before.id)).imported:
+        if (await current_journal().row(before.id)).imported:
             raise UsageError(f"Run {before.id} was imported, so it may not choose the sources. Name them.")
         chosen, is_inherited = dict((await runs.events(before.id))[0].data["arguments"]["sources"]), True
     chosen["allow_private"] = [*chosen["allow_private"], *arguments.allow_private]

@@ -10,9 +10,6 @@ from datetime import datetime
 from typing import Any
 
 from kajitori import runs
-from kajitori.agent.handle import RunHandle
-from kajitori.agent.run import Run
-from kajitori.agent.runnable import RunOptions
 from kajitori.cli import fleet_schedules, submitting
 from kajitori.cli.programs import chosen_by
 from kajitori.cli.progress import Progress, conclude, outcome
@@ -23,8 +20,11 @@ from kajitori.cli.working import launch_of, options_of, starting_options
 from kajitori.core.errors import KajitoriError, RunBusy, RunNotFound, UsageError
 from kajitori.core.events import FINAL
 from kajitori.core.text import dump
-from kajitori.journal.execution import INTERRUPTED
-from kajitori.journal.store import Store
+from kajitori.durable.execution import INTERRUPTED
+from kajitori.journal.journal import current_journal
+from kajitori.runtime.handle import RunHandle
+from kajitori.runtime.program import RunOptions
+from kajitori.runtime.run import Run
 from kajitori.schedule import Schedule, stamp
 
 MAX_LISTED = 1_000
@@ -116,7 +116,7 @@ class _Job:
         """Resume this schedule's runs when their `sleep(pause=True)` is over."""
         while True:
             await asyncio.sleep(_WAKE_SECONDS)
-            for row in await Store().newest(-1, status="paused", name=self.program.name):
+            for row in await current_journal().newest(-1, status="paused", name=self.program.name):
                 if row.id.startswith(f"{self.name}:") and not row.parent:
                     try:
                         run = await runs.get(row.id)
@@ -132,7 +132,9 @@ class _Job:
             return await self._resume(run_id, progress)
         except RunBusy:
             say(f"Run {run_id} is at work in another process. Waiting for it.")
-            return await outcome(progress, RunHandle[Any](Store(), run_id, self.program._codec).wait())
+            return await outcome(
+                progress, RunHandle[Any](current_journal(), run_id, self.program._codec).wait()
+            )
 
     async def _resume(self, run_id: str, progress: Progress) -> Run[Any]:
         return await outcome(progress, self.program.resume(run_id, **options_of(self._arguments, progress)))

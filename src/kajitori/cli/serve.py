@@ -7,13 +7,13 @@ from typing import Any
 
 from fastapi import FastAPI
 
-from kajitori.agent.runnable import Runnable
 from kajitori.cli.programs import program_for, programs_in
 from kajitori.cli.terminal import say, show_json
 from kajitori.core.errors import UsageError
 from kajitori.core.usage import LIMITS, Budget
 from kajitori.network.auth import HOW_TO_MAKE
 from kajitori.network.listening import WebServer, is_loopback, listen
+from kajitori.runtime.program import Runnable
 from kajitori.server import create_app
 from kajitori.server.tokens import VARIABLE, tokens_from
 

@@ -7,7 +7,6 @@ from argparse import Namespace
 from collections.abc import Iterable
 from typing import Any
 
-from kajitori.agent.runnable import ResumeOptions, Runnable
 from kajitori.channels.slack import Slack, manifest
 from kajitori.channels.slack.api import library_log, log
 from kajitori.cli.programs import program_for
@@ -16,6 +15,7 @@ from kajitori.cli.stopping import until_stopped
 from kajitori.cli.terminal import say, show_json
 from kajitori.cli.working import options_of
 from kajitori.core.errors import UsageError
+from kajitori.runtime.program import ResumeOptions, Runnable
 
 
 async def slack(arguments: Namespace) -> int:

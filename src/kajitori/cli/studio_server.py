@@ -15,7 +15,6 @@ from typing import Any
 from fastapi import FastAPI
 
 from kajitori.agent.agent import Agent
-from kajitori.agent.runnable import Runnable
 from kajitori.apps.language import system_language
 from kajitori.cli.dispatch import _telemetry
 from kajitori.cli.programs import _split, program_for, programs_in
@@ -24,6 +23,7 @@ from kajitori.core.errors import KajitoriError
 from kajitori.models import local
 from kajitori.models.providers import found_keys
 from kajitori.network.listening import WebServer
+from kajitori.runtime.program import Runnable
 from kajitori.studio import watching
 from kajitori.studio.app import create_studio
 from kajitori.studio.routes import Project

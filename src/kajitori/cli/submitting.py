@@ -8,18 +8,18 @@ from argparse import Namespace
 from typing import Any, NoReturn
 
 from kajitori import runs
-from kajitori.agent.handle import RunHandle
-from kajitori.agent.run import Run, RunState
-from kajitori.agent.runnable import Launch, ResumeOptions, Runnable, RunOptions
-from kajitori.agent.runner import Runner
 from kajitori.cli.progress import Progress, conclude, ways_to_attend
 from kajitori.cli.terminal import say, show, show_json
 from kajitori.core.errors import UsageError
 from kajitori.core.model import Model
 from kajitori.core.typed import Codec
 from kajitori.core.usage import Budget
+from kajitori.journal.journal import Journal, current_journal
 from kajitori.journal.outbox import fleet_queue
-from kajitori.journal.store import Store
+from kajitori.runtime.attempt import Attempt
+from kajitori.runtime.handle import RunHandle
+from kajitori.runtime.program import Launch, ResumeOptions, Runnable, RunOptions
+from kajitori.runtime.run import Run, RunState
 
 _LOCAL_FLAGS = ("dir", "packet", "on_ask", "mcp", "memory", "knowledge", "collection")
 
@@ -36,16 +36,16 @@ class AtWorkers(Runnable[Any]):
     def _can_travel(self, options: ResumeOptions) -> bool:
         return True
 
-    def _models(self, state: RunState | None, parent: Runner | None) -> list[Model]:
+    def _models(self, state: RunState | None, parent: Attempt | None) -> list[Model]:
         return []
 
-    async def _main(self, runner: Runner) -> NoReturn:
+    async def _main(self, attempt: Attempt) -> NoReturn:
         raise NotImplementedError("`_take_over` makes no runner")
 
     async def _take_over(
-        self, store: Store, run_id: str, options: ResumeOptions, parent: Runner | None = None
+        self, journal: Journal, run_id: str, options: ResumeOptions, parent: Attempt | None = None
     ) -> None:
-        if (await store.row(run_id)).status not in ("completed", "cancelled"):
+        if (await journal.row(run_id)).status not in ("completed", "cancelled"):
             raise UsageError(f"Run {run_id} is not one that the workers can take. Add --agent file.py:name.")
 
 
@@ -95,15 +95,15 @@ async def detach(program: Runnable[Any], launch: Launch, options: RunOptions, ar
 
 async def follow(arguments: Namespace) -> int:
     """`runs follow`, which only reads, and so works on a run in any process."""
-    store, progress = Store(), Progress(quiet=arguments.quiet, as_json=arguments.json)
-    progress.run_id = run_id = (await store.find(arguments.run)).id
+    journal, progress = current_journal(), Progress(quiet=arguments.quiet, as_json=arguments.json)
+    progress.run_id = run_id = (await journal.find(arguments.run)).id
     try:
-        async for event in RunHandle[Any](store, run_id, Codec(Any, "The output")).events():
+        async for event in RunHandle[Any](journal, run_id, Codec(Any, "The output")).events():
             progress(event)
     except asyncio.CancelledError:
         say(f"Run {run_id} is left as it is. {ways_to_attend(run_id)}")
         raise
     run = await runs.get(run_id)
-    if run.status == "running" and not await store.is_owned(run_id):
+    if run.status == "running" and not await journal.is_owned(run_id):
         say(f"Its process has gone. To go on: kajitori runs resume {run_id}")
     return await conclude(progress, run)

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from kajitori import telemetry
 from kajitori.cli.terminal import say, show, show_json
 from kajitori.core.errors import UsageError
-from kajitori.journal.store import Store
+from kajitori.journal.journal import current_journal
 from kajitori.telemetry.instrumenting import close_active, logs_only
 
 
@@ -49,7 +49,7 @@ def _flush_on_termination() -> None:
 
 
 async def trace(arguments: Namespace) -> int:
-    run_id = (await Store().find(arguments.run)).id
+    run_id = (await current_journal().find(arguments.run)).id
     sent = await telemetry.export(run_id, content=arguments.content or None)
     if arguments.json:
         show_json({"id": run_id, **sent._asdict()})

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from kajitori.agent.timeline import Span, timeline_of
 from kajitori.cli import wording
 from kajitori.core.text import shorten
-from kajitori.journal.store import Store
+from kajitori.journal.journal import Journal
+from kajitori.runtime.timeline import Span, timeline_of
 
 _DRAWN = 200  # of the steps under one
 
@@ -24,11 +24,11 @@ class Node:
     steps: list[Node] = field(default_factory=list)
 
 
-async def tree_of(store: Store, run_id: str) -> list[Node]:
+async def tree_of(journal: Journal, run_id: str) -> list[Node]:
     """Of a fork, only what came after it branched off."""
     top: list[Node] = []
     nodes: list[Node] = []
-    for span in await timeline_of(store, run_id):
+    for span in await timeline_of(journal, run_id):
         nodes.append(node := Node(span.step, _name(span), span.status, span.seconds, span.child))
         (top if span.parent is None else nodes[span.parent].steps).append(node)
     return top

@@ -8,11 +8,11 @@ from itertools import groupby
 
 from kajitori import runs
 from kajitori.cli import terminal
-from kajitori.journal.store import Store
+from kajitori.journal.journal import current_journal
 
 
 async def undo(arguments: Namespace) -> int:
-    run_id, is_preview = (await Store().find(arguments.run)).id, arguments.dry_run
+    run_id, is_preview = (await current_journal().find(arguments.run)).id, arguments.dry_run
     files = await runs.undo(
         run_id, paths=arguments.path, dry_run=is_preview, force=arguments.force, redo=arguments.redo
     )

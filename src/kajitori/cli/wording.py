@@ -7,12 +7,12 @@ import shlex
 from datetime import datetime
 from typing import Any
 
-from kajitori.agent.run import Run
 from kajitori.context.explanation import change_made_by
 from kajitori.core.events import Event, Pause
 from kajitori.core.messages import Message
 from kajitori.core.text import shorten
 from kajitori.core.usage import LIMITS, Usage
+from kajitori.runtime.run import Run
 
 EXIT_CODES = {"completed": 0, "paused": 3, "stopped": 4}
 _LINE = 110

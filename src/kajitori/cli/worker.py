@@ -11,7 +11,6 @@ from argparse import Namespace
 from collections.abc import AsyncIterator, Callable
 from typing import TYPE_CHECKING, Any
 
-from kajitori.agent.runnable import Runnable
 from kajitori.cli.programs import programs_in
 from kajitori.cli.terminal import say, show_json
 from kajitori.core.errors import UsageError
@@ -19,6 +18,7 @@ from kajitori.fleet import client
 from kajitori.fleet.rates import Rates
 from kajitori.journal.outbox import fleet_queue
 from kajitori.models import retries
+from kajitori.runtime.program import Runnable
 
 if TYPE_CHECKING:
     from kajitori.fleet.worker import Worker

@@ -11,11 +11,7 @@ from dataclasses import asdict
 from typing import Any, cast
 
 from kajitori import runs
-from kajitori.agent import commands
 from kajitori.agent.agent import Agent
-from kajitori.agent.inputs import MAX_INPUT_CHARACTERS, Item, to_message
-from kajitori.agent.run import Run
-from kajitori.agent.runnable import Launch, ResumeOptions, Runnable, RunOptions
 from kajitori.agent.workflow import Workflow
 from kajitori.cli import submitting
 from kajitori.cli.approvals import ask_inline
@@ -31,9 +27,13 @@ from kajitori.core.model import ModelSettings
 from kajitori.core.text import decode
 from kajitori.core.tools import Labelled
 from kajitori.core.usage import LIMITS, Budget
+from kajitori.journal.journal import current_journal
 from kajitori.journal.outbox import fleet_queue
 from kajitori.journal.rows import RunRow
-from kajitori.journal.store import Store
+from kajitori.runtime import commands
+from kajitori.runtime.inputs import MAX_INPUT_CHARACTERS, Item, to_message
+from kajitori.runtime.program import Launch, ResumeOptions, Runnable, RunOptions
+from kajitori.runtime.run import Run
 
 MAX_HANDOFF_BYTES = 1_000_000
 
@@ -95,7 +95,7 @@ def launch_of(program: Runnable[Any], given: list[Item]) -> Launch:
 
 
 async def resume(arguments: Namespace) -> int:
-    row = await Store().find(arguments.run)
+    row = await current_journal().find(arguments.run)
     progress = Progress(quiet=arguments.quiet, as_json=arguments.json)
     decision = None
     if arguments.answer is not None:
@@ -109,14 +109,14 @@ async def resume(arguments: Namespace) -> int:
         raise UsageError("--pause, --note and --result go with a decision, such as: resume ID approve.")
     if row.status in FINAL:
         say(f"Run {row.id} is {row.status} already, so nothing was run.")
-        (created,) = await Store().events(row.id, upto=1)
+        (created,) = await current_journal().events(row.id, upto=1)
         if str(created.data.get("entry")).startswith("kajitori.apps.") and not (row.imported or row.parent):
             # Our own code is safe to load, and knows how its report is shown.
             return await report(progress, (await program_of(row, None, None)).resume(row.id))
         return await report(progress, runs.get(row.id))
-    is_in_fleet = await Store().in_fleet(row.id)
+    is_in_fleet = await current_journal().in_fleet(row.id)
     program, options = await _program_to_go_on(row, arguments, is_in_fleet), options_of(arguments, progress)
-    await program._check_can_resume(Store(), row.id, options)
+    await program._check_can_resume(current_journal(), row.id, options)
     if is_in_fleet:  # a decision alone would wake the run, before the rest of this command had reached it
         progress.run_id, is_first = row.id, not (decision and await _is_answered(row.id, decision))
     else:
@@ -128,7 +128,7 @@ async def resume(arguments: Namespace) -> int:
 
 async def _is_answered(run_id: str, decision: Decision) -> bool:
     meant = [pause for pause in (await runs.get(run_id)).pauses if decision.pause in (None, pause.id)]
-    return len(meant) == 1 and await Store().answered(meant[0].id)
+    return len(meant) == 1 and await current_journal().answered(meant[0].id)
 
 
 async def _program_to_go_on(row: RunRow, arguments: Namespace, is_for_workers: bool) -> Runnable[Any]:
@@ -141,18 +141,20 @@ async def _program_to_go_on(row: RunRow, arguments: Namespace, is_for_workers: b
 
 
 async def fork(arguments: Namespace) -> int:
-    row = await Store().find(arguments.run)
+    row = await current_journal().find(arguments.run)
     if arguments.no_run:
         branch = await runs.fork(
             row.id, arguments.at, model=arguments.model, repeat_effects=arguments.repeat_effects
         )
         show_json(branch.to_data()) if arguments.json else show(branch.id)
         return 0
-    program = await _program_to_go_on(row, arguments, bool(fleet_queue()) and await Store().in_fleet(row.id))
+    program = await _program_to_go_on(
+        row, arguments, bool(fleet_queue()) and await current_journal().in_fleet(row.id)
+    )
     progress = Progress(quiet=arguments.quiet, as_json=arguments.json)
     options = options_of(arguments, progress)
     program._check(cast(RunOptions, options), None)
-    await program._check_is_equipped(Store(), row.id, options)
+    await program._check_is_equipped(current_journal(), row.id, options)
     branch = await runs.fork(
         row.id, arguments.at, model=arguments.model, repeat_effects=arguments.repeat_effects
     )
@@ -161,7 +163,7 @@ async def fork(arguments: Namespace) -> int:
 
 
 async def replay(arguments: Namespace) -> int:
-    row = await Store().find(arguments.run)
+    row = await current_journal().find(arguments.run)
     result = await (await program_of(row, arguments.agent, arguments.dir)).replay(row.id)
     if arguments.json:
         show_json({"id": row.id, "same": result.same, **asdict(result)})
@@ -171,7 +173,7 @@ async def replay(arguments: Namespace) -> int:
 
 
 async def handoff(arguments: Namespace) -> int:
-    row = await Store().find(arguments.run)
+    row = await current_journal().find(arguments.run)
     progress = Progress(quiet=False, as_json=True)
     document = await runs.handoff(row.id, model=arguments.model, on_event=progress)
     progress.clear()
@@ -180,7 +182,7 @@ async def handoff(arguments: Namespace) -> int:
     else:
         show_bytes(document.to_markdown().encode() + b"\n")
     if arguments.end:
-        await commands.cancel(Store(), row.id, "It was handed off.")
+        await commands.cancel(current_journal(), row.id, "It was handed off.")
     return 0
 
 

@@ -14,8 +14,8 @@ from typing import Any
 from kajitori.core.events import Event
 from kajitori.core.labels import kind_of
 from kajitori.journal import chain, tombstones
+from kajitori.journal.journal import Journal
 from kajitori.journal.rows import RunRow
-from kajitori.journal.store import Store
 
 Entry = dict[str, Any]
 KINDS = (
@@ -38,33 +38,33 @@ class AuditLog:
 
 
 async def audit(
-    store: Store, *, run_id: str | None = None, user: str | None = None, since: datetime | None = None
+    journal: Journal, *, run_id: str | None = None, user: str | None = None, since: datetime | None = None
 ) -> AuditLog:
     if run_id:
-        rows = await store.reach(
-            [await store.row(run_id, deleted=True)], "parent = ?", through_tombstones=True
+        rows = await journal.reach(
+            [await journal.row(run_id, deleted=True)], "parent = ?", through_tombstones=True
         )
     else:
-        rows = await store.all_rows()
-    tag = None if user is None else chain.tag(await store.key(), user)
+        rows = await journal.all_rows()
+    tag = None if user is None else chain.tag(await journal.key(), user)
     tampering: list[str] = []
     entries: list[Entry] = []
     # A deleted run leaves its row, so a gap is a run that was removed behind the journal's back.
     if not run_id and rows and (missing := rows[-1].n - len(rows)):
         tampering.append(f"{missing} of the journal's runs have been removed from it.")
     for row in rows:
-        if (seq := await store.first_tampered(row)) is not None:
+        if (seq := await journal.first_tampered(row)) is not None:
             tampering.append(f"Event {seq} of run {row.id} is not as it was written.")
         elif row.erased:
-            remains = await store.database.submit(partial(tombstones.remains_of, row=row))
+            remains = await journal.database.submit(partial(tombstones.remains_of, row=row))
             if user is None or (remains and remains.owner == tag):
                 entries += _of_deleted(row, remains, user)
         else:
-            events = await store.events(row.id)
+            events = await journal.events(row.id)
             entries += [entry for entry in _entries(row, events) if user in (None, entry["user"])]
     entries = [entry for entry in entries if not since or datetime.fromisoformat(entry["time"]) >= since]
     entries.sort(key=lambda entry: entry["time"])
-    return AuditLog(list(_sealed(entries, await store.key())), tampering)
+    return AuditLog(list(_sealed(entries, await journal.key())), tampering)
 
 
 def impersonal(data: dict[str, Any]) -> dict[str, Any]:

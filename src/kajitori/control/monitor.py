@@ -12,7 +12,7 @@ from weakref import WeakKeyDictionary
 from kajitori.core.capability import Capability, RunContext
 from kajitori.core.errors import UsageError
 from kajitori.core.events import Event
-from kajitori.journal.store import Store
+from kajitori.journal.journal import current_journal
 
 _MINUTE = 60.0
 
@@ -108,8 +108,8 @@ async def _of_sub_agents(ctx: RunContext) -> list[list[Event]]:
     """The steps of each from before this execution. Those still to come arrive through `on_event`."""
     if not any(event.kind == "child.started" for event in ctx.events):
         return []
-    store = Store()
+    journal = current_journal()
     return [
-        [event for event in await store.events(row.id, after=row.base_seq or 0) if event.step]
-        for row in await store.descendants(ctx.run_id)
+        [event for event in await journal.events(row.id, after=row.base_seq or 0) if event.step]
+        for row in await journal.descendants(ctx.run_id)
     ]

@@ -1,9 +1,19 @@
-"""The names of end users: the people for whom one user, such as a chat front end with a token, makes requests."""
+"""This module checks the names of users, and relates end users to the user who makes requests for them."""
 
 from __future__ import annotations
 
+from kajitori.core.errors import UsageError
+from kajitori.core.text import mend
+
+DEFAULT_USER = "default"
+MAX_NAME_CHARACTERS = 500
 # No end of it is also a start of it, so its first place in a name is always where the holder's name ends.
 END_USER = "/end-user:"
+
+
+def check_name(what: str, value: object) -> None:
+    if not (isinstance(value, str) and 0 < len(value) <= MAX_NAME_CHARACTERS and mend(value) == value):
+        raise UsageError(f"{what} is a string of 1 to {MAX_NAME_CHARACTERS} characters; got {value!r:.80}.")
 
 
 def end_user_of(holder: str, name: str) -> str:

@@ -7,11 +7,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from kajitori.agent.output import FINAL_ANSWER
-from kajitori.agent.run import Run, load, shown_output
 from kajitori.core.events import Event
 from kajitori.core.messages import Message, ToolCall
 from kajitori.core.text import dump
-from kajitori.journal.store import Store
+from kajitori.journal.journal import current_journal
+from kajitori.runtime.run import Run, load, shown_output
 
 LEFT_WAITING = "It was a trial of an eval, which answers no pause."
 _GIVEN = ("packet", "recall", "working memory", "skill")
@@ -44,9 +44,9 @@ def as_text(value: Any) -> str:
 
 
 async def answer_of(run_id: str) -> Answer:
-    store = Store()
-    run, own = await load(store, run_id), await store.events(run_id)
-    journals = [own, *[await store.events(row.id) for row in await store.descendants(run_id)]]
+    journal = current_journal()
+    run, own = await load(journal, run_id), await journal.events(run_id)
+    journals = [own, *[await journal.events(row.id) for row in await journal.descendants(run_id)]]
     events = sorted((event for journal in journals for event in journal), key=lambda event: event.time)
     started = {(event.run_id, event.step): event for event in events if event.kind == "tool.started"}
     barred = {(event.run_id, event.step): event for event in events if event.kind == "gate.decided"}

@@ -13,10 +13,10 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
-from kajitori.agent import entry
 from kajitori.control.packet.problems import nearest, quotable
 from kajitori.core.errors import UsageError
 from kajitori.core.yaml_reader import Problem, bare
+from kajitori.runtime import entry
 
 CHECKS = (
     *("expected", "contains", "contains_any", "not_contains", "schema", "tools", "forbidden_tools"),

@@ -16,9 +16,6 @@ from typing import Any, TypedDict, Unpack, cast
 
 from filelock import FileLock, Timeout
 
-from kajitori.agent import blocking, entry
-from kajitori.agent.runnable import ResumeOptions, RunOptions, _check_options
-from kajitori.agent.runner import enclosing
 from kajitori.core.errors import KajitoriError, RunNotFound, UsageError
 from kajitori.core.model import Listener, Model, ModelSettings
 from kajitori.core.threads import in_thread
@@ -32,8 +29,11 @@ from kajitori.evals.results import Result, Trial
 from kajitori.evals.scorers import unanswered
 from kajitori.evals.trials import Task, run_trial, scored, task_of
 from kajitori.evals.variants import Agents, Variant, variants_of
-from kajitori.journal.store import Store
+from kajitori.journal.journal import current_journal
 from kajitori.models.local import LocalModel
+from kajitori.runtime import blocking, entry
+from kajitori.runtime.attempt import enclosing
+from kajitori.runtime.program import ResumeOptions, RunOptions, _check_options
 
 MAX_REPEATS = 100
 MAX_TRIALS = 100_000
@@ -180,7 +180,7 @@ async def _rescored(task: Task, trial: Trial, judge: Judge) -> Trial:
 
 async def _recorded(task: Task, judge: Judge) -> _Work:
     try:
-        row = await Store().find(task.case.run or "")
+        row = await current_journal().find(task.case.run or "")
     except RunNotFound as error:
         raise UsageError(f"{task.case.place}: {error}") from None
     return partial(scored, task.blank(RECORDED, 1), task.case, row.id, judge)

@@ -13,7 +13,6 @@ from typing import Any, Literal
 from pydantic import BaseModel, Field, create_model
 
 from kajitori.agent.agent import Agent
-from kajitori.agent.run import Run, load
 from kajitori.core.capability import Capability, RunContext
 from kajitori.core.errors import KajitoriError, RunFailed, RunNotFound
 from kajitori.core.labels import Label
@@ -25,9 +24,10 @@ from kajitori.evals.answers import Answer, as_text
 from kajitori.evals.cases import digest
 from kajitori.evals.results import Score
 from kajitori.journal import rows
-from kajitori.journal.store import Store
+from kajitori.journal.journal import current_journal
 from kajitori.models import resolve
 from kajitori.models.local import LocalModel
+from kajitori.runtime.run import Run, load
 
 _SOURCE_TOKENS, _SMALL_SOURCE_TOKENS = 30_000, 1_000
 _PIECE, _OVERLAP = 800, 100
@@ -162,13 +162,13 @@ class _Material(Capability):
 
 async def _earlier(key: str) -> tuple[str, Run[Any] | None]:
     """The id for this question, and its run if there is one. A try that failed or was deleted is passed over."""
-    store = Store()
+    journal = current_journal()
     for attempt in itertools.count(1):
         run_id = f"judge-{key}-{attempt}"
         try:
-            run = await load(store, run_id)
+            run = await load(journal, run_id)
         except RunNotFound:
-            if not await store.database.submit(partial(rows.lookup, run_id=run_id)):
+            if not await journal.database.submit(partial(rows.lookup, run_id=run_id)):
                 return run_id, None
         else:
             if run.status in ("completed", "queued", "running"):

@@ -19,7 +19,7 @@ from kajitori.core.yaml_reader import Problem
 from kajitori.evals.answers import answer_of, as_text
 from kajitori.evals.cases import field_named
 from kajitori.evals.reading import MAX_BYTES, delimiter_of, format_of, parse_cases
-from kajitori.journal.store import Store
+from kajitori.journal.journal import current_journal
 from kajitori.text import read_bytes, read_text
 
 
@@ -53,9 +53,9 @@ async def add_case(
 
 
 async def _fields(run_id: str, expected: str | None) -> dict[str, Any]:
-    store = Store()
-    row = await store.find(run_id)
-    answer, events = await answer_of(row.id), await store.events(row.id)
+    journal = current_journal()
+    row = await journal.find(run_id)
+    answer, events = await answer_of(row.id), await journal.events(row.id)
     created = events[0].data
     if any(part["type"] != "text" for part in created.get("message", {}).get("parts", ())):
         raise UsageError(f"Run {row.id} was given an image, which a cases file cannot hold.")

@@ -22,7 +22,7 @@ from kajitori.core.threads import in_thread
 from kajitori.evals.answers import answer_of
 from kajitori.evals.judging import Judge
 from kajitori.evals.results import Lint, Result, Score, Trial
-from kajitori.journal.store import Store
+from kajitori.journal.journal import current_journal
 
 VERSION = 1
 _ID = re.compile("[0-9a-f]{1,12}")
@@ -111,13 +111,13 @@ async def journalled(trial: Trial, *, whole: bool = False) -> Trial:
     words = {"why": [score.why for score in trial.scores], "expected": trial.expected}
     if whole:
         words |= {"input": trial.input, "output": trial.output}
-    store = Store()
+    journal = current_journal()
     try:
-        user = (await store.row(trial.run_id)).user
+        user = (await journal.row(trial.run_id)).user
     except RunNotFound:
         return trial
     created = {"name": "scores", "user": user, "parent": trial.run_id, "seed": secrets.token_hex(16)}
-    lease = await store.create(secrets.token_hex(12), {**created, "arguments": {}})
+    lease = await journal.create(secrets.token_hex(12), {**created, "arguments": {}})
     assert lease is not None
     try:
         await lease.commit("run.completed", "", {"output": words})
@@ -134,7 +134,7 @@ async def _with_words(trial: Trial, *, is_suite: bool) -> Trial:
             answer = await answer_of(trial.run_id)
             trial = replace(trial, input=answer.input, output=answer.output)
         if trial.record:
-            words = dict((await Store().events(trial.record))[-1].data["output"])
+            words = dict((await current_journal().events(trial.record))[-1].data["output"])
             scores = zip(trial.scores, words.pop("why"), strict=True)
             trial = replace(trial, scores=tuple(replace(score, why=why) for score, why in scores), **words)
     except RunNotFound:

@@ -13,9 +13,7 @@ from typing import Any, cast
 
 from pydantic_core import to_json
 
-from kajitori.agent import commands, entry
 from kajitori.agent.agent import Agent
-from kajitori.agent.runnable import Launch, Runnable, RunOptions
 from kajitori.agent.workflow import Workflow
 from kajitori.core.errors import Blocked, RunFailed, RunNotFound, UsageError
 from kajitori.core.events import Event
@@ -28,7 +26,9 @@ from kajitori.evals.packets import PacketCase, packet_case
 from kajitori.evals.results import Score, Trial
 from kajitori.evals.scorers import scores_of, unanswered
 from kajitori.evals.variants import Variant
-from kajitori.journal.store import Store
+from kajitori.journal.journal import current_journal
+from kajitori.runtime import commands, entry
+from kajitori.runtime.program import Launch, Runnable, RunOptions
 
 
 @dataclass(frozen=True, slots=True)
@@ -97,12 +97,12 @@ async def scored(trial: Trial, case: Case, run_id: str, judge: Judge) -> Trial:
 
 
 async def _work(variant: Variant, task: Task, run_id: str, copy: Path) -> None:
-    store = Store()
+    journal = current_journal()
     try:
-        events = await store.events(run_id)
+        events = await journal.events(run_id)
     except RunNotFound:
         events = []
-    if not events or _was_cut_short(events) or (await store.row(run_id)).status in ("queued", "running"):
+    if not events or _was_cut_short(events) or (await journal.row(run_id)).status in ("queued", "running"):
         program, asked = await _equipped(variant.program, task, copy)
         if program._goes_to_fleet(variant.options):
             program = _kept_here(program)
@@ -113,8 +113,8 @@ async def _work(variant: Variant, task: Task, run_id: str, copy: Path) -> None:
                 await program.resume(run_id, **variant.options)
             else:
                 await program._run(_launch(program, asked), options)
-    if (await store.row(run_id)).status == "paused":  # or it would wait among the real approvals
-        await commands.cancel(store, run_id, LEFT_WAITING)
+    if (await journal.row(run_id)).status == "paused":  # or it would wait among the real approvals
+        await commands.cancel(journal, run_id, LEFT_WAITING)
 
 
 def _kept_here(program: Runnable[Any]) -> Runnable[Any]:

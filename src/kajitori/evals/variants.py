@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from kajitori.agent.agent import Agent
-from kajitori.agent.runnable import ResumeOptions, Runnable
 from kajitori.core.errors import UsageError
 from kajitori.core.model import Model
 from kajitori.evals.cases import digest
 from kajitori.models import resolve
+from kajitori.runtime.program import ResumeOptions, Runnable
 
 MAX_VARIANTS = 20
 Agents = Runnable[Any] | Sequence[Runnable[Any]] | Mapping[str, Runnable[Any]]

@@ -11,20 +11,21 @@ from collections.abc import Mapping, Sequence
 from datetime import datetime
 from typing import Any
 
-from kajitori.agent import commands, halting, station
-from kajitori.agent.run import RunState
-from kajitori.agent.runnable import Runnable
-from kajitori.agent.runner import Runner
+from kajitori.agent import halting, station
 from kajitori.core.errors import RunBusy, RunFailed, UsageError
 from kajitori.core.events import FINAL, STATUS_AFTER, Event, Pause
+from kajitori.durable.execution import INTERRUPTED, Execution
 from kajitori.fleet.delivery import Rest
-from kajitori.fleet.rebuilding import Lacking, check_loaded, runner_for
+from kajitori.fleet.rebuilding import Lacking, attempt_for, check_loaded
 from kajitori.fleet.tickets import Ticket, Tickets
 from kajitori.journal import outbox
-from kajitori.journal.execution import INTERRUPTED, Execution
-from kajitori.journal.log import Lease
+from kajitori.journal.journal import Journal
+from kajitori.journal.log import RunWriter
 from kajitori.journal.rows import RunRow
-from kajitori.journal.store import Store
+from kajitori.runtime import commands
+from kajitori.runtime.attempt import Attempt
+from kajitori.runtime.program import Runnable
+from kajitori.runtime.run import RunState
 
 MAX_TRIES = 5  # executions in a row that are cut short before they finish a step
 MAX_ALL_TRIES = 50
@@ -39,11 +40,11 @@ _jitter = random.SystemRandom()
 
 
 class Advancer:
-    def __init__(self, store: Store, programs: Mapping[str, Runnable[Any]]) -> None:
-        self.runners: dict[str, Runner] = {}
+    def __init__(self, journal: Journal, programs: Mapping[str, Runnable[Any]]) -> None:
+        self.attempts: dict[str, Attempt] = {}
         self.is_draining = False
         self.rested = 0
-        self._store, self._programs, self._tickets = store, programs, Tickets(store)
+        self._journal, self._programs, self._tickets = journal, programs, Tickets(journal)
         # Runs that died together are tried one at a time, so that only the one that kills is given up.
         self._suspect: str | None = None
         self._trial_ends = 0.0
@@ -55,11 +56,11 @@ class Advancer:
         first = await self._tickets.read(run_id)
         if first is None:
             return Rest("gone")
-        row = await self._store.row(run_id)
+        row = await self._journal.row(run_id)
         if not first.is_due:
             return Rest(row.status, first.wait)
         if row.status == "cancelled":  # whoever cancelled it may have died before its sub-agents
-            await commands.cancel_descendants(self._store, run_id, "It was cancelled.")
+            await commands.cancel_descendants(self._journal, run_id, "It was cancelled.")
         if row.status in FINAL:
             return await self._rest(row, first.asked, row.status, None)
         if ahead := await self._turns_ahead(row):
@@ -72,26 +73,26 @@ class Advancer:
             lease.release()
             self._acquit(run_id)
 
-    async def _with_lease(self, row: RunRow, lease: Lease, asked: int) -> Rest:
+    async def _with_lease(self, row: RunRow, lease: RunWriter, asked: int) -> Rest:
         state, ticket = RunState(lease.events), await self._tickets.read(row.id)
         if ticket is None or not ticket.is_due:
             return Rest(state.status, ticket.wait if ticket else None)
         if "cancel" in lease.inbox and state.status not in FINAL:  # by a process that did not see it through
             reason = lease.inbox["cancel"].data["reason"]
             lease.release()
-            await commands.cancel(self._store, row.id, reason)
+            await commands.cancel(self._journal, row.id, reason)
             return await self._rest(row, asked, "cancelled", None)
         if not await self._may_go_on(state, lease.events, ticket):
             return await self._rest(row, asked, state.status, _next_deadline(state), lease.events)
         try:
-            runner = await self._runner(row, lease, ticket)
+            attempt = await self._attempt(row, lease, ticket)
         except UsageError as error:
             await Execution(lease).record_afterwards("run.failed", str(error))
             _log.warning("Run %s has failed: %s", row.id, error)
             return await self._rest(row, asked, "failed", None, lease.events)
-        if runner is None:
+        if attempt is None:
             return Rest(state.status, _jitter.uniform(0.5, 2.0))
-        return await self._drive(row, runner, asked)
+        return await self._drive(row, attempt, asked)
 
     async def _may_go_on(self, state: RunState, events: list[Event], ticket: Ticket) -> bool:
         if state.status in FINAL:
@@ -103,7 +104,7 @@ class Advancer:
         if state.status != "paused":
             return False
         for pause in (Pause(**each) for each in state.ended["pauses"]):
-            if pause.has_expired or await self._store.answered(pause.id):
+            if pause.has_expired or await self._journal.answered(pause.id):
                 return True
             if pause.run_id != state.created.run_id and await self._is_cancelled(pause.run_id):
                 return True
@@ -111,10 +112,10 @@ class Advancer:
 
     async def _is_cancelled(self, run_id: str) -> bool:
         """Or about to be: the wake comes with the command, before the run has acted on it."""
-        is_told = any(command.kind == "cancel" for command in await self._store.waiting(run_id))
-        return is_told or (await self._store.row(run_id)).status == "cancelled"
+        is_told = any(command.kind == "cancel" for command in await self._journal.waiting(run_id))
+        return is_told or (await self._journal.row(run_id)).status == "cancelled"
 
-    async def _runner(self, row: RunRow, lease: Lease, ticket: Ticket) -> Runner | None:
+    async def _attempt(self, row: RunRow, lease: RunWriter, ticket: Ticket) -> Attempt | None:
         """None if it is to be tried again soon. Raises `UsageError` if it cannot go on."""
         if ticket.tries >= MAX_TRIES or ticket.all_tries >= MAX_ALL_TRIES:
             raise UsageError(
@@ -122,7 +123,7 @@ class Advancer:
                 "tried again. Look for the cause in the workers' logs, and then resume it."
             )
         try:
-            await check_loaded(self._store, self._programs, row)
+            await check_loaded(self._journal, self._programs, row)
         except Lacking as lacking:
             if (seconds := await self._tickets.lacked_for(row.id)) > LACKING_SECONDS:
                 raise
@@ -137,28 +138,30 @@ class Advancer:
             self._suspect, self._trial_ends = row.id, time.monotonic() + _TRIAL_SECONDS
         await self._tickets.count_try(row.id)
         is_new = ticket.resume_seq is not None and _last_seq(lease.events, "run.started") <= ticket.resume_seq
-        runner = await runner_for(self._store, self._programs, row, lease, ticket.overrides if is_new else {})
+        attempt = await attempt_for(
+            self._journal, self._programs, row, lease, ticket.overrides if is_new else {}
+        )
         if ticket.all_tries:
-            self._watch_for_progress(runner)
-        return runner
+            self._watch_for_progress(attempt)
+        return attempt
 
-    async def _drive(self, row: RunRow, runner: Runner, asked: int) -> Rest:
+    async def _drive(self, row: RunRow, attempt: Attempt, asked: int) -> Rest:
         began = time.time()
-        self.runners[row.id] = runner
+        self.attempts[row.id] = attempt
         try:
             with contextlib.suppress(RunFailed):
-                await runner.drive()
+                await attempt.drive()
         finally:
-            if self.runners.get(row.id) is runner:
-                del self.runners[row.id]
-        state = runner.state
+            if self.attempts.get(row.id) is attempt:
+                del self.attempts[row.id]
+        state = attempt.state
         if state.status == "stopped" and state.ended["cause"] == INTERRUPTED.cause:
             if state.ended["reason"] != station.HANDOVER.reason:
                 return Rest(state.status, 0)
             await self._tickets.count_try(row.id, -1)
             return Rest(state.status, 0)
         return await self._rest(
-            row, asked, state.status, _next_deadline(state, after=began), runner.log.events
+            row, asked, state.status, _next_deadline(state, after=began), attempt.log.events
         )
 
     async def _rest(
@@ -167,7 +170,7 @@ class Advancer:
         if status != "cancelled":
             # An earlier execution may have left sub-agents at work, which this one never got as far as.
             with station.waiting_for_a_run():
-                await halting.stop_children(self._store, row.id, events, "effects")
+                await halting.stop_children(self._journal, row.id, events, "effects")
         wait = None if row.parent else wait  # a sub-agent's deadlines are its root's too
         await self._tickets.rest(row.id, asked, wait)
         if row.thread:
@@ -184,20 +187,20 @@ class Advancer:
                 AND status NOT IN ('completed', 'cancelled') AND {outbox.AT_WORK}
         """
         values = (row.user, row.thread, row.n)
-        return int(await self._store.database.submit(lambda db: db.execute(query, values).fetchone()[0]))
+        return int(await self._journal.database.submit(lambda db: db.execute(query, values).fetchone()[0]))
 
-    async def _claim(self, run_id: str) -> Lease | None:
+    async def _claim(self, run_id: str) -> RunWriter | None:
         """None if another's lease lasts. That is waited out in Temporal, where it holds no slot."""
         deadline = time.monotonic() + _CLAIM_SECONDS
         while not self.is_draining and time.monotonic() < deadline:
             try:
-                return await self._store.claim(run_id)
+                return await self._journal.claim(run_id)
             except RunBusy:
                 await asyncio.sleep(0.05)
         return None
 
-    def _watch_for_progress(self, runner: Runner) -> None:
-        run_id, listeners = runner.log.run_id, runner.log.listeners
+    def _watch_for_progress(self, attempt: Attempt) -> None:
+        run_id, listeners = attempt.log.run_id, attempt.log.listeners
 
         def hear(event: Event) -> None:
             if event.kind in _PROGRESS:

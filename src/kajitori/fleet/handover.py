@@ -2,22 +2,22 @@
 
 from __future__ import annotations
 
-from kajitori.agent.runner import Runner
 from kajitori.agent.station import HANDOVER
-from kajitori.journal.execution import Execution
+from kajitori.durable.execution import Execution
+from kajitori.runtime.attempt import Attempt
 
 
-def hand_over(runner: Runner) -> None:
+def hand_over(attempt: Attempt) -> None:
     """At the first moment when no effect is under way. A model call is dropped, and made again elsewhere.
 
     Halting at once would spare an effect too, but not one that has steps or sub-agents still to come inside it.
     """
 
     def look(_: object = None) -> None:
-        if not _is_in_an_effect(runner.execution):
-            runner.execution.halt(HANDOVER)
+        if not _is_in_an_effect(attempt.execution):
+            attempt.execution.halt(HANDOVER)
 
-    runner.log.listeners.append(look)
+    attempt.log.listeners.append(look)
     look()
 
 

@@ -8,7 +8,7 @@ import unicodedata
 from collections.abc import Sequence
 
 from kajitori.core.errors import UsageError
-from kajitori.journal.store import Store
+from kajitori.journal.journal import current_journal
 
 _UNITS = {"s": 1, "sec": 1, "second": 1, "m": 60, "min": 60, "minute": 60, "h": 3_600, "hour": 3_600}
 _RATE = re.compile(r"([^\s=]{1,200})\s?=\s?([0-9]{1,9}(?:\.[0-9]{1,6})?)\s?/\s?([a-z]{1,6})")
@@ -33,7 +33,7 @@ class Rates:
 
 
 async def _next_turn(name: str, gap: float) -> float:
-    database = Store().database
+    database = current_journal().database
     values = f"{name} {gap:g}", gap  # a limit that is raised does not wait behind the turns of the old one
     return float(await database.submit(lambda db: db.execute(_NEXT_TURN, values).fetchone()[0]))
 

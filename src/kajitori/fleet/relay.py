@@ -18,7 +18,7 @@ from kajitori.fleet import client
 from kajitori.fleet.delivery import SIGNAL, Delivery, Order, journal_tag, workflow_id
 from kajitori.journal import outbox
 from kajitori.journal.database import Connection
-from kajitori.journal.store import Store
+from kajitori.journal.journal import Journal
 
 BATCH = 50
 _CALL_SECONDS = 5.0
@@ -35,7 +35,7 @@ class _Row(NamedTuple):
     is_unsent: bool
 
 
-async def relay_now(store: Store, run_id: str) -> None:
+async def relay_now(journal: Journal, run_id: str) -> None:
     """Never fails: what is in the outbox is safe, and a worker relays it once Temporal is back."""
 
     def unsent(connection: Connection) -> list[_Row]:
@@ -45,8 +45,8 @@ async def relay_now(store: Store, run_id: str) -> None:
     if time.monotonic() < _down_until.get(address := client.address(), 0):
         return
     try:
-        for row in await store.database.submit(unsent):
-            await _deliver(store, await client.connect(), row)
+        for row in await journal.database.submit(unsent):
+            await _deliver(journal, await client.connect(), row)
         _down_until.pop(address, None)
     except (KajitoriError, RPCError, TimeoutError) as error:
         if address not in _down_until:
@@ -54,7 +54,7 @@ async def relay_now(store: Store, run_id: str) -> None:
         _down_until[address] = time.monotonic() + _CALL_SECONDS
 
 
-async def relay_leftovers(store: Store, temporal: Client, queue: str) -> int:
+async def relay_leftovers(journal: Journal, temporal: Client, queue: str) -> int:
     """What nobody has sent, and what has been due for so long that its workflow may be lost. Says how many."""
 
     def take(connection: Connection) -> list[_Row]:
@@ -68,9 +68,9 @@ async def relay_leftovers(store: Store, temporal: Client, queue: str) -> int:
         """
         return [_Row(*row) for row in connection.execute(query, (queue, _CALL_SECONDS))]
 
-    taken = await store.database.submit(take)  # one statement, which needs no turn
+    taken = await journal.database.submit(take)  # one statement, which needs no turn
     for outcome in await asyncio.gather(
-        *(_deliver(store, temporal, row) for row in taken), return_exceptions=True
+        *(_deliver(journal, temporal, row) for row in taken), return_exceptions=True
     ):
         if outcome:
             raise outcome
@@ -83,8 +83,8 @@ def why(error: BaseException) -> str:
     return f"Temporal at {client.address()} failed: {shorten(str(error), 200) or 'it does not answer'}."
 
 
-async def _deliver(store: Store, temporal: Client, row: _Row) -> None:
-    database = store.database
+async def _deliver(journal: Journal, temporal: Client, row: _Row) -> None:
+    database = journal.database
     order = Order(row.run_id, journal_tag(database.key), database.lease_seconds)
     async with asyncio.timeout(_CALL_SECONDS):
         await temporal.start_workflow(

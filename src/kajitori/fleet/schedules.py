@@ -16,15 +16,15 @@ from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
 from temporalio.service import RPCError, RPCStatusCode
 
 from kajitori.agent.agent import Agent
-from kajitori.agent.inputs import DEFAULT_USER
-from kajitori.agent.runnable import Runnable, RunOptions
 from kajitori.agent.workflow import Workflow
 from kajitori.core.errors import JournalError, KajitoriError, UsageError
 from kajitori.core.model import ModelSettings
 from kajitori.core.usage import Budget
+from kajitori.core.users import DEFAULT_USER
 from kajitori.fleet.calendars import spec_of
 from kajitori.fleet.client import connect
-from kajitori.journal.store import Store
+from kajitori.journal.journal import current_journal
+from kajitori.runtime.program import Runnable, RunOptions
 from kajitori.schedule import Schedule, stamp
 
 _START_SLOT = "kajitori.start_slot"
@@ -144,7 +144,7 @@ async def start_due(kept: Kept, programs: Mapping[str, Runnable[Any]], now: date
     job, slot = kept.job, kept.job.times.last(now)
     if slot.timestamp() <= kept.served:
         return
-    if kept.run and await Store().is_owned(kept.run):
+    if kept.run and await current_journal().is_owned(kept.run):
         raise _later(f"Run {kept.run} is still at work.")
     if job.agent not in programs:
         _log.warning("The schedule %s runs %s, which this worker does not have.", kept.name, job.agent)
@@ -197,7 +197,7 @@ def _raise_unless_missing(error: RPCError, kept: Kept) -> None:
 
 async def _select(name: str | None) -> list[Kept]:
     query = "SELECT name, queue, job, served, run FROM schedules WHERE coalesce(name = ?, true) ORDER BY name"
-    rows = await Store().database.submit(lambda db: db.execute(query, (name,)).fetchall())
+    rows = await current_journal().database.submit(lambda db: db.execute(query, (name,)).fetchall())
     try:
         return [Kept(name, queue, Job.model_validate_json(job), *rest) for name, queue, job, *rest in rows]
     except ValidationError:
@@ -205,4 +205,6 @@ async def _select(name: str | None) -> list[Kept]:
 
 
 async def _change(query: str, *values: object) -> None:
-    await Store().database.submit(lambda db: db.execute(query, values).rowcount, "fsync", about="\0schedules")
+    await current_journal().database.submit(
+        lambda db: db.execute(query, values).rowcount, "fsync", about="\0schedules"
+    )

@@ -7,9 +7,9 @@ from typing import Any
 
 from pydantic_core import from_json
 
+from kajitori.journal.journal import Journal
 from kajitori.journal.outbox import PENDING
 from kajitori.journal.rows import RunRow
-from kajitori.journal.store import Store
 
 _WAIT = "greatest(0.05, extract(epoch FROM wake_at - now()))::float8"
 
@@ -29,8 +29,8 @@ class Ticket:
 class Tickets:
     """Each change is one statement, which the server orders by itself."""
 
-    def __init__(self, store: Store) -> None:
-        self._database = store.database
+    def __init__(self, journal: Journal) -> None:
+        self._database = journal.database
 
     async def read(self, run_id: str) -> Ticket | None:
         """None if the run has left the fleet, or was deleted."""

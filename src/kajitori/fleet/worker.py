@@ -25,17 +25,17 @@ from temporalio.worker import (
 from temporalio.worker import Worker as Poller
 
 from kajitori.agent import station
-from kajitori.agent.runnable import Runnable
-from kajitori.agent.runner import Runner, at_work
 from kajitori.core.errors import KajitoriError, RunNotFound
+from kajitori.durable.execution import INTERRUPTED, STOPPED_BY_PARENT
 from kajitori.fleet import client, relay, schedules
 from kajitori.fleet.advancing import Advancer
 from kajitori.fleet.delivery import ADVANCE, Delivery, Order, Rest, journal_tag
 from kajitori.fleet.handover import hand_over
 from kajitori.fleet.slots import Slot, Slots
 from kajitori.fleet.tickets import Tickets
-from kajitori.journal.execution import INTERRUPTED, STOPPED_BY_PARENT
-from kajitori.journal.store import Store
+from kajitori.journal.journal import current_journal
+from kajitori.runtime.attempt import Attempt, at_work
+from kajitori.runtime.program import Runnable
 
 _LOOK_SECONDS = 0.2
 _CHECK_SECONDS = 1.0
@@ -54,8 +54,8 @@ class Worker:
         self, programs: Mapping[str, Runnable[Any]], queue: str, *, concurrency: int, spread: bool
     ) -> None:
         self._programs, self._queue, self._concurrency, self._spread = programs, queue, concurrency, spread
-        self._store = Store()
-        self._tickets, self._advancer = Tickets(self._store), Advancer(self._store, programs)
+        self._journal = current_journal()
+        self._tickets, self._advancer = Tickets(self._journal), Advancer(self._journal, programs)
         self._slots = Slots(concurrency)
         self._poller: Poller | None = None
         self._advancing: set[asyncio.Task[Rest]] = set()
@@ -76,7 +76,7 @@ class Worker:
             **reached,
             "queue": self._queue,
             "concurrency": self._concurrency,
-            "running": len(self._advancer.runners),
+            "running": len(self._advancer.attempts),
             "waiting": self._slots.lent,
             "rested": self._advancer.rested,
         }
@@ -104,17 +104,17 @@ class Worker:
 
     async def _drain(self, seconds: float) -> None:
         await self._until_idle(seconds)
-        told: set[Runner] = set()
+        told: set[Attempt] = set()
         overdue = time.monotonic() + _EFFECT_SECONDS
         while self._is_busy():
-            for runner in self._runners():
-                if runner not in told:
-                    told.add(runner)
-                    hand_over(runner)
+            for attempt in self._attempts():
+                if attempt not in told:
+                    told.add(attempt)
+                    hand_over(attempt)
                 if self._hurrying.is_set() or time.monotonic() > overdue:
-                    runner.execution.halt(station.HANDOVER)
+                    attempt.execution.halt(station.HANDOVER)
                 if self._hurrying.is_set():
-                    runner.execution.halt(INTERRUPTED)
+                    attempt.execution.halt(INTERRUPTED)
             if self._hurrying.is_set():
                 return await self._until_idle(_REPORT_SECONDS, is_hurried=True)
             await asyncio.sleep(0.02)
@@ -126,17 +126,17 @@ class Worker:
             await asyncio.sleep(0.02)
 
     def _is_busy(self) -> bool:
-        return bool(self._advancing or self._runners())
+        return bool(self._advancing or self._attempts())
 
-    def _runners(self) -> list[Runner]:
+    def _attempts(self) -> list[Attempt]:
         """Those that were delivered, and those that their code has started beside them."""
-        return list({*self._advancer.runners.values(), *(each for each in at_work() if each.parent is None)})
+        return list({*self._advancer.attempts.values(), *(each for each in at_work() if each.parent is None)})
 
     async def _check_postgres(self) -> None:
         if self.report()["ready"]:
             await self._tickets.note_polling(self._queue)
         else:
-            await self._store.database.submit(lambda connection: connection.execute("SELECT 1").fetchone())
+            await self._journal.database.submit(lambda connection: connection.execute("SELECT 1").fetchone())
         self._reached["postgres"] = time.monotonic() + _STALE_SECONDS
 
     async def _check_temporal(self) -> None:
@@ -182,18 +182,18 @@ class Worker:
                 nexus_supplier=unused,
             ),
             max_heartbeat_throttle_interval=timedelta(
-                seconds=self._store.database.lease_seconds / _HEARTBEATS
+                seconds=self._journal.database.lease_seconds / _HEARTBEATS
             ),
             graceful_shutdown_timeout=timedelta(days=1),  # `_drain` decides
         )
 
     async def _relay(self) -> None:
         while self._reaches_both():
-            if await relay.relay_leftovers(self._store, await client.connect(), self._queue) < relay.BATCH:
+            if await relay.relay_leftovers(self._journal, await client.connect(), self._queue) < relay.BATCH:
                 return
 
     async def _pass_on_halts(self) -> None:
-        if children := {run_id: each for run_id, each in self._advancer.runners.items() if each.parent}:
+        if children := {run_id: each for run_id, each in self._advancer.attempts.items() if each.parent}:
             for run_id, spares in (await self._tickets.halted(list(children))).items():
                 children[run_id].execution.halt(replace(STOPPED_BY_PARENT, spares=spares))
 
@@ -204,7 +204,7 @@ class Worker:
         task = asyncio.create_task(self._advance_alone(order, slot), context=contextvars.Context())
         self._advancing.add(task)
         task.add_done_callback(self._advancing.discard)
-        beat = min(order.heartbeat_seconds, self._store.database.lease_seconds) / _HEARTBEATS
+        beat = min(order.heartbeat_seconds, self._journal.database.lease_seconds) / _HEARTBEATS
         try:
             while not task.done():
                 try:
@@ -225,7 +225,7 @@ class Worker:
     async def _advance_alone(self, order: Order, slot: Slot) -> Rest:
         station.here.set(station.Station(self._queue, self._programs, self._spread, slot.lent))
         try:
-            if order.journal != journal_tag(self._store.database.key):
+            if order.journal != journal_tag(self._journal.database.key):
                 raise KajitoriError(
                     "It belongs to another journal. Give each KAJITORI_DB a TEMPORAL_TASK_QUEUE of its own."
                 )

@@ -1,1 +1,1 @@
-"""The journal that a run is made of, and `step`, which makes code durable on top of it."""
+"""The journal stores runs and their events, in SQLite or in PostgreSQL."""

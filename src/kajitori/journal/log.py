@@ -120,7 +120,7 @@ class Log:
                 self.tell(self.events[self.published - 1])
 
 
-class Lease(Log):
+class RunWriter(Log):
     """The log of a run that this process owns. Every commit checks that it still does."""
 
     def __init__(self, database: Database, run_id: str, events: list[Event], n: int, fence: int, head: bytes):

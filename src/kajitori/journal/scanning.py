@@ -13,8 +13,8 @@ from kajitori.core.errors import JournalError, UsageError
 from kajitori.core.events import Event
 from kajitori.journal import rows, schema, spending, transfer
 from kajitori.journal.database import Connection
+from kajitori.journal.journal import current_journal
 from kajitori.journal.sqlite import SqliteConnection
-from kajitori.journal.store import database_of_settings
 
 _RUNS, _EVENTS = 200, 2_000  # read at a time
 
@@ -75,7 +75,7 @@ def _opened(path: Path) -> Iterator[Connection]:
 
 
 def _postgres(url: str, deleted: bool) -> Iterator[list[Event]]:
-    address = database_of_settings().address  # which names the extra if that is missing
+    address = current_journal().database.address  # which names the extra if that is missing
     import psycopg
 
     from kajitori.journal.postgres.connection import describe

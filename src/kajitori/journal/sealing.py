@@ -12,7 +12,7 @@ from pydantic_core import from_json
 
 from kajitori.core.errors import KajitoriError
 from kajitori.core.text import dump
-from kajitori.journal.store import Store
+from kajitori.journal.journal import current_journal
 from kajitori.journal.vault import Entry, Vault
 
 if TYPE_CHECKING:
@@ -54,5 +54,7 @@ async def _cipher(name: str, user: str | None) -> AESGCM:
 
     salt = "" if user is None else (await Vault().values(user, [name])).get(name, "")
     return AESGCM(
-        blake2b(await Store().key() + salt.encode(), digest_size=32, person=b"kajitori.typed").digest()
+        blake2b(
+            await current_journal().key() + salt.encode(), digest_size=32, person=b"kajitori.typed"
+        ).digest()
     )

@@ -16,8 +16,8 @@ from kajitori.core.secrets import disowned
 from kajitori.core.text import decode, dump
 from kajitori.journal import rows
 from kajitori.journal.database import Connection
+from kajitori.journal.journal import Journal
 from kajitori.journal.rows import RunRow
-from kajitori.journal.store import Store
 
 FORMAT = "kajitori-runs"
 VERSION = 1
@@ -33,7 +33,7 @@ class _Incoming:
     events: list[Event] = field(default_factory=list)
 
 
-async def export_runs(store: Store, run_id: str) -> bytes:
+async def export_runs(journal: Journal, run_id: str) -> bytes:
     def lines(connection: Connection) -> list[dict[str, Any]]:
         found: list[dict[str, Any]] = []
         for row in _closure(connection, rows.require(connection, run_id)):
@@ -46,7 +46,7 @@ async def export_runs(store: Store, run_id: str) -> bytes:
             ]
         return found
 
-    body = await store.database.submit(lines, "snapshot")
+    body = await journal.database.submit(lines, "snapshot")
     header = {"format": FORMAT, "version": VERSION, "run": run_id, "lines": len(body)}
     return b"".join(dump(line) + b"\n" for line in (header, *body))
 
@@ -63,23 +63,23 @@ def _closure(connection: Connection, start: RunRow) -> list[RunRow]:
     return sorted(found.values(), key=lambda row: row.n)
 
 
-async def import_runs(store: Store, content: bytes, check: Callable[[list[Event]], None]) -> str:
+async def import_runs(journal: Journal, content: bytes, check: Callable[[list[Event]], None]) -> str:
     """All of the file or none of it. `check` raises if a run's events make no sense. Returns the run's id."""
     run_id, incoming = parse_export(content)
 
     def insert(connection: Connection) -> None:
         for run in incoming:
             if (existing := rows.lookup(connection, run.id)) is None:
-                _insert(connection, store.database.key, run, check)
+                _insert(connection, journal.database.key, run, check)
             elif existing.erased and run.events:
-                _restore(connection, store.database.key, existing, run, check)
+                _restore(connection, journal.database.key, existing, run, check)
             elif run.events and _as_imported(connection, existing)[: len(run.events)] != run.events:
                 raise UsageError(
                     f"This journal already has a different run {run.id}. Nothing was imported. "
                     "Delete that run, or import with another KAJITORI_HOME."
                 )
 
-    await store.database.submit(insert, "fsync")
+    await journal.database.submit(insert, "fsync")
     return run_id
 
 

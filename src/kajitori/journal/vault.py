@@ -14,10 +14,10 @@ from kajitori.core.text import dump, mend
 from kajitori.core.users import holder_of
 from kajitori.journal import mentions
 from kajitori.journal.database import Connection, Database
+from kajitori.journal.journal import current_journal
 from kajitori.journal.mentions import PLACEHOLDER as PLACEHOLDER
 from kajitori.journal.mentions import owner_of
 from kajitori.journal.pacing import for_each
-from kajitori.journal.store import Store
 
 _NONCE_SIZE = 12
 _on_trial: ContextVar[dict[str, dict[str, int]] | None] = ContextVar("kajitori_vault_trial", default=None)
@@ -37,7 +37,7 @@ class Vault:
     @cached_property
     def _database(self) -> Database:
         """Found at its first use, so that a trial leaves nothing on disk."""
-        return Store().database
+        return current_journal().database
 
     async def keep(self, user: str, entries: Sequence[Entry]) -> list[str]:
         """The placeholder of each entry: the one that it has, or the next of its kind."""
@@ -99,7 +99,7 @@ class Vault:
     async def forget(self, user: str) -> int:
         """Erase this user's values, from the write-ahead log too, and say how many there were."""
         count = await self.discard(user)
-        await Store().scrub()
+        await current_journal().scrub()
         return count
 
     async def discard(self, user: str) -> int:

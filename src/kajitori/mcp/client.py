@@ -11,13 +11,12 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, Self
 
-from kajitori.agent.inputs import DEFAULT_USER, check_name
-from kajitori.agent.runner import enclosing
 from kajitori.core.errors import ToolError, UsageError
 from kajitori.core.messages import Image, Message, Text
 from kajitori.core.prompts import prompt
 from kajitori.core.tools import Labelled
-from kajitori.journal.scope import current
+from kajitori.core.users import DEFAULT_USER, check_name
+from kajitori.durable.scope import current
 from kajitori.mcp import content
 from kajitori.mcp.arguments import check_arguments
 from kajitori.mcp.catalog import INSTRUCTIONS, Catalog, Definition
@@ -29,6 +28,7 @@ from kajitori.mcp.jsonfile import read_json
 from kajitori.mcp.pinning import Pinning
 from kajitori.mcp.pins import Change, Lock
 from kajitori.mcp.scanning import Finding, scan
+from kajitori.runtime.attempt import enclosing
 
 StrPath = str | os.PathLike[str]
 
@@ -238,8 +238,8 @@ def _acting(user: str | None) -> str:
     if user is not None:
         check_name("user=", user)
         return user
-    if runner := enclosing():
-        return runner.user
+    if attempt := enclosing():
+        return attempt.user
     if scope := current.get():  # a task that outlives its run must not come to act as the default user
         created = (each for each in reversed(scope.execution.log.events) if each.kind == "run.created")
         return str(next(created).data["user"])

@@ -10,10 +10,10 @@ from hashlib import sha256
 
 from pydantic import TypeAdapter
 
-from kajitori.agent.logins import has_journal
 from kajitori.core.text import mend
 from kajitori.journal.database import Connection
-from kajitori.journal.store import Store
+from kajitori.journal.journal import current_journal
+from kajitori.journal.logins import has_journal
 from kajitori.mcp.catalog import INSTRUCTIONS, MAX_TOOLS, Catalog, Definition
 from kajitori.mcp.identity import Identity
 from kajitori.mcp.pins import Change, applied
@@ -79,7 +79,9 @@ async def read(server: Identity, now: Mapping[str, Definition] | None = None) ->
     """Pins nothing. `now` is what the server lists, by which an edited entry is recognised."""
     if not has_journal():
         return Record({})
-    found = await Store().database.submit(lambda db: _own(db, server.id) or _inherited(db, server, now))
+    found = await current_journal().database.submit(
+        lambda db: _own(db, server.id) or _inherited(db, server, now)
+    )
     return found[0] if found else Record({})
 
 
@@ -147,7 +149,7 @@ async def waiting() -> list[tuple[Identity, list[Change]]]:
                 found.append((Identity._make([*digests, name, record.place]), changes))
         return found
 
-    return await Store().database.submit(select) if has_journal() else []
+    return await current_journal().database.submit(select) if has_journal() else []
 
 
 async def _update(
@@ -158,7 +160,7 @@ async def _update(
     is_accepted: bool = False,
 ) -> Record:
     """Nothing is written unless it differs. Writers take turns, so of two first uses one alone is the first."""
-    database = Store().database
+    database = current_journal().database
 
     def write(db: Connection) -> Record:
         before, accepted = _own(db, server.id) or _inherited(db, server, now) or (None, time.time())

@@ -16,9 +16,9 @@ from mcp.client.oauth import AuthorizationRequiredError, OAuthError
 from mcp.client.subscriptions import ListenNotSupportedError, SubscriptionLost
 from mcp.shared.exceptions import ConnectionClosedError, RequestTimeoutError, SessionNotFoundError
 
-from kajitori.agent.inputs import DEFAULT_USER
 from kajitori.core.errors import KajitoriError, UsageError
 from kajitori.core.text import shorten
+from kajitori.core.users import DEFAULT_USER
 from kajitori.mcp.config import Server
 from kajitori.mcp.errors import McpError, McpNoAnswer, McpRefused
 from kajitori.mcp.hub import hub

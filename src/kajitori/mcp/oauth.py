@@ -17,8 +17,8 @@ from mcp.client.oauth import (
     authorize_in_browser,
 )
 
-from kajitori.agent import logins
 from kajitori.core.errors import KajitoriError, UsageError
+from kajitori.journal import logins
 from kajitori.mcp.config import OAuth, Server
 from kajitori.mcp.errors import McpError
 from kajitori.mcp.keys import Keys

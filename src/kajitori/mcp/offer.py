@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import Any, TypedDict
 
-from kajitori.agent.conversation import Conversation
-from kajitori.agent.replay import ReplayRunner
+from kajitori.agent.context import AgentContext
 from kajitori.core.capability import RunContext
 from kajitori.mcp.catalog import Catalog, Definition
+from kajitori.runtime.replay import ReplayAttempt
 
 
 class Offer(TypedDict):
@@ -38,8 +38,8 @@ def decide(ctx: RunContext, catalog: Catalog, withheld: dict[str, str], before: 
 
 def recorded(ctx: RunContext, note: str) -> Any:
     """In a replay: the last offer that the run itself had noted by this turn."""
-    assert isinstance(ctx, Conversation) and isinstance(ctx.runner, ReplayRunner)
-    notes = (event.data for event in ctx.runner.recording if event.kind == "note")
+    assert isinstance(ctx, AgentContext) and isinstance(ctx.attempt, ReplayAttempt)
+    notes = (event.data for event in ctx.attempt.recording if event.kind == "note")
     offers = [
         each["value"] for each in notes if each.get("name") == note and each["value"]["turn"] <= ctx.turn
     ]

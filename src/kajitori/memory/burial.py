@@ -18,9 +18,9 @@ from kajitori.core.text import dump
 from kajitori.core.threads import in_thread
 from kajitori.journal import ledgers, mentions, rows, spending, tombstones
 from kajitori.journal.database import Connection
+from kajitori.journal.journal import Journal
 from kajitori.journal.pacing import each_in_slices, for_each
 from kajitori.journal.rows import RunRow
-from kajitori.journal.store import Store
 from kajitori.journal.tombstones import Erasure
 
 T = TypeVar("T")
@@ -36,7 +36,7 @@ def parts(items: Sequence[T]) -> list[Sequence[T]]:
     return [items[at : at + _PART] for at in range(0, len(items), _PART)]
 
 
-async def keep_records(store: Store, doomed: Sequence[RunRow]) -> Records:
+async def keep_records(journal: Journal, doomed: Sequence[RunRow]) -> Records:
     """Saves what they spent, which is harmless if they stay after all."""
     audited: dict[int, dict[int, Event]] = {row.n: {} for row in doomed}
 
@@ -48,15 +48,15 @@ async def keep_records(store: Store, doomed: Sequence[RunRow]) -> Records:
                 audited[row.n][event.seq] = replace(event, data=audit.impersonal(event.data))
         return further
 
-    await each_in_slices(store.database, doomed, read, 0)
+    await each_in_slices(journal.database, doomed, read, 0)
     return await in_thread(
         lambda: {row.n: dump(audit.to_keep(row, [*audited.pop(row.n).values()])) for row in doomed}
     )
 
 
-def lay(db: Connection, store: Store, doomed: Sequence[RunRow], records: Records, job: str) -> None:
+def lay(db: Connection, journal: Journal, doomed: Sequence[RunRow], records: Records, job: str) -> None:
     for row in doomed:
-        tombstones.lay(db, store.database.key, row, records[row.n], job)
+        tombstones.lay(db, journal.database.key, row, records[row.n], job)
     db.executemany("DELETE FROM memory_runs WHERE run = ?", [(row.id,) for row in doomed])
     for thread in {(row.user, row.thread) for row in doomed if row.thread}:
         # A later observation may build on an earlier one, so the thread's other turns are observed anew.
@@ -65,23 +65,23 @@ def lay(db: Connection, store: Store, doomed: Sequence[RunRow], records: Records
             db.execute("DELETE FROM memory_titles WHERE user = ? AND thread = ?", thread)
 
 
-async def finish(store: Store, job: str | None) -> None:
+async def finish(journal: Journal, job: str | None) -> None:
     """Empty the tombstones of a job, or of all jobs, and then rid the files of what was in them."""
-    await empty(store, job)
+    await empty(journal, job)
     from kajitori.search import caches
 
     try:
         await in_thread(caches.drop_what_has_gone)
     finally:
-        await store.scrub()
+        await journal.scrub()
 
 
-async def empty(store: Store, job: str | None) -> None:
+async def empty(journal: Journal, job: str | None) -> None:
     await load_search()
     from kajitori.memory.archive import Archive
     from kajitori.search.library import Library
 
-    database = store.database
+    database = journal.database
     while batch := await database.submit(partial(tombstones.unfinished, job=job, limit=_BATCH)):
         by_user = defaultdict(list)
         for erasure in batch:
@@ -97,7 +97,7 @@ async def empty(store: Store, job: str | None) -> None:
         await ledgers.forget(database, run_ids := [erasure.id for erasure in batch])
         await in_thread(_forget_files, run_ids)
         await each_in_slices(database, batch, tombstones.empty, rows.LAST_SEQ)
-        await store.shrink()
+        await journal.shrink()
 
 
 async def load_search() -> None:

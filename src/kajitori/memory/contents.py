@@ -9,11 +9,11 @@ from typing import Any
 
 from pydantic_core import to_jsonable_python
 
-from kajitori.agent.inputs import DEFAULT_USER, check_name
 from kajitori.core.errors import UsageError
 from kajitori.core.labels import Label
 from kajitori.core.model import Listener
-from kajitori.journal.store import Store
+from kajitori.core.users import DEFAULT_USER, check_name
+from kajitori.journal.journal import current_journal
 from kajitori.memory.archive import Archive, Recalled, Said
 from kajitori.memory.listing import threads
 from kajitori.memory.observing import log as logs
@@ -68,10 +68,10 @@ async def observations(thread: str, *, user: str = DEFAULT_USER) -> list[Observa
 
 async def messages(thread: str, *, user: str = DEFAULT_USER, results: bool = False) -> list[Said]:
     """All that was said in a thread and, on request, its tool calls and results. Observations name these by `ref`."""
-    store = Store()
-    for last in await store.newest(1, user=user, thread=thread):
+    journal = current_journal()
+    for last in await journal.newest(1, user=user, thread=thread):
         return list(
-            messages_in(await store.earlier_turns((last.id, await store.last_seq(last))), results=results)
+            messages_in(await journal.earlier_turns((last.id, await journal.last_seq(last))), results=results)
         )
     return []
 

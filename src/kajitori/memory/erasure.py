@@ -6,36 +6,35 @@ import contextlib
 from collections.abc import Sequence
 from functools import partial
 
-from kajitori.agent import commands
-from kajitori.agent.inputs import check_name
 from kajitori.core.errors import RunBusy, RunNotFound
 from kajitori.core.events import FINAL
-from kajitori.core.users import is_within
+from kajitori.core.users import check_name, is_within
 from kajitori.journal import rows, tombstones
 from kajitori.journal.database import Connection
+from kajitori.journal.journal import Journal, current_journal
 from kajitori.journal.pacing import each_in_slices, for_each
 from kajitori.journal.rows import RunRow
-from kajitori.journal.store import Store
 from kajitori.memory import burial
+from kajitori.runtime import commands
 
 _OF_A_USER = ("memory_runs", "memory_titles", "memory_updates", "memory_batches")
 _PAGE = 100
 _ENDING_SECONDS = 10.0  # for a run that was cancelled to be let go
 
 
-async def erase_runs(store: Store, doomed: Sequence[RunRow]) -> list[str]:
+async def erase_runs(journal: Journal, doomed: Sequence[RunRow]) -> list[str]:
     """A run and those that go with it, each after the one that it hangs from.
 
     Gives the ids of all that were erased: these, and the runs that only digested them.
     """
-    erased = await _bury(store, doomed, job := doomed[0].id)
-    await burial.finish(store, job)
+    erased = await _bury(journal, doomed, job := doomed[0].id)
+    await burial.finish(journal, job)
     return erased
 
 
-async def erase_again(store: Store, tombstone: RunRow) -> None:
+async def erase_again(journal: Journal, tombstone: RunRow) -> None:
     await burial.finish(
-        store, await store.database.submit(lambda db: tombstones.reopen(db, tombstone), "write")
+        journal, await journal.database.submit(lambda db: tombstones.reopen(db, tombstone), "write")
     )
 
 
@@ -45,77 +44,79 @@ async def forget(user: str) -> int:
     Returns how many runs were erased. Doing it again finishes one that was interrupted.
     """
     await burial.load_search()
-    from kajitori.agent import logins
+    from kajitori.journal import logins
     from kajitori.journal.vault import Vault
     from kajitori.search.library import Library
 
     check_name("user", user)
-    store, count = Store(), 0
-    theirs, names = rows.users_within(user, store.database.is_postgres)
-    if store.database.is_postgres:  # first, or they would start more runs
-        await store.database.submit(
+    journal, count = current_journal(), 0
+    theirs, names = rows.users_within(user, journal.database.is_postgres)
+    if journal.database.is_postgres:  # first, or they would start more runs
+        await journal.database.submit(
             lambda db: tombstones.delete_some(db, "schedules", theirs, *names), "write"
         )
-    users = await store.database.submit(partial(_end_users, user))
+    users = await journal.database.submit(partial(_end_users, user))
     for each in (user, *users):
-        await _cancel_all(store, each)
+        await _cancel_all(journal, each)
     for each in (user, *users):
-        while doomed := await store.database.submit(partial(_newest_with_descendants, each)):
-            await _cancel(store, doomed)
-            count += len(await _bury(store, doomed, tombstones.FORGETTING, forgotten=user))
+        while doomed := await journal.database.submit(partial(_newest_with_descendants, each)):
+            await _cancel(journal, doomed)
+            count += len(await _bury(journal, doomed, tombstones.FORGETTING, forgotten=user))
         await logins.forget(each)
     await for_each(
-        store.database, _OF_A_USER, lambda db, table: tombstones.delete_some(db, table, theirs, *names)
+        journal.database, _OF_A_USER, lambda db, table: tombstones.delete_some(db, table, theirs, *names)
     )
     await Library("none").discard_user(user)  # their messages and their documents
     await Vault().discard(user)
-    await burial.finish(store, None)  # an interrupted deletion or prune may have left runs of theirs too
+    await burial.finish(journal, None)  # an interrupted deletion or prune may have left runs of theirs too
     return count
 
 
-async def _bury(store: Store, given: Sequence[RunRow], job: str, forgotten: str | None = None) -> list[str]:
+async def _bury(
+    journal: Journal, given: Sequence[RunRow], job: str, forgotten: str | None = None
+) -> list[str]:
     """Nothing need be taken out of the other runs of a user who is being `forgotten`."""
 
     def stays(row: RunRow) -> bool:
         return forgotten is None or not is_within(row.user, forgotten)
 
     doomed = {row.id: row for row in given}
-    origins = [row for row in (*given, *await _holders_of_copies(store, given)) if stays(row)]
+    origins = [row for row in (*given, *await _holders_of_copies(journal, given)) if stays(row)]
     summarisers = []
-    for row in await _downstream(store, origins):
+    for row in await _downstream(journal, origins):
         if row.id in doomed:
             continue
-        if (await store.events(row.id, upto=1))[0].data.get("digest"):
+        if (await journal.events(row.id, upto=1))[0].data.get("digest"):
             doomed[row.id] = row
         else:
             summarisers.append(row)
     for row in (*doomed.values(), *summarisers) if forgotten is None else summarisers:
-        if await store.is_owned(row.id):
+        if await journal.is_owned(row.id):
             holds = "" if row.id in doomed else ", and has text of what is to be erased"
             raise RunBusy(f"Run {row.id} is at work in a live process{holds}. Wait for it, or cancel it.")
     for row in await _observers(
-        store, {(row.user, row.thread) for row in given if row.thread and stays(row)}
+        journal, {(row.user, row.thread) for row in given if row.thread and stays(row)}
     ):
-        await commands.cancel(store, row.id, "What it observed was deleted.")
+        await commands.cancel(journal, row.id, "What it observed was deleted.")
         doomed[row.id] = row
 
     def lay(db: Connection, part: Sequence[RunRow]) -> None:
         rows.refuse_new_forks(db, part, doomed)
-        burial.lay(db, store, part, records, job)
+        burial.lay(db, journal, part, records, job)
 
-    async with store.holding([*doomed.values(), *summarisers], _ENDING_SECONDS if forgotten else 0):
-        await store.fence_off([*doomed.values()])
-        records = await burial.keep_records(store, [*doomed.values()])
-        await each_in_slices(store.database, summarisers, tombstones.blank_summaries, 0)
+    async with journal.holding([*doomed.values(), *summarisers], _ENDING_SECONDS if forgotten else 0):
+        await journal.fence_off([*doomed.values()])
+        records = await burial.keep_records(journal, [*doomed.values()])
+        await each_in_slices(journal.database, summarisers, tombstones.blank_summaries, 0)
         # The first goes last: as long as it stands, deleting it again finds all that is left.
-        await for_each(store.database, burial.parts([*reversed(doomed.values())]), lay, "fsync")
+        await for_each(journal.database, burial.parts([*reversed(doomed.values())]), lay, "fsync")
         if summarisers:  # while they are held, so that none makes a new summary of its copy
             erasures = [tombstones.Erasure(row.n, row.id, row.user, job) for row in doomed.values()]
-            await for_each(store.database, erasures, tombstones.blank_copies)
+            await for_each(journal.database, erasures, tombstones.blank_copies)
     return [*doomed]
 
 
-async def _holders_of_copies(store: Store, sources: Sequence[RunRow]) -> list[RunRow]:
+async def _holders_of_copies(journal: Journal, sources: Sequence[RunRow]) -> list[RunRow]:
     holders: dict[str, RunRow] = {}
 
     def look(db: Connection, source: RunRow, after: int) -> int | None:
@@ -123,24 +124,24 @@ async def _holders_of_copies(store: Store, sources: Sequence[RunRow]) -> list[Ru
         holders.update({row.id: row for row in found})
         return further
 
-    await each_in_slices(store.database, sources, look, 0, "read")
+    await each_in_slices(journal.database, sources, look, 0, "read")
     return [*holders.values()]
 
 
-async def _downstream(store: Store, origins: Sequence[RunRow]) -> list[RunRow]:
+async def _downstream(journal: Journal, origins: Sequence[RunRow]) -> list[RunRow]:
     """All that may have summed these up: themselves, their later turns, and the sub-agents and forks of any."""
-    found = await store.reach(origins, "previous = ? OR parent = ? OR base = ?", through_tombstones=True)
+    found = await journal.reach(origins, "previous = ? OR parent = ? OR base = ?", through_tombstones=True)
     return [row for row in found if not row.erased]
 
 
-async def _observers(store: Store, threads: set[tuple[str, str]]) -> list[RunRow]:
+async def _observers(journal: Journal, threads: set[tuple[str, str]]) -> list[RunRow]:
     found: list[RunRow] = []
 
     def look(db: Connection, thread: tuple[str, str]) -> None:
         theirs = "id IN (SELECT run FROM memory_batches WHERE user = ? AND thread = ?) AND NOT erased"
         found.extend(rows.select(db, theirs, *thread))
 
-    await for_each(store.database, [*threads], look, "read")
+    await for_each(journal.database, [*threads], look, "read")
     return found
 
 
@@ -161,15 +162,15 @@ def _newest_with_descendants(user: str, db: Connection) -> list[RunRow]:
     return sorted(found, key=lambda row: row.n)
 
 
-async def _cancel_all(store: Store, user: str) -> None:
+async def _cancel_all(journal: Journal, user: str) -> None:
     before = 1 << 62
-    while page := await store.database.submit(partial(_page, user, before)):
-        await _cancel(store, page)
+    while page := await journal.database.submit(partial(_page, user, before)):
+        await _cancel(journal, page)
         before = page[-1].n
 
 
-async def _cancel(store: Store, found: Sequence[RunRow]) -> None:
+async def _cancel(journal: Journal, found: Sequence[RunRow]) -> None:
     for row in found:
         if row.status not in FINAL:
             with contextlib.suppress(RunNotFound):
-                await commands.cancel(store, row.id, "Its user was forgotten.")
+                await commands.cancel(journal, row.id, "Its user was forgotten.")

@@ -5,13 +5,13 @@ from __future__ import annotations
 from dataclasses import dataclass
 from datetime import UTC, datetime
 
-from kajitori.agent.inputs import DEFAULT_USER, check_name
 from kajitori.core.errors import UsageError
 from kajitori.core.messages import Message
 from kajitori.core.secrets import mask
 from kajitori.core.text import shorten
+from kajitori.core.users import DEFAULT_USER, check_name
 from kajitori.journal.database import Connection
-from kajitori.journal.store import Store
+from kajitori.journal.journal import current_journal
 
 _TITLE_CHARACTERS = 60
 _LISTING = """
@@ -39,13 +39,13 @@ class Thread:
 async def threads(user: str = DEFAULT_USER, *, limit: int | None = None) -> list[Thread]:
     """A user's threads. The most recently used first."""
     check_name("user", user)
-    store, found = Store(), []
+    journal, found = current_journal(), []
     values = {"user": user, "limit": 2**62 if limit is None or limit < 0 else limit}
-    for first, thread, turns, *times, title in await store.database.submit(
+    for first, thread, turns, *times, title in await journal.database.submit(
         lambda db: db.execute(_LISTING, values).fetchall()
     ):
         if title is None:
-            created = (await store.events(first, upto=1))[0].data
+            created = (await journal.events(first, upto=1))[0].data
             text = Message.from_data(created["message"]).text if "message" in created else ""
             title = shorten(text.strip().partition("\n")[0], _TITLE_CHARACTERS) or thread
         found.append(Thread(thread, title, turns, *(datetime.fromtimestamp(time, UTC) for time in times)))
@@ -56,8 +56,8 @@ async def rename(thread: str, title: str, *, user: str = DEFAULT_USER) -> None:
     """Gives a thread a title."""
     for what, value in (("user", user), ("thread", thread), ("A title", title)):
         check_name(what, value)
-    store = Store()
-    if not await store.newest(1, user=user, thread=thread):
+    journal = current_journal()
+    if not await journal.newest(1, user=user, thread=thread):
         raise UsageError(f"User {user} has no thread {thread!r}. `kajitori memory threads` lists them.")
 
     def write(db: Connection) -> None:
@@ -65,4 +65,4 @@ async def rename(thread: str, title: str, *, user: str = DEFAULT_USER) -> None:
         values = (user, thread, mask(" ".join(title.split())))
         db.execute("INSERT INTO memory_titles (user, thread, title) VALUES (?, ?, ?)", values)
 
-    await store.database.submit(write, "fsync", about=f"titles of {user}")
+    await journal.database.submit(write, "fsync", about=f"titles of {user}")

@@ -13,9 +13,9 @@ from functools import partial
 from kajitori.core.events import FINAL
 from kajitori.journal import rows, tombstones
 from kajitori.journal.database import Connection
+from kajitori.journal.journal import Journal
 from kajitori.journal.pacing import each_in_slices, for_each
 from kajitori.journal.rows import RunRow
-from kajitori.journal.store import Store
 from kajitori.memory import burial
 
 _BATCH = 200
@@ -34,27 +34,27 @@ class Pruned:
     """Runs that were created before the moment, and stay."""
 
 
-async def prune_runs(store: Store, before: float, *, dry_run: bool = False) -> Pruned:
+async def prune_runs(journal: Journal, before: float, *, dry_run: bool = False) -> Pruned:
     """Remove the families that had finished by `before`. Doing it again finishes one that was interrupted."""
     pruned, after = Pruned(), (float("-inf"), 0)
     seen: dict[int, tuple[float, int]] = {}  # of the runs after `after`, those whose family has been judged
-    while page := await store.database.submit(partial(_page, before, after)):
-        families, met = await _judge(store, before, [row for row in page if row.n not in seen])
+    while page := await journal.database.submit(partial(_page, before, after)):
+        families, met = await _judge(journal, before, [row for row in page if row.n not in seen])
         after = _place(page[-1])
         seen = {n: at for n, at in (seen | {row.n: _place(row) for row in met}).items() if at > after}
-        sizes = await _measure(store, _alive(families))
-        doomed = _alive(families) if dry_run else await _remove(store, families, before)
+        sizes = await _measure(journal, _alive(families))
+        doomed = _alive(families) if dry_run else await _remove(journal, families, before)
         pruned.runs += len(doomed)
         pruned.events += sum(sizes[row.n][0] for row in doomed)
         pruned.bytes += sum(sizes[row.n][1] for row in doomed)
         pruned.kept += sum(row.created < before and not row.erased for row in met) - len(doomed)
         if not dry_run:
-            await burial.empty(store, tombstones.PRUNING)
+            await burial.empty(journal, tombstones.PRUNING)
     if not dry_run:
-        await burial.finish(store, None)
+        await burial.finish(journal, None)
         # For reuse; `VACUUM FULL` would stop every run while it shrank the files.
-        if store.database.is_postgres:
-            await store.database.submit(
+        if journal.database.is_postgres:
+            await journal.database.submit(
                 lambda db: db.execute("VACUUM (ANALYZE) events, runs, inbox, outbox").rowcount
             )
     return pruned
@@ -69,7 +69,9 @@ def _page(before: float, after: tuple[float, int], db: Connection) -> list[RunRo
     return rows.select(db, where, *after, before, _BATCH)
 
 
-async def _judge(store: Store, before: float, page: Sequence[RunRow]) -> tuple[list[Family], list[RunRow]]:
+async def _judge(
+    journal: Journal, before: float, page: Sequence[RunRow]
+) -> tuple[list[Family], list[RunRow]]:
     """The families of these runs that can go, and all the runs that were looked at."""
     met: dict[int, RunRow] = {}
     families: dict[int, Family] = {}
@@ -87,7 +89,7 @@ async def _judge(store: Store, before: float, page: Sequence[RunRow]) -> tuple[l
         family += [each for each in _relatives(db, row) if met.setdefault(each.n, each) is each]
         return at + 1 if at + 1 < len(family) else None
 
-    await each_in_slices(store.database, page, look, 0, "read")
+    await each_in_slices(journal.database, page, look, 0, "read")
     return [family for n, family in families.items() if n not in staying], [*met.values()]
 
 
@@ -112,7 +114,7 @@ def _is_over(db: Connection, row: RunRow, before: float) -> bool:
     return bool(max(row.created, last[0] if last else 0) < before)
 
 
-async def _measure(store: Store, doomed: Sequence[RunRow]) -> dict[int, tuple[int, int]]:
+async def _measure(journal: Journal, doomed: Sequence[RunRow]) -> dict[int, tuple[int, int]]:
     """By run, its events and their bytes."""
     sizes: dict[int, dict[int, tuple[int, int]]] = {row.n: {} for row in doomed}
 
@@ -125,14 +127,14 @@ async def _measure(store: Store, doomed: Sequence[RunRow]) -> dict[int, tuple[in
         sizes[row.n][after] = events, size
         return last & rows.LAST_SEQ if events == _MEASURED_EVENTS else None
 
-    await each_in_slices(store.database, doomed, measure, 0, "read")
+    await each_in_slices(journal.database, doomed, measure, 0, "read")
     return {
         n: (sum(e for e, _ in found.values()), sum(b for _, b in found.values()))
         for n, found in sizes.items()
     }
 
 
-async def _remove(store: Store, families: Sequence[Family], before: float) -> list[RunRow]:
+async def _remove(journal: Journal, families: Sequence[Family], before: float) -> list[RunRow]:
     """Those that could be resumed are owned meanwhile, so that nobody does resume them."""
     owned: set[str] = set()
     known = {row.n for family in families for row in family}
@@ -149,7 +151,7 @@ async def _remove(store: Store, families: Sequence[Family], before: float) -> li
             for row in now
         )
         if is_free and family not in revived:
-            burial.lay(db, store, now, records, tombstones.PRUNING)
+            burial.lay(db, journal, now, records, tombstones.PRUNING)
             laid.update({row.n: row for row in now})
         else:
             revived.add(family)
@@ -158,8 +160,8 @@ async def _remove(store: Store, families: Sequence[Family], before: float) -> li
         for row in _alive(families):
             if (
                 row.status in _RESUMABLE
-                and not await store.is_owned(row.id)
-                and await store.database.take(row.id)
+                and not await journal.is_owned(row.id)
+                and await journal.database.take(row.id)
             ):
                 owned.add(row.id)
         free = [
@@ -168,10 +170,10 @@ async def _remove(store: Store, families: Sequence[Family], before: float) -> li
             for members in (_alive([family]) for family in families)
             if all(row.status in FINAL or row.id in owned for row in members)
         ]
-        records = await burial.keep_records(store, _alive(free))
+        records = await burial.keep_records(journal, _alive(free))
         items = [(at, part) for at, family in enumerate(free) for part in burial.parts(family)]
-        await for_each(store.database, items, lay)
+        await for_each(journal.database, items, lay)
         return [*laid.values()]
     finally:
         for run_id in owned:
-            store.database.release(run_id)
+            journal.database.release(run_id)

@@ -13,7 +13,7 @@ from kajitori.core.model import Listener
 from kajitori.core.prompts import prompt
 from kajitori.core.text import estimate_tokens, fitting
 from kajitori.journal.database import Connection
-from kajitori.journal.store import Store
+from kajitori.journal.journal import Journal, current_journal
 from kajitori.memory.archive import Archive, Recollection, Said
 from kajitori.memory.showing import once, tagged
 from kajitori.memory.transcripts import day, messages_in
@@ -56,7 +56,7 @@ class Recall(Capability):
         if not ctx.is_replay:
             # Now, so that what it says is indexed later even if it dies before its `after_run`.
             query = "INSERT INTO memory_runs (run, user, seq, done) VALUES (?, ?, 0, false) ON CONFLICT DO NOTHING"
-            await Store().database.submit(
+            await current_journal().database.submit(
                 lambda db: db.execute(query, (ctx.run_id, ctx.user)).rowcount,
                 "write",
                 about=f"recall {ctx.run_id}",
@@ -122,28 +122,28 @@ class _Telling(Listener):
 
 async def catch_up(archive: Archive, user: str, *, but: str = "") -> None:
     """Index what the user's remembered runs have said since they were last looked at."""
-    store = Store()
+    journal = current_journal()
 
     def waiting(db: Connection) -> list[tuple[str, int]]:
         query = "SELECT run, seq FROM memory_runs WHERE user = ? AND NOT done AND run != ? ORDER BY rowid"
         return db.execute(query, (user, but)).fetchall()
 
-    for run_id, seq in await store.database.submit(waiting):
+    for run_id, seq in await journal.database.submit(waiting):
         try:
-            row = await store.row(run_id)
-            if await store.last_seq(row) > seq:
-                events = await store.events(run_id)
+            row = await journal.row(run_id)
+            if await journal.last_seq(row) > seq:
+                events = await journal.events(run_id)
                 await archive.add(user, [said for said in messages_in(events) if said.run == run_id])
-                await _mark(store, run_id, events[-1].seq, row.status in FINAL)
-                await store.row(run_id)
+                await _mark(journal, run_id, events[-1].seq, row.status in FINAL)
+                await journal.row(run_id)
         except RunNotFound:  # it was deleted meanwhile, and must not come back through the index
             await archive.library.discard(archive.space(user), [run_id])
-            await _mark(store, run_id, seq, True)
+            await _mark(journal, run_id, seq, True)
 
 
-async def _mark(store: Store, run_id: str, seq: int, done: bool) -> None:
+async def _mark(journal: Journal, run_id: str, seq: int, done: bool) -> None:
     query = "UPDATE memory_runs SET seq = ?, done = ? WHERE run = ?"
-    await store.database.submit(
+    await journal.database.submit(
         lambda db: db.execute(query, (seq, done, run_id)).rowcount, "write", about=f"recall {run_id}"
     )
 

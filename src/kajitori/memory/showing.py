@@ -9,7 +9,7 @@ from typing import Any
 from kajitori.core.capability import RunContext
 from kajitori.core.labels import Label
 from kajitori.core.tools import Labelled
-from kajitori.journal.steps import step
+from kajitori.durable.steps import step
 
 _OWN_TAG = re.compile(r"<(?=\s*/?\s*(?:working_memory|recalled|observations|transcript)\b)", re.IGNORECASE)
 

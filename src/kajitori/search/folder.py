@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 
 from kajitori.core.errors import ToolError
 from kajitori.core.labels import Label
-from kajitori.journal.scope import current
+from kajitori.durable.scope import current
 from kajitori.sandbox.paths import Folder, Unreadable
 from kajitori.search import caches
 from kajitori.search.chunks import Chunk, chunks

@@ -15,8 +15,8 @@ from kajitori.core.errors import KajitoriError, UsageError
 from kajitori.core.secrets import mask
 from kajitori.core.text import mend
 from kajitori.core.threads import in_thread
+from kajitori.journal.journal import current_journal
 from kajitori.journal.pacing import for_each, in_slices
-from kajitori.journal.store import Store
 from kajitori.search import vectors
 from kajitori.search.chunks import Chunk
 from kajitori.search.dialects.postgres import NoVectors
@@ -95,7 +95,7 @@ class Library:
         """
         where = which if isinstance(which, Filter) else Filter(which)
         ids = await self._matching(space, where)
-        store = Store()
+        journal = current_journal()
 
         def discard(connection: Connection, at: int) -> int | None:
             index = Index(connection)
@@ -104,17 +104,17 @@ class Library:
             return at if at < len(ids) else None
 
         if ids:
-            await in_slices(store.database, discard, 0, "write", turn_of(space))
+            await in_slices(journal.database, discard, 0, "write", turn_of(space))
             _drop_shelves(space)
-        await store.shrink()
-        await store.scrub()
+        await journal.shrink()
+        await journal.scrub()
         return len(ids)
 
     async def forget(self, user: str) -> int:
         """Remove every source in every space of this user's and of their end users', as `remove` does."""
         removed = await self.discard_user(user)
-        await Store().shrink()
-        await Store().scrub()
+        await current_journal().shrink()
+        await current_journal().scrub()
         return removed
 
     async def discard_user(self, user: str) -> int:
@@ -133,7 +133,7 @@ class Library:
                 removed.update(sources)
             return bool(sources)
 
-        await for_each(Store().database, runs, some, "write", turn_of(space))
+        await for_each(current_journal().database, runs, some, "write", turn_of(space))
         if removed:
             _drop_shelves(space)
         return len(removed)
@@ -165,7 +165,7 @@ class Library:
         if (embedder := self.embedder) is None:
             return 0
         deadline = time.monotonic() + (math.inf if seconds is None else seconds)
-        database = Store().database
+        database = current_journal().database
         chosen = await self.spaces() if spaces is None else _several(spaces)
         numbers = await self.run(lambda index: [index.locate(space)[0] for space in chosen])
         done = 0
@@ -251,10 +251,10 @@ class Library:
 
     def run(self, work: Callable[[Index], T]) -> asyncio.Future[T]:
         """Read something from the rows, briefly, on the journal's thread."""
-        return Store().database.submit(lambda connection: work(Index(connection)))
+        return current_journal().database.submit(lambda connection: work(Index(connection)))
 
     def _write(self, space: Space, work: Callable[[Index], T]) -> asyncio.Future[T]:
-        return Store().database.submit(lambda db: work(Index(db)), "write", about=turn_of(space))
+        return current_journal().database.submit(lambda db: work(Index(db)), "write", about=turn_of(space))
 
     async def _find(
         self,
@@ -273,7 +273,9 @@ class Library:
         postings, allowed = await self.run(
             lambda index: (index.postings(numbers, terms), [passing(index, s, where) for s in shelves])
         )
-        likeness = None if vector is None else [await s.cosines(Store().database, vector) for s in shelves]
+        likeness = (
+            None if vector is None else [await s.cosines(current_journal().database, vector) for s in shelves]
+        )
         ranked = await in_thread(ranker, shelves, postings=postings, allowed=allowed, likeness=likeness)
         hits = await self.run(lambda index: index.hits(ranked.scores))
         found = Found(hits, ranked.weights, "words" if vector is None else "hybrid")
@@ -282,7 +284,7 @@ class Library:
     async def _shelves(self, spaces: list[Space]) -> list[Shelf]:
         from kajitori.search import shelf
 
-        database = Store().database
+        database = current_journal().database
         model = self.embedder.name if self.embedder else None
         return [await shelf.CACHE.load(database, space, model) for space in spaces]
 
@@ -296,7 +298,7 @@ class Library:
             return None, f"Searched by words alone: the embedding model {embedder.name} is not downloaded."
         if time.monotonic() < self._failure[0] + _REST_SECONDS:
             return None, self._failure[1]
-        database = Store().database
+        database = current_journal().database
         try:
             async with asyncio.timeout(_PATIENCE_SECONDS):
                 await vectors.check_store(database)
@@ -352,7 +354,9 @@ class Library:
     ) -> list[T]:
         ids, found = await self._matching(space, where), []
         for at in range(0, len(ids), _WRITTEN_CHUNKS):
-            found += await Store().database.submit(partial(_read, read, ids[at : at + _WRITTEN_CHUNKS]))
+            found += await current_journal().database.submit(
+                partial(_read, read, ids[at : at + _WRITTEN_CHUNKS])
+            )
         return found
 
 
@@ -364,7 +368,7 @@ def _read(
 
 def _drop_shelves(space: Space) -> None:
     if shelves := sys.modules.get("kajitori.search.shelf"):  # or there are none, and numpy need not be loaded
-        shelves.CACHE.drop(Store().database, space)
+        shelves.CACHE.drop(current_journal().database, space)
 
 
 def _prepared(source: Source, chunks: Iterable[Chunk], title: str = "") -> Prepared:

@@ -11,10 +11,10 @@ from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp
 
-from kajitori.agent.runnable import Runnable
 from kajitori.core.errors import KajitoriError
 from kajitori.core.usage import Budget
 from kajitori.network.auth import AuthMiddleware, host_names, origin_names
+from kajitori.runtime.program import Runnable
 from kajitori.server import errors
 from kajitori.server.bodies import LimitMiddleware
 from kajitori.server.catalog import Catalog

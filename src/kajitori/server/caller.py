@@ -8,11 +8,10 @@ from typing import Annotated
 from fastapi import Depends, Query, Request
 from fastapi.security import HTTPBearer
 
-from kajitori.agent.inputs import DEFAULT_USER, MAX_NAME_CHARACTERS
 from kajitori.core.errors import UsageError
-from kajitori.core.users import END_USER, end_user_of, is_within
+from kajitori.core.users import DEFAULT_USER, END_USER, MAX_NAME_CHARACTERS, end_user_of, is_within
+from kajitori.journal.journal import current_journal
 from kajitori.journal.rows import RunRow
-from kajitori.journal.store import Store
 from kajitori.network.auth import USER
 from kajitori.server import queries
 from kajitori.server.catalog import Catalog, Program
@@ -53,7 +52,7 @@ class Calling:
     async def program_of(self, row: RunRow) -> Program | None:
         if row.parent or row.imported:
             return None
-        if await Store().in_fleet(
+        if await current_journal().in_fleet(
             row.id
         ):  # which knows a program by its name, wherever each node has its file
             named = self.catalog.served.get(row.name)

@@ -5,9 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from typing import Any, cast
 
-from kajitori.agent import entry
 from kajitori.agent.agent import Agent
-from kajitori.agent.runnable import Models, ResumeOptions, Runnable, RunOptions, to_models
 from kajitori.agent.trials import tool_trial
 from kajitori.agent.workflow import Workflow
 from kajitori.core.errors import UsageError
@@ -16,6 +14,8 @@ from kajitori.core.tools import Tool
 from kajitori.core.usage import Budget
 from kajitori.memory.observing.capability import Observations
 from kajitori.memory.recall import Recall
+from kajitori.runtime import entry
+from kajitori.runtime.program import Models, ResumeOptions, Runnable, RunOptions, to_models
 from kajitori.server.errors import Refusal, missing
 from kajitori.tools.define import tool
 

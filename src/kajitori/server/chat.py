@@ -8,7 +8,6 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from kajitori.agent.agent import Agent
 from kajitori.agent.history import Earlier
-from kajitori.agent.inputs import to_message
 from kajitori.core.errors import UsageError
 from kajitori.core.events import APPROVALS, Status
 from kajitori.core.labels import Label
@@ -16,6 +15,7 @@ from kajitori.core.messages import Image, Message, Text
 from kajitori.core.model import Effort, ModelSettings
 from kajitori.core.prompts import prompt
 from kajitori.core.text import dump
+from kajitori.runtime.inputs import to_message
 from kajitori.server.errors import Refusal
 from kajitori.server.views import PauseView, RunView, image_from
 

@@ -10,7 +10,7 @@ from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from kajitori.core.errors import KajitoriError
-from kajitori.journal.store import Store
+from kajitori.journal.journal import current_journal
 from kajitori.server.supervisor import Supervisor
 
 LIVE, READY = "/healthz", "/readyz"
@@ -48,7 +48,9 @@ class Health:
 
 async def _store_answers() -> bool:
     try:
-        await Store().database.submit(lambda db: db.execute("SELECT 1 FROM runs LIMIT 1").fetchall())
+        await current_journal().database.submit(
+            lambda db: db.execute("SELECT 1 FROM runs LIMIT 1").fetchall()
+        )
     except KajitoriError:  # the sweeper meets the same error, and logs it
         return False
     return True

@@ -6,7 +6,7 @@ import time
 from dataclasses import astuple, dataclass
 
 from kajitori.journal.database import Connection
-from kajitori.journal.store import Store
+from kajitori.journal.journal import current_journal
 
 _KEPT_SECONDS = 3_600
 
@@ -25,7 +25,9 @@ class OpenRequest:
 async def before(request: str, retries: int) -> list[OpenRequest]:
     """Those with that user and body that have been tried fewer times."""
     query = "SELECT suffix, retries, waiting, time FROM open_requests WHERE request = ? AND retries < ?"
-    found = await Store().database.submit(lambda db: db.execute(query, (request, retries)).fetchall())
+    found = await current_journal().database.submit(
+        lambda db: db.execute(query, (request, retries)).fetchall()
+    )
     return [OpenRequest(request, suffix, count, bool(waiting), at) for suffix, count, waiting, at in found]
 
 
@@ -34,7 +36,7 @@ async def add(new: OpenRequest) -> None:
         connection.execute("INSERT INTO open_requests VALUES (?, ?, ?, ?, ?)", astuple(new))
         connection.execute("DELETE FROM open_requests WHERE time < ?", (time.time() - _KEPT_SECONDS,))
 
-    await Store().database.submit(insert, "write", about=new.request)
+    await current_journal().database.submit(insert, "write", about=new.request)
 
 
 async def change(old: OpenRequest, new: OpenRequest | None) -> bool:
@@ -45,7 +47,7 @@ async def change(old: OpenRequest, new: OpenRequest | None) -> bool:
         values = (new.retries, new.waiting, new.time, *values)
     else:
         query = f"DELETE FROM open_requests {where}"
-    database = Store().database
+    database = current_journal().database
     return await database.submit(
         lambda db: db.execute(query, values).rowcount > 0, "write", about=old.request
     )

@@ -13,8 +13,8 @@ from kajitori.core.events import Pause
 from kajitori.core.text import mend
 from kajitori.core.users import within
 from kajitori.journal import outbox, rows
+from kajitori.journal.journal import current_journal
 from kajitori.journal.rows import RunRow
-from kajitori.journal.store import Store
 
 _NEW_FORK_SECONDS = 5
 _OF_THE_RUN = "events.id > runs.n << 32 AND events.id < (runs.n + 1) << 32"
@@ -22,7 +22,7 @@ _ROW = ", ".join(field.name for field in fields(RunRow))
 
 
 async def lookup(run_id: str) -> RunRow | None:
-    return await Store().database.submit(lambda db: rows.lookup(db, mend(run_id)))
+    return await current_journal().database.submit(lambda db: rows.lookup(db, mend(run_id)))
 
 
 async def page(
@@ -38,13 +38,15 @@ async def page(
     query = f"parent IS NULL AND NOT erased AND {where} AND (created, n) < (?, ?) ORDER BY created DESC, n DESC LIMIT ?"
     start = (before.created, before.n) if before else (float("inf"), 0)
     values = (*names, *wanted.values(), *start, limit)
-    return await Store().database.submit(lambda db: rows.select(db, query, *values))
+    return await current_journal().database.submit(lambda db: rows.select(db, query, *values))
 
 
 async def made_since(prefix: str, since: float) -> list[RunRow]:
     """The runs whose ids start so, newest first."""
     query = "id > ? AND id < ? AND created > ? ORDER BY n DESC"
-    return await Store().database.submit(lambda db: rows.select(db, query, prefix, f"{prefix}~", since))
+    return await current_journal().database.submit(
+        lambda db: rows.select(db, query, prefix, f"{prefix}~", since)
+    )
 
 
 async def unfinished(prefix: str) -> dict[str, int]:
@@ -53,7 +55,9 @@ async def unfinished(prefix: str) -> dict[str, int]:
     Not those of the fleet, nor a fork so new that the request which made it is about to set it to work.
     """
     in_fleet = (
-        "EXISTS (SELECT 1 FROM outbox WHERE run = runs.id)" if Store().database.is_postgres else "false"
+        "EXISTS (SELECT 1 FROM outbox WHERE run = runs.id)"
+        if current_journal().database.is_postgres
+        else "false"
     )
     query = f"""
         SELECT id, (SELECT max(events.id) FROM events WHERE {_OF_THE_RUN}) & {rows.LAST_SEQ} FROM runs
@@ -66,7 +70,7 @@ async def unfinished(prefix: str) -> dict[str, int]:
 
 async def due_in_fleet(prefix: str, user: str) -> set[str]:
     """The runs of the user and their end users whose id starts so, and which a worker has or is about to have."""
-    if not Store().database.is_postgres:
+    if not current_journal().database.is_postgres:
         return set()
     theirs, names = within(user)
     query = f"""
@@ -118,4 +122,4 @@ def _within(holder: str | None) -> tuple[str, Sequence[str]]:
 
 
 async def _all(query: str, values: Sequence[Any] = ()) -> list[Any]:
-    return await Store().database.submit(lambda db: db.execute(query, values).fetchall())
+    return await current_journal().database.submit(lambda db: db.execute(query, values).fetchall())

@@ -15,8 +15,8 @@ from starlette.types import Receive, Scope, Send
 
 from kajitori.core.errors import KajitoriError
 from kajitori.core.events import FINAL
+from kajitori.journal.journal import current_journal
 from kajitori.journal.rows import RunRow
-from kajitori.journal.store import Store
 from kajitori.server import queries
 from kajitori.server.caller import Calling
 from kajitori.server.errors import as_refusal
@@ -45,20 +45,20 @@ async def follow(
 
     Only what is committed gets a number, so that a number means the same after a crash.
     """
-    store, supervisor, row = Store(), caller.supervisor, line[0]
+    journal, supervisor, row = current_journal(), caller.supervisor, line[0]
     reply, progress = _Reply(), None
     spoke = changed = time.monotonic()
     while not supervisor.is_closing:
         live = supervisor.live.get(line[-1].id)
         news = live.news if live else asyncio.Event()
         is_live = (
-            live is not None and row.id in live.seqs and (not row.parent or await store.is_owned(row.id))
+            live is not None and row.id in live.seqs and (not row.parent or await journal.is_owned(row.id))
         )
         goes_on = is_live or await supervisor.is_at_work(row)
         if to_the_end and not goes_on:
-            goes_on = (await store.row(row.id)).status not in FINAL
+            goes_on = (await journal.row(row.id)).status not in FINAL
         is_current = live and is_live and live.seqs[row.id] <= after
-        events = [] if is_current else await store.events(row.id, after, after + _PAGE)
+        events = [] if is_current else await journal.events(row.id, after, after + _PAGE)
         for event in events:
             if event.kind == "child.started" and goes_on:
                 await _until_created(row.id, event.data["run"])
@@ -88,7 +88,7 @@ async def follow(
 async def _until_created(parent: str, child: str) -> None:
     """A sub-agent is announced just before it exists, and a client may ask for its stream at once."""
     for _ in range(100):
-        if await queries.lookup(child) or not await Store().is_owned(parent):
+        if await queries.lookup(child) or not await current_journal().is_owned(parent):
             return
         await asyncio.sleep(_COMMIT_SECONDS)
 

@@ -17,17 +17,17 @@ from hashlib import blake2b
 from typing import Any
 from weakref import WeakValueDictionary
 
-from kajitori.agent import commands
-from kajitori.agent.handle import RunHandle
-from kajitori.agent.run import RunState
-from kajitori.agent.runnable import Launch, ResumeOptions, RunOptions
 from kajitori.core.errors import KajitoriError, RunBusy
 from kajitori.core.events import Decision, Event, Pause
 from kajitori.core.text import dump
 from kajitori.core.users import holder_of
-from kajitori.journal.execution import INTERRUPTED
+from kajitori.durable.execution import INTERRUPTED
+from kajitori.journal.journal import current_journal
 from kajitori.journal.rows import RunRow
-from kajitori.journal.store import Store
+from kajitori.runtime import commands
+from kajitori.runtime.handle import RunHandle
+from kajitori.runtime.program import Launch, ResumeOptions, RunOptions
+from kajitori.runtime.run import RunState
 from kajitori.server import queries
 from kajitori.server.catalog import Catalog, Program
 from kajitori.server.errors import Refusal
@@ -46,7 +46,7 @@ async def run_id_for(user: str, key: object = None) -> str:
     """The same for the same user and key. No client picks an id, so none can learn which ids are taken."""
     if key is None:
         return PREFIX + secrets.token_hex(8)
-    secret = await Store().key()
+    secret = await current_journal().key()
     return PREFIX + blake2b(dump([user, key]), digest_size=10, key=secret, person=b"run id").hexdigest()
 
 
@@ -141,34 +141,34 @@ class Supervisor:
         async def begin(live: Live) -> RunHandle[Any]:
             if program._goes_to_fleet(options):
                 return await program._resume(run_id, options, decision)
-            store = Store()
+            journal = current_journal()
             heard: ResumeOptions = {**options, "on_event": live.hear}
             if at is None:
                 return await program._resume(run_id, heard, decision)
-            runner = await program._take_over(store, run_id, heard)
+            attempt = await program._take_over(journal, run_id, heard)
             # Only its owner can know: another server may have taken it on to a failure or a limit meanwhile.
-            if runner and runner.log.events[-1].seq != at:
-                runner.log.release()
+            if attempt and attempt.log.events[-1].seq != at:
+                attempt.log.release()
                 raise RunBusy(f"Run {run_id} has gone on in another process.")
-            return RunHandle(store, run_id, program._codec, runner)
+            return RunHandle(journal, run_id, program._codec, attempt)
 
         await self._attend(user, run_id, begin, needs_room=True)
 
     async def is_at_work(self, row: RunRow) -> bool:
         """In any process, or about to be in this one."""
-        store = Store()
-        if row.id in self.live or await store.is_owned(row.id):
+        journal = current_journal()
+        if row.id in self.live or await journal.is_owned(row.id):
             return True
         if self.is_closing or row.parent or row.imported or not _OURS.fullmatch(row.id):
             return False
-        if await store.in_fleet(row.id):
+        if await journal.in_fleet(row.id):
             return False
-        resting = await self._rest_of(row.id, await store.last_seq(row))
-        return resting.is_due(await queries.decisions_waiting()) or await store.is_owned(row.id)
+        resting = await self._rest_of(row.id, await journal.last_seq(row))
+        return resting.is_due(await queries.decisions_waiting()) or await journal.is_owned(row.id)
 
     async def settled(self, row: RunRow) -> None:
         """Returns once the run has ended or paused, or the server is closing."""
-        if row.id not in self.live and await Store().in_fleet(row.id):
+        if row.id not in self.live and await current_journal().in_fleet(row.id):
             await self._outwait_workers(row.id)
         while (row.id in self.live or not self.is_closing) and await self.is_at_work(row):
             live = self.live.get(row.id)
@@ -176,7 +176,7 @@ class Supervisor:
 
     async def _outwait_workers(self, run_id: str) -> None:
         """All the requests that wait so share one poll."""
-        rested = asyncio.create_task(commands.at_rest(Store(), run_id))
+        rested = asyncio.create_task(commands.at_rest(current_journal(), run_id))
         try:
             while not (rested.done() or self.is_closing):
                 await asyncio.wait([rested], timeout=POLL_SECONDS)
@@ -205,7 +205,7 @@ class Supervisor:
         def let_go(_: object) -> None:
             self._held.remove((user, run_id))
             self._handles.discard(handle)
-            ending = handle._runner.execution.ending if handle._runner else None
+            ending = handle._attempt.execution.ending if handle._attempt else None
             if ending and ending.cause == INTERRUPTED.cause and not self.is_closing:
                 self._gave_up.add(handle.id)
             if self.live.get(handle.id) is live:
@@ -231,7 +231,7 @@ class Supervisor:
             await asyncio.sleep(SWEEP_SECONDS)
 
     async def _sweep(self) -> None:
-        store, unfinished = Store(), await queries.unfinished(PREFIX)
+        journal, unfinished = current_journal(), await queries.unfinished(PREFIX)
         answered = await queries.decisions_waiting() if unfinished else set()
         self._resting = {run: each for run, each in self._resting.items() if run in unfinished}
         for run_id, seq in unfinished.items():
@@ -239,7 +239,7 @@ class Supervisor:
             if not _OURS.fullmatch(run_id) or (known and known.seq == seq and not known.is_due(answered)):
                 continue
             try:
-                if run_id in self.live or await store.is_owned(run_id):
+                if run_id in self.live or await journal.is_owned(run_id):
                     continue
                 resting = await self._rest_of(run_id, seq)
                 if resting.program and resting.is_due(answered):
@@ -255,9 +255,9 @@ class Supervisor:
     async def _rest_of(self, run_id: str, seq: int) -> _Resting:
         if (known := self._resting.get(run_id)) and known.seq == seq:
             return known
-        store = Store()
-        row = await store.row(run_id)
-        state = RunState(await store.events(run_id, after=seq - 1, upto=seq))
+        journal = current_journal()
+        row = await journal.row(run_id)
+        state = RunState(await journal.events(run_id, after=seq - 1, upto=seq))
         is_cut_off = not state.ended or state.ended.get("cause") == INTERRUPTED.cause
         is_cut_off = is_cut_off and run_id not in self._gave_up
         pauses = [Pause(**pause) for pause in state.ended["pauses"]] if state.status == "paused" else None
@@ -279,9 +279,9 @@ class Supervisor:
 async def created_of(row: RunRow) -> Event:
     """A fork's own first event comes after those of its base."""
     seq = row.base_seq or 0
-    return (await Store().events(row.id, after=seq, upto=seq + 1))[0]
+    return (await current_journal().events(row.id, after=seq, upto=seq + 1))[0]
 
 
 def _halt(handle: RunHandle[Any]) -> None:
-    if handle._runner:
-        handle._runner.execution.halt(replace(INTERRUPTED, spares="effects"))
+    if handle._attempt:
+        handle._attempt.execution.halt(replace(INTERRUPTED, spares="effects"))

@@ -7,9 +7,8 @@ import re
 import unicodedata
 from collections.abc import Mapping
 
-from kajitori.agent.inputs import check_name
 from kajitori.core.errors import UsageError
-from kajitori.core.users import END_USER
+from kajitori.core.users import END_USER, check_name
 from kajitori.network.auth import HOW_TO_MAKE, TOKEN
 from kajitori.text import read_text
 

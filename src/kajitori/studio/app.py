@@ -7,8 +7,8 @@ from typing import Any
 
 from fastapi import FastAPI
 
-from kajitori.agent.runnable import Runnable
 from kajitori.core.usage import LIMITS, Budget
+from kajitori.runtime.program import Runnable
 from kajitori.server.app import assemble
 from kajitori.server.catalog import Catalog
 from kajitori.server.limits import Limits

@@ -10,13 +10,13 @@ from typing import Any
 from pydantic import BaseModel
 
 from kajitori import Workflow, step, workflow
-from kajitori.agent.runner import enclosing
 from kajitori.apps.audit import ask_audit, audit
 from kajitori.apps.digest import Config, Outcome, pipeline
 from kajitori.apps.digest.config import for_journal
 from kajitori.apps.digest.editor import Reader
 from kajitori.apps.research import research
 from kajitori.models import resolve
+from kajitori.runtime.attempt import enclosing
 
 DIGEST_CONFIG = "digest.yaml"
 
@@ -40,8 +40,8 @@ async def digest(config: str = DIGEST_CONFIG, send: bool = False) -> Outcome:
 
 
 async def _read_config(path: str) -> _Edition:
-    config, runner = await asyncio.to_thread(lambda: for_journal(Config.read(path))), enclosing()
-    reader = Reader.of(runner.models if runner and runner.models else [resolve(None)])
+    config, attempt = await asyncio.to_thread(lambda: for_journal(Config.read(path))), enclosing()
+    reader = Reader.of(attempt.models if attempt and attempt.models else [resolve(None)])
     return _Edition(config=config, slot=config.schedule.last().astimezone(config.zone), reader=reader)
 
 

@@ -10,11 +10,11 @@ from fastapi import APIRouter, Request
 from pydantic import BaseModel, Field
 
 from kajitori import evals
-from kajitori.agent.inputs import DEFAULT_USER
-from kajitori.agent.run import load, shown_output
 from kajitori.core.errors import UsageError
 from kajitori.core.events import APPROVALS
-from kajitori.journal.store import Store
+from kajitori.core.users import DEFAULT_USER
+from kajitori.journal.journal import current_journal
+from kajitori.runtime.run import load, shown_output
 from kajitori.server import queries
 from kajitori.server.caller import Caller, OwnRun
 from kajitori.server.errors import Refusal
@@ -60,7 +60,7 @@ async def list_users() -> list[str]:
         HAVING count(*) FILTER (WHERE user = id AND substr(id, 1, 5) = 'eval-') = 0
         ORDER BY max(n) DESC LIMIT ?
     """
-    found = await Store().database.submit(lambda db: db.execute(query, (_MOST_USERS,)).fetchall())
+    found = await current_journal().database.submit(lambda db: db.execute(query, (_MOST_USERS,)).fetchall())
     return list(dict.fromkeys([DEFAULT_USER, *(user for (user,) in found)]))
 
 
@@ -75,7 +75,7 @@ async def get_report(caller: Caller, row: OwnRun) -> Report:
         program = defined_at(entry)
     if program is None:
         return Report(markdown=None)
-    run = await load(Store(), row.id, program._codec)
+    run = await load(current_journal(), row.id, program._codec)
     try:
         output = shown_output(run) if run.status == "completed" else None
     except ValueError:  # the type has been edited since

@@ -8,8 +8,8 @@ import sys
 import weakref
 from typing import TYPE_CHECKING, Any, Self
 
-from kajitori.agent.runner import Runner, observers
 from kajitori.core.errors import UsageError
+from kajitori.runtime.attempt import Attempt, observers
 from kajitori.telemetry import logs, settings
 from kajitori.telemetry.following import Follower, Outputs, complain
 from kajitori.telemetry.reader import Reader
@@ -89,7 +89,7 @@ class Instrumentation:
     def __init__(self, outputs: Outputs, sender: Sender | None, handler: logging.Handler | None) -> None:
         close_active()
         self._outputs, self._sender, self._handler = outputs, sender, handler
-        self._readers: weakref.WeakKeyDictionary[Runner, Reader] = weakref.WeakKeyDictionary()
+        self._readers: weakref.WeakKeyDictionary[Attempt, Reader] = weakref.WeakKeyDictionary()
         self._level = logs.logger.level
         if handler:
             logs.logger.addHandler(handler)
@@ -123,15 +123,15 @@ class Instrumentation:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _observe(self, runner: Runner, started: dict[str, Any]) -> None:
-        above = self._readers.get(runner.parent) if runner.parent else None
-        if runner.parent and not above:
+    def _observe(self, attempt: Attempt, started: dict[str, Any]) -> None:
+        above = self._readers.get(attempt.parent) if attempt.parent else None
+        if attempt.parent and not above:
             return  # its parent began before this was turned on
         try:
-            key = runner.store.database.key
-            self._readers[runner] = Follower(self._outputs, runner.log, started, above, key).reader
+            key = attempt.journal.database.key
+            self._readers[attempt] = Follower(self._outputs, attempt.log, started, above, key).reader
         except Exception as error:
-            complain(runner.log.run_id, error)
+            complain(attempt.log.run_id, error)
 
 
 @atexit.register

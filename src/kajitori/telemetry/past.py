@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from kajitori.core.errors import KajitoriError, UsageError
-from kajitori.journal.store import Store
+from kajitori.journal.journal import current_journal
 from kajitori.telemetry import settings
 from kajitori.telemetry.instrumenting import content_if
 from kajitori.telemetry.reader import Reader
@@ -36,18 +36,18 @@ async def export(run_id: str, *, content: bool | None = None) -> Exported:
             "There is nowhere to send it. Set OTEL_EXPORTER_OTLP_ENDPOINT, "
             "and neither OTEL_SDK_DISABLED=true nor OTEL_TRACES_EXPORTER=none."
         )
-    store = Store()
-    if parent := (await store.row(run_id)).parent:
+    journal = current_journal()
+    if parent := (await journal.row(run_id)).parent:
         raise UsageError(f"Run {run_id} is part of run {parent}. Send that one.")
-    if await store.is_owned(run_id):
+    if await journal.is_owned(run_id):
         raise UsageError(f"Run {run_id} is at work. Send it once it has paused or ended.")
     spans: list[Span] = []
     readers: dict[str, Reader] = {}
     waiting: list[tuple[str, Reader | None]] = [(run_id, None)]
-    below = await store.descendants(run_id)
+    below = await journal.descendants(run_id)
     for each, above in waiting:  # which grows
-        events = await store.events(each)
-        reader = readers[each] = Reader(each, events, above, store.database.key)
+        events = await journal.events(each)
+        reader = readers[each] = Reader(each, events, above, journal.database.key)
         reader.send = spans.append
         for event in events:
             reader.read(event)

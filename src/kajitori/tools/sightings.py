@@ -12,7 +12,7 @@ from typing import Any, NotRequired, TypedDict
 from kajitori.core import threads
 from kajitori.core.errors import JournalError
 from kajitori.core.events import EventKind
-from kajitori.journal.scope import enclosing_scope
+from kajitori.durable.scope import enclosing_scope
 
 STEP = "/seen"
 """The end of the step of a `value` event that holds sightings."""

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from kajitori.core.errors import UsageError
 from kajitori.core.text import mend
-from kajitori.journal.store import Store
+from kajitori.journal.journal import current_journal
 
 if TYPE_CHECKING:
     from cryptography.hazmat.primitives.ciphers.aead import AESSIV
@@ -38,7 +38,7 @@ def _cipher() -> AESSIV:
     """SIV needs no nonce, so a run's id and its steps' keys, which hash the sealed text, stay the same."""
     from cryptography.hazmat.primitives.ciphers.aead import AESSIV
 
-    database = Store().database
+    database = current_journal().database
 
     async def read() -> bytes | None:
         return await database.submit(lambda connection: database.vault_key(make=True))

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from kajitori import runs, tool
-from kajitori.journal.store import Store
+from kajitori.journal.journal import current_journal
 from tests.helpers import results
 
 ADDRESS, PHONE, KEY = (
@@ -35,8 +35,8 @@ async def leaked(home: Path, *models) -> list[str]:
     """The values that are in the clear in the database or its log of writes, an export, or a request to a model."""
     texts = [repr(request.messages) for model in models for request in model.requests]
     texts += [path.read_bytes().decode(errors="replace") for path in home.glob("journal.db-wal")]
-    texts += [repr(await Store().database.submit(_payloads))]
-    texts += [(await runs.export(row.id)).decode() for row in await Store().newest(-1)]
+    texts += [repr(await current_journal().database.submit(_payloads))]
+    texts += [(await runs.export(row.id)).decode() for row in await current_journal().newest(-1)]
     return [value for value in VALUES if any(value in text for text in texts)]
 
 

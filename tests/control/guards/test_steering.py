@@ -7,9 +7,9 @@ import pytest
 from pydantic import Field
 
 from kajitori import Agent, Blocked, Decision, Gate, UsageError, Verdict, ask_person, runs, tool, workflow
-from kajitori.agent import commands
 from kajitori.control.guards import Guards, PersonalData, Secrets, Vault
-from kajitori.journal.store import Store
+from kajitori.journal.journal import current_journal
+from kajitori.runtime import commands
 from kajitori.testing import ScriptedModel, call
 from tests.control.guards.kit import ADDRESS, ALL, KEY, PHONE, calls, leaked
 from tests.helpers import cli, events_of, results, until
@@ -162,7 +162,9 @@ async def test_an_answer_reaches_a_run_that_is_at_work(home):
     async def other() -> str:
         """Keep the run at work, and meanwhile answer."""
         (pause,) = waiting
-        await commands.decide(Store(), pause.run_id, Decision("answer", pause.id, result=ADDRESS), [pause])
+        await commands.decide(
+            current_journal(), pause.run_id, Decision("answer", pause.id, result=ADDRESS), [pause]
+        )
         await until(lambda: any(event.kind == "tool.finished" for event in heard))
         return "Answered."
 

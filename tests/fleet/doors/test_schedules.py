@@ -11,10 +11,10 @@ from temporalio.api.workflowservice.v1 import ListScheduleMatchingTimesRequest
 from temporalio.exceptions import ApplicationError
 
 from kajitori import Schedule, UsageError, runs
-from kajitori.agent.commands import at_rest
 from kajitori.fleet import schedules
 from kajitori.fleet.client import connect
-from kajitori.journal.store import Store
+from kajitori.journal.journal import current_journal
+from kajitori.runtime.commands import at_rest
 from kajitori.schedule import stamp
 from tests.fleet.doors.shop import clerk
 from tests.helpers import cli
@@ -82,7 +82,7 @@ async def test_slots_that_pass_while_it_is_down_or_at_work_merge_into_the_latest
         with pytest.raises(ApplicationError, match="still at work"):
             await fire(11)
         (tmp_path / "gate").touch()
-        await at_rest(Store(), first)
+        await at_rest(current_journal(), first)
         second = await fire(13)
         assert [run.id for run in await runs_of("merging")] == [second, first]
     finally:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from kajitori.channels.slack.ledger import Ledger, Turn
 from kajitori.core.errors import RunNotFound
-from kajitori.journal.store import Store
+from kajitori.journal.journal import current_journal
 
 _MEMORIES = ("recall", "working memory")
 
@@ -37,13 +37,13 @@ async def _is_public(ledger: Ledger, turn: Turn) -> bool:
 
 async def _remembered(run_id: str) -> set[str | None]:
     """The other runs whose words memory showed to this one or its sub-agents. None stands for no run's."""
-    store, found = Store(), set[str | None]()
+    journal, found = current_journal(), set[str | None]()
     try:
-        runs = [run_id, *(row.id for row in await store.descendants(run_id))]
+        runs = [run_id, *(row.id for row in await journal.descendants(run_id))]
     except RunNotFound:  # it has yet to start
         return found
     for run in runs:
-        for event in await store.events(run):
+        for event in await journal.events(run):
             if event.kind == "message" and event.data.get("reason") in _MEMORIES:
                 found.update(event.data.get("derived_from") or [None])
     return found.difference(runs)

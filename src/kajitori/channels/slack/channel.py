@@ -9,8 +9,6 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Self, cast
 
-from kajitori.agent.run import Run
-from kajitori.agent.runnable import Models, ResumeOptions, Runnable, RunOptions
 from kajitori.apps.language import Language, Words, language_of, system_language
 from kajitori.channels.slack.api import Api, SlackError, log
 from kajitori.channels.slack.ledger import Ledger, Turn
@@ -28,7 +26,9 @@ from kajitori.channels.slack.work import Work, exclusively
 from kajitori.core.errors import UsageError
 from kajitori.core.model import ModelSettings
 from kajitori.core.usage import Budget
-from kajitori.journal.store import Store
+from kajitori.journal.journal import current_journal
+from kajitori.runtime.program import Models, ResumeOptions, Runnable, RunOptions
+from kajitori.runtime.run import Run
 
 if TYPE_CHECKING:
     from slack_bolt.async_app import AsyncApp
@@ -132,7 +132,7 @@ class Slack:
         connection = self._open
         if connection.has_recovered:
             return
-        database, name = Store().database, f"slack server {connection.listener.bot}"
+        database, name = current_journal().database, f"slack server {connection.listener.bot}"
         deadline = time.monotonic() + database.lease_seconds * 1.2  # a dead process holds it for a lease
         while not await database.take(name):
             if connection.has_recovered:  # by another request, meanwhile

@@ -11,8 +11,8 @@ from typing import Any, Literal
 from kajitori.apps.language import Language
 from kajitori.core import places
 from kajitori.core.errors import JournalError
+from kajitori.journal.journal import current_journal
 from kajitori.journal.postgres.slack_tables import migrate_file
-from kajitori.journal.store import Store
 
 KEPT_DAYS = 90
 _TURN = "run, member, user, thread, language, channel, thread_ts, ts"
@@ -69,7 +69,7 @@ class Ledger:
     """
 
     def __init__(self, app: str) -> None:
-        self._app, self._database = app, Store().database
+        self._app, self._database = app, current_journal().database
         self._file = None if self._database.is_postgres else _opened(places.home() / "slack" / f"{app}.db")
 
     def close(self) -> None:

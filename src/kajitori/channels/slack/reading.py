@@ -15,7 +15,7 @@ from kajitori.core.prompts import prompt
 from kajitori.core.text import estimate_tokens, shorten
 from kajitori.core.tools import Labelled
 from kajitori.journal import rows
-from kajitori.journal.store import Store
+from kajitori.journal.journal import current_journal
 
 MAX_EARLIER_POSTS = 200
 _MARKUP = re.compile(r"<([^<>|]*)(?:\|([^<>]*))?>")
@@ -32,7 +32,9 @@ class Reader:
 
     async def recovered(self, turn: Turn) -> Json | None:
         """The message that was acknowledged just before a crash, unless it or its run has been deleted."""
-        if turn.ts is None or await Store().database.submit(lambda db: bool(rows.lookup(db, turn.run))):
+        if turn.ts is None or await current_journal().database.submit(
+            lambda db: bool(rows.lookup(db, turn.run))
+        ):
             return None
         span: Json = {"oldest": turn.ts, "latest": turn.ts, "inclusive": True}
         found = [each async for each in self.api.messages(turn.channel, turn.thread_ts, **span)]
@@ -90,7 +92,7 @@ class Reader:
 async def _is_talk(turn: Turn) -> bool:
     """Whether it is part of its thread's history. A workflow's run is not, nor one that never started."""
     try:
-        return "message" in (await Store().events(turn.run, upto=1))[0].data
+        return "message" in (await current_journal().events(turn.run, upto=1))[0].data
     except RunNotFound:
         return False
 

@@ -7,8 +7,6 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
-from kajitori.agent.commands import waiting_decisions
-from kajitori.agent.run import Run, shown_output
 from kajitori.apps.language import Words
 from kajitori.channels.slack.api import SlackError, log
 from kajitori.channels.slack.audience import is_for_the_channel, opening_key
@@ -29,7 +27,9 @@ from kajitori.channels.slack.people import People
 from kajitori.core.events import Decision, Event, Pause
 from kajitori.core.text import shorten
 from kajitori.core.usage import LIMITS
-from kajitori.journal.store import Store
+from kajitori.journal.journal import current_journal
+from kajitori.runtime.commands import waiting_decisions
+from kajitori.runtime.run import Run, shown_output
 
 _MAX_WARNINGS = 5
 
@@ -64,7 +64,7 @@ class Replies:
             await self.say(turn, f"warning {number}", [plain(shorten(warning, 1_000), "italic")])
         if run.status == "paused":
             for pause in run.pauses:
-                if not await Store().answered(pause.id):
+                if not await current_journal().answered(pause.id):
                     await self._ask(turn, await Card.of(run.id, run.user, pause, words))
         elif run.status == "completed":
             await self.say(turn, "answer", await asyncio.to_thread(_answer, run, words))
@@ -128,7 +128,7 @@ def cause_of(events: Sequence[Event]) -> str:
 
 async def card_of(turn: Turn, pause_id: str) -> Card | None:
     """Also of a pause that is over."""
-    for event in reversed(await Store().events(turn.run)):
+    for event in reversed(await current_journal().events(turn.run)):
         for pause in event.data.get("pauses", ()):
             if pause["id"] == pause_id:
                 return await Card.of(turn.run, turn.user, Pause(**pause), words_for(turn))
@@ -137,9 +137,9 @@ async def card_of(turn: Turn, pause_id: str) -> Card | None:
 
 async def decision_on(pause: Pause) -> Decision | None:
     """It is in the run's inbox until the run is resumed, and among its events from then on."""
-    store = Store()
-    given = await waiting_decisions(store, pause.run_id)
-    events = await store.events(pause.run_id)
+    journal = current_journal()
+    given = await waiting_decisions(journal, pause.run_id)
+    events = await journal.events(pause.run_id)
     recorded = [Decision(**event.data["decision"]) for event in events if event.kind == "pause.decided"]
     return next((decision for decision in (*recorded, *given) if decision.pause == pause.id), None)
 

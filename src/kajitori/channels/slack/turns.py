@@ -14,8 +14,6 @@ from typing import Any, cast
 from kajitori import runs
 from kajitori.agent import following
 from kajitori.agent.agent import Agent
-from kajitori.agent.run import Run, load
-from kajitori.agent.runnable import Launch, ResumeOptions, Runnable, RunOptions, to_models
 from kajitori.agent.workflow import Workflow
 from kajitori.channels.slack.api import Json, SlackError, log
 from kajitori.channels.slack.ledger import Ledger, Turn
@@ -27,9 +25,11 @@ from kajitori.channels.slack.replies import Replies, cause_of, words_for
 from kajitori.core import errors
 from kajitori.core.events import Decision, Pause
 from kajitori.core.prompts import prompt
-from kajitori.journal.execution import INTERRUPTED
+from kajitori.durable.execution import INTERRUPTED
+from kajitori.journal.journal import current_journal
 from kajitori.journal.rows import LAST_SEQ
-from kajitori.journal.store import Store
+from kajitori.runtime.program import Launch, ResumeOptions, Runnable, RunOptions, to_models
+from kajitori.runtime.run import Run, load
 
 RUNS_AT_ONCE = 16
 _PAUSED = f"""
@@ -73,7 +73,7 @@ class Turns:
         """The runs whose cards are up and to which nothing has happened since, found without a query each."""
         if not self._asked:
             return set()
-        last, decided = await Store().database.submit(
+        last, decided = await current_journal().database.submit(
             lambda db: (dict(db.execute(_PAUSED).fetchall()), {id for (id,) in db.execute(_DECIDED)})
         )
         return {
@@ -85,12 +85,12 @@ class Turns:
     async def _still_waits(self, turn: Turn) -> bool:
         if (asked := self._asked.pop(turn.run, None)) is None:
             return False
-        store, (seq, pauses) = Store(), asked
+        journal, (seq, pauses) = current_journal(), asked
         try:
-            row = await store.row(turn.run)
+            row = await journal.row(turn.run)
         except errors.RunNotFound:
             return False
-        if await store.last_seq(row) != seq or await _has_news(pauses) or await store.later_turns(row):
+        if await journal.last_seq(row) != seq or await _has_news(pauses) or await journal.later_turns(row):
             return False
         self._asked[turn.run] = asked
         return True
@@ -100,7 +100,7 @@ class Turns:
         try:
             if run := await self._load(turn):
                 await self.replies.settle(turn, run)
-                if await Store().in_fleet(run.id):
+                if await current_journal().in_fleet(run.id):
                     await self._follow(turn)
                 elif await _can_go_on(run):
                     await self._resume(turn, run)
@@ -124,16 +124,16 @@ class Turns:
 
     async def _report(self, turn: Turn) -> bool:
         """Whether the turn is over."""
-        store = Store()
+        journal = current_journal()
         try:
-            events = await store.events(turn.run)  # first, so that whatever comes later counts as news
+            events = await journal.events(turn.run)  # first, so that whatever comes later counts as news
         except errors.RunNotFound:
             return True
         if (run := await self._load(turn)) is None:
             return True
         if run.status in ("queued", "running"):  # in another process
             return False
-        if await store.in_fleet(run.id) and await store.is_owned(run.id):  # woken, or between two workers
+        if await journal.in_fleet(run.id) and await journal.is_owned(run.id):  # woken, or between two workers
             return False
         await self.replies.settle(turn, run)
         await self.replies.report(turn, run, events)
@@ -143,14 +143,14 @@ class Turns:
 
     async def _load(self, turn: Turn) -> Run[Any] | None:
         """A run that its thread has left behind cannot be resumed, so it comes without its pauses."""
-        store = Store()
+        journal = current_journal()
         try:
-            row = await store.row(turn.run)
+            row = await journal.row(turn.run)
         except errors.RunNotFound:
             return None
         program = self.programs.get(row.name)
-        run = await load(store, row.id, program._codec if program else None)
-        return replace(run, pauses=()) if run.status == "paused" and await store.later_turns(row) else run
+        run = await load(journal, row.id, program._codec if program else None)
+        return replace(run, pauses=()) if run.status == "paused" and await journal.later_turns(row) else run
 
     async def _start(self, turn: Turn, message: Json) -> None:
         if await self._answers_a_question(turn, self.reader.text_of(message)):
@@ -200,12 +200,12 @@ class Turns:
 
     async def _follow(self, turn: Turn) -> None:
         """A run in the fleet is woken by its answer or its timer, and taken over by the workers themselves."""
-        store = Store()
-        if await store.is_owned(turn.run):
-            heard, place = await following.heard_so_far(store, turn.run), await self.replies.place_for(turn)
+        journal = current_journal()
+        if await journal.is_owned(turn.run):
+            heard, place = await following.heard_so_far(journal, turn.run), await self.replies.place_for(turn)
             async with self.progress.shown(turn.run, place, words_for(turn)) as hear:
-                await following.follow(store, turn.run, hear, heard)
-            _log(await load(store, turn.run))
+                await following.follow(journal, turn.run, hear, heard)
+            _log(await load(journal, turn.run))
 
     async def _resume(self, turn: Turn, run: Run[Any]) -> None:
         if (program := self.programs.get(run.name)) is None:
@@ -219,18 +219,18 @@ class Turns:
 
 
 async def _can_go_on(run: Run[Any]) -> bool:
-    store = Store()
-    if await store.is_owned(run.id):
+    journal = current_journal()
+    if await journal.is_owned(run.id):
         return False
     if run.status == "paused":
         return await _has_news(run.pauses)
     if run.status == "stopped":
-        return cause_of(await store.events(run.id)) == INTERRUPTED.cause
+        return cause_of(await journal.events(run.id)) == INTERRUPTED.cause
     return run.status in ("queued", "running")
 
 
 async def _has_news(pauses: Sequence[Pause]) -> bool:
-    return any([pause.has_expired or await Store().answered(pause.id) for pause in pauses])
+    return any([pause.has_expired or await current_journal().answered(pause.id) for pause in pauses])
 
 
 def _log(run: Run[Any]) -> None:

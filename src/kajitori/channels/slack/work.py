@@ -13,7 +13,7 @@ from kajitori.channels.slack.api import Json, log
 from kajitori.channels.slack.ledger import Ledger, Turn
 from kajitori.channels.slack.turns import Turns
 from kajitori.core.errors import JournalError, KajitoriError
-from kajitori.journal.store import Store
+from kajitori.journal.journal import current_journal
 
 SECONDS_BETWEEN_SWEEPS = 10.0
 _SWEEPS_BETWEEN_PRUNINGS = 360
@@ -108,7 +108,7 @@ class Work:
 @contextlib.asynccontextmanager
 async def exclusively(name: str) -> AsyncIterator[None]:
     """Across processes, since one may bring a run while another serves."""
-    database = Store().database
+    database = current_journal().database
     while not await database.take(name):
         await asyncio.sleep(0.05)
     try:

@@ -17,7 +17,7 @@ from kajitori.core.labels import Label
 from kajitori.core.messages import ToolCall, ToolResult
 from kajitori.core.prompts import prompt
 from kajitori.core.tools import Tool
-from kajitori.journal.steps import step
+from kajitori.durable.steps import step
 from kajitori.tools.define import tool
 from kajitori.tools.toolset import KeepsNames
 

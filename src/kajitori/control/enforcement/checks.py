@@ -14,7 +14,7 @@ from kajitori.core.labels import file_label
 from kajitori.core.prompts import prompt
 from kajitori.core.text import shorten
 from kajitori.core.tools import Labelled
-from kajitori.journal.steps import step
+from kajitori.durable.steps import step
 from kajitori.tools.workspace import Workspace
 
 MAX_ROUNDS = 4

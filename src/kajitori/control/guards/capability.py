@@ -44,7 +44,7 @@ from kajitori.core.model import Reply
 from kajitori.core.prompts import prompt
 from kajitori.core.text import dump, mend
 from kajitori.core.tools import Tool
-from kajitori.journal import stand_ins
+from kajitori.durable import stand_ins
 from kajitori.journal.vault import Vault
 
 Processor = Guard | Callable[[str], Answer | Awaitable[Answer]]

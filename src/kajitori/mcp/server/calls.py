@@ -13,15 +13,15 @@ from typing import Any
 import anyio
 from mcp import types
 
-from kajitori.agent import commands
-from kajitori.agent.run import Run, RunState, load, shown_output
 from kajitori.core.errors import RunFailed, RunNotFound
 from kajitori.core.events import APPROVALS, Event, Pause
 from kajitori.core.prompts import prompt
 from kajitori.core.text import mend, shorten
-from kajitori.journal.execution import INTERRUPTED
-from kajitori.journal.store import Store
+from kajitori.durable.execution import INTERRUPTED
+from kajitori.journal.journal import current_journal
 from kajitori.mcp.server.offers import Offer
+from kajitori.runtime import commands
+from kajitori.runtime.run import Run, RunState, load, shown_output
 
 RESUME = "resume_run"
 HEARTBEAT = 10.0  # seconds; clients give up on a call that stays silent
@@ -61,7 +61,7 @@ class Call:
                 await self._abandon(task)
             raise
         if task.cancelled():
-            return await load(Store(), self._run_id)
+            return await load(current_journal(), self._run_id)
         try:
             return task.result()
         except RunFailed as failure:
@@ -85,9 +85,11 @@ class Call:
     async def _abandon(self, task: asyncio.Task[Any]) -> None:
         """A client's cancel ends the run for good. A server that shuts down leaves it to be resumed."""
         try:
-            is_ours = self._is_ours or await Store().in_fleet(self._run_id)  # it may be yet to start there
+            is_ours = self._is_ours or await current_journal().in_fleet(
+                self._run_id
+            )  # it may be yet to start there
             if is_ours and not self._is_closing() and not task.done():
-                await commands.cancel(Store(), self._run_id, "The MCP client cancelled the call.")
+                await commands.cancel(current_journal(), self._run_id, "The MCP client cancelled the call.")
         finally:
             task.cancel()
             await asyncio.gather(task, return_exceptions=True)
@@ -95,10 +97,10 @@ class Call:
 
 async def recorded(run_id: str) -> RunState | None:
     """None for a run that is unknown, deleted, imported or part of another."""
-    store = Store()
+    journal = current_journal()
     with contextlib.suppress(RunNotFound):
-        row = await store.row(run_id)
-        return None if row.imported or row.parent else RunState(await store.events(run_id))
+        row = await journal.row(run_id)
+        return None if row.imported or row.parent else RunState(await journal.events(run_id))
     return None
 
 
@@ -108,13 +110,13 @@ async def may_go_on(state: RunState) -> bool:
         return bool(state.ended["cause"] == INTERRUPTED.cause)
     if state.status != "paused":
         return True
-    store, pauses = Store(), [Pause(**pause) for pause in state.ended["pauses"]]
-    return any([pause.has_expired or await store.answered(pause.id) for pause in pauses])
+    journal, pauses = current_journal(), [Pause(**pause) for pause in state.ended["pauses"]]
+    return any([pause.has_expired or await journal.answered(pause.id) for pause in pauses])
 
 
 async def result_of(run: Run[Any], offer: Offer) -> types.CallToolResult:
     """All but an output is an error, so that no program takes a notice for the answer."""
-    waiting = [pause for pause in run.pauses if not await Store().answered(pause.id)]
+    waiting = [pause for pause in run.pauses if not await current_journal().answered(pause.id)]
     pauses = [{key: getattr(pause, key) for key in ("id", "kind", "name", "reason")} for pause in waiting]
     meta = {"kajitori": {"run": run.id, "status": run.status, "pauses": pauses}}
     if run.status != "completed":

@@ -12,9 +12,7 @@ from typing import Annotated, Any
 from mcp import types
 from pydantic import Field
 
-from kajitori.agent import entry
 from kajitori.agent.agent import Agent
-from kajitori.agent.runnable import Launch, Runnable
 from kajitori.agent.workflow import Workflow
 from kajitori.context.guidance.structured import Prompt
 from kajitori.core.errors import UsageError
@@ -22,6 +20,8 @@ from kajitori.core.labels import Label
 from kajitori.core.prompts import prompt
 from kajitori.core.text import dump, shorten
 from kajitori.core.tools import Tool
+from kajitori.runtime import entry
+from kajitori.runtime.program import Launch, Runnable
 from kajitori.tools.define import tool
 from kajitori.tools.schemas import CompactSchema
 

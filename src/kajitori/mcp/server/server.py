@@ -16,20 +16,20 @@ from mcp.server.transport_security import TransportSecuritySettings
 from pydantic import Field
 from starlette.applications import Starlette
 
-from kajitori.agent.handle import RunHandle
-from kajitori.agent.inputs import DEFAULT_USER, check_name
-from kajitori.agent.run import Run, load
-from kajitori.agent.runnable import Models, Runnable, RunOptions, to_models
 from kajitori.core.errors import KajitoriError, RunBusy, ToolError, UsageError
 from kajitori.core.labels import Label, Trust
 from kajitori.core.prompts import prompt
-from kajitori.journal.store import Store
+from kajitori.core.users import DEFAULT_USER, check_name
+from kajitori.journal.journal import current_journal
 from kajitori.mcp.server import http
 from kajitori.mcp.server.calls import RESUME, Call, may_go_on, recorded, refusal, result_of
 from kajitori.mcp.server.offers import MARK, Offer
 from kajitori.mcp.server.stdio import MAX_MESSAGE_BYTES, Stdio
 from kajitori.network.auth import AuthMiddleware
 from kajitori.network.listening import WebServer, listen
+from kajitori.runtime.handle import RunHandle
+from kajitori.runtime.program import Models, Runnable, RunOptions, to_models
+from kajitori.runtime.run import Run, load
 from kajitori.tools.define import tool
 
 MAX_CALLS = 64
@@ -172,15 +172,15 @@ class AgentServer(MCPServer[Any]):
         if state is None or offer is None or created["user"] != self._user:
             # The same words whether or not it exists.
             raise ToolError(prompt(__file__, "unknown run", run=run_id))
-        call, program, store = self._call(run_id, context), offer.program, Store()
+        call, program, journal = self._call(run_id, context), offer.program, current_journal()
 
         async def go_on() -> Run[Any]:
-            if not await store.is_owned(run_id) and not await may_go_on(state):
-                return await load(store, run_id, program._codec)
+            if not await journal.is_owned(run_id) and not await may_go_on(state):
+                return await load(journal, run_id, program._codec)
             try:
                 return await program.resume(run_id, model=self._model, deps=self._deps, on_event=call.hear)
             except RunBusy:  # as when `kajitori approvals approve` has gone on with it
-                return await RunHandle[Any](store, run_id, program._codec).wait()
+                return await RunHandle[Any](journal, run_id, program._codec).wait()
 
         return await result_of(await call.attend(go_on()), offer)
 

@@ -9,7 +9,6 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from kajitori.agent.inputs import DEFAULT_USER, check_name
 from kajitori.core.capability import Capability, RunContext
 from kajitori.core.errors import ModelError, ToolError, UsageError
 from kajitori.core.messages import ToolCall, ToolResult
@@ -18,9 +17,9 @@ from kajitori.core.prompts import prompt
 from kajitori.core.secrets import mask_data
 from kajitori.core.threads import in_thread
 from kajitori.core.tools import Labelled, Tool, ToolContext
-from kajitori.core.users import holder_of, is_within
-from kajitori.journal.scope import current
-from kajitori.journal.store import Store
+from kajitori.core.users import DEFAULT_USER, check_name, holder_of, is_within
+from kajitori.durable.scope import current
+from kajitori.journal.journal import current_journal
 from kajitori.memory.knowledge import languages, view
 from kajitori.memory.knowledge.intake import Intake
 from kajitori.memory.knowledge.locations import Location, as_named_today, canonical, is_under, is_url, spelt
@@ -165,7 +164,7 @@ class Knowledge(Capability):
         sources: set[str] = set()
         for location in locations:
             if not (matched := await self._under(space, location)):
-                await Store().scrub()  # it may have gone in a removal that was cut short
+                await current_journal().scrub()  # it may have gone in a removal that was cut short
                 whose = "shared documents" if space.user is None else f"documents of {space.user}"
                 raise UsageError(
                     f"{canonical(location)} is not among the {whose} in the collection {self.collection!r}. "

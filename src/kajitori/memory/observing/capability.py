@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from typing import Any
 
-from kajitori.agent.runnable import Models, to_models
 from kajitori.core.capability import Capability, RunContext
 from kajitori.core.errors import UsageError
 from kajitori.core.labels import Label, joined
@@ -16,6 +15,7 @@ from kajitori.memory import showing
 from kajitori.memory.observing import background
 from kajitori.memory.observing import log as logs
 from kajitori.memory.observing.observer import Observer
+from kajitori.runtime.program import Models, to_models
 
 OBSERVE_AT, REFLECT_AT = 30_000, 40_000
 SMALL_OBSERVE_AT, SMALL_REFLECT_AT = 2_000, 2_500

@@ -12,7 +12,7 @@ from pydantic import BaseModel, TypeAdapter
 from kajitori.core.labels import Label
 from kajitori.core.text import estimate_tokens
 from kajitori.journal.database import Connection
-from kajitori.journal.store import Store
+from kajitori.journal.journal import current_journal
 
 Priority = Literal["high", "medium", "low"]
 Kind = Literal["observer", "reflector"]
@@ -91,7 +91,7 @@ class Log:
         """The id for a run of the observer. It is recorded first, so that its text can always be found and erased."""
         values = (self.user, self.thread, run_id := secrets.token_hex(6), kind, upto)
         query = "INSERT INTO memory_batches (user, thread, run, kind, upto) VALUES (?, ?, ?, ?, ?)"
-        await Store().database.submit(
+        await current_journal().database.submit(
             lambda db: db.execute(query, values).rowcount, "write", about=self._turn
         )
         return run_id
@@ -109,14 +109,14 @@ class Log:
                 db.execute("UPDATE memory_batches SET observations = ? WHERE run = ?", values).rowcount
             )
 
-        return await Store().database.submit(update, "fsync", about=self._turn)
+        return await current_journal().database.submit(update, "fsync", about=self._turn)
 
 
 async def read(user: str, thread: str) -> Log:
     query = (
         "SELECT n, run, kind, upto, observations FROM memory_batches WHERE user = ? AND thread = ? ORDER BY n"
     )
-    rows = await Store().database.submit(lambda db: db.execute(query, (user, thread)).fetchall())
+    rows = await current_journal().database.submit(lambda db: db.execute(query, (user, thread)).fetchall())
     return Log(
         user,
         thread,

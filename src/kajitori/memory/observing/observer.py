@@ -9,7 +9,6 @@ from typing import TypeVar
 
 from pydantic import BaseModel, Field
 
-from kajitori.agent import commands
 from kajitori.agent.agent import Agent
 from kajitori.core.errors import NoOutput, RunFailed, RunNotFound
 from kajitori.core.labels import Label, joined
@@ -18,12 +17,13 @@ from kajitori.core.prompts import prompt
 from kajitori.core.text import estimate_tokens, fitting, shorten
 from kajitori.core.tools import Labelled
 from kajitori.core.usage import Budget
-from kajitori.journal.store import Store
+from kajitori.journal.journal import Journal, current_journal
 from kajitori.memory import showing
 from kajitori.memory.archive import Said
 from kajitori.memory.observing import log as logs
 from kajitori.memory.observing.log import Kind, Log, Observation, Priority, tokens_of
 from kajitori.memory.transcripts import by_turn, day, messages_in
+from kajitori.runtime import commands
 
 _TRIES = 3
 _RESULT_TOKENS = 500
@@ -63,15 +63,15 @@ class Observer:
 
     async def work(self) -> None:
         """Until neither threshold is passed, or a try fails. The messages stay as they are meanwhile."""
-        store = Store()
+        journal = current_journal()
         while True:
             log = await logs.read(self.user, self.thread)
-            if any([await store.is_owned(batch.run) for batch in log.unadopted]):
+            if any([await journal.is_owned(batch.run) for batch in log.unadopted]):
                 return
             for batch in log.unadopted[-1:]:  # whose process may have been killed
                 with contextlib.suppress(RunNotFound):
-                    await commands.cancel(store, batch.run, "Its messages are observed again.")
-            turns = await self._unobserved(store, log)
+                    await commands.cancel(journal, batch.run, "Its messages are observed again.")
+            turns = await self._unobserved(journal, log)
             pending = sum(map(_size, turns))
             # A model that keeps failing is asked less and less often.
             patience = max(0, len(log.unadopted) - 1) * self.observe_at // 2
@@ -87,15 +87,15 @@ class Observer:
             ):
                 return
 
-    async def _unobserved(self, store: Store, log: Log) -> list[list[Said]]:
+    async def _unobserved(self, journal: Journal, log: Log) -> list[list[Said]]:
         ended = [
             row
-            for row in await store.newest(50, user=self.user, thread=self.thread)
+            for row in await journal.newest(50, user=self.user, thread=self.thread)
             if row.status == "completed"
         ]
         if not ended:
             return []
-        events = await store.earlier_turns((ended[0].id, await store.last_seq(ended[0])))
+        events = await journal.earlier_turns((ended[0].id, await journal.last_seq(ended[0])))
         turns = by_turn(messages_in(events, results=True))
         upto = log.active[-1].upto if log.active else None
         if upto and upto not in turns:
@@ -180,7 +180,9 @@ class Observer:
         )
         run_id = await log.begin(kind, upto)
         try:
-            await Store().row(upto)  # deleted since it was read, its words must not be written down again
+            await current_journal().row(
+                upto
+            )  # deleted since it was read, its words must not be written down again
             return run_id, (await agent.run(Labelled(text, label), id=run_id, user=self.user)).output
         except (RunFailed, NoOutput, RunNotFound):  # the journal has the cause, under the run's own id
             return run_id, None

@@ -24,7 +24,7 @@ from kajitori.core.secrets import mask_data
 from kajitori.core.text import dump
 from kajitori.core.threads import in_thread
 from kajitori.journal.database import Connection
-from kajitori.journal.store import Store
+from kajitori.journal.journal import current_journal
 from kajitori.memory.working import tree
 from kajitori.memory.working.changes import Change, as_data, as_text, exactly, sections
 from kajitori.memory.working.diffing import Diff
@@ -98,7 +98,7 @@ async def read(key: Key, version: int | None = None) -> Note:
 
 async def keys_of(user: str) -> list[Key]:
     query = "SELECT DISTINCT user, name, thread FROM memory_updates WHERE user = ?"
-    rows = await Store().database.submit(lambda db: db.execute(query, (user,)).fetchall())
+    rows = await current_journal().database.submit(lambda db: db.execute(query, (user,)).fetchall())
     return sorted((Key(*row) for row in rows), key=lambda key: (key.thread, key.name))
 
 
@@ -177,13 +177,15 @@ async def _save(
         while True:
             rows = await _rows(key)
             saved, new = await in_thread(prepare, rows)
-            if not new or await Store().database.submit(insert, "fsync", about=f"notes of {key.user}"):
+            if not new or await current_journal().database.submit(
+                insert, "fsync", about=f"notes of {key.user}"
+            ):
                 return saved
 
 
 async def _rows(key: Key) -> list[tuple[Any, ...]]:
     query = f"SELECT n, step, time, run, label, changes {_OF_A_NOTE} ORDER BY n"
-    return await Store().database.submit(lambda db: list(db.execute(query, key).fetchall()))
+    return await current_journal().database.submit(lambda db: list(db.execute(query, key).fetchall()))
 
 
 def _encoded(

@@ -13,12 +13,12 @@ from pydantic import BaseModel, Field
 
 from kajitori import __version__
 from kajitori.agent.agent import Agent
-from kajitori.agent.guarding import guards_of
-from kajitori.agent.inputs import DEFAULT_USER
 from kajitori.agent.trials import trial_input, try_guards
 from kajitori.control.guards.capability import Guards
 from kajitori.control.guards.guard import Stage, Then
 from kajitori.core.tools import Effect
+from kajitori.core.users import DEFAULT_USER
+from kajitori.runtime.guarding import guards_of
 from kajitori.server.caller import Caller, User
 from kajitori.server.catalog import Catalog, Program
 from kajitori.server.supervisor import run_id_for

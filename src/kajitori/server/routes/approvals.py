@@ -8,10 +8,10 @@ from typing import Any, Literal
 from fastapi import APIRouter
 from pydantic import Field
 
-from kajitori.agent import commands
 from kajitori.core.errors import RunBusy
 from kajitori.core.events import APPROVALS, Decision
-from kajitori.journal.store import Store
+from kajitori.journal.journal import current_journal
+from kajitori.runtime import commands
 from kajitori.server import queries
 from kajitori.server.caller import Caller, Calling, OnlyUser
 from kajitori.server.errors import Refusal, missing
@@ -56,13 +56,13 @@ async def decide_approval(caller: Caller, approval_id: str, body: ApprovalAnswer
     if approval_id not in waiting or waiting[approval_id][1].kind not in APPROVALS:
         raise await _why_not(caller, approval_id)
     row, pause = waiting[approval_id]
-    seq = await Store().last_seq(row)
+    seq = await current_journal().last_seq(row)
     decision = Decision(
         body.choice, pause.id, body.note, by=caller.token_user or "", arguments=body.arguments
     )
-    if not await commands.decide(Store(), row.id, decision, [pause]):
+    if not await commands.decide(current_journal(), row.id, decision, [pause]):
         raise Refusal(409, "already_decided", ALREADY_DECIDED)
-    if not await Store().in_fleet(row.id) and (program := await caller.program_of(row)):
+    if not await current_journal().in_fleet(row.id) and (program := await caller.program_of(row)):
         with contextlib.suppress(RunBusy, Refusal):  # the answer stands, for its owner or a later sweep
             await caller.supervisor.resume(program, row.id, row.user, caller.catalog.changes(program), at=seq)
     return await run_after(caller, row.id, body)

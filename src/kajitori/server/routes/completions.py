@@ -13,8 +13,8 @@ from kajitori.agent.agent import Agent
 from kajitori.agent.history import following
 from kajitori.core.events import FINAL
 from kajitori.core.messages import Message
+from kajitori.journal.journal import Journal, current_journal
 from kajitori.journal.rows import RunRow
-from kajitori.journal.store import Store
 from kajitori.server import queries, streams
 from kajitori.server.caller import Caller, Calling, User, end_user_for
 from kajitori.server.chat import END_USER_HEADER, Completion, CompletionRequest, Shown, completion_of
@@ -112,14 +112,14 @@ async def _check_harmless_twice(caller: Calling, stem: str) -> None:
 
     To join a run with the same body could give another request's answer, and a new run could repeat an effect.
     """
-    store = Store()
+    journal = current_journal()
     for row in await queries.made_since(stem, time.time() - RETRY_SECONDS):
         if row.erased:
             continue
-        if row.status not in FINAL and not await _has_acted(store, row):
+        if row.status not in FINAL and not await _has_acted(journal, row):
             await caller.supervisor.settled(row)
-            row = await store.row(row.id)
-        if row.status in ("queued", "running", "paused") or await _has_acted(store, row):
+            row = await journal.row(row.id)
+        if row.status in ("queued", "running", "paused") or await _has_acted(journal, row):
             message = (
                 f"This is a retry, and it cannot be told whether run {row.id}, which had the same body, was an "
                 f"earlier try of it or another request. Nothing was started. See /api/runs/{row.id}, and send the "
@@ -128,9 +128,9 @@ async def _check_harmless_twice(caller: Calling, stem: str) -> None:
             raise Refusal(409, "ambiguous_retry", message)
 
 
-async def _has_acted(store: Store, row: RunRow) -> bool:
-    for each in (row, *await store.descendants(row.id)):
-        for event in await store.events(each.id):
+async def _has_acted(journal: Journal, row: RunRow) -> bool:
+    for each in (row, *await journal.descendants(row.id)):
+        for event in await journal.events(each.id):
             if event.kind in ("tool.started", "step.started") and event.data.get("effect", "read") != "read":
                 return True
     return False
@@ -139,7 +139,7 @@ async def _has_acted(store: Store, row: RunRow) -> bool:
 async def _ending(caller: Calling, row: RunRow) -> Completion:
     run = await run_view(caller, row)
     if caller.supervisor.is_closing and run.status != "completed":
-        when = "in the fleet" if await Store().in_fleet(run.id) else "once it is back"
+        when = "in the fleet" if await current_journal().in_fleet(run.id) else "once it is back"
         raise Refusal(503, "closing", f"The server is shutting down. Run {run.id} goes on {when}.")
     return completion_of(run)
 

@@ -9,15 +9,15 @@ from pydantic import BaseModel, Field
 from starlette.responses import Response
 
 from kajitori import runs
-from kajitori.agent.run import RunState
-from kajitori.agent.timeline import timeline_of
 from kajitori.context.explanation import Call, PartView, explain
 from kajitori.core.events import Event
 from kajitori.core.labels import Label
 from kajitori.core.threads import in_thread
 from kajitori.core.usage import Usage
+from kajitori.journal.journal import current_journal
 from kajitori.journal.rows import LAST_SEQ
-from kajitori.journal.store import Store
+from kajitori.runtime.run import RunState
+from kajitori.runtime.timeline import timeline_of
 from kajitori.server.caller import Caller, OwnRun
 from kajitori.server.errors import missing
 from kajitori.server.views import EventView, event_data
@@ -63,13 +63,13 @@ async def list_events(
     after: Annotated[int, Query(ge=0, le=LAST_SEQ)] = 0,
     limit: Annotated[int, Query(ge=1, le=10_000)] = 1_000,
 ) -> Any:
-    return [*map(event_data, await Store().events(row.id, after, min(after + limit, LAST_SEQ)))]
+    return [*map(event_data, await current_journal().events(row.id, after, min(after + limit, LAST_SEQ)))]
 
 
 @router.get("/runs/{run_id}/timeline", response_model=list[SpanView])
 async def get_timeline(caller: Caller, row: OwnRun) -> Any:
     """Its steps and its sub-agents'. A span's tokens and cost include those of the spans under it."""
-    spans = await timeline_of(Store(), row.id, user=caller.token_user)
+    spans = await timeline_of(current_journal(), row.id, user=caller.token_user)
     for span in spans:
         span.start = round(span.start - row.created, 3)
     return spans
@@ -78,7 +78,9 @@ async def get_timeline(caller: Caller, row: OwnRun) -> Any:
 @router.get("/runs/{run_id}/step", response_model=list[EventView])
 async def get_step(row: OwnRun, key: Annotated[str, Query(description="A span's `step`.")]) -> Any:
     """The events of one step: its arguments, the gate's decision, failed tries and its result."""
-    if not (found := [event_data(event) for event in await Store().events(row.id) if event.step == key]):
+    if not (
+        found := [event_data(event) for event in await current_journal().events(row.id) if event.step == key]
+    ):
         raise missing("step", key)
     return found
 
@@ -105,9 +107,9 @@ async def get_call(row: OwnRun, number: _Number) -> CallView:
 
 
 async def _calls(run_id: str, detailed: int | None) -> list[CallView]:
-    store = Store()
-    events = await store.events(run_id)
-    history = await store.earlier_turns(RunState(events).started.get("previous"))
+    journal = current_journal()
+    events = await journal.events(run_id)
+    history = await journal.earlier_turns(RunState(events).started.get("previous"))
     return _with_labels(await in_thread(explain, history, events, detailed), events)
 
 

@@ -12,13 +12,13 @@ from starlette.responses import Response
 
 from kajitori import runs
 from kajitori.agent.agent import Agent
-from kajitori.agent.inputs import MAX_INPUT_IMAGES
-from kajitori.agent.run import RunState
-from kajitori.agent.runnable import Launch, ResumeOptions
 from kajitori.core.errors import RunBusy, UsageError
 from kajitori.core.events import Choice, Decision, Status
+from kajitori.journal.journal import current_journal
 from kajitori.journal.rows import LAST_SEQ, RunRow
-from kajitori.journal.store import Store
+from kajitori.runtime.inputs import MAX_INPUT_IMAGES
+from kajitori.runtime.program import Launch, ResumeOptions
+from kajitori.runtime.run import RunState
 from kajitori.server import queries, streams
 from kajitori.server.caller import Caller, Calling, OnlyUser, OwnRun, User
 from kajitori.server.catalog import Catalog, Program
@@ -114,7 +114,7 @@ async def get_run(caller: Caller, row: OwnRun) -> RunView:
 async def delete_run(caller: Caller, run_id: str, forks: bool = False) -> Deleted:
     """Erases its text for good, with what memory has kept of it. Doing it again finishes one that was interrupted."""
     row = await queries.lookup(run_id)
-    if not (row and row.erased and await Store().was_of(row, caller.token_user)):
+    if not (row and row.erased and await current_journal().was_of(row, caller.token_user)):
         row = await caller.row(run_id)
     return Deleted(deleted=await runs.delete(row.id, forks=forks))
 
@@ -139,16 +139,19 @@ async def resume_run(caller: Caller, row: OwnRun, body: Resume = Resume()) -> Ru
     program = await _served(caller, row)
     options = await _changes(caller, program, row, body)
     await caller.supervisor.check_room(row.user, row.id)
-    await program._check_can_resume(Store(), row.id, options)
-    store, decision = Store(), body.decision and Decision(**dict(body.decision), by=caller.token_user or "")
-    wakes = decision is not None and await store.in_fleet(row.id)
+    await program._check_can_resume(current_journal(), row.id, options)
+    journal, decision = (
+        current_journal(),
+        body.decision and Decision(**dict(body.decision), by=caller.token_user or ""),
+    )
+    wakes = decision is not None and await journal.in_fleet(row.id)
     if decision and wakes and any(body.chosen):  # the workers must get the changes with the decision
         meant = [pause.id for pause in (await runs.get(row.id)).pauses if decision.pause in (None, pause.id)]
-        if len(meant) == 1 and await store.answered(meant[0]):
+        if len(meant) == 1 and await journal.answered(meant[0]):
             raise Refusal(409, "already_decided", ALREADY_DECIDED)
         await caller.supervisor.resume(program, row.id, row.user, options, decision=decision)
         return await run_after(caller, row.id, body)
-    at = await store.last_seq(row) if decision else None
+    at = await journal.last_seq(row) if decision else None
     if decision and not await runs.decide(row.id, decision):
         raise Refusal(409, "already_decided", ALREADY_DECIDED)
     try:
@@ -169,7 +172,7 @@ async def fork_run(caller: Caller, row: OwnRun, body: Fork = Fork()) -> RunView:
     async with caller.supervisor.lock(fork_id):
         if await queries.lookup(fork_id) is None:
             await caller.supervisor.check_room(row.user, fork_id)
-            await program._check_is_equipped(Store(), row.id, options)
+            await program._check_is_equipped(current_journal(), row.id, options)
             await runs.fork(row.id, body.at, id=fork_id, repeat_effects=body.repeat_effects)
             with contextlib.suppress(RunBusy):
                 await caller.supervisor.resume(program, fork_id, row.user, options)
@@ -187,7 +190,7 @@ async def stream_run(
     """Server-sent events. An id is a sequence number in this run's journal."""
     line = await caller.line(run_id)
     start = after if last_event_id is None else last_event_id
-    if start > (last := await Store().last_seq(line[0])):
+    if start > (last := await current_journal().last_seq(line[0])):
         raise UsageError(f"Run {run_id} has events up to {last}, and none numbered {start}.")
 
     async def frames() -> AsyncGenerator[bytes, None]:
@@ -216,7 +219,7 @@ async def _changes(caller: Calling, program: Program, row: RunRow, body: Choosin
     """To name the model that a run has anyway changes nothing, and so must not take it out of the fleet."""
     model, budget = body.chosen
     if model and model == caller.catalog.default_model(program):
-        has_another = "model" in RunState(await Store().events(row.id)).overrides
+        has_another = "model" in RunState(await current_journal().events(row.id)).overrides
         model = model if has_another or caller.catalog.replaces_models else None
     return caller.catalog.changes(program, model, budget)
 

@@ -12,8 +12,8 @@ from pydantic import BaseModel, Field
 from kajitori import memory
 from kajitori.core.events import Decision, Event
 from kajitori.core.messages import Image, Message, Reasoning
+from kajitori.journal.journal import current_journal
 from kajitori.journal.rows import RunRow
-from kajitori.journal.store import Store
 from kajitori.server import queries
 from kajitori.server.caller import Caller, Calling, OwnRun, User
 from kajitori.server.errors import missing
@@ -113,7 +113,7 @@ async def get_messages(caller: Caller, row: OwnRun) -> Turn:
 
 async def _turn(caller: Calling, row: RunRow) -> Turn:
     run = await run_view(caller, row)  # first, so that a run that has ended comes with all of its messages
-    events = await Store().events(row.id)
+    events = await current_journal().events(row.id)
     return Turn(run=run, messages=_messages(events), seq=events[-1].seq)
 
 

@@ -12,7 +12,7 @@ from pydantic import BaseModel, Field
 from kajitori.core.usage import Usage
 from kajitori.core.zones import time_zone
 from kajitori.journal import spending
-from kajitori.journal.store import Store
+from kajitori.journal.journal import current_journal
 from kajitori.server.caller import OnlyUser
 
 router = APIRouter(tags=["usage"])
@@ -37,7 +37,9 @@ async def get_usage(
     zone = time_zone(timezone) if timezone else None
     since = datetime.combine(datetime.now(zone).date() - timedelta(days - 1), time(), zone)
     sums: dict[tuple[date, str, str], Usage] = defaultdict(Usage)
-    async for moment, agent, model, usage in spending.since(Store().database, since.timestamp(), user):
+    async for moment, agent, model, usage in spending.since(
+        current_journal().database, since.timestamp(), user
+    ):
         sums[datetime.fromtimestamp(moment, zone).date(), model, agent] += usage
     return [
         Spent(day=day, model=model, agent=agent, usage=sums[day, model, agent])

@@ -9,8 +9,8 @@ from pathlib import Path
 from kajitori.core import threads
 from kajitori.core.events import Event, EventKind
 from kajitori.core.own_files import OwnFiles
-from kajitori.journal.scope import enclosing_scope
-from kajitori.journal.store import Store
+from kajitori.durable.scope import enclosing_scope
+from kajitori.journal.journal import current_journal
 from kajitori.sandbox import copies, restoring, snapshot, tree
 from kajitori.sandbox.turns import explained
 
@@ -29,11 +29,11 @@ async def not_the_agents(folder: Path, files: Iterable[Path]) -> dict[Path, str]
     """
     if (scope := enclosing_scope()) is None:
         return {}
-    store, log = Store(), scope.execution.log
-    top = await store.row(log.run_id)
+    journal, log = current_journal(), scope.execution.log
+    top = await journal.row(log.run_id)
     while top.parent:
-        top = await store.row(top.parent)
-    family = [top, *await store.descendants(top.id)]
+        top = await journal.row(top.parent)
+    family = [top, *await journal.descendants(top.id)]
     owners = [copies.owners_folder(row.id) for row in family]
     roots = {root for owner in owners for root in copies.roots_of(owner)}
     tools = [tool["name"] for event in log.events if event.kind == "epoch" for tool in event.data["tools"]]
@@ -41,7 +41,7 @@ async def not_the_agents(folder: Path, files: Iterable[Path]) -> dict[Path, str]
         return {}
     spans: list[tuple[float, float]] = []
     for row in family:
-        spans += _at_work(log.events if row.id == log.run_id else await store.events(row.id, only=_KINDS))
+        spans += _at_work(log.events if row.id == log.run_id else await journal.events(row.id, only=_KINDS))
     times = await threads.in_thread(_unclaimed, {folder, *roots}, owners, files, spans)
     return {
         file: "the user's own change" if times[file] < top.created else "not changed by this run's tools"

@@ -19,7 +19,7 @@ from kajitori.core.labels import file_label
 from kajitori.core.prompts import prompt
 from kajitori.core.text import mend, shorten
 from kajitori.core.tools import Reach, Tool
-from kajitori.journal.scope import enclosing_scope
+from kajitori.durable.scope import enclosing_scope
 from kajitori.sandbox import steering
 from kajitori.sandbox.paths import Folder, is_secret_path, is_valid, printable
 from kajitori.sandbox.shell import Account, CommandResult, Limits, Sandbox

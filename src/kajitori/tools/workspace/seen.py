@@ -13,8 +13,8 @@ from typing import Any, Literal
 from kajitori.core.errors import RunNotFound
 from kajitori.core.events import Event, EventKind
 from kajitori.core.messages import Message
+from kajitori.journal.journal import current_journal
 from kajitori.journal.log import Log
-from kajitori.journal.store import Store
 from kajitori.tools import sightings
 from kajitori.tools.sightings import Sighting, Span
 from kajitori.tools.workspace.textfile import TextFile
@@ -127,13 +127,16 @@ class Seen:
 
     async def _relatives(self) -> AsyncIterator[Seen]:
         """The runs above and below this one, and theirs, nearest and newest first. They work from each other's word."""
-        store, met = Store(), {event.run_id for event in self._events if event.kind == "run.created"}
+        journal, met = (
+            current_journal(),
+            {event.run_id for event in self._events if event.kind == "run.created"},
+        )
         waiting, most = self._kin(), len(met) + _MAX_RELATIVES
         for run_id in waiting:
             if run_id not in met and len(met) < most:
                 met.add(run_id)
                 with contextlib.suppress(RunNotFound):
-                    events = await store.events(run_id, only=_KINDS)
+                    events = await journal.events(run_id, only=_KINDS)
                     yield (relative := Seen([*await _earlier_turns(events), *events]))
                     waiting += relative._kin()
 
@@ -234,4 +237,4 @@ def _text_of(content: bytes) -> str:
 
 async def _earlier_turns(events: Sequence[Event]) -> list[Event]:
     starts = [event.data for event in events if event.kind == "run.started" and event.data.get("previous")]
-    return await Store().earlier_turns(starts[-1]["previous"]) if starts else []
+    return await current_journal().earlier_turns(starts[-1]["previous"]) if starts else []

@@ -14,7 +14,7 @@ from typing import Literal
 
 from kajitori.core.errors import RunBusy, UsageError
 from kajitori.core.own_files import OwnFiles
-from kajitori.journal.store import Store
+from kajitori.journal.journal import Journal
 from kajitori.sandbox import copies, restoring, retention, snapshot, tree, turns
 from kajitori.sandbox.copies import Copies, Kind, Logged, Step
 from kajitori.sandbox.paths import printable
@@ -62,20 +62,20 @@ class _Plan:
 
 
 async def undo(
-    store: Store, run_id: str, paths: Sequence[str], *, dry_run: bool, force: bool, redo: bool
+    journal: Journal, run_id: str, paths: Sequence[str], *, dry_run: bool, force: bool, redo: bool
 ) -> list[UndoneFile]:
     if isinstance(paths, str):
         raise UsageError(f"paths is a list, such as [{paths!r}].")
-    family = [await store.row(run_id), *await store.descendants(run_id)]
+    family = [await journal.row(run_id), *await journal.descendants(run_id)]
     owners = [copies.owners_folder(row.id) for row in family]
     for row in family:
-        if await store.is_owned(row.id):
+        if await journal.is_owned(row.id):
             raise RunBusy(
                 f"Run {row.id} is at work. Wait for it, or cancel it: kajitori runs cancel {run_id}"
             )
     roots = sorted({root for owner in owners for root in copies.roots_of(owner)})
     for row in () if roots else family:
-        results = await store.events(row.id, only=["tool.finished"])
+        results = await journal.events(row.id, only=["tool.finished"])
         if any(
             e.run_id == row.id and e.data["name"] in _TOOLS and not e.data.get("is_error") for e in results
         ):

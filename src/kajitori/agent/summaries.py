@@ -1,0 +1,102 @@
+"""Summaries on request: a run's handoff document, and the compaction of a thread between its turns.
+
+Each is a small run of its own, so that its model call is journalled and its cost is known.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any, TypeVar
+
+from kajitori.context.engine import ContextEngine
+from kajitori.context.fitter import Fitter
+from kajitori.context.handoff import Handoff
+from kajitori.context.projection import Projection
+from kajitori.context.recorder import Recorder
+from kajitori.core.errors import KajitoriError, UsageError
+from kajitori.core.events import Event
+from kajitori.core.labels import Label, representatives
+from kajitori.core.model import Model
+from kajitori.core.typed import Codec
+from kajitori.core.usage import Budget
+from kajitori.journal.journal import Journal
+from kajitori.runtime.attempt import Attempt
+from kajitori.runtime.program import Launch, Runnable, RunOptions, to_models
+from kajitori.runtime.run import Run, RunState
+
+T = TypeVar("T")
+
+
+class _Digest(Runnable[T]):
+    def __init__(self, name: str, output: Any, engine: ContextEngine, models: list[Model]) -> None:
+        super().__init__(name)
+        self.budget, self._gate, self._effect = Budget(), None, "read"
+        self._engine, self._given, self._output = engine, models, output
+
+    @property
+    def _codec(self) -> Codec:
+        return Codec(self._output, f"The output of {self.name}")
+
+    def _models(self, state: RunState | None, parent: Attempt | None) -> list[Model]:
+        return self._given
+
+    async def launch(self, options: RunOptions) -> Run[T]:
+        async def data(user: str) -> dict[str, Any]:
+            return {"arguments": {}, "digest": True}
+
+        return await self._run(Launch(self._entry, data), options)
+
+    def _fitter(self, attempt: Attempt, events: Iterable[Event]) -> tuple[Fitter, Recorder]:
+        projection = Projection(events)
+        projection.close_calls()
+        fitter = Fitter(self._engine, projection, attempt.log, attempt.models, attempt.meter.reserve_and_ask)
+        return fitter, Recorder(attempt.log, "s.fit", set())
+
+
+class Compaction(_Digest[str]):
+    """A turn in which nothing is said. Its output is the summary, which is empty if there was nothing to do."""
+
+    def __init__(self, engine: ContextEngine, models: list[Model]) -> None:
+        super().__init__("compact", str, engine, models)
+
+    async def _main(self, attempt: Attempt) -> str:
+        fitter, recorder = self._fitter(attempt, (*attempt.history, *attempt.log.events))
+        attempt.log.fold(fitter.projection.apply)
+        done = await fitter.compact(recorder, 0, "the user asked for it", needs_model=True)
+        return str(fitter.projection.summary["summary"]) if done else ""
+
+
+class _Handing(_Digest[Handoff]):
+    def __init__(self, source: RunState, events: list[Event], models: list[Model]) -> None:
+        super().__init__("handoff", Handoff, ContextEngine(), models)
+        self._source, self._events = source, events
+        self._entry = {"parent": source.created.run_id}  # so that it is exported and deleted with its source
+
+    async def _main(self, attempt: Attempt) -> Handoff:
+        fitter, recorder = self._fitter(attempt, self._events)
+        parts = fitter.projection.parts
+        data = await fitter.digest(recorder, parts, needs_model=True)
+        await attempt.log.commit("summary", recorder.key, {name: data[name] for name in ("model", "usage")})
+        said = fitter.own_words(recorder, [part for part in parts if not part.pin])
+        for part in [part for part in parts if part.kind != "log"]:
+            if part.pin and part.trust == "trusted" and part.state == "clipped":
+                said.append(part.message.text)  # as much of it as the run's own model was given
+            elif part.pin:
+                said += part.said or ([part.message.text] if part.trust == "trusted" else [])
+        source = self._source
+        labels = [Label.from_data(label) for label in representatives(source.labels)]
+        return Handoff(**data["fields"], run_id=source.created.run_id, said=said, labels=labels)
+
+
+async def hand_off(journal: Journal, run_id: str, options: RunOptions) -> Run[Handoff]:
+    events = await journal.events(run_id)
+    source = RunState(events)
+    if "message" not in events[0].data:
+        raise UsageError(f"Run {run_id} has no conversation of its own. Name an agent's run.")
+    if not source.started:
+        raise KajitoriError(f"Run {run_id} has not started, so there is nothing to hand off.")
+    history = await journal.earlier_turns(source.started.get("previous"))
+    models = to_models(options.get("model") or source.started["models"])
+    return await _Handing(source, [*history, *events], models).launch(
+        {**options, "user": source.created.data["user"]}
+    )

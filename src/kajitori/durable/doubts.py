@@ -1,0 +1,136 @@
+"""What becomes of a step that has begun and not ended: its service or a person says, or the code gives it up."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from kajitori.core.events import Pause
+from kajitori.durable import reconciling
+from kajitori.durable.failures import record_failure
+from kajitori.durable.reconciling import Unsettled
+from kajitori.durable.scope import Scope
+from kajitori.durable.step_index import StepRecord
+
+if TYPE_CHECKING:
+    from kajitori.durable.execution import CodeStep, Execution, Outcome, Step
+
+_LEEWAY = 0.25  # seconds by which a timer of the user's may be later than it was
+
+
+class Doubts:
+    def __init__(self, execution: Execution) -> None:
+        self._execution, self._recorded = execution, execution.recorded
+
+    def about(self, record: StepRecord) -> Pause:
+        """The question whether an effect has happened."""
+        started = record.started
+        assert started is not None
+        reason = f"{record.name} began and did not finish, so it may or may not have happened."
+        if failure := record.failure:
+            reason = f"{record.name} may or may not have happened before it raised {failure}"
+        inner = self._recorded.inside.get(started.step, {}).values()
+        if any("after" in each.first.data for each in inner):
+            reason = (
+                f"{record.name} had returned when a step in a hook held it up, and its result is lost. "
+                "Say `happened`, with the result if you know it: `retry` would do it a second time."
+            )
+        elif inner:
+            reason += (
+                " It has steps or sub-agents inside: `retry` goes on with those and repeats only its other code,"
+                " and `happened` skips those that are left. If that code has no effect, declare it idempotent."
+            )
+        about: object = started.seq
+        if record.lacks_result:
+            reason = (
+                f"{record.name} is said to have happened, and the run has failed since. Say what it returned."
+            )
+            about = (started.seq, record.reopened)
+        shown = {"arguments": record.arguments, "reconcilable": "timeout" in started.data}
+        return self._execution.pause("unknown_outcome", started.step, record.name, reason, about, **shown)
+
+    def undecided(self, records: list[StepRecord]) -> list[Pause]:
+        pauses = [self.about(record) for record in records if record.unknown]
+        return [self._execution.standing(pause) for pause in pauses if self._execution.decided(pause) is None]
+
+    async def settle(self, step: Step, record: StepRecord, scope: Scope, tries: int) -> Outcome | None:
+        """What became of an effect, from its service or else from a person. None if it is to be done again."""
+        assert record.started is not None
+        pause = self.about(record)
+        if step.reconciler and not scope.is_cut_off and self._execution.decided(pause) is None:
+            try:
+                outcome = await reconciling.reconcile(step.reconciler, record.started, scope)
+            except Unsettled as why:
+                pause = replace(pause, reason=f"{pause.reason} {why}")
+            else:
+                if outcome or tries < reconciling.MAX_TRIES:
+                    return outcome
+                reason = f"{pause.reason} Its service knows of none of its last {tries + 1} tries."
+                pause = replace(pause, reason=reason)
+        return await self.consult(step, pause)
+
+    async def consult(self, step: Step, pause: Pause) -> Outcome | None:
+        """Ask a person what became of an effect. No outcome means that they want it done."""
+        while (decision := await self._execution.ask(pause)).choice != "retry":
+            try:
+                return step.settle(decision)
+            except ValueError as error:
+                reason = f"The result that was given does not fit: {error}"
+                pause = self._execution.pause(
+                    pause.kind, step.key, pause.name, reason, pause.id, arguments=pause.arguments
+                )
+        return None
+
+    async def give_up(self, step: Step, scope: Scope, cause: BaseException) -> None:
+        """The code has cancelled an effect that had begun. That takes hold only if it is sure not to have happened.
+
+        It is then recorded as a timeout, so that a later execution leads the code the same way.
+        """
+        if not ((record := self._recorded.steps.get(step.key)) and record.unknown):
+            return
+        assert record.started is not None
+        doubts = self.undecided([record])
+        try:
+            while doubts and step.reconciler and not (self._execution.ending or scope.is_cut_off):
+                try:
+                    outcome = await reconciling.reconcile(step.reconciler, record.started, scope)
+                except asyncio.CancelledError:
+                    continue  # such as a task group's, after a timeout's; the first is raised in the end
+                if outcome:
+                    await self._execution.log.commit(outcome.kind, step.key, outcome.data)
+                elif record.started.kind == "step.started":
+                    self._execution.log.append("step.failed", step.key, _cancelled(record))
+                    self._execution.failures.add(step.key, cause)
+                    doubts = []
+                break
+        except Unsettled as why:
+            doubts = [replace(pause, reason=f"{pause.reason} {why}") for pause in doubts]
+        finally:
+            self._execution.cut_off(scope, doubts)
+
+    def abandon(self, step: CodeStep, cause: BaseException) -> None:
+        """The code has cancelled a read, or an effect between its tries. Going on with it might lead it another way."""
+        if (record := self._recorded.steps.get(step.key)) is None:
+            return
+        is_harmless = step.effect == "read" or (record.retry_at and not record.effects)
+        if record.ended is None and record.started and is_harmless:
+            waited = time.time() - record.started.time
+            self._execution.log.append("step.failed", step.key, {**_cancelled(record), "waited": waited})
+        if record.ended and "waited" in record.ended.data:
+            self._execution.failures.add(step.key, cause)
+
+    async def await_cancel(self, scope: Scope, seconds: float) -> None:
+        """For the code to cancel the step as it did before. If it does not, the step raises `TimeoutError`."""
+        assert scope.parent is not None
+        try:
+            await asyncio.sleep(seconds + _LEEWAY)
+        except asyncio.CancelledError:
+            scope.parent.order.pop(scope.key, None)
+            raise
+
+
+def _cancelled(record: StepRecord) -> dict[str, Any]:
+    error = record_failure(TimeoutError(f"{record.name} was cancelled, and did not happen."))
+    return {"name": record.name, "error": error, "fate": "failed", "again": True, "cancelled": True}

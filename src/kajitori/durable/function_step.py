@@ -1,0 +1,259 @@
+"""A user's function as a step: its tries, and what each of their errors says about the effect."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import dis
+import functools
+import inspect
+import sys
+import time
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
+
+from kajitori.core import threads
+from kajitori.core.causes import Fate, fate_of
+from kajitori.core.error_reports import log_error
+from kajitori.core.errors import JournalError, NotStorable, StepFailed, ToolError
+from kajitori.core.events import Decision, Event
+from kajitori.core.labels import Label
+from kajitori.core.secrets import Unavailable, restored
+from kajitori.core.text import shorten
+from kajitori.core.tools import Effect, Labelled
+from kajitori.core.typed import Codec, from_event, to_event
+from kajitori.durable import stand_ins
+from kajitori.durable.arguments import glimpse, without_secrets
+from kajitori.durable.basis import is_question
+from kajitori.durable.captures import Captures
+from kajitori.durable.concealing import concealed, revealed
+from kajitori.durable.execution import Execution, Outcome, Plan
+from kajitori.durable.failures import rebuild_failure, record_failure, same_type
+from kajitori.durable.reconciling import Reconciler, settled_at_once
+from kajitori.durable.scope import Scope, current
+from kajitori.durable.step_index import StepRecord
+
+LONGEST_WAIT = 300.0
+_NEVER_RETRIED = (StepFailed, NotStorable)
+Restored = tuple[functools.partial[Any], dict[str, str]]
+Restore = Callable[["FunctionStep", functools.partial[Any]], Awaitable[Restored]]
+
+
+@dataclass(slots=True)
+class FunctionStep:
+    execution: Execution
+    key: str
+    name: str
+    codec: Codec
+    bound: functools.partial[Any]
+    effect: Effect = "read"
+    repeatable: bool = True
+    timeout: float | None = None
+    returns_nothing: bool = False
+    values: dict[str, Any] = field(default_factory=dict)
+    """Its arguments by name, with the data that its function has captured."""
+    unfilled: dict[str, Any] = field(default_factory=dict)
+    """The defaults of its other parameters."""
+    held: Captures | None = None
+    origin: str = ""
+    label: Label | None = None
+    retries: int = 0
+    retry_wait: float = 0.0
+    reconcile: Callable[..., Any] | None = None
+    error: Exception | None = None
+    kind: Literal["step", "child"] = "step"
+    real: dict[str, str] = field(default_factory=dict)
+    """The values that it is given, by placeholder."""
+    arguments: dict[str, Any] = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.arguments = {name: glimpse(name, value) for name, value in self.values.items()}
+
+    @property
+    def reconciler(self) -> Reconciler | None:
+        if self.reconcile is None or self.repeatable:
+            return None
+        asking = functools.partial(self.reconcile, *self.bound.args, **self.bound.keywords)
+
+        async def look_up(started: Event) -> Any:
+            return await threads.call((await self._restored(asking))[0])
+
+        return Reconciler(look_up, self._accept, self.timeout)
+
+    async def _restored(self, call: functools.partial[Any]) -> Restored:
+        return await self.execution.restore(self, call) if self.execution.restore else (call, {})
+
+    async def result(self) -> Any:
+        key = self.key
+        ended = await self.execution.call(self)
+        if ended.kind == "step.failed" and "fate" not in ended.data and self.retries:
+            ended = await self._follow_separate_tries(ended)
+        if "concealed" in ended.data:
+            ended = await self._revealed(ended, key)
+        if ended.kind == "step.failed":
+            failure = ended.data["error"]
+            with contextlib.suppress(Unavailable):  # the handler can do without it
+                failure = restored(failure, ended.data)
+            error = self.error if self.error and same_type(self.error, failure) else rebuild_failure(failure)
+            self.execution.failures.add(ended.step, error)
+            raise error from (error.__cause__ if error is self.error else self.error or error.__cause__)
+        if "result" not in ended.data:
+            # A person said that it happened, and could not say what it returned.
+            self.execution.failures.without_result += [] if self.returns_nothing else [ended.step]
+            return None
+        if self.execution.is_rehearsal and "unknown" in ended.data:
+            return ended.data["result"]
+        try:
+            return self.codec.decode(restored(from_event("result", ended.data), ended.data))
+        except Unavailable as error:
+            raise NotStorable(f"The recorded result of {self.name} cannot be used: {error}.") from None
+        except ValueError as error:
+            raise NotStorable(
+                f"The recorded result of {self.name} no longer fits its annotation: {shorten(str(error), 300)}"
+            ) from None
+
+    async def begin(self) -> Plan | Outcome:
+        try:
+            call, self.real = await self._restored(self.bound)
+        except StepFailed as error:
+            return self._failed(error, "failed")
+        if admit := self.execution.admit:
+            defaults = {
+                name: value for name, value in self.unfilled.items() if value is not inspect.Parameter.empty
+            }
+            if refusal := await admit(self, defaults):
+                return self._failed(StepFailed(refusal), "failed")
+        shown = self.arguments if self.effect != "read" else {}  # for whoever must say whether it happened
+        if shown and self.execution.hide:
+            shown = await self.execution.hide(shown)
+        data = {"name": self.name, "arguments": shown}
+        work = functools.partial(self._work, call)
+        return Plan("step.started", {**data, "origin": self.origin} if self.origin else data, work)
+
+    def to_approve(self, defaults: dict[str, Any]) -> dict[str, Any]:
+        """All the data that the call acts on, even where its key leaves that out."""
+        return {**without_secrets(self.held.values() if self.held else {}), **self.values, **defaults}
+
+    def settle(self, decision: Decision) -> Outcome:
+        if decision.choice == "failed":
+            error = StepFailed(f"A person says that {self.name} failed. {decision.note}".strip())
+            return self._failed(error, "failed")
+        if decision.result is None:
+            return Outcome("step.finished", {})
+        return Outcome("step.finished", to_event("result", self.codec.accept(decision.result)))
+
+    async def holds_answer(self, record: StepRecord) -> bool:
+        return record.ended is not None and any(map(is_question, self.execution.recorded.within(self.key)))
+
+    async def _revealed(self, ended: Event, key: str) -> Event:
+        """Results still come in their recorded order, and code that gives up meanwhile gets this one next time."""
+        parent = current.get() or self.execution.root
+        with self.execution.waits.handing_over(Scope(self.execution, parent, self.key)):
+            try:
+                return await revealed(self.execution, ended)
+            except asyncio.CancelledError:
+                parent.give_back(key)
+                raise
+
+    async def _concealed(self, outcome: Outcome) -> Outcome:
+        return await concealed(self.execution, outcome) if self.execution.hide else outcome
+
+    async def _work(self, call: functools.partial[Any]) -> Outcome | None:
+        with stand_ins.marking(self.real) if self.real else contextlib.nullcontext():
+            outcome = await self._try(call)
+            return await self._concealed(outcome) if outcome and "concealed" not in outcome.data else outcome
+
+    async def _try(self, call: functools.partial[Any]) -> Outcome | None:
+        scope, handling = current.get(), sys.exception()
+        assert scope is not None
+        scope.timeout = self.timeout
+        try:
+            async with asyncio.timeout(self.timeout):
+                result = await threads.call(call)
+        except JournalError:
+            raise
+        except Exception as error:
+            await scope.end_try()
+            return await self._raised(error, handling)
+        try:
+            return self._finished(result)
+        except Exception as error:
+            return self._labelled(self._failed(error, "unknown"))
+
+    async def _raised(self, error: Exception, handling: BaseException | None) -> Outcome | None:
+        """The errors of other steps are no evidence about this one's own request."""
+        failures = self.execution.failures
+        inner = failures.behind(error, self.key)
+        fate = fate_of(error, {*failures.by_id, id(handling)})
+        if fate == "unknown" and not self.repeatable:
+            self.execution.recorded.steps[self.key].failure = f"{type(error).__name__}."
+            self.execution.reopen(inner)
+            self._log(error)
+            return None
+        reconciler = self.reconciler
+        if fate == "doubtful" and reconciler and (found := await settled_at_once(reconciler)):
+            self._log(error)
+            return found
+        outcome = self._failed(error, fate)
+        if fate == "doubtful" and not reconciler:
+            is_meant = bool(inner) or (
+                _is_raised_by(self.bound.func, error) and not isinstance(error, ToolError)
+            )
+            outcome.data["again"] |= self.retries > 0 or (self.effect == "write" and is_meant)
+        if inner:
+            outcome.data["reopens"] = inner
+        used = self.execution.recorded.steps[self.key].retries
+        if used < self.retries and not isinstance(error, _NEVER_RETRIED):
+            outcome.data["retry_at"] = time.time() + min(self.retry_wait * 2**used, LONGEST_WAIT)
+            self._log(error)
+        return self._labelled(outcome)
+
+    def _log(self, error: Exception) -> None:
+        log_error(error, f"The step {self.name}", self.execution.log.run_id, self.key)
+
+    async def _accept(self, found: Any) -> Outcome:
+        return await self._concealed(self._finished(None if self.returns_nothing else found))
+
+    def _finished(self, result: Any) -> Outcome:
+        if isinstance(result, Labelled):
+            result, self.label = result.value, result.label
+        return self._labelled(Outcome("step.finished", to_event("result", self.codec.encode(result))))
+
+    def _failed(self, error: Exception, fate: Fate) -> Outcome:
+        """`again` says that it can be tried again with nobody asked."""
+        self.error = error
+        data = {"name": self.name, "error": record_failure(error), "fate": fate}
+        return Outcome("step.failed", {**data, "again": self.repeatable or fate == "failed"})
+
+    def _labelled(self, outcome: Outcome) -> Outcome:
+        if self.label:
+            outcome.data["labels"] = [self.label.to_data()]
+        return outcome
+
+    async def _follow_separate_tries(self, ended: Event) -> Event:
+        """A failure with no fate is of a journal that has each try, and each wait, as a step of its own."""
+        from kajitori.durable.timers import sleep
+
+        first = self.key
+        for used in range(self.retries):
+            if ended.kind != "step.failed" or "fate" in ended.data:
+                break
+            error, key = rebuild_failure(ended.data["error"]), f"{first}~retry{used + 1}"
+            is_lost = not self.repeatable and fate_of(error) == "unknown"
+            if key not in self.execution.recorded.steps and (is_lost or isinstance(error, _NEVER_RETRIED)):
+                break
+            await sleep(min(self.retry_wait * 2**used, LONGEST_WAIT))
+            later = replace(self, key=key, retries=self.retries - used - 1)
+            ended, self.error = await self.execution.call(later), later.error
+        return ended
+
+
+def _is_raised_by(function: Callable[..., Any], error: BaseException) -> bool:
+    """Whether it comes from a `raise` in the function's own module, and not from a slip or a library."""
+    last = error.__traceback__
+    assert last is not None
+    while last.tb_next:
+        last = last.tb_next
+    is_own = last.tb_frame.f_globals.get("__name__") == getattr(function, "__module__", None)
+    return is_own and dis.opname[last.tb_frame.f_code.co_code[last.tb_lasti]] == "RAISE_VARARGS"

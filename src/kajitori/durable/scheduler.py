@@ -1,0 +1,190 @@
+"""Steps that are parked on a future, and what happens once nothing else in the run can move.
+
+A step waits for its turn, since a resumed run gets results in their recorded order, or it waits for a person.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import math
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import Context
+from dataclasses import dataclass
+from typing import Literal
+
+from kajitori.core.events import Pause
+from kajitori.durable.idle import has_busy_task
+from kajitori.durable.scope import Scope
+
+PATIENCE = 30.0
+"""Seconds to wait for code that is busy outside any step before going on without it."""
+_HOPS = 10  # turns of the event loop in which a result gets through nested `gather`s to its next step
+
+Reason = Literal["result", "start", "person"]
+
+
+@dataclass(eq=False, slots=True)
+class _Wait:
+    scope: Scope
+    reason: Reason
+    pauses: Sequence[Pause]
+    future: asyncio.Future[None]
+    seq: int  # of the event whose turn it waits for
+
+
+class Waits:
+    def __init__(self, on_pause: Callable[[list[Pause]], None]) -> None:
+        self._on_pause = on_pause
+        self._waits: list[_Wait] = []
+        self._watcher: asyncio.Task[None] | None = None
+        self._handing_over: set[Scope] = set()
+        self._moves = 0
+        self._closed = False
+
+    async def for_result(self, scope: Scope) -> None:
+        """Until every step that finished before this one has had its result."""
+        assert scope.parent is not None
+        order = scope.parent.order
+        try:
+            if seq := order.get(scope.key):
+                if seq < scope.parent.skips_before:  # the code does ask for those, only later than it did
+                    scope.parent.skips_before = 0
+                alone = scope.task is scope.parent.task and self._watcher is None
+                if not (alone and next(iter(order)) == scope.key):
+                    await self._park(scope, "result", seq=seq)
+        finally:
+            if order:
+                order.pop(scope.key, None)
+
+    @contextmanager
+    def handing_over(self, scope: Scope) -> Iterator[None]:
+        """While a step that has had its turn prepares its result, the run is at work and no later one gets its own."""
+        with scope:
+            self._handing_over.add(scope)
+            try:
+                yield
+            finally:
+                self._handing_over.discard(scope)
+
+    async def for_turn(self, scope: Scope, seq: int | None) -> None:
+        """Until every step that finished before this event, or before now, has had its result, or is not asked for."""
+        assert scope.parent is not None
+        seq = seq or len(scope.execution.log.events) + 1
+        if next(iter(scope.parent.order.values()), seq) < seq:
+            await self._park(scope, "result", seq=seq)
+
+    async def for_start(self, scope: Scope) -> None:
+        """Until the run has caught up with its journal, or can get no further."""
+        if not _may_start(scope):
+            await self._park(scope, "start")
+
+    async def for_person(self, scope: Scope, pauses: Sequence[Pause]) -> None:
+        """Until `wake` names one of the pauses. More often the run is let go first."""
+        await self._park(scope, "person", pauses)
+
+    async def for_siblings(self) -> None:
+        """Until branches that can come to their own questions have, so that none seems to follow this answer."""
+        for _ in range(_HOPS):
+            await asyncio.sleep(0)
+
+    def wake(self, pause_id: str) -> None:
+        for wait in [wait for wait in self._waits if any(pause.id == pause_id for pause in wait.pauses)]:
+            self._release(wait)
+
+    def poke(self) -> None:
+        self._moves += 1
+        if self._waits and self._watcher is None and not self._closed:
+            self._watcher = asyncio.create_task(self._watch(), context=Context())
+
+    def close(self) -> None:
+        self._closed = True
+        if self._watcher:
+            self._watcher.cancel()
+
+    async def _park(self, scope: Scope, reason: Reason, pauses: Sequence[Pause] = (), seq: int = 0) -> None:
+        if self._closed:
+            raise asyncio.CancelledError  # a step in a `finally` block, while the run is being let go
+        wait = _Wait(scope, reason, pauses, asyncio.get_running_loop().create_future(), seq)
+        self._waits.append(wait)
+        scope.waiting = True
+        self.poke()
+        try:
+            await wait.future
+        finally:
+            self._release(wait)
+
+    def _release(self, wait: _Wait) -> None:
+        if wait in self._waits:
+            self._waits.remove(wait)
+            wait.scope.waiting = False
+            self._moves += 1
+        if not wait.future.done():
+            wait.future.set_result(None)
+
+    async def _watch(self) -> None:
+        still_since, was_idle = time.monotonic(), False
+        try:
+            while self._waits:
+                moves = self._moves
+                for _ in range(_HOPS):
+                    await asyncio.sleep(0)
+                if moves != self._moves or not self._waits or self._release_due():
+                    still_since, was_idle = time.monotonic(), False
+                    continue
+                execution = self._waits[0].scope.execution
+                if not execution.root.is_blocked():
+                    return  # a step is running, and pokes when it ends
+                if time.monotonic() - still_since < PATIENCE and has_busy_task(execution):
+                    was_idle = False
+                    await asyncio.sleep(0.01)
+                elif not was_idle:
+                    was_idle = True  # look twice: a finished task may be about to wake another
+                elif self._give_way():
+                    was_idle = False
+                else:
+                    self._on_pause([pause for wait in self._waits for pause in wait.pauses])
+                    return
+        finally:
+            self._watcher = None
+
+    def _release_due(self) -> bool:
+        due: dict[Scope | None, float] = {scope.parent: 0 for scope in self._handing_over}
+        for wait in self._waits:
+            if wait.reason != "result" or (parent := wait.scope.parent) is None:
+                continue
+            if parent not in due:
+                due[parent] = next(
+                    (seq for seq in parent.order.values() if seq >= parent.skips_before), math.inf
+                )
+            if due[parent] >= wait.seq:
+                self._release(wait)
+                return True
+        return self._release_all([w for w in self._waits if w.reason == "start" and _may_start(w.scope)])
+
+    def _give_way(self) -> bool:
+        """The code no longer follows its journal. Free the most harmless thing that may get it further."""
+        starts = [wait for wait in self._waits if wait.reason == "start"]
+        if self._release_all([wait for wait in starts if not wait.scope.is_effect]):
+            return True
+        if results := [wait for wait in self._waits if wait.reason == "result" and wait.scope.parent]:
+            self._release(first := min(results, key=lambda wait: wait.seq))
+            assert first.scope.parent is not None
+            first.scope.parent.skips_before = first.seq
+            return True
+        return self._release_all(starts)  # each then checks for itself that no effect is unmatched
+
+    def _release_all(self, waits: list[_Wait]) -> bool:
+        for wait in waits:
+            self._release(wait)
+        return bool(waits)
+
+
+def _may_start(scope: Scope) -> bool:
+    above = scope.parent
+    while above:
+        if above.order or (scope.is_effect and above.unmatched):
+            return False
+        above = above.parent
+    return True

@@ -1,0 +1,223 @@
+"""The tree of the steps that are under way, and the keys of the steps inside each."""
+
+from __future__ import annotations
+
+import asyncio
+import operator
+import re
+from collections.abc import Iterator, Sequence
+from contextvars import ContextVar, Token
+from hashlib import blake2b
+from types import MappingProxyType
+from typing import TYPE_CHECKING, Any, cast
+
+from kajitori.core.errors import UsageError
+from kajitori.core.threads import settle
+
+if TYPE_CHECKING:
+    from kajitori.durable.execution import Execution
+    from kajitori.durable.step_index import StepRecord
+
+_EMPTY: Any = MappingProxyType({})
+current: ContextVar[Scope | None] = ContextVar("kajitori_scope", default=None)
+_try: ContextVar[object] = ContextVar("kajitori_try", default=None)
+
+
+def enclosing_scope() -> Scope | None:
+    """Where the calling code is. A task that has outlived its run's completion is in no run."""
+    scope = current.get()
+    ending = scope and scope.execution.ending
+    return None if ending and ending.status == "completed" else scope
+
+
+async def linger() -> None:
+    """Wait a moment, but not with `sleep`, which would count as the run being busy."""
+    loop = asyncio.get_running_loop()
+    loop.call_later(0.01, settle, later := loop.create_future())
+    await later
+
+
+class Scope:
+    """Entering one makes it the parent of every step that starts in this task or in tasks made from it."""
+
+    is_once = False  # its step cannot simply be done again
+    is_reconciling = False
+    has_returned = False  # its tool has, and the steps inside it are now those of hooks
+    is_key_used = False  # its code has asked for its idempotency key
+    timeout: float | None = None
+    tried_at = 0.0  # where a try has begun with no event of its own
+    _try: object = None  # in the context of the tasks of its latest try, if that is not the first
+    _first_try: Token[object] | None = None
+
+    # Most scopes hold no steps, so these are shared and empty until `rewind` gives one its own.
+    _is_ready = False
+    order: dict[str, int] = _EMPTY
+    """Finished steps that have not had their result, by when they finished."""
+    skips_before = 0
+    """Results no longer wait for those before this event, which the code has dropped."""
+    unmatched: dict[str, None] = _EMPTY
+    """Effects that the code has not asked for again."""
+    dismissed: dict[str, None] = _EMPTY
+    """Those that a person has let it go on without."""
+    passed: list[StepRecord] = cast(Any, ())
+    """The steps that have had their result."""
+    newest = 0
+    """Where the latest of those ended."""
+    arrivals: dict[str, int] = _EMPTY
+    """For steps that were held up: how many had passed when each was called."""
+    arrival = 0
+
+    def __init__(self, execution: Execution, parent: Scope | None, key: str, is_effect: bool = False) -> None:
+        self.execution = execution
+        self.parent = parent
+        self.key = key
+        self.is_effect = is_effect
+        self.acting = False  # its work is being done right now
+        self.is_cut_off = False  # an effect inside it was given up on
+        self.waiting = False  # for a person, or for its turn
+        self.children: set[Scope] = set()
+        if parent and parent.passed:
+            self.arrival = parent.arrivals.get(key, len(parent.passed))
+        if key in execution.recorded.inside:
+            self.rewind()
+
+    def rewind(self) -> None:
+        """Get ready for the code in this scope to run from its start, meeting the steps it has recorded."""
+        self._is_ready = True
+        self._counts: dict[str, int] = {}
+        self._callers: dict[str, tuple[object, object, Sequence[object]]] = {}
+        self._origins: dict[str, str] = {}  # of the function that has each plain key
+        self.questions: set[str] = set()  # the keys of those that the code has put to a person
+        self.order, self.unmatched, self.dismissed, self.passed, self.arrivals = {}, {}, {}, [], {}
+        self.skips_before = self.newest = 0
+        if recorded := self.execution.recorded.inside.get(self.key):
+            dismissed = self.execution.recorded.dismissed
+            self.dismissed = {key: None for key in dismissed if key in recorded}
+            wanted = [(key, record) for key, record in recorded.items() if key not in dismissed]
+            ended = sorted((record.ended.seq, key) for key, record in wanted if record.ended)
+            self.order = {key: seq for seq, key in ended}
+            self.unmatched = {key: None for key, record in wanted if record.effects}
+
+    async def end_try(self) -> None:
+        """Tasks that a failed try has left behind, as `gather` does, finish their effects and start no more."""
+        self._try = object()
+        token = _try.set(self._try)
+        self._first_try = self._first_try or token
+        while any(inner.is_effect and not inner.is_blocked() for inner in self.children):
+            await linger()
+
+    async def next_try(self) -> None:
+        await self.end_try()
+        while self.children:
+            await linger()
+        self.rewind()
+
+    def __enter__(self) -> Scope:
+        self.task = asyncio.current_task()
+        self._token = current.set(self)
+        if self.parent:
+            self.parent.children.add(self)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        current.reset(self._token)
+        if self._first_try:
+            _try.reset(self._first_try)
+        if self.parent:
+            self.parent.children.discard(self)
+        self.execution.waits.poke()
+
+    def key_for(
+        self,
+        name: str,
+        identity: bytes = b"",
+        function: object = None,
+        objects: Sequence[object] = (),
+        origin: str = "",
+    ) -> str:
+        """Keys are part of the envelope, so `identity` appears only as a hash, keyed by an erasable seed.
+
+        `objects` are what the function acts on and the identity leaves out. `origin` tells it from other functions
+        of the same identity.
+        """
+        if not self._is_ready:
+            self.rewind()
+        if self.is_reconciling:
+            raise UsageError("A reconcile function only asks its service, and runs no step.")
+        if self._try and self._try is not _try.get():
+            raise asyncio.CancelledError
+        part = re.sub(r"[^\w.-]", "_", name[:64])
+        if identity:
+            part += ":" + blake2b(identity, digest_size=8, key=self.execution.recorded.seed).hexdigest()
+        if origin:
+            part = self._part_for(part, origin)
+        if function is not None:
+            first, task, held = self._callers.setdefault(part, (function, asyncio.current_task(), objects))
+            is_concurrent = first != function and task is not asyncio.current_task()
+            if is_concurrent or any(map(operator.is_not, held, objects)):
+                raise UsageError(
+                    f"Two {'concurrent ' * is_concurrent}steps are both {name} with the same arguments, on different "
+                    "objects or closures. After a restart they could change places, so give each its own key=."
+                )
+        count = self._counts[part] = self._counts.get(part, 0) + 1
+        return self._numbered(part, count)
+
+    def next_key(self, name: str, later: int = 0) -> str:
+        """What `key_for(name)` would give, now or so many calls later."""
+        if not self._is_ready:
+            self.rewind()
+        return self._numbered(name, self._counts.get(name, 0) + 1 + later)
+
+    def _numbered(self, part: str, count: int) -> str:
+        return self.path(part if count == 1 else f"{part}~{count}")
+
+    def _part_for(self, part: str, origin: str) -> str:
+        """The first function to come has the plain key, and keeps it when it is moved or configured anew.
+
+        Once there are two, each is known by its origin alone.
+        """
+        execution, key = self.execution, self.path(part)
+        record, holder = execution.recorded.steps.get(key), self._origins.get(part)
+        recorded = record and record.started and record.started.data.get("origin")
+        is_shared = f"{key}@" in execution.recorded.values
+        if holder is None and (recorded == origin or not is_shared):
+            holder = self._origins[part] = origin
+        if holder == origin:
+            return part
+        if not is_shared:
+            execution.log.append("value", f"{key}@", {"value": True})
+        if recorded == origin:
+            execution.start_over(f"Another function was taken for the recorded step {key}. Resume the run.")
+        return f"{part}@{origin}"
+
+    def give_back(self, key: str) -> None:
+        """The code has cancelled this step without learning its outcome, so the same call again is the same step."""
+        part, _, count = key.rpartition("/")[2].partition("~")
+        if str(self._counts.get(part)) == (count or "1"):
+            self._counts[part] -= 1
+
+    def idempotency_key(self) -> str:
+        """A fork keeps its base's key for a step that had begun there."""
+        self.is_key_used = True
+        record = self.execution.recorded.steps.get(self.key)
+        return f"{record.first.run_id if record else self.execution.log.run_id}/{self.key}"
+
+    def acts_as(self, run_id: str, key: str) -> bool:
+        return self.execution.log.run_id == run_id and f"{self.key}/".startswith(f"{key}/")
+
+    def path(self, part: str) -> str:
+        return f"{self.key}/{part}" if self.key else part
+
+    def ancestors(self) -> Iterator[Scope]:
+        scope = self.parent
+        while scope:
+            yield scope
+            scope = scope.parent
+
+    def descendants(self) -> Iterator[Scope]:
+        for child in self.children:
+            yield child
+            yield from child.descendants()
+
+    def is_blocked(self) -> bool:
+        return self.waiting or (bool(self.children) and all(child.is_blocked() for child in self.children))

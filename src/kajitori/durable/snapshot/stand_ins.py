@@ -1,0 +1,146 @@
+"""What a rebuilt error holds in place of live objects."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+from kajitori.core.errors import NotStorable
+from kajitori.durable.snapshot.classes import loaded
+
+
+class Lost:
+    """A value that was not recorded. Any use of it raises, so that no handler takes another branch unnoticed."""
+
+    def __init__(self, what: str) -> None:
+        self.__what = what
+
+    def __repr__(self) -> str:
+        return f"<not recorded: {self.__what}>"
+
+    def __getattr__(self, name: str) -> NoReturn:
+        if name.startswith(("__", "_Lost")):
+            raise AttributeError(name)
+        self._refuse()
+
+    def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise NotStorable(
+            f"This error was rebuilt from the journal, which does not keep {self.__what}. "
+            "Catch the error inside the step, and return or raise what the handler needs."
+        )
+
+    __bool__ = __eq__ = __ne__ = __lt__ = __le__ = __gt__ = __ge__ = __hash__ = _refuse
+    __str__ = __bytes__ = __int__ = __float__ = __index__ = __call__ = _refuse
+    __len__ = __iter__ = __contains__ = __getitem__ = __add__ = __radd__ = __sub__ = __mul__ = _refuse
+
+    def __format__(self, spec: str) -> NoReturn:
+        self._refuse()
+
+
+def what_was(lost: Lost) -> str:
+    return str(vars(lost)["_Lost__what"])
+
+
+@dataclass(frozen=True)
+class Constant:
+    """A method that always gave this value."""
+
+    value: Any
+
+    def __call__(self) -> Any:
+        return self.value
+
+
+class Headers(Mapping[str, Any]):
+    """HTTP headers, with the lookups that the common clients offer."""
+
+    def __init__(self, pairs: list[tuple[str, Any]]) -> None:
+        self._pairs = pairs
+
+    def __getitem__(self, name: str) -> Any:
+        if not (values := self.get_list(name)):
+            raise KeyError(name)
+        return values[0]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(dict(self._pairs))
+
+    def __len__(self) -> int:
+        return len(dict(self._pairs))
+
+    def __repr__(self) -> str:
+        return repr(dict(self._pairs))
+
+    def get_list(self, name: str) -> list[Any]:
+        return [value for key, value in self._pairs if key.lower() == name.lower()]
+
+    getall = getlist = get_list
+
+
+@dataclass(frozen=True)
+class Remains:
+    """What is known of an object. `others` names the attributes that it had besides those in `kept`."""
+
+    kind: str
+    kept: dict[str, Any]
+    others: list[str]
+    is_true: bool = True
+
+
+class StandIn:
+    """A request, a response or the like. It passes `isinstance` for the class that it stands for."""
+
+    def __init__(self, remains: Remains) -> None:
+        self._remains, self._kind = remains, loaded(remains.kind) or StandIn
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> Any:
+        return self._kind
+
+    def __repr__(self) -> str:
+        status = self._remains.kept.get("status_code")
+        return f"<{self._remains.kind.rpartition('.')[2]}{f' [{status}]' if status else ''}>"
+
+    def __bool__(self) -> bool:
+        return self._remains.is_true
+
+    def __getitem__(self, key: str) -> Any:
+        data = self._remains.kept.get("data", self._remains.kept)
+        return data.get(key) if "Slack" in self._remains.kind else data[key]
+
+    def __contains__(self, key: str) -> bool:
+        return key in self._remains.kept.get("data", self._remains.kept)
+
+    def __iter__(self) -> NoReturn:
+        Lost(f"the items of a {self._remains.kind}")._refuse()
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        kept = self._remains.kept
+        if name in kept:
+            return kept[name]
+        if name not in self._remains.others:
+            raise AttributeError(f"{self._remains.kind!r} object has no attribute {name!r}")
+        if name == "get":
+            return kept.get("data", kept).get
+        if isinstance(content := kept.get("content"), bytes):
+            if name == "text":
+                return content.decode(errors="replace")
+            if name == "read":
+                return Constant(content)
+            if name == "json":
+                return self._json
+        return Lost(f"`{name}` of a {self._remains.kind}")
+
+    def _json(self, **options: Any) -> Any:
+        try:
+            return json.loads(self._remains.kept.get("text", self.content), **options)
+        except json.JSONDecodeError as error:
+            if self._remains.kind.startswith("requests.") and (
+                own := loaded("requests.exceptions.JSONDecodeError")
+            ):
+                raise own(error.msg, error.doc, error.pos) from None
+            raise

@@ -1,0 +1,242 @@
+"""`step`, `now`, `uuid` and `random`: what user code calls to make itself durable."""
+
+from __future__ import annotations
+
+import asyncio
+import functools
+import inspect
+import random as chance
+import sys
+import uuid as uuids
+from collections.abc import Awaitable, Callable
+from datetime import UTC, datetime
+from typing import Any, TypeVar, overload
+
+from kajitori.core import threads
+from kajitori.core.errors import UsageError
+from kajitori.core.secrets import mask_json
+from kajitori.core.tools import Effect, Labelled, Tool, check_effect, check_reconcile
+from kajitori.core.typed import Codec, type_hints
+from kajitori.durable.arguments import by_name, by_position, fingerprint, without_secrets
+from kajitori.durable.call_sites import key_of_call, site_of
+from kajitori.durable.captures import Captures, captures, origin
+from kajitori.durable.function_step import LONGEST_WAIT, FunctionStep
+from kajitori.durable.reconciling import DEFAULT_TIMEOUT
+from kajitori.durable.scope import Scope, enclosing_scope
+
+T = TypeVar("T")
+MAX_RETRIES = 100
+
+
+@overload
+async def step(
+    function: Callable[..., Awaitable[T]],
+    /,
+    *args: Any,
+    effect: Effect | None = None,
+    idempotent: bool = False,
+    key: str | int | None = None,
+    timeout: float | None = None,
+    retries: int = 0,
+    retry_wait: float = 1.0,
+    returns: Any = None,
+    reconcile: Callable[..., Any] | None = None,
+    **kwargs: Any,
+) -> T: ...
+
+
+@overload
+async def step(
+    function: Callable[..., T],
+    /,
+    *args: Any,
+    effect: Effect | None = None,
+    idempotent: bool = False,
+    key: str | int | None = None,
+    timeout: float | None = None,
+    retries: int = 0,
+    retry_wait: float = 1.0,
+    returns: Any = None,
+    reconcile: Callable[..., Any] | None = None,
+    **kwargs: Any,
+) -> T: ...
+
+
+async def step(
+    function: Callable[..., Any],
+    /,
+    *args: Any,
+    effect: Effect | None = None,
+    idempotent: bool = False,
+    key: str | int | None = None,
+    timeout: float | None = None,
+    retries: int = 0,
+    retry_wait: float = 1.0,
+    returns: Any = None,
+    reconcile: Callable[..., Any] | None = None,
+    **kwargs: Any,
+) -> Any:
+    """Call a function once in the life of a run. When the run is executed again, this returns its result.
+
+    Args:
+        effect: `read`, `write`, `send` or `destroy`. By default a tool's own, and otherwise `write`.
+        idempotent: It may be done again if it began and did not finish, as a `read` always may.
+        key: What tells this call from others of the function. By default, its arguments and what it captured.
+        timeout: Seconds, after which a `read` raises `TimeoutError` and an effect's outcome is unknown.
+        retries: How often it is tried again after it raises. An unknown outcome or a refusal is never retried.
+        retry_wait: Seconds before the first retry. Each later wait is twice as long, up to five minutes.
+        returns: The type of the result, where the function has no annotation.
+        reconcile: Settles an unknown outcome. It takes the function's arguments, only reads, and returns the result
+            if the effect happened or None if it did not. With it, `timeout` is 120 seconds unless it is given.
+    """
+    scope = scope_for("step()")
+    given = {
+        "effect": effect,
+        "idempotent": idempotent or None,
+        "key": key,
+        "timeout": timeout,
+        "retries": retries or None,
+        "returns": returns,
+        "reconcile": reconcile,
+    }
+    if not (isinstance(retries, int) and 0 <= retries <= MAX_RETRIES and 0 <= retry_wait <= LONGEST_WAIT):
+        raise UsageError(
+            f"retries is from 0 to {MAX_RETRIES}, and retry_wait from 0 to {LONGEST_WAIT:g} seconds."
+        )
+    label = None
+    if isinstance(function, Tool):
+        effect, idempotent = effect or function.effect, idempotent or function.idempotent
+        if function.reconcile and not reconcile:
+            reconcile, timeout = function.reconcile.function, timeout or function.timeout
+        label, function = function.label, function.function
+    if isinstance(function, functools.partial):
+        args, kwargs = (*function.args, *args), {**function.keywords, **kwargs}
+        function = function.func
+    if not callable(function):
+        if inspect.iscoroutine(function):
+            function.close()
+        raise UsageError(
+            "step() takes a function and then its arguments: step(send, text), not step(send(text))."
+        )
+    effect = effect or "write"
+    check_effect(effect)
+    name = getattr(function, "__name__", type(function).__name__)
+    bound = functools.partial(function, *args, **kwargs)
+    arguments, unfilled = by_name(bound)
+    if clashes := [option for option, value in given.items() if value is not None and option in unfilled]:
+        raise UsageError(
+            f"Both step() and {name} take {clashes[0]}=. Bind the function's own with functools.partial."
+        )
+    if reconcile is not None:
+        check_reconcile(name, reconcile, args, kwargs)
+        timeout = timeout or DEFAULT_TIMEOUT
+    annotation = type_hints(function).get("return", Any) if returns is None else returns
+    codec = Codec(Any if annotation is Labelled else annotation, f"The result of {name}")
+    is_current = scope.execution.recorded.key_version > 1
+    held = captures(function, scope.execution.fixed) if is_current else Captures()
+    if key is None:
+        path, source = _key_of_call(scope, name, bound, effect, held if is_current else None)
+    else:
+        path, source = scope.key_for(name, fingerprint(name, key)), ""
+    captured = held.data or held.containers
+    return await FunctionStep(
+        scope.execution,
+        key=path,
+        name=name,
+        effect=effect,
+        repeatable=idempotent or effect == "read",
+        timeout=timeout,
+        codec=codec,
+        returns_nothing=annotation is type(None),
+        bound=bound,
+        values={**without_secrets(captured), **arguments} if captured else arguments,
+        held=held,
+        origin=source,
+        unfilled=unfilled,
+        label=label,
+        retries=retries,
+        retry_wait=retry_wait,
+        reconcile=reconcile,
+    ).result()
+
+
+def _key_of_call(
+    scope: Scope, name: str, bound: functools.partial[Any], effect: Effect, held: Captures | None
+) -> tuple[str, str]:
+    """The key of a step that was given none, and its origin. A run of key version 1 has nothing `held`."""
+    function, execution = bound.func, scope.execution
+    owner = type(function.__self__).__name__ if inspect.ismethod(function) else ""
+    if held is None:
+        return scope.key_for(name, fingerprint(name, (owner, bound.args, bound.keywords)), function), ""
+    identity = fingerprint(name, (owner, *by_position(bound), held.identity()), with_defaults=False)
+    source = origin(held, execution.origins, execution.recorded.seed, of_objects=effect != "read")
+    objects = list(held.objects.values()) if effect != "read" else ()
+    return scope.key_for(name, mask_json(identity), function, objects, source), source
+
+
+def step_key() -> str:
+    """The running step's key: unique, and the same on every try. Use it as an idempotency key."""
+    return _step_scope("step_key()").idempotency_key()
+
+
+def step_deadline() -> datetime | None:
+    """When the time of the running step's or tool's try is over, or None if it has no timeout.
+
+    Send it with a request, for the service to refuse one that comes later.
+    """
+    scope = _step_scope("step_deadline()")
+    record = scope.execution.recorded.steps.get(scope.key)
+    if scope.timeout is None or record is None or record.started is None:
+        return None
+    return datetime.fromtimestamp(max(record.started.time, scope.tried_at) + scope.timeout, UTC)
+
+
+def now() -> datetime:
+    """The time, in UTC, at which the run first got here."""
+    return datetime.fromisoformat(_recorded("now", lambda: datetime.now(UTC).isoformat()))
+
+
+def uuid() -> uuids.UUID:
+    """A random UUID that is the same whenever the run gets here again."""
+    return uuids.UUID(_recorded("uuid", lambda: str(uuids.uuid4())))
+
+
+def random() -> float:
+    """A number from 0 up to 1 that is the same whenever the run gets here again."""
+    return float(_recorded("random", chance.random))
+
+
+def _recorded(name: str, make: Callable[[], Any]) -> Any:
+    scope = scope_for(f"{name}()")
+    execution, caller = scope.execution, sys._getframe(2)
+    site, code = site_of(caller, name), caller.f_code
+
+    def record() -> Any:
+        key = key_of_call(scope, name, site, code)
+        if key in execution.recorded.values:
+            return execution.recorded.values[key]
+        return execution.log.append("value", key, {"value": make(), "site": site}).data["value"]
+
+    async def record_and_commit() -> Any:
+        value = record()
+        await execution.log.flush()
+        return value
+
+    if threads.running_loop() is execution.loop:
+        return record()  # committed before any later step returns or acts
+    return asyncio.run_coroutine_threadsafe(record_and_commit(), execution.loop).result()
+
+
+def _step_scope(what: str) -> Scope:
+    if not (scope := scope_for(what)).key:
+        raise UsageError(f"{what} works inside a step or a tool.")
+    return scope
+
+
+def scope_for(what: str) -> Scope:
+    scope = enclosing_scope()
+    if scope is None:
+        raise UsageError(
+            f"{what} works inside a run: call it from a @workflow, a tool, or a hook other than after_run."
+        )
+    return scope

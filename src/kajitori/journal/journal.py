@@ -1,0 +1,388 @@
+"""The journal's operations: create and claim runs, read them, and post to their inboxes."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import os
+import time
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from contextvars import ContextVar
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from pydantic_core import from_json
+
+from kajitori.core import places
+from kajitori.core.errors import JournalError, RunBusy, RunNotFound, UsageError
+from kajitori.core.events import FINAL, Event, EventKind
+from kajitori.core.secrets import mask_data
+from kajitori.core.text import dump, mend
+from kajitori.journal import chain, outbox, rows, tombstones
+from kajitori.journal.database import Connection, Database
+from kajitori.journal.log import Command, RunWriter
+from kajitori.journal.pacing import in_slices
+from kajitori.journal.rows import LAST_SEQ, RunRow
+from kajitori.journal.sqlite import database_in
+
+_CLAIM_TRIES = 5
+_LOCKS_AT_ONCE = 100
+_Entry = tuple[EventKind, str, dict[str, Any]]
+_Claim = tuple[list[Event], int, int, bytes]
+
+
+active_journal: ContextVar[Journal | None] = ContextVar("kajitori_journal", default=None)
+
+
+def current_journal() -> Journal:
+    """Return the journal of the runtime that the caller works in, or else the one that the environment names."""
+    return active_journal.get() or Journal()
+
+
+def _database_at(location: str | os.PathLike[str] | None) -> Database:
+    if location is None:
+        location = os.environ.get("KAJITORI_DB", "").strip() or places.home()
+        is_url = isinstance(location, str)
+    else:
+        is_url = isinstance(location, str) and "://" in location
+    if not is_url:
+        return database_in(Path(location).expanduser())
+    try:
+        from kajitori.journal.postgres.database import database_at
+    except ImportError as error:
+        raise UsageError(
+            f"KAJITORI_DB needs the postgres extra ({error}): pip install 'kajitori[postgres]'."
+        ) from None
+    return database_at(str(location))
+
+
+class Journal:
+    """A journal stores runs, and all that is derived from them. Making one is cheap: connections are shared.
+
+    Args:
+        location: A folder for SQLite, or a PostgreSQL URL. By default `KAJITORI_DB`, and then `KAJITORI_HOME`.
+    """
+
+    def __init__(self, location: str | os.PathLike[str] | None = None) -> None:
+        self.database = _database_at(location)
+        self._submit = self.database.submit
+
+    @contextlib.contextmanager
+    def as_current(self) -> Iterator[None]:
+        """Make this the journal that `current_journal` returns, also in the tasks that start meanwhile."""
+        token = active_journal.set(self)
+        try:
+            yield
+        finally:
+            active_journal.reset(token)
+
+    async def create(
+        self, run_id: str, data: dict[str, Any], more: Sequence[_Entry] = ()
+    ) -> RunWriter | None:
+        """Record a new run, with any `more` events, and own it. None if the id is taken."""
+        # The lock comes first, so that nobody ever sees a new run as one whose owner has died.
+        while not await self.database.take(run_id):
+            if await self._submit(lambda connection: rows.lookup(connection, run_id)):
+                return None
+            await asyncio.sleep(0.01)
+        return await self._lease(run_id, partial(self._insert, run_id, data, more), _about_new(run_id, data))
+
+    async def submit(self, run_id: str, data: dict[str, Any], route: outbox.Route) -> bool:
+        """Record a new run for the fleet to execute. False if the id is taken."""
+
+        def insert(connection: Connection) -> bool:
+            if is_new := self._insert(run_id, data, (), connection) is not None:
+                outbox.submit(connection, run_id, route, {})
+            return is_new
+
+        return await self._submit(insert, "fsync", about=_about_new(run_id, data))
+
+    async def claim(self, run_id: str) -> RunWriter:
+        """Become the owner of a run, with the commands that are waiting for it."""
+
+        def take_over(connection: Connection) -> _Claim:
+            if not self.database.still_has(run_id, connection):
+                raise RunBusy(f"Another process has just taken run {run_id}. Wait for it, or cancel it.")
+            row = rows.require(connection, run_id)
+            connection.execute("UPDATE runs SET fence = fence + 1, sealed = false WHERE n = ?", (row.n,))
+            (fence,) = connection.execute("SELECT fence FROM runs WHERE n = ?", (row.n,)).fetchone()
+            return rows.all_events(connection, row), row.n, fence, rows.tail(connection, row.n)[1]
+
+        await self._lock(run_id)
+        lease = await self._lease(run_id, take_over, run_id)
+        assert lease is not None
+        try:
+            await lease.flush()
+        except BaseException:
+            lease.release()
+            raise
+        return lease
+
+    async def is_owned(self, run_id: str) -> bool:
+        """A process is at work on it, or it is due in the fleet."""
+        if not self.database.is_postgres:
+            return await self.database.is_taken(run_id)
+        return await self._submit(lambda connection: outbox.is_at_work(connection, run_id), about=run_id)
+
+    async def outwait_dead_owner(self, run_id: str) -> None:
+        """Until the run's lease runs out, or is renewed, which shows that its owner lives. A lock needs no wait."""
+        if not self.database.is_postgres or run_id in self.database.watchers:
+            return
+
+        def lease(connection: Connection) -> Any:
+            query = "SELECT holder, until FROM leases WHERE name = ? AND until >= clock_timestamp()"
+            return connection.execute(query, (run_id,)).fetchone()
+
+        if first := await self._submit(lease, about=run_id):
+            while await self._submit(lease, about=run_id) == first:
+                await asyncio.sleep(0.1)
+
+    async def in_fleet(self, run_id: str) -> bool:
+        """Workers go on with it when it is answered or interrupted, so nobody else need."""
+        if not self.database.is_postgres:
+            return False
+        return await self._submit(lambda connection: outbox.queue_of(connection, run_id)) is not None
+
+    async def row(self, run_id: str, *, deleted: bool = False) -> RunRow:
+        """With `deleted`, it may be a tombstone."""
+        return await self._submit(lambda connection: rows.require(connection, mend(run_id), deleted=deleted))
+
+    async def find(self, prefix: str, *, deleted: bool = False) -> RunRow:
+        """The run with this id, or the only one whose id starts so. With `deleted`, a tombstone if no other is."""
+
+        def search(connection: Connection) -> RunRow:
+            start = mend(prefix)
+            starting = partial(
+                rows.select, connection, "id >= ? AND id < ? AND erased = ? LIMIT 5", start, start + "~"
+            )
+            matches = starting(False) or (starting(True) if deleted else [])
+            if not start or not matches or rows.lookup(connection, start):
+                return rows.require(connection, start, deleted=deleted)
+            if len(matches) > 1:
+                raise RunNotFound(f"{prefix!r} could be {' or '.join(row.id for row in matches)}. Say which.")
+            return matches[0]
+
+        return await self._submit(search)
+
+    async def newest(self, limit: int, **equal: str | None) -> list[RunRow]:
+        """Top-level runs whose columns equal the values that are not None. A negative limit is none."""
+        wanted = {column: mend(value) for column, value in equal.items() if value is not None}
+        where = "".join(f" AND {column} = ?" for column in wanted)
+        query = f"parent IS NULL AND NOT erased{where} ORDER BY created DESC, n DESC LIMIT ?"
+        values = (*wanted.values(), LAST_SEQ if limit < 0 else limit)
+        return await self._submit(lambda connection: rows.select(connection, query, *values))
+
+    async def key(self) -> bytes:
+        """Of the hash chain. It is read when the database is opened."""
+        return await self._submit(lambda connection: self.database.key)
+
+    async def all_rows(self) -> list[RunRow]:
+        """Deleted runs too."""
+        found: dict[int, RunRow] = {}
+
+        def read(connection: Connection, after: int) -> int | None:
+            page = rows.select(connection, "n > ? ORDER BY n LIMIT 500", after)
+            found.update({row.n: row for row in page})
+            return page[-1].n if page else None
+
+        await in_slices(self.database, read, 0, "read")
+        return [*found.values()]
+
+    async def events(
+        self, run_id: str, after: int = 0, upto: int = LAST_SEQ, *, only: Sequence[EventKind] = ()
+    ) -> list[Event]:
+        return await self._submit(
+            lambda connection: rows.all_events(
+                connection, rows.require(connection, run_id), after, upto, only
+            )
+        )
+
+    async def earlier_turns(self, previous: Sequence[Any] | None) -> list[Event]:
+        """The events of a thread, up to the `(run, seq)` that a turn names as its previous one."""
+        if previous is None:
+            return []
+        return await self._submit(lambda connection: rows.earlier_turns(connection, *previous))
+
+    async def turns_before(self, run_id: str) -> list[RunRow]:
+        """The runs of this run's thread that were created before it, oldest first."""
+
+        def select(connection: Connection) -> list[RunRow]:
+            row = rows.require(connection, run_id)
+            # An imported thread is continued only where this journal has none of its own by that name.
+            order = "imported DESC, CASE WHEN imported THEN created ELSE n END"
+            where = f"user = ? AND thread = ? AND n < ? ORDER BY {order}"
+            return rows.select(connection, where, row.user, row.thread, row.n)
+
+        return await self._submit(select)
+
+    async def later_turns(self, row: RunRow) -> list[RunRow]:
+        """The runs whose history has this one in it, past deleted turns too, nearest first."""
+        query = (
+            "id IN (WITH RECURSIVE later(id) AS (SELECT id FROM runs WHERE previous = ? "
+            "UNION SELECT runs.id FROM runs JOIN later ON runs.previous = later.id) SELECT id FROM later) "
+            "AND NOT erased ORDER BY n"
+        )
+        return await self._submit(lambda connection: rows.select(connection, query, row.id))
+
+    async def last_seq(self, row: RunRow) -> int:
+        return await self._submit(lambda connection: rows.tail(connection, row.n)[0])
+
+    async def descendants(self, run_id: str, *, forks: bool = False) -> list[RunRow]:
+        """The sub-agents' runs at every depth, and on request the forks of any of them."""
+        links = "parent = ? OR base = ?" if forks else "parent = ?"
+        return await self._submit(
+            lambda connection: rows.reach(connection, [rows.require(connection, run_id)], links)[1:]
+        )
+
+    async def post(self, run_id: str, command: Command) -> bool:
+        """False if a command of that id came first. Refuses what the run could no longer act on."""
+
+        def insert(connection: Connection) -> bool:
+            rows.pin(connection, "id = ?", run_id)
+            row = rows.require(connection, run_id)
+            if connection.execute(
+                "SELECT 1 FROM inbox WHERE run = ? AND id = ?", (row.n, command.id)
+            ).fetchone():
+                return False
+            (sealed,) = connection.execute("SELECT sealed FROM runs WHERE n = ?", (row.n,)).fetchone()
+            if row.status in FINAL or (sealed and command.kind == "message"):
+                ended = row.status if row.status in FINAL else "completing"
+                raise UsageError(f"Run {run_id} is {ended} and takes no {command.kind}. Start a new run.")
+            connection.execute(
+                "INSERT INTO inbox (run, id, kind, payload) VALUES (?, ?, ?, ?)",
+                (row.n, command.id, command.kind, dump(mask_data(command.data))),
+            )
+            connection.execute(
+                "UPDATE runs SET mail = (SELECT max(n) FROM inbox WHERE run = ?1) WHERE n = ?1", (row.n,)
+            )
+            if connection.is_postgres and command.kind != "message":
+                outbox.wake(connection, run_id, to_cancel=command.kind == "cancel")
+            return True
+
+        posted = await self._submit(insert, "fsync", about=run_id)
+        if posted and (owner := self.database.watchers.get(run_id)):
+            await self._submit(owner, about=run_id)  # the tick only notices what other processes write
+        return posted
+
+    async def waiting(self, run_id: str) -> list[Command]:
+        """The commands that the run has not acted on yet."""
+        query = (
+            "SELECT inbox.id, kind, payload FROM inbox JOIN runs ON run = runs.n "
+            "WHERE runs.id = ? AND payload IS NOT NULL ORDER BY inbox.n"
+        )
+        found = await self._submit(lambda connection: connection.execute(query, (run_id,)).fetchall())
+        return [Command(command_id, kind, from_json(payload)) for command_id, kind, payload in found]
+
+    async def answered(self, pause_id: str) -> bool:
+        query = "SELECT 1 FROM inbox WHERE id = ? AND kind = 'decision'"
+        return bool(await self._submit(lambda connection: connection.execute(query, (pause_id,)).fetchone()))
+
+    async def first_tampered(self, row: RunRow) -> int | None:
+        return await self._submit(lambda connection: rows.first_tampered(connection, self.database.key, row))
+
+    async def was_of(self, tombstone: RunRow, user: str | None) -> bool:
+        """Whether an erased run was this user's, or an end user's of theirs. None stands for anyone."""
+        remains = await self._submit(partial(tombstones.remains_of, row=tombstone))
+        return user is None or bool(
+            remains and chain.tag(self.database.key, user) in (remains.owner, remains.holder)
+        )
+
+    async def reach(
+        self, start: Sequence[RunRow], links: str, *, through_tombstones: bool = False
+    ) -> list[RunRow]:
+        """`rows.reach`, for any number of runs without holding up the others."""
+        found, order = {row.id: row for row in start}, [*dict.fromkeys(row.id for row in start)]
+        where = links if through_tombstones else f"({links}) AND NOT erased"
+
+        def step(connection: Connection, at: int) -> int | None:
+            for row in rows.select(connection, where, *[order[at]] * links.count("?")):
+                if found.setdefault(row.id, row) is row:
+                    order.append(row.id)
+            return at + 1 if at + 1 < len(order) else None
+
+        if order:
+            await in_slices(self.database, step, 0, "read")
+        return list(found.values())
+
+    @contextlib.asynccontextmanager
+    async def holding(self, held: Sequence[RunRow], patience: float = 0) -> AsyncIterator[None]:
+        """Nobody resumes these runs meanwhile. Raises `RunBusy` if one stays at work for `patience` seconds."""
+        with contextlib.ExitStack() as locks:
+            for count, run_id in enumerate(dict.fromkeys(row.id for row in held), 1):
+                await self._lock(run_id, patience)
+                locks.callback(self.database.release, run_id)
+                if not count % _LOCKS_AT_ONCE:
+                    await asyncio.sleep(0.001)
+            yield
+
+    async def fence_off(self, doomed: Sequence[RunRow]) -> None:
+        """An owner that was frozen past its lease must add nothing when it wakes. A lock does not run out."""
+
+        def raise_fence(row: RunRow, connection: Connection) -> None:
+            connection.execute("UPDATE runs SET fence = fence + 1 WHERE n = ?", (row.n,))
+
+        for row in doomed if self.database.is_postgres else ():
+            await self._submit(partial(raise_fence, row), "write", about=row.id)
+
+    async def shrink(self) -> None:
+        """Give SQLite's free pages back to the system, by moving the last pages of the file into them."""
+
+        def step(connection: Connection, before: int) -> int | None:
+            connection.execute("PRAGMA incremental_vacuum(8)").fetchall()
+            (free,) = connection.execute("PRAGMA freelist_count").fetchone()
+            return free if free not in (0, before) else None
+
+        if not self.database.is_postgres:
+            await in_slices(self.database, step, 0, "write")
+
+    async def scrub(self) -> None:
+        """Rid the files of what was erased."""
+        if not await self.database.scrub():
+            raise JournalError(
+                "It is erased from the tables, but another process keeps reading the journal, so its text is "
+                "still in the files. Do this again when that process has finished."
+            )
+
+    def _insert(
+        self, run_id: str, data: dict[str, Any], more: Sequence[_Entry], connection: Connection
+    ) -> _Claim | None:
+        if rows.lookup(connection, run_id):
+            return None
+        base, seq = data.get("fork", (None, 0))
+        inherited = rows.inherited(connection, base, seq)
+        created = Event(run_id, seq + 1, "run.created", "", time.time(), data)
+        n = rows.insert_run(connection, created)
+        own = [created]
+        for kind, step, payload in more:
+            own.append(Event(run_id, own[-1].seq + 1, kind, step, created.time, payload))
+        head = rows.insert_events(
+            connection, self.database.key, n, b"", [(each, dump(each.data)) for each in own]
+        )
+        return [*inherited, *own], n, 0, head
+
+    async def _lock(self, run_id: str, patience: float = 0) -> None:
+        for _ in range(_CLAIM_TRIES + int(patience / 0.01)):
+            if await self.database.take(run_id):
+                return
+            await asyncio.sleep(0.01)
+        seconds = self.database.lease_seconds
+        lapses = f" If that process has just died, try again in {seconds:g} seconds." if seconds else ""
+        raise RunBusy(f"Run {run_id} is at work in a live process. Wait for it, or cancel it.{lapses}")
+
+    async def _lease(
+        self, run_id: str, work: Callable[[Connection], _Claim | None], about: str
+    ) -> RunWriter | None:
+        """The caller has taken the lock. It passes to the lease, or is released."""
+        claimed = None
+        try:
+            claimed = await self._submit(work, "write", about=about)
+        finally:
+            if claimed is None:
+                self.database.release(run_id)
+        return RunWriter(self.database, run_id, *claimed) if claimed else None
+
+
+def _about_new(run_id: str, data: dict[str, Any]) -> str:
+    """The turns of a thread are numbered in the order in which they become visible."""
+    return f"thread {data['user']} {data['thread']}" if data.get("thread") else run_id

@@ -1,0 +1,104 @@
+"""Each user's OAuth tokens for MCP servers: in the journal's database, sealed under the vault's key."""
+
+from __future__ import annotations
+
+import os
+import time
+from hashlib import blake2b
+from pathlib import Path
+
+from kajitori.core import places, users
+from kajitori.core.errors import JournalError
+from kajitori.core.users import DEFAULT_USER
+from kajitori.journal.database import Connection, Database
+from kajitori.journal.journal import current_journal
+
+_NONCE_SIZE = 12
+
+
+class Logins:
+    """One user's values by key. No key reaches another user's."""
+
+    def __init__(self, user: str) -> None:
+        self._user = user
+
+    async def get(self, key: str) -> str | None:
+        """None also for a value that has expired, or that was sealed under a key that is lost."""
+        if not has_journal():
+            return None
+        database = current_journal().database
+        return await database.submit(lambda connection: self._read(database, connection, key))
+
+    async def swap(self, key: str, expected: str | None, value: str | None, seconds: float | None) -> bool:
+        """Store the value, or delete it for None, if the present one is as expected. Says whether it was."""
+        database = current_journal().database
+
+        def write(connection: Connection) -> bool:
+            if self._read(database, connection, key) != expected:
+                return False
+            now = time.time()
+            connection.execute(
+                "DELETE FROM mcp_logins WHERE user = ? AND (key = ? OR expires <= ?)", (self._user, key, now)
+            )
+            if value is not None:
+                row = self._user, key, self._sealed(database, key, value), seconds and now + seconds
+                connection.execute("INSERT INTO mcp_logins VALUES (?, ?, ?, ?)", row)
+            return True
+
+        return await database.submit(write, "fsync", about=_about(self._user))
+
+    def _read(self, database: Database, connection: Connection, key: str) -> str | None:
+        from cryptography.exceptions import InvalidTag
+        from cryptography.hazmat.primitives.ciphers.aead import AESGCM
+
+        query = (
+            "SELECT sealed FROM mcp_logins WHERE user = ? AND key = ? AND (expires IS NULL OR expires > ?)"
+        )
+        row = connection.execute(query, (self._user, key, time.time())).fetchone()
+        if not (row and (secret := self._secret(database, make=False))):
+            return None
+        try:
+            return AESGCM(secret).decrypt(row[0][:_NONCE_SIZE], row[0][_NONCE_SIZE:], key.encode()).decode()
+        except (InvalidTag, ValueError):
+            return None
+
+    def _sealed(self, database: Database, key: str, value: str) -> bytes:
+        from cryptography.hazmat.primitives.ciphers.aead import AESGCM
+
+        nonce = os.urandom(_NONCE_SIZE)
+        return nonce + AESGCM(self._secret(database, make=True)).encrypt(nonce, value.encode(), key.encode())
+
+    def _secret(self, database: Database, *, make: bool) -> bytes:
+        if not (key := database.vault_key(make=make)):
+            return b""
+        return blake2b(self._user.encode(), digest_size=32, key=key, person=b"kajitori.logins").digest()
+
+
+def has_journal() -> bool:
+    """For a reader that must not make one, since the home folder may be read-only."""
+    return bool(os.environ.get("KAJITORI_DB", "").strip()) or os.path.exists(places.home() / "journal.db")
+
+
+def file_of(user: str) -> Path | None:
+    """The SDK's file in the home folder, if there is one. The logins in it are the default user's."""
+    path = places.home() / "mcp-tokens" / "oauth.sqlite3"
+    return path if user == DEFAULT_USER and os.path.isfile(path) else None
+
+
+async def forget(user: str) -> None:
+    """Delete the logins of a user and of their end users. The caller scrubs the database."""
+
+    def delete(connection: Connection) -> None:
+        theirs, values = users.within(user)
+        connection.execute(f"DELETE FROM mcp_logins WHERE {theirs}", values)
+
+    await current_journal().database.submit(delete, "fsync", about=_about(user))
+    if path := file_of(user):
+        try:
+            path.unlink(missing_ok=True)
+        except OSError as error:
+            raise JournalError(f"Cannot delete the logins in {path}: {error.strerror}.") from None
+
+
+def _about(user: str) -> str:
+    return f"mcp logins {user}"

@@ -1,0 +1,1 @@
+"""The runtime starts, resumes, steers and replays the runs of any program, in one journal."""

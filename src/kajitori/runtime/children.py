@@ -1,0 +1,180 @@
+"""An agent or workflow that is run from inside another run: a run of its own, and a step of its parent."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from dataclasses import replace
+from hashlib import blake2b
+from typing import Any, Literal, cast
+
+from kajitori.control.provenance import is_effect
+from kajitori.core.errors import RunBusy, RunFailed, RunNotFound, UsageError
+from kajitori.core.events import Decision
+from kajitori.core.labels import Label, kind_of, representatives
+from kajitori.core.tools import Effect
+from kajitori.core.typed import Codec
+from kajitori.durable.basis import is_question
+from kajitori.durable.execution import INTERRUPTED, Outcome, Plan
+from kajitori.durable.reconciling import Reconciler
+from kajitori.durable.scope import Scope, current
+from kajitori.durable.step_index import StepIndex, StepRecord
+from kajitori.journal.log import RunWriter
+from kajitori.runtime.attempt import Attempt
+from kajitori.runtime.run import Run, load
+
+MAX_DEPTH = 16
+_ORDINARY = kind_of(Label("").to_data())
+
+
+def labels_of_children(recorded: StepIndex, key: str) -> list[dict[str, Any]]:
+    """What the steps and sub-agents inside this step have read: a label of each kind that is not ordinary."""
+    if key not in recorded.inside:
+        return []
+    found = []
+    for inner, record in recorded.inside[key].items():
+        if record.ended:
+            found += record.ended.data.get("labels", ())
+        found += labels_of_children(recorded, inner)
+    return list({kind_of(label): label for label in found if kind_of(label) != _ORDINARY}.values())
+
+
+async def claim_child(parent: Attempt, run_id: str) -> RunWriter:
+    """On PostgreSQL its lease can outlast its parent's, and a process that has lost the parent may still be in it."""
+    while True:
+        try:
+            return await parent.journal.claim(run_id)
+        except RunBusy:
+            if not parent.journal.database.is_postgres:
+                raise
+        if ending := parent.execution.ending:
+            await parent.execution.end(ending)
+        await asyncio.sleep(0.1)
+
+
+class ChildStep:
+    """A container: it is entered again freely, because the child's own journal guards its effects."""
+
+    kind: Literal["step", "child"] = "child"
+    repeatable = True
+    reconciler: Reconciler | None = None
+
+    def __init__(
+        self,
+        parent: Attempt,
+        name: str,
+        identity: bytes,
+        effect: Effect,
+        open_child: Callable[[str], Awaitable[Attempt | Run[Any] | None]],
+        *,
+        clears: bool,
+    ) -> None:
+        if len(parent.line) >= MAX_DEPTH:
+            raise UsageError(
+                f"Runs may nest {MAX_DEPTH} deep, and {name} would go deeper. Does it call itself?"
+            )
+        scope = current.get()
+        assert scope is not None
+        self.parent, self.name, self.effect, self.open_child = parent, name, effect, open_child
+        self.key = scope.key_for(name, identity)
+        self.execution = scope.execution
+        self.arguments: dict[str, Any] = {}
+        self.clears = clears
+        self.error: BaseException | None = None
+
+    @property
+    def run_id(self) -> str:
+        return blake2b(f"{self.parent.log.run_id}/{self.key}".encode(), digest_size=8).hexdigest()
+
+    async def result(self, codec: Codec) -> Run[Any]:
+        scope, key = current.get() or self.execution.root, self.key
+        ended = (await self.execution.call(self)).data
+        if "cancelled" in ended:
+            self.execution.failures.add(self.key, timeout := TimeoutError(f"{self.name} was cancelled."))
+            raise timeout
+        if "unknown" in ended:
+            return cast(Run[Any], ended["result"])
+        with self.execution.waits.handing_over(Scope(self.execution, scope, self.key)):
+            try:
+                run = await load(self.parent.journal, ended["run"], codec, upto=ended["seq"])
+            except asyncio.CancelledError:
+                scope.give_back(key)
+                raise
+        failure = RunFailed(run) if run.status == "failed" else None
+        if run.status in ("failed", "stopped"):
+            self.execution.failures.add(self.key, failure, run.id)
+        if failure:
+            raise failure from self.error
+        return run
+
+    async def holds_answer(self, record: StepRecord) -> bool:
+        journal, run_id = self.parent.journal, record.first.data.get("run", "")
+        try:
+            tree = [run_id, *(row.id for row in await journal.descendants(run_id))]
+        except RunNotFound:  # its parent died before it was recorded
+            return False
+        steps = [step for each in tree for step in StepIndex(await journal.events(each)).steps.values()]
+        return any(map(is_question, steps))
+
+    async def begin(self) -> Plan:
+        return Plan("child.started", {"name": self.name, "run": self.run_id}, self._work)
+
+    def settle(self, decision: Decision) -> Outcome:
+        """Asked only about the look-alike of a dropped effect that cannot stand for it."""
+        raise ValueError(
+            f"{self.name} has no run to show. Say `retry` to run it, or take it out of the code."
+        )
+
+    async def _work(self) -> Outcome:
+        parent, above = self.parent, self.execution
+        while True:
+            run = await self.drive(self.run_id)
+            if above.ending:
+                await above.end(above.ending)
+            if run.status != "paused":
+                break
+            scope = current.get()
+            assert scope is not None
+            await above.waits.for_person(scope, run.pauses)
+        seq = await parent.journal.last_seq(await parent.journal.row(run.id))
+        labels = representatives(
+            replace(each, trust="trusted") if self.clears else each for each in run.labels
+        )
+        data = {"run": run.id, "seq": seq, "status": run.status, "labels": labels}
+        if self.effect != "read":
+            events = await parent.journal.events(run.id)
+            if any(map(is_effect, events)):
+                data["acted"] = True
+            data["clean"] = not any(record.effects for record in StepIndex(events).steps.values())
+        return Outcome("child.finished", data)
+
+    async def drive(self, run_id: str) -> Run[Any]:
+        above = self.execution
+        child = await self.open_child(run_id)
+        if child is None:
+            return await load(self.parent.journal, run_id)  # it ended just before its parent crashed
+        if isinstance(child, Run):
+            return child  # another worker has executed it
+        child.log.listeners.append(self.parent.log.tell)
+        above.children.add(child.execution)
+        if above.ending:
+            child.execution.halt(above.ending.passed_on())
+        task = asyncio.create_task(child.drive())
+        try:
+            return await asyncio.shield(task)
+        except asyncio.CancelledError:
+            child.execution.halt(INTERRUPTED)
+            await asyncio.gather(task, return_exceptions=True)
+            scope = current.get()
+            assert scope is not None
+            if not child.is_replay:
+                left = await load(self.parent.journal, run_id)
+                above.cut_off(scope, [pause for pause in left.pauses if pause.kind == "unknown_outcome"])
+            raise
+        except RunFailed as failure:
+            self.error = failure.__cause__
+            run: Run[Any] = failure.run
+            return run
+        finally:
+            above.children.discard(child.execution)
+            child.log.release()

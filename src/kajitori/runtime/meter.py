@@ -1,0 +1,226 @@
+"""What a run has spent with its sub-agents, against its budget and the budgets of the runs above it."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from kajitori.context.recorder import Recorder
+from kajitori.core.errors import JournalError, ModelError, UsageError
+from kajitori.core.model import Listener, Model, Reply, Request
+from kajitori.core.usage import Budget, Tally, Usage
+from kajitori.durable.execution import Ending, Execution
+from kajitori.models import ask
+from kajitori.runtime.forecast import Call, Cost, Forecast, describe
+
+if TYPE_CHECKING:
+    from kajitori.agent.spending import Ledger
+
+
+class _Pool:
+    """The tokens and dollars that calls under one budget have reserved, and the queue of calls that wait."""
+
+    def __init__(self) -> None:
+        self.reserved = Cost()
+        self.in_flight = 0
+        self.queue = asyncio.Lock()  # held by the call that is next
+        self.changed = asyncio.Event()
+
+
+class Meter:
+    """A model call reserves what it is likely to cost, and waits while the calls in flight may use up a budget.
+
+    A call waits only for requests to a model, never for a hook or a person, so the wait always ends.
+    """
+
+    ledger: Ledger | None = None  # a root has one once some of its sub-agents are on other workers
+
+    def __init__(self, budget: Budget, own: Usage, execution: Execution, parent: Meter | None) -> None:
+        self.budget, self.execution = budget, execution
+        self.tally = Tally(own)
+        self.line: list[Meter] = [self, *(parent.line if parent else ())]
+        # Steps under way count already, or concurrent sub-agents would each take the last one.
+        self._reserved: dict[str, set[tuple[Meter, str]]] = {"steps": set(), "tool_calls": set()}
+        self._forecast: Forecast = parent._forecast if parent else Forecast()
+        self._pool: _Pool | None = None  # made once a call needs it
+        self._call: Call | None = None  # in flight. A run makes one at a time
+        self._held: tuple[Cost, list[_Pool]] | None = None
+
+    @property
+    def spent(self) -> Usage:
+        return self.tally.usage
+
+    def add(self, key: str, amounts: Mapping[str, Any]) -> None:
+        if self._held and key and not self._call:  # the reply's own event, since a hook's charge has no key
+            self._hold(None, None)
+        for meter in self.line:
+            meter.tally.add(amounts)
+            meter._reserved["steps" if "steps" in amounts else "tool_calls"].discard((self, key))
+
+    async def catch_up(self) -> None:
+        if ledger := self.line[-1].ledger:
+            await ledger.catch_up(self.line)
+
+    async def admit_model_call(self) -> None:
+        if self.line[-1].ledger:
+            await self.catch_up()
+        for meter in self.line:
+            if meter._room("steps") <= 0:
+                async with self._turn():  # calls that have their step and wait for dollars go first
+                    pass
+                if meter._room("steps") <= 0:
+                    await self.stop(meter, "steps")
+        await self._admit_spending()
+
+    async def admit_spending(self) -> None:
+        await self.catch_up()
+        await self._admit_spending()
+
+    async def _admit_spending(self) -> None:
+        for meter in self.line:
+            if (budget := meter.budget).tokens is None and budget.usd is None:
+                continue
+            spent = meter.spent
+            if budget.tokens is not None and spent.tokens >= budget.tokens:
+                await self.stop(meter, "tokens")
+            if budget.usd is not None and (spent.usd is None or spent.usd >= budget.usd):
+                await self.stop(meter, "usd")
+
+    async def reserve_call(self, key: str, models: Sequence[Model], request: Request) -> None:
+        """Returns once the call may be made, or stops the run. `ask` or `release` must follow."""
+        if not (limited := self._limited()):
+            return
+        for meter in self.line:  # a model that runs an agent must not keep that agent waiting
+            if meter._call:
+                meter._hold(None, None)
+        priced = any(meter.budget.usd is not None for meter in limited)
+        if ledger := self.line[-1].ledger:
+            await ledger.reserve(self, limited, key, await describe(models, request, priced=priced))
+            await self._admit_spending()
+            return
+        while True:
+            async with self._turn():
+                call = await describe(models, request, priced=priced)
+                for meter in limited:
+                    pool = meter._pool
+                    while pool and pool.in_flight and pool.reserved.fills(meter.budget, meter.spent):
+                        pool.changed.clear()
+                        await pool.changed.wait()
+                if not (full := [meter for meter in limited if meter._is_full()]):
+                    self._hold(call, self._forecast.of(call))
+                    return
+            await self._admit_spending()
+            for meter in full:
+                if meter._pool and not meter._pool.in_flight:  # by replies that hooks are still looking at
+                    most = Budget(tokens=meter.budget.tokens)
+                    await self.stop(
+                        meter, "tokens" if meter._pool.reserved.fills(most, meter.spent) else "usd"
+                    )
+
+    async def ask(self, models: Sequence[Model], request: Request, listener: Listener) -> Reply:
+        """Make the call that was reserved. What it cost stays reserved until its event is recorded."""
+        try:
+            reply = await ask(models, request, listener)
+        except BaseException as error:
+            call = self._call
+            self._hold(None, None)
+            if call and isinstance(error, asyncio.CancelledError):  # the provider bills it all the same
+                with contextlib.suppress(JournalError):
+                    cut_off = ModelError("The call was cut off.", usage=self._forecast.cut_off(call))
+                    listener.failed(call.model, cut_off, None)
+            raise
+        if self._call:
+            self._forecast.learn(self._call, reply.usage)
+            self._hold(None, Cost(reply.usage.tokens, reply.usage.usd or 0.0))
+        return reply
+
+    async def reserve_and_ask(self, models: Sequence[Model], request: Request, recorder: Recorder) -> Reply:
+        await self.reserve_call(recorder.key, models, request)
+        return await self.ask(models, request, recorder)
+
+    def _limited(self) -> list[Meter]:
+        return [each for each in self.line if each.budget.usd is not None or each.budget.tokens is not None]
+
+    def _is_full(self) -> bool:
+        return (self._pool.reserved if self._pool else Cost()).fills(self.budget, self.spent)
+
+    @contextlib.asynccontextmanager
+    async def _turn(self) -> AsyncIterator[None]:
+        """Queues are joined from the innermost budget outwards, so that no two calls wait for each other."""
+        async with contextlib.AsyncExitStack() as turns:
+            for meter in self._limited():
+                meter._pool = meter._pool or _Pool()
+                await turns.enter_async_context(meter._pool.queue)
+            yield
+
+    def _hold(self, call: Call | None, cost: Cost | None) -> None:
+        """Reserve `cost` in place of what this run had reserved, for a call in flight or for one that is over."""
+        if self._held:
+            before, pools = self._held
+            for pool in pools:
+                pool.reserved = pool.reserved.plus(before, -1)
+                pool.in_flight -= self._call is not None
+                pool.changed.set()
+        self._call, self._held = call, None
+        if cost is not None:
+            self._held = cost, [meter._pool for meter in self.line if meter._pool]
+            for pool in self._held[1]:
+                pool.reserved = pool.reserved.plus(cost)
+                pool.in_flight += call is not None
+
+    async def admit_tool_calls(self, wanted: int) -> int:
+        """How many may start now: at least one, or the run stops."""
+        if self.line[-1].ledger:
+            await self.catch_up()
+        for meter in self.line:
+            if (wanted := min(wanted, meter._room("tool_calls"))) <= 0:
+                await self.stop(meter, "tool_calls")
+        return wanted
+
+    def steps_left(self) -> int:
+        return min([meter._room("steps") for meter in self.line])
+
+    def reserve(self, limit: str, keys: Sequence[str]) -> None:
+        for meter in self.line:
+            meter._reserved[limit].update([(self, key) for key in keys])
+
+    def release(self) -> None:
+        """Give back what this run has reserved and not spent."""
+        self._hold(None, None)
+        for meter in self.line:
+            for reserved in meter._reserved.values():
+                reserved -= {each for each in reserved if each[0] is self}
+
+    def out_of(self, limit: str) -> Ending:
+        allowed = getattr(self.budget, limit)
+        amount = f"${allowed:g}" if limit == "usd" else f"{allowed:,} {limit.replace('_', ' ')}"
+        reason = f"It has used its budget of {amount}."
+        if limit == "usd" and self.spent.usd is None:
+            reason = f"Its cost is unknown, so its budget of {amount} cannot be kept."
+        # Calls that have been sent are paid for, so only the clock is a reason to cut them off.
+        return Ending("stopped", reason, limit, spares="effects" if limit == "seconds" else "steps")
+
+    def _room(self, limit: str) -> int:
+        allowed = getattr(self.budget, limit)
+        return (
+            1 << 30
+            if allowed is None
+            else int(allowed - self.tally.counts[limit] - len(self._reserved[limit]))
+        )
+
+    async def stop(self, owner: Meter, limit: str) -> None:
+        """The run that the budget belongs to stops, with all that are under it."""
+        owner.execution.halt(ending := owner.out_of(limit))
+        await self.execution.end(ending)
+
+
+def check_priced(models: Iterable[Model], budgets: Iterable[Budget]) -> None:
+    if any(budget.usd is not None for budget in budgets):
+        for model in models:
+            if not model.is_priced():
+                raise UsageError(
+                    f"The price of {model.name} is unknown, so a budget in dollars cannot be kept. "
+                    "Limit tokens instead."
+                )

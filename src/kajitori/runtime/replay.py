@@ -1,0 +1,345 @@
+"""Runs today's code on a run's recorded results, in memory, and names the first place where it differs."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import islice
+from typing import TYPE_CHECKING, Any, NoReturn
+
+from kajitori.agent.model_step import ModelStep
+from kajitori.agent.requests import requests_in
+from kajitori.core.errors import RunFailed
+from kajitori.core.events import Decision, Event, Pause
+from kajitori.core.messages import Message
+from kajitori.core.model import Profile, Request
+from kajitori.core.secrets import mask_data
+from kajitori.core.text import dump, first_difference, shorten
+from kajitori.core.typed import shown
+from kajitori.core.usage import Budget
+from kajitori.durable.execution import CodeStep, Ending, Execution, Outcome, Plan, Step
+from kajitori.durable.scope import Scope, current
+from kajitori.durable.step_index import StepIndex, StepRecord
+from kajitori.journal.journal import Journal
+from kajitori.journal.log import Command, Log
+from kajitori.runtime.attempt import Attempt
+from kajitori.runtime.children import ChildStep
+from kajitori.runtime.run import RunState
+
+if TYPE_CHECKING:
+    from kajitori.runtime.program import Runnable
+
+_END_OF_RECORDING = Ending("stopped", "The recording ends here.", "recording")
+_NOT_REACHED = "the code no longer reaches this step"
+
+
+@dataclass(frozen=True, slots=True)
+class Difference:
+    run_id: str
+    step: str
+    what: str
+    recorded: str
+    now: str
+
+    def __str__(self) -> str:
+        return (
+            f"At {self.step or 'the end'}: {self.what}\n  recorded: {self.recorded}\n  now:      {self.now}"
+        )
+
+
+@dataclass(frozen=True, slots=True)
+class Replay:
+    """The outcome of a replay: how far it matched, and the first difference."""
+
+    steps: int
+    """How many steps matched."""
+    difference: Difference | None
+
+    @property
+    def same(self) -> bool:
+        return self.difference is None
+
+
+async def replay(journal: Journal, program: Runnable[Any], run_id: str, deps: Any) -> Replay:
+    attempt = await open_replay(journal, program, run_id, deps, None)
+    with contextlib.suppress(RunFailed):
+        await attempt.drive()
+    return Replay(len(attempt.matched), attempt.difference)
+
+
+async def open_replay(
+    journal: Journal, program: Runnable[Any], run_id: str, deps: Any, parent: Attempt | None
+) -> ReplayAttempt:
+    events = await journal.events(run_id)
+    history = await journal.earlier_turns(RunState(events).started.get("previous"))
+    return ReplayAttempt(journal, program, events, history, deps, parent)
+
+
+class ReplayAttempt(Attempt):
+    is_replay = True
+
+    def __init__(
+        self,
+        journal: Journal,
+        program: Runnable[Any],
+        events: list[Event],
+        history: list[Event],
+        deps: Any,
+        parent: Attempt | None,
+    ) -> None:
+        self.recording, self.original = events, RunState(events)
+        self.matched: set[str] = set()
+        self._fitting: dict[str, list[Event]] = {}
+        self.added: dict[str, list[Event]] = {}  # by the step that they happened in
+        for event in events[self.original.created.seq :]:
+            call = re.fullmatch(r"(m\d+)(\.fit|/.*)", event.step)
+            if call and event.kind in ("pruning", "compaction", "clipping", "window"):
+                self._fitting.setdefault(call[1], []).append(event)
+            elif "/" in event.step and event.kind in ("message", "compaction", "note", "child.finished"):
+                around = event.step
+                while around := around.rpartition("/")[0]:
+                    self.added.setdefault(around, []).append(event)
+        self.difference: Difference | None = None
+        # A fork is replayed from where it branched: what came before is its base's to replay.
+        log = Log(self.original.created.run_id, events[: self.original.created.seq])
+        super().__init__(journal, log, program, overrides={}, models=[], deps=deps, parent=parent)
+        self.history, self.meter.budget = history, Budget(steps=None)
+
+    def _make_execution(self) -> Execution:
+        return _ReplayExecution(self)
+
+    async def open_below(self, program: Runnable[Any], run_id: str, deps: Any) -> Attempt:
+        return await open_replay(self.journal, program, run_id, deps, self)
+
+    def refit(self, key: str) -> None:
+        """Summaries are recorded results. So is the rest, or a better engine would differ from every old run."""
+        for event in self._fitting.pop(key, ()):
+            self.log.append(event.kind, event.step, event.data)
+
+    def differ(self, step: str, what: str, recorded: object, now: object) -> None:
+        before, after = (
+            value if isinstance(value, str) else dump(value).decode() for value in (recorded, now)
+        )
+        start = max(0, first_difference(before, after) - 40)
+        before, after = (("…" if start else "") + shorten(text[start:], 200) for text in (before, after))
+        found = Difference(self.log.run_id, step, what, before, after)
+        for attempt in self.line:
+            assert isinstance(attempt, ReplayAttempt)
+            attempt.difference = attempt.difference or found
+            attempt.execution.halt(_END_OF_RECORDING)
+
+    async def _prepare(self, started: dict[str, Any]) -> None:
+        started["labels"] = self.original.started.get("labels", [])
+
+    async def _execute(self) -> Ending:
+        ending, progress = await super()._execute(), -1
+        while (
+            ending.cause in ("loop", "length", "capability")
+            and self._missed()
+            and len(self.matched) > progress
+        ):
+            progress = len(self.matched)  # the run stopped here too, and was resumed
+            await self._record(ending)
+            self.restart()
+            ending = await super()._execute()
+        self._judge(ending)
+        return ending
+
+    def restart(self) -> None:
+        self.log.forget_folds()
+        self.log.fold(self._count)
+        self._install(self._make_execution())
+
+    def _missed(self) -> list[tuple[str, StepRecord]]:
+        """The recorded steps that the code has not come to. Those inside another step are never entered."""
+        steps = self.execution.recorded.steps
+        return [
+            (key, record)
+            for key, record in steps.items()
+            if key not in self.matched
+            and (record.ended and record.ended.seq > self.original.created.seq)
+            and not any(self.execution.recorded.around(key))
+        ]
+
+    def _judge(self, ending: Ending) -> None:
+        was, missed = self.original, self._missed()
+        now = self._describe(ending) if ending.status != "completed" else "it completes"
+        if self.execution.ending is _END_OF_RECORDING and (self.difference or was.status != "completed"):
+            return
+        output = mask_data({"output": shown(ending.output)}, restorable=True)["output"]
+        if missed:
+            key, record = missed[0]
+            self.differ(key, _NOT_REACHED, record.name, now)
+        elif was.status == "completed" and ending.status != "completed":
+            self.differ("", "the run no longer completes", was.ended["output"], now)
+        elif was.status == "completed" and output != was.ended["output"]:
+            self.differ("", "the output differs", was.ended["output"], output)
+        elif (ending.status == "failed" and now != was.ended.get("reason")) or (
+            ending.status == "completed" and was.status == "failed"
+        ):
+            self.differ("", "the run ends differently", was.ended.get("reason") or was.status, now)
+
+
+class _ReplayExecution(Execution):
+    def __init__(self, attempt: ReplayAttempt) -> None:
+        super().__init__(attempt.log, StepIndex(_without_last_reopening(attempt.recording)))
+        self._owner = attempt
+        self._requests = _Requests(attempt)
+        self._deliver_after(attempt.log.events[-1].seq if not attempt.matched else 0)
+
+    async def perform(self, step: Step) -> Event:
+        attempt, record = self._owner, self.recorded.steps.get(step.key)
+        parent = current.get() or self.root
+        if self.ending:
+            await self.end(self.ending)
+        if record is None or record.ended is None:
+            return await self._unrecorded(step, record)
+        if "cancelled" in record.ended.data:
+            attempt.matched.add(step.key)
+            return await super().perform(step)
+        if isinstance(step, ChildStep):
+            with Scope(self, parent, step.key):
+                await step.drive(record.ended.data["run"])
+        elif record.started or not record.ended.kind.startswith("step."):
+            with Scope(self, parent, step.key):
+                await self._compare(step, record)
+        if self.ending:
+            await self.end(self.ending)
+        attempt.matched.add(step.key)
+        ended = await super().perform(step)
+        for event in self._inside(record):
+            self.log.append(event.kind, event.step, event.data)
+        self._deliver_after(ended.seq)
+        return ended
+
+    async def ask(self, pause: Pause) -> Decision:
+        if (decision := self.decided(pause)) is None:
+            if pause.kind == "diverged":
+                self._owner.differ(pause.step, _NOT_REACHED, pause.name, "it goes on without it")
+            self._owner.differ(
+                pause.step, "it needs a decision that was never made", "no pause", pause.reason
+            )
+            await self.end(_END_OF_RECORDING)
+        return decision
+
+    async def call(self, step: CodeStep) -> Event:
+        if self.recorded.aliases.get(step.key, step.key) not in self.recorded.steps:
+            await self.perform(step)  # which says how the code differs, and asks nobody
+        return await super().call(step)
+
+    def unknown_outcomes(self, *, innermost: bool = False) -> list[Pause]:
+        return []
+
+    async def _unrecorded(self, step: Step, record: StepRecord | None) -> NoReturn:
+        """Either the recording ends here, or the code has gone another way. Its siblings may settle which."""
+        with Scope(self, current.get() or self.root, step.key) as scope:
+            await self.waits.for_start(scope)
+            missed = self._owner._missed()
+            if record is None and (missed or self._owner.original.status == "completed"):
+                recorded = f"{missed[0][1].name} ({missed[0][0]})" if missed else "the end of the run"
+                self._owner.differ(
+                    step.key, "the code asks for a step that was not recorded", recorded, step.key
+                )
+            if record is not None:
+                await self.waits.for_person(scope, ())  # it was cut off, perhaps by a race that it lost
+            await self.end(_END_OF_RECORDING)
+
+    async def _compare(self, step: Step, record: StepRecord) -> None:
+        assert record.ended is not None
+        plan = await step.begin()
+        if isinstance(step, ModelStep):
+            for what, recorded, now in _differences(self._requests.get(step.key, step.request), step.request):
+                return self._owner.differ(step.key, f"the request differs in {what}", recorded, now)
+            return None
+        now = _refused(plan.data) if isinstance(plan, Outcome) else _call(plan.data)
+        recorded = _call(record.started.data) if record.started else _refused(record.ended.data)
+        if now != recorded and not (
+            record.started and isinstance(plan, Plan) and _fits(record.started.data, plan.data)
+        ):
+            self._owner.differ(step.key, "the call differs", recorded, now)
+        return None
+
+    def _inside(self, record: StepRecord) -> list[Event]:
+        """The step's own events, and what hooks added to the context while it ran, since they do not run again."""
+        assert record.ended is not None
+        added = self._owner.added.get(record.ended.step, [])
+        written = {event.step for event in self.log.events} if added else ()
+        began = [record.started] if record.started and record.started.kind == "tool.started" else []
+        return [*began, *(event for event in added if event.step not in written), record.ended]
+
+    def _deliver_after(self, seq: int) -> None:
+        """Bring about what came from outside before the run's next step: messages, and changed options."""
+        for event in (
+            map(self._owner.recording.__getitem__, range(seq, len(self._owner.recording))) if seq else ()
+        ):
+            if event.kind in ("model.finished", "tool.finished"):
+                return
+            if event.kind == "run.started":
+                self._owner.state.override(event.data["overrides"])
+                self._owner.profile = Profile(**event.data["profile"])
+            if event.kind == "message" and "command" in event.data:
+                text = Message.from_data(event.data["message"]).text
+                self.log.inbox[event.data["command"]] = Command(
+                    event.data["command"], "message", {"text": text}
+                )
+
+
+class _Requests:
+    """The recorded requests, rebuilt one at a time as the replay comes to them."""
+
+    def __init__(self, attempt: ReplayAttempt) -> None:
+        self._owner = attempt
+        self._rest: Iterator[tuple[str, Request]] | None = None
+        self._tries: Counter[str] = Counter()
+
+    def get(self, key: str, now: Request) -> Request:
+        """A call that was made again after a failure may have changed, and `now` may be any of its tries."""
+        recording = self._owner.recording
+        self._rest = self._rest or requests_in(self._owner.history, recording)
+        self._tries = self._tries or Counter(
+            event.step for event in recording if event.kind == "model.started"
+        )
+        tries = list(islice((request for step, request in self._rest if step == key), self._tries[key]))
+        return next((each for each in tries if not any(_differences(each, now))), tries[-1])
+
+
+def _without_last_reopening(recording: list[Event]) -> list[Event]:
+    """The failure that ended a run is part of what is replayed, though a resume would set it aside."""
+    return recording[:-1] if recording[-1].kind == "run.failed" else recording
+
+
+def _fits(recorded: dict[str, Any], now: dict[str, Any]) -> bool:
+    """Whether a step's call is the recorded one, in which an argument may show only its type."""
+    before, after = recorded["arguments"], now["arguments"]
+    hidden = {name for name, value in before.items() if re.search(r"<\w+>", str(value))}
+    is_step = "id" not in recorded and recorded["name"] == now["name"] and before.keys() == after.keys()
+    return is_step and all(before[name] == after[name] for name in before.keys() - hidden)
+
+
+def _refused(data: dict[str, Any]) -> str:
+    return f"refused: {data['error']['message'] if 'error' in data else data['text']}"
+
+
+def _call(data: dict[str, Any]) -> str:
+    return f"{data['name']} {dump(data['arguments']).decode()}"
+
+
+def _differences(recorded: Request, now: Request) -> Iterator[tuple[str, object, object]]:
+    before, after = recorded.epoch, now.epoch
+    if before.instructions != after.instructions:
+        yield "the instructions", before.instructions, after.instructions
+    if (names := [tool.name for tool in before.tools]) != (new_names := [tool.name for tool in after.tools]):
+        yield "the tools", names, new_names
+    for tool, new_tool in zip(before.tools, after.tools, strict=False):
+        if tool != new_tool:
+            yield f"the tool {tool.name}", tool, new_tool
+    if before.settings != after.settings:
+        yield "the settings", before.settings.to_data(), after.settings.to_data()
+    for number, (message, new) in enumerate(zip(recorded.messages, now.messages, strict=False), 1):
+        if message != new:
+            yield f"message {number}", message.to_data(), new.to_data()
+    if len(recorded.messages) != len(now.messages):
+        yield "its last message", recorded.messages[-1].to_data(), now.messages[-1].to_data()

@@ -1,0 +1,209 @@
+"""A run as its caller sees it, folded from its events."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict, dataclass, field, replace
+from datetime import UTC, datetime
+from typing import Any, Generic, TypeVar
+
+from kajitori.core.errors import NoOutput, NotStorable
+from kajitori.core.events import STATUS_AFTER, Event, PastEffect, Pause, Status, overridden
+from kajitori.core.labels import Label, as_held, kind_of
+from kajitori.core.secrets import SECRETS, Unavailable, of_environment
+from kajitori.core.text import shorten
+from kajitori.core.typed import Codec, from_event, shown
+from kajitori.core.usage import Budget, Tally, Usage
+from kajitori.durable.step_index import BEGINS, StepIndex
+from kajitori.journal.journal import Journal
+from kajitori.journal.rows import LAST_SEQ
+from kajitori.runtime.effects import effects_of
+
+T = TypeVar("T", covariant=True)
+CUT_SHORT: tuple[Status, ...] = ("stopped", "failed", "cancelled")
+_TOOL_CALL = {"tool_calls": 1}
+_PARTIAL_CHARACTERS = 1_000
+
+
+@dataclass(frozen=True, slots=True)
+class Run(Generic[T]):
+    """A run at one moment. `usage` includes its sub-agents' and not, for a fork, what came before the fork."""
+
+    id: str
+    name: str
+    status: Status
+    usage: Usage
+    user: str
+    thread: str | None
+    created_at: datetime
+    reason: str = ""
+    """Why it failed, stopped, paused or was cancelled."""
+    partial: str = ""
+    """The model's latest words or, if it has said nothing, the start of the latest result."""
+    pauses: tuple[Pause, ...] = ()
+    """What a paused run waits for. On a run that has ended otherwise, the effects of unknown outcome."""
+    effects: tuple[PastEffect, ...] = field(default=(), repr=False)
+    """What a failed, stopped or cancelled run has done already, with its sub-agents."""
+    labels: tuple[Label, ...] = field(default=(), repr=False)
+    budget: Budget | None = field(default=None, repr=False)
+    notes: Mapping[str, Any] = field(default_factory=dict, repr=False, compare=False)
+    """What its capabilities have recorded with `note`."""
+    _stored: Any = field(default=None, repr=False)
+    _codec: Codec | None = field(default=None, repr=False, compare=False)
+    _secrets: Mapping[str, Any] | None = field(default=None, repr=False, compare=False)
+
+    @property
+    def output(self) -> T:
+        """Plain JSON data where the run was loaded without its agent or workflow."""
+        if self.status != "completed":
+            error = NoOutput(
+                f"Run {self.id} is {self.status} and has no output. {self.reason} See `.partial`."
+            )
+            error.run_id = self.id
+            raise error
+        output: T = self._codec.decode(self._restored()) if self._codec else shown(self._stored)
+        return output
+
+    def _restored(self) -> Any:
+        try:
+            return of_environment().restored(self._stored, self._secrets) if self._secrets else self._stored
+        except Unavailable as error:
+            raise NotStorable(f"The output of run {self.id} cannot be used: {error}.") from None
+
+    def to_data(self) -> dict[str, Any]:
+        """The run as `--json` prints it."""
+        return {
+            "id": self.id,
+            "name": self.name,
+            "status": self.status,
+            "output": shown(self._stored),
+            "usage": {**asdict(self.usage), "seconds": round(self.usage.seconds, 3)},
+            "reason": self.reason or None,
+            "partial": self.partial if self.status != "completed" else None,
+            "pauses": [{**asdict(pause), "choices": list(pause.choices)} for pause in self.pauses],
+            "effects": [asdict(effect) for effect in self.effects],
+            "user": self.user,
+            "thread": self.thread,
+            "created_at": self.created_at.isoformat(),
+        }
+
+
+def shown_output(run: Run[T]) -> T:
+    """The output for a person or a client, in which the environment's secrets stay markers."""
+    return replace(run, _secrets=None).output
+
+
+class RunState:
+    def __init__(self, events: Iterable[Event]) -> None:
+        self.created: Event
+        self.status: Status = "queued"
+        self.started: dict[str, Any] = {}  # what every `run.started` has said, the latest winning
+        self.ended: dict[str, Any] = {}
+        self.has_failed = False  # and it has begun no step since
+        self.overrides: dict[str, Any] = {}
+        self._tally = Tally()
+        self.seconds = 0.0
+        self.labels: list[Label] = []
+        self._sources: set[tuple[str, tuple[str, ...]]] = set()
+        self.notes: dict[str, Any] = {}
+        self._said: list[dict[str, Any]] = []
+        self._result: dict[str, Any] | None = None
+        self._time = 0.0
+        for event in events:
+            self.apply(event)
+
+    @property
+    def usage(self) -> Usage:
+        return self._tally.usage
+
+    def apply(self, event: Event) -> dict[str, Any] | None:
+        """Returns what the event cost."""
+        kind, data = event.kind, event.data
+        if self.status == "running" and kind != "run.started" and not data.get("afterwards"):
+            self.seconds += max(0.0, event.time - self._time)
+        self._time = event.time
+        for label in data.get("labels", ()):
+            if (source := (label["source"], kind_of(label))) not in self._sources:
+                self._sources.add(source)
+                self.labels.append(as_held(Label.from_data(label, datetime.fromtimestamp(event.time, UTC))))
+        spent = None
+        if self.has_failed and kind in BEGINS:
+            self.has_failed = False
+        if kind == "tool.finished" and not data.get("answer"):
+            spent = None if "kept" in data else _TOOL_CALL
+            self._result = self._result if data.get("is_error") else data
+        elif kind == "model.finished":
+            spent = {**data["usage"], "steps": 1}
+            parts = data["message"]["parts"]
+            self._said = [
+                part for part in parts if part["type"] == "text" and part["text"].strip()
+            ] or self._said
+        elif kind in ("model.failed", "compaction", "summary", "charge", "erased") and "usage" in data:
+            spent = data["usage"]
+        elif kind == "note":
+            self.notes[data["name"]] = data["value"]
+        elif kind in STATUS_AFTER:
+            self._change_status(event)
+        if spent:
+            self._tally.add(spent)
+        return spent
+
+    def to_run(self, usage: Usage, codec: Codec | None = None) -> Run[Any]:
+        created, budget = self.created.data, self.started.get("budget")
+        partial = "".join(part["text"] for part in self._said)
+        if not partial and self._result:
+            partial = f"{self._result['name']}: {shorten(self._result['text'], _PARTIAL_CHARACTERS)}"
+        return Run(
+            id=self.created.run_id,
+            name=created["name"],
+            status=self.status,
+            usage=replace(usage, seconds=self.seconds),
+            user=created["user"],
+            thread=created.get("thread"),
+            created_at=datetime.fromtimestamp(self.created.time, UTC),
+            reason=self.ended.get("reason", ""),
+            partial=partial,
+            pauses=tuple(Pause(**pause) for pause in self.ended.get("pauses", ())),
+            labels=tuple(self.labels),
+            budget=budget and Budget(**budget),
+            notes=dict(self.notes),
+            _stored=from_event("output", self.ended),
+            _codec=codec,
+            _secrets=self.ended.get(SECRETS),
+        )
+
+    def unknown_outcomes(self) -> list[Pause]:
+        return [
+            Pause(**pause) for pause in self.ended.get("pauses", ()) if pause["kind"] == "unknown_outcome"
+        ]
+
+    def override(self, changes: dict[str, Any]) -> None:
+        self.overrides = overridden(self.overrides, changes)
+
+    def _change_status(self, event: Event) -> None:
+        self.status, self.ended = STATUS_AFTER[event.kind], {}
+        self.override(event.data.get("overrides", {}))
+        if event.kind == "run.created":
+            self.created, self._tally, self.seconds = event, Tally(), 0.0
+        elif event.kind == "run.started":
+            self.started.update(event.data)
+        else:
+            self.ended = event.data
+            self.has_failed |= event.kind == "run.failed"
+
+
+async def states_below(journal: Journal, run_id: str) -> list[RunState]:
+    return [RunState(await journal.events(row.id)) for row in await journal.descendants(run_id)]
+
+
+async def load(journal: Journal, run_id: str, codec: Codec | None = None, upto: int = LAST_SEQ) -> Run[Any]:
+    events = await journal.events(run_id, upto=upto)
+    known = {row.id: await journal.events(row.id) for row in await journal.descendants(run_id)}
+    state, below = RunState(events), [RunState(each) for each in known.values()]
+    run = state.to_run(sum((each.usage for each in below), state.usage), codec)
+    if run.status in CUT_SHORT:
+        unknown = [pause for each in below for pause in each.unknown_outcomes()]
+        pauses, recorded = {pause.id: pause for pause in (*run.pauses, *unknown)}, StepIndex(events)
+        effects = await effects_of(journal, recorded, recorded.steps.values(), known)
+        run = replace(run, pauses=tuple(pauses.values()), effects=tuple(effects))
+    return run

@@ -1,0 +1,170 @@
+"""What a person says to a run that has begun: a message, or the note, answer, result or edit in a decision.
+
+Whoever posts it may not have the run's code, so its words wait in the inbox encrypted. The run's owner opens them and
+shows them to the guards, and only then are they journalled.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from kajitori.core.capability import Notice, Screened
+from kajitori.core.errors import Blocked
+from kajitori.core.events import Pause
+from kajitori.core.labels import Label
+from kajitori.durable.answers import TYPED, Typed
+from kajitori.durable.scope import Scope
+from kajitori.journal.log import Command
+from kajitori.journal.sealing import Unreadable, seal, unseal
+from kajitori.journal.vault import keeping_nothing
+from kajitori.runtime.guarding import guards_of, hidden, masked, placeholders_in
+from kajitori.runtime.inputs import to_message
+
+if TYPE_CHECKING:
+    from kajitori.agent.context import AgentContext
+    from kajitori.control.guards.capability import Guards
+    from kajitori.runtime.attempt import Attempt
+
+_WORDS = ("text", "note", "result", "arguments")
+# By choice, the words that a tool gets as they were typed.
+_FOR_CODE = {
+    "edit": "arguments",
+    "answer": "result",
+}
+_QUOTING = ("input", "unknown_outcome")  # the pauses whose reason may quote what a tool was given
+
+
+def words_of(data: dict[str, Any]) -> dict[str, Any]:
+    return {name: data[name] for name in _WORDS if data.get(name) not in (None, "")}
+
+
+def without_words(data: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in data.items() if name not in (*_WORDS, "sealed")}
+
+
+async def sealed(
+    data: dict[str, Any], created: dict[str, Any], guards: Sequence[Guards] | None = None
+) -> dict[str, Any]:
+    """A command's data as it may be stored. Raises `Blocked` if it is known already that the run would refuse it.
+
+    Without the program's own `guards`, those that the run has described in its `created` event are asked.
+    """
+    if not (words := words_of(data)):
+        return data
+    if guards is None and created.get("guards"):
+        from kajitori.control.guards.description import rebuilt
+
+        guards = rebuilt(created["guards"])
+    with keeping_nothing():
+        trial = words
+        for each in guards or ():
+            trial, _ = await each._on_words(trial, created["user"], data.get("choice"))
+    return {**without_words(data), "sealed": await seal(words)}
+
+
+async def opened(data: dict[str, Any]) -> dict[str, Any]:
+    """Raises `Unreadable`."""
+    return {**without_words(data), **await unseal(data["sealed"])} if "sealed" in data else data
+
+
+async def attend(attempt: Attempt) -> None:
+    """Before a program's first step: from now on, its guards see each decision and what each step records."""
+    execution, inbox, guards = (
+        attempt.execution,
+        attempt.log.inbox,
+        guards_of(attempt.program, attempt.parent),
+    )
+
+    async def wait(scope: Scope, pause: Pause) -> None:
+        if pause.kind in _QUOTING and guards:
+            pause = replace(pause, reason=await masked(guards, pause.reason, attempt.user))
+        if pause.id in inbox:
+            await _take_decision(attempt, inbox[pause.id])
+        else:
+            await execution.waits.for_person(scope, [pause])
+
+    if guards:
+        execution.hide = partial(hidden, guards)
+    if attempt.is_replay:
+        return
+    if guards:
+        from kajitori.runtime.step_values import StepValues
+
+        execution.restore = StepValues(attempt, guards)
+    execution.wait_for_answer = wait
+    for command in [each for each in inbox.values() if each.kind == "decision"]:
+        await _take_decision(attempt, command)
+
+
+async def _take_decision(attempt: Attempt, command: Command) -> None:
+    """Leaves it in the inbox as it may be journalled, or refuses it, so that its pause is put again."""
+    log, notices, guards = attempt.log, list[Notice](), guards_of(attempt.program, attempt.parent)
+    try:
+        data = await opened(command.data)
+        given = words = words_of(data)
+        for each in guards if given else ():
+            words, told = await each._on_words(words, attempt.user, data["choice"])
+            notices += told
+    except (Blocked, Unreadable) as refusal:
+        log.append("notice", "", {"text": str(refusal), "warning": True})
+        attempt.execution.refuse(command.id, f"The last answer was refused. {refusal}")
+        return
+    step = _step_of(attempt, command.id) if guards else ""
+    for notice in notices:
+        log.append("notice", "", dict(notice) if notice["warning"] else {"text": notice["text"]})
+    _issue(attempt, f"{step}/{command.id}", words)
+    name = _FOR_CODE.get(data["choice"], "")
+    if words.get(name) != given.get(name):
+        token, in_tool = await seal(given[name], attempt.user), attempt.context is not None
+        typed = Typed(step=step, screened=words[name], sealed=token, in_tool=in_tool)
+        log.append("value", command.id + TYPED, {"value": typed})
+    log.inbox[command.id] = replace(command, data={**data, **words})
+
+
+def _issue(attempt: Attempt, key: str, said: Any) -> None:
+    """The placeholders in what a person has said may be restored from now on."""
+    if names := placeholders_in(guards_of(attempt.program, attempt.parent), said):
+        from kajitori.control.guards.placeholders import note_of
+
+        attempt.log.append("note", key, note_of(names))
+
+
+def _step_of(attempt: Attempt, pause_id: str) -> str:
+    """A pause can be answered only once an event has listed it."""
+    listed = (pause for event in reversed(attempt.log.events) for pause in event.data.get("pauses", ()))
+    return next((str(pause["step"]) for pause in listed if pause["id"] == pause_id), "")
+
+
+async def take_messages(run: AgentContext) -> None:
+    for command in [command for command in run.log.inbox.values() if command.kind == "message"]:
+        try:
+            screened = await _screened_message(run, await opened(command.data))
+        except (Blocked, Unreadable) as refusal:
+            run.log.append("notice", "", {"text": str(refusal), "warning": True, "command": command.id})
+            continue
+        for text in screened.notices:
+            run.notice(text)
+        _issue(run.attempt, "", screened.message.text)
+        labels = [Label("user").to_data(), *(label.to_data() for label in screened.labels)]
+        labels += command.data.get("labels", ())
+        data = {"message": screened.message.to_data(), "reason": "sent", "labels": labels}
+        run.log.append("message", "", {**data, "reopens": True, "command": command.id})
+
+
+async def _screened_message(run: AgentContext, data: dict[str, Any]) -> Screened:
+    message = to_message(data["text"])
+    if run.is_replay:
+        return Screened(message)
+    if "notices" in data:  # the agent's own hooks have seen it
+        screened = Screened(message, data["notices"])
+    else:
+        screened = await run.agent._screen(message, run.user)
+    for guards in run.inherited:
+        found = await guards._on_message(screened.message, run.user)
+        screened = Screened(
+            found.message, [*screened.notices, *found.notices], [*screened.labels, *found.labels]
+        )
+    return screened
