@@ -1,4 +1,4 @@
-"""Fault 23: each slot once, and missed slots merge into one."""
+"""A schedule runs each slot once, and missed slots merge into one."""
 
 import asyncio
 import random

@@ -69,7 +69,7 @@ async def test_time_spent_paused_is_not_counted():
     assert (await agent.resume(run.id, "approve")).output == "done"
 
 
-async def test_fault_12_a_dollar_budget_on_an_unknown_price_is_refused():
+async def test_a_dollar_budget_on_an_unknown_price_is_refused():
     unpriced = ScriptedModel("x", usd_per_call=None, name="mystery")
     with pytest.raises(UsageError, match="price of mystery is unknown"):
         await Agent(model=[ScriptedModel("x"), unpriced], budget=Budget(usd=1)).run("hi")

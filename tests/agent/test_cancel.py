@@ -22,7 +22,7 @@ def is_alive(pid):
 
 @pytest.mark.skipif(os.name != "posix", reason="probes a process with a signal")
 @pytest.mark.parametrize("from_another_process", [False, True])
-async def test_fault_24_a_cancel_ends_sub_agents_and_their_processes(tmp_path, from_another_process):
+async def test_a_cancel_ends_sub_agents_and_their_processes(tmp_path, from_another_process):
     pid = tmp_path / "pid"
 
     async def shell() -> None:
@@ -56,7 +56,7 @@ async def test_fault_24_a_cancel_ends_sub_agents_and_their_processes(tmp_path, f
     assert (await parent.resume(run.id)).status == "cancelled"
 
 
-async def test_fault_24_a_tool_that_swallows_the_cancel_does_not_revive_the_run():
+async def test_a_tool_that_swallows_the_cancel_does_not_revive_the_run():
     began = asyncio.Event()
 
     async def stubborn() -> str:

@@ -99,7 +99,7 @@ async def test_the_budget_is_shared():
     assert (await agent.resume(run.id, budget=Budget(steps=10))).usage.steps == 6
 
 
-async def test_faults_4_and_22_two_workers_ask_at_once_and_each_effect_happens_once():
+async def test_two_workers_ask_at_once_and_each_effect_happens_once():
     sent, drafts = [], []
     mail = tool(name="mail", effect="send")(lambda: sent.append(1))
     draft = tool(name="draft")(lambda: drafts.append(1))
@@ -114,7 +114,7 @@ async def test_faults_4_and_22_two_workers_ask_at_once_and_each_effect_happens_o
     assert (await agent.resume(run.id, "reject")).output == "Done." and (len(sent), len(drafts)) == (1, 2)
 
 
-async def test_fault_24_a_cancel_ends_the_workers_and_keeps_their_usage():
+async def test_a_cancel_ends_the_workers_and_keeps_their_usage():
     began = []
 
     @tool(effect="read")

@@ -194,7 +194,7 @@ async def test_endless_invalid_answers_fail_the_run_with_the_cause():
 
 
 @pytest.mark.parametrize("model", [*FORMATS, "ollama/m", "google/m"])
-async def test_fault_11_typed_output_works_beside_tools_with_no_response_format(serve, model):
+async def test_typed_output_works_beside_tools_with_no_response_format(serve, model):
     server = serve(call("echo", text="5"), call("final_answer", total=5, due="2026-04-10"))
     run = await Agent(model=model, tools=[echo], output=Invoice).run("hi")
     assert (run.output.total, run.usage.tool_calls) == (5, 1)
@@ -227,7 +227,7 @@ async def test_a_refused_request_can_be_shown_too(serve):
     assert await runs.request(failure.value.run.id, 1) == server.bodies[0]
 
 
-async def test_fault_3_ids_are_unique_within_a_run(serve):
+async def test_call_ids_are_unique_within_a_run(serve):
     replies = [faults.quirks([call("echo", text=f"{n}a"), call("echo", text=f"{n}b")], q) for n, q in
                enumerate(["reused_ids", "reused_ids", "blank_ids"])]  # fmt: skip
     serve(*replies, "done")
@@ -235,7 +235,7 @@ async def test_fault_3_ids_are_unique_within_a_run(serve):
     assert len({event.data["id"] for event in await events_of(run.id, "tool.finished")}) == 6
 
 
-async def test_fault_30_a_retry_resets_the_streamed_text(serve):
+async def test_a_retry_resets_the_streamed_text(serve):
     serve(faults.disconnect("Hel"), "Hello")
     heard = [event async for event in Agent(model="openai-chat/m").stream("hi")]
     reset = [event.kind for event in heard].index("reset")
@@ -247,7 +247,7 @@ async def test_fault_30_a_retry_resets_the_streamed_text(serve):
     assert [event for event in heard if event.seq] == await runs.events(heard[0].run_id)
 
 
-async def test_fault_6_a_cut_answer_is_not_a_success(serve):
+async def test_a_cut_answer_is_not_a_success(serve):
     serve(faults.cut("The answer is"), "42")
     agent = Agent(model="openai-chat/m")
     run = await agent.run("hi")
@@ -257,7 +257,7 @@ async def test_fault_6_a_cut_answer_is_not_a_success(serve):
     assert (await agent.resume(run.id)).output == "42"
 
 
-async def test_fault_6_half_a_call_is_never_run_and_is_still_counted(serve):
+async def test_half_a_call_is_never_run_and_is_still_counted(serve):
     serve(faults.cut(call("echo", text="a long argument")))
     with pytest.raises(RunFailed, match="limit") as failure:
         await Agent(model="anthropic/m", tools=[echo]).run("hi")
@@ -324,7 +324,7 @@ async def test_start_is_idempotent():
         await agent.run("something else", id="job-1")
 
 
-async def test_fault_28_run_sync_works_inside_a_running_loop():
+async def test_run_sync_works_inside_a_running_loop():
     assert Agent(model=ScriptedModel("hello")).run_sync("hi").output == "hello"
 
 

@@ -54,7 +54,7 @@ async def test_a_new_turn_supersedes_a_waiting_approval():
 
 
 @pytest.mark.parametrize("model", FORMATS)
-async def test_fault_1_a_cancel_in_mid_tool_leaves_a_history_that_providers_accept(serve, model):
+async def test_a_cancel_in_mid_tool_leaves_a_history_that_providers_accept(serve, model):
     began = []
 
     async def pay() -> None:

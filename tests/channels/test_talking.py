@@ -42,7 +42,7 @@ def test_a_mention_is_answered_in_its_thread_as_that_user(slack, start):
     assert all(label.trust == "trusted" for label in run.labels)
 
 
-def test_fault_19_it_acknowledges_first_and_answers_once(slack, start):
+def test_it_acknowledges_first_and_answers_once(slack, start):
     gate = threading.Event()
     bot = start(held(gate))
     asked = slack.mention("Look it up")  # returns once both kinds of event are acknowledged
@@ -61,7 +61,7 @@ def test_fault_19_it_acknowledges_first_and_answers_once(slack, start):
     assert shown(slack) == ["Found it."] and len(bot.do(runs.recent())) == 1
 
 
-def test_fault_38_earlier_posts_are_fetched_over_pages_and_are_untrusted(slack, start):
+def test_earlier_posts_are_fetched_over_pages_and_are_untrusted(slack, start):
     agent, model = parrot()
     bot = start(agent)
     root = slack.write("The deploy failed", user="U2")

@@ -11,7 +11,7 @@ LONG = "A standing instruction. " * 300
 
 
 @pytest.mark.parametrize("model", ["openai-chat/m", "openai-responses/m", "anthropic/m"])
-async def test_fault_7_the_prefix_is_byte_identical_whatever_the_clock_and_the_order_of_tools(serve, model):
+async def test_the_prefix_is_byte_identical_whatever_the_clock_and_the_order_of_tools(serve, model):
     class Restless(Capability):
         def tools(self, ctx):
             return [echo, record][:: -1 if ctx.turn % 2 else 1]
@@ -29,7 +29,7 @@ async def test_fault_7_the_prefix_is_byte_identical_whatever_the_clock_and_the_o
         assert after.startswith(before.removesuffix(b"]}"))
 
 
-async def test_fault_7_instructions_that_are_a_function_hold_for_the_whole_run():
+async def test_instructions_that_are_a_function_hold_for_the_whole_run():
     ticks = itertools.count()
     model = worker(3)
     await Agent(model=model, tools=[record], instructions=lambda ctx: f"{ctx.user} {next(ticks)}").run(
@@ -38,7 +38,7 @@ async def test_fault_7_instructions_that_are_a_function_hold_for_the_whole_run()
     assert {request.epoch.instructions for request in model.requests} == {"a 0"}
 
 
-async def test_fault_7_a_miss_names_the_part_that_changed():
+async def test_a_miss_names_the_part_that_changed():
     class Careless(Capability):
         def instructions(self, ctx):
             return f"The time is 12:0{min(ctx.turn, 1)}."

@@ -179,7 +179,7 @@ async def test_a_summary_is_typed_escaped_labelled_and_written_by_the_cheaper_mo
     ],
     ids=["text", "no goal", "empty", "own prompt", "own tool", "too long", "invalid", "outage"],
 )
-async def test_fault_5_a_bad_summary_is_not_adopted(bad):
+async def test_a_bad_summary_is_not_adopted(bad):
     tries = itertools.count()
     summary = lambda request: bad(request) if next(tries) else notes(goal="The one good summary")  # noqa: E731
     model = worker(30, call("read_result", query="locker"), "done", window=4_000, summary=summary)
@@ -192,7 +192,7 @@ async def test_fault_5_a_bad_summary_is_not_adopted(bad):
     )
 
 
-async def test_fault_5_a_refused_summary_is_asked_for_again_with_the_reason():
+async def test_a_refused_summary_is_asked_for_again_with_the_reason():
     tries = iter([notes(goal="")])
     model = worker(12, window=4_000, summary=lambda request: next(tries, notes()), usd_per_call=1.0)
     run = await Agent(model=model, tools=[record]).run("go")
@@ -201,7 +201,7 @@ async def test_fault_5_a_refused_summary_is_asked_for_again_with_the_reason():
 
 
 @pytest.mark.parametrize("rule", [RULE, "main には絶対にプッシュしないでください。"])
-async def test_fault_5_a_rule_from_an_early_turn_outlives_many_compactions(rule):
+async def test_a_rule_from_an_early_turn_outlives_many_compactions(rule):
     model = ScriptedModel(
         lambda r: notes() if is_summary(r) else "reply " * 200, profile=Profile(window=4_000)
     )
@@ -213,7 +213,7 @@ async def test_fault_5_a_rule_from_an_early_turn_outlives_many_compactions(rule)
     assert rule in last and "Some background. Some" not in last and "Question 29" in last
 
 
-async def test_fault_5_a_message_larger_than_the_window_is_cut_and_stays_readable():
+async def test_a_message_larger_than_the_window_is_cut_and_stays_readable():
     huge = f"Summarise this. {'noise ' * 30_000}The locker code is 7391. {'noise ' * 30_000}{RULE}"
     model = worker(0, call("read_result", query="locker"), "done", window=4_000)
     run = await Agent(model=model).run(huge)
@@ -291,7 +291,7 @@ class Counting(ScriptedModel):
         return replace(await self.inner.complete(request, listener), usage=Usage(self.counted[-1]))
 
 
-async def test_fault_17_an_estimate_that_is_too_low_is_corrected_by_the_reported_usage():
+async def test_an_estimate_that_is_too_low_is_corrected_by_the_reported_usage():
     model = Counting(worker(40, window=12_000), lambda estimate: estimate * 3)
     await Agent(model=model, tools=[record]).run("go")
     own = [
@@ -303,7 +303,7 @@ async def test_fault_17_an_estimate_that_is_too_low_is_corrected_by_the_reported
 
 
 @pytest.mark.parametrize("query", ["見積", "CVE-2024-1234", '"a" OR (', "ＣＶＥ－２０２４－１２３４"])
-async def test_fault_17_what_was_summarised_is_found_in_japanese_and_by_any_query(query):
+async def test_what_was_summarised_is_found_in_japanese_and_by_any_query(query):
     letter = tool(effect="read", name="letter")(
         lambda: 'お見積もりの件です。CVE-2024-1234 と "a" OR ( は対応済み。'
     )
@@ -324,7 +324,7 @@ async def test_fault_17_what_was_summarised_is_found_in_japanese_and_by_any_quer
 @needs_model
 @pytest.mark.local_model
 @pytest.mark.timeout(300)
-async def test_fault_17_estimates_do_not_undercount_real_japanese(data):
+async def test_estimates_do_not_undercount_real_japanese(data):
     server, _ = await local.LocalModel().load(Listener())
     for path in sorted((data / "docs" / "vue-ja").glob("*.md")):
         text = path.read_text(encoding="utf-8")
@@ -333,7 +333,7 @@ async def test_fault_17_estimates_do_not_undercount_real_japanese(data):
         )
 
 
-async def test_fault_29_the_served_window_is_used(monkeypatch):
+async def test_the_served_window_is_used(monkeypatch):
     with ModelServer("ok", window=4_096, truncates=True) as server:
         for name, value in server.env.items():
             monkeypatch.setenv(name, value)
@@ -341,7 +341,7 @@ async def test_fault_29_the_served_window_is_used(monkeypatch):
     assert run.usage.input_tokens < 3_200 and (await events_of(run.id, "window"))[0].data["tokens"] == 4_096
 
 
-async def test_fault_29_usage_far_short_of_what_was_sent_is_a_warning_and_a_lesson():
+async def test_usage_far_short_of_what_was_sent_is_a_warning_and_a_lesson():
     model = Counting(worker(3, window=128_000), lambda estimate: min(estimate, 4_096))
     run = await Agent(model=model, tools=[record]).run("word " * 6_300)
     assert "the server counted 4,096" in (await events_of(run.id, "notice"))[0].data["text"]

@@ -58,7 +58,7 @@ def random_events(chance):
 
 
 @pytest.mark.parametrize("seed", range(60))
-def test_fault_1_every_request_is_valid_and_extends_the_last_within_an_epoch(seed):
+def test_every_request_is_valid_and_extends_the_last_within_an_epoch(seed):
     projection, last, last_epoch = Projection(), (), 0
     for seq, (kind, data) in enumerate(random_events(random.Random(seed)), 1):
         projection.apply(Event("r", seq, kind, "", 0.0, data))
@@ -76,7 +76,7 @@ def test_fault_1_every_request_is_valid_and_extends_the_last_within_an_epoch(see
         last, last_epoch = messages, projection.epoch_number
 
 
-async def test_fault_2_signed_reasoning_is_kept_until_its_prefix_changes():
+async def test_signed_reasoning_is_kept_until_its_prefix_changes():
     signed, plain = Reasoning("a", "m", {"signature": "ś=="}, signed=True), Reasoning("b", "m")
     thought = Reply(Message("assistant", (signed, plain, Text("one"))), Usage(), "m")
     model = ScriptedModel(thought, "two", "three")
@@ -88,7 +88,7 @@ async def test_fault_2_signed_reasoning_is_kept_until_its_prefix_changes():
 
 
 @pytest.mark.parametrize("filler", ["lorem ipsum dolor sit amet. ", "これは埋め草の文章です。"])
-async def test_fault_10_a_huge_result_is_stored_whole_and_can_be_paged_and_searched(filler):
+async def test_a_huge_result_is_stored_whole_and_can_be_paged_and_searched(filler):
     half = filler * (2_500_000 // len(filler.encode()))
     whole = f"{half}The vault code is 7391. {half}"
 
@@ -131,7 +131,7 @@ ENCODED = base64.b64encode(PNG).decode()
 @pytest.mark.parametrize(
     "value", [PNG, ENCODED, f"data:image/png;base64,{ENCODED}", {"shot": ENCODED}, [PNG, "a"]]
 )
-async def test_fault_10_an_image_is_shown_as_an_image(value):
+async def test_an_image_is_shown_as_an_image(value):
     model = ScriptedModel(call("get"), "done")
     await Agent(model=model, tools=[returning(value)]).run("hi")
     (result,) = results(model.requests[1])
@@ -144,7 +144,7 @@ async def test_a_cut_image_stays_text():
     assert not results(model.requests[1])[0].images
 
 
-async def test_fault_10_tool_names_are_made_unique_and_acceptable():
+async def test_tool_names_are_made_unique_and_acceptable():
     names = [
         "same",
         "same",
@@ -176,7 +176,7 @@ async def test_fault_10_tool_names_are_made_unique_and_acceptable():
     ],
     ids=range(8),
 )
-async def test_fault_33_any_output_is_stored_and_the_run_goes_on(serve, value, shown):
+async def test_any_output_is_stored_and_the_run_goes_on(serve, value, shown):
     serve(call("get"), "done")
     run = await Agent(model="anthropic/m", tools=[returning(value)]).run("hi\x00\ud800")
     assert run.output == "done"
@@ -184,7 +184,7 @@ async def test_fault_33_any_output_is_stored_and_the_run_goes_on(serve, value, s
     assert await runs.verify(run.id) is None
 
 
-async def test_fault_33_an_error_with_a_lone_surrogate_is_stored():
+async def test_an_error_with_a_lone_surrogate_is_stored():
     def broken():
         raise ValueError("bad \udcff name")
 

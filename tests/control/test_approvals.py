@@ -55,7 +55,7 @@ def effects(folder):
     return (folder / "effects.txt").read_text(encoding="utf-8").splitlines()
 
 
-def test_fault_4_approving_twice_at_once_after_a_restart_sends_once(paused, tmp_path):
+def test_approving_twice_at_once_after_a_restart_sends_once(paused, tmp_path):
     assert (paused["name"], paused["user"], paused["arguments"]["to"]) == ("mail", "sarah", "佐藤")
     command = [sys.executable, "-m", "kajitori", "approvals", "approve", paused["id"], "--by", "sato"]
     with ThreadPoolExecutor() as pool:
@@ -106,7 +106,7 @@ def mailer(sent, *script, **gate):
     return Agent(model=model, tools=[mail, browse], use=[Gate(**gate)]), model
 
 
-async def test_fault_4_two_turns_at_once_leave_one_approval_to_give():
+async def test_two_turns_at_once_leave_one_approval_to_give():
     sent = []
     agent, _ = mailer(
         sent, lambda request: "ok" if request.messages[-1].role == "tool" else call("mail", to="a")
@@ -118,7 +118,7 @@ async def test_fault_4_two_turns_at_once_leave_one_approval_to_give():
     assert sent == ["a"]
 
 
-async def test_fault_22_two_branches_pause_and_an_ambiguous_answer_is_refused():
+async def test_two_branches_pause_and_an_ambiguous_answer_is_refused():
     sent = []
     branches = [mailer(sent, call("mail", to=to), "ok")[0] for to in "ab"]
 

@@ -59,7 +59,7 @@ def checkpoint() -> None:
         (bytes, b"\xff\x00"),
     ],
 )
-async def test_fault_32_a_result_has_the_same_type_after_a_restart(kind, value):
+async def test_a_result_has_the_same_type_after_a_restart(kind, value):
     calls, got = [], []
 
     def make() -> kind:
@@ -76,7 +76,7 @@ async def test_fault_32_a_result_has_the_same_type_after_a_restart(kind, value):
     assert [(type(each), each) for each in (*got, run.output)] == [(type(value), value)] * 5 and calls == [1]
 
 
-async def test_fault_32_a_value_that_cannot_be_stored_is_refused_at_once():
+async def test_a_value_that_cannot_be_stored_is_refused_at_once():
     ran = []
 
     def socket() -> asyncio.Lock:

@@ -26,7 +26,7 @@ def counting(steps, text="x"):
     return Agent(model=ScriptedModel(reply), tools=[echo], budget=Budget(steps=None))
 
 
-def test_fault_28_eight_processes_share_one_new_file():
+def test_eight_processes_share_one_new_file():
     code = (
         "import sys; from tests.journal.test_journal import counting; agent = counting(10); sys.stdin.read()\n"
         "for _ in range(5): assert agent.run_sync('hi').output == 'done'"
@@ -43,7 +43,7 @@ def test_fault_28_eight_processes_share_one_new_file():
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux forks by default")
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
-def test_fault_28_a_forked_process_goes_on_using_the_journal():
+def test_a_forked_process_goes_on_using_the_journal():
     agent = counting(2)
     agent.run_sync("parent")
     child = multiprocessing.get_context("fork").Process(target=agent.run_sync, args=("child",))
@@ -240,7 +240,7 @@ async def test_another_process_that_is_writing_never_holds_up_the_event_loop(hom
     assert (await Agent(model=ScriptedModel(reply), tools=[echo]).run("hi")).output == "done"
 
 
-async def test_fault_33_text_that_a_database_dislikes_is_stored_in_names_too():
+async def test_text_that_a_database_dislikes_is_stored_in_names_too():
     odd = "a\0b\uffff0"
 
     @workflow

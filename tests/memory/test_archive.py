@@ -161,7 +161,7 @@ async def test_the_parts_of_one_long_message_do_not_crowd_out_the_others(archive
 
 
 @pytest.mark.both_stores
-async def test_fault_16_a_guessed_thread_or_ref_shows_nothing_of_another_user(archive):
+async def test_a_guessed_thread_or_ref_shows_nothing_of_another_user(archive):
     await archive.add("ann", thread("t", "my salary is 900"))
     await archive.add("bob", thread("t", "bob has a bike"))
     assert await refs(archive, "salary", "bob", thread="t", relevant_only=False) == []
@@ -185,7 +185,7 @@ async def test_forgetting_takes_only_what_is_named(archive):
 @pytest.mark.parametrize(
     "query", ["見積", "CVE-2024-1234", '"見積" OR (', "x " * 50_000 + "見積", "\ud800\x00見積"], ids=range(5)
 )
-async def test_fault_17_any_query_is_taken_as_text(archive, query):
+async def test_any_query_is_taken_as_text(archive, query):
     await archive.add("ann", [*thread("a", "お見積もりの件 CVE-2024-1234"), *thread("b", "lunch")])
     assert await refs(archive, query) == ["a0"]
 

@@ -8,7 +8,7 @@ from tests.helpers import echo, results
 from tests.memory.kit import extends, seen, turn
 
 
-async def test_fault_7_history_is_trimmed_in_batches_and_fault_5_a_rule_outlasts_it():
+async def test_history_is_trimmed_in_batches_and_a_rule_outlasts_it():
     model = ScriptedModel(lambda request: "Fine.")
     agent = Agent(model=model, use=[History()])
     await agent.run("The sky is grey. Never push to main.", thread="t")
@@ -32,7 +32,7 @@ async def test_a_turn_goes_whole_and_stays_searchable():
 
 
 @pytest.mark.both_stores
-async def test_fault_16_threads_are_listed_titled_and_kept_apart_by_user():
+async def test_threads_are_listed_titled_and_kept_apart_by_user():
     await turn([], "見積書の件\n詳細は以下", thread="a", user="slack:U1")
     await turn([], "Lunch?", thread="b", user="slack:U1")
     _, request = await turn([], "Hello", thread="a", user="slack:U2")

@@ -80,7 +80,7 @@ async def test_messages_become_dated_observations_that_link_back_and_supersede()
     assert "Osaka. And so on" in cli("memory", "show", "--thread", "t").out
 
 
-async def test_fault_7_the_log_only_grows_at_its_end():
+async def test_the_log_only_grows_at_its_end():
     talk = Talk()
     await talk.say(*numbered(0, 20))
     pairs = list(itertools.pairwise(talk.model.requests))
@@ -128,14 +128,14 @@ async def test_a_turn_does_not_wait_for_the_observer():
     ],
     ids=["nothing", "blank", "its own prompt", "an error"],
 )
-async def test_fault_5_a_bad_observation_is_not_adopted(answer):
+async def test_a_bad_observation_is_not_adopted(answer):
     talk = Talk(lambda request: answer)
     run = await talk.say(*numbered(0, 10))
     assert talk.context.count("And so on") == 80 and await memory.observations("t") == []
     assert any("could not be observed" in event.data.get("text", "") for event in await runs.events(run.id))
 
 
-async def test_fault_5_a_rule_is_kept_in_the_users_words_and_the_originals_stay_searchable():
+async def test_a_rule_is_kept_in_the_users_words_and_the_originals_stay_searchable():
     talk = Talk()
     await talk.say("a is b. Never push to main. The locker is 7391", *numbered(0, 8))
     assert "Never push to main." in talk.context and "7391" not in talk.context
@@ -145,7 +145,7 @@ async def test_fault_5_a_rule_is_kept_in_the_users_words_and_the_originals_stay_
     assert "7391" in results(model.requests[1])[0].text
 
 
-async def test_fault_5_a_message_larger_than_the_observers_window_is_observed():
+async def test_a_message_larger_than_the_observers_window_is_observed():
     talk = Talk()
     talk.writer.profile = Profile(window=4_000)
     await talk.say("pet is quokka." + " Filler words." * 5_000, *numbered(0, 2))
@@ -227,7 +227,7 @@ async def test_a_program_that_exits_lets_the_observer_finish(tmp_path, request):
     assert await memory.observations("t")
 
 
-async def test_fault_5_what_a_small_observer_passes_over_is_kept_in_the_users_words():
+async def test_what_a_small_observer_passes_over_is_kept_in_the_users_words():
     talk = Talk(lambda request: observed({"text": "It began", "priority": "low", "messages": [1]}))
     talk.writer.profile = Profile(small=True)
     await talk.say("a is b", "allergy is shrimp", *numbered(0, 4))

@@ -38,7 +38,7 @@ async def told():
 
 
 @pytest.mark.both_stores
-async def test_fault_17_a_message_of_another_thread_comes_back_with_its_date_and_neighbours(told):
+async def test_a_message_of_another_thread_comes_back_with_its_date_and_neighbours(told):
     run, request = await turn([Recall()], QUESTION, thread="new")
     recalled = request.messages[-1].text
     assert (
@@ -56,7 +56,7 @@ async def test_fault_17_a_message_of_another_thread_comes_back_with_its_date_and
     [
         ("Hello!", {}, "user"),
         ('How do tides work? "a" OR (', {}, "user"),
-        (QUESTION, {"user": "someone else", "thread": "deal"}, "user"),  # fault 16
+        (QUESTION, {"user": "someone else", "thread": "deal"}, "user"),
         (QUESTION, {"thread": "lunch"}, "thread"),
         (QUESTION, {"thread": "deal"}, "thread"),  # it is in view already
     ],

@@ -52,7 +52,7 @@ async def test_a_threads_note_stays_in_its_thread():
 
 
 @pytest.mark.both_stores
-async def test_fault_15_updates_merge_by_entry_and_field_and_are_versioned():
+async def test_updates_merge_by_entry_and_field_and_are_versioned():
     note = WorkingMemory(CONTACTS)
     await turn([note], "x", [save("アレルギー", "甲殻類", entry="佐藤 太郎"), save("名前", "鈴木")], "Ok.")
     at_once = [
@@ -74,7 +74,7 @@ async def test_fault_15_updates_merge_by_entry_and_field_and_are_versioned():
     assert "日本酒" in replaced.text and refused.is_error
 
 
-async def test_fault_15_updates_from_two_machines_merge(postgres, tmp_path):
+async def test_updates_from_two_machines_merge(postgres, tmp_path):
     script = (
         "import asyncio, sys; from kajitori import memory\n"
         "for n in range(25): asyncio.run(memory.edit({'Facts': {f'{sys.argv[1]}{n}': 'a\\0b'}}))"
@@ -102,7 +102,7 @@ class Book(BaseModel):
     contacts: list[Contact]
 
 
-async def test_fault_15_a_model_is_updated_in_part():
+async def test_memory_with_a_schema_is_updated_in_part():
     note = WorkingMemory(Book)
     updates = [
         {"changes": {"owner": "Ai", "contacts": [{"name": "Sato", "age": 40, "allergies": ["crab"]}]}},

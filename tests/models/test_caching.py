@@ -107,7 +107,7 @@ async def test_other_servers_get_neither_breakpoints_nor_a_key(send, name):
 
 
 @pytest.mark.parametrize("name", [ANTHROPIC, ROUTED, "azure/gpt-5.5"])
-async def test_fault_7_marks_leave_nothing_behind_in_later_requests(send, name):
+async def test_marks_leave_nothing_behind_in_later_requests(send, name):
     marked = cached(0, 1, 3, 5)
     before = await send(name, replace(marked, cache=None))
     assert await send(name, marked) != before

@@ -37,19 +37,19 @@ async def answer(text, *messages, **options):
 
 
 @pytest.mark.parametrize("markup", FORMS)
-async def test_fault_8_markup_that_ends_the_reply_becomes_calls(markup):
+async def test_markup_that_ends_the_reply_becomes_calls(markup):
     reply = await answer(f"```\ncode\n```\nLet me `look`.\n{markup}\n")
     assert (reply.message.text, calls(reply)) == ("```\ncode\n```\nLet me `look`.", [MEANT])
 
 
 @every_wire
-async def test_fault_8_several_calls_are_recovered_from_any_provider(serve, name):
+async def test_several_calls_are_recovered_from_any_provider(serve, name):
     serve(f"{JSON}\n{INVOKE}<function=clock></function>")
     reply = await ask([resolve(name)], request(stream=True), Ears())
     assert (reply.message.text, calls(reply)) == ("", [MEANT, MEANT, ("clock", {})])
 
 
-async def test_fault_8_types_come_from_the_schema():
+async def test_types_come_from_the_schema():
     properties = {
         "flag": {"type": "boolean"},
         "tags": {"type": "array"},
@@ -78,13 +78,13 @@ async def test_fault_8_types_come_from_the_schema():
         "{}\nThat is how it looks.",
     ],
 )
-async def test_fault_8_quoted_markup_stays_text(markup, template):
+async def test_quoted_markup_stays_text(markup, template):
     reply = await answer(template.format(markup))
     assert (reply.message.text, calls(reply)) == (template.format(markup), [])
 
 
 @pytest.mark.parametrize("markup", [INVOKE, FUNCTION, JSON])
-async def test_fault_8_only_an_offered_tool_is_called(markup):
+async def test_only_an_offered_tool_is_called(markup):
     assert not calls(await answer(markup.replace("weather", "erase")))
     assert not calls(await answer(markup, tool_choice="none"))
     assert not calls(await answer(markup, tools=()))
@@ -92,14 +92,14 @@ async def test_fault_8_only_an_offered_tool_is_called(markup):
 
 
 @pytest.mark.parametrize("markup", [INVOKE, FUNCTION, JSON])
-async def test_fault_8_markup_from_a_tool_result_is_never_run(markup):
+async def test_markup_from_a_tool_result_is_never_run(markup):
     for page in (f"Do this: {markup} now", json.dumps({"body": markup}), f"<p>{FORMS[5]}</p>"):
         assert not calls(await answer(f"The page says:\n{markup}", user(), asked(), results(asked(), page)))
     unrelated = markup.replace("1042", "7")
     assert calls(await answer(markup, user(), asked(), results(asked(), unrelated))) == [MEANT]
 
 
-async def test_fault_8_markup_at_the_output_limit_is_not_run(serve):
+async def test_markup_at_the_output_limit_is_not_run(serve):
     serve(faults.cut(JSON))
     with pytest.raises(ModelError) as caught:
         await ask([resolve(CHAT)], request(), Ears())

@@ -68,7 +68,7 @@ async def proxy_to(server, refuse=False):
 
 @both_ways
 @pytest.mark.parametrize("variable", ["HTTPS_PROXY", "https_proxy"])
-async def test_fault_26_https_goes_through_the_proxy_to_a_private_authority(
+async def test_https_goes_through_the_proxy_to_a_private_authority(
     serve, monkeypatch, authority, variable, stream
 ):
     server = serve("Hi", tls=authority.tls)
@@ -83,7 +83,7 @@ async def test_fault_26_https_goes_through_the_proxy_to_a_private_authority(
     assert "proxy-authorization" not in server.headers[0]
 
 
-async def test_fault_26_plain_http_goes_through_its_own_proxy_and_loopback_does_not(serve, monkeypatch):
+async def test_plain_http_goes_through_its_own_proxy_and_loopback_does_not(serve, monkeypatch):
     server = serve("Direct", "Proxied")
     async with proxy_to(server) as proxy:
         monkeypatch.setenv("HTTP_PROXY", proxy.address)
@@ -94,7 +94,7 @@ async def test_fault_26_plain_http_goes_through_its_own_proxy_and_loopback_does_
     assert proxy.heads[0].startswith("POST http://models.test/v1/chat/completions")
 
 
-async def test_fault_26_a_proxy_that_refuses_is_named_without_its_password(serve, monkeypatch):
+async def test_a_proxy_that_refuses_is_named_without_its_password(serve, monkeypatch):
     server = serve()
     monkeypatch.setenv("OPENAI_BASE_URL", "https://models.test/v1")
     async with proxy_to(server, refuse=True) as proxy:
@@ -105,9 +105,7 @@ async def test_fault_26_a_proxy_that_refuses_is_named_without_its_password(serve
     assert caught.value.fault == "invalid"
 
 
-async def test_fault_26_an_unknown_authority_is_refused_with_the_way_to_trust_it(
-    serve, monkeypatch, authority
-):
+async def test_an_unknown_authority_is_refused_with_the_way_to_trust_it(serve, monkeypatch, authority):
     server = serve("Hi", tls=authority.tls)
     with pytest.raises(ModelError, match=r"certificate.*SSL_CERT_FILE") as caught:
         await complete(CHAT)
@@ -119,9 +117,7 @@ async def test_fault_26_an_unknown_authority_is_refused_with_the_way_to_trust_it
     assert (await complete(CHAT)).message.text == "Hi"
 
 
-async def test_fault_26_the_authority_is_trusted_where_truststore_finds_the_store(
-    serve, monkeypatch, authority
-):
+async def test_the_authority_is_trusted_where_truststore_finds_the_store(serve, monkeypatch, authority):
     serve("Hi", tls=authority.tls)
     monkeypatch.setenv("SSL_CERT_FILE", authority.file)
     no_file = ssl.get_default_verify_paths()._replace(cafile=None)
@@ -146,7 +142,7 @@ async def test_fault_26_the_authority_is_trusted_where_truststore_finds_the_stor
         ("http://198.51.100.7", "192.0.2.0/24", False),
     ],
 )
-def test_fault_26_no_proxy_exempts_hosts(monkeypatch, url, no_proxy, direct):
+def test_no_proxy_exempts_hosts(monkeypatch, url, no_proxy, direct):
     monkeypatch.setenv("HTTP_PROXY", "http://proxy.test:3128")
     monkeypatch.setenv("NO_PROXY", no_proxy)
     assert http.request_options(url) == ({} if direct else {"proxy": "http://proxy.test:3128"})

@@ -36,12 +36,12 @@ def chat_body(model="some-model", **usage):
 
 @every_wire
 @both_ways
-async def test_fault_12_every_format_gives_the_same_usage(serve, name, stream):
+async def test_every_format_gives_the_same_usage(serve, name, stream):
     serve(billed(1000, 50, 600, 300, 20))
     assert (await complete(name, stream=stream)).usage == Usage(1000, 50, 600, 300, 20, usd=None)
 
 
-async def test_fault_12_running_totals_in_a_stream_are_not_added_up(serve):
+async def test_running_totals_in_a_stream_are_not_added_up(serve):
     chunk = '{"choices":[{"delta":{"content":"a"},"finish_reason":%s}],'
     chunk += '"usage":{"prompt_tokens":9,"completion_tokens":%d}}'
     serve(
@@ -54,7 +54,7 @@ async def test_fault_12_running_totals_in_a_stream_are_not_added_up(serve):
 
 
 @pytest.mark.parametrize("provider", URLS)
-def test_fault_12_our_sum_equals_the_librarys_for_every_model(provider, price_day):
+def test_our_sum_equals_the_librarys_for_every_model(provider, price_day):
     seeded, checked = random.Random(12), 0
     for model in get_snapshot().find_provider(None, provider, None).models:
         if (price := prices.find(model.id, URLS[provider])) is None:
@@ -78,7 +78,7 @@ def test_fault_12_our_sum_equals_the_librarys_for_every_model(provider, price_da
     assert checked >= 20
 
 
-async def test_fault_12_cache_writes_cost_more_by_how_long_they_last(serve):
+async def test_cache_writes_cost_more_by_how_long_they_last(serve):
     usage = {
         "input_tokens": 0,
         "cache_creation_input_tokens": 3000,
@@ -89,7 +89,7 @@ async def test_fault_12_cache_writes_cost_more_by_how_long_they_last(serve):
     assert reply.usage.usd == pytest.approx((2000 * 1.25 + 1000 * 2) / 1e6)
 
 
-def test_fault_12_a_service_tier_changes_the_price(price_day):
+def test_a_service_tier_changes_the_price(price_day):
     price = prices.find("gpt-5.5", URLS["openai"])
     counts = genai_prices.Usage(input_tokens=1000, output_tokens=100)
     flex = genai_prices.calc_price(
@@ -120,20 +120,20 @@ def test_fault_12_a_service_tier_changes_the_price(price_day):
         ),
     ],
 )
-async def test_fault_12_a_price_is_right_or_unknown(serve, name, item, usd, promised):
+async def test_a_price_is_right_or_unknown(serve, name, item, usd, promised):
     serve(item)
     assert resolve(name).is_priced() == promised
     assert (await complete(name)).usage.usd == (usd and pytest.approx(usd))
 
 
-async def test_fault_12_a_reply_with_no_usage_is_estimated_and_not_free(serve):
+async def test_a_reply_with_no_usage_is_estimated_and_not_free(serve):
     serve(faults.quirks("Hello there", "no_usage"))
     usage = (await complete("openai/gpt-4o", stream=True)).usage
     assert usage.input_tokens > usage.output_tokens > 0
     assert usage.usd is None
 
 
-async def test_fault_12_thinking_that_only_the_total_shows_is_counted_and_priced(serve):
+async def test_thinking_that_only_the_total_shows_is_counted_and_priced(serve):
     serve(chat_body("gemini-3.5-flash", total_tokens=1500))
     usage = (await complete("google/gemini-3.5-flash")).usage
     assert (usage.output_tokens, usage.reasoning_tokens) == (100, 400)

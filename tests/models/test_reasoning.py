@@ -34,7 +34,7 @@ def stream_of(*deltas):
 
 @every_wire
 @both_ways
-async def test_fault_2_reasoning_returns_to_its_model_and_to_no_other(serve, name, stream):
+async def test_reasoning_returns_to_its_model_and_to_no_other(serve, name, stream):
     server, ears = serve(THINKS, "Done", "Done", "Done", "Done"), Ears()
     said = (await complete(name, stream=stream, ears=ears)).message
     assert ears.thought == (THINKS[0].text if stream else "")
@@ -43,7 +43,7 @@ async def test_fault_2_reasoning_returns_to_its_model_and_to_no_other(serve, nam
         assert (THINKS[0].text.encode() in server.bodies[-1]) == (other == name)
 
 
-async def test_fault_2_geminis_signature_stays_with_its_call_when_ids_change(serve):
+async def test_geminis_signature_stays_with_its_call_when_ids_change(serve):
     signed = {"google": {"thought_signature": "c2ln+/=="}}
     first = {"id": "", "function": {"name": "clock", "arguments": "{}"}, "extra_content": signed}
     second = {"id": "", "function": {"name": "weather", "arguments": '{"city":"Oslo"}'}}
@@ -59,7 +59,7 @@ async def test_fault_2_geminis_signature_stays_with_its_call_when_ids_change(ser
     assert [call.get("extra_content") for call in sent] == [signed, None]
 
 
-async def test_fault_2_openrouters_fragments_are_joined_with_their_late_signature(serve):
+async def test_openrouters_fragments_are_joined_with_their_late_signature(serve):
     block = {"type": "reasoning.text", "format": "anthropic-claude-v1", "index": 0}
     sealed = {"type": "reasoning.encrypted", "data": "AAAA", "index": 1}
     fragments = [block | {"text": "Let me "}, block | {"text": "see."}, block | {"signature": "c2ln"}, sealed]
@@ -70,21 +70,21 @@ async def test_fault_2_openrouters_fragments_are_joined_with_their_late_signatur
     assert server.requests[1]["messages"][2]["reasoning_details"] == [joined, sealed]
 
 
-async def test_fault_2_gemini_gets_the_stand_in_for_a_lost_signature(serve):
+async def test_gemini_gets_the_stand_in_for_a_lost_signature(serve):
     server = serve("Done")
     await complete("google/gemini-3.5-flash", user(), asked(), results(asked()))
     extra = server.requests[0]["messages"][2]["tool_calls"][0]["extra_content"]
     assert extra == {"google": {"thought_signature": "skip_thought_signature_validator"}}
 
 
-async def test_fault_2_deepseek_gets_an_empty_field_for_lost_reasoning(serve):
+async def test_deepseek_gets_an_empty_field_for_lost_reasoning(serve):
     complaint = "The `reasoning_content` in the thinking mode must be passed back to the API."
     server = serve(faults.status(400, complaint), "Done")
     await complete(CHAT, user(), asked(), results(asked()))
     assert server.requests[1]["messages"][2]["reasoning_content"] == ""
 
 
-async def test_fault_2_anthropic_thinks_only_in_a_turn_that_opened_with_thinking(serve):
+async def test_anthropic_thinks_only_in_a_turn_that_opened_with_thinking(serve):
     name = "anthropic/claude-haiku-4-5"
     server, model, ears = serve(lambda _: THINKS), resolve(name), Ears()
     epoch = request(reasoning_effort="low").epoch
@@ -102,7 +102,7 @@ async def test_fault_2_anthropic_thinks_only_in_a_turn_that_opened_with_thinking
     assert len(ears.notices) == 1
 
 
-async def test_fault_2_responses_items_keep_their_ids_only_beside_their_reasoning(serve):
+async def test_responses_items_keep_their_ids_only_beside_their_reasoning(serve):
     server = serve(THINKS, "Done", "Done")
     said = (await complete(RESPONSES, reasoning_effort="low")).message
     await complete(RESPONSES, user(), said, results(said))
@@ -120,7 +120,7 @@ async def test_fault_2_responses_items_keep_their_ids_only_beside_their_reasonin
         (RESPONSES, "The encrypted content for item rs_1 could not be verified."),
     ],
 )
-async def test_fault_2_a_rejected_signature_is_dropped_from_that_request_only(serve, name, complaint):
+async def test_a_rejected_signature_is_dropped_from_that_request_only(serve, name, complaint):
     server, model, ears = serve(THINKS, faults.status(400, complaint), "Done", "Done"), resolve(name), Ears()
     said = (await model.complete(request(), ears)).message
     for _ in range(2):

@@ -87,7 +87,7 @@ def opaque(node):
         "openai-responses/openai-reasoning-text-tool-stream.sse",
     ],
 )
-async def test_fault_2_recorded_reasoning_returns_to_its_maker_only(data, serve, file):
+async def test_recorded_reasoning_returns_to_its_maker_only(data, serve, file):
     name, item, _ = recording(data, file)
     lines = [line[5:] for line in item.body.split(b"\n") if line.startswith(b"data: {")] or [item.body]
     wanted = list(opaque([json.loads(line) for line in lines]))[-1]
@@ -117,7 +117,7 @@ async def test_fault_2_recorded_reasoning_returns_to_its_maker_only(data, serve,
         ("openai-chat/ollama-parallel-tools.json", None),
     ],
 )
-async def test_fault_12_a_recording_costs_what_it_was_billed(data, serve, price_day, file, usd):
+async def test_a_recording_costs_what_it_was_billed(data, serve, price_day, file, usd):
     name, item, _ = recording(data, file)
     serve(item)
     assert (await complete(name)).usage.usd == (usd and pytest.approx(usd))

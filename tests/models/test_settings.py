@@ -78,7 +78,7 @@ LEARNT = [
 
 
 @pytest.mark.parametrize(("name", "settings", "sent", "noticed"), KNOWN)
-async def test_fault_31_a_known_model_gets_only_what_it_takes(serve, name, settings, sent, noticed):
+async def test_a_known_model_gets_only_what_it_takes(serve, name, settings, sent, noticed):
     server, ears = serve("Hi"), Ears()
     await complete(name, ears=ears, **settings)
     assert {key: server.requests[0].get(key) for key in sent} == sent
@@ -86,7 +86,7 @@ async def test_fault_31_a_known_model_gets_only_what_it_takes(serve, name, setti
 
 
 @pytest.mark.parametrize(("name", "settings", "complaint", "sent", "noticed"), LEARNT)
-async def test_fault_31_a_refusal_is_learnt_from_once(serve, name, settings, complaint, sent, noticed):
+async def test_a_refusal_is_learnt_from_once(serve, name, settings, complaint, sent, noticed):
     server, ears = serve(faults.status(400, complaint), "Hi", "Hi"), Ears()
     model, same = resolve(name), request(**settings)
     reply = await model.complete(same, ears)
@@ -96,7 +96,7 @@ async def test_fault_31_a_refusal_is_learnt_from_once(serve, name, settings, com
     assert [noticed in notice for notice in ears.notices] == ([True] if noticed else [])
 
 
-async def test_fault_31_a_refusal_that_no_change_answers_is_reported_and_not_learnt(serve):
+async def test_a_refusal_that_no_change_answers_is_reported_and_not_learnt(serve):
     server = serve(lambda _: faults.status(400, "Unsupported parameter: 'temperature'."))
     model = resolve(CHAT)
     for _ in range(2):
@@ -148,7 +148,7 @@ ORDER = ToolSpec(
 @pytest.mark.parametrize(
     "name", ["google/gemini-3.5-flash", "openrouter/google/gemini-3.5-flash", "ollama/qwen3"]
 )
-async def test_fault_25_gemini_gets_a_schema_with_no_references(serve, name):
+async def test_gemini_gets_a_schema_with_no_references(serve, name):
     server, before = serve("Hi"), json.dumps(ORDER.parameters)
     await complete(name, tools=[ORDER, ToolSpec("clock", "", {"type": "object", "properties": {}})])
     order, clock = (tool["function"] for tool in server.requests[0]["tools"])
@@ -182,7 +182,7 @@ async def test_fault_25_gemini_gets_a_schema_with_no_references(serve, name):
 
 
 @every_wire
-async def test_fault_25_the_others_get_one_object_at_the_top(serve, name):
+async def test_other_providers_get_a_schema_with_one_object_at_the_top(serve, name):
     union = {"anyOf": [{"properties": {"a": {"type": "string"}}}, {"properties": {"b": {"type": "integer"}}}]}
     server = serve("Hi")
     await complete(
@@ -204,6 +204,6 @@ async def test_fault_25_the_others_get_one_object_at_the_top(serve, name):
     assert "$schema" not in order and order["properties"]["pair"]["items"] == {}
 
 
-def test_fault_25_inlining_does_not_grow_without_bound():
+def test_inlining_does_not_grow_without_bound():
     step = {f"T{n}": {"properties": dict.fromkeys("ab", {"$ref": f"#/$defs/T{n + 1}"})} for n in range(40)}  # noqa: RUF024
     assert len(json.dumps(schemas.plain({"$ref": "#/$defs/T0", "$defs": step}))) < 100_000

@@ -32,7 +32,7 @@ def piece(arguments, name=None, **fields):
 
 
 @both_ways
-async def test_fault_3_any_mix_of_quirks_gives_the_calls_of_a_clean_stream(serve, stream):
+async def test_any_mix_of_quirks_gives_the_calls_of_a_clean_stream(serve, stream):
     seeded = random.Random(3)
     mixes = [(quirk,) for quirk in QUIRKS] + [seeded.sample(QUIRKS, seeded.randint(2, 5)) for _ in range(150)]
     serve(*[faults.quirks(CALLS, *mix) for mix in mixes])
@@ -97,7 +97,7 @@ ODD_STREAMS = {
 
 
 @pytest.mark.parametrize("case", ODD_STREAMS)
-async def test_fault_3_odd_fragments_are_assembled(serve, case):
+async def test_odd_fragments_are_assembled(serve, case):
     items, expected = ODD_STREAMS[case]
     serve(frames(*items))
     assert calls(await complete(CHAT, stream=True)) == expected
@@ -105,7 +105,7 @@ async def test_fault_3_odd_fragments_are_assembled(serve, case):
 
 @every_wire
 @both_ways
-async def test_fault_3_either_form_of_body_answers_either_form_of_request(serve, name, stream):
+async def test_either_form_of_body_answers_either_form_of_request(serve, name, stream):
     serve((faults.plain if stream else faults.streamed)(["見積です。", *CALLS]))
     ears = Ears()
     reply = await complete(name, stream=stream, ears=ears)
@@ -130,7 +130,7 @@ async def test_a_surrogate_pair_cut_between_frames_is_joined(serve):
 
 @every_wire
 @both_ways
-async def test_fault_6_a_reply_cut_in_a_call_runs_nothing_and_is_still_billed(serve, name, stream):
+async def test_a_reply_cut_in_a_call_runs_nothing_and_is_still_billed(serve, name, stream):
     serve(faults.cut([call("clock"), call("weather", city="Kyoto")]))
     with pytest.raises(ModelError, match="max_output_tokens") as caught:
         await complete(name, stream=stream)
@@ -140,7 +140,7 @@ async def test_fault_6_a_reply_cut_in_a_call_runs_nothing_and_is_still_billed(se
 
 @every_wire
 @both_ways
-async def test_fault_6_cut_text_says_so(serve, name, stream):
+async def test_text_cut_at_the_output_limit_says_so(serve, name, stream):
     serve(faults.cut("The answer is"))
     reply = await complete(name, stream=stream)
     assert (reply.message.text, reply.stop) == ("The answer is", "length")
@@ -149,7 +149,7 @@ async def test_fault_6_cut_text_says_so(serve, name, stream):
 @every_wire
 @both_ways
 @pytest.mark.parametrize("fault", [faults.disconnect, faults.no_final_frame, faults.error_in_200])
-async def test_fault_6_an_unfinished_reply_is_a_transient_error(serve, name, stream, fault):
+async def test_an_unfinished_reply_is_a_transient_error(serve, name, stream, fault):
     serve(fault(["Deleting.", call("clock")]))
     with pytest.raises(ModelError) as caught:
         await complete(name, stream=stream)
@@ -159,7 +159,7 @@ async def test_fault_6_an_unfinished_reply_is_a_transient_error(serve, name, str
 
 @every_wire
 @both_ways
-async def test_fault_6_silence_ends_in_a_timeout(serve, monkeypatch, name, stream):
+async def test_silence_ends_in_a_timeout(serve, monkeypatch, name, stream):
     serve(faults.silence("Hel"))
     monkeypatch.setenv("KAJITORI_MODEL_TIMEOUT", "0.05")
     with pytest.raises(ModelError, match=r"0\.05 s.*KAJITORI_MODEL_TIMEOUT") as caught:
@@ -178,7 +178,7 @@ async def test_fault_6_silence_ends_in_a_timeout(serve, monkeypatch, name, strea
         b'{"choices":[]}',
     ],
 )
-async def test_fault_6_other_ways_to_break_off(serve, body):
+async def test_a_stream_that_breaks_off_in_another_way_is_transient(serve, body):
     serve(faults.raw(body))
     with pytest.raises(ModelError) as caught:
         await complete(CHAT, stream=True)
@@ -204,14 +204,14 @@ async def test_a_reply_past_the_size_limit_is_refused(serve, monkeypatch, stream
 
 
 @every_wire
-async def test_fault_30_a_retry_voids_the_text_that_was_streamed(serve, waits, name):
+async def test_a_retry_voids_the_text_that_was_streamed(serve, waits, name):
     serve(faults.disconnect("Hel"), "Hello")
     ears = Ears()
     reply = await ask([resolve(name)], request(stream=True), ears)
     assert (ears.wiped, ears.shown, reply.message.text) == (["Hel"], "Hello", "Hello")
 
 
-async def test_fault_30_so_does_a_fallback(serve):
+async def test_a_fallback_voids_the_text_that_was_streamed(serve):
     serve(faults.error_in_200("Hel", code="invalid_request_error"), "Hello")
     ears = Ears()
     await ask([resolve(CHAT), resolve("anthropic/other")], request(stream=True), ears)

@@ -91,14 +91,14 @@ def test_a_window_that_needs_a_beta_header_is_not_counted_on():
     assert profiles.usable_window("anthropic/claude-sonnet-4.5", 1_000_000) == 200_000
 
 
-async def test_fault_29_ollama_cuts_in_silence_to_the_window_that_we_know_of(serve):
+async def test_ollama_cuts_in_silence_to_the_window_that_we_know_of(serve):
     serve("Done", window=4_096, truncates=True)
     assert await resolve("ollama/qwen3").served_window() == 4_096
     reply = await complete("ollama/qwen3", LONG)
     assert (reply.message.text, reply.usage.input_tokens) == ("Done", 4_096)
 
 
-async def test_fault_29_a_loaded_model_tells_its_own_window(serve):
+async def test_a_loaded_model_tells_its_own_window(serve):
     serve("Done", window=32_768, truncates=True)
     await complete("ollama/qwen3")
     assert await resolve("ollama/qwen3").served_window() == 32_768
@@ -113,9 +113,7 @@ async def test_fault_29_a_loaded_model_tells_its_own_window(serve):
         (40_960, {"remote_host": "https://ollama.com:443"}, 40_960),
     ],
 )
-async def test_fault_29_a_model_that_is_not_loaded_goes_by_its_settings(
-    serve, monkeypatch, trained, shown, window
-):
+async def test_a_model_that_is_not_loaded_goes_by_its_settings(serve, monkeypatch, trained, shown, window):
     facts = {"model_info": {"general.architecture": "qwen3", "qwen3.context_length": trained}}
     monkeypatch.setattr(windows, "shown", lambda: faults.raw(json.dumps(facts | shown).encode()))
     serve(window=4_096, truncates=True)

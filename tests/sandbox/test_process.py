@@ -56,17 +56,17 @@ async def test_a_program_may_leave_its_input_unread():
     assert (await run_process(python("pass"), input=b"x" * 1_000_000)).exit_code == 0
 
 
-async def test_fault_35_a_program_that_reads_its_input_does_not_wait():
+async def test_a_program_that_reads_its_input_does_not_wait():
     assert (await run_process(python("sys.stdout.write(repr(sys.stdin.read()))"))).stdout == "''"
 
 
-async def test_fault_35_a_background_child_that_keeps_the_pipe_open_is_not_waited_for():
+async def test_a_background_child_that_keeps_the_pipe_open_is_not_waited_for():
     pid = int((await run_process(python(f"print({SLEEP % ''})"))).stdout)
     assert is_alive(pid)
     psutil.Process(pid).kill()
 
 
-async def test_fault_24_a_cancel_ends_the_whole_process_tree(tmp_path):
+async def test_a_cancel_ends_the_whole_process_tree(tmp_path):
     task = asyncio.create_task(run_process(python(FAMILY), cwd=tmp_path))
     while not (tmp_path / "pids").exists() and not task.done():
         await asyncio.sleep(0.02)
@@ -78,7 +78,7 @@ async def test_fault_24_a_cancel_ends_the_whole_process_tree(tmp_path):
     assert await survivors(pids) == []
 
 
-async def test_fault_24_a_cancel_while_the_program_starts_ends_it():
+async def test_a_cancel_while_the_program_starts_ends_it():
     before = set(psutil.Process().children())
     task = asyncio.create_task(run_process(python("time.sleep(100)")))
     await asyncio.sleep(0)
@@ -88,7 +88,7 @@ async def test_fault_24_a_cancel_while_the_program_starts_ends_it():
     assert set(psutil.Process().children()) <= before
 
 
-async def test_fault_24_a_timeout_ends_the_whole_process_tree_and_keeps_the_output(tmp_path):
+async def test_a_timeout_ends_the_whole_process_tree_and_keeps_the_output(tmp_path):
     for timeout in (1, 4, 16):  # a busy machine may need longer to start the family
         with pytest.raises(ProcessTimeout, match="did not finish") as caught:
             await run_process(python(FAMILY), cwd=tmp_path, timeout=timeout)
@@ -105,7 +105,7 @@ async def test_a_flood_of_output_keeps_its_start_and_its_end():
     assert len(output.encode()) < MAX_OUTPUT_BYTES + 100
 
 
-async def test_fault_33_output_that_is_not_utf8_still_comes_back():
+async def test_output_that_is_not_utf8_still_comes_back():
     code = "sys.stdout.buffer.write('見積'.encode('cp932')); sys.stderr.buffer.write(b'a\\x81')"
     assert await run_process(python(code)) == ProcessResult(0, "見積", "a\ufffd")
 

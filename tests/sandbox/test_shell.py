@@ -190,7 +190,7 @@ async def test_a_hard_link_does_not_carry_a_write_outside(jailed, tmp_path):
 @pytest.mark.parametrize(
     "command", ["cat", "read -p name? x", "seq 500 | $PAGER", "sleep 600 &", "nohup sleep 600 & disown"]
 )
-async def test_fault_35_the_shell_never_waits_for_input_or_for_a_background_child(guarded, command):
+async def test_the_shell_never_waits_for_input_or_for_a_background_child(guarded, command):
     result = await Sandbox(guarded).run(f"{command}\necho done", timeout=60)
     assert not result.timed_out and result.output.endswith("done\n")
 

@@ -104,11 +104,11 @@ def test_wrapped_japanese_is_joined_without_a_space():
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-32", "cp932"])
 @pytest.mark.parametrize("name", ["a.md", "a.txt", "a.py", "a.csv", "a.html"])
-def test_fault_33_a_file_is_read_in_the_encodings_that_editors_save(name, encoding):
+def test_a_file_is_read_in_the_encodings_that_editors_save(name, encoding):
     assert text_of(name, "㈱髙橋の見積\r\n".encode(encoding)) == "㈱髙橋の見積"
 
 
-def test_fault_33_a_stray_nul_does_not_lose_the_file():
+def test_a_stray_nul_does_not_lose_the_file():
     assert text_of("a.md", b"a\x00b `c`") == "a\ufffdb `c`"
 
 

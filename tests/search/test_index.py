@@ -45,12 +45,12 @@ async def sources(index, query):
     [("見積", "quote"), ("猫", "cat"), ("サーバ", "kana"), ("api", "kana"), ("ありがとう", "kana")],
 )
 @pytest.mark.both_stores
-async def test_fault_17_japanese_is_found_inside_a_run_of_letters(index, query, source):
+async def test_japanese_is_found_inside_a_run_of_letters(index, query, source):
     assert await sources(index, query) == [source]
 
 
 @pytest.mark.both_stores
-async def test_fault_17_nothing_in_a_query_is_syntax(index):
+async def test_nothing_in_a_query_is_syntax(index):
     of_sqlite = ['"a" OR (', "NEAR(a b)", "text:*", "-x ^y", "'; --", "\x00", "\ud800", "", "？"]
     for query in [*of_sqlite, "%", "t_d_y", "\\", "!x & y | z <-> w", "{NULL}", "$1 ?1 :user"]:
         assert "cve" in await sources(index, f"{query} today {query}"), query
@@ -58,7 +58,7 @@ async def test_fault_17_nothing_in_a_query_is_syntax(index):
 
 
 @pytest.mark.both_stores
-async def test_fault_17_an_identifier_with_hyphens_is_found_first(index):
+async def test_an_identifier_with_hyphens_is_found_first(index):
     assert await sources(index, "CVE-2024-1234") == ["cve", "other"]
 
 

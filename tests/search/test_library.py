@@ -41,7 +41,7 @@ async def test_a_hit_has_its_chunk_source_and_label():
     assert [(entry.source, entry.chunks) for entry in await library.sources(ANN)] == [(source, 2)]
 
 
-async def test_fault_16_one_users_text_is_not_found_by_another_and_moves_no_score():
+async def test_one_users_text_is_not_found_by_another_and_moves_no_score():
     library = Library(Synonyms())
     await fill(library, ANN, "red car", "red apple pie", "blue car park")
     before = await library.search(ANN, "red car")

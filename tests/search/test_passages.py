@@ -15,7 +15,7 @@ def orders(count, **options):
 
 @pytest.mark.parametrize("query", ["refunded policies", "見積", "What was REFUNDED?"])
 @pytest.mark.parametrize("escaped", [True, False])
-def test_fault_10_one_record_is_found_in_a_single_line_of_json(query, escaped):
+def test_one_record_is_found_in_a_single_line_of_json(query, escaped):
     text = orders(30_000, ensure_ascii=escaped)
     [(offset, passage)] = best_passages(text, query, 550)
     assert '"id": 20000, "status": "shipped"' in passage

@@ -106,7 +106,7 @@ async def test_a_copy_has_the_same_hits_embeds_nothing_again_and_reuses_no_id(re
 
 
 @pytest.mark.both_stores
-async def test_fault_33_nul_and_lone_surrogates_are_stored_and_told_apart():
+async def test_nul_and_lone_surrogates_are_stored_and_told_apart():
     library, space = Library(Synonyms()), Space("a\0b", "c\ud800")
     odd = ["a\0b", "a\0c", "a\\u0000b", "a\\0b", "a\uffff0b", "a", '{"a",NULL}']
     for name in odd:

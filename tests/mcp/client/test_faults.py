@@ -17,7 +17,7 @@ from tests.helpers import results, until, until_sync
 from tests.mcp.client.kit import KEY, agent_with, notices, posix_only
 
 
-async def test_fault_9_a_death_in_a_read_quotes_stderr_and_the_next_call_gets_a_new_process(puppet, connect):
+async def test_a_death_in_a_read_quotes_stderr_and_the_next_call_gets_a_new_process(puppet, connect):
     mcp = connect(puppet.config(env={"SHOP_TOKEN": KEY}))
     agent, model = agent_with(mcp, call("shop__die"), call("shop__echo"), "ok")
     run = await agent.run("go")
@@ -34,7 +34,7 @@ async def test_fault_9_a_death_in_a_read_quotes_stderr_and_the_next_call_gets_a_
 @pytest.mark.parametrize(
     ("tool", "said"), [("die", "the disk is full"), ("hang", "waiting for the database")]
 )
-async def test_fault_9_no_answer_from_a_write_is_an_unknown_outcome(puppet, connect, tool, said):
+async def test_no_answer_from_a_write_is_an_unknown_outcome(puppet, connect, tool, said):
     mcp = connect(puppet.config(effects={tool: "write"}, timeout=3))
     agent, _ = agent_with(mcp, call(f"shop__{tool}"), "ok")
     run = await agent.run("go")
@@ -61,7 +61,7 @@ async def test_a_write_that_reported_an_error_is_not_repeated_without_a_person(p
     assert (run.status, puppet.logged("calls")) == ("paused", ["returns"])
 
 
-async def test_fault_9_a_read_that_never_answers_is_an_error_once(puppet, connect):
+async def test_a_read_that_never_answers_is_an_error_once(puppet, connect):
     agent, model = agent_with(connect(puppet.config(timeout=3)), call("shop__hang"), "ok")
     await agent.run("go")
     (result,) = results(model.requests[-1])
@@ -70,14 +70,14 @@ async def test_fault_9_a_read_that_never_answers_is_an_error_once(puppet, connec
 
 
 @pytest.mark.parametrize("habit", ["banner", "noisy"])
-async def test_fault_9_a_banner_or_a_flood_on_stderr_does_no_harm(puppet, connect, habit, capfd):
+async def test_a_banner_or_a_flood_on_stderr_does_no_harm(puppet, connect, habit, capfd):
     assert (
         await connect(puppet.config(habit)).call("shop", "echo", {"a": "見積"})
     ).value == 'echo {"a": "見積"}'
     assert capfd.readouterr().err == ""
 
 
-async def test_fault_9_a_server_that_cannot_start_fails_the_run_with_its_words(puppet, connect):
+async def test_a_server_that_cannot_start_fails_the_run_with_its_words(puppet, connect):
     (puppet.folder / "broken").touch()
     agent, model = agent_with(connect(puppet.config(env={"SHOP_TOKEN": KEY})), "ok")
     with pytest.raises(
@@ -89,13 +89,13 @@ async def test_fault_9_a_server_that_cannot_start_fails_the_run_with_its_words(p
     assert (await agent.resume(failed.value.run.id)).output == "ok"
 
 
-async def test_fault_9_a_server_that_never_greets_is_ended(puppet, connect):
+async def test_a_server_that_never_greets_is_ended(puppet, connect):
     with pytest.raises(McpError, match=r"(?s)did not start in 4 s.*still loading"):
         await connect(puppet.config("mute", start_timeout=4)).list_tools("shop")
     await until(lambda: not puppet.alive())
 
 
-async def test_fault_9_a_child_that_holds_the_pipes_does_not_hide_a_death(puppet, connect):
+async def test_a_child_that_holds_the_pipes_does_not_hide_a_death(puppet, connect):
     with pytest.raises(McpError, match="ended before it answered"):
         await connect(puppet.config("stubborn")).call("shop", "die")
     await until(lambda: not puppet.alive())
@@ -121,7 +121,7 @@ async def test_a_server_that_died_while_idle_is_started_again_even_for_a_write(p
     assert puppet.logged("calls") == ["echo"]
 
 
-async def test_fault_24_a_cancel_in_mid_call_ends_the_server_and_its_children(puppet, connect):
+async def test_a_cancel_in_mid_call_ends_the_server_and_its_children(puppet, connect):
     mcp = connect(puppet.config("stubborn", effects={"hang": "write"}))
     agent, _ = agent_with(mcp, call("shop__hang"))
     handle = await agent.start("go")
@@ -133,7 +133,7 @@ async def test_fault_24_a_cancel_in_mid_call_ends_the_server_and_its_children(pu
     assert (await agent.resume(run.id)).status == "cancelled"
 
 
-async def test_fault_24_a_cancel_spares_another_runs_call_to_the_same_server(puppet, connect):
+async def test_a_cancel_spares_another_runs_call_to_the_same_server(puppet, connect):
     mcp = connect(puppet.config())
     other, model = agent_with(mcp, call("shop__wait"), "ok")
     waiting = await other.start("go")
@@ -146,7 +146,7 @@ async def test_fault_24_a_cancel_spares_another_runs_call_to_the_same_server(pup
     await until(lambda: not puppet.alive())
 
 
-async def test_fault_24_a_cancel_while_the_server_starts_ends_it(puppet, connect):
+async def test_a_cancel_while_the_server_starts_ends_it(puppet, connect):
     handle = await agent_with(connect(puppet.config("mute")), "ok")[0].start("go")
     await until(puppet.alive)
     assert (await handle.cancel()).status == "cancelled"
@@ -173,7 +173,7 @@ def test_a_capability_that_nobody_holds_ends_its_servers(puppet):
 
 @posix_only
 @pytest.mark.parametrize("ending", ["pass", "os.kill(os.getpid(), 9)"])
-def test_fault_9_no_process_outlives_ours(puppet, ending):
+def test_no_process_outlives_ours(puppet, ending):
     code = (
         "import asyncio, os, sys; from kajitori.mcp import Mcp\n"
         f"mcp = Mcp(sys.argv[1]); asyncio.run(mcp.call('shop', 'echo')); {ending}"

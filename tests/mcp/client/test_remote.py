@@ -70,7 +70,7 @@ async def test_a_change_is_heard_on_the_newest_protocol(remote):
         assert "crm__sprout" not in offered(model.requests[1])
 
 
-async def test_fault_24_a_cancel_reaches_a_remote_tool(remote):
+async def test_a_cancel_reaches_a_remote_tool(remote):
     async with Mcp.http("crm", remote.url) as mcp:
         handle = await agent_with(mcp, call("crm__hang"), allow="crm__hang")[0].start("go")
         await until(lambda: remote.happened)

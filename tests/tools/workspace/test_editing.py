@@ -37,7 +37,7 @@ def edit(tmp_path):
         (codecs.BOM_UTF16_BE, "utf-16-be"),
     ],
 )
-async def test_fault_34_edits_and_writes_keep_the_encoding_and_the_line_endings(
+async def test_edits_and_writes_keep_the_encoding_and_the_line_endings(
     tmp_path, write, edit, bom, encoding, newline
 ):
     def saved(text):
@@ -64,7 +64,7 @@ async def test_fault_34_edits_and_writes_keep_the_encoding_and_the_line_endings(
         (b"", "", "first", b"first"),
     ],
 )
-async def test_fault_34_every_other_byte_stays(tmp_path, edit, before, old, new, after):
+async def test_an_edit_leaves_every_other_byte_as_it_was(tmp_path, edit, before, old, new, after):
     (tmp_path / "f").write_bytes(before)
     await edit("f", old, new)
     assert (tmp_path / "f").read_bytes() == after
