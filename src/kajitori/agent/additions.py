@@ -61,7 +61,7 @@ class Additions:
         async def screen_data() -> Labelled:
             screened, label = plain, Label("guard")
             for guards in run.guards:
-                screened, is_flagged = await guards._on_added(run, screened, "data", is_trusted=False)
+                screened, is_flagged = await guards.screen_addition(run, screened, "data", is_trusted=False)
                 label = FLAGGED if is_flagged else label
             return Labelled(screened, label)
 
@@ -73,7 +73,7 @@ class Additions:
         is_trusted = all(label["trust"] == "trusted" for label in labels)
         for guards in self._run.guards:
             try:
-                text, is_flagged = await guards._on_added(
+                text, is_flagged = await guards.screen_addition(
                     self._run, text, data["reason"], is_trusted=is_trusted
                 )
             except Blocked as blocked:

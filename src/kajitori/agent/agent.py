@@ -14,7 +14,7 @@ from kajitori.agent.output import TypedOutput
 from kajitori.agent.summaries import Compaction
 from kajitori.context.engine import ContextEngine
 from kajitori.context.guidance.structured import Prompt
-from kajitori.control.exposure import _held, warn_of_exposure
+from kajitori.control.exposure import held_by, warn_of_exposure
 from kajitori.control.gate import Gate, Governing
 from kajitori.core.annotations import validated
 from kajitori.core.capability import Capability, RunContext, Screened, foreign_parts
@@ -130,8 +130,7 @@ class Agent(Runnable[T]):
         self._hooks = Hooks(self.use)
         self._loop: Callable[[AgentContext], Awaitable[Any]] = loop
         self._effect = "read" if not use and all(given.effect == "read" for given in self.tools) else "write"
-        held = [each for capability in use for each in _held(capability) if isinstance(each, Tool)]
-        check_names(name, [*self.tools, *held], self.use)
+        check_names(name, [*self.tools, *held_by(use, Tool)], self.use)
         warn_of_exposure(name, self._gate, self.tools, self.use)
 
     async def run(self, input: Input, **options: Unpack[RunOptions]) -> Run[T]:

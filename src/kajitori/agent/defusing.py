@@ -72,7 +72,7 @@ class Defuser:
         return all(
             any(
                 rule.destination and rule.names("image", "read") and is_within(rule.destination, address)
-                for rule in gate._allow
+                for rule in gate.allow_rules
             )
             for gate in self._run.attempt.gates
             if not isinstance(gate, Permissive)

@@ -34,7 +34,7 @@ MAX_EDITED_BYTES = 1_000_000
 async def list_(arguments: Namespace) -> int:
     waiting = await runs.approvals(user=arguments.user)
     if arguments.json:
-        values = [await Vault()._values_in(run.user, [each.reason, each.arguments]) for run, each in waiting]
+        values = [await Vault().values_in(run.user, [each.reason, each.arguments]) for run, each in waiting]
         show_json(
             [{**_data(*each), "placeholders": real} for each, real in zip(waiting, values, strict=True)]
         )

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, TypeVar
 
 from kajitori.control.gate import Gate
 from kajitori.control.rules import Rule
 from kajitori.core.capability import Capability
 from kajitori.core.labels import Label
 from kajitori.core.tools import Tool
+
+T = TypeVar("T")
 
 
 class ExposureWarning(UserWarning):
@@ -21,11 +23,10 @@ def warn_of_exposure(
     name: str, gate: Gate, tools: Sequence[Tool[..., Any]], use: Sequence[Capability]
 ) -> None:
     """Only an allow rule opens a way out: by default the flow rule guards them all."""
-    if not gate._allow:
+    if not gate.allow_rules:
         return
-    held = [*tools, *(each for capability in use for each in _held(capability))]
-    offered = [each for each in held if isinstance(each, Tool)]
-    labels = [each for each in held if isinstance(each, Label)]
+    offered = [*tools, *held_by(use, Tool)]
+    labels = held_by(use, Label)
     labels += [label for tool in offered for label in (tool.label, tool.origin) if label]
     private = next((label for label in labels if label.is_private), None)
     untrusted = next((label for label in labels if label.trust == "untrusted"), None)
@@ -33,10 +34,11 @@ def warn_of_exposure(
         return
     for tool in offered:
         if any(
-            rule.names(tool.name, tool.effect) and not _is_narrow(rule) for rule in (*gate._ask, *gate._deny)
+            rule.names(tool.name, tool.effect) and not _is_narrow(rule)
+            for rule in (*gate.ask_rules, *gate.deny_rules)
         ):
             continue
-        for rule in gate._allow:
+        for rule in gate.allow_rules:
             if _lets_data_out(rule, tool):
                 message = (
                     f"Agent {name} reads private data ({private.source}) and untrusted input "
@@ -61,7 +63,8 @@ def _is_narrow(rule: Rule) -> bool:
     return any(pattern.rpartition("://")[2].strip("*@./:") for pattern in patterns)
 
 
-def _held(capability: Capability) -> Iterator[object]:
-    """`tools` needs a run, so this goes by what the capability keeps in its attributes."""
-    for value in getattr(capability, "__dict__", {}).values():
-        yield from value if isinstance(value, list | tuple) else [value]
+def held_by(use: Sequence[Capability], kind: type[T]) -> list[T]:
+    """Returns the objects of this type that the capabilities keep in attributes, since their `tools` needs a run."""
+    values = [value for capability in use for value in getattr(capability, "__dict__", {}).values()]
+    held = [each for value in values for each in (value if isinstance(value, list | tuple) else [value])]
+    return [each for each in held if isinstance(each, kind)]

@@ -36,11 +36,11 @@ class Gate(Capability):
     """
 
     # A subclass with an `__init__` of its own still has these.
-    _allow: tuple[Rule, ...] = ()
-    _ask: tuple[Rule, ...] = ()
-    _deny: tuple[Rule, ...] = ()
-    _scopes: tuple[WriteScope, ...] = ()
-    _vetoes: tuple[Veto, ...] = ()
+    allow_rules: tuple[Rule, ...] = ()
+    ask_rules: tuple[Rule, ...] = ()
+    deny_rules: tuple[Rule, ...] = ()
+    write_scopes: tuple[WriteScope, ...] = ()
+    vetoes: tuple[Veto, ...] = ()
     _search: tuple[str, ...] = ()
     on_ask: OnAsk = "pause"
     expires: timedelta | None = None
@@ -55,7 +55,13 @@ class Gate(Capability):
         on_ask: OnAsk = "pause",
         expires: float | timedelta | None = None,
     ) -> None:
-        self._add(allow, ask, deny, search, on_ask, expires)
+        if on_ask not in ("pause", "deny"):
+            raise UsageError(f"on_ask is pause or deny; got {on_ask!r}.")
+        self.on_ask, self.expires = on_ask, _expiry(expires)
+        self.allow_rules += _listed("allow", allow)
+        self.ask_rules += _listed("ask", ask)
+        self.deny_rules += _listed("deny", deny)
+        self._search += (search,) if isinstance(search, str) else tuple(search)
 
     def extended(
         self,
@@ -71,11 +77,18 @@ class Gate(Capability):
     ) -> Self:
         """A copy with more rules. Whatever they allow, a `scope` bounds every file write and a `veto` says why not."""
         gate = copy.copy(self)
-        gate._add(
-            allow, ask, deny, search, on_ask or self.on_ask, self.expires if expires is None else expires
+        # `Gate.__init__` adds to the rules that there are. That of a subclass may take other arguments.
+        Gate.__init__(
+            gate,
+            allow=allow,
+            ask=ask,
+            deny=deny,
+            search=search,
+            on_ask=on_ask or self.on_ask,
+            expires=self.expires if expires is None else expires,
         )
-        gate._scopes = (*self._scopes, scope) if scope else self._scopes
-        gate._vetoes = (*self._vetoes, veto) if veto else self._vetoes
+        gate.write_scopes = (*self.write_scopes, scope) if scope else self.write_scopes
+        gate.vetoes = (*self.vetoes, veto) if veto else self.vetoes
         return gate
 
     async def decide(self, action: Action) -> Verdict:
@@ -85,8 +98,8 @@ class Gate(Capability):
         """
         if action.chosen_by == "code":
             return _OWN_CODE
-        allowing = [rule for rule in self._allow if rule.permits(action)]
-        if action.reach.files and not self._scopes and not any(rule.args for rule in allowing):
+        allowing = [rule for rule in self.allow_rules if rule.permits(action)]
+        if action.reach.files and not self.write_scopes and not any(rule.args for rule in allowing):
             folder = WriteScope(action.reach.folder or os.getcwd())
             if refused := _out_of_scope(action, folder):
                 return refused
@@ -101,14 +114,15 @@ class Gate(Capability):
             return Verdict("ask", f"its effect is {action.effect}")
         return verdict or _DEFAULT
 
-    async def _judge(self, action: Action) -> Verdict:
-        for rule in self._deny:
+    async def final_verdict(self, action: Action) -> Verdict:
+        """Returns what `decide` says, bounded by deny and ask rules, scopes, vetoes and forbidden uses."""
+        for rule in self.deny_rules:
             if rule.catches(action):
                 return Verdict("deny", f"rule: deny {rule}")
-        for scope in self._scopes:
+        for scope in self.write_scopes:
             if refused := _out_of_scope(action, scope):
                 return refused
-        for veto in self._vetoes:
+        for veto in self.vetoes:
             if why := veto(action):
                 return Verdict("deny", why)
         verdict = await self.decide(action)
@@ -118,32 +132,10 @@ class Gate(Capability):
             return verdict
         if action.chosen_by == "model" and (action.carries_data_out or action.writes_files):
             verdict = forbidden_use(action) or verdict
-        for rule in self._ask:
+        for rule in self.ask_rules:
             if verdict.then == "allow" and rule.catches(action):
                 return Verdict("ask", f"rule: ask {rule}")
         return verdict
-
-    def _add(
-        self,
-        allow: Rules,
-        ask: Rules,
-        deny: Rules,
-        search: str | Iterable[str],
-        on_ask: OnAsk,
-        expires: float | timedelta | None,
-    ) -> None:
-        if on_ask not in ("pause", "deny"):
-            raise UsageError(f"on_ask is pause or deny; got {on_ask!r}.")
-        seconds = expires.total_seconds() if isinstance(expires, timedelta) else expires
-        if seconds is not None and not (
-            isinstance(seconds, int | float) and 0 < seconds <= MAX_EXPIRY.total_seconds()
-        ):
-            raise UsageError(f"expires is above zero and ten years at most, in seconds; got {expires!r}.")
-        self._allow += _listed("allow", allow)
-        self._ask += _listed("ask", ask)
-        self._deny += _listed("deny", deny)
-        self._search += (search,) if isinstance(search, str) else tuple(search)
-        self.on_ask, self.expires = on_ask, None if seconds is None else timedelta(seconds=seconds)
 
 
 class Permissive(Gate):
@@ -159,6 +151,15 @@ class Governing(Capability):
     def govern(self, gate: Gate) -> Gate:
         """Called when the agent is built. Return `gate.extended(...)`."""
         return gate
+
+
+def _expiry(expires: float | timedelta | None) -> timedelta | None:
+    if expires is None:
+        return None
+    seconds = expires.total_seconds() if isinstance(expires, timedelta) else expires
+    if not (isinstance(seconds, int | float) and 0 < seconds <= MAX_EXPIRY.total_seconds()):
+        raise UsageError(f"expires is above zero and ten years at most, in seconds; got {expires!r}.")
+    return timedelta(seconds=seconds)
 
 
 def _listed(then: Then, given: Rules) -> tuple[Rule, ...]:

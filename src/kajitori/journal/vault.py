@@ -85,7 +85,7 @@ class Vault:
 
         return await self._database.submit(read) if wanted else {}
 
-    async def _values_in(self, user: str, data: Any) -> dict[str, str]:
+    async def values_in(self, user: str, data: Any) -> dict[str, str]:
         """Those of the placeholders that are named anywhere in a text or in plain data."""
         return await self.values(
             user, sorted({each[0] for each in PLACEHOLDER.finditer(dump(data).decode())})
@@ -93,7 +93,7 @@ class Vault:
 
     async def reveal(self, user: str, text: str) -> str:
         """The text with this user's values in place of their placeholders. Keep it out of the journal."""
-        values = await self._values_in(user, text)
+        values = await self.values_in(user, text)
         return PLACEHOLDER.sub(lambda match: values.get(match[0], match[0]), text)
 
     async def forget(self, user: str) -> int:

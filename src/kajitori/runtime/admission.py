@@ -101,7 +101,7 @@ async def _verdict(attempt: Attempt, action: Action) -> Verdict:
     strictest: Verdict | None = None
     for gate in attempt.gates:
         try:
-            verdict = await gate._judge(action)
+            verdict = await gate.final_verdict(action)
         except Exception as error:
             log_error(error, f"The gate of {action.name}", attempt.log.run_id)
             verdict = Verdict("deny", f"the gate failed ({summary(error, 200)})")
@@ -110,7 +110,7 @@ async def _verdict(attempt: Attempt, action: Action) -> Verdict:
             strictest = verdict if is_own else replace(verdict, reason=f"{verdict.reason}, for a run above")
     strictest = strictest or _NO_GATE
     for guards in getattr(attempt.context, "guards", ()):
-        found = guards._verdict(attempt.context, action)
+        found = guards.call_verdict(attempt.context, action)
         if found and STRICTNESS[found.then] > STRICTNESS[strictest.then]:
             strictest = found
     if action.reach.doubt and strictest.then != "deny":
@@ -243,7 +243,7 @@ def _pause(
     bound = [action.name, arguments, *filter(None, [action.reach.subject, unseen, number])]
     if action.writes_files:  # the same words do something else in another folder or scope
         bound += [str(action.reach.folder), *map(str, action.reach.files)]
-        bound += [str(scope) for gate in attempt.gates for scope in gate._scopes]
+        bound += [str(scope) for gate in attempt.gates for scope in gate.write_scopes]
     exactly = json.dumps(bound, sort_keys=True)
     return attempt.execution.pause("approval", key, action.name, "", exactly, arguments=arguments)
 

@@ -35,14 +35,14 @@ def inherited(program: Runnable[Any], parent: Attempt | None) -> list[Guards]:
 async def masked(guards: Iterable[Guards], text: str, user: str) -> str:
     """For words of ours that may quote a real value, such as why an edit was refused."""
     for each in guards:
-        text = await each._masked(text, user)
+        text = await each.mask_text(text, user)
     return text
 
 
 async def hidden(guards: Iterable[Guards], data: dict[str, Any]) -> dict[str, Any]:
     """For what a step records. It has marks and no placeholders, since no model is shown it."""
     for each in guards:
-        data = await each._hidden(data)
+        data = await each.mask_record(data)
     return data
 
 
@@ -55,7 +55,7 @@ async def screen_input(
     user = created["user"]
     if "arguments" in created:
         return await screen_arguments(guards, created, user, is_inside=True)
-    kinds = {kind for each in guards_of(parent.program, parent.parent) for kind in each._swapped}
+    kinds = {kind for each in guards_of(parent.program, parent.parent) for kind in each.placeholder_kinds}
     made_up = await never_issued(placeholders.named_in(given, kinds), user, parent)
     notices, labels = list(created.get("notices", ())), list(created.get("labels", ()))
 
@@ -69,7 +69,7 @@ async def screen_input(
         ]
         message = replace(message, parts=tuple(parts))
         for each in guards:
-            screened = await each._on_message(message, user, foreign)
+            screened = await each.screen_message(message, user, foreign)
             message = screened.message
             notices.extend(notice for notice in screened.notices if notice not in notices)
             labels.extend(label.to_data() for label in screened.labels)
@@ -95,7 +95,7 @@ async def screen_arguments(
     """The data of a workflow's `run.created`, as these guards leave it."""
     arguments = created["arguments"]
     for each in guards:
-        arguments, _ = await each._on_words(arguments, user)
+        arguments, _ = await each.screen_values(arguments, user)
     if exact := [
         name for name in created.get("snapshots", ()) if arguments[name] != created["arguments"][name]
     ]:
@@ -111,7 +111,7 @@ async def screen_arguments(
 
 def placeholders_in(guards: Sequence[Guards], value: Any) -> list[str]:
     """Marks such as `[API_KEY]` too."""
-    return list(dict.fromkeys(name for each in guards for name in each._stand_ins(value)))
+    return list(dict.fromkeys(name for each in guards for name in each.stand_ins_in(value)))
 
 
 async def issued_below(

@@ -347,7 +347,7 @@ class Runnable(abc.ABC, Generic[T]):
         }
         if guards := guards_of(self, parent):
             # For whoever steers it without its code.
-            data["guards"] = [each._description() for each in guards]
+            data["guards"] = [each.describe() for each in guards]
         if parent and self._takes_words and guards_of(parent.program, parent.parent):
             data = await screen_input(inherited(self, parent), data, launch.identity, parent)
         if options.get("deps") is not None:

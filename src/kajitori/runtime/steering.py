@@ -61,7 +61,7 @@ async def sealed(
     with keeping_nothing():
         trial = words
         for each in guards or ():
-            trial, _ = await each._on_words(trial, created["user"], data.get("choice"))
+            trial, _ = await each.screen_values(trial, created["user"], data.get("choice"))
     return {**without_words(data), "sealed": await seal(words)}
 
 
@@ -106,7 +106,7 @@ async def _take_decision(attempt: Attempt, command: Command) -> None:
         data = await opened(command.data)
         given = words = words_of(data)
         for each in guards if given else ():
-            words, told = await each._on_words(words, attempt.user, data["choice"])
+            words, told = await each.screen_values(words, attempt.user, data["choice"])
             notices += told
     except (Blocked, Unreadable) as refusal:
         log.append("notice", "", {"text": str(refusal), "warning": True})
@@ -163,7 +163,7 @@ async def _screened_message(run: AgentContext, data: dict[str, Any]) -> Screened
     else:
         screened = await run.agent._screen(message, run.user)
     for guards in run.inherited:
-        found = await guards._on_message(screened.message, run.user)
+        found = await guards.screen_message(screened.message, run.user)
         screened = Screened(
             found.message, [*screened.notices, *found.notices], [*screened.labels, *found.labels]
         )

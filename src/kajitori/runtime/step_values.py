@@ -40,7 +40,9 @@ class StepValues:
                 "Pass it as an argument of step(), and the step gets the value."
             )
         names = self._placeholders(given)
-        marks = [text for text in (*given, *held) if any(text in each._marks for each in self._guards)]
+        marks = [
+            text for text in (*given, *held) if any(text in each.redaction_marks for each in self._guards)
+        ]
         known = await self._known({*names, *marks}) if names or marks else set()
         values = await Vault().values(self._attempt.user, known)
         lacking = [name for name in names if name not in values] + [mark for mark in marks if mark in known]

@@ -116,7 +116,7 @@ class EventView(BaseModel):
 
 async def pause_view(pause: Pause, user: str) -> PauseView:
     """Nobody can judge a mail to `<EMAIL_2>`, so the person who decides is given the values."""
-    values = await Vault()._values_in(user, [pause.reason, pause.arguments])
+    values = await Vault().values_in(user, [pause.reason, pause.arguments])
     return PauseView(**asdict(pause), placeholders=values, choices=list(pause.choices))
 
 

@@ -71,9 +71,9 @@ class Guards(Guarding):
         self.guards = tuple(map(_to_guard, processors or (Secrets(), PersonalData(), Injection())))
         self._on = {stage: [guard for guard in self.guards if stage in guard.stages] for stage in STAGES}
         self._swappers = [g for g in self.guards if isinstance(g, DataGuard) and g.action == "placeholder"]
-        self._swapped = {kind for guard in self._swappers for kind in guard.kinds}
+        self.placeholder_kinds = {kind for guard in self._swappers for kind in guard.kinds}
         redacting = [g for g in self.guards if isinstance(g, DataGuard) and g.action == "redact"]
-        self._marks = sorted({mark_of(kind) for guard in redacting for kind in guard.kinds})
+        self.redaction_marks = sorted({mark_of(kind) for guard in redacting for kind in guard.kinds})
         self._look_back = [g for g in self.guards if isinstance(g, Injection) and not g.last_message_only]
         # A verdict on a whole stream serves for the reply too: a model asked twice may answer differently.
         self._streamed: WeakKeyDictionary[RunContext, dict[str, list[GuardVerdict]]] = WeakKeyDictionary()
@@ -86,18 +86,19 @@ class Guards(Guarding):
         return await self._verdicts(self._on[stage], Passage(mend(text), stage, user, _language(text)))
 
     def instructions(self, ctx: RunContext) -> str | None:
-        return prompt(__file__, "placeholders") if self._swapped else None
+        return prompt(__file__, "placeholders") if self.placeholder_kinds else None
 
     async def on_input(self, message: Message, user: str) -> Screened:
-        screened = await self._on_message(message, user, foreign_parts.get())
-        if typed := placeholders.named_in(message.text, self._swapped):
+        screened = await self.screen_message(message, user, foreign_parts.get())
+        if typed := placeholders.named_in(message.text, self.placeholder_kinds):
             notice = tell(
                 "typed", Passage("", "input", user, _language(message.text)), names=_first_few(typed)
             )
             return replace(screened, notices=[*screened.notices, notice])
         return screened
 
-    async def _on_message(self, message: Message, user: str, foreign: Collection[int] = ()) -> Screened:
+    async def screen_message(self, message: Message, user: str, foreign: Collection[int] = ()) -> Screened:
+        """Screens a message as input. `foreign` holds the places of the parts that a stranger wrote."""
         passage = Passage("", "input", user, _language(message.text))
         verdicts: list[GuardVerdict] = []
         parts: list[Part] = []
@@ -114,7 +115,7 @@ class Guards(Guarding):
         labels = [FLAGGED] if any(verdict.untrusted for verdict in verdicts) else []
         return Screened(Message(message.role, tuple(parts)), notices, labels)
 
-    async def _on_words(
+    async def screen_values(
         self, words: dict[str, Any], user: str, choice: str | None = None
     ) -> tuple[dict[str, Any], list[Notice]]:
         """Each string and number in what a person has given, by name. Raises `Blocked`."""
@@ -128,7 +129,7 @@ class Guards(Guarding):
         }
         return screened, _notices(verdicts)
 
-    async def _on_added(
+    async def screen_addition(
         self, ctx: RunContext, added: Any, reason: str, *, is_trusted: bool
     ) -> tuple[Any, bool]:
         """Text or data for the model, such as a memory, screened as a result, and whether it is flagged.
@@ -145,12 +146,14 @@ class Guards(Guarding):
             each.untrusted for each in verdicts
         )
 
-    async def _masked(self, text: str, user: str) -> str:
+    async def mask_text(self, text: str, user: str) -> str:
+        """Masks the values in words of the harness that may quote them, such as why an edit was refused."""
         guards = [guard.masking() for guard in self.guards if isinstance(guard, DataGuard)]
         verdicts = await self._verdicts(guards, Passage(mend(text), "result", user))
         return (verdicts[-1].text or verdicts[-1].notice) if verdicts else text
 
-    async def _hidden(self, data: dict[str, Any]) -> dict[str, Any]:
+    async def mask_record(self, data: dict[str, Any]) -> dict[str, Any]:
+        """Masks what a step records, with marks and no placeholders, since no model is shown it."""
         guards = [guard for guard in self.guards if isinstance(guard, DataGuard)]
 
         async def value(text: str, before: str) -> str:
@@ -161,12 +164,13 @@ class Guards(Guarding):
 
         return {name: await replies.map_values(each, f"{name}: ", value) for name, each in data.items()}
 
-    def _description(self) -> list[dict[str, Any]]:
+    def describe(self) -> list[dict[str, Any]]:
+        """Returns the input guards as plain data, from which another process can build them again."""
         return description.described(self._on["input"])
 
     async def before_run(self, ctx: RunContext) -> None:
         # Noted now, so that they can still be restored once this message has been summarised away.
-        placeholders.issue(ctx, self._stand_ins(ctx.input.text))
+        placeholders.issue(ctx, self.stand_ins_in(ctx.input.text))
         if self._look_back and ctx.thread and not ctx.turn:
             await self._check_earlier(ctx)
 
@@ -209,41 +213,41 @@ class Guards(Guarding):
         _record(ctx, verdicts)
         return replace(reply, message=message)
 
-    def _verdict(self, ctx: GuardedContext, action: Action) -> Verdict | None:
+    def call_verdict(self, ctx: GuardedContext, action: Action) -> Verdict | None:
         """A call that acts must not take a placeholder or a mark for the value that it stands for."""
         tool = action.tool
         if tool is None or tool.effect == "read" or _is_for_a_model(tool):
             return None
         names = self._withheld(ctx, tool, action.arguments)
         marks = self._marks_in(dump(action.arguments).decode())
-        known = set(placeholders.issued(ctx, self._swapped)) if names or marks else set()
+        known = set(placeholders.issued(ctx, self.placeholder_kinds)) if names or marks else set()
         if marks := [mark for mark in marks if mark in known]:
             return Verdict("deny", prompt(__file__, "copied a mark", marks=_first_few(marks)))
         if names := [name for name in names if name in known]:
             return Verdict("ask", f"it would be given the real value of {_first_few(names)}")
         return None
 
-    def _restored_in(self, tool: Tool[..., Any]) -> set[str]:
+    def kinds_restored_in(self, tool: Tool[..., Any]) -> set[str]:
         """The kinds that a tool gets with no approval. Even a read may pass its arguments to another company."""
         return {kind for guard in self._swappers if tool.name in guard.restore_in for kind in guard.kinds}
 
     def _withheld(self, ctx: GuardedContext, tool: Tool[..., Any], arguments: dict[str, Any]) -> list[str]:
         """The placeholders in a call that no guard restores without an approval."""
-        restored = (cast(Guards, each)._restored_in(tool) for each in ctx.guards)
-        return placeholders.named_in(arguments, self._swapped.difference(*restored))
+        restored = (cast(Guards, each).kinds_restored_in(tool) for each in ctx.guards)
+        return placeholders.named_in(arguments, self.placeholder_kinds.difference(*restored))
 
-    def _stand_ins(self, value: Any) -> list[str]:
+    def stand_ins_in(self, value: Any) -> list[str]:
         """The placeholders and marks in a text, or in data, that these guards could have put there."""
         text = value if isinstance(value, str) else dump(value).decode()
-        return [*placeholders.named_in(text, self._swapped), *self._marks_in(text)]
+        return [*placeholders.named_in(text, self.placeholder_kinds), *self._marks_in(text)]
 
     def _marks_in(self, text: str) -> list[str]:
-        return [mark for mark in self._marks if mark in text]
+        return [mark for mark in self.redaction_marks if mark in text]
 
     async def restore(self, ctx: RunContext, call: ToolCall) -> ToolCall | None:
         is_approved = ctx.is_approved(call)
         tool = cast(GuardedContext, ctx).tool_of(call)
-        kinds = self._swapped if is_approved else self._restored_in(tool) if tool else set()
+        kinds = self.placeholder_kinds if is_approved else self.kinds_restored_in(tool) if tool else set()
         typed = await cast(GuardedContext, ctx).edits(call) if is_approved else {}
         if cast(GuardedContext, ctx).guards[0] is self:
             stand_ins.forget()
@@ -261,11 +265,11 @@ class Guards(Guarding):
 
     async def after_tool(self, ctx: RunContext, call: ToolCall, result: ToolResult) -> ToolResult:
         passage, text = _passage(ctx, "result", call.name), mend(result.text)
-        if self._swapped:
+        if self.placeholder_kinds:
             if planted := await self._planted(cast(GuardedContext, ctx), call, text):
                 text = placeholders.quoted(text, planted)
                 ctx.notice(tell("planted", passage, names=_first_few(planted)))
-            text = await placeholders.without_echoes(ctx, call, text, self._swapped)
+            text = await placeholders.without_echoes(ctx, call, text, self.placeholder_kinds)
             self._tell_of_withheld(cast(GuardedContext, ctx), call, passage)
         if marks := self._marks_in(text):  # which a sub-agent's guards may have put there
             placeholders.issue(ctx, sorted(await cast(GuardedContext, ctx).issued_below(marks)))
@@ -291,16 +295,16 @@ class Guards(Guarding):
         if module.startswith((*_KEEP_PLACEHOLDERS, "kajitori.patterns.")) and ".knowledge" not in module:
             return  # what these read holds placeholders too
         names = self._withheld(ctx, tool, call.arguments)
-        known = set(placeholders.issued(ctx, self._swapped)) if names else set()
+        known = set(placeholders.issued(ctx, self.placeholder_kinds)) if names else set()
         if listing := _first_few([name for name in names if name in known]):
             ctx.notice(tell("withheld", passage, names=listing))
             ctx.add(prompt(__file__, "withheld", tool=call.name, names=listing), reason="guard")
 
     async def _planted(self, ctx: GuardedContext, call: ToolCall, text: str) -> list[str]:
         """The placeholders in a result that neither its call nor a sub-agent's guards have put there."""
-        kinds = set(self._swapped)
+        kinds = set(self.placeholder_kinds)
         for earlier in takewhile(lambda each: each is not self, ctx.guards):
-            kinds -= cast(Guards, earlier)._swapped  # it has quoted those, and the rest are its own
+            kinds -= cast(Guards, earlier).placeholder_kinds  # it has quoted those, and the rest are its own
         own = set(placeholders.named_in(call.arguments, kinds))
         if not (names := [name for name in placeholders.named_in(text, kinds) if name not in own]):
             return []
