@@ -21,7 +21,7 @@ from numpy.typing import NDArray
 
 from benchmarks.command import Figures
 from benchmarks.memory_data import jsquad, locomo
-from kajitori.core import places
+from kajitori.core import paths
 from kajitori.core.labels import Label
 from kajitori.core.model import Listener
 from kajitori.journal.journal import current_journal
@@ -85,7 +85,7 @@ async def measure(data: Path, size: int) -> Figures:
     await archive.search(_USER, asked["japanese"][0])
     figures["held_mb"], figures["peak_mb"] = (size / 1e6 for size in tracemalloc.get_traced_memory())
     tracemalloc.stop()
-    figures["disk_mb"] = (places.home() / "journal.db").stat().st_size / 1e6
+    figures["disk_mb"] = (paths.home() / "journal.db").stat().st_size / 1e6
     return {f"search_{size}_{name}": value for name, value in figures.items()}
 
 

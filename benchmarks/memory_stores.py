@@ -18,7 +18,7 @@ from benchmarks.command import Figures, parser, report
 from benchmarks.fleet.cluster import fetch_servers
 from benchmarks.memory_data import Remembering, jsquad, locomo
 from benchmarks.memory_scale import RandomVectors, _messages
-from kajitori.core import places
+from kajitori.core import paths
 from kajitori.core.errors import KajitoriError
 from kajitori.fleet.local import Postgres
 from kajitori.journal.journal import current_journal
@@ -98,7 +98,7 @@ async def build(data: Path, url: str, sizes: list[int]) -> None:
     for size in sizes:
         await archive.add(str(size), _messages(english, japanese, size, random.Random(size)))
     await archive.library.embed_pending()
-    file = places.home() / "journal.db"
+    file = paths.home() / "journal.db"
     with using(url), contextlib.closing(sqlite3.connect(file, check_same_thread=False)) as source:
         await current_journal().database.submit(lambda target: copy_index(source, target), "write")
         await current_journal().database.submit(lambda db: db.execute("VACUUM ANALYZE").rowcount)

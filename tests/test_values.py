@@ -43,7 +43,7 @@ from pydantic import (
 from typing_extensions import TypedDict
 
 from kajitori import NotStorable
-from kajitori.core.annotations import validated
+from kajitori.core.roundtrip import validated
 from kajitori.core.typed import Codec, shown
 
 T = TypeVar("T")

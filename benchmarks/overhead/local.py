@@ -17,7 +17,7 @@ from benchmarks.command import Figures
 from benchmarks.overhead.arena import Arena, Invalid
 from benchmarks.overhead.samples import Sizes, interleaved, ratio, spread
 from kajitori import Agent, Budget, ModelSettings, runs, tool
-from kajitori.core import places
+from kajitori.core import paths
 from kajitori.models.local import runtime, weights
 
 HUNT = "Find the coin. Open box 1 first."
@@ -36,7 +36,7 @@ def measure(arena: Arena, sizes: Sizes, repeats: int) -> Figures:
         return {"local_skipped": "xllamacpp is not installed"}
     if not weights.DEFAULT.path.exists():
         return {"local_skipped": "the model is not downloaded: run `python -m kajitori.models.local`"}
-    variables = arena.variables(arena.new_home()) | {"KAJITORI_CACHE": str(places.cache())}
+    variables = arena.variables(arena.new_home()) | {"KAJITORI_CACHE": str(paths.cache())}
     with mock.patch.dict(os.environ, variables, clear=True):
         try:
             return asyncio.run(_measure(sizes.local_tokens, repeats))

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from kajitori.core import places
+from kajitori.core import paths
 
 HERE = Path(__file__).resolve().parent
 ROOT = HERE.parents[1]
@@ -55,7 +55,7 @@ def prepare(name: str) -> Peer:
 
 
 def cache() -> Path:
-    return places.cache() / "overhead"
+    return paths.cache() / "overhead"
 
 
 def _python_peer(name: str) -> Peer:

@@ -48,7 +48,7 @@ if TYPE_CHECKING:
     from kajitori.core.labels import Label
     from kajitori.core.messages import Image, Message, Reasoning, Text, ToolCall, ToolResult
     from kajitori.core.model import Listener, Model, ModelSettings, Profile, Reply, Request, ToolSpec
-    from kajitori.core.places import home
+    from kajitori.core.paths import home
     from kajitori.core.tools import Labelled, Reach, Tool, ToolContext
     from kajitori.core.usage import Budget, Usage
     from kajitori.durable.steps import now, random, step, step_deadline, step_key, uuid
@@ -104,7 +104,7 @@ _HOMES = {
     "core.labels": "Label",
     "core.messages": "Image Message Reasoning Text ToolCall ToolResult",
     "core.model": "Listener Model ModelSettings Profile Reply Request ToolSpec",
-    "core.places": "home",
+    "core.paths": "home",
     "core.tools": "Labelled Reach Tool ToolContext",
     "core.usage": "Budget Usage",
     "durable.steps": "now random step step_deadline step_key uuid",

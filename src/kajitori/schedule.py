@@ -16,10 +16,10 @@ from cronsim import CronSim, CronSimError
 from filelock import FileLock, Timeout
 from pydantic import AwareDatetime, BaseModel, ValidationError
 
-from kajitori.core import places
+from kajitori.core import paths
+from kajitori.core.config_values import time_zone
 from kajitori.core.errors import KajitoriError, UsageError
 from kajitori.core.saving import save
-from kajitori.core.zones import time_zone
 
 MAX_LINES = 100
 MAX_LINE_CHARACTERS = 1_000
@@ -147,7 +147,7 @@ class _Bookmark:
     @contextmanager
     def held(cls, name: str) -> Iterator[_Bookmark]:
         digest = hashlib.sha256(name.encode(errors="replace")).hexdigest()[:24]
-        path = places.home() / "schedules" / f"{digest}.json"
+        path = paths.home() / "schedules" / f"{digest}.json"
         try:
             path.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
             with FileLock(path.with_suffix(".lock"), blocking=False):

@@ -6,14 +6,12 @@ import os
 import warnings
 from typing import TYPE_CHECKING, TypeVar
 
+from kajitori.core.config_values import expand, time_zone
 from kajitori.core.errors import UsageError
-from kajitori.core.language import Language, language_of
 from kajitori.core.own_files import opener
 from kajitori.core.prompts import prompt
 from kajitori.core.saving import save
-from kajitori.core.text import decode, estimate_tokens, fitting, mend, shorten
-from kajitori.core.variables import expand
-from kajitori.core.zones import time_zone
+from kajitori.core.text import Language, decode, estimate_tokens, fitting, language_of, mend, shorten
 
 if TYPE_CHECKING:
     from pydantic import BaseModel

@@ -18,7 +18,7 @@ from pydantic import BaseModel, Field, ValidationError, field_validator
 from pydantic_core import PydanticCustomError
 
 from kajitori import Decision, ModelError, NotStorable, RunFailed, ask_person, step, workflow
-from kajitori.core.causes import fate_of, is_network_error
+from kajitori.core.error_kinds import fate_of, is_network_error
 from kajitori.core.text import dump
 from kajitori.core.usage import Usage
 from kajitori.durable.failures import rebuild_failure, record_failure, same_type

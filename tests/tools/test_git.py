@@ -5,7 +5,7 @@ import time
 import pytest
 
 from kajitori import Agent, runs, tool
-from kajitori.core.causes import fate_of
+from kajitori.core.error_kinds import fate_of
 from kajitori.core.errors import ToolError, UsageError
 from kajitori.core.events import Decision
 from kajitori.sandbox.scope import WriteScope

@@ -16,13 +16,13 @@ from kajitori.context.engine import ContextEngine
 from kajitori.context.guidance.structured import Prompt
 from kajitori.control.exposure import held_by, warn_of_exposure
 from kajitori.control.gate import Gate, Governing
-from kajitori.core.annotations import validated
 from kajitori.core.capability import Capability, RunContext, Screened, foreign_parts
 from kajitori.core.errors import UsageError
 from kajitori.core.events import Event
 from kajitori.core.messages import Message
 from kajitori.core.model import Model, ModelSettings
 from kajitori.core.prompts import prompt
+from kajitori.core.roundtrip import validated
 from kajitori.core.text import shorten
 from kajitori.core.tools import Tool
 from kajitori.core.typed import Codec

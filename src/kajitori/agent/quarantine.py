@@ -13,7 +13,7 @@ from pydantic import PydanticUserError, TypeAdapter
 
 from kajitori.agent.agent import Agent
 from kajitori.core import threads
-from kajitori.core.causes import is_timeout
+from kajitori.core.error_kinds import is_timeout
 from kajitori.core.error_reports import log_error
 from kajitori.core.errors import JournalError, ToolError, UsageError
 from kajitori.core.labels import Label

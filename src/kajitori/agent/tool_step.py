@@ -16,7 +16,7 @@ from kajitori.agent.repeats import is_part_of_a_try, is_repeat
 from kajitori.context.parts import READ_RESULT, holds_a_stub
 from kajitori.control.action import NOWHERE, Action
 from kajitori.control.provenance import was_seen
-from kajitori.core.causes import Fate, fate_of, is_network_error
+from kajitori.core.error_kinds import Fate, fate_of, is_network_error
 from kajitori.core.error_reports import log_error
 from kajitori.core.errors import JournalError, ToolError
 from kajitori.core.events import Decision, Event, PastEffect, Pause, listed

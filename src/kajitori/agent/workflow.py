@@ -59,8 +59,8 @@ class Workflow(Runnable[T]):
         super().__init__(name or function.__name__)
         self.__doc__ = function.__doc__
         self.function = function
-        self.budget = Budget(steps=DEFAULT_STEPS).changed(budget._named if budget else {})
-        self._names_steps = budget is not None and "steps" in budget._named
+        self.budget = Budget(steps=DEFAULT_STEPS).changed(budget.named_limits() if budget else {})
+        self._names_steps = budget is not None and "steps" in budget.named_limits()
         self.use = tuple(use)
         has_gate = any(isinstance(capability, Gate) for capability in use)
         self._gate = only(Gate, use) if has_gate else None  # with none, its agents answer to their own

@@ -10,7 +10,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from kajitori.cli.terminal import say, show, show_json, show_table
-from kajitori.core import places
+from kajitori.core import paths
 from kajitori.core.errors import UsageError
 from kajitori.journal.journal import current_journal
 
@@ -25,7 +25,7 @@ def copy(arguments: Namespace) -> int:
     from kajitori.journal.postgres.copying import copy_store
     from kajitori.search.copying import copy_index
 
-    copied = copy_store(Path(arguments.source or places.home()).expanduser().absolute(), url, copy_index)
+    copied = copy_store(Path(arguments.source or paths.home()).expanduser().absolute(), url, copy_index)
     if arguments.json:
         show_json(copied._asdict())
     else:
@@ -53,7 +53,7 @@ def backup(arguments: Namespace) -> int:
     else:
         from kajitori.journal.backup import archive
 
-        archive(places.home(), path)
+        archive(paths.home(), path)
         kind, restore = "tar", "tar -xf FILE -C EMPTY_FOLDER, and set KAJITORI_HOME to that folder"
     size = path.stat().st_size
     if arguments.json:

@@ -13,7 +13,7 @@ from typing import Literal, NamedTuple
 
 from kajitori import __version__
 from kajitori.cli.terminal import show_json, show_table
-from kajitori.core import places
+from kajitori.core import paths
 from kajitori.core.errors import KajitoriError
 from kajitori.journal.journal import current_journal
 from kajitori.models import local, resolve
@@ -148,9 +148,7 @@ def _local(name: str) -> Iterator[Check]:
     elif status.prepared:
         yield Check("model", "ok", f"{name}, {status.model}, at {status.path}")
     else:
-        free = shutil.disk_usage(
-            next(p for p in (places.cache(), *places.cache().parents) if p.exists())
-        ).free
+        free = shutil.disk_usage(next(p for p in (paths.cache(), *paths.cache().parents) if p.exists())).free
         detail = f"{name} downloads {status.download_bytes / 1e9:.1f} GB on first use; {free / 1e9:.0f} GB are free"
         yield Check("model", "note" if free > status.download_bytes else "problem", detail)
 

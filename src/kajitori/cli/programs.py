@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from kajitori.agent.agent import Agent
 from kajitori.cli.dotenv import read_dotenv
 from kajitori.cli.terminal import say
-from kajitori.core import places
+from kajitori.core import paths
 from kajitori.core.errors import UsageError
 from kajitori.core.prompts import prompt
 from kajitori.journal.journal import current_journal
@@ -197,9 +197,9 @@ def _remembering(program: Runnable[Any], memory: bool, knowledge: str | None, pu
 
 
 def _enter(folder: str) -> None:
-    os.environ["KAJITORI_HOME"] = str(places.home())
+    os.environ["KAJITORI_HOME"] = str(paths.home())
     if os.environ.get("KAJITORI_CACHE"):
-        os.environ["KAJITORI_CACHE"] = str(places.cache())
+        os.environ["KAJITORI_CACHE"] = str(paths.cache())
     try:
         os.chdir(folder)
     except OSError:

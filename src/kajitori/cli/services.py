@@ -13,7 +13,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from kajitori.cli.terminal import say, show, show_json
-from kajitori.core import places
+from kajitori.core import paths
 from kajitori.core.errors import UsageError
 from kajitori.fleet.local import Postgres, Temporal
 from kajitori.fleet.local_process import PortBusy
@@ -24,7 +24,7 @@ _STOP_SIGNALS = ("SIGINT", "SIGTERM", "SIGHUP")
 
 
 def services(arguments: Namespace) -> int:
-    folder = places.home() / "services"
+    folder = paths.home() / "services"
     postgres, temporal = Postgres(folder, arguments.postgres_port), Temporal(folder, arguments.temporal_port)
     if postgres.port == temporal.port:
         raise UsageError("--postgres-port and --temporal-port must differ.")
@@ -52,7 +52,7 @@ def services(arguments: Namespace) -> int:
 def _alone_in(folder: Path) -> Iterator[None]:
     lock = FileLock(folder / "lock", blocking=False)
     try:
-        places.home().mkdir(mode=0o700, parents=True, exist_ok=True)
+        paths.home().mkdir(mode=0o700, parents=True, exist_ok=True)
         folder.mkdir(mode=0o700, exist_ok=True)
         lock.acquire()
     except Timeout:

@@ -16,9 +16,17 @@ from kajitori.context.gauge import Gauge
 from kajitori.context.parts import READ_RESULT, Part, as_text, excerpt
 from kajitori.core.events import Event
 from kajitori.core.labels import kind_of
-from kajitori.core.messages import Image, Message, Reasoning, Text, ToolCall, ToolResult, result_from_data
+from kajitori.core.messages import (
+    Image,
+    Message,
+    Prefix,
+    Reasoning,
+    Text,
+    ToolCall,
+    ToolResult,
+    result_from_data,
+)
 from kajitori.core.model import Cache, Epoch, ModelSettings, Request, ToolSpec
-from kajitori.core.prefix import Prefix
 from kajitori.core.prompts import prompt
 from kajitori.core.secrets import mask_data
 from kajitori.core.text import dump, estimate_tokens

@@ -8,7 +8,7 @@ import traceback
 
 from pydantic_core import ValidationError
 
-from kajitori.core.error_shapes import message_of
+from kajitori.core.error_kinds import message_of
 from kajitori.core.errors import ToolError
 from kajitori.core.secrets import mask
 from kajitori.core.text import mend, shorten

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from kajitori.core.events import PastEffect, listed
-from kajitori.core.usage import Usage
+
+if TYPE_CHECKING:
+    from kajitori.core.usage import Usage
 
 ModelFault = Literal["transient", "too_long", "cut", "auth", "invalid"]
 

@@ -13,7 +13,7 @@ import re
 from functools import cached_property
 from pathlib import Path
 
-from kajitori.core import places
+from kajitori.core import paths
 
 CAUSE = "is one of kajitori's own files"
 JOURNAL_FILES = (
@@ -45,7 +45,7 @@ class OwnFiles:
     """
 
     def __init__(self) -> None:
-        self.home = Path(os.path.realpath(places.home()))
+        self.home = Path(os.path.realpath(paths.home()))
         self._homes = {self.home, *open_homes.copy()}
         starts = "|".join(sorted(re.escape(home.as_posix().rstrip("/")) for home in self._homes))
         self._paths = re.compile(f"({starts})/({_NAMES})(/|$)", re.IGNORECASE)
@@ -83,11 +83,11 @@ class OwnFiles:
     @cached_property
     def _inodes(self) -> dict[tuple[int, int], str]:
         """Of the files that are locked or hold a key."""
-        paths = [f"{home}/{name}" for home in self._homes for name in JOURNAL_FILES]
+        files = [f"{home}/{name}" for home in self._homes for name in JOURNAL_FILES]
         with contextlib.suppress(OSError):
-            paths += filter(self.names, [f"{self.home}/slack/{n}" for n in os.listdir(f"{self.home}/slack")])
+            files += filter(self.names, [f"{self.home}/slack/{n}" for n in os.listdir(f"{self.home}/slack")])
         found = {}
-        for path in paths:
+        for path in files:
             with contextlib.suppress(OSError):
                 status = os.stat(path)
                 found[status.st_dev, status.st_ino] = path

@@ -29,8 +29,7 @@ from pydantic import BaseModel, Secret, SecretBytes, SecretStr
 from pydantic.fields import FieldInfo
 from pydantic_core import PydanticUndefined
 
-from kajitori.core.annotations import MissingSubclass, Unfit
-from kajitori.core.equality import attributes, same
+from kajitori.core.roundtrip import MissingSubclass, Unfit, attributes, same
 from kajitori.core.text import mend, shorten
 
 _SECRET_NAME = re.compile("api_?key|token(?!s)|secret|passw|credential|authoriz", re.IGNORECASE)

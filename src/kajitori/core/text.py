@@ -1,12 +1,13 @@
-"""Bytes to text, text to JSON, and text to a token estimate, for English and Japanese alike."""
+"""This module decodes, shortens and measures text, for English and Japanese alike."""
 
 from __future__ import annotations
 
 import codecs
 import itertools
 import json
+import re
 import string
-from typing import Any
+from typing import Any, Literal
 
 from pydantic_core import PydanticSerializationError, to_json
 
@@ -84,3 +85,16 @@ def shorten(text: str, limit: int) -> str:
 def first_difference(one: str, other: str) -> int:
     """How many characters the two have in common at their start."""
     return sum(1 for _ in itertools.takewhile(bool, map(str.__eq__, one, other)))
+
+
+Language = Literal["en", "ja"]
+
+_KANA = re.compile("[ぁ-ゖァ-ヺｦ-ﾝ]")
+_KANJI = re.compile("[一-鿿]")
+_LATIN_WORD = re.compile("[A-Za-z][!-~]*")  # a URL, an address or a key is one word, however long
+
+
+def language_of(text: str) -> Language:
+    """The language of the prose: Japanese is full of English terms, and English may quote a Japanese name."""
+    letters = 3 * len(_KANA.findall(text)) + len(_KANJI.findall(text))
+    return "ja" if letters and letters >= 2 * len(_LATIN_WORD.findall(text)) else "en"

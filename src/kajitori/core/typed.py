@@ -13,9 +13,8 @@ from typing import TYPE_CHECKING, Any, Literal
 from pydantic import BaseModel, ConfigDict, PydanticUserError, TypeAdapter, ValidationError
 from pydantic_core import from_json
 
-from kajitori.core.annotations import MissingSubclass, Shape, Unfit, validated
-from kajitori.core.equality import attributes, same
 from kajitori.core.errors import NotStorable, UsageError
+from kajitori.core.roundtrip import MissingSubclass, Shape, Unfit, attributes, same, validated
 from kajitori.core.text import dump, mend, shorten
 
 if TYPE_CHECKING:

@@ -7,6 +7,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any
 
+from kajitori.core.errors import UsageError
+
 
 @dataclass(frozen=True, slots=True)
 class Usage:
@@ -93,8 +95,6 @@ class Budget:
         usd: float | None = _UNSAID,
         seconds: float | None = _UNSAID,
     ) -> None:
-        from kajitori.core.errors import UsageError  # errors imports this module
-
         given = zip(LIMITS, (steps, tool_calls, tokens, usd, seconds), strict=True)
         named = {limit: value for limit, value in given if value is not _UNSAID}
         for limit, value in named.items():
@@ -105,6 +105,10 @@ class Budget:
 
     def to_data(self) -> dict[str, Any]:
         return {limit: getattr(self, limit) for limit in LIMITS}
+
+    def named_limits(self) -> dict[str, float | None]:
+        """Returns only the limits that were passed to the constructor, without the defaults."""
+        return dict(self._named)
 
     def changed(self, limits: Mapping[str, Any]) -> Budget:
         return Budget(**{**self.to_data(), **limits})

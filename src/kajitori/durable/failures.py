@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from kajitori.core.causes import RECORDED_FATE, fate_of
+from kajitori.core.error_kinds import RECORDED_FATE, fate_of
 from kajitori.core.errors import StepFailed
 
 

@@ -14,7 +14,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from kajitori.core import threads
-from kajitori.core.causes import Fate, fate_of
+from kajitori.core.error_kinds import Fate, fate_of
 from kajitori.core.error_reports import log_error
 from kajitori.core.errors import JournalError, NotStorable, StepFailed, ToolError
 from kajitori.core.events import Decision, Event

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from kajitori.core.causes import fate_of
+from kajitori.core.error_kinds import fate_of
 from kajitori.core.events import Decision, Event
 from kajitori.core.text import shorten
 from kajitori.durable.failures import rebuild_failure

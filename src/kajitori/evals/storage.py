@@ -15,7 +15,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from kajitori.core import places, saving
+from kajitori.core import paths, saving
 from kajitori.core.errors import KajitoriError, RunNotFound, UsageError
 from kajitori.core.text import dump
 from kajitori.core.threads import in_thread
@@ -30,7 +30,7 @@ _FIGURES = ("variant", "case", "repeat", "run_id", "status", "usd", "seconds", "
 
 
 def folder() -> Path:
-    return places.home() / "evals"
+    return paths.home() / "evals"
 
 
 def new_id() -> str:
@@ -69,11 +69,11 @@ async def keep(name: str, trials: Sequence[Trial], *, judge: Judge | None = None
 
 def find(id: str) -> Result:
     """Without its words."""
-    paths = sorted(folder().glob(f"{id}*.json")) if _ID.fullmatch(id) else []
-    if len(paths) != 1:
-        problem = "Several evals start" if paths else "No eval starts"
+    files = sorted(folder().glob(f"{id}*.json")) if _ID.fullmatch(id) else []
+    if len(files) != 1:
+        problem = "Several evals start" if files else "No eval starts"
         raise UsageError(f"{problem} with {id!r:.40}. To see them: kajitori eval --list")
-    return _read(paths[0])[0]
+    return _read(files[0])[0]
 
 
 def stored() -> list[tuple[Result, str]]:

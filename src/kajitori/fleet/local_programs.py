@@ -12,7 +12,7 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
-from kajitori.core import places
+from kajitori.core import paths
 from kajitori.core.errors import KajitoriError, UsageError
 
 # A data folder belongs to one major version of PostgreSQL, so that one is pinned.
@@ -110,7 +110,7 @@ def fetch(say: Callable[[str], None]) -> Path:
 
 
 def _prefix() -> Path:
-    cache = places.cache()
+    cache = paths.cache()
     return (_SYSTEM_CACHE if _is_out_of_reach(cache) else cache) / "services"
 
 

@@ -14,7 +14,7 @@ from typing import Any
 
 from pydantic_core import from_json
 
-from kajitori.core import places
+from kajitori.core import paths
 from kajitori.core.errors import JournalError, RunBusy, RunNotFound, UsageError
 from kajitori.core.events import FINAL, Event, EventKind
 from kajitori.core.secrets import mask_data
@@ -42,7 +42,7 @@ def current_journal() -> Journal:
 
 def _database_at(location: str | os.PathLike[str] | None) -> Database:
     if location is None:
-        location = os.environ.get("KAJITORI_DB", "").strip() or places.home()
+        location = os.environ.get("KAJITORI_DB", "").strip() or paths.home()
         is_url = isinstance(location, str)
     else:
         is_url = isinstance(location, str) and "://" in location

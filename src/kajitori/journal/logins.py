@@ -7,7 +7,7 @@ import time
 from hashlib import blake2b
 from pathlib import Path
 
-from kajitori.core import places, users
+from kajitori.core import paths, users
 from kajitori.core.errors import JournalError
 from kajitori.core.users import DEFAULT_USER
 from kajitori.journal.database import Connection, Database
@@ -76,12 +76,12 @@ class Logins:
 
 def has_journal() -> bool:
     """For a reader that must not make one, since the home folder may be read-only."""
-    return bool(os.environ.get("KAJITORI_DB", "").strip()) or os.path.exists(places.home() / "journal.db")
+    return bool(os.environ.get("KAJITORI_DB", "").strip()) or os.path.exists(paths.home() / "journal.db")
 
 
 def file_of(user: str) -> Path | None:
     """The SDK's file in the home folder, if there is one. The logins in it are the default user's."""
-    path = places.home() / "mcp-tokens" / "oauth.sqlite3"
+    path = paths.home() / "mcp-tokens" / "oauth.sqlite3"
     return path if user == DEFAULT_USER and os.path.isfile(path) else None
 
 

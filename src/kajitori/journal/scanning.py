@@ -8,7 +8,7 @@ import sqlite3
 from collections.abc import Iterator
 from pathlib import Path
 
-from kajitori.core import own_files, places
+from kajitori.core import own_files, paths
 from kajitori.core.errors import JournalError, UsageError
 from kajitori.core.events import Event
 from kajitori.journal import rows, schema, spending, transfer
@@ -23,7 +23,7 @@ def scan(given: str | os.PathLike[str] | None, deleted: bool = False) -> Iterato
     if given is None and (url := os.environ.get("KAJITORI_DB", "").strip()):
         yield from filter(None, _postgres(url, deleted))
         return
-    path = places.home() / "journal.db" if given is None else Path(given).expanduser().absolute()
+    path = paths.home() / "journal.db" if given is None else Path(given).expanduser().absolute()
     if path.is_dir():
         path /= "journal.db"
     if given is None and not path.exists():

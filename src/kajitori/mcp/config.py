@@ -17,7 +17,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 
 from kajitori.control.packet.meaning import label_of
 from kajitori.control.packet.spec import McpContext
-from kajitori.core import variables
+from kajitori.core import config_values
 from kajitori.core.errors import UsageError
 from kajitori.core.labels import Label
 from kajitori.core.tools import Effect
@@ -202,11 +202,11 @@ class Server:
     def expand(self, text: str, *, strict: bool = True) -> str:
         editors = {"workspaceFolder": str(self._started_in), "userHome": os.path.expanduser("~")}
         text = os.path.expanduser(text) if text.startswith("~/") else text
-        return variables.expand(text, f"The MCP server {self.name}" if strict else None, editors)
+        return config_values.expand(text, f"The MCP server {self.name}" if strict else None, editors)
 
     def variables(self) -> list[str]:
         """The names of those that the entry refers to."""
-        return variables.names_in(self.entry.model_dump_json())
+        return config_values.names_in(self.entry.model_dump_json())
 
 
 def servers_in(config: Any, where: str, folder: Path, only: Sequence[str] | None = None) -> list[Server]:

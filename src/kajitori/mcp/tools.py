@@ -6,7 +6,7 @@ import functools
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from kajitori.core.causes import doubtful
+from kajitori.core.error_kinds import doubtful
 from kajitori.core.errors import ToolError
 from kajitori.core.labels import Label
 from kajitori.core.model import ToolSpec

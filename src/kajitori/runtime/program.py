@@ -15,12 +15,12 @@ from typing import TYPE_CHECKING, Any, Generic, Self, TypedDict, TypeVar, Unpack
 
 from kajitori.agent import station, submission
 from kajitori.control.gate import Gate, OnAsk, Permissive
-from kajitori.core.annotations import validated
 from kajitori.core.capability import Capability
 from kajitori.core.errors import RunBusy, RunNotFound, UsageError
 from kajitori.core.events import FINAL, Event, EventKind
 from kajitori.core.labels import representatives
 from kajitori.core.model import Model, ModelSettings
+from kajitori.core.roundtrip import validated
 from kajitori.core.secrets import mask_data
 from kajitori.core.tools import Effect
 from kajitori.core.typed import Codec
@@ -463,7 +463,7 @@ def _overrides(options: ResumeOptions) -> dict[str, Any]:
     """The options that a later execution keeps. A model can be recorded only if it was given as a string."""
     overrides: dict[str, Any] = {}
     if budget := options.get("budget"):
-        overrides["budget"] = dict(budget._named)
+        overrides["budget"] = budget.named_limits()
     if settings := options.get("settings"):
         overrides["settings"] = settings.to_data()
     if (given := options.get("model")) is not None:

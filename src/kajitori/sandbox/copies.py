@@ -18,7 +18,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-from kajitori.core import places
+from kajitori.core import paths
 from kajitori.core.errors import KajitoriError
 from kajitori.core.own_files import OwnFiles
 from kajitori.sandbox import snapshot, tree
@@ -98,10 +98,10 @@ class Logged(NamedTuple):
 
 def state_folder(kind: str, name: bytes, *, create: bool = True) -> Path:
     """It holds copies of the user's files, so nobody else may enter."""
-    base = places.home() / "workspaces"
+    base = paths.home() / "workspaces"
     folder = base / kind / hashlib.sha256(name).hexdigest()[:32]
     if create:
-        places.home().mkdir(mode=0o700, parents=True, exist_ok=True)
+        paths.home().mkdir(mode=0o700, parents=True, exist_ok=True)
         base.mkdir(mode=0o700, exist_ok=True)
         folder.mkdir(parents=True, exist_ok=True)
     return folder

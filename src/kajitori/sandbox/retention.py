@@ -8,7 +8,7 @@ import shutil
 import time
 from pathlib import Path
 
-from kajitori.core import places
+from kajitori.core import paths
 from kajitori.core.errors import KajitoriError
 from kajitori.core.saving import save
 from kajitori.sandbox import copies, turns
@@ -51,7 +51,7 @@ def forget(key: str) -> None:
 
 def _expire() -> None:
     """Once a day at most. What `remember` has recorded stays until it is forgotten."""
-    base = places.home() / "workspaces"
+    base = paths.home() / "workspaces"
     if _age(mark := base / "folders" / "expired") < _DAY:
         return
     mark.touch()

@@ -10,7 +10,7 @@ import sqlite3
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
-from kajitori.core import places
+from kajitori.core import paths
 from kajitori.core.errors import JournalError
 from kajitori.journal.schema import INDEX_TABLES
 from kajitori.search.index import Index
@@ -33,7 +33,7 @@ _TABLES = """
 def file_of(root: Path, hidden: bool) -> Path:
     # One for each view of the folder, so that no hidden text is in an index that others search.
     view = os.fsencode(root) + bytes([0, hidden])
-    return places.cache() / "search" / f"{hashlib.sha256(view).hexdigest()[:32]}.sqlite"
+    return paths.cache() / "search" / f"{hashlib.sha256(view).hexdigest()[:32]}.sqlite"
 
 
 def created(file: Path) -> Path:
@@ -137,7 +137,7 @@ def _is_unchanged(path: str, was: str) -> bool:
 
 def _keep_only(is_kept: Callable[[sqlite3.Connection], bool]) -> None:
     """Any that cannot be read is deleted too, since the next search makes it again."""
-    for file in (places.cache() / "search").glob("*.sqlite"):
+    for file in (paths.cache() / "search").glob("*.sqlite"):
         with contextlib.suppress(sqlite3.Error, ValueError):
             address = f"{file.absolute().as_uri()}?mode=rw"
             with contextlib.closing(sqlite3.connect(address, 5, uri=True, isolation_level=None)) as db:

@@ -45,7 +45,7 @@ class Catalog:
         self.signatures = {
             name: _signature(each) for name, each in self.served.items() if isinstance(each, Workflow)
         }
-        self._model, self._most, self._deps = model, max_budget._named if max_budget else {}, deps
+        self._model, self._most, self._deps = model, max_budget.named_limits() if max_budget else {}, deps
         self.replaces_models = bool(model)
         self._others = {to_models(name)[0].name: name for name in models}
         for each in self.served.values():  # so that a misspelt model fails now, and not at the first run

@@ -10,7 +10,7 @@ import sys
 import pytest
 
 from kajitori import Decision, RunFailed, runs
-from kajitori.core.causes import fate_of
+from kajitori.core.error_kinds import fate_of
 from kajitori.mcp import Mcp, McpError
 from kajitori.testing import call
 from tests.helpers import results, until, until_sync

@@ -8,7 +8,7 @@ import os
 from collections.abc import AsyncIterator
 from typing import Any
 
-from kajitori.core.causes import fate_of
+from kajitori.core.error_kinds import fate_of
 from kajitori.core.errors import KajitoriError, UsageError
 from kajitori.network import http
 

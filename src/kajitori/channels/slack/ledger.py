@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from kajitori.apps.language import Language
-from kajitori.core import places
+from kajitori.core import paths
 from kajitori.core.errors import JournalError
 from kajitori.journal.journal import current_journal
 from kajitori.journal.postgres.slack_tables import migrate_file
@@ -70,7 +70,7 @@ class Ledger:
 
     def __init__(self, app: str) -> None:
         self._app, self._database = app, current_journal().database
-        self._file = None if self._database.is_postgres else _opened(places.home() / "slack" / f"{app}.db")
+        self._file = None if self._database.is_postgres else _opened(paths.home() / "slack" / f"{app}.db")
 
     def close(self) -> None:
         if self._file:

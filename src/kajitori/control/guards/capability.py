@@ -38,11 +38,10 @@ from kajitori.core.capability import (
     foreign_parts,
 )
 from kajitori.core.errors import Blocked, ToolError, UsageError
-from kajitori.core.language import Language, language_of
 from kajitori.core.messages import Message, Part, Text, ToolCall, ToolResult
 from kajitori.core.model import Reply
 from kajitori.core.prompts import prompt
-from kajitori.core.text import dump, mend
+from kajitori.core.text import Language, dump, language_of, mend
 from kajitori.core.tools import Tool
 from kajitori.durable import stand_ins
 from kajitori.journal.vault import Vault

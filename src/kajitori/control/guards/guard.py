@@ -10,8 +10,7 @@ from typing import Literal, TypeVar, get_args
 from kajitori.control.guards.wording import tell
 from kajitori.core import threads
 from kajitori.core.errors import Blocked, JournalError, ModelError, UsageError
-from kajitori.core.language import Language
-from kajitori.core.text import mend, shorten
+from kajitori.core.text import Language, mend, shorten
 from kajitori.core.usage import Usage
 
 T = TypeVar("T")

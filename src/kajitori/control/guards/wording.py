@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
-from kajitori.core.language import Language
+from kajitori.core.text import Language
 
 if TYPE_CHECKING:
     from kajitori.control.guards.guard import Passage

@@ -18,7 +18,7 @@ from zoneinfo import ZoneInfo
 from pydantic import BaseModel, ValidationError
 from pydantic_core import PydanticCustomError
 
-from kajitori.core.error_shapes import message_of
+from kajitori.core.error_kinds import message_of
 from kajitori.core.masking import MASK
 from kajitori.durable.snapshot.classes import imitation, loaded, name_of, slots_of
 from kajitori.durable.snapshot.encoder import Node, is_record

@@ -17,8 +17,7 @@ from uuid import UUID
 
 from pydantic import BaseModel, ValidationError
 
-from kajitori.core.causes import RECORDED_FATE
-from kajitori.core.error_shapes import attribute, message_of
+from kajitori.core.error_kinds import RECORDED_FATE, attribute, message_of
 from kajitori.core.masking import holds_secrets, mask_text, mask_url
 from kajitori.core.text import mend
 from kajitori.durable.snapshot.classes import name_of, slots_of

@@ -7,7 +7,7 @@ import threading
 from concurrent.futures import Future
 from typing import Any
 
-from kajitori.core.error_shapes import attribute
+from kajitori.core.error_kinds import attribute
 from kajitori.durable.snapshot.classes import name_of
 from kajitori.durable.snapshot.stand_ins import Constant, Lost, Remains, StandIn
 

@@ -20,7 +20,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from kajitori.core import places
+from kajitori.core import paths
 from kajitori.core.errors import ModelError
 from kajitori.core.text import dump, shorten
 from kajitori.core.threads import in_thread
@@ -45,7 +45,7 @@ class Runtime:
         self.is_fresh = True
         # The server samples freely under a grammar that it cannot compile, and says so only in its log.
         self.refused_grammars = 0
-        self.prefixes = places.cache() / "prompts"
+        self.prefixes = paths.cache() / "prompts"
         self._key = secrets.token_urlsafe()
         self._loading = threading.Lock()
         self._log: deque[str] = deque(maxlen=50)

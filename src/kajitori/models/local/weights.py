@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import ClassVar
 
-from kajitori.core import places
+from kajitori.core import paths
 from kajitori.core.errors import ModelError
 from kajitori.core.model import Listener
 from kajitori.core.threads import in_thread
@@ -38,7 +38,7 @@ class Checkpoint:
 
     @property
     def path(self) -> Path:
-        return places.cache() / "models" / f"{self.name}-{self.revision[:8]}-Q4_0.gguf"
+        return paths.cache() / "models" / f"{self.name}-{self.revision[:8]}-Q4_0.gguf"
 
     @property
     def download_bytes(self) -> int:

@@ -6,9 +6,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from kajitori.core.errors import UsageError
-from kajitori.core.messages import Message
+from kajitori.core.messages import Message, Prefix
 from kajitori.core.model import Request
-from kajitori.core.prefix import Prefix
 from kajitori.core.text import dump
 from kajitori.models.wire import anthropic, caching, chat, responses
 from kajitori.models.wire.recipe import Recipe

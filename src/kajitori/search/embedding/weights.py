@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, ClassVar
 
-from kajitori.core import places
+from kajitori.core import paths
 from kajitori.models.local.download import File
 from kajitori.models.local.weights import Checkpoint
 
@@ -29,7 +29,7 @@ class Encoder(Checkpoint):
 
     @property
     def path(self) -> Path:
-        return places.cache() / "models" / f"{self.name}-{self.revision[:8]}-{BUILD}.onnx"
+        return paths.cache() / "models" / f"{self.name}-{self.revision[:8]}-{BUILD}.onnx"
 
     def convert(self, folder: Path, target: Path) -> Iterator[tuple[int, int]]:
         from kajitori.search.embedding.graph import convert

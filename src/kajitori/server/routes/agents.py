@@ -142,7 +142,9 @@ def _view(catalog: Catalog, program: Program) -> AgentView:
         input_schema=signature.spec.parameters if signature else {"type": "string"},
         models=catalog.models(program),
         model=catalog.default_model(program),
-        budget=Budget.model_construct(**program.budget.changed(given._named if given else {}).to_data()),
+        budget=Budget.model_construct(
+            **program.budget.changed(given.named_limits() if given else {}).to_data()
+        ),
         max_budget=Budget.model_construct(**catalog.ceiling(program).to_data()),
         tools=_tools(program) if isinstance(program, Agent) else [],
         guards=[

@@ -9,8 +9,8 @@ from typing import Annotated
 from fastapi import APIRouter, Query
 from pydantic import BaseModel, Field
 
+from kajitori.core.config_values import time_zone
 from kajitori.core.usage import Usage
-from kajitori.core.zones import time_zone
 from kajitori.journal import spending
 from kajitori.journal.journal import current_journal
 from kajitori.server.caller import OnlyUser

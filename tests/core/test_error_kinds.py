@@ -18,7 +18,7 @@ import pytest
 import trustme
 
 from kajitori import ToolError
-from kajitori.core.causes import fate_of, is_network_error, is_timeout
+from kajitori.core.error_kinds import fate_of, is_network_error, is_timeout
 from tests import faulty_service as clients
 from tests.faulty_service import CLIENTS, raised, refusing, serving
 
