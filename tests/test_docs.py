@@ -74,10 +74,6 @@ def test_the_files_example_gives_a_typed_answer(serve, tmp_path):
 
 def test_every_public_name_can_be_imported():
     assert all(getattr(kajitori, name) for name in kajitori.__all__)
-    assert {name for names in kajitori._HOMES.values() for name in names.split()} == set(kajitori.__all__) - {
-        "memory",
-        "runs",
-    }
 
 
 def test_the_long_run_example_finds_its_fact():

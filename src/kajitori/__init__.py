@@ -70,59 +70,6 @@ if TYPE_CHECKING:
     from kajitori.tools.web import Web
     from kajitori.tools.workspace import Workspace
 
-_HOMES = {
-    "agent.agent": "Agent",
-    "agent.branches": "Branch Turn branch",
-    "agent.extending": "ModelWrapper using",
-    "runtime.handle": "RunHandle",
-    "runtime.identity": "CurrentRun current_run",
-    "agent.mapping": "Mapped parallel parallel_some",
-    "agent.quarantine": "quarantined",
-    "runtime.replay": "Replay",
-    "runtime.run": "Run",
-    "agent.workflow": "Workflow workflow",
-    "context.engine": "ContextEngine",
-    "context.focus.plan": "Plan",
-    "context.focus.reminders": "Reminders",
-    "context.focus.toolgroups": "ToolGroup",
-    "context.guidance.rules": "ProjectRules",
-    "context.guidance.skills": "Skills",
-    "context.guidance.structured": "Prompt",
-    "context.handoff": "Handoff",
-    "control.action": "Action Verdict",
-    "control.enforcement.packet": "LintFailed Packet",
-    "control.enforcement.report": "PacketReport",
-    "control.exposure": "ExposureWarning",
-    "control.gate": "Gate Governing",
-    "control.guards": "Guard Guards Injection PersonalData Secrets",
-    "control.monitor": "Monitor",
-    "control.rules": "Rule",
-    "core.capability": "Capability Notice RunContext Screened TextFilter",
-    "core.errors": "Blocked JournalError KajitoriError ModelError NoOutput NotStorable RunBusy RunFailed "
-    "RunNotFound StepFailed ToolError UsageError WouldRepeat",
-    "core.events": "Decision Event PastEffect Pause",
-    "core.labels": "Label",
-    "core.messages": "Image Message Reasoning Text ToolCall ToolResult",
-    "core.model": "Listener Model ModelSettings Profile Reply Request ToolSpec",
-    "core.paths": "home",
-    "core.tools": "Labelled Reach Tool ToolContext",
-    "core.usage": "Budget Usage",
-    "durable.steps": "now random step step_deadline step_key uuid",
-    "durable.timers": "ask_person sleep",
-    "mcp.capability": "Mcp",
-    "memory.history": "History",
-    "memory.knowledge": "Knowledge",
-    "memory.observing.capability": "Observations",
-    "memory.recall": "Recall",
-    "memory.working.capability": "WorkingMemory",
-    "schedule": "Schedule",
-    "tools.define": "tool",
-    "tools.files": "Files",
-    "tools.git": "Git",
-    "tools.web": "Web",
-    "tools.workspace": "Workspace",
-}
-
 __all__ = [
     "Action",
     "Agent",
@@ -235,15 +182,9 @@ __version__ = "0.1.0"
 if not TYPE_CHECKING:  # so that a type checker still reports a misspelt name
 
     def __getattr__(name: str) -> object:
-        from importlib import import_module
+        from kajitori.core.lazy import exports
 
-        if name in ("memory", "runs"):
-            return import_module(f"kajitori.{name}")
-        for home, names in _HOMES.items():
-            if name in names.split():
-                value = globals()[name] = getattr(import_module(f"kajitori.{home}"), name)
-                return value
-        raise AttributeError(f"module 'kajitori' has no attribute {name!r}")
+        return exports(__name__)(name)
 
 
 def __dir__() -> list[str]:

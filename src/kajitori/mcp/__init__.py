@@ -16,13 +16,5 @@ if TYPE_CHECKING:
 __all__ = ["AgentServer", "Change", "Finding", "Mcp", "McpError", "McpNoAnswer"]
 
 # Loaded on first use, and the SDK only when a server is reached.
-_HOMES = {
-    ".capability": "Mcp",
-    ".errors": "McpError McpNoAnswer",
-    ".pins": "Change",
-    ".scanning": "Finding",
-    ".server": "AgentServer",
-}
-
 if not TYPE_CHECKING:  # so that a type checker still reports a misspelt name
-    __getattr__ = exports(__name__, _HOMES)
+    __getattr__ = exports(__name__)

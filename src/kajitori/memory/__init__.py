@@ -51,14 +51,5 @@ __all__ = [
 ]
 
 # Loaded on first use: deleting a run, for one, needs no search.
-_HOMES = {
-    ".archive": "Recalled Recollection Said",
-    ".contents": "add edit export listed messages notes observations prepare read search",
-    ".erasure": "forget",
-    ".listing": "Thread rename threads",
-    ".observing.log": "Observation",
-    ".working.notes": "Note",
-}
-
 if not TYPE_CHECKING:  # so that a type checker still reports a misspelt name
-    __getattr__ = exports(__name__, _HOMES)
+    __getattr__ = exports(__name__)

@@ -22,12 +22,4 @@ __all__ = [
 ]
 
 if not TYPE_CHECKING:  # loaded on first use: every agent's gate needs the paths, and few need a shell
-    __getattr__ = exports(
-        __name__,
-        {
-            ".jails": "SandboxUnavailable",
-            ".process": "ProcessResult ProcessTimeout run_process",
-            ".scope": "WriteScope",
-            ".shell": "CommandResult Limits Sandbox",
-        },
-    )
+    __getattr__ = exports(__name__)

@@ -13,4 +13,4 @@ if TYPE_CHECKING:
 __all__ = ["ModelServer", "ScriptedModel", "call", "faults"]
 
 if not TYPE_CHECKING:  # so that a type checker still reports a misspelt name
-    __getattr__ = exports(__name__, {".server": "ModelServer"})
+    __getattr__ = exports(__name__)

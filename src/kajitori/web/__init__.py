@@ -40,13 +40,5 @@ __all__ = [
 ]
 
 # Loaded on first use: a plain fetch needs neither the gate nor the index.
-_HOMES = {
-    "kajitori.search.selection": "Excerpt",
-    "kajitori.tools.crawler": "Crawler",
-    ".pages": "Page page_of select",
-    ".sealing": "seal_url unseal_url",
-    ".search": "SearchHit SearXNG Tavily",
-}
-
 if not TYPE_CHECKING:  # so that a type checker still reports a misspelt name
-    __getattr__ = exports(__name__, _HOMES)
+    __getattr__ = exports(__name__)

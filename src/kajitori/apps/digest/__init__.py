@@ -28,15 +28,4 @@ __all__ = [
 ]
 
 if not TYPE_CHECKING:  # loaded on first use, since the process that parses feeds needs no agent
-    __getattr__ = exports(
-        __name__,
-        {
-            ".archive": "Archive",
-            ".config": "Config",
-            ".items": "Item SourceError",
-            ".pipeline": "run_digest send_digest",
-            ".records": "Digest Outcome Record",
-            ".sources": "read_source",
-            ".stores": "ArchiveError",
-        },
-    )
+    __getattr__ = exports(__name__)

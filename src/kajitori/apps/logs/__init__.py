@@ -11,4 +11,4 @@ if TYPE_CHECKING:
 __all__ = ["Analysis", "Spending", "analyse"]
 
 if not TYPE_CHECKING:  # loaded on first use: a worker process needs only the reader
-    __getattr__ = exports(__name__, {".analysis": "Analysis analyse", ".spending": "Spending"})
+    __getattr__ = exports(__name__)

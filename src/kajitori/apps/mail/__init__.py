@@ -13,4 +13,4 @@ if TYPE_CHECKING:
 __all__ = ["mail_agent", "watch"]
 
 if not TYPE_CHECKING:  # loaded on first use: whoever only parses or sends a mail needs no agent
-    __getattr__ = exports(__name__, {".agent": "mail_agent", ".watching": "watch"})
+    __getattr__ = exports(__name__)

@@ -16,13 +16,5 @@ if TYPE_CHECKING:
 __all__ = ["Guard", "GuardVerdict", "Guards", "Injection", "Passage", "PersonalData", "Secrets", "Vault"]
 
 # Loaded on first use: whoever wants only `find_secrets` need not compile every other rule.
-_HOMES = {
-    ".capability": "Guards",
-    ".guard": "Guard GuardVerdict Passage",
-    ".injection": "Injection",
-    ".redaction": "PersonalData Secrets",
-    "kajitori.journal.vault": "Vault",
-}
-
 if not TYPE_CHECKING:  # so that a type checker still reports a misspelt name
-    __getattr__ = exports(__name__, _HOMES)
+    __getattr__ = exports(__name__)

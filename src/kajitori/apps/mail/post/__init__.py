@@ -28,13 +28,4 @@ __all__ = [
 ]
 
 if not TYPE_CHECKING:  # so that a type checker still reports a misspelt name
-    __getattr__ = exports(
-        __name__,
-        {
-            ".composing": "compose message_id_for reply_recipients",
-            ".mailbox": "Mailbox open_mailbox",
-            ".message": "Address Mail MailError",
-            ".parsing": "parse",
-            ".smtp": "Smtp",
-        },
-    )
+    __getattr__ = exports(__name__)
