@@ -12,9 +12,9 @@ from pydantic_core import from_json
 from kajitori.agent.additions import Additions
 from kajitori.agent.output import Answers
 from kajitori.agent.turns import Turns
+from kajitori.context.budget import ContextBudget
 from kajitori.context.caching import describe_change
 from kajitori.context.engine import own_tools
-from kajitori.context.fitter import Fitter
 from kajitori.context.guidance.structured import Prompt
 from kajitori.context.parts import READ_RESULT
 from kajitori.context.projection import Projection, epoch_from_data, epoch_to_data
@@ -95,7 +95,7 @@ class AgentContext:
         self.projection = Projection((*attempt.history, *self.log.events), keep_results)
         self.log.fold(self.turns.apply, but=["gate.decided", "model.started", "tool.started"])
         self.log.fold(self.projection.apply, but=["gate.decided"])
-        self.fitter = Fitter(
+        self.context_budget = ContextBudget(
             agent._context, self.projection, self.log, self.models, attempt.meter.reserve_and_ask
         )
         self.profile = self._sized_profile()
@@ -112,7 +112,9 @@ class AgentContext:
     def _sized_profile(self) -> Profile:
         """One result may take a quarter of the room at most, so that several fit."""
         profile, chosen = self.attempt.profile, self.agent._context.result_tokens
-        tokens = chosen or min(profile.result_tokens, max(_LEAST_RESULT_TOKENS, self.fitter.room(0.25)))
+        tokens = chosen or min(
+            profile.result_tokens, max(_LEAST_RESULT_TOKENS, self.context_budget.room(0.25))
+        )
         return profile if tokens == profile.result_tokens else replace(profile, result_tokens=tokens)
 
     @property
@@ -141,7 +143,7 @@ class AgentContext:
 
     @property
     def room(self) -> int:
-        return self.fitter.room()
+        return self.context_budget.room()
 
     @property
     def turn(self) -> int:
@@ -194,7 +196,7 @@ class AgentContext:
         if not summary.strip() or keep_last < 0:
             raise UsageError("compact() needs a summary, and a keep_last of zero or more.")
         going = [part for part in self.projection.parts[: self.projection.cut_for(keep_last)] if not part.pin]
-        said = self.fitter.own_words(Recorder(self.log, "", self.attempt.noticed), going)
+        said = self.context_budget.own_words(Recorder(self.log, "", self.attempt.noticed), going)
         text = "\n\n".join(filter(None, [mend(summary), markdown(None, said)]))
         data = {"summary": text, "said": said, "keep_last": keep_last, "reason": reason}
         self._write_once("compaction", summary, data)
@@ -203,7 +205,7 @@ class AgentContext:
         self.log.append("charge", "", {"usage": billed(usage), "reason": reason})
 
     def trim(self, upto: str, *, reason: str, log: Labelled | None = None, replaces: bool = False) -> None:
-        data = trimming(self.projection, self.earlier, upto, self.fitter.room(_RULES_SHARE))
+        data = trimming(self.projection, self.earlier, upto, self.context_budget.room(_RULES_SHARE))
         if log:
             data |= {"log": mend(log.value), "labels": [log.label.to_data()], "replaces": replaces}
         self._write_once("compaction", f"{upto} {log.value if log else ''}", {**data, "reason": reason})
@@ -349,12 +351,12 @@ class AgentContext:
             return
         if reason := self._summary_reason:
             self._summary_reason = ""
-            await self.fitter.compact(self.fit_recorder(key), _TAIL_ON_REQUEST, reason)
+            await self.context_budget.compact(self.fit_recorder(key), _TAIL_ON_REQUEST, reason)
             await self.attempt.meter.admit_spending()
         while True:
             recorded = len(self.log.events)
             # The steps that the budget leaves bound what pruning can earn, unless a later turn goes on earning.
-            await self.fitter.fit(
+            await self.context_budget.fit(
                 self.fit_recorder(key), None if self.thread else self.attempt.meter.steps_left
             )
             if self.projection.has_hidden and READ_RESULT not in self.toolset.own:

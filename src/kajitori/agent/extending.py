@@ -48,4 +48,4 @@ class ModelWrapper(Capability, abc.ABC):
 
     async def before_run(self, ctx: RunContext) -> None:
         run = cast(AgentContext, ctx)
-        run.models = run.fitter.models = [self.wrap(model) for model in ctx.models]
+        run.models = run.context_budget.models = [self.wrap(model) for model in ctx.models]

@@ -109,7 +109,7 @@ class ModelStep(Recorder):
                 if await hook(run, error):
                     break
             else:
-                if error.fault != "too_long" or not await run.fitter.shrink(
+                if error.fault != "too_long" or not await run.context_budget.shrink(
                     run.fit_recorder(self.key), error
                 ):
                     raise

@@ -8,8 +8,8 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any, TypeVar
 
+from kajitori.context.budget import ContextBudget
 from kajitori.context.engine import ContextEngine
-from kajitori.context.fitter import Fitter
 from kajitori.context.handoff import Handoff
 from kajitori.context.projection import Projection
 from kajitori.context.recorder import Recorder
@@ -46,11 +46,13 @@ class _Digest(Runnable[T]):
 
         return await self._run(Launch(self._entry, data), options)
 
-    def _fitter(self, attempt: Attempt, events: Iterable[Event]) -> tuple[Fitter, Recorder]:
+    def _context_budget(self, attempt: Attempt, events: Iterable[Event]) -> tuple[ContextBudget, Recorder]:
         projection = Projection(events)
         projection.close_calls()
-        fitter = Fitter(self._engine, projection, attempt.log, attempt.models, attempt.meter.reserve_and_ask)
-        return fitter, Recorder(attempt.log, "s.fit", set())
+        context_budget = ContextBudget(
+            self._engine, projection, attempt.log, attempt.models, attempt.meter.reserve_and_ask
+        )
+        return context_budget, Recorder(attempt.log, "s.fit", set())
 
 
 class Compaction(_Digest[str]):
@@ -60,10 +62,10 @@ class Compaction(_Digest[str]):
         super().__init__("compact", str, engine, models)
 
     async def _main(self, attempt: Attempt) -> str:
-        fitter, recorder = self._fitter(attempt, (*attempt.history, *attempt.log.events))
-        attempt.log.fold(fitter.projection.apply)
-        done = await fitter.compact(recorder, 0, "the user asked for it", needs_model=True)
-        return str(fitter.projection.summary["summary"]) if done else ""
+        context_budget, recorder = self._context_budget(attempt, (*attempt.history, *attempt.log.events))
+        attempt.log.fold(context_budget.projection.apply)
+        done = await context_budget.compact(recorder, 0, "the user asked for it", needs_model=True)
+        return str(context_budget.projection.summary["summary"]) if done else ""
 
 
 class _Handing(_Digest[Handoff]):
@@ -73,11 +75,11 @@ class _Handing(_Digest[Handoff]):
         self._entry = {"parent": source.created.run_id}  # so that it is exported and deleted with its source
 
     async def _main(self, attempt: Attempt) -> Handoff:
-        fitter, recorder = self._fitter(attempt, self._events)
-        parts = fitter.projection.parts
-        data = await fitter.digest(recorder, parts, needs_model=True)
+        context_budget, recorder = self._context_budget(attempt, self._events)
+        parts = context_budget.projection.parts
+        data = await context_budget.digest(recorder, parts, needs_model=True)
         await attempt.log.commit("summary", recorder.key, {name: data[name] for name in ("model", "usage")})
-        said = fitter.own_words(recorder, [part for part in parts if not part.pin])
+        said = context_budget.own_words(recorder, [part for part in parts if not part.pin])
         for part in [part for part in parts if part.kind != "log"]:
             if part.pin and part.trust == "trusted" and part.state == "clipped":
                 said.append(part.message.text)  # as much of it as the run's own model was given

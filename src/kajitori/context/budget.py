@@ -34,7 +34,7 @@ _SUMMARY = 0.15
 _LARGEST_INPUT, _CLIPPED_INPUT = 0.75, 0.6  # of the room that there would be without it
 
 
-class Fitter:
+class ContextBudget:
     """`ask` makes each request for a summary within the run's budget, and ends the run if it may spend no more."""
 
     def __init__(
