@@ -23,9 +23,9 @@ from kajitori.core.errors import KajitoriError
 from kajitori.fleet.local import Postgres
 from kajitori.journal.journal import current_journal
 from kajitori.memory.archive import Archive
-from kajitori.search.copying import copy_index
 from kajitori.search.embedding import resolve
 from kajitori.search.library import Library, Space
+from kajitori.search.migration import copy_index
 from kajitori.search.records import Mode
 
 Ranking = list[tuple[Any, float]]

@@ -21,7 +21,7 @@ from kajitori.journal.postgres.copying import copy_store
 from kajitori.journal.vault import Entry, Vault
 from kajitori.memory.archive import Archive
 from kajitori.memory.observing import log
-from kajitori.search.copying import copy_index
+from kajitori.search.migration import copy_index
 from kajitori.server import open_requests
 from kajitori.testing import ScriptedModel, call
 from tests import fleet_servers

@@ -33,8 +33,8 @@ from kajitori.journal import spending
 from kajitori.journal.journal import current_journal
 from kajitori.journal.vault import Entry, Vault
 from kajitori.memory.pruning import prune_runs
-from kajitori.search import caches
 from kajitori.search import folder as folder_index
+from kajitori.search import index_files
 from kajitori.testing import ScriptedModel, call
 from kajitori.tools import workspace
 from tests.context.kit import is_summary, notes
@@ -277,14 +277,14 @@ async def test_an_index_that_others_use_loses_only_what_has_gone(cache, tmp_path
 def test_a_search_whose_index_is_erased_under_it_makes_another(cache, tmp_path, monkeypatch):
     (folder := tmp_path / "docs").mkdir()
     (folder / "a.md").write_text("The rota.", encoding="utf-8")
-    erasures, survey = [caches.forget_runs], folder_index.survey
+    erasures, discover = [index_files.forget_runs], folder_index.discover
 
     def meanwhile(*arguments):
         while erasures:
             erasures.pop()(["any"])
-        return survey(*arguments)
+        return discover(*arguments)
 
-    monkeypatch.setattr(folder_index, "survey", meanwhile)
+    monkeypatch.setattr(folder_index, "discover", meanwhile)
     assert Files(folder).select("rota", 500) and b"rota" in stored_bytes(cache)
 
 

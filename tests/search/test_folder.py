@@ -9,7 +9,7 @@ import pytest
 
 from kajitori.core.errors import ToolError
 from kajitori.sandbox.paths import Folder
-from kajitori.search import caches, survey
+from kajitori.search import discovery, index_files
 from kajitori.search import folder as folder_module
 from kajitori.search.folder import FolderIndex
 
@@ -43,7 +43,7 @@ def test_only_changed_files_are_indexed_again(tmp_path):
 
 
 def test_an_edit_within_one_tick_of_a_coarse_clock_is_noticed(tmp_path, monkeypatch):
-    monkeypatch.setattr(caches, "stamp", lambda status: "the same")
+    monkeypatch.setattr(index_files, "stamp", lambda status: "the same")
     monkeypatch.setattr(folder_module, "_SETTLING_NS", 3600 * 10**9)
     for word in ("apple", "melon"):
         (tmp_path / "a.md").write_text(word, encoding="utf-8")
@@ -70,7 +70,7 @@ def test_dependencies_and_ignored_and_hidden_files_are_not_indexed(tmp_path):
 
 def test_a_file_that_cannot_be_read_is_reported_every_time_and_stops_nothing(tmp_path, monkeypatch):
     monkeypatch.setattr(folder_module, "MAX_FILE_BYTES", 100)
-    monkeypatch.setattr(survey, "MAX_DEPTH", 2)
+    monkeypatch.setattr(discovery, "MAX_DEPTH", 2)
     write(tmp_path, {"a.md": "apple", "bad.pdf": "%PDF-", "big.md": "apple " * 20, "1/2/3/a.md": "apple"})
     for _ in range(2):
         result = search(tmp_path)
@@ -92,7 +92,7 @@ def test_links_and_pipes_neither_leak_nor_hang(tmp_path):
 
 
 def test_too_many_files_are_refused_before_any_is_read(tmp_path, monkeypatch):
-    monkeypatch.setattr(survey, "MAX_FILES", 3)
+    monkeypatch.setattr(discovery, "MAX_FILES", 3)
     write(tmp_path, {f"{number}.md": "apple" for number in range(4)})
     with pytest.raises(ToolError, match="too many to search"):
         search(tmp_path)
@@ -120,7 +120,7 @@ def test_an_index_that_is_damaged_or_of_another_version_is_rebuilt(tmp_path, cac
             db.execute(damage)
     assert found(tmp_path) == ["a.md"]
     with contextlib.closing(sqlite3.connect(file)) as db:
-        assert db.execute("PRAGMA user_version").fetchone() == (caches.FORMAT,)
+        assert db.execute("PRAGMA user_version").fetchone() == (index_files.FORMAT,)
         assert db.execute("SELECT count(*) FROM search_terms").fetchone() == (1,)
 
 

@@ -10,8 +10,8 @@ import pytest
 from kajitori.core.errors import JournalError, ModelError, UsageError
 from kajitori.core.labels import Label
 from kajitori.journal.journal import current_journal
+from kajitori.search import chunk_cache
 from kajitori.search import library as library_module
-from kajitori.search import shelf
 from kajitori.search.library import Chunk, Filter, Library, Source, Space
 from tests.memory.kit import stored_bytes
 from tests.search.embedders import Synonyms
@@ -198,7 +198,9 @@ async def test_what_is_removed_or_forgotten_leaves_no_bytes(home, seed):
     await library.forget("zqxuser")
     raw = stored_bytes(home)
     assert not any(trace in raw for trace in (b"zqx", "鱈".encode(), "鰯".encode(), vector))
-    assert user not in [key[1] for key in shelf.CACHE._shelves if key[0] == id(current_journal().database)]
+    assert user not in [
+        key[1] for key in chunk_cache.RECENT._caches if key[0] == id(current_journal().database)
+    ]
     assert await names(library, BOB, "kept")
 
 
@@ -242,7 +244,7 @@ def test_threads_with_their_own_loops_share_a_library(home):
 
 
 async def test_a_space_larger_than_a_page_is_read_whole(monkeypatch):
-    monkeypatch.setattr(shelf, "_PAGE", 8)
+    monkeypatch.setattr(chunk_cache, "_PAGE", 8)
     library = Library(Synonyms())
     await fill(library, ANN, "my car", *(f"note {n}" for n in range(31)))
     await library.embed_pending()

@@ -17,9 +17,9 @@ from kajitori.core.errors import JournalError
 from kajitori.core.labels import Label
 from kajitori.journal.journal import current_journal
 from kajitori.memory.archive import Archive, Said
-from kajitori.search import shelf
-from kajitori.search.copying import copy_index
+from kajitori.search import chunk_cache
 from kajitori.search.library import Chunk, Filter, Library, Source, Space
+from kajitori.search.migration import copy_index
 from tests.memory.kit import stored_bytes
 from tests.search.embedders import Synonyms
 from tests.search.test_library import ANN, BOB, LABEL, SHARED, fill, names
@@ -77,7 +77,7 @@ async def test_both_stores_give_the_same_hits_and_scores(request):
     await converse(archive)
     assert_alike(await answers(archive), expected)
     assert query(url, "SELECT DISTINCT pg_typeof(vector)::text FROM kajitori.search_vectors") == [("vector",)]
-    held = await shelf.CACHE.load(current_journal().database, archive.space("ann"), "synonyms")
+    held = await chunk_cache.RECENT.load(current_journal().database, archive.space("ann"), "synonyms")
     assert (len(held), held.pending, held.blocks) == (60, 0, ())
 
 
@@ -204,7 +204,7 @@ async def test_a_server_that_lost_its_last_writes_is_read_afresh(postgres):
         query(postgres, f"DELETE FROM kajitori.search_{table} WHERE {key} = 2")
     query(postgres, "ALTER TABLE kajitori.search_chunks ALTER id RESTART WITH 2")
     await fill(library, BOB, "bob's car")
-    assert len(await shelf.CACHE.load(current_journal().database, ANN, None)) == 1
+    assert len(await chunk_cache.RECENT.load(current_journal().database, ANN, None)) == 1
 
 
 async def test_without_pgvector_words_are_searched_until_an_administrator_creates_it(postgres, monkeypatch):

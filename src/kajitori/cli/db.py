@@ -23,7 +23,7 @@ def copy(arguments: Namespace) -> int:
         raise UsageError("Say where to, with --to or KAJITORI_DB: postgresql://user@host/database")
     _need_driver()
     from kajitori.journal.postgres.copying import copy_store
-    from kajitori.search.copying import copy_index
+    from kajitori.search.migration import copy_index
 
     copied = copy_store(Path(arguments.source or paths.home()).expanduser().absolute(), url, copy_index)
     if arguments.json:

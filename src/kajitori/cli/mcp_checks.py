@@ -12,11 +12,10 @@ from kajitori.cli.terminal import say, show, show_json, show_table
 from kajitori.core.errors import UsageError
 from kajitori.core.text import shorten
 from kajitori.mcp import first_use, scanning
-from kajitori.mcp.catalog import INSTRUCTIONS, Definition
+from kajitori.mcp.catalog import INSTRUCTIONS, Definition, saved_definitions
 from kajitori.mcp.client import Servers
 from kajitori.mcp.jsonfile import read_json
 from kajitori.mcp.pins import Change
-from kajitori.mcp.saved import saved_definitions
 from kajitori.mcp.scanning import visible
 from kajitori.mcp.tools import conduct
 

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from kajitori.cli.terminal import read_line, say
 from kajitori.core.errors import UsageError
 from kajitori.mcp.config import OAuth, Server
-from kajitori.mcp.keys import Keys
+from kajitori.mcp.redaction import KeyRedactor
 from kajitori.mcp.scanning import visible
 
 
@@ -38,7 +38,7 @@ def says_yes(question: str) -> bool:
 
 def _described(server: Server, *, hides_keys: bool) -> Iterator[str]:
     """A person sees the file's own text whole, since a command could be dressed up as a key. A log does not."""
-    entry, keys = server.entry, Keys(server)
+    entry, keys = server.entry, KeyRedactor(server)
     oauth = entry.oauth.model_dump(exclude_none=True) if isinstance(entry.oauth, OAuth) else {}
     parts = {
         "runs": [entry.command, *entry.args] if entry.command else [],

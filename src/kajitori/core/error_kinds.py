@@ -21,7 +21,7 @@ from typing import Any, Literal, TypeVar
 from kajitori.core.errors import RunFailed, ToolError
 
 
-class Shape(Enum):
+class ErrorKind(Enum):
     """How far a request got."""
 
     INVALID = auto()  # nothing was sent, and nothing would be next time: a bad URL or certificate
@@ -100,22 +100,22 @@ _GRPC_UNCONNECTED = re.compile(r"failed to connect to all addresses|DNS resoluti
 _SLACK_INCONCLUSIVE = {"internal_error", "fatal_error", "request_timeout", "unknown_error"}
 
 
-def shape_of(error: BaseException) -> Shape | None:
+def kind_of(error: BaseException) -> ErrorKind | None:
     """Returns None for an error that says nothing about a request."""
     names = _names(error)
     if _matches(_INCONCLUSIVE, names):
-        return Shape.INCONCLUSIVE
+        return ErrorKind.INCONCLUSIVE
     if _matches(_UNREADABLE, names) or _is_from_decoding_a_reply(error):
-        return Shape.UNREADABLE
+        return ErrorKind.UNREADABLE
     if _matches(_LOST, names):
-        return Shape.LOST
+        return ErrorKind.LOST
     shape = _of_grpc(error, names) or _of_smtp(error) or _of_http(error, names) or _of_transport(error, names)
-    if shape is Shape.BROKEN and _is_from_connecting(error):
-        return Shape.UNCONNECTED
+    if shape is ErrorKind.BROKEN and _is_from_connecting(error):
+        return ErrorKind.UNCONNECTED
     return shape
 
 
-def is_timeout_shape(error: BaseException) -> bool:
+def _names_a_timeout(error: BaseException) -> bool:
     names = _names(error)
     # For its history, urllib3 derives a refused connection from its connect timeout.
     return "NewConnectionError" not in names and any(
@@ -142,49 +142,49 @@ def package_of(frame: FrameType) -> str:
     return str(frame.f_globals.get("__name__")).partition(".")[0]
 
 
-def _of_transport(error: BaseException, names: set[str]) -> Shape | None:
+def _of_transport(error: BaseException, names: set[str]) -> ErrorKind | None:
     number = error.errno if isinstance(error, OSError) and isinstance(error.errno, int) else None
     if _matches(_INVALID, names):
-        return Shape.INVALID
+        return ErrorKind.INVALID
     if _matches(_UNCONNECTED, names) or number in (errno.ECONNREFUSED, errno.EADDRNOTAVAIL):
-        return Shape.UNCONNECTED
+        return ErrorKind.UNCONNECTED
     if number in _UNREACHABLE_ERRNOS:
-        return Shape.LOST if _is_from_transfer(error) else Shape.UNCONNECTED
+        return ErrorKind.LOST if _is_from_transfer(error) else ErrorKind.UNCONNECTED
     if "SSLWantReadError" in names or "SSLWantWriteError" in names:
         return None
     if "ssl.SSLError" in names and _HANDSHAKE.search(message_of(error)):
-        return Shape.INVALID
+        return ErrorKind.INVALID
     if _matches(_BROKEN, names) or number in _LOST_ERRNOS:
         is_connect = "redis.TimeoutError" in names and _NO_CONNECTION.search(message_of(error))
-        return Shape.UNCONNECTED if is_connect else Shape.BROKEN
+        return ErrorKind.UNCONNECTED if is_connect else ErrorKind.BROKEN
     if _matches(_REJECTED, names):
-        return Shape.REJECTED
+        return ErrorKind.REJECTED
     if "CalledProcessError" in names:
         code = attribute(error, "returncode")
-        return Shape.INCONCLUSIVE if isinstance(code, int) and code < 0 else None
+        return ErrorKind.INCONCLUSIVE if isinstance(code, int) and code < 0 else None
     if isinstance(error, OSError | ValueError) and _BAD_URL.match(message_of(error)):
-        return Shape.INVALID
+        return ErrorKind.INVALID
     if type(error) is OSError and _is_from_connecting(error):  # asyncio's "Multiple exceptions"
-        return Shape.UNCONNECTED
+        return ErrorKind.UNCONNECTED
     return _of_database(error, names)
 
 
-def _of_database(error: BaseException, names: set[str]) -> Shape | None:
+def _of_database(error: BaseException, names: set[str]) -> ErrorKind | None:
     state = _first(str, attribute(error, "sqlstate"), attribute(error, "pgcode"))
     if state:
         if state in ("08001", "08004", "57P03"):
-            return Shape.UNCONNECTED
-        return Shape.BROKEN if state.startswith(("08", "57P0", "40003")) else None
+            return ErrorKind.UNCONNECTED
+        return ErrorKind.BROKEN if state.startswith(("08", "57P0", "40003")) else None
     if not _matches(_DATABASE, names):
         return None
     message = message_of(error)
     if _NO_CONNECTION.search(message) or _is_from_connecting(error):
-        return Shape.UNCONNECTED
+        return ErrorKind.UNCONNECTED
     is_cut = attribute(error, "connection_invalidated") is True or _CUT_CONNECTION.search(message)
-    return Shape.BROKEN if is_cut else None
+    return ErrorKind.BROKEN if is_cut else None
 
 
-def _of_http(error: BaseException, names: set[str]) -> Shape | None:
+def _of_http(error: BaseException, names: set[str]) -> ErrorKind | None:
     response = attribute(error, "response")
     status = _status(error, response, names)
     if status is None:
@@ -193,12 +193,12 @@ def _of_http(error: BaseException, names: set[str]) -> Shape | None:
     if status == 200 and isinstance(body, dict) and body.get("ok") is False:
         code = body.get("error")
         is_refusal = isinstance(code, str) and code.isidentifier() and code not in _SLACK_INCONCLUSIVE
-        return Shape.REJECTED if is_refusal else Shape.INCONCLUSIVE
+        return ErrorKind.REJECTED if is_refusal else ErrorKind.INCONCLUSIVE
     history = _first(list | tuple, attribute(response, "history"), attribute(error, "history"))
     # After these redirects the error is about a second request, and the first may have done its work.
     if any(_own_status(each) in (301, 302, 303) for each in history or ()) or _was_redirected(error):
-        return Shape.INCONCLUSIVE
-    return Shape.REJECTED if 400 <= status < 500 or status == 503 else Shape.INCONCLUSIVE
+        return ErrorKind.INCONCLUSIVE
+    return ErrorKind.REJECTED if 400 <= status < 500 or status == 503 else ErrorKind.INCONCLUSIVE
 
 
 def _was_redirected(error: BaseException) -> bool:
@@ -241,33 +241,33 @@ def _as_status(value: object) -> int | None:
     return int(value) if isinstance(value, int) and 100 <= value < 600 else None
 
 
-def _of_smtp(error: BaseException) -> Shape | None:
+def _of_smtp(error: BaseException) -> ErrorKind | None:
     code = attribute(error, "smtp_code")
     if not isinstance(code, int):
         return None
     if _is_from_connecting(error):
-        return Shape.REJECTED
+        return ErrorKind.REJECTED
     # smtplib raises the same error at a bad answer to QUIT, and makes up a 500 for an overlong reply.
     is_afterwards = any(frame.f_code.co_name in ("__exit__", "getreply") for frame in _frames(error)[-1:])
-    return Shape.REJECTED if 400 <= code < 600 and not is_afterwards else Shape.INCONCLUSIVE
+    return ErrorKind.REJECTED if 400 <= code < 600 and not is_afterwards else ErrorKind.INCONCLUSIVE
 
 
-def _of_grpc(error: BaseException, names: set[str]) -> Shape | None:
+def _of_grpc(error: BaseException, names: set[str]) -> ErrorKind | None:
     code = _code(error, names)
     if "RpcError" in names and callable(code):
         try:
             code = code()
         except Exception:
-            return Shape.INCONCLUSIVE
+            return ErrorKind.INCONCLUSIVE
     code = _first(Enum, code, attribute(error, "status"))
     if code is None or "UNAUTHENTICATED" not in type(code).__members__:
         return None
     name, message = code.name.lower(), message_of(error)
     if name == "unavailable":
-        return Shape.UNCONNECTED if _GRPC_UNCONNECTED.search(message) else Shape.LOST
+        return ErrorKind.UNCONNECTED if _GRPC_UNCONNECTED.search(message) else ErrorKind.LOST
     if name in _GRPC_REJECTED and "eceived message larger than max" not in message:
-        return Shape.REJECTED
-    return Shape.LOST if name == "deadline_exceeded" else Shape.INCONCLUSIVE
+        return ErrorKind.REJECTED
+    return ErrorKind.LOST if name == "deadline_exceeded" else ErrorKind.INCONCLUSIVE
 
 
 def _is_from_connecting(error: BaseException) -> bool:
@@ -322,8 +322,8 @@ RECORDED_FATE = "__kajitori_fate__"
 _MAX_DEPTH = 100
 _MAX_LINKS = 2_000
 _SHORTEST_QUOTE = 12
-_PROOFS = (Shape.INVALID, Shape.UNCONNECTED, Shape.REJECTED)
-_NETWORK = (Shape.UNCONNECTED, Shape.BROKEN, Shape.LOST)
+_PROOFS = (ErrorKind.INVALID, ErrorKind.UNCONNECTED, ErrorKind.REJECTED)
+_NETWORK = (ErrorKind.UNCONNECTED, ErrorKind.BROKEN, ErrorKind.LOST)
 
 
 def fate_of(error: BaseException, ignoring: Container[int] = ()) -> Fate:
@@ -347,12 +347,12 @@ def doubtful(error: E) -> E:
 
 def is_network_error(error: BaseException) -> bool:
     """Whether the transport failed, so that the same read may succeed a moment later."""
-    shapes = {shape_of(link) for link in _links(error)}
-    return Shape.INVALID not in shapes and not shapes.isdisjoint(_NETWORK)
+    shapes = {kind_of(link) for link in _links(error)}
+    return ErrorKind.INVALID not in shapes and not shapes.isdisjoint(_NETWORK)
 
 
 def is_timeout(error: BaseException) -> bool:
-    return any(is_timeout_shape(link) for link in _links(error))
+    return any(_names_a_timeout(link) for link in _links(error))
 
 
 class _Walk:
@@ -364,7 +364,7 @@ class _Walk:
         self._path: set[int] = set()
         self.is_cut = False
 
-    def fate(self, error: BaseException, proof: Shape | None = None) -> Fate:
+    def fate(self, error: BaseException, proof: ErrorKind | None = None) -> Fate:
         """`proof` is what a wrapper of this error has already established about it."""
         if id(error) not in self._fates:
             if len(self._path) >= _MAX_DEPTH or len(self._fates) >= _MAX_LINKS:
@@ -375,7 +375,7 @@ class _Walk:
             self._path.remove(id(error))
         return self._fates[id(error)]
 
-    def _judge(self, error: BaseException, proof: Shape | None) -> Fate:
+    def _judge(self, error: BaseException, proof: ErrorKind | None) -> Fate:
         if recorded := vars(error).get(RECORDED_FATE):
             return "failed" if recorded == "failed" else "unknown" if recorded == "unknown" else "doubtful"
         if isinstance(error, ToolError):  # which stays a failure, and cannot vouch for a reply that was lost
@@ -384,7 +384,7 @@ class _Walk:
             return "doubtful" if is_lost else "failed"
         if isinstance(error, RunFailed):  # its cause speaks for one step of the run only
             return "doubtful"
-        shape = shape_of(error)
+        shape = kind_of(error)
         if proof and (shape is None or _explains(proof, shape)):
             shape = proof
         proof = shape if shape in _PROOFS else None
@@ -399,7 +399,7 @@ class _Walk:
         earlier = self.fate(context) if context is not None and self._counts(context) else None
         if earlier == "unknown" or "unknown" in inner:
             return "unknown"
-        if proof or (shape in (None, Shape.BROKEN) and set(inner) == {"failed"}):
+        if proof or (shape in (None, ErrorKind.BROKEN) and set(inner) == {"failed"}):
             return "failed"
         return "unknown" if shape else "doubtful"
 
@@ -407,12 +407,12 @@ class _Walk:
         return id(error) not in self._ignoring and id(error) not in self._path
 
 
-def _explains(proof: Shape, shape: Shape) -> bool:
+def _explains(proof: ErrorKind, shape: ErrorKind) -> bool:
     """A connect timeout accounts for the timeout inside it, and a 404 for a body that was not JSON."""
-    return shape is (Shape.UNREADABLE if proof is Shape.REJECTED else Shape.BROKEN)
+    return shape is (ErrorKind.UNREADABLE if proof is ErrorKind.REJECTED else ErrorKind.BROKEN)
 
 
-def _translates(error: BaseException, context: BaseException, shape: Shape | None) -> bool:
+def _translates(error: BaseException, context: BaseException, shape: ErrorKind | None) -> bool:
     """Whether `error` stands for `context`, although it was raised without `from`.
 
     Otherwise it comes from whatever the handler did next, such as a request to a fallback.

@@ -166,7 +166,7 @@ class Secrets:
     def __init__(self, variables: Mapping[str, str], more: Iterable[Spelling] = ()) -> None:
         found = [*(each for name in sorted(variables) for each in spellings(name, variables[name])), *more]
         self._found = found
-        self._texts = {(each.variable, each.form): each.text for each in found}
+        self.texts = {(each.variable, each.form): each.text for each in found}
         self._by_needle: dict[str, Spelling] = {}
         for each in sorted(found, key=lambda each: -len(each.text)):  # a whole comes before its parts
             self._by_needle.setdefault(each.before + each.text + each.after, each)
@@ -237,7 +237,7 @@ class Secrets:
             if markers[found[0]] is None:
                 raise Unavailable(f"{found[0]} stands for a secret that was left out of the run's export")
             variable, form = markers[found[0]]
-            if (text := self.for_code._texts.get((variable, form))) is None:
+            if (text := self.for_code.texts.get((variable, form))) is None:
                 raise Unavailable(f"it held the value of {variable}, which is never stored. Set it as it was")
             return text
 

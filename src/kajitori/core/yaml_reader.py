@@ -114,7 +114,7 @@ def bare(name: str) -> str:
     return _SEPARATORS.sub("", unicodedata.normalize("NFKC", name).casefold())
 
 
-class Budget:
+class SizeLimit:
     """Holds data to the limits on its size and depth."""
 
     def __init__(self) -> None:
@@ -214,7 +214,7 @@ class _Builder:
         self.unused: dict[str | None, _Event] = {}
         self.lines: dict[Place, int] = {}
         self.anchors: dict[str | None, Any] = {}
-        self.budget = Budget()
+        self.budget = SizeLimit()
 
     def document(self) -> Any:
         data = None

@@ -23,8 +23,8 @@ from kajitori.mcp.catalog import INSTRUCTIONS, Catalog, Definition
 from kajitori.mcp.config import servers_in
 from kajitori.mcp.connection import Connection
 from kajitori.mcp.errors import McpError
-from kajitori.mcp.hub import hub
 from kajitori.mcp.jsonfile import read_json
+from kajitori.mcp.loop_thread import loop_thread
 from kajitori.mcp.pinning import Pinning
 from kajitori.mcp.pins import Change, Lock
 from kajitori.mcp.scanning import Finding, scan
@@ -139,7 +139,7 @@ class Servers:
 
     def pin(self, changes: Sequence[Change]) -> None:
         """Like `accept`, but servers that come from a file get a lock file if they have none."""
-        hub().submit(self._pinning.accept(changes, makes_lock=True)).result()
+        loop_thread().submit(self._pinning.accept(changes, makes_lock=True)).result()
 
     async def login(
         self,

@@ -13,12 +13,12 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from kajitori.mcp.catalog import Catalog, catalog_of
 from kajitori.mcp.config import Server
 from kajitori.mcp.errors import McpError, McpNoAnswer, McpRefused
-from kajitori.mcp.hub import hub
+from kajitori.mcp.loop_thread import loop_thread
 
 if TYPE_CHECKING:
     from mcp import Client
 
-    from kajitori.mcp.link import Link
+    from kajitori.mcp.session import Session
 
 T = TypeVar("T")
 Check = Callable[[Catalog], Awaitable[None]]
@@ -34,8 +34,8 @@ class Connection:
         self.server = server
         self._known: dict[str | None, Catalog] = {}
         self._changes = 0
-        self._sessions: dict[str | None, Link] = {}  # the one that was used last is last
-        self._links: list[Link] = []  # those, and the retired ones that are still at work
+        self._sessions: dict[str | None, Session] = {}  # the one that was used last is last
+        self._links: list[Session] = []  # those, and the retired ones that are still at work
         self._pid = os.getpid()
 
     def known(self, user: str) -> Catalog | None:
@@ -47,33 +47,35 @@ class Connection:
 
     async def catalog(self, user: str) -> Catalog:
         """Always from the server, and only of the tools that the entry allows."""
-        return await hub().run(self._request(user, self._catalog))
+        return await loop_thread().run(self._request(user, self._catalog))
 
     async def listing(self, user: str, what: str) -> list[dict[str, Any]]:
         """Every page of `resources`, `resource_templates` or `prompts`."""
-        return await hub().run(self._request(user, lambda link, client: self._pages(link, client, what)))
+        return await loop_thread().run(
+            self._request(user, lambda link, client: self._pages(link, client, what))
+        )
 
     async def fetch(self, user: str, method: str, *arguments: Any) -> dict[str, Any]:
         """A request that changes nothing, by the name of the SDK's method."""
 
-        async def send(link: Link, client: Client) -> dict[str, Any]:
+        async def send(link: Session, client: Client) -> dict[str, Any]:
             return _data_without_keys(link, await getattr(client, method)(*arguments))
 
-        return await hub().run(self._request(user, send))
+        return await loop_thread().run(self._request(user, send))
 
     async def call(self, user: str, tool: str, arguments: dict[str, Any], check: Check) -> dict[str, Any]:
         """`check` sees what the very process that is to be called lists now, and may refuse."""
-        return await hub().run(self._call(user, tool, arguments, check))
+        return await loop_thread().run(self._call(user, tool, arguments, check))
 
     async def close(self, user: str | None = None) -> None:
         """That user's session, or else all."""
         if self._links:
-            await hub().run(self._close(user))
+            await loop_thread().run(self._close(user))
 
     def abandon(self) -> None:
         """Close, without waiting."""
         if self._links and self._pid == os.getpid():
-            hub().submit(self._close(None))
+            loop_thread().submit(self._close(None))
 
     async def _close(self, user: str | None) -> None:
         links = [link for link in self._links if user in (None, link.user)]
@@ -88,8 +90,8 @@ class Connection:
     def _holder(self, user: str) -> str | None:
         return None if self.server.why_no_login else user
 
-    def _link(self, user: str) -> Link:
-        from kajitori.mcp.link import Link  # the SDK takes a second to import
+    def _link(self, user: str) -> Session:
+        from kajitori.mcp.session import Session  # the SDK takes a second to import
 
         if self._pid != os.getpid():
             self._links, self._sessions, self._pid = [], {}, os.getpid()
@@ -98,7 +100,7 @@ class Connection:
             if len(self._sessions) >= MAX_SESSIONS:
                 self._sessions.pop(oldest := next(iter(self._sessions))).retire()
                 self._known.pop(oldest, None)
-            link = Link(self.server, holder, functools.partial(self._changed, holder))
+            link = Session(self.server, holder, functools.partial(self._changed, holder))
             self._links = [*(each for each in self._links if not each.task.done()), link]
         self._sessions[holder] = link
         return link
@@ -110,7 +112,7 @@ class Connection:
     async def _request(
         self,
         user: str,
-        request: Callable[[Link, Client], Awaitable[T]],
+        request: Callable[[Session, Client], Awaitable[T]],
         may_repeat: Callable[[], bool] = lambda: True,
     ) -> T:
         """A server that died or forgot its session while idle is found out here, and gets one more try."""
@@ -129,7 +131,7 @@ class Connection:
     async def _call(self, user: str, tool: str, arguments: dict[str, Any], check: Check) -> dict[str, Any]:
         is_sent = False
 
-        async def checked_call(link: Link, client: Client) -> dict[str, Any]:
+        async def checked_call(link: Session, client: Client) -> dict[str, Any]:
             nonlocal is_sent
             await check(await self._catalog(link, client))
             is_sent = True
@@ -143,7 +145,7 @@ class Connection:
             preface = f"{tool} was not called. " if isinstance(error, McpNoAnswer) else ""
             raise McpRefused(f"{preface}{error}") from None
 
-    async def _catalog(self, link: Link, client: Client) -> Catalog:
+    async def _catalog(self, link: Session, client: Client) -> Catalog:
         changes = self._changes
         listed = await self._pages(link, client, "tools")
         tools = [tool for tool in listed if self.server.allows(tool["name"])]
@@ -158,7 +160,7 @@ class Connection:
             self._known.pop(link.user, None)
         return catalog
 
-    async def _pages(self, link: Link, client: Client, what: str) -> list[dict[str, Any]]:
+    async def _pages(self, link: Session, client: Client, what: str) -> list[dict[str, Any]]:
         from mcp import MCPError, types
 
         items: list[dict[str, Any]] = []
@@ -182,6 +184,6 @@ class Connection:
         )
 
 
-def _data_without_keys(link: Link, model: Any) -> dict[str, Any]:
+def _data_without_keys(link: Session, model: Any) -> dict[str, Any]:
     data: dict[str, Any] = link.keys.hide(model.model_dump(mode="json", by_alias=True, exclude_none=True))
     return data

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from kajitori.mcp.config import Server
-from kajitori.mcp.keys import Keys
+from kajitori.mcp.redaction import KeyRedactor
 
 _WORD = re.compile(r"[A-Za-z0-9_+.~%-]{8,}")
 _VERSION = re.compile(r"v?[0-9]{1,4}(?:\.[0-9]{1,4})+")
@@ -38,7 +38,7 @@ class Identity(NamedTuple):
 
 def identity_of(server: Server, file: Path | None) -> Identity:
     """`file` is the configuration that it stands in, unless it was made in code."""
-    entry, keys = server.entry, Keys(server)
+    entry, keys = server.entry, KeyRedactor(server)
 
     def plain(text: str) -> str:
         return str(keys.hide(server.expand(text, strict=False)))

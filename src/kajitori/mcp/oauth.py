@@ -21,7 +21,7 @@ from kajitori.core.errors import KajitoriError, UsageError
 from kajitori.journal import logins
 from kajitori.mcp.config import OAuth, Server
 from kajitori.mcp.errors import McpError
-from kajitori.mcp.keys import Keys
+from kajitori.mcp.redaction import KeyRedactor
 from kajitori.mcp.transports import http_client, url_of
 
 OpenUrl = Callable[[str], Awaitable[object]]
@@ -98,7 +98,7 @@ def _told(server: Server, what: str) -> Iterator[None]:
     except OAuthError as error:
         # The journal's own words.
         why = error.__cause__ if isinstance(error.__cause__, KajitoriError) else error
-        raise McpError(Keys(server).hide_all(f"Cannot {what} {server.name}: {why}")) from None
+        raise McpError(KeyRedactor(server).hide_all(f"Cannot {what} {server.name}: {why}")) from None
 
 
 def _auth(server: Server, user: str, handler: Callable[..., Awaitable[None]] | None = None) -> UserAuth:
@@ -135,4 +135,6 @@ def _auth(server: Server, user: str, handler: Callable[..., Awaitable[None]] | N
         )
         return app.auth(url, user_id=_LOCAL)
     except (ValueError, OSError) as error:
-        raise UsageError(Keys(server).hide_all(f"OAuth cannot be used with {server.name}: {error}")) from None
+        raise UsageError(
+            KeyRedactor(server).hide_all(f"OAuth cannot be used with {server.name}: {error}")
+        ) from None

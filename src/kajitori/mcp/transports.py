@@ -22,7 +22,7 @@ from kajitori.core.errors import UsageError
 from kajitori.core.text import decode
 from kajitori.mcp.config import Server
 from kajitori.mcp.errors import McpError
-from kajitori.mcp.keys import Keys
+from kajitori.mcp.redaction import KeyRedactor
 from kajitori.network.http import CONNECT_SECONDS, request_options
 
 MAX_EVENT_BYTES = 64_000_000
@@ -30,10 +30,10 @@ _KEPT_BYTES = 16_000
 _LOCALE = ("LANG", "LC_ALL", "LC_CTYPE", "TZ", "TMPDIR")
 
 
-class Remarks:
+class Diagnostics:
     """What a server said outside the protocol: the end of its stderr, or its last HTTP status."""
 
-    def __init__(self, keys: Keys) -> None:
+    def __init__(self, keys: KeyRedactor) -> None:
         self.status, self._keys = 0, keys
         self.server_errors = 0
         """How many answers left it open whether the server acted. Concurrent requests share `status`."""
@@ -108,16 +108,16 @@ def url_of(server: Server) -> str:
 
 
 @contextlib.asynccontextmanager
-async def transport(server: Server, remarks: Remarks, auth: httpx2.Auth | None) -> AsyncIterator[Any]:
+async def transport(server: Server, diagnostics: Diagnostics, auth: httpx2.Auth | None) -> AsyncIterator[Any]:
     if server.entry.command:
         parameters = _program(server)
-        with remarks.pipe() as stderr:
+        with diagnostics.pipe() as stderr:
             async with stdio_client(parameters, errlog=stderr) as streams:
                 stderr.close()  # the server has its own copy, whose closing tells that all has been read
                 yield streams
         return
     url = url_of(server)
-    client = http_client(headers=_headers(server), auth=auth, event_hooks={"response": [remarks.heard]})
+    client = http_client(headers=_headers(server), auth=auth, event_hooks={"response": [diagnostics.heard]})
     if server.entry.type == "sse":
         async with sse_client(
             url, httpx_client_factory=lambda *_, **__: client, max_sse_event_size=MAX_EVENT_BYTES
@@ -157,6 +157,6 @@ def _program(server: Server) -> StdioServerParameters:
             f"The MCP server {server.name} cannot start: there is no program {command!r}. {advice}."
         )
     if sys.platform != "win32":
-        tether = str(Path(__file__).with_name("tether.py"))
-        found, args = sys.executable, ["-I", "-S", tether, str(os.getpid()), found, *args]
+        watchdog = str(Path(__file__).with_name("watchdog.py"))
+        found, args = sys.executable, ["-I", "-S", watchdog, str(os.getpid()), found, *args]
     return StdioServerParameters(command=found, args=args, env=env, cwd=server.cwd)

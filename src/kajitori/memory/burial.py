@@ -68,10 +68,10 @@ def lay(db: Connection, journal: Journal, doomed: Sequence[RunRow], records: Rec
 async def finish(journal: Journal, job: str | None) -> None:
     """Empty the tombstones of a job, or of all jobs, and then rid the files of what was in them."""
     await empty(journal, job)
-    from kajitori.search import caches
+    from kajitori.search import index_files
 
     try:
-        await in_thread(caches.drop_what_has_gone)
+        await in_thread(index_files.drop_what_has_gone)
     finally:
         await journal.scrub()
 
@@ -102,18 +102,18 @@ async def empty(journal: Journal, job: str | None) -> None:
 
 async def load_search() -> None:
     """Beside the event loop, which would otherwise stand still for the first erasure of a server."""
-    for name in ("kajitori.memory.archive", "kajitori.search.caches"):
+    for name in ("kajitori.memory.archive", "kajitori.search.index_files"):
         if name not in sys.modules:
             await in_thread(import_module, name)
 
 
 def _forget_files(run_ids: list[str]) -> None:
-    from kajitori.search import caches
+    from kajitori.search import index_files
     from kajitori.tools import workspace
 
     for run_id in run_ids:
         workspace.forget(run_id)
-    caches.forget_runs(run_ids)
+    index_files.forget_runs(run_ids)
 
 
 def _unwrite_notes(db: Connection, erasure: Erasure) -> bool:

@@ -87,7 +87,7 @@ async def fetch(
     for name, value in sent.items():
         if not _HEADER_NAME.fullmatch(name) or _CONTROLS.search(value):
             raise UsageError(f"The header {name!r} has a character that HTTP does not allow. Remove it.")
-    target = _parse(url)
+    target = parse_url(url)
     try:
         async with asyncio.timeout(timeout):
             if follow_redirects:
@@ -109,13 +109,13 @@ async def _follow(url: URL, allowance: Allowance, headers: dict[str, str], max_b
         if not got.location:
             return got
         redirects.append(str(url.with_user(None)))
-        previous, url = url, _parse(got.location, url)
+        previous, url = url, parse_url(got.location, url)
         if (url.scheme, url.raw_host, url.port) != (previous.scheme, previous.raw_host, previous.port):
             headers = {name: value for name, value in headers.items() if name.lower() in _FOR_ANY_ORIGIN}
     raise FetchError(f"{url.host} redirects more than {MAX_REDIRECTS} times. The page may need cookies.")
 
 
-def _parse(text: str, base: URL | None = None) -> URL:
+def parse_url(text: str, base: URL | None = None) -> URL:
     """With the client's own parser, so that the host judged is the host asked."""
     from yarl import URL
 
@@ -153,10 +153,10 @@ async def _get(
             ) as response,
         ):
             location = response.headers.get("Location", "") if response.status in _REDIRECTS else ""
-            body = b"" if location else await _read(response.content, max_bytes + 1)
+            body = b"" if location else await read_up_to(response.content, max_bytes + 1)
             pairs = tuple((str(name), mend(value)) for name, value in response.headers.items())
     except (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError, ValueError) as error:
-        raise FetchError(f"Cannot fetch from {url.host}: {_cause(error)}.") from None
+        raise FetchError(f"Cannot fetch from {url.host}: {cause_of(error)}.") from None
     final = str(url.with_user(None))
     return Fetched(
         final, response.status, pairs, body[:max_bytes], redirects, len(body) > max_bytes, location
@@ -213,7 +213,7 @@ class _Pinned:
         """It holds nothing."""
 
 
-async def _read(stream: aiohttp.StreamReader, limit: int) -> bytes:
+async def read_up_to(stream: aiohttp.StreamReader, limit: int) -> bytes:
     """In small pieces: aiohttp decompresses only as far ahead as it is asked to read."""
     body = bytearray()
     while len(body) < limit and (piece := await stream.read(min(65_536, limit - len(body)))):
@@ -221,7 +221,7 @@ async def _read(stream: aiohttp.StreamReader, limit: int) -> bytes:
     return bytes(body)
 
 
-def _cause(error: Exception) -> str:
+def cause_of(error: Exception) -> str:
     """In our words where aiohttp's would quote a URL, which may hold the proxy's password."""
     import aiohttp
 

@@ -36,7 +36,7 @@ class SandboxUnavailable(KajitoriError):
 
 
 @dataclass(frozen=True, slots=True)
-class Cell:
+class JailSpec:
     """All that one command may see. `record` is a private folder that lasts as long as the command."""
 
     root: Path
@@ -45,7 +45,7 @@ class Cell:
     readable: list[Path]
     record: Path
     temporary_bytes: int
-    stand_ins: dict[str, Path] = field(default_factory=dict)
+    shadows: dict[str, Path] = field(default_factory=dict)
 
     def hidden(self) -> list[Path]:
         """Beyond what the layout hides."""
@@ -65,30 +65,30 @@ class Bubblewrap:
     def temporary(self, record: Path) -> str:
         return "/tmp"
 
-    def prefix(self, cell: Cell) -> list[str]:
+    def prefix(self, spec: JailSpec) -> list[str]:
         """Not `--ro-bind / /`: that leaves every file readable and every Unix socket connected."""
-        size = ["--size", str(cell.temporary_bytes)] * self.limits_tmpfs
+        size = ["--size", str(spec.temporary_bytes)] * self.limits_tmpfs
         argv = [self.program, *_ISOLATION, "--info-fd", "4", "--proc", "/proc", "--dev", "/dev"]
         argv += [*size, "--tmpfs", "/dev/shm", *size, "--tmpfs", "/tmp"]
-        (empty := cell.record / "empty").touch()
-        (nothing := cell.record / "nothing").mkdir()
-        (hosts := cell.record / "hosts").write_text("127.0.0.1 localhost\n::1 localhost\n", encoding="utf-8")
-        mounts = [("--ro-bind", path, path) for path in cell.readable]
+        (empty := spec.record / "empty").touch()
+        (nothing := spec.record / "nothing").mkdir()
+        (hosts := spec.record / "hosts").write_text("127.0.0.1 localhost\n::1 localhost\n", encoding="utf-8")
+        mounts = [("--ro-bind", path, path) for path in spec.readable]
         mounts.append(("--ro-bind", hosts, Path("/etc/hosts")))
-        hidden = cell.hidden()
-        for name, access in cell.layout.mounts.items():
-            path = cell.root / name
+        hidden = spec.hidden()
+        for name, access in spec.layout.mounts.items():
+            path = spec.root / name
             if access == "none":
                 hidden.append(path)
             else:
                 mounts.append(
-                    ("--bind" if access == "write" else "--ro-bind", cell.stand_ins.get(name, path), path)
+                    ("--bind" if access == "write" else "--ro-bind", spec.shadows.get(name, path), path)
                 )
-        mounts += [("--ro-bind", source, path) for path, source in cell.git.shown.items()]
+        mounts += [("--ro-bind", source, path) for path, source in spec.git.shown.items()]
         mounts += [("--ro-bind", nothing if path.is_dir() else empty, path) for path in hidden]
         for option, source, path in sorted(mounts, key=lambda mount: len(mount[2].parts)):
             argv += [option, str(source), str(path)]
-        return [*argv, "--remount-ro", "/dev", "--remount-ro", "/", "--chdir", str(cell.root), "--"]
+        return [*argv, "--remount-ro", "/dev", "--remount-ro", "/", "--chdir", str(spec.root), "--"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -99,7 +99,7 @@ class Seatbelt:
     def temporary(self, record: Path) -> str:
         return os.path.realpath(record / "tmp")
 
-    def prefix(self, cell: Cell) -> list[str]:
+    def prefix(self, spec: JailSpec) -> list[str]:
         """The last rule that matches decides. Paths are parameters, so no name can be read as a rule."""
         paths: list[str] = []
 
@@ -114,22 +114,22 @@ class Seatbelt:
             '(allow mach-lookup (global-name "com.apple.system.opendirectoryd.libinfo"))',
             '(allow file-read* (literal "/")) (allow file-write-data (literal "/dev/null"))',
         ]
-        shared = [path for path, source in cell.git.shown.items() if path == source]
+        shared = [path for path, source in spec.git.shown.items() if path == source]
         rules += [
             rule("allow file-read*", p)
-            for p in (*map(Path, _MAC_SYSTEM + _MAC_SETTINGS), *cell.readable, *shared)
+            for p in (*map(Path, _MAC_SYSTEM + _MAC_SETTINGS), *spec.readable, *shared)
         ]
-        for name, access in sorted(cell.layout.mounts.items()):
-            rules.append(rule(f"{'deny' if access == 'none' else 'allow'} file-read*", cell.root / name))
-            rules.append(rule(f"{'allow' if access == 'write' else 'deny'} file-write*", cell.root / name))
+        for name, access in sorted(spec.layout.mounts.items()):
+            rules.append(rule(f"{'deny' if access == 'none' else 'allow'} file-read*", spec.root / name))
+            rules.append(rule(f"{'allow' if access == 'write' else 'deny'} file-write*", spec.root / name))
             # As with a mount point, the folder itself stays where it is.
             rules.append(f'(deny file-write-unlink (literal (param "P{len(paths) - 1}")))')
         # Seatbelt cannot show one file in place of another.
-        configs = [path for path in cell.git.shown if path.name.startswith("config")]
-        rules += [rule("deny file-read*", path) for path in (*cell.hidden(), *configs)]
+        configs = [path for path in spec.git.shown if path.name.startswith("config")]
+        rules += [rule("deny file-read*", path) for path in (*spec.hidden(), *configs)]
         home = OwnFiles().home
         rules += [rule("deny file-read* file-write*", home / name) for name in JOURNAL_FILES]
-        rules.append(rule("allow file-read* file-write*", self.temporary(cell.record)))
+        rules.append(rule("allow file-read* file-write*", self.temporary(spec.record)))
         defined = [f"-DP{number}={path}" for number, path in enumerate(paths)]
         return [self.program, "-p", "\n".join(rules), *defined, "--"]
 

@@ -54,7 +54,7 @@ async def run_process(
     return await _run(argv, cwd, timeout, env, _Child(feed))
 
 
-async def run_tethered(
+async def run_supervised(
     argv: Sequence[str], *, cwd: Path, timeout: float, env: Mapping[str, str], started: Callable[[int], None]
 ) -> ProcessResult:
     """Like `run_process`, but the input stays open and silent for as long as this process lives, and
@@ -79,7 +79,7 @@ async def _run(
             *[os.fspath(argument) for argument in argv],
             cwd=cwd,
             env=env,
-            stdin=subprocess.PIPE if child.feed is not None or child.tethered else subprocess.DEVNULL,
+            stdin=subprocess.PIPE if child.feed is not None or child.supervised else subprocess.DEVNULL,
             **_own_group(),
         )
     )
@@ -93,7 +93,7 @@ async def _run(
     try:
         in_time = await _is_set_within(child.exited, timeout)
         if in_time:
-            if child.tethered:
+            if child.supervised:
                 kill_tree(transport.get_pid(), running=False)
             # Not until the pipes close: a background child may hold them open for ever.
             await _is_set_within(child.closed, _DRAIN_SECONDS)
@@ -136,16 +136,16 @@ class _Output:
 
 
 class _Child(asyncio.SubprocessProtocol):
-    def __init__(self, feed: bytes | None, tethered: Callable[[int], None] | None = None) -> None:
-        self.tethered = tethered
+    def __init__(self, feed: bytes | None, supervised: Callable[[int], None] | None = None) -> None:
+        self.supervised = supervised
         self.feed = feed
         self.output = {1: _Output(), 2: _Output()}
         self.exited = asyncio.Event()
         self.closed = asyncio.Event()
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        if self.tethered:
-            self.tethered(cast(asyncio.SubprocessTransport, transport).get_pid())
+        if self.supervised:
+            self.supervised(cast(asyncio.SubprocessTransport, transport).get_pid())
         if self.feed is not None:
             pipe = cast(asyncio.SubprocessTransport, transport).get_pipe_transport(0)
             cast(asyncio.WriteTransport, pipe).write(self.feed)

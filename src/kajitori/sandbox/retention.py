@@ -11,7 +11,7 @@ from pathlib import Path
 from kajitori.core import paths
 from kajitori.core.errors import KajitoriError
 from kajitori.core.saving import save
-from kajitori.sandbox import copies, turns
+from kajitori.sandbox import copies, locking
 from kajitori.sandbox.undo import SET_ASIDE
 
 KEPT_DAYS = 30
@@ -45,7 +45,7 @@ def forget(key: str) -> None:
     owner = copies.owners_folder(key)
     for root in copies.roots_of(owner):
         _drop(owner, root)
-    with turns.explained(owner), contextlib.suppress(FileNotFoundError):
+    with locking.explained(owner), contextlib.suppress(FileNotFoundError):
         shutil.rmtree(owner)
 
 
@@ -73,9 +73,9 @@ def _drop(owner: Path, root: Path, *, changes: bool = True, record: bool = True)
     """Returns whether it still has a record. It never waits for the turn, which the caller's own loop may have."""
     if not (file := copies.folder_of(root, create=False) / copies.FILE).exists():
         return False
-    with turns.explained(root), turns.if_free(root) as is_ours:
+    with locking.explained(root), locking.if_free(root) as is_ours:
         if is_ours:
-            turns.recover(root)
+            locking.recover(root)
         with copies.Copies(root) as kept:
             kept.drop(owner.name, changes=changes, record=record)
             is_empty, has_record = kept.is_empty(), kept.has_record(owner.name)

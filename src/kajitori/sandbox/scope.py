@@ -11,7 +11,7 @@ from pathlib import Path, PurePath, PureWindowsPath
 
 from kajitori.core.own_files import OwnFiles
 from kajitori.core.text import shorten
-from kajitori.sandbox import steering, tree
+from kajitori.sandbox import instruction_files, tree
 from kajitori.sandbox.paths import Folder, is_valid, is_windows_alias, printable
 from kajitori.sandbox.patterns import Patterns
 
@@ -47,7 +47,7 @@ class WriteScope:
         self.scratch = Patterns(scratch, "scratch", below=True)
         self.protected = Patterns.forbidding(protected, "protected", self.root)
         self._own = OwnFiles()
-        self._guarded: Collection[str] | None = None
+        self.instruction_files: Collection[str] | None = None
         self._home = f"{home}/".casefold() if (home := tree.journal_in(self.root)) else None
 
     def refusal(self, path: str | Path) -> str | None:
@@ -78,7 +78,7 @@ class WriteScope:
         is_in_home = self._home and f"{relative}/".casefold().startswith(self._home)
         if is_in_home or self._own.names(os.path.join(self.root, relative)):
             return "belongs to kajitori's journal and is never written"
-        if self._guarded is not None and self._steers(relative, self._guarded):
+        if self.instruction_files is not None and self.is_instruction_file(relative, self.instruction_files):
             return "instructs later runs or CI"
         return "is protected and may not be changed" if self.protected.matches(relative) else None
 
@@ -86,9 +86,9 @@ class WriteScope:
         """Whether anything below the folder may be written."""
         return (self.allowed.may_hold(folder) or self.scratch.may_hold(folder)) and not self.forbids(folder)
 
-    def _steers(self, relative: str, reached: Collection[str]) -> bool:
+    def is_instruction_file(self, relative: str, reached: Collection[str]) -> bool:
         """Whether it instructs later runs or CI, and no entry of `allowed` spells out its name."""
-        part = steering.named_part(relative)
+        part = instruction_files.named_part(relative)
         if not part and reached:
             folded = f"{relative}/".casefold()
             part = next((path for path in reached if folded.startswith(f"{path}/".casefold())), None)
@@ -97,10 +97,10 @@ class WriteScope:
             and not (self.allowed.names(part) or self.scratch.names(part) or tree.dependency_folder(part))
         )
 
-    def _guarding(self, reached: Collection[str]) -> WriteScope:
-        """The same, less what `_steers`: nobody can be asked in the middle of a command."""
+    def without_instruction_files(self, reached: Collection[str]) -> WriteScope:
+        """The same, less what `is_instruction_file`: nobody can be asked in the middle of a command."""
         narrower = copy.copy(self)
-        narrower._guarded = reached
+        narrower.instruction_files = reached
         return narrower
 
     def __str__(self) -> str:

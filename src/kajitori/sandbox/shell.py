@@ -16,14 +16,23 @@ from pathlib import Path
 from kajitori.core import threads
 from kajitori.core.errors import UsageError
 from kajitori.core.text import mend
-from kajitori.sandbox import copies, layout, retention, stand_ins, steering, toolchain, turns, undo
+from kajitori.sandbox import (
+    copies,
+    instruction_files,
+    layout,
+    locking,
+    retention,
+    shadow_folders,
+    toolchain,
+    undo,
+)
 from kajitori.sandbox.gitview import git_view
-from kajitori.sandbox.jails import Bubblewrap, Cell, Jail, SandboxUnavailable, find_jail
+from kajitori.sandbox.jails import Bubblewrap, Jail, JailSpec, SandboxUnavailable, find_jail
+from kajitori.sandbox.locking import finish_in_thread
 from kajitori.sandbox.paths import printable
 from kajitori.sandbox.patterns import Patterns
-from kajitori.sandbox.process import ProcessTimeout, kill_tree, run_tethered
+from kajitori.sandbox.process import ProcessTimeout, kill_tree, run_supervised
 from kajitori.sandbox.scope import WriteScope
-from kajitori.sandbox.turns import to_the_end
 
 MAX_COMMAND_BYTES = 100_000
 TIMED_OUT = 124
@@ -76,7 +85,7 @@ class CommandResult:
 
 
 @dataclass(frozen=True, slots=True)
-class Foresight:
+class Prediction:
     """Of one command: more files for the jail to make read-only, and where it can write, if that can be told."""
 
     held: Collection[str] = ()
@@ -86,7 +95,7 @@ class Foresight:
 
 
 @dataclass(slots=True)
-class Barred:
+class Restrictions:
     """What the jail kept a command from beyond its scope. `in_git` are the files for which git is hidden."""
 
     uncopied: list[str] = field(default_factory=list)
@@ -95,12 +104,12 @@ class Barred:
 
 
 @dataclass(frozen=True, slots=True)
-class Account:
+class CommandReport:
     """A command's result, what it changed in scope, and the files that were set aside."""
 
     result: CommandResult
     steps: list[copies.Step]
-    barred: Barred
+    barred: Restrictions
     set_aside: list[str]
     overwritten: list[str]
     """Those of the foresight's `unseen` files that changed all the same."""
@@ -133,7 +142,7 @@ class Sandbox:
         self.scope = WriteScope(folder, allowed, scratch, unwritable)
         self.withheld = Patterns.forbidding(withheld, "withheld", self.scope.root)
         self.limits = limits or Limits()
-        self._room = undo.Room(int(self.limits.copy_file_bytes), int(self.limits.copy_bytes))
+        self._room = undo.CopyLimits(int(self.limits.copy_file_bytes), int(self.limits.copy_bytes))
         self._confined = confined
         self._jail: Jail | None = None
 
@@ -152,17 +161,17 @@ class Sandbox:
 
         The environment is clean, the limits hold and changes are checked even then.
         """
-        return (await self._run(command, timeout, unconfined)).result
+        return (await self.run_and_report(command, timeout, unconfined)).result
 
-    async def _run(
+    async def run_and_report(
         self,
         command: str,
         timeout: float | None,
         unconfined: bool,
         run_id: str | None = None,
-        foresee: Callable[[], Foresight] = Foresight,
-    ) -> Account:
-        """With a `run_id`, the changes can be undone. `foresee` is called once the folder is ours."""
+        predict: Callable[[], Prediction] = Prediction,
+    ) -> CommandReport:
+        """With a `run_id`, the changes can be undone. `predict` is called once the folder is ours."""
         if not isinstance(command, str) or not command.strip() or "\0" in command:
             raise UsageError("A command is text with no NUL in it, such as: ls")
         if len((command := mend(command)).encode()) > MAX_COMMAND_BYTES:
@@ -173,29 +182,31 @@ class Sandbox:
         _check_positive("A timeout", seconds)
         jail = await self._find_jail(unconfined)
         root = self.scope.root
-        async with turns.turn(root) as record:
+        async with locking.turn(root) as record:
             try:
-                owner = copies.NOBODY if run_id is None else await to_the_end(retention.enrol, run_id, root)
-                argv, variables, barred, foresight = await self._prepare(
-                    jail, record, seconds, owner, foresee
+                owner = (
+                    copies.NOBODY if run_id is None else await finish_in_thread(retention.enrol, run_id, root)
+                )
+                argv, variables, barred, prediction = await self._prepare(
+                    jail, record, seconds, owner, predict
                 )
                 result = await self._execute([*argv, *_shell(), command], variables, seconds, record)
             finally:
-                settled = await to_the_end(turns.settle, root, late=False)
+                settled = await finish_in_thread(locking.settle, root, late=False)
         result = dataclasses.replace(
             result,
             undone=[printable(path) for path in settled.restored],
             not_undone=[printable(path) for path in settled.failed],
         )
-        overwritten = [step.path for step in settled.steps if step.path in foresight.unseen]
-        return Account(result, settled.steps, barred, settled.set_aside, overwritten)
+        overwritten = [step.path for step in settled.steps if step.path in prediction.unseen]
+        return CommandReport(result, settled.steps, barred, settled.set_aside, overwritten)
 
-    async def _at_risk(self, run_id: str) -> list[str]:
+    async def files_at_risk(self, run_id: str) -> list[str]:
         """The files that are too large to copy, where there is no jail to keep a command from them."""
         if await self._find_jail(unconfined=True):
             return []
-        with turns.explained(self.scope.root):
-            return await to_the_end(
+        with locking.explained(self.scope.root):
+            return await finish_in_thread(
                 undo.past_limits, self.scope, copies.owners_folder(run_id).name, self._room
             )
 
@@ -210,38 +221,40 @@ class Sandbox:
         return self._jail
 
     async def _prepare(
-        self, jail: Jail | None, record: Path, seconds: float, owner: str, foresee: Callable[[], Foresight]
-    ) -> tuple[list[str], dict[str, str], Barred, Foresight]:
-        scope, root, limits, barred = self.scope, self.scope.root, self.limits, Barred()
+        self, jail: Jail | None, record: Path, seconds: float, owner: str, predict: Callable[[], Prediction]
+    ) -> tuple[list[str], dict[str, str], Restrictions, Prediction]:
+        scope, root, limits, barred = self.scope, self.scope.root, self.limits, Restrictions()
         if owner != copies.NOBODY:
-            scope = scope._guarding(await to_the_end(steering.reached_from, root))
+            scope = scope.without_instruction_files(
+                await finish_in_thread(instruction_files.reached_from, root)
+            )
         (record / "tmp").mkdir(parents=True)
-        listing = await to_the_end(layout.survey, scope, self.withheld)
-        await to_the_end(layout.drop_stale_bytecode, scope, listing)
+        listing = await finish_in_thread(layout.survey, scope, self.withheld)
+        await finish_in_thread(layout.drop_stale_bytecode, scope, listing)
         mounts, prefix, temporary = layout.Layout({"": "write"}), [], str(record / "tmp")
         if jail:
-            mounts = await to_the_end(layout.plan, scope, self.withheld, listing)
-        bare = await to_the_end(undo.prepare, scope, mounts, owner, self._room)
-        foresight = await to_the_end(foresee)
+            mounts = await finish_in_thread(layout.plan, scope, self.withheld, listing)
+        bare = await finish_in_thread(undo.prepare, scope, mounts, owner, self._room)
+        prediction = await finish_in_thread(predict)
         if jail:
-            if foresight.reach == []:  # so whatever changes meanwhile is certainly somebody else's work
+            if prediction.reach == []:  # so whatever changes meanwhile is certainly somebody else's work
                 mounts = mounts.read_only()
-            mounts, barred.uncopied = await to_the_end(layout.with_read_only, mounts, root, bare)
-            mounts, barred.held = await to_the_end(layout.with_read_only, mounts, root, foresight.held)
+            mounts, barred.uncopied = await finish_in_thread(layout.with_read_only, mounts, root, bare)
+            mounts, barred.held = await finish_in_thread(layout.with_read_only, mounts, root, prediction.held)
             git = await git_view(root, listing, mounts, self.withheld, record)
             barred.in_git = git.hidden_for
-            readable = await to_the_end(toolchain.readable, root)
-            cell = Cell(root, mounts, git, readable, record, int(limits.file_bytes))
+            readable = await finish_in_thread(toolchain.readable, root)
+            spec = JailSpec(root, mounts, git, readable, record, int(limits.file_bytes))
             if isinstance(jail, Bubblewrap):
-                mounts, folders = await to_the_end(stand_ins.prepare, record, root, mounts)
-                cell = dataclasses.replace(cell, layout=mounts, stand_ins=folders)
-            prefix = jail.prefix(cell)
+                mounts, folders = await finish_in_thread(shadow_folders.prepare, record, root, mounts)
+                spec = dataclasses.replace(spec, layout=mounts, shadows=folders)
+            prefix = jail.prefix(spec)
             temporary = jail.temporary(record)
-        await to_the_end(undo.arm, record, scope, mounts, owner, self._room, seconds, foresight.reach)
+        await finish_in_thread(undo.arm, record, scope, mounts, owner, self._room, seconds, prediction.reach)
         sizes = [str(math.ceil(limits.memory_bytes / 1024)), str(math.ceil(limits.file_bytes / 512))]
         launcher = ["/bin/sh", "-c", _LAUNCHER, "sh", str(record), *sizes] * (os.name == "posix")
         # The jail gets this environment too: a command can read its jailer's in /proc/1/environ.
-        return [*launcher, *prefix], toolchain.environment(root, temporary), barred, foresight
+        return [*launcher, *prefix], toolchain.environment(root, temporary), barred, prediction
 
     async def _execute(
         self, argv: list[str], variables: dict[str, str], seconds: float, record: Path
@@ -249,7 +262,7 @@ class Sandbox:
         pid: asyncio.Future[int] = asyncio.get_running_loop().create_future()
         watch = asyncio.ensure_future(self._watch(asyncio.shield(pid), record))
         try:
-            done = await run_tethered(
+            done = await run_supervised(
                 argv, cwd=self.scope.root, timeout=seconds, env=variables, started=pid.set_result
             )
         except ProcessTimeout as late:

@@ -38,7 +38,7 @@ _LONG_COPY_SECONDS = 2.0
 _GIT_OBJECTS = re.compile(r"(^|/)\.git/(.*/)?(objects|lfs)/")
 
 
-class Room(NamedTuple):
+class CopyLimits(NamedTuple):
     """How many bytes of a folder are copied."""
 
     each: int
@@ -83,7 +83,7 @@ class _Watch:
                 return now, closed
 
 
-def prepare(scope: WriteScope, layout: Layout, owner: str, room: Room) -> list[str]:
+def prepare(scope: WriteScope, layout: Layout, owner: str, room: CopyLimits) -> list[str]:
     """Copy what the command can write. Returns the files that have no copy, and whose loss would matter."""
     watch = _Watch(scope, layout, owner != NOBODY)
     with Copies(scope.root) as copies:
@@ -101,7 +101,7 @@ def prepare(scope: WriteScope, layout: Layout, owner: str, room: Room) -> list[s
         return _precious(copies, scope, owner, {path: listing[path] for path in bare})
 
 
-def past_limits(scope: WriteScope, owner: str, room: Room) -> list[str]:
+def past_limits(scope: WriteScope, owner: str, room: CopyLimits) -> list[str]:
     """The files that an unconfined command could lose for good. It copies nothing."""
     listing = _Watch(scope, Layout({"": "write"}), True).listing()
     if not (too_large := _too_large(scope, listing, room)):
@@ -115,7 +115,7 @@ def arm(
     scope: WriteScope,
     layout: Layout,
     owner: str,
-    room: Room,
+    room: CopyLimits,
     timeout: float,
     reach: list[str] | None,
 ) -> None:
@@ -123,7 +123,7 @@ def arm(
     (record / ALIVE).touch()
     notes = {
         "scope": [scope.allowed.entries, scope.scratch.entries, scope.protected.entries],
-        "guarded": None if scope._guarded is None else sorted(scope._guarded),
+        "guarded": None if scope.instruction_files is None else sorted(scope.instruction_files),
         "mounts": layout.mounts,
         "owner": owner,
         "room": room,
@@ -167,7 +167,7 @@ def _settle(copies: Copies, notes: dict[str, Any], crashed: Path | None) -> Sett
     root, owner = copies.root, notes["owner"]
     scope = WriteScope(root, *notes["scope"])
     if (guarded := notes.get("guarded")) is not None:
-        scope = scope._guarding(guarded)
+        scope = scope.without_instruction_files(guarded)
     watch = _Watch(scope, Layout(notes["mounts"]), owner != NOBODY)
     surely_until, until = _lifetime(crashed, notes["until"]) if crashed else (float("inf"), float("inf"))
     before = {path: state for path, state in copies.latest().items() if watch.covers(path)}
@@ -220,7 +220,7 @@ def _log(
     surely_until: float,
 ) -> list[Step]:
     owner, steps = notes["owner"], []
-    too_large = _too_large(scope, now, Room(*notes["room"])) if inside else set()
+    too_large = _too_large(scope, now, CopyLimits(*notes["room"])) if inside else set()
     reach = None if notes["reach"] is None else set(map(_folded, notes["reach"]))
     states = {}
     for path in sorted(inside):
@@ -293,7 +293,7 @@ def _is_disposable(scope: WriteScope, path: str) -> bool:
     return is_scratch or tree.is_cache(path) or bool(tree.dependency_folder(path))
 
 
-def _too_large(scope: WriteScope, listing: tree.Listing, room: Room) -> set[str]:
+def _too_large(scope: WriteScope, listing: tree.Listing, room: CopyLimits) -> set[str]:
     """Small files come first, and what can be built or installed again last. Git's objects never change."""
     sizes = {path: status.st_size for path, status in listing.items() if stat.S_ISREG(status.st_mode)}
     found = {path for path, size in sizes.items() if size > room.each and not _GIT_OBJECTS.search(path)}

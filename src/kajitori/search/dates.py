@@ -46,7 +46,7 @@ _SAYS_WHEN = re.compile(
 )
 
 
-class When(NamedTuple):
+class PartialDate(NamedTuple):
     """A day or a month. What was not said is 0."""
 
     year: int
@@ -62,9 +62,9 @@ class When(NamedTuple):
         return self.month == day.month and self.day in (0, day.day) and self.year in (0, day.year)
 
 
-def find_dates(text: str) -> tuple[list[When], str]:
+def find_dates(text: str) -> tuple[list[PartialDate], str]:
     """The dates in a normalised text, and the text without them. `4/10` is read month first."""
-    found: list[When] = []
+    found: list[PartialDate] = []
 
     def take(match: re.Match[str]) -> str:
         parts = match.groupdict()
@@ -72,7 +72,7 @@ def find_dates(text: str) -> tuple[list[When], str]:
         day = int(parts.get("d") or 0)
         if not (1 <= month <= 12 and day <= 31):
             return match[0]
-        found.append(When(int(parts.get("y") or 0), month, day))
+        found.append(PartialDate(int(parts.get("y") or 0), month, day))
         return " "
 
     for form in _FORMS if _DIGIT.search(text) else _FORMS[-1:]:

@@ -44,7 +44,7 @@ _SENTENCE_END = re.compile(
 
 
 @dataclass(frozen=True, slots=True)
-class Excerpt:
+class Snippet:
     hit: Hit
     text: str
 
@@ -60,19 +60,19 @@ class _Piece:
     words: list[str] = field(default_factory=list)
 
 
-def whole(found: Found, query: str, tokens: int, caption: Callable[[Hit], str]) -> list[Excerpt]:
+def whole(found: Found, query: str, tokens: int, caption: Callable[[Hit], str]) -> list[Snippet]:
     """The strong hits, uncut, best first. With their captions they fit in `tokens`."""
     ranked = _ranked(found, query)
-    kept: list[Excerpt] = []
+    kept: list[Snippet] = []
     for hit, _, score in ranked:
         tokens -= _cost(caption(hit)) + _cost(hit.chunk.text) + 1
         if tokens < 0 or score < ranked[0][2] * _WEAK or len(kept) == _MOST_PASSAGES:
             break
-        kept.append(Excerpt(hit, hit.chunk.text))
+        kept.append(Snippet(hit, hit.chunk.text))
     return kept
 
 
-def trimmed(found: Found, query: str, tokens: int, caption: Callable[[Hit], str]) -> list[Excerpt]:
+def trimmed(found: Found, query: str, tokens: int, caption: Callable[[Hit], str]) -> list[Snippet]:
     """The most relevant pieces of the hits, best hit first. With their captions they fit in `tokens`."""
     ranked = _ranked(found, query)
     offers = [(piece, hit) for hit, pieces, _ in ranked for piece in pieces]
@@ -93,9 +93,9 @@ def trimmed(found: Found, query: str, tokens: int, caption: Callable[[Hit], str]
     if offers and not chosen:  # half a sentence is better than to say that nothing matched
         piece, hit = offers[0]
         return [
-            Excerpt(hit, piece.text[: fitting(piece.text, max(tokens - _cost(caption(hit)) - 2, 0))] + "…")
+            Snippet(hit, piece.text[: fitting(piece.text, max(tokens - _cost(caption(hit)) - 2, 0))] + "…")
         ]
-    return [Excerpt(hit, _joined(pieces, chosen)) for hit, pieces, _ in ranked if hit.id in opened]
+    return [Snippet(hit, _joined(pieces, chosen)) for hit, pieces, _ in ranked if hit.id in opened]
 
 
 def sentences(text: str) -> list[str]:

@@ -16,16 +16,16 @@ from kajitori.core.errors import ToolError
 from kajitori.core.labels import Label
 from kajitori.durable.scope import current
 from kajitori.sandbox.paths import Folder, Unreadable
-from kajitori.search import caches
+from kajitori.search import index_files
 from kajitori.search.chunks import Chunk, chunks
+from kajitori.search.discovery import discover
 from kajitori.search.extract import MAX_FILE_BYTES, extract
 from kajitori.search.index import Index, Prepared
 from kajitori.search.query import Query
 from kajitori.search.records import Found, Source, check_query
-from kajitori.search.survey import survey
 
 if TYPE_CHECKING:
-    from kajitori.search.shelf import Shelf
+    from kajitori.search.chunk_cache import ChunkCache
 
 INDEXING_SECONDS = 60.0
 _LABEL = Label("file", "untrusted")
@@ -45,7 +45,7 @@ class FolderResult:
 
 
 @dataclass(frozen=True, slots=True)
-class _Reading:
+class _Extracted:
     path: str
     stamp: str
     chunks: list[Chunk]
@@ -59,12 +59,12 @@ class FolderIndex:
         self._folder = folder
         self._lock = threading.Lock()
         self._memory: sqlite3.Connection | None = None
-        self._shelf: Shelf | None = None
+        self._cache: ChunkCache | None = None
 
     def search(self, query: str, limit: int, cancelled: threading.Event | None = None) -> FolderResult:
         check_query(query)
         cancelled = cancelled or threading.Event()
-        root, file = self._folder.root, caches.file_of(self._folder.root, self._folder.hidden)
+        root, file = self._folder.root, index_files.file_of(self._folder.root, self._folder.hidden)
         with self._lock:
             if not root.is_dir():
                 self._discard(file)
@@ -72,18 +72,18 @@ class FolderIndex:
             if self._memory is None:
                 for _ in range(2):
                     try:
-                        with contextlib.closing(caches.connect(caches.created(file), root)) as db:
+                        with contextlib.closing(index_files.connect(index_files.created(file), root)) as db:
                             return self._search(db, query, limit, cancelled)
                     except (OSError, sqlite3.DatabaseError) as error:
                         was_erased = isinstance(error, sqlite3.Error) and not file.exists()
-                        if not (was_erased or (caches.is_damage(error) and self._discard(file))):
+                        if not (was_erased or (index_files.is_damage(error) and self._discard(file))):
                             break
-                self._memory = caches.connect(":memory:", root)
+                self._memory = index_files.connect(":memory:", root)
             return self._search(self._memory, query, limit, cancelled)
 
     def _discard(self, file: Path) -> bool:
         try:
-            caches.delete(file)
+            index_files.delete(file)
         except OSError:
             return False
         return True
@@ -94,17 +94,19 @@ class FolderIndex:
         deadline = time.monotonic() + INDEXING_SECONDS
         if scope := current.get():
             db.execute("INSERT OR IGNORE INTO readers VALUES (?)", (scope.execution.log.run_id,))
-        present = survey(self._folder)
+        present = discover(self._folder)
         known = dict(db.execute("SELECT path, stamp FROM files").fetchall())
-        changed = [path for path, status in present.files.items() if known.get(path) != caches.stamp(status)]
+        changed = [
+            path for path, status in present.files.items() if known.get(path) != index_files.stamp(status)
+        ]
         # Old text goes first, so that a search that runs out of time shows none of it.
         if stale := (known.keys() - present.files.keys()) | (known.keys() & changed):
-            caches.remove(db, stale)
+            index_files.remove(db, stale)
         if known.keys() - present.files.keys():
-            caches.drop_traces(db)
+            index_files.drop_traces(db)
         changed.sort(key=lambda path: present.files[path].st_size, reverse=True)
         while changed and not cancelled.is_set():
-            batch: list[_Reading] = []
+            batch: list[_Extracted] = []
             size = 0
             while changed and size < _BATCH_BYTES:
                 path = changed.pop()
@@ -113,37 +115,40 @@ class FolderIndex:
             _store(db, batch)
             if time.monotonic() > deadline:
                 break
-        with caches.transaction(db, "DEFERRED"):
+        with index_files.transaction(db, "DEFERRED"):
             found = self._find(Index(db), query, limit)
             problems = dict(db.execute("SELECT path, problem FROM files WHERE problem NOT NULL").fetchall())
         searched = len(present.files) - len(problems) - len(changed)
         return FolderResult(found, searched, present.skipped | problems, len(changed))
 
     def _find(self, index: Index, query: str, limit: int) -> Found:
-        from kajitori.search import ranking, shelf  # they load numpy
+        from kajitori.search import (
+            chunk_cache,
+            ranking,  # they load numpy
+        )
 
-        self._shelf = shelf.current(index, caches.SPACE, self._shelf)
+        self._cache = chunk_cache.current(index, index_files.SPACE, self._cache)
         asked = Query.plain(query)
-        ranked = ranking.rank([self._shelf], asked, index.postings([self._shelf.space], asked.terms), limit)
+        ranked = ranking.rank([self._cache], asked, index.postings([self._cache.space], asked.terms), limit)
         hits = sorted(index.hits(ranked.scores), key=lambda hit: (-hit.score, hit.source, hit.id))
         return Found(hits, ranked.weights)
 
-    def _read(self, path: str, status: os.stat_result) -> _Reading:
-        stamp = "" if abs(time.time_ns() - status.st_mtime_ns) < _SETTLING_NS else caches.stamp(status)
+    def _read(self, path: str, status: os.stat_result) -> _Extracted:
+        stamp = "" if abs(time.time_ns() - status.st_mtime_ns) < _SETTLING_NS else index_files.stamp(status)
         try:
             content = self._folder.read(path, MAX_FILE_BYTES)
         except Unreadable as error:  # perhaps only for now, as when another program has it locked
-            return _Reading(path, "", [], error.cause)
+            return _Extracted(path, "", [], error.cause)
         try:
-            return _Reading(path, stamp, list(chunks(extract(path, content))))
+            return _Extracted(path, stamp, list(chunks(extract(path, content))))
         except Unreadable as error:
-            return _Reading(path, stamp, [], error.cause)
+            return _Extracted(path, stamp, [], error.cause)
 
 
-def _store(db: sqlite3.Connection, readings: Iterable[_Reading]) -> None:
+def _store(db: sqlite3.Connection, readings: Iterable[_Extracted]) -> None:
     index = Index(db)
-    with caches.transaction(db, "IMMEDIATE"):
+    with index_files.transaction(db, "IMMEDIATE"):
         for reading in readings:
             name = reading.path.removesuffix(PurePosixPath(reading.path).suffix)
-            index.put(caches.SPACE, Prepared.of(Source(reading.path, _LABEL), reading.chunks, name))
+            index.put(index_files.SPACE, Prepared.of(Source(reading.path, _LABEL), reading.chunks, name))
             db.execute("REPLACE INTO files VALUES (?, ?, ?)", (reading.path, reading.stamp, reading.problem))

@@ -27,8 +27,8 @@ from kajitori.search.records import Filter, Found, Hit, Listed, Mode, Source, Sp
 
 if TYPE_CHECKING:
     from kajitori.journal.database import Connection
+    from kajitori.search.chunk_cache import ChunkCache, Floats
     from kajitori.search.ranking import Ranked
-    from kajitori.search.shelf import Floats, Shelf
 
 __all__ = ["Chunk", "Filter", "Found", "Hit", "Library", "Listed", "Source", "Space"]
 
@@ -105,7 +105,7 @@ class Library:
 
         if ids:
             await in_slices(journal.database, discard, 0, "write", turn_of(space))
-            _drop_shelves(space)
+            _drop_caches(space)
         await journal.shrink()
         await journal.scrub()
         return len(ids)
@@ -135,7 +135,7 @@ class Library:
 
         await for_each(current_journal().database, runs, some, "write", turn_of(space))
         if removed:
-            _drop_shelves(space)
+            _drop_caches(space)
         return len(removed)
 
     async def spaces(self) -> list[Space]:
@@ -218,10 +218,10 @@ class Library:
             raise UsageError(f"A search's mode is hybrid, words or vectors; got {mode!r}.")
         chosen = _several(spaces)
         asked = Query.of(mend(query))
-        shelves = await self._shelves(chosen)
-        if not any(shelves) or not limit or not query.strip() or (relevant_only and asked.is_small_talk):
+        caches = await self._caches(chosen)
+        if not any(caches) or not limit or not query.strip() or (relevant_only and asked.is_small_talk):
             return Found([], {}, mode if self.embedder else "words")
-        vector, note = (None, "") if mode == "words" else await self._meaning(asked.text, chosen, shelves)
+        vector, note = (None, "") if mode == "words" else await self._meaning(asked.text, chosen, caches)
         ranker = partial(
             rank,
             query=asked.meaning_only() if mode == "vectors" else asked,
@@ -231,15 +231,15 @@ class Library:
             one_per_source=one_per_source,
         )
         terms = [] if mode == "vectors" else asked.terms
-        is_stale = vector is not None and any(s.pending or not s.fits(len(vector)) for s in shelves)
+        is_stale = vector is not None and any(s.pending or not s.fits(len(vector)) for s in caches)
         for retry in range(3):  # a source may be replaced between ranking and reading
             if retry or is_stale:
-                shelves = await self._shelves(chosen)
-            found, is_whole = await self._find(shelves, terms, vector, where, ranker)
+                caches = await self._caches(chosen)
+            found, is_whole = await self._find(caches, terms, vector, where, ranker)
             if is_whole:
                 break
-        if vector is not None and (pending := sum(shelf.pending for shelf in shelves)):
-            total = sum(map(len, shelves))
+        if vector is not None and (pending := sum(cache.pending for cache in caches)):
+            total = sum(map(len, caches))
             note = f"{pending:,} of {total:,} passages have no vector yet, and were searched by words alone."
         hits, complaint = await self._reranked(asked.text, found.hits)
         return dataclasses.replace(
@@ -258,38 +258,38 @@ class Library:
 
     async def _find(
         self,
-        shelves: list[Shelf],
+        caches: list[ChunkCache],
         terms: list[str],
         vector: Floats | None,
         where: Filter,
         ranker: Callable[..., Ranked],
     ) -> tuple[Found, bool]:
         """Also whether every chunk that was ranked was still there to be read."""
-        from kajitori.search.shelf import passing
+        from kajitori.search.chunk_cache import passing
 
-        if vector is not None and not any(s.embedded and s.fits(len(vector)) for s in shelves):
+        if vector is not None and not any(s.embedded and s.fits(len(vector)) for s in caches):
             vector = None
-        numbers = [shelf.space for shelf in shelves]
+        numbers = [cache.space for cache in caches]
         postings, allowed = await self.run(
-            lambda index: (index.postings(numbers, terms), [passing(index, s, where) for s in shelves])
+            lambda index: (index.postings(numbers, terms), [passing(index, s, where) for s in caches])
         )
         likeness = (
-            None if vector is None else [await s.cosines(current_journal().database, vector) for s in shelves]
+            None if vector is None else [await s.cosines(current_journal().database, vector) for s in caches]
         )
-        ranked = await in_thread(ranker, shelves, postings=postings, allowed=allowed, likeness=likeness)
+        ranked = await in_thread(ranker, caches, postings=postings, allowed=allowed, likeness=likeness)
         hits = await self.run(lambda index: index.hits(ranked.scores))
         found = Found(hits, ranked.weights, "words" if vector is None else "hybrid")
         return found, len(hits) == len(ranked.scores)
 
-    async def _shelves(self, spaces: list[Space]) -> list[Shelf]:
-        from kajitori.search import shelf
+    async def _caches(self, spaces: list[Space]) -> list[ChunkCache]:
+        from kajitori.search import chunk_cache
 
         database = current_journal().database
         model = self.embedder.name if self.embedder else None
-        return [await shelf.CACHE.load(database, space, model) for space in spaces]
+        return [await chunk_cache.RECENT.load(database, space, model) for space in spaces]
 
     async def _meaning(
-        self, query: str, spaces: list[Space], shelves: list[Shelf]
+        self, query: str, spaces: list[Space], caches: list[ChunkCache]
     ) -> tuple[Floats | None, str]:
         """The query's vector, or why there is none. Makes some of the vectors that the shelves lack."""
         if (embedder := self.embedder) is None:
@@ -304,16 +304,16 @@ class Library:
                 await vectors.check_store(database)
                 [vector] = await vectors.embed(embedder, [query], query=True)
                 deadline = time.monotonic() + CATCH_UP_SECONDS
-                for space, shelf in zip(spaces, shelves, strict=True):
-                    if misfit := not shelf.fits(len(vector)):
+                for space, cache in zip(spaces, caches, strict=True):
+                    if misfit := not cache.fits(len(vector)):
                         drop = partial(
                             vectors.drop_misfits,
-                            space=shelf.space,
+                            space=cache.space,
                             model=embedder.name,
                             dimensions=len(vector),
                         )
                         await database.submit(drop, "write", about=turn_of(space))
-                    pending = len(shelf) if misfit else shelf.pending
+                    pending = len(cache) if misfit else cache.pending
                     await vectors.fill(database, embedder, space, pending, deadline)
         except NoVectors as error:
             self._failure = (time.monotonic(), f"Searched by words alone. {error}")
@@ -366,9 +366,11 @@ def _read(
     return read(Index(connection), ids)
 
 
-def _drop_shelves(space: Space) -> None:
-    if shelves := sys.modules.get("kajitori.search.shelf"):  # or there are none, and numpy need not be loaded
-        shelves.CACHE.drop(current_journal().database, space)
+def _drop_caches(space: Space) -> None:
+    if caches := sys.modules.get(
+        "kajitori.search.chunk_cache"
+    ):  # or there are none, and numpy need not be loaded
+        caches.RECENT.drop(current_journal().database, space)
 
 
 def _prepared(source: Source, chunks: Iterable[Chunk], title: str = "") -> Prepared:

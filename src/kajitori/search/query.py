@@ -7,7 +7,7 @@ import re
 from dataclasses import dataclass, field
 from datetime import date
 
-from kajitori.search.dates import When, asks_when, find_dates, recent_days, without_recent_days
+from kajitori.search.dates import PartialDate, asks_when, find_dates, recent_days, without_recent_days
 from kajitori.search.words import key_terms, normalise, query_terms, terms, topic_terms
 
 _SMALL_TALK = re.compile(
@@ -49,7 +49,7 @@ class Query:
     text: str
     forms: dict[str, tuple[str, ...]] = field(default_factory=dict)
     topic: dict[str, float] = field(default_factory=dict)
-    dates: tuple[When, ...] = ()
+    dates: tuple[PartialDate, ...] = ()
     of_dates: frozenset[str] = frozenset()
     recent: tuple[date, date] | None = None
     asks_when: bool = False

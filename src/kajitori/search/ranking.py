@@ -11,10 +11,10 @@ from datetime import date
 
 import numpy as np
 
+from kajitori.search.chunk_cache import ChunkCache, Floats, Ints, Mask
+from kajitori.search.chunk_table import ChunkTable
 from kajitori.search.index import Postings
-from kajitori.search.layout import Layout
 from kajitori.search.query import Query
-from kajitori.search.shelf import Floats, Ints, Mask, Shelf
 from kajitori.search.words import rarity
 
 _K1, _B = 1.2, 0.75
@@ -55,7 +55,7 @@ class _Words:
 
 
 def rank(
-    shelves: Sequence[Shelf],
+    caches: Sequence[ChunkCache],
     query: Query,
     postings: Mapping[str, Postings],
     limit: int,
@@ -70,60 +70,60 @@ def rank(
 
     `likeness` has each shelf's cosines with the query.
     """
-    if not any(shelves):
+    if not any(caches):
         return Ranked({}, {})
-    layout = Layout.of(shelves)
-    mask = np.concatenate(allowed) if allowed else np.ones(layout.size, np.bool_)
-    named = [name for name, words in layout.names.items() if words <= query.forms.keys()]
-    names = {term for name in named for term in layout.names[name]}
+    table = ChunkTable.of(caches)
+    mask = np.concatenate(allowed) if allowed else np.ones(table.size, np.bool_)
+    named = [name for name, words in table.names.items() if words <= query.forms.keys()]
+    names = {term for name in named for term in table.names[name]}
     # A name says who spoke, and is in the other's greetings. Alone, it is all there is to look for.
-    words = _match(layout, query, postings, mask, names if query.topic.keys() - names else set())
+    words = _match(table, query, postings, mask, names if query.topic.keys() - names else set())
     scores = words.scores
-    cosines = np.full(layout.size, np.nan, np.float32)
+    cosines = np.full(table.size, np.nan, np.float32)
     if likeness is not None:
         cosines = np.where(mask, np.concatenate(likeness), np.nan)
-    on_the_day = np.zeros(layout.size, np.bool_)
-    if likeness is not None or layout.spoken.any():
-        scores = _fused(layout, words, cosines, query)
-    if layout.spoken.any() and query.forms:
-        dated, on_the_day = _dated(layout, query, postings, mask)
-        scores = _as_conversation(layout, query, scores * mask, dated, named)
+    on_the_day = np.zeros(table.size, np.bool_)
+    if likeness is not None or table.spoken.any():
+        scores = _fused(table, words, cosines, query)
+    if table.spoken.any() and query.forms:
+        dated, on_the_day = _dated(table, query, postings, mask)
+        scores = _as_conversation(table, query, scores * mask, dated, named)
     scores = scores * mask
     if relevant_only:
         relevant = mask & (_is_relevant(words, cosines, threshold) | on_the_day)
         scores *= relevant.any() and (relevant | (scores >= _ALSO_KEPT * scores[relevant].max()))
     if one_per_source:
-        scores = _best_of_each(scores, layout.sources)
-    weights = {term: _rarity(found.holders, layout.size) for term, found in postings.items()}
-    return Ranked({int(layout.ids[row]): float(scores[row]) for row in _best(scores, limit)}, weights)
+        scores = _best_of_each(scores, table.sources)
+    weights = {term: _rarity(found.holders, table.size) for term, found in postings.items()}
+    return Ranked({int(table.ids[row]): float(scores[row]) for row in _best(scores, limit)}, weights)
 
 
 def _match(
-    layout: Layout, query: Query, postings: Mapping[str, Postings], mask: Mask, skipped: set[str]
+    table: ChunkTable, query: Query, postings: Mapping[str, Postings], mask: Mask, skipped: set[str]
 ) -> _Words:
     """BM25, in which a message's neighbours are further fields of it."""
-    scores, topic = np.zeros((2, layout.size), np.float32)
+    scores, topic = np.zeros((2, table.size), np.float32)
     possible = whole = 0.0
     for term, forms in query.forms.items():
         if term in skipped:
             continue
         found = [postings[form] for form in forms if form in postings]
         holders = sum(entry.holders for entry in found)
-        weight = _rarity(holders, layout.size)
-        imagined = layout.size + _UNSEEN
+        weight = _rarity(holders, table.size)
+        imagined = table.size + _UNSEEN
         share = query.topic.get(term, 0) * _rarity(holders, imagined) / _rarity(1, imagined)
         if found and not any(entry.places for entry in found):  # too common to have been read
             continue
         possible += weight * (_K1 + 1) * (term not in query.of_dates)
         whole += share
         if found:
-            amounts = layout.in_context(*_uses(layout, found, mask))
+            amounts = table.in_context(*_uses(table, found, mask))
             rows = np.flatnonzero(amounts > 0)
             if term in query.of_dates:  # in a message the date counts as one thing, however it is written
-                rows = rows[~layout.spoken[rows]]
+                rows = rows[~table.spoken[rows]]
             uses = amounts[rows]
             scores[rows] += (
-                weight * (_K1 + 1) * uses / (uses + _K1 * (1 - _B + _B * layout.relative_length[rows]))
+                weight * (_K1 + 1) * uses / (uses + _K1 * (1 - _B + _B * table.relative_length[rows]))
             )
             topic[rows] += share * np.minimum(uses, 1)
     return _Words(scores, possible, topic, whole)
@@ -134,10 +134,10 @@ def _rarity(holders: int, total: int) -> float:
     return rarity(min(max(holders, 1), total), total)
 
 
-def _uses(layout: Layout, found: list[Postings], mask: Mask) -> tuple[Ints, Floats]:
+def _uses(table: ChunkTable, found: list[Postings], mask: Mask) -> tuple[Ints, Floats]:
     """The rows that have a term, and how often."""
     lists = [
-        layout.rows_of(space, np.fromstring(ids, np.int64, sep=","))
+        table.rows_of(space, np.fromstring(ids, np.int64, sep=","))
         for entry in found
         for space, ids in entry.places.items()
     ]
@@ -146,7 +146,7 @@ def _uses(layout: Layout, found: list[Postings], mask: Mask) -> tuple[Ints, Floa
     return rows, counts.astype(np.float32)
 
 
-def _fused(layout: Layout, words: _Words, cosines: Floats, query: Query) -> Floats:
+def _fused(table: ChunkTable, words: _Words, cosines: Floats, query: Query) -> Floats:
     """Scores, not ranks, each side scaled to 1. A chunk with no vector yet has its words count for both."""
     by_words = words.scores / max(float(words.scores.max()), _CONVINCING * words.possible, 1e-9)
     known = ~np.isnan(cosines)
@@ -158,20 +158,22 @@ def _fused(layout: Layout, words: _Words, cosines: Floats, query: Query) -> Floa
     meaning = np.maximum(cosines - mean, 0) / max(best - mean, 1e-3) + (cosines + 1) / 1000
     meaning = np.where(known, meaning, by_words)
     if query.forms:
-        answered = np.flatnonzero(layout.asks & (layout.after >= 0))
-        meaning[layout.after[answered]] += _FROM_QUESTION * meaning[answered]
+        answered = np.flatnonzero(table.asks & (table.after >= 0))
+        meaning[table.after[answered]] += _FROM_QUESTION * meaning[answered]
     return np.asarray((1 - _MEANING) * by_words + _MEANING * meaning, np.float32)
 
 
-def _dated(layout: Layout, query: Query, postings: Mapping[str, Postings], mask: Mask) -> tuple[Floats, Mask]:
+def _dated(
+    table: ChunkTable, query: Query, postings: Mapping[str, Postings], mask: Mask
+) -> tuple[Floats, Mask]:
     """How well each message fits the query's dates, by when it was said or by a date that it mentions.
 
     Also which are of the very day that is asked about.
     """
-    fit = np.zeros(layout.size, np.float32)
-    exact = np.zeros(layout.size, np.bool_)
+    fit = np.zeros(table.size, np.float32)
+    exact = np.zeros(table.size, np.bool_)
     for when in query.dates:
-        days, which = layout.days
+        days, which = table.days
         meant = {
             day
             for day in {day - late for day in days for late in range(_DAYS_TOLD_LATE + 1)}
@@ -182,28 +184,30 @@ def _dated(layout: Layout, query: Query, postings: Mapping[str, Postings], mask:
             which
         ]
         if when.term in postings:
-            mentions = layout.in_context(*_uses(layout, [postings[when.term]], mask))
+            mentions = table.in_context(*_uses(table, [postings[when.term]], mask))
             this = np.maximum(this, np.minimum(mentions, 1))
         fit = np.maximum(fit, this)
         exact |= (this == 1) & bool(when.day or not query.topic)
     if query.recent:
         first, last = (day.toordinal() for day in query.recent)
-        within = (first <= layout.day) & (layout.day <= last)
+        within = (first <= table.day) & (table.day <= last)
         fit = np.maximum(fit, within * np.float32(_RECENT))
         exact |= within & (not query.topic)
-    return fit * layout.spoken, exact
+    return fit * table.spoken, exact
 
 
-def _as_conversation(layout: Layout, query: Query, scores: Floats, dated: Floats, named: list[str]) -> Floats:
-    best = np.zeros(layout.size, np.float32)
-    np.maximum.at(best, layout.sitting, scores)
-    lifted = scores + _FROM_SITTING * best[layout.sitting] * (scores > 0) + _ON_THE_DATE * dated
-    lifted *= layout.substance
+def _as_conversation(
+    table: ChunkTable, query: Query, scores: Floats, dated: Floats, named: list[str]
+) -> Floats:
+    best = np.zeros(table.size, np.float32)
+    np.maximum.at(best, table.sitting, scores)
+    lifted = scores + _FROM_SITTING * best[table.sitting] * (scores > 0) + _ON_THE_DATE * dated
+    lifted *= table.substance
     if len(named) == 1:
-        lifted[layout.said_by(named[0])] *= _BY_THE_NAMED
+        lifted[table.said_by(named[0])] *= _BY_THE_NAMED
     if query.asks_when:
-        lifted[layout.timed] *= _SAYS_WHEN
-    return np.where(layout.spoken, lifted, scores)
+        lifted[table.timed] *= _SAYS_WHEN
+    return np.where(table.spoken, lifted, scores)
 
 
 def _is_relevant(words: _Words, cosines: Floats, threshold: float) -> Mask:

@@ -66,7 +66,10 @@ def selected(found: Found, query: str, tokens: int) -> list[Excerpt]:
 
 def search_among(documents: Mapping[str, Sequence[Chunk]], query: str) -> Found:
     """By words, in an index that lasts for this search alone."""
-    from kajitori.search import ranking, shelf  # they load numpy
+    from kajitori.search import (
+        chunk_cache,
+        ranking,  # they load numpy
+    )
 
     check_query(query)
     with contextlib.closing(sqlite3.connect(":memory:")) as db:
@@ -74,7 +77,7 @@ def search_among(documents: Mapping[str, Sequence[Chunk]], query: str) -> Found:
         index = Index(db)
         for name, chunks in documents.items():
             index.put(_SPACE, Prepared.of(Source(name, _LABEL), list(chunks), ""))
-        held, asked = shelf.current(index, _SPACE, None), Query.plain(query)
+        held, asked = chunk_cache.current(index, _SPACE, None), Query.plain(query)
         ranked = ranking.rank([held], asked, index.postings([held.space], asked.terms), excerpts.CANDIDATES)
         hits = sorted(index.hits(ranked.scores), key=lambda hit: (-hit.score, hit.source, hit.id))
     return Found(hits, ranked.weights)

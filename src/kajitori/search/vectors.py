@@ -11,14 +11,13 @@ from typing import TYPE_CHECKING
 from kajitori.core.errors import ModelError
 from kajitori.journal.database import Database
 from kajitori.search.dialects import dialect_of
-from kajitori.search.dialects.postgres import Postgres
 from kajitori.search.index import Index, turn_of
 from kajitori.search.records import Space
 
 if TYPE_CHECKING:
     from kajitori.journal.database import Connection
+    from kajitori.search.chunk_cache import Floats
     from kajitori.search.embedding import Embedder
-    from kajitori.search.shelf import Floats
 
 Progress = Callable[[int, int], None]
 
@@ -39,8 +38,8 @@ async def embed(embedder: Embedder, texts: list[str], *, query: bool = False) ->
 
 async def check_store(database: Database) -> None:
     """Raises `NoVectors` if the database is a PostgreSQL that lacks pgvector."""
-    if database.is_postgres and not await database.submit(lambda db: Postgres(db).has_vectors()):
-        await database.submit(lambda db: Postgres(db).enable_vectors(), "write", about="pgvector")
+    if not await database.submit(lambda db: dialect_of(db).has_vectors()):
+        await database.submit(lambda db: dialect_of(db).enable_vectors(), "write", about="pgvector")
 
 
 def count_pending(db: Connection, space: int, model: str) -> int:
@@ -63,7 +62,7 @@ async def fill(
 
     Knowing how many are `pending` saves going through the whole space in search of one more.
     """
-    from kajitori.search.shelf import packed
+    from kajitori.search.chunk_cache import packed
 
     def lacking(below: int, count: int, db: Connection) -> list[tuple[int, str]]:
         rows = db.execute(

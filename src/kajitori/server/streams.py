@@ -39,9 +39,9 @@ class Item(NamedTuple):
 
 
 async def follow(
-    caller: Calling, line: list[RunRow], after: int, *, to_the_end: bool = False
+    caller: Calling, line: list[RunRow], after: int, *, finish_in_thread: bool = False
 ) -> AsyncGenerator[Item, None]:
-    """Until the run rests or, `to_the_end`, is final. A server that shuts down sends no `end`.
+    """Until the run rests or, `finish_in_thread`, is final. A server that shuts down sends no `end`.
 
     Only what is committed gets a number, so that a number means the same after a crash.
     """
@@ -55,7 +55,7 @@ async def follow(
             live is not None and row.id in live.seqs and (not row.parent or await journal.is_owned(row.id))
         )
         goes_on = is_live or await supervisor.is_at_work(row)
-        if to_the_end and not goes_on:
+        if finish_in_thread and not goes_on:
             goes_on = (await journal.row(row.id)).status not in FINAL
         is_current = live and is_live and live.seqs[row.id] <= after
         events = [] if is_current else await journal.events(row.id, after, after + _PAGE)
@@ -129,7 +129,7 @@ class EventStream(StreamingResponse):
     media_type = "text/event-stream"
 
     def __init__(self, caller: Calling, frames: AsyncGenerator[bytes, None]) -> None:
-        super().__init__(_guarded(frames), headers={"X-Accel-Buffering": "no"})
+        super().__init__(instruction_files(frames), headers={"X-Accel-Buffering": "no"})
         self._caller, self._frames = caller, frames
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -143,7 +143,7 @@ class EventStream(StreamingResponse):
             streams.release(user)
 
 
-async def _guarded(frames: AsyncGenerator[bytes, None]) -> AsyncGenerator[bytes, None]:
+async def instruction_files(frames: AsyncGenerator[bytes, None]) -> AsyncGenerator[bytes, None]:
     yield frame(None)  # so that a proxy passes the headers on at once
     try:
         async for each in frames:

@@ -9,6 +9,7 @@ import json
 import socket
 import ssl
 import threading
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from http.server import BaseHTTPRequestHandler
 from socketserver import ThreadingTCPServer
@@ -20,13 +21,13 @@ from kajitori.core.text import dump, estimate_tokens
 from kajitori.core.usage import Usage
 from kajitori.models import tokens
 from kajitori.models.providers import PROVIDERS
-from kajitori.testing import faults, frames, histories, windows
+from kajitori.testing import faults, frames, validation
 from kajitori.testing.script import Script, is_error, settled, to_message
 
 _FORMATS = {
-    "/chat/completions": ("chat", frames.chat, histories.chat),
-    "/responses": ("responses", frames.responses, histories.responses),
-    "/messages": ("anthropic", frames.anthropic, histories.anthropic),
+    "/chat/completions": ("chat", frames.chat, validation.chat),
+    "/responses": ("responses", frames.responses, validation.responses),
+    "/messages": ("anthropic", frames.anthropic, validation.anthropic),
 }
 _STATUS_OF = {"transient": 503, "auth": 401, "too_long": 413}
 
@@ -62,7 +63,7 @@ class ModelServer:
         self._listener: _Listener | None = None
 
     def __enter__(self) -> Self:
-        self._listener = _Listener(self)
+        self._listener = _Listener(self._tls, self._describe, self._answer)
         return self
 
     def __exit__(self, *exception: object) -> None:
@@ -92,9 +93,9 @@ class ModelServer:
     def _describe(self, path: str) -> faults.Raw:
         if self._truncates and self._window and path == "/api/ps":
             with self._lock:
-                return windows.running(self._loaded, self._window)
+                return _ollama_ps(self._loaded, self._window)
         if self._truncates and path == "/api/show":
-            return windows.shown()
+            return _ollama_show()
         return faults.status(404, f"No model API is at {path}.")
 
     def _answer(
@@ -119,7 +120,7 @@ class ModelServer:
         size = estimate_tokens(raw.decode())
         if self._window is not None and size > self._window:
             if not self._truncates:
-                return windows.refusal(wire, size, self._window)
+                return _too_long(wire, size, self._window)
             size = self._window
         with self._lock:
             self._loaded.add(str(model))
@@ -158,9 +159,11 @@ class _Listener(ThreadingTCPServer):
     block_on_close = False
     request_queue_size = 1024
 
-    def __init__(self, owner: ModelServer) -> None:
+    def __init__(
+        self, tls: ssl.SSLContext | None, describe: Callable[[str], faults.Raw], answer: Callable[..., Any]
+    ) -> None:
         super().__init__(("127.0.0.1", 0), _Handler)
-        self.owner = owner
+        self._tls, self.describe, self.answer = tls, describe, answer
         self.connections: set[socket.socket] = set()
         self._stopping = False
         self._thread = threading.Thread(target=self._accept, name="kajitori-model-server", daemon=True)
@@ -172,7 +175,7 @@ class _Listener(ThreadingTCPServer):
 
     def get_request(self) -> tuple[socket.socket, Any]:
         connection, address = super().get_request()
-        if tls := self.owner._tls:
+        if tls := self._tls:
             connection = tls.wrap_socket(connection, server_side=True, do_handshake_on_connect=False)
         self.connections.add(connection)
         return connection, address
@@ -211,7 +214,7 @@ class _Handler(BaseHTTPRequestHandler):
             super().finish()
 
     def do_GET(self) -> None:
-        self._raw(self.server.owner._describe(self.path))
+        self._raw(self.server.describe(self.path))
 
     def do_POST(self) -> None:
         size = int(self.headers.get("Content-Length", 0))
@@ -219,7 +222,7 @@ class _Handler(BaseHTTPRequestHandler):
             self.close_connection = True
             return
         headers = {name.lower(): value for name, value in self.headers.items()}
-        answer = self.server.owner._answer(self.path, headers, raw)
+        answer = self.server.answer(self.path, headers, raw)
         if isinstance(answer, faults.Raw):
             self._raw(answer)
         elif answer[1].stream:
@@ -275,3 +278,30 @@ class _Handler(BaseHTTPRequestHandler):
         self.wfile.flush()
         self.rfile.read(1)
         self.close_connection = True
+
+
+def _too_long(wire: str, size: int, window: int) -> faults.Raw:
+    """Each format's own words. Those of Responses name no limit, so a client must cope without one."""
+    if wire == "anthropic":
+        said = f"prompt is too long: {size} tokens > {window} maximum"
+        return faults.status(400, said, code="invalid_request_error")
+    said = (
+        "Your input exceeds the context window of this model. Please adjust your input and try again."
+        if wire == "responses"
+        else f"This model's maximum context length is {window} tokens. However, your messages resulted in "
+        f"{size} tokens. Please reduce the length of the messages."
+    )
+    return faults.status(400, said, code="context_length_exceeded")
+
+
+def _ollama_ps(models: Iterable[str], window: int) -> faults.Raw:
+    """Ollama's `/api/ps`."""
+    names = [name if ":" in name else f"{name}:latest" for name in sorted(models)]
+    return faults.raw(dump({"models": [{"name": x, "model": x, "context_length": window} for x in names]}))
+
+
+def _ollama_show() -> faults.Raw:
+    """Ollama's `/api/show` for a model as it is pulled: its trained length, and no word of what is served."""
+    return faults.raw(
+        dump({"model_info": {"general.architecture": "llama", "llama.context_length": 131_072}})
+    )

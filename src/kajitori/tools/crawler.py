@@ -72,14 +72,14 @@ class Crawler:
     ) -> Fetched:
         """Like `fetch`, but `timeout` is for each request. What robots.txt forbids raises `FetchRefused`."""
         fetching.check_limits(max_bytes, timeout)
-        target, redirects = fetching._parse(url), list[str]()
+        target, redirects = fetching.parse_url(url), list[str]()
         while len(redirects) <= MAX_REDIRECTS:
             await self._check_robots(target, allow_private, timeout)
             got = await self._get(target, allow_private, max_bytes, timeout)
             if not got.location:
                 return dataclasses.replace(got, redirects=tuple(redirects))
             redirects.append(str(target.with_user(None)))
-            target = fetching._parse(got.location, target)
+            target = fetching.parse_url(got.location, target)
         raise FetchError(f"{target.host} redirects more than {MAX_REDIRECTS} times.")
 
     async def _get(self, url: URL, allow_private: Sequence[str], max_bytes: int, timeout: float) -> Fetched:

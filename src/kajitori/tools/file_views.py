@@ -13,13 +13,13 @@ from kajitori.core.text import estimate_tokens, fitting, shorten
 from kajitori.sandbox.paths import Entry, Folder, Unreadable
 from kajitori.search import excerpts
 from kajitori.search.chunks import place
+from kajitori.search.discovery import discover, holds_dependencies
 from kajitori.search.documents import Document
 from kajitori.search.extract import PICTURE
 from kajitori.search.folder import FolderResult
 from kajitori.search.records import Hit
-from kajitori.search.survey import holds_dependencies, survey
 from kajitori.tools.file_sources import caption, defused
-from kajitori.tools.sightings import Span
+from kajitori.tools.file_versions import Span
 
 NOT_SEARCHED = "(Not searched: "
 _START = re.compile(r"\D{0,10}?([0-9]{1,12})(?:\+([0-9]{1,12}))?(?:-[0-9]+)?\s*")
@@ -149,7 +149,7 @@ def _line_cost(entry: Entry) -> int:
 def near_names(folder: Folder, path: str) -> list[str]:
     """The files that a wrong path may have meant, best first."""
     try:
-        files = survey(folder).files
+        files = discover(folder).files
     except ToolError:  # too many to look through
         return []
     wanted = PurePosixPath(_folded(path[-300:].replace("\\", "/")))

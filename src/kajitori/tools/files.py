@@ -21,7 +21,7 @@ from kajitori.search.excerpts import CANDIDATES
 from kajitori.search.extract import MAX_FILE_BYTES, PICTURE, extract
 from kajitori.search.folder import FolderIndex, FolderResult
 from kajitori.search.selection import Selection, selected
-from kajitori.tools import answering, sightings
+from kajitori.tools import answering, file_versions
 from kajitori.tools.define import tool
 from kajitori.tools.file_views import NOT_SEARCHED, list_view, near_names, read_view, search_view
 
@@ -127,7 +127,7 @@ class Files(Capability):
                 raise ToolError(str(error)) from None
         else:
             shown, span, length = read_view(path, extract(path, content), start, ctx.profile.result_tokens)
-        sightings.record([sightings.read(self._folder.root / path, content, [span], length)])
+        file_versions.record([file_versions.read(self._folder.root / path, content, [span], length)])
         return Labelled(shown, self._label(path))
 
     def _list(self, ctx: ToolContext[Any], path: str = "", start: int = 1) -> Labelled:

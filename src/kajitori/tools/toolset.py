@@ -46,12 +46,14 @@ class Toolset:
 class KeepsNames(Capability):
     """A capability that announces its tools, or knows their calls, by name, so that none may be numbered."""
 
-    _named: Sequence[Tool[..., Any]] = ()
+    named_tools: Sequence[Tool[..., Any]] = ()
 
 
 def check_names(agent: str, tools: Iterable[Tool[..., Any]], use: Sequence[Capability]) -> None:
     """Refuse a name that would mean one tool at first, and another once a group has been loaded."""
-    named = [tool for capability in use if isinstance(capability, KeepsNames) for tool in capability._named]
+    named = [
+        tool for capability in use if isinstance(capability, KeepsNames) for tool in capability.named_tools
+    ]
     if not named:
         return
     functions = {_valid_name(tool.name): tool.function for tool in named}

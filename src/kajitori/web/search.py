@@ -51,7 +51,7 @@ class WebSearch(Governing, abc.ABC):
 
     def __init__(self, name: str, setting: str, url: str, secret: str = "") -> None:
         try:
-            base = fetching._parse(url)
+            base = fetching.parse_url(url)
         except ToolError:
             raise UsageError(f"{setting} takes a URL that starts with http:// or https://.") from None
         self.name = name
@@ -133,11 +133,11 @@ class WebSearch(Governing, abc.ABC):
                 asyncio.timeout(TIMEOUT),
                 client.request(url=self._url, allow_redirects=False, **options) as response,
             ):
-                body = await fetching._read(response.content, MAX_ANSWER_BYTES + 1)
+                body = await fetching.read_up_to(response.content, MAX_ANSWER_BYTES + 1)
         except TimeoutError:
             raise ToolError(f"{self.name} gave no answer within {TIMEOUT:g} s. Try later.") from None
         except (aiohttp.ClientError, OSError, ValueError) as error:
-            cause = self._quoted(fetching._cause(error))
+            cause = self._quoted(fetching.cause_of(error))
             raise ToolError(f"Cannot reach {self.name} at {self.endpoint}: {cause}.") from None
         if len(body) > MAX_ANSWER_BYTES:
             raise ToolError(f"{self.name}'s answer is over the limit of {MAX_ANSWER_BYTES // 10**6} MB.")

@@ -4,7 +4,7 @@ import pytest
 
 from kajitori import UsageError
 from kajitori.mcp import Mcp
-from kajitori.mcp.keys import Keys
+from kajitori.mcp.redaction import KeyRedactor
 from tests.mcp.client.kit import KEY
 
 WRITTEN = """{
@@ -76,5 +76,7 @@ async def test_a_missing_variable_is_named_when_the_server_is_reached(puppet):
 )
 def test_a_key_is_known_wherever_it_is_given(entry):
     server = server_of(entry)
-    assert Keys(server).hide({"said": [f"{KEY} in /srv/documents"]}) == {"said": ["[key] in /srv/documents"]}
+    assert KeyRedactor(server).hide({"said": [f"{KEY} in /srv/documents"]}) == {
+        "said": ["[key] in /srv/documents"]
+    }
     assert KEY not in f"{server.entry!r} {server.destination}"

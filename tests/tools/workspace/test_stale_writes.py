@@ -10,7 +10,7 @@ from kajitori import Agent, Gate, Workspace, runs, step, tool, workflow
 from kajitori.core.model import Profile
 from kajitori.sandbox import tree
 from kajitori.testing import call
-from kajitori.tools import sightings
+from kajitori.tools import file_versions
 from tests.helpers import events_of
 from tests.tools.workspace.kit import agent, edit, read, saves, script, shell, write
 
@@ -178,7 +178,7 @@ async def test_a_read_in_an_earlier_turn_counts(file, is_saved):
 )
 async def test_a_read_counts_after_an_approval_in_another_process(file, monkeypatch, is_saved, has_sightings):
     if not has_sightings:  # as in a run that was paused before they were recorded
-        monkeypatch.setattr(sightings, "record", lambda found: None)
+        monkeypatch.setattr(file_versions, "record", lambda found: None)
     run = await agent(
         file.parent, read(file.name), write(file.name, "x"), use=[Gate(ask=["write_file"])]
     ).run("Go.")

@@ -16,7 +16,7 @@ from kajitori.core.errors import RunBusy, UsageError
 from kajitori.sandbox import copies, layout, tree
 from kajitori.testing import ScriptedModel, call
 from kajitori.tools.workspace import Limits, forget
-from kajitori.tools.workspace.merging import without_change
+from kajitori.tools.workspace.undoing import without_change
 from tests.helpers import cli, events_of, until, until_sync
 from tests.tools.workspace.kit import agent, edit, fill, holders, read, saves, shell, state, write
 

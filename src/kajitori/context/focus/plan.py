@@ -59,10 +59,10 @@ class Plan(KeepsNames):
         description = prompt(__file__, "set_plan with a file" if self._file else "set_plan")
         self._set = tool(name="set_plan", description=description, idempotent=True)(_set_plan)
         self._finish = tool(name="finish_step", idempotent=True)(_finish_step)
-        self._named = (self._set, self._finish)
+        self.named_tools = (self._set, self._finish)
 
     def tools(self, ctx: RunContext) -> Sequence[Tool[..., Any]]:
-        return self._named
+        return self.named_tools
 
     def instructions(self, ctx: RunContext) -> str:
         return prompt(__file__, "planning")

@@ -41,7 +41,7 @@ class ToolGroup(KeepsNames):
             raise UsageError(
                 f"A ToolGroup needs a name and at least one tool; {name!r} has {len(self._tools)}."
             )
-        self._named = (_load_tools, *self._tools)
+        self.named_tools = (_load_tools, *self._tools)
         self._names = list(Toolset(self._tools).by_name)  # as the model will have to spell them
         self._listing = prompt(
             __file__, "group", name=self._name, description=description.strip(), tools=", ".join(self._names)
@@ -52,7 +52,7 @@ class ToolGroup(KeepsNames):
         return self._listing
 
     def tools(self, ctx: RunContext) -> Sequence[Tool[..., Any]]:
-        return self._named if ctx.notes.get(self._note) == "loaded" else (_load_tools,)
+        return self.named_tools if ctx.notes.get(self._note) == "loaded" else (_load_tools,)
 
     async def after_tool(self, ctx: RunContext, call: ToolCall, result: ToolResult) -> ToolResult | None:
         if call.name != _load_tools.name:

@@ -11,7 +11,7 @@ from pydantic import BaseModel
 
 from kajitori.control.packet.problems import Notice, dotted, nearest, quotable
 from kajitori.core.text import mend
-from kajitori.core.yaml_reader import Budget, Place, Problem, bare
+from kajitori.core.yaml_reader import Place, Problem, SizeLimit, bare
 
 WRAPPER = "run_input_packet"
 MAX_MEMORY_ENTRIES = 500
@@ -38,7 +38,7 @@ _MAX_NOTICES = 200
 
 def plain(data: Any) -> Any:
     """A Python object as the YAML reader would have given it, within the same limits."""
-    budget = Budget()
+    budget = SizeLimit()
 
     def convert(value: Any, place: Place) -> Any:
         budget.spend(1, len(value) if isinstance(value, str) else 0, len(place))

@@ -24,12 +24,12 @@ from kajitori.memory.knowledge.locations import as_named_today, canonical, is_un
 from kajitori.memory.knowledge.records import NAME, ROOT, Added, cited, own_metadata
 from kajitori.sandbox.fetch import FetchError, fetch
 from kajitori.sandbox.paths import Folder, Unreadable, is_secret_name
-from kajitori.search.caches import VERSION
 from kajitori.search.chunks import Chunk, chunks
+from kajitori.search.discovery import discover
 from kajitori.search.extract import MAX_FILE_BYTES, extract
+from kajitori.search.index_files import VERSION
 from kajitori.search.library import Library
 from kajitori.search.records import Source, Space
-from kajitori.search.survey import survey
 
 FETCH_SECONDS = 120.0
 _FOR_NOW = "cannot be read"  # locked by another program, say: what the index has of it is still wanted
@@ -109,7 +109,7 @@ class Intake:
 
     def _survey(self, folder: Folder, root: str) -> list[_Item]:
         try:
-            found = survey(folder)
+            found = discover(folder)
         except ToolError as error:
             raise UsageError(f"{root}: {error}") from None
         top = PurePosixPath(root)

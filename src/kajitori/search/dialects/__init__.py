@@ -54,6 +54,14 @@ class Dialect(Protocol):
     def add_vectors(self, model: str, vectors: Sequence[tuple[int, bytes]]) -> None:
         """By chunk. One that has been forgotten, or embedded by another process, is passed over."""
 
+    def distances(self, space: int, model: str, query: Sequence[float]) -> bytes:
+        """Compares the query with the vectors that no `ChunkCache` holds, as pairs of an id and a distance."""
+
+    def has_vectors(self) -> bool: ...
+
+    def enable_vectors(self) -> None:
+        """Makes the database ready for vectors, or raises `NoVectors`."""
+
 
 def dialect_of(connection: Connection | sqlite3.Connection) -> Dialect:
     return SQLite(connection) if isinstance(connection, sqlite3.Connection) else Postgres(connection)

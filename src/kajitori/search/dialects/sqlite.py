@@ -98,6 +98,15 @@ class SQLite:
             [(model, vector, chunk) for chunk, vector in vectors],
         )
 
+    def distances(self, space: int, model: str, query: Sequence[float]) -> bytes:
+        return b""  # every vector is held in memory
+
+    def has_vectors(self) -> bool:
+        return True
+
+    def enable_vectors(self) -> None:
+        pass
+
 
 def repeated(column: str, separator: str) -> str:
     """SQL on `search_words` for the column once for each use."""

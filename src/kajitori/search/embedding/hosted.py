@@ -19,7 +19,7 @@ from kajitori.models.endpoints import TIMEOUT_VARIABLE, locate
 from kajitori.models.providers import PROVIDERS
 from kajitori.models.wire.decoder import Complaint, parse
 from kajitori.network import http
-from kajitori.search.embedding.rows import listed, normalised
+from kajitori.search.embedding.protocols import listed, normalised
 
 if TYPE_CHECKING:
     import numpy as np

@@ -14,7 +14,7 @@ from kajitori.core.text import mend, shorten
 from kajitori.core.threads import in_thread
 from kajitori.models.local import weights
 from kajitori.search.embedding import tokens
-from kajitori.search.embedding.rows import listed, normalised
+from kajitori.search.embedding.protocols import listed, normalised
 from kajitori.search.embedding.weights import BUILD, EMBEDDER, RERANKER, Encoder
 
 if TYPE_CHECKING:

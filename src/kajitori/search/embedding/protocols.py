@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
+from kajitori.core.errors import UsageError
 from kajitori.core.model import Listener
 
 if TYPE_CHECKING:
@@ -42,3 +43,25 @@ class Reranker(Protocol):
 
     async def scores(self, query: str, texts: Sequence[str]) -> list[float]:
         """One for each text. Higher is better, on a scale of the model's own."""
+
+
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
+
+
+def listed(texts: Sequence[str]) -> list[str]:
+    items = list(texts)
+    if isinstance(texts, str) or not all(isinstance(text, str) for text in items):
+        raise UsageError("Give a list of strings, such as [text].")
+    return items
+
+
+def normalised(rows: Sequence[Any]) -> NDArray[np.float32]:
+    import numpy as np
+
+    if not rows:
+        return np.zeros((0, 0), np.float32)
+    matrix = np.array(rows, np.float32)
+    matrix /= np.maximum(np.linalg.norm(matrix, axis=1, keepdims=True), 1e-12)
+    return matrix

@@ -194,7 +194,7 @@ async def stream_run(
         raise UsageError(f"Run {run_id} has events up to {last}, and none numbered {start}.")
 
     async def frames() -> AsyncGenerator[bytes, None]:
-        async for kind, data, seq in streams.follow(caller, line, start, to_the_end=follow):
+        async for kind, data, seq in streams.follow(caller, line, start, finish_in_thread=follow):
             yield streams.frame(await run_view(caller, line[0]) if kind == "end" else data, kind, seq)
 
     return streams.EventStream(caller, frames())

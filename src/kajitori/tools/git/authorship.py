@@ -12,7 +12,7 @@ from kajitori.core.own_files import OwnFiles
 from kajitori.durable.scope import enclosing_scope
 from kajitori.journal.journal import current_journal
 from kajitori.sandbox import copies, restoring, snapshot, tree
-from kajitori.sandbox.turns import explained
+from kajitori.sandbox.locking import explained
 
 _WRITER = "edit_file"
 _ACCOUNTED_FOR = (_WRITER, "write_file", "shell", "git_commit", "git_push", "open_pull_request")

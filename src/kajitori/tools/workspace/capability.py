@@ -20,11 +20,11 @@ from kajitori.core.prompts import prompt
 from kajitori.core.text import mend, shorten
 from kajitori.core.tools import Reach, Tool
 from kajitori.durable.scope import enclosing_scope
-from kajitori.sandbox import steering
+from kajitori.sandbox import instruction_files
+from kajitori.sandbox.locking import finish_in_thread, turn
 from kajitori.sandbox.paths import Folder, is_secret_path, is_valid, printable
-from kajitori.sandbox.shell import Account, CommandResult, Limits, Sandbox
-from kajitori.sandbox.turns import to_the_end, turn
-from kajitori.tools import sightings
+from kajitori.sandbox.shell import CommandReport, CommandResult, Limits, Sandbox
+from kajitori.tools import file_versions
 from kajitori.tools.define import tool
 from kajitori.tools.file_views import near_names
 from kajitori.tools.workspace import commands
@@ -102,7 +102,7 @@ class Workspace(Capability):
     async def doubt(self) -> str:
         """Why a command would run unconfined, or could do what cannot be undone, and the fix. Otherwise empty."""
         doubts = [await self._sandbox.doubt()]
-        if at_risk := await self._sandbox._at_risk(_run_id() or ""):
+        if at_risk := await self._sandbox.files_at_risk(_run_id() or ""):
             doubts.append(prompt(__file__, "at risk", paths=_listed(at_risk)))
         return "\n".join(filter(None, doubts))
 
@@ -113,18 +113,18 @@ class Workspace(Capability):
     async def remember(self, key: str) -> None:
         """Record the folder as it is now, unless the key has a record already."""
         async with turn(self.scope.root):
-            await to_the_end(record, self.scope, key)
+            await finish_in_thread(record, self.scope, key)
 
     async def changes(self, key: str) -> Changes:
         """What differs from the record, which another process may have made."""
         async with turn(self.scope.root):
-            return await to_the_end(compare, self.scope, key)
+            return await finish_in_thread(compare, self.scope, key)
 
     async def _reach(self, arguments: dict[str, Any]) -> Reach:
         root, path = self.scope.root, arguments["path"]
         if real := self.scope.relative(path):
-            steers = self.scope.admits(real) and self.scope._steers(
-                real, await to_the_end(steering.reached_from, root)
+            steers = self.scope.admits(real) and self.scope.is_instruction_file(
+                real, await finish_in_thread(instruction_files.reached_from, root)
             )
             doubt = prompt(__file__, "steers", path=_listed([real])) if steers else ""
             return Reach(files=(root / real,), folder=root, doubt=doubt)
@@ -139,32 +139,34 @@ class Workspace(Capability):
     async def _write(self, path: str, content: str) -> str:
         (text,) = _checked(content)
         async with self._opened(path) as target:
-            new = await to_the_end(_written, target.content, text)
+            new = await finish_in_thread(_written, target.content, text)
             if new != target.content:
                 await self._check(target, whole=True)
-                await to_the_end(target.replace, new, _run_id())
+                await finish_in_thread(target.replace, new, _run_id())
         if _is_models_call():
-            sightings.record([target.sighting(new)])
+            file_versions.record([target.as_access(new)])
         return prompt(__file__, "written", path=target.path)
 
     async def _edit(self, path: str, old: str, new: str) -> str:
         old, new = _checked(old, new)
         async with self._opened(path) as target:
             if target.content is None:
-                names = " or ".join(await to_the_end(near_names, self._folder, target.path)) if old else ""
+                names = (
+                    " or ".join(await finish_in_thread(near_names, self._folder, target.path)) if old else ""
+                )
                 advice = (
                     prompt(__file__, "did you mean", names=names) if names else prompt(__file__, "create it")
                 )
                 raise ToolError(prompt(__file__, "missing", path=target.path, advice=advice))
             if knows_a_part := await self._objection(target, whole=True):
                 await self._check(target, whole=False)
-            content, line = await to_the_end(_edited, target.path, target.content, old, new)
-            await to_the_end(target.replace, content, _run_id())
+            content, line = await finish_in_thread(_edited, target.path, target.content, old, new)
+            await finish_in_thread(target.replace, content, _run_id())
         if _is_models_call():
-            edit = target.sighting(content)
+            edit = target.as_access(content)
             if knows_a_part:
-                edit["was"], edit["known"] = sightings.version_of(target.content), True
-            sightings.record([edit])
+                edit["was"], edit["known"] = file_versions.version_of(target.content), True
+            file_versions.record([edit])
         return prompt(__file__, "edited", path=target.path, line=line)
 
     @contextlib.asynccontextmanager
@@ -172,7 +174,7 @@ class Workspace(Capability):
         async with turn(self.scope.root):
             real = self._target(path)
             try:
-                yield await to_the_end(Target.read, self.scope.root, real)
+                yield await finish_in_thread(Target.read, self.scope.root, real)
             except OSError as error:  # its own message would say where the folder is
                 raise ToolError(prompt(__file__, "failed", path=real, cause=error.strerror)) from None
 
@@ -180,7 +182,7 @@ class Workspace(Capability):
         """Refuse a model's change that would be made to something other than what it has seen."""
         if objection := await self._objection(target, whole=whole):
             if objection == "deleted":  # which is all that there is to read
-                sightings.record([target.sighting(None)])
+                file_versions.record([target.as_access(None)])
             raise ToolError(prompt(__file__, objection, path=target.path))
 
     async def _objection(self, target: Target, *, whole: bool) -> Objection | None:
@@ -200,19 +202,21 @@ class Workspace(Capability):
             raise ToolError(prompt(__file__, "secret", path=real))
         return real
 
-    async def _run(self, command: str, timeout: float | None = None) -> Account:
+    async def _run(self, command: str, timeout: float | None = None) -> CommandReport:
         seen = await _seen()
-        foresee = functools.partial(
-            commands.foresee, self.scope, command, seen if _is_models_call() else None
+        predict = functools.partial(
+            commands.predict, self.scope, command, seen if _is_models_call() else None
         )
-        account = await self._sandbox._run(command, timeout, True, _run_id(), foresee)
+        account = await self._sandbox.run_and_report(command, timeout, True, _run_id(), predict)
         if seen and account.steps:
             plain = command if _is_models_call() else ""
-            sightings.record(await to_the_end(commands.changes_by, self.scope, plain, account.steps, seen))
+            file_versions.record(
+                await finish_in_thread(commands.changes_by, self.scope, plain, account.steps, seen)
+            )
         for section, paths in (("set aside", account.set_aside), ("overwritten", account.overwritten)):
             if paths:
                 first = shlex.quote(printable(paths[0]))
-                sightings.warn(
+                file_versions.warn(
                     prompt(__file__, f"notice {section}", paths=_listed(paths), run=_run_id(), first=first)
                 )
         return account
@@ -242,7 +246,12 @@ class Workspace(Capability):
         ):
             if paths:
                 lines.append(prompt(__file__, section, paths=_listed(paths), scope=self.scope))
-        if any(map(steering.named_part, [*result.undone, *(_WORD.findall(command) if was_stopped else ())])):
+        if any(
+            map(
+                instruction_files.named_part,
+                [*result.undone, *(_WORD.findall(command) if was_stopped else ())],
+            )
+        ):
             lines.append(prompt(__file__, "guarded"))
         elif was_stopped and ".git/" in result.output:
             lines.append(prompt(__file__, "git read-only"))
@@ -250,7 +259,7 @@ class Workspace(Capability):
             lines.append(prompt(__file__, "read-only", scope=self.scope))
         told = "\n".join([*lines, result.output]).rstrip()
         if _is_models_call():
-            sightings.record(await to_the_end(commands.reads_by, self.scope, command, told))
+            file_versions.record(await finish_in_thread(commands.reads_by, self.scope, command, told))
         return told
 
 

@@ -12,10 +12,10 @@ from kajitori.sandbox import tree
 from kajitori.sandbox.copies import Copies, Step
 from kajitori.sandbox.paths import is_secret_path
 from kajitori.sandbox.scope import WriteScope
-from kajitori.sandbox.shell import Foresight
+from kajitori.sandbox.shell import Prediction
 from kajitori.sandbox.snapshot import State
-from kajitori.tools import sightings
-from kajitori.tools.sightings import Sighting
+from kajitori.tools import file_versions
+from kajitori.tools.file_versions import FileAccess
 from kajitori.tools.workspace.operands import operands_of, reach_of
 from kajitori.tools.workspace.seen import Seen, shown_in
 from kajitori.tools.workspace.writes import MAX_FILE_BYTES
@@ -24,11 +24,11 @@ _READ_BYTES = 2 * MAX_FILE_BYTES
 _READ_FILES = 200
 
 
-def foresee(scope: WriteScope, command: str, seen: Seen | None) -> Foresight:
+def predict(scope: WriteScope, command: str, seen: Seen | None) -> Prediction:
     """Once the folder has been copied. A file that was read again in part is held only from being replaced."""
     reach = reach_of(command, scope)
     if reach == [] or not (seen and seen.views):
-        return Foresight(reach=reach)
+        return Prediction(reach=reach)
     with Copies(scope.root) as kept:
         states = kept.latest()
     stale: set[str] = set()
@@ -43,17 +43,17 @@ def foresee(scope: WriteScope, command: str, seen: Seen | None) -> Foresight:
                 if not seen.was_quoted(file, content, tree.changed_at(file.stat())):
                     (stale if is_stale else behind).add(path)
     replaced = behind and behind & operands_of(command, scope).replaced
-    return Foresight(stale | replaced, reach, stale | behind)
+    return Prediction(stale | replaced, reach, stale | behind)
 
 
-def changes_by(scope: WriteScope, command: str, steps: list[Step], seen: Seen) -> list[Sighting]:
+def changes_by(scope: WriteScope, command: str, steps: list[Step], seen: Seen) -> list[FileAccess]:
     """A change that the command does not spell out may be a formatter's or the user's, so its result is not known."""
     operands, found = operands_of(command, scope), []
     known = {view.version for view in seen.views.values() if view.is_whole}
     for path, old, new in steps:
         if new and not (new.digest and stat.S_ISREG(new.mode)):
             continue
-        change = Sighting(file=sightings.name_of(scope.root / path), version=_version(new))
+        change = FileAccess(file=file_versions.name_of(scope.root / path), version=_version(new))
         if new and (path in operands.replaced or (not old and change["version"] in known)):
             found.append(change)
         elif path in operands.amended or seen.knows(change["file"]):
@@ -65,7 +65,7 @@ def changes_by(scope: WriteScope, command: str, steps: list[Step], seen: Seen) -
     return found
 
 
-def reads_by(scope: WriteScope, command: str, output: str) -> list[Sighting]:
+def reads_by(scope: WriteScope, command: str, output: str) -> list[FileAccess]:
     paths = sorted(path for path in operands_of(command, scope).named if not is_secret_path(path))
     return list(shown_in(output, _contents(scope.root, paths[:_READ_FILES])))
 

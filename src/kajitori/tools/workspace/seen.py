@@ -15,8 +15,8 @@ from kajitori.core.events import Event, EventKind
 from kajitori.core.messages import Message
 from kajitori.journal.journal import current_journal
 from kajitori.journal.log import Log
-from kajitori.tools import sightings
-from kajitori.tools.sightings import Sighting, Span
+from kajitori.tools import file_versions
+from kajitori.tools.file_versions import FileAccess, Span
 from kajitori.tools.workspace.textfile import TextFile
 
 Objection = Literal["changed", "deleted", "unread", "partly read"]
@@ -52,7 +52,7 @@ class Seen:
     def __init__(self, events: Iterable[Event] = ()) -> None:
         self.views: dict[str, View] = {}
         self._coming: dict[str, View] = {}
-        self._reads: dict[str, list[Sighting]] = {}  # by the call, until its result is journalled
+        self._reads: dict[str, list[FileAccess]] = {}  # by the call, until its result is journalled
         self._events: list[Event] = []
         self._heard = 0  # how many of the events came before the latest reply
         self._own = 0
@@ -66,30 +66,34 @@ class Seen:
         """Of a run at work, with the earlier turns of its thread."""
         if (seen := _folds.get(log)) is None:
             seen = _folds.setdefault(log, cls(await _earlier_turns(log.events)))
-        for event in log.events[seen._own :]:
-            seen._apply(event)
-        seen._own = len(log.events)
+        seen.catch_up(log.events)
         return seen
+
+    def catch_up(self, events: Sequence[Event]) -> None:
+        """Applies those of the run's own events that have come since the last call."""
+        for event in events[self._own :]:
+            self._apply(event)
+        self._own = len(events)
 
     def _apply(self, event: Event) -> None:
         kind, data = event.kind, event.data
         self._events.append(event)
-        if kind == "value" and event.step.endswith(sightings.STEP):
-            for sighting in data["value"]:
-                if "spans" in sighting:
-                    self._reads.setdefault(event.step.partition("/")[0], []).append(sighting)
+        if kind == "value" and event.step.endswith(file_versions.STEP):
+            for access in data["value"]:
+                if "spans" in access:
+                    self._reads.setdefault(event.step.partition("/")[0], []).append(access)
                 else:
-                    _change(self.views, sighting)
-                    if sighting["file"] in self._coming:
-                        _change(self._coming, sighting)
+                    _change(self.views, access)
+                    if access["file"] in self._coming:
+                        _change(self._coming, access)
         elif kind == "tool.finished":
-            for sighting in self._reads.pop(event.step, ()):
+            for access in self._reads.pop(event.step, ()):
                 if not data.get("is_error"):
-                    name = sighting["file"]
+                    name = access["file"]
                     if data["name"] == "shell" and ("shown" in data or "condensed" in data):
-                        sighting = sighting.copy()  # the model was shown less than the command printed
-                        sighting["spans"] = ()
-                    self._coming[name] = _with_read(self._coming.get(name) or self.views.get(name), sighting)
+                        access = access.copy()  # the model was shown less than the command printed
+                        access["spans"] = ()
+                    self._coming[name] = _with_read(self._coming.get(name) or self.views.get(name), access)
         elif kind == "model.finished":
             self.views |= self._coming
             self._coming, self._heard = {}, len(self._events)
@@ -99,7 +103,7 @@ class Seen:
             self._children.append(data["run"])
 
     def view(self, path: str | Path) -> View | None:
-        return self.views.get(sightings.name_of(path))
+        return self.views.get(file_versions.name_of(path))
 
     def knows(self, name: str) -> bool:
         return name in self.views or name in self._coming
@@ -108,7 +112,7 @@ class Seen:
         self, path: Path, content: bytes | None, changed_at: float, *, whole: bool
     ) -> Objection | None:
         """Why the model may not change the file as it is. To replace it `whole`, a part will not do."""
-        version = None if content is None else sightings.version_of(content)
+        version = None if content is None else file_versions.version_of(content)
         if own := self.view(path):
             views = [own]
         elif content:
@@ -171,7 +175,7 @@ class Seen:
         return False
 
 
-def shown_in(output: str, files: Iterable[tuple[Path, bytes]]) -> Iterator[Sighting]:
+def shown_in(output: str, files: Iterable[tuple[Path, bytes]]) -> Iterator[FileAccess]:
     """A sighting of each file that has lines in a command's output, with or without their numbers."""
     lines = re.split("[\r\n]", output)
     printed = {line.strip() for line in lines}
@@ -179,7 +183,7 @@ def shown_in(output: str, files: Iterable[tuple[Path, bytes]]) -> Iterator[Sight
     for path, content in files:
         text, spans, at = _text_of(content), [], 0
         if not content or (text.strip() and not text.endswith("\n") and text in output):  # run into the next
-            yield sightings.read(path, content, [(0, len(text))], len(text))
+            yield file_versions.read(path, content, [(0, len(text))], len(text))
             continue
         has_words = False
         for line in text.split("\n"):
@@ -189,10 +193,10 @@ def shown_in(output: str, files: Iterable[tuple[Path, bytes]]) -> Iterator[Sight
             at += len(line) + 1
         if has_words:
             longest = sorted(_joined(spans), key=lambda span: span[0] - span[1])[:_MAX_SPANS]
-            yield sightings.read(path, content, longest, at)
+            yield file_versions.read(path, content, longest, at)
 
 
-def _change(views: dict[str, View], change: Sighting) -> None:
+def _change(views: dict[str, View], change: FileAccess) -> None:
     name, version = change["file"], change["version"]
     view = views.get(name)
     if "was" not in change or version is None:
@@ -202,7 +206,7 @@ def _change(views: dict[str, View], change: Sighting) -> None:
         views[name] = View(version, length=0 if was_whole and change["known"] else -1)
 
 
-def _with_read(view: View | None, read: Sighting) -> View:
+def _with_read(view: View | None, read: FileAccess) -> View:
     spans = [(start, end) for start, end in read["spans"]]
     if view and view.version == read["version"]:
         if view.is_whole:

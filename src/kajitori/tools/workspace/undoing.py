@@ -3,23 +3,25 @@
 from __future__ import annotations
 
 import contextlib
+import difflib
 import hashlib
 import os
 import stat
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 from pathlib import Path
 from typing import Literal
 
 from kajitori.core.errors import RunBusy, UsageError
 from kajitori.core.own_files import OwnFiles
 from kajitori.journal.journal import Journal
-from kajitori.sandbox import copies, restoring, retention, snapshot, tree, turns
+from kajitori.sandbox import copies, locking, restoring, retention, snapshot, tree
 from kajitori.sandbox.copies import Copies, Kind, Logged, Step
+from kajitori.sandbox.diffs import common_start
 from kajitori.sandbox.paths import printable
 from kajitori.sandbox.snapshot import State, is_same
-from kajitori.tools.workspace.merging import without_change
 
 Action = Literal["restored", "merged", "removed", "skipped", "aside"]
 
@@ -93,8 +95,8 @@ async def undo(
     async def undo_all(force: bool) -> bool:
         has_moved = False
         for root in roots:
-            async with turns.turn(root):
-                plans = await turns.to_the_end(_undo_in, root, owners, paths, dry_run, force, redo)
+            async with locking.turn(root):
+                plans = await locking.finish_in_thread(_undo_in, root, owners, paths, dry_run, force, redo)
             has_moved |= any(plan.reverts for plan in plans)
             for plan in plans:
                 if (plan.moves or plan.reason) and not tree.is_cache(plan.path):
@@ -251,3 +253,35 @@ def _action(plan: _Plan) -> Action:
 def _shown(plan: _Plan) -> str:
     state = plan.target or plan.now
     return plan.path + "/" * bool(state and state.is_folder)
+
+
+_MAX_COMPARED_LINES = 20_000  # difflib can take quadratic time
+_Hunk = tuple[int, int, list[bytes]]
+
+
+def without_change(now: bytes, old: bytes, new: bytes) -> bytes | None:
+    """`now` with the change from `old` to `new` taken back. None if `now` differs from `new` in or beside its lines."""
+    if any(b"\0" in content for content in (now, old, new)):
+        return None
+    base = new.splitlines(keepends=True)
+    back, later = (_hunks(base, content.splitlines(keepends=True)) for content in (old, now))
+    done = {(start, end): lines for start, end, lines in later}
+    hunks = sorted([*later, *(hunk for hunk in back if done.get(hunk[:2]) != hunk[2])])
+    if any(following[0] <= hunk[1] for hunk, following in pairwise(hunks)):
+        return None
+    merged, at = [], 0
+    for start, end, lines in hunks:
+        merged += [*base[at:start], *lines]
+        at = end
+    return b"".join([*merged, *base[at:]])
+
+
+def _hunks(base: list[bytes], other: list[bytes]) -> list[_Hunk]:
+    """Each stretch of `base` that `other` lacks, and what stands in its place."""
+    head = common_start(base, other)
+    tail = common_start(base[head:][::-1], other[head:][::-1])
+    one, two = base[head : len(base) - tail], other[head : len(other) - tail]
+    if max(len(one), len(two)) > _MAX_COMPARED_LINES:
+        return [(head, head + len(one), two)]
+    codes = difflib.SequenceMatcher(None, one, two).get_opcodes()
+    return [(head + a, head + b, two[c:d]) for tag, a, b, c, d in codes if tag != "equal"]

@@ -14,7 +14,7 @@ from kajitori.sandbox import restoring, retention, snapshot, tree
 from kajitori.sandbox.copies import Copies, Step
 from kajitori.sandbox.paths import holds_private_key
 from kajitori.sandbox.snapshot import State
-from kajitori.tools import sightings
+from kajitori.tools import file_versions
 
 MAX_FILE_BYTES = 10_000_000
 
@@ -40,9 +40,9 @@ class Target:
     def changed_at(self) -> float:
         return tree.changed_at(self.status) if self.status else 0.0
 
-    def sighting(self, content: bytes | None) -> sightings.Sighting:
-        version = None if content is None else sightings.version_of(content)
-        return sightings.Sighting(file=sightings.name_of(self.root / self.path), version=version)
+    def as_access(self, content: bytes | None) -> file_versions.FileAccess:
+        version = None if content is None else file_versions.version_of(content)
+        return file_versions.FileAccess(file=file_versions.name_of(self.root / self.path), version=version)
 
     def replace(self, content: bytes, run_id: str | None) -> None:
         """Raises `OSError`, also if somebody has saved the file since it was read."""

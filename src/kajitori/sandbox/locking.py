@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 
 from kajitori.core import threads
 from kajitori.core.errors import KajitoriError
-from kajitori.sandbox import copies, restoring, stand_ins, undo
+from kajitori.sandbox import copies, restoring, shadow_folders, undo
 from kajitori.sandbox.jails import first_process
 
 T = TypeVar("T")
@@ -26,7 +26,7 @@ async def turn(root: Path) -> AsyncIterator[Path]:
         while True:
             with if_free(root) as is_ours:
                 if is_ours:
-                    await to_the_end(recover, root)
+                    await finish_in_thread(recover, root)
                     yield _record(root)
                     return
             await asyncio.sleep(0.02)
@@ -75,12 +75,12 @@ def settle(root: Path, *, late: bool) -> undo.Settled:
         with contextlib.suppress(psutil.Error):
             while psutil.Process(pid).status() != psutil.STATUS_ZOMBIE and time.monotonic() < deadline:
                 time.sleep(0.002)
-    dropped = stand_ins.carry_over(record, root, late=late)
+    dropped = shadow_folders.carry_over(record, root, late=late)
     settled = undo.settle(record, root, late=late)
     return replace(settled, restored=sorted([*dropped, *settled.restored]))
 
 
-async def to_the_end(function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
+async def finish_in_thread(function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
     """In a thread. A cancel waits for it, so the folder is never given up with work half done."""
     work = threads.in_thread(function, *args, **kwargs)
     cancelled = None

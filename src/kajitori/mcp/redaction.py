@@ -24,7 +24,7 @@ _KEY_NAME = re.compile(
 _PASSWORD_IN_URL = re.compile(r"://[^/@:\s]{0,200}:([^/@\s]{1,500})@")
 
 
-class Keys:
+class KeyRedactor:
     def __init__(self, server: Server) -> None:
         self._values: list[str] = []
         for value in _keys(server):

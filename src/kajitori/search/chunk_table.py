@@ -10,7 +10,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 from numpy.typing import NDArray
 
-from kajitori.search.shelf import Floats, Ints, Mask, Shelf, rows_among
+from kajitori.search.chunk_cache import ChunkCache, Floats, Ints, Mask, rows_among
 from kajitori.search.words import terms
 
 SITTING_SECONDS = 6 * 3600
@@ -22,25 +22,25 @@ _ASKED = 0.3  # and this much more if the turn before asked a question, which th
 _FULL_LENGTH, _BREVITY = 50, 0.25
 _ASKING = 0.85
 
-_layouts: WeakKeyDictionary[Shelf, Layout] = WeakKeyDictionary()
+_tables_by_cache: WeakKeyDictionary[ChunkCache, ChunkTable] = WeakKeyDictionary()
 
 
-class Layout:
+class ChunkTable:
     """Each array has a row for each chunk. Where a row is named, -1 means none."""
 
-    def __init__(self, shelves: Sequence[Shelf]) -> None:
+    def __init__(self, caches: Sequence[ChunkCache]) -> None:
         def column(name: str) -> NDArray[Any]:
-            return np.concatenate([shelf.columns[name] for shelf in shelves])
+            return np.concatenate([cache.columns[name] for cache in caches])
 
-        starts = np.cumsum([0, *map(len, shelves)])
-        self._spaces = {s.space: (s.columns["id"], int(at)) for s, at in zip(shelves, starts, strict=False)}
+        starts = np.cumsum([0, *map(len, caches)])
+        self._spaces = {s.space: (s.columns["id"], int(at)) for s, at in zip(caches, starts, strict=False)}
         # Where few ids between belong to other spaces, a table is quicker than a binary search.
         self._tables: dict[int, Ints] = {}
         for space, (ids, start) in self._spaces.items():
             if len(ids) and (span := ids[-1] - ids[0]) < 8 * len(ids):
                 table = self._tables[space] = np.full(span + 3, -1)
                 table[ids - (ids[0] - 1)] = np.arange(start, start + len(ids))
-        self._speakers = [(s.speakers, s.columns["speaker"]) for s in shelves]
+        self._speakers = [(s.speakers, s.columns["speaker"]) for s in caches]
         self.ids: Ints = column("id")
         self.sources: Ints = column("source")
         self.size = len(self.ids)
@@ -49,7 +49,7 @@ class Layout:
         self.asks: Mask = column("asks") & self.spoken
         self.timed: Mask = column("timed") & self.spoken
         self.day: Ints = column("day") * self.spoken  # a file's date says little about what it tells of
-        previous = np.concatenate([self.rows_of(shelf.space, shelf.columns["previous"]) for shelf in shelves])
+        previous = np.concatenate([self.rows_of(cache.space, cache.columns["previous"]) for cache in caches])
         seconds = column("seconds")
         self.before: Ints = np.where(np.abs(seconds - seconds[previous]) > SITTING_SECONDS, -1, previous)
         linked = np.flatnonzero(self.before >= 0)
@@ -58,10 +58,10 @@ class Layout:
         self.has_context = bool(len(linked))
 
     @classmethod
-    def of(cls, shelves: Sequence[Shelf]) -> Layout:
-        if len(shelves) > 1:
-            return cls(shelves)
-        return _layouts.get(shelves[0]) or _layouts.setdefault(shelves[0], cls(shelves))
+    def of(cls, caches: Sequence[ChunkCache]) -> ChunkTable:
+        if len(caches) > 1:
+            return cls(caches)
+        return _tables_by_cache.get(caches[0]) or _tables_by_cache.setdefault(caches[0], cls(caches))
 
     def rows_of(self, space: int, chunks: Ints) -> Ints:
         ids, start = self._spaces[space]

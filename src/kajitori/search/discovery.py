@@ -27,15 +27,15 @@ _Rules = tuple[tuple[str, "GitIgnoreSpec"], ...]
 
 
 @dataclass(frozen=True, slots=True)
-class Survey:
+class Discovered:
     """The files to search, and the cause for each path that a user would expect among them and is not."""
 
     files: dict[str, os.stat_result] = field(default_factory=dict)
     skipped: dict[str, str] = field(default_factory=dict)
 
 
-def survey(folder: Folder) -> Survey:
-    found = Survey()
+def discover(folder: Folder) -> Discovered:
+    found = Discovered()
     unhidden = Folder(folder.root, hidden=True)
     waiting: list[tuple[str, _Rules]] = [("", ())]
     visited = 0

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from kajitori.core.threads import in_thread
 from kajitori.journal.database import Database
-from kajitori.search.dialects.postgres import Postgres
+from kajitori.search.dialects import dialect_of
 from kajitori.search.index import Index
 from kajitori.search.records import Filter, Space
 
@@ -57,7 +57,7 @@ class _Block(NamedTuple):
 class Page(NamedTuple):
     """What a shelf lacks, or as much of it as can be read without keeping the database for long."""
 
-    base: Shelf
+    base: ChunkCache
     chunks: list[tuple[Any, ...]]
     vectors: list[_Vector]
 
@@ -67,7 +67,7 @@ class Page(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Shelf:
+class ChunkCache:
     """Each of `columns` has a row for each chunk, in the order of their ids."""
 
     space: int = 0
@@ -97,10 +97,10 @@ class Shelf:
         found = np.full(len(self), np.nan, np.float32)
         if not (self.model and self.embedded and self.fits(len(query))):
             return found
-        if database.is_postgres:
-            await database.submit(partial(self._ask_pgvector, self.model, query, found))
-        else:
+        if self.blocks:
             await in_thread(self._compare, query, found)
+        else:
+            await database.submit(partial(self._ask_database, self.model, query, found))
         return found
 
     def _compare(self, query: Floats, found: Floats) -> None:
@@ -111,110 +111,110 @@ class Shelf:
             ]
             found[rows] = np.concatenate(parts) * scales
 
-    def _ask_pgvector(self, model: str, query: Floats, found: Floats, connection: Connection) -> None:
-        answer = Postgres(connection).distances(self.space, model, query.tolist())
+    def _ask_database(self, model: str, query: Floats, found: Floats, connection: Connection) -> None:
+        answer = dialect_of(connection).distances(self.space, model, query.tolist())
         pairs = np.frombuffer(answer, [("chunk", ">i8"), ("distance", ">f8")])
         rows = rows_among(self.columns["id"], pairs["chunk"].astype(np.int64))
         # pgvector gives NaN where a vector is all zeros.
         found[rows[rows >= 0]] = np.nan_to_num(1 - pairs["distance"][rows >= 0])
 
 
-def next_page(index: Index, space: Space, shelf: Shelf | None, model: str | None = None) -> Page:
+def next_page(index: Index, space: Space, cache: ChunkCache | None, model: str | None = None) -> Page:
     number, epoch = index.locate(space)
     if (
-        shelf is None
-        or (shelf.space, shelf.epoch, shelf.model) != (number, epoch, model)
-        or _is_ahead(index, shelf)
+        cache is None
+        or (cache.space, cache.epoch, cache.model) != (number, epoch, model)
+        or _is_ahead(index, cache)
     ):
-        shelf = Shelf(number, epoch, model)
+        cache = ChunkCache(number, epoch, model)
     # Vectors first: whatever another process writes meanwhile, their chunks are then among those read.
     vectors = index.db.execute(
         f"SELECT n, chunk, {index.dialect.dimensions}, {index.dialect.held_vector} FROM search_vectors "
         f"WHERE model = ?3 AND {index.dialect.later('space', 'n')} LIMIT ?4",
-        (number, shelf.last_vector, model, _PAGE),
+        (number, cache.last_vector, model, _PAGE),
     )
     read = vectors.fetchall()
     chunks = index.db.execute(
         "SELECT c.id, source, previous, length, asks, timed, seconds, coalesce(day, 0), "
         "sequence IS NOT NULL, speaker FROM search_chunks c JOIN search_sources s ON s.id = c.source "
         f"WHERE {index.dialect.later('c.space', 'c.id')} LIMIT ?3",
-        (number, int(shelf.columns["id"][-1]) if len(shelf) else 0, _PAGE),
+        (number, int(cache.columns["id"][-1]) if len(cache) else 0, _PAGE),
     ).fetchall()
-    return Page(shelf, chunks, read if len(chunks) < _PAGE else [])
+    return Page(cache, chunks, read if len(chunks) < _PAGE else [])
 
 
-def extended(page: Page) -> Shelf:
-    shelf = page.base
+def extended(page: Page) -> ChunkCache:
+    cache = page.base
     if page.chunks:
         *numbers, names = zip(*page.chunks, strict=True)
-        speakers = dict(shelf.speakers)
+        speakers = dict(cache.speakers)
         codes = [speakers.setdefault(name, len(speakers)) for name in names]
         columns = {
-            name: np.concatenate([shelf.columns[name], np.array(values, kind)])
+            name: np.concatenate([cache.columns[name], np.array(values, kind)])
             for (name, kind), values in zip(_COLUMNS.items(), [*numbers, codes], strict=True)
         }
-        shelf = replace(shelf, columns=columns, speakers=speakers)
+        cache = replace(cache, columns=columns, speakers=speakers)
     if page.vectors:
-        blocks, embedded = list(shelf.blocks), shelf.embedded.copy()
-        rows = rows_among(shelf.columns["id"], np.array([chunk for _, chunk, _, _ in page.vectors]))
+        blocks, embedded = list(cache.blocks), cache.embedded.copy()
+        rows = rows_among(cache.columns["id"], np.array([chunk for _, chunk, _, _ in page.vectors]))
         sizes = np.array([size for _, _, size, _ in page.vectors])
         for size in set(sizes[rows >= 0].tolist()):
             chosen = np.flatnonzero((rows >= 0) & (sizes == size))
             embedded[size] += len(chosen)
             if page.vectors[0][3] is not None:
                 _add_block(blocks, rows[chosen], [page.vectors[at][3] for at in chosen.tolist()])
-        shelf = replace(shelf, blocks=tuple(blocks), embedded=embedded, last_vector=page.vectors[-1][0])
-    return shelf
+        cache = replace(cache, blocks=tuple(blocks), embedded=embedded, last_vector=page.vectors[-1][0])
+    return cache
 
 
-class _Cache:
+class _RecentCaches:
     """The shelves that this process used last, for all of its libraries."""
 
     def __init__(self) -> None:
-        self._shelves: dict[tuple[int, Space, str | None], Shelf] = {}
+        self._caches: dict[tuple[int, Space, str | None], ChunkCache] = {}
 
-    async def load(self, database: Database, space: Space, model: str | None) -> Shelf:
-        def read(shelf: Shelf | None, connection: Connection) -> Page:
-            return next_page(Index(connection), space, shelf, model)
+    async def load(self, database: Database, space: Space, model: str | None) -> ChunkCache:
+        def read(cache: ChunkCache | None, connection: Connection) -> Page:
+            return next_page(Index(connection), space, cache, model)
 
         key = (id(database), space, model)  # should an id be used again, the epochs differ
-        shelf = self._shelves.get(key)
+        cache = self._caches.get(key)
         while True:
-            page = await database.submit(partial(read, shelf))
-            shelf = await in_thread(extended, page) if page.chunks or page.vectors else page.base
+            page = await database.submit(partial(read, cache))
+            cache = await in_thread(extended, page) if page.chunks or page.vectors else page.base
             if page.is_last:
                 break
         # No lock: each operation on the dictionary is atomic, and a lost update costs only a reading.
-        self._shelves.pop(key, None)
-        if shelf.space:
-            self._shelves[key] = shelf
-        held = self._shelves.copy()
+        self._caches.pop(key, None)
+        if cache.space:
+            self._caches[key] = cache
+        held = self._caches.copy()
         size = sum(len(kept) + _OVERHEAD for kept in held.values())
         for oldest, kept in held.items():
             if size <= _CACHED_CHUNKS or oldest == key:
                 break
             size -= len(kept) + _OVERHEAD
-            self._shelves.pop(oldest, None)
-        return shelf
+            self._caches.pop(oldest, None)
+        return cache
 
     def drop(self, database: Database, space: Space) -> None:
-        for key in self._shelves.copy():
+        for key in self._caches.copy():
             if key[:2] == (id(database), space):
-                self._shelves.pop(key, None)
+                self._caches.pop(key, None)
 
 
-CACHE = _Cache()
+RECENT = _RecentCaches()
 
 
-def passing(index: Index, shelf: Shelf, where: Filter) -> Mask:
+def passing(index: Index, cache: ChunkCache, where: Filter) -> Mask:
     """Which chunks pass a filter. The database is asked only what the shelf cannot tell."""
-    sources, seconds = shelf.columns["source"], shelf.columns["seconds"]
-    mask = np.ones(len(shelf), np.bool_)
+    sources, seconds = cache.columns["source"], cache.columns["seconds"]
+    mask = np.ones(len(cache), np.bool_)
     if where.sources is not None or where.metadata or where.sequence is not None:
         chosen = Filter(where.sources, metadata=where.metadata, sequence=where.sequence)
-        mask &= np.isin(sources, index.matching(shelf.space, chosen))
+        mask &= np.isin(sources, index.matching(cache.space, chosen))
     if where.exclude:
-        mask &= ~np.isin(sources, index.matching(shelf.space, Filter(where.exclude)))
+        mask &= ~np.isin(sources, index.matching(cache.space, Filter(where.exclude)))
     if where.since:
         mask &= seconds >= where.since.timestamp()
     if where.until:
@@ -222,12 +222,12 @@ def passing(index: Index, shelf: Shelf, where: Filter) -> Mask:
     return mask
 
 
-def current(index: Index, space: Space, shelf: Shelf | None) -> Shelf:
+def current(index: Index, space: Space, cache: ChunkCache | None) -> ChunkCache:
     """The shelf brought up to date, without vectors."""
     while True:
-        shelf = extended(page := next_page(index, space, shelf))
+        cache = extended(page := next_page(index, space, cache))
         if page.is_last:
-            return shelf
+            return cache
 
 
 def rows_among(ids: Ints, chunks: Ints) -> Ints:
@@ -244,12 +244,12 @@ def packed(vectors: Floats) -> list[bytes]:
     return [row.tobytes() for row in np.rint(vectors / peaks * 127).astype(np.int8)]
 
 
-def _is_ahead(index: Index, shelf: Shelf) -> bool:
+def _is_ahead(index: Index, cache: ChunkCache) -> bool:
     """A server that was restored, or has failed over, may have lost chunks and given their ids to others."""
-    if not len(shelf):
+    if not len(cache):
         return False
     query = "SELECT 1 FROM search_chunks WHERE id = ? AND space = ?"
-    return not index.db.execute(query, (int(shelf.columns["id"][-1]), shelf.space)).fetchone()
+    return not index.db.execute(query, (int(cache.columns["id"][-1]), cache.space)).fetchone()
 
 
 def _add_block(blocks: list[_Block], rows: Ints, blobs: list[bytes]) -> None:

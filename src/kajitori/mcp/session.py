@@ -21,10 +21,10 @@ from kajitori.core.text import shorten
 from kajitori.core.users import DEFAULT_USER
 from kajitori.mcp.config import Server
 from kajitori.mcp.errors import McpError, McpNoAnswer, McpRefused
-from kajitori.mcp.hub import hub
-from kajitori.mcp.keys import Keys
+from kajitori.mcp.loop_thread import loop_thread
 from kajitori.mcp.oauth import stored_auth
-from kajitori.mcp.transports import Remarks, transport
+from kajitori.mcp.redaction import KeyRedactor
+from kajitori.mcp.transports import Diagnostics, transport
 
 _QUOTED = 1_500
 _HTTP_ERROR = "Server returned an error response"  # the SDK's words for a status with no JSON-RPC body
@@ -41,20 +41,24 @@ for _name in ("mcp.client", "mcp.shared.jsonrpc_dispatcher", "client"):
     logging.getLogger(_name).addHandler(logging.NullHandler())
 
 
-class Link:
+class Session:
     def __init__(self, server: Server, user: str | None, on_change: Callable[[], None]) -> None:
         """It acts with the login of `user`, and with none for None."""
         self.user, self.has_login = user, False
-        self.server, self.keys, self._on_change = server, Keys(server), on_change
+        self.server, self.keys, self._on_change = server, KeyRedactor(server), on_change
         self.is_retired = False
         """It takes no new request, and ends when those that it has are over."""
         self.is_lost = False
         self.client: Client | None = None
         self._failure: BaseException | None = None
-        self._remarks, self._settled, self._scope = Remarks(self.keys), asyncio.Event(), anyio.CancelScope()
+        self._diagnostics, self._settled, self._scope = (
+            Diagnostics(self.keys),
+            asyncio.Event(),
+            anyio.CancelScope(),
+        )
         self._stopping = asyncio.Event()
         self._users = 0
-        self.task = hub().hold(self._live(), self.stop)
+        self.task = loop_thread().hold(self._live(), self.stop)
 
     def stop(self) -> None:
         self.is_retired = True
@@ -73,7 +77,7 @@ class Link:
         self._users += 1
         try:
             client = await self._started()
-            server_errors = self._remarks.server_errors
+            server_errors = self._diagnostics.server_errors
             try:
                 async with asyncio.timeout(self.server.entry.timeout):
                     yield client
@@ -81,7 +85,7 @@ class Link:
                 raise
             except Exception as error:
                 explained = await self._explained(error)
-                if self._remarks.server_errors > server_errors:
+                if self._diagnostics.server_errors > server_errors:
                     explained = McpNoAnswer(str(explained))
                 raise explained from None
         except asyncio.CancelledError:
@@ -114,7 +118,7 @@ class Link:
                 auth = None if self.user is None else await stored_auth(self.server, self.user)
                 self.has_login = auth is not None
                 async with Client(
-                    transport(self.server, self._remarks, auth),
+                    transport(self.server, self._diagnostics, auth),
                     client_info=types.Implementation(name="kajitori", version=_version()),
                     message_handler=self._heard,
                     mode="legacy" if self.server.entry.type == "sse" else "auto",
@@ -146,14 +150,14 @@ class Link:
                         self._on_change()
 
     async def _explained(self, raised: BaseException) -> McpError:
-        error, status, entry = _innermost(raised), self._remarks.status, self.server.entry
+        error, status, entry = _innermost(raised), self._diagnostics.status, self.server.entry
         if isinstance(error, TimeoutError | RequestTimeoutError):
             self.is_retired = True
             return McpNoAnswer(self._told(f"did not answer in {entry.timeout:g} s (its timeout)."))
         if isinstance(error, _LOST):
             self.is_retired = self.is_lost = True
             for _ in range(50):  # its last words may still be in the pipe
-                if self._remarks.may_say_more:
+                if self._diagnostics.may_say_more:
                     await asyncio.sleep(0.01)
             if entry.command:
                 when = "before it answered" if self.client else "as it started"
@@ -197,7 +201,7 @@ class Link:
 
     def _told(self, what: str, *, quote: bool = True) -> str:
         text = self.keys.hide_all(f"The MCP server {self.server.name} {what}")
-        if quote and (stderr := self.keys.hide_all(self._remarks.stderr)):
+        if quote and (stderr := self.keys.hide_all(self._diagnostics.stderr)):
             text += f" Its stderr ends:\n{stderr[-_QUOTED:]}"
         return text
 

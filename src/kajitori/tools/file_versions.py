@@ -20,7 +20,7 @@ STEP = "/seen"
 Span = tuple[int, int]
 
 
-class Sighting(TypedDict):
+class FileAccess(TypedDict):
     """A file that was read, or that the run itself changed. Names and contents appear only as hashes."""
 
     file: str
@@ -43,13 +43,13 @@ def version_of(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()
 
 
-def read(path: Path, content: bytes, spans: Sequence[Span], length: int) -> Sighting:
-    return Sighting(file=name_of(path), version=version_of(content), spans=spans, length=length)
+def read(path: Path, content: bytes, spans: Sequence[Span], length: int) -> FileAccess:
+    return FileAccess(file=name_of(path), version=version_of(content), spans=spans, length=length)
 
 
-def record(sightings: Sequence[Sighting]) -> None:
-    if sightings:
-        _append("value", STEP, {"value": list(sightings)})
+def record(accesses: Sequence[FileAccess]) -> None:
+    if accesses:
+        _append("value", STEP, {"value": list(accesses)})
 
 
 def warn(text: str) -> None:

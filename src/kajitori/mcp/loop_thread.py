@@ -17,7 +17,7 @@ _EXIT_SECONDS = 8.0
 _starting = threading.Lock()
 
 
-class Hub:
+class LoopThread:
     def __init__(self) -> None:
         self._loop, self._pid = asyncio.new_event_loop(), os.getpid()
         self._held: dict[asyncio.Task[None], Callable[[], None]] = {}
@@ -48,11 +48,11 @@ class Hub:
         await asyncio.gather(*self._held, return_exceptions=True)
 
 
-def hub() -> Hub:
+def loop_thread() -> LoopThread:
     with _starting:
-        return _hub_of(os.getpid())  # a forked process has no thread of its parent's
+        return _thread_of(os.getpid())  # a forked process has no thread of its parent's
 
 
 @functools.cache
-def _hub_of(pid: int) -> Hub:
-    return Hub()
+def _thread_of(pid: int) -> LoopThread:
+    return LoopThread()

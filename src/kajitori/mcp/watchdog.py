@@ -1,6 +1,6 @@
 """Runs a server, and ends its whole process group once the server or kajitori is gone, even by `kill -9`.
 
-A script for POSIX, started as the leader of a session: `python -I -S tether.py PARENT_PID COMMAND...`.
+A script for POSIX, started as the leader of a session: `python -I -S watchdog.py PARENT_PID COMMAND...`.
 """
 
 import os

@@ -26,7 +26,7 @@ _MOUNTED = 0  # in place of an inode
 def prepare(record: Path, root: Path, layout: Layout) -> tuple[Layout, dict[str, Path]]:
     """The layout with the mounts that the stand-ins need, and each stand-in by its folder's path from the root."""
     own, mounts = OwnFiles(), dict(layout.mounts)
-    stand_ins: dict[str, Path] = {}
+    shadows: dict[str, Path] = {}
     inodes: dict[str, dict[str, int]] = {}
     for real in _shared(own):
         if not (real.is_relative_to(root) and real.is_dir() and Path(os.path.realpath(real)) == real):
@@ -35,8 +35,8 @@ def prepare(record: Path, root: Path, layout: Layout) -> tuple[Layout, dict[str,
         if layout.access(folder) == "none":
             continue
         mounts[folder] = layout.access(folder)
-        stand_in = stand_ins[folder] = record / f"stand-in-{len(stand_ins)}"
-        stand_in.mkdir()
+        shadow = shadows[folder] = record / f"stand-in-{len(shadows)}"
+        shadow.mkdir()
         inodes[folder] = {}
         for name in os.listdir(real):
             path = f"{folder}/{name}".lstrip("/")
@@ -45,10 +45,10 @@ def prepare(record: Path, root: Path, layout: Layout) -> tuple[Layout, dict[str,
                 access = "none" if own.holds(real / name, status) else layout.access(path)
                 is_link = stat.S_ISLNK(status.st_mode)
                 is_plain = access == "write" and path not in mounts and status.st_size <= _TOO_LARGE_TO_LINK
-                if (is_link or is_plain) and access != "none" and _linked(real / name, stand_in / name):
+                if (is_link or is_plain) and access != "none" and _linked(real / name, shadow / name):
                     inodes[folder][name] = status.st_ino
                 elif not is_link:
-                    (stand_in / name).mkdir() if stat.S_ISDIR(status.st_mode) else (stand_in / name).touch()
+                    (shadow / name).mkdir() if stat.S_ISDIR(status.st_mode) else (shadow / name).touch()
                     mounts[path], inodes[folder][name] = access, _MOUNTED
         for path in layout.mounts:  # what has gone since the layout was made has nothing to be mounted on
             above, _, name = path.rpartition("/")
@@ -56,7 +56,7 @@ def prepare(record: Path, root: Path, layout: Layout) -> tuple[Layout, dict[str,
                 del mounts[path]
     if inodes:
         save(record / _MANIFEST, json.dumps(inodes).encode())
-    return Layout(mounts), stand_ins
+    return Layout(mounts), shadows
 
 
 def carry_over(record: Path, root: Path, *, late: bool) -> list[str]:
@@ -65,10 +65,10 @@ def carry_over(record: Path, root: Path, *, late: bool) -> list[str]:
         return []
     own, dropped = OwnFiles(), []
     for number, (folder, inodes) in enumerate(json.loads(manifest.read_bytes()).items()):
-        stand_in = record / f"stand-in-{number}"
-        stand_in.chmod(stat.S_IRWXU)
-        for name in sorted({*inodes, *os.listdir(stand_in)}):
-            made, real, before = stand_in / name, root / folder / name, inodes.get(name)
+        shadow = record / f"stand-in-{number}"
+        shadow.chmod(stat.S_IRWXU)
+        for name in sorted({*inodes, *os.listdir(shadow)}):
+            made, real, before = shadow / name, root / folder / name, inodes.get(name)
             if before == _MOUNTED or (now := _inode(made)) == before:
                 continue
             try:
