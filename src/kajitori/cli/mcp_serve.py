@@ -10,7 +10,7 @@ from kajitori.cli.terminal import say, show_json
 from kajitori.core.errors import UsageError
 from kajitori.core.labels import Trust
 from kajitori.mcp.server import AgentServer, stdio
-from kajitori.network.listening import is_loopback
+from kajitori.network.http import is_loopback
 
 
 async def serve(arguments: Namespace) -> int:

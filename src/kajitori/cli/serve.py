@@ -12,7 +12,8 @@ from kajitori.cli.terminal import say, show_json
 from kajitori.core.errors import UsageError
 from kajitori.core.usage import LIMITS, Budget
 from kajitori.network.auth import HOW_TO_MAKE
-from kajitori.network.listening import WebServer, is_loopback, listen
+from kajitori.network.http import is_loopback
+from kajitori.network.listening import WebServer, listen
 from kajitori.runtime.program import Runnable
 from kajitori.server import create_app
 from kajitori.server.tokens import VARIABLE, tokens_from

@@ -21,7 +21,7 @@ from kajitori.core import config_values
 from kajitori.core.errors import UsageError
 from kajitori.core.labels import Label
 from kajitori.core.tools import Effect
-from kajitori.network.http import is_loopback
+from kajitori.network.http import is_this_machine
 
 MAX_SERVERS = 200
 _PREFIX_LENGTH = 24
@@ -179,7 +179,7 @@ class Server:
             return "its url cannot be read"
         if url.username or url.password:
             return "its url holds a user name"
-        if url.scheme != "https" and not is_loopback(url.hostname or ""):
+        if url.scheme != "https" and not is_this_machine(url.hostname or ""):
             return "its url is plain HTTP, which would expose the token"
         return ""
 

@@ -11,7 +11,7 @@ from urllib.parse import SplitResult, parse_qsl, quote, unquote, urlsplit, urlun
 
 from kajitori.core.errors import ModelError
 from kajitori.models.providers import Provider, WireName
-from kajitori.network.http import is_loopback
+from kajitori.network.http import is_this_machine
 
 TIMEOUT_VARIABLE = "KAJITORI_MODEL_TIMEOUT"
 _PATHS = {"chat": "/chat/completions", "responses": "/responses", "anthropic": "/v1/messages"}
@@ -91,7 +91,7 @@ def locate(provider: Provider) -> Endpoint:
         wire,
         dialect=(at or "compatible") if provider.id == "openai" else provider.id,
         host=host,
-        is_local=is_loopback(hostname),
+        is_local=is_this_machine(hostname),
         is_providers_own=at == provider.id,
         key_variable=variable,
         timeout=_timeout(),

@@ -14,7 +14,8 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from kajitori.core.errors import UsageError
 from kajitori.core.text import shorten
 from kajitori.network import peers
-from kajitori.network.listening import SOCKET, is_loopback
+from kajitori.network.http import is_loopback
+from kajitori.network.listening import SOCKET
 from kajitori.network.peers import Endpoint, Peer
 
 USER = "kajitori.user"  # in the scope: the token's user, or None for the owner of a server that has no tokens

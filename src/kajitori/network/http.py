@@ -78,12 +78,17 @@ def request_options(url: str) -> dict[str, Any]:
 
 
 def is_loopback(host: str) -> bool:
-    """Whether a connection to `host` stays on this machine, as one to 0.0.0.0 does. Not for a listening address."""
+    """Returns whether `host` is surely the loopback interface, both to listen on and to send a secret to."""
     try:
-        address = ipaddress.ip_address(host)
+        address = ipaddress.ip_address(host.strip("[]") if ":" in host else host)
     except ValueError:
-        return host.rstrip(".") == "localhost" or host.rstrip(".").endswith(".localhost")
-    return address.is_loopback or address.is_unspecified
+        return host.lower() == "localhost"
+    return (getattr(address, "ipv4_mapped", None) or address).is_loopback
+
+
+def is_this_machine(host: str) -> bool:
+    """Returns whether a URL's host means this machine, as 0.0.0.0 and the names under `localhost` also do."""
+    return is_loopback(host) or host in ("0.0.0.0", "::") or f".{host}".rstrip(".").endswith(".localhost")
 
 
 def _variable(name: str) -> str:
@@ -92,7 +97,7 @@ def _variable(name: str) -> str:
 
 def _proxy(scheme: str, host: str, port: int | None) -> str | None:
     proxy = _variable(f"{scheme}_proxy")
-    if not proxy or is_loopback(host):
+    if not proxy or is_this_machine(host):
         return None
     port = port or (443 if scheme == "https" else 80)
     if any(_exempts(entry, host, port) for entry in _variable("no_proxy").lower().replace(",", " ").split()):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import ipaddress
 import socket
 from collections.abc import Callable
 from typing import Any
@@ -16,15 +15,6 @@ from kajitori.core.errors import UsageError
 
 SOCKET = "kajitori.socket"  # in the `state` of a scope: our end of the request's connection
 _GRACE = 10  # seconds that a shutdown gives to the requests in hand
-
-
-def is_loopback(host: str) -> bool:
-    """Whether only this machine can reach `host`. Stricter than its namesake in `http`: 0.0.0.0 is open to all."""
-    try:
-        address = ipaddress.ip_address(host.strip("[]"))
-    except ValueError:
-        return host.lower() == "localhost"
-    return (getattr(address, "ipv4_mapped", None) or address).is_loopback
 
 
 class _Protocol(AutoHTTPProtocol):  # type: ignore[misc, valid-type]

@@ -5,14 +5,14 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from kajitori.core.lazy import exports
-from kajitori.core.url_credentials import Credentials, redact_url
-from kajitori.network.http import request_options, session
-from kajitori.sandbox.fetch import Fetched, FetchError, FetchRefused, fetch
-from kajitori.tools.web_text import text_of
 
 if TYPE_CHECKING:
+    from kajitori.core.url_credentials import Credentials, redact_url
+    from kajitori.network.http import is_loopback, request_options, session
+    from kajitori.sandbox.fetch import Fetched, FetchError, FetchRefused, fetch
     from kajitori.search.selection import Excerpt
     from kajitori.tools.crawler import Crawler
+    from kajitori.tools.web_text import text_of
     from kajitori.web.pages import Page, page_of, select
     from kajitori.web.sealing import seal_url, unseal_url
     from kajitori.web.search import SearchHit, SearXNG, Tavily
@@ -29,6 +29,7 @@ __all__ = [
     "SearchHit",
     "Tavily",
     "fetch",
+    "is_loopback",
     "page_of",
     "redact_url",
     "request_options",
@@ -39,6 +40,5 @@ __all__ = [
     "unseal_url",
 ]
 
-# Loaded on first use: a plain fetch needs neither the gate nor the index.
 if not TYPE_CHECKING:  # so that a type checker still reports a misspelt name
     __getattr__ = exports(__name__)

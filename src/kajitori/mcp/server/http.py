@@ -10,7 +10,7 @@ from starlette.types import ASGIApp
 
 from kajitori.core.errors import UsageError
 from kajitori.network.auth import HOW_TO_MAKE, TOKEN
-from kajitori.network.listening import is_loopback
+from kajitori.network.http import is_loopback
 
 VARIABLE = "KAJITORI_MCP_TOKEN"
 WAY_IN = f"Set {VARIABLE} for the server, and send it as a bearer token."

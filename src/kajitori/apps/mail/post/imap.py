@@ -19,8 +19,9 @@ from kajitori import UsageError
 from kajitori.apps.mail.post import parsing, servers
 from kajitori.apps.mail.post.mailbox import Mailbox, Readable, Writable, role_of, search_words
 from kajitori.apps.mail.post.message import Mail, MailError
-from kajitori.apps.mail.post.servers import Server, is_loopback, said, tls_context
+from kajitori.apps.mail.post.servers import Server, said, tls_context
 from kajitori.apps.mail.post.tokens import access_token
+from kajitori.web import is_loopback
 
 BATCH_MESSAGES = 50
 BATCH_BYTES = 10_000_000

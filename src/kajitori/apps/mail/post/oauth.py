@@ -17,9 +17,10 @@ from kajitori import UsageError
 from kajitori.apps.mail.post import tokens
 from kajitori.apps.mail.post.composing import on_the_wire
 from kajitori.apps.mail.post.message import MailError
-from kajitori.apps.mail.post.servers import is_loopback, said
+from kajitori.apps.mail.post.servers import said
 from kajitori.apps.mail.post.tokens import Client, Login
 from kajitori.text import read_text
+from kajitori.web import is_loopback
 
 SCOPE = "https://mail.google.com/"  # IMAP and SMTP accept no narrower one
 CONSENT_SECONDS = 600.0

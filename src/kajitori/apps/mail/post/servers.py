@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ipaddress
 import os
 import ssl
 import unicodedata
@@ -62,14 +61,6 @@ class Server:
             return f"{self} did not answer in time. Check the host, and that the port suits the URL's scheme."
         cause = getattr(error, "strerror", None) or str(error)
         return f"{self} failed: {said(cause, secret)}."
-
-
-def is_loopback(host: str) -> bool:
-    """Only such a host may be sent a password or a token without TLS."""
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"
 
 
 def said(reply: str | bytes, secret: str = "") -> str:

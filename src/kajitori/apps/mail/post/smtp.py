@@ -13,8 +13,9 @@ from kajitori.apps.mail.post import servers
 from kajitori.apps.mail.post.composing import on_the_wire
 from kajitori.apps.mail.post.headers import addresses_of
 from kajitori.apps.mail.post.message import MailError
-from kajitori.apps.mail.post.servers import Server, is_loopback, said, tls_context
+from kajitori.apps.mail.post.servers import Server, said, tls_context
 from kajitori.apps.mail.post.tokens import access_token
+from kajitori.web import is_loopback
 
 VERDICT_SECONDS = 600.0  # RFC 5321: a server may scan a message for ten minutes before it accepts it
 
