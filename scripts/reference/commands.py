@@ -6,8 +6,8 @@ argparse's own help is not used, since it differs with the terminal's width and 
 import argparse
 from collections.abc import Iterator
 
-from kajitori.cli.flags import EXIT_CODES, Commands, Parser, add_running
 from kajitori.cli.parser import build
+from kajitori.terminal.flags import EXIT_CODES, Commands, Parser, add_running
 from scripts.reference.markdown import prose, table
 
 EVERYWHERE = ("--help", "--json")

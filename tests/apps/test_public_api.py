@@ -12,7 +12,8 @@ import pytest
 import kajitori
 
 PACKAGE = Path(kajitori.__file__).parent
-SOURCES = sorted((PACKAGE / "apps").rglob("*.py"))
+# A command is written with the terminal toolkit. It uses the app, and the app never uses it.
+SOURCES = sorted(path for path in (PACKAGE / "apps").rglob("*.py") if not path.name.startswith("command"))
 PUBLIC = {
     "kajitori",
     *(
@@ -20,7 +21,8 @@ PUBLIC = {
         for name in ["evals", "memory", "models", "patterns", "runs", "sandbox", "text", "web"]
     ),
 }
-LAZY_NAMES = "kajitori.core.lazy"  # how our packages put off their imports, which gives an agent nothing
+# How our packages put off their imports and read their own phrases, which gives an agent nothing.
+PACKAGING = {"kajitori.core.lazy", "kajitori.language"}
 
 
 def private_uses(source):
@@ -28,7 +30,8 @@ def private_uses(source):
         if isinstance(node, ast.Import):
             yield from (a.name for a in node.names if a.name.startswith("kajitori.") and a.name not in PUBLIC)
         elif isinstance(node, ast.ImportFrom) and node.module.split(".")[0] == "kajitori":
-            if not node.module.startswith("kajitori.apps") and node.module != LAZY_NAMES:
+            is_of_an_app = node.module.startswith("kajitori.apps") and ".command" not in node.module
+            if not is_of_an_app and node.module not in PACKAGING:
                 offered = importlib.import_module(node.module).__all__ if node.module in PUBLIC else []
                 yield from (f"{node.module}.{a.name}" for a in node.names if a.name not in offered)
         elif isinstance(node, ast.Attribute) and re.fullmatch(

@@ -5,8 +5,8 @@ import pytest
 from markdown_it import MarkdownIt
 from selectolax.lexbor import LexborHTMLParser
 
-from kajitori.apps.language import language_of, system_language
 from kajitori.apps.rendering import render
+from kajitori.language import language_of, system_language
 
 MARKDOWN = MarkdownIt("commonmark").enable(["table", "strikethrough"])
 PIECES = [*"\\`*_[]()<>|~&#-+=!.:1 aあ", "```", "<b>", "&amp;", "1. ", "![x](http://h/i)", "\n", "---"]

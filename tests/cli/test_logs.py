@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 from selectolax.lexbor import LexborHTMLParser
 
-from kajitori.cli.terminal import width
+from kajitori.terminal.console import width
 from tests.apps.logs.making import cached, reply, result, said, use, write
 from tests.helpers import cli
 

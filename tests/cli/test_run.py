@@ -166,6 +166,11 @@ def test_doctor_names_what_is_missing_and_never_shows_a_key(tmp_path):
     ("code", "absent"),
     [
         ("import kajitori.cli, kajitori.cli.parser", {"asyncio", "pydantic", "sqlite3"}),
+        ("from kajitori.cli.parser import build; build()", {"asyncio", "pydantic", "sqlite3", "aiohttp"}),
+        (
+            "from kajitori.cli.parser import parse; parse(['run'])",
+            {"dataclasses", "kajitori.cli.commands.runs"},
+        ),
         ("from kajitori import *; Agent()", {"aiohttp", "numpy", "xllamacpp", "genai_prices", "pypdfium2"}),
     ],
 )

@@ -12,8 +12,8 @@ import tempfile
 import pytest
 
 from kajitori import UsageError, runs
+from kajitori.cli.commands.worker import work
 from kajitori.cli.parser import parse
-from kajitori.cli.worker import work
 from kajitori.fleet import advancing
 from kajitori.fleet.local import Postgres, Temporal
 from kajitori.fleet.rates import Rates

@@ -6,7 +6,7 @@ import time
 import pytest
 
 from kajitori import Agent, Decision, Recall, RunFailed, WorkingMemory, memory, runs, tool, workflow
-from kajitori.cli.db_flags import duration
+from kajitori.cli.commands.db import duration
 from kajitori.core.errors import ModelError, RunNotFound
 from kajitori.journal.journal import current_journal
 from kajitori.memory import pruning

@@ -12,7 +12,7 @@ import psutil
 import pytest
 from playwright.async_api import expect
 
-from kajitori.cli.studio_flags import DEFAULT_PORT
+from kajitori.cli.commands.studio import DEFAULT_PORT
 from tests.apps.digest.stage import TITLES, config_of, hosted_editor
 from tests.apps.research.team import QUESTION, SENCHA, answer, teas, text_of
 from tests.helpers import cli, until

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 from urllib.parse import quote
 
-from kajitori.apps.language import Language, Words
+from kajitori.language import Language, Words
 from kajitori.text import mend
 
 if TYPE_CHECKING:

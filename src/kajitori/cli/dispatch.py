@@ -1,19 +1,18 @@
-"""Runs a command, and turns our own errors into a message and an exit code."""
+"""This module runs a command, and turns our own errors into a message and an exit code."""
 
 from __future__ import annotations
 
 import asyncio
 import contextlib
-import importlib
 import inspect
 import logging
 import os
 from argparse import Namespace
 
 from kajitori.cli.dotenv import read_dotenv
-from kajitori.cli.terminal import say
 from kajitori.core.errors import KajitoriError, UsageError
 from kajitori.runtime.blocking import as_main
+from kajitori.terminal.console import say
 
 TELEMETRY_VARIABLES = (
     "OTEL_EXPORTER_OTLP_ENDPOINT",
@@ -24,23 +23,22 @@ TELEMETRY_VARIABLES = (
 
 
 def dispatch(arguments: Namespace) -> int:
-    module, _, name = arguments.handler.partition(":")
     logging.lastResort = _Terminal(logging.WARNING)
     try:
         read_dotenv()
-        with _telemetry(module):
-            result = getattr(importlib.import_module(f"kajitori.cli.{module}"), name)(arguments)
+        with telemetry_if_set() if arguments.telemetry else contextlib.nullcontext():
+            result = arguments.handler(arguments)
             return int(asyncio.run(as_main(result)) if inspect.iscoroutine(result) else result)
     except KajitoriError as error:
         say(f"kajitori: {error}")
         return 2 if isinstance(error, UsageError) else 1
 
 
-def _telemetry(module: str) -> contextlib.AbstractContextManager[object]:
-    """Nothing of it is imported unless it is asked for. `doctor` and `runs trace` read the settings themselves."""
-    if module in ("doctor", "tracing") or not any(map(os.environ.get, TELEMETRY_VARIABLES)):
+def telemetry_if_set() -> contextlib.AbstractContextManager[object]:
+    """Turns telemetry on if a variable asks for it. Otherwise nothing of it is imported."""
+    if not any(map(os.environ.get, TELEMETRY_VARIABLES)):
         return contextlib.nullcontext()
-    from kajitori.cli.tracing import turn_on
+    from kajitori.cli.telemetry import turn_on
 
     return turn_on()
 

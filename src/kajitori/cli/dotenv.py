@@ -9,10 +9,10 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
-from kajitori.cli.terminal import say
 from kajitori.core.errors import UsageError
 from kajitori.core.secrets import of_environment
 from kajitori.core.text import decode
+from kajitori.terminal.console import say
 
 MAX_BYTES = 1_000_000
 _RUNS_CODE = re.compile(

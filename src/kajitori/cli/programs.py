@@ -1,30 +1,32 @@
-"""Finds the code of a run: the user's agent or workflow, or the built-in assistant."""
+"""This module finds the code of a run: the user's agent or workflow, a ready agent or the built-in assistant."""
 
 from __future__ import annotations
 
 import os
 from argparse import Namespace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from kajitori import apps
 from kajitori.agent.agent import Agent
+from kajitori.agent.workflow import Workflow
 from kajitori.cli.dotenv import read_dotenv
-from kajitori.cli.terminal import say
+from kajitori.control.enforcement.packet import Packet
+from kajitori.control.gate import OnAsk
 from kajitori.core import paths
 from kajitori.core.errors import UsageError
+from kajitori.core.messages import Image, Text
 from kajitori.core.prompts import prompt
+from kajitori.core.tools import Labelled
 from kajitori.journal.journal import current_journal
 from kajitori.journal.rows import RunRow
 from kajitori.runtime import entry
-from kajitori.runtime.program import Runnable
+from kajitori.runtime.inputs import Item, to_message
+from kajitori.runtime.program import Launch, Runnable
 from kajitori.runtime.run import RunState
-
-if TYPE_CHECKING:
-    from kajitori.control.enforcement.packet import Packet
-    from kajitori.control.gate import OnAsk
+from kajitori.terminal.console import say
 
 ASSISTANT = "assistant"
-MAIL = "mail"
 
 
 def program_for(
@@ -84,7 +86,7 @@ def program_for(
 
 def programs_in(spec: str) -> list[Runnable[Any]]:
     """Those at the file's top level, but for the ones whose variable starts with `_`."""
-    source, name = _split(spec)
+    source, name = split_spec(spec)
     if name or spec == "assistant":
         return [program_for(spec, None)]
     if source.endswith(".py") and not Path(source).expanduser().is_file():
@@ -108,13 +110,12 @@ async def program_of(
     created, options = state.created.data, state.created.data.get("options") or {}
     recorded, folder = created.get("entry"), options.get("dir")
     is_imported = row.imported or created.get("imported")
-    if spec is None and recorded == MAIL:
-        from kajitori.cli.mail import recorded_agent
-
+    if spec is None and recorded in apps.RESTORED:
         if is_imported:
-            raise UsageError(f"Run {row.id} was imported, so it may not choose which mailbox is opened here.")
+            raise UsageError(f"Run {row.id} was imported, so it may not choose {apps.RESTORED[recorded]}.")
         _enter(created["cwd"])
-        return recorded_agent(options, on_ask)
+        restored: Runnable[Any] = apps.command_of(recorded).recorded_agent(options, on_ask)
+        return restored
     if spec is None and recorded != ASSISTANT:
         if recorded is None:
             raise UsageError(
@@ -127,7 +128,7 @@ async def program_of(
             )
         spec = recorded
     elif spec is not None:
-        source, name = _split(spec)
+        source, name = split_spec(spec)
         spec = f"{Path(source).expanduser().absolute()}:{name}" if source.endswith(".py") else spec
     if chosen_folder is not None:
         folder = str(Path(chosen_folder).expanduser().absolute())
@@ -208,13 +209,13 @@ def _enter(folder: str) -> None:
         read_dotenv()
 
 
-def _split(spec: str) -> tuple[str, str]:
+def split_spec(spec: str) -> tuple[str, str]:
     source, colon, name = spec.rpartition(":")
     return (source, name) if colon and (name.isidentifier() or not name) else (spec, "")  # as in C:\agent.py
 
 
 def _load(spec: str) -> tuple[Runnable[Any], str]:
-    source, name = _split(spec)
+    source, name = split_spec(spec)
     absolute = str(Path(source).expanduser().absolute()) if source.endswith(".py") else source
     found = {key: value for key, value in entry.load_module(source).items() if isinstance(value, Runnable)}
     if not name and len(found) == 1:
@@ -226,3 +227,25 @@ def _load(spec: str) -> tuple[Runnable[Any], str]:
             f"{source} {problem}. " + (f"Use one of: {choices}." if found else "Define one at its top level.")
         )
     return found[name], f"{absolute}:{name}"
+
+
+def launch_of(program: Runnable[Any], given: list[Item]) -> Launch:
+    """A workflow gets the input's text as its first argument, and its run gets the labels."""
+    if isinstance(program, Workflow):
+        parts = to_message(given).parts if given else ()
+        text = "".join(part.text for part in parts if isinstance(part, Text))
+        values = [
+            *([program._parse(text)] if text else []),
+            *(part for part in parts if isinstance(part, Image)),
+        ]
+        launch = program._launch(tuple(values), {})[0]
+        labels = [each.label.to_data() for each in given if isinstance(each, Labelled)]
+
+        async def data(user: str) -> dict[str, Any]:
+            return await launch.data(user) | ({"labels": labels} if labels else {})
+
+        return Launch(launch.identity, data)
+    assert isinstance(program, Agent)
+    if not given:
+        raise UsageError('Say what to do, as in: kajitori run "What is in these files?" --dir docs')
+    return program._launch(given)

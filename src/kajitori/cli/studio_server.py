@@ -1,4 +1,4 @@
-"""The process that loads the user's code for `kajitori studio`, and serves it until it is told to close."""
+"""This process loads the user's code for `kajitori studio`, and serves it until it is told to close."""
 
 from __future__ import annotations
 
@@ -15,11 +15,11 @@ from typing import Any
 from fastapi import FastAPI
 
 from kajitori.agent.agent import Agent
-from kajitori.apps.language import system_language
-from kajitori.cli.dispatch import _telemetry
-from kajitori.cli.programs import _split, program_for, programs_in
-from kajitori.cli.terminal import say
+from kajitori.apps.mail.command import recording_agent
+from kajitori.cli.dispatch import telemetry_if_set
+from kajitori.cli.programs import program_for, programs_in, split_spec
 from kajitori.core.errors import KajitoriError
+from kajitori.language import system_language
 from kajitori.models import local
 from kajitori.models.providers import found_keys
 from kajitori.network.listening import WebServer
@@ -27,13 +27,14 @@ from kajitori.runtime.program import Runnable
 from kajitori.studio import watching
 from kajitori.studio.app import create_studio
 from kajitori.studio.routes import Project
+from kajitori.terminal.console import say
 
 _POLL_SECONDS = 0.1
 
 
 def serve(arguments: Namespace, listener: socket.socket, parent: Any, problem: str | None) -> None:
     """`parent` is a pipe. It is sent the files to watch, and closes when this process is to end."""
-    source = Path(_split(arguments.file)[0]).expanduser().absolute() if arguments.file else None
+    source = Path(split_spec(arguments.file)[0]).expanduser().absolute() if arguments.file else None
     project, suspects = Project(file=source.name if source else None, problem=problem), set()
     # Python would take its cached copy of a file that was saved twice in a second at the same size.
     sys.dont_write_bytecode = True
@@ -45,7 +46,7 @@ def serve(arguments: Namespace, listener: socket.socket, parent: Any, problem: s
         suspects = watching.files_behind(error) | ({source.parent} if source else set())
     if project.problem:
         say(project.problem)
-    with _telemetry("studio"):
+    with telemetry_if_set():
         asyncio.run(
             _until_told(app or create_studio([], project, key=arguments.key), listener, parent, suspects)
         )
@@ -87,10 +88,9 @@ def _mail(project: Project) -> list[Runnable[Any]]:
     if not (mailbox := os.environ.get("KAJITORI_MAILBOX", "").strip()):
         return []
     from kajitori.apps.mail.agent import archive_of
-    from kajitori.cli.mail import _agent
 
     try:
-        agent = _agent(
+        agent = recording_agent(
             mailbox, None, system_language(), bool(os.environ.get("KAJITORI_SMTP", "").strip()), None
         )
     except KajitoriError as error:

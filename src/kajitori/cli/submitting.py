@@ -1,25 +1,22 @@
-"""What the commands do with a run that workers execute: submit it, follow it, and resume it without its code."""
+"""This module submits a run to the workers, and stands in for its code when it is resumed."""
 
 from __future__ import annotations
 
-import asyncio
-import secrets
 from argparse import Namespace
 from typing import Any, NoReturn
 
 from kajitori import runs
-from kajitori.cli.progress import Progress, conclude, ways_to_attend
-from kajitori.cli.terminal import say, show, show_json
 from kajitori.core.errors import UsageError
 from kajitori.core.model import Model
 from kajitori.core.typed import Codec
 from kajitori.core.usage import Budget
-from kajitori.journal.journal import Journal, current_journal
+from kajitori.journal.journal import Journal
 from kajitori.journal.outbox import fleet_queue
 from kajitori.runtime.attempt import Attempt
-from kajitori.runtime.handle import RunHandle
 from kajitori.runtime.program import Launch, ResumeOptions, Runnable, RunOptions
-from kajitori.runtime.run import Run, RunState
+from kajitori.runtime.run import RunState
+from kajitori.terminal.console import say, show, show_json
+from kajitori.terminal.progress import ways_to_attend
 
 _LOCAL_FLAGS = ("dir", "packet", "on_ask", "mcp", "memory", "knowledge", "collection")
 
@@ -67,16 +64,6 @@ def note_if_here(program: Runnable[Any], arguments: Namespace) -> None:
         say(f"This runs here and not in the fleet: {why}.")
 
 
-async def run_and_follow(
-    program: Runnable[Any], launch: Launch, options: RunOptions, progress: Progress
-) -> Run[Any]:
-    """A fleet run's id is known from the start, since Ctrl-C may come before its first event."""
-    if program._goes_to_fleet(options):
-        progress.await_workers(run_id := options.get("id") or secrets.token_hex(6))
-        options = {**options, "id": run_id}
-    return await program._run(launch, options)
-
-
 def check_detachable(program: Runnable[Any], arguments: Namespace) -> None:
     if not fleet_queue():
         raise UsageError("--detach leaves a run to the workers. Set KAJITORI_DB and TEMPORAL_ADDRESS.")
@@ -91,19 +78,3 @@ async def detach(program: Runnable[Any], launch: Launch, options: RunOptions, ar
     if not arguments.quiet:
         say(ways_to_attend(handle.id))
     return 0
-
-
-async def follow(arguments: Namespace) -> int:
-    """`runs follow`, which only reads, and so works on a run in any process."""
-    journal, progress = current_journal(), Progress(quiet=arguments.quiet, as_json=arguments.json)
-    progress.run_id = run_id = (await journal.find(arguments.run)).id
-    try:
-        async for event in RunHandle[Any](journal, run_id, Codec(Any, "The output")).events():
-            progress(event)
-    except asyncio.CancelledError:
-        say(f"Run {run_id} is left as it is. {ways_to_attend(run_id)}")
-        raise
-    run = await runs.get(run_id)
-    if run.status == "running" and not await journal.is_owned(run_id):
-        say(f"Its process has gone. To go on: kajitori runs resume {run_id}")
-    return await conclude(progress, run)

@@ -13,7 +13,7 @@ from kajitori.apps.audit import Policy, Target, judging
 from kajitori.apps.audit.page import read_page
 from kajitori.apps.audit.rules import RULES, SERVERS, fix_for
 from kajitori.apps.audit.urls import listed
-from kajitori.apps.language import Words
+from kajitori.language import Words
 
 HSTS, CSP = "Strict-Transport-Security: ", "Content-Security-Policy: "
 STRICT = "default-src 'none'; "

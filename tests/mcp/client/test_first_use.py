@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from kajitori import Decision, KajitoriError
-from kajitori.cli import doctor
+from kajitori.cli.commands import doctor
 from kajitori.mcp import Mcp, McpError, first_use
 from kajitori.mcp.identity import identity_of
 from kajitori.testing import call

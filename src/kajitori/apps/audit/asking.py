@@ -10,8 +10,8 @@ from kajitori import Agent, Budget, Capability, Knowledge, Label, RunContext, Us
 from kajitori.apps.audit.report import AuditReport, Finding
 from kajitori.apps.audit.rules import rank
 from kajitori.apps.audit.tools import confined_tools
-from kajitori.apps.language import Language, language_of
 from kajitori.apps.rendering import render
+from kajitori.language import Language, language_of
 from kajitori.text import fitting, prompt, shorten
 
 MAX_QUESTION_CHARS = 1_500

@@ -16,7 +16,7 @@ from kajitori.apps.audit.rules import rank
 from kajitori.apps.audit.scanning import scan, scan_sealed
 from kajitori.apps.audit.targets import Target
 from kajitori.apps.audit.urls import MAX_URLS
-from kajitori.apps.language import Language
+from kajitori.language import Language
 from kajitori.text import prompt, shorten
 
 AT_ONCE = 4

@@ -11,7 +11,7 @@ from kajitori.apps.audit.observation import Observation, Response
 from kajitori.apps.audit.policy import Policy, requirements
 from kajitori.apps.audit.report import Finding, Site, Waived
 from kajitori.apps.audit.rules import RULES, fix_for, rank
-from kajitori.apps.language import Language, Words
+from kajitori.language import Language, Words
 from kajitori.text import shorten
 
 MAX_HEADER_CHARS = 250_000

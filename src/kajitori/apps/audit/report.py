@@ -11,8 +11,8 @@ from pydantic import BaseModel
 from kajitori import UsageError
 from kajitori.apps.audit.page import Page
 from kajitori.apps.audit.rules import SERVERS, SEVERITIES, Severity, rank
-from kajitori.apps.language import Language
 from kajitori.apps.rendering import render
+from kajitori.language import Language
 
 Outcome = Literal["pass", "fail", "unverified"]
 

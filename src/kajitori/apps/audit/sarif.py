@@ -10,7 +10,7 @@ from urllib.parse import quote
 
 from kajitori.apps.audit.report import AuditReport, Finding, Site
 from kajitori.apps.audit.rules import SERVERS, rank
-from kajitori.apps.language import Words
+from kajitori.language import Words
 
 _LEVELS = {"Critical": "error", "High": "error", "Medium": "warning", "Low": "note"}
 _SCORES = {"Critical": "9.5", "High": "8.0", "Medium": "5.5", "Low": "2.0"}

@@ -15,7 +15,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, model_va
 import kajitori
 from kajitori.apps.digest.addresses import SEALED, has_variable, is_url, recorded
 from kajitori.apps.digest.hackernews import is_hacker_news
-from kajitori.apps.language import Language, language_of
+from kajitori.language import Language, language_of
 from kajitori.text import expand, read_config, time_zone
 
 MAX_SOURCES = 500

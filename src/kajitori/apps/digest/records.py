@@ -9,8 +9,8 @@ from pydantic import BaseModel, Field
 
 from kajitori import Usage
 from kajitori.apps.digest.items import Item
-from kajitori.apps.language import Language, Words
 from kajitori.apps.rendering import render
+from kajitori.language import Language, Words
 
 VERSION = 1
 ID_FORMAT = "%Y%m%dT%H%M%SZ"

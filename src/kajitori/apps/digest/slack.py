@@ -14,8 +14,8 @@ from urllib.parse import urlencode
 from kajitori.apps.digest.addresses import is_url
 from kajitori.apps.digest.destinations import NotSent
 from kajitori.apps.digest.records import Digest
-from kajitori.apps.language import Words
 from kajitori.apps.rendering import link_target
+from kajitori.language import Words
 from kajitori.web import request_options, session
 
 SECONDS = 30.0

@@ -6,10 +6,10 @@ import statistics
 from collections.abc import Iterator
 from dataclasses import asdict
 
-from kajitori.apps.language import Words
 from kajitori.apps.logs.figures import LONG_CONTEXT, Figures
 from kajitori.apps.logs.spending import total
 from kajitori.apps.logs.tables import dollars, short_id
+from kajitori.language import Words
 from kajitori.text import shorten
 
 _NOTABLE = 0.02  # of the cost

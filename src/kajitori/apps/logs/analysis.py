@@ -14,7 +14,6 @@ from datetime import date
 from typing import Any
 
 from kajitori import UsageError
-from kajitori.apps.language import Language, Words
 from kajitori.apps.logs import sources, workers
 from kajitori.apps.logs.advice import advise
 from kajitori.apps.logs.charts import charts
@@ -25,6 +24,7 @@ from kajitori.apps.logs.records import Chain, Reading
 from kajitori.apps.logs.spending import FIELDS, Spending, total
 from kajitori.apps.logs.tables import Tables
 from kajitori.apps.rendering import render
+from kajitori.language import Language, Words
 from kajitori.models import rates
 from kajitori.text import mend
 

@@ -6,10 +6,10 @@ import math
 from dataclasses import dataclass, field
 from datetime import date, timedelta
 
-from kajitori.apps.language import Words
 from kajitori.apps.logs.figures import Figures
 from kajitori.apps.logs.spending import FIELDS, total
 from kajitori.apps.logs.tables import brief, dollars, short_id
+from kajitori.language import Words
 from kajitori.text import shorten
 
 _LEFT, _RIGHT, _TOP, _BOTTOM = 70, 890, 12, 212

@@ -6,9 +6,9 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from kajitori.apps.language import Words
 from kajitori.apps.logs.figures import By, Figures
 from kajitori.apps.logs.spending import FIELDS, Spending, total
+from kajitori.language import Words
 
 _UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 _SPENDING = "calls input output cache_write cache_read ratio cost saved"

@@ -6,12 +6,12 @@ import os
 from collections.abc import Sequence
 
 from kajitori import Agent, Guards, History, Injection, Model, PersonalData, Secrets, UsageError
-from kajitori.apps.language import Language, Words, system_language
 from kajitori.apps.mail.archive import Archive
 from kajitori.apps.mail.desk import Desk
 from kajitori.apps.mail.entries import HIDDEN
 from kajitori.apps.mail.outbox import Outbox, SendGate
 from kajitori.apps.mail.post import Smtp
+from kajitori.language import Language, Words, system_language
 
 
 def mail_agent(

@@ -11,9 +11,9 @@ from collections.abc import Callable, Sequence
 from email.utils import parseaddr
 
 from kajitori import Listener, ModelError, ToolError, UsageError, memory
-from kajitori.apps.language import Words
 from kajitori.apps.mail.entries import KIND, Entry, body_of, ref_of, to_said
 from kajitori.apps.mail.post import Address, Mail, MailError, message_id_for, open_mailbox
+from kajitori.language import Words
 
 FIRST_IMPORT = 500
 """Of each of the inbox and the sent mail."""

@@ -9,12 +9,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from kajitori import RunContext
-from kajitori.apps.language import Language, language_of
 from kajitori.apps.mail import contacts
 from kajitori.apps.mail.archive import Archive
 from kajitori.apps.mail.entries import Entry
 from kajitori.apps.mail.phrases import Form, reminder_of
 from kajitori.apps.mail.voice import habits_of, without_forgeries
+from kajitori.language import Language, language_of
 from kajitori.text import estimate_tokens, fitting, prompt
 
 

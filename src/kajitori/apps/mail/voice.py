@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections import defaultdict
 
-from kajitori.apps.language import Language, language_of
 from kajitori.apps.mail.archive import Archive
 from kajitori.apps.mail.entries import Entry
+from kajitori.language import Language, language_of
 
 _SAMPLED = 30  # sent mails, for the lines that recur in them
 _LONGEST_HABIT = 60

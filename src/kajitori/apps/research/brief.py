@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from pydantic import Field
 
 from kajitori import Agent, CurrentRun, Label, Labelled, Profile
-from kajitori.apps.language import Language, Words
+from kajitori.language import Language, Words
 from kajitori.models import resolve
 from kajitori.text import prompt
 

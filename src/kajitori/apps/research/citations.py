@@ -7,10 +7,10 @@ from collections.abc import Iterator
 
 from pydantic import BaseModel
 
-from kajitori.apps.language import Words
 from kajitori.apps.research import quotes
 from kajitori.apps.research.reading import Readings
 from kajitori.apps.research.report import Claim
+from kajitori.language import Words
 from kajitori.text import shorten
 from kajitori.web import Excerpt
 

@@ -6,7 +6,6 @@ from dataclasses import replace
 from functools import partial
 
 from kajitori import Budget, UsageError, current_run, parallel, step, workflow
-from kajitori.apps.language import Language, language_of
 from kajitori.apps.research import lead, past
 from kajitori.apps.research.brief import Brief
 from kajitori.apps.research.reading import Reader, Where
@@ -14,6 +13,7 @@ from kajitori.apps.research.report import Finding, Report
 from kajitori.apps.research.researcher import Failure, combined, investigate
 from kajitori.apps.research.sources import Sources
 from kajitori.apps.research.writing import write
+from kajitori.language import Language, language_of
 
 MAX_QUESTION_CHARS = 2_000
 MAX_DEPTH = 5

@@ -7,8 +7,8 @@ from typing import Literal
 
 from pydantic import BaseModel
 
-from kajitori.apps.language import Language
 from kajitori.apps.rendering import render
+from kajitori.language import Language
 
 Confidence = Literal["high", "medium", "low"]
 

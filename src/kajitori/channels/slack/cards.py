@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
 
-from kajitori.apps.language import Words
 from kajitori.channels.slack.api import Json
 from kajitori.channels.slack.messages import (
     MAX_CHARACTERS,
@@ -24,6 +23,7 @@ from kajitori.channels.slack.messages import (
 from kajitori.core.events import Decision, Pause
 from kajitori.core.text import shorten
 from kajitori.journal.vault import PLACEHOLDER, Vault
+from kajitori.language import Words
 
 ACTION = "kajitori:"
 _STYLES = {"approve": "primary", "answer": "primary", "reject": "danger"}

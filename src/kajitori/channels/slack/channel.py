@@ -9,7 +9,6 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Self, cast
 
-from kajitori.apps.language import Language, Words, language_of, system_language
 from kajitori.channels.slack.api import Api, SlackError, log
 from kajitori.channels.slack.ledger import Ledger, Turn
 from kajitori.channels.slack.listener import Listener
@@ -27,6 +26,7 @@ from kajitori.core.errors import UsageError
 from kajitori.core.model import ModelSettings
 from kajitori.core.usage import Budget
 from kajitori.journal.journal import current_journal
+from kajitori.language import Language, Words, language_of, system_language
 from kajitori.runtime.program import Models, ResumeOptions, Runnable, RunOptions
 from kajitori.runtime.run import Run
 

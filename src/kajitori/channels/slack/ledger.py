@@ -8,11 +8,11 @@ from dataclasses import astuple, dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from kajitori.apps.language import Language
 from kajitori.core import paths
 from kajitori.core.errors import JournalError
 from kajitori.journal.journal import current_journal
 from kajitori.journal.postgres.slack_tables import migrate_file
+from kajitori.language import Language
 
 KEPT_DAYS = 90
 _TURN = "run, member, user, thread, language, channel, thread_ts, ts"

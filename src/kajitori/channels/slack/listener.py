@@ -7,7 +7,6 @@ from dataclasses import dataclass, field, replace
 from typing import cast
 
 from kajitori import runs
-from kajitori.apps.language import Language, Words, language_of, system_language
 from kajitori.channels.slack import forms
 from kajitori.channels.slack.api import Api, Json, log
 from kajitori.channels.slack.cards import ACTION, Card, verdict_of
@@ -19,6 +18,7 @@ from kajitori.channels.slack.replies import card_of, decision_on, words_for
 from kajitori.channels.slack.work import Work
 from kajitori.core.errors import Blocked, RunNotFound, UsageError
 from kajitori.core.events import Choice, Decision
+from kajitori.language import Language, Words, language_of, system_language
 
 MAX_MESSAGE_CHARACTERS = 12_000
 MESSAGES_PER_MINUTE = 20

@@ -6,13 +6,13 @@ import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Callable
 
-from kajitori.apps.language import Words
 from kajitori.channels.slack.api import SlackError, log
 from kajitori.channels.slack.ledger import Place
 from kajitori.channels.slack.messages import pack, plain
 from kajitori.channels.slack.outbox import Outbox
 from kajitori.core.events import Event
 from kajitori.core.text import shorten
+from kajitori.language import Words
 
 SECONDS_BETWEEN_EDITS = 1.5  # Slack allows an app about 50 edits a minute
 

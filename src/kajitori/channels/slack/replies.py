@@ -7,7 +7,6 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
-from kajitori.apps.language import Words
 from kajitori.channels.slack.api import SlackError, log
 from kajitori.channels.slack.audience import is_for_the_channel, opening_key
 from kajitori.channels.slack.cards import Card
@@ -28,6 +27,7 @@ from kajitori.core.events import Decision, Event, Pause
 from kajitori.core.text import shorten
 from kajitori.core.usage import LIMITS
 from kajitori.journal.journal import current_journal
+from kajitori.language import Words
 from kajitori.runtime.commands import waiting_decisions
 from kajitori.runtime.run import Run, shown_output
 

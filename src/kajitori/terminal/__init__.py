@@ -1,0 +1,1 @@
+"""This package is the toolkit that commands are written with: flags, output, progress and questions."""
