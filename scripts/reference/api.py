@@ -16,7 +16,7 @@ from scripts.reference.signatures import definition, signature
 PAGES = {
     "agents": "agent runtime core.errors core.usage core.messages",
     "audit": "apps.audit",
-    "building-apps": "text core.text core.language core.saving core.zones core.prompts core.places core.own_files"
+    "building-apps": "text core.text core.language core.saving core.zones core.prompts core.paths core.own_files"
     " core.variables core.url_credentials web.sealing",
     "capabilities": "core.capability agent.extending",
     "cli": "cli",

@@ -47,7 +47,7 @@ def configure(parser: Parser) -> None:
     search_parser.add_argument("--embeddings", metavar="MODEL", help="local, none or a hosted model")
 
     edit_parser = of_a_user("edit", edit, "change working memory: in your editor, or by flags")
-    edit_parser.add_argument("--name", default="memory", help="which note (default: parser)")
+    edit_parser.add_argument("--name", default="memory", help="which note (default: memory)")
     edit_parser.add_argument("--thread", help="a thread's note, and not the user's")
     edit_parser.add_argument(
         "--set", action="append", default=[], metavar="PATH=VALUE", help="such as User/Hobbies=Go"
