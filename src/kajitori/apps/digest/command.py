@@ -58,7 +58,7 @@ def configure(parser: Parser) -> None:
     )
 
     run_parser = add_command(inner, "run", run, "collect the current slot's digest and deliver it, once")
-    collect_parser = add_command(inner, "collect", collect, "make and archive a parser, and deliver nothing")
+    collect_parser = add_command(inner, "collect", collect, "make and archive a digest, and deliver nothing")
     for command in (parser, run_parser, collect_parser):
         command.add_argument(
             "--slot",
@@ -73,12 +73,12 @@ def configure(parser: Parser) -> None:
             "--watch", action="store_true", help="stay, and run at each of the config's times"
         )
 
-    send_parser = add_command(inner, "send", send, "deliver an archived parser, with no model call")
+    send_parser = add_command(inner, "send", send, "deliver an archived digest, with no model call")
     send_parser.add_argument("--again", action="store_true", help="also where it has gone, or may have")
     send_parser.add_argument(
         "--to", metavar="DESTINATION", help="only this one, or this kind: file, mail or slack"
     )
-    show_parser = add_command(inner, "show", show_, "print an archived parser, or all its record as JSON")
+    show_parser = add_command(inner, "show", show_, "print an archived digest, or all its record as JSON")
     add_report(show_parser, *_FORMATS)
     for command in (send_parser, show_parser):
         command.add_argument("id", nargs="?", metavar="ID", help="(default: the latest)")

@@ -21,7 +21,7 @@ def configure(parser: Parser) -> None:
         "paths",
         nargs="*",
         metavar="PATH",
-        help="a folder or file of Claude Code parser, or a kajitori home, journal or export "
+        help="a folder or file of Claude Code logs, or a kajitori home, journal or export "
         "(default: CLAUDE_CONFIG_DIR, or ~/.config/claude and ~/.claude)",
     )
     parser.add_argument("--journal", action="store_true", help="read kajitori's own runs")

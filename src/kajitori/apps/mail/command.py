@@ -74,12 +74,14 @@ def _show() -> Parser:
 
 
 def _login() -> Parser:
-    login = Parser(prog="kajitori mail login", description="Log in to Gmail with OAuth.")
-    login.add_argument("address", metavar="ADDRESS", help="your Gmail address")
-    login.add_argument("--client-secrets", metavar="FILE", help="the JSON file of your OAuth desktop client")
-    login.add_argument("--no-browser", action="store_true", help="only print the address to visit")
-    login.set_defaults(handler=login)
-    return login
+    login_parser = Parser(prog="kajitori mail login", description="Log in to Gmail with OAuth.")
+    login_parser.add_argument("address", metavar="ADDRESS", help="your Gmail address")
+    login_parser.add_argument(
+        "--client-secrets", metavar="FILE", help="the JSON file of your OAuth desktop client"
+    )
+    login_parser.add_argument("--no-browser", action="store_true", help="only print the address to visit")
+    login_parser.set_defaults(handler=login)
+    return login_parser
 
 
 def _branch(command: Parser, branches: dict[str, Parser]) -> None:
