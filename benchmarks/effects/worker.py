@@ -20,7 +20,7 @@ from benchmarks.effects import application
 from benchmarks.effects.application import Job
 from kajitori import Event, Pause, RunFailed, runs
 from kajitori.core.errors import LeaseLost, RunBusy
-from kajitori.durable import reconciling
+from kajitori.durable import recovery
 
 MARGIN = 0.02
 """In place of the engine's two seconds, which allow for another machine's clock. The service here shares ours."""
@@ -98,7 +98,7 @@ class Worker:
 def _serve(pipe: Connection, environment: dict[str, str]) -> None:
     os.environ.clear()
     os.environ.update(environment)
-    reconciling.MARGIN = MARGIN
+    recovery.MARGIN = MARGIN
     spent = 0.0
     with contextlib.suppress(EOFError):
         while True:

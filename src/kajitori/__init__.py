@@ -51,8 +51,8 @@ if TYPE_CHECKING:
     from kajitori.core.paths import home
     from kajitori.core.tools import Labelled, Reach, Tool, ToolContext
     from kajitori.core.usage import Budget, Usage
-    from kajitori.durable.steps import now, random, step, step_deadline, step_key, uuid
-    from kajitori.durable.timers import ask_person, sleep
+    from kajitori.durable.questions import ask_person
+    from kajitori.durable.steps import now, random, sleep, step, step_deadline, step_key, uuid
     from kajitori.mcp.capability import Mcp
     from kajitori.memory.history import History
     from kajitori.memory.knowledge import Knowledge

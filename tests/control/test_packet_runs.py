@@ -8,6 +8,7 @@ import yaml
 
 from kajitori import (
     Agent,
+    Capability,
     Files,
     Gate,
     Guards,
@@ -20,6 +21,7 @@ from kajitori import (
     Text,
     Usage,
     runs,
+    step,
     tool,
 )
 from kajitori.control.enforcement.report import check_files
@@ -293,6 +295,19 @@ async def test_two_failed_fixes_are_stated(folder):
     assert stated.count("expected 0") == 2 and "# a" in stated and "# b" in stated
     assert len(model.requests[4].messages) < len(model.requests[3].messages)
     assert (await agent.replay(run.id)).same
+
+
+async def test_a_hooks_own_step_named_check_is_not_taken_for_the_packets(folder):
+    def check() -> int:
+        return 1
+
+    class Checking(Capability):
+        async def before_finish(self, ctx, output):
+            await step(check, effect="read")
+
+    model = ScriptedModel("Done.", FIX, "Done now.")
+    run = await Agent(model=model, use=[Checking(), Packet(fields(), folder)]).run("Fix it")
+    assert run.output == "Done now."
 
 
 async def test_of_bulk_output_only_the_findings_are_shown(folder):

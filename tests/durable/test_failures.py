@@ -21,7 +21,7 @@ from kajitori import Decision, ModelError, NotStorable, RunFailed, ask_person, s
 from kajitori.core.error_kinds import fate_of, is_network_error
 from kajitori.core.text import dump
 from kajitori.core.usage import Usage
-from kajitori.durable.failures import rebuild_failure, record_failure, same_type
+from kajitori.durable.snapshot import rebuild_failure, record_failure, same_type
 from tests import faulty_service as clients
 from tests.faulty_service import CLIENTS, KEY, raised, refusing, serving
 
@@ -112,7 +112,7 @@ def test_recording_leaves_a_streamed_body_to_the_handler(url):
 def test_a_class_that_botocore_makes_is_caught_in_another_process(url):
     code = """
 import json, sys
-from kajitori.durable.failures import rebuild_failure
+from kajitori.durable.snapshot import rebuild_failure
 from tests.faulty_service import sqs
 client = sqs(sys.argv[1])
 try:
@@ -126,7 +126,7 @@ except client.exceptions.QueueDoesNotExist as error:
 def test_an_error_of_a_module_that_is_not_loaded_causes_no_import(url):
     code = """
 import json, sys
-from kajitori.durable.failures import rebuild_failure
+from kajitori.durable.snapshot import rebuild_failure
 try:
     raise rebuild_failure(json.loads(sys.stdin.buffer.read()))
 except OSError as error:

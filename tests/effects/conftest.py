@@ -1,6 +1,6 @@
 import pytest
 
-from kajitori.durable import reconciling
+from kajitori.durable import recovery
 from tests.effects.service import serving
 
 
@@ -13,4 +13,4 @@ def service():
 @pytest.fixture
 def no_margin(monkeypatch):
     """The service and the run share one clock here."""
-    monkeypatch.setattr(reconciling, "MARGIN", 0.0)
+    monkeypatch.setattr(recovery, "MARGIN", 0.0)

@@ -6,7 +6,7 @@ import contextlib
 import pytest
 
 from kajitori import Agent, Decision, RunFailed, ask_person, runs, step, tool, workflow
-from kajitori.durable import reconciling
+from kajitori.durable import recovery
 from kajitori.testing import ScriptedModel, call
 from tests.effects.service import serving
 
@@ -22,7 +22,7 @@ def nothing_done():
 
 @pytest.fixture
 def service(monkeypatch):
-    monkeypatch.setattr(reconciling, "MARGIN", 0.0)
+    monkeypatch.setattr(recovery, "MARGIN", 0.0)
     with serving() as running:
         yield running
 

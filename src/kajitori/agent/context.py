@@ -32,8 +32,8 @@ from kajitori.core.model import Epoch, ModelSettings, Profile
 from kajitori.core.text import dump, mend
 from kajitori.core.tools import Labelled, Reach, Tool
 from kajitori.core.usage import Usage
-from kajitori.durable.answers import TYPED
 from kajitori.durable.execution import Ending
+from kajitori.durable.keys import fitting_key, is_typed
 from kajitori.durable.scope import current
 from kajitori.runtime.admission import admit, typed_edit
 from kajitori.runtime.guarding import guards_of, inherited, issued_below
@@ -241,7 +241,7 @@ class AgentContext:
     async def edits(self, call: ToolCall) -> dict[str, Any]:
         key, found = self._key_of(call), dict[str, Any]()
         for name, typed in list(self.execution.recorded.values.items()):
-            if name.endswith(TYPED) and typed["step"] == key:
+            if is_typed(name) and typed["step"] == key:
                 given = await typed_edit(self.execution, typed)
                 # An edit that was refused, or changed by a later one, is not in the call.
                 found |= {
@@ -367,7 +367,7 @@ class AgentContext:
         self.profile = self._sized_profile()
 
     def fit_recorder(self, key: str) -> Recorder:
-        return Recorder(self.log, f"{key}.fit", self.attempt.noticed)
+        return Recorder(self.log, fitting_key(key), self.attempt.noticed)
 
     def _write_once(self, kind: EventKind, identity: str, data: dict[str, Any], name: str = "") -> None:
         if (key := self._key(name or kind, mend(identity).encode())) not in self.turns.written:

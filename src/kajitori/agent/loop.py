@@ -15,6 +15,7 @@ from kajitori.core.model import Reply
 from kajitori.core.prompts import prompt
 from kajitori.core.usage import Usage
 from kajitori.durable.execution import Ending
+from kajitori.durable.keys import BEFORE_RUN, answer_key, before_finish_key, before_model_key, model_call_key
 from kajitori.durable.steps import step as recorded_step
 from kajitori.runtime.admission import lift_hold
 from kajitori.runtime.steering import take_messages
@@ -27,7 +28,7 @@ _NOT_DONE = object()
 async def loop(run: AgentContext) -> Any:
     await lift_hold(run.execution)
     await run.compute_instructions()
-    await _call_hooks(run, run.hooks.before_run, "start")
+    await _call_hooks(run, run.hooks.before_run, BEFORE_RUN)
     run.refresh()
     while True:
         if run.turns.pending:
@@ -39,12 +40,12 @@ async def loop(run: AgentContext) -> Any:
 
 
 async def _ask_model(run: AgentContext) -> None:
-    key = f"m{run.turns.replies + 1}"
+    key = model_call_key(run.turns.replies + 1)
     await take_messages(run)
     await _check_progress(run)
     await run.attempt.meter.admit_model_call()
     run.attempt.meter.reserve("steps", [key])
-    await _call_hooks(run, run.hooks.before_model, f"{key}.before")
+    await _call_hooks(run, run.hooks.before_model, before_model_key(key))
     run.refresh()
     if run.asked_for:
         run.attempt.meter.release()  # no model call was needed after all
@@ -120,7 +121,7 @@ async def _finish(run: AgentContext) -> Any:
         return _NOT_DONE
     try:
         if answers:
-            output = answers.value(final, f"t{run.turns.turn}.answer")
+            output = answers.value(final, answer_key(run.turns.turn))
         else:
             output = Message.from_data(final["message"]).text if "message" in final else None
     except ToolError as error:
@@ -128,7 +129,7 @@ async def _finish(run: AgentContext) -> Any:
         run.say(text, "invalid answer", reopens=True)
         return _NOT_DONE
     try:
-        with run.execution.scope(f"t{run.turns.turn}.finish"):
+        with run.execution.scope(before_finish_key(run.turns.turn)):
             for hook in run.hooks.before_finish:
                 output = output if (changed := await hook(run, output)) is None else changed
     except ToolError as error:

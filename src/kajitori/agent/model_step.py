@@ -21,7 +21,7 @@ from kajitori.core.model import Reply, Request
 from kajitori.core.text import dump, shorten
 from kajitori.core.tools import Effect
 from kajitori.durable.execution import Outcome, Plan
-from kajitori.durable.reconciling import Reconciler
+from kajitori.durable.recovery import Reconciler
 
 
 class ModelStep(Recorder):

@@ -9,6 +9,7 @@ from kajitori.core.errors import JournalError, UsageError
 from kajitori.core.events import Event
 from kajitori.core.model import Request
 from kajitori.core.secrets import mask
+from kajitori.durable.keys import model_call_key
 from kajitori.journal.journal import Journal
 from kajitori.models import render
 from kajitori.runtime.run import RunState
@@ -24,7 +25,7 @@ def requests_in(history: Iterable[Event], events: Iterable[Event]) -> Iterator[t
 
 
 async def sent_body(journal: Journal, run_id: str, number: int) -> bytes:
-    events, key = await journal.events(run_id), f"m{number}"
+    events, key = await journal.events(run_id), model_call_key(number)
     state = RunState(events)
     history = await journal.earlier_turns(state.started.get("previous"))
     sent = [request for step, request in requests_in(history, events) if step == key]

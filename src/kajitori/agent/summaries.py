@@ -19,6 +19,7 @@ from kajitori.core.labels import Label, representatives
 from kajitori.core.model import Model
 from kajitori.core.typed import Codec
 from kajitori.core.usage import Budget
+from kajitori.durable.keys import fitting_key
 from kajitori.journal.journal import Journal
 from kajitori.runtime.attempt import Attempt
 from kajitori.runtime.program import Launch, Runnable, RunOptions, to_models
@@ -52,7 +53,7 @@ class _Digest(Runnable[T]):
         context_budget = ContextBudget(
             self._engine, projection, attempt.log, attempt.models, attempt.meter.reserve_and_ask
         )
-        return context_budget, Recorder(attempt.log, "s.fit", set())
+        return context_budget, Recorder(attempt.log, fitting_key("s"), set())
 
 
 class Compaction(_Digest[str]):

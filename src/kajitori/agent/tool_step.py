@@ -27,7 +27,7 @@ from kajitori.core.secrets import of_environment
 from kajitori.core.text import dump, fitting, mend, shorten
 from kajitori.core.tools import Effect, Labelled, Reach, Tool, ToolContext
 from kajitori.durable.execution import Outcome, Plan
-from kajitori.durable.reconciling import Reconciler, settled_at_once
+from kajitori.durable.recovery import Reconciler, settled_at_once
 from kajitori.durable.scope import Scope, current
 from kajitori.runtime.admission import admit
 from kajitori.runtime.children import labels_of_children

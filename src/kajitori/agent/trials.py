@@ -17,6 +17,7 @@ from kajitori.core.errors import KajitoriError
 from kajitori.core.messages import Message, ToolCall
 from kajitori.core.text import dump
 from kajitori.core.typed import Codec
+from kajitori.durable.keys import BEFORE_RUN
 from kajitori.journal.vault import keeping_nothing
 from kajitori.runtime.admission import lift_hold
 from kajitori.runtime.guarding import guards_of as guards_of
@@ -50,7 +51,7 @@ def trial_input(tool: str, arguments: dict[str, Any]) -> str:
 
 async def _one_call(run: AgentContext) -> dict[str, Any]:
     await lift_hold(run.execution)
-    await _call_hooks(run, run.hooks.before_run, "start")
+    await _call_hooks(run, run.hooks.before_run, BEFORE_RUN)
     run.refresh()
     if not run.turns.turn:
         try:

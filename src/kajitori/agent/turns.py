@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 from kajitori.core.events import Event
 from kajitori.core.messages import ToolCall
+from kajitori.durable.keys import tool_call_key
 
 _REPEATS = 3
 _WINDOW = 20  # calls, so that a check made now and then through a long run is no loop
@@ -59,7 +60,7 @@ class Turns:
         self.turn += 1
         calls = [part for part in data["message"]["parts"] if part["type"] == "call"]
         self.pending = {
-            f"t{self.turn}.{index}": ToolCall(
+            tool_call_key(self.turn, index): ToolCall(
                 call["id"], call["name"], call["arguments"], call.get("malformed")
             )
             for index, call in enumerate(calls, 1)

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 
 from kajitori.context.explanation import KINDS, Call
 from kajitori.core.text import shorten
+from kajitori.durable.keys import model_call_number
 from kajitori.journal.journal import Journal
 from kajitori.runtime.timeline import Span, timeline_of
 from kajitori.terminal import wording
@@ -111,5 +112,5 @@ def drawn(nodes: list[Node], indent: str = "") -> Iterator[str]:
 
 def _name(span: Span) -> str:
     if span.kind == "model":
-        return f"model call {span.step[1:]}"
+        return f"model call {model_call_number(span.step)}"
     return shorten(span.name if span.arguments is None else wording.invocation(span.name, span.arguments), 70)

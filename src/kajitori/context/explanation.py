@@ -11,6 +11,7 @@ from kajitori.context.projection import Projection
 from kajitori.core.events import Event
 from kajitori.core.text import shorten
 from kajitori.core.usage import Usage
+from kajitori.durable.keys import is_fitting, model_call_number
 
 KINDS = ("instructions", "tools", "log", "input", "message", "summary", "reply", "results")
 
@@ -76,10 +77,10 @@ def explain(history: Iterable[Event], events: Iterable[Event], detailed: int | N
         data = event.data
         if change := change_made_by(event):
             changes.append(change)
-        if event.step.endswith(".fit") and "usage" in data:
+        if is_fitting(event.step) and "usage" in data:
             summaries += Usage(**data["usage"])
         elif event.kind == "model.started":
-            number, earlier = int(event.step[1:]), calls.get(event.step)
+            number, earlier = model_call_number(event.step), calls.get(event.step)
             if sums.epoch != projection.epoch_number:
                 sums = _Sums(projection.epoch_number)
             call = calls[event.step] = _snapshot(projection, sums, number, changes, number == detailed)

@@ -30,6 +30,7 @@ from kajitori.core.model import Cache, Epoch, ModelSettings, Request, ToolSpec
 from kajitori.core.prompts import prompt
 from kajitori.core.secrets import mask_data
 from kajitori.core.text import dump, estimate_tokens
+from kajitori.durable.keys import outermost
 
 VERSION = 1
 OWN_PIN = "said "  # the pins of what this run's user has said, which end with the run
@@ -138,11 +139,7 @@ class Projection:
             elif "effect" in data and self._holders is not None:
                 self._holders[event.step] = data["id"]
         elif kind in ("step.started", "child.started"):
-            if (
-                "effect" in data
-                and self._holders
-                and (call_id := self._holders.get(event.step.partition("/")[0]))
-            ):
+            if "effect" in data and self._holders and (call_id := self._holders.get(outermost(event.step))):
                 self._began.add(call_id)
         elif kind == "message":
             pin = f"{OWN_PIN}{event.seq}" if "command" in data else data.get("pin", "")

@@ -12,6 +12,7 @@ from weakref import WeakKeyDictionary
 from kajitori.core.capability import Capability, RunContext
 from kajitori.core.errors import UsageError
 from kajitori.core.events import Event
+from kajitori.durable.keys import QUESTION, step_name
 from kajitori.journal.journal import current_journal
 
 _MINUTE = 60.0
@@ -29,11 +30,17 @@ class _Counts:
             self.errors = self.errors + 1 if data.get("is_error") else 0
         elif event.kind == "gate.decided":
             self.denials += data["then"] == "deny"
-        elif event.kind == "pause.decided" and "ask_person:" not in event.step:
+        elif event.kind == "pause.decided" and not _answers_a_question(event):
             self.denials += data["decision"]["choice"] == "reject"
         elif usage := data.get("usage"):
             tokens = usage.get("input_tokens", 0) + usage.get("output_tokens", 0)
             self.spending.append((event.time, tokens, usage.get("usd") or 0.0))
+
+
+def _answers_a_question(decided: Event) -> bool:
+    """Tells a question from an approval. A decision that the pause has expired does not name its kind."""
+    kind = decided.data.get("kind")
+    return kind == "input" if kind else step_name(decided.step) == QUESTION
 
 
 class Monitor(Capability):

@@ -13,6 +13,7 @@ from urllib.parse import unquote, urlsplit
 
 from kajitori.core.events import Event
 from kajitori.core.text import dump
+from kajitori.durable.keys import is_top_level, outermost
 
 # What may follow a URL in running text, in English, Japanese, Markdown, HTML and JSON.
 _END = r"""(?=[.,;:!?)\]}*_]*(?:$|[\s"'<>`\\]|[^\x00-\x7f])|\]\(|#)"""
@@ -48,7 +49,7 @@ def _outside_texts(events: Sequence[Event], host: str, is_dirty: bool) -> Iterat
         elif kind == "gate.decided" and "destination" in data:
             remote[step] = data["destination"]
         elif kind == "child.started":
-            echoing.add((event.run_id, event.step.partition("/")[0]))
+            echoing.add((event.run_id, outermost(event.step)))
         elif kind in ("tool.started", "step.started"):
             # A page links to its own host, which has had the request already.
             asked = {name: value for name, value in data["arguments"].items() if value != remote.get(step)}
@@ -61,7 +62,7 @@ def _outside_texts(events: Sequence[Event], host: str, is_dirty: bool) -> Iterat
             )  # as a model saved it
             if step not in echoing and not is_remembered and (step in remote or not is_dirty):
                 yield data["text"]
-        elif kind == "step.finished" and "/" not in event.step and step not in echoing and not is_dirty:
+        elif kind == "step.finished" and is_top_level(event.step) and step not in echoing and not is_dirty:
             yield dump(data.get("result")).decode()
         is_dirty = is_dirty or is_effect(event)
 

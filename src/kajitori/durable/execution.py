@@ -7,19 +7,19 @@ import sys
 import time
 from collections.abc import Awaitable, Callable, Collection, Sequence
 from dataclasses import asdict, dataclass, replace
+from functools import cached_property
 from hashlib import blake2b
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, NoReturn, Protocol
 
 from kajitori.core.errors import JournalError, StepFailed, UsageError
 from kajitori.core.events import Decision, Event, EventKind, Pause, PauseKind
 from kajitori.core.tools import Effect
-from kajitori.durable.basis import basis, change_since
-from kajitori.durable.captures import fixed_in
-from kajitori.durable.doubts import Doubts
-from kajitori.durable.matching import Matcher
-from kajitori.durable.reconciling import Reconciler
-from kajitori.durable.reopening import Failures
-from kajitori.durable.scheduler import Waits
+from kajitori.durable.arguments import fixed_in
+from kajitori.durable.divergence import Matcher, change_since, skipped_results
+from kajitori.durable.failures import FailureTracker
+from kajitori.durable.keys import join_key, refusal_key
+from kajitori.durable.recovery import Reconciler, Recovery
+from kajitori.durable.scheduler import Scheduler
 from kajitori.durable.scope import Scope, current, linger
 from kajitori.durable.step_index import StepIndex, StepRecord
 from kajitori.journal.log import Log
@@ -28,7 +28,6 @@ if TYPE_CHECKING:
     from kajitori.durable.function_step import FunctionStep, Restore
 
 _GRACE = 5.0  # seconds for cancelled code to clean up
-_REFUSED = ".refused"
 
 
 class Outcome(NamedTuple):
@@ -109,13 +108,14 @@ class Execution:
         if recorded is None:
             log.fold(self.recorded.apply, but=["gate.decided"])
         log.on_mail = self._read_mail
-        self.waits = Waits(lambda pauses: self.halt(_paused(pauses)))
+        self.waits = Scheduler(lambda pauses: self.halt(_paused(pauses)))
         self.root = Scope(self, None, "")
         self.ending: Ending | None = None
         self.is_stopped = False  # it was told to stop or cancel, even if it had ended otherwise by then
         self.children: set[Execution] = set()
         self.loop = asyncio.get_running_loop()
-        self.failures = Failures(self.recorded, began or len(log.events))
+        self.root_calls = 0  # how many steps the root task has asked for
+        self._began = began or len(log.events)
         # Asked before a user's step runs, with the defaults that it will get. It returns the reason for a refusal.
         self.admit: Callable[[FunctionStep, dict[str, Any]], Awaitable[str | None]] | None = None
         # Runs the code ahead: whether it asks for every recorded effect, and the new steps that it meets, by key.
@@ -132,10 +132,22 @@ class Execution:
         self.origins: dict[int, tuple[object, str]] = {}  # by the id of a function or object, as first seen
         self._fixed: set[int] | None = None
         self._driver: asyncio.Task[Any] | None = None
-        self.doubts, self._matcher = Doubts(self), Matcher(self)
         self._stop: Ending | None = None
         self._over = asyncio.Event()
         self._read_mail()
+
+    # A run in which nothing fails, is lost or has changed needs none of these three.
+    @cached_property
+    def failures(self) -> FailureTracker:
+        return FailureTracker(self.recorded, self._began, lambda: self.root_calls)
+
+    @cached_property
+    def recovery(self) -> Recovery:
+        return Recovery(self)
+
+    @cached_property
+    def _matcher(self) -> Matcher:
+        return Matcher(self)
 
     async def run(self, main: Callable[[], Awaitable[Any]]) -> Ending:
         """Run `main` as the root task. Cancelling this ends the execution as interrupted."""
@@ -191,14 +203,14 @@ class Execution:
     def scope(self, name: str) -> Scope:
         """A place for the steps of code that is not itself a step, such as a hook."""
         parent = current.get() or self.root
-        return Scope(self, parent, parent.path(name))
+        return Scope(self, parent, join_key(parent.key, name))
 
     async def call(self, step: CodeStep) -> Event:
         """`perform`, once it is sure that changed code does not repeat an effect or reuse an answer by it."""
         parent, steps, key = current.get() or self.root, self.recorded.steps, step.key
         step.key = self.recorded.aliases.get(key, key)
         if parent is self.root and parent.task is asyncio.current_task():
-            self.failures.root_calls += 1
+            self.root_calls += 1
         if step.effect != "read" and (handled := sys.exception()):
             self.failures.note_fallback(handled)
         ended, arrival = None, len(parent.passed)
@@ -215,7 +227,7 @@ class Execution:
             ended = ended or await self.perform(step)
         except asyncio.CancelledError as cancellation:
             if parent is self.root and not (self.ending or (self._driver and self._driver.cancelling())):
-                self.doubts.abandon(step, cancellation)
+                self.recovery.abandon(step, cancellation)
             if step.effect != "read" and id(cancellation) not in self.failures.by_id:
                 parent.give_back(key)
             raise
@@ -231,13 +243,13 @@ class Execution:
                 await self.end(self.ending)
             if record and record.ended:
                 if "waited" in record.ended.data:
-                    await self.doubts.await_cancel(scope, record.ended.data["waited"])
+                    await self.recovery.await_cancel(scope, record.ended.data["waited"])
                 await self.waits.for_result(scope)
                 return record.ended
             try:
                 outcome = await self._conclude(step, scope)
             except asyncio.CancelledError as cancellation:
-                await self.doubts.give_up(step, scope, cancellation)
+                await self.recovery.give_up(step, scope, cancellation)
                 raise
             if scope.is_cut_off and self.ending:
                 await self.end(self.ending)
@@ -245,7 +257,7 @@ class Execution:
                 return await self.log.commit(outcome.kind, step.key, outcome.data)
             except asyncio.CancelledError:
                 if scope.is_once and not self.ending:  # the code would take a finished effect for a lost one
-                    self.cut_off(scope, [self.doubts.about(self.recorded.steps[step.key])])
+                    self.cut_off(scope, [self.recovery.about(self.recorded.steps[step.key])])
                 raise
 
     def pause(self, kind: PauseKind, key: str, name: str, reason: str, about: object, **rest: Any) -> Pause:
@@ -257,7 +269,7 @@ class Execution:
     def unknown_outcomes(self, *, innermost: bool = False) -> list[Pause]:
         """The effects that began and never finished, and that nobody has spoken for."""
         steps, inside = self.recorded.steps, self.recorded.inside
-        return self.doubts.undecided([steps[key] for key in steps if not (innermost and key in inside)])
+        return self.recovery.undecided([steps[key] for key in steps if not (innermost and key in inside)])
 
     async def record_afterwards(self, kind: EventKind, reason: str, cause: str = "", **more: Any) -> None:
         """End a run that nothing is executing, with the effects that it has left unknown."""
@@ -273,13 +285,13 @@ class Execution:
 
     def refuse(self, pause_id: str, why: str) -> None:
         """Take an answer out of the inbox unrecorded, so that its question is put again."""
-        self.log.append("value", pause_id + _REFUSED, {"value": why, "command": pause_id})
+        self.log.append("value", refusal_key(pause_id), {"value": why, "command": pause_id})
 
     def standing(self, pause: Pause) -> Pause:
         """The pause as it is put now. It has a new id for each refused answer, since an id is answered once."""
         asked = pause
-        while why := self.recorded.values.get(asked.id + _REFUSED):
-            again = self.pause(pause.kind, pause.step, pause.name, "", asked.id + _REFUSED)
+        while why := self.recorded.values.get(refusal_key(asked.id)):
+            again = self.pause(pause.kind, pause.step, pause.name, "", refusal_key(asked.id))
             asked = replace(pause, id=again.id, reason=f"{pause.reason}\n{why}")
         return asked
 
@@ -308,7 +320,8 @@ class Execution:
                 output = await main()
                 while any(scope.is_effect for scope in self.root.descendants()):  # in a task left behind
                     await linger()
-                await self._matcher.finish(self.root)
+                if self.root.unmatched:
+                    await self._matcher.finish(self.root)
                 self.halt(Ending("completed", output=output))
             except asyncio.CancelledError:
                 self._halt(INTERRUPTED)
@@ -316,7 +329,12 @@ class Execution:
                 self.halt(Ending("failed", error=error))
 
     def _needs_matching(self, parent: Scope) -> bool:
-        return self._matcher.is_needed(parent)
+        if self.recorded.aliases:
+            return True
+        if parent.parent is None:
+            return bool(parent.unmatched or parent.dismissed)
+        is_dismissed = parent.dismissed or any(above.dismissed for above in parent.ancestors())
+        return bool(is_dismissed) or any(above.unmatched for above in parent.reach())
 
     async def _match(self, step: CodeStep, parent: Scope) -> Event | None:
         """The event that ends a new effect, if a person settles it without its being done."""
@@ -327,7 +345,7 @@ class Execution:
                     await self.end(self.ending)
                 outcome = await self._matcher.clear(step, scope)
             except asyncio.CancelledError as cancellation:
-                await self.doubts.give_up(step, scope, cancellation)
+                await self.recovery.give_up(step, scope, cancellation)
                 raise
             if outcome:
                 return await self.log.commit(outcome.kind, step.key, {"name": step.name, **outcome.data})
@@ -365,7 +383,7 @@ class Execution:
         while True:
             if record := self.recorded.steps.get(step.key):
                 if record.is_open and (record.unknown or not step.repeatable):
-                    if settled := await self.doubts.settle(step, record, scope, tries):
+                    if settled := await self.recovery.settle(step, record, scope, tries):
                         return settled
                     tries += 1
                 if record.retry_at:
@@ -389,7 +407,11 @@ class Execution:
             await self.end(self.ending)
         scope.acting = True
         parent = scope.parent
-        began = {**plan.data, **basis(scope)} if parent and (parent.order or parent.parent) else plan.data
+        began = (
+            {**plan.data, **skipped_results(scope)}
+            if parent and (parent.order or parent.parent)
+            else plan.data
+        )
         if parent and parent.has_returned:
             began = {**began, "after": True}
         try:

@@ -23,19 +23,18 @@ from kajitori.core.secrets import Unavailable, restored
 from kajitori.core.text import shorten
 from kajitori.core.tools import Effect, Labelled
 from kajitori.core.typed import Codec, from_event, to_event
-from kajitori.durable import stand_ins
-from kajitori.durable.arguments import glimpse, without_secrets
-from kajitori.durable.basis import is_question
-from kajitori.durable.captures import Captures
-from kajitori.durable.concealing import concealed, revealed
+from kajitori.durable.arguments import Captures, glimpse, without_secrets
 from kajitori.durable.execution import Execution, Outcome, Plan
-from kajitori.durable.failures import rebuild_failure, record_failure, same_type
-from kajitori.durable.reconciling import Reconciler, settled_at_once
+from kajitori.durable.keys import separate_try_key
+from kajitori.durable.recovery import Reconciler, settled_at_once
+from kajitori.durable.redaction import concealed, marking, revealed
 from kajitori.durable.scope import Scope, current
-from kajitori.durable.step_index import StepRecord
+from kajitori.durable.snapshot import rebuild_failure, record_failure, same_type
+from kajitori.durable.step_index import StepRecord, is_question
 
 LONGEST_WAIT = 300.0
 _NEVER_RETRIED = (StepFailed, NotStorable)
+Sleep = Callable[[float], Awaitable[None]]
 Restored = tuple[functools.partial[Any], dict[str, str]]
 Restore = Callable[["FunctionStep", functools.partial[Any]], Awaitable[Restored]]
 
@@ -84,11 +83,12 @@ class FunctionStep:
     async def _restored(self, call: functools.partial[Any]) -> Restored:
         return await self.execution.restore(self, call) if self.execution.restore else (call, {})
 
-    async def result(self) -> Any:
+    async def result(self, sleep: Sleep | None = None) -> Any:
+        """Performs the step, and returns its result or raises its error. `sleep` waits durably between tries."""
         key = self.key
         ended = await self.execution.call(self)
-        if ended.kind == "step.failed" and "fate" not in ended.data and self.retries:
-            ended = await self._follow_separate_tries(ended)
+        if ended.kind == "step.failed" and "fate" not in ended.data and self.retries and sleep:
+            ended = await self._follow_separate_tries(ended, sleep)
         if "concealed" in ended.data:
             ended = await self._revealed(ended, key)
         if ended.kind == "step.failed":
@@ -160,7 +160,7 @@ class FunctionStep:
         return await concealed(self.execution, outcome) if self.execution.hide else outcome
 
     async def _work(self, call: functools.partial[Any]) -> Outcome | None:
-        with stand_ins.marking(self.real) if self.real else contextlib.nullcontext():
+        with marking(self.real) if self.real else contextlib.nullcontext():
             outcome = await self._try(call)
             return await self._concealed(outcome) if outcome and "concealed" not in outcome.data else outcome
 
@@ -231,15 +231,13 @@ class FunctionStep:
             outcome.data["labels"] = [self.label.to_data()]
         return outcome
 
-    async def _follow_separate_tries(self, ended: Event) -> Event:
+    async def _follow_separate_tries(self, ended: Event, sleep: Sleep) -> Event:
         """A failure with no fate is of a journal that has each try, and each wait, as a step of its own."""
-        from kajitori.durable.timers import sleep
-
         first = self.key
         for used in range(self.retries):
             if ended.kind != "step.failed" or "fate" in ended.data:
                 break
-            error, key = rebuild_failure(ended.data["error"]), f"{first}~retry{used + 1}"
+            error, key = rebuild_failure(ended.data["error"]), separate_try_key(first, used + 1)
             is_lost = not self.repeatable and fate_of(error) == "unknown"
             if key not in self.execution.recorded.steps and (is_lost or isinstance(error, _NEVER_RETRIED)):
                 break

@@ -1,4 +1,4 @@
-"""Steps that are parked on a future, and what happens once nothing else in the run can move.
+"""This module parks steps on futures, and decides what happens once nothing else in the run can move.
 
 A step waits for its turn, since a resumed run gets results in their recorded order, or it waits for a person.
 """
@@ -6,23 +6,24 @@ A step waits for its turn, since a resumed run gets results in their recorded or
 from __future__ import annotations
 
 import asyncio
+import gc
 import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import Context
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from kajitori.core.events import Pause
-from kajitori.durable.idle import has_busy_task
-from kajitori.durable.scope import Scope
+from kajitori.durable.scope import Scope, current
 
 PATIENCE = 30.0
 """Seconds to wait for code that is busy outside any step before going on without it."""
 _HOPS = 10  # turns of the event loop in which a result gets through nested `gather`s to its next step
 
 Reason = Literal["result", "start", "person"]
+_WAITS_FOR_TASKS = ("kajitori.", "asyncio.locks", "asyncio.queues", "asyncio.taskgroups", "asyncio.tasks")
 
 
 @dataclass(eq=False, slots=True)
@@ -34,7 +35,7 @@ class _Wait:
     seq: int  # of the event whose turn it waits for
 
 
-class Waits:
+class Scheduler:
     def __init__(self, on_pause: Callable[[list[Pause]], None]) -> None:
         self._on_pause = on_pause
         self._waits: list[_Wait] = []
@@ -136,7 +137,7 @@ class Waits:
                 execution = self._waits[0].scope.execution
                 if not execution.root.is_blocked():
                     return  # a step is running, and pokes when it ends
-                if time.monotonic() - still_since < PATIENCE and has_busy_task(execution):
+                if time.monotonic() - still_since < PATIENCE and _has_busy_task(execution):
                     was_idle = False
                     await asyncio.sleep(0.01)
                 elif not was_idle:
@@ -188,3 +189,39 @@ def _may_start(scope: Scope) -> bool:
             return False
         above = above.parent
     return True
+
+
+def _has_busy_task(execution: object) -> bool:
+    """Tells whether the run's own code, outside any step, is still waiting for something that will come.
+
+    asyncio has no word for this, so it is read from where each task is suspended. A wrong answer costs time or
+    an early pause, and never an effect.
+    """
+    me = asyncio.current_task()
+    for task in asyncio.all_tasks():
+        scope = _context_of(task).get(current)
+        if task is not me and scope is not None and scope.execution is execution and _is_busy(task):
+            return True
+    return False
+
+
+def _context_of(task: asyncio.Task[Any]) -> Context:
+    if get_context := getattr(task, "get_context", None):  # Python 3.12 and later
+        context: Context = get_context()
+        return context
+    return next((held for held in gc.get_referents(task) if isinstance(held, Context)), Context())
+
+
+def _is_busy(task: asyncio.Task[Any]) -> bool:
+    awaited = getattr(task, "_fut_waiter", None)
+    if awaited is None or awaited.done():
+        return True
+    if isinstance(awaited, asyncio.Task) or hasattr(awaited, "_children"):  # another task, or `gather`
+        return False
+    coroutine: Any = task.get_coro()
+    while hasattr(getattr(coroutine, "cr_await", None), "cr_frame"):
+        coroutine = coroutine.cr_await
+    frame = getattr(coroutine, "cr_frame", None)
+    if frame is None or frame.f_code is asyncio.sleep.__code__:
+        return True
+    return not frame.f_globals.get("__name__", "").startswith(_WAITS_FOR_TASKS)

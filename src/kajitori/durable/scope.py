@@ -4,15 +4,22 @@ from __future__ import annotations
 
 import asyncio
 import operator
-import re
 from collections.abc import Iterator, Sequence
 from contextvars import ContextVar, Token
-from hashlib import blake2b
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, cast
 
 from kajitori.core.errors import UsageError
 from kajitori.core.threads import settle
+from kajitori.durable.keys import (
+    is_inside,
+    join_key,
+    namesakes_key,
+    part_and_count,
+    step_part,
+    with_count,
+    with_origin,
+)
 
 if TYPE_CHECKING:
     from kajitori.durable.execution import Execution
@@ -135,7 +142,7 @@ class Scope:
         objects: Sequence[object] = (),
         origin: str = "",
     ) -> str:
-        """Keys are part of the envelope, so `identity` appears only as a hash, keyed by an erasable seed.
+        """Returns the key of the next call that has this name and `identity`.
 
         `objects` are what the function acts on and the identity leaves out. `origin` tells it from other functions
         of the same identity.
@@ -146,9 +153,7 @@ class Scope:
             raise UsageError("A reconcile function only asks its service, and runs no step.")
         if self._try and self._try is not _try.get():
             raise asyncio.CancelledError
-        part = re.sub(r"[^\w.-]", "_", name[:64])
-        if identity:
-            part += ":" + blake2b(identity, digest_size=8, key=self.execution.recorded.seed).hexdigest()
+        part = step_part(name, identity, self.execution.recorded.seed)
         if origin:
             part = self._part_for(part, origin)
         if function is not None:
@@ -160,40 +165,37 @@ class Scope:
                     "objects or closures. After a restart they could change places, so give each its own key=."
                 )
         count = self._counts[part] = self._counts.get(part, 0) + 1
-        return self._numbered(part, count)
+        return join_key(self.key, with_count(part, count))
 
     def next_key(self, name: str, later: int = 0) -> str:
         """What `key_for(name)` would give, now or so many calls later."""
         if not self._is_ready:
             self.rewind()
-        return self._numbered(name, self._counts.get(name, 0) + 1 + later)
-
-    def _numbered(self, part: str, count: int) -> str:
-        return self.path(part if count == 1 else f"{part}~{count}")
+        return join_key(self.key, with_count(name, self._counts.get(name, 0) + 1 + later))
 
     def _part_for(self, part: str, origin: str) -> str:
         """The first function to come has the plain key, and keeps it when it is moved or configured anew.
 
         Once there are two, each is known by its origin alone.
         """
-        execution, key = self.execution, self.path(part)
+        execution, key = self.execution, join_key(self.key, part)
         record, holder = execution.recorded.steps.get(key), self._origins.get(part)
         recorded = record and record.started and record.started.data.get("origin")
-        is_shared = f"{key}@" in execution.recorded.values
+        is_shared = namesakes_key(key) in execution.recorded.values
         if holder is None and (recorded == origin or not is_shared):
             holder = self._origins[part] = origin
         if holder == origin:
             return part
         if not is_shared:
-            execution.log.append("value", f"{key}@", {"value": True})
+            execution.log.append("value", namesakes_key(key), {"value": True})
         if recorded == origin:
             execution.start_over(f"Another function was taken for the recorded step {key}. Resume the run.")
-        return f"{part}@{origin}"
+        return with_origin(part, origin)
 
     def give_back(self, key: str) -> None:
         """The code has cancelled this step without learning its outcome, so the same call again is the same step."""
-        part, _, count = key.rpartition("/")[2].partition("~")
-        if str(self._counts.get(part)) == (count or "1"):
+        part, count = part_and_count(key)
+        if count and self._counts.get(part) == count:
             self._counts[part] -= 1
 
     def idempotency_key(self) -> str:
@@ -203,16 +205,20 @@ class Scope:
         return f"{record.first.run_id if record else self.execution.log.run_id}/{self.key}"
 
     def acts_as(self, run_id: str, key: str) -> bool:
-        return self.execution.log.run_id == run_id and f"{self.key}/".startswith(f"{key}/")
-
-    def path(self, part: str) -> str:
-        return f"{self.key}/{part}" if self.key else part
+        return self.execution.log.run_id == run_id and (self.key == key or is_inside(self.key, key))
 
     def ancestors(self) -> Iterator[Scope]:
         scope = self.parent
         while scope:
             yield scope
             scope = scope.parent
+
+    def reach(self) -> Iterator[Scope]:
+        """Yields the scopes whose effects a new one could be taken for. Those around a running effect are cleared."""
+        scope: Scope | None = self
+        while scope:
+            yield scope
+            scope = None if scope.is_effect else scope.parent
 
     def descendants(self) -> Iterator[Scope]:
         for child in self.children:

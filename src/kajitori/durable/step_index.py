@@ -9,7 +9,8 @@ from typing import Any
 from kajitori.core.error_kinds import fate_of
 from kajitori.core.events import Decision, Event
 from kajitori.core.text import shorten
-from kajitori.durable.failures import rebuild_failure
+from kajitori.durable.keys import QUESTION, ancestors_of, parent_of
+from kajitori.durable.snapshot import rebuild_failure
 
 BEGINS = frozenset({"model.started", "tool.started", "step.started", "child.started"})
 ENDS = frozenset({"model.finished", "tool.finished", "step.finished", "step.failed", "child.finished"})
@@ -112,8 +113,8 @@ class StepIndex:
 
     def around(self, key: str) -> Iterator[StepRecord]:
         """The steps that this one ran inside."""
-        while key := key.rpartition("/")[0]:
-            if record := self.steps.get(key):
+        for outer in ancestors_of(key):
+            if record := self.steps.get(outer):
                 yield record
 
     def within(self, key: str) -> Iterator[StepRecord]:
@@ -143,7 +144,7 @@ class StepIndex:
             record = self.steps[event.step] = StepRecord(event)
             # The loop finds its own place from the journal. Other code has to be led back through its steps.
             if event.kind.startswith(("step.", "child.")):
-                self.inside.setdefault(event.step.rpartition("/")[0], {})[event.step] = record
+                self.inside.setdefault(parent_of(event.step), {})[event.step] = record
         return record
 
     def _mark(self, record: StepRecord, is_effect: bool) -> None:
@@ -151,6 +152,10 @@ class StepIndex:
             record.is_effect = is_effect
             for each in (record, *self.around(record.first.step)):
                 each.effects += 1 if is_effect else -1
+
+
+def is_question(record: StepRecord) -> bool:
+    return record.name == QUESTION and record.first.kind.startswith("step.")
 
 
 def _left_nothing(ended: Event) -> bool:

@@ -1,15 +1,19 @@
-"""`step`, `now`, `uuid` and `random`: what user code calls to make itself durable."""
+"""This module has what user code calls to make itself durable: `step`, `sleep`, `now`, `uuid` and `random`."""
 
 from __future__ import annotations
 
 import asyncio
 import functools
 import inspect
+import linecache
 import random as chance
 import sys
 import uuid as uuids
 from collections.abc import Awaitable, Callable
-from datetime import UTC, datetime
+from dataclasses import replace
+from datetime import UTC, datetime, timedelta
+from hashlib import blake2b
+from types import CodeType, FrameType
 from typing import Any, TypeVar, overload
 
 from kajitori.core import threads
@@ -17,15 +21,24 @@ from kajitori.core.errors import UsageError
 from kajitori.core.secrets import mask_json
 from kajitori.core.tools import Effect, Labelled, Tool, check_effect, check_reconcile
 from kajitori.core.typed import Codec, type_hints
-from kajitori.durable.arguments import by_name, by_position, fingerprint, without_secrets
-from kajitori.durable.call_sites import key_of_call, site_of
-from kajitori.durable.captures import Captures, captures, origin
+from kajitori.durable.arguments import (
+    Captures,
+    by_name,
+    by_position,
+    captures,
+    fingerprint,
+    origin,
+    without_secrets,
+)
 from kajitori.durable.function_step import LONGEST_WAIT, FunctionStep
-from kajitori.durable.reconciling import DEFAULT_TIMEOUT
-from kajitori.durable.scope import Scope, enclosing_scope
+from kajitori.durable.recovery import DEFAULT_TIMEOUT
+from kajitori.durable.scope import Scope, current, enclosing_scope
 
 T = TypeVar("T")
 MAX_RETRIES = 100
+MAX_WAIT = timedelta(days=3_650)
+_LOOK_SECONDS = 30.0  # the event loop's clock stands still while a laptop sleeps
+_MOST_REMOVED = 100
 
 
 @overload
@@ -157,7 +170,7 @@ async def step(
         retries=retries,
         retry_wait=retry_wait,
         reconcile=reconcile,
-    ).result()
+    ).result(sleep)
 
 
 def _key_of_call(
@@ -209,10 +222,10 @@ def random() -> float:
 def _recorded(name: str, make: Callable[[], Any]) -> Any:
     scope = scope_for(f"{name}()")
     execution, caller = scope.execution, sys._getframe(2)
-    site, code = site_of(caller, name), caller.f_code
+    site, code = _site_of(caller, name), caller.f_code
 
     def record() -> Any:
-        key = key_of_call(scope, name, site, code)
+        key = _key_of_value(scope, name, site, code)
         if key in execution.recorded.values:
             return execution.recorded.values[key]
         return execution.log.append("value", key, {"value": make(), "site": site}).data["value"]
@@ -240,3 +253,70 @@ def scope_for(what: str) -> Scope:
             f"{what} works inside a run: call it from a @workflow, a tool, or a hook other than after_run."
         )
     return scope
+
+
+async def sleep(until: float | timedelta | datetime, *, pause: bool = False) -> None:
+    """Wait for some seconds, a timedelta or a moment. A resumed run waits only for what is left.
+
+    With `pause`, the run pauses and frees its process, and goes on when it is resumed at or after that time.
+    """
+    span = until if isinstance(until, datetime) else span_of(until, "sleep()")
+
+    async def sleep() -> None:
+        scope, wake = here(), span.astimezone(UTC) if isinstance(span, datetime) else now() + span
+        await scope.execution.log.flush()
+        while not scope.execution.is_rehearsal and (left := (wake - datetime.now(UTC)).total_seconds()) > 0:
+            if pause:
+                at = wake.isoformat()
+                asleep = scope.execution.pause("sleep", scope.key, "sleep", f"It sleeps until {at}.", "")
+                await scope.execution.ask(replace(asleep, expires_at=at))
+                return
+            await asyncio.sleep(min(left, _LOOK_SECONDS))
+
+    await step(sleep, effect="read", key=str(span))
+
+
+def span_of(given: float | timedelta, what: str) -> timedelta:
+    seconds = given.total_seconds() if isinstance(given, timedelta) else given
+    if not (isinstance(seconds, int | float) and 0 <= seconds <= MAX_WAIT.total_seconds()):
+        raise UsageError(f"{what} takes seconds or a timedelta, from zero to ten years; got {given!r:.80}.")
+    return timedelta(seconds=seconds)
+
+
+def here() -> Scope:
+    scope = current.get()
+    assert scope is not None
+    return scope
+
+
+def _site_of(caller: FrameType, name: str) -> str:
+    """A hash of the calling line. It is empty if there is no source, or the source is not what is running."""
+    return _sites(caller.f_code, name).get(caller.f_lineno, "")
+
+
+def _key_of_value(scope: Scope, name: str, site: str, code: CodeType) -> str:
+    """Calls are counted, and a line that was only edited or moved keeps the value that is next."""
+    recorded = scope.execution.recorded.sites
+    expected = recorded.get(scope.next_key(name)) if site and recorded else None
+    if expected is None or expected == site:
+        return scope.key_for(name)
+    present = set(_sites(code, name).values())
+    for removed in range(_MOST_REMOVED):
+        later = recorded.get(scope.next_key(name, removed))
+        if later == site:
+            return [scope.key_for(name) for _ in range(removed + 1)][-1]
+        if later is None or later in present:
+            break
+    # The next value is that of a line which is still there, so this one is new.
+    return scope.key_for(f"{name}.{site}") if expected in present else scope.key_for(name)
+
+
+@functools.lru_cache(maxsize=1_024)
+def _sites(code: CodeType, name: str) -> dict[int, str]:
+    numbers = {number for _, _, number in code.co_lines() if number}
+    lines = {number: "".join(linecache.getline(code.co_filename, number).split()) for number in numbers}
+    return {
+        number: blake2b(line.encode(errors="replace"), digest_size=4).hexdigest()
+        for number, line in lines.items()
+        if f"{name}(" in line
+    }

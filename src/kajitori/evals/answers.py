@@ -10,6 +10,7 @@ from kajitori.agent.output import FINAL_ANSWER
 from kajitori.core.events import Event
 from kajitori.core.messages import Message, ToolCall
 from kajitori.core.text import dump
+from kajitori.durable.keys import is_top_level, outermost
 from kajitori.journal.journal import current_journal
 from kajitori.runtime.run import Run, load, shown_output
 
@@ -81,14 +82,14 @@ def _input(created: dict[str, Any]) -> Any:
 
 def _read(events: Sequence[Event]) -> Iterator[str]:
     """A sub-agent's answer is a model's word and no source. What the sub-agent read is one."""
-    delegating = {event.step.partition("/")[0] for event in events if event.kind == "child.started"}
+    delegating = {outermost(event.step) for event in events if event.kind == "child.started"}
     for event in events:
         data = event.data
         if event.step in delegating:
             continue
         if event.kind == "tool.finished" and not (data.get("is_error") or data.get("answer")):
             yield data.get("condensed") or data["text"][: data.get("shown")]
-        elif event.kind == "step.finished" and "/" not in event.step and data.get("result") is not None:
+        elif event.kind == "step.finished" and is_top_level(event.step) and data.get("result") is not None:
             yield as_text(data["result"])
         elif event.kind == "message" and data.get("reason") in _GIVEN:
             yield Message.from_data(data["message"]).text

@@ -12,11 +12,12 @@ from kajitori.control.action import STRICTNESS, Action, Verdict
 from kajitori.core.error_reports import log_error, summary
 from kajitori.core.errors import ToolError
 from kajitori.core.events import Decision, Event, Pause
-from kajitori.durable.answers import TYPED, Typed, as_typed
-from kajitori.durable.basis import basis, change_since
+from kajitori.durable.divergence import change_since, skipped_results
 from kajitori.durable.execution import Ending, Execution
+from kajitori.durable.keys import typed_key
+from kajitori.durable.questions import answer_to
+from kajitori.durable.redaction import Typed, as_typed
 from kajitori.durable.scope import current
-from kajitori.durable.timers import answer_to
 from kajitori.journal.sealing import Unreadable
 from kajitori.runtime.approval import describe_difference, differing, of_a_step, with_defaults
 from kajitori.runtime.guarding import guards_of, masked
@@ -139,7 +140,7 @@ async def _question(
     else:
         arguments, unseen = of_a_step(values(), attempt.deps, execution.recorded.seed)
         await execution.waits.for_turn(scope, asked.seq if asked else None)
-        data, change = basis(scope), change_since(asked, scope) if asked else ""
+        data, change = skipped_results(scope), change_since(asked, scope) if asked else ""
     number = asked.data.get("round", 0) if asked else 0
     subject = f"\n{action.reach.subject}" if action.reach.subject else ""
     reason = f"{action.name} needs approval: {verdict.reason}.{subject}"
@@ -199,7 +200,7 @@ async def _ask(
     while (decision := await _answer(attempt, pause)).choice == "edit" and call:
         again = attempt.execution.pause("approval", key, action.name, "", pause.id).id
         try:
-            typed = attempt.execution.recorded.values.get(f"{decision.pause}{TYPED}")
+            typed = attempt.execution.recorded.values.get(typed_key(decision.pause))
             changes = await typed_edit(attempt.execution, typed) if typed else decision.arguments or {}
             edited = await call.edited({**action.arguments, **changes})
             if (verdict := await _verdict(attempt, edited)).then == "deny":

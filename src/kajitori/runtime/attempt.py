@@ -24,6 +24,7 @@ from kajitori.core.typed import to_event
 from kajitori.durable.arguments import glimpse
 from kajitori.durable.execution import INTERRUPTED, MISTAKEN, CodeStep, Ending, Execution
 from kajitori.durable.function_step import FunctionStep
+from kajitori.durable.keys import is_inside
 from kajitori.durable.scope import current, enclosing_scope
 from kajitori.durable.step_index import BEGINS
 from kajitori.journal.journal import Journal
@@ -309,7 +310,7 @@ class Attempt:
             unknown = [
                 each
                 for each in unknown
-                if not any(pause.step.startswith(f"{each.step}/") for pause in ending.pauses)
+                if not any(is_inside(pause.step, each.step) for pause in ending.pauses)
             ]
             pauses = {pause.id: pause for pause in ending.pauses}
             pauses |= {pause.id: pause for pause in unknown if pause.id not in pauses}

@@ -14,11 +14,10 @@ from kajitori.core.events import Decision
 from kajitori.core.labels import Label, kind_of, representatives
 from kajitori.core.tools import Effect
 from kajitori.core.typed import Codec
-from kajitori.durable.basis import is_question
 from kajitori.durable.execution import INTERRUPTED, Outcome, Plan
-from kajitori.durable.reconciling import Reconciler
+from kajitori.durable.recovery import Reconciler
 from kajitori.durable.scope import Scope, current
-from kajitori.durable.step_index import StepIndex, StepRecord
+from kajitori.durable.step_index import StepIndex, StepRecord, is_question
 from kajitori.journal.log import RunWriter
 from kajitori.runtime.attempt import Attempt
 from kajitori.runtime.run import Run, load

@@ -7,6 +7,7 @@ from typing import Any
 
 from kajitori.core.errors import UsageError, WouldRepeat
 from kajitori.core.events import Event
+from kajitori.durable.keys import is_top_level, parent_of
 from kajitori.durable.step_index import BEGINS, ENDS, StepIndex
 from kajitori.journal.journal import Journal
 from kajitori.runtime.effects import effects_of
@@ -92,12 +93,12 @@ def _beside(history: list[Event], recorded: StepIndex, at: int) -> set[str]:
 
 def _is_within(key: str, keys: set[str]) -> bool:
     while key and key not in keys:
-        key = key.rpartition("/")[0]
+        key = parent_of(key)
     return bool(key)
 
 
 def _before_last_step(history: list[Event], recorded: StepIndex) -> int:
     kinds = ("model.started",) if "message" in history[0].data else ("step.started", "child.started")
-    starts = [event.seq - 1 for event in history if event.kind in kinds and "/" not in event.step]
+    starts = [event.seq - 1 for event in history if event.kind in kinds and is_top_level(event.step)]
     effects = [record.ended or record.started for record in recorded.steps.values() if record.effects]
     return max([*starts, *(event.seq for event in effects if event)], default=len(history))

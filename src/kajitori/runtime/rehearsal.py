@@ -13,11 +13,11 @@ from kajitori.core.events import STATUS_AFTER, Decision, Event, Pause
 from kajitori.core.model import Profile
 from kajitori.core.text import shorten
 from kajitori.core.usage import Budget
-from kajitori.durable.basis import AGAIN, QUESTION, is_question
 from kajitori.durable.execution import INTERRUPTED, MISTAKEN, CodeStep, Ending, Execution, Plan, Step
 from kajitori.durable.function_step import FunctionStep
+from kajitori.durable.keys import QUESTION, first_version, is_asked_again, is_inside, is_namesakes
 from kajitori.durable.scope import Scope, current
-from kajitori.durable.step_index import StepRecord
+from kajitori.durable.step_index import StepRecord, is_question
 from kajitori.journal.journal import Journal
 from kajitori.journal.log import Log
 from kajitori.journal.rows import RunRow
@@ -152,7 +152,7 @@ class _Rehearsal(Attempt):
         why = ""
         if ending.cause == MISTAKEN:
             self.learnt += [
-                each for each in self.log.events if each.kind == "value" and each.step.endswith("@")
+                each for each in self.log.events if each.kind == "value" and is_namesakes(each.step)
             ]
             return ending
         if execution.blind_at:
@@ -205,7 +205,7 @@ class _RehearsedExecution(Execution):
         parent = current.get() or self.root
         step.key = self.recorded.aliases.get(step.key, step.key)
         record = self.recorded.steps.get(step.key)
-        if step.key.partition(AGAIN)[0] == self.last_answer.partition(AGAIN)[0]:
+        if first_version(step.key) == first_version(self.last_answer):
             self.last_answer = ""
         if step.key in self.wanted and not (self.wanted[step.key] and isinstance(step, FunctionStep)):
             del self.wanted[step.key]
@@ -219,7 +219,9 @@ class _RehearsedExecution(Execution):
         record = self.recorded.steps.get(step.key)
         if self.ending or (record and record.ended):
             return await super().perform(step)
-        is_asking = isinstance(step, FunctionStep) and step.name == QUESTION and (record or AGAIN in step.key)
+        is_asking = (
+            isinstance(step, FunctionStep) and step.name == QUESTION and (record or is_asked_again(step.key))
+        )
         if (is_asking and not self.is_looking_ahead) or (isinstance(step, ToolStep) and step.only_delegates):
             return await super().perform(step)
         with Scope(self, current.get() or self.root, step.key, step.effect != "read") as scope:
@@ -246,8 +248,8 @@ class _RehearsedExecution(Execution):
             if pause.kind == "diverged":
                 self.wanted.setdefault(pause.step)
                 return await super().ask(pause)
-            first = pause.step.partition(AGAIN)[0]
-            versions = [key for key in self.wanted if key.partition(AGAIN)[0] == first]
+            first = first_version(pause.step)
+            versions = [key for key in self.wanted if first_version(key) == first]
             is_waiting = pause.id in self._asked
             if not is_waiting and pause.kind != "unknown_outcome" and (versions or self._is_put_again(pause)):
                 self._owner.report("loses_answer", pause.step, pause.reason)
@@ -286,11 +288,11 @@ class _RehearsedExecution(Execution):
     def _is_put_again(self, pause: Pause) -> bool:
         approval = self.recorded.approvals.get(pause.step)
         is_confirmation = pause.kind == "hold" and bool(pause.step)
-        return AGAIN in pause.step or is_confirmation or bool(approval and approval.data.get("round"))
+        return is_asked_again(pause.step) or is_confirmation or bool(approval and approval.data.get("round"))
 
     def _reach(self, key: str) -> None:
         for each in [
-            each for each in self.wanted if each == key or (self.wanted[each] and each.startswith(f"{key}/"))
+            each for each in self.wanted if each == key or (self.wanted[each] and is_inside(each, key))
         ]:
             del self.wanted[each]
 

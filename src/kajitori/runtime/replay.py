@@ -21,6 +21,7 @@ from kajitori.core.text import dump, first_difference, shorten
 from kajitori.core.typed import shown
 from kajitori.core.usage import Budget
 from kajitori.durable.execution import CodeStep, Ending, Execution, Outcome, Plan, Step
+from kajitori.durable.keys import ancestors_of, model_call_around, parent_of
 from kajitori.durable.scope import Scope, current
 from kajitori.durable.step_index import StepIndex, StepRecord
 from kajitori.journal.journal import Journal
@@ -95,12 +96,11 @@ class ReplayAttempt(Attempt):
         self._fitting: dict[str, list[Event]] = {}
         self.added: dict[str, list[Event]] = {}  # by the step that they happened in
         for event in events[self.original.created.seq :]:
-            call = re.fullmatch(r"(m\d+)(\.fit|/.*)", event.step)
+            call = model_call_around(event.step)
             if call and event.kind in ("pruning", "compaction", "clipping", "window"):
-                self._fitting.setdefault(call[1], []).append(event)
-            elif "/" in event.step and event.kind in ("message", "compaction", "note", "child.finished"):
-                around = event.step
-                while around := around.rpartition("/")[0]:
+                self._fitting.setdefault(call, []).append(event)
+            elif parent_of(event.step) and event.kind in ("message", "compaction", "note", "child.finished"):
+                for around in ancestors_of(event.step):
                     self.added.setdefault(around, []).append(event)
         self.difference: Difference | None = None
         # A fork is replayed from where it branched: what came before is its base's to replay.

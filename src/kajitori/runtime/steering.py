@@ -15,7 +15,8 @@ from kajitori.core.capability import Notice, Screened
 from kajitori.core.errors import Blocked
 from kajitori.core.events import Pause
 from kajitori.core.labels import Label
-from kajitori.durable.answers import TYPED, Typed
+from kajitori.durable.keys import typed_key
+from kajitori.durable.redaction import Typed
 from kajitori.durable.scope import Scope
 from kajitori.journal.log import Command
 from kajitori.journal.sealing import Unreadable, seal, unseal
@@ -120,7 +121,7 @@ async def _take_decision(attempt: Attempt, command: Command) -> None:
     if words.get(name) != given.get(name):
         token, in_tool = await seal(given[name], attempt.user), attempt.context is not None
         typed = Typed(step=step, screened=words[name], sealed=token, in_tool=in_tool)
-        log.append("value", command.id + TYPED, {"value": typed})
+        log.append("value", typed_key(command.id), {"value": typed})
     log.inbox[command.id] = replace(command, data={**data, **words})
 
 

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 from kajitori.control.guards import placeholders
 from kajitori.core.errors import StepFailed
-from kajitori.durable.basis import is_question
 from kajitori.durable.function_step import FunctionStep
+from kajitori.durable.step_index import is_question
 from kajitori.journal.vault import PLACEHOLDER, Vault
 from kajitori.runtime.guarding import never_issued, placeholders_in
 

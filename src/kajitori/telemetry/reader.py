@@ -11,6 +11,7 @@ from typing import Any
 
 from kajitori.core.events import STATUS_AFTER, Event
 from kajitori.core.usage import Usage
+from kajitori.durable.keys import parent_of
 from kajitori.telemetry.conventions import model_error
 from kajitori.telemetry.spans import Operation, Span, Thread, Trace, derived_id
 
@@ -204,7 +205,7 @@ class Reader:
 
     def _around(self, key: str) -> Span:
         while key not in self.open:
-            key = key.rpartition("/")[0]
+            key = parent_of(key)
         return self.open[key]
 
     def _charge(self, span: Span, event: Event) -> None:

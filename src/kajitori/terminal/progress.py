@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 from kajitori.core.errors import JournalError, RunFailed
 from kajitori.core.events import FINAL, Event
 from kajitori.core.text import shorten
+from kajitori.durable.keys import is_memory_step
 from kajitori.terminal import wording
 from kajitori.terminal.console import inert, say, show, show_json, width
 
@@ -76,7 +77,7 @@ class Progress:
                 self._line(f"{indent}x {wording.invocation(data['name'], data['arguments'])[:200]}")
             case "pruning" | "compaction" | "clipping":
                 self._line(f"{indent}~ {wording.describe(event)}")
-            case "step.started" if "/memory:" in event.step:
+            case "step.started" if is_memory_step(event.step):
                 pass
             case "message" if data["reason"] in ("recall", "working memory"):
                 self._line(f"{indent}~ given {data['reason']}")

@@ -11,6 +11,7 @@ from kajitori.core.events import Event, Pause
 from kajitori.core.messages import Message
 from kajitori.core.text import shorten
 from kajitori.core.usage import LIMITS, Usage
+from kajitori.durable.keys import is_sightings, model_call_number
 
 if TYPE_CHECKING:
     from kajitori.runtime.run import Run
@@ -55,7 +56,7 @@ def describe(event: Event) -> str:
             text = f"({data['reason']}) {_message(data['message'])}"
         case "run.started":
             text = ", ".join(data["models"])
-        case "value" if event.step.endswith("/seen"):
+        case "value" if is_sightings(event.step):
             text = f"versions of files that the model has seen: {len(data['value'])}"
         case "run.completed" | "step.finished" | "value":
             text = json.dumps(data.get("output", data.get("result", data.get("value"))), ensure_ascii=False)
@@ -71,7 +72,7 @@ def describe(event: Event) -> str:
         case "window":
             text = f"{data['tokens']:,} tokens: {data['reason']}"
         case "model.started":
-            text = f"request {event.step[1:]}"
+            text = f"request {model_call_number(event.step)}"
         case "model.failed":
             text = f"{data['model']}: {data['error']}"
         case "gate.decided":

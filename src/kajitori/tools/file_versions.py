@@ -12,10 +12,8 @@ from typing import Any, NotRequired, TypedDict
 from kajitori.core import threads
 from kajitori.core.errors import JournalError
 from kajitori.core.events import EventKind
+from kajitori.durable.keys import sightings_key
 from kajitori.durable.scope import enclosing_scope
-
-STEP = "/seen"
-"""The end of the step of a `value` event that holds sightings."""
 
 Span = tuple[int, int]
 
@@ -49,15 +47,15 @@ def read(path: Path, content: bytes, spans: Sequence[Span], length: int) -> File
 
 def record(accesses: Sequence[FileAccess]) -> None:
     if accesses:
-        _append("value", STEP, {"value": list(accesses)})
+        _append("value", {"value": list(accesses)})
 
 
 def warn(text: str) -> None:
     """Tell the user of a file that was changed unseen."""
-    _append("notice", "", {"text": text, "warning": True})
+    _append("notice", {"text": text, "warning": True})
 
 
-def _append(kind: EventKind, suffix: str, data: dict[str, Any]) -> None:
+def _append(kind: EventKind, data: dict[str, Any]) -> None:
     """From a step, on its loop or in its thread. Outside a run there is no model, and nothing to record."""
     if not (scope := enclosing_scope()):
         return
@@ -65,7 +63,9 @@ def _append(kind: EventKind, suffix: str, data: dict[str, Any]) -> None:
     def append() -> None:
         if scope.parent is None or scope in scope.parent.children:  # else the step was given up on
             with contextlib.suppress(JournalError):  # which the step meets again when it ends
-                scope.execution.log.append(kind, scope.key + suffix, data)
+                scope.execution.log.append(
+                    kind, sightings_key(scope.key) if kind == "value" else scope.key, data
+                )
 
     if threads.running_loop() is scope.execution.loop:
         append()

@@ -12,6 +12,7 @@ from kajitori.core.errors import UsageError
 from kajitori.core.events import Event
 from kajitori.core.model import Listener
 from kajitori.core.text import mend, shorten
+from kajitori.durable.keys import step_name
 from kajitori.terminal.console import ReportOutput, say
 from kajitori.terminal.flags import (
     Parser,
@@ -66,7 +67,7 @@ class ResearchProgress(Progress):
     """Says what was searched for and read, which the names of the steps do not."""
 
     def __call__(self, event: Event) -> None:
-        step, data = event.step.partition(":")[0], event.data
+        step, data = step_name(event.step), event.data
         match event.kind:
             case "step.finished" if step == "search_web":
                 self._line(

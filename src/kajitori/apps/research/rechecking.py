@@ -11,6 +11,7 @@ from kajitori.apps.research import quotes
 from kajitori.apps.research.past import report_of
 from kajitori.apps.research.reading import FolderSearched, PageRead, Readings
 from kajitori.apps.research.report import Report
+from kajitori.durable.keys import step_name
 
 _READS: dict[str, type[PageRead | FolderSearched]] = {"read_page": PageRead, "search_folder": FolderSearched}
 
@@ -37,7 +38,7 @@ async def check_citations(run_id: str, report: Report | None = None) -> list[Cit
     report = report or report_of(await runs.get(run_id))
     readings = Readings()
     for event in await runs.events(run_id):
-        if event.kind == "step.finished" and (kind := _READS.get(event.step.partition(":")[0])):
+        if event.kind == "step.finished" and (kind := _READS.get(step_name(event.step))):
             readings.add(TypeAdapter(kind).validate_python(event.data["result"]))
     locations = {source.number: source.location for source in report.sources}
 

@@ -12,6 +12,7 @@ from kajitori.channels.slack.messages import pack, plain
 from kajitori.channels.slack.outbox import Outbox
 from kajitori.core.events import Event
 from kajitori.core.text import shorten
+from kajitori.durable.keys import is_memory_step
 from kajitori.language import Words
 
 SECONDS_BETWEEN_EDITS = 1.5  # Slack allows an app about 50 edits a minute
@@ -32,9 +33,8 @@ class Progress:
             nonlocal doing, steps
             if event.kind == "notice":  # most are for whoever runs the agent, and some name files
                 log.info("run %s: %s", run, event.data["text"])
-            if (
-                event.kind in ("tool.started", "step.started", "child.started")
-                and "/memory:" not in event.step
+            if event.kind in ("tool.started", "step.started", "child.started") and not is_memory_step(
+                event.step
             ):
                 doing, steps = shorten(event.data["name"], 80), steps + 1
                 changed.set()

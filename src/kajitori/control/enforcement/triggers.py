@@ -18,6 +18,7 @@ from kajitori.core.events import Event, Pause
 from kajitori.core.messages import ToolResult
 from kajitori.core.prompts import prompt
 from kajitori.core.text import dump, estimate_tokens, shorten
+from kajitori.durable.keys import is_before_finish
 
 Trigger = Literal["long research", "failed twice", "bulk output", "scope changed", "waiting for approval"]
 NOTE = "rebuild"
@@ -200,13 +201,18 @@ def _past(ctx: RunContext) -> _Past:
     return past
 
 
+def _is_a_check(ended: Event) -> bool:
+    """Tells the packet's own check by its label, since a user's step may have the same name."""
+    return any(label["source"] in ("check", "public check") for label in ended.data.get("labels", ()))
+
+
 def _call_ended_by(event: Event, began: dict[str, Any]) -> _Call | None:
     data = event.data
     if event.kind == "tool.finished":
         failed = data.get("is_error") or (data["name"] == "shell" and _PASSED not in data["text"][:500])
         arguments, effect = began.get("arguments", {}), began.get("effect", "read")
         return _Call(event.seq, data["name"], arguments, effect, data["text"], bool(failed))
-    if event.kind == "step.finished" and ".finish/check:" in event.step:
+    if event.kind == "step.finished" and is_before_finish(event.step) and _is_a_check(event):
         ran = data["result"]
         text = "\n".join(ran["findings"]) or "passed"
         return _Call(event.seq, "check", {"command": ran["command"]}, "write", text, not ran["passed"])

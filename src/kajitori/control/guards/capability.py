@@ -43,7 +43,7 @@ from kajitori.core.model import Reply
 from kajitori.core.prompts import prompt
 from kajitori.core.text import Language, dump, language_of, mend
 from kajitori.core.tools import Tool
-from kajitori.durable import stand_ins
+from kajitori.durable import redaction
 from kajitori.journal.vault import Vault
 
 Processor = Guard | Callable[[str], Answer | Awaitable[Answer]]
@@ -156,7 +156,7 @@ class Guards(Guarding):
         guards = [guard for guard in self.guards if isinstance(guard, DataGuard)]
 
         async def value(text: str, before: str) -> str:
-            text = stand_ins.with_stand_ins(text)
+            text = redaction.with_stand_ins(text)
             for guard in guards:
                 text = await scan(partial(guard.marked, before=before), text)
             return text
@@ -249,9 +249,9 @@ class Guards(Guarding):
         kinds = self.placeholder_kinds if is_approved else self.kinds_restored_in(tool) if tool else set()
         typed = await cast(GuardedContext, ctx).edits(call) if is_approved else {}
         if cast(GuardedContext, ctx).guards[0] is self:
-            stand_ins.forget()
+            redaction.forget_placeholders()
         if typed:
-            stand_ins.remember(typed, call.arguments)
+            redaction.remember_placeholders(typed, call.arguments)
             call = replace(call, arguments={**call.arguments, **typed})
         if not kinds or not (names := placeholders.named_in(call.arguments, kinds)):
             return call if typed else None
@@ -259,7 +259,7 @@ class Guards(Guarding):
         if unknown := [name for name in names if name not in values]:
             raise ToolError(prompt(__file__, "unknown placeholder", names=_first_few(unknown)))
         ctx.notice(tell("restored", _passage(ctx, "result", call.name), names=_first_few(names)))
-        stand_ins.remember(list(values.values()), list(values))
+        redaction.remember_placeholders(list(values.values()), list(values))
         return replace(call, arguments=placeholders.filled(call.arguments, values))
 
     async def after_tool(self, ctx: RunContext, call: ToolCall, result: ToolResult) -> ToolResult:

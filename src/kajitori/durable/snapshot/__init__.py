@@ -1,5 +1,62 @@
-"""An exception and what hangs off it, as bounded JSON without credentials, and back.
+"""This package stores an exception as JSON and rebuilds it, so that a handler takes the same branch on every execution.
 
-A value that is not a JSON scalar or a list is a node: an object whose `is` names its kind. Errors, responses
-and requests stand once in a table, and nodes refer to them by position, so chains may share and loop.
+The JSON is bounded and holds no credentials. A value that is not a JSON scalar or a list is a node: an object whose
+`is` names its kind. Errors, responses and requests stand once in a table, and nodes refer to them by position, so
+chains may share and loop. The encoder and the decoder are loaded at the first failure.
 """
+
+from __future__ import annotations
+
+from typing import Any
+
+from kajitori.core.error_kinds import RECORDED_FATE, fate_of
+from kajitori.core.errors import StepFailed
+
+
+def record_failure(error: Exception) -> dict[str, Any]:
+    """Keeps what a handler may read of the error, within limits and without credentials."""
+    from kajitori.durable.snapshot.classes import name_of
+    from kajitori.durable.snapshot.encoder import Encoder
+
+    table = Encoder(error).table
+    message = table[0].get("message", "")
+    return {"type": name_of(type(error)), "message": message, "fate": fate_of(error), "objects": table}
+
+
+def rebuild_failure(data: dict[str, Any]) -> Exception:
+    """Only types that are already loaded are used: a journal never causes an import."""
+    from kajitori.durable.snapshot.decoder import Decoder
+
+    error = Decoder(data["objects"]).shared(0) if "objects" in data else _from_arguments(data)
+    if not isinstance(error, Exception):
+        error = StepFailed(f"{data['type']}: {data['message']}")
+    if "fate" in data and fate_of(error) != data["fate"]:
+        vars(error)[RECORDED_FATE] = data["fate"]
+    return error
+
+
+def same_type(error: Exception, data: dict[str, Any]) -> bool:
+    return bool(f"{type(error).__module__}.{type(error).__qualname__}" == data["type"])
+
+
+def _from_arguments(data: dict[str, Any]) -> Exception | None:
+    """Reads the first stored form, which has only plain arguments and attributes."""
+    from kajitori.durable.snapshot.classes import loaded
+
+    kind: type[Exception] | None = loaded(data["type"], Exception)
+    if kind is None:
+        return None
+    args = list(data["args"])
+    try:
+        if kind is UnicodeDecodeError:
+            args[1] = args[1].encode("latin-1")
+        if kind.__module__ == "builtins":
+            error = kind(*args)
+        else:
+            error = kind.__new__(kind, *args)
+            error.args = tuple(args)
+        vars(error).update(data["attributes"])
+        str(error)
+    except Exception:
+        return None
+    return error

@@ -22,7 +22,7 @@ from kajitori.core.error_kinds import message_of
 from kajitori.core.masking import MASK
 from kajitori.durable.snapshot.classes import imitation, loaded, name_of, slots_of
 from kajitori.durable.snapshot.encoder import Node, is_record
-from kajitori.durable.snapshot.stand_ins import Constant, Headers, Lost, Remains, StandIn
+from kajitori.durable.snapshot.proxies import Constant, Headers, Lost, Proxy, ProxyState
 
 _FROM_TEXT: dict[str, Callable[[str], Any]] = {
     "int": lambda text: int(text, 16),
@@ -78,7 +78,7 @@ class Decoder:
                 moment = datetime.datetime.fromisoformat(node["text"])
                 return moment.astimezone(ZoneInfo(node["zone"])) if node["zone"] else moment
             case "stand_in":
-                return StandIn(Remains(node["type"], self._fields(node), node["others"], node["true"]))
+                return Proxy(ProxyState(node["type"], self._fields(node), node["others"], node["true"]))
         if kind in _FROM_TEXT:
             return _FROM_TEXT[kind](node["text"])
         if kind in _COLLECTIONS:

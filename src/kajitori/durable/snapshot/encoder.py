@@ -21,8 +21,8 @@ from kajitori.core.error_kinds import RECORDED_FATE, attribute, message_of
 from kajitori.core.masking import holds_secrets, mask_text, mask_url
 from kajitori.core.text import mend
 from kajitori.durable.snapshot.classes import name_of, slots_of
-from kajitori.durable.snapshot.replies import remains_of, unread_body
-from kajitori.durable.snapshot.stand_ins import Constant, Headers, Lost, Remains, what_was
+from kajitori.durable.snapshot.http_objects import state_of, unread_body
+from kajitori.durable.snapshot.proxies import Constant, Headers, Lost, ProxyState
 
 Node = dict[str, Any]
 
@@ -50,7 +50,7 @@ class Encoder:
     def _value(self, value: Any, name: str, depth: int) -> Any:
         self._left -= _NODE_COST
         if type(value) is Lost:
-            return _lost(what_was(value))
+            return _lost(value.not_recorded)
         if value is None or type(value) is bool:
             return value
         where = f"`{name[:_SHORT]}`" if name else "a value"
@@ -78,8 +78,8 @@ class Encoder:
             raise _TooLarge
         if isinstance(value, BaseException):
             return self._shared(value, self._error, depth)
-        if remains := remains_of(value):
-            return self._shared(value, lambda _, depth: self._stand_in(remains, depth), depth)
+        if kept := state_of(value):
+            return self._shared(value, lambda _, depth: self._proxy(kept, depth), depth)
         return self._scalar(value, name) or self._object(value, depth) or self._collection(value, name, depth)
 
     def _text(self, text: str, name: str = "") -> str:
@@ -165,14 +165,14 @@ class Encoder:
         self.table[at] = encode(value, depth)
         return {"is": "shared", "at": at}
 
-    def _stand_in(self, remains: Remains, depth: int) -> Node:
-        self._left -= sum(map(len, remains.others))
+    def _proxy(self, kept: ProxyState, depth: int) -> Node:
+        self._left -= sum(map(len, kept.others))
         return {
             "is": "stand_in",
-            "type": remains.kind,
-            "fields": self._fields(remains.kept, depth),
-            "others": remains.others,
-            "true": remains.is_true,
+            "type": kept.kind,
+            "fields": self._fields(kept.kept, depth),
+            "others": kept.others,
+            "true": kept.is_true,
         }
 
     def _error(self, error: BaseException, depth: int) -> Node:

@@ -14,6 +14,7 @@ from kajitori.core.events import Event
 from kajitori.core.labels import Label
 from kajitori.core.threads import in_thread
 from kajitori.core.usage import Usage
+from kajitori.durable.keys import model_call_key
 from kajitori.journal.journal import current_journal
 from kajitori.journal.rows import LAST_SEQ
 from kajitori.runtime.run import RunState
@@ -128,8 +129,8 @@ def _with_labels(calls: list[Call], events: list[Event]) -> list[CallView]:
     return [
         CallView(
             **{name: getattr(call, name) for name in Call.__slots__},
-            labels=labels[f"m{call.id}"],
-            compacted=f"m{call.id}" in compacted,
+            labels=labels[model_call_key(call.id)],
+            compacted=model_call_key(call.id) in compacted,
         )
         for call in calls
     ]

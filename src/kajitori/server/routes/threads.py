@@ -12,6 +12,7 @@ from pydantic import BaseModel, Field
 from kajitori import memory
 from kajitori.core.events import Decision, Event
 from kajitori.core.messages import Image, Message, Reasoning
+from kajitori.durable.keys import tool_call_key
 from kajitori.journal.journal import current_journal
 from kajitori.journal.rows import RunRow
 from kajitori.server import queries
@@ -155,7 +156,7 @@ def _shown(message: Message, event: Event, reply: int) -> ChatMessage:
             f"data:{part.media_type};base64,{part.data}" for part in message.parts if isinstance(part, Image)
         ],
         calls=[
-            CallShown(id=call.id, name=call.name, arguments=call.arguments, step=f"t{reply}.{index}")
+            CallShown(id=call.id, name=call.name, arguments=call.arguments, step=tool_call_key(reply, index))
             for index, call in enumerate(message.calls, 1)
         ],
         model=event.data.get("model"),

@@ -9,6 +9,7 @@ from pathlib import Path
 from kajitori.core import threads
 from kajitori.core.events import Event, EventKind
 from kajitori.core.own_files import OwnFiles
+from kajitori.durable.keys import is_inside
 from kajitori.durable.scope import enclosing_scope
 from kajitori.journal.journal import current_journal
 from kajitori.sandbox import copies, restoring, snapshot, tree
@@ -60,7 +61,7 @@ def _at_work(events: Sequence[Event]) -> Iterator[tuple[float, float]]:
             yield from ((start, event.time) for start in began.values() if start)
             began.clear()
         elif event.kind in ("child.started", "child.finished"):
-            for key in [key for key in began if event.step.startswith(f"{key}/")]:
+            for key in [key for key in began if is_inside(event.step, key)]:
                 if event.kind == "child.started" and (start := began[key]):
                     yield start, event.time
                 began[key] = None if event.kind == "child.started" else event.time

@@ -13,6 +13,7 @@ from typing import Any, Literal
 from kajitori.core.errors import RunNotFound
 from kajitori.core.events import Event, EventKind
 from kajitori.core.messages import Message
+from kajitori.durable.keys import is_sightings, outermost
 from kajitori.journal.journal import current_journal
 from kajitori.journal.log import Log
 from kajitori.tools import file_versions
@@ -78,10 +79,10 @@ class Seen:
     def _apply(self, event: Event) -> None:
         kind, data = event.kind, event.data
         self._events.append(event)
-        if kind == "value" and event.step.endswith(file_versions.STEP):
+        if kind == "value" and is_sightings(event.step):
             for access in data["value"]:
                 if "spans" in access:
-                    self._reads.setdefault(event.step.partition("/")[0], []).append(access)
+                    self._reads.setdefault(outermost(event.step), []).append(access)
                 else:
                     _change(self.views, access)
                     if access["file"] in self._coming:

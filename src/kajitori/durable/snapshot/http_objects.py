@@ -9,7 +9,7 @@ from typing import Any
 
 from kajitori.core.error_kinds import attribute
 from kajitori.durable.snapshot.classes import name_of
-from kajitori.durable.snapshot.stand_ins import Constant, Lost, Remains, StandIn
+from kajitori.durable.snapshot.proxies import Constant, Lost, Proxy, ProxyState
 
 _RESPONSE = (
     *("status_code", "status", "reason", "reason_phrase", "ok", "headers", "url", "api_url", "method"),
@@ -19,10 +19,10 @@ _REQUEST = ("method", "url", "real_url")
 _BODY_SECONDS = 1.0
 
 
-def remains_of(value: Any) -> Remains | None:
+def state_of(value: Any) -> ProxyState | None:
     """What is worth keeping of a response, a request or a service's error object. None for anything else."""
-    if type(value) is StandIn:
-        return value._remains
+    if type(value) is Proxy:
+        return value.recorded_state()
     short = type(value).__name__
     is_response = "Response" in short and any(
         isinstance(attribute(value, name), int) for name in ("status_code", "status")
@@ -42,7 +42,7 @@ def remains_of(value: Any) -> Remains | None:
     else:
         return None
     others = [name for name in dir(value) if not name.startswith("_") and name not in kept]
-    return Remains(name_of(type(value)), kept, others, bool(value))
+    return ProxyState(name_of(type(value)), kept, others, bool(value))
 
 
 def unread_body(error: Any, limit: int) -> bytes | Lost:

@@ -15,21 +15,18 @@ class Lost:
     """A value that was not recorded. Any use of it raises, so that no handler takes another branch unnoticed."""
 
     def __init__(self, what: str) -> None:
-        self.__what = what
+        self.not_recorded = what
 
     def __repr__(self) -> str:
-        return f"<not recorded: {self.__what}>"
+        return f"<not recorded: {self.not_recorded}>"
 
     def __getattr__(self, name: str) -> NoReturn:
-        if name.startswith(("__", "_Lost")):
+        if name.startswith("__") or name == "not_recorded":
             raise AttributeError(name)
         self._refuse()
 
     def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
-        raise NotStorable(
-            f"This error was rebuilt from the journal, which does not keep {self.__what}. "
-            "Catch the error inside the step, and return or raise what the handler needs."
-        )
+        _refuse(self.not_recorded)
 
     __bool__ = __eq__ = __ne__ = __lt__ = __le__ = __gt__ = __ge__ = __hash__ = _refuse
     __str__ = __bytes__ = __int__ = __float__ = __index__ = __call__ = _refuse
@@ -39,8 +36,11 @@ class Lost:
         self._refuse()
 
 
-def what_was(lost: Lost) -> str:
-    return str(vars(lost)["_Lost__what"])
+def _refuse(what: str) -> NoReturn:
+    raise NotStorable(
+        f"This error was rebuilt from the journal, which does not keep {what}. "
+        "Catch the error inside the step, and return or raise what the handler needs."
+    )
 
 
 @dataclass(frozen=True)
@@ -80,7 +80,7 @@ class Headers(Mapping[str, Any]):
 
 
 @dataclass(frozen=True)
-class Remains:
+class ProxyState:
     """What is known of an object. `others` names the attributes that it had besides those in `kept`."""
 
     kind: str
@@ -89,41 +89,44 @@ class Remains:
     is_true: bool = True
 
 
-class StandIn:
+class Proxy:
     """A request, a response or the like. It passes `isinstance` for the class that it stands for."""
 
-    def __init__(self, remains: Remains) -> None:
-        self._remains, self._kind = remains, loaded(remains.kind) or StandIn
+    def __init__(self, state: ProxyState) -> None:
+        self._state, self._kind = state, loaded(state.kind) or Proxy
 
     @property  # type: ignore[misc]
     def __class__(self) -> Any:
         return self._kind
 
     def __repr__(self) -> str:
-        status = self._remains.kept.get("status_code")
-        return f"<{self._remains.kind.rpartition('.')[2]}{f' [{status}]' if status else ''}>"
+        status = self._state.kept.get("status_code")
+        return f"<{self._state.kind.rpartition('.')[2]}{f' [{status}]' if status else ''}>"
+
+    def recorded_state(self) -> ProxyState:
+        return self._state
 
     def __bool__(self) -> bool:
-        return self._remains.is_true
+        return self._state.is_true
 
     def __getitem__(self, key: str) -> Any:
-        data = self._remains.kept.get("data", self._remains.kept)
-        return data.get(key) if "Slack" in self._remains.kind else data[key]
+        data = self._state.kept.get("data", self._state.kept)
+        return data.get(key) if "Slack" in self._state.kind else data[key]
 
     def __contains__(self, key: str) -> bool:
-        return key in self._remains.kept.get("data", self._remains.kept)
+        return key in self._state.kept.get("data", self._state.kept)
 
     def __iter__(self) -> NoReturn:
-        Lost(f"the items of a {self._remains.kind}")._refuse()
+        _refuse(f"the items of a {self._state.kind}")
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
-        kept = self._remains.kept
+        kept = self._state.kept
         if name in kept:
             return kept[name]
-        if name not in self._remains.others:
-            raise AttributeError(f"{self._remains.kind!r} object has no attribute {name!r}")
+        if name not in self._state.others:
+            raise AttributeError(f"{self._state.kind!r} object has no attribute {name!r}")
         if name == "get":
             return kept.get("data", kept).get
         if isinstance(content := kept.get("content"), bytes):
@@ -133,13 +136,13 @@ class StandIn:
                 return Constant(content)
             if name == "json":
                 return self._json
-        return Lost(f"`{name}` of a {self._remains.kind}")
+        return Lost(f"`{name}` of a {self._state.kind}")
 
     def _json(self, **options: Any) -> Any:
         try:
-            return json.loads(self._remains.kept.get("text", self.content), **options)
+            return json.loads(self._state.kept.get("text", self.content), **options)
         except json.JSONDecodeError as error:
-            if self._remains.kind.startswith("requests.") and (
+            if self._state.kind.startswith("requests.") and (
                 own := loaded("requests.exceptions.JSONDecodeError")
             ):
                 raise own(error.msg, error.doc, error.pos) from None

@@ -1,50 +1,32 @@
-"""`sleep` and `ask_person`: waits that outlast the process."""
+"""This module has `ask_person`, a step that waits for a person's answer for longer than the process lasts."""
 
 from __future__ import annotations
 
-import asyncio
-from dataclasses import asdict, replace
-from datetime import UTC, datetime, timedelta
+import contextlib
+from dataclasses import asdict
+from datetime import timedelta
 from functools import partial
 from itertools import count, dropwhile, takewhile
 from typing import Any, TypeVar, overload
+
+from pydantic_core import from_json
 
 from kajitori.core.errors import StepFailed, UsageError
 from kajitori.core.events import Decision, Pause
 from kajitori.core.text import mend, shorten
 from kajitori.core.typed import Codec
-from kajitori.durable.answers import Question
 from kajitori.durable.arguments import fingerprint
-from kajitori.durable.basis import AGAIN, QUESTION, change_since, is_question
-from kajitori.durable.execution import Execution
-from kajitori.durable.scope import Scope, current
-from kajitori.durable.steps import now, scope_for, step
+from kajitori.durable.divergence import change_since
+from kajitori.durable.execution import Execution, Outcome
+from kajitori.durable.function_step import FunctionStep
+from kajitori.durable.keys import QUESTION, question_version, typed_key
+from kajitori.durable.redaction import Typed, as_typed, concealed
+from kajitori.durable.scope import Scope
+from kajitori.durable.step_index import is_question
+from kajitori.durable.steps import here, now, scope_for, span_of
 
 T = TypeVar("T")
-MAX_WAIT = timedelta(days=3_650)
 MAX_QUESTION_CHARACTERS = 100_000
-_LOOK_SECONDS = 30.0  # the event loop's clock stands still while a laptop sleeps
-
-
-async def sleep(until: float | timedelta | datetime, *, pause: bool = False) -> None:
-    """Wait for some seconds, a timedelta or a moment. A resumed run waits only for what is left.
-
-    With `pause`, the run pauses and frees its process, and goes on when it is resumed at or after that time.
-    """
-    span = until if isinstance(until, datetime) else span_of(until, "sleep()")
-
-    async def sleep() -> None:
-        scope, wake = _here(), span.astimezone(UTC) if isinstance(span, datetime) else now() + span
-        await scope.execution.log.flush()
-        while not scope.execution.is_rehearsal and (left := (wake - datetime.now(UTC)).total_seconds()) > 0:
-            if pause:
-                at = wake.isoformat()
-                asleep = scope.execution.pause("sleep", scope.key, "sleep", f"It sleeps until {at}.", "")
-                await scope.execution.ask(replace(asleep, expires_at=at))
-                return
-            await asyncio.sleep(min(left, _LOOK_SECONDS))
-
-    await step(sleep, effect="read", key=str(span))
 
 
 @overload
@@ -65,7 +47,7 @@ async def ask_person(question: str, answer: Any = str, *, expires: float | timed
     key, change = await _version_of(question, parent)
 
     async def ask_person() -> Any:
-        scope, text = _here(), mend(question)
+        scope, text = here(), mend(question)
         execution, deadline = scope.execution, None
         if change:
             text += f"\nThis is asked again, because {change} since it was first asked."
@@ -93,9 +75,9 @@ async def _version_of(question: str, parent: Scope) -> tuple[str, str]:
     """The key of the question as it stands for what the code has done before it, and why that is not the first."""
     execution, first = parent.execution, parent.key_for(QUESTION, fingerprint(QUESTION, question))
     steps = execution.recorded.steps
-    keys = (f"{first}{AGAIN}{number}" if number else first for number in count())
+    keys = (question_version(first, number) for number in count())
     versions = list(takewhile(steps.__contains__, keys))
-    parent.questions.update([*versions, fresh := f"{first}{AGAIN}{len(versions)}" if versions else first])
+    parent.questions.update([*versions, fresh := question_version(first, len(versions))])
     for key in versions[:-1]:
         parent.order.pop(key, None)
     with Scope(execution, parent, first) as scope:
@@ -126,14 +108,34 @@ async def answer_to(execution: Execution, pause: Pause) -> Decision:
     return answer
 
 
-def span_of(given: float | timedelta, what: str) -> timedelta:
-    seconds = given.total_seconds() if isinstance(given, timedelta) else given
-    if not (isinstance(seconds, int | float) and 0 <= seconds <= MAX_WAIT.total_seconds()):
-        raise UsageError(f"{what} takes seconds or a timedelta, from zero to ten years; got {given!r:.80}.")
-    return timedelta(seconds=seconds)
+class Question(FunctionStep):
+    _shown: Any = None
+
+    async def accepted(self, decision: Decision, codec: Codec) -> Any:
+        """The answer, for the step's function to return. Raises `ValueError` if it does not fit."""
+        typed: Typed | None = self.execution.recorded.values.get(typed_key(decision.pause))
+        if typed is None:
+            return _decoded(codec, decision.result)
+        if not typed["in_tool"]:
+            with contextlib.suppress(ValueError):  # its type may have no room for a placeholder
+                return _decoded(codec, decision.result)
+        try:
+            answer = _decoded(codec, await as_typed(self.execution, typed))
+        except ValueError:  # whose words would quote the real value
+            raise ValueError(f"{decision.result!r} is not of the type that was asked for.") from None
+        self._shown = decision.result
+        return answer
+
+    async def _concealed(self, outcome: Outcome) -> Outcome:
+        return await concealed(self.execution, outcome, self._shown if "result" in outcome.data else None)
 
 
-def _here() -> Scope:
-    scope = current.get()
-    assert scope is not None
-    return scope
+def _decoded(codec: Codec, given: Any) -> Any:
+    """What was typed at a terminal is text, and may be JSON."""
+    try:
+        return codec.decode(codec.accept(given))
+    except ValueError:
+        with contextlib.suppress(ValueError):
+            if isinstance(given, str):
+                return codec.decode(codec.accept(from_json(given)))
+        raise

@@ -1,4 +1,4 @@
-"""Keeps changed code from repeating a recorded effect under a new name or with new words."""
+"""This module keeps changed code from repeating a recorded effect, or from reusing an answer that no longer holds."""
 
 from __future__ import annotations
 
@@ -6,12 +6,14 @@ import asyncio
 import heapq
 import json
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from hashlib import blake2b
 from typing import TYPE_CHECKING, Any
 
-from kajitori.core.events import Decision, Pause
+from kajitori.core.events import Decision, Event, Pause
+from kajitori.durable.keys import parent_of
 from kajitori.durable.scope import Scope
 from kajitori.durable.step_index import StepRecord
 
@@ -89,18 +91,10 @@ class Matcher:
         self._looking = asyncio.Lock()
         self._looked_at = 0  # the length of the journal when a look ahead last found an effect missing
 
-    def is_needed(self, parent: Scope) -> bool:
-        if self._recorded.aliases:
-            return True
-        if parent.parent is None:
-            return bool(parent.unmatched or parent.dismissed)
-        is_dismissed = parent.dismissed or any(above.dismissed for above in parent.ancestors())
-        return bool(is_dismissed) or any(above.unmatched for above in _reach(parent))
-
     async def clear(self, step: CodeStep, scope: Scope) -> Outcome | None:
         """Returns once the step may start, or has the key of the recorded one that stands for it, or has ended."""
         assert scope.parent is not None
-        for above in _reach(scope.parent):
+        for above in scope.parent.reach():
             while above.unmatched and not await self._is_added(step, above):
                 # A sibling may have settled the last of them while the code was run ahead.
                 if above.unmatched and await self._ask(above, step):
@@ -111,7 +105,7 @@ class Matcher:
         # Two steps may have been called the same as one, which stands only for the first.
         for key in self._recorded.aliases.values():
             if self._could_be(key, step) and self._is_called_the_same(key, step):
-                return await self._execution.doubts.consult(step, self._look_alike(step, key))
+                return await self._execution.recovery.consult(step, self._look_alike(step, key))
         for key in scope.parent.dismissed:  # by the answer to a sibling's question, which says less
             if self._could_be(key, step) and self._is_called_the_same(key, step):
                 del scope.parent.dismissed[key]
@@ -203,7 +197,7 @@ class Matcher:
         if decision.choice == "happened" and not is_given and self._could_be(key, step):
             self._alias(step, key)
             return None
-        outcome = await execution.doubts.consult(step, pauses[key])
+        outcome = await execution.recovery.consult(step, pauses[key])
         ended = self._recorded.steps[key].ended
         if (
             outcome
@@ -244,7 +238,7 @@ class Matcher:
             if self._decision(key, _AFTER_A_FAILURE):
                 suspect.bar = math.inf  # it may be a compensation, so only a shared value makes a look-alike
             since = self._recorded.dismissed.get(key, 0)
-            for later in self._recorded.inside[key.rpartition("/")[0]].values() if since else ():
+            for later in self._recorded.inside[parent_of(key)].values() if since else ():
                 if later.first.seq > since and later.ended and later.is_effect:
                     suspect.rule_out(_Call.of(later))
         return self._suspects[key]
@@ -268,7 +262,7 @@ class Matcher:
         return step.key in self._recorded.steps
 
     def _could_be(self, key: str, step: CodeStep) -> bool:
-        is_sibling = key.rpartition("/")[0] == step.key.rpartition("/")[0]
+        is_sibling = parent_of(key) == parent_of(step.key)
         is_of_its_kind = self._recorded.steps[key].first.kind.startswith(step.kind)
         return is_sibling and is_of_its_kind and not self._has_begun(step)
 
@@ -276,13 +270,6 @@ class Matcher:
         reason = f"A person says that {self._recorded.steps[key].name} stands for {step.name}."
         self._execution.log.append("alias", step.key, {"step": key, "reason": reason})
         step.key = key
-
-
-def _reach(scope: Scope | None) -> Iterator[Scope]:
-    """The scopes whose effects a new one could be taken for. Those around a running effect have been cleared."""
-    while scope:
-        yield scope
-        scope = None if scope.is_effect else scope.parent
 
 
 def _ratio(one: str, other: str) -> float:
@@ -293,3 +280,53 @@ def _ratio(one: str, other: str) -> float:
 
 def _text(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False)[:_COMPARED_CHARACTERS]
+
+
+def skipped_results(scope: Scope) -> dict[str, Any]:
+    """For the event that begins a step or asks about it: the recorded results that the code has passed over."""
+    return {"skips": digest} if (digest := _digest(_skipped(scope, None))) else {}
+
+
+def change_since(asked: Event, scope: Scope) -> str:
+    """How the code has come to `scope` by another way than when it `asked`. Empty if by the same.
+
+    A new step is harmless if it returns nothing, or if it comes ahead of all those that led to the question.
+    """
+    if scope.execution.is_looking_ahead:
+        return ""
+    skipped = list(_skipped(scope, asked.seq))
+    has_skipped = _digest(skipped) != asked.data.get("skips", "")
+    if any(above.newest > asked.seq for above in scope.ancestors()):
+        path = reversed([scope, *scope.ancestors()])
+        passed = [record for each in path if each.parent for record in each.parent.passed[: each.arrival]]
+        oldest = next((place for place, record in enumerate(passed) if _end(record) < asked.seq), 0)
+        for record in passed[0 if has_skipped else oldest :]:
+            if _end(record) > asked.seq and _has_result(record):
+                return f"{record.name} has been done anew"
+    if not has_skipped:
+        return ""
+    return f"the code has stopped using {skipped[0].name}" if skipped else "the code before it has changed"
+
+
+def _skipped(scope: Scope, before: int | None) -> Iterator[StepRecord]:
+    steps = scope.execution.recorded.steps
+    for above in scope.ancestors():
+        for key, seq in above.order.items():
+            if before is not None and seq > before:
+                break
+            if _has_result(steps[key]):
+                yield steps[key]
+
+
+def _digest(records: Iterable[StepRecord]) -> str:
+    keys = "\n".join(record.first.step for record in records)
+    return keys and blake2b(keys.encode(), digest_size=8).hexdigest()
+
+
+def _end(record: StepRecord) -> int:
+    return (record.ended or record.first).seq
+
+
+def _has_result(record: StepRecord) -> bool:
+    ended = record.ended
+    return ended is None or ended.kind != "step.finished" or ended.data.get("result") is not None
