@@ -6,6 +6,7 @@ from kajitori.core.lazy import exports
 
 if TYPE_CHECKING:
     from kajitori.sandbox.jails import SandboxUnavailable
+    from kajitori.sandbox.parser_process import ParserProcess
     from kajitori.sandbox.process import ProcessResult, ProcessTimeout, run_process
     from kajitori.sandbox.scope import WriteScope
     from kajitori.sandbox.shell import CommandResult, Limits, Sandbox
@@ -13,6 +14,7 @@ if TYPE_CHECKING:
 __all__ = [
     "CommandResult",
     "Limits",
+    "ParserProcess",
     "ProcessResult",
     "ProcessTimeout",
     "Sandbox",

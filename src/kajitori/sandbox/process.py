@@ -109,7 +109,7 @@ async def _run(
     return ProcessResult(transport.get_returncode() or 0, child.output[1].text(), child.output[2].text())
 
 
-class _Output:
+class Output:
     """The start and the end of a stream, where a command says what it does and how it went."""
 
     def __init__(self) -> None:
@@ -139,7 +139,7 @@ class _Child(asyncio.SubprocessProtocol):
     def __init__(self, feed: bytes | None, supervised: Callable[[int], None] | None = None) -> None:
         self.supervised = supervised
         self.feed = feed
-        self.output = {1: _Output(), 2: _Output()}
+        self.output = {1: Output(), 2: Output()}
         self.exited = asyncio.Event()
         self.closed = asyncio.Event()
 

@@ -1,7 +1,4 @@
-"""A response's body to text, in a process of its own.
-
-A few hundred kilobytes of nested tags keep an HTML parser busy for minutes, and a thread cannot be stopped.
-"""
+"""This module turns a response's body into text or chunks, in a process of its own."""
 
 from __future__ import annotations
 
@@ -9,65 +6,55 @@ import codecs
 import contextlib
 import dataclasses
 import json
-import sys
+from collections.abc import Callable
 from email.message import Message
 from typing import TYPE_CHECKING
 
 from kajitori.core.errors import ToolError
 from kajitori.core.messages import image_type
 from kajitori.core.text import mend, shorten
-from kajitori.sandbox.process import ProcessTimeout, run_process
+from kajitori.sandbox.parser_process import ParserProcess
+from kajitori.sandbox.process import Output
 
 if TYPE_CHECKING:
     from kajitori.search.documents import Document
 
 SECONDS = 30.0
-MAX_CHUNK_BYTES = 1_500_000  # under what is kept of a process's output
+MAX_CHUNK_BYTES = 1_500_000
 MAX_MEMORY_BYTES = 2_000_000_000
 
 _HTML = ("text/html", "application/xhtml+xml")
 _BOMS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-_UNREADABLE = 3
 
 
 async def text_of(url: str, content_type: str, body: bytes) -> str:
     """A body as the `fetch` tool shows it. Raises `ToolError` for what is not text, HTML or a PDF."""
-    return await _in_process("text", url, content_type, body)
+    output = Output()
+    output.add(await _in_process(_text_bytes, url, content_type, body))
+    return output.text()
 
 
 async def chunk_lines_of(url: str, content_type: str, body: bytes) -> str:
     """The main text without its links, as a line of JSON for each chunk. Raises like `text_of`."""
-    return await _in_process("chunks", url, content_type, body)
+    return (await _in_process(_chunk_lines, url, content_type, body)).decode()
 
 
-async def _in_process(form: str, url: str, content_type: str, body: bytes) -> str:
-    request = json.dumps([form, url, content_type]).encode() + b"\n" + body
-    try:
-        # -P: no module is taken from the working folder, where the model may have written one.
-        done = await run_process([sys.executable, "-P", "-m", __name__], input=request, timeout=SECONDS)
-    except ProcessTimeout:
-        raise ToolError(f"{url} is too complex to read within {SECONDS:g} s. Try another source.") from None
-    if done.exit_code == _UNREADABLE:
-        raise ToolError(done.stdout)
-    if done.exit_code:
-        raise ToolError(f"{url} is too complex or too broken to read. Try another source.")
-    return done.stdout
+async def _in_process(convert: Callable[..., bytes], url: str, content_type: str, body: bytes) -> bytes:
+    with contextlib.closing(
+        ParserProcess(convert, refusal=ToolError, memory_bytes=MAX_MEMORY_BYTES)
+    ) as parser:
+        try:
+            return await parser.parse(body, url, content_type, timeout=SECONDS)
+        except TimeoutError:
+            raise ToolError(
+                f"{url} is too complex to read within {SECONDS:g} s. Try another source."
+            ) from None
+        except ChildProcessError:
+            raise ToolError(f"{url} is too complex or too broken to read. Try another source.") from None
 
 
-def _main() -> int:
-    if sys.platform == "linux":
-        import resource
-
-        with contextlib.suppress(ValueError):  # the limit is lower already
-            resource.setrlimit(resource.RLIMIT_DATA, (MAX_MEMORY_BYTES, MAX_MEMORY_BYTES))
-    form, url, content_type = json.loads(sys.stdin.buffer.readline())
-    convert = _text if form == "text" else _chunk_lines
-    try:
-        text, code = convert(url, content_type, sys.stdin.buffer.read()), 0
-    except ToolError as error:
-        text, code = str(error), _UNREADABLE
-    sys.stdout.buffer.write(mend(text).encode())
-    return code
+def _text_bytes(body: bytes, url: str, content_type: str) -> bytes:
+    return mend(_text(url, content_type, body)).encode()
 
 
 def _text(url: str, content_type: str, body: bytes) -> str:
@@ -88,7 +75,7 @@ def _text(url: str, content_type: str, body: bytes) -> str:
     return text.replace("\r\n", "\n")
 
 
-def _chunk_lines(url: str, content_type: str, body: bytes) -> str:
+def _chunk_lines(body: bytes, url: str, content_type: str) -> bytes:
     from kajitori.search.chunks import chunks
 
     lines, room = [], MAX_CHUNK_BYTES
@@ -98,7 +85,7 @@ def _chunk_lines(url: str, content_type: str, body: bytes) -> str:
         if (room := room - len(line.encode())) < 0:
             break
         lines.append(line)
-    return "".join(lines)
+    return "".join(lines).encode()
 
 
 def _document(url: str, content_type: str, body: bytes) -> Document:
@@ -118,14 +105,14 @@ def _typed_text(url: str, content_type: str, body: bytes) -> tuple[str, str]:
     """The media type, and the decoded body."""
     header = Message()
     header["Content-Type"] = content_type[:500]
-    text = _decoded(body, header.get_content_charset())
+    text = decode_body(body, header.get_content_charset())
     if text.count("\x00", 0, 8_192) > 2 or text.count("\ufffd", 0, 8_192) > max(8, len(text[:8_192]) // 4):
         raise ToolError(f"{url} is not readable text, a PDF, or a PNG, JPEG, GIF or WebP image.")
     looks_like_html = text[:200].lstrip().lower().startswith(("<!doctype h", "<html"))
     return "text/html" if looks_like_html and not content_type else header.get_content_type(), text
 
 
-def _decoded(body: bytes, charset: str | None) -> str:
+def decode_body(body: bytes, charset: str | None) -> str:
     """In a browser's order: a byte-order mark, the header, the page's own declaration, a guess."""
     import webencodings
 
@@ -140,7 +127,3 @@ def _decoded(body: bytes, charset: str | None) -> str:
             # Incremental, because a cut body may end inside a character.
             return codecs.getincrementaldecoder(guess)().decode(body)
     return body.decode("utf-8", "replace")
-
-
-if __name__ == "__main__":
-    sys.exit(_main())

@@ -1,7 +1,4 @@
-"""Shares many logs among a few processes.
-
-They are plain subprocesses: `multiprocessing` would run the caller's script again, or fork its threads.
-"""
+"""This module shares many logs among a few processes."""
 
 from __future__ import annotations
 
@@ -9,17 +6,14 @@ import contextlib
 import gc
 import os
 import queue
-import signal
-import subprocess
-import sys
 from collections.abc import Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import IO
 
 import msgspec
 
 from kajitori.apps.logs import claude
 from kajitori.apps.logs.records import Reading
+from kajitori.sandbox import ParserProcess
 
 _WORTH_SHARING = 50_000_000  # bytes
 _BATCH = 8_000_000
@@ -32,12 +26,14 @@ def read_all(logs: dict[str, int]) -> Generator[Reading, None, None]:
     if count < 2 or sum(logs.values()) < _WORTH_SHARING:
         yield from map(claude.read, logs)
         return
-    idle: queue.SimpleQueue[_Worker] = queue.SimpleQueue()
+    idle: queue.SimpleQueue[ParserProcess] = queue.SimpleQueue()
 
     def ask(batch: list[str]) -> bytes:
         worker = idle.get()
         try:
-            return worker.ask(batch)
+            return worker.parse_sync(b"", *batch)
+        except ChildProcessError:
+            return b""
         finally:
             idle.put(worker)
 
@@ -45,7 +41,7 @@ def read_all(logs: dict[str, int]) -> Generator[Reading, None, None]:
     with contextlib.ExitStack() as stack:
         threads = stack.enter_context(ThreadPoolExecutor(count))
         for _ in range(count):
-            idle.put(stack.enter_context(contextlib.closing(_Worker())))
+            idle.put(stack.enter_context(contextlib.closing(ParserProcess(_read_batch))))
         for batch, answer in zip(batches, threads.map(ask, batches), strict=True):
             # What a worker could not do is done here, where a failure can be seen.
             yield from (
@@ -67,50 +63,6 @@ def _batches(logs: dict[str, int]) -> Iterator[list[str]]:
     yield batch
 
 
-class _Worker:
-    """Each message is its length in eight bytes, and then MessagePack."""
-
-    def __init__(self) -> None:
-        self._process: subprocess.Popen[bytes] | None = None
-        # -P keeps the working folder, which may be anybody's project, off the import path.
-        command = [sys.executable, "-P", "-c", f"import {__name__} as workers; workers.serve()"]
-        with contextlib.suppress(OSError):
-            self._process = subprocess.Popen(
-                command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL
-            )
-
-    def ask(self, batch: list[str]) -> bytes:
-        """Empty if the process has gone."""
-        if not (self._process and self._process.stdin and self._process.stdout):
-            return b""
-        try:
-            _send(self._process.stdin, [os.fsencode(path) for path in batch])
-            return _receive(self._process.stdout)
-        except (OSError, ValueError):
-            return b""
-
-    def close(self) -> None:
-        if self._process:
-            with contextlib.suppress(OSError), self._process:
-                self._process.kill()
-
-
-def serve() -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent ends us
+def _read_batch(_: bytes, *paths: str) -> bytes:
     gc.disable()  # reading makes no cycles
-    while request := _receive(sys.stdin.buffer):
-        _send(sys.stdout.buffer, [claude.read(os.fsdecode(path)) for path in msgspec.msgpack.decode(request)])
-
-
-def _send(pipe: IO[bytes], value: object) -> None:
-    body = msgspec.msgpack.encode(value)
-    pipe.write(len(body).to_bytes(8) + body)
-    pipe.flush()
-
-
-def _receive(pipe: IO[bytes]) -> bytes:
-    length = int.from_bytes(pipe.read(8))
-    body = (
-        pipe.read(length) if length < 1 << 31 else b""
-    )  # or it is no length, but something that was printed
-    return body if len(body) == length else b""
+    return msgspec.msgpack.encode([claude.read(path) for path in paths])

@@ -138,7 +138,7 @@ class Intake:
         await self._store(item, content, read, "internal")
 
     async def _page(self, item: _Item) -> None:
-        from kajitori.memory.knowledge.pages import page_chunks  # it also runs as a program
+        from kajitori.memory.knowledge.pages import page_chunks
 
         scrub = Credentials(item.path).scrub
         try:
