@@ -16,8 +16,8 @@ from scripts.reference.signatures import definition, signature
 PAGES = {
     "agents": "agent runtime core.errors core.usage core.messages",
     "audit": "apps.audit",
-    "building-apps": "text core.text core.language core.saving core.zones core.prompts core.paths core.own_files"
-    " core.variables core.url_credentials web.sealing",
+    "building-apps": "text core.text core.saving core.config_values core.prompts core.paths core.own_files"
+    " core.url_credentials web.sealing sandbox.parser_process",
     "capabilities": "core.capability agent.extending",
     "cli": "cli",
     "context": "context",
