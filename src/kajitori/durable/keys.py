@@ -157,9 +157,9 @@ def is_namesakes(key: str) -> bool:
     return key.endswith(_NAMESAKES)
 
 
-def typed_key(pause_id: str) -> str:
+def typed_key(pause_id: str | None) -> str:
     """Builds the key of the value that holds an answer as it was typed, before a guard changed it."""
-    return pause_id + _TYPED
+    return f"{pause_id}{_TYPED}"
 
 
 def is_typed(key: str) -> bool:

@@ -156,7 +156,7 @@ class Guards(Guarding):
         guards = [guard for guard in self.guards if isinstance(guard, DataGuard)]
 
         async def value(text: str, before: str) -> str:
-            text = redaction.with_stand_ins(text)
+            text = redaction.with_placeholders(text)
             for guard in guards:
                 text = await scan(partial(guard.marked, before=before), text)
             return text
