@@ -53,6 +53,7 @@ if TYPE_CHECKING:
     from kajitori.core.usage import Budget, Usage
     from kajitori.durable.questions import ask_person
     from kajitori.durable.steps import now, random, sleep, step, step_deadline, step_key, uuid
+    from kajitori.journal.journal import Journal
     from kajitori.mcp.capability import Mcp
     from kajitori.memory.history import History
     from kajitori.memory.knowledge import Knowledge
@@ -92,6 +93,7 @@ __all__ = [
     "History",
     "Image",
     "Injection",
+    "Journal",
     "JournalError",
     "KajitoriError",
     "Knowledge",

@@ -34,8 +34,8 @@ _NAMES = "|".join(
 SHARED_FOLDERS = ("", *_IN_FOLDERS, "services/postgresql", "services/temporal")
 """The folders, from the home folder, in which our files may stand beside a user's."""
 
-open_homes: set[Path] = set()
-"""The folders whose journal this process has open. `KAJITORI_HOME` may have come to name another since."""
+held_homes: dict[int, Path] = {}
+"""The folders of the journals that this process has chosen or has open, by the id of what holds each."""
 
 
 class OwnFiles:
@@ -45,9 +45,9 @@ class OwnFiles:
     """
 
     def __init__(self) -> None:
-        self.home = Path(os.path.realpath(paths.home()))
-        self._homes = {self.home, *open_homes.copy()}
-        starts = "|".join(sorted(re.escape(home.as_posix().rstrip("/")) for home in self._homes))
+        named = {Path(os.path.realpath(home)) for home in {paths.home(), paths.default_home()}}
+        self.homes = sorted({*named, *held_homes.copy().values()})
+        starts = "|".join(sorted(re.escape(home.as_posix().rstrip("/")) for home in self.homes))
         self._paths = re.compile(f"({starts})/({_NAMES})(/|$)", re.IGNORECASE)
 
     def names(self, real: str | Path) -> bool:
@@ -83,9 +83,10 @@ class OwnFiles:
     @cached_property
     def _inodes(self) -> dict[tuple[int, int], str]:
         """Of the files that are locked or hold a key."""
-        files = [f"{home}/{name}" for home in self._homes for name in JOURNAL_FILES]
-        with contextlib.suppress(OSError):
-            files += filter(self.names, [f"{self.home}/slack/{n}" for n in os.listdir(f"{self.home}/slack")])
+        files = [f"{home}/{name}" for home in self.homes for name in JOURNAL_FILES]
+        for home in self.homes:
+            with contextlib.suppress(OSError):
+                files += filter(self.names, [f"{home}/slack/{name}" for name in os.listdir(f"{home}/slack")])
         found = {}
         for path in files:
             with contextlib.suppress(OSError):

@@ -29,6 +29,7 @@ from pydantic import BaseModel, Secret, SecretBytes, SecretStr
 from pydantic.fields import FieldInfo
 from pydantic_core import PydanticUndefined
 
+from kajitori.core.paths import journal_location
 from kajitori.core.roundtrip import MissingSubclass, Unfit, attributes, same
 from kajitori.core.text import mend, shorten
 
@@ -320,7 +321,7 @@ def _texts(data: Any) -> Iterator[str]:
 
 
 def _digest(secret: Any) -> bytes:
-    return blake2b(ascii(secret).encode(), digest_size=16).digest()
+    return blake2b(ascii((journal_location(), secret)).encode(), digest_size=16).digest()
 
 
 def _called(place: str) -> str:

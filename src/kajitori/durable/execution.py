@@ -107,7 +107,7 @@ class Execution:
         self.recorded = recorded or StepIndex(log.events)
         if recorded is None:
             log.fold(self.recorded.apply, but=["gate.decided"])
-        log.on_mail = self._read_mail
+        log.on_command = self._read_mail
         self.waits = Scheduler(lambda pauses: self.halt(_paused(pauses)))
         self.root = Scope(self, None, "")
         self.ending: Ending | None = None

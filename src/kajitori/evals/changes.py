@@ -41,7 +41,9 @@ def _files_under(root: Path) -> Iterator[Path]:
     own = OwnFiles()
     for folder, inner, names in os.walk(root.resolve()):
         inner[:] = [
-            name for name in inner if name not in (".git", "__pycache__") and Path(folder, name) != own.home
+            name
+            for name in inner
+            if name not in (".git", "__pycache__") and Path(folder, name) not in own.homes
         ]
         yield from (Path(folder, name) for name in names if not own.names(Path(folder, name)))
         yield Path(folder)

@@ -69,7 +69,7 @@ def _left_out(folder: str, names: list[str]) -> list[str]:
     return [
         path.name
         for path in paths
-        if path in (own.home, own.home / "evals" / "work")
+        if any(path in (home, home / "evals" / "work") for home in own.homes)
         or (path.name == ".git" and not _is_folder(path))
         or own.leads_to(path)
     ]

@@ -4,18 +4,24 @@ from __future__ import annotations
 
 import contextlib
 import os
+import secrets
 import sqlite3
 import tarfile
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Literal
 
 from kajitori.core.errors import JournalError, UsageError
-from kajitori.journal.copies import Cause, mark_unfinished
+from kajitori.core.events import FINAL
+from kajitori.core.text import dump
+from kajitori.journal import ledgers
+from kajitori.journal.database import Connection
+from kajitori.journal.sqlite import JOURNAL, SqliteConnection, read_only
 
-JOURNAL = "journal.db"
 JOURNAL_KEY = "journal.key"
 VAULT_KEY = "vault.key"
+Cause = Literal["restored", "copied"]
 
 
 def archive(home: Path, path: Path) -> None:
@@ -23,7 +29,7 @@ def archive(home: Path, path: Path) -> None:
     if not (home / JOURNAL).is_file():
         raise UsageError(f"There is no journal in {home} to back up. Check KAJITORI_HOME and KAJITORI_DB.")
     with new_file(path) as draft, tarfile.open(draft, "w") as tar:
-        for database in (home / JOURNAL, *ledgers(home)):
+        for database in (home / JOURNAL, *ledgers.files_in(home)):
             snapshot = draft.with_name("snapshot.db")
             try:
                 with contextlib.closing(read_only(database)) as connection:
@@ -40,21 +46,28 @@ def archive(home: Path, path: Path) -> None:
 
 
 def mark_copy(path: Path, cause: Cause) -> None:
-    with contextlib.closing(sqlite3.connect(path, timeout=60)) as connection, connection:
+    with (
+        contextlib.closing(sqlite3.connect(path, timeout=60, factory=SqliteConnection)) as connection,
+        connection,
+    ):
         connection.execute("PRAGMA secure_delete = 1")
         mark_unfinished(connection, cause)
 
 
-def ledgers(home: Path) -> list[Path]:
-    """The Slack channel keeps one database for each app."""
-    return sorted(home.glob("slack/*.db"))
+def mark_unfinished(connection: Connection, cause: Cause) -> None:
+    """Marks the unfinished runs, since another store has a copy of them and they may go on there.
 
-
-def read_only(path: Path) -> sqlite3.Connection:
-    # Even to read, SQLite makes files beside the database, which a read-only folder has no room for.
-    is_frozen = not os.access(path.parent, os.W_OK) and not Path(f"{path}-wal").exists()
-    address = f"{path.as_uri()}?{'immutable=1' if is_frozen else 'mode=ro'}"
-    return sqlite3.connect(address, uri=True, timeout=60, isolation_level=None)
+    A mark is a command in the run's inbox, so the run's events and their chain stay as they are.
+    """
+    mark, where = f"copy-{secrets.token_hex(8)}", "parent IS NULL AND NOT erased AND status NOT IN (?, ?)"
+    connection.execute(
+        f"INSERT INTO inbox (run, id, kind, payload) SELECT n, ?, 'copy', ? FROM runs WHERE {where}",
+        (mark, dump({"cause": cause}), *FINAL),
+    )
+    connection.execute(
+        f"UPDATE runs SET mail = (SELECT max(inbox.n) FROM inbox WHERE run = runs.n) WHERE {where}",
+        FINAL,
+    )
 
 
 @contextlib.contextmanager

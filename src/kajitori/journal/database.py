@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
 from typing import Any, Literal, Protocol, TypeVar
 
 T = TypeVar("T")
@@ -40,6 +41,12 @@ Watcher = Callable[[Connection | None], None]
 
 class Database(Protocol):
     is_postgres: bool
+    has_fleet: bool
+    """Whether it has the outbox and the schedules, so that workers can execute its runs."""
+    folder: Path | None
+    """Where its files are, unless a server keeps them."""
+    slice_seconds: float
+    """How long one slice of long work may last."""
     address: str
     """For messages. It holds no password."""
     key: bytes
@@ -47,7 +54,7 @@ class Database(Protocol):
     lease_seconds: float
     """How long a dead process may keep what it has taken."""
     watchers: dict[str, Watcher]
-    """By run. Each is called on another thread every `TICK`, with a connection if mail may have come."""
+    """By run. Each is called on another thread every `TICK`, with a connection if a command may have come."""
 
     def submit(
         self,
@@ -76,6 +83,18 @@ class Database(Protocol):
         """Call it from work. False if the name was taken by another while this process stood still."""
 
     async def is_taken(self, name: str) -> bool: ...
+
+    async def is_at_work(self, run_id: str) -> bool:
+        """Checks whether a process has taken the run, or it is due in the fleet."""
+
+    async def outwait_dead_owner(self, run_id: str) -> None:
+        """Waits until the run's lease runs out, or is renewed, which shows that its owner lives."""
+
+    async def shrink(self) -> None:
+        """Gives the space of what was just erased back to the system, if that is cheap."""
+
+    async def vacuum(self) -> None:
+        """Has the space of many pruned runs used again."""
 
     async def give_way(self, began: float) -> None:
         """After a slice of long work that began at this `time.monotonic()`, let others have their turn."""

@@ -6,76 +6,85 @@ import asyncio
 import contextlib
 import os
 import time
+import weakref
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
-from contextvars import ContextVar
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar, cast
 
 from pydantic_core import from_json
 
-from kajitori.core import paths
+from kajitori.core import own_files, paths
 from kajitori.core.errors import JournalError, RunBusy, RunNotFound, UsageError
 from kajitori.core.events import FINAL, Event, EventKind
+from kajitori.core.paths import active_journal
 from kajitori.core.secrets import mask_data
 from kajitori.core.text import dump, mend
 from kajitori.journal import chain, outbox, rows, tombstones
-from kajitori.journal.database import Connection, Database
+from kajitori.journal.database import Connection, Database, Mode
+from kajitori.journal.location import database_of, is_url, resolve
 from kajitori.journal.log import Command, RunWriter
 from kajitori.journal.pacing import in_slices
 from kajitori.journal.rows import LAST_SEQ, RunRow
-from kajitori.journal.sqlite import database_in
+from kajitori.journal.sqlite import JOURNAL
 
+T = TypeVar("T")
 _CLAIM_TRIES = 5
 _LOCKS_AT_ONCE = 100
 _Entry = tuple[EventKind, str, dict[str, Any]]
 _Claim = tuple[list[Event], int, int, bytes]
 
 
-active_journal: ContextVar[Journal | None] = ContextVar("kajitori_journal", default=None)
-
-
 def current_journal() -> Journal:
-    """Return the journal of the runtime that the caller works in, or else the one that the environment names."""
-    return active_journal.get() or Journal()
+    """Returns the journal of the runtime that the caller works in, or else the one that the environment names."""
+    return cast("Journal | None", active_journal.get()) or Journal()
 
 
-def _database_at(location: str | os.PathLike[str] | None) -> Database:
-    if location is None:
-        location = os.environ.get("KAJITORI_DB", "").strip() or paths.home()
-        is_url = isinstance(location, str)
-    else:
-        is_url = isinstance(location, str) and "://" in location
-    if not is_url:
-        return database_in(Path(location).expanduser())
-    try:
-        from kajitori.journal.postgres.database import database_at
-    except ImportError as error:
-        raise UsageError(
-            f"KAJITORI_DB needs the postgres extra ({error}): pip install 'kajitori[postgres]'."
-        ) from None
-    return database_at(str(location))
+def has_journal() -> bool:
+    """Checks that the journal in use exists, for a reader that must not make one: its folder may be read-only."""
+    return is_url(location := paths.journal_location()) or os.path.exists(Path(location, JOURNAL))
 
 
 class Journal:
-    """A journal stores runs, and all that is derived from them. Making one is cheap: connections are shared.
+    """A journal stores runs, and all that is derived from them. Two with the same location are equal.
+
+    Making one is cheap, and there is nothing to close: a process shares its connections, and drops idle ones.
 
     Args:
-        location: A folder for SQLite, or a PostgreSQL URL. By default `KAJITORI_DB`, and then `KAJITORI_HOME`.
+        location: A folder for SQLite, the `journal.db` in one, or a PostgreSQL URL. A missing folder is made.
+            By default it is `KAJITORI_DB`, and then `KAJITORI_HOME`.
     """
 
     def __init__(self, location: str | os.PathLike[str] | None = None) -> None:
-        self.database = _database_at(location)
-        self._submit = self.database.submit
+        self.location, self.folder = resolve(location)
+        self._database, self._pid = database_of(self.location), os.getpid()
+        if location is not None and not is_url(self.location):  # no tool may read it, even while it is idle
+            own_files.held_homes[id(self)] = self.folder
+            weakref.finalize(self, own_files.held_homes.pop, id(self), None)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Journal) and other.location == self.location
+
+    def __hash__(self) -> int:
+        return hash(self.location)
+
+    def __repr__(self) -> str:
+        return f"Journal({self.database.address!r})"
 
     @contextlib.contextmanager
     def as_current(self) -> Iterator[None]:
-        """Make this the journal that `current_journal` returns, also in the tasks that start meanwhile."""
+        """Makes this the journal in use within a `with` block, and in the runs and tasks that start there."""
         token = active_journal.set(self)
         try:
             yield
         finally:
             active_journal.reset(token)
+
+    @property
+    def database(self) -> Database:
+        if self._pid != os.getpid():  # a forked child has neither its parent's threads nor its locks
+            self._database, self._pid = database_of(self.location), os.getpid()
+        return self._database
 
     async def create(
         self, run_id: str, data: dict[str, Any], more: Sequence[_Entry] = ()
@@ -121,26 +130,15 @@ class Journal:
 
     async def is_owned(self, run_id: str) -> bool:
         """A process is at work on it, or it is due in the fleet."""
-        if not self.database.is_postgres:
-            return await self.database.is_taken(run_id)
-        return await self._submit(lambda connection: outbox.is_at_work(connection, run_id), about=run_id)
+        return await self.database.is_at_work(run_id)
 
     async def outwait_dead_owner(self, run_id: str) -> None:
         """Until the run's lease runs out, or is renewed, which shows that its owner lives. A lock needs no wait."""
-        if not self.database.is_postgres or run_id in self.database.watchers:
-            return
-
-        def lease(connection: Connection) -> Any:
-            query = "SELECT holder, until FROM leases WHERE name = ? AND until >= clock_timestamp()"
-            return connection.execute(query, (run_id,)).fetchone()
-
-        if first := await self._submit(lease, about=run_id):
-            while await self._submit(lease, about=run_id) == first:
-                await asyncio.sleep(0.1)
+        await self.database.outwait_dead_owner(run_id)
 
     async def in_fleet(self, run_id: str) -> bool:
         """Workers go on with it when it is answered or interrupted, so nobody else need."""
-        if not self.database.is_postgres:
+        if not self.database.has_fleet:
             return False
         return await self._submit(lambda connection: outbox.queue_of(connection, run_id)) is not None
 
@@ -231,9 +229,7 @@ class Journal:
     async def descendants(self, run_id: str, *, forks: bool = False) -> list[RunRow]:
         """The sub-agents' runs at every depth, and on request the forks of any of them."""
         links = "parent = ? OR base = ?" if forks else "parent = ?"
-        return await self._submit(
-            lambda connection: rows.reach(connection, [rows.require(connection, run_id)], links)[1:]
-        )
+        return (await self.reach([await self.row(run_id)], links))[1:]
 
     async def post(self, run_id: str, command: Command) -> bool:
         """False if a command of that id came first. Refuses what the run could no longer act on."""
@@ -256,7 +252,7 @@ class Journal:
             connection.execute(
                 "UPDATE runs SET mail = (SELECT max(n) FROM inbox WHERE run = ?1) WHERE n = ?1", (row.n,)
             )
-            if connection.is_postgres and command.kind != "message":
+            if self.database.has_fleet and command.kind != "message":
                 outbox.wake(connection, run_id, to_cancel=command.kind == "cancel")
             return True
 
@@ -291,7 +287,7 @@ class Journal:
     async def reach(
         self, start: Sequence[RunRow], links: str, *, through_tombstones: bool = False
     ) -> list[RunRow]:
-        """`rows.reach`, for any number of runs without holding up the others."""
+        """Returns `start`, the runs that lead to it through the condition `links`, and so on, nearest first."""
         found, order = {row.id: row for row in start}, [*dict.fromkeys(row.id for row in start)]
         where = links if through_tombstones else f"({links}) AND NOT erased"
 
@@ -322,19 +318,12 @@ class Journal:
         def raise_fence(row: RunRow, connection: Connection) -> None:
             connection.execute("UPDATE runs SET fence = fence + 1 WHERE n = ?", (row.n,))
 
-        for row in doomed if self.database.is_postgres else ():
+        for row in doomed if self.database.lease_seconds else ():
             await self._submit(partial(raise_fence, row), "write", about=row.id)
 
     async def shrink(self) -> None:
-        """Give SQLite's free pages back to the system, by moving the last pages of the file into them."""
-
-        def step(connection: Connection, before: int) -> int | None:
-            connection.execute("PRAGMA incremental_vacuum(8)").fetchall()
-            (free,) = connection.execute("PRAGMA freelist_count").fetchone()
-            return free if free not in (0, before) else None
-
-        if not self.database.is_postgres:
-            await in_slices(self.database, step, 0, "write")
+        """Gives the space of what was erased back to the system."""
+        await self.database.shrink()
 
     async def scrub(self) -> None:
         """Rid the files of what was erased."""
@@ -343,6 +332,11 @@ class Journal:
                 "It is erased from the tables, but another process keeps reading the journal, so its text is "
                 "still in the files. Do this again when that process has finished."
             )
+
+    def _submit(
+        self, work: Callable[[Connection], T], mode: Mode = "read", about: str = ""
+    ) -> asyncio.Future[T]:
+        return self.database.submit(work, mode, about=about)
 
     def _insert(
         self, run_id: str, data: dict[str, Any], more: Sequence[_Entry], connection: Connection

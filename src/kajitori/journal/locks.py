@@ -86,7 +86,7 @@ class Locks:
             os.lseek(self._file, 0, os.SEEK_SET)
             os.write(self._file, note)
 
-    def _disown(self) -> None:
+    def disown(self) -> None:
         """A forked child shares the descriptor, and would keep the locks alive after its parent's death."""
         inherited, self._file = self._file, -1
         with contextlib.suppress(OSError):
@@ -111,7 +111,7 @@ def _offset(name: str) -> int:
 
 def _in_child() -> None:
     for locks in _opened:
-        locks._disown()
+        locks.disown()
 
 
 if sys.platform == "linux":

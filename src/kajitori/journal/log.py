@@ -45,7 +45,7 @@ class Log:
         self._folds: list[tuple[Callable[[Event], object], Collection[EventKind]]] = []
         # The outside, which is told of an event once it can be relied on.
         self.listeners: list[Callable[[Event], object]] = []
-        self.on_mail: Callable[[], object] | None = None
+        self.on_command: Callable[[], object] | None = None
         self.published = len(events)
 
     def fold(self, apply: Callable[[Event], object], but: Collection[EventKind] = ()) -> None:
@@ -134,7 +134,7 @@ class RunWriter(Log):
         self._is_due = False  # the loop has been asked to write what nothing waits for
         self._arrived: deque[Command] = deque()  # found by either thread, and not yet in the inbox
         self._yield_at = 0.0
-        self._n, self._fence, self._head, self._mail = n, fence, head, 0  # used by one job at a time
+        self._n, self._fence, self._head, self._last_command = n, fence, head, 0  # used by one job at a time
         self._latest: object = None  # the events last written
         database.watchers[run_id] = self._on_tick
 
@@ -207,7 +207,7 @@ class RunWriter(Log):
             raise LeaseLost(f"Another process has taken over run {self.run_id}, so this one has let it go.")
         if events and not self._is_written(events, connection):
             self._head = rows.insert_events(connection, self._database.key, self._n, self._head, events)
-        if found[1] > self._mail:
+        if found[1] > self._last_command:
             self._collect(connection)
 
     def _is_written(self, events: list[tuple[Event, bytes]], connection: Connection) -> bool:
@@ -219,8 +219,9 @@ class RunWriter(Log):
         return seq >= events[-1][0].seq
 
     def _collect(self, connection: Connection) -> None:
-        for self._mail, command_id, kind, payload in connection.execute(  # noqa: B020
-            "SELECT n, id, kind, payload FROM inbox WHERE run = ? AND n > ? ORDER BY n", (self._n, self._mail)
+        for self._last_command, command_id, kind, payload in connection.execute(  # noqa: B020
+            "SELECT n, id, kind, payload FROM inbox WHERE run = ? AND n > ? ORDER BY n",
+            (self._n, self._last_command),
         ):
             if payload is not None:
                 self._arrived.append(Command(command_id, kind, from_json(payload)))
@@ -230,11 +231,11 @@ class RunWriter(Log):
         while self._arrived:
             command = self._arrived.popleft()
             self.inbox[command.id] = command
-        if self.on_mail and not self._released:
-            self.on_mail()
+        if self.on_command and not self._released:
+            self.on_command()
 
     def _on_tick(self, connection: Connection | None) -> None:
-        """On a thread of the database's, with a connection if mail may have come."""
+        """On a thread of the database's, with a connection if a command may have come."""
         if connection and not self._broken:
             with contextlib.suppress(sqlite3.Error, JournalError):  # the next commit meets it, and reports it
                 self._collect(connection)

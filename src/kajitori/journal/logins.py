@@ -10,10 +10,9 @@ from pathlib import Path
 from kajitori.core import paths, users
 from kajitori.core.errors import JournalError
 from kajitori.core.users import DEFAULT_USER
+from kajitori.journal import cipher
 from kajitori.journal.database import Connection, Database
-from kajitori.journal.journal import current_journal
-
-_NONCE_SIZE = 12
+from kajitori.journal.journal import current_journal, has_journal
 
 
 class Logins:
@@ -41,42 +40,27 @@ class Logins:
                 "DELETE FROM mcp_logins WHERE user = ? AND (key = ? OR expires <= ?)", (self._user, key, now)
             )
             if value is not None:
-                row = self._user, key, self._sealed(database, key, value), seconds and now + seconds
+                sealed = cipher.encrypt(self._secret(database, make=True), value.encode(), key.encode())
+                row = self._user, key, sealed, seconds and now + seconds
                 connection.execute("INSERT INTO mcp_logins VALUES (?, ?, ?, ?)", row)
             return True
 
         return await database.submit(write, "fsync", about=_about(self._user))
 
     def _read(self, database: Database, connection: Connection, key: str) -> str | None:
-        from cryptography.exceptions import InvalidTag
-        from cryptography.hazmat.primitives.ciphers.aead import AESGCM
-
         query = (
             "SELECT sealed FROM mcp_logins WHERE user = ? AND key = ? AND (expires IS NULL OR expires > ?)"
         )
         row = connection.execute(query, (self._user, key, time.time())).fetchone()
         if not (row and (secret := self._secret(database, make=False))):
             return None
-        try:
-            return AESGCM(secret).decrypt(row[0][:_NONCE_SIZE], row[0][_NONCE_SIZE:], key.encode()).decode()
-        except (InvalidTag, ValueError):
-            return None
-
-    def _sealed(self, database: Database, key: str, value: str) -> bytes:
-        from cryptography.hazmat.primitives.ciphers.aead import AESGCM
-
-        nonce = os.urandom(_NONCE_SIZE)
-        return nonce + AESGCM(self._secret(database, make=True)).encrypt(nonce, value.encode(), key.encode())
+        value = cipher.decrypt(secret, row[0], key.encode())
+        return None if value is None else value.decode()
 
     def _secret(self, database: Database, *, make: bool) -> bytes:
         if not (key := database.vault_key(make=make)):
             return b""
         return blake2b(self._user.encode(), digest_size=32, key=key, person=b"kajitori.logins").digest()
-
-
-def has_journal() -> bool:
-    """For a reader that must not make one, since the home folder may be read-only."""
-    return bool(os.environ.get("KAJITORI_DB", "").strip()) or os.path.exists(paths.home() / "journal.db")
 
 
 def file_of(user: str) -> Path | None:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from pydantic_core import from_json
 
+from kajitori.core import paths
 from kajitori.core.errors import UsageError
 from kajitori.core.events import overridden
 from kajitori.core.text import dump
@@ -41,7 +42,10 @@ class Route(NamedTuple):
 
 def fleet_queue() -> str | None:
     """The task queue that this process submits runs to. None if it executes them itself."""
-    if not (os.environ.get("TEMPORAL_ADDRESS", "").strip() and os.environ.get("KAJITORI_DB", "").strip()):
+    # The workers have the journal that the environment names, and would find no run of another.
+    if not (
+        os.environ.get("TEMPORAL_ADDRESS", "").strip() and paths.journal_location() == paths.default_url()
+    ):
         return None
     queue = os.environ.get("TEMPORAL_TASK_QUEUE", "").strip() or DEFAULT_QUEUE
     if len(queue) > _MAX_QUEUE or not queue.isprintable():
@@ -84,7 +88,7 @@ def wake(connection: Connection, run_id: str, *, to_cancel: bool = False) -> Non
     """Have a worker look at the run that this one is part of, if that is in the fleet.
 
     A run that has failed or stopped keeps a decision until it is resumed. If it has been, a worker may
-    have read its mail already.
+    have read its inbox already.
     """
     query = f"""
         UPDATE outbox SET {_ASK}, check_at = now() FROM runs

@@ -10,8 +10,6 @@ from typing import TypeVar
 from kajitori.journal.database import Connection, Database, Mode
 
 T = TypeVar("T")
-_SLICE_SECONDS = 0.003
-_SERVER_SLICE_SECONDS = 0.05  # PostgreSQL's transactions do not hold each other up
 
 
 async def in_slices(
@@ -24,10 +22,9 @@ async def in_slices(
     """`step` does a little, and returns the place to go on from, or None at the end. It may be done twice."""
     if about is None:  # long writes take turns with each other, and with nothing else
         about = "" if mode == "read" else "(long work)"
-    seconds = _SERVER_SLICE_SECONDS if database.is_postgres else _SLICE_SECONDS
 
     def work(place: T, connection: Connection) -> T | None:
-        deadline = time.monotonic() + seconds
+        deadline = time.monotonic() + database.slice_seconds
         while (further := step(connection, place)) is not None and time.monotonic() < deadline:
             place = further
         return further

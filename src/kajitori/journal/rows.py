@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sqlite3
 from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass, fields
 from typing import Any
@@ -59,10 +60,14 @@ def require(connection: Connection, run_id: str, *, deleted: bool = False) -> Ru
     return row
 
 
-def users_within(holder: str, is_postgres: bool) -> tuple[str, tuple[str, str, str]]:
+def users_within(
+    connection: Connection | sqlite3.Connection, holder: str
+) -> tuple[str, tuple[str, str, str]]:
     """`within` for any table, since on PostgreSQL not every column `user` is ordered by its bytes."""
     condition, values = within(holder)
-    return condition.replace("user", 'user COLLATE "C"') if is_postgres else condition, values
+    if not isinstance(connection, sqlite3.Connection):
+        condition = condition.replace("user", 'user COLLATE "C"')
+    return condition, values
 
 
 def pin(connection: Connection, where: str, *values: Any) -> None:
@@ -215,18 +220,6 @@ def earlier_turns(connection: Connection, run_id: str, seq: int) -> list[Event]:
             turns.append(all_events(connection, row, upto=seq))
         run_id, seq = row.previous or run_id, row.previous_seq or 0
     return [event for turn in reversed(turns) for event in turn]
-
-
-def reach(connection: Connection, start: Iterable[RunRow], links: str) -> list[RunRow]:
-    """The runs that lead to `start` through the condition `links`, and those that lead to them in turn."""
-    found = {row.id: row for row in start}
-    waiting = list(found)
-    while waiting:
-        for row in select(connection, f"({links}) AND NOT erased", *[waiting.pop()] * links.count("?")):
-            if row.id not in found:
-                found[row.id] = row
-                waiting.append(row.id)
-    return list(found.values())
 
 
 def first_tampered(connection: Connection, key: bytes, row: RunRow) -> int | None:

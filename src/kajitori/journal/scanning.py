@@ -4,30 +4,34 @@ from __future__ import annotations
 
 import contextlib
 import os
-import sqlite3
 from collections.abc import Iterator
 from pathlib import Path
 
 from kajitori.core import own_files, paths
 from kajitori.core.errors import JournalError, UsageError
 from kajitori.core.events import Event
-from kajitori.journal import rows, schema, spending, transfer
+from kajitori.journal import rows, schema, spending, sqlite, transfer
 from kajitori.journal.database import Connection
-from kajitori.journal.journal import current_journal
-from kajitori.journal.sqlite import SqliteConnection
+from kajitori.journal.journal import Journal, has_journal
+from kajitori.journal.location import is_url, resolve
 
 _RUNS, _EVENTS = 200, 2_000  # read at a time
 
 
 def scan(given: str | os.PathLike[str] | None, deleted: bool = False) -> Iterator[list[Event]]:
-    if given is None and (url := os.environ.get("KAJITORI_DB", "").strip()):
-        yield from filter(None, _postgres(url, deleted))
-        return
-    path = paths.home() / "journal.db" if given is None else Path(given).expanduser().absolute()
+    """Reads the journal that is in use now, whichever is when the caller comes to iterate."""
+    if given is not None:
+        return _file(Path(given).expanduser().absolute(), deleted)
+    journal = paths.active_journal.get()
+    location = journal.location if journal else resolve(None)[0]
+    if is_url(location):
+        return filter(None, _postgres(location, deleted))
+    return _file(Path(location), deleted) if has_journal() else iter(())
+
+
+def _file(path: Path, deleted: bool) -> Iterator[list[Event]]:
     if path.is_dir():
-        path /= "journal.db"
-    if given is None and not path.exists():
-        return
+        path /= sqlite.JOURNAL
     # SQLite keeps the locks of a database that it opens twice, but knows nothing of our other files.
     if path.resolve().name != "journal.db" and own_files.OwnFiles().leads_to(path):
         raise UsageError(f"{path} {own_files.CAUSE}. Name the folder of the journal, or an export.")
@@ -56,33 +60,22 @@ def _journal(path: Path, deleted: bool) -> Iterator[list[Event]]:
 
 @contextlib.contextmanager
 def _opened(path: Path) -> Iterator[Connection]:
-    # Even to read, SQLite makes files beside the database, which a read-only copy has no room for.
-    is_frozen = not os.access(path.parent, os.W_OK) and not Path(f"{path}-wal").exists()
-    address = f"{path.as_uri()}?{'immutable=1' if is_frozen else 'mode=ro'}"
-    try:
-        with contextlib.closing(
-            sqlite3.connect(address, uri=True, timeout=60, factory=SqliteConnection)
-        ) as connection:
-            if connection.execute("PRAGMA application_id").fetchone()[0] != schema.APPLICATION_ID:
-                raise UsageError(f"{path} is not a kajitori journal.")
-            if (version := connection.execute("PRAGMA user_version").fetchone()[0]) > len(schema.MIGRATIONS):
-                raise JournalError(f"{path} was written by a newer kajitori. Upgrade to read it.")
-            if version < schema.ERASURE_FORMAT:  # empty stand-ins, since the file is only read
-                connection.executescript(schema.ERASURE_TABLES.replace("CREATE TABLE", "CREATE TEMP TABLE"))
-            yield connection
-    except sqlite3.Error as error:
-        raise UsageError(f"Cannot read the journal {path}: {error}.") from None
+    with sqlite.opened(path) as connection:
+        if connection.execute("PRAGMA user_version").fetchone()[0] < schema.ERASURE_FORMAT:
+            # Empty stand-ins, since the file is only read.
+            connection.executescript(schema.ERASURE_TABLES.replace("CREATE TABLE", "CREATE TEMP TABLE"))
+        yield connection
 
 
-def _postgres(url: str, deleted: bool) -> Iterator[list[Event]]:
-    address = current_journal().database.address  # which names the extra if that is missing
+def _postgres(location: str, deleted: bool) -> Iterator[list[Event]]:
+    address = Journal(location).database.address  # which names the extra if that is missing
     import psycopg
 
     from kajitori.journal.postgres.connection import describe
     from kajitori.journal.postgres.database import database_at
 
     try:
-        with contextlib.closing(database_at(url).connect()) as connection:
+        with contextlib.closing(database_at(location).connect()) as connection:
             for row in rows.select(connection, "(? OR NOT erased) ORDER BY n", deleted):
                 yield _events(connection, row)
     except psycopg.Error as error:

@@ -277,12 +277,12 @@ ERASURE_FORMAT = 7
 """The first that has `ERASURE_TABLES`, and whose file can give space back without being rewritten."""
 
 
-def migrate(connection: sqlite3.Connection) -> None:
+def migrate(connection: sqlite3.Connection, advice: str) -> None:
     """The caller holds the lock that keeps other processes from migrating at the same time."""
     (version,) = connection.execute("PRAGMA user_version").fetchone()
     (application,) = connection.execute("PRAGMA application_id").fetchone()
     if application != APPLICATION_ID and connection.execute("SELECT 1 FROM sqlite_master").fetchone():
-        raise JournalError("it is another program's database. Set KAJITORI_HOME to another folder")
+        raise JournalError(f"it is another program's database. {advice}")
     if version > len(MIGRATIONS):
         raise JournalError(
             f"it has format {version}, and this kajitori reads up to {len(MIGRATIONS)}. Upgrade kajitori"

@@ -3,22 +3,17 @@
 from __future__ import annotations
 
 import base64
-import os
 import secrets
 from hashlib import blake2b
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from pydantic_core import from_json
 
 from kajitori.core.errors import KajitoriError
 from kajitori.core.text import dump
+from kajitori.journal import cipher
 from kajitori.journal.journal import current_journal
 from kajitori.journal.vault import Entry, Vault
-
-if TYPE_CHECKING:
-    from cryptography.hazmat.primitives.ciphers.aead import AESGCM
-
-_NONCE_SIZE = 12
 
 
 class Unreadable(KajitoriError):
@@ -31,30 +26,22 @@ class Unreadable(KajitoriError):
 async def seal(value: Any, user: str | None = None) -> str:
     """With a `user`, half of the key is in their vault, so that it is forgotten with their other values."""
     name = "" if user is None else (await Vault().keep(user, [Entry("salt", "", secrets.token_hex(32))]))[0]
-    nonce = os.urandom(_NONCE_SIZE)
-    sealed = nonce + (await _cipher(name, user)).encrypt(nonce, dump(value), None)
+    sealed = cipher.encrypt(await _key(name, user), dump(value))
     return f"{name.strip('<>')}:{base64.b64encode(sealed).decode()}"
 
 
 async def unseal(token: str, user: str | None = None) -> Any:
     """Raises `Unreadable`."""
-    from cryptography.exceptions import InvalidTag
-
     name, _, encoded = token.partition(":")
-    cipher = await _cipher(f"<{name}>", user)
+    key = await _key(f"<{name}>", user)
     try:
-        sealed = base64.b64decode(encoded)
-        return from_json(cipher.decrypt(sealed[:_NONCE_SIZE], sealed[_NONCE_SIZE:], None))
-    except (InvalidTag, ValueError):
+        return from_json(cipher.decrypt(key, base64.b64decode(encoded)) or b"")
+    except ValueError:
         raise Unreadable from None
 
 
-async def _cipher(name: str, user: str | None) -> AESGCM:
-    from cryptography.hazmat.primitives.ciphers.aead import AESGCM
-
+async def _key(name: str, user: str | None) -> bytes:
     salt = "" if user is None else (await Vault().values(user, [name])).get(name, "")
-    return AESGCM(
-        blake2b(
-            await current_journal().key() + salt.encode(), digest_size=32, person=b"kajitori.typed"
-        ).digest()
-    )
+    return blake2b(
+        await current_journal().key() + salt.encode(), digest_size=32, person=b"kajitori.typed"
+    ).digest()

@@ -15,15 +15,17 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
-from kajitori.core import own_files
-from kajitori.core.errors import JournalError
+from kajitori.core import own_files, paths
+from kajitori.core.errors import JournalError, UsageError
 from kajitori.core.threads import settle_all
 from kajitori.journal import chain, schema
 from kajitori.journal.checkpoints import Checkpoints
 from kajitori.journal.database import TICK, Connection, Mode, OnError, Watcher
 from kajitori.journal.locks import Locks
+from kajitori.journal.pacing import in_slices
 
 T = TypeVar("T")
+JOURNAL = "journal.db"
 _IDLE_SECONDS = 5.0
 _BUSY_SECONDS = 60.0
 _QUICK_SECONDS = 0.003
@@ -58,11 +60,13 @@ class _Locked(Exception):
 class SqliteDatabase:
     """All writes take turns, whatever they are about, and the system frees a dead process's locks at once."""
 
-    is_postgres = False
+    is_postgres = has_fleet = False
     lease_seconds = 0.0
+    slice_seconds = 0.003
 
     def __init__(self, folder: Path) -> None:
-        self.path = folder / "journal.db"
+        self.folder: Path | None = folder
+        self.path = folder / JOURNAL
         self.address = str(self.path)
         self.key = b""
         try:
@@ -70,7 +74,7 @@ class SqliteDatabase:
             self.locks = Locks(folder / "journal.lock")
         except OSError as error:
             raise JournalError(
-                f"Cannot keep a journal in {folder}: {error.strerror}. Set KAJITORI_HOME to another folder."
+                f"Cannot keep a journal in {folder}: {error.strerror}. {self._advice()}."
             ) from error
         self.watchers: dict[str, Watcher] = {}
         self.mutex = threading.Lock()  # held while the connection is in use
@@ -137,6 +141,25 @@ class SqliteDatabase:
     async def is_taken(self, name: str) -> bool:
         return self.locks.is_taken(name)
 
+    async def is_at_work(self, run_id: str) -> bool:
+        return self.locks.is_taken(run_id)
+
+    async def outwait_dead_owner(self, run_id: str) -> None:
+        """Returns at once, since a dead owner has no lock."""
+
+    async def shrink(self) -> None:
+        """Moves the last pages of the file into the free ones."""
+
+        def step(connection: Connection, before: int) -> int | None:
+            connection.execute("PRAGMA incremental_vacuum(8)").fetchall()
+            (free,) = connection.execute("PRAGMA freelist_count").fetchone()
+            return free if free not in (0, before) else None
+
+        await in_slices(self, step, 0, "write")
+
+    async def vacuum(self) -> None:
+        """Does nothing, since `shrink` has left no free space."""
+
     async def give_way(self, began: float) -> None:
         await _rest(began)
         began = time.monotonic()
@@ -172,7 +195,7 @@ class SqliteDatabase:
             connection, self._connection = self._connection, None
             with contextlib.closing(connection), contextlib.suppress(JournalError), self._turn():
                 self._checkpoints.close(connection)
-            own_files.open_homes.discard(self.path.parent)
+            own_files.held_homes.pop(id(self), None)
 
     async def _persist(self, attempt: Callable[[SqliteConnection], T | None]) -> T:
         """Other work goes on between the tries, and none of them waits for a reader."""
@@ -325,7 +348,7 @@ class SqliteDatabase:
                 self._connection = self._open()
             except JournalError as error:
                 raise JournalError(f"Cannot open the journal {self.path}: {error}.") from None
-        own_files.open_homes.add(self.path.parent)
+        own_files.held_homes[id(self)] = self.path.parent
         return self._connection
 
     def _open(self) -> SqliteConnection:
@@ -345,7 +368,7 @@ class SqliteDatabase:
                 "PRAGMA fullfsync = 1; PRAGMA secure_delete = 1; PRAGMA wal_autocheckpoint = 0; "
                 f"PRAGMA journal_size_limit = {_KEPT_LOG_BYTES}"
             )
-            schema.migrate(connection)
+            schema.migrate(connection, self._advice())
         except BaseException:
             connection.close()
             raise
@@ -358,14 +381,43 @@ class SqliteDatabase:
             job.on_error(error)
         return job, None, error
 
+    def _advice(self) -> str:
+        is_default = os.path.realpath(paths.default_home()) == str(self.path.parent)
+        return "Set KAJITORI_HOME to another folder" if is_default else "Choose another folder"
+
     def _explained(self, error: Exception) -> Exception:
         if not isinstance(error, sqlite3.Error | OSError):
             return error
         explained = JournalError(
-            f"The journal {self.path} failed: {error}. Check the disk, or move KAJITORI_HOME."
+            f"The journal {self.path} failed: {error}. Check the disk, or keep the journal in another folder."
         )
         explained.__cause__ = error
         return explained
+
+
+def read_only(path: Path) -> SqliteConnection:
+    # Even to read, SQLite makes files beside the database, which a read-only folder has no room for.
+    is_frozen = not os.access(path.parent, os.W_OK) and not Path(f"{path}-wal").exists()
+    address = f"{path.as_uri()}?{'immutable=1' if is_frozen else 'mode=ro'}"
+    return sqlite3.connect(address, uri=True, timeout=60, isolation_level=None, factory=SqliteConnection)
+
+
+@contextlib.contextmanager
+def opened(path: Path, *, may_be_new: bool = False) -> Iterator[SqliteConnection]:
+    """Opens a journal for reading only, and refuses any other file. A new one has no tables yet."""
+    try:
+        with contextlib.closing(read_only(path)) as connection:
+            is_new = may_be_new and not connection.execute("SELECT 1 FROM sqlite_master").fetchall()
+            if (
+                not is_new
+                and connection.execute("PRAGMA application_id").fetchone()[0] != schema.APPLICATION_ID
+            ):
+                raise UsageError(f"{path} is not a kajitori journal.")
+            if connection.execute("PRAGMA user_version").fetchone()[0] > len(schema.MIGRATIONS):
+                raise JournalError(f"{path} was written by a newer kajitori. Upgrade to read it.")
+            yield connection
+    except sqlite3.Error as error:
+        raise UsageError(f"Cannot read the journal {path}: {error}.") from None
 
 
 async def _rest(began: float) -> None:
@@ -378,7 +430,7 @@ _registry = threading.Lock()
 
 
 def database_in(folder: Path) -> SqliteDatabase:
-    folder = folder.resolve()
+    """Returns this process's one database in a folder, whose path has no links in it."""
     with _registry:
         known = _databases.get(folder)
         if known is None or not (known.watchers or known.path.with_suffix(".lock").exists()):

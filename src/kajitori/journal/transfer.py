@@ -76,7 +76,7 @@ async def import_runs(journal: Journal, content: bytes, check: Callable[[list[Ev
             elif run.events and _as_imported(connection, existing)[: len(run.events)] != run.events:
                 raise UsageError(
                     f"This journal already has a different run {run.id}. Nothing was imported. "
-                    "Delete that run, or import with another KAJITORI_HOME."
+                    "Delete that run, or import into another journal."
                 )
 
     await journal.database.submit(insert, "fsync")

@@ -2,24 +2,21 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from functools import cached_property
 from hashlib import blake2b
 from typing import Any, NamedTuple
 
 from kajitori.core.text import dump, mend
 from kajitori.core.users import holder_of
-from kajitori.journal import mentions
+from kajitori.journal import cipher, mentions
 from kajitori.journal.database import Connection, Database
 from kajitori.journal.journal import current_journal
 from kajitori.journal.mentions import PLACEHOLDER as PLACEHOLDER
 from kajitori.journal.mentions import owner_of
 from kajitori.journal.pacing import for_each
 
-_NONCE_SIZE = 12
 _on_trial: ContextVar[dict[str, dict[str, int]] | None] = ContextVar("kajitori_vault_trial", default=None)
 
 
@@ -32,58 +29,49 @@ class Entry(NamedTuple):
 
 
 class Vault:
-    """The vault of the journal that the settings name."""
-
-    @cached_property
-    def _database(self) -> Database:
-        """Found at its first use, so that a trial leaves nothing on disk."""
-        return current_journal().database
+    """The vault holds the values behind the placeholders of the journal in use."""
 
     async def keep(self, user: str, entries: Sequence[Entry]) -> list[str]:
         """The placeholder of each entry: the one that it has, or the next of its kind."""
         if (numbers := _on_trial.get()) is not None:
             return [_numbered(numbers, entry) for entry in entries]
+        database = current_journal().database
 
         def look_up(connection: Connection) -> list[str | None]:
-            if not (key := self._key(user, make=False)):
+            if not (key := _key(database, user, make=False)):
                 return [None for _ in entries]
             return [_placeholder_of(connection, _fingerprint(key, entry)) for entry in entries]
 
         def insert(connection: Connection) -> list[str | None]:
-            key = self._key(
-                user, make=True
-            )  # made under the write lock, so two processes cannot each make one
+            key = _key(
+                database, user, make=True
+            )  # under the write lock, so two processes cannot each make one
             return [_kept(connection, key, user, entry) for entry in entries]
 
-        found = await self._database.submit(look_up)
-        return [
-            name for name in (found if all(found) else await self._database.submit(insert, "fsync")) if name
-        ]
+        found = await database.submit(look_up)
+        return [name for name in (found if all(found) else await database.submit(insert, "fsync")) if name]
 
     async def values(self, user: str, placeholders: Iterable[str]) -> dict[str, str]:
         """Leaves out those that this user does not have, or that were sealed under a key that is lost."""
         wanted = [match for name in placeholders if (match := PLACEHOLDER.fullmatch(name))]
+        if not wanted:
+            return {}
+        database = current_journal().database
 
         def read(connection: Connection) -> dict[str, str]:
-            from cryptography.exceptions import InvalidTag
-            from cryptography.hazmat.primitives.ciphers.aead import AESGCM
-
-            if not (key := self._key(user, make=False)):
+            if not (key := _key(database, user, make=False)):
                 return {}
-            cipher, found = AESGCM(key[:32]), {}
+            found = {}
             query = (
                 "SELECT sealed FROM vault WHERE owner = ? AND kind = ? AND number = ? AND sealed IS NOT NULL"
             )
             for match in wanted:
                 for (sealed,) in connection.execute(query, (owner_of(user), match[1], int(match[2]))):
-                    try:
-                        value = cipher.decrypt(sealed[:_NONCE_SIZE], sealed[_NONCE_SIZE:], match[0].encode())
-                    except InvalidTag:
-                        continue
-                    found[match[0]] = value.decode()
+                    if (value := cipher.decrypt(key[:32], sealed, match[0].encode())) is not None:
+                        found[match[0]] = value.decode()
             return found
 
-        return await self._database.submit(read) if wanted else {}
+        return await database.submit(read)
 
     async def values_in(self, user: str, data: Any) -> dict[str, str]:
         """Those of the placeholders that are named anywhere in a text or in plain data."""
@@ -116,13 +104,10 @@ class Vault:
             blanked.update(found)
             return bool(found)
 
-        await for_each(self._database, ("owner", "holder"), blank, "fsync", about="")  # in turn with `keep`
+        await for_each(
+            current_journal().database, ("owner", "holder"), blank, "fsync", about=""
+        )  # in turn with `keep`
         return len(blanked)
-
-    def _key(self, user: str, *, make: bool) -> bytes:
-        """The user's own: one half seals values, and the other makes their fingerprints. Empty if there is none."""
-        key = self._database.vault_key(make=make)
-        return blake2b(mend(user).encode(), key=key).digest() if key else b""
 
 
 @contextmanager
@@ -133,6 +118,12 @@ def keeping_nothing() -> Iterator[None]:
         yield
     finally:
         _on_trial.reset(token)
+
+
+def _key(database: Database, user: str, *, make: bool) -> bytes:
+    """Returns the user's own key, which is empty if there is none. One half seals values, and one fingerprints them."""
+    key = database.vault_key(make=make)
+    return blake2b(mend(user).encode(), key=key).digest() if key else b""
 
 
 def _numbered(numbers: dict[str, dict[str, int]], entry: Entry) -> str:
@@ -152,16 +143,14 @@ def _placeholder_of(connection: Connection, fingerprint: bytes) -> str | None:
 
 
 def _kept(connection: Connection, key: bytes, user: str, entry: Entry) -> str:
-    from cryptography.hazmat.primitives.ciphers.aead import AESGCM
-
     fingerprint, kind = _fingerprint(key, entry), entry.kind.upper()
     if known := _placeholder_of(connection, fingerprint):
         return known
     owner, holder = owner_of(user), None if holder_of(user) == user else owner_of(holder_of(user))
     query = "SELECT max(number) FROM vault WHERE owner = ? AND kind = ?"
     number = (connection.execute(query, (owner, kind)).fetchone()[0] or 0) + 1
-    placeholder, nonce = f"<{kind}_{number}>", os.urandom(_NONCE_SIZE)
-    sealed = nonce + AESGCM(key[:32]).encrypt(nonce, mend(entry.value).encode(), placeholder.encode())
+    placeholder = f"<{kind}_{number}>"
+    sealed = cipher.encrypt(key[:32], mend(entry.value).encode(), placeholder.encode())
     connection.execute(
         "INSERT INTO vault VALUES (?, ?, ?, ?, ?, ?)", (owner, kind, number, fingerprint, sealed, holder)
     )

@@ -10,6 +10,7 @@ from dataclasses import replace
 from hashlib import blake2b
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from kajitori.core.paths import journal_location
 from kajitori.mcp.catalog import Catalog, catalog_of
 from kajitori.mcp.config import Server
 from kajitori.mcp.errors import McpError, McpNoAnswer, McpRefused
@@ -25,6 +26,7 @@ Check = Callable[[Catalog], Awaitable[None]]
 MAX_PAGES = 1_000
 MAX_ITEMS = 100_000
 MAX_SESSIONS = 100
+_Holder = tuple[str, str] | None  # a journal, which has the logins, and a user of it
 
 
 class Connection:
@@ -32,9 +34,9 @@ class Connection:
 
     def __init__(self, server: Server) -> None:
         self.server = server
-        self._known: dict[str | None, Catalog] = {}
+        self._known: dict[_Holder, Catalog] = {}
         self._changes = 0
-        self._sessions: dict[str | None, Session] = {}  # the one that was used last is last
+        self._sessions: dict[_Holder, Session] = {}  # the one that was used last is last
         self._links: list[Session] = []  # those, and the retired ones that are still at work
         self._pid = os.getpid()
 
@@ -81,14 +83,15 @@ class Connection:
         links = [link for link in self._links if user in (None, link.user)]
         for link in links:
             self._links.remove(link)
-            self._sessions.pop(link.user, None)
-            self._known.pop(link.user, None)
             link.stop()
+        for holder in [each for each, link in self._sessions.items() if link in links]:
+            del self._sessions[holder]
+            self._known.pop(holder, None)
         if links:
             await asyncio.wait([link.task for link in links])
 
-    def _holder(self, user: str) -> str | None:
-        return None if self.server.why_no_login else user
+    def _holder(self, user: str | None) -> _Holder:
+        return None if user is None or self.server.why_no_login else (journal_location(), user)
 
     def _link(self, user: str) -> Session:
         from kajitori.mcp.session import Session  # the SDK takes a second to import
@@ -100,12 +103,14 @@ class Connection:
             if len(self._sessions) >= MAX_SESSIONS:
                 self._sessions.pop(oldest := next(iter(self._sessions))).retire()
                 self._known.pop(oldest, None)
-            link = Session(self.server, holder, functools.partial(self._changed, holder))
+            link = Session(
+                self.server, holder[1] if holder else None, functools.partial(self._changed, holder)
+            )
             self._links = [*(each for each in self._links if not each.task.done()), link]
         self._sessions[holder] = link
         return link
 
-    def _changed(self, holder: str | None) -> None:
+    def _changed(self, holder: _Holder) -> None:
         self._known.pop(holder, None)
         self._changes += 1
 
@@ -155,9 +160,9 @@ class Connection:
         viewer = blake2b(str(link.user).encode(), digest_size=2).hexdigest() if link.has_login else ""
         catalog = replace(catalog, left_out=left_out, viewer=viewer)
         if changes == self._changes:
-            self._known[link.user] = catalog
+            self._known[self._holder(link.user)] = catalog
         else:
-            self._known.pop(link.user, None)
+            self._known.pop(self._holder(link.user), None)
         return catalog
 
     async def _pages(self, link: Session, client: Client, what: str) -> list[dict[str, Any]]:

@@ -12,8 +12,7 @@ from pydantic import TypeAdapter
 
 from kajitori.core.text import mend
 from kajitori.journal.database import Connection
-from kajitori.journal.journal import current_journal
-from kajitori.journal.logins import has_journal
+from kajitori.journal.journal import current_journal, has_journal
 from kajitori.mcp.catalog import INSTRUCTIONS, MAX_TOOLS, Catalog, Definition
 from kajitori.mcp.identity import Identity
 from kajitori.mcp.pins import Change, applied

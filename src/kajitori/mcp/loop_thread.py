@@ -5,12 +5,13 @@ from __future__ import annotations
 import asyncio
 import atexit
 import concurrent.futures
-import contextvars
 import functools
 import os
 import threading
 from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar
+
+from kajitori.core.paths import journal_context
 
 T = TypeVar("T")
 _EXIT_SECONDS = 8.0
@@ -25,8 +26,8 @@ class LoopThread:
         atexit.register(self._at_exit)
 
     def submit(self, work: Coroutine[Any, Any, T]) -> concurrent.futures.Future[T]:
-        # In an empty context, so that a connection does not keep alive the run that opened it.
-        return contextvars.Context().run(asyncio.run_coroutine_threadsafe, work, self._loop)
+        # With nothing but the journal, so that a connection does not keep alive the run that opened it.
+        return journal_context().run(asyncio.run_coroutine_threadsafe, work, self._loop)
 
     async def run(self, work: Coroutine[Any, Any, T]) -> T:
         return await asyncio.wrap_future(self.submit(work))

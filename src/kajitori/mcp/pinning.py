@@ -9,7 +9,7 @@ from pathlib import Path
 
 from kajitori.core.errors import UsageError
 from kajitori.core.text import shorten
-from kajitori.journal.logins import has_journal
+from kajitori.journal.journal import has_journal
 from kajitori.mcp import first_use
 from kajitori.mcp.catalog import INSTRUCTIONS, Catalog, Definition
 from kajitori.mcp.config import Server

@@ -50,22 +50,22 @@ async def forget(user: str) -> int:
 
     check_name("user", user)
     journal, count = current_journal(), 0
-    theirs, names = rows.users_within(user, journal.database.is_postgres)
-    if journal.database.is_postgres:  # first, or they would start more runs
-        await journal.database.submit(
-            lambda db: tombstones.delete_some(db, "schedules", theirs, *names), "write"
-        )
+
+    def delete_some(db: Connection, table: str) -> bool:
+        theirs, names = rows.users_within(db, user)
+        return tombstones.delete_some(db, table, theirs, *names)
+
+    if journal.database.has_fleet:  # first, or they would start more runs
+        await journal.database.submit(partial(delete_some, table="schedules"), "write")
     users = await journal.database.submit(partial(_end_users, user))
     for each in (user, *users):
         await _cancel_all(journal, each)
     for each in (user, *users):
-        while doomed := await journal.database.submit(partial(_newest_with_descendants, each)):
+        while doomed := await _newest_with_descendants(journal, each):
             await _cancel(journal, doomed)
             count += len(await _bury(journal, doomed, tombstones.FORGETTING, forgotten=user))
         await logins.forget(each)
-    await for_each(
-        journal.database, _OF_A_USER, lambda db, table: tombstones.delete_some(db, table, theirs, *names)
-    )
+    await for_each(journal.database, _OF_A_USER, delete_some)
     await Library("none").discard_user(user)  # their messages and their documents
     await Vault().discard(user)
     await burial.finish(journal, None)  # an interrupted deletion or prune may have left runs of theirs too
@@ -147,7 +147,7 @@ async def _observers(journal: Journal, threads: set[tuple[str, str]]) -> list[Ru
 
 def _end_users(holder: str, db: Connection) -> list[str]:
     """Those that have a run or a login."""
-    theirs, names = rows.users_within(holder, db.is_postgres)
+    theirs, names = rows.users_within(db, holder)
     query = f"SELECT DISTINCT user FROM {{}} WHERE {theirs}"
     found = {name for table in ("runs", "mcp_logins") for (name,) in db.execute(query.format(table), names)}
     return sorted(found - {holder})
@@ -157,9 +157,9 @@ def _page(user: str, before: int, db: Connection) -> list[RunRow]:
     return rows.select(db, "user = ? AND n < ? ORDER BY n DESC LIMIT ?", user, before, _PAGE)
 
 
-def _newest_with_descendants(user: str, db: Connection) -> list[RunRow]:
-    found = rows.reach(db, _page(user, 1 << 62, db), "parent = ? OR base = ?")
-    return sorted(found, key=lambda row: row.n)
+async def _newest_with_descendants(journal: Journal, user: str) -> list[RunRow]:
+    newest = await journal.database.submit(partial(_page, user, 1 << 62))
+    return sorted(await journal.reach(newest, "parent = ? OR base = ?"), key=lambda row: row.n)
 
 
 async def _cancel_all(journal: Journal, user: str) -> None:

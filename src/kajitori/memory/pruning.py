@@ -52,11 +52,7 @@ async def prune_runs(journal: Journal, before: float, *, dry_run: bool = False) 
             await burial.empty(journal, tombstones.PRUNING)
     if not dry_run:
         await burial.finish(journal, None)
-        # For reuse; `VACUUM FULL` would stop every run while it shrank the files.
-        if journal.database.is_postgres:
-            await journal.database.submit(
-                lambda db: db.execute("VACUUM (ANALYZE) events, runs, inbox, outbox").rowcount
-            )
+        await journal.database.vacuum()
     return pruned
 
 

@@ -49,10 +49,10 @@ class JailSpec:
 
     def hidden(self) -> list[Path]:
         """Beyond what the layout hides."""
-        home = OwnFiles().home
-        if home.is_relative_to(self.root) or not any(map(home.is_relative_to, self.readable)):
-            return [*self.git.hidden]
-        ours = [home / name for name in JOURNAL_FILES] if self.root.is_relative_to(home) else [home]
+        ours: list[Path] = []
+        for home in OwnFiles().homes:
+            if not home.is_relative_to(self.root) and any(map(home.is_relative_to, self.readable)):
+                ours += [home / name for name in JOURNAL_FILES] if self.root.is_relative_to(home) else [home]
         return [*self.git.hidden, *filter(Path.exists, ours)]
 
 
@@ -127,8 +127,8 @@ class Seatbelt:
         # Seatbelt cannot show one file in place of another.
         configs = [path for path in spec.git.shown if path.name.startswith("config")]
         rules += [rule("deny file-read*", path) for path in (*spec.hidden(), *configs)]
-        home = OwnFiles().home
-        rules += [rule("deny file-read* file-write*", home / name) for name in JOURNAL_FILES]
+        for home in OwnFiles().homes:
+            rules += [rule("deny file-read* file-write*", home / name) for name in JOURNAL_FILES]
         rules.append(rule("allow file-read* file-write*", self.temporary(spec.record)))
         defined = [f"-DP{number}={path}" for number, path in enumerate(paths)]
         return [self.program, "-p", "\n".join(rules), *defined, "--"]

@@ -165,7 +165,7 @@ def _is_frozen(scope: WriteScope, folder: str) -> bool:
 
 
 def _hidden(root: Path, withheld: Patterns, listing: tree.Listing) -> set[str]:
-    hidden = {journal} if (journal := tree.journal_in(root)) else set()
+    hidden = tree.journals_in(root)
     own = OwnFiles()
     for path, status in listing.items():
         is_folder = stat.S_ISDIR(status.st_mode)

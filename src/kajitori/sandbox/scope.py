@@ -48,7 +48,7 @@ class WriteScope:
         self.protected = Patterns.forbidding(protected, "protected", self.root)
         self._own = OwnFiles()
         self.instruction_files: Collection[str] | None = None
-        self._home = f"{home}/".casefold() if (home := tree.journal_in(self.root)) else None
+        self._homes = tuple(f"{home}/".casefold() for home in tree.journals_in(self.root))
 
     def refusal(self, path: str | Path) -> str | None:
         """Why a path, absolute or from the root, may not be written. It is judged by where it leads."""
@@ -75,7 +75,7 @@ class WriteScope:
         """Why no list can allow this name."""
         if _GIT.search(_IGNORED_BY_HFS.sub("", relative)):
             return "belongs to git and is never written"
-        is_in_home = self._home and f"{relative}/".casefold().startswith(self._home)
+        is_in_home = f"{relative}/".casefold().startswith(self._homes)
         if is_in_home or self._own.names(os.path.join(self.root, relative)):
             return "belongs to kajitori's journal and is never written"
         if self.instruction_files is not None and self.is_instruction_file(relative, self.instruction_files):

@@ -88,7 +88,7 @@ def carry_over(record: Path, root: Path, *, late: bool) -> list[str]:
 
 
 def _shared(own: OwnFiles) -> list[Path]:
-    return [own.home / name for name in SHARED_FOLDERS]
+    return [home / name for home in own.homes for name in SHARED_FOLDERS]
 
 
 def _plants_ours(own: OwnFiles, made: Path, real: Path) -> bool:

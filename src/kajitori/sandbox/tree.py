@@ -34,10 +34,9 @@ def is_cache(path: str) -> bool:
     return bool(_CACHE.search(path))
 
 
-def journal_in(root: Path) -> str | None:
-    """The journal's folder, from the root, if it is inside and is not the root itself."""
-    home = own_files.OwnFiles().home
-    return home.relative_to(root).as_posix() if root in home.parents else None
+def journals_in(root: Path) -> set[str]:
+    """Returns the journals' folders that are inside the root, as paths from it. The root itself does not count."""
+    return {home.relative_to(root).as_posix() for home in own_files.OwnFiles().homes if root in home.parents}
 
 
 def parent_of(path: str) -> str:
@@ -58,7 +57,7 @@ def walk(
     Kajitori's own files and folders are left out or, `with_own`, named and not entered.
     """
     found: Listing = {}
-    journal, own = journal_in(root), own_files.OwnFiles()
+    journals, own = journals_in(root), own_files.OwnFiles()
     waiting = [""]
     for folder in waiting:
         prefix = f"{folder}/" if folder else ""
@@ -74,7 +73,7 @@ def walk(
                             del found[path]
                         continue
                     is_folder = stat.S_ISDIR(status.st_mode) and not getattr(status, "st_reparse_tag", 0)
-                    if is_folder and path != journal and enters(path):
+                    if is_folder and path not in journals and enters(path):
                         waiting.append(path)
         except FileNotFoundError:
             continue

@@ -161,7 +161,7 @@ class Index:
 
     def spaces_within(self, holder: str) -> list[Space]:
         """Those of a user and of their end users."""
-        theirs, names = users_within(mend(holder), not isinstance(self.db, sqlite3.Connection))
+        theirs, names = users_within(self.db, mend(holder))
         return [
             Space(*row)
             for row in self.db.execute(f"SELECT user, collection FROM search_spaces WHERE {theirs}", names)

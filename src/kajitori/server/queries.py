@@ -56,7 +56,7 @@ async def unfinished(prefix: str) -> dict[str, int]:
     """
     in_fleet = (
         "EXISTS (SELECT 1 FROM outbox WHERE run = runs.id)"
-        if current_journal().database.is_postgres
+        if current_journal().database.has_fleet
         else "false"
     )
     query = f"""
@@ -70,7 +70,7 @@ async def unfinished(prefix: str) -> dict[str, int]:
 
 async def due_in_fleet(prefix: str, user: str) -> set[str]:
     """The runs of the user and their end users whose id starts so, and which a worker has or is about to have."""
-    if not current_journal().database.is_postgres:
+    if not current_journal().database.has_fleet:
         return set()
     theirs, names = within(user)
     query = f"""

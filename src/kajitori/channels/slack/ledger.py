@@ -2,16 +2,11 @@
 
 from __future__ import annotations
 
-import sqlite3
 import time
 from dataclasses import astuple, dataclass
-from pathlib import Path
-from typing import Any, Literal
 
-from kajitori.core import paths
-from kajitori.core.errors import JournalError
 from kajitori.journal.journal import current_journal
-from kajitori.journal.postgres.slack_tables import migrate_file
+from kajitori.journal.ledgers import LedgerTables
 from kajitori.language import Language
 
 KEPT_DAYS = 90
@@ -69,12 +64,10 @@ class Ledger:
     """
 
     def __init__(self, app: str) -> None:
-        self._app, self._database = app, current_journal().database
-        self._file = None if self._database.is_postgres else _opened(paths.home() / "slack" / f"{app}.db")
+        self._tables = LedgerTables(current_journal().database, app)
 
     def close(self) -> None:
-        if self._file:
-            self._file.close()
+        self._tables.close()
 
     async def add(self, turn: Turn) -> bool:
         """False if it was there already."""
@@ -144,36 +137,11 @@ class Ledger:
 
     async def _turns(self, where: str, *values: str) -> list[Turn]:
         query = f"SELECT {_TURN} FROM slack_turns WHERE app = ?1 AND {where} ORDER BY added, run"
-        return [Turn(*row) for row in await self._execute(query, values, "read")]
+        return [Turn(*row) for row in await self._tables.execute(query, values, "read")]
 
     async def _posts(self, where: str, *values: str) -> list[Post]:
         query = f"SELECT {_POST} FROM slack_posts WHERE app = ?1 AND {where} ORDER BY begun, key"
-        return [Post(*row) for row in await self._execute(query, values, "read")]
+        return [Post(*row) for row in await self._tables.execute(query, values, "read")]
 
     async def _change(self, query: str, *values: object) -> bool:
-        return bool(await self._execute(query, values, "fsync"))
-
-    async def _execute(self, query: str, values: tuple[object, ...], mode: Literal["read", "fsync"]) -> Any:
-        """The rows that were read, or how many were changed."""
-
-        def work(connection: Any) -> Any:
-            cursor = connection.execute(query, (self._app, *values))
-            return cursor.fetchall() if mode == "read" else cursor.rowcount
-
-        if self._file:
-            return work(self._file)
-        return await self._database.submit(work, mode, about="" if mode == "read" else f"slack {self._app}")
-
-
-def _opened(path: Path) -> sqlite3.Connection:
-    try:
-        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        connection = sqlite3.connect(path, isolation_level=None, timeout=30)
-        try:
-            migrate_file(connection, path)
-        except BaseException:
-            connection.close()
-            raise
-    except (OSError, sqlite3.Error) as error:
-        raise JournalError(f"Cannot open {path}: {error}.") from None
-    return connection
+        return bool(await self._tables.execute(query, values, "fsync"))

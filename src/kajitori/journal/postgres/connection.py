@@ -77,11 +77,6 @@ class PostgresConnection:
 
 def settings_of(url: str) -> dict[str, Any]:
     """No error quotes the URL, which may hold a password."""
-    if not url.startswith(("postgresql://", "postgres://")):
-        raise UsageError(
-            "KAJITORI_DB takes a URL such as postgresql://user:password@host/database. "
-            "For SQLite, unset it: KAJITORI_HOME says where that is kept."
-        )
     try:
         settings = conninfo_to_dict(url)
     except (psycopg.Error, ValueError):

@@ -15,12 +15,13 @@ import psycopg
 
 from kajitori.core.errors import JournalError, RunBusy, UsageError
 from kajitori.core.events import FINAL
-from kajitori.journal import backup, chain, schema
+from kajitori.journal import backup, chain, ledgers, schema
 from kajitori.journal.database import Connection
 from kajitori.journal.locks import Locks
-from kajitori.journal.postgres import keys, slack_tables
+from kajitori.journal.postgres import keys
 from kajitori.journal.postgres.connection import SCHEMA, PostgresConnection, describe
 from kajitori.journal.postgres.database import PostgresDatabase
+from kajitori.journal.sqlite import JOURNAL, read_only
 
 CopyIndex = Callable[[sqlite3.Connection, Connection], None]
 
@@ -43,14 +44,14 @@ class Copied(NamedTuple):
 
 def copy_store(source: Path, url: str, copy_index: CopyIndex) -> Copied:
     """`source` is a home folder or its journal, and is only read until the copy is whole."""
-    path = source / backup.JOURNAL if source.is_dir() else source
+    path = source / JOURNAL if source.is_dir() else source
     if not path.is_file():
-        raise UsageError(f"There is no SQLite store at {source}. Name a folder that has a {backup.JOURNAL}.")
+        raise UsageError(f"There is no SQLite store at {source}. Name a folder that has a {JOURNAL}.")
     database = PostgresDatabase(url)
     try:
         with contextlib.ExitStack() as stack:
-            paths = (path, *backup.ledgers(path.parent))
-            originals = [stack.enter_context(contextlib.closing(backup.read_only(each))) for each in paths]
+            paths = (path, *ledgers.files_in(path.parent))
+            originals = [stack.enter_context(contextlib.closing(read_only(each))) for each in paths]
             versions = _versions(originals)
             files = [stack.enter_context(_in_todays_format(originals[0], path))]
             files += map(stack.enter_context, map(_up_to_date, originals[1:], paths[1:]))
@@ -93,7 +94,7 @@ def _up_to_date(ledger: sqlite3.Connection, path: Path) -> Iterator[sqlite3.Conn
     """A temporary copy of a Slack ledger, since only starting Slack would migrate the file itself."""
     with contextlib.closing(sqlite3.connect("", isolation_level=None)) as copy:
         ledger.backup(copy)
-        slack_tables.migrate_file(copy, path)
+        ledgers.migrate_file(copy, path)
         yield copy
 
 

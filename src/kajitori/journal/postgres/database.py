@@ -1,4 +1,4 @@
-"""The journal's database in PostgreSQL, and the thread that renews its leases and looks for mail."""
+"""The journal's database in PostgreSQL, and the thread that renews its leases and looks for commands."""
 
 from __future__ import annotations
 
@@ -10,19 +10,22 @@ import threading
 import time
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 from typing import Any, TypeVar
 
 import psycopg
 
+from kajitori.core import paths
 from kajitori.core.errors import JournalError, KajitoriError
 from kajitori.core.threads import settle
+from kajitori.journal import outbox
 from kajitori.journal.database import TICK, Connection, Mode, OnError, Watcher
 from kajitori.journal.postgres import keys, leases, schema
 from kajitori.journal.postgres.connection import PostgresConnection, address_of
 from kajitori.journal.postgres.pool import Job, Pool
 
 T = TypeVar("T")
-_MAIL_SECONDS = 0.2
+_INBOX_SECONDS = 0.2
 _RENEWALS = 4  # in the time that a lease lasts
 _LINGER_SECONDS = 5.0
 _EXIT_SECONDS = 2.0
@@ -32,7 +35,9 @@ _SHARED_IDLE_SECONDS = 30.0  # that a write about no one run may keep its turn a
 class PostgresDatabase:
     """Every write is on the server's disk when it returns, so `write` and `fsync` are alike."""
 
-    is_postgres = True
+    is_postgres = has_fleet = True
+    folder: Path | None = None
+    slice_seconds = 0.05  # its transactions do not hold each other up
 
     def __init__(self, url: str) -> None:
         self.address = address_of(url)
@@ -41,7 +46,9 @@ class PostgresDatabase:
         self._url, self._vault_key = url, b""
         self._leases = leases.Leases()
         self.lease_seconds = self._leases.seconds
-        self._pool = Pool(self.connect, self.address)
+        self._pool = Pool(
+            self.connect, self.address, lambda: "KAJITORI_DB" if url == paths.default_url() else "its URL"
+        )
         self._starting = threading.Lock()
         self._is_kept = False
 
@@ -111,6 +118,24 @@ class PostgresDatabase:
     async def is_taken(self, name: str) -> bool:
         return await self.submit(partial(leases.is_taken, name), about=name)
 
+    async def is_at_work(self, run_id: str) -> bool:
+        return await self.submit(lambda connection: outbox.is_at_work(connection, run_id), about=run_id)
+
+    async def outwait_dead_owner(self, run_id: str) -> None:
+        def lease(connection: Connection) -> Any:
+            query = "SELECT holder, until FROM leases WHERE name = ? AND until >= clock_timestamp()"
+            return connection.execute(query, (run_id,)).fetchone()
+
+        if run_id not in self.watchers and (first := await self.submit(lease, about=run_id)):
+            while await self.submit(lease, about=run_id) == first:
+                await asyncio.sleep(0.1)
+
+    async def shrink(self) -> None:
+        """Does nothing: `VACUUM FULL` would stop every run while it shrank the files."""
+
+    async def vacuum(self) -> None:
+        await self.submit(lambda db: db.execute("VACUUM (ANALYZE) events, runs, inbox, outbox").rowcount)
+
     async def give_way(self, began: float) -> None:
         """Nobody was held up."""
 
@@ -140,7 +165,7 @@ class PostgresDatabase:
             now = time.monotonic()
             for watcher in list(self.watchers.values()):
                 watcher(None)
-            if now - looked < _MAIL_SECONDS or not self._leases.held:
+            if now - looked < _INBOX_SECONDS or not self._leases.held:
                 continue
             needed = looked = now
             try:
@@ -148,7 +173,7 @@ class PostgresDatabase:
                 if now - renewed > self.lease_seconds / _RENEWALS:
                     self._leases.renew(connection)
                     renewed = now
-                self._look_for_mail(connection)
+                self._look_in_inboxes(connection)
             except (psycopg.Error, KajitoriError):  # each owner meets the error at its next commit
                 if connection:
                     connection.close()
@@ -161,7 +186,7 @@ class PostgresDatabase:
             self._is_kept = time.monotonic() - needed < _LINGER_SECONDS or bool(self._leases.held)
             return self._is_kept
 
-    def _look_for_mail(self, connection: Connection) -> None:
+    def _look_in_inboxes(self, connection: Connection) -> None:
         query = """
             SELECT id FROM runs WHERE id = ANY(?)
                 AND EXISTS (SELECT 1 FROM inbox WHERE run = runs.n AND payload IS NOT NULL)

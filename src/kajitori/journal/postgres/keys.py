@@ -7,17 +7,14 @@ from __future__ import annotations
 
 import os
 from hashlib import blake2b
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from kajitori.core.errors import JournalError, UsageError
+from kajitori.journal import cipher
 from kajitori.journal.chain import KEY_SIZE
 from kajitori.journal.database import Connection
 
-if TYPE_CHECKING:
-    from cryptography.hazmat.primitives.ciphers.aead import AESGCM
-
 MIN_SECRET_CHARACTERS = 32
-_NONCE_SIZE = 12
 
 
 class Keys(NamedTuple):
@@ -34,7 +31,7 @@ def load(connection: Connection) -> Keys:
     *values, sealed = stored
     if sealed:
         return Keys(*map(_unsealed, values))
-    if _cipher():
+    if _secret():
         connection.execute(
             "UPDATE keys SET journal = ?, vault = ?, sealed = ? WHERE NOT sealed", _stored(Keys(*values))
         )
@@ -47,24 +44,20 @@ def replace(connection: Connection, keys: Keys) -> None:
 
 
 def _stored(keys: Keys) -> tuple[bytes, bytes, bool]:
-    if (cipher := _cipher()) is None:
+    if (secret := _secret()) is None:
         return (*keys, False)
-    journal, vault = ((nonce := os.urandom(_NONCE_SIZE)) + cipher.encrypt(nonce, key, None) for key in keys)
-    return journal, vault, True
+    return cipher.encrypt(secret, keys.journal), cipher.encrypt(secret, keys.vault), True
 
 
 def _unsealed(value: bytes) -> bytes:
-    from cryptography.exceptions import InvalidTag
-
-    if (cipher := _cipher()) is None:
+    if (secret := _secret()) is None:
         raise JournalError("its keys are sealed. Set KAJITORI_SECRET as on the other machines")
-    try:
-        return cipher.decrypt(value[:_NONCE_SIZE], value[_NONCE_SIZE:], None)
-    except InvalidTag:
-        raise JournalError("KAJITORI_SECRET is not the one that its keys were sealed with") from None
+    if (key := cipher.decrypt(secret, value)) is None:
+        raise JournalError("KAJITORI_SECRET is not the one that its keys were sealed with")
+    return key
 
 
-def _cipher() -> AESGCM | None:
+def _secret() -> bytes | None:
     if not (secret := os.environ.get("KAJITORI_SECRET", "").strip()):
         return None
     if len(secret) < MIN_SECRET_CHARACTERS:
@@ -72,6 +65,4 @@ def _cipher() -> AESGCM | None:
             f"KAJITORI_SECRET needs {MIN_SECRET_CHARACTERS} random characters or more, "
             "as from `openssl rand -hex 32`."
         )
-    from cryptography.hazmat.primitives.ciphers.aead import AESGCM
-
-    return AESGCM(blake2b(os.fsencode(secret), digest_size=32, person=b"kajitori.secret").digest())
+    return blake2b(os.fsencode(secret), digest_size=32, person=b"kajitori.secret").digest()

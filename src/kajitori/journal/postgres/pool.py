@@ -50,8 +50,10 @@ class _Doubt(NamedTuple):
 class Pool:
     """Commits are not grouped here, as the server groups those of all its connections."""
 
-    def __init__(self, connect: Callable[[], PostgresConnection], address: str) -> None:
-        self._connect, self._address = connect, address
+    def __init__(
+        self, connect: Callable[[], PostgresConnection], address: str, source: Callable[[], str]
+    ) -> None:
+        self._connect, self._address, self._source = connect, address, source
         self._ready: queue.SimpleQueue[Job] = queue.SimpleQueue()
         self._behind: dict[
             str, deque[Job]
@@ -177,5 +179,5 @@ class Pool:
             return JournalError(f"The journal {self._address} failed: {describe(error)}.")
         return JournalError(
             f"Cannot open the journal {self._address}: {describe(error)}. "
-            "Check KAJITORI_DB, and that the server is up."
+            f"Check {self._source()}, and that the server is up."
         )

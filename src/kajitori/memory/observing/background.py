@@ -16,18 +16,21 @@ import threading
 from collections.abc import Callable, Coroutine, Hashable
 from typing import Any
 
+from kajitori.core.paths import journal_context, journal_location
+
 Work = Callable[[], Coroutine[Any, Any, None]]
 _MOST_AT_ONCE = 8
 
 _changed = threading.Condition()
-_waiting: dict[Hashable, Work] = {}
+_waiting: dict[Hashable, Callable[[], None]] = {}
 _working: set[Hashable] = set()
 
 
 def start(key: Hashable, work: Work) -> None:
     """Work of one key is done one at a time, and only the latest that waits."""
+    key, context = (journal_location(), key), journal_context()
     with _changed:
-        _waiting[key] = work
+        _waiting[key] = lambda: context.run(asyncio.run, work())
         if key not in _working and len(_working) < _MOST_AT_ONCE:
             _working.add(key)
             arguments = (_serve, key, _waiting.pop(key))
@@ -40,10 +43,10 @@ def wait() -> None:
         _changed.wait_for(lambda: not _working)
 
 
-def _serve(key: Hashable, work: Work) -> None:
+def _serve(key: Hashable, work: Callable[[], None]) -> None:
     while True:
         try:
-            asyncio.run(work())
+            work()
         except Exception:  # the messages are untouched, and the next turn tries again
             logging.getLogger("kajitori").exception("Observing a thread failed")
         with _changed:
