@@ -1,3 +1,4 @@
+import cProfile
 import random
 from concurrent.futures import ThreadPoolExecutor
 
@@ -5,6 +6,7 @@ import pytest
 
 from kajitori.core.text import estimate_tokens
 from kajitori.sandbox.paths import Unreadable
+from kajitori.search import markdown
 from kajitori.search.chunks import CHUNK_TOKENS, chunks
 from kajitori.search.extract import extract
 
@@ -253,3 +255,31 @@ def test_any_jumble_of_markup_gives_well_formed_chunks(name):
     for _ in range(300):
         for chunk in cut(name, "".join(dice.choices(marks, k=dice.randrange(80)))):
             assert len(chunk.kinds) == len(chunk.text.split("\n"))
+
+
+def test_markdown_as_japanese_is_typed_and_as_sites_extend_it():
+    source = "#　経費\n\n**「至急」**です。[Foo][pkg.Foo] [1.0] __init__ 2*3*4\n\n!!! note\n\n    ```\n    *a*\n    ```\n"
+    (chunk,) = cut("a.md", source)
+    assert (chunk.title, chunk.text) == ("経費", "「至急」です。Foo [1.0] __init__ 2*3*4\n!!! note\n*a*")
+
+
+@pytest.mark.parametrize("window", [8, 14, 50])
+def test_markdown_is_cut_alike_wherever_the_parsers_windows_end(window, monkeypatch):
+    source = (GUIDE + "\n```\n" + "# code\n" * 120 + "```\n\na | b\n-|-\n" + "1 | 2\n" * 120 + "\n") * 3
+    whole = cut("a.md", source)
+    monkeypatch.setattr(markdown, "_WINDOW_LINES", window)
+    assert cut("a.md", source) == whole
+
+
+@pytest.mark.parametrize(
+    "piece",
+    ["[", "![a](", "*a ", "<!--", "> ```\nb\n", "- ", "|a" * 40 + "\n" + "|-" * 40 + "\n" + "|\n" * 40],
+)
+def test_the_work_on_hostile_markdown_grows_with_its_length(piece):
+    def calls(times):
+        profile = cProfile.Profile()
+        profile.runcall(cut, "a.md", piece * max(times // len(piece), 1))
+        return sum(entry.callcount for entry in profile.getstats())
+
+    calls(10)
+    assert calls(8_000) < 6 * calls(2_000)

@@ -19,7 +19,9 @@ _NAME = re.compile(
     re.IGNORECASE | re.VERBOSE,
 )
 _RULES = ("agents.md", "claude.md")
-_MENTION = re.compile(r"(?<![A-Za-z0-9])@([^\s@]{1,255})")
+MENTIONED_PATH = r"(?:\\ |/@|[^\s@]){1,255}"
+# Wider than what `ProjectRules` imports, since other agents read these files too.
+_MENTION = re.compile(rf"(?<![A-Za-z0-9])@({MENTIONED_PATH})")
 _MAX_BYTES = 100_000  # of the rules that `ProjectRules` takes
 _MAX_FILES = 200
 
@@ -54,8 +56,9 @@ def _mentioned(file: Path) -> list[Path]:
     try:
         if not file.is_file() or file.stat().st_size > _MAX_BYTES:
             return []
-        words = set(_MENTION.findall(decode(own_files.read_bytes(file))))
+        found = _MENTION.findall(decode(own_files.read_bytes(file)))
     except (OSError, UnicodeError):
         return []
+    words = {word.replace("\\ ", " ").replace("\\", "/") for word in found}
     starts = [[os.path.join(file.parent, word[:end]) for end in range(len(word), 0, -1)] for word in words]
     return [Path(os.path.realpath(path)) for each in starts for path in filter(os.path.isfile, each)]

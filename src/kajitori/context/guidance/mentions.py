@@ -5,11 +5,13 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
-_FENCE = re.compile(r"[\s>]*(?:(?:[-*+]|\d+[.)])\s+)?(`{3,}(?!.*`)|~{3,})(.*)")
+from kajitori.sandbox.instruction_files import MENTIONED_PATH
+from kajitori.search.markdown import without_fences
+
 # A code span ends at a run of as many backticks, within its paragraph.
 _NOT_PROSE = re.compile(r"(?<![`\\])(`+)(?!`)(?:(?!\n\s*\n).){1,2000}?(?<!`)\1(?!`)|<!--.*?(?:-->|\Z)", re.S)
 # Not after what a mail address or a URL has there. Japanese has no space before it.
-_MENTION = re.compile(r"(?<![A-Za-z0-9_.+%/\\@-])@((?:\\ |/@|[^\s@]){1,255})")
+_MENTION = re.compile(rf"(?<![A-Za-z0-9_.+%/\\@-])@({MENTIONED_PATH})")
 # Where the sentence may take over from the path: at punctuation, a full stop, or `a.md|を参照`.
 _END = re.compile(r"[^\w./\\~@ -]|\.+(?![\w./\\-])|(?<=[A-Za-z0-9])\.?[^\x00-\x7f]")
 _PATH = re.compile(r"(~|\.{0,2})/.+|.+/|.+\.(md|markdown|txt)|.+/[^/]*\.[A-Za-z]\w*", re.I)
@@ -17,7 +19,7 @@ _PATH = re.compile(r"(~|\.{0,2})/.+|.+/|.+\.(md|markdown|txt)|.+/[^/]*\.[A-Za-z]
 
 def mentions(text: str) -> Iterator[list[str]]:
     """For each mention outside code and comments, the paths that it may mean, longest first."""
-    for match in _MENTION.finditer(_NOT_PROSE.sub(" ", "\n".join(_outside_fences(text)))):
+    for match in _MENTION.finditer(_NOT_PROSE.sub(" ", "\n".join(without_fences(text.split("\n"))))):
         word = match[1].replace("\\ ", " ")
         ends = {len(word), *(end.start() for end in _END.finditer(word))} - {0}
         yield [word[:end].replace("\\", "/") for end in sorted(ends, reverse=True)]
@@ -26,14 +28,3 @@ def mentions(text: str) -> Iterator[list[str]]:
 def looks_like_path(word: str) -> bool:
     """`@docs/setup.md` was meant as an import even if it is missing. `@alice` and `@types/node` were not."""
     return bool(_PATH.fullmatch(word))
-
-
-def _outside_fences(text: str) -> Iterator[str]:
-    opened = ""
-    for line in text.split("\n"):
-        fence = _FENCE.match(line)
-        if fence and not opened:
-            opened = fence[1]
-        elif fence and fence[1].startswith(opened) and not fence[2].strip():
-            opened = ""
-        yield "" if fence or opened else line
