@@ -11,7 +11,7 @@ from kajitori.core.errors import ModelError, UsageError
 from kajitori.models import ollama, profiles, resolve
 from kajitori.models.local import runtime
 from kajitori.models.retries import ask
-from kajitori.testing import ModelServer, faults, windows
+from kajitori.testing import ModelServer, faults
 from tests.models.kit import ANTHROPIC, CHAT, RESPONSES, Ears, complete, request, user
 
 LONG = user("word " * 9_000)
@@ -115,7 +115,9 @@ async def test_a_loaded_model_tells_its_own_window(serve):
 )
 async def test_a_model_that_is_not_loaded_goes_by_its_settings(serve, monkeypatch, trained, shown, window):
     facts = {"model_info": {"general.architecture": "qwen3", "qwen3.context_length": trained}}
-    monkeypatch.setattr(windows, "shown", lambda: faults.raw(json.dumps(facts | shown).encode()))
+    monkeypatch.setattr(
+        "kajitori.testing.server._ollama_show", lambda: faults.raw(json.dumps(facts | shown).encode())
+    )
     serve(window=4_096, truncates=True)
     assert await resolve("ollama/qwen3").served_window() == window
 
@@ -132,7 +134,7 @@ async def test_a_model_that_is_not_loaded_goes_by_its_settings(serve, monkeypatc
 )
 async def test_an_ollama_that_makes_no_sense_has_no_known_window(serve, monkeypatch, answer):
     monkeypatch.setattr(ollama, "ASK_SECONDS", 0.5)
-    monkeypatch.setattr(windows, "shown", lambda: answer)
+    monkeypatch.setattr("kajitori.testing.server._ollama_show", lambda: answer)
     serve(window=4_096, truncates=True)
     assert await resolve("ollama/qwen3").served_window() is None
 

@@ -156,7 +156,7 @@ async def program_of(
             raise UsageError(
                 f"Run {row.id} has a packet, and works in {options['dir']} alone. Leave --dir out."
             )
-        packet = Packet._recorded(state.notes.get(NOTE, record), str(folder))
+        packet = Packet.from_record(state.notes.get(NOTE, record), str(folder))
     return program_for(
         spec,
         folder,

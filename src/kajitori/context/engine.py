@@ -57,8 +57,8 @@ class ContextEngine(Capability):
 
 def own_tools(projection: Projection, profile: Profile, has_tools: bool) -> Sequence[Tool[..., Any]]:
     """They pass no gate, and their context's `deps` is the projection."""
-    # Offering the tool later breaks the cache once. Only a small model pays more for reading it unneeded.
-    return (_read_result,) if projection.has_hidden or (has_tools and not profile.small) else ()
+    # Offering the tool later breaks the cache once. Only a slow model pays more for reading it unneeded.
+    return (_read_result,) if projection.has_hidden or (has_tools and not profile.reads_slowly) else ()
 
 
 @tool(effect="read", name=READ_RESULT)

@@ -21,8 +21,7 @@ from kajitori.tools.schemas import CompactSchema, validated
 
 TOOL = "write_notes"
 TRIES = 2
-_MOST_TOKENS = 60_000
-_SMALL_MODEL_TOKENS = 2_000  # which it reads in under two minutes
+_MOST_WORDS = 500
 _LEAST_PER_LINE = 12
 _ECHO_WORDS = 5
 
@@ -46,13 +45,15 @@ async def summarise(
     ask: Ask,
 ) -> Summarised | None:
     """None if no acceptable summary of `tokens` could be had. Every try that fails goes to the listener."""
-    is_small = models[0].profile.small
+    profile = models[0].profile
     spec = ToolSpec(
         TOOL, prompt(__file__, "summary tool"), Summary.model_json_schema(schema_generator=CompactSchema)
     )
-    instructions = prompt(__file__, "summariser", tool=TOOL, words=min(tokens // 4, 80 if is_small else 500))
-    epoch = Epoch(instructions, (spec,), ModelSettings(max_output_tokens=600 if is_small else None))
-    room, complaint = min(window // 2, _SMALL_MODEL_TOKENS if is_small else _MOST_TOKENS), ""
+    # Of what a slow model may write, the words are to take a small part: it overshoots, and JSON takes its share.
+    words = min(tokens // 4, _MOST_WORDS, profile.write_tokens * 2 // 15 if profile.write_tokens else tokens)
+    instructions = prompt(__file__, "summariser", tool=TOOL, words=words)
+    epoch = Epoch(instructions, (spec,), ModelSettings(max_output_tokens=profile.write_tokens))
+    room, complaint = min(window // 2, profile.read_tokens), ""
     for _ in range(TRIES):
         text = prompt(__file__, "transcript", transcript=transcript(projection, parts, room)) + complaint
         try:

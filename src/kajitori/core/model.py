@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any, Literal, Protocol, get_args
@@ -14,6 +15,11 @@ from kajitori.core.usage import Usage
 Effort = Literal["none", "minimal", "low", "medium", "high"]
 ToolChoice = Literal["auto", "required", "none"]
 Stop = Literal["end", "length", "refusal"]
+
+SLOW: dict[str, Any] = {"read_speed": 20, "write_speed": 6}
+"""The speeds of the embedded model on two cores."""
+_WAIT_SECONDS = 100  # for the reading, and again for the writing, of a call that the user did not ask for
+_MOST_READ, _UNLIMITED_FROM = 60_000, 4_000
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,8 +50,8 @@ class ModelSettings:
         given["extra_body"] = mask_data(dict(self.extra_body), restorable=True) if self.extra_body else None
         return {name: value for name, value in given.items() if value is not None}
 
-    def _body(self) -> dict[str, Any]:
-        """`extra_body` as it is sent."""
+    def sent_extra_body(self) -> dict[str, Any]:
+        """Returns `extra_body` with its secrets filled in."""
         try:
             return opened(self.extra_body)
         except Unavailable as error:
@@ -115,7 +121,10 @@ class Reply:
 
 @dataclass(frozen=True, slots=True)
 class Profile:
-    """Sizes and prices that shape a model's context. A `small` model reads slowly and needs to be led."""
+    """A profile holds the sizes, speeds and prices that shape a model's context.
+
+    A `small` model is weak and needs to be led. Unless its speeds are given, they are those of the embedded model.
+    """
 
     result_tokens: int = 8_000
     small: bool = False
@@ -126,6 +135,40 @@ class Profile:
     cache_read: float = 0.1
     cache_write: float = 1.25
     """What a token costs to read from the cache and to write to it, as multiples of the plain price."""
+    read_speed: float | None = None
+    write_speed: float | None = None
+    """Tokens a second. None is fast enough not to matter."""
+
+    def __post_init__(self) -> None:
+        for name, slow in SLOW.items():
+            speed = getattr(self, name)
+            if speed is None and self.small:
+                object.__setattr__(self, name, slow)
+            elif speed is not None and not (isinstance(speed, int | float) and 0 < speed < math.inf):
+                raise UsageError(f"{name} is a number of tokens a second, above zero; got {speed!r}.")
+
+    @property
+    def read_tokens(self) -> int:
+        """Returns the most that the harness gives it to read in a call of its own, such as for a summary."""
+        return int(min(max(1_000, (self.read_speed or math.inf) * _WAIT_SECONDS), _MOST_READ))
+
+    @property
+    def write_tokens(self) -> int | None:
+        """Returns the most that it may write in such a call, or None if it is fast enough to need no limit."""
+        tokens = (self.write_speed or math.inf) * _WAIT_SECONDS
+        return int(max(400, tokens)) if tokens < _UNLIMITED_FROM else None
+
+    @property
+    def reads_slowly(self) -> bool:
+        return self.read_tokens < _MOST_READ
+
+    def to_data(self) -> dict[str, Any]:
+        """Returns what `Profile(**data)` reads back. A speed that `small` implies is left out."""
+        data = {each.name: getattr(self, each.name) for each in fields(self)}
+        for name, slow in SLOW.items():
+            if data[name] == (slow if self.small else None):
+                del data[name]
+        return data
 
 
 class Listener:

@@ -16,7 +16,7 @@ from kajitori.models.local import LocalModel
 
 
 def of_judge(result: Result) -> str | None:
-    if (result.judge or "").partition("/")[0] != "local":
+    if (result.judge or "").partition("?")[0].partition("/")[0] != "local":
         return None
     return (
         f"The judge is {result.judge}, and a small local model's verdicts are often wrong. "

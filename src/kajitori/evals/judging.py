@@ -29,7 +29,6 @@ from kajitori.models import resolve
 from kajitori.models.local import LocalModel
 from kajitori.runtime.run import Run, load
 
-_SOURCE_TOKENS, _SMALL_SOURCE_TOKENS = 30_000, 1_000
 _PIECE, _OVERLAP = 800, 100
 _TAG = re.compile(r"<(?=\s{0,9}/?\s{0,9}(?:task|answer|reference|sources|text)\b)", re.IGNORECASE)
 _URL = re.compile(r"https?://[!#-&*-;=?-Z_a-z~]+")
@@ -113,7 +112,7 @@ class Judge:
         profile, parts = self._model.profile, dict(material)
         room = (profile.window or 100_000) * 3 // 4
         if "sources" in parts:
-            tokens = _SMALL_SOURCE_TOKENS if profile.small else min(_SOURCE_TOKENS, room // 2)
+            tokens = min(profile.read_tokens, room) // 2
             parts["sources"] = _nearest(parts["sources"], parts["answer"], tokens)
         fenced = "\n".join(f"<{tag}>\n{_TAG.sub('&lt;', text)}\n</{tag}>" for tag, text in parts.items())
         if estimate_tokens(fenced) > room:
@@ -122,14 +121,14 @@ class Judge:
 
     def _agent(self, choices: Sequence[str], material: _Material) -> Agent[BaseModel]:
         allowed: Any = Literal[tuple(choices)]
-        is_small = self._model.profile.small
-        reason = Field(max_length=240) if is_small else Field()
+        limit = self._model.profile.write_tokens
+        reason = Field(max_length=limit * 2 // 5) if limit else Field()
         agent = Agent(
             "judge",
             model=self._model,
             instructions=prompt(__file__, "judge"),
             output=create_model("Verdict", reason=(str, reason), choice=(allowed, ...)),
-            settings=ModelSettings(max_output_tokens=300) if is_small else None,
+            settings=ModelSettings(max_output_tokens=limit // 2) if limit else None,
             budget=Budget(steps=4),
             use=[material],
         )

@@ -14,7 +14,7 @@ from kajitori.core.model import Listener, Profile, Reply, Request, Stop
 from kajitori.core.threads import in_thread
 from kajitori.core.usage import Usage
 from kajitori.models import endpoints, failures, prices, profiles, tokens
-from kajitori.models.providers import Provider
+from kajitori.models.providers import FREE_CACHE, SMALL_BELOW, UNTUNED, Provider, Tuning
 from kajitori.models.wire import quirks
 from kajitori.models.wire.anthropic import AnthropicDecoder
 from kajitori.models.wire.body import Body, build
@@ -47,10 +47,12 @@ class _Server:
 
 
 class HostedModel:
-    def __init__(self, name: str, provider: Provider, model: str) -> None:
+    def __init__(self, name: str, provider: Provider, model: str, tuning: Tuning = UNTUNED) -> None:
         self.name = name
         self._provider = provider
         self._model = model
+        self._tuning = tuning
+        self._parameters = profiles.parameters_in_tag(model) if provider.id == "ollama" else None
         self._known: _Server | None = None
 
     def __repr__(self) -> str:
@@ -58,15 +60,30 @@ class HostedModel:
 
     @cached_property
     def profile(self) -> Profile:
+        return self._current_profile()
+
+    def _current_profile(self) -> Profile:
         provider = self._provider
-        profile = profiles.of(quirks.assume(provider.wire or "chat", self.name, self._model, provider.id))
-        if provider.id != "ollama":
-            return profile
-        with suppress(ModelError):  # a wrong address is for `complete` to report
-            if self._is_free(self._server().endpoint):
-                profile = Profile(cache_minimum=0, cache_read=0.0, cache_write=1.0)
-        # Ollama serves a small window unless told otherwise, and cuts a longer prompt in silence.
-        return replace(profile, result_tokens=1_500)
+        terms = profiles.of(
+            quirks.assume(provider.wire or "chat", self.name, self._model, provider.id)
+        ).to_data()
+        if provider.id == "ollama":
+            with suppress(ModelError):  # a wrong address is for `complete` to report
+                terms |= FREE_CACHE if self._is_free(self._server().endpoint) else {}
+            # Ollama serves a small window unless told otherwise, and cuts a longer prompt in silence.
+            terms |= {"result_tokens": 1_500, "small": 0 < (self._parameters or 0) < SMALL_BELOW}
+        return self._tuning.profile(**terms)
+
+    async def learn_size(self) -> None:
+        """Asks Ollama for the size of a model whose tag does not state it, so that `profile` follows that."""
+        if self._provider.id != "ollama" or self._parameters is not None or "small" in self._tuning.changes:
+            return
+        from kajitori.models import ollama
+
+        with suppress(ModelError):
+            self._parameters = await ollama.parameters(self._server().endpoint, self._model)
+            if self._parameters:
+                self.profile = self._current_profile()
 
     async def served_window(self) -> int | None:
         """The tokens that a request may fill, or None if that is not known. Only Ollama is asked for it."""

@@ -1,4 +1,4 @@
-"""Asks Ollama for the window that it serves. That is seldom the model's own, and it cuts to it in silence."""
+"""This module asks Ollama for a model's size, and for the window that it serves and cuts a prompt to in silence."""
 
 from __future__ import annotations
 
@@ -16,6 +16,8 @@ from kajitori.network import http
 ASK_SECONDS = 2.0
 # The default rises with the server's video memory, which no API shows. Only the lowest is safe to assume.
 DEFAULT_WINDOW = 4_096
+# The model call that follows will say what is wrong with the server.
+_NO_ANSWER = (aiohttp.ClientError, OSError, UsageError, ValueError, TypeError, AttributeError)
 
 
 async def window(endpoint: Endpoint, model: str) -> int | None:
@@ -23,8 +25,17 @@ async def window(endpoint: Endpoint, model: str) -> int | None:
         return _loaded(await _ask(endpoint, "ps"), model) or _on_loading(
             await _ask(endpoint, "show", {"model": model}), is_cloud=endpoint.host == "ollama.com"
         )
-    except (aiohttp.ClientError, OSError, UsageError, ValueError, TypeError, AttributeError):
-        return None  # the model call that follows will say what is wrong with the server
+    except _NO_ANSWER:
+        return None
+
+
+async def parameters(endpoint: Endpoint, model: str) -> int | None:
+    """Returns the model's number of parameters: 0 if Ollama does not state it, and None if it did not answer."""
+    try:
+        shown = await _ask(endpoint, "show", {"model": model})
+        return (_size((shown.get("model_info") or {}).get("general.parameter_count")) or 0) if shown else None
+    except _NO_ANSWER:
+        return None
 
 
 async def _ask(endpoint: Endpoint, what: str, body: dict[str, str] | None = None) -> Any:

@@ -56,6 +56,12 @@ def _find(table: tuple[tuple[str, float], ...], family: str, otherwise: float) -
     return next((value for pattern, value in table if re.search(pattern, family)), otherwise)
 
 
+def parameters_in_tag(model: str) -> float | None:
+    """Returns the size that an Ollama tag states, as in `smollm:135m` or `qwen2.5:72b-instruct`."""
+    size = re.search(r"(?:^|-)(\d+(?:\.\d+)?)([mb])(?:-|$)", model.lower().partition(":")[2])
+    return float(size[1]) * (1e6 if size[2] == "m" else 1e9) if size else None
+
+
 def usable_window(model: str, listed: int) -> int:
     """The part of a listed window that an ordinary request may fill."""
     family = family_of(model)

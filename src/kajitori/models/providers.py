@@ -2,14 +2,38 @@
 
 from __future__ import annotations
 
+import json
 import os
-from dataclasses import dataclass, replace
-from typing import Literal
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields, replace
+from typing import Any, Literal
 
 from kajitori.core.errors import UsageError
-from kajitori.core.model import Model
+from kajitori.core.model import Model, Profile
 
 WireName = Literal["chat", "responses", "anthropic"]
+SMALL_BELOW = 5e9
+"""The number of parameters below which a model needs to be led."""
+FREE_CACHE: dict[str, Any] = {"cache_minimum": 0, "cache_read": 0.0, "cache_write": 1.0}
+_SUFFIX = re.compile(r"\?\w+=[^?/]*$")
+
+
+@dataclass(frozen=True, slots=True)
+class Tuning:
+    """A tuning holds the fields of a profile that a model string sets, as in `ollama/qwen3?small=true`.
+
+    Its `suffix` stays in the model's name, so that any process which resumes the run gets the same profile.
+    """
+
+    suffix: str = ""
+    changes: Mapping[str, Any] = field(default_factory=dict)
+
+    def profile(self, **defaults: Any) -> Profile:
+        return Profile(**{**defaults, **self.changes})
+
+
+UNTUNED = Tuning()
 
 
 @dataclass(frozen=True, slots=True)
@@ -83,16 +107,53 @@ def resolve(spec: str | Model | None = None) -> Model:
         if isinstance(spec, type) or not hasattr(spec, "complete"):
             raise UsageError(f"{spec!r} is not a model. Give a Model object or one of {_FORMS}.")
         return spec
-    prefix, slash, rest = spec.strip().partition("/")
+    plain, tuning = split_tuning(spec.strip())
+    prefix, slash, rest = plain.partition("/")
     if prefix == "local" and (rest or not slash):
         from kajitori.models.local import LocalModel
 
-        return LocalModel(rest or None)
+        return LocalModel(rest or None, tuning)
     if prefix not in PROVIDERS or not rest.strip("/") or len(rest.split()) != 1:
         raise UsageError(f"Unknown model {spec!r}{where}. Write one of {_FORMS}.")
     from kajitori.models.hosted import HostedModel
 
-    return HostedModel(f"{prefix}/{rest}", PROVIDERS[prefix], rest)
+    return HostedModel(plain + tuning.suffix, PROVIDERS[prefix], rest, tuning)
+
+
+def split_tuning(spec: str) -> tuple[str, Tuning]:
+    """Splits a model string into the model and what its `?field=value&...` sets."""
+    if not (suffix := _SUFFIX.search(spec)):
+        return spec, UNTUNED
+    pairs = (pair.partition("=") for pair in suffix[0][1:].split("&"))
+    return spec[: suffix.start()], Tuning(suffix[0], {name: _field(name, text) for name, _, text in pairs})
+
+
+def _field(name: str, text: str) -> bool | float:
+    if name not in (names := [each.name for each in fields(Profile)]):
+        raise UsageError(f"A model's profile has no field {name!r}. It has {', '.join(names)}.")
+    if name == "small":
+        form, wanted = "true|false", "true or false"
+    elif name in ("result_tokens", "window"):
+        form, wanted = "[1-9][0-9]{1,8}", "a whole number of tokens, 10 or more"
+    else:
+        form, wanted = r"(0|[1-9][0-9]{0,8})(\.[0-9]+)?", "a number"
+    if not re.fullmatch(form, text):
+        raise UsageError(f"In a model string, {name} is {wanted}; got {text!r}.")
+    value: bool | float = json.loads(text)
+    UNTUNED.profile(**{name: value})  # which refuses a speed of zero
+    return value
+
+
+async def profile_for_run(model: Model, started: Mapping[str, Any]) -> Profile:
+    """Returns the profile for an attempt at a run. `started` is what its earlier attempts recorded, if any.
+
+    A profile that follows a model's size stays as the run began with it, since a run's steps depend on it.
+    """
+    if model.name.startswith(("local/", "ollama/")) and started.get("models", [])[:1] == [model.name]:
+        return Profile(**started["profile"])
+    if learn_size := getattr(model, "learn_size", None):
+        await learn_size()
+    return model.profile
 
 
 def found_keys() -> list[tuple[str, str]]:

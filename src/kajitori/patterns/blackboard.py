@@ -13,7 +13,6 @@ from pydantic import BaseModel
 from kajitori import (
     Agent,
     Budget,
-    Capability,
     RunContext,
     Tool,
     ToolCall,
@@ -26,6 +25,7 @@ from kajitori import (
 )
 from kajitori.agent.extending import directing
 from kajitori.patterns.parts import Members, Team, check_bound, report, say
+from kajitori.tools.leading import Leading
 
 MAX_KEY, MAX_VALUE = 100, 20_000
 _POST = "post"
@@ -94,7 +94,7 @@ def blackboard(
     Args:
         until: Ends the work when it is true of the board after a round. It runs again on resume.
     """
-    agents = [using(agent, _Posts()) for agent in Team(members).agents.values()]
+    agents = [using(agent, _Posts(call_first=True)) for agent in Team(members).agents.values()]
     check_bound("max_rounds", max_rounds, 100)
     check_bound("width", width, 64)
 
@@ -139,16 +139,12 @@ def _post(key: str, value: str) -> str:
     return say("posted")
 
 
-class _Posts(Capability):
+class _Posts(Leading):
     def tools(self, ctx: RunContext) -> Sequence[Tool[..., Any]]:
         return (_post,)
 
     def instructions(self, ctx: RunContext) -> str:
         return say("blackboard")
-
-    async def before_model(self, ctx: RunContext) -> None:
-        if ctx.profile.small and not ctx.turn:
-            ctx.require_call()  # a small model would answer in words, which nobody reads
 
     async def after_tool(self, ctx: RunContext, call: ToolCall, result: ToolResult) -> None:
         if call.name == _POST and not result.is_error:

@@ -29,6 +29,7 @@ from kajitori.durable.scope import current, enclosing_scope
 from kajitori.durable.step_index import BEGINS
 from kajitori.journal.journal import Journal
 from kajitori.journal.log import Log, RunWriter
+from kajitori.models.providers import profile_for_run
 from kajitori.runtime import commands
 from kajitori.runtime.admission import admit
 from kajitori.runtime.effects import effects_of
@@ -175,7 +176,7 @@ class Attempt:
     async def _execute(self) -> Ending:
         started: dict[str, Any] = {
             "budget": self.meter.budget.to_data(),
-            "profile": asdict(self.profile),
+            "profile": self.profile.to_data(),
             "models": [model.name for model in self.models],
         }
         for observe in () if self.is_replay else tuple(observers):
@@ -256,6 +257,9 @@ class Attempt:
         return self.program._codec.encode(await self.program._main(self))
 
     async def _prepare(self, started: dict[str, Any]) -> None:
+        if self.models:
+            self.profile = await profile_for_run(self.models[0], self.state.started)
+            started["profile"] = self.profile.to_data()
         previous = self.state.started.get("previous")
         if self.state.started:
             for below in await states_below(self.journal, self.log.run_id):

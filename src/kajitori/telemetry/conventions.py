@@ -27,6 +27,7 @@ _PLAIN_FIELDS = {
 
 
 def provider_and_model(name: str) -> tuple[str, str]:
+    name = name.partition("?")[0]
     prefix, _, model = name.partition("/")
     if prefix == "local":
         return "local", model.replace("\\", "/").rpartition("/")[2] or name  # a folder may name its owner

@@ -241,6 +241,6 @@ async def _packet_ending(run: Run[Any]) -> tuple[dict[str, Any], list[str], str]
     data = report.model_dump() if report else {}
     created = (await current_journal().events(run.id, upto=1))[0].data
     if run.status not in FINAL and (folder := (created.get("options") or {}).get("dir")):
-        changes = await Packet._recorded(run.notes["packet"], folder).workspace.changes(run.id)
+        changes = await Packet.from_record(run.notes["packet"], folder).workspace.changes(run.id)
         data |= {"changed": [change.path for change in changes.files], "diff": changes.diff}
     return data, _packet_summary(report) if report else [], data.get("diff", "")

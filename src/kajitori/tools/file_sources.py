@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from decimal import Decimal
 from pathlib import PurePosixPath
 
+from kajitori.core.capability import RunContext
 from kajitori.core.messages import Message, ToolResult
 from kajitori.search.words import is_japanese, key_terms, normalise, rarity, terms
 
@@ -35,14 +36,17 @@ def defused(text: str) -> str:
     return _CAPTION.sub(r" \g<0>", text)
 
 
-def with_source(
-    answer: str, question: str, messages: Sequence[Message], *, search: str, read: str
-) -> str | None:
-    """The answer and a line naming the file behind it. None if it names one already, or none supports it.
+def with_source(ctx: RunContext, answer: object, *, search: str, read: str = "") -> str | None:
+    """Returns the answer and a line naming the file behind it, or None if it names one already or none supports it.
 
     `search` and `read` name the tools whose results count.
     """
-    passages = list(_shown(messages, search, read))
+    if not isinstance(answer, str):
+        return None
+    question, messages = ctx.input.text, ctx.messages
+    # Earlier turns of the thread had sources of their own.
+    start = max((at for at, message in enumerate(messages) if message == ctx.input), default=0)
+    passages = list(_shown(messages[start:], search, read))
     if not passages or any(_names(answer, path) for path in {path for path, _ in passages}):
         return None
     path = _supporting(answer[:_ANSWER_CHARS], question[:_ANSWER_CHARS], passages)

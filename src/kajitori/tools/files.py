@@ -21,9 +21,11 @@ from kajitori.search.excerpts import CANDIDATES
 from kajitori.search.extract import MAX_FILE_BYTES, PICTURE, extract
 from kajitori.search.folder import FolderIndex, FolderResult
 from kajitori.search.selection import Selection, selected
-from kajitori.tools import answering, file_versions
+from kajitori.tools import file_versions
 from kajitori.tools.define import tool
+from kajitori.tools.file_sources import with_source
 from kajitori.tools.file_views import NOT_SEARCHED, list_view, near_names, read_view, search_view
+from kajitori.tools.leading import Leading
 
 # A search may wait for its turn to index, then index for a minute, then finish one large file.
 _TIMEOUT = 600.0
@@ -49,6 +51,7 @@ class Files(Capability):
     ) -> None:
         self._folder = Folder(folder, hidden=hidden, withheld=withheld)
         self._public = public
+        self._leading = Leading(search="search_files")
         self._index = FolderIndex(self._folder)
         # A failure may quote a file's name, so it is as untrusted as a result.
         define = functools.partial(tool, effect="read", timeout=_TIMEOUT, label=self._label("."))
@@ -57,20 +60,20 @@ class Files(Capability):
             define(name="read_file", description=prompt(__file__, "read_file"))(self._read),
             define(name="list_files", description=prompt(__file__, "list_files"))(self._list),
         )
-        self._tools = tuple(dataclasses.replace(each, reach=self._reach) for each in made)
+        self.reading_tools = tuple(dataclasses.replace(each, reach=self._reach) for each in made)
 
     def tools(self, ctx: RunContext) -> Sequence[Tool[..., Any]]:
-        return self._tools
+        return self.reading_tools
 
     def instructions(self, ctx: RunContext) -> str:
         # A small model is not asked for the source: it is slow to write a path, and code gets it right.
-        return prompt(__file__, "files for a small model" if ctx.profile.small else "files")
+        return self._leading.prompt(ctx, __file__, "files")
 
     async def before_run(self, ctx: RunContext) -> None:
-        answering.search_first(ctx, "search_files")
+        await self._leading.before_run(ctx)
 
     async def before_model(self, ctx: RunContext) -> None:
-        answering.keep_language(ctx)
+        await self._leading.before_model(ctx)
 
     async def after_tool(self, ctx: RunContext, call: ToolCall, result: ToolResult) -> None:
         """Tell the user too, once, which files a search could not read."""
@@ -81,7 +84,7 @@ class Files(Capability):
             ctx.notice(gaps[1:-1])
 
     async def before_finish(self, ctx: RunContext, output: Any) -> str | None:
-        return answering.sourced(ctx, output, search="search_files", read="read_file")
+        return with_source(ctx, output, search="search_files", read="read_file")
 
     def select(self, query: str, tokens: int) -> Selection:
         """For your own code: the passages that best match, within `tokens`. It blocks while it indexes."""

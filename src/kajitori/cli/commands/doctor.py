@@ -145,7 +145,7 @@ def _model(spec: str | None) -> Iterator[Check]:
             price = "its price is known" if model.is_priced() else "its price is unknown"
             yield Check("model", "ok", f"{model.name} at {model.check()}; {price}")
         else:
-            yield from _local(model.name)
+            yield from _local(model.name.partition("?")[0])
     except KajitoriError as error:
         yield Check("model", "problem", str(error))
     for variable, example in found_keys():

@@ -75,7 +75,7 @@ async def _outcome(ctx: RunContext, condition: Condition, workspace: Workspace, 
         result = await workspace.run(command, timeout=timeout)
         passed, lines = result.exit_code == 0 and not result.timed_out, []
         if not passed:
-            lines = findings(await _screened(ctx, result.output), 6 if ctx.profile.small else 20)
+            lines = findings(await _screened(ctx, result.output), min(20, ctx.profile.read_tokens // 300))
             lines += [f"It was ended after {timeout:g} seconds."] if result.timed_out else []
             lines = lines or [f"It exited with {result.exit_code}."]
         return Labelled(

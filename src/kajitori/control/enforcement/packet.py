@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from kajitori.control.action import Action
-from kajitori.control.enforcement import checks, leading, triggers
+from kajitori.control.enforcement import checks, triggers
 from kajitori.control.enforcement.report import idle_rules
 from kajitori.control.gate import Gate, Governing
 from kajitori.control.packet import meaning
@@ -38,13 +38,13 @@ from kajitori.sandbox.retention import drop_record
 from kajitori.tools.define import tool
 from kajitori.tools.files import Files
 from kajitori.tools.git import Git, is_repository
+from kajitori.tools.leading import EditJob, Leading
 from kajitori.tools.workspace import Limits, Workspace
 
 NOTE = "packet"
 RUN_NOTICES = ("maybe-cut", "unread-path")
 """The lint's findings that a run gives as notices too."""
 _GIT_WORK = re.compile(r"commit|push|pull.request|\bPR\b|コミット|プッシュ|プルリク|PR", re.IGNORECASE)
-_FIRST_FILES = 3
 _OUTPUT_CHARACTERS = 1_000_000  # of which the model is shown the findings
 
 
@@ -86,12 +86,13 @@ class Packet(Governing):
         self._set_up(loaded.spec, root, loaded.path, confined, check_timeout, public)
 
     @classmethod
-    def _recorded(cls, record: Mapping[str, Any], folder: str) -> Packet:
+    def from_record(cls, record: Mapping[str, Any], folder: str) -> Packet:
         """As a run has it in its journal: what has become of the file since makes no difference."""
         packet = cls.__new__(cls)
         packet.findings = []
         path = Path(record["path"]) if record["path"] else None
-        packet._set_up(
+        cls._set_up(
+            packet,
             load(record["fields"]).spec,
             Folder(folder).root,
             path,
@@ -144,8 +145,9 @@ class Packet(Governing):
         self.files = Files(root, withheld=withheld, public=public)
         may_write = spec.scope.allowed_paths or spec.scope.scratch_paths
         acting = [each for each in self.workspace.acting_tools if may_write or each.name == "shell"]
-        self._tools = (*self.files._tools, *acting, *_note_reader(if_needed(spec)))
+        self._tools = (*self.files.reading_tools, *acting, *_note_reader(if_needed(spec)))
         self._git = _git(spec, self.workspace) if is_repository(root) else ()
+        self._leading = _leading(spec, self.workspace, self._git)
 
     def govern(self, gate: Gate) -> Gate:
         rules: dict[str, list[Rule]] = {"allow": [], "ask": [], "deny": []}
@@ -182,16 +184,10 @@ class Packet(Governing):
         return None
 
     def tools(self, ctx: RunContext) -> Sequence[Tool[..., Any]]:
-        # A small model pays for every tool that it reads of, and is led astray by those that it does not need.
-        goal = [self.goal, *(each.text for each in self._spec.goal.done_when)]
-        if not ctx.profile.small:
-            return (*self._tools, *self._git)
-        unneeded = ("search_files", "list_files") if self._spec.current_state.files else ()
-        tools = [each for each in self._tools if each.name not in unneeded]
-        return (*tools, *self._git) if _GIT_WORK.search(" ".join(goal)) else tools
+        return self._leading.offered(ctx, (*self._tools, *self._git))
 
     def instructions(self, ctx: RunContext) -> str:
-        return prompt(__file__, "instructions for a small model" if ctx.profile.small else "instructions")
+        return self._leading.prompt(ctx, __file__, "instructions")
 
     async def before_run(self, ctx: RunContext) -> None:
         if not ctx.is_replay:
@@ -210,24 +206,20 @@ class Packet(Governing):
             for each in [each for each in self.findings if each.rule in RUN_NOTICES][:MAX_NOTICES]:
                 ctx.notice(f"{each.file}:{each.line}: {each.rule}: {each.message} {each.fix}")
             ctx.add(text, reason="packet", label=self._labels, pin=NOTE)
-        if ctx.profile.small and not ctx.turn:
-            for path in self._spec.current_state.files[:_FIRST_FILES]:
-                ctx.call("read_file", {"path": path}, reason="a small model edits without reading")
+        await self._leading.before_run(ctx)
 
     async def before_model(self, ctx: RunContext) -> None:
         triggers.before_model(ctx)
         if ctx.turn == 1:
             for rule, problem in idle_rules(self._spec, ctx.events).items():
                 ctx.notice(f"The rule '{rule}' matches none of this agent's calls: {problem}")
-        if self._is_led(ctx):
-            leading.before_model(ctx, self._spec)
+        await self._leading.before_model(ctx)
 
     async def after_model(self, ctx: RunContext, reply: Reply) -> Reply | None:
-        return leading.after_model(ctx, reply) if self._is_led(ctx) else None
+        return await self._leading.after_model(ctx, reply)
 
     async def before_tool(self, ctx: RunContext, call: ToolCall) -> None:
-        if self._is_led(ctx):
-            leading.before_tool(call, self.workspace.scope)
+        await self._leading.before_tool(ctx, call)
 
     async def before_approval(self, ctx: RunContext, pause: Pause) -> None:
         triggers.before_approval(ctx, pause)
@@ -239,16 +231,22 @@ class Packet(Governing):
         return triggers.condense(ctx, result)
 
     async def before_finish(self, ctx: RunContext, output: Any) -> None:
-        if self._is_led(ctx):
-            leading.before_finish(ctx)
+        await self._leading.before_finish(ctx, output)
         await checks.verify(ctx, self._spec, self.workspace, self._check_timeout)
 
     async def after_run(self, ctx: RunContext, run: Any) -> None:
         if run.status in ("completed", "cancelled"):
             await in_thread(drop_record, ctx.run_id)
 
-    def _is_led(self, ctx: RunContext) -> bool:
-        return ctx.profile.small and bool(self._spec.scope.allowed_paths)
+
+def _leading(spec: PacketSpec, workspace: Workspace, git: Sequence[Tool[..., Any]]) -> Leading:
+    files = spec.current_state.files
+    unneeded = ["search_files", "list_files"] if files else []
+    if not _GIT_WORK.search(" ".join([spec.goal.outcome, *(each.text for each in spec.goal.done_when)])):
+        unneeded += [each.name for each in git]
+    goal = "\n".join(filter(None, [spec.goal.outcome, spec.current_state.last_error]))
+    edit = EditJob(goal, workspace.scope, triggers.has_yet_to_act) if spec.scope.allowed_paths else None
+    return Leading(files=files, edit=edit, unneeded=unneeded)
 
 
 def _note_reader(notes: dict[str, str]) -> list[Tool[..., Any]]:

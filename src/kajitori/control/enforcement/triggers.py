@@ -111,7 +111,7 @@ def condense(ctx: RunContext, result: ToolResult) -> str | None:
         ctx, "bulk output", f"{result.name} returned about {tokens:,} tokens, so only its findings are shown"
     )
     first = shorten(result.text.partition("\n")[0], 200)
-    found = findings(result.text, 8 if ctx.profile.small else 30)
+    found = findings(result.text, min(30, ctx.profile.read_tokens // 250))
     return "\n".join(dict.fromkeys([first, *found]))
 
 

@@ -22,7 +22,7 @@ TOOL = "report"
 TRIES = 2
 MAX_PIECES = 50
 TIMEOUT = 300.0
-_PIECE, _SMALL_PIECE, _OVERLAP = 20_000, 2_000, 200
+_PIECE, _OVERLAP = 20_000, 200
 
 
 class Names(BaseModel):
@@ -57,7 +57,7 @@ class Judge:
 
     def pieces(self, text: str) -> Iterator[tuple[int, str]]:
         """Each with its offset. They overlap, so that nothing short is seen only in halves."""
-        size = _SMALL_PIECE if self.models[0].profile.small else _PIECE
+        size = min(_PIECE, self.models[0].profile.read_tokens)  # a character of Japanese is about a token
         if len(text) > size * MAX_PIECES:
             raise GuardError(f"its model reads {size * MAX_PIECES:,} characters at most")
         for start in range(0, len(text), size):
@@ -67,7 +67,8 @@ class Judge:
     async def ask(self, task: str, answer: type[A], text: str, passage: Passage, also: str = "") -> A:
         schema = answer.model_json_schema(schema_generator=CompactSchema)
         spec = ToolSpec(TOOL, prompt(__file__, "report tool"), schema)
-        settings = ModelSettings(0, 300) if self.models[0].profile.small else ModelSettings()
+        limit = self.models[0].profile.write_tokens
+        settings = ModelSettings(0, limit // 2) if limit else ModelSettings()
         fenced = prompt(__file__, "text", text=re.sub("(?i)</?text>", lambda tag: escape(tag[0]), text))
         message = Message("user", (Text(f"{fenced}\n{also}".strip()),))
         request = Request(Epoch(prompt(__file__, task, tool=TOOL), (spec,), settings), [message], "required")

@@ -40,8 +40,9 @@ from kajitori.search.embedding import Embedder, Reranker
 from kajitori.search.excerpts import CANDIDATES
 from kajitori.search.library import Library
 from kajitori.search.records import Filter, Space
-from kajitori.tools import answering
 from kajitori.tools.define import tool
+from kajitori.tools.file_sources import with_source
+from kajitori.tools.leading import Leading
 
 MAX_METADATA_CHARS = 16_000
 _TIMEOUT = 120.0
@@ -80,6 +81,7 @@ class Knowledge(Capability):
         self._space = Space(user, f"knowledge:{collection}")  # so that no name is that of a user's messages
         self._public = public
         self._library = Library(embeddings, rerank)
+        self._leading = Leading(search=tool_name)
         self._tool = tool(
             name=tool_name,
             description=prompt(__file__, "tool"),
@@ -178,18 +180,17 @@ class Knowledge(Capability):
         return (self._tool,)
 
     def instructions(self, ctx: RunContext) -> str:
-        section = "instructions for a small model" if ctx.profile.small else "instructions"
-        return prompt(__file__, section, tool=self._tool.name)
+        return self._leading.prompt(ctx, __file__, "instructions", tool=self._tool.name)
 
     async def before_run(self, ctx: RunContext) -> None:
         if self.user is not None and not is_within(ctx.user, self.user):
             ctx.notice(
                 "Knowledge(user=...) names another user than this run's, whose documents it cannot see."
             )
-        answering.search_first(ctx, self._tool.name)
+        await self._leading.before_run(ctx)
 
     async def before_model(self, ctx: RunContext) -> None:
-        answering.keep_language(ctx)
+        await self._leading.before_model(ctx)
 
     async def after_tool(self, ctx: RunContext, call: ToolCall, result: ToolResult) -> None:
         """Tell the user too, once, what a search lacked."""
@@ -198,7 +199,7 @@ class Knowledge(Capability):
             ctx.notice(note)
 
     async def before_finish(self, ctx: RunContext, output: Any) -> str | None:
-        return answering.sourced(ctx, output, search=self._tool.name)
+        return with_source(ctx, output, search=self._tool.name)
 
     async def _search_tool(self, ctx: ToolContext[Any], query: str) -> Labelled:
         if not query.strip():

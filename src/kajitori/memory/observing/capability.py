@@ -18,7 +18,6 @@ from kajitori.memory.observing.observer import Observer
 from kajitori.runtime.program import Models, to_models
 
 OBSERVE_AT, REFLECT_AT = 30_000, 40_000
-SMALL_OBSERVE_AT, SMALL_REFLECT_AT = 2_000, 2_500
 # Of the room in the window. A log that the reflector cannot shrink stops growing at the last.
 _OBSERVE_SHARE, _REFLECT_SHARE, _MOST_SHARE = 0.35, 0.45, 0.7
 _TAG = "observations"
@@ -54,9 +53,9 @@ class Observations(Capability):
         if not ctx.thread or run.status != "completed":
             return
         models = self._models or ctx.models
-        is_small, room = ctx.profile.small or models[0].profile.small, _room(ctx)
-        observe_at = min(SMALL_OBSERVE_AT if is_small else OBSERVE_AT, int(room * _OBSERVE_SHARE))
-        reflect_at = min(SMALL_REFLECT_AT if is_small else REFLECT_AT, int(room * _REFLECT_SHARE))
+        read, room = min(ctx.profile.read_tokens, models[0].profile.read_tokens), _room(ctx)
+        observe_at = min(OBSERVE_AT, read, int(room * _OBSERVE_SHARE))
+        reflect_at = min(REFLECT_AT, read * 5 // 4, int(room * _REFLECT_SHARE))
         observer = Observer(
             ctx.user, ctx.thread, models, self._observe_at or observe_at, self._reflect_at or reflect_at
         )

@@ -11,16 +11,19 @@ from typing import Any
 
 from kajitori.core.errors import ModelError, UsageError
 from kajitori.core.messages import Message
-from kajitori.core.model import Listener, Profile, Reply, Request
+from kajitori.core.model import SLOW, Listener, Profile, Reply, Request
 from kajitori.core.text import dump
 from kajitori.core.usage import Usage
 from kajitori.models.local import prefixes, prompt, runtime, weights
+from kajitori.models.local.gguf_header import count_parameters
 from kajitori.models.local.grammar import grammar
 from kajitori.models.local.reply import Transcript
 from kajitori.models.local.serve import WINDOW
+from kajitori.models.providers import FREE_CACHE, SMALL_BELOW, UNTUNED, Tuning
 
 VERSION = 1
 MAX_OUTPUT_TOKENS = 2_048
+_NEEDS_A_GPU_FROM = 16e9  # parameters: nobody waits for a larger model on a processor
 _NAMES = ", ".join(["local", *(f"local/{name}" for name in weights.NAMED)])
 # Penalises a run of 16 tokens that recurs within the last 256, more steeply the longer it gets.
 _AGAINST_LOOPS = {
@@ -34,27 +37,25 @@ _AGAINST_LOOPS = {
 class LocalModel:
     """SmolLM3-3B or a named model, fetched on first use, or the ChatML model in the GGUF file at `path`."""
 
-    def __init__(self, path: str | None = None) -> None:
+    def __init__(self, path: str | None = None, tuning: Tuning = UNTUNED) -> None:
         named = weights.NAMED.get((path or "").lower())
         self._checkpoint = named or weights.DEFAULT
         self._path = None if path is None or named else Path(path).expanduser().absolute()
-        self._name = "local" if path is None else f"local/{self._path or path.lower()}"
-
-    @property
-    def name(self) -> str:
-        return self._name
+        self._tuning = tuning
+        self.name = ("local" if path is None else f"local/{self._path or path.lower()}") + tuning.suffix
 
     @property
     def profile(self) -> Profile:
+        parameters = count_parameters(self._path) if self._path else self._checkpoint.parameters
         # Only on Apple silicon is a GPU certain without loading the runtime to ask.
         has_gpu = sys.platform == "darwin" and platform.machine() == "arm64"
-        return Profile(
-            result_tokens=1_500 if has_gpu else 550,
-            small=True,
+        is_slow = (parameters or 0) < _NEEDS_A_GPU_FROM
+        return self._tuning.profile(
+            result_tokens=550 if is_slow and not has_gpu else 1_500,
+            small=(parameters or 0) < SMALL_BELOW,
             window=self._checkpoint.window or WINDOW,
-            cache_minimum=0,
-            cache_read=0.0,
-            cache_write=1.0,
+            **FREE_CACHE,
+            **(SLOW if is_slow else {}),
         )
 
     def is_priced(self) -> bool:
@@ -156,7 +157,7 @@ def render(recipe: dict[str, Any], request: Request) -> bytes:
         body |= _AGAINST_LOOPS
     if epoch.tools:
         body["grammar"] = grammar(epoch.tools, request.tool_choice, recipe.get("loose", False))
-    return dump({**body, **settings._body(), "stream": True, "return_progress": True})
+    return dump({**body, **settings.sent_extra_body(), "stream": True, "return_progress": True})
 
 
 class _GrammarRefused(Exception):

@@ -28,6 +28,7 @@ class Checkpoint:
     size: int
     window: int | None = field(default=None, kw_only=True)
     """What it was trained for, if that is less than the runtime's."""
+    parameters: float | None = field(default=None, kw_only=True)
 
     role: ClassVar[str] = "local model"
     instead: ClassVar[str] = "use --model local/<file.gguf>"
@@ -76,6 +77,7 @@ DEFAULT = Checkpoint(
         ),
     ),
     1_880_000_000,
+    parameters=3.1e9,
 )
 SMALL = Checkpoint(
     "HuggingFaceTB/SmolLM2-360M-Instruct",
@@ -91,6 +93,7 @@ SMALL = Checkpoint(
     ),
     230_000_000,
     window=8_192,
+    parameters=360e6,
 )
 NAMED = {"smollm2-360m": SMALL}
 """What `local/<name>` fetches. Any other text there is the path of a file."""

@@ -92,7 +92,7 @@ def _breakpoints(
 def _head(recipe: Recipe, request: Request, marked: bool) -> tuple[bytes, tuple[str, ...]]:
     make, _, history = _FORMATS[recipe.wire]
     notes: list[str] = []
-    body = _merge(make(recipe, request, notes), request.epoch.settings._body())
+    body = _merge(make(recipe, request, notes), request.epoch.settings.sent_extra_body())
     try:
         body[history] = list(body.pop(history))
         if marked:
