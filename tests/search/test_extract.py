@@ -258,7 +258,8 @@ def test_any_jumble_of_markup_gives_well_formed_chunks(name):
 
 
 def test_markdown_as_japanese_is_typed_and_as_sites_extend_it():
-    source = "#　経費\n\n**「至急」**です。[Foo][pkg.Foo] [1.0] __init__ 2*3*4\n\n!!! note\n\n    ```\n    *a*\n    ```\n"
+    source = "#　経費\n\n**「至急」**です。[Foo][pkg.Foo] [1.0] __init__ 2*3*4\n\n"
+    source += "!!! note\n\n    ```\n    *a*\n    ```\n"
     (chunk,) = cut("a.md", source)
     assert (chunk.title, chunk.text) == ("経費", "「至急」です。Foo [1.0] __init__ 2*3*4\n!!! note\n*a*")
 

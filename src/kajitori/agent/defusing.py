@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import Any
 from urllib.parse import unquote
 
 from kajitori.agent.context import AgentContext
@@ -12,6 +11,7 @@ from kajitori.control.gate import Permissive
 from kajitori.control.images import ImageFilter
 from kajitori.control.provenance import was_seen
 from kajitori.control.rules import is_within
+from kajitori.core.json_strings import map_strings
 from kajitori.core.messages import Message, Text, ToolCall
 from kajitori.core.text import dump
 
@@ -37,7 +37,7 @@ class Defuser:
             ]
         for at, part in enumerate(parts):
             if isinstance(part, ToolCall) and part.name == FINAL_ANSWER and self._run.answers:
-                parts[at] = replace(part, arguments=self._within(part.arguments))
+                parts[at] = replace(part, arguments=map_strings(part.arguments, self._text))
         if tuple(parts) == tuple(message.parts):
             return message
         self._run.notice("An image in the reply was made plain text: its address could carry data out.")
@@ -48,13 +48,6 @@ class Defuser:
             return text
         images = self.filter()
         return images.feed(text) + images.close()
-
-    def _within(self, value: Any) -> Any:
-        if isinstance(value, dict):
-            return {name: self._within(each) for name, each in value.items()}
-        if isinstance(value, list):
-            return [self._within(each) for each in value]
-        return self._text(value) if isinstance(value, str) else value
 
     def _earlier(self) -> list[str]:
         replies = (event.data["message"] for event in self._run.events if event.kind == "model.finished")

@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
+from kajitori.core.json_strings import strings_in
 from kajitori.core.messages import Image, Message, Reasoning, Text, ToolCall, ToolResult
 from kajitori.core.prompts import prompt
 from kajitori.core.text import dump, estimate_tokens
@@ -116,9 +117,7 @@ def as_text(value: Any) -> str:
 
 def holds_a_stub(value: Any) -> bool:
     """A model that has seen stubs among its old arguments may write one where the real text belongs."""
-    if isinstance(value, dict | list):
-        return any(map(holds_a_stub, value.values() if isinstance(value, dict) else value))
-    return isinstance(value, str) and bool(_STUB.fullmatch(value.strip()))
+    return any(_STUB.fullmatch(text.strip()) for text in strings_in(value))
 
 
 def excerpt(handle: str, text: str, start: int, end: int) -> str:

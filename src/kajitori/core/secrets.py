@@ -20,6 +20,8 @@ from urllib.parse import quote, quote_plus, unquote
 
 from pydantic_core import from_json, to_jsonable_python
 
+from kajitori.core.json_strings import map_strings
+
 _SHORTEST = 8
 _SHORTEST_PHRASE = 12  # `postgres` and `not-needed` are words of other texts too
 _SHORTEST_GENERATED = 16
@@ -223,8 +225,8 @@ class Secrets:
             return markers[each]
 
         taken = set(MARKER.findall(payload.decode())) if restorable else set()
-        data: dict[str, Any] = _each_text(
-            from_json(payload), lambda text: self.mask(text, new_marker if restorable else None)
+        data: dict[str, Any] = map_strings(
+            from_json(payload), lambda text: self.mask(text, new_marker if restorable else None), keys=True
         )
         if markers:
             data[SECRETS] = {marker: [each.variable, each.form] for each, marker in markers.items()}
@@ -241,7 +243,7 @@ class Secrets:
                 raise Unavailable(f"it held the value of {variable}, which is never stored. Set it as it was")
             return text
 
-        return _each_text(value, lambda text: MARKER.sub(secret, text))
+        return map_strings(value, lambda text: MARKER.sub(secret, text), keys=True)
 
 
 _known: tuple[Any, Secrets] | None = None
@@ -304,11 +306,3 @@ def _plain_marker(each: Spelling) -> str:
 
 def _dump(data: Any) -> bytes:
     return json.dumps(data, ensure_ascii=False, default=to_jsonable_python).encode(errors="replace")
-
-
-def _each_text(value: Any, change: Callable[[str], str]) -> Any:
-    if isinstance(value, str):
-        return change(value)
-    if isinstance(value, dict):
-        return {_each_text(name, change): _each_text(item, change) for name, item in value.items()}
-    return [_each_text(item, change) for item in value] if isinstance(value, list) else value

@@ -13,7 +13,7 @@ import functools
 import ipaddress
 import re
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
 from enum import Enum
@@ -29,6 +29,7 @@ from pydantic import BaseModel, Secret, SecretBytes, SecretStr
 from pydantic.fields import FieldInfo
 from pydantic_core import PydanticUndefined
 
+from kajitori.core.json_strings import strings_in
 from kajitori.core.paths import journal_location
 from kajitori.core.roundtrip import MissingSubclass, Unfit, attributes, same
 from kajitori.core.text import mend, shorten
@@ -62,7 +63,7 @@ class Snapshots:
                 name += "'"
             self._classes[name] = kind
         self._names = {kind: name for name, kind in self._classes.items()}
-        self._shown = set(_texts(shown))
+        self._shown = set(strings_in(shown))
         self._long = sorted(text for text in self._shown if len(text) >= _LONG_TEXT)
         self._places = {text: place for place, text in enumerate(self._long)}
         self._source: set[str] = set()
@@ -73,7 +74,7 @@ class Snapshots:
 
         Unless `exactly`, an unknown subclass of a built-in type is taken as that type.
         """
-        self._source = set(_texts(source))
+        self._source = set(strings_in(source))
         self._exactly = exactly
         return self._take(value, "")
 
@@ -311,13 +312,6 @@ def _subclass(base: type, name: str) -> type | None:
         if found := kind if _name(kind) == name else _subclass(kind, name):
             return found
     return None
-
-
-def _texts(data: Any) -> Iterator[str]:
-    if isinstance(data, str):
-        yield data
-    for inner in data.values() if isinstance(data, dict) else data if isinstance(data, list) else ():
-        yield from _texts(inner)
 
 
 def _digest(secret: Any) -> bytes:

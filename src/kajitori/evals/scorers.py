@@ -15,6 +15,7 @@ from typing import Any
 from pydantic import BaseModel
 
 from kajitori.control.enforcement.report import PacketReport
+from kajitori.core.json_strings import strings_in
 from kajitori.core.messages import ToolCall
 from kajitori.core.text import shorten
 from kajitori.core.threads import in_thread
@@ -125,7 +126,7 @@ def _as_json(text: str) -> Any:
 
 def _contains(case: Case, answer: Answer) -> Score:
     # In a typed output's JSON, an escape would hide a quote, a backslash or a line break.
-    forms = [answer.text] if isinstance(answer.output, str) else [answer.text, *_strings(answer.output)]
+    forms = [answer.text] if isinstance(answer.output, str) else [answer.text, *strings_in(answer.output)]
     text = "\n".join(_normalised(form).casefold() for form in forms)
 
     def has(wanted: str) -> bool:
@@ -141,14 +142,6 @@ def _contains(case: Case, answer: Answer) -> Score:
         "" if has_one else f"It has none of {case.contains_any!r:.200}.",
         *(f"It has {each!r:.80}." for each in case.not_contains if has(each)),
     )
-
-
-def _strings(value: Any) -> Iterator[str]:
-    if isinstance(value, str):
-        yield value
-    elif isinstance(value, dict | list):
-        for each in value.values() if isinstance(value, dict) else value:
-            yield from _strings(each)
 
 
 def _schema(case: Case, answer: Answer) -> Score:

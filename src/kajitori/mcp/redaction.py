@@ -12,6 +12,7 @@ from urllib.parse import parse_qsl, quote, unquote
 
 from kajitori.control.guards.secrets import find_secrets
 from kajitori.control.guards.spans import merged, replaced
+from kajitori.core.json_strings import map_strings
 from kajitori.mcp.config import OAuth, Server
 
 HIDDEN = "[key]"
@@ -37,14 +38,12 @@ class KeyRedactor:
 
     def hide(self, data: Any) -> Any:
         """Text or JSON data, without this server's keys."""
-        if isinstance(data, str):
-            for value in self._values:
-                data = data.replace(value, HIDDEN)
-        elif self._values and isinstance(data, dict):
-            return {self.hide(key): self.hide(value) for key, value in data.items()}
-        elif self._values and isinstance(data, list):
-            return [self.hide(value) for value in data]
-        return data
+        return map_strings(data, self._hidden, keys=True) if self._values else data
+
+    def _hidden(self, text: str) -> str:
+        for value in self._values:
+            text = text.replace(value, HIDDEN)
+        return text
 
     def hide_all(self, text: str) -> str:
         """Also without whatever else looks like a key: for errors and logs, where a false alarm costs little."""
