@@ -1,4 +1,4 @@
-"""What erasing costs in a large SQLite journal, and how long it holds up other runs.
+"""Measures what erasing and the server's reads cost in a large SQLite journal, and how long they hold up other runs.
 
 The journal has 100 real runs, copied with SQL. A tenth of the copies are one user's, and a hundredth are old.
 While each thing is erased, an agent makes run after run in the same process, and another in a second process.
@@ -22,9 +22,10 @@ from typing import Any
 
 from benchmarks.command import Figures, parser, report
 from kajitori import Agent, Knowledge, Recall, Request, memory, runs, tool
-from kajitori.journal import spending
 from kajitori.journal.journal import current_journal
 from kajitori.memory.pruning import prune_runs
+from kajitori.server import queries
+from kajitori.server.routes.usage import get_usage
 from kajitori.testing import ScriptedModel, call
 
 SIZES = (10_000, 100_000)
@@ -97,12 +98,15 @@ async def _stand_by() -> None:
         print(longest, flush=True)
 
 
-async def _read_usage() -> None:
-    async for _ in spending.since(current_journal().database, 0):
-        pass
+async def _search_runs() -> None:
+    """Makes the reads that visit every run: the sweep for runs to resume, a filtered list and the approvals."""
+    for _ in range(10):
+        await queries.unfinished("")
+        await queries.page(20, status="paused")
+        await queries.open_pauses(None)
 
 
-async def _measure(home: Path, size: int) -> Figures:
+async def _measure(home: Path, size: int, only: list[str] | None) -> Figures:
     figures: Figures = {f"journal_{size}_mb": (home / "journal.db").stat().st_size // 10**6}
     remembering = Agent("support", model=_model, tools=[look], use=[Recall(embeddings="none")])
     await remembering.run(f"My number is {_MARK}", id="private", user="one")
@@ -117,7 +121,8 @@ async def _measure(home: Path, size: int) -> Figures:
         "delete_run": partial(runs.delete, "private"),
         "forget_10_runs": partial(memory.forget, "small"),
         "remove_document": partial(knowledge.remove, document),
-        "read_usage": _read_usage,
+        "read_usage": partial(get_usage, None),
+        "search_runs": _search_runs,
         "prune_a_hundredth": partial(prune_runs, current_journal(), _LONG_AGO + 1),
         "forget_a_tenth": partial(memory.forget, "large"),
     }
@@ -132,6 +137,8 @@ async def _measure(home: Path, size: int) -> Figures:
 
     try:
         for name, job in jobs.items():
+            if only and name not in ("nothing", *only):
+                continue
             await other_stall()
             began, work = time.perf_counter(), asyncio.ensure_future(job())
             here = asyncio.ensure_future(_longest_run(work))
@@ -139,7 +146,8 @@ async def _measure(home: Path, size: int) -> Figures:
             figures[f"{name}_{size}_seconds"] = time.perf_counter() - began
             figures[f"{name}_{size}_stall_ms"] = await here
             figures[f"{name}_{size}_other_process_stall_ms"] = await other_stall()
-        figures[f"traces_{size}"] = int(subprocess.check_output(_again("count")))
+        if not only:
+            figures[f"traces_{size}"] = int(subprocess.check_output(_again("count")))
     finally:
         other.stdin.close()
         await other.wait()
@@ -160,6 +168,7 @@ def _again(role: str) -> list[str]:
 def main() -> None:
     arguments = parser(__doc__)
     arguments.add_argument("--runs", type=int, nargs="+", default=SIZES, help="the sizes of the journal")
+    arguments.add_argument("--only", nargs="+", metavar="JOB", help="such as read_usage and search_runs")
     arguments.add_argument("--role", choices=["fill", "stand-by", "count"], help="for its own processes")
     options = arguments.parse_args()
     if options.role == "count":
@@ -173,7 +182,7 @@ def main() -> None:
             os.environ.update(KAJITORI_HOME=str(home), KAJITORI_CACHE=str(Path(folder, "cache")))
             subprocess.run(_again("fill"), check=True)
             _multiply(home / "journal.db", size)
-            figures |= asyncio.run(_measure(home, size))
+            figures |= asyncio.run(_measure(home, size, options.only))
     if hasattr(os, "getloadavg"):
         figures["load_average"] = os.getloadavg()[0]
     return report(figures, options.json)

@@ -8,7 +8,7 @@ import threading
 
 import pytest
 
-from kajitori import Agent, ModelError, Observations, Profile, memory, runs
+from kajitori import Agent, Journal, ModelError, Observations, Profile, memory, runs
 from kajitori.core.threads import in_thread
 from kajitori.journal.journal import current_journal
 from kajitori.memory.observing import log
@@ -232,3 +232,11 @@ async def test_what_a_small_observer_passes_over_is_kept_in_the_users_words():
     talk.writer.profile = Profile(small=True)
     await talk.say("a is b", "allergy is shrimp", *numbered(0, 4))
     assert "[low] user: fact allergy is shrimp" in talk.context
+
+
+async def test_the_observer_works_in_the_journal_of_its_turn(tmp_path, home):
+    talk = Talk()
+    with Journal(tmp_path).as_current():
+        await talk.say("city is Tokyo", *numbered(0, 8))
+        assert any("Tokyo" in each.text for each in await memory.observations("t"))
+    assert not os.listdir(home)

@@ -71,6 +71,9 @@ class Database(Protocol):
         again if its connection is lost, and is committed once. If it is `idempotent`, it may be committed twice.
         """
 
+    async def scan(self, work: Callable[[Connection], T]) -> T:
+        """Does a read whose time grows with the journal, beside the writers, so that no run waits for it."""
+
     def commit_here(self, work: Callable[[Connection], None], mode: Mode, on_error: OnError) -> bool:
         """Commit on the caller's thread, if that needs no waiting. Otherwise do nothing, and say so."""
 

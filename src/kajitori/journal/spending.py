@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 from collections.abc import AsyncIterator, Iterable
 from functools import partial
 from typing import Any
@@ -18,7 +19,8 @@ from kajitori.journal.database import Connection, Database
 KINDS = ("model.finished", "model.failed", "compaction", "summary", "charge", "erased")
 """Of the events that may have a `usage`."""
 
-_RUNS = 100  # read at a time
+_RUNS = 500  # read at a time
+_ROWS = 25  # decoded before the loop's other tasks have a turn
 _TEXT = "CAST(payload AS TEXT)"
 _SPENT = f"CASE WHEN json_valid({_TEXT}) THEN json_extract({_TEXT}, '$.model', '$.usage') ELSE payload END"
 # PostgreSQL's JSON refuses NUL and NaN, which a reply may hold in the parts that are not wanted here.
@@ -60,11 +62,13 @@ async def since(
     database: Database, moment: float, user: str | None = None
 ) -> AsyncIterator[tuple[float, str, str, Usage]]:
     """The time, agent, model and usage of every model call, summary and charge: of all, or of a user and their
-    end users. It reads a few runs at a time, so that it holds up no writer."""
+    end users. It reads a few runs at a time, so that the caller's loop is never long at work."""
     first: int | None = 0
     while first is not None:
-        found, first = await database.submit(partial(_page, database, moment, user, first))
-        for time, agent, kind, extracted in found:
+        found, first = await database.scan(partial(_page, database, moment, user, first))
+        for count, (time, agent, kind, extracted) in enumerate(found, 1):
+            if not count % _ROWS:
+                await asyncio.sleep(0)
             data = from_json(extracted or "{}")  # the whole payload, if it has a NaN that SQLite cannot read
             model, usage = data if isinstance(data, list) else (data.get("model"), data.get("usage"))
             if usage is not None:
@@ -92,6 +96,5 @@ def _page(
     beyond = first + _RUNS
     ids = rows.span(first)[0], rows.span(beyond)[0]
     found = connection.execute(query, (first, beyond, *names, moment, *ids, *names, tag, tag, moment))
-    return found.fetchall(), connection.execute("SELECT min(n) FROM runs WHERE n >= ?", (beyond,)).fetchone()[
-        0
-    ]
+    spent = found.fetchall()
+    return spent, connection.execute("SELECT min(n) FROM runs WHERE n >= ?", (beyond,)).fetchone()[0]

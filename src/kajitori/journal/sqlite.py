@@ -17,7 +17,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from kajitori.core import own_files, paths
 from kajitori.core.errors import JournalError, UsageError
-from kajitori.core.threads import settle_all
+from kajitori.core.threads import in_thread, settle_all
 from kajitori.journal import chain, schema
 from kajitori.journal.checkpoints import Checkpoints
 from kajitori.journal.database import TICK, Connection, Mode, OnError, Watcher
@@ -36,6 +36,7 @@ _READER_SECONDS = 30.0  # that erasing waits for another process to finish readi
 _SCANNED_PAGES = 1_000
 _CLEARED_PAGES = 200
 _EXIT_SECONDS = 2.0
+_READERS = 4  # of scans, at once
 _OPENING = "\0opening"
 
 
@@ -78,6 +79,7 @@ class SqliteDatabase:
             ) from error
         self.watchers: dict[str, Watcher] = {}
         self.mutex = threading.Lock()  # held while the connection is in use
+        self.readers = threading.Semaphore(_READERS)
         self._jobs: queue.SimpleQueue[_Job] = queue.SimpleQueue()
         self._starting = threading.Lock()
         self._serving = False
@@ -107,6 +109,19 @@ class SqliteDatabase:
                 self._serving = True
                 threading.Thread(target=self._serve, name="kajitori-journal", daemon=True).start()
         return future
+
+    async def scan(self, work: Callable[[Connection], T]) -> T:
+        """Reads on a thread and a connection of its own, which the write-ahead log lets writers pass."""
+
+        def read() -> T:
+            try:
+                with self.readers, contextlib.closing(read_only(self.path)) as connection:
+                    return work(connection)
+            except (sqlite3.Error, OSError) as error:
+                raise self._explained(error) from error
+
+        await self.submit(lambda connection: None)  # which opens the journal, and comes after earlier writes
+        return await in_thread(read)
 
     def commit_here(self, work: Callable[[Connection], None], mode: Mode, on_error: OnError) -> bool:
         """Only if there is nothing to group it with.
@@ -452,6 +467,8 @@ def _before_fork() -> None:
     # A SQLite connection that crosses a fork can corrupt the database, so none is open at that moment.
     _registry.acquire()
     for database in _databases.values():
+        for _ in range(_READERS):
+            database.readers.acquire()
         database.mutex.acquire()
         database.close()
 
@@ -459,6 +476,7 @@ def _before_fork() -> None:
 def _in_parent() -> None:
     for database in _databases.values():
         database.mutex.release()
+        database.readers.release(_READERS)
     _registry.release()
 
 

@@ -41,7 +41,7 @@ async def threads(user: str = DEFAULT_USER, *, limit: int | None = None) -> list
     check_name("user", user)
     journal, found = current_journal(), []
     values = {"user": user, "limit": 2**62 if limit is None or limit < 0 else limit}
-    for first, thread, turns, *times, title in await journal.database.submit(
+    for first, thread, turns, *times, title in await journal.database.scan(
         lambda db: db.execute(_LISTING, values).fetchall()
     ):
         if title is None:

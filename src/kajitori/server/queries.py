@@ -38,7 +38,7 @@ async def page(
     query = f"parent IS NULL AND NOT erased AND {where} AND (created, n) < (?, ?) ORDER BY created DESC, n DESC LIMIT ?"
     start = (before.created, before.n) if before else (float("inf"), 0)
     values = (*names, *wanted.values(), *start, limit)
-    return await current_journal().database.submit(lambda db: rows.select(db, query, *values))
+    return await current_journal().database.scan(lambda db: rows.select(db, query, *values))
 
 
 async def made_since(prefix: str, since: float) -> list[RunRow]:
@@ -65,7 +65,7 @@ async def unfinished(prefix: str) -> dict[str, int]:
             AND parent IS NULL AND NOT erased AND NOT imported AND NOT {in_fleet}
             AND (base IS NULL OR status != 'queued' OR created < ?) ORDER BY n
     """
-    return dict(await _all(query, (prefix, f"{prefix}~", time.time() - _NEW_FORK_SECONDS)))
+    return dict(await _scan(query, (prefix, f"{prefix}~", time.time() - _NEW_FORK_SECONDS)))
 
 
 async def due_in_fleet(prefix: str, user: str) -> set[str]:
@@ -77,20 +77,20 @@ async def due_in_fleet(prefix: str, user: str) -> set[str]:
         SELECT id FROM runs JOIN outbox ON outbox.run = runs.id WHERE id >= ? AND id < ? AND {theirs}
             AND status NOT IN ('completed', 'cancelled') AND parent IS NULL AND {outbox.PENDING}
     """
-    return {id for (id,) in await _all(query, (prefix, f"{prefix}~", *names))}
+    return {id for (id,) in await _scan(query, (prefix, f"{prefix}~", *names))}
 
 
 async def decisions_waiting() -> set[str]:
     """The pauses that have an answer which their run has not acted on."""
     return {
-        id for (id,) in await _all("SELECT id FROM inbox WHERE kind = 'decision' AND payload IS NOT NULL")
+        id for (id,) in await _scan("SELECT id FROM inbox WHERE kind = 'decision' AND payload IS NOT NULL")
     }
 
 
 async def decided_in(pause_id: str) -> str | None:
     """The run that has been given an answer to this pause, if one has."""
     query = "SELECT runs.id FROM inbox JOIN runs ON run = runs.n WHERE inbox.id = ? AND kind = 'decision'"
-    return next((run for (run,) in await _all(query, (mend(pause_id),))), None)
+    return next((run for (run,) in await _scan(query, (mend(pause_id),))), None)
 
 
 async def open_pauses(user: str | None, containing: str = "") -> list[tuple[RunRow, Pause]]:
@@ -107,8 +107,8 @@ async def open_pauses(user: str | None, containing: str = "") -> list[tuple[RunR
             FROM runs WHERE status IN ('paused', 'running') AND parent IS NULL AND NOT erased AND {theirs}
         ) AS paused WHERE instr(pauses, ?) > 0 ORDER BY n
     """
-    paused = await _all(query, (*names, mend(containing or "{").encode()))
-    answered = {id for (id,) in await _all("SELECT id FROM inbox WHERE kind = 'decision'")}
+    paused = await _scan(query, (*names, mend(containing or "{").encode()))
+    answered = {id for (id,) in await _scan("SELECT id FROM inbox WHERE kind = 'decision'")}
     return [
         (RunRow(*row), Pause(**pause))
         for *row, payload in paused
@@ -121,5 +121,5 @@ def _within(holder: str | None) -> tuple[str, Sequence[str]]:
     return ("true", ()) if holder is None else within(mend(holder))
 
 
-async def _all(query: str, values: Sequence[Any] = ()) -> list[Any]:
-    return await current_journal().database.submit(lambda db: db.execute(query, values).fetchall())
+async def _scan(query: str, values: Sequence[Any] = ()) -> list[Any]:
+    return await current_journal().database.scan(lambda db: db.execute(query, values).fetchall())

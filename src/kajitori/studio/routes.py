@@ -60,7 +60,7 @@ async def list_users() -> list[str]:
         HAVING count(*) FILTER (WHERE user = id AND substr(id, 1, 5) = 'eval-') = 0
         ORDER BY max(n) DESC LIMIT ?
     """
-    found = await current_journal().database.submit(lambda db: db.execute(query, (_MOST_USERS,)).fetchall())
+    found = await current_journal().database.scan(lambda db: db.execute(query, (_MOST_USERS,)).fetchall())
     return list(dict.fromkeys([DEFAULT_USER, *(user for (user,) in found)]))
 
 

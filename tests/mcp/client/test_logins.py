@@ -7,7 +7,7 @@ import aiohttp
 import pytest
 from mcp.client.oauth import FileOAuthStore, OAuthApp, authorize_in_browser
 
-from kajitori import Agent, RunFailed, memory, step, workflow
+from kajitori import Agent, Journal, RunFailed, memory, step, workflow
 from kajitori.mcp import Mcp, McpError, connection, first_use
 from kajitori.testing import ScriptedModel, call
 from tests.helpers import sql, until
@@ -145,3 +145,15 @@ async def test_the_session_that_was_used_longest_ago_ends_after_its_calls(crm, g
     assert remote.callers == tokens and not hanging.done()
     hanging.cancel()
     await until(first.task.done)
+
+
+@pytest.mark.sqlite_only
+async def test_a_login_belongs_to_the_journal_that_it_was_made_in(crm, guarded, log_in, tmp_path, home):
+    one, other = Journal(tmp_path / "one"), Journal(tmp_path / "other")
+    with one.as_current():
+        token = await log_in("sato")
+        await agent_with(crm, HEADER, "ok")[0].run("go", user="sato")
+    assert guarded[0].callers[-1] == token
+    with other.as_current(), pytest.raises(McpError, match="needs a login"):
+        await crm.call("crm", "header", {"name": "x"}, user="sato")
+    assert not [*home.iterdir()]

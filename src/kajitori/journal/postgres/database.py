@@ -87,6 +87,9 @@ class PostgresDatabase:
         self._pool.put(Job(work, mode, about, idempotent, idle_seconds, done))
         return future
 
+    async def scan(self, work: Callable[[Connection], T]) -> T:
+        return await self.submit(work)
+
     def commit_here(self, work: Callable[[Connection], None], mode: Mode, on_error: OnError) -> bool:
         return False
 
