@@ -28,7 +28,7 @@ from kajitori import (
 from kajitori.core.text import estimate_tokens
 from kajitori.models import local, render
 from kajitori.models.tokens import in_request
-from kajitori.models.wire import quirks
+from kajitori.models.wire.config import assume
 from kajitori.testing import ModelServer, ScriptedModel, call, validation
 from tests.context.kit import asked, is_summary, notes, record, size_of, text_of, worker
 from tests.helpers import FORMATS, PNG, browse, events_of, needs_model, results
@@ -94,7 +94,7 @@ async def test_any_history_in_any_budget_is_valid_fits_keeps_its_pins_and_extend
         assert size_of(request) <= window * 0.75
         assert all(pin in text_of(request) for pin in (*pins, goal))
         for wire in ("chat", "responses", "anthropic"):
-            body = json.loads(render(quirks.assume(wire, "x/m", "m", "other").data, request))
+            body = json.loads(render(assume(wire, "x/m", "m", "other").data, request))
             assert list(getattr(validation, wire)(body)) == []
         if index and epochs[index] == epochs[index - 1]:
             before = sent[index - 1][0]

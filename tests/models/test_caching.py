@@ -9,7 +9,7 @@ import pytest
 from kajitori.core.messages import Message, Reasoning, Text
 from kajitori.core.model import Cache
 from kajitori.models import render, resolve
-from kajitori.models.wire import body, quirks
+from kajitori.models.wire import body, config
 from kajitori.testing import faults
 from tests.models.kit import ANTHROPIC, CHAT, RESPONSES, Ears, asked, request, results, user
 from tests.models.test_requests import (
@@ -94,7 +94,7 @@ async def test_openrouter_marks_only_text_and_only_for_claude(send):
 
 
 def test_a_bridging_message_does_not_shift_a_breakpoint():
-    recipe = quirks.assume("chat", ROUTED, "anthropic/claude-sonnet-4.6", "openrouter")
+    recipe = config.assume("chat", ROUTED, "anthropic/claude-sonnet-4.6", "openrouter")
     asking = cached(4, messages=(*HISTORY[:3], user("Go on.")))
     built, _ = body.build(replace(recipe, quirks=frozenset({"no_user_after_tool"})), asking)
     sent = json.loads(bytes(built))
@@ -140,7 +140,7 @@ async def test_a_request_is_valid_by_the_official_types_wherever_the_point_is(se
     ("wire", "kind"), [("chat", CompletionCreateParams), ("responses", ResponseCreateParams)]
 )
 def test_openai_gets_the_key_of_each_conversation(wire, kind):
-    recipe, first = quirks.assume(wire, "openai/gpt-5.5", "gpt-5.5", "openai"), cached(5)
+    recipe, first = config.assume(wire, "openai/gpt-5.5", "gpt-5.5", "openai"), cached(5)
     for key in ("thread-1", "thread-2"):
         sent = json.loads(render(recipe.data, replace(first, cache=Cache(key, (5,)))))
         assert sent["prompt_cache_key"] == key and conforms(sent, kind)

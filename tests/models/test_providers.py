@@ -9,7 +9,7 @@ import traceback
 import pytest
 
 from kajitori.core.errors import ModelError, UsageError
-from kajitori.models import endpoints, resolve
+from kajitori.models import providers, resolve
 from kajitori.models.providers import PROVIDERS, found_keys
 from kajitori.network import http
 from kajitori.testing import ModelServer, ScriptedModel, faults
@@ -68,7 +68,7 @@ def test_found_keys_come_with_a_model_that_would_use_them(monkeypatch):
 def test_the_address_follows_the_providers_variable(monkeypatch, prefix, base, url):
     if base:
         monkeypatch.setenv(PROVIDERS[prefix].url_variable, base)
-    assert endpoints.locate(PROVIDERS[prefix]).url == url
+    assert providers.locate(PROVIDERS[prefix]).url == url
 
 
 @pytest.mark.parametrize(

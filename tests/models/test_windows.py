@@ -8,7 +8,7 @@ import pytest
 from genai_prices.data import providers
 
 from kajitori.core.errors import ModelError, UsageError
-from kajitori.models import ollama, profiles, resolve
+from kajitori.models import hosted, ollama, resolve
 from kajitori.models.local import runtime
 from kajitori.models.retries import ask
 from kajitori.testing import ModelServer, faults
@@ -88,7 +88,7 @@ async def test_a_listed_window_is_found_with_no_request(serve, monkeypatch, name
 
 
 def test_a_window_that_needs_a_beta_header_is_not_counted_on():
-    assert profiles.usable_window("anthropic/claude-sonnet-4.5", 1_000_000) == 200_000
+    assert hosted.usable_window("anthropic/claude-sonnet-4.5", 1_000_000) == 200_000
 
 
 async def test_ollama_cuts_in_silence_to_the_window_that_we_know_of(serve):

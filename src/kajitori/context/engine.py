@@ -61,7 +61,7 @@ def own_tools(projection: Projection, profile: Profile, has_tools: bool) -> Sequ
     return (_read_result,) if projection.has_hidden or (has_tools and not profile.reads_slowly) else ()
 
 
-@tool(effect="read", name=READ_RESULT)
+@tool(effect="read", name=READ_RESULT, keeps_placeholders=True)
 async def _read_result(
     context: ToolContext[Projection], id: str = "", offset: int = 0, query: str = ""
 ) -> object:

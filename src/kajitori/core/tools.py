@@ -108,6 +108,8 @@ class Tool(Generic[P, R]):
     """How many neighbouring calls run together, whatever their effect. For a tool that only runs a sub-agent."""
     reconcile: Reconcile | None = None
     """What asks its service whether a call of unknown outcome has happened."""
+    keeps_placeholders: bool = False
+    """It reads and writes only text for a model, such as a plan, so it needs no real value behind a placeholder."""
 
     @property
     def name(self) -> str:

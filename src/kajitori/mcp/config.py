@@ -15,7 +15,7 @@ from urllib.parse import urlsplit
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
-from kajitori.control.packet.meaning import label_of
+from kajitori.control.packet.constraints import label_of
 from kajitori.control.packet.spec import McpContext
 from kajitori.core import config_values
 from kajitori.core.errors import UsageError

@@ -11,8 +11,8 @@ from typing import Any
 
 from kajitori.core.errors import ModelError, ModelFault
 from kajitori.core.text import dump, mend, shorten
-from kajitori.models.endpoints import Endpoint
-from kajitori.models.wire.decoder import Complaint
+from kajitori.models.providers import Endpoint
+from kajitori.models.wire.decoder import ProviderError
 
 _SHOWN = 600
 _NO_CREDIT = (
@@ -37,20 +37,20 @@ _LIMITS = (
 _HOPELESS = r"invalid_request|not_found|invalid_prompt|content_filter|content_policy|invalid_image"
 
 
-def explain(complaint: Complaint, endpoint: Endpoint) -> ModelError:
-    error = _error_object(complaint.body)
-    said = shorten(endpoint.redact(mend(_words(complaint))), _SHOWN)
+def explain(provider_error: ProviderError, endpoint: Endpoint) -> ModelError:
+    error = _error_object(provider_error.body)
+    said = shorten(endpoint.redact(mend(_words(provider_error))), _SHOWN)
     # Inside a 200, the status that was meant may be in the error object.
-    codes = (complaint.status, error.get("status_code"), error.get("code"), error.get("status"))
+    codes = (provider_error.status, error.get("status_code"), error.get("code"), error.get("status"))
     status = next((code for code in codes if isinstance(code, int) and 300 <= code < 600), None)
     fault = _fault(status, f"{said} {error.get('type')} {error.get('code')}".lower())
-    how = f"answered {complaint.status}" if complaint.status else "reported an error"
+    how = f"answered {provider_error.status}" if provider_error.status else "reported an error"
     message = f"{endpoint.host} {how}: {said}" if said else f"{endpoint.host} {how}"
     advice = _advice(fault, status, endpoint)
     message += ("" if message.endswith((".", "!", "?", "。")) else ".") + (f" {advice}" if advice else "")
-    explained = ModelError(message, fault=fault, status=status, retry_after=complaint.retry_after)
+    explained = ModelError(message, fault=fault, status=status, retry_after=provider_error.retry_after)
     if fault == "too_long":
-        explained.window = _window(error, _words(complaint))
+        explained.window = _window(error, _words(provider_error))
     return explained
 
 
@@ -61,11 +61,11 @@ def _window(error: dict[str, Any], words: str) -> int | None:
     return next((int(match[1]) for pattern in _LIMITS if (match := re.search(pattern, text))), None)
 
 
-def _words(complaint: Complaint) -> str:
+def _words(provider_error: ProviderError) -> str:
     """The provider's own message, not yet redacted."""
-    error = _error_object(complaint.body)
+    error = _error_object(provider_error.body)
     said = error.get("message") or error.get("detail") or error
-    text = said if isinstance(said, str) else dump(said).decode() if complaint.body else ""
+    text = said if isinstance(said, str) else dump(said).decode() if provider_error.body else ""
     if isinstance(metadata := error.get("metadata"), dict) and metadata.get("raw"):
         text += f": {metadata['raw']}"  # OpenRouter's message says only that its upstream failed
     return text[:10_000]

@@ -1,7 +1,8 @@
-"""A model behind an HTTP API."""
+"""This module calls a model behind an HTTP API, and tells its profile from its name."""
 
 from __future__ import annotations
 
+import re
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
@@ -13,14 +14,13 @@ from kajitori.core.messages import Message
 from kajitori.core.model import Listener, Profile, Reply, Request, Stop
 from kajitori.core.threads import in_thread
 from kajitori.core.usage import Usage
-from kajitori.models import endpoints, failures, prices, profiles, tokens
-from kajitori.models.providers import FREE_CACHE, SMALL_BELOW, UNTUNED, Provider, Tuning
-from kajitori.models.wire import quirks
+from kajitori.models import failures, prices, providers, tokens
+from kajitori.models.providers import FREE_CACHE, SMALL_BELOW, UNTUNED, Endpoint, Provider, Tuning
 from kajitori.models.wire.anthropic import AnthropicDecoder
-from kajitori.models.wire.body import Body, build
-from kajitori.models.wire.chat_reply import ChatDecoder
-from kajitori.models.wire.decoder import Complaint, Decoder
-from kajitori.models.wire.recipe import Recipe
+from kajitori.models.wire.body import Body, build, takes_breakpoints
+from kajitori.models.wire.chat import ChatDecoder
+from kajitori.models.wire.config import WireConfig, assume, claude_version, family_of, remedies, version_of
+from kajitori.models.wire.decoder import Decoder, ProviderError
 from kajitori.models.wire.responses import ResponsesDecoder
 
 if TYPE_CHECKING:
@@ -33,6 +33,27 @@ _DECODERS: dict[str, type[Decoder]] = {
 }
 _MAX_REMEDIES = 6
 _NOTED = "noted"
+# These ratios repeat genai-prices, which takes too long to load before every run. A test compares the two.
+# In each table, the first pattern that is found in the name counts.
+_CLAUDE_MINIMUMS = (
+    (r"opus-4[-.][56](?!\d)|haiku-4", 4_096),
+    (r"opus-4[-.]7(?!\d)|mythos-preview|3(?:[-.]5)?-haiku", 2_048),
+    (r"sonnet-5(?![-.]\d(?!\d))", 1_024),
+    (r"claude-[a-z]+-[5-9]", 512),
+)
+_CLAUDE_READS = ((r"(?:fable|mythos)-5[-.]\d(?!\d)", 0.025), (r"(?:opus|sonnet)-5[-.]5(?!\d)", 0.05))
+_OTHER_MINIMUMS = ((r"^gemini-2", 2_048), (r"^gemini-", 4_096), (r"^deepseek", 64))
+_OTHER_READS = (
+    (r"^(?:gpt-[\d.]+|o\d)-pro|^gpt-3|^gpt-4(?:-|$)", 1.0),
+    (r"^(?:gpt-4o|gpt-4\.5|o1|o3-mini|gpt-oss)", 0.5),
+    (r"^(?:gpt-4\.1|o3|o4|codex-mini|gemini-2\.0|grok)", 0.25),
+    (r"^(?:gpt-6\.\d|gemini-4)", 0.05),
+    (r"^deepseek-v4-pro", 0.033),
+    (r"^deepseek-(?:v4-)?flash", 0.02),
+)
+# The total that OpenAI publishes keeps 128,000 tokens for the reply, however short that is.
+_GPT_INPUT_LIMITS = {400_000: 272_000, 1_000_000: 922_000, 1_050_000: 922_000}
+_CLAUDE_WINDOW_WITHOUT_BETA = 200_000
 
 
 @dataclass(slots=True)
@@ -40,8 +61,8 @@ class _Server:
     """What is known of the model at one address. It is dropped when the variables change."""
 
     settings: list[str | None]
-    endpoint: endpoints.Endpoint
-    recipe: Recipe
+    endpoint: Endpoint
+    config: WireConfig
     transport: Transport | None = None
     prices: dict[str, prices.Price | None] = field(default_factory=dict)
 
@@ -52,7 +73,7 @@ class HostedModel:
         self._provider = provider
         self._model = model
         self._tuning = tuning
-        self._parameters = profiles.parameters_in_tag(model) if provider.id == "ollama" else None
+        self._parameters = _parameters_in_tag(model) if provider.id == "ollama" else None
         self._known: _Server | None = None
 
     def __repr__(self) -> str:
@@ -64,9 +85,7 @@ class HostedModel:
 
     def _current_profile(self) -> Profile:
         provider = self._provider
-        terms = profiles.of(
-            quirks.assume(provider.wire or "chat", self.name, self._model, provider.id)
-        ).to_data()
+        terms = _cache_terms(assume(provider.wire or "chat", self.name, self._model, provider.id)).to_data()
         if provider.id == "ollama":
             with suppress(ModelError):  # a wrong address is for `complete` to report
                 terms |= FREE_CACHE if self._is_free(self._server().endpoint) else {}
@@ -96,7 +115,7 @@ class HostedModel:
 
             return await ollama.window(server.endpoint, self._model)
         price = await _price(server, self._model)
-        return profiles.usable_window(self._model, price.window) if price and price.window else None
+        return usable_window(self._model, price.window) if price and price.window else None
 
     def is_priced(self) -> bool:
         try:
@@ -130,8 +149,8 @@ class HostedModel:
 
     async def complete(self, request: Request, listener: Listener) -> Reply:
         server = self._server()
-        recipe = server.recipe
-        body, notes = build(recipe, request)
+        config = server.config
+        body, notes = build(config, request)
         refused: list[bytes] = []
         while True:
             try:
@@ -139,31 +158,31 @@ class HostedModel:
                 break
             except _Refused as refusal:
                 refused.append(bytes(body))
-                remedy = _remedy(recipe, request, str(refusal.error), refused)
+                remedy = _remedy(config, request, str(refusal.error), refused)
                 if remedy is None:
-                    refusal.error.sent = recipe.data, len(body)
+                    refusal.error.sent = config.data, len(body)
                     raise refusal.error from None
-                recipe = remedy
-                body, notes = build(recipe, request)
+                config = remedy
+                body, notes = build(config, request)
             except ModelError as error:
-                error.sent = recipe.data, len(body)
+                error.sent = config.data, len(body)
                 raise
         if refused:  # kept only now that it has worked
-            server.recipe = replace(recipe, quirks=recipe.quirks - {"bad_signature"})
-            if "bad_signature" in recipe.quirks:
+            server.config = replace(config, quirks=config.quirks - {"bad_signature"})
+            if "bad_signature" in config.quirks:
                 notes = (*notes, "rejected its own earlier reasoning, so that was left out")
         for note in notes:
             if (_NOTED, self.name, note) not in request.epoch.encoded:
                 request.epoch.encoded[_NOTED, self.name, note] = True
                 listener.notice(f"{self.name} {note}.")
-        return Reply(message, usage, self.name, stop, recipe.data, len(body))
+        return Reply(message, usage, self.name, stop, config.data, len(body))
 
     def _server(self) -> _Server:
-        settings = endpoints.settings(self._provider)
+        settings = providers.settings(self._provider)
         if self._known is None or self._known.settings != settings:
-            endpoint = endpoints.locate(self._provider)
-            recipe = quirks.assume(endpoint.wire, self.name, self._model, endpoint.dialect)
-            self._known = _Server(settings, endpoint, recipe)
+            endpoint = providers.locate(self._provider)
+            config = assume(endpoint.wire, self.name, self._model, endpoint.dialect)
+            self._known = _Server(settings, endpoint, config)
         return self._known
 
     async def _exchange(
@@ -179,7 +198,7 @@ class HostedModel:
         try:
             await server.transport.post(body, decoder, listener)
             message, stop = _finish(decoder, endpoint)
-        except Complaint as complaint:
+        except ProviderError as complaint:
             error = failures.explain(complaint, endpoint)
             if complaint.status and error.fault == "invalid":
                 raise _Refused(error) from None
@@ -207,7 +226,7 @@ class HostedModel:
                 return bill.usage(price.of(bill))
         return bill.usage(None)
 
-    def _is_free(self, endpoint: endpoints.Endpoint) -> bool:
+    def _is_free(self, endpoint: Endpoint) -> bool:
         return endpoint.dialect == "ollama" and endpoint.is_local and not self._model.endswith("cloud")
 
 
@@ -224,15 +243,54 @@ async def _price(server: _Server, model: str) -> prices.Price | None:
     return server.prices.setdefault(model, None)
 
 
-def _finish(decoder: Decoder, endpoint: endpoints.Endpoint) -> tuple[Message, Stop]:
+def _finish(decoder: Decoder, endpoint: Endpoint) -> tuple[Message, Stop]:
     try:
         return decoder.finish()
     except (LookupError, TypeError, AttributeError):
         raise ModelError(f"The reply from {endpoint.host} is not in the format that was asked for.") from None
 
 
-def _remedy(recipe: Recipe, request: Request, complaint: str, refused: list[bytes]) -> Recipe | None:
+def _remedy(config: WireConfig, request: Request, complaint: str, refused: list[bytes]) -> WireConfig | None:
     if len(refused) > _MAX_REMEDIES:
         return None
-    remedies = quirks.remedies(recipe, complaint)
-    return next((new for new in remedies if bytes(build(new, request)[0]) not in refused), None)
+    return next(
+        (new for new in remedies(config, complaint) if bytes(build(new, request)[0]) not in refused), None
+    )
+
+
+def _cache_terms(config: WireConfig) -> Profile:
+    """An unknown name gets the commonest terms of its format."""
+    family = family_of(config.model)
+    if takes_breakpoints(config):
+        return Profile(
+            cache_minimum=int(_find(_CLAUDE_MINIMUMS, family, 1_024)),
+            cache_read=_find(_CLAUDE_READS, family, 0.1),
+            cache_write=1.25,
+        )
+    if "claude" in family:  # it caches nothing without breakpoints
+        return Profile(cache_read=1.0, cache_write=1.0)
+    return Profile(
+        cache_minimum=int(_find(_OTHER_MINIMUMS, family, 1_024)),
+        cache_read=_find(_OTHER_READS, family, 0.1),
+        cache_write=1.25 if (version_of("^gpt-", family) or (0, 0)) >= (5, 6) else 1.0,
+    )
+
+
+def _find(table: tuple[tuple[str, float], ...], family: str, otherwise: float) -> float:
+    return next((value for pattern, value in table if re.search(pattern, family)), otherwise)
+
+
+def _parameters_in_tag(model: str) -> float | None:
+    """Returns the size that an Ollama tag states, as in `smollm:135m` or `qwen2.5:72b-instruct`."""
+    size = re.search(r"(?:^|-)(\d+(?:\.\d+)?)([mb])(?:-|$)", model.lower().partition(":")[2])
+    return float(size[1]) * (1e6 if size[2] == "m" else 1e9) if size else None
+
+
+def usable_window(model: str, listed: int) -> int:
+    """The part of a listed window that an ordinary request may fill."""
+    family = family_of(model)
+    if (version_of("^gpt-", family) or (0, 0)) >= (5, 0):
+        return _GPT_INPUT_LIMITS.get(listed, listed)
+    if (version := claude_version(family)) and version < (4, 6):
+        return min(listed, _CLAUDE_WINDOW_WITHOUT_BETA)
+    return listed

@@ -9,7 +9,7 @@ import aiohttp
 
 from kajitori.core.errors import UsageError
 from kajitori.core.text import dump
-from kajitori.models.endpoints import Endpoint
+from kajitori.models.providers import Endpoint
 from kajitori.models.wire.decoder import parse
 from kajitori.network import http
 

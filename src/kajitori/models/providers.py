@@ -1,22 +1,39 @@
-"""Model strings, and the providers that they name."""
+"""This module lists the providers, and works out from their own variables where each is and how to be let in."""
 
 from __future__ import annotations
 
-import json
+import base64
+import math
 import os
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
+from urllib.parse import SplitResult, parse_qsl, quote, unquote, urlsplit, urlunsplit
 
-from kajitori.core.errors import UsageError
-from kajitori.core.model import Model, Profile
+from kajitori.core.errors import ModelError
+from kajitori.core.model import Profile
+from kajitori.network.http import is_this_machine
 
 WireName = Literal["chat", "responses", "anthropic"]
 SMALL_BELOW = 5e9
 """The number of parameters below which a model needs to be led."""
 FREE_CACHE: dict[str, Any] = {"cache_minimum": 0, "cache_read": 0.0, "cache_write": 1.0}
-_SUFFIX = re.compile(r"\?\w+=[^?/]*$")
+TIMEOUT_VARIABLE = "KAJITORI_MODEL_TIMEOUT"
+_PATHS = {"chat": "/chat/completions", "responses": "/responses", "anthropic": "/v1/messages"}
+_DIALECTS = {
+    "api.openai.com": "openai",
+    "api.anthropic.com": "anthropic",
+    "openrouter.ai": "openrouter",
+    "googleapis.com": "google",
+    "azure.com": "azure",
+    "api.deepseek.com": "deepseek",
+    "mistral.ai": "mistral",
+}
+_OPENAI_HEADERS = {"OpenAI-Organization": "OPENAI_ORG_ID", "OpenAI-Project": "OPENAI_PROJECT_ID"}
+_KEY_SHAPES = (
+    r"(?<![\w-])(?:sk-|gsk_|AIza)[\w*.-]{8,}[\w*]"  # a provider may echo a key with its middle masked
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -91,69 +108,6 @@ PROVIDERS = {
         "ollama", "chat", "http://127.0.0.1:11434", "OLLAMA_HOST", ("OLLAMA_API_KEY",), "<model>"
     ),
 }
-_FORMS = (
-    "local, local/smollm2-360m, local/<file.gguf>, openai/<model>, anthropic/<model>, "
-    "openrouter/<vendor>/<model>, google/<model>, azure/<deployment>, ollama/<model>, "
-    "openai-chat/<model> or openai-responses/<model>"
-)
-
-
-def resolve(spec: str | Model | None = None) -> Model:
-    """The model that a string names; None means `KAJITORI_MODEL`, then `local`. Needs no key or network."""
-    where = ""
-    if spec is None:
-        spec, where = os.environ.get("KAJITORI_MODEL", "").strip() or "local", " in KAJITORI_MODEL"
-    if not isinstance(spec, str):
-        if isinstance(spec, type) or not hasattr(spec, "complete"):
-            raise UsageError(f"{spec!r} is not a model. Give a Model object or one of {_FORMS}.")
-        return spec
-    plain, tuning = split_tuning(spec.strip())
-    prefix, slash, rest = plain.partition("/")
-    if prefix == "local" and (rest or not slash):
-        from kajitori.models.local import LocalModel
-
-        return LocalModel(rest or None, tuning)
-    if prefix not in PROVIDERS or not rest.strip("/") or len(rest.split()) != 1:
-        raise UsageError(f"Unknown model {spec!r}{where}. Write one of {_FORMS}.")
-    from kajitori.models.hosted import HostedModel
-
-    return HostedModel(plain + tuning.suffix, PROVIDERS[prefix], rest, tuning)
-
-
-def split_tuning(spec: str) -> tuple[str, Tuning]:
-    """Splits a model string into the model and what its `?field=value&...` sets."""
-    if not (suffix := _SUFFIX.search(spec)):
-        return spec, UNTUNED
-    pairs = (pair.partition("=") for pair in suffix[0][1:].split("&"))
-    return spec[: suffix.start()], Tuning(suffix[0], {name: _field(name, text) for name, _, text in pairs})
-
-
-def _field(name: str, text: str) -> bool | float:
-    if name not in (names := [each.name for each in fields(Profile)]):
-        raise UsageError(f"A model's profile has no field {name!r}. It has {', '.join(names)}.")
-    if name == "small":
-        form, wanted = "true|false", "true or false"
-    elif name in ("result_tokens", "window"):
-        form, wanted = "[1-9][0-9]{1,8}", "a whole number of tokens, 10 or more"
-    else:
-        form, wanted = r"(0|[1-9][0-9]{0,8})(\.[0-9]+)?", "a number"
-    if not re.fullmatch(form, text):
-        raise UsageError(f"In a model string, {name} is {wanted}; got {text!r}.")
-    value: bool | float = json.loads(text)
-    UNTUNED.profile(**{name: value})  # which refuses a speed of zero
-    return value
-
-
-async def profile_for_run(model: Model, started: Mapping[str, Any]) -> Profile:
-    """Returns the profile for an attempt at a run. `started` is what its earlier attempts recorded, if any.
-
-    A profile that follows a model's size stays as the run began with it, since a run's steps depend on it.
-    """
-    if model.name.startswith(("local/", "ollama/")) and started.get("models", [])[:1] == [model.name]:
-        return Profile(**started["profile"])
-    if learn_size := getattr(model, "learn_size", None):
-        await learn_size()
-    return model.profile
 
 
 def found_keys() -> list[tuple[str, str]]:
@@ -164,3 +118,117 @@ def found_keys() -> list[tuple[str, str]]:
         if name and prefix == provider.id:
             found.append((name, f"{prefix}/{provider.example}"))
     return found
+
+
+@dataclass(frozen=True, slots=True)
+class Endpoint:
+    """`host` is all that a message may say of the address: any other part of a URL can hold a credential."""
+
+    provider: Provider
+    wire: WireName
+    dialect: str
+    host: str
+    is_local: bool
+    is_providers_own: bool
+    key_variable: str | None
+    timeout: float | None
+    url: str = field(repr=False)
+    headers: dict[str, str] = field(repr=False)
+    secrets: tuple[str, ...] = field(repr=False)
+
+    def redact(self, text: str) -> str:
+        for secret in sorted(self.secrets, key=len, reverse=True):
+            # A placeholder key such as "x" must not eat the letters of other words.
+            pattern = re.escape(secret) if len(secret) >= 8 else rf"(?<![\w-]){re.escape(secret)}(?![\w-])"
+            text = re.sub(pattern, "[redacted]", text)
+        return re.sub(_KEY_SHAPES, "[redacted]", text)
+
+
+def settings(provider: Provider) -> list[str | None]:
+    """The variables whose change calls for `locate` again."""
+    return [
+        os.environ.get(name) for name in (provider.url_variable, TIMEOUT_VARIABLE, *provider.key_variables)
+    ]
+
+
+def locate(provider: Provider) -> Endpoint:
+    address = _address(provider)
+    hostname = address.hostname or ""
+    at = next((name for domain, name in _DIALECTS.items() if f".{hostname}".endswith(f".{domain}")), None)
+    wire = provider.wire or ("responses" if at == "openai" else "chat")
+    variable = next((name for name in provider.key_variables if _read(name)), None)
+    key = _read(variable) if variable else ""
+    if not (key.isascii() and key.isprintable()):
+        raise ModelError(f"{variable} holds characters that no key has. Copy the key again.", fault="auth")
+    headers = {"Content-Type": "application/json"}
+    if wire == "anthropic":
+        headers["anthropic-version"] = "2023-06-01"
+    if at == "openai":
+        headers |= {header: _read(name) for header, name in _OPENAI_HEADERS.items() if _read(name)}
+    if variable:
+        name = {"ANTHROPIC_API_KEY": "x-api-key", "AZURE_OPENAI_API_KEY": "api-key"}.get(variable)
+        headers[name or "Authorization"] = key if name else f"Bearer {key}"
+    secrets = [key, quote(key, safe=""), *[value for _, value in parse_qsl(address.query) if len(value) >= 8]]
+    if address.username or address.password:
+        user, password = unquote(address.username or ""), unquote(address.password or "")
+        token = base64.b64encode(f"{user}:{password}".encode()).decode()
+        headers["Authorization"] = f"Basic {token}"
+        secrets += [token, password or user, address.password or ""]
+    host = address.netloc.rpartition("@")[2]
+    path = _base_path(provider, address.path.rstrip("/")).removesuffix(_PATHS[wire]) + _PATHS[wire]
+    return Endpoint(
+        provider,
+        wire,
+        dialect=(at or "compatible") if provider.id == "openai" else provider.id,
+        host=host,
+        is_local=is_this_machine(hostname),
+        is_providers_own=at == provider.id,
+        key_variable=variable,
+        timeout=_timeout(),
+        url=urlunsplit((address.scheme, host, path, address.query, "")),
+        headers=headers,
+        secrets=tuple(filter(None, secrets)),
+    )
+
+
+def _read(variable: str) -> str:
+    return os.environ.get(variable, "").strip()
+
+
+def _address(provider: Provider) -> SplitResult:
+    variable = provider.url_variable
+    url = _read(variable) or provider.url
+    if not url:
+        raise ModelError(f"Set {variable} to your resource's address, such as https://NAME.openai.azure.com.")
+    if provider.id == "ollama":  # the variable is also the server's, where it says what to listen on
+        if "://" not in url:
+            host, slash, path = url.partition("/")
+            host = f"127.0.0.1{host}" if host.startswith(":") else host
+            url = f"http://{host}{'' if re.search(r':[0-9]+$', host) else ':11434'}{slash}{path}"
+        url = url.replace("://0.0.0.0", "://127.0.0.1")
+    try:
+        address = urlsplit(url)
+        if address.scheme in ("http", "https") and address.hostname and address.port != 0:
+            return address
+    except ValueError:
+        pass
+    raise ModelError(f"{variable} is not an address. Write it as https://HOST/PATH or http://HOST:PORT/PATH.")
+
+
+def _base_path(provider: Provider, path: str) -> str:
+    if provider.id == "azure":
+        return path.partition("/openai")[0] + "/openai/v1"
+    if provider.id == "ollama":
+        return path.removesuffix("/v1") + "/v1"
+    return path.removesuffix("/v1") if provider.id == "anthropic" else path
+
+
+def _timeout() -> float | None:
+    if not (text := _read(TIMEOUT_VARIABLE)):
+        return None
+    try:
+        if 0 < float(text) < math.inf:
+            return float(text)
+    except ValueError:
+        pass
+    raise ModelError(f"{TIMEOUT_VARIABLE} must be a number of seconds above zero; got {text!r}.")

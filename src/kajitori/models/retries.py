@@ -10,7 +10,7 @@ from dataclasses import replace
 from kajitori.core.errors import ModelError, UsageError
 from kajitori.core.messages import ToolCall
 from kajitori.core.model import Listener, Model, Reply, Request
-from kajitori.models.leaks import recover
+from kajitori.models.text_tool_calls import recover
 
 TRIES = 3
 FIRST_WAIT_SECONDS = 1.0

@@ -14,9 +14,9 @@ from kajitori.core.errors import ModelError, UsageError
 from kajitori.core.model import Listener
 from kajitori.core.text import shorten
 from kajitori.models import failures, sse
-from kajitori.models.endpoints import TIMEOUT_VARIABLE, Endpoint
+from kajitori.models.providers import TIMEOUT_VARIABLE, Endpoint
 from kajitori.models.wire.body import Body
-from kajitori.models.wire.decoder import Complaint, Decoder, parse
+from kajitori.models.wire.decoder import Decoder, ProviderError, parse
 from kajitori.network import http
 
 IDLE_SECONDS = 180.0
@@ -48,7 +48,7 @@ class Transport:
             raise ModelError(f"{endpoint.provider.url_variable} is not a valid address.") from None
 
     async def post(self, body: Body, decoder: Decoder, listener: Listener) -> None:
-        """Raises `Complaint` for what the provider said, and `ModelError` for anything else."""
+        """Raises `ProviderError` for what the provider said, and `ModelError` for anything else."""
         timeout = self._timeouts[decoder.request.stream]
         client = await http.session()
         try:
@@ -61,7 +61,7 @@ class Transport:
                 **self._options,
             ) as response:
                 if response.status >= 300:
-                    raise await _complaint(response)
+                    raise await _provider_error(response)
                 await self._read(response.content, decoder, listener)
         except aiohttp.ClientError as error:
             if isinstance(error, aiohttp.SocketTimeoutError):
@@ -141,7 +141,7 @@ async def _chunks(body: Body) -> AsyncIterator[bytes]:
         yield chunk
 
 
-async def _complaint(response: aiohttp.ClientResponse) -> Complaint:
+async def _provider_error(response: aiohttp.ClientResponse) -> ProviderError:
     raw = b""
     with contextlib.suppress(aiohttp.ClientError):  # the status says enough, if the body breaks off
         while len(raw) < _MAX_ERROR_BYTES and (chunk := await response.content.readany()):
@@ -150,7 +150,7 @@ async def _complaint(response: aiohttp.ClientResponse) -> Complaint:
         body = parse(raw)
     except ValueError:
         body = raw.decode("utf-8", "replace")
-    return Complaint(body, response.status, failures.retry_after(response.headers))
+    return ProviderError(body, response.status, failures.retry_after(response.headers))
 
 
 async def _drain(content: aiohttp.StreamReader) -> None:

@@ -132,7 +132,8 @@ def blackboard(
     return run
 
 
-@tool(effect="read", name=_POST, description=say("post"))  # it changes nothing until the round is over
+# It counts as a read, since it changes nothing until the round is over.
+@tool(effect="read", name=_POST, description=say("post"), keeps_placeholders=True)
 def _post(key: str, value: str) -> str:
     if not 0 < len(key.strip()) <= MAX_KEY or len(value) > MAX_VALUE:
         raise ToolError(say("post too long", key=MAX_KEY, value=MAX_VALUE))

@@ -96,7 +96,7 @@ class _HandsOff(Capability):
                 raise ToolError(say("no such member", names=", ".join(targets)))
             return say("handed off", to=to)
 
-        made = tool(effect="read", description=say("hand off"))(hand_off)
+        made = tool(effect="read", description=say("hand off"), keeps_placeholders=True)(hand_off)
         made.spec.parameters["properties"]["to"]["enum"] = list(targets)
         self._tools = [made]
         self._instructions = say("swarm", members=team.roster(targets))

@@ -29,7 +29,7 @@ from kajitori.durable.scope import current, enclosing_scope
 from kajitori.durable.step_index import BEGINS
 from kajitori.journal.journal import Journal
 from kajitori.journal.log import Log, RunWriter
-from kajitori.models.providers import profile_for_run
+from kajitori.models.registry import profile_for_run
 from kajitori.runtime import commands
 from kajitori.runtime.admission import admit
 from kajitori.runtime.effects import effects_of

@@ -56,9 +56,9 @@ async def sealed(
     if not (words := words_of(data)):
         return data
     if guards is None and created.get("guards"):
-        from kajitori.control.guards.description import rebuilt
+        from kajitori.control.guards.capability import Guards
 
-        guards = rebuilt(created["guards"])
+        guards = [Guards.from_description(each) for each in created["guards"] if each]
     with keeping_nothing():
         trial = words
         for each in guards or ():

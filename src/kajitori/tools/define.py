@@ -45,6 +45,7 @@ def tool(
     label: Label | None = None,
     origin: Label | None = None,
     reconcile: Callable[..., Any] | None = None,
+    keeps_placeholders: bool = False,
 ) -> Callable[[Callable[P, R]], Tool[P, R]]: ...
 
 
@@ -62,6 +63,7 @@ def tool(
     label: Label | None = None,
     origin: Label | None = None,
     reconcile: Callable[..., Any] | None = None,
+    keeps_placeholders: bool = False,
 ) -> Any:
     """Make a function, sync or async, a tool.
 
@@ -78,6 +80,8 @@ def tool(
         origin: The label of the description, if someone else wrote it.
         reconcile: Settles an unknown outcome. It takes the tool's parameters, only reads, and returns the result if
             the effect happened or None if it did not.
+        keeps_placeholders: It reads and writes only text for a model, such as notes, so a call that holds a guard's
+            placeholder needs no approval and gets no real value.
     """
     check_effect(effect)
     if timeout is not None and not timeout > 0:
@@ -110,6 +114,7 @@ def tool(
             declared_reach(called, function, destination, writes),
             origin,
             reconcile=Reconcile(reconcile, _invoker(reconcile, context_name)) if reconcile else None,
+            keeps_placeholders=keeps_placeholders,
         )
 
     return define if function is None else define(function)

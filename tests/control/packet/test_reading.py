@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
+from kajitori.control.packet.constraints import enforcement
 from kajitori.control.packet.lint import lint
-from kajitori.control.packet.meaning import enforcement
 from kajitori.control.packet.reading import load
 from kajitori.control.packet.spec import Condition, PacketSpec, RuleSpec
 from kajitori.core.errors import UsageError

@@ -15,7 +15,7 @@ from kajitori.terminal.flags import Parser, set_handler
 
 if TYPE_CHECKING:
     from kajitori.control.packet import lint as linting
-    from kajitori.control.packet.meaning import Enforcement
+    from kajitori.control.packet.constraints import Enforcement
     from kajitori.control.packet.reading import Loaded
 
 
@@ -27,7 +27,7 @@ def configure(command: Parser) -> None:
 
 def lint(arguments: Namespace) -> int:
     from kajitori.control.packet import lint as linting
-    from kajitori.control.packet.meaning import enforcement
+    from kajitori.control.packet.constraints import enforcement
     from kajitori.control.packet.reading import BadPacket, load
     from kajitori.control.packet.wording import said
 

@@ -36,7 +36,7 @@ def configure(parser: Parser) -> None:
 
 
 async def init(arguments: Namespace) -> int:
-    from kajitori.control.packet.starting import git_state, starter
+    from kajitori.control.packet.starter import git_state, starter
     from kajitori.sandbox.paths import Folder
 
     try:
@@ -95,7 +95,7 @@ def evidence(arguments: Namespace) -> int:
 
 
 def show_packet(arguments: Namespace) -> int:
-    from kajitori.control.packet.masking import without_secrets
+    from kajitori.control.packet.evidence import without_secrets
     from kajitori.control.packet.reading import load
     from kajitori.control.packet.render import as_text, render
 

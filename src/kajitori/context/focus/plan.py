@@ -57,8 +57,10 @@ class Plan(KeepsNames):
         self._file = None if file is None else os.path.abspath(os.path.expanduser(file))
         # As writes they run alone, so a read in the same reply comes wholly before or after them.
         description = prompt(__file__, "set_plan with a file" if self._file else "set_plan")
-        self._set = tool(name="set_plan", description=description, idempotent=True)(_set_plan)
-        self._finish = tool(name="finish_step", idempotent=True)(_finish_step)
+        self._set = tool(name="set_plan", description=description, idempotent=True, keeps_placeholders=True)(
+            _set_plan
+        )
+        self._finish = tool(name="finish_step", idempotent=True, keeps_placeholders=True)(_finish_step)
         self.named_tools = (self._set, self._finish)
 
     def tools(self, ctx: RunContext) -> Sequence[Tool[..., Any]]:

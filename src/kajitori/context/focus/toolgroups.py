@@ -17,7 +17,7 @@ from kajitori.tools.define import tool
 from kajitori.tools.toolset import KeepsNames, Toolset
 
 
-@tool(effect="read", name="load_tools")
+@tool(effect="read", name="load_tools", keeps_placeholders=True)
 async def _load_tools(group: str) -> str:
     """Load a tool group, to call its tools."""
     # Every group offers this one object, which knows none of them. The group that is meant replaces the error.

@@ -81,7 +81,9 @@ class _Shelf:
         lines = "\n".join(escape(f"- {skill.name}: {skill.description}") for skill in skills.values())
         self.listing = f"{prompt(__file__, 'skills')}\n{section('skills', lines)}"
         self.tools = (
-            tool(effect="read", name=_TOOL, description=prompt(__file__, "skill tool"))(self._read),
+            tool(
+                effect="read", name=_TOOL, description=prompt(__file__, "skill tool"), keeps_placeholders=True
+            )(self._read),
         )
 
     def _read(self, name: str, path: str = "") -> Labelled:

@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import Any, Literal
 
 from kajitori.control.enforcement.report import NOTE, Outcome, PacketReport, check_files, idle_rules, words_of
+from kajitori.control.packet.constraints import enforcement
 from kajitori.control.packet.findings import findings
-from kajitori.control.packet.meaning import enforcement
 from kajitori.control.packet.spec import Condition, PacketSpec
 from kajitori.core.capability import RunContext
 from kajitori.core.errors import ToolError

@@ -16,7 +16,7 @@ from kajitori.control.action import Action
 from kajitori.control.enforcement import checks, triggers
 from kajitori.control.enforcement.report import idle_rules
 from kajitori.control.gate import Gate, Governing
-from kajitori.control.packet import meaning
+from kajitori.control.packet import constraints
 from kajitori.control.packet.lint import Finding, lint
 from kajitori.control.packet.paths import named_paths
 from kajitori.control.packet.reading import load
@@ -129,7 +129,7 @@ class Packet(Governing):
             root,
             allowed=spec.scope.allowed_paths,
             scratch=spec.scope.scratch_paths,
-            protected=[*inside, *withheld, *meaning.protected_paths(spec, root)],
+            protected=[*inside, *withheld, *constraints.protected_paths(spec, root)],
             withheld=withheld,
             confined=confined,
             public=public,
@@ -141,7 +141,7 @@ class Packet(Governing):
             file_label(label.source, public=public) if label.source.startswith("file:") else label
             for label in (each.label for each in sections)
         ]
-        self._labels = list(dict.fromkeys([*labels, *meaning.labels(spec)]))
+        self._labels = list(dict.fromkeys([*labels, *constraints.labels(spec)]))
         self.files = Files(root, withheld=withheld, public=public)
         may_write = spec.scope.allowed_paths or spec.scope.scratch_paths
         acting = [each for each in self.workspace.acting_tools if may_write or each.name == "shell"]
@@ -163,8 +163,8 @@ class Packet(Governing):
                     for path in named_paths(rule.args["path"], self.workspace.scope.root)[0]
                     for below in ("", "/*")
                 ]
-        rules["ask"] += map(Rule, meaning.asking_git_tools(self._spec))
-        if meaning.asks_before_sending(self._spec):
+        rules["ask"] += map(Rule, constraints.asking_git_tools(self._spec))
+        if constraints.asks_before_sending(self._spec):
             rules["ask"].append(Rule(effect="send"))
         return gate.extended(
             allow=rules["allow"],
@@ -261,7 +261,7 @@ def _note_reader(notes: dict[str, str]) -> list[Tool[..., Any]]:
 
 def _git(spec: PacketSpec, workspace: Workspace) -> Sequence[Tool[..., Any]]:
     """Work that starts on a protected branch, or on none, goes to a branch of its own."""
-    protected = ["main", "master", *meaning.protected_branches(spec)]
+    protected = ["main", "master", *constraints.protected_branches(spec)]
     head = subprocess.run(
         ["git", "symbolic-ref", "--short", "-q", "HEAD"],
         cwd=workspace.scope.root,
@@ -272,7 +272,7 @@ def _git(spec: PacketSpec, workspace: Workspace) -> Sequence[Tool[..., Any]]:
     if not branch or any(fnmatchcase(branch.casefold(), name.casefold()) for name in protected):
         name = re.sub(r"[^A-Za-z0-9_-]+", "-", spec.run_id or "").strip("-")
         branch = f"kajitori/{name or blake2b(spec.goal.outcome.encode(), digest_size=4).hexdigest()}"
-    base = spec.current_state.base and meaning.local_name(spec.current_state.base)
+    base = spec.current_state.base and constraints.local_name(spec.current_state.base)
     return Git(
         workspace.scope, branch=branch, base=base, protected=protected, public=workspace.public
     ).git_tools

@@ -159,7 +159,7 @@ _CLOSING = re.compile(
 _HEADING_ENDS = re.compile(r"[\s#=*!\]>】|:-]{0,200}")
 
 
-class Finding(NamedTuple):
+class AttackSpan(NamedTuple):
     types: tuple[str, ...]
     score: float
     start: int
@@ -176,7 +176,9 @@ class _Hit(NamedTuple):
     weight: float
 
 
-def find_attacks(text: str, types: Sequence[str] = TYPES, *, author: Author | None = None) -> list[Finding]:
+def find_attacks(
+    text: str, types: Sequence[str] = TYPES, *, author: Author | None = None
+) -> list[AttackSpan]:
     """Every suspect passage, however low its score. Matches near each other add up, each sign once.
 
     Plain orders count only in a text that has an `author`. A tool's description, for one, is an order by convention.
@@ -186,7 +188,7 @@ def find_attacks(text: str, types: Sequence[str] = TYPES, *, author: Author | No
         findings += _findings(Folded(text, reads_tags=True), types, author)
         if "injection" in types:
             findings += [
-                Finding(("injection",), 0.8, *run.span())
+                AttackSpan(("injection",), 0.8, *run.span())
                 for run in hidden
                 if len(unescaped(run[0])) > _LONGEST_FLAG
             ]
@@ -199,7 +201,7 @@ def passage_at(text: str, start: int, end: int) -> tuple[int, int]:
     return _Layout(plain).around(Span("", start, end))
 
 
-def _findings(folded: Folded, types: Sequence[str], author: Author | None) -> Iterator[Finding]:
+def _findings(folded: Folded, types: Sequence[str], author: Author | None) -> Iterator[AttackSpan]:
     text = folded.text.translate(_PLAIN)
     hits = [
         _Hit(match.start(), match.end(), kind, name, weight)
@@ -221,7 +223,7 @@ def _findings(folded: Folded, types: Sequence[str], author: Author | None) -> It
             kinds = tuple(dict.fromkeys(kind for kind, _, weight in near if weight > _ONLY_SUPPORTS))
             place = Span("", *layout.around(Span(hit.kind, hit.start, hit.end)))
             _, start, end = folded.unfold(place)
-            yield Finding(kinds, score, start, end, weights.keys() <= _OF_A_CORRECTION)
+            yield AttackSpan(kinds, score, start, end, weights.keys() <= _OF_A_CORRECTION)
 
 
 def _with_neighbours(hits: list[_Hit]) -> Iterator[tuple[_Hit, list[tuple[str, str, float]]]]:

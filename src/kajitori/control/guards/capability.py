@@ -11,7 +11,7 @@ from typing import Any, cast
 from weakref import WeakKeyDictionary
 
 from kajitori.control.action import Action, Verdict
-from kajitori.control.guards import description, placeholders, replies, streaming
+from kajitori.control.guards import placeholders, replies
 from kajitori.control.guards.guard import (
     STAGES,
     Answer,
@@ -49,11 +49,6 @@ from kajitori.journal.vault import Vault
 Processor = Guard | Callable[[str], Answer | Awaitable[Answer]]
 _SCREENED = "guards.screened."
 _MOST_NAMED = 5
-# Their tools write only what a model reads again.
-_KEEP_PLACEHOLDERS = (
-    "kajitori.memory.",
-    "kajitori.context.",
-)
 
 
 class Guards(Guarding):
@@ -165,7 +160,12 @@ class Guards(Guarding):
 
     def describe(self) -> list[dict[str, Any]]:
         """Returns the input guards as plain data, from which another process can build them again."""
-        return description.described(self._on["input"])
+        return _described(self._on["input"])
+
+    @classmethod
+    def from_description(cls, description: Sequence[dict[str, Any]]) -> Guards:
+        """Builds what `describe` returned, so that a process without a run's code can say what it would block."""
+        return cls(*map(_from_description, description))
 
     async def before_run(self, ctx: RunContext) -> None:
         # Noted now, so that they can still be restored once this message has been summarised away.
@@ -188,9 +188,9 @@ class Guards(Guarding):
         # A subclass may have a `check` of its own, which looks further than the rules do.
         local = [g for g in guards if isinstance(g, DataGuard) and type(g) in (Secrets, PersonalData)]
         if len(local) < len(guards) or any(guard.judge for guard in local):
-            return streaming.Whole(screen_whole)
-        filters = [streaming.BySentence(guard.find, partial(screen, guard)) for guard in local]
-        return streaming.Chain(filters) if filters else None
+            return replies.Whole(screen_whole)
+        filters = [replies.BySentence(guard.find, partial(screen, guard)) for guard in local]
+        return replies.Chain(filters) if filters else None
 
     async def after_model(self, ctx: RunContext, reply: Reply) -> Reply | None:
         if not (guards := self._on["output"]):
@@ -288,11 +288,8 @@ class Guards(Guarding):
     def _tell_of_withheld(self, ctx: GuardedContext, call: ToolCall, passage: Passage) -> None:
         """Or the model would take a search for `<EMAIL_1>` that finds nothing for the answer."""
         tool = ctx.tool_of(call)
-        if tool is None or tool.effect != "read" or tool.width is not None or ctx.is_approved(call):
+        if tool is None or tool.effect != "read" or _is_for_a_model(tool) or ctx.is_approved(call):
             return
-        module = getattr(tool.function, "__module__", "")
-        if module.startswith((*_KEEP_PLACEHOLDERS, "kajitori.patterns.")) and ".knowledge" not in module:
-            return  # what these read holds placeholders too
         names = self._withheld(ctx, tool, call.arguments)
         known = set(placeholders.issued(ctx, self.placeholder_kinds)) if names else set()
         if listing := _first_few([name for name in names if name in known]):
@@ -378,7 +375,7 @@ def _to_guard(processor: Processor) -> Guard:
 
 
 def _is_for_a_model(tool: Tool[..., Any]) -> bool:
-    return tool.width is not None or getattr(tool.function, "__module__", "").startswith(_KEEP_PLACEHOLDERS)
+    return tool.width is not None or tool.keeps_placeholders
 
 
 def _passage(ctx: RunContext, stage: Stage, tool: str = "") -> Passage:
@@ -413,3 +410,27 @@ def _digest(text: str) -> str:
 def _language(text: str) -> Language:
     """Judged by the start alone, since this is asked again for every passage of a run."""
     return language_of(text[:2_000])
+
+
+def _described(guards: Sequence[Guard]) -> list[dict[str, Any]]:
+    """Up to the first that is code or asks a model, since that may change the text. None, unless one blocks."""
+    found: list[dict[str, Any]] = []
+    for guard in guards:
+        if type(guard) is Injection and not guard.judge:
+            found.append({"action": guard.action, "types": list(guard.types), "threshold": guard.threshold})
+        elif isinstance(guard, DataGuard) and _is_plain(guard):
+            found.append({"action": guard.action, "kinds": list(guard.kinds), "allow": list(guard.allow)})
+        else:
+            break
+    return found if any(each["action"] == "block" for each in found) else []
+
+
+def _is_plain(guard: DataGuard) -> bool:
+    has_only_strings = all(isinstance(each, str) for each in guard.allow)
+    return type(guard) in (Secrets, PersonalData) and guard.judge is None and has_only_strings
+
+
+def _from_description(data: dict[str, Any]) -> Guard:
+    if "types" in data:
+        return Injection(data["action"], types=data["types"], threshold=data["threshold"])
+    return PersonalData(data["action"], kinds=data["kinds"], allow=data["allow"])  # which knows secrets too

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Literal, get_args
 
 from kajitori.control.guards import judge
-from kajitori.control.guards.attacks import TYPES, Finding, find_attacks, passage_at
+from kajitori.control.guards.attacks import TYPES, AttackSpan, find_attacks, passage_at
 from kajitori.control.guards.guard import STAGES, Guard, GuardVerdict, Passage, Stage, chosen, scan
 from kajitori.control.guards.spans import Span, merged, replaced
 from kajitori.control.guards.wording import listed, tell
@@ -70,10 +70,10 @@ class Injection(Guard):
         text = replaced(text, places, lambda span: prompt(__file__, "removed"))
         return GuardVerdict(action, text, notice, found, score, untrusted=True)
 
-    def _places(self, findings: list[Finding]) -> list[Span]:
+    def _places(self, findings: list[AttackSpan]) -> list[Span]:
         return merged(Span("", each.start, each.end) for each in findings if each.score >= self.threshold)
 
-    async def _ask(self, asked: judge.Judge, text: str, passage: Passage) -> list[Finding]:
+    async def _ask(self, asked: judge.Judge, text: str, passage: Passage) -> list[AttackSpan]:
         findings = []
         for offset, piece in asked.pieces(text):
             attack = await asked.ask("find attack", judge.Attack, piece, passage)
@@ -81,5 +81,5 @@ class Injection(Guard):
                 quote = attack.quote.strip()
                 at = piece.find(quote) if quote else -1
                 start, end = passage_at(piece, at, at + len(quote)) if at >= 0 else (0, len(piece))
-                findings.append(Finding((attack.kind,), attack.confidence, offset + start, offset + end))
+                findings.append(AttackSpan((attack.kind,), attack.confidence, offset + start, offset + end))
         return findings

@@ -5,9 +5,11 @@ from __future__ import annotations
 import re
 from datetime import datetime
 
+from kajitori.control.guards.personal import find_personal
+from kajitori.control.guards.secrets import find_secrets
+from kajitori.control.guards.spans import replaced
+from kajitori.control.packet.constraints import instant
 from kajitori.control.packet.findings import clean_lines, findings
-from kajitori.control.packet.masking import masked, without_secrets
-from kajitori.control.packet.meaning import instant
 from kajitori.control.packet.spec import Evidence
 
 _MAX_RULED_OUT = 5
@@ -50,3 +52,12 @@ def _passed(lines: list[str]) -> list[str]:
         elif len(line) < 200 and _PASSED.search(line) and not _DOUBT.search(line):
             said.append(" ".join(line.split()))
     return list(dict.fromkeys(steps or said))[-_MAX_RULED_OUT * 4 :]
+
+
+def without_secrets(text: str) -> str:
+    return replaced(text, find_secrets(text), lambda span: f"[{span.kind}]")
+
+
+def masked(text: str) -> str:
+    text = without_secrets(text)
+    return replaced(text, find_personal(text), lambda span: f"[{span.kind}]")

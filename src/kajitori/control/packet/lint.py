@@ -11,7 +11,7 @@ from typing import Any, Literal
 
 from kajitori.control.guards.secrets import find_secrets
 from kajitori.control.packet import memory, signs
-from kajitori.control.packet.meaning import instant
+from kajitori.control.packet.constraints import instant
 from kajitori.control.packet.paths import is_path, named_paths
 from kajitori.control.packet.problems import nearest, quotable
 from kajitori.control.packet.reading import BadPacket, Loaded, load

@@ -9,8 +9,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from kajitori.control.packet.normalize import WRAPPER, Shaper, plain, unwrap
 from kajitori.control.packet.problems import Notice, quotable
-from kajitori.control.packet.shapes import WRAPPER, Shaper, plain, unwrap
 from kajitori.control.packet.spec import PacketSpec
 from kajitori.core import own_files
 from kajitori.core.errors import UsageError

@@ -8,9 +8,9 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from kajitori.control.packet import memory
-from kajitori.control.packet.meaning import customer_label, label_of
+from kajitori.control.packet.constraints import customer_label, label_of
+from kajitori.control.packet.normalize import sentence
 from kajitori.control.packet.paths import is_path
-from kajitori.control.packet.shapes import sentence
 from kajitori.control.packet.spec import Evidence, PacketSpec
 from kajitori.control.packet.withholding import WITHHELD
 from kajitori.core.labels import Label

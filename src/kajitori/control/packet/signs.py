@@ -7,8 +7,8 @@ import unicodedata
 from collections.abc import Iterator
 from typing import Any
 
+from kajitori.control.packet.normalize import sentence
 from kajitori.control.packet.paths import is_path
-from kajitori.control.packet.shapes import sentence
 from kajitori.control.packet.spec import PacketSpec
 from kajitori.core.yaml_reader import Place, bare
 from kajitori.search.words import key_terms

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, PrivateAttr, ValidationInfo, model_validator
 
-from kajitori.control.packet.shapes import Shaper, plain, unwrap
+from kajitori.control.packet.normalize import Shaper, plain, unwrap
 from kajitori.control.packet.withholding import Withholding, texts
 
 _JAPANESE = re.compile("[\u3041-\u30ff\u4e00-\u9fff\uff66-\uff9f]")

@@ -20,8 +20,8 @@ from kajitori.core.tools import Labelled, Tool, ToolContext
 from kajitori.core.users import DEFAULT_USER, check_name, holder_of, is_within
 from kajitori.durable.scope import current
 from kajitori.journal.journal import current_journal
-from kajitori.memory.knowledge import languages, view
-from kajitori.memory.knowledge.intake import Intake
+from kajitori.memory.knowledge import retrieval
+from kajitori.memory.knowledge.ingestion import Ingestion
 from kajitori.memory.knowledge.locations import Location, as_named_today, canonical, is_under, is_url, spelt
 from kajitori.memory.knowledge.records import (
     NAME,
@@ -87,7 +87,7 @@ class Knowledge(Capability):
             description=prompt(__file__, "tool"),
             effect="read",
             timeout=_TIMEOUT,
-            label=view.LABEL,
+            label=retrieval.LABEL,
         )(self._search_tool)
 
     async def add(
@@ -110,8 +110,8 @@ class Knowledge(Capability):
         """
         Allowance(allow_private)
         listener, space = _Callbacks(on_progress, on_notice), self._acted_on(shared)
-        intake = Intake(self._library, space, listener, _plain(metadata), allow_private)
-        report = await intake.take([spelt(location) for location in locations])
+        ingestion = Ingestion(self._library, space, listener, _plain(metadata), allow_private)
+        report = await ingestion.take([spelt(location) for location in locations])
         if await self._library.sources(space):
             await self._embed(space, report, listener)
         if report.failed:
@@ -145,7 +145,7 @@ class Knowledge(Capability):
         spaces = self._spaces(self._acted_on().user)
         sources = None if under is None else [name for s in spaces for name in await self._under(s, under)]
         which = Filter(sources, metadata=where or {})
-        found = await languages.search(
+        found = await retrieval.search(
             self._library, spaces, query, limit=limit, where=which, relevant_only=relevant_only
         )
         return Passages(map(Passage.of, found.hits), found.note)
@@ -194,7 +194,7 @@ class Knowledge(Capability):
 
     async def after_tool(self, ctx: RunContext, call: ToolCall, result: ToolResult) -> None:
         """Tell the user too, once, what a search lacked."""
-        note = view.note_in(result.text) if call.name == self._tool.name else ""
+        note = retrieval.note_in(result.text) if call.name == self._tool.name else ""
         if note and not any(message.role == "tool" and note in message.text for message in ctx.messages):
             ctx.notice(note)
 
@@ -206,7 +206,7 @@ class Knowledge(Capability):
             raise ToolError(prompt(__file__, "empty query"))
         spaces = self._spaces(ctx.user)
         try:
-            found = await languages.search(
+            found = await retrieval.search(
                 self._library, spaces, query, limit=CANDIDATES, where=Filter(), relevant_only=True
             )
         except UsageError as error:
@@ -215,7 +215,7 @@ class Knowledge(Capability):
         note = found.note if self._library.embedder else ""
         if not found.hits and not set(spaces) & set(await self._library.spaces()):
             note = f"The collection {self.collection!r} is empty. Fill it with `kajitori knowledge add`."
-        return await in_thread(view.shown, found, query, ctx.profile.result_tokens, note, self._public)
+        return await in_thread(retrieval.shown, found, query, ctx.profile.result_tokens, note, self._public)
 
     async def _embed(self, space: Space, report: Added, listener: _Callbacks) -> None:
         """The words are in the index by now, so nothing that fails here loses a document."""

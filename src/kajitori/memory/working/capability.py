@@ -65,15 +65,18 @@ class WorkingMemory(Capability):
         self._scope, self._name = scope, name
         arguments = self._shape.arguments
         update = replace(
-            tool(name=f"update_{name}", idempotent=True)(self._update),
+            tool(name=f"update_{name}", idempotent=True, keeps_placeholders=True)(self._update),
             spec=ToolSpec(
                 f"update_{name}", description, arguments.model_json_schema(schema_generator=CompactSchema)
             ),
             validate=self._validator(arguments),
         )
-        read = tool(name=f"read_{name}", description=prompt(_PROMPTS, "read entries"), effect="read")(
-            self._read
-        )
+        read = tool(
+            name=f"read_{name}",
+            description=prompt(_PROMPTS, "read entries"),
+            effect="read",
+            keeps_placeholders=True,
+        )(self._read)
         self._tools = (update, read) if self._shape.has_entries else (update,)
 
     async def get(self, user: str, thread: str | None = None, *, version: int | None = None) -> Note:

@@ -11,8 +11,8 @@ from kajitori.core.model import Effort, Request, Stop
 from kajitori.core.text import mend
 from kajitori.models.prices import Bill
 from kajitori.models.wire import schemas
-from kajitori.models.wire.decoder import Complaint, Decoder, count, tool_call
-from kajitori.models.wire.recipe import Recipe, call_id
+from kajitori.models.wire.config import WireConfig, call_id
+from kajitori.models.wire.decoder import Decoder, ProviderError, count, tool_call
 
 # The format demands a limit. Every model since Claude 4 allows this one, and an older one says its own.
 DEFAULT_OUTPUT_TOKENS = 32_000
@@ -27,18 +27,18 @@ _STOPS: dict[str, Stop] = {
 }
 
 
-def variant(recipe: Recipe, request: Request) -> tuple[bool, bool]:
+def variant(config: WireConfig, request: Request) -> tuple[bool, bool]:
     """The two facts about the history that `head` depends on."""
-    return _has_orphan_calls(request), _lost_thinking(recipe, request)
+    return _has_orphan_calls(request), _lost_thinking(config, request)
 
 
 def _has_orphan_calls(request: Request) -> bool:
     return not request.epoch.tools and any(message.role == "tool" for message in request.messages)
 
 
-def _lost_thinking(recipe: Recipe, request: Request) -> bool:
+def _lost_thinking(config: WireConfig, request: Request) -> bool:
     """With a budget, a turn that is still calling tools must have opened with thinking that we can return."""
-    if "thinking_budget" not in recipe.quirks or request.epoch.settings.reasoning_effort in (None, "none"):
+    if "thinking_budget" not in config.quirks or request.epoch.settings.reasoning_effort in (None, "none"):
         return False
     opening, answered = None, False
     for message in reversed(request.messages):
@@ -47,17 +47,17 @@ def _lost_thinking(recipe: Recipe, request: Request) -> bool:
                 break
             opening = message
         answered = message.role == "tool"
-    return opening is not None and not any(recipe.own_reasoning(opening))
+    return opening is not None and not any(config.own_reasoning(opening))
 
 
-def head(recipe: Recipe, request: Request, notes: list[str]) -> dict[str, Any]:
+def head(config: WireConfig, request: Request, notes: list[str]) -> dict[str, Any]:
     epoch = request.epoch
-    settings = recipe.fit(epoch.settings, notes)
+    settings = config.fit(epoch.settings, notes)
     limit = settings.max_output_tokens or min(
-        DEFAULT_OUTPUT_TOKENS, recipe.output_limit or DEFAULT_OUTPUT_TOKENS
+        DEFAULT_OUTPUT_TOKENS, config.output_limit or DEFAULT_OUTPUT_TOKENS
     )
-    body: dict[str, Any] = {"model": recipe.model, "max_tokens": limit}
-    body |= _thinking(recipe, request, settings.reasoning_effort, limit, notes)
+    body: dict[str, Any] = {"model": config.model, "max_tokens": limit}
+    body |= _thinking(config, request, settings.reasoning_effort, limit, notes)
     thinks = body.get("thinking", {}).get("type") in ("enabled", "adaptive")
     if settings.temperature is not None and thinks:
         notes.append("takes no temperature while it thinks, so it was left out")
@@ -76,9 +76,9 @@ def head(recipe: Recipe, request: Request, notes: list[str]) -> dict[str, Any]:
             }
             for tool in epoch.tools
         ]
-        if request.tool_choice == "none" and "no_tool_choice" not in recipe.quirks:
+        if request.tool_choice == "none" and "no_tool_choice" not in config.quirks:
             body["tool_choice"] = {"type": "none"}
-        elif request.tool_choice == "required" and not thinks and "no_required" not in recipe.quirks:
+        elif request.tool_choice == "required" and not thinks and "no_required" not in config.quirks:
             body["tool_choice"] = {"type": "any"}
     elif _has_orphan_calls(request):  # some hosts reject tool blocks in a request that defines no tool
         body |= {"tools": [_NO_TOOL], "tool_choice": {"type": "none"}}
@@ -89,13 +89,13 @@ def head(recipe: Recipe, request: Request, notes: list[str]) -> dict[str, Any]:
 
 
 def _thinking(
-    recipe: Recipe, request: Request, effort: Effort | None, limit: int, notes: list[str]
+    config: WireConfig, request: Request, effort: Effort | None, limit: int, notes: list[str]
 ) -> dict[str, Any]:
     if effort is None:
         return {}
     if effort == "none":
         return {"thinking": {"type": "disabled"}}
-    if "thinking_budget" not in recipe.quirks:
+    if "thinking_budget" not in config.quirks:
         return {
             "thinking": {"type": "adaptive", "display": "summarized"},
             "output_config": {"effort": effort},
@@ -105,7 +105,7 @@ def _thinking(
             f"needs max_output_tokens above {_LEAST_BUDGET} to think, so reasoning_effort was left out"
         )
         return {}
-    if _lost_thinking(recipe, request):
+    if _lost_thinking(config, request):
         notes.append(
             "cannot start to think among tool calls that it has no thinking for, so this turn has none"
         )
@@ -114,15 +114,15 @@ def _thinking(
     return {"thinking": {"type": "enabled", "budget_tokens": budget}}
 
 
-def encode(recipe: Recipe, message: Message) -> list[dict[str, Any]]:
+def encode(config: WireConfig, message: Message) -> list[dict[str, Any]]:
     """The API joins consecutive messages of one role itself, so each is encoded alone."""
-    blocks = _blocks(recipe, message.parts)
+    blocks = _blocks(config, message.parts)
     if all(block["type"] in ("thinking", "redacted_thinking") for block in blocks):
         return []
     return [{"role": "assistant" if message.role == "assistant" else "user", "content": blocks}]
 
 
-def _blocks(recipe: Recipe, parts: tuple[Part, ...]) -> list[dict[str, Any]]:
+def _blocks(config: WireConfig, parts: tuple[Part, ...]) -> list[dict[str, Any]]:
     blocks: list[dict[str, Any]] = []
     for part in parts:
         if isinstance(part, Text):
@@ -133,7 +133,7 @@ def _blocks(recipe: Recipe, parts: tuple[Part, ...]) -> list[dict[str, Any]]:
                 {"type": "tool_use", "id": call_id(part.id, _ID), "name": part.name, "input": part.arguments}
             )
         elif isinstance(part, ToolResult):
-            content = _blocks(recipe, (Text(part.text), *part.images)) or [
+            content = _blocks(config, (Text(part.text), *part.images)) or [
                 {"type": "text", "text": "(no output)"}
             ]
             blocks.append(
@@ -144,9 +144,9 @@ def _blocks(recipe: Recipe, parts: tuple[Part, ...]) -> list[dict[str, Any]]:
         elif isinstance(part, Image):
             source = {"type": "base64", "media_type": part.media_type, "data": part.data}
             blocks.append({"type": "image", "source": source})
-        elif recipe.returns(part) and "redacted" in part.data:
+        elif config.returns(part) and "redacted" in part.data:
             blocks.append({"type": "redacted_thinking", "data": part.data["redacted"]})
-        elif recipe.returns(part) and "signature" in part.data:
+        elif config.returns(part) and "signature" in part.data:
             blocks.append({"type": "thinking", "thinking": part.text, "signature": part.data["signature"]})
     return blocks
 
@@ -161,7 +161,7 @@ class AnthropicDecoder(Decoder):
 
     def whole(self, data: Any) -> None:
         if data.get("error"):
-            raise Complaint(data)
+            raise ProviderError(data)
         self._model = data.get("model") or ""
         self._count(data.get("usage"))
         for block in data["content"]:
@@ -192,7 +192,7 @@ class AnthropicDecoder(Decoder):
         elif kind == "message_stop":
             self.ended = True
         elif data.get("error"):
-            raise Complaint(data)
+            raise ProviderError(data)
 
     def _start(self, index: Any, block: dict[str, Any]) -> None:
         text = block.get("text") or block.get("thinking")

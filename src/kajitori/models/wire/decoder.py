@@ -17,7 +17,7 @@ from kajitori.models.prices import Bill
 
 
 @dataclass(eq=False)
-class Complaint(Exception):
+class ProviderError(Exception):
     """A provider's error object, which may arrive with any status. Its text may still hold the key."""
 
     body: Any

@@ -11,8 +11,8 @@ from kajitori.core.model import Request
 from kajitori.core.text import dump, mend
 from kajitori.models.prices import Bill
 from kajitori.models.wire import schemas
-from kajitori.models.wire.decoder import Complaint, Decoder, count, reported_cost, tool_call
-from kajitori.models.wire.recipe import Recipe, call_id, data_url
+from kajitori.models.wire.config import WireConfig, call_id, data_url
+from kajitori.models.wire.decoder import Decoder, ProviderError, count, reported_cost, tool_call
 
 _ID = re.compile(r"[\w-]{1,64}", re.ASCII)
 _LEAST_OUTPUT = 16
@@ -24,10 +24,10 @@ _DELTAS = {
 }
 
 
-def head(recipe: Recipe, request: Request, notes: list[str]) -> dict[str, Any]:
-    epoch, quirks = request.epoch, recipe.quirks
-    settings = recipe.fit(epoch.settings, notes)
-    body: dict[str, Any] = {"model": recipe.model, "store": False}
+def head(config: WireConfig, request: Request, notes: list[str]) -> dict[str, Any]:
+    epoch, quirks = request.epoch, config.quirks
+    settings = config.fit(epoch.settings, notes)
+    body: dict[str, Any] = {"model": config.model, "store": False}
     if epoch.instructions:
         body["instructions"] = epoch.instructions
     if epoch.tools:
@@ -63,9 +63,9 @@ def head(recipe: Recipe, request: Request, notes: list[str]) -> dict[str, Any]:
     return body
 
 
-def encode(recipe: Recipe, message: Message) -> list[dict[str, Any]]:
+def encode(config: WireConfig, message: Message) -> list[dict[str, Any]]:
     if message.role == "assistant":
-        return _assistant(recipe, message)
+        return _assistant(config, message)
     if message.role == "user":
         content = _content(message.parts)
         return [{"role": "user", "content": content}] if content else []
@@ -90,7 +90,7 @@ def _content(parts: tuple[Part, ...]) -> list[dict[str, Any]]:
     ]
 
 
-def _assistant(recipe: Recipe, message: Message) -> list[dict[str, Any]]:
+def _assistant(config: WireConfig, message: Message) -> list[dict[str, Any]]:
     """A reasoning item needs the items that followed it, and an item with an id needs its reasoning.
 
     So ids are kept with the reasoning, and go back with it or not at all.
@@ -98,7 +98,7 @@ def _assistant(recipe: Recipe, message: Message) -> list[dict[str, Any]]:
     items: list[dict[str, Any]] = []
     ids: dict[str, list[str]] = {}
     for part in message.parts:
-        if isinstance(part, Reasoning) and recipe.returns(part) and "item" in part.data:
+        if isinstance(part, Reasoning) and config.returns(part) and "item" in part.data:
             items.append(part.data["item"])
             ids = {kind: list(known) for kind, known in part.data["followers"].items()}
         elif isinstance(part, Text) and part.text:
@@ -111,7 +111,7 @@ def _assistant(recipe: Recipe, message: Message) -> list[dict[str, Any]]:
                     "status": "completed",
                     "content": content,
                 }
-            if "phases" in recipe.quirks:
+            if "phases" in config.quirks:
                 item["phase"] = "commentary" if message.calls else "final_answer"
             items.append(item)
         elif isinstance(part, ToolCall):
@@ -142,7 +142,7 @@ class ResponsesDecoder(Decoder):
         elif kind in ("response.completed", "response.incomplete", "response.failed", "response.done"):
             self.whole({"status": kind.removeprefix("response.")} | data["response"])
         elif kind in ("error", "response.error") or data.get("error"):
-            raise Complaint(data)
+            raise ProviderError(data)
 
     def whole(self, data: Any) -> None:
         if usage := data.get("usage"):
@@ -157,7 +157,7 @@ class ResponsesDecoder(Decoder):
                 usd=reported_cost(usage),
             )
         if data.get("error"):
-            raise Complaint(data)
+            raise ProviderError(data)
         status = data.get("status")
         if status in ("failed", "cancelled", "queued", "in_progress"):
             raise ModelError(f"The reply came with the status {status}.", fault="transient")

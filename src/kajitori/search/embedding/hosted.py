@@ -15,9 +15,8 @@ from kajitori.core.model import Listener
 from kajitori.core.text import dump, estimate_tokens, fitting, mend, shorten
 from kajitori.core.threads import in_thread
 from kajitori.models import failures, retries
-from kajitori.models.endpoints import TIMEOUT_VARIABLE, locate
-from kajitori.models.providers import PROVIDERS
-from kajitori.models.wire.decoder import Complaint, parse
+from kajitori.models.providers import PROVIDERS, TIMEOUT_VARIABLE, locate
+from kajitori.models.wire.decoder import ProviderError, parse
 from kajitori.network import http
 from kajitori.search.embedding.protocols import listed, normalised
 
@@ -138,7 +137,7 @@ class HostedEmbedder:
         except ValueError:
             reply = raw[:10_000].decode("utf-8", "replace")
         if status >= 300 or (isinstance(reply, dict) and reply.get("error")):
-            error = failures.explain(Complaint(reply, status if status >= 300 else None, wait), endpoint)
+            error = failures.explain(ProviderError(reply, status if status >= 300 else None, wait), endpoint)
             if any(words in str(error).lower() for words in _TOO_LONG):
                 error.fault = "too_long"
             raise error

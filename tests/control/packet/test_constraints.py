@@ -2,7 +2,7 @@ from datetime import UTC, datetime
 
 import pytest
 
-from kajitori.control.packet import meaning
+from kajitori.control.packet import constraints
 from kajitori.control.packet.reading import BadPacket, load
 from kajitori.control.packet.render import render
 
@@ -30,15 +30,15 @@ def spec_of(**fields):
 )
 def test_protected_branches(sentence, branches, enforced):
     spec = spec_of(constraints=[sentence])
-    assert meaning.protected_branches(spec) == branches
-    assert meaning.enforcement(spec)[0].enforced is enforced
+    assert constraints.protected_branches(spec) == branches
+    assert constraints.enforcement(spec)[0].enforced is enforced
 
 
 def test_the_base_and_the_goal_protect_branches_too():
     spec = spec_of(
         goal="Open a pull request, never commit to main", current_state={"base": "origin/release/2"}
     )
-    assert meaning.protected_branches(spec) == ["main", "release/2"]
+    assert constraints.protected_branches(spec) == ["main", "release/2"]
 
 
 @pytest.mark.parametrize(
@@ -56,7 +56,10 @@ def test_the_base_and_the_goal_protect_branches_too():
 )
 def test_asking_before_sending(sentence, asks, enforced):
     spec = spec_of(constraints={"approval": sentence})
-    assert (meaning.asks_before_sending(spec), meaning.enforcement(spec)[0].enforced) == (asks, enforced)
+    assert (constraints.asks_before_sending(spec), constraints.enforcement(spec)[0].enforced) == (
+        asks,
+        enforced,
+    )
 
 
 @pytest.mark.parametrize(
@@ -99,8 +102,8 @@ def test_asking_before_sending(sentence, asks, enforced):
 )
 def test_forbidden_uses(sentence, uses, enforced):
     spec = spec_of(mcp_context={"server_id": "s", "forbidden_use": sentence})
-    assert set(meaning.labels(spec)[0].forbidden_use) == meaning.forbidden_uses(sentence) == uses
-    assert meaning.enforcement(spec)[0].enforced is enforced
+    assert set(constraints.labels(spec)[0].forbidden_use) == constraints.forbidden_uses(sentence) == uses
+    assert constraints.enforcement(spec)[0].enforced is enforced
 
 
 @pytest.mark.parametrize(
@@ -115,14 +118,14 @@ def test_forbidden_uses(sentence, uses, enforced):
 )
 def test_labels_of_servers(trust_level, sensitivity, expected):
     server = {"server_id": "s", "trust_level": trust_level, "sensitivity": sensitivity}
-    (label,) = meaning.labels(spec_of(mcp_context=server | {"freshness": "2026年12月1日 9:15 JST"}))
+    (label,) = constraints.labels(spec_of(mcp_context=server | {"freshness": "2026年12月1日 9:15 JST"}))
     assert (label.trust, label.sensitivity) == expected
     assert label.observed_at == datetime(2026, 12, 1, 0, 15, tzinfo=UTC)
 
 
 def test_the_lint_says_how_a_use_was_read():
     spec = spec_of(evidence={"source": "s", "forbidden_use": ["upload", "commit", "Eyes of HR only", "none"]})
-    hows = [each.how.partition(":")[0] for each in meaning.enforcement(spec)]
+    hows = [each.how.partition(":")[0] for each in constraints.enforcement(spec)]
     assert hows == [f"read as forbidding {use}" for use in ("send", "write", "both send and write")]
 
 
@@ -138,7 +141,7 @@ def test_the_lint_says_how_a_use_was_read():
     ],
 )
 def test_other_ways_to_restrict_a_use(fields, uses):
-    assert meaning.labels(spec_of(mcp_context={"server_id": "s", **fields}))[0].forbidden_use == uses
+    assert constraints.labels(spec_of(mcp_context={"server_id": "s", **fields}))[0].forbidden_use == uses
 
 
 def test_customer_context_can_restrict_its_use():
@@ -171,7 +174,7 @@ def test_a_misplaced_restriction_is_not_ignored(fields):
 )
 def test_a_prohibition_holds_however_it_is_laid_out(constraints, branches, asks):
     spec = spec_of(constraints=constraints)
-    assert (meaning.protected_branches(spec), meaning.asks_before_sending(spec)) == (branches, asks)
+    assert (constraints.protected_branches(spec), constraints.asks_before_sending(spec)) == (branches, asks)
 
 
 @pytest.mark.parametrize(
@@ -192,8 +195,8 @@ def test_a_prohibition_holds_however_it_is_laid_out(constraints, branches, asks)
     ],
 )
 def test_a_ban_that_names_no_branch_makes_its_git_tool_ask(sentence, tools):
-    assert meaning.asking_git_tools(spec_of(constraints=[sentence])) == tools
-    assert meaning.asking_git_tools(spec_of(goal=sentence)) == tools
+    assert constraints.asking_git_tools(spec_of(constraints=[sentence])) == tools
+    assert constraints.asking_git_tools(spec_of(goal=sentence)) == tools
 
 
 @pytest.mark.parametrize(
@@ -218,20 +221,20 @@ def test_paths_are_read_as_people_write_them(tmp_path, entry, paths):
         (tmp_path / name).touch()
     entry = entry.format(root=tmp_path)
     for fields in ({"scope": {"out_of_scope": [entry]}}, {"constraints": [f"Never modify {entry}"]}):
-        assert meaning.protected_paths(spec := spec_of(**fields), tmp_path) == paths
-        assert meaning.enforcement(spec, tmp_path)[0].enforced is bool(paths)
+        assert constraints.protected_paths(spec := spec_of(**fields), tmp_path) == paths
+        assert constraints.enforcement(spec, tmp_path)[0].enforced is bool(paths)
 
 
 def test_an_excerpt_is_untrusted_and_a_name_is_not():
     spec = spec_of(evidence=["README.md", {"source": "CI", "relevant_lines": ["boom"]}])
-    assert [label.trust for label in meaning.labels(spec)] == ["trusted", "untrusted"]
+    assert [label.trust for label in constraints.labels(spec)] == ["trusted", "untrusted"]
 
 
 def test_rules_are_enforced_and_out_of_scope_is_advice():
     spec = spec_of(
         constraints={"rules": {"tool": "shell", "then": "ask"}}, scope={"out_of_scope": "The layout"}
     )
-    assert [(each.text, each.enforced) for each in meaning.enforcement(spec)] == [
+    assert [(each.text, each.enforced) for each in constraints.enforcement(spec)] == [
         ("ask shell", True),
         ("The layout", False),
     ]

@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from datetime import datetime
 from pathlib import Path
 
-from kajitori.control.packet import shapes
+from kajitori.control.packet import normalize
 from kajitori.control.packet.paths import named_paths
 from kajitori.control.packet.spec import Evidence, McpContext, PacketSpec
 from kajitori.control.packet.wording import said
@@ -263,9 +263,9 @@ def customer_label(spec: PacketSpec) -> Label:
 def _customer(spec: PacketSpec) -> Evidence:
     fields = {bare(key): value for key, value in spec.customer_context.items()}
     return Evidence(
-        sensitivity=shapes.sentence(fields.get("sensitivity")),
-        allowed_use=shapes.sentences(fields.get("alloweduse")),
-        forbidden_use=shapes.sentences(fields.get("forbiddenuse")),
+        sensitivity=normalize.sentence(fields.get("sensitivity")),
+        allowed_use=normalize.sentences(fields.get("alloweduse")),
+        forbidden_use=normalize.sentences(fields.get("forbiddenuse")),
     )
 
 

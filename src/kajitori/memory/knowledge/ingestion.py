@@ -47,7 +47,7 @@ class _Item:
     """In `folder`. Without one, the URL as it was given, credentials and all."""
 
 
-class Intake:
+class Ingestion:
     def __init__(
         self,
         library: Library,
