@@ -1,4 +1,4 @@
-"""An agent harness whose runs survive a crash without repeating an effect.
+"""Kajitori is an agent harness whose runs survive a crash without repeating an effect.
 
 Every name is imported on first use, so `import kajitori` itself costs almost nothing.
 """

@@ -1,4 +1,4 @@
-"""Text as people save it and as models are charged for it: the helpers that the ready agents are built with."""
+"""This module offers the ready agents' helpers for text, as people save it and as models are charged for it."""
 
 from __future__ import annotations
 
@@ -39,7 +39,7 @@ _Path = str | os.PathLike[str]
 
 
 def read_bytes(path: _Path, limit: int) -> bytes:
-    """A file of `limit` bytes at most. Raises `UsageError`."""
+    """Reads a file of `limit` bytes at most. Raises `UsageError`."""
     try:
         with open(os.path.expanduser(path), "rb", opener=opener) as file:
             content = file.read(limit + 1)
@@ -52,7 +52,7 @@ def read_bytes(path: _Path, limit: int) -> bytes:
 
 
 def read_text(path: _Path, limit: int) -> str:
-    """A file in UTF-8, UTF-16 or cp932, with every line ending as `\\n`. Raises `UsageError`."""
+    """Reads a file in UTF-8, UTF-16 or cp932, with every line ending as `\\n`. Raises `UsageError`."""
     try:
         return decode(read_bytes(path, limit)).replace("\r\n", "\n").replace("\r", "\n")
     except UnicodeError:
@@ -60,7 +60,7 @@ def read_text(path: _Path, limit: int) -> str:
 
 
 def read_config(path: _Path, schema: type[M]) -> M:
-    """A YAML or JSON file as a pydantic model. Raises `UsageError`, with the line.
+    """Reads a YAML or JSON file as a pydantic model. Raises `UsageError`, with the line.
 
     Every scalar reaches the model as text, so that `06:30`, `no` and `1.10` mean what their field says.
     A field that is left empty takes its default. Text that a `#` may have cut short gets a warning.

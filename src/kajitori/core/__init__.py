@@ -1,1 +1,2 @@
-"""The vocabulary that every other package shares: messages, events, labels, usage, errors and protocols."""
+"""This package holds the vocabulary that every other package shares: messages, events, labels, usage, errors and
+protocols."""

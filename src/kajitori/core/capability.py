@@ -1,4 +1,4 @@
-"""The one way to extend an agent: an object in `use=[...]` that contributes to a run and hooks into it."""
+"""This module defines the one way to extend an agent: an object in `use=[...]` that adds to a run and hooks into it."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ foreign_parts: ContextVar[Collection[int]] = ContextVar("kajitori_foreign_parts"
 
 
 class Notice(TypedDict):
-    """The arguments of `RunContext.notice`, as JSON, for a hook that has no run yet."""
+    """`Notice` holds the arguments of `RunContext.notice`, as JSON, for a hook that has no run yet."""
 
     text: str
     warning: bool
@@ -29,7 +29,7 @@ class Notice(TypedDict):
 
 @dataclass(frozen=True, slots=True)
 class Screened:
-    """What `on_input` returns when it also has something to tell the user, or a label to add."""
+    """`Screened` holds what `on_input` returns when it also has something to tell the user, or a label to add."""
 
     message: Message
     notices: Sequence[str | Notice] = ()
@@ -37,17 +37,17 @@ class Screened:
 
 
 class TextFilter(Protocol):
-    """Rewrites one stream of text, and may hold some back until it has seen what follows."""
+    """`TextFilter` rewrites one stream of text, and may hold some back until it has seen what follows."""
 
     async def feed(self, delta: str) -> str:
-        """What may be shown now."""
+        """Returns what may be shown now."""
 
     async def close(self) -> str:
-        """The rest, once the stream has ended well."""
+        """Returns the rest, once the stream has ended well."""
 
 
 class RunContext(Protocol):
-    """A capability's view of the run that it is in."""
+    """`RunContext` is a capability's view of the run that it is in."""
 
     @property
     def run_id(self) -> str: ...
@@ -63,53 +63,54 @@ class RunContext(Protocol):
 
     @property
     def profile(self) -> Profile:
-        """The sizes that suit the run's model."""
+        """Returns the sizes that suit the run's model."""
 
     @property
     def models(self) -> Sequence[Model]:
-        """The run's model and its fallbacks."""
+        """Returns the run's model and its fallbacks."""
 
     @property
     def events(self) -> Sequence[Event]:
-        """This run's journal so far."""
+        """Returns this run's journal so far."""
 
     @property
     def earlier(self) -> Sequence[Event]:
-        """The journal of the thread's earlier turns."""
+        """Returns the journal of the thread's earlier turns."""
 
     @property
     def is_replay(self) -> bool:
-        """Whether recorded results are being run through, in which case nothing outside may be changed."""
+        """Returns whether recorded results are being run through, in which case nothing outside may be changed."""
 
     @property
     def input(self) -> Message:
-        """What this run was asked."""
+        """Returns what this run was asked."""
 
     @property
     def messages(self) -> Sequence[Message]:
-        """The conversation as the model sees it, earlier turns of the thread included."""
+        """Returns the conversation as the model sees it, earlier turns of the thread included."""
 
     @property
     def labels(self) -> Sequence[Label]:
-        """The label of everything that has entered the run."""
+        """Returns the label of everything that has entered the run."""
 
     @property
     def usage(self) -> Usage: ...
 
     @property
     def room(self) -> int:
-        """The tokens that the window leaves beside the reply, the instructions, the tools and what is pinned."""
+        """Returns the tokens that the window leaves beside the reply, the instructions, the tools and what is
+        pinned."""
 
     @property
     def turn(self) -> int:
-        """How many replies the model has given in this run."""
+        """Returns how many replies the model has given in this run."""
 
     @property
     def notes(self) -> Mapping[str, Any]:
-        """What `note` has recorded, in this run and in the earlier turns of its thread."""
+        """Returns what `note` has recorded, in this run and in the earlier turns of its thread."""
 
     def note(self, name: str, value: Any, *, label: Label | None = None) -> None:
-        """Journal a capability's own state, as JSON. The model does not see it, and compaction leaves it alone.
+        """Journals a capability's own state, as JSON. The model does not see it, and compaction leaves it alone.
 
         The run takes on the `label`, which is for text that reaches the model through `instructions`.
         """
@@ -123,60 +124,60 @@ class RunContext(Protocol):
         pin: bool | str = False,
         derived_from: Sequence[str] = (),
     ) -> None:
-        """Journal a message for the model, after those it has. A hook run again does not add it twice.
+        """Journals a message for the model, after those it has. A hook run again does not add it twice.
 
         A pinned message is never pruned or summarised. Of those pinned under one name, only the latest stays so.
         It is erased when a run that it is `derived_from` is deleted.
         """
 
     def call(self, tool: str, arguments: dict[str, Any], *, reason: str) -> None:
-        """Make a tool call in the model's place, from `before_run` or `before_model`. It passes the gate."""
+        """Makes a tool call in the model's place, from `before_run` or `before_model`. It passes the gate."""
 
     def finish(self, text: str, *, reason: str) -> None:
-        """Answer in the model's place, from `before_run` or `before_model`, after any `call` that is waiting.
+        """Answers in the model's place, from `before_run` or `before_model`, after any `call` that is waiting.
 
         It passes `after_model` and `before_finish` as a reply does. If it is sent back, the model is asked.
         """
 
     def compact(self, summary: str, *, keep_last: int, reason: str) -> None:
-        """Start an epoch in which `summary` stands for all but the last `keep_last` messages."""
+        """Starts an epoch in which `summary` stands for all but the last `keep_last` messages."""
 
     def trim(self, upto: str, *, reason: str, log: Labelled | None = None, replaces: bool = False) -> None:
-        """Leave out the thread's turns up to the run `upto`, but for pins and the user's rules.
+        """Leaves out the thread's turns up to the run `upto`, but for pins and the user's rules.
 
         A `log` stands for them. It is pinned at the start, after the earlier logs unless it `replaces` them.
         """
 
     def require_call(self) -> None:
-        """From `before_model`: the model must answer this request with a tool call."""
+        """Makes the model answer this request with a tool call, when it is called from `before_model`."""
 
     def summarise(self, reason: str) -> None:
-        """Have a model summarise all but the latest messages, just before the next model call."""
+        """Has a model summarise all but the latest messages, just before the next model call."""
 
     def charge(self, usage: Usage, *, reason: str) -> None:
-        """Count a model call that the capability made itself against the run's budget."""
+        """Counts a model call that the capability made itself against the run's budget."""
 
     async def screen(self, name: str, text: str) -> str:
-        """Text from outside, as the agent's guards and `after_tool` hooks would leave a result of that name."""
+        """Returns text from outside, as the agent's guards and `after_tool` hooks would leave a result of that name."""
 
     def is_approved(self, call: ToolCall) -> bool:
-        """Whether a person has approved this call. For `restore` and `after_tool`."""
+        """Returns whether a person has approved this call. For `restore` and `after_tool`."""
 
     async def ask(self, name: str, reason: str, arguments: dict[str, Any]) -> bool:
-        """Pause until a person approves or rejects what the hook is about to do."""
+        """Pauses until a person approves or rejects what the hook is about to do."""
 
     def notice(self, text: str, *, warning: bool = False) -> None:
-        """Tell the user, not the model. A `warning` also reaches a channel that shows no other notice."""
+        """Tells the user, not the model. A `warning` also reaches a channel that shows no other notice."""
 
     def stop(self, reason: str) -> None:
-        """End the run as `stopped` before its next step."""
+        """Ends the run as `stopped` before its next step."""
 
     def pause(self, reason: str) -> None:
-        """Pause the run before its next step, until a person lets it go on."""
+        """Pauses the run before its next step, until a person lets it go on."""
 
 
 class Capability:
-    """An object in `use=` that adds to a run and hooks into it.
+    """A capability is an object in `use=` that adds to a run and hooks into it.
 
     Override what you need. Hooks run in the order of `use=`, and returning None changes nothing.
 
@@ -185,85 +186,89 @@ class Capability:
     """
 
     def tools(self, ctx: RunContext) -> Sequence[Tool[..., Any]]:
-        """Asked before each model call. Return the same objects: a change starts a new epoch."""
+        """Returns the tools to offer, and is asked before each model call.
+        Return the same objects: a change starts a new epoch."""
         return ()
 
     def instructions(self, ctx: RunContext) -> str | None:
-        """Text to follow the agent's instructions. Asked before each model call, like `tools`."""
+        """Returns text to follow the agent's instructions. Asked before each model call, like `tools`."""
         return None
 
     async def on_input(self, message: Message, user: str) -> Message | Screened | None:
-        """Rewrite what a user says, before it is journalled, or raise `Blocked` to refuse it."""
+        """Rewrites what a user says, before it is journalled, or raises `Blocked` to refuse it."""
         return None
 
     async def before_run(self, ctx: RunContext) -> None:
-        """Before the run's first step."""
+        """Runs before the run's first step."""
 
     async def before_model(self, ctx: RunContext) -> None:
-        """Before each model call: the place to add context or to compact it."""
+        """Runs before each model call, which is the place to add context or to compact it."""
 
     def on_text(self, ctx: RunContext, delta: str) -> str | None:
-        """Rewrite streamed text before any listener gets it. An empty string holds it back."""
+        """Rewrites streamed text before any listener gets it. An empty string holds it back."""
         return None
 
     def text_filter(self, ctx: RunContext) -> TextFilter | None:
-        """Like `on_text`, with state. Asked anew for the text, and for the reasoning, of each try of a model call."""
+        """Returns a filter that acts like `on_text`, with state.
+        Asked anew for the text, and for the reasoning, of each try of a model call."""
         return None
 
     async def after_model(self, ctx: RunContext, reply: Reply) -> Reply | None:
-        """Rewrite a reply, before it is journalled."""
+        """Rewrites a reply, before it is journalled."""
         return None
 
     async def on_model_error(self, ctx: RunContext, error: ModelError) -> bool | None:
-        """Every model has failed. Return True, having mended the context, for one more try."""
+        """Runs when every model has failed. Return True, having mended the context, for one more try."""
         return None
 
     async def before_tool(self, ctx: RunContext, call: ToolCall) -> ToolCall | None:
-        """Rewrite a call before it is validated and gated, or raise `ToolError` to refuse it."""
+        """Rewrites a call before it is validated and gated, or raises `ToolError` to refuse it."""
         return None
 
     async def before_approval(self, ctx: RunContext, pause: Pause) -> None:
-        """A tool call is about to wait for a person."""
+        """Runs when a tool call is about to wait for a person."""
 
     async def restore(self, ctx: RunContext, call: ToolCall) -> ToolCall | None:
-        """Put real values in place of placeholders, after the gate. What this returns is never journalled."""
+        """Puts real values in place of placeholders, after the gate. What this returns is never journalled."""
         return None
 
     async def after_tool(self, ctx: RunContext, call: ToolCall, result: ToolResult) -> ToolResult | None:
-        """Rewrite a result, before it is journalled. If this raises, the result is withheld."""
+        """Rewrites a result, before it is journalled. If this raises, the result is withheld."""
         return None
 
     def condense(self, ctx: RunContext, call: ToolCall, result: ToolResult) -> str | None:
-        """What the model is shown in place of a result's text. The whole is journalled, and it can read that."""
+        """Returns what the model is shown in place of a result's text.
+        The whole is journalled, and it can read that."""
         return None
 
     async def before_finish(self, ctx: RunContext, output: Any) -> Any:
-        """Replace the output, or raise `ToolError` to send the model back to work with that message."""
+        """Replaces the output, or raises `ToolError` to send the model back to work with that message."""
         return None
 
     async def after_run(self, ctx: RunContext, run: Any) -> None:
-        """The run has ended or paused, and that is journalled. `run` is the `Run` that the caller gets."""
+        """Runs once the run has ended or paused, and that is journalled. `run` is the `Run` that the caller gets."""
 
     def on_event(self, ctx: RunContext, event: Event) -> None:
-        """Watch each event as it is published."""
+        """Watches each event as it is published."""
 
 
 class Guarding(Capability):
-    """Marks `Guards`, which also bind the runs below, so that a run can find them without importing their rules."""
+    """`Guarding` marks `Guards`, which also bind the runs below, so that a run can find them without importing
+    their rules."""
 
 
 class GuardedContext(RunContext, Protocol):
-    """What guards know of a run, beyond what other capabilities do."""
+    """`GuardedContext` holds what guards know of a run, beyond what other capabilities do."""
 
     @property
     def guards(self) -> Sequence[Guarding]:
-        """All that bind it, in the order of their hooks."""
+        """Returns the guards that bind the run, in the order of their hooks."""
 
     def tool_of(self, call: ToolCall) -> Tool[..., Any] | None:
-        """The tool that this call names, if the run has it."""
+        """Returns the tool that this call names, if the run has it."""
 
     async def edits(self, call: ToolCall) -> dict[str, Any]:
-        """The arguments of this call that a person has edited and a guard has changed, as they were typed."""
+        """Returns the arguments of this call that a person has edited and a guard has changed, as they were typed."""
 
     async def issued_below(self, names: Sequence[str]) -> set[str]:
-        """Those of these placeholders that stand for a value which a sub-agent of the current step has met."""
+        """Returns those of these placeholders that stand for a value which a sub-agent of the current step has met."""

@@ -17,7 +17,7 @@ _VARIABLE = re.compile(r"\$\{(?:env:)?([^${}:]{1,200}|input:[^${}]{1,200})(?::-(
 
 
 def expand(text: str, needed_by: str | None, builtins: Mapping[str, str] | None = None) -> str:
-    """The text with the environment's values, or else those of `builtins`.
+    """Returns the text with the environment's values, or else those of `builtins`.
 
     A variable that is not set is an error that names `needed_by`. If that is None, it is left empty.
     """
@@ -36,12 +36,12 @@ def expand(text: str, needed_by: str | None, builtins: Mapping[str, str] | None 
 
 
 def names_in(text: str) -> list[str]:
-    """The variables that the text refers to."""
+    """Returns the variables that the text refers to."""
     return [match[1] for match in _VARIABLE.finditer(text)]
 
 
 def time_zone(name: str | None = None) -> ZoneInfo:
-    """The zone of that name, in any letter case or width, or else this machine's. Raises `UsageError`."""
+    """Returns the zone of that name, in any letter case or width, or else this machine's. Raises `UsageError`."""
     if name is None:
         return _machine_zone()
     known, wanted = _names(), unicodedata.normalize("NFKC", name[:100]).strip().lower()

@@ -22,7 +22,7 @@ from kajitori.core.errors import RunFailed, ToolError
 
 
 class ErrorKind(Enum):
-    """How far a request got."""
+    """An `ErrorKind` says how far a request got."""
 
     INVALID = auto()  # nothing was sent, and nothing would be next time: a bad URL or certificate
     UNCONNECTED = auto()  # no connection was made
@@ -202,7 +202,7 @@ def _of_http(error: BaseException, names: set[str]) -> ErrorKind | None:
 
 
 def _was_redirected(error: BaseException) -> bool:
-    """urllib keeps no history, and follows a redirect from within its handler for one."""
+    """Returns whether urllib, which keeps no history, raised the error within its handler for a redirect."""
     return any(
         frame.f_code.co_name == "http_error_302" for frame, _ in traceback.walk_tb(error.__traceback__)
     )
@@ -222,7 +222,7 @@ def _status(error: BaseException, response: object, names: set[str]) -> int | No
 
 
 def _code(error: BaseException, names: set[str]) -> Any:
-    """aiohttp warns whoever reads `code`, which is only its old name for `status`."""
+    """Returns the error's `code`, except in aiohttp, which warns whoever reads that old name for `status`."""
     return None if "aiohttp.ClientResponseError" in names else attribute(error, "code")
 
 
@@ -278,7 +278,8 @@ def _is_from_connecting(error: BaseException) -> bool:
 
 
 def _is_from_transfer(error: BaseException) -> bool:
-    """A route can also vanish under an open connection, with the errno that connecting would give."""
+    """Returns whether the error arose while sending or receiving. A route can also vanish under an open connection,
+    with the errno that connecting would give."""
     places = list(walk_tb(error.__traceback__))
     if not places or _is_from_connecting(error):
         return False
@@ -290,7 +291,8 @@ def _is_from_transfer(error: BaseException) -> bool:
 
 
 def _is_from_decoding_a_reply(error: BaseException) -> bool:
-    """Most clients let the standard library's own error out of `response.json()`."""
+    """Returns whether a reply could not be decoded.
+    Most clients let the standard library's own error out of `response.json()`."""
     return isinstance(error, ValueError) and any(
         _DECODING.search(frame.f_code.co_qualname) for frame in _frames(error)
     )
@@ -301,7 +303,7 @@ def _frames(error: BaseException) -> list[FrameType]:
 
 
 def _names(error: BaseException) -> set[str]:
-    """Each class along the MRO by its name, its qualified name, and its package with its name."""
+    """Returns each class along the MRO by its name, its qualified name, and its package with its name."""
     return {
         name
         for kind in type(error).__mro__
@@ -346,7 +348,7 @@ def doubtful(error: E) -> E:
 
 
 def is_network_error(error: BaseException) -> bool:
-    """Whether the transport failed, so that the same read may succeed a moment later."""
+    """Returns whether the transport failed, so that the same read may succeed a moment later."""
     shapes = {kind_of(link) for link in _links(error)}
     return ErrorKind.INVALID not in shapes and not shapes.isdisjoint(_NETWORK)
 
@@ -356,7 +358,7 @@ def is_timeout(error: BaseException) -> bool:
 
 
 class _Walk:
-    """One pass over an error and all that lies behind it, which judges each link once."""
+    """`_Walk` is one pass over an error and all that lies behind it, which judges each link once."""
 
     def __init__(self, ignoring: Container[int]) -> None:
         self._ignoring = ignoring
@@ -365,7 +367,7 @@ class _Walk:
         self.is_cut = False
 
     def fate(self, error: BaseException, proof: ErrorKind | None = None) -> Fate:
-        """`proof` is what a wrapper of this error has already established about it."""
+        """Judges one error. `proof` is what a wrapper of this error has already established about it."""
         if id(error) not in self._fates:
             if len(self._path) >= _MAX_DEPTH or len(self._fates) >= _MAX_LINKS:
                 self.is_cut = True
@@ -408,12 +410,13 @@ class _Walk:
 
 
 def _explains(proof: ErrorKind, shape: ErrorKind) -> bool:
-    """A connect timeout accounts for the timeout inside it, and a 404 for a body that was not JSON."""
+    """Returns whether the proof accounts for an inner error. A connect timeout accounts for the timeout inside it,
+    and a 404 for a body that was not JSON."""
     return shape is (ErrorKind.UNREADABLE if proof is ErrorKind.REJECTED else ErrorKind.BROKEN)
 
 
 def _translates(error: BaseException, context: BaseException, shape: ErrorKind | None) -> bool:
-    """Whether `error` stands for `context`, although it was raised without `from`.
+    """Returns whether `error` stands for `context`, although it was raised without `from`.
 
     Otherwise it comes from whatever the handler did next, such as a request to a fallback.
     """
@@ -436,7 +439,7 @@ def _is_from_the_system(error: BaseException) -> bool:
 
 
 def _wrapped(error: BaseException) -> list[BaseException]:
-    """The errors that `error` was made from: its cause, and any that it holds."""
+    """Returns the errors that `error` was made from: its cause, and any that it holds."""
     held: list[Any] = [error.__cause__, *error.args, *vars(error).values()]
     held += [attribute(error, name) for name in ("reason", "original_error", "exceptions")]
     found: dict[int, BaseException] = {}
@@ -452,7 +455,7 @@ def _wrapped(error: BaseException) -> list[BaseException]:
 
 
 def _links(error: BaseException) -> Iterator[BaseException]:
-    """The error and all behind it. A `ToolError` is its author's last word, so the walk stops there."""
+    """Yields the error and all behind it. A `ToolError` is its author's last word, so the walk stops there."""
     pending, seen = [error], set[int]()
     while pending and len(seen) < _MAX_LINKS:
         link = pending.pop()

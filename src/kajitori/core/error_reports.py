@@ -1,4 +1,5 @@
-"""An error of the user's code, told twice: briefly to a model or a client, and in full to the developer's log."""
+"""This module reports an error of the user's code briefly to a model or a client, and in full to the developer's
+log."""
 
 from __future__ import annotations
 
@@ -28,7 +29,7 @@ _DETAIL = r"\bDETAIL: |, full error: |, (?:with )?(?:param(?:eter)?s|args)[:=]|\
 
 
 def summary(error: BaseException, limit: int = 500) -> str:
-    """Its type and the first line of its message, which is where libraries say what went wrong without the data."""
+    """Returns the error's type and first line, which is where libraries say what went wrong without the data."""
     message = _masked(_without_input(error) or message_of(error), limit * 40)
     lines = [line.strip() for line in re.sub(_SQL, "[SQL]", message).strip().splitlines() if line.strip()]
     said = " ".join(lines[: _MOST_LINES if lines and lines[0].endswith((":", "：")) else 1])
@@ -36,7 +37,7 @@ def summary(error: BaseException, limit: int = 500) -> str:
 
 
 def log_error(error: BaseException, what: str, run_id: str, step: str = "") -> None:
-    """For an error that the user's code does not get to see. A `ToolError` is an answer, and logged for debugging."""
+    """Logs an error that the user's code does not get to see. A `ToolError` is an answer, and logged for debugging."""
     logger = logging.getLogger("kajitori.errors")
     level = logging.DEBUG if isinstance(error, ToolError) else logging.ERROR
     if not logger.isEnabledFor(level):
@@ -65,7 +66,7 @@ def _masked(text: str, limit: int | None = None) -> str:
 
 
 def _frames(error: BaseException) -> list[str]:
-    """Where it was raised, for a log that may hold no content."""
+    """Returns where it was raised, for a log that may hold no content."""
     return [
         f"{frame.f_code.co_filename}:{line} in {frame.f_code.co_name}"
         for frame, line in traceback.walk_tb(error.__traceback__)
@@ -73,7 +74,7 @@ def _frames(error: BaseException) -> list[str]:
 
 
 def _without_input(error: BaseException) -> str:
-    """Pydantic's first line only counts the errors, and its others quote the data."""
+    """Describes a validation error anew, since pydantic's first line only counts the errors and the rest quote data."""
     if not isinstance(error, ValidationError):
         return ""
     found = error.errors(include_input=False)[:_MOST_LINES]

@@ -1,4 +1,4 @@
-"""Every error that kajitori raises on purpose. A message says what happened and what to do next."""
+"""This module defines every error that kajitori raises on purpose. A message says what happened and what to do next."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ ModelFault = Literal["transient", "too_long", "cut", "auth", "invalid"]
 
 
 class KajitoriError(Exception):
-    """The base of our errors. The CLI prints these without a traceback."""
+    """`KajitoriError` is the base of our errors. The CLI prints these without a traceback."""
 
 
 class UsageError(KajitoriError, ValueError):
@@ -80,7 +80,7 @@ class StepFailed(KajitoriError):
 
 
 class ToolError(KajitoriError):
-    """Raised by a tool or a hook to tell the model what was wrong, in exactly these words."""
+    """A tool or a hook raises this to tell the model what was wrong, in exactly these words."""
 
 
 class ModelError(KajitoriError):

@@ -1,4 +1,4 @@
-"""The label that everything entering a run carries."""
+"""This module defines the label that everything entering a run carries."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _TRUSTS, _SENSITIVITIES, _USES = get_args(Trust), get_args(Sensitivity), get_arg
 
 @dataclass(frozen=True, slots=True)
 class Label:
-    """Where data came from and how far it can be believed. `observed_at` defaults to its arrival."""
+    """A label says where data came from and how far it can be believed. `observed_at` defaults to its arrival."""
 
     source: str
     trust: Trust = "trusted"
@@ -60,23 +60,25 @@ class Label:
 
 
 def file_label(source: str, *, public: bool = False) -> Label:
-    """Of text from this machine's files. Unless they are public, it may be worked on here but not carried out."""
+    """Returns the label of text from this machine's files.
+    Unless they are public, it may be worked on here but not carried out."""
     return Label(f"public {source}", "untrusted", "public") if public else Label(source, "untrusted", "local")
 
 
 def as_held(label: Label) -> Label:
-    """As a run holds it. Journals, notes and indexes have files' labels from before there was `local`."""
+    """Returns the label as a run holds it.
+    Journals, notes and indexes have files' labels from before there was `local`."""
     is_of_a_file = label.source.startswith("file:") or label.source in ("tool:shell", "tool:edit_file")
     return replace(label, sensitivity="local") if is_of_a_file and label.sensitivity == "internal" else label
 
 
 def kind_of(label: dict[str, Any]) -> tuple[str, ...]:
-    """All of a stored label that the gate acts on."""
+    """Returns all of a stored label that the gate acts on."""
     return label["trust"], label["sensitivity"], *label.get("forbidden_use", ())
 
 
 def representatives(labels: Iterable[Label]) -> list[dict[str, Any]]:
-    """One label of each kind, as data: what crosses into another run, however much was read."""
+    """Returns one label of each kind, as data: what crosses into another run, however much was read."""
     kinds: dict[tuple[str, ...], dict[str, Any]] = {}
     for label in labels:
         kinds.setdefault(kind_of(data := label.to_data()), data)
@@ -84,7 +86,8 @@ def representatives(labels: Iterable[Label]) -> list[dict[str, Any]]:
 
 
 def joined(labels: Iterable[Label], source: str = "") -> Label:
-    """The label of what was made from all of these: the strictest in each respect, named for the least trusted."""
+    """Returns the label of what was made from all of these: the strictest in each respect, named for the least
+    trusted."""
     given = list(map(as_held, labels)) or [Label(source)]
     weakest = next((label for label in given if label.trust == "untrusted"), None)
     return Label(

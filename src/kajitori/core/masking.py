@@ -1,4 +1,4 @@
-"""Keeps credentials out of an error that is recorded, shown or logged, by the places where they stand."""
+"""This module keeps credentials out of an error that is recorded, shown or logged, by the places where they stand."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ def is_secret_name(name: str) -> bool:
 
 
 def holds_secrets(name: str, value: object) -> bool:
-    """Whether a value, by its name or its class, is a credential or the kind of object that has one."""
+    """Returns whether a value, by its name or its class, is a credential or the kind of object that has one."""
     if value is None or isinstance(value, int | float | BaseException):
         return False
     if is_secret_name(name):
@@ -52,7 +52,8 @@ def mask_url(url: str) -> str:
 
 
 def mask_text(text: str) -> str:
-    """A short query value with an ordinary name stays, since a message often goes into a later step's key."""
+    """Masks the credentials in a text.
+    A short query value with an ordinary name stays, since a message often goes into a later step's key."""
     text = of_environment().mask_ends(text)
     text = _PARAMETER.sub(_masked_parameter, _USERINFO.sub(f"{MASK}@", text))
     for pattern in (_WEBHOOK, _HEADER, _FIELD):

@@ -1,4 +1,4 @@
-"""A conversation in one provider-neutral form, and that form as JSON."""
+"""This module holds a conversation in one provider-neutral form, and that form as JSON."""
 
 from __future__ import annotations
 
@@ -18,14 +18,14 @@ _SIGNATURES = {b"\x89PNG\r\n": "png", b"\xff\xd8\xff": "jpeg", b"GIF87a": "gif",
 
 @dataclass(frozen=True, slots=True)
 class Text:
-    """Words, as a part of a message."""
+    """`Text` holds words, as a part of a message."""
 
     text: str
 
 
 @dataclass(frozen=True, slots=True)
 class Image:
-    """A picture, held as base64 so that the journal has exactly what the model saw."""
+    """`Image` is a picture, held as base64 so that the journal has exactly what the model saw."""
 
     media_type: str
     data: str = field(repr=False)
@@ -49,7 +49,7 @@ class Image:
 
 
 def image_type(content: bytes) -> str | None:
-    """The media type that the first bytes announce, if it is one that models accept."""
+    """Returns the media type that the first bytes announce, if it is one that models accept."""
     if content[:4] == b"RIFF" and content[8:12] == b"WEBP":
         return "image/webp"
     return next((f"image/{name}" for start, name in _SIGNATURES.items() if content.startswith(start)), None)
@@ -57,7 +57,7 @@ def image_type(content: bytes) -> str | None:
 
 @dataclass(frozen=True, slots=True)
 class Reasoning:
-    """A model's thinking. `data` is whatever its provider wants back, and goes only to `origin`.
+    """`Reasoning` holds a model's thinking. `data` is whatever its provider wants back, and goes only to `origin`.
 
     `signed` reasoning is bound to the prefix that it followed, so a new epoch drops it.
     """
@@ -80,7 +80,7 @@ class ToolCall:
 
 @dataclass(frozen=True, slots=True)
 class ToolResult:
-    """What a tool call gave, as a part of a message."""
+    """A `ToolResult` holds what a tool call gave, as a part of a message."""
 
     call_id: str
     name: str
@@ -95,7 +95,7 @@ Role = Literal["user", "assistant", "tool"]
 
 @dataclass(frozen=True, slots=True)
 class Message:
-    """One turn. A `tool` message holds the results of every call in the message before it, in order."""
+    """A message is one turn. A `tool` message holds the results of every call in the message before it, in order."""
 
     role: Role
     parts: tuple[Part, ...]
@@ -166,7 +166,7 @@ def result_from_data(data: dict[str, Any]) -> ToolResult:
 
 
 class Prefix(Sequence[Message]):
-    """A list as it is now. The list may grow at its end, and must not change otherwise.
+    """A `Prefix` is a view of a list as it is now. The list may grow at its end, and must not change otherwise.
 
     All views of one list share `encoded`, where an adapter keeps what it has made of the messages so far.
     """

@@ -1,4 +1,4 @@
-"""The one rule for which files are kajitori's own, and so are never opened for a user or a model.
+"""This module holds the one rule for which files are kajitori's own, and so are never opened for a user or a model.
 
 POSIX drops every lock that a process holds on a file when any descriptor of that file closes. To read the journal
 as a document would therefore hand live runs to another process, and let it delete the write-ahead log under us.
@@ -39,7 +39,7 @@ held_homes: dict[int, Path] = {}
 
 
 class OwnFiles:
-    """Knows them by where they are and by their inodes, which finds hard links and second mounts too.
+    """`OwnFiles` knows our files by their places and their inodes, which finds hard links and second mounts too.
 
     It looks at the disk once, so make one for each listing or reading.
     """
@@ -51,15 +51,15 @@ class OwnFiles:
         self._paths = re.compile(f"({starts})/({_NAMES})(/|$)", re.IGNORECASE)
 
     def names(self, real: str | Path) -> bool:
-        """Whether an absolute path with no links in it is ours, or would be if something were put there."""
+        """Returns whether an absolute path with no links in it is ours, or would be if something were put there."""
         return bool(self._paths.match(os.fspath(real).replace(os.sep, "/")))
 
     def holds(self, real: str | Path, status: os.stat_result) -> bool:
-        """Whether the file at such a path is ours, under that name or another."""
+        """Returns whether the file at such a path is ours, under that name or another."""
         return self.names(real) or self._is_twin(status)
 
     def leads_to(self, path: str | os.PathLike[str]) -> bool:
-        """Whether any path, once its links are followed, is ours."""
+        """Returns whether any path, once its links are followed, is ours."""
         real = os.path.realpath(path)
         try:
             return self.holds(real, os.stat(real))
@@ -82,7 +82,7 @@ class OwnFiles:
 
     @cached_property
     def _inodes(self) -> dict[tuple[int, int], str]:
-        """Of the files that are locked or hold a key."""
+        """Returns the inodes of the files that are locked or hold a key."""
         files = [f"{home}/{name}" for home in self.homes for name in JOURNAL_FILES]
         for home in self.homes:
             with contextlib.suppress(OSError):
@@ -96,7 +96,7 @@ class OwnFiles:
 
 
 def opener(path: str | os.PathLike[str], flags: int) -> int:
-    """For `open(path, opener=opener)`, which then raises `OSError` for the journal's files and keys."""
+    """Opens a file for `open(path, opener=opener)`, and raises `OSError` for the journal's files and keys."""
     own = OwnFiles()
     if own.leads_to(path):
         raise refusal(path)
@@ -104,7 +104,7 @@ def opener(path: str | os.PathLike[str], flags: int) -> int:
 
 
 def read_bytes(path: str | os.PathLike[str]) -> bytes:
-    """The whole of a file that is not ours. Raises `OSError`."""
+    """Returns the whole of a file that is not ours. Raises `OSError`."""
     with open(path, "rb", opener=opener) as file:
         return file.read()
 

@@ -51,7 +51,7 @@ def default_home() -> Path:
 
 
 def cache() -> Path:
-    """The folder of what can be made again, such as models: `KAJITORI_CACHE`, or the user's cache folder."""
+    """Returns the folder of what can be made again, such as models: `KAJITORI_CACHE`, or the user's cache folder."""
     if chosen := os.environ.get("KAJITORI_CACHE"):
         return Path(chosen).expanduser().absolute()
     import platformdirs

@@ -1,4 +1,4 @@
-"""Reads the Markdown files in which a package keeps what it says to a model."""
+"""This module reads the Markdown files in which a package keeps what it says to a model."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from pathlib import Path
 
 
 def prompt(beside: str, section: str, /, **values: object) -> str:
-    """The `## section` of `prompts.md` in the folder of the module file `beside`, with `{values}` filled in."""
+    """Returns the `## section` of `prompts.md` in the folder of the module file `beside`, with `{values}` filled in."""
     return _sections(beside)[section].format(**values)
 
 

@@ -38,7 +38,7 @@ _VALIDATED = AfterValidator(_kept)
 
 
 def validated(annotation: Any) -> Any:
-    """The annotation, for values that have been through its validators and must not meet them again."""
+    """Returns the annotation, for values that have been through its validators and must not meet them again."""
     return annotation if annotation in (Any, str) else Annotated[annotation, _VALIDATED]
 
 
@@ -56,17 +56,18 @@ class Shape:
 
     @functools.cached_property
     def has_code(self) -> bool:
-        """Whether validating or dumping runs the user's code, which may give something else the next time."""
+        """Returns whether validating or dumping runs the user's code, which may give something else the next time."""
         return any(map(_is_code, self._all_nodes))
 
     @functools.cached_property
     def is_plain(self) -> bool:
-        """Whether `==` tells that a value has come back as it was."""
+        """Returns whether `==` tells that a value has come back as it was."""
         return not (self.classes or any(node["type"] in _EQUAL_THOUGH_CHANGED for node in self._all_nodes))
 
     @functools.cached_property
     def may_stray(self) -> bool:
-        """Whether a valid value can differ from the declared types, as when a validator makes an int a float."""
+        """Returns whether a valid value can differ from the declared types, as when a validator makes an int a
+        float."""
         return self.has_code and any(
             node["type"] in _RECORDS or _function(node) is _kept for node in self._all_nodes
         )
@@ -133,7 +134,8 @@ _SCALARS = frozenset({str, int, bool, type(None)})
 
 
 def same(given: Any, back: Any, *, exactly: bool = True) -> bool:
-    """NaN is the same as NaN, and objects with no `__eq__` are compared by their attributes.
+    """Returns whether a value has come back as it was. NaN is the same as NaN, and objects with no `__eq__` are
+    compared by their attributes.
 
     `exactly` also asks for the same types, but for those that an annotation is meant to convert: an int for a
     float, a string for a path and a tuple for a named one.
@@ -198,7 +200,7 @@ def _same_model(given: BaseModel, back: BaseModel, exactly: bool) -> bool:
 
 
 def attributes(value: Any) -> dict[str, Any]:
-    """All that an object holds, but for what it has only cached."""
+    """Returns all that an object holds, but for what it has only cached."""
     kind, held = type(value), getattr(value, "__dict__", {})
     if isinstance(value, BaseModel):
         fields = {name: held[name] for name in type(value).model_fields if name in held}

@@ -1,4 +1,4 @@
-"""Writes a small file so that a crash leaves the old content or the new, and never half of either."""
+"""This module writes a small file so that a crash leaves the old content or the new, and never half of either."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from kajitori.core import own_files
 
 
 def save(path: str | os.PathLike[str], content: bytes, *, scratch: Path | None = None) -> None:
-    """Replace the file in one move, making its folder if need be. Only its owner may read it. Raises `OSError`.
+    """Replaces the file in one move, making its folder if need be. Only its owner may read it. Raises `OSError`.
 
     `scratch` is another folder on the same disk for the unfinished file.
     """
@@ -29,7 +29,7 @@ def save(path: str | os.PathLike[str], content: bytes, *, scratch: Path | None =
 
 
 def save_shared(path: Path, content: bytes) -> None:
-    """`save` for a file in the user's project: it keeps its permissions, and a new one gets the usual ones."""
+    """Saves a file in the user's project, which keeps its permissions, or gets the usual ones if it is new."""
     if own_files.OwnFiles().leads_to(path):
         raise own_files.refusal(path)
     path.parent.mkdir(parents=True, exist_ok=True)

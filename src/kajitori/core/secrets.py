@@ -1,4 +1,4 @@
-"""Replaces the secrets of the environment by markers, in whatever is stored or shown.
+"""This module replaces the secrets of the environment by markers, in whatever is stored or shown.
 
 Data that goes back to the user's own code has them put in again. What a model writes never has, or it could name a key
 and have it sent.
@@ -81,7 +81,7 @@ def spellings(variable: str, value: str) -> Iterator[Spelling]:
 
 
 def in_base64(plain: Spelling) -> Iterator[Spelling]:
-    """The characters that come of it alone, at each of the three places where it can start.
+    """Yields the characters that come of it alone, at each of the three places where it can start.
 
     Those around them hold bits of it too, so the form has a check, and no other value can be put in its place.
     """
@@ -140,7 +140,7 @@ def _is_secret(name: str, value: str) -> bool:
 
 
 def _is_generated(value: str) -> bool:
-    """Whether it has a long run of letters and digits such as no name has."""
+    """Returns whether it has a long run of letters and digits such as no name has."""
     return len(value) >= _SHORTEST_GENERATED and any(
         not _WORDS.fullmatch(run) or len(run) >= _SHORTEST_GENERATED
         for run in re.findall(r"[A-Za-z0-9]{8,}", value)
@@ -163,7 +163,7 @@ class Unavailable(ValueError):
 
 
 class Secrets:
-    """Those of one state of the environment."""
+    """`Secrets` holds the secrets of one state of the environment."""
 
     def __init__(self, variables: Mapping[str, str], more: Iterable[Spelling] = ()) -> None:
         found = [*(each for name in sorted(variables) for each in spellings(name, variables[name])), *more]
@@ -178,12 +178,13 @@ class Secrets:
 
     @functools.cached_property
     def for_code(self) -> Secrets:
-        """For the values of the user's code, whose bytes are stored in base64. Other events are spared that search."""
+        """Returns the secrets for the values of the user's code, whose bytes are stored in base64.
+        Other events are spared that search."""
         plain = [each for each in self._found if each.form.endswith("/") and not each.before]
         return Secrets({}, [*self._found, *(encoded for each in plain for encoded in in_base64(each))])
 
     def mask_ends(self, text: str) -> str:
-        """The start or the end of one, where a library has shortened a value with dots, as pydantic does."""
+        """Masks the start or the end of one, where a library has shortened a value with dots, as pydantic does."""
         for found in itertools.islice(re.finditer(r"\.\.\.", whole := text), _MOST_CUTS):
             for needle, each in self._by_needle.items():
                 for size in range(min(len(needle), _LONGEST_END), _SHORTEST_END - 1, -1):
@@ -200,16 +201,17 @@ class Secrets:
         return text
 
     def are_in(self, payload: bytes) -> bool:
-        """`payload` is JSON. It is on the path of every event, and nearly always says no."""
+        """Returns whether the JSON in `payload` holds one.
+        It is on the path of every event, and nearly always says no."""
         return any(map(payload.__contains__, self._encoded))
 
     def marker_in(self, payload: bytes) -> str | None:
-        """The first marker of one of these. Any other is ordinary text."""
+        """Returns the first marker of one of these. Any other is ordinary text."""
         found = MARKER.findall(payload.decode()) if self._encoded and b"[secret:" in payload else ()
         return next((each for each in found if re.sub(r":\d+\]", "]", each) in self._markers), None)
 
     def masked(self, payload: bytes, *, restorable: bool = False) -> dict[str, Any]:
-        """The JSON object without them."""
+        """Returns the JSON object without them."""
         markers: dict[Spelling, str] = {}
 
         def new_marker(each: Spelling) -> str:
@@ -250,7 +252,7 @@ _known: tuple[Any, Secrets] | None = None
 
 
 def of_environment() -> Secrets:
-    """As it is now: a tool may load or refresh a key while a run is at work."""
+    """Returns the secrets as they are now: a tool may load or refresh a key while a run is at work."""
     global _known
     # Comparing the variables as they are held takes a microsecond, and decoding them all takes fifty.
     held = getattr(os.environ, "_data", os.environ)
@@ -264,13 +266,13 @@ def mask(text: str) -> str:
 
 
 def mask_json(payload: bytes) -> bytes:
-    """For what identifies a step, which is still that step after a key has been replaced."""
+    """Masks what identifies a step, which is still that step after a key has been replaced."""
     secrets = of_environment()
     return secrets.mask(payload.decode()).encode() if secrets.are_in(payload) else payload
 
 
 def mask_data(data: dict[str, Any], *, restorable: bool = False) -> dict[str, Any]:
-    """Plain data, or a copy of it if it has any."""
+    """Returns the data itself, or a masked copy if it holds a secret."""
     secrets = of_environment().for_code if restorable else of_environment()
     if secrets.longest and secrets.are_in(payload := _dump(data)):
         return secrets.masked(payload, restorable=restorable)
@@ -278,12 +280,12 @@ def mask_data(data: dict[str, Any], *, restorable: bool = False) -> dict[str, An
 
 
 def restored(value: Any, data: Mapping[str, Any]) -> Any:
-    """A part of stored `data`, with the secrets that were taken out of it. Raises `Unavailable`."""
+    """Returns a part of stored `data`, with the secrets that were taken out of it. Raises `Unavailable`."""
     return of_environment().restored(value, data[SECRETS]) if SECRETS in data else value
 
 
 def opened(data: Mapping[str, Any] | None) -> dict[str, Any]:
-    """The whole of what `mask_data` was given. Raises `Unavailable`."""
+    """Returns the whole of what `mask_data` was given. Raises `Unavailable`."""
     plain: dict[str, Any] = restored(
         {name: each for name, each in (data or {}).items() if name != SECRETS}, data or {}
     )
@@ -291,7 +293,7 @@ def opened(data: Mapping[str, Any] | None) -> dict[str, Any]:
 
 
 def disowned(value: Any) -> Any:
-    """For data from elsewhere, which could name any variable of ours: its markers then stand for nothing."""
+    """Makes the markers stand for nothing in data from elsewhere, which could name any variable of ours."""
     if isinstance(value, dict):
         return {
             name: dict.fromkeys(item) if name == SECRETS and isinstance(item, dict) else disowned(item)

@@ -1,4 +1,5 @@
-"""A value as it is in memory, written as JSON, to be rebuilt without running a validator or a constructor.
+"""This module writes a value as it is in memory, written as JSON, to be rebuilt without running a validator or a
+constructor.
 
 A snapshot is a JSON scalar, or a list that starts with a tag. It can name only the classes of its annotation,
 their subclasses and the types listed here, so reading one imports nothing. Stored runs depend on the tags.
@@ -53,7 +54,8 @@ _in_the_journal: set[bytes] = set()  # digests of the secrets that a model or a 
 
 
 class Snapshots:
-    """For one value. `shown` is the JSON that its type dumps, which is stored beside the snapshot."""
+    """`Snapshots` takes and restores the snapshot of one value.
+    `shown` is the JSON that its type dumps, which is stored beside the snapshot."""
 
     def __init__(self, classes: Sequence[type], shown: Any) -> None:
         self._classes: dict[str, type] = {}
@@ -70,7 +72,8 @@ class Snapshots:
         self._exactly = True
 
     def take(self, value: Any, *, source: Any = None, exactly: bool = True) -> Any:
-        """Raises `Unfit`. A secret is taken only if the journal has it anyway, in `shown` or in `source`.
+        """Returns a snapshot, or raises `Unfit`. A secret is taken only if the journal has it anyway, in `shown` or in
+        `source`.
 
         Unless `exactly`, an unknown subclass of a built-in type is taken as that type.
         """
@@ -150,7 +153,7 @@ class Snapshots:
             )
 
     def _reference(self, kind: type) -> list[str] | None:
-        """The name of a class of the annotation, and then that of its subclass if this is one."""
+        """Returns the name of a class of the annotation, and then that of its subclass if this is one."""
         for base in kind.__mro__:
             if base in self._names and base not in (BaseModel, Enum, tuple, object):
                 if base is kind:
@@ -160,7 +163,7 @@ class Snapshots:
         return None
 
     def restore(self, snapshot: Any) -> Any:
-        """Raises `ValueError` if the classes are no longer what they were."""
+        """Rebuilds the value. Raises `ValueError` if the classes are no longer what they were."""
         match snapshot:
             case None | bool() | int() | float() | str():
                 return snapshot
@@ -236,7 +239,7 @@ Default = Callable[[dict[str, Any]], Any]
 
 @functools.lru_cache(maxsize=512)
 def _defaults(kind: Any) -> dict[str, Default | None]:
-    """For each field, what makes its default from the other fields. None if it must have a value."""
+    """Returns what makes each field's default from the other fields. None if it must have a value."""
     if issubclass(kind, tuple):
         return {name: _default(kind._field_defaults.get(name, PydanticUndefined)) for name in kind._fields}
     if issubclass(kind, BaseModel):
@@ -301,12 +304,12 @@ def _from_leaf(snapshot: Any) -> Any:
 
 
 def _name(kind: type) -> str:
-    """Without its module, which may be `__main__` in one process only, or its type arguments."""
+    """Returns a class's name without its type arguments or its module, which may be `__main__` in one process only."""
     return kind.__name__.partition("[")[0]
 
 
 def _subclass(base: type, name: str) -> type | None:
-    """The latest of that name, since a notebook or a reload defines a class again."""
+    """Returns the latest subclass of that name, since a notebook or a reload defines a class again."""
     below: list[type] = type.__subclasses__(base)
     for kind in reversed(below):
         if found := kind if _name(kind) == name else _subclass(kind, name):

@@ -24,7 +24,7 @@ _BOMS = (
 
 
 def decode(content: bytes) -> str:
-    """Text as editors save it: Unicode with a byte-order mark, UTF-8, or cp932. Raises `UnicodeError`."""
+    """Decodes text as editors save it: Unicode with a byte-order mark, UTF-8, or cp932. Raises `UnicodeError`."""
     for bom, encoding in _BOMS:
         if content.startswith(bom):
             return content.decode(encoding)
@@ -35,14 +35,14 @@ def decode(content: bytes) -> str:
 
 
 def mend(text: str) -> str:
-    """The text with U+FFFD for each lone surrogate, which UTF-8 cannot hold."""
+    """Returns the text with U+FFFD for each lone surrogate, which UTF-8 cannot hold."""
     if text.isascii():
         return text
     return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
 
 def dump(data: Any) -> bytes:
-    """Plain data as compact UTF-8 JSON, with no `\\u` escapes for letters."""
+    """Returns plain data as compact UTF-8 JSON, with no `\\u` escapes for letters."""
     try:
         return to_json(data)
     except (PydanticSerializationError, UnicodeEncodeError):
@@ -50,7 +50,7 @@ def dump(data: Any) -> bytes:
 
 
 def estimate_tokens(text: str) -> int:
-    """A guess that errs high: a token per 3.5 ASCII characters at least, and 1.2 for each kana or kanji.
+    """Returns a guess that errs high: a token per 3.5 ASCII characters at least, and 1.2 for each kana or kanji.
 
     Capitals, digits and signs count for more: code, hashes and base64 take up to three times what prose does.
     """
@@ -64,7 +64,7 @@ def estimate_tokens(text: str) -> int:
 
 
 def fitting(text: str, tokens: int) -> int:
-    """How many characters from the start of `text` fit in `tokens`."""
+    """Returns how many characters from the start of `text` fit in `tokens`."""
     if len(text) * 2 <= tokens:  # no character counts for two
         return len(text)
     size = min(len(text), tokens * 7 // 2)
@@ -74,7 +74,7 @@ def fitting(text: str, tokens: int) -> int:
 
 
 def shorten(text: str, limit: int) -> str:
-    """One line of at most `limit` characters."""
+    """Returns one line of at most `limit` characters."""
     if len(text) > limit:  # the half of a secret that a cut leaves would not be known later
         secrets = of_environment()
         text = secrets.mask(text[: limit * 4 + secrets.longest + 1])
@@ -83,7 +83,7 @@ def shorten(text: str, limit: int) -> str:
 
 
 def first_difference(one: str, other: str) -> int:
-    """How many characters the two have in common at their start."""
+    """Returns how many characters the two have in common at their start."""
     return sum(1 for _ in itertools.takewhile(bool, map(str.__eq__, one, other)))
 
 
@@ -95,6 +95,6 @@ _LATIN_WORD = re.compile("[A-Za-z][!-~]*")  # a URL, an address or a key is one 
 
 
 def language_of(text: str) -> Language:
-    """The language of the prose: Japanese is full of English terms, and English may quote a Japanese name."""
+    """Returns the language of the prose: Japanese is full of English terms, and English may quote a Japanese name."""
     letters = 3 * len(_KANA.findall(text)) + len(_KANJI.findall(text))
     return "ja" if letters and letters >= 2 * len(_LATIN_WORD.findall(text)) else "en"

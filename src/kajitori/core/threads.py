@@ -1,4 +1,4 @@
-"""Runs blocking functions beside the event loop.
+"""This module runs blocking functions beside the event loop.
 
 `asyncio.to_thread` will not do: its few workers would queue concurrent runs behind each other, and a tool
 that hangs past its timeout would keep the process from exiting.
@@ -29,7 +29,7 @@ if hasattr(os, "register_at_fork"):
 
 
 def in_thread(function: Callable[..., T], /, *args: Any, **kwargs: Any) -> asyncio.Future[T]:
-    """Cancelling the future abandons the call, which runs on to its end."""
+    """Calls a function in a thread. Cancelling the future abandons the call, which runs on to its end."""
     future: asyncio.Future[T] = asyncio.get_running_loop().create_future()
     context = _at_work[future] = contextvars.copy_context()
     try:
@@ -42,12 +42,12 @@ def in_thread(function: Callable[..., T], /, *args: Any, **kwargs: Any) -> async
 
 
 def contexts_at_work() -> list[contextvars.Context]:
-    """Those of the calls that have not returned, abandoned ones included."""
+    """Returns the contexts of the calls that have not returned, abandoned ones included."""
     return list(_at_work.copy().values())
 
 
 async def call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """The result of a sync or an async function."""
+    """Returns the result of a sync or an async function."""
     if inspect.iscoroutinefunction(function):
         return await function(*args, **kwargs)
     result = await in_thread(function, *args, **kwargs)
@@ -55,13 +55,13 @@ async def call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> An
 
 
 def settle(future: asyncio.Future[Any], result: Any = None, error: BaseException | None = None) -> None:
-    """Finish a future from any thread."""
+    """Finishes a future from any thread."""
     with contextlib.suppress(RuntimeError):  # its loop has closed, so nobody is waiting
         future.get_loop().call_soon_threadsafe(_finish, future, result, error)
 
 
 def settle_all(outcomes: Iterable[_Outcome]) -> None:
-    """Finish futures in order, and wake each of their loops only once."""
+    """Finishes futures in order, and wakes each of their loops only once."""
     by_loop: dict[asyncio.AbstractEventLoop, list[_Outcome]] = {}
     for outcome in outcomes:
         by_loop.setdefault(outcome[0].get_loop(), []).append(outcome)

@@ -1,4 +1,4 @@
-"""A tool, as the loop and the gate know it. `kajitori.tool` makes one from a function."""
+"""This module defines a tool, as the loop and the gate know it. `kajitori.tool` makes one from a function."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ def check_effect(effect: str) -> None:
 
 
 def check_reconcile(name: str, reconcile: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
-    """A misfit is refused now, and not on the day that an outcome is unknown."""
+    """Refuses a `reconcile` that does not fit now, and not on the day that an outcome is unknown."""
     try:
         inspect.signature(reconcile).bind(*args, **kwargs)
     except TypeError as error:
@@ -38,7 +38,7 @@ def check_reconcile(name: str, reconcile: Any, args: Sequence[Any], kwargs: Mapp
 
 @dataclass(frozen=True, slots=True)
 class ToolContext(Generic[Deps]):
-    """What a tool gets in a parameter of this type. The model never sees that parameter."""
+    """A `ToolContext` is what a tool gets in a parameter of this type. The model never sees that parameter."""
 
     run_id: str
     user: str
@@ -55,7 +55,7 @@ class ToolContext(Generic[Deps]):
 
 @dataclass(frozen=True, slots=True)
 class Reach:
-    """What one call would touch, for the gate to judge."""
+    """`Reach` holds what one call would touch, for the gate to judge."""
 
     destination: str | None = None
     """Where its arguments travel: a URL, a host, an address."""
@@ -76,7 +76,7 @@ Invoke = Callable[[dict[str, Any], Callable[[], ToolContext[Any]]], Awaitable[An
 
 @dataclass(frozen=True, slots=True)
 class Reconcile:
-    """A tool's `reconcile` function, and how to run that on the tool's validated arguments."""
+    """`Reconcile` holds a tool's `reconcile` function, and how to run that on the tool's validated arguments."""
 
     function: Callable[..., Any]
     invoke: Invoke
@@ -84,7 +84,7 @@ class Reconcile:
 
 @dataclass(frozen=True, eq=False)
 class Tool(Generic[P, R]):
-    """A function that a model may call, with what the gate needs to know of it.
+    """`Tool` is a function that a model may call, with what the gate needs to know of it.
 
     Calling a tool directly calls its function, outside any run.
     """
@@ -125,7 +125,7 @@ class Tool(Generic[P, R]):
 
 @dataclass(frozen=True, slots=True)
 class Labelled:
-    """A tool's result with a label of its own, in place of the tool's."""
+    """`Labelled` is a tool's result with a label of its own, in place of the tool's."""
 
     value: Any
     label: Label

@@ -1,4 +1,4 @@
-"""Values as JSON and back, by their type annotation. Nothing is ever pickled."""
+"""This module turns values into JSON and back, by their type annotation. Nothing is ever pickled."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ _SNAPSHOT = "$snapshot"
 
 
 def type_hints(function: Callable[..., Any]) -> dict[str, Any]:
-    """The annotations of a function, a partial, a class or a callable object."""
+    """Returns the annotations of a function, a partial, a class or a callable object."""
     while isinstance(function, functools.partial):
         function = function.func
     if inspect.isclass(function):
@@ -44,7 +44,7 @@ def type_hints(function: Callable[..., Any]) -> dict[str, Any]:
 
 
 class Codec:
-    """Stores values of one type, so that each comes back as it was, or is refused.
+    """`Codec` stores values of one type, so that each comes back as it was, or is refused.
 
     What is stored is the JSON that the type dumps. Where validating that might not give the value back, a
     snapshot goes with it. With no annotation, only a value that JSON gives back unchanged is taken.
@@ -63,23 +63,24 @@ class Codec:
 
     @property
     def has_code(self) -> bool:
-        """Whether the type has code of the user's, so that parsing the same JSON may give another value."""
+        """Returns whether the type has code of the user's, so that parsing the same JSON may give another value."""
         return self._shape.has_code
 
     def parse(self, data: Any) -> Any:
-        """Validate JSON data that comes from outside. Raises `ValueError` if it does not fit the type."""
+        """Validates JSON data that comes from outside. Raises `ValueError` if it does not fit the type."""
         return self._validate(dump([data]))
 
     def accept(self, data: Any) -> Any:
-        """Parse and encode an answer, which the journal has as it was given. Raises as both do."""
+        """Parses and encodes an answer, which the journal has as it was given. Raises as both do."""
         return self.for_validated().encode(self.parse(data), source=data)
 
     def for_validated(self) -> Codec:
-        """For values that `parse` or a host has made, which are not checked a second time."""
+        """Returns a codec for values that `parse` or a host has made, which are not checked a second time."""
         return Codec(validated(self.annotation), self._owner)
 
     def encode(self, value: Any, source: Any = None) -> Any:
-        """Raises `NotStorable`. `source` is what the value was parsed from, if that is in the journal."""
+        """Returns the stored form, or raises `NotStorable`.
+        `source` is what the value was parsed from, if that is in the journal."""
         if self._is_scalar(value):
             return mend(value) if type(value) is str else value
         try:
@@ -95,7 +96,7 @@ class Codec:
             ) from None
 
     def decode(self, stored: Any) -> Any:
-        """The value that `encode` was given. Raises `ValueError` if it no longer fits the type."""
+        """Returns the value that `encode` was given. Raises `ValueError` if it no longer fits the type."""
         if self._is_scalar(stored):
             return stored
         if not _has_snapshot(stored):
@@ -181,12 +182,12 @@ class Codec:
 
 
 def shown(stored: Any) -> Any:
-    """The JSON of a stored value, for whoever does not have its type."""
+    """Returns the JSON of a stored value, for whoever does not have its type."""
     return stored["json"] if _has_snapshot(stored) else stored
 
 
 def to_event(name: str, stored: Any) -> dict[str, Any]:
-    """A stored value as an event's data: its JSON under `name`, where any reader finds it, and its snapshot."""
+    """Returns a stored value as an event's data: its JSON under `name`, where any reader finds it, and its snapshot."""
     return {name: stored["json"], "snapshot": stored[_SNAPSHOT]} if _has_snapshot(stored) else {name: stored}
 
 
@@ -206,7 +207,7 @@ def _equal(one: Any, other: Any) -> bool:
 
 
 def _agree(old: Any, new: Any) -> bool:
-    """Whether two dumps say the same of every field that both have."""
+    """Returns whether two dumps say the same of every field that both have."""
     if isinstance(old, dict) and isinstance(new, dict):
         return all(_agree(old[name], new[name]) for name in old.keys() & new.keys())
     if isinstance(old, list) and isinstance(new, list):

@@ -1,4 +1,4 @@
-"""Finds the credentials in a URL, by where they stand and how they look, and takes them out of text."""
+"""This module finds the credentials in a URL, by where they stand and how they look, and takes them out of text."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ _NO_WORD = re.compile(r"\w{24}|\d{16}|[b-df-hj-np-tv-xz]{8}", re.IGNORECASE)
 
 
 def redact_url(url: str, *, strict: bool = False) -> str:
-    """The URL without its login, and with `REDACTED` for each value that is named or looks like a credential.
+    """Returns the URL without its login, and with `REDACTED` for each value that is named or looks like a credential.
 
     One that only looks generated may be a page's id, so it keeps four digits of its hash to tell pages apart.
     `strict` also hides every value of the query, and each part of the path that mixes letters and digits.
@@ -44,7 +44,7 @@ def redact_url(url: str, *, strict: bool = False) -> str:
 
 
 def without_named_credentials(url: str) -> str:
-    """For a URL that names a stored page: each value that is named as a credential gives way to a hash of it.
+    """Replaces each value that is named as a credential by its hash, for a URL that names a stored page.
 
     Two pages never come to have one name. What only looks generated is most often the page's id, and stays.
     """
@@ -56,7 +56,8 @@ def without_named_credentials(url: str) -> str:
 
 
 class Credentials:
-    """The credentials in some URLs, to be taken out of whatever their servers answer. `values` are further ones."""
+    """`Credentials` holds the credentials in some URLs, to be taken out of whatever their servers answer.
+    `values` are further ones."""
 
     def __init__(self, *urls: str, values: Iterable[str] = ()) -> None:
         found = {("=", value) for value in values if value}
@@ -86,7 +87,7 @@ class Credentials:
         self._pattern = re.compile("|".join(ordered), re.IGNORECASE) if ordered else None
 
     def scrub(self, text: str) -> str:
-        """The text with `REDACTED` for each credential, also for one that a closing `…` has cut short."""
+        """Returns the text with `REDACTED` for each credential, also for one that a closing `…` has cut short."""
         if self._pattern is None:
             return text
         text = self._pattern.sub(REDACTED, text)
@@ -110,7 +111,8 @@ def _parts(url: str) -> re.Match[str]:
 
 
 def _rewritten(url: str, change: Callable[[str, str, bool], str], strict: bool) -> str:
-    """`change` gets what stands before a credential, the credential, and whether a name says that it is one."""
+    """Rewrites a URL's credentials.
+    `change` gets what stands before a credential, the credential, and whether a name says that it is one."""
     parts = _parts(url)
 
     def judged(before: str, value: str, is_named: bool, is_suspect: bool) -> str:
@@ -140,7 +142,7 @@ def _rewritten(url: str, change: Callable[[str, str, bool], str], strict: bool) 
 
 
 def _is_generated(value: str) -> bool:
-    """Whether a program made it up, as it does a token, and no person chose it as a name."""
+    """Returns whether a program made it up, as it does a token, and no person chose it as a name."""
     if len(value) < _SHORTEST_ANYWHERE or not value.isascii():
         return False
     runs = [run for run in re.findall("[A-Za-z0-9]+", value) if not (_SWITCH.search(run) and _is_name(run))]
@@ -152,6 +154,6 @@ def _is_generated(value: str) -> bool:
 
 
 def _is_name(run: str) -> bool:
-    """Such as `TheDailyShow` or `taro1990`."""
+    """Returns whether it is a name, such as `TheDailyShow` or `taro1990`."""
     vowels = sum(letter in "aeiou" for letter in run.lower())
     return vowels * 4 >= len(run) and bool(_CAMEL_CASE.fullmatch(run))

@@ -1,4 +1,4 @@
-"""What a run spends, and the most that it may spend."""
+"""This module counts what a run spends, and the most that it may spend."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from kajitori.core.errors import UsageError
 
 @dataclass(frozen=True, slots=True)
 class Usage:
-    """The tokens, dollars, calls and seconds that were spent. One normal form for every provider.
+    """`Usage` holds the tokens, dollars, calls and seconds that were spent. One normal form for every provider.
 
     `input_tokens` includes cache reads and writes, and `output_tokens` includes reasoning.
     `usd` is None when any part of the price is unknown.
@@ -46,7 +46,7 @@ class Usage:
         )
 
     def to_data(self) -> dict[str, Any]:
-        """The fields that are not zero. `Usage(**data)` reads them back."""
+        """Returns the fields that are not zero. `Usage(**data)` reads them back."""
         return {name: value for name in _USAGE_FIELDS if (value := getattr(self, name)) != 0}
 
 
@@ -54,7 +54,7 @@ _USAGE_FIELDS = tuple(each.name for each in fields(Usage))
 
 
 class Tally:
-    """A sum of usages that is added to in place, since a frozen one is slow to make at every step."""
+    """`Tally` is a sum of usages that is added to in place, since a frozen one is slow to make at every step."""
 
     def __init__(self, start: Usage = Usage()) -> None:
         self.counts: dict[str, Any] = {name: getattr(start, name) for name in _USAGE_FIELDS}
@@ -75,7 +75,7 @@ _UNSAID: Any = object()
 
 @dataclass(frozen=True, slots=True, init=False)
 class Budget:
-    """Limits on a whole run, its sub-agents included. A step is one model call, and 50 are allowed by default.
+    """A budget limits a whole run, its sub-agents included. A step is one model call, and 50 are allowed by default.
 
     Given to `run` or `resume`, it changes only the limits that it names. None lifts a limit.
     """

@@ -17,22 +17,22 @@ def check_name(what: str, value: object) -> None:
 
 
 def end_user_of(holder: str, name: str) -> str:
-    """The user whose runs and memory are those of the person whom `holder` calls `name`."""
+    """Returns the user whose runs and memory are those of the person whom `holder` calls `name`."""
     return holder + END_USER + name
 
 
 def holder_of(user: str) -> str:
-    """The user who answers for an end user. Anyone else answers for themselves."""
+    """Returns the user who answers for an end user. Anyone else answers for themselves."""
     return user.partition(END_USER)[0]
 
 
 def is_within(user: str | None, holder: str) -> bool:
-    """Whether `user` is `holder`, or one of their end users."""
+    """Returns whether `user` is `holder`, or one of their end users."""
     return user is not None and holder in (user, holder_of(user))
 
 
 def within(holder: str) -> tuple[str, tuple[str, str, str]]:
-    """`is_within` as a condition in SQL on the column `user`, with its values. An index can answer it."""
+    """Returns `is_within` as a condition in SQL on the column `user`, with its values. An index can answer it."""
     first = end_user_of(holder, "")
     beyond = first if END_USER in holder else first[:-1] + chr(ord(first[-1]) + 1)
     return "(user = ? OR (user >= ? AND user < ?))", (holder, first, beyond)

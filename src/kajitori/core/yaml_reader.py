@@ -1,4 +1,5 @@
-"""The one reader of YAML and JSON files. It gives plain data in which every scalar is text, and the line of each value.
+"""This module is the one reader of YAML and JSON files. It gives plain data in which every scalar is text, and the line
+of each value.
 
 The data is built from the parser's events, so that `no`, `1.10` and `2026-12-01` stay as they were written and
 the limits apply before anything is expanded. Text that YAML has nearly surely cut short is refused, and the caller
@@ -48,7 +49,8 @@ _MAYBE_SECRET = re.compile(
 
 
 class Problem(KajitoriError):
-    """A file cannot be used. Not a `ValueError`, which pydantic would wrap together with the input."""
+    """A `Problem` says that a file cannot be used.
+    Not a `ValueError`, which pydantic would wrap together with the input."""
 
     def __init__(self, message: str, fix: str, *, place: Place = (), line: int | None = None) -> None:
         super().__init__(f"{message} {fix}")
@@ -57,7 +59,8 @@ class Problem(KajitoriError):
 
 @dataclass(frozen=True, slots=True)
 class Doubt:
-    """Unquoted text that a `#` or a comma may have cut short. `kept` is how it was read, fit to be shown."""
+    """A `Doubt` is unquoted text that a `#` or a comma may have cut short.
+    `kept` is how it was read, fit to be shown."""
 
     line: int
     sign: str
@@ -74,7 +77,7 @@ class Doubt:
 
 
 def notices(file: str, doubts: Sequence[Doubt]) -> list[str]:
-    """A line for each of the first doubts, and one for the rest."""
+    """Returns a line for each of the first doubts, and one for the rest."""
     told = [f"{file}:{doubt.line}: {doubt}" for doubt in doubts[:MAX_NOTICES]]
     if rest := doubts[MAX_NOTICES:]:
         told.append(f"{file}: The same goes for line {', '.join(str(doubt.line) for doubt in rest)}.")
@@ -97,7 +100,7 @@ class _Event:
 def parse(
     text: str, content: Callable[[Place], Content] = lambda place: "any", doubts: list[Doubt] | None = None
 ) -> tuple[Any, dict[Place, int]]:
-    """The data, and the line of each place in it, with keys in their `bare` spelling. Raises `Problem`.
+    """Returns the data, and the line of each place in it, with keys in their `bare` spelling. Raises `Problem`.
 
     Text that may have been cut is added to `doubts`, or without that list is refused.
     """
@@ -110,12 +113,12 @@ def parse(
 
 
 def bare(name: str) -> str:
-    """A name without its letter case, width, spaces, underscores and hyphens."""
+    """Returns a name without its letter case, width, spaces, underscores and hyphens."""
     return _SEPARATORS.sub("", unicodedata.normalize("NFKC", name).casefold())
 
 
 class SizeLimit:
-    """Holds data to the limits on its size and depth."""
+    """`SizeLimit` holds data to the limits on its size and depth."""
 
     def __init__(self) -> None:
         self.values = self.characters = 0
@@ -134,7 +137,7 @@ class SizeLimit:
 
 
 class _Cuts:
-    """Looks at what stands around each unquoted value, and raises if that was meant to be part of it."""
+    """`_Cuts` looks at what stands around each unquoted value, and raises if that was meant to be part of it."""
 
     def __init__(self, text: str, doubts: list[Doubt] | None) -> None:
         self.text, self.doubts = text, doubts
@@ -199,7 +202,7 @@ class _Cuts:
 
 
 def _shown(text: str | None, place: Place = (), otherwise: str = '"…"') -> str:
-    """Text of the file in quotes, unless it is long or anything in it or its field's name hints at a secret."""
+    """Returns text of the file in quotes, unless it is long or anything in it or its field's name hints at a secret."""
     text = " ".join((text or "").split())
     name = next((step for step in reversed(place) if isinstance(step, str)), "")
     is_safe = len(text) <= 200 and not _MAYBE_SECRET.search(f"{name[:19]} {text}")
@@ -302,7 +305,7 @@ class _Builder:
 
 
 def _typed(text: str) -> Any:
-    """As JSON would read it, so that `no`, `off` and a date stay text."""
+    """Returns the value as JSON would read it, so that `no`, `off` and a date stay text."""
     if text.lower() in ("true", "false"):
         return text.lower() == "true"
     return json.loads(text) if _NUMBER.fullmatch(text) else text
@@ -367,7 +370,7 @@ def _yaml_events(text: str) -> Iterator[_Event]:
 
 
 def _explained(error: Any, text: str) -> Problem:
-    """The parser's own message quotes the line, which may hold a secret."""
+    """Explains an error without the parser's own message, which quotes a line that may hold a secret."""
     if "nesting" in error.problem:  # the parser's own limit, met while it looked ahead
         return Problem(_TOO_DEEP, "Flatten it.", line=error.problem_mark.line + 1)
     lines = text.rstrip("\n").split("\n")
@@ -428,7 +431,7 @@ _SHORT = re.compile(r"\S+( (or|and) \S+)?")
 
 
 def comment_cuts(value: str, gap: int, comment: str, is_prose: bool) -> Verdict:
-    """Whether `comment`, which stands `gap` spaces after an unquoted value, is the rest of it.
+    """Returns whether `comment`, which stands `gap` spaces after an unquoted value, is the rest of it.
 
     Two spaces before the `#` and one after it always make a comment. In a field that `is_prose`, even one word
     may be the start of a sentence. Elsewhere one word is taken for a name or a choice.
@@ -455,14 +458,14 @@ def comment_cuts(value: str, gap: int, comment: str, is_prose: bool) -> Verdict:
 
 
 def comment_replaces(comment: str, needs_value: bool) -> Verdict:
-    """Whether a comment that stands where a value would was meant as the value."""
+    """Returns whether a comment that stands where a value would was meant as the value."""
     if not comment.lstrip("#")[:1].strip() or _REMINDER.match(comment):
         return None
     return "cut" if needs_value or re.match(r"#\d+ ", comment) else "doubt"
 
 
 def closes(value: str, comment: str) -> bool:
-    """Whether the comment closes a quote or a bracket that the value has opened."""
+    """Returns whether the comment closes a quote or a bracket that the value has opened."""
     is_quoting = any(value.count(mark) % 2 and comment.count(mark) % 2 for mark in '"`')
     return is_quoting or any(
         value.count(left) > value.count(right) and right in comment for left, right in _PAIRS
@@ -470,7 +473,7 @@ def closes(value: str, comment: str) -> bool:
 
 
 def comma_cuts(before: str, between: str, after: str, is_prose: bool) -> Verdict:
-    """Whether two unquoted neighbours in `[...]` are one number or one sentence."""
+    """Returns whether two unquoted neighbours in `[...]` are one number or one sentence."""
     if between == "," and re.search(r"(?<![\d.])\d{1,3}$", before[-4:]) and re.match(r"\d{3}(?!\d)", after):
         if after[0] == "0" or before[0] in "$¥￥€£" or (is_prose and " " in before):
             return "cut"

@@ -1,4 +1,4 @@
-"""The Model Context Protocol: using its servers, checking them, and being one."""
+"""This package uses servers of the Model Context Protocol, checks them, and serves agents as one."""
 
 from __future__ import annotations
 

@@ -18,7 +18,8 @@ _SHOWN = 5
 
 
 def check_arguments(tool: str, schema: dict[str, Any], arguments: dict[str, Any]) -> dict[str, Any]:
-    """Raises `ToolError`. What a broken schema cannot decide is left to the server."""
+    """Checks the arguments against the schema, and raises `ToolError`.
+    What a broken schema cannot decide is left to the server."""
     import jsonschema  # type: ignore[import-untyped]
     from referencing import Registry
 
@@ -66,7 +67,7 @@ def _linear_time_matcher(regex: str) -> SchemaValidator | None:
 
 
 def _in_one_dialect(schema: Any) -> Any:
-    """At a `$schema`, jsonschema would go back to its own checks."""
+    """Drops each `$schema`, at which jsonschema would go back to its own checks."""
     if isinstance(schema, dict):
         return {key: _in_one_dialect(value) for key, value in schema.items() if key != "$schema"}
     return [_in_one_dialect(each) for each in schema] if isinstance(schema, list) else schema

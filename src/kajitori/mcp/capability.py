@@ -1,4 +1,5 @@
-"""`Mcp`: offers the tools of MCP servers to an agent, as far as their definitions have been accepted."""
+"""This module defines `Mcp`, which offers the tools of MCP servers to an agent, as far as their definitions have
+been accepted."""
 
 from __future__ import annotations
 
@@ -35,7 +36,7 @@ class Offer(TypedDict):
 
 
 def decide(ctx: RunContext, catalog: Catalog, withheld: dict[str, str], before: Offer | None) -> Offer:
-    """The same object as `before` if nothing has changed."""
+    """Returns the same object as `before` if nothing has changed."""
     is_ours = before is not None and before["run"] == ctx.run_id
     definitions = {name: each for name, each in catalog.definitions.items() if name not in withheld}
     if before and is_ours and (before["definitions"], before["withheld"]) == (definitions, withheld):
@@ -51,7 +52,7 @@ def decide(ctx: RunContext, catalog: Catalog, withheld: dict[str, str], before: 
 
 
 def recorded(ctx: RunContext, note: str) -> Any:
-    """In a replay: the last offer that the run itself had noted by this turn."""
+    """Returns the last offer that the replayed run had itself noted by this turn."""
     assert isinstance(ctx, AgentContext) and isinstance(ctx.attempt, ReplayAttempt)
     notes = (event.data for event in ctx.attempt.recording if event.kind == "note")
     offers = [
@@ -61,7 +62,7 @@ def recorded(ctx: RunContext, note: str) -> Any:
 
 
 class _Execution:
-    """What is worked out from a run's notes, for as long as this process has the run in hand."""
+    """`_Execution` holds what is worked out from a run's notes, for as long as this process has the run in hand."""
 
     def __init__(self) -> None:
         self.owners: dict[str, Mcp] = {}
@@ -73,7 +74,8 @@ _executions: weakref.WeakKeyDictionary[RunContext, _Execution] = weakref.WeakKey
 
 
 class Mcp(Servers, Capability):
-    """The servers of an `mcpServers` file, or of a dict of that shape. Their tools are named `server__tool`.
+    """`Mcp` gives an agent the servers of an `mcpServers` file, or of a dict of that shape. Their tools are named
+    `server__tool`.
 
     Args:
         lock: The lock file. By default `NAME.lock.json` beside the file `NAME.json`, if it exists.
@@ -134,7 +136,8 @@ class Mcp(Servers, Capability):
                 self._report(ctx, server, offer, ours)
 
     async def _catalog(self, ctx: RunContext, connection: Connection) -> Catalog:
-        """Asked of the server when the run comes to this process, and whenever the server tells of a change."""
+        """Returns the catalog, which is asked for when the run comes to this process and when the server tells of a
+        change."""
         server = connection.server
         if server.name in _executions[ctx].judged and (known := connection.known(ctx.user)):
             return known

@@ -59,7 +59,8 @@ def _is_too_deep(data: Any) -> bool:
 
 
 def saved_definitions(data: Any, name: str) -> dict[str, dict[str, Definition]] | None:
-    """By server, from a `tools/list` result, a list of tools or a lock file. None for anything else."""
+    """Returns the definitions by server, from a `tools/list` result, a list of tools or a lock file.
+    None for anything else."""
     if isinstance(data, dict) and isinstance(data.get("result"), dict):
         data = data["result"]
     if isinstance(data, dict) and "version" in data and isinstance(data.get("pinned"), dict):

@@ -1,4 +1,5 @@
-"""MCP servers for code to use: their tools, resources and prompts, and the checks on their definitions."""
+"""This module offers MCP servers for code to use: their tools, resources and prompts, and the checks on their
+definitions."""
 
 from __future__ import annotations
 
@@ -34,7 +35,7 @@ StrPath = str | os.PathLike[str]
 
 
 class Servers:
-    """The part of `Mcp` that needs no run. What code calls here passes no gate.
+    """`Servers` is the part of `Mcp` that needs no run. What code calls here passes no gate.
 
     `user` is whose login a method acts with: by default the user of the run that it is called in.
     """
@@ -60,18 +61,18 @@ class Servers:
         self._pinning = Pinning(found, path, Lock(named or beside, is_required=named is not None))
         self._connections = {server.name: Connection(server) for server in found}
         for connection in self._connections.values():
-            weakref.finalize(self, connection.abandon).atexit = False  # the hub sees to the exit
+            weakref.finalize(self, connection.abandon).atexit = False  # the loop's thread sees to the exit
 
     @classmethod
     def stdio(
         cls, name: str, command: StrPath, *args: StrPath, lock: StrPath | None = None, **keys: Any
     ) -> Self:
-        """One server that is a program. `keys` are those of an entry in the file."""
+        """Returns one server that is a program. `keys` are those of an entry in the file."""
         return cls({"mcpServers": {name: {"command": command, "args": list(args), **keys}}}, lock=lock)
 
     @classmethod
     def http(cls, name: str, url: str, *, lock: StrPath | None = None, **keys: Any) -> Self:
-        """One remote server. `keys` are those of an entry in the file."""
+        """Returns one remote server. `keys` are those of an entry in the file."""
         return cls({"mcpServers": {name: {"url": url, **keys}}}, lock=lock)
 
     @property
@@ -83,7 +84,7 @@ class Servers:
         return self._pinning.lock.path
 
     async def close(self) -> None:
-        """End every process and session. A later use starts them again."""
+        """Ends every process and session. A later use starts them again."""
         await asyncio.gather(*(connection.close() for connection in self._connections.values()))
 
     async def __aenter__(self) -> Self:
@@ -93,14 +94,15 @@ class Servers:
         await self.close()
 
     async def list_tools(self, server: str, *, user: str | None = None) -> list[dict[str, Any]]:
-        """The definitions that the entry allows, pinned or not, in the protocol's spelling."""
+        """Returns the definitions that the entry allows, pinned or not, in the protocol's spelling."""
         catalog = await self._connection(server).catalog(_acting(user))
         return [definition for name, definition in catalog.definitions.items() if name != INSTRUCTIONS]
 
     async def call(
         self, server: str, tool: str, arguments: Mapping[str, Any] | None = None, *, user: str | None = None
     ) -> Labelled:
-        """Raises `McpError` if the tool is withheld, the arguments are wrong or the tool reports an error."""
+        """Calls a tool.
+        Raises `McpError` if the tool is withheld, the arguments are wrong or the tool reports an error."""
         return await self._call(_acting(user), server, tool, dict(arguments or {}), None)
 
     async def list_resources(self, server: str, *, user: str | None = None) -> list[dict[str, Any]]:
@@ -119,7 +121,7 @@ class Servers:
     async def get_prompt(
         self, server: str, name: str, arguments: Mapping[str, Any] | None = None, *, user: str | None = None
     ) -> Labelled:
-        """Its value is a list of `Message`."""
+        """Returns a prompt, whose value is a list of `Message`."""
         texts = {key: str(value) for key, value in (arguments or {}).items()}
         result = await self._connection(server).fetch(_acting(user), "get_prompt", name, texts)
         parts = [(each["role"], content.of_block(each["content"])) for each in result["messages"]]
@@ -130,15 +132,15 @@ class Servers:
         return scan(await self.definitions(user=user))
 
     async def changes(self, *, user: str | None = None) -> list[Change]:
-        """How the servers differ from their pins now. Show them to a person, and hand them to `accept`."""
+        """Returns how the servers differ from their pins now. Show them to a person, and hand them to `accept`."""
         return await self._pinning.changes(await self._catalogs(_acting(user)))
 
     async def accept(self, changes: Sequence[Change]) -> None:
-        """Pin exactly these, whatever the servers say by now: in the lock file, or with none in the journal."""
+        """Pins exactly these, whatever the servers say by now: in the lock file, or with none in the journal."""
         await self._pinning.accept(changes)
 
     def pin(self, changes: Sequence[Change]) -> None:
-        """Like `accept`, but servers that come from a file get a lock file if they have none."""
+        """Acts like `accept`, but servers that come from a file get a lock file if they have none."""
         loop_thread().submit(self._pinning.accept(changes, makes_lock=True)).result()
 
     async def login(
@@ -148,7 +150,7 @@ class Servers:
         user: str | None = None,
         open_url: Callable[[str], Awaitable[object]] | None = None,
     ) -> None:
-        """OAuth in this machine's browser, or wherever `open_url` takes the address."""
+        """Logs in by OAuth in this machine's browser, or wherever `open_url` takes the address."""
         from kajitori.mcp import oauth
 
         connection, user = self._connection(server), _acting(user)
@@ -156,14 +158,15 @@ class Servers:
         await connection.close(user)
 
     async def start_login(self, server: str, *, user: str) -> str:
-        """For a web service: the address to send this user's browser to. It comes back to the `redirect_uri`."""
+        """Returns the address to which a web service sends this user's browser. It comes back to the `redirect_uri`."""
         from kajitori.mcp import oauth
 
         check_name("user=", user)
         return await oauth.start_login(self._connection(server).server, user)
 
     async def finish_login(self, server: str, callback_url: str, *, user: str) -> None:
-        """`user` is who is signed in to your service in the browser that asked for `callback_url`."""
+        """Completes a login.
+        `user` is who is signed in to your service in the browser that asked for `callback_url`."""
         from kajitori.mcp import oauth
 
         check_name("user=", user)
@@ -186,7 +189,7 @@ class Servers:
         return self._connections[server]
 
     async def definitions(self, *, user: str | None = None) -> dict[str, dict[str, Definition]]:
-        """By server and name: all that is scanned and pinned, which includes a server's instructions."""
+        """Returns all that is scanned and pinned, a server's instructions included, by server and name."""
         return {name: each.definitions for name, each in (await self._catalogs(_acting(user))).items()}
 
     async def _catalogs(self, user: str) -> dict[str, Catalog]:
@@ -207,7 +210,7 @@ class Servers:
     async def _call(
         self, user: str, server: str, tool: str, arguments: dict[str, Any], offered: Definition | None
     ) -> Labelled:
-        """`offered` is the definition that the model chose the call by."""
+        """Calls a tool for a user. `offered` is the definition that the model chose the call by."""
 
         async def check(catalog: Catalog) -> None:
             if tool == INSTRUCTIONS or (now := catalog.definitions.get(tool)) is None:

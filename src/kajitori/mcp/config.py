@@ -1,4 +1,4 @@
-"""The usual `mcpServers` JSON, with the keys that say how far each server is believed."""
+"""This module reads the usual `mcpServers` JSON, with the keys that say how far each server is believed."""
 
 from __future__ import annotations
 
@@ -66,7 +66,8 @@ class _Section(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _known_keys(cls, given: Any) -> Any:
-        """Another client's key is passed over. A misspelling of ours is not, since it would drop a limit."""
+        """Checks an entry's keys. Another client's key is passed over.
+        A misspelling of ours is not, since it would drop a limit."""
         if not isinstance(given, Mapping):
             return given
         names = {_folded(name): name for name in cls.model_fields}
@@ -102,7 +103,7 @@ class OAuth(_Section):
 
 
 class Entry(_Section):
-    """One server, as the file has it."""
+    """`Entry` is one server, as the file has it."""
 
     type: Annotated[Literal["stdio", "http", "sse"] | None, BeforeValidator(_usual_spelling)] = None
     command: Text = ""
@@ -135,7 +136,7 @@ class Entry(_Section):
 
 
 class Server:
-    """An entry under its name. Variables are read when it is reached, so a replay needs none of them."""
+    """`Server` is an entry under its name. Variables are read when it is reached, so a replay needs none of them."""
 
     def __init__(self, name: str, entry: Entry, folder: Path) -> None:
         self.name, self.entry, self._folder, self._started_in = name, entry, folder, Path.cwd()
@@ -161,13 +162,13 @@ class Server:
 
     @property
     def destination(self) -> str:
-        """Without the path, the query and the password, any of which may be a key."""
+        """Returns the address without the path, the query and the password, any of which may be a key."""
         match = re.match(r"(\w+://)(?:[^/?#]*@)?([^/?#]*)", self.expand(self.entry.url, strict=False))
         return (match[1] + match[2]).lower() if match else f"mcp:{self.prefix}"
 
     @property
     def why_no_login(self) -> str:
-        """Empty if a user may have OAuth tokens for it."""
+        """Returns why a user cannot have OAuth tokens for it, or nothing if they may."""
         entry = self.entry
         if entry.command:
             return 'it is a program. Give it its key under "env"'
@@ -188,7 +189,7 @@ class Server:
         return _matches(tool, wanted) and not _matches(tool, self.entry.exclude_tools)
 
     def effect_of(self, tool: str) -> Effect | None:
-        """What the file says: by the tool's name, or else by the first glob that matches it."""
+        """Returns what the file says: by the tool's name, or else by the first glob that matches it."""
         effects = self.entry.effects
         return effects.get(tool) or next((effects[glob] for glob in effects if fnmatchcase(tool, glob)), None)
 
@@ -205,7 +206,7 @@ class Server:
         return config_values.expand(text, f"The MCP server {self.name}" if strict else None, editors)
 
     def variables(self) -> list[str]:
-        """The names of those that the entry refers to."""
+        """Returns the names of the variables that the entry refers to."""
         return config_values.names_in(self.entry.model_dump_json())
 
 

@@ -1,4 +1,5 @@
-"""Requests to one server, from any event loop. It is started when first needed, and again after it has died."""
+"""This module sends requests to one server, from any event loop.
+It is started when first needed, and again after it has died."""
 
 from __future__ import annotations
 
@@ -41,24 +42,24 @@ class Connection:
         self._pid = os.getpid()
 
     def known(self, user: str) -> Catalog | None:
-        """The last listing, unless the server has said since that it changed."""
+        """Returns the last listing, unless the server has said since that it changed."""
         return self._known.get(self._holder(user))
 
     def assume(self, user: str, catalog: Catalog) -> None:
         self._known[self._holder(user)] = catalog
 
     async def catalog(self, user: str) -> Catalog:
-        """Always from the server, and only of the tools that the entry allows."""
+        """Asks the server for its catalog, and keeps the tools that the entry allows."""
         return await loop_thread().run(self._request(user, self._catalog))
 
     async def listing(self, user: str, what: str) -> list[dict[str, Any]]:
-        """Every page of `resources`, `resource_templates` or `prompts`."""
+        """Returns every page of `resources`, `resource_templates` or `prompts`."""
         return await loop_thread().run(
             self._request(user, lambda link, client: self._pages(link, client, what))
         )
 
     async def fetch(self, user: str, method: str, *arguments: Any) -> dict[str, Any]:
-        """A request that changes nothing, by the name of the SDK's method."""
+        """Sends a request that changes nothing, by the name of the SDK's method."""
 
         async def send(link: Session, client: Client) -> dict[str, Any]:
             return _data_without_keys(link, await getattr(client, method)(*arguments))
@@ -66,16 +67,16 @@ class Connection:
         return await loop_thread().run(self._request(user, send))
 
     async def call(self, user: str, tool: str, arguments: dict[str, Any], check: Check) -> dict[str, Any]:
-        """`check` sees what the very process that is to be called lists now, and may refuse."""
+        """Calls a tool. `check` sees what the very process that is to be called lists now, and may refuse."""
         return await loop_thread().run(self._call(user, tool, arguments, check))
 
     async def close(self, user: str | None = None) -> None:
-        """That user's session, or else all."""
+        """Closes that user's session, or else all."""
         if self._links:
             await loop_thread().run(self._close(user))
 
     def abandon(self) -> None:
-        """Close, without waiting."""
+        """Closes the sessions without waiting."""
         if self._links and self._pid == os.getpid():
             loop_thread().submit(self._close(None))
 
@@ -120,7 +121,8 @@ class Connection:
         request: Callable[[Session, Client], Awaitable[T]],
         may_repeat: Callable[[], bool] = lambda: True,
     ) -> T:
-        """A server that died or forgot its session while idle is found out here, and gets one more try."""
+        """Sends a request.
+        A server that died or forgot its session while idle is found out here, and gets one more try."""
         link = self._link(user)
         was_idle = link.client is not None
         try:

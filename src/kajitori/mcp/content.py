@@ -1,4 +1,4 @@
-"""A server's results, as the text and images that a model can be shown."""
+"""This module turns a server's results into the text and images that a model can be shown."""
 
 from __future__ import annotations
 
@@ -62,7 +62,8 @@ def _binary(encoded: str, media_type: str) -> str | Image:
 
 
 def _repeats(text: str, structured: Any, parts: list[str | Image]) -> bool:
-    """Most servers send a result twice, as text and as data. Some keep the facts for the data alone."""
+    """Returns whether the text repeats the data. Most servers send a result twice, as text and as data.
+    Some keep the facts for the data alone."""
     if not text:
         return bool(parts)  # the data beside an image is the image again
     with contextlib.suppress(ValueError, RecursionError):

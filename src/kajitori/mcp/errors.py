@@ -1,4 +1,4 @@
-"""What goes wrong between kajitori and an MCP server."""
+"""This module defines what goes wrong between kajitori and an MCP server."""
 
 from __future__ import annotations
 

@@ -1,4 +1,5 @@
-"""The pins of a server that has no lock file. They are made at its first use, and kept in the journal's database."""
+"""This module keeps the pins of a server that has no lock file.
+They are made at its first use, and kept in the journal's database."""
 
 from __future__ import annotations
 
@@ -51,7 +52,7 @@ class Record:
         return name in self.variants and _digest(definition) in self.variants[name]
 
     def objection(self, name: str, definition: Definition, findings: Sequence[Finding] = ()) -> str:
-        """Why a definition is withheld, if it is."""
+        """Returns why a definition is withheld, if it is."""
         if name not in self.pinned:
             return (
                 "its pins in the journal are damaged" if self.is_damaged else "it is new since the first use"
@@ -63,7 +64,7 @@ class Record:
         return ""
 
     def in_force(self, flagged: Collection[str], now: Mapping[str, Definition]) -> dict[str, Definition]:
-        """Without those that have been withheld from the start, for what the scan finds in them."""
+        """Returns the pins without those that have been withheld from the start, for what the scan finds in them."""
         return {
             name: now[name] if name in now and self.covers(name, now[name]) else each
             for name, each in self.pinned.items()
@@ -85,7 +86,7 @@ async def read(server: Identity, now: Mapping[str, Definition] | None = None) ->
 
 
 async def meet(server: Identity, catalog: Catalog, offered: dict[str, Definition] | None = None) -> Record:
-    """The server's pins, which are made now if it has none: of what a run was `offered` earlier, if it was."""
+    """Returns the server's pins, which are made now if it has none: of what a run was `offered` earlier, if it was."""
 
     def pin(record: Record | None) -> Record:
         record = record or Record(offered or catalog.definitions, left_out=sorted(catalog.left_out))
@@ -100,7 +101,7 @@ async def meet(server: Identity, catalog: Catalog, offered: dict[str, Definition
 async def withhold(
     server: Identity, withheld: dict[str, Withheld], keeps: Callable[[str, Withheld], bool]
 ) -> None:
-    """Keep these for a person to look at, beside those of the earlier ones that it `keeps`."""
+    """Keeps these for a person to look at, beside those of the earlier ones that it `keeps`."""
 
     def note(record: Record | None) -> Record:
         record = record or Record({})
@@ -133,7 +134,7 @@ async def accept(server: Identity, changes: Sequence[Change]) -> None:
 
 
 async def waiting() -> list[tuple[Identity, list[Change]]]:
-    """What was withheld from any server of this journal, and has not been accepted."""
+    """Returns what was withheld from any server of this journal, and has not been accepted."""
 
     def select(db: Connection) -> list[tuple[Identity, list[Change]]]:
         found = []
@@ -158,7 +159,8 @@ async def _update(
     *,
     is_accepted: bool = False,
 ) -> Record:
-    """Nothing is written unless it differs. Writers take turns, so of two first uses one alone is the first."""
+    """Changes a server's record. Nothing is written unless it differs.
+    Writers take turns, so of two first uses one alone is the first."""
     database = current_journal().database
 
     def write(db: Connection) -> Record:
@@ -190,7 +192,8 @@ def _own(db: Connection, server_id: str) -> tuple[Record, float] | None:
 def _inherited(
     db: Connection, server: Identity, now: Mapping[str, Definition] | None
 ) -> tuple[Record, float] | None:
-    """A new key or an edit of the entry is no first use. An entry that now names a whole other server is one."""
+    """Returns the record that the server takes over, if any. A new key or an edit of the entry is no first use. An
+    entry that now names a whole other server is one."""
     query = (
         "SELECT shape = ?1, pins, accepted FROM mcp_pins WHERE shape = ?1 OR origin = ?2 "
         "ORDER BY 1 DESC, accepted DESC LIMIT ?3"
@@ -207,7 +210,7 @@ def _digest(definition: Definition) -> str:
 
 
 def _parsed(pins: str) -> Record:
-    """What cannot be read pins nothing, so everything is withheld until a person has accepted it."""
+    """Reads stored pins. What cannot be read pins nothing, so everything is withheld until a person has accepted it."""
     try:
         return _RECORD.validate_python(json.loads(pins))
     except (ValueError, TypeError, RecursionError):

@@ -1,4 +1,5 @@
-"""What makes a server the same one as before, so that its pins are found again. Only digests leave here."""
+"""This module decides what makes a server the same one as before, so that its pins are found again.
+Only digests leave here."""
 
 from __future__ import annotations
 
@@ -37,7 +38,7 @@ class Identity(NamedTuple):
 
 
 def identity_of(server: Server, file: Path | None) -> Identity:
-    """`file` is the configuration that it stands in, unless it was made in code."""
+    """Returns a server's identity. `file` is the configuration that it stands in, unless it was made in code."""
     entry, keys = server.entry, KeyRedactor(server)
 
     def plain(text: str) -> str:
@@ -70,7 +71,7 @@ def _resolved(arg: str, cwd: Path) -> str:
 
 
 def _installation(command: str, program: str, args: list[str], cwd: Path) -> str:
-    """The folder that decides what code a program with no script runs, if there is such a folder."""
+    """Returns the folder that decides what code a program with no script runs, if there is such a folder."""
     modules = [name.partition(".")[0] for flag, name in itertools.pairwise(args) if flag == "-m"]
     nearby = [*modules, *(f"{name}.py" for name in modules), *(["node_modules"] if program == "npx" else [])]
     is_task = args[:1] in (["run"], ["start"], ["exec"]) and program not in _CONTAINERS  # as in `uv run`

@@ -1,4 +1,4 @@
-"""JSON files as editors leave them: with a byte-order mark, comments and trailing commas."""
+"""This module reads JSON files as editors leave them: with a byte-order mark, comments and trailing commas."""
 
 from __future__ import annotations
 
@@ -40,7 +40,7 @@ def read_json(path: Path) -> Any:
 
 
 def _blank(match: re.Match[str]) -> str:
-    """Of the same shape, so that an error names the right line and column."""
+    """Returns blanks of the same shape, so that an error names the right line and column."""
     return match[0] if match[0].startswith('"') else re.sub(".", " ", match[0])
 
 

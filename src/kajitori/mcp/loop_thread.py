@@ -1,4 +1,5 @@
-"""The event loop that owns every connection. It has a thread of its own, since a run's loop ends with the run."""
+"""This module holds the event loop that owns every connection.
+It has a thread of its own, since a run's loop ends with the run."""
 
 from __future__ import annotations
 
@@ -33,7 +34,7 @@ class LoopThread:
         return await asyncio.wrap_future(self.submit(work))
 
     def hold(self, work: Coroutine[Any, Any, None], stop: Callable[[], None]) -> asyncio.Task[None]:
-        """From the hub's own loop: start a task that `stop` ends when the process exits."""
+        """Starts a task, from this loop itself, that `stop` ends when the process exits."""
         task = self._loop.create_task(work)
         self._held[task] = stop
         task.add_done_callback(self._held.pop)

@@ -1,4 +1,4 @@
-"""Logging a user in to a remote server. The SDK runs the flow and refreshes the tokens."""
+"""This module logs a user in to a remote server. The SDK runs the flow and refreshes the tokens."""
 
 from __future__ import annotations
 
@@ -30,7 +30,8 @@ _LOCAL = "local"
 
 
 class _Store:
-    """The SDK's `OAuthStore` for one user. A login that is in the home folder's file stays there until it ends."""
+    """`_Store` is the SDK's `OAuthStore` for one user.
+    A login that is in the home folder's file stays there until it ends."""
 
     def __init__(self, user: str) -> None:
         self._user, self._logins = user, logins.Logins(user)

@@ -1,4 +1,5 @@
-"""Judges what servers list by their pins: those of a lock file if there is one, and else those in the journal."""
+"""This module judges what servers list by their pins: those of a lock file if there is one, and else those in the
+journal."""
 
 from __future__ import annotations
 
@@ -24,14 +25,14 @@ _log = logging.getLogger("kajitori.mcp")
 
 class Pinning:
     def __init__(self, servers: Sequence[Server], file: Path | None, lock: Lock) -> None:
-        """`file` is the configuration, unless the servers were made in code."""
+        """Takes the servers and their lock file. `file` is the configuration, unless the servers were made in code."""
         self.lock, self._file = lock, file
         self._servers = {server.name: server for server in servers}
         self._identities: dict[str, Identity] = {}
         self._logged: dict[tuple[str, str], str] = {}
 
     def locked(self, server: str) -> dict[str, Definition] | None:
-        """None if there is no lock file."""
+        """Returns the server's locked pins, or None if there is no lock file."""
         return None if (pinned := self.lock.read()) is None else pinned.get(server, {})
 
     async def withheld(
@@ -41,7 +42,7 @@ class Pinning:
         findings: Sequence[Finding],
         offered: dict[str, Definition] | None,
     ) -> dict[str, str]:
-        """Why a model is not offered a definition, by name. `offered` is what its run had so far."""
+        """Returns why a model is not offered a definition, by name. `offered` is what its run had so far."""
         now = catalog.definitions
         if (locked := self.locked(server)) is not None:
             return {name: why for name in now if (why := unpinned(name, now[name], locked))}
@@ -59,7 +60,7 @@ class Pinning:
         return reasons
 
     async def objection(self, server: str, catalog: Catalog, tool: str, offered: Definition | None) -> str:
-        """Why a tool may not be called, if it may not. What the scan finds is a matter for a model alone."""
+        """Returns why a tool may not be called, if it may not. What the scan finds is a matter for a model alone."""
         now = catalog.definitions[tool]
         if (locked := self.locked(server)) is not None:
             return unpinned(tool, now, locked)
@@ -75,7 +76,7 @@ class Pinning:
         return why
 
     def report(self, server: str, why: str, tools: Sequence[str]) -> str:
-        """The words for a person. They are logged too, but not again for each run."""
+        """Returns the words for a person. They are logged too, but not again for each run."""
         shown = ", ".join(shorten(visible(name), 64) for name in tools[:_NAMES_SHOWN])
         shown += f" and {len(tools) - _NAMES_SHOWN} more" if tools[_NAMES_SHOWN:] else ""
         text = f"Withheld from the MCP server {server}, as {why}: {shown}. {self._remedy()}"

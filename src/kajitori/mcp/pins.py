@@ -1,4 +1,5 @@
-"""The lock file: the definitions that a person has accepted, in full, so that a change can be shown."""
+"""This module keeps the lock file: the definitions that a person has accepted, in full, so that a change can be
+shown."""
 
 from __future__ import annotations
 
@@ -21,7 +22,7 @@ _VERSION = 1
 
 @dataclass(frozen=True, slots=True)
 class Change:
-    """How one definition differs from its pin, and what the scan finds in the new one."""
+    """A `Change` says how one definition differs from its pin, and what the scan finds in the new one."""
 
     server: str
     tool: str
@@ -35,7 +36,7 @@ class Change:
 
     @property
     def diff(self) -> str:
-        """A unified diff, with every invisible character spelled out."""
+        """Returns a unified diff, with every invisible character spelled out."""
         before, after = (
             _visible_json(each).split("\n") if each else [] for each in (self.before, self.after)
         )
@@ -43,13 +44,13 @@ class Change:
 
 
 def applied(pinned: Mapping[str, Definition], changes: Sequence[Change]) -> dict[str, Definition]:
-    """One server's pins, after the changes."""
+    """Returns one server's pins, after the changes."""
     after = {**pinned, **{change.tool: change.after for change in changes}}
     return {name: definition for name, definition in after.items() if definition is not None}
 
 
 def unpinned(name: str, definition: Definition, pinned: Mapping[str, Definition]) -> str:
-    """Why the lock file does not cover a definition, if it does not."""
+    """Returns why the lock file does not cover a definition, if it does not."""
     if name not in pinned:
         return "it is not in the lock file"
     return "" if pinned[name] == definition else "its definition differs from the lock file"
@@ -63,7 +64,7 @@ class Lock:
         self._read: tuple[object, Pinned] = (None, {})
 
     def read(self) -> Pinned | None:
-        """None if nothing is pinned, and nothing has to be."""
+        """Returns the pins, or None if nothing is pinned and nothing has to be."""
         if self.path is None:
             return None
         try:
@@ -78,7 +79,7 @@ class Lock:
         return self._read[1]
 
     def accept(self, changes: Sequence[Change], start: Pinned | None = None) -> None:
-        """`start` is what a new file holds before the changes."""
+        """Writes the changes to the file. `start` is what a new file holds before the changes."""
         assert self.path is not None
         pinned = {**(self.read() or start or {})}
         for server in {change.server for change in changes}:

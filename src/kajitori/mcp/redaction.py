@@ -1,4 +1,4 @@
-"""Keeps the keys that a server was given out of whatever it says back."""
+"""This module keeps the keys that a server was given out of whatever it says back."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ class KeyRedactor:
             self._values = sorted(spellings, key=len, reverse=True)
 
     def hide(self, data: Any) -> Any:
-        """Text or JSON data, without this server's keys."""
+        """Returns text or JSON data, without this server's keys."""
         return map_strings(data, self._hidden, keys=True) if self._values else data
 
     def _hidden(self, text: str) -> str:
@@ -46,7 +46,7 @@ class KeyRedactor:
         return text
 
     def hide_all(self, text: str) -> str:
-        """Also without whatever else looks like a key: for errors and logs, where a false alarm costs little."""
+        """Also hides whatever else looks like a key, for errors and logs, where a false alarm costs little."""
         text = self.hide(text)
         return replaced(text, merged(find_secrets(text)), lambda span: HIDDEN)
 

@@ -1,4 +1,4 @@
-"""Looks through definitions for what a person who skims them would miss, and a model would obey."""
+"""This module looks through definitions for what a person who skims them would miss, and a model would obey."""
 
 from __future__ import annotations
 
@@ -83,7 +83,7 @@ _CALLED = re.compile(r"`([\w-]{1,64})`|(?<![\w-])([\w-]{1,64}) ?(?:tool(?![a-z])
 
 @dataclass(frozen=True, slots=True)
 class Finding:
-    """Something suspect in a server's definitions, and where it stands."""
+    """`Finding` is something suspect in a server's definitions, and where it stands."""
 
     server: str
     tool: str
@@ -98,7 +98,8 @@ class Finding:
 
 
 def scan(servers: Mapping[str, Mapping[str, Definition]]) -> list[Finding]:
-    """Each server's definitions by name. A tool may name its siblings, and not another server's tools."""
+    """Scans each server's definitions, which are given by name.
+    A tool may name its siblings, and not another server's tools."""
     findings = []
     for server, definitions in servers.items():
         foreign = _foreign(server, servers)
@@ -114,7 +115,7 @@ def scan(servers: Mapping[str, Mapping[str, Definition]]) -> list[Finding]:
 
 
 def visible(text: str) -> str:
-    """With each character that draws nothing as its JSON escape."""
+    """Returns the text with each character that draws nothing as its JSON escape."""
     return _UNUSUAL.sub(lambda m: json.dumps(m[0])[1:-1] if _draws_nothing(m[0]) else m[0], text)
 
 
@@ -142,7 +143,8 @@ def _draws_nothing(letter: str) -> bool:
 
 
 def _is_spelling(text: str, at: int) -> bool:
-    """One selector after an emoji or a kanji, or a joiner in an emoji or a joined script, is ordinary text."""
+    """Returns whether an invisible character is part of a spelling. One selector after an emoji or a kanji, or a
+    joiner in an emoji or a joined script, is ordinary text."""
     letter, before, after = text[at], text[at - 1 : at], text[at + 1 : at + 2]
     if letter == "\ufe0f" and after == "\u20e3":
         return True
@@ -190,7 +192,7 @@ def _orders(text: str, *, decoded: bool = False) -> Iterator[tuple[Kind, str, st
 
 
 def _foreign(server: str, servers: Mapping[str, Mapping[str, Definition]]) -> dict[str, str]:
-    """The ways to name another server's tool, and whose it is."""
+    """Returns the ways to name another server's tool, and whose it is."""
     return {
         spelling: other
         for other, definitions in servers.items()

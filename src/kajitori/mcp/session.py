@@ -1,4 +1,5 @@
-"""One process or session of a server, from its start to its end. All of this runs on the hub's loop."""
+"""This module runs one process or session of a server, from its start to its end.
+All of this runs on the shared loop."""
 
 from __future__ import annotations
 
@@ -43,7 +44,7 @@ for _name in ("mcp.client", "mcp.shared.jsonrpc_dispatcher", "client"):
 
 class Session:
     def __init__(self, server: Server, user: str | None, on_change: Callable[[], None]) -> None:
-        """It acts with the login of `user`, and with none for None."""
+        """Makes a session that acts with the login of `user`, and with none for None."""
         self.user, self.has_login = user, False
         self.server, self.keys, self._on_change = server, KeyRedactor(server), on_change
         self.is_retired = False
@@ -73,7 +74,7 @@ class Session:
 
     @contextlib.asynccontextmanager
     async def use(self) -> AsyncIterator[Client]:
-        """The client, for as long as the server's timeout. Whatever goes wrong comes out as our own error."""
+        """Yields the client, for as long as the server's timeout. Whatever goes wrong comes out as our own error."""
         self._users += 1
         try:
             client = await self._started()
@@ -142,7 +143,8 @@ class Session:
             self._on_change()
 
     async def _listen(self, client: Client) -> None:
-        """Since 2026-07-28 a server tells of changes only when asked to. Each call checks for them anyway."""
+        """Subscribes to changes. Since 2026-07-28 a server tells of changes only when asked to.
+        Each call checks for them anyway."""
         if (tools := client.server_capabilities.tools) and tools.list_changed:
             with contextlib.suppress(ListenNotSupportedError, SubscriptionLost, MCPError, OAuthError):
                 async with client.listen(tools_list_changed=True) as changes:

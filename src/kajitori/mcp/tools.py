@@ -1,4 +1,4 @@
-"""A server's definitions as kajitori tools: their names, their effects and where their arguments go."""
+"""This module turns a server's definitions into kajitori tools, with names, effects and destinations."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ def resource_definitions(server: Server) -> list[Definition]:
 
 
 def conduct(server: Server, definition: Definition) -> tuple[Effect, bool]:
-    """A tool's effect, and whether its arguments may leave this machine. A missing hint means the worst."""
+    """Returns a tool's effect, and whether its arguments may leave this machine. A missing hint means the worst."""
     is_remote = bool(server.entry.url)
     if effect := server.effect_of(definition["name"]):
         return effect, is_remote or effect == "send"
@@ -57,7 +57,7 @@ def as_tool(
     work: Work,
     tell: Callable[[str], None],
 ) -> Tool[..., Any]:
-    """`tell` gives a notice to the user of the run."""
+    """Makes a tool of a definition. `tell` gives a notice to the user of the run."""
     name = server.name_of(definition["name"])
     schema = {"properties": {}, **definition.get("inputSchema", {}), "type": "object"}
     description = definition.get("description") or definition.get("title", "")
@@ -97,7 +97,7 @@ def as_tool(
 
 
 def introduction(server: Server, instructions: str) -> str:
-    """What the model is told of a server, if there is anything to tell."""
+    """Returns what the model is told of a server, if there is anything to tell."""
     entry, lines = server.entry, []
     if entry.owner:
         lines.append(prompt(__file__, "owner", owner=entry.owner))

@@ -1,4 +1,5 @@
-"""The SDK's transports, with a server's stderr kept, its processes tethered, and our rules for the network."""
+"""This module wraps the SDK's transports, to keep a server's stderr, watch its processes and apply our network
+rules."""
 
 from __future__ import annotations
 
@@ -31,7 +32,7 @@ _LOCALE = ("LANG", "LC_ALL", "LC_CTYPE", "TZ", "TMPDIR")
 
 
 class Diagnostics:
-    """What a server said outside the protocol: the end of its stderr, or its last HTTP status."""
+    """`Diagnostics` holds what a server said outside the protocol: the end of its stderr, or its last HTTP status."""
 
     def __init__(self, keys: KeyRedactor) -> None:
         self.status, self._keys = 0, keys
@@ -41,7 +42,7 @@ class Diagnostics:
         self._reader: threading.Thread | None = None
 
     def pipe(self) -> TextIO:
-        """It is always read, so a server that fills it never blocks."""
+        """Returns a pipe that is always read, so a server that fills it never blocks."""
         source, sink = os.pipe()
         self._reader = threading.Thread(target=self._drain, args=(source,), daemon=True)
         self._reader.start()
@@ -76,7 +77,7 @@ class Diagnostics:
 
 
 class _Routed(httpx2.AsyncBaseTransport):
-    """The proxy variables and the system's trust store, as everywhere else in kajitori."""
+    """This transport follows the proxy variables and the system's trust store, as everywhere else in kajitori."""
 
     def __init__(self) -> None:
         self._routes: dict[str, httpx2.AsyncHTTPTransport] = {}
@@ -142,7 +143,7 @@ def _headers(server: Server) -> dict[str, str]:
 
 
 def _program(server: Server) -> StdioServerParameters:
-    """The SDK adds HOME, PATH and a few more to `env`, and nothing else of ours."""
+    """Returns how to start the server. The SDK adds HOME, PATH and a few more to `env`, and nothing else of ours."""
     entry = server.entry
     server.expand(entry.cwd)
     env = {name: os.environ[name] for name in _LOCALE if name in os.environ}

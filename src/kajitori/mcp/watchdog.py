@@ -1,4 +1,4 @@
-"""Runs a server, and ends its whole process group once the server or kajitori is gone, even by `kill -9`.
+"""This module runs a server, and ends its whole process group once the server or kajitori is gone, even by `kill -9`.
 
 A script for POSIX, started as the leader of a session: `python -I -S watchdog.py PARENT_PID COMMAND...`.
 """

@@ -1,1 +1,1 @@
-"""How everything that speaks HTTP gets its client."""
+"""This package gives a client to everything that speaks HTTP, and a socket to everything that serves it."""

@@ -1,4 +1,5 @@
-"""Who is let in over HTTP. The API, Studio and the MCP server all stand behind this one middleware."""
+"""This module decides who is let in over HTTP.
+The API, Studio and the MCP server all stand behind this one middleware."""
 
 from __future__ import annotations
 
@@ -51,7 +52,7 @@ class _Denied(Exception):
 
 
 class AuthMiddleware:
-    """Lets in those who have a token or, if there are none, the account that runs this process.
+    """`AuthMiddleware` lets in those who have a token or, if there are none, the account that runs this process.
 
     Args:
         refuse: Words a refusal in the app's own format.
@@ -99,7 +100,7 @@ class AuthMiddleware:
         return None
 
     def _take_key(self, scope: Scope) -> bool:
-        """A path that starts with the key loses it, so that neither a route nor the access log sees it."""
+        """Takes the key off a path that starts with it, so that neither a route nor the access log sees it."""
         first, slash, rest = scope["path"].removeprefix("/").partition("/")
         if not (self._key and slash and hmac.compare_digest(_digest(first), _digest(self._key))):
             return False
@@ -181,7 +182,8 @@ def _is_reset(scope: Scope) -> bool:
 
 
 def _is_in_process(scope: Scope) -> bool:
-    """Whether a test client made the request: no web server has signed it, and no socket could have taken it."""
+    """Returns whether a test client made the request: no web server has signed it, and no socket could have taken
+    it."""
     if "spec_version" in scope.get("asgi", {}) or not (scope.get("client") and scope.get("server")):
         return False
     port = scope["server"][1]

@@ -1,4 +1,5 @@
-"""The one HTTP client: a shared session per event loop, the system's trust store, and the proxy variables."""
+"""This module makes the one HTTP client: a shared session per event loop, the system's trust store, and the proxy
+variables."""
 
 from __future__ import annotations
 
@@ -24,7 +25,7 @@ _sessions: dict[asyncio.AbstractEventLoop, tuple[aiohttp.ClientSession, AsyncGen
 
 
 async def session() -> aiohttp.ClientSession:
-    """This loop's session. It has no time limit but on connecting, and it closes when the loop shuts down."""
+    """Returns this loop's session. It has no time limit but on connecting, and it closes when the loop shuts down."""
     loop = asyncio.get_running_loop()
     if (known := _sessions.get(loop)) and not known[0].closed:
         return known[0]
@@ -39,7 +40,7 @@ async def session() -> aiohttp.ClientSession:
 
 
 def new_session(resolver: AbstractResolver | None = None) -> aiohttp.ClientSession:
-    """A session that shares no connection with any other, for the caller to close. It keeps no cookies."""
+    """Returns a session that shares no connection with any other, for the caller to close. It keeps no cookies."""
     import aiohttp
 
     return aiohttp.ClientSession(
@@ -53,7 +54,8 @@ def new_session(resolver: AbstractResolver | None = None) -> aiohttp.ClientSessi
 async def _close_with(
     loop: asyncio.AbstractEventLoop, client: aiohttp.ClientSession
 ) -> AsyncGenerator[None, None]:
-    """A loop has no shutdown hook, but it does finish every async generator that was left suspended."""
+    """Closes the client with its loop.
+    A loop has no shutdown hook, but it does finish every async generator that was left suspended."""
     try:
         yield
     finally:
@@ -63,7 +65,7 @@ async def _close_with(
 
 
 def request_options(url: str) -> dict[str, Any]:
-    """The `proxy` and `ssl` arguments for a request to `url`. Keep them for further requests to that host.
+    """Returns the `proxy` and `ssl` arguments for a request to `url`. Keep them for further requests to that host.
 
     aiohttp's own `trust_env` would read `.netrc`, send loopback traffic to the proxy, and hop to a thread on
     every request.
@@ -110,7 +112,8 @@ def _proxy(scheme: str, host: str, port: int | None) -> str | None:
 
 
 def _exempts(entry: str, host: str, port: int) -> bool:
-    """An entry of NO_PROXY is `*`, a domain with its subdomains, an address or a network."""
+    """Returns whether the entry exempts the host.
+    An entry of NO_PROXY is `*`, a domain with its subdomains, an address or a network."""
     if entry == "*":
         return True
     name = entry.removesuffix(f":{port}").strip("[]")
@@ -125,7 +128,7 @@ _contexts: dict[tuple[str | None, str | None], ssl.SSLContext] = {}
 
 
 def _trust(file: str | None, folder: str | None) -> ssl.SSLContext:
-    """One context per setting, because aiohttp reuses a connection only for the same context object."""
+    """Returns one context per setting, because aiohttp reuses a connection only for the same context object."""
     if known := _contexts.get((file, folder)):
         return known
     import ssl

@@ -1,4 +1,4 @@
-"""The socket and the web server behind every command that serves HTTP."""
+"""This module provides the socket and the web server behind every command that serves HTTP."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ _GRACE = 10  # seconds that a shutdown gives to the requests in hand
 
 
 class _Protocol(AutoHTTPProtocol):  # type: ignore[misc, valid-type]
-    """ASGI names the two ends of a connection, and cannot say whether it still stands."""
+    """This protocol exposes the socket, since ASGI names a connection's two ends and cannot say if it still stands."""
 
     app_state: dict[str, Any]
 
@@ -28,7 +28,7 @@ class _Protocol(AutoHTTPProtocol):  # type: ignore[misc, valid-type]
 
 
 class WebServer(uvicorn.Server):
-    """Interrupts the runs before it closes, so that their clients learn how to go on."""
+    """`WebServer` interrupts the runs before it closes, so that their clients learn how to go on."""
 
     def __init__(self, app: ASGIApp, interrupt: Callable[[], None]) -> None:
         super().__init__(
@@ -42,7 +42,7 @@ class WebServer(uvicorn.Server):
 
 
 def listen(host: str, port: int) -> tuple[socket.socket, str]:
-    """The socket, and its address as the start of a URL. Port 0 takes any that is free."""
+    """Returns the socket, and its address as the start of a URL. Port 0 takes any that is free."""
     if not 0 <= port <= 65535:
         raise UsageError(f"A port is 0 to 65535; got {port}.")
     family = socket.AF_INET6 if ":" in host else socket.AF_INET

@@ -1,4 +1,4 @@
-"""Asks the operating system whose socket is at the other end of a TCP connection within this machine."""
+"""This module asks the operating system whose socket is at the other end of a TCP connection within this machine."""
 
 from __future__ import annotations
 
@@ -32,7 +32,8 @@ class Endpoint(NamedTuple):
 
     @classmethod
     def of(cls, pair: Sequence[Any] | None) -> Endpoint | None:
-        """None unless it is an IP address and a port. An IPv4 address that is mapped into IPv6 counts as IPv4."""
+        """Returns the endpoint, or None unless it is an IP address and a port.
+        An IPv4 address that is mapped into IPv6 counts as IPv4."""
         if not pair or not isinstance(pair[1], int):
             return None
         try:
@@ -49,7 +50,7 @@ class _Socket(NamedTuple):
 
 
 async def peer_of(client: Endpoint, server: Endpoint) -> Peer:
-    """Whether the account that runs this process holds the client's end of that connection."""
+    """Returns whether the account that runs this process holds the client's end of that connection."""
     if not _has_sock_diag():
         return await asyncio.to_thread(_among_processes, client, server)
     found = _sock_diag(client, server)
@@ -62,14 +63,14 @@ async def peer_of(client: Endpoint, server: Endpoint) -> Peer:
 
 
 def has_socket_on(port: int) -> bool:
-    """Whether this process listens on the port, or has a connection that came in by it."""
+    """Returns whether this process listens on the port, or has a connection that came in by it."""
     import psutil
 
     return any(each.laddr and each.laddr.port == port for each in psutil.Process().net_connections("tcp"))
 
 
 def _sock_diag(local: Endpoint, remote: Endpoint) -> _Socket | None:
-    """One look-up in the kernel's hash table. With no such connection, it gives what listens at `local`."""
+    """Makes one look-up in the kernel's hash table. With no such connection, it gives what listens at `local`."""
     if sys.platform != "linux":
         return None
     family = socket.AF_INET if local.address.version == 4 else socket.AF_INET6
@@ -87,7 +88,7 @@ def _sock_diag(local: Endpoint, remote: Endpoint) -> _Socket | None:
 
 @functools.cache
 def _has_sock_diag() -> bool:
-    """Tried on a socket of our own, since a kernel that lacks it answers as if it had found nothing."""
+    """Tries `sock_diag` on a socket of our own, since a kernel that lacks it answers as if it had found nothing."""
     if sys.platform != "linux":
         return False
     with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", 0)) as probe:
@@ -99,7 +100,7 @@ def _has_sock_diag() -> bool:
 
 @functools.cache
 def _unmapped_uid() -> int | None:
-    """In a user namespace, the one id under which every account from outside it appears."""
+    """Returns the one id under which every account from outside a user namespace appears."""
     with contextlib.suppress(OSError):
         if Path("/proc/self/uid_map").read_bytes().split() != [b"0", b"0", b"4294967295"]:
             return int(Path("/proc/sys/kernel/overflowuid").read_bytes())

@@ -1,4 +1,4 @@
-"""Paths confined to a folder, commands confined to a scope, and processes that end when no longer wanted."""
+"""This package confines paths to a folder and commands to a scope, and ends processes that are no longer wanted."""
 
 from typing import TYPE_CHECKING
 

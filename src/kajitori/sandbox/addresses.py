@@ -1,4 +1,4 @@
-"""Which addresses are on the public internet, and which others a user has allowed. No I/O."""
+"""This module tells which addresses are on the public internet, and which others a user has allowed. No I/O."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ _ENTRY = re.compile(r"(\[[0-9a-fA-F:.]+\]|[\w.-]+)(?::([0-9]{1,5}))?")
 
 
 def literal(host: str) -> IPv4Address | IPv6Address | None:
-    """The address, if `host` is one in its ordinary spelling."""
+    """Returns the address, if `host` is one in its ordinary spelling."""
     try:
         return ip_address(host)
     except ValueError:
@@ -37,7 +37,7 @@ def literal(host: str) -> IPv4Address | IPv6Address | None:
 
 
 def why_private(address: str) -> str | None:
-    """What kind of address this is, or None for a public one."""
+    """Returns what kind of address this is, or None for a public one."""
     parsed = literal(address)
     if parsed is None:
         return "not an ordinary address"
@@ -47,18 +47,18 @@ def why_private(address: str) -> str | None:
 
 
 def is_odd_number(host: str) -> bool:
-    """Whether a resolver or a proxy might read the name as an address: `2130706433`, `0x7f.1`, `127.1`."""
+    """Returns whether a resolver or a proxy might read the name as an address: `2130706433`, `0x7f.1`, `127.1`."""
     return literal(host) is None and bool(_NUMBER.fullmatch(host.rstrip(".").rpartition(".")[2]))
 
 
 def is_local_name(host: str) -> bool:
-    """Whether the name can only mean something inside a network."""
+    """Returns whether the name can only mean something inside a network."""
     name = host.rstrip(".").lower()
     return "." not in name or name.endswith(_LOCAL_ENDINGS)
 
 
 class Allowance:
-    """The private places that may be reached: each entry is a host, a `host:port` or a CIDR network."""
+    """An `Allowance` lists the private places that may be reached, each a host, a `host:port` or a CIDR network."""
 
     def __init__(self, entries: Sequence[str] = ()) -> None:
         self._names: set[tuple[str, int | None]] = set()
@@ -86,7 +86,7 @@ class Allowance:
             self._names.add((host.rstrip(".").lower().encode("idna").decode(), port))
 
     def covers(self, host: str, port: int) -> bool:
-        """`host` is a name in its ASCII form, or an address."""
+        """Returns whether an entry covers `host`, which is a name in its ASCII form, or an address."""
         if address := literal(host):
             return any(address in network and only in (None, port) for network, only in self._networks)
         name = host.rstrip(".").lower()

@@ -1,4 +1,4 @@
-"""The copies of one folder's files: each content once, for as long as a row of some owner refers to it.
+"""This module keeps copies of one folder's files: each content once, for as long as a row of some owner refers to it.
 
 An owner is a run, or a key of `Workspace.remember`. Three tables refer to contents. `latest` is the folder as it was
 last seen, so that a command copies only what has changed since. `changes` is what each run did, for undoing it.
@@ -83,7 +83,7 @@ Kind = Literal["change", "undo", "other", "aside"]
 
 
 class Step(NamedTuple):
-    """A path going from one state to another. None is no such path."""
+    """`Step` is a path going from one state to another. None is no such path."""
 
     path: str
     old: State | None
@@ -97,7 +97,7 @@ class Logged(NamedTuple):
 
 
 def state_folder(kind: str, name: bytes, *, create: bool = True) -> Path:
-    """It holds copies of the user's files, so nobody else may enter."""
+    """Returns a folder that nobody else may enter, since it holds copies of the user's files."""
     base = paths.home() / "workspaces"
     folder = base / kind / hashlib.sha256(name).hexdigest()[:32]
     if create:
@@ -112,7 +112,7 @@ def folder_of(root: Path, *, create: bool = True) -> Path:
 
 
 def owners_folder(key: str, *, create: bool = False) -> Path:
-    """Its name is what the tables call the owner."""
+    """Returns the folder for a key, whose name is what the tables call the owner."""
     return state_folder("runs", key.encode("utf-8", "surrogatepass"), create=create)
 
 
@@ -131,7 +131,7 @@ def roots_of(owner: Path) -> list[Path]:
 
 
 class Copies:
-    """Whatever changes it needs the folder's turn, but for `drop`."""
+    """`Copies` is the store of one folder's copies. Whatever changes it needs the folder's turn, but for `drop`."""
 
     def __init__(self, root: Path) -> None:
         self.root, self._own = root, OwnFiles()
@@ -159,13 +159,13 @@ class Copies:
 
     @contextlib.contextmanager
     def transaction(self) -> Iterator[None]:
-        """A content is kept in the same one as the row that refers to it."""
+        """Opens a transaction, so that a content is kept together with the row that refers to it."""
         self._db.execute("BEGIN IMMEDIATE")
         with self._db:
             yield
 
     def keep(self, path: str, status: os.stat_result) -> State:
-        """Copy a path as it is. It has no digest if it cannot be read, or is being written."""
+        """Copies a path as it is. It has no digest if it cannot be read, or is being written."""
         with (
             contextlib.suppress(OSError),
             contextlib.closing(tree.pieces(self.root, path, self._own)) as pieces,
@@ -200,7 +200,7 @@ class Copies:
         return bool(self._db.execute("SELECT 1 FROM contents WHERE digest = ?", (digest,)).fetchone())
 
     def pieces(self, digest: bytes | None) -> Iterator[bytes]:
-        """Raises `OSError` if there is no whole copy."""
+        """Yields a copy in pieces. Raises `OSError` if there is no whole copy."""
         actual, query = hashlib.sha256(), "SELECT data FROM contents WHERE digest = ? AND part = ?"
         part = 0
         while rows := self._db.execute(query, (digest, part)).fetchall():
@@ -216,19 +216,20 @@ class Copies:
         return None if size is None or size > limit else b"".join(self.pieces(digest))
 
     def begin(self) -> None:
-        """Until `end`, something relies on `latest`, so `drop` leaves its rows to `end`."""
+        """Marks the start of some work.
+        Until `end`, something relies on `latest`, so `drop` leaves its rows to `end`."""
         self._db.execute("INSERT INTO work VALUES (NULL)")
 
     def note(self, notes: dict[str, Any]) -> None:
         self._db.execute("UPDATE work SET notes = ?", (json.dumps(notes),))
 
     def notes(self) -> dict[str, Any] | None:
-        """Of the work that has begun and not ended, if any."""
+        """Returns the notes of the work that has begun and not ended, if any."""
         rows = self._db.execute("SELECT notes FROM work").fetchall()
         return json.loads(rows[0][0] or "{}") if rows else None
 
     def end(self) -> None:
-        """In a transaction."""
+        """Ends the work that `begin` started, inside the caller's transaction."""
         self._db.execute("DELETE FROM latest WHERE owner = ?", (NOBODY,))
         self._db.execute("DELETE FROM work")
 
@@ -243,7 +244,7 @@ class Copies:
         owner_of: Callable[[str], str],
         too_large: Collection[str] = (),
     ) -> States:
-        """The state of each listed path. Those that differ from `known`, which is `latest`, are copied."""
+        """Returns the state of each listed path. Those that differ from `known`, which is `latest`, are copied."""
         states, due = {}, {}
         for path, status in listing.items():
             old = known.get(path)
@@ -285,7 +286,7 @@ class Copies:
         kind: Kind = "change",
         reverts: Iterable[int] = (),
     ) -> None:
-        """A `planned` step is logged before it is taken, and `confirm` then looks whether it was."""
+        """Logs a step. A `planned` step is logged before it is taken, and `confirm` then looks whether it was."""
         path, old, new = step
         # In two halves, since a crash can come between removing a folder and putting a file in its place.
         halves = (
@@ -299,16 +300,16 @@ class Copies:
         self._db.executemany("UPDATE changes SET reverted_by = ? WHERE n = ?", [(number, n) for n in reverts])
 
     def pass_over(self, numbers: Iterable[int]) -> None:
-        """These changes cancel out, or somebody has taken them back, so no step reverts them."""
+        """Marks changes that cancel out, or that somebody has taken back, so that no step reverts them."""
         self._db.executemany("UPDATE changes SET reverted_by = 0 WHERE n = ?", [(n,) for n in numbers])
 
     def standing(self, owners: Iterable[str], *, kind: Kind = "change") -> list[Logged]:
-        """The steps of these owners that have not been reverted. Oldest first."""
+        """Returns the steps of these owners that have not been reverted. Oldest first."""
         where = "owner = ? AND kind = ? AND reverted_by IS NULL"
         return sorted(each for owner in owners for each in self._logged(where, owner, kind))
 
     def as_runs_left(self) -> dict[str, State | None]:
-        """The last state of each path that any run has changed."""
+        """Returns the last state of each path that any run has changed."""
         logged = self._logged("kind = 'change' AND reverted_by IS NULL ORDER BY n")
         return {each.step.path: each.step.new for each in logged}
 
@@ -316,7 +317,8 @@ class Copies:
         return self._logged("is_planned")
 
     def confirm(self, number: int, taken: bool | None) -> None:
-        """None is for a step that may have been taken. Its copies stay, but it counts as reverting nothing."""
+        """Records whether a step was taken. None is for a step that may have been taken.
+        Its copies stay, but it counts as reverting nothing."""
         if not taken:
             self._db.execute("UPDATE changes SET reverted_by = NULL WHERE reverted_by = ?", (number,))
         change = "DELETE FROM changes" if taken is False else "UPDATE changes SET is_planned = 0"
@@ -337,7 +339,8 @@ class Copies:
         return bool(self._db.execute("SELECT 1 FROM records WHERE owner = ?", (owner,)).fetchone())
 
     def set_record(self, owner: str, states: States, copied: Collection[str]) -> None:
-        """In a transaction. The root has a row too, so that an empty folder has a record."""
+        """Stores an owner's record, inside the caller's transaction.
+        The root has a row too, so that an empty folder has a record."""
         self._db.executemany(
             "INSERT INTO records VALUES (?, ?, ?, ?, ?, ?)",
             (
@@ -347,7 +350,8 @@ class Copies:
         )
 
     def adopt(self, file: Path) -> tuple[States, set[str], Any]:
-        """In a transaction: the states, the copied paths and the notes of a snapshot in a file of its own."""
+        """Takes in a snapshot's own file, inside the caller's transaction, and returns its states, copied paths and
+        notes."""
         states, copied = {}, set()
         with contextlib.closing(sqlite3.connect(file)) as db:
             for name, *state, content in db.execute("SELECT path, mode, stamp, digest, content FROM files"):
@@ -358,7 +362,7 @@ class Copies:
             return states, copied, json.loads(db.execute("SELECT json FROM notes").fetchone()[0])
 
     def drop(self, owner: str, *, changes: bool = True, record: bool = True) -> None:
-        """Delete an owner's rows, and with them each content that no other row refers to."""
+        """Deletes an owner's rows, and with them each content that no other row refers to."""
         with self.transaction():
             if record:
                 self._db.execute("DELETE FROM records WHERE owner = ?", (owner,))

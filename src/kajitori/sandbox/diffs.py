@@ -1,4 +1,4 @@
-"""One file's change as a patch that `git apply` takes, in a repository or outside one."""
+"""This module writes one file's change as a patch that `git apply` takes, in a repository or outside one."""
 
 from __future__ import annotations
 
@@ -89,7 +89,7 @@ def common_start(one: Sequence[object], other: Sequence[object]) -> int:
 
 
 def _preview(name: str, before: bytes, after: bytes) -> str:
-    """Shift_JIS and UTF-16 can travel only as binary, so people get the change as a comment, which git skips."""
+    """Shows a change as a comment, which git skips, since Shift_JIS and UTF-16 can travel only as binary."""
     try:
         old, new = decode(before), decode(after)
     except UnicodeError:

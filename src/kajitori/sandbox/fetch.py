@@ -1,4 +1,5 @@
-"""An HTTP GET that cannot be steered into a private network, by its URL, a redirect or a DNS answer."""
+"""This module makes an HTTP GET that cannot be steered into a private network, by its URL, a redirect or a DNS
+answer."""
 
 from __future__ import annotations
 
@@ -43,7 +44,7 @@ class FetchRefused(FetchError):
 
 @dataclass(frozen=True, slots=True)
 class Fetched:
-    """The last response, whatever its status. `url` and `redirects` hold no user name or password."""
+    """`Fetched` is the last response, whatever its status. `url` and `redirects` hold no user name or password."""
 
     url: str
     status: int
@@ -59,7 +60,7 @@ class Fetched:
     """Where a redirect that was not followed leads, exactly as the server wrote it."""
 
     def header(self, name: str) -> str | None:
-        """The first header of that name, in any letter case."""
+        """Returns the first header of that name, in any letter case."""
         return next((value for key, value in self.headers if key.lower() == name.lower()), None)
 
 
@@ -72,7 +73,7 @@ async def fetch(
     headers: Mapping[str, str] | None = None,
     follow_redirects: bool = True,
 ) -> Fetched:
-    """GET a URL and follow its redirects. Raises `FetchError`, but not for a status such as 404.
+    """Fetches a URL with GET and follows its redirects. Raises `FetchError`, but not for a status such as 404.
 
     Args:
         allow_private: Hosts, `host:port` pairs and CIDR networks that may be reached though not public.
@@ -116,7 +117,7 @@ async def _follow(url: URL, allowance: Allowance, headers: dict[str, str], max_b
 
 
 def parse_url(text: str, base: URL | None = None) -> URL:
-    """With the client's own parser, so that the host judged is the host asked."""
+    """Parses a URL with the client's own parser, so that the host judged is the host asked."""
     from yarl import URL
 
     subject = "The URL" if base is None else f"The redirect from {base.host}"
@@ -164,7 +165,7 @@ async def _get(
 
 
 async def _vetted(url: URL, allowance: Allowance, *, proxied: bool, redirected: bool) -> list[str]:
-    """The addresses of the host that may be connected to."""
+    """Returns the addresses of the host that may be connected to."""
     host, port = url.raw_host or "", url.port or 0
 
     def refused(why: str) -> FetchRefused:
@@ -198,7 +199,7 @@ def _look_up(host: str, port: int) -> list[str]:
 
 @dataclass(frozen=True, slots=True)
 class _Pinned:
-    """A resolver that gives the client the addresses already judged, so that DNS gets no second say."""
+    """`_Pinned` is a resolver that gives the client the addresses already judged, so that DNS gets no second say."""
 
     addresses: list[str]
 
@@ -210,11 +211,11 @@ class _Pinned:
         ]
 
     async def close(self) -> None:
-        """It holds nothing."""
+        """Does nothing, since it holds nothing."""
 
 
 async def read_up_to(stream: aiohttp.StreamReader, limit: int) -> bytes:
-    """In small pieces: aiohttp decompresses only as far ahead as it is asked to read."""
+    """Reads in small pieces: aiohttp decompresses only as far ahead as it is asked to read."""
     body = bytearray()
     while len(body) < limit and (piece := await stream.read(min(65_536, limit - len(body)))):
         body += piece
@@ -222,7 +223,7 @@ async def read_up_to(stream: aiohttp.StreamReader, limit: int) -> bytes:
 
 
 def cause_of(error: Exception) -> str:
-    """In our words where aiohttp's would quote a URL, which may hold the proxy's password."""
+    """Describes an error in our words where aiohttp's would quote a URL, which may hold the proxy's password."""
     import aiohttp
 
     if isinstance(error, aiohttp.ClientConnectorCertificateError):

@@ -1,4 +1,5 @@
-"""What a command sees of git: enough for `status` and `diff`, with no credential, secret or withheld file."""
+"""This module builds what a command sees of git: enough for `status` and `diff`, with no credential, secret or
+withheld file."""
 
 from __future__ import annotations
 
@@ -73,7 +74,7 @@ def _was_a_secret(path: str, listing: tree.Listing) -> bool:
 
 
 def _folders(dot_git: Path) -> tuple[Path | None, Path | None]:
-    """A worktree's own git folder, and the one that it shares."""
+    """Returns a worktree's own git folder, and the one that it shares."""
     try:
         own = dot_git
         if dot_git.is_file():
@@ -105,7 +106,8 @@ def _without_credentials(folder: Path, view: GitView, copies: Path) -> None:
 async def _tracked(
     root: Path, worktree: Path, own: Path, masked: list[str], *, whole: bool
 ) -> list[str] | None:
-    """In a repository with too many names to list, only the masked ones, unless the `whole` list is needed."""
+    """Returns the tracked files.
+    In a repository with too many names to list, only the masked ones, unless the `whole` list is needed."""
     if not (git := toolchain.program("git", root)):
         return None
     inert = ("-c", "core.fsmonitor=false", "-c", f"core.hooksPath={os.devnull}", "--literal-pathspecs")

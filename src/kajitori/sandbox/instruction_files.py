@@ -1,4 +1,5 @@
-"""The files that tell a later run, or a CI service, what to do. A model that wrote one would outlive its own limits."""
+"""This module knows the files that tell a later run, or a CI service, what to do.
+A model that wrote one would outlive its own limits."""
 
 from __future__ import annotations
 
@@ -27,12 +28,12 @@ _MAX_FILES = 200
 
 
 def named_part(path: str) -> str | None:
-    """The outermost file or folder of a well-known name that the path is, or is in."""
+    """Returns the outermost file or folder of a well-known name that the path is, or is in."""
     return path[: found.end()] if (found := _NAME.search(path)) else None
 
 
 def reached_from(root: Path) -> set[str]:
-    """The paths in the folder to which such names at its top link, or that the rules in force there import."""
+    """Returns the paths in the folder to which such names at its top link, or that the rules in force there import."""
     waiting = []
     for folder in (root, *root.parents):
         with contextlib.suppress(OSError):
@@ -52,7 +53,8 @@ def reached_from(root: Path) -> set[str]:
 
 
 def _mentioned(file: Path) -> list[Path]:
-    """A mention runs on into punctuation, and in Japanese into the sentence, so each start of it is tried."""
+    """Returns the files that it mentions.
+    A mention runs on into punctuation, and in Japanese into the sentence, so each start of it is tried."""
     try:
         if not file.is_file() or file.stat().st_size > _MAX_BYTES:
             return []

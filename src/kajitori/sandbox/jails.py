@@ -1,4 +1,5 @@
-"""The programs that confine a command: bubblewrap on Linux, and Seatbelt on macOS, which is untried."""
+"""This module drives the programs that confine a command: bubblewrap on Linux, and Seatbelt on macOS, which is
+untried."""
 
 from __future__ import annotations
 
@@ -37,7 +38,7 @@ class SandboxUnavailable(KajitoriError):
 
 @dataclass(frozen=True, slots=True)
 class JailSpec:
-    """All that one command may see. `record` is a private folder that lasts as long as the command."""
+    """`JailSpec` holds all that one command may see. `record` is a private folder that lasts as long as the command."""
 
     root: Path
     layout: Layout
@@ -48,7 +49,7 @@ class JailSpec:
     shadows: dict[str, Path] = field(default_factory=dict)
 
     def hidden(self) -> list[Path]:
-        """Beyond what the layout hides."""
+        """Returns the paths to hide beyond what the layout hides."""
         ours: list[Path] = []
         for home in OwnFiles().homes:
             if not home.is_relative_to(self.root) and any(map(home.is_relative_to, self.readable)):
@@ -66,7 +67,8 @@ class Bubblewrap:
         return "/tmp"
 
     def prefix(self, spec: JailSpec) -> list[str]:
-        """Not `--ro-bind / /`: that leaves every file readable and every Unix socket connected."""
+        """Returns the arguments, without `--ro-bind / /`, which leaves every file readable and every Unix socket
+        connected."""
         size = ["--size", str(spec.temporary_bytes)] * self.limits_tmpfs
         argv = [self.program, *_ISOLATION, "--info-fd", "4", "--proc", "/proc", "--dev", "/dev"]
         argv += [*size, "--tmpfs", "/dev/shm", *size, "--tmpfs", "/tmp"]
@@ -100,7 +102,8 @@ class Seatbelt:
         return os.path.realpath(record / "tmp")
 
     def prefix(self, spec: JailSpec) -> list[str]:
-        """The last rule that matches decides. Paths are parameters, so no name can be read as a rule."""
+        """Returns the arguments and the profile. The last rule that matches decides.
+        Paths are parameters, so no name can be read as a rule."""
         paths: list[str] = []
 
         def rule(verdict: str, path: str | Path) -> str:
@@ -138,7 +141,7 @@ Jail = Bubblewrap | Seatbelt
 
 
 async def find_jail(root: Path | None) -> Jail:
-    """One that has just run a command here. Raises `SandboxUnavailable`."""
+    """Returns a jail that has just run a command here. Raises `SandboxUnavailable`."""
     system: str = sys.platform
     if system == "darwin":
         jail = Seatbelt("/usr/bin/sandbox-exec")
@@ -161,7 +164,7 @@ async def find_jail(root: Path | None) -> Jail:
 
 
 def first_process(record: Path) -> int | None:
-    """The one that bubblewrap started in the sandbox. It outlives all the others."""
+    """Returns the process that bubblewrap started in the sandbox. It outlives all the others."""
     try:
         return int(json.loads((record / "info").read_bytes())["child-pid"])
     except (OSError, ValueError, KeyError):

@@ -1,4 +1,4 @@
-"""Turns a scope into mounts: which paths of the folder a command may write, only read, or not see."""
+"""This module turns a scope into mounts: which paths of the folder a command may write, only read, or not see."""
 
 from __future__ import annotations
 
@@ -44,14 +44,14 @@ class Layout:
         return Layout({path: "read" if to == "write" else to for path, to in self.mounts.items()})
 
     def ways_in(self) -> set[str]:
-        """The folders that lead to something writable."""
+        """Returns the folders that lead to something writable."""
         return {
             up for path, access in self.mounts.items() if access == "write" for up in tree.ancestors(path)
         }
 
 
 def survey(scope: WriteScope, withheld: Patterns) -> tree.Listing:
-    """What `plan` must know of. Folders of packages are large, so they are entered only for a reason."""
+    """Returns what `plan` must know of. Folders of packages are large, so they are entered only for a reason."""
 
     def enters(path: str) -> bool:
         if path.rpartition("/")[2] == ".git" or withheld.matches(path):
@@ -98,7 +98,8 @@ def plan(scope: WriteScope, withheld: Patterns, listing: tree.Listing) -> Layout
 
 
 def with_read_only(layout: Layout, root: Path, files: Collection[str]) -> tuple[Layout, list[str]]:
-    """Also returns the paths that have become read-only. Where the files are many, their folders stand for them."""
+    """Returns the layout with the files read-only, and the paths that have become so.
+    Where the files are many, their folders stand for them."""
     paths = {path for path in files if layout.access(path) == "write"}
     if sum("/" not in path for path in paths) > MAX_MOUNTS // 2:
         return layout.read_only(), ["."]
@@ -114,7 +115,8 @@ def with_read_only(layout: Layout, root: Path, files: Collection[str]) -> tuple[
 
 
 def _pinned(layout: Layout, root: Path) -> Layout:
-    """A mount point cannot be renamed, but a plain folder above it can, and would take it along."""
+    """Mounts the folders above the mounts.
+    A mount point cannot be renamed, but a plain folder above it can, and would take it along."""
     for path in list(layout.mounts):
         for folder in tree.ancestors(path):
             if layout.access(folder) == "write":
@@ -128,7 +130,8 @@ def _pinned(layout: Layout, root: Path) -> Layout:
 
 
 def drop_stale_bytecode(scope: WriteScope, listing: tree.Listing) -> None:
-    """Python trusts a `.pyc` whose source has the same size and the same second as when it was compiled."""
+    """Removes bytecode that may be out of date. Python trusts a `.pyc` whose source has the same size and the same
+    second as when it was compiled."""
     for path, status in list(listing.items()):
         source = _source_of(path)
         if source in listing and 0 <= listing[source].st_mtime - status.st_mtime < 1 and scope.admits(source):
@@ -143,7 +146,7 @@ def _source_of(path: str) -> str:
 
 
 def _bases(scope: WriteScope, listing: tree.Listing) -> set[str]:
-    """The deepest existing folder of each entry. Editors replace a file, and builds their output folder."""
+    """Returns the deepest existing folder of each entry. Editors replace a file, and builds their output folder."""
     bases = set()
     for patterns in (scope.allowed, scope.scratch):
         for entry in patterns.entries:
@@ -158,7 +161,8 @@ def _bases(scope: WriteScope, listing: tree.Listing) -> set[str]:
 
 
 def _is_frozen(scope: WriteScope, folder: str) -> bool:
-    """Installed packages are often hard links into a cache that other projects share, and checks trust them."""
+    """Returns whether a folder of packages is kept read-only. Installed packages are often hard links into a cache
+    that other projects share, and checks trust them."""
     return tree.dependency_folder(folder) == folder and not (
         scope.allowed.names(folder) or scope.scratch.names(folder) or scope.scratch.matches(folder)
     )

@@ -1,4 +1,4 @@
-"""Having a folder to oneself, across processes, with whatever a killed process left there set right."""
+"""This module locks a folder across processes, and sets right whatever a killed process left there."""
 
 from __future__ import annotations
 
@@ -81,7 +81,7 @@ def settle(root: Path, *, late: bool) -> undo.Settled:
 
 
 async def finish_in_thread(function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
-    """In a thread. A cancel waits for it, so the folder is never given up with work half done."""
+    """Calls a function in a thread. A cancel waits for it, so the folder is never given up with work half done."""
     work = threads.in_thread(function, *args, **kwargs)
     cancelled = None
     while not work.done():

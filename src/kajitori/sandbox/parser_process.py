@@ -24,7 +24,8 @@ _MAX_FRAME_BYTES = 1 << 31
 
 
 class ParserProcess:
-    """A child process that calls `function(body, *arguments)` for each request, and can be stopped at any time.
+    """`ParserProcess` is a child process that calls `function(body, *arguments)` for each request, and can be stopped
+    at any time.
 
     It starts when it is first needed, and again after it has died. It takes one request at a time. Close it.
 

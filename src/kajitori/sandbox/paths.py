@@ -1,4 +1,4 @@
-"""Reading inside one folder and nowhere else, whatever path a model writes and wherever a link leads."""
+"""This module reads inside one folder and nowhere else, whatever path a model writes and wherever a link leads."""
 
 from __future__ import annotations
 
@@ -57,7 +57,7 @@ class Missing(Unreadable):
 
 @dataclass(frozen=True, slots=True)
 class Entry:
-    """A name in a folder. `status` is that of a link's target; without one, `problem` says why."""
+    """An `Entry` is a name in a folder. `status` is that of a link's target; without one, `problem` says why."""
 
     path: str
     status: os.stat_result | None
@@ -70,7 +70,7 @@ class Entry:
 
 
 class Folder:
-    """Paths go in and come out relative to the root, with forward slashes."""
+    """A `Folder` takes and gives paths relative to its root, with forward slashes."""
 
     def __init__(
         self, root: str | os.PathLike[str], *, hidden: bool = False, withheld: Sequence[str] = ()
@@ -90,11 +90,11 @@ class Folder:
         self.withheld = Patterns.forbidding(withheld, "withheld", self.root)
 
     def locate(self, path: str) -> Entry:
-        """What a path names, under the name that it has once links are followed. Raises `Unreadable`."""
+        """Returns what a path names, under the name that it has once links are followed. Raises `Unreadable`."""
         return self._locate(path, OwnFiles())
 
     def read(self, path: str, limit: int) -> bytes:
-        """The content of an ordinary file of at most `limit` bytes. Raises `Unreadable`."""
+        """Returns the content of an ordinary file of at most `limit` bytes. Raises `Unreadable`."""
         own = OwnFiles()
         entry = self._locate(path, own)  # before opening: to open a device can be enough to set it off
         if entry.is_folder:
@@ -110,7 +110,7 @@ class Folder:
         return content
 
     def entries(self, path: str = "") -> list[Entry]:
-        """What a folder holds, by name, without what is hidden. Raises `Unreadable`."""
+        """Returns what a folder holds, by name, without what is hidden. Raises `Unreadable`."""
         own = OwnFiles()
         folder = self._locate(path, own)
         if not folder.is_folder:
@@ -201,7 +201,7 @@ def is_valid(path: str) -> bool:
 
 
 def is_secret_name(name: str) -> bool:
-    """Of what a `Folder` hides, the names that hold secrets. `.gitignore` is merely hidden."""
+    """Returns whether a name that a `Folder` hides is one that holds secrets. `.gitignore` is merely hidden."""
     return bool(_SECRET_NAME.fullmatch(name) or _SECRET_DOT_NAME.fullmatch(name))
 
 
@@ -218,12 +218,13 @@ def printable(path: str) -> str:
 
 
 def is_windows_alias(name: str) -> bool:
-    """Whether Windows takes the name for something else: a device, a stream, or `a.pem` for `a.pem.`."""
+    """Returns whether Windows takes the name for something else: a device, a stream, or `a.pem` for `a.pem.`."""
     return name != ".." and (":" in name or name.endswith((".", " ")) or bool(_DEVICE.fullmatch(name)))
 
 
 def _is_posix_name(path: Path) -> bool:
-    """`Q:A.md` looks like a drive, yet is an ordinary name on Linux and macOS."""
+    """Returns whether a path only looks like one with a drive.
+    `Q:A.md` looks like a drive, yet is an ordinary name on Linux and macOS."""
     return sys.platform != "win32" and os.path.lexists(path)
 
 
@@ -234,7 +235,7 @@ def _check_kind(path: str, status: os.stat_result) -> None:
 
 @contextlib.contextmanager
 def _explained(path: str) -> Iterator[None]:
-    """The system's own message would tell the model where the folder is."""
+    """Rewords the system's errors, whose own messages would tell the model where the folder is."""
     try:
         yield
     except (FileNotFoundError, NotADirectoryError):

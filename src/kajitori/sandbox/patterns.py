@@ -1,4 +1,4 @@
-"""Sets of paths below a folder, written as `src/`, `docs/*.md` or `**/test_*.py`."""
+"""This module matches sets of paths below a folder, written as `src/`, `docs/*.md` or `**/test_*.py`."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _ABSOLUTE = re.compile(r"/|~/|~$|[A-Za-z]:/")
 
 
 class Patterns:
-    """Matches paths that are relative to the root and have forward slashes. It never looks at the disk.
+    """`Patterns` matches paths that are relative to the root and have forward slashes. It never looks at the disk.
 
     Args:
         name: What the user calls this list, for error messages.
@@ -42,7 +42,8 @@ class Patterns:
 
     @classmethod
     def forbidding(cls, entries: Sequence[str], name: str, root: Path) -> Patterns:
-        """Files and folders in any letter case, also under the names that links in the entries lead to."""
+        """Returns patterns for files and folders in any letter case, also under the names that links in the entries
+        lead to."""
         found = list(cls(entries, name).entries)
         for entry in tuple(found):
             fixed, rest = split_at_glob(entry)
@@ -59,7 +60,7 @@ class Patterns:
         return any(len(pattern) in _states(pattern, names, below) for pattern, below in self._patterns)
 
     def may_hold(self, folder: str) -> bool:
-        """Whether anything below the folder could match."""
+        """Returns whether anything below the folder could match."""
         names = self._names(folder) if self._patterns else ()
         return any(
             below or state < len(pattern)
@@ -68,7 +69,7 @@ class Patterns:
         )
 
     def names(self, folder: str) -> bool:
-        """Whether an entry that reaches into the folder spells out its name, which a wildcard does not."""
+        """Returns whether an entry that reaches into the folder spells out its name, which a wildcard does not."""
         names = self._names(folder)
         return any(
             names[-1] in pattern and _states(pattern, names, below) for pattern, below in self._patterns
@@ -81,14 +82,14 @@ class Patterns:
 
 
 def split_at_glob(entry: str) -> tuple[list[str], list[str]]:
-    """The names before the first that has a wildcard, and the rest."""
+    """Returns the names before the first that has a wildcard, and the rest."""
     names = [name for name in entry.split("/") if name not in ("", ".")]
     first = next((at for at, name in enumerate(names) if _GLOB.search(name)), len(names))
     return names[:first], names[first:]
 
 
 def _states(pattern: tuple[str, ...], names: tuple[str, ...], below: bool) -> set[int]:
-    """How far into the pattern the names can lead. A set, so that `**` never backtracks."""
+    """Returns how far into the pattern the names can lead. A set, so that `**` never backtracks."""
     end = len(pattern)
     states = {0}
     for name in names:

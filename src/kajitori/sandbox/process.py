@@ -1,4 +1,4 @@
-"""Runs a command so that a cancel or a timeout ends it together with everything that it started."""
+"""This module runs a command so that a cancel or a timeout ends it together with everything that it started."""
 
 from __future__ import annotations
 
@@ -23,7 +23,8 @@ _REAP_SECONDS = 5.0
 
 @dataclass(frozen=True, slots=True)
 class ProcessResult:
-    """On POSIX, a negative `exit_code` is the signal that ended the process."""
+    """A `ProcessResult` holds a program's exit code and output.
+    On POSIX, a negative `exit_code` is the signal that ended the process."""
 
     exit_code: int
     stdout: str
@@ -45,7 +46,7 @@ async def run_process(
     input: str | bytes | None = None,
     env: Mapping[str, str] | None = None,
 ) -> ProcessResult:
-    """Run a program, with no shell, and wait for it. It reads `input` and then the end of its input.
+    """Runs a program, with no shell, and waits for it. It reads `input` and then the end of its input.
 
     Of each output stream the first and the last megabyte are kept. Raises `ProcessTimeout`, and `OSError`
     if the program cannot be started. With `env`, the program gets those variables and none of ours.
@@ -57,8 +58,8 @@ async def run_process(
 async def run_supervised(
     argv: Sequence[str], *, cwd: Path, timeout: float, env: Mapping[str, str], started: Callable[[int], None]
 ) -> ProcessResult:
-    """Like `run_process`, but the input stays open and silent for as long as this process lives, and
-    the program's group ends with the program."""
+    """Acts like `run_process`, but the input stays open and silent for as long as this process lives, and the
+    program's group ends with the program."""
     return await _run(argv, cwd, timeout, env, _Child(None, started))
 
 
@@ -110,7 +111,7 @@ async def _run(
 
 
 class Output:
-    """The start and the end of a stream, where a command says what it does and how it went."""
+    """`Output` holds the start and the end of a stream, where a command says what it does and how it went."""
 
     def __init__(self) -> None:
         self.head = bytearray()
@@ -162,7 +163,8 @@ class _Child(asyncio.SubprocessProtocol):
 
 
 def _own_group() -> dict[str, Any]:
-    """Without our terminal, a password prompt fails at once instead of waiting."""
+    """Returns the options for a process group of its own.
+    Without our terminal, a password prompt fails at once instead of waiting."""
     if sys.platform == "win32":
         return {"creationflags": subprocess.CREATE_NEW_PROCESS_GROUP | subprocess.CREATE_NO_WINDOW}
     return {"start_new_session": True}
@@ -185,7 +187,8 @@ async def _end(transport: asyncio.SubprocessTransport, child: _Child) -> None:
 
 
 def kill_tree(pid: int, *, running: bool) -> None:
-    """The family tree finds those that left the process group; the group finds those whose parent died."""
+    """Kills a process and all that it started.
+    The family tree finds those that left the process group; the group finds those whose parent died."""
     import psutil
 
     family = []

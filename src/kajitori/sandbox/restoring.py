@@ -1,4 +1,5 @@
-"""Brings paths of a folder into states of which there are copies, and logs such steps so that a crash loses none."""
+"""This module brings paths of a folder into states of which there are copies, and logs such steps so that a crash
+loses none."""
 
 from __future__ import annotations
 
@@ -70,7 +71,7 @@ def require(root: Path, path: str, state: State | None) -> None:
 
 
 def look(root: Path, path: str, own: OwnFiles) -> tuple[State, os.stat_result] | tuple[None, None]:
-    """A path as it is. One below a file or a link does not exist."""
+    """Returns a path as it is. One below a file or a link does not exist."""
     try:
         status = tree.status_of(root, path)
     except OSError as error:
@@ -81,7 +82,7 @@ def look(root: Path, path: str, own: OwnFiles) -> tuple[State, os.stat_result] |
 
 
 def confirm(copies: Copies, failed: dict[str, str] | None = None) -> None:
-    """Note which of the planned steps were taken. Without `failed`, as after a crash, the folder tells."""
+    """Notes which of the planned steps were taken. Without `failed`, as after a crash, the folder tells."""
     if not (planned := copies.planned()):
         return
     own = OwnFiles()
@@ -105,7 +106,7 @@ def confirm(copies: Copies, failed: dict[str, str] | None = None) -> None:
 
 
 def unlock(root: Path, folder: str) -> int | None:
-    """Give the owner every right to a folder. Returns the mode that it had, if that has changed."""
+    """Gives the owner every right to a folder. Returns the mode that it had, if that has changed."""
     with contextlib.suppress(OSError):
         status = tree.status_of(root, folder) if folder else os.stat(root)
         if status and stat.S_ISDIR(mode := status.st_mode) and mode & stat.S_IRWXU != stat.S_IRWXU:

@@ -1,4 +1,4 @@
-"""Deleting copies: those of one run on request, and those that are past their time."""
+"""This module deletes copies: those of one run on request, and those that are past their time."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _DAY = 24 * 3600
 
 
 def drop_record(key: str) -> None:
-    """Delete what `remember` has recorded, and leave what the run of that id needs to be undone."""
+    """Deletes what `remember` has recorded, and leaves what the run of that id needs to be undone."""
     owner = copies.owners_folder(key)
     for root in copies.roots_of(owner):
         _drop(owner, root, changes=False)
@@ -28,7 +28,7 @@ def drop_record(key: str) -> None:
 
 
 def enrol(key: str, root: Path) -> str:
-    """The owner for a key. From now on its copies of this folder can be found, to be undone or forgotten."""
+    """Returns the owner for a key. From now on its copies of this folder can be found, to be undone or forgotten."""
     if (link := copies.link_of(copies.owners_folder(key, create=True), root)).exists():
         link.touch()
     else:
@@ -38,7 +38,7 @@ def enrol(key: str, root: Path) -> str:
 
 
 def forget(key: str) -> None:
-    """Delete every copy of a workspace's files that was kept for a run's id or a key of `remember`, if any.
+    """Deletes every copy of a workspace's files that was kept for a run's id or a key of `remember`, if any.
 
     The run can then no longer be undone. Calling it again finishes one that was interrupted.
     """
@@ -50,7 +50,7 @@ def forget(key: str) -> None:
 
 
 def _expire() -> None:
-    """Once a day at most. What `remember` has recorded stays until it is forgotten."""
+    """Deletes old copies, once a day at most. What `remember` has recorded stays until it is forgotten."""
     base = paths.home() / "workspaces"
     if _age(mark := base / "folders" / "expired") < _DAY:
         return

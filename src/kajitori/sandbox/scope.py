@@ -1,4 +1,4 @@
-"""`WriteScope`: which paths of one folder may be written."""
+"""This module defines `WriteScope`, which says which paths of one folder may be written."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _IGNORED_BY_HFS = re.compile("[\u200c-\u200f\u202a-\u202e\u206a-\u206f\ufeff]")
 
 
 class WriteScope:
-    """Which paths in a folder may be written.
+    """A `WriteScope` says which paths in a folder may be written.
 
     An entry that ends in `/`, or names a folder that exists, covers all below it. Others are globs from
     the root, in which `*` stays within a name and `**` crosses folders.
@@ -51,7 +51,7 @@ class WriteScope:
         self._homes = tuple(f"{home}/".casefold() for home in tree.journals_in(self.root))
 
     def refusal(self, path: str | Path) -> str | None:
-        """Why a path, absolute or from the root, may not be written. It is judged by where it leads."""
+        """Returns why a path, absolute or from the root, may not be written. It is judged by where it leads."""
         real, cause = self._resolve(os.fspath(path))
         if not cause and not self.admits(real):
             cause = self.forbids(real) or f"is outside the allowed paths ({self})"
@@ -62,17 +62,17 @@ class WriteScope:
         return not cause and self.scratch.matches(real) and not self.forbids(real)
 
     def relative(self, path: str | Path) -> str:
-        """Where a path that is not refused leads, from the root."""
+        """Returns where a path that is not refused leads, from the root."""
         return self._resolve(os.fspath(path))[0]
 
     def admits(self, relative: str) -> bool:
-        """Whether this very name may be written. Like `forbids` and `may_hold`, it follows no link."""
+        """Returns whether this very name may be written. Like `forbids` and `may_hold`, it follows no link."""
         return (self.allowed.matches(relative) or self.scratch.matches(relative)) and not self.forbids(
             relative
         )
 
     def forbids(self, relative: str) -> str | None:
-        """Why no list can allow this name."""
+        """Returns why no list can allow this name."""
         if _GIT.search(_IGNORED_BY_HFS.sub("", relative)):
             return "belongs to git and is never written"
         is_in_home = f"{relative}/".casefold().startswith(self._homes)
@@ -83,11 +83,11 @@ class WriteScope:
         return "is protected and may not be changed" if self.protected.matches(relative) else None
 
     def may_hold(self, folder: str) -> bool:
-        """Whether anything below the folder may be written."""
+        """Returns whether anything below the folder may be written."""
         return (self.allowed.may_hold(folder) or self.scratch.may_hold(folder)) and not self.forbids(folder)
 
     def is_instruction_file(self, relative: str, reached: Collection[str]) -> bool:
-        """Whether it instructs later runs or CI, and no entry of `allowed` spells out its name."""
+        """Returns whether it instructs later runs or CI, and no entry of `allowed` spells out its name."""
         part = instruction_files.named_part(relative)
         if not part and reached:
             folded = f"{relative}/".casefold()
@@ -98,7 +98,7 @@ class WriteScope:
         )
 
     def without_instruction_files(self, reached: Collection[str]) -> WriteScope:
-        """The same, less what `is_instruction_file`: nobody can be asked in the middle of a command."""
+        """Returns this scope less the instruction files, since nobody can be asked in the middle of a command."""
         narrower = copy.copy(self)
         narrower.instruction_files = reached
         return narrower

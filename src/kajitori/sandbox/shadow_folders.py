@@ -1,7 +1,7 @@
-"""Gives a command a stand-in for each folder in which kajitori's own files are beside the user's.
+"""This module gives a command a shadow of each folder in which kajitori's own files are beside the user's.
 
 A mount can hide only a name that exists, and a write-ahead log or a key may be made at any moment, by us or by the
-command. The stand-in has hard links to the user's files and mounts of their folders. Afterwards, the names that the
+command. The shadow has hard links to the user's files and mounts of their folders. Afterwards, the names that the
 command added, replaced or removed there are carried over to the real folder, unless they are ours.
 """
 
@@ -24,7 +24,8 @@ _MOUNTED = 0  # in place of an inode
 
 
 def prepare(record: Path, root: Path, layout: Layout) -> tuple[Layout, dict[str, Path]]:
-    """The layout with the mounts that the stand-ins need, and each stand-in by its folder's path from the root."""
+    """Returns the layout with the mounts that the shadows need, and each shadow by its folder's path from the
+    root."""
     own, mounts = OwnFiles(), dict(layout.mounts)
     shadows: dict[str, Path] = {}
     inodes: dict[str, dict[str, int]] = {}
@@ -92,7 +93,7 @@ def _shared(own: OwnFiles) -> list[Path]:
 
 
 def _plants_ours(own: OwnFiles, made: Path, real: Path) -> bool:
-    """Whether moving it there would put something under a name of ours, or send our files elsewhere."""
+    """Returns whether moving it there would put something under a name of ours, or send our files elsewhere."""
     if own.names(real):
         return True
     if str(real).casefold() not in (str(folder).casefold() for folder in _shared(own)):
@@ -103,7 +104,7 @@ def _plants_ours(own: OwnFiles, made: Path, real: Path) -> bool:
 
 
 def _linked(file: Path, link: Path) -> bool:
-    """False for a folder, another user's file, and a file system that has no hard links."""
+    """Makes a hard link, or returns False for a folder, another user's file, or a file system with no hard links."""
     try:
         os.link(file, link, follow_symlinks=False)
     except OSError:

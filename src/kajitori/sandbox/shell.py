@@ -1,4 +1,5 @@
-"""`Sandbox`: runs shell commands in one folder, with no network, no secrets, and writes only in scope."""
+"""This module defines `Sandbox`, which runs shell commands in one folder, with no network, no secrets, and writes
+only in scope."""
 
 from __future__ import annotations
 
@@ -51,7 +52,7 @@ exec "$@"
 
 @dataclass(frozen=True, slots=True)
 class Limits:
-    """How much a command may take.
+    """`Limits` says how much a command may take.
 
     Of one command. Memory is for all its processes; `file_bytes` is for each file, and for all of /tmp.
     `copy_file_bytes` and `copy_bytes` bound what is copied so that a run can be undone: of one file, and of the folder.
@@ -72,7 +73,7 @@ class Limits:
 
 @dataclass(frozen=True, slots=True)
 class CommandResult:
-    """What a shell command gave.
+    """`CommandResult` holds what a shell command gave.
 
     `output` is both streams, in order. `undone` paths were changed outside the scope and have been put back;
     `not_undone` ones could not be. After a timeout, `exit_code` is 124."""
@@ -86,7 +87,8 @@ class CommandResult:
 
 @dataclass(frozen=True, slots=True)
 class Prediction:
-    """Of one command: more files for the jail to make read-only, and where it can write, if that can be told."""
+    """A `Prediction` names more files to make read-only for one command, and where it can write, if that can be
+    told."""
 
     held: Collection[str] = ()
     reach: list[str] | None = None
@@ -96,7 +98,8 @@ class Prediction:
 
 @dataclass(slots=True)
 class Restrictions:
-    """What the jail kept a command from beyond its scope. `in_git` are the files for which git is hidden."""
+    """`Restrictions` holds what the jail kept a command from beyond its scope.
+    `in_git` are the files for which git is hidden."""
 
     uncopied: list[str] = field(default_factory=list)
     held: list[str] = field(default_factory=list)
@@ -105,18 +108,18 @@ class Restrictions:
 
 @dataclass(frozen=True, slots=True)
 class CommandReport:
-    """A command's result, what it changed in scope, and the files that were set aside."""
+    """`CommandReport` holds a command's result, what it changed in scope, and the files that were set aside."""
 
     result: CommandResult
     steps: list[copies.Step]
     barred: Restrictions
     set_aside: list[str]
     overwritten: list[str]
-    """Those of the foresight's `unseen` files that changed all the same."""
+    """Those of the prediction's `unseen` files that changed all the same."""
 
 
 class Sandbox:
-    """Runs shell commands confined to a folder and a scope, with no network.
+    """`Sandbox` runs shell commands confined to a folder and a scope, with no network.
 
     Commands in one folder take turns, across processes too.
 
@@ -147,7 +150,7 @@ class Sandbox:
         self._jail: Jail | None = None
 
     async def doubt(self) -> str:
-        """Why a command would run unconfined, and the fix. Empty if it would be confined."""
+        """Returns why a command would run unconfined, and the fix. Empty if it would be confined."""
         try:
             await self._find_jail(unconfined=False)
         except SandboxUnavailable as error:
@@ -157,7 +160,8 @@ class Sandbox:
     async def run(
         self, command: str, *, timeout: float | None = None, unconfined: bool = False
     ) -> CommandResult:
-        """Where the sandbox cannot start, raises `SandboxUnavailable` unless `unconfined` allows doing without.
+        """Runs a command. Where the sandbox cannot start, raises `SandboxUnavailable` unless `unconfined` allows doing
+        without.
 
         The environment is clean, the limits hold and changes are checked even then.
         """
@@ -171,7 +175,8 @@ class Sandbox:
         run_id: str | None = None,
         predict: Callable[[], Prediction] = Prediction,
     ) -> CommandReport:
-        """With a `run_id`, the changes can be undone. `predict` is called once the folder is ours."""
+        """Runs a command and reports what it changed. With a `run_id`, the changes can be undone. `predict` is
+        called once the folder is ours."""
         if not isinstance(command, str) or not command.strip() or "\0" in command:
             raise UsageError("A command is text with no NUL in it, such as: ls")
         if len((command := mend(command)).encode()) > MAX_COMMAND_BYTES:
@@ -202,7 +207,7 @@ class Sandbox:
         return CommandReport(result, settled.steps, barred, settled.set_aside, overwritten)
 
     async def files_at_risk(self, run_id: str) -> list[str]:
-        """The files that are too large to copy, where there is no jail to keep a command from them."""
+        """Returns the files that are too large to copy, where there is no jail to keep a command from them."""
         if await self._find_jail(unconfined=True):
             return []
         with locking.explained(self.scope.root):
@@ -274,7 +279,8 @@ class Sandbox:
         return CommandResult(code, self._cut(done.stdout + done.stderr) + excess)
 
     async def _watch(self, started: asyncio.Future[int], record: Path) -> str:
-        """The system's limit on memory is for each process, and its limit on processes does not bind root."""
+        """Ends a command that goes over its limits. The system's limit on memory is for each process, and its limit
+        on processes does not bind root."""
         pid = await started
         while True:
             await asyncio.sleep(_WATCH_SECONDS)

@@ -1,4 +1,4 @@
-"""The state of a path at one moment, and what differs between two moments."""
+"""This module records the state of a path at one moment, and what differs between two moments."""
 
 from __future__ import annotations
 
@@ -34,7 +34,8 @@ States = dict[str, State]
 
 
 def stamp_of(status: os.stat_result) -> str:
-    """A program can set a file's modification time back, but not its change time."""
+    """Returns a stamp that any write changes.
+    A program can set a file's modification time back, but not its change time."""
     return f"{status.st_ino} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
 
 
@@ -47,7 +48,7 @@ def has_content(mode: int) -> bool:
 
 
 def is_current(state: State | None, status: os.stat_result) -> bool:
-    """Whether the path is as it was, by a look that opens nothing."""
+    """Returns whether the path is as it was, by a look that opens nothing."""
     return (
         state is not None
         and state.mode == status.st_mode
@@ -56,7 +57,7 @@ def is_current(state: State | None, status: os.stat_result) -> bool:
 
 
 def is_same(one: State | None, other: State | None) -> bool:
-    """A file that was written again with the same bytes is the same."""
+    """Returns whether two states are alike. A file that was written again with the same bytes is the same."""
     if one is None or other is None:
         return one is other
     if one.mode != other.mode or one.is_folder:
@@ -67,7 +68,8 @@ def is_same(one: State | None, other: State | None) -> bool:
 
 
 def outwait_tick(statuses: Iterable[os.stat_result]) -> None:
-    """File times move in ticks: a file that is read in the tick of its last write could change and keep its stamp."""
+    """Waits until the tick of the last write has passed. File times move in ticks: a file that is read in the tick
+    of its last write could change and keep its stamp."""
     now, wait = time.time(), 0.0
     for status in statuses:
         tick = CLOCK_TICK if status.st_ctime_ns % 10**9 else _COARSE_TICK
@@ -77,7 +79,7 @@ def outwait_tick(statuses: Iterable[os.stat_result]) -> None:
 
 
 def hashed(root: Path, path: str, status: os.stat_result, own: OwnFiles) -> State:
-    """With a digest, if it can be read."""
+    """Returns a path's state, with a digest if it can be read."""
     digest = hashlib.sha256()
     try:
         for piece in tree.pieces(root, path, own):
@@ -88,7 +90,7 @@ def hashed(root: Path, path: str, status: os.stat_result, own: OwnFiles) -> Stat
 
 
 def changed(root: Path, before: States, now: tree.Listing) -> list[str]:
-    """What was added, removed or changed, in order."""
+    """Returns what was added, removed or changed, in order."""
     own = OwnFiles()
 
     def differs(path: str, status: os.stat_result) -> bool:

@@ -1,4 +1,5 @@
-"""What a command needs from outside its folder: programs to read, and an environment with no secret in it."""
+"""This module finds what a command needs from outside its folder: programs to read, and an environment with no
+secret in it."""
 
 from __future__ import annotations
 
@@ -35,7 +36,7 @@ _BIN = "Scripts" if sys.platform == "win32" else "bin"
 
 
 def program(name: str, root: Path | None) -> str | None:
-    """A program to run outside the sandbox, so never one that a command could have put in the folder."""
+    """Returns a program to run outside the sandbox, so never one that a command could have put in the folder."""
     folders = [str(folder) for folder in _on_path() if not (root and folder.resolve().is_relative_to(root))]
     return shutil.which(name, path=os.pathsep.join(folders))
 
@@ -69,7 +70,7 @@ def environment(root: Path, temporary: str) -> dict[str, str]:
 
 
 def readable(root: Path) -> list[Path]:
-    """Paths outside the folder, none below another. Never the home folder, nor one that holds the project."""
+    """Returns paths outside the folder, none below another. Never the home folder, nor one that holds the project."""
     wanted = [path for pattern in _SETTINGS for path in Path("/etc").glob(pattern)]
     for prefix in {sys.prefix, sys.base_prefix}:
         wanted += _parts(Path(prefix))
@@ -105,7 +106,7 @@ def _installed_at(folder: Path) -> Iterator[Path]:
 
 
 def _interpreter(python: Path) -> Iterator[Path]:
-    """Each Python that a chain of links passes. A command may have made the link, so it must be a real one."""
+    """Yields each Python that a chain of links passes. A command may have made the link, so it must be a real one."""
     for _ in range(10):
         if any(python.parent.parent.glob("lib/python3*/os.py")):
             yield from _parts(python.parent.parent)
@@ -115,7 +116,8 @@ def _interpreter(python: Path) -> Iterator[Path]:
 
 
 def _parts(prefix: Path) -> list[Path]:
-    """`~/bin` does not make `~/src` part of a toolchain, and `~/.cargo` has its token beside `bin`."""
+    """Returns the parts of a prefix that may be read. `~/bin` does not make `~/src` part of a toolchain, and
+    `~/.cargo` has its token beside `bin`."""
     if prefix.resolve() == _home() or prefix == prefix.parent:
         return [prefix / "bin"]
     is_go = os.path.exists(prefix / "bin/gofmt")

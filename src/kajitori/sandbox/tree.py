@@ -1,4 +1,4 @@
-"""Walking and changing the names below a root without ever following a link, even one swapped in meanwhile."""
+"""This module walks and changes the names below a root without ever following a link, even one swapped in meanwhile."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ _UNFINISHED = re.compile(r"\.kajitori-[0-9a-f]{12}\.tmp")
 
 
 def dependency_folder(path: str) -> str | None:
-    """The outermost folder of installed packages that the path is, or is in."""
+    """Returns the outermost folder of installed packages that the path is, or is in."""
     return path[: found.end()] if (found := _DEPENDENCY.search(path)) else None
 
 
@@ -44,7 +44,7 @@ def parent_of(path: str) -> str:
 
 
 def ancestors(path: str) -> list[str]:
-    """From the outermost, without the root."""
+    """Returns the folders above a path, from the outermost, without the root."""
     names = path.split("/")
     return ["/".join(names[:count]) for count in range(1, len(names))]
 
@@ -52,7 +52,7 @@ def ancestors(path: str) -> list[str]:
 def walk(
     root: Path, enters: Callable[[str], bool], closed: list[str] | None = None, *, with_own: bool = False
 ) -> Listing:
-    """Every name, each folder before what it holds. Folders that cannot be listed are added to `closed`.
+    """Returns every name, each folder before what it holds. Folders that cannot be listed are added to `closed`.
 
     Kajitori's own files and folders are left out or, `with_own`, named and not entered.
     """
@@ -87,7 +87,7 @@ def walk(
 
 @contextlib.contextmanager
 def beside(root: Path, path: str, *, create: bool = False) -> Iterator[tuple[str, int | None]]:
-    """A path's last name and its open folder, for the `dir_fd` of a system call."""
+    """Yields a path's last name and its open folder, for the `dir_fd` of a system call."""
     *folders, name = path.split("/")
     if sys.platform == "win32":  # which has no such calls, so the check and the use are two steps
         parent = root.joinpath(*folders)
@@ -112,7 +112,7 @@ def beside(root: Path, path: str, *, create: bool = False) -> Iterator[tuple[str
 
 
 def changed_at(status: os.stat_result) -> float:
-    """On Windows, `st_ctime` is when the file was made."""
+    """Returns when a file last changed. On Windows, `st_ctime` is when the file was made."""
     return status.st_mtime if sys.platform == "win32" else status.st_ctime
 
 
@@ -125,14 +125,14 @@ def status_of(root: Path, path: str) -> os.stat_result | None:
 
 
 def read(root: Path, path: str, limit: int) -> bytes:
-    """A file's content, or a link's target. Raises `OSError` for anything else, and past the limit."""
+    """Returns a file's content, or a link's target. Raises `OSError` for anything else, and past the limit."""
     return b"".join(pieces(root, path, own_files.OwnFiles(), limit))
 
 
 def pieces(
     root: Path, path: str, own: own_files.OwnFiles, limit: float = float("inf")
 ) -> Generator[bytes, None, None]:
-    """As `read`, for a file of any size. All but the last piece have `PIECE_BYTES`."""
+    """Reads like `read`, for a file of any size. All but the last piece have `PIECE_BYTES`."""
     flags = sum(getattr(os, flag, 0) for flag in ("O_NOFOLLOW", "O_NONBLOCK", "O_BINARY"))
     with beside(root, path) as (name, folder):
         status = os.stat(name, dir_fd=folder, follow_symlinks=False)
@@ -160,7 +160,7 @@ def replace(
     mode: int | None = None,
     check: Callable[[], None] | None = None,
 ) -> None:
-    """Put a whole new file under the name, so a reader never sees half and a hard link's twin stays as it is.
+    """Puts a whole new file under the name, so a reader never sees half and a hard link's twin stays as it is.
 
     The mode and the owner are the old file's. A `mode` of a link makes a link to `content`.
     `check` is called at the last moment, and may raise.
@@ -200,14 +200,14 @@ def _fill(
 
 
 def remove(root: Path, path: str) -> None:
-    """A file, a link or an empty folder."""
+    """Removes a file, a link or an empty folder."""
     with beside(root, path) as (name, folder):
         is_folder = stat.S_ISDIR(os.stat(name, dir_fd=folder, follow_symlinks=False).st_mode)
         (os.rmdir if is_folder else os.unlink)(name, dir_fd=folder)
 
 
 def remove_unfinished(root: Path, folder: str) -> None:
-    """What `replace` left in a folder when its process was killed."""
+    """Removes what `replace` left in a folder when its process was killed."""
     with contextlib.suppress(OSError):
         for name in filter(_UNFINISHED.fullmatch, os.listdir(root / folder)):
             remove(root, f"{folder}/{name}".lstrip("/"))

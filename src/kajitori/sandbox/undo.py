@@ -1,4 +1,5 @@
-"""Accounts for what a command changed: puts back what was out of scope, and logs the rest for its run to be undone.
+"""This module accounts for what a command changed: puts back what was out of scope, and logs the rest for its run to be
+undone.
 
 All that this needs is on disk before the command starts.
 """
@@ -39,7 +40,7 @@ _GIT_OBJECTS = re.compile(r"(^|/)\.git/(.*/)?(objects|lfs)/")
 
 
 class CopyLimits(NamedTuple):
-    """How many bytes of a folder are copied."""
+    """`CopyLimits` says how many bytes of a folder are copied."""
 
     each: int
     total: int
@@ -57,7 +58,7 @@ class Settled:
 
 @dataclass(frozen=True, slots=True)
 class _Watch:
-    """The paths that a command can write, less those in scope if nobody could ask for them to be undone."""
+    """A `_Watch` covers the paths that a command can write, less those in scope if nobody could have them undone."""
 
     scope: WriteScope
     layout: Layout
@@ -74,7 +75,8 @@ class _Watch:
         return {path: status for path, status in found.items() if self.covers(path)}
 
     def reopened(self) -> tuple[tree.Listing, list[str]]:
-        """A command can take away the permission to list a folder that it has written in."""
+        """Lists the folder, unlocking what is closed.
+        A command can take away the permission to list a folder that it has written in."""
         while True:
             closed: list[str] = []
             now = self.listing(closed)
@@ -84,7 +86,7 @@ class _Watch:
 
 
 def prepare(scope: WriteScope, layout: Layout, owner: str, room: CopyLimits) -> list[str]:
-    """Copy what the command can write. Returns the files that have no copy, and whose loss would matter."""
+    """Copies what the command can write. Returns the files that have no copy, and whose loss would matter."""
     watch = _Watch(scope, layout, owner != NOBODY)
     with Copies(scope.root) as copies:
         copies.begin()
@@ -102,7 +104,7 @@ def prepare(scope: WriteScope, layout: Layout, owner: str, room: CopyLimits) -> 
 
 
 def past_limits(scope: WriteScope, owner: str, room: CopyLimits) -> list[str]:
-    """The files that an unconfined command could lose for good. It copies nothing."""
+    """Returns the files that an unconfined command could lose for good. It copies nothing."""
     listing = _Watch(scope, Layout({"": "write"}), True).listing()
     if not (too_large := _too_large(scope, listing, room)):
         return []
@@ -119,7 +121,7 @@ def arm(
     timeout: float,
     reach: list[str] | None,
 ) -> None:
-    """From now on, what changes is taken to be the command's: in scope, only within a `reach` that is known."""
+    """Takes what changes from now on to be the command's: in scope, only within a `reach` that is known."""
     (record / ALIVE).touch()
     notes = {
         "scope": [scope.allowed.entries, scope.scratch.entries, scope.protected.entries],
@@ -135,7 +137,8 @@ def arm(
 
 
 def settle(record: Path, root: Path, *, late: bool = False) -> Settled:
-    """Then deletes the record. `late` is after a crash: what changed once the command was dead is the user's."""
+    """Accounts for what the command changed, and then deletes the record. `late` is after a crash: what changed
+    once the command was dead is the user's."""
     with Copies(root) as copies:
         if (record / _OWN_FILE).exists():
             _adopt(copies, record / _OWN_FILE)
@@ -197,12 +200,12 @@ def _settle(copies: Copies, notes: dict[str, Any], crashed: Path | None) -> Sett
 
 
 def _is_remembered(copies: Copies, owner: str) -> bool:
-    """A run can be forgotten while its command is at work."""
+    """Returns whether the owner is still known. A run can be forgotten while its command is at work."""
     return owner != NOBODY and (copies.notes() or {}).get("owner") == owner
 
 
 def _lifetime(record: Path, deadline: float) -> tuple[float, float]:
-    """Until when a command that lost its kajitori surely ran, and until when it may have."""
+    """Returns until when a command that lost its kajitori surely ran, and until when it may have."""
     if (record / ENDED).exists():
         ended = (record / ENDED).stat().st_mtime
         return ended + _KILL_SECONDS, ended + _DYING_SECONDS
@@ -257,7 +260,7 @@ def _folded(path: str) -> str:
 def _put_back(
     copies: Copies, owner: str, before: States, now: tree.Listing, suspects: list[str]
 ) -> tuple[list[str], set[str], list[str]]:
-    """What was restored, what could not be, and the files that were set aside for it."""
+    """Returns what was restored, what could not be, and the files that were set aside for it."""
     root = copies.root
     old = {path: before[path] for path in suspects if path in before}
     changed = snapshot.changed(root, old, {path: now[path] for path in suspects if path in now})
@@ -276,13 +279,15 @@ def _put_back(
 
 
 def _is_way_to_scope(scope: WriteScope, path: str, old: State | None, new: os.stat_result | None) -> bool:
-    """`docs/*.md` does not match `docs`, yet lets a command make that folder or remove it."""
+    """Returns whether the path is a folder that leads to the scope. `docs/*.md` does not match `docs`, yet lets a
+    command make that folder or remove it."""
     modes = ([old.mode] if old else []) + ([new.st_mode] if new else [])
     return len(modes) == 1 and stat.S_ISDIR(modes[0]) and scope.may_hold(path)
 
 
 def _keeper(scope: WriteScope, path: str, owner: str) -> str:
-    """A secret or a protected file is copied anew for each unconfined command, and no longer than that."""
+    """Returns who owns a file's copy.
+    A secret or a protected file is copied anew for each unconfined command, and no longer than that."""
     if _GIT_OBJECTS.search(path):
         return owner
     return NOBODY if is_secret_path(path) or scope.forbids(path) else owner
@@ -294,7 +299,8 @@ def _is_disposable(scope: WriteScope, path: str) -> bool:
 
 
 def _too_large(scope: WriteScope, listing: tree.Listing, room: CopyLimits) -> set[str]:
-    """Small files come first, and what can be built or installed again last. Git's objects never change."""
+    """Returns the files that are not copied. Small files come first, and what can be built or installed again last.
+    Git's objects never change."""
     sizes = {path: status.st_size for path, status in listing.items() if stat.S_ISREG(status.st_mode)}
     found = {path for path, size in sizes.items() if size > room.each and not _GIT_OBJECTS.search(path)}
     if (excess := sum(sizes.values()) - sum(sizes[path] for path in found) - room.total) > 0:
@@ -306,7 +312,8 @@ def _too_large(scope: WriteScope, listing: tree.Listing, room: CopyLimits) -> se
 
 
 def _precious(copies: Copies, scope: WriteScope, owner: str, bare: tree.Listing) -> list[str]:
-    """To undo a file that the run itself made, and nobody has touched since, takes no copy."""
+    """Returns the files whose loss would matter.
+    To undo a file that the run itself made, and nobody has touched since, takes no copy."""
     if not (paths := sorted(path for path in bare if not _is_disposable(scope, path))):
         return []
     made = {each.step.path: each.step.new for each in copies.standing([owner])}
@@ -314,7 +321,8 @@ def _precious(copies: Copies, scope: WriteScope, owner: str, bare: tree.Listing)
 
 
 def _set_aside(root: Path, owner: str, paths: list[str]) -> None:
-    """The user may have saved one of these while the command ran, and nothing can tell who wrote it."""
+    """Keeps files that are about to be put back.
+    The user may have saved one of these while the command ran, and nothing can tell who wrote it."""
     home = folder_of(root) if owner == NOBODY else folder_of(root).parent.with_name("runs") / owner
     folder, own = home / SET_ASIDE / f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(2).hex()}", OwnFiles()
     for path in paths:

@@ -1,1 +1,1 @@
-"""Text extraction, chunks and the word index. Nothing here is public API."""
+"""This package extracts text, cuts it into chunks and indexes them. Nothing here is public API."""

@@ -1,7 +1,8 @@
-"""The numbers that ranking needs about every chunk of a space, kept in memory and extended as it grows.
+"""This module keeps in memory the numbers that ranking needs about every chunk of a space, and extends them as it
+grows.
 
-A shelf holds no text but the speakers' names. It never changes, so any number of threads may rank on one.
-It holds the vectors of a SQLite index. Those in PostgreSQL stay there, and a shelf only counts them.
+A cache holds no text but the speakers' names. It never changes, so any number of threads may rank on one.
+It holds the vectors of a SQLite index. Those in PostgreSQL stay there, and a cache only counts them.
 """
 
 from __future__ import annotations
@@ -29,7 +30,7 @@ Mask = NDArray[np.bool_]
 
 _PAGE = 4_096
 _CACHED_CHUNKS = 400_000
-_OVERHEAD = 400  # what a shelf counts for besides its chunks
+_OVERHEAD = 400  # what a cache counts for besides its chunks
 _CAST_ROWS = 1_024  # as floats, so many vectors stay in the processor's cache
 _COLUMNS = {
     "id": np.int64,
@@ -55,7 +56,7 @@ class _Block(NamedTuple):
 
 
 class Page(NamedTuple):
-    """What a shelf lacks, or as much of it as can be read without keeping the database for long."""
+    """`Page` holds what a cache lacks, or as much of it as can be read without keeping the database for long."""
 
     base: ChunkCache
     chunks: list[tuple[Any, ...]]
@@ -93,7 +94,7 @@ class ChunkCache:
         return self.embedded.keys() <= {dimensions}
 
     async def cosines(self, database: Database, query: Floats) -> Floats:
-        """Of each chunk with a query of length 1. NaN for a chunk that has no vector yet."""
+        """Returns each chunk's cosine with a query of length 1. NaN for a chunk that has no vector yet."""
         found = np.full(len(self), np.nan, np.float32)
         if not (self.model and self.embedded and self.fits(len(query))):
             return found
@@ -168,7 +169,7 @@ def extended(page: Page) -> ChunkCache:
 
 
 class _RecentCaches:
-    """The shelves that this process used last, for all of its libraries."""
+    """`_RecentCaches` holds the caches that this process used last, for all of its libraries."""
 
     def __init__(self) -> None:
         self._caches: dict[tuple[int, Space, str | None], ChunkCache] = {}
@@ -207,7 +208,7 @@ RECENT = _RecentCaches()
 
 
 def passing(index: Index, cache: ChunkCache, where: Filter) -> Mask:
-    """Which chunks pass a filter. The database is asked only what the shelf cannot tell."""
+    """Returns which chunks pass a filter. The database is asked only what the cache cannot tell."""
     sources, seconds = cache.columns["source"], cache.columns["seconds"]
     mask = np.ones(len(cache), np.bool_)
     if where.sources is not None or where.metadata or where.sequence is not None:
@@ -223,7 +224,7 @@ def passing(index: Index, cache: ChunkCache, where: Filter) -> Mask:
 
 
 def current(index: Index, space: Space, cache: ChunkCache | None) -> ChunkCache:
-    """The shelf brought up to date, without vectors."""
+    """Returns the cache brought up to date, without vectors."""
     while True:
         cache = extended(page := next_page(index, space, cache))
         if page.is_last:
@@ -231,7 +232,7 @@ def current(index: Index, space: Space, cache: ChunkCache | None) -> ChunkCache:
 
 
 def rows_among(ids: Ints, chunks: Ints) -> Ints:
-    """Where each chunk is in the sorted `ids`, or -1."""
+    """Returns where each chunk is in the sorted `ids`, or -1."""
     if not len(ids):
         return np.full(len(chunks), -1)
     rows = np.minimum(np.searchsorted(ids, chunks), len(ids) - 1)
@@ -239,13 +240,14 @@ def rows_among(ids: Ints, chunks: Ints) -> Ints:
 
 
 def packed(vectors: Floats) -> list[bytes]:
-    """A byte for each dimension. The scale is not kept, since only the direction counts."""
+    """Returns a byte for each dimension. The scale is not kept, since only the direction counts."""
     peaks = np.maximum(np.abs(vectors).max(axis=1, keepdims=True), 1e-12)
     return [row.tobytes() for row in np.rint(vectors / peaks * 127).astype(np.int8)]
 
 
 def _is_ahead(index: Index, cache: ChunkCache) -> bool:
-    """A server that was restored, or has failed over, may have lost chunks and given their ids to others."""
+    """Returns whether the cache has chunks that the database lacks. A server that was restored, or has failed over,
+    may have lost chunks and given their ids to others."""
     if not len(cache):
         return False
     query = "SELECT 1 FROM search_chunks WHERE id = ? AND space = ?"

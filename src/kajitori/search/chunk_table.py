@@ -1,4 +1,4 @@
-"""The chunks of the shelves searched, as one table, with who is whose neighbour in a conversation."""
+"""This module joins the chunks searched into one table, with who is whose neighbour in a conversation."""
 
 from __future__ import annotations
 
@@ -71,7 +71,7 @@ class ChunkTable:
         return np.where(rows >= 0, rows + start, -1)
 
     def in_context(self, rows: Ints, amounts: Floats) -> Floats:
-        """For every chunk, its own amount plus a share of its neighbours'. `rows` are distinct."""
+        """Returns each chunk's own amount plus a share of its neighbours'. `rows` are distinct."""
         total = np.zeros(self.size + 1, np.float32)  # the last is for row -1
         total[rows] = amounts
         if self.has_context:
@@ -86,19 +86,19 @@ class ChunkTable:
 
     @cached_property
     def relative_length(self) -> Floats:
-        """With its context, against the average."""
+        """Returns each chunk's length with its context, against the average."""
         lengths = self.in_context(np.arange(self.size), self.length)
         return lengths / max(float(lengths.mean()), 1.0)
 
     @cached_property
     def substance(self) -> Floats:
-        """Up to 1. Short messages and questions seldom tell anything."""
+        """Returns a weight of up to 1 for each chunk. Short messages and questions seldom tell anything."""
         by_length = ((np.minimum(self.length, _FULL_LENGTH) + 5) / (_FULL_LENGTH + 5)) ** _BREVITY
         return np.asarray(by_length * np.where(self.asks, _ASKING, 1), np.float32)
 
     @cached_property
     def sitting(self) -> Ints:
-        """The first row of each row's sitting."""
+        """Returns the first row of each row's sitting."""
         first = np.where(self.before >= 0, self.before, np.arange(self.size))
         while not np.array_equal(further := first[first], first):
             first = further
@@ -106,13 +106,13 @@ class ChunkTable:
 
     @cached_property
     def days(self) -> tuple[list[int], Ints]:
-        """The distinct days, and which of them each row has."""
+        """Returns the distinct days, and which of them each row has."""
         days, which = np.unique(self.day, return_inverse=True)
         return days.tolist(), which
 
     @cached_property
     def names(self) -> dict[str, frozenset[str]]:
-        """The terms of each speaker's name. A role is no name: `user` is a word of many questions."""
+        """Returns the terms of each speaker's name. A role is no name: `user` is a word of many questions."""
         named = {name for speakers, _ in self._speakers for name in speakers} - _ROLES
         return {name: found for name in named if (found := frozenset(terms(name)))}
 

@@ -1,4 +1,4 @@
-"""A document cut into passages that never cross a heading or a page, each knowing where it is from."""
+"""This module cuts a document into passages that never cross a heading or a page, each knowing where it is from."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _LETTERS: dict[Kind, str] = {"heading": "T", "text": "T", "code": "C", "row": "R
 
 @dataclass(frozen=True, slots=True)
 class Chunk:
-    """A piece of a source, as it is indexed and found.
+    """`Chunk` is a piece of a source, as it is indexed and found.
 
     `kinds` has a letter for each line of `text`: Text, Code, a table's Header or a Row.
 
@@ -105,7 +105,8 @@ def _pieces(section: list[Block]) -> Iterator[tuple[Block, int]]:
 
 
 def _belongs_to(before: Block, block: Block) -> bool:
-    """Code, tables and lists are worth a longer chunk to stay with the sentence that introduces them."""
+    """Returns whether a block stays with the one before. Code, tables and lists are worth a longer chunk to stay
+    with the sentence that introduces them."""
     if block.kind == "code":
         return before.kind != "code" or block.first == before.last + 1
     return block.kind == "row" or bool(BULLET.match(block.text)) or before.text.endswith((":", "："))

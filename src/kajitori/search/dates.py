@@ -1,4 +1,5 @@
-"""Dates as English and Japanese write them, so that `April 10` finds `4月10日` and what was said that day."""
+"""This module reads dates as English and Japanese write them, so that `April 10` finds `4月10日` and what was said
+that day."""
 
 from __future__ import annotations
 
@@ -47,7 +48,7 @@ _SAYS_WHEN = re.compile(
 
 
 class PartialDate(NamedTuple):
-    """A day or a month. What was not said is 0."""
+    """`PartialDate` is a day or a month. What was not said is 0."""
 
     year: int
     month: int
@@ -55,7 +56,7 @@ class PartialDate(NamedTuple):
 
     @property
     def term(self) -> str:
-        """No word gives such a term, since `words.terms` splits at the dot."""
+        """Returns the date's search term. No word gives such a term, since `words.terms` splits at the dot."""
         return f"{self.month}·{self.day or ''}"
 
     def holds(self, day: date) -> bool:
@@ -63,7 +64,7 @@ class PartialDate(NamedTuple):
 
 
 def find_dates(text: str) -> tuple[list[PartialDate], str]:
-    """The dates in a normalised text, and the text without them. `4/10` is read month first."""
+    """Returns the dates in a normalised text, and the text without them. `4/10` is read month first."""
     found: list[PartialDate] = []
 
     def take(match: re.Match[str]) -> str:
@@ -81,7 +82,7 @@ def find_dates(text: str) -> tuple[list[PartialDate], str]:
 
 
 def date_terms(text: str) -> list[str]:
-    """The terms under which the days and months that a normalised text mentions are found."""
+    """Returns the terms under which the days and months that a normalised text mentions are found."""
     return [term for when in find_dates(text)[0] for term in {when.term, when._replace(day=0).term}]
 
 
@@ -98,7 +99,7 @@ def without_recent_days(query: str) -> str:
 
 
 def recent_days(query: str, today: date) -> tuple[date, date] | None:
-    """The first and the last day that a word such as `yesterday` may mean."""
+    """Returns the first and the last day that a word such as `yesterday` may mean."""
     for words, (first, last) in _RELATIVE.items():
         if re.search(words, query, re.IGNORECASE):
             return today - timedelta(first), today - timedelta(last)

@@ -1,4 +1,5 @@
-"""Which files of a folder are worth searching: not dependencies, and not what `.gitignore` leaves out."""
+"""This module finds which files of a folder are worth searching: not dependencies, and not what `.gitignore` leaves
+out."""
 
 from __future__ import annotations
 
@@ -28,7 +29,8 @@ _Rules = tuple[tuple[str, "GitIgnoreSpec"], ...]
 
 @dataclass(frozen=True, slots=True)
 class Discovered:
-    """The files to search, and the cause for each path that a user would expect among them and is not."""
+    """`Discovered` holds the files to search, and the cause for each path that a user would expect among them and
+    is not."""
 
     files: dict[str, os.stat_result] = field(default_factory=dict)
     skipped: dict[str, str] = field(default_factory=dict)
@@ -93,7 +95,7 @@ def _with_rules_of(folder: Folder, path: str, rules: _Rules) -> _Rules:
 
 
 def _is_ignored(entry: Entry, rules: _Rules) -> bool:
-    """The nearest `.gitignore` that mentions a path decides."""
+    """Returns whether git ignores the entry. The nearest `.gitignore` that mentions a path decides."""
     path = f"{entry.path}/" if entry.is_folder else entry.path
     for prefix, spec in rules:
         if (verdict := spec.check_file(path.removeprefix(prefix)).include) is not None:

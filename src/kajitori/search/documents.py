@@ -1,4 +1,4 @@
-"""A file's text in the one form that every format is read into."""
+"""This module holds a file's text in the one form that every format is read into."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _SPACED_WIDE = re.compile("[\uac00-\ud7a3]")
 
 @dataclass(frozen=True, slots=True)
 class Block:
-    """A heading, a paragraph or list item, a table row or a line of code, without markup and on one line.
+    """`Block` is a heading, a paragraph or list item, a table row or a line of code, without markup and on one line.
 
     `first` and `last` count the document's units from 1. `level` is a heading's depth, or 1 for the row
     that names a table's columns.
@@ -43,13 +43,13 @@ class Document:
 
 
 def lines_of(text: str) -> list[str]:
-    """Lines as an editor numbers them: `splitlines` would also break at a form feed or U+2028."""
+    """Returns lines as an editor numbers them: `splitlines` would also break at a form feed or U+2028."""
     lines = text.replace("\r\n", "\n").replace("\r", "\n").split("\n")
     return lines if lines[-1] else lines[:-1]
 
 
 def unwrap(lines: Iterable[str]) -> str:
-    """Wrapped lines as one. Japanese wraps in mid-word, so there the break is no space."""
+    """Joins wrapped lines as one. Japanese wraps in mid-word, so there the break is no space."""
     parts: list[str] = []
     for line in filter(None, map(str.strip, lines)):
         if parts:

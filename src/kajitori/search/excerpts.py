@@ -1,4 +1,4 @@
-"""Fits the hits of a search into a budget of tokens.
+"""This module fits the hits of a search into a budget of tokens.
 
 BM25 says which chunks have the query's words. This looks closer, for the sentence that has them together,
 and where whole chunks will not fit it keeps only such sentences and what they lean on.
@@ -51,7 +51,7 @@ class Snippet:
 
 @dataclass(eq=False, slots=True)
 class _Piece:
-    """A sentence, a table row or some code. `lead` introduces it, and goes wherever it goes."""
+    """`_Piece` is a sentence, a table row or some code. `lead` introduces it, and goes wherever it goes."""
 
     text: str
     line: int
@@ -61,7 +61,7 @@ class _Piece:
 
 
 def whole(found: Found, query: str, tokens: int, caption: Callable[[Hit], str]) -> list[Snippet]:
-    """The strong hits, uncut, best first. With their captions they fit in `tokens`."""
+    """Returns the strong hits, uncut, best first. With their captions they fit in `tokens`."""
     ranked = _ranked(found, query)
     kept: list[Snippet] = []
     for hit, _, score in ranked:
@@ -73,7 +73,7 @@ def whole(found: Found, query: str, tokens: int, caption: Callable[[Hit], str]) 
 
 
 def trimmed(found: Found, query: str, tokens: int, caption: Callable[[Hit], str]) -> list[Snippet]:
-    """The most relevant pieces of the hits, best hit first. With their captions they fit in `tokens`."""
+    """Returns the most relevant pieces of the hits, best hit first. With their captions they fit in `tokens`."""
     ranked = _ranked(found, query)
     offers = [(piece, hit) for hit, pieces, _ in ranked for piece in pieces]
     offers.sort(key=lambda offer: -offer[0].score)
@@ -99,7 +99,7 @@ def trimmed(found: Found, query: str, tokens: int, caption: Callable[[Hit], str]
 
 
 def sentences(text: str) -> list[str]:
-    """They join up to the text again."""
+    """Returns the sentences, which join up to the text again."""
     return [sentence for sentence in _SENTENCE_END.split(text) if sentence]
 
 
@@ -108,7 +108,7 @@ def _cost(text: str) -> int:
 
 
 def _ranked(found: Found, query: str) -> list[tuple[Hit, list[_Piece], float]]:
-    """Each hit with its scored pieces and the best of those scores. A copy of a better hit is left out."""
+    """Returns each hit with its scored pieces and the best of those scores. A copy of a better hit is left out."""
     pairs = set(itertools.pairwise(term for term in key_terms(query) if term in found.weights))
     distinct: dict[tuple[str, tuple[str, ...]], Hit] = {}
     for hit in found.hits:
@@ -165,7 +165,7 @@ def _pieces(hit: Hit) -> Iterator[_Piece]:
 
 
 def _score(pieces: list[_Piece], hit: Hit, weights: dict[str, float], pairs: set[tuple[str, str]]) -> None:
-    """The share of the query's weight that is in each piece or near it, with extra for words side by side."""
+    """Scores the share of the query's weight that is in each piece or near it, with extra for words side by side."""
     for piece in pieces:
         bullet = BULLET.match(piece.text)  # an item's number is no figure
         piece.words = terms(piece.text[bullet.end() :] if bullet else piece.text)
@@ -205,7 +205,7 @@ def _spread(pieces: list[_Piece]) -> None:
 
 
 def _joined(pieces: list[_Piece], chosen: set[_Piece]) -> str:
-    """With an ellipsis wherever something between two pieces is left out."""
+    """Joins the chosen pieces with an ellipsis wherever something between two pieces is left out."""
     text = ""
     last: _Piece | None = None
     for before, piece in itertools.pairwise([None, *pieces]):

@@ -1,4 +1,4 @@
-"""A file's bytes to a document, or to a message that names why they are not one."""
+"""This module turns a file's bytes into a document, or into a message that names why they are not one."""
 
 from __future__ import annotations
 
@@ -30,7 +30,8 @@ _FIELD_LINES = 20
 
 
 def extract(path: str, content: bytes) -> Document:
-    """The name chooses the format, and whatever is not known is read as code. Raises `Unreadable`."""
+    """Returns a file's document. The name chooses the format, and whatever is not known is read as code.
+    Raises `Unreadable`."""
     suffix = PurePosixPath(path).suffix.lower()
     if content.startswith(b"%PDF-") or suffix == ".pdf":
         from kajitori.search.pdf import pdf_document
@@ -78,7 +79,8 @@ def _text(path: str, content: bytes, suffix: str) -> str:
 
 
 def _rows(lines: list[str]) -> Iterator[Block]:
-    """Rows stay as written. The first with the usual number of fields names the columns; a title has fewer."""
+    """Yields the rows as they are written.
+    The first with the usual number of fields names the columns; a title has fewer."""
     top = lines[:50]
     delimiter = max(",\t;|", key=lambda mark: sum(line.count(mark) for line in top))
     filled = [sum(bool(field.strip(' "')) for field in line.split(delimiter)) for line in top]
@@ -95,7 +97,7 @@ def _rows(lines: list[str]) -> Iterator[Block]:
 
 
 def _records(lines: list[str]) -> Iterator[Block]:
-    """A record is a row, with its escapes spelt out. A line that is not JSON stays as written."""
+    """Yields each record as a row, with its escapes spelt out. A line that is not JSON stays as written."""
     for number, line in enumerate(lines, 1):
         try:
             # Numbers stay text, so that 1.50 is still found by its own spelling.

@@ -1,4 +1,4 @@
-"""A folder's word index, kept in the cache and brought up to date before every search."""
+"""This module keeps a folder's word index in the cache, and brings it up to date before every search."""
 
 from __future__ import annotations
 

@@ -1,4 +1,5 @@
-"""The rows of the search index: spaces, their sources, and each chunk with its terms and its vector."""
+"""This module reads and writes the search index: spaces, their sources, and each chunk with its terms and its
+vector."""
 
 from __future__ import annotations
 
@@ -51,14 +52,14 @@ _IN_SEQUENCE = "substr(s.sequence, 1, 400) = substr({0}, 1, 400) AND s.sequence 
 
 @dataclass(frozen=True, slots=True)
 class Prepared:
-    """A source as rows. Making them is the slow part of indexing, and needs no database."""
+    """`Prepared` holds a source as rows. Making them is the slow part of indexing, and needs no database."""
 
     source: tuple[Any, ...]
     chunks: list[tuple[tuple[Any, ...], str]]
 
     @classmethod
     def of(cls, source: Source, chunks: Iterable[Chunk], title: str = "", *, dates: bool = False) -> Prepared:
-        """The words of `title` count as part of each chunk's own."""
+        """Makes a source's rows. The words of `title` count as part of each chunk's own."""
         try:
             metadata = as_json(dict(source.metadata))
         except (TypeError, ValueError, RecursionError) as error:
@@ -85,7 +86,7 @@ class Prepared:
 
 @dataclass(frozen=True, slots=True)
 class Postings:
-    """How many chunks hold a term, and for each space their ids with commas between, one for each use.
+    """`Postings` holds how many chunks hold a term, and for each space their ids with commas between, one for each use.
 
     `places` is empty for a term too common to be worth reading.
     """
@@ -95,19 +96,20 @@ class Postings:
 
 
 def turn_of(space: Space) -> str:
-    """What a write to the space is `about`. They take turns, so a space's ids are committed in order."""
+    """Returns what a write to the space is `about`. They take turns, so a space's ids are committed in order."""
     return f"search {_names(space)!r}"
 
 
 class Index:
-    """The tables of `schema.INDEX_TABLES`, in either store. Transactions and threads are the caller's."""
+    """`Index` works on the tables of `schema.INDEX_TABLES`, in either store.
+    Transactions and threads are the caller's."""
 
     def __init__(self, connection: Connection | sqlite3.Connection) -> None:
         self.db = connection
         self.dialect = dialect_of(connection)
 
     def locate(self, space: Space) -> tuple[int, int]:
-        """The space's number and epoch, or zeros if it holds nothing."""
+        """Returns the space's number and epoch, or zeros if it holds nothing."""
         user, collection = _names(space)
         whose, values = ("IS NULL", [collection]) if user is None else ("= ?", [user, collection])
         query = f"SELECT id, epoch FROM search_spaces WHERE user {whose} AND collection = ?"
@@ -118,7 +120,7 @@ class Index:
         return sorted(found, key=lambda space: (space.user is not None, space.user or "", space.collection))
 
     def put(self, space: Space, prepared: Prepared, *, replace: bool = True) -> bool:
-        """False if there is a source of that name and it is not to be replaced."""
+        """Stores a source, or returns False if there is one of that name and it is not to be replaced."""
         name, sequence = prepared.source[0], prepared.source[5]
         if not (number := self.locate(space)[0]):
             number = self._insert("search_spaces", *_names(space), secrets.randbits(62))
@@ -145,7 +147,7 @@ class Index:
             pass
 
     def discard_some(self, space: Space, sources: Sequence[int]) -> bool:
-        """A few chunks of theirs. True if there are more. A space goes with its last source."""
+        """Removes a few chunks of these sources. True if there are more. A space goes with its last source."""
         number = self.locate(space)[0]
         if self._delete_some(number, sources):
             # Should the rest never go, this keeps the source from passing for whole.
@@ -160,7 +162,7 @@ class Index:
         return False
 
     def spaces_within(self, holder: str) -> list[Space]:
-        """Those of a user and of their end users."""
+        """Returns the spaces of a user and of their end users."""
         theirs, names = users_within(self.db, mend(holder))
         return [
             Space(*row)
@@ -168,7 +170,7 @@ class Index:
         ]
 
     def some_sources(self, space: Space, run: str | None = None) -> list[int]:
-        """As many as can be removed at once: any, or those whose metadata names this run."""
+        """Returns as many sources as can be removed at once: any, or those whose metadata names this run."""
         which, values = ("", []) if run is None else (f"AND {self.dialect.run} = ?", [run])
         query = f"SELECT id FROM search_sources WHERE space = ? {which} LIMIT {self.dialect.at_once}"
         return self._column(query, self.locate(space)[0], *values)
@@ -196,7 +198,7 @@ class Index:
         ]
 
     def ends(self, sources: Sequence[int], *, last: bool) -> list[tuple[Source, Chunk]]:
-        """Each source with only its first chunk, or its last."""
+        """Returns each source with only its first chunk, or its last."""
         among, ids = self.dialect.among(sources)
         rows = self.db.execute(
             f"SELECT {_SOURCE}, {_CHUNK} FROM search_sources s JOIN search_chunks c ON c.id = "
@@ -207,7 +209,7 @@ class Index:
         return [(_source(row[:7]), _chunk(row[7:])) for row in rows]
 
     def around(self, chunk: int, count: int) -> tuple[list[int], list[int]]:
-        """The sources just before and just after a chunk's own in its sequence."""
+        """Returns the sources just before and just after a chunk's own in its sequence."""
         query = (
             "SELECT s.id FROM search_chunks c JOIN search_sources own ON own.id = c.source "
             f"JOIN search_sources s ON s.space = own.space AND {_IN_SEQUENCE.format('own.sequence')} "
@@ -219,7 +221,7 @@ class Index:
         )
 
     def hits(self, scores: Mapping[int, float]) -> list[Hit]:
-        """In the order given, without any chunk that has been removed."""
+        """Returns the hits in the order given, without any chunk that has been removed."""
         among, ids = self.dialect.among(list(scores))
         rows = self.db.execute(
             f"SELECT c.id, user, collection, {_SOURCE}, {_CHUNK} FROM search_chunks c "
@@ -234,7 +236,7 @@ class Index:
         return [found[chunk] for chunk in scores if chunk in found]
 
     def postings(self, spaces: Sequence[int], wanted: Iterable[str]) -> dict[str, Postings]:
-        """For each of the terms that some chunk of these spaces has."""
+        """Returns the postings for each of the terms that some chunk of these spaces has."""
         terms = list(wanted)
         counts = self.dialect.counts(spaces, terms)
         rarest_first = sorted((term for term in terms if term in counts), key=counts.__getitem__)
@@ -252,7 +254,7 @@ class Index:
         return int(self._column(query, space, sequence)[0])
 
     def _delete_some(self, space: int, sources: Sequence[int]) -> bool:
-        """A source goes after its last chunk. True if there are more."""
+        """Deletes a few chunks. A source goes after its last chunk. True if there are more."""
         among, ids = self.dialect.among(sources)
         query = f"SELECT id FROM search_chunks WHERE source {among} LIMIT {self.dialect.at_once + 1}"
         chunks = self._column(query, ids)
@@ -265,7 +267,7 @@ class Index:
         return has_more
 
     def renew(self, space: int) -> None:
-        """Tell every process that its copy of the space holds something that is gone."""
+        """Tells every process that its copy of the space holds something that is gone."""
         self.db.execute("UPDATE search_spaces SET epoch = ? WHERE id = ?", (secrets.randbits(62), space))
 
     def _insert(self, table: str, *values: Any) -> int:

@@ -1,4 +1,5 @@
-"""The files in the cache that hold folders' indexes, and how the text that should not be in them is taken out."""
+"""This module manages the cached files that hold folders' indexes, and takes out the text that should not be in
+them."""
 
 from __future__ import annotations
 
@@ -63,7 +64,8 @@ def connect(file: Path | str, root: Path) -> sqlite3.Connection:
 
 
 def is_damage(error: Exception) -> bool:
-    """An index of another version counts. A busy or full disk does not."""
+    """Returns whether an error means that the index must be made again. An index of another version counts.
+    A busy or full disk does not."""
     code = getattr(error, "sqlite_errorcode", sqlite3.SQLITE_CORRUPT) & 0xFF
     damaged = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_ERROR)
     return not isinstance(error, OSError) and code in damaged
@@ -86,7 +88,8 @@ def transaction(db: sqlite3.Connection, mode: str) -> Iterator[None]:
 
 
 def remove(db: sqlite3.Connection, paths: Iterable[str]) -> None:
-    """Their rows are zeroed. SQLite may have left stale copies of some, which `drop_traces` takes."""
+    """Removes files from the index, and zeroes their rows.
+    SQLite may have left stale copies of some, which `drop_traces` takes."""
     with transaction(db, "IMMEDIATE"):
         for path in paths:
             Index(db).remove(SPACE, path)
@@ -101,7 +104,7 @@ def drop_traces(db: sqlite3.Connection) -> None:
 
 
 def forget_runs(run_ids: Sequence[str]) -> None:
-    """An index goes with the last run that has searched it."""
+    """Deletes each index that no other run has searched."""
 
     def is_still_read(db: sqlite3.Connection) -> bool:
         theirs = f"FROM readers WHERE run IN ({', '.join('?' * len(run_ids))})"
@@ -113,7 +116,7 @@ def forget_runs(run_ids: Sequence[str]) -> None:
 
 
 def drop_what_has_gone() -> None:
-    """The indexes of folders that are gone, and from the others the files that are gone or have changed."""
+    """Deletes the indexes of folders that are gone, and from the others the files that are gone or have changed."""
 
     def bring_up_to_date(db: sqlite3.Connection) -> bool:
         [(root,)] = db.execute("SELECT root FROM folder").fetchall()
@@ -136,7 +139,8 @@ def _is_unchanged(path: str, was: str) -> bool:
 
 
 def _keep_only(is_kept: Callable[[sqlite3.Connection], bool]) -> None:
-    """Any that cannot be read is deleted too, since the next search makes it again."""
+    """Deletes the indexes that `is_kept` rejects.
+    Any that cannot be read is deleted too, since the next search makes it again."""
     for file in (paths.cache() / "search").glob("*.sqlite"):
         with contextlib.suppress(sqlite3.Error, ValueError):
             address = f"{file.absolute().as_uri()}?mode=rw"

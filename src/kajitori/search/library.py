@@ -1,4 +1,4 @@
-"""The one search index, in the journal's database: words at once, and vectors as they are made."""
+"""This module keeps the one search index, in the journal's database: words at once, and vectors as they are made."""
 
 from __future__ import annotations
 
@@ -48,7 +48,7 @@ _ALL = Filter()
 
 
 class Library:
-    """An index that ranks by words and by meaning.
+    """`Library` is an index that ranks by words and by meaning.
 
     Any number of event loops, threads and processes may use the index at once.
 
@@ -64,12 +64,12 @@ class Library:
         self._failure = (-math.inf, "")
 
     async def put(self, space: Space, source: Source, chunks: Iterable[Chunk], *, title: str = "") -> None:
-        """Make these the source's only chunks, all at once. `title` has more words to find each by."""
+        """Makes these the source's only chunks, all at once. `title` has more words to find each by."""
         prepared = await in_thread(_prepared, source, chunks, title)
         await self._write(space, lambda index: index.put(space, prepared))
 
     async def add(self, space: Space, sources: Iterable[tuple[Source, Iterable[Chunk]]]) -> int:
-        """Add, in order, those whose names are new to the space, and say how many they were."""
+        """Adds, in order, the sources whose names are new to the space, and returns how many they were."""
 
         def write(batch: list[Prepared], index: Index) -> int:
             return sum(index.put(space, prepared, replace=False) for prepared in batch)
@@ -89,7 +89,7 @@ class Library:
         return added
 
     async def remove(self, space: Space, which: str | Collection[str] | Filter = _ALL) -> int:
-        """Remove the sources of these names, or that pass this filter, or all, and say how many.
+        """Removes the sources of these names, or that pass this filter, or all, and returns how many.
 
         On SQLite their text is then gone from the files too.
         """
@@ -111,19 +111,19 @@ class Library:
         return len(ids)
 
     async def forget(self, user: str) -> int:
-        """Remove every source in every space of this user's and of their end users', as `remove` does."""
+        """Removes every source in every space of this user's and of their end users', as `remove` does."""
         removed = await self.discard_user(user)
         await current_journal().shrink()
         await current_journal().scrub()
         return removed
 
     async def discard_user(self, user: str) -> int:
-        """`forget`, for a caller who scrubs the files."""
+        """Acts like `forget`, for a caller who scrubs the files."""
         spaces = await self.run(lambda index: index.spaces_within(user))
         return sum([await self.discard(space, [None]) for space in spaces])
 
     async def discard(self, space: Space, runs: Sequence[str | None]) -> int:
-        """The sources whose metadata names one of these runs, or with None all. The caller scrubs the files."""
+        """Removes the sources whose metadata names one of these runs, or with None all. The caller scrubs the files."""
         removed: set[int] = set()
 
         def some(connection: Connection, run: str | None) -> bool:
@@ -142,11 +142,11 @@ class Library:
         return await self.run(Index.spaces)
 
     async def sources(self, space: Space, where: Filter = _ALL) -> list[Listed]:
-        """In the order they were added."""
+        """Returns the sources in the order they were added."""
         return await self._read_each(space, where, Index.listed)
 
     async def read(self, space: Space, where: Filter = _ALL) -> list[tuple[Source, list[Chunk]]]:
-        """The sources with their chunks, in the order they were added."""
+        """Returns the sources with their chunks, in the order they were added."""
         return await self._read_each(space, where, Index.read)
 
     async def embed_pending(
@@ -156,7 +156,7 @@ class Library:
         seconds: float | None = None,
         on_progress: vectors.Progress | None = None,
     ) -> int:
-        """Make the vectors that these spaces lack, or that all do, and say how many are still lacking.
+        """Makes the vectors that these spaces lack, or that all do, and returns how many are still lacking.
 
         No batch begins after `seconds`. `on_progress(done, total)` counts chunks. A space that is complete
         drops its vectors of other models. An endpoint's failure is raised, and what was done is kept.
@@ -205,7 +205,7 @@ class Library:
         one_per_source: bool = False,
         mode: Mode = "hybrid",
     ) -> Found:
-        """The best chunks among those that pass the filter. Nothing in a query is syntax.
+        """Returns the best chunks among those that pass the filter. Nothing in a query is syntax.
 
         With `relevant_only` there are no hits unless something is about the query.
         """
@@ -250,7 +250,7 @@ class Library:
         )
 
     def run(self, work: Callable[[Index], T]) -> asyncio.Future[T]:
-        """Read something from the rows, briefly, on the journal's thread."""
+        """Reads something from the rows, briefly, on the journal's thread."""
         return current_journal().database.submit(lambda connection: work(Index(connection)))
 
     def _write(self, space: Space, work: Callable[[Index], T]) -> asyncio.Future[T]:
@@ -264,7 +264,7 @@ class Library:
         where: Filter,
         ranker: Callable[..., Ranked],
     ) -> tuple[Found, bool]:
-        """Also whether every chunk that was ranked was still there to be read."""
+        """Returns the hits, and whether every chunk that was ranked was still there to be read."""
         from kajitori.search.chunk_cache import passing
 
         if vector is not None and not any(s.embedded and s.fits(len(vector)) for s in caches):
@@ -291,7 +291,7 @@ class Library:
     async def _meaning(
         self, query: str, spaces: list[Space], caches: list[ChunkCache]
     ) -> tuple[Floats | None, str]:
-        """The query's vector, or why there is none. Makes some of the vectors that the shelves lack."""
+        """Returns the query's vector, or why there is none. Makes some of the vectors that the caches lack."""
         if (embedder := self.embedder) is None:
             return None, "Searched by words alone: embeddings are turned off."
         if not embedder.is_ready():

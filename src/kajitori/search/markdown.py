@@ -89,7 +89,7 @@ def text_blocks(lines: list[str]) -> Iterator[Block]:
 
 
 class _Paragraph:
-    """Gathers wrapped lines."""
+    """`_Paragraph` gathers wrapped lines."""
 
     _MOST_LINES = 12  # so that a file with no blank lines still gets exact places
 
@@ -120,7 +120,7 @@ class _Paragraph:
 
 
 def _front_matter(lines: list[str]) -> int:
-    """How many lines the settings between two rules at the top take up."""
+    """Returns how many lines the settings between two rules at the top take up."""
     if len(lines) > 2 and lines[0].strip() == "---" and re.match(r"[\w-]+:", lines[1]):
         return next((at + 1 for at, line in enumerate(lines[:100]) if at and line.strip() == "---"), 0)
     return 0

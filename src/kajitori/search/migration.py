@@ -1,4 +1,4 @@
-"""Moves the search index from SQLite to PostgreSQL as it is, so that nothing is embedded again."""
+"""This module moves the search index from SQLite to PostgreSQL as it is, so that nothing is embedded again."""
 
 from __future__ import annotations
 
@@ -19,7 +19,8 @@ _BATCH = 500
 
 
 def copy_index(sqlite_connection: sqlite3.Connection, postgres_connection: Connection) -> None:
-    """Into empty tables, a few hundred rows at a time. The transactions on both sides are the caller's.
+    """Copies the index into empty tables, a few hundred rows at a time. The transactions on both sides are the
+    caller's.
 
     If there are vectors and the server has no pgvector, it raises `JournalError` before copying anything.
     """

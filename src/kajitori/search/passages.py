@@ -1,4 +1,4 @@
-"""Search inside one large text that is searched once, where building an index would cost more than a scan."""
+"""This module searches one large text once, where building an index would cost more than a scan."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ _WEAK = 0.4
 
 
 def best_passages(text: str, query: str, tokens: int) -> list[tuple[int, str]]:
-    """The passages that best match the query, best first, each with its character offset in the text.
+    """Returns the passages that best match the query, best first, each with its character offset in the text.
 
     Together they fit in `tokens`, with room for a short caption on each. No match gives an empty list.
     """
@@ -52,7 +52,7 @@ def best_passages(text: str, query: str, tokens: int) -> list[tuple[int, str]]:
 
 
 def split(text: str, tokens: int) -> Iterator[tuple[int, int]]:
-    """The start and end of pieces of at most `tokens` that cover the text, each cut at a natural break."""
+    """Yields the start and end of pieces of at most `tokens` that cover the text, each cut at a natural break."""
     start = 0
     while start < len(text):
         end = start + max(1, fitting(text[start : start + tokens * 4], tokens))
@@ -66,7 +66,7 @@ def split(text: str, tokens: int) -> Iterator[tuple[int, int]]:
 
 
 def _scan(passages: list[str], wanted: list[str], phrase: str) -> tuple[dict[int, float], dict[str, float]]:
-    """A score for each passage that has any of the terms as a substring, and the weight of each term."""
+    """Returns a score for each passage that has any of the terms as a substring, and the weight of each term."""
     scores: dict[int, float] = {}
 
     def credit(needle: str, alone: bool) -> float:
@@ -94,7 +94,7 @@ def _folded(text: str) -> str:
 
 
 def _unescaped(text: str) -> str:
-    """JSON from other programs often spells Japanese as escapes."""
+    """Spells out escapes, as which JSON from other programs often writes Japanese."""
     if "\\" not in text:
         return text
     return mend(_ESCAPES.sub(lambda escapes: json.loads(f'"{escapes[0]}"'), text))

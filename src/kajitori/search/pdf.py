@@ -1,4 +1,4 @@
-"""A PDF's text, page by page, with the line breaks of its layout taken out."""
+"""This module extracts a PDF's text, page by page, with the line breaks of its layout taken out."""
 
 from __future__ import annotations
 
@@ -56,7 +56,8 @@ def _page_texts(path: str, content: bytes) -> list[str]:
 
 
 def _paragraphs(page: str) -> Iterator[str]:
-    """A PDF has only lines. One goes on in the next if it fills its column and the next starts no item."""
+    """Yields a page's paragraphs. A PDF has only lines.
+    One goes on in the next if it fills its column and the next starts no item."""
     text = _HYPHENATION.sub("", page.replace("\r\n", "\n").replace("\x00", ""))
     lines = [line.strip() for line in lines_of(text.replace("\u2011", "-")) if line.strip()]
     widths = [_width(line) for line in lines]

@@ -1,4 +1,4 @@
-"""What a query asks for: its terms, the words among them that say what it is about, and its dates."""
+"""This module reads what a query asks for: its terms, the words among them that say what it is about, and its dates."""
 
 from __future__ import annotations
 
@@ -56,7 +56,7 @@ class Query:
 
     @classmethod
     def plain(cls, text: str) -> Query:
-        """Its terms and no more."""
+        """Returns a query with the text's terms and no more."""
         return cls(text, {term: (term,) for term in query_terms(text)})
 
     @classmethod

@@ -1,4 +1,4 @@
-"""Scores chunks for a query: BM25 and cosines fused, and then what is known about conversations.
+"""This module scores chunks for a query: BM25 and cosines fused, and then what is known about conversations.
 
 The weights were chosen on four of LoCoMo's conversations: `benchmarks/memory.py` reports the others apart.
 """
@@ -38,7 +38,7 @@ _ALSO_KEPT = 0.4  # of the best relevant chunk's score
 
 @dataclass(frozen=True, slots=True)
 class Ranked:
-    """The score of each chunk by its id, best first, and the weight of each term that some chunk has."""
+    """`Ranked` holds the score of each chunk by its id, best first, and the weight of each term that some chunk has."""
 
     scores: dict[int, float]
     weights: dict[str, float]
@@ -66,9 +66,9 @@ def rank(
     relevant_only: bool = False,
     one_per_source: bool = False,
 ) -> Ranked:
-    """A chunk that is not `allowed` is no hit, and lends nothing to its neighbours.
+    """Ranks the chunks for a query. A chunk that is not `allowed` is no hit, and lends nothing to its neighbours.
 
-    `likeness` has each shelf's cosines with the query.
+    `likeness` has each cache's cosines with the query.
     """
     if not any(caches):
         return Ranked({}, {})
@@ -101,7 +101,7 @@ def rank(
 def _match(
     table: ChunkTable, query: Query, postings: Mapping[str, Postings], mask: Mask, skipped: set[str]
 ) -> _Words:
-    """BM25, in which a message's neighbours are further fields of it."""
+    """Scores by BM25, in which a message's neighbours are further fields of it."""
     scores, topic = np.zeros((2, table.size), np.float32)
     possible = whole = 0.0
     for term, forms in query.forms.items():
@@ -135,7 +135,7 @@ def _rarity(holders: int, total: int) -> float:
 
 
 def _uses(table: ChunkTable, found: list[Postings], mask: Mask) -> tuple[Ints, Floats]:
-    """The rows that have a term, and how often."""
+    """Returns the rows that have a term, and how often."""
     lists = [
         table.rows_of(space, np.fromstring(ids, np.int64, sep=","))
         for entry in found
@@ -147,7 +147,7 @@ def _uses(table: ChunkTable, found: list[Postings], mask: Mask) -> tuple[Ints, F
 
 
 def _fused(table: ChunkTable, words: _Words, cosines: Floats, query: Query) -> Floats:
-    """Scores, not ranks, each side scaled to 1. A chunk with no vector yet has its words count for both."""
+    """Fuses scores, not ranks, with each side scaled to 1. A chunk with no vector yet has its words count for both."""
     by_words = words.scores / max(float(words.scores.max()), _CONVINCING * words.possible, 1e-9)
     known = ~np.isnan(cosines)
     if not known.any():
@@ -166,7 +166,7 @@ def _fused(table: ChunkTable, words: _Words, cosines: Floats, query: Query) -> F
 def _dated(
     table: ChunkTable, query: Query, postings: Mapping[str, Postings], mask: Mask
 ) -> tuple[Floats, Mask]:
-    """How well each message fits the query's dates, by when it was said or by a date that it mentions.
+    """Returns how well each message fits the query's dates, by when it was said or by a date that it mentions.
 
     Also which are of the very day that is asked about.
     """
@@ -211,14 +211,15 @@ def _as_conversation(
 
 
 def _is_relevant(words: _Words, cosines: Floats, threshold: float) -> Mask:
-    """By raw scores, since scaled ones always have a winner."""
+    """Judges relevance by raw scores, since scaled ones always have a winner."""
     covered = words.topic / max(words.whole, 1e-9)
     by_words = (covered >= _COVERED - 1e-6) | (words.topic >= _RARE_WORDS - 1e-6)
     return by_words | (cosines >= threshold) | ((covered >= _HINT) & (cosines >= threshold * _NEARLY))
 
 
 def _best_of_each(scores: Floats, sources: Ints) -> Floats:
-    """A source's chunks are adjacent, and most sources that are messages have only one."""
+    """Keeps the best score of each source.
+    A source's chunks are adjacent, and most sources that are messages have only one."""
     same = sources[1:] == sources[:-1]
     rows = np.flatnonzero((np.r_[False, same] | np.r_[same, False]) & (scores > 0))
     rows = rows[np.argsort(-scores[rows], kind="stable")]
@@ -228,7 +229,7 @@ def _best_of_each(scores: Floats, sources: Ints) -> Floats:
 
 
 def _best(scores: Floats, limit: int) -> Ints:
-    """Of equals, the earlier."""
+    """Returns the best rows, and of equals the earlier."""
     rows = np.flatnonzero(scores > 0)
     if len(rows) > limit:
         rows = rows[scores[rows] >= np.partition(scores[rows], -limit)[-limit]]

@@ -1,4 +1,4 @@
-"""What goes into the search index and what comes out of it."""
+"""This module defines what goes into the search index and what comes out of it."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ Mode = Literal["hybrid", "words", "vectors"]
 
 
 class Space(NamedTuple):
-    """One collection of one user, or of everyone if `user` is None. No space affects another's results."""
+    """`Space` is one collection of one user, or of everyone if `user` is None. No space affects another's results."""
 
     user: str | None
     collection: str
@@ -27,7 +27,7 @@ class Space(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Source:
-    """A file, a page or a message. `name` is unique in its space, and `stamp` tells its versions apart.
+    """`Source` is a file, a page or a message. `name` is unique in its space, and `stamp` tells its versions apart.
 
     Sources of one `sequence` are a conversation, in the order they were added: each is the context of those
     around it. A `time` without a zone is local.
@@ -44,7 +44,7 @@ class Source:
 
 @dataclass(frozen=True, slots=True)
 class Listed:
-    """A stored source, and how many chunks it has."""
+    """`Listed` is a stored source, and how many chunks it has."""
 
     source: Source
     chunks: int
@@ -52,7 +52,7 @@ class Listed:
 
 @dataclass(frozen=True, slots=True)
 class Filter:
-    """Which sources count: those that meet every condition given.
+    """A `Filter` says which sources count: those that meet every condition given.
 
     `sources` and `exclude` hold names. A value in `metadata` is a string, a number, a boolean or None, or a
     list of such to choose from. `since` is inclusive and `until` is not; a source with no time meets neither.
@@ -68,7 +68,7 @@ class Filter:
 
 @dataclass(frozen=True, slots=True)
 class Hit:
-    """A chunk that a search found.
+    """`Hit` is a chunk that a search found.
 
     `id` is the chunk's, and is never used again. A `score` compares only with those of the same search.
     """
@@ -90,7 +90,8 @@ class Hit:
 
 @dataclass(frozen=True, slots=True)
 class Found:
-    """The hits, best first, and how much each term of the query weighs. A term that no chunk has is absent.
+    """`Found` holds the hits, best first, and how much each term of the query weighs. A term that no chunk has is
+    absent.
 
     `note` tells the user why the search was less than it could be, and is empty if it was not.
     """
@@ -107,5 +108,5 @@ def check_query(query: str) -> None:
 
 
 def as_json(data: Any) -> str:
-    """As the index stores it."""
+    """Returns JSON as the index stores it."""
     return mend(json.dumps(data, ensure_ascii=False, allow_nan=False, separators=(",", ":")))

@@ -1,4 +1,5 @@
-"""Passages chosen for a query, as plain data that a workflow can record and check quotations against."""
+"""This module returns passages chosen for a query, as plain data that a workflow can record and check quotations
+against."""
 
 from __future__ import annotations
 
@@ -24,7 +25,7 @@ _WEAK = 0.3  # of the best score
 
 @dataclass(frozen=True, slots=True)
 class Excerpt:
-    """The part of a passage that fitted.
+    """`Excerpt` is the part of a passage that fitted.
 
     `passage` is as the source has it. `text` is what fitted of it, with `…` where something is left out.
     """
@@ -39,7 +40,7 @@ class Excerpt:
 
 @dataclass(frozen=True, slots=True)
 class Selection:
-    """The excerpts, best first, and the cause for each file that could not be searched."""
+    """`Selection` holds the excerpts, best first, and the cause for each file that could not be searched."""
 
     excerpts: list[Excerpt]
     skipped: dict[str, str]
@@ -65,7 +66,7 @@ def selected(found: Found, query: str, tokens: int) -> list[Excerpt]:
 
 
 def search_among(documents: Mapping[str, Sequence[Chunk]], query: str) -> Found:
-    """By words, in an index that lasts for this search alone."""
+    """Searches by words, in an index that lasts for this search alone."""
     from kajitori.search import (
         chunk_cache,
         ranking,  # they load numpy

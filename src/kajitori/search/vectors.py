@@ -1,4 +1,4 @@
-"""Gives chunks their vectors, a few at a time. Each vector is stored under its model's name."""
+"""This module gives chunks their vectors, a few at a time. Each vector is stored under its model's name."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ _LACKING = "c.space = ? AND NOT EXISTS (SELECT 1 FROM search_vectors WHERE chunk
 
 
 async def embed(embedder: Embedder, texts: list[str], *, query: bool = False) -> Floats:
-    """Of length 1."""
+    """Returns vectors of length 1."""
     import numpy as np
 
     vectors = np.asarray(await embedder.embed(texts, query=query), np.float32)
@@ -58,7 +58,7 @@ async def fill(
     deadline: float,
     on_batch: Callable[[int], None] | None = None,
 ) -> None:
-    """Newest first, until `time.monotonic()` passes the deadline.
+    """Embeds chunks, newest first, until `time.monotonic()` passes the deadline.
 
     Knowing how many are `pending` saves going through the whole space in search of one more.
     """
@@ -92,18 +92,18 @@ async def fill(
 
 
 def keep_only(db: Connection, space: int, model: str) -> None:
-    """Drop the vectors of other models. Two ranges of the index, where `!=` would go through all of it."""
+    """Drops the vectors of other models. Two ranges of the index, where `!=` would go through all of it."""
     _drop(db, space, "model < ?2", model)
     _drop(db, space, "model > ?2", model)
 
 
 def drop_misfits(db: Connection, space: int, model: str, dimensions: int) -> None:
-    """An endpoint may begin to serve another model under the old name."""
+    """Drops the vectors of another length. An endpoint may begin to serve another model under the old name."""
     _drop(db, space, f"model = ?2 AND {dialect_of(db).dimensions} != {dimensions:d}", model)
 
 
 def passage(speaker: str, title: str, headings: Sequence[str], text: str) -> str:
-    """A chunk as a model reads it."""
+    """Returns a chunk as a model reads it."""
     heading = " > ".join(filter(None, (title, *headings)))
     return "\n".join(filter(None, (heading, f"{speaker}: {text}" if speaker else text))) or "."
 

@@ -1,4 +1,4 @@
-"""HTML to the text that a reader of the page came for: no navigation, scripts or comments."""
+"""This module turns HTML into the text that a reader of the page came for: no navigation, scripts or comments."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ _BREAKING = re.compile(
 
 
 def decode_page(content: bytes) -> str:
-    """By the declared charset, as browsers understand its name: `shift_jis` means cp932."""
+    """Decodes a page by the declared charset, as browsers understand its name: `shift_jis` means cp932."""
     encoding = declared_encoding(content)
     if not encoding or encoding.name == "utf-8":
         return decode(content)
@@ -39,7 +39,7 @@ def decode_page(content: bytes) -> str:
 
 
 def declared_encoding(content: bytes) -> webencodings.Encoding | None:
-    """What a `meta` element or an XML declaration names."""
+    """Returns what a `meta` element or an XML declaration names."""
     declared = _DECLARATION.search(content[:4096])
     encoding = webencodings.lookup(declared[1].decode("ascii")) if declared else None
     # A declaration that could be read as ASCII is not in UTF-16, whatever it says.
@@ -47,7 +47,7 @@ def declared_encoding(content: bytes) -> webencodings.Encoding | None:
 
 
 def page_document(source: str, *, url: str | None = None) -> Document:
-    """Its lines are those of the extracted text, not those of the source.
+    """Returns a document whose lines are those of the extracted text, not those of the source.
 
     Given the page's `url`, each link is followed by `<its absolute URL>`, and those outside the main text,
     such as a menu's, are listed at the end.
@@ -68,7 +68,7 @@ def page_document(source: str, *, url: str | None = None) -> Document:
 
 
 def _links(tree: LexborHTMLParser, url: str) -> dict[int, str]:
-    """By node, where each link to another page leads."""
+    """Returns where each link to another page leads, by node."""
     if base := tree.css_first("base[href]"):
         url = _absolute(url, base.attributes.get("href") or "") or url
     hrefs = ((node, (node.attributes.get("href") or "").strip()) for node in tree.css("a[href]")[:MAX_LINKS])
@@ -140,7 +140,7 @@ def _parts(root: LexborNode, noise: set[int], links: dict[int, str]) -> Iterator
 
 
 def _tour(root: LexborNode, noise: set[int]) -> Iterator[tuple[LexborNode, bool]]:
-    """Each node on entering and each element on leaving, without recursion: unclosed tags nest deeply."""
+    """Yields each node on entering and each element on leaving, without recursion: unclosed tags nest deeply."""
     stack = [(root, True)]
     while stack:
         node, entering = stack.pop()
@@ -152,7 +152,7 @@ def _tour(root: LexborNode, noise: set[int]) -> Iterator[tuple[LexborNode, bool]
 
 
 def _is_data(row: LexborNode) -> bool:
-    """Old pages lay everything out in a table."""
+    """Returns whether a row holds data, and not a page's layout. Old pages lay everything out in a table."""
     return row.css_first("table, pre, h1, h2, h3") is None
 
 

@@ -1,4 +1,4 @@
-"""Text to search terms: stems for languages that put spaces between words, bigrams for those that do not.
+"""This module turns text into search terms: stems for languages that space their words, bigrams for those that do not.
 
 The terms are made here and not by the database, so that any store can index them and passages can be scored
 outside one.
@@ -49,14 +49,14 @@ _stemming = threading.Lock()
 
 
 def normalise(text: str) -> str:
-    """One spelling for full-width and half-width forms, and for 1,000 and 1000. Letter case is kept."""
+    """Returns one spelling for full-width and half-width forms, and for 1,000 and 1000. Letter case is kept."""
     if not text.isascii():
         text = _INVISIBLE.sub("", unicodedata.normalize("NFKC", text))
     return _THOUSANDS.sub("", text)
 
 
 def terms(text: str) -> list[str]:
-    """Everything under which a text can be found, in order."""
+    """Returns everything under which a text can be found, in order."""
     found: list[str] = []
     for run, word in _RUNS.findall(normalise(text)):
         found += _word_terms(word[:_LONGEST_WORD]) if word else _run_terms(run)
@@ -64,7 +64,7 @@ def terms(text: str) -> list[str]:
 
 
 def key_terms(query: str) -> list[str]:
-    """The terms that say what a query is about, in order: no stop words and no Japanese grammar."""
+    """Returns the terms that say what a query is about, in order: no stop words and no Japanese grammar."""
     found: list[str] = []
     for run, word in _RUNS.findall(_ASKING.sub(" ", normalise(query))):
         if run:
@@ -75,12 +75,12 @@ def key_terms(query: str) -> list[str]:
 
 
 def query_terms(query: str) -> list[str]:
-    """The distinct terms to look for. A query of stop words or hiragana alone is taken at its word."""
+    """Returns the distinct terms to look for. A query of stop words or hiragana alone is taken at its word."""
     return list(dict.fromkeys(key_terms(query) or terms(query)))
 
 
 def topic_terms(query: str) -> dict[str, float]:
-    """The terms of the words that a query is about, each with its share of a word.
+    """Returns the terms of the words that a query is about, each with its share of a word.
 
     In Japanese such a word is a run of kanji or of katakana, or of hiragana if there is nothing else.
     """
@@ -95,7 +95,7 @@ def topic_terms(query: str) -> dict[str, float]:
 
 
 def rarity(holders: int, total: int) -> float:
-    """The weight of a term that `holders` of `total` passages have. Unlike FTS5's, it never falls to zero."""
+    """Returns the weight of a term that `holders` of `total` passages have. Unlike FTS5's, it never falls to zero."""
     return math.log(1 + (total - holders + 0.5) / (holders + 0.5))
 
 
@@ -111,7 +111,7 @@ def _run_terms(run: str) -> list[str]:
 
 @functools.lru_cache(maxsize=65_536)
 def _word_terms(word: str) -> tuple[str, ...]:
-    """The stem, and for a name such as `maxRetries` the stems of its parts too."""
+    """Returns the stem, and for a name such as `maxRetries` the stems of its parts too."""
     if word.isdigit():
         return (word,)
     if not word.isascii():

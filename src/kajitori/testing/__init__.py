@@ -1,4 +1,4 @@
-"""Stand-ins for a model, so that an agent can be tested with no key, network or download."""
+"""This package provides stand-ins for a model, so that an agent can be tested with no key, network or download."""
 
 from typing import TYPE_CHECKING
 

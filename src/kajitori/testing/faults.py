@@ -1,4 +1,5 @@
-"""Script items that make a `ModelServer` misbehave as real providers do. `item` is any ordinary item."""
+"""This module provides script items that make a `ModelServer` misbehave as real providers do.
+`item` is any ordinary item."""
 
 from __future__ import annotations
 
@@ -39,7 +40,7 @@ Quirk = Literal[
 
 @dataclass(frozen=True, slots=True)
 class Order:
-    """A reply, and how to get it wrong. `stream` is None to answer in the form that was asked for."""
+    """An `Order` holds a reply, and how to get it wrong. `stream` is None to answer in the form that was asked for."""
 
     item: Any
     ending: Literal["whole", "disconnect", "silence", "no_final_frame", "error"] = "whole"
@@ -67,7 +68,7 @@ def status(
     code: str = "",
     retry_after: float | str | None = None,
 ) -> Raw:
-    """An HTTP error, in a body that both OpenAI's and Anthropic's clients read."""
+    """Returns an HTTP error, in a body that both OpenAI's and Anthropic's clients read."""
     headers = {"Content-Type": "application/json"}
     if retry_after is not None:
         headers["Retry-After"] = str(retry_after)
@@ -76,7 +77,7 @@ def status(
 
 
 def raw(body: bytes, *, status: int = 200, headers: Mapping[str, str] | None = None) -> Raw:
-    """Exactly these bytes, such as a recorded response."""
+    """Returns a response of exactly these bytes, such as a recorded response."""
     return Raw(body, status, headers or {})
 
 
@@ -106,17 +107,17 @@ def cut(item: Any) -> Order:
 
 
 def plain(item: Any) -> Order:
-    """A plain JSON body, even to a streaming request."""
+    """Returns a plain JSON body, even to a streaming request."""
     return replace(order(item), stream=False)
 
 
 def streamed(item: Any) -> Order:
-    """A stream, even to a plain request."""
+    """Returns a stream, even to a plain request."""
     return replace(order(item), stream=True)
 
 
 def quirks(item: Any, *names: Quirk) -> Order:
-    """A correct reply, framed as some Chat Completions servers frame it. The other formats ignore this."""
+    """Returns a correct reply, framed as some Chat Completions servers frame it. The other formats ignore this."""
     if unknown := [name for name in names if name not in get_args(Quirk)]:
         raise UsageError(f"There is no quirk {unknown[0]!r}. Choose from {', '.join(get_args(Quirk))}.")
     return replace(order(item), quirks=names)

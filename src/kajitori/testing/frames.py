@@ -1,4 +1,4 @@
-"""Writes one scripted reply in each wire format, as a whole body and as the frames of a stream."""
+"""This module writes one scripted reply in each wire format, as a whole body and as the frames of a stream."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Scripts: the replies that a stand-in for a model gives, one after another."""
+"""This module plays scripts: the replies that a stand-in for a model gives, one after another."""
 
 from __future__ import annotations
 
@@ -14,12 +14,12 @@ from kajitori.core.messages import Message, Part, Reasoning, Text, ToolCall
 
 
 def call(tool: str, /, **arguments: Any) -> ToolCall:
-    """A script item in which the model calls `tool`."""
+    """Returns a script item in which the model calls `tool`."""
     return ToolCall("", tool, to_jsonable_python(arguments))
 
 
 class Script:
-    """Hands out its items in order. One that is a single function answers every request."""
+    """`Script` hands out its items in order. One that is a single function answers every request."""
 
     def __init__(self, items: Sequence[Any]) -> None:
         self._items = items
@@ -28,7 +28,7 @@ class Script:
         self._endless = len(items) == 1 and _is_function(items[0])
 
     def next(self, request: Any) -> Any:
-        """The next item, or what it makes of `request` if it is a function. That may be an awaitable."""
+        """Returns the next item, or what it makes of `request` if it is a function. That may be an awaitable."""
         with self._lock:
             if not self._endless and self._used == len(self._items):
                 raise ModelError(
@@ -53,7 +53,7 @@ def _is_function(item: Any) -> bool:
 
 
 def to_message(item: Any, turn: int) -> Message:
-    """The assistant message that a text, a call or a list of them stands for."""
+    """Returns the assistant message that a text, a call or a list of them stands for."""
     parts: list[Part] = []
     for index, piece in enumerate(item if isinstance(item, list | tuple) else [item]):
         if isinstance(piece, str):
@@ -74,5 +74,5 @@ def to_message(item: Any, turn: int) -> Message:
 
 
 def pieces(text: str, size: int = 8) -> list[str]:
-    """Text as a stream delivers it, cut with no regard for words."""
+    """Returns text as a stream delivers it, cut with no regard for words."""
     return [text[start : start + size] for start in range(0, len(text), size)]

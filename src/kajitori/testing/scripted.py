@@ -1,4 +1,4 @@
-"""A model that answers from a script, in the same process, for tests that need no network."""
+"""This module provides a model that answers from a script, in the same process, for tests that need no network."""
 
 from __future__ import annotations
 
@@ -14,7 +14,8 @@ from kajitori.testing.script import Script, is_error, pieces, settled, to_messag
 
 
 class ScriptedModel:
-    """A model that gives the replies that you write for it. Each item of `script` answers one model call.
+    """`ScriptedModel` is a model that gives the replies that you write for it. Each item of `script` answers one model
+    call.
 
     An item is a string, `call("tool", **arguments)`, a list of those, a `Reply`, an exception to raise, or a
     function from the `Request` to any of these. A script of one function answers every call.
@@ -39,7 +40,7 @@ class ScriptedModel:
         return self._usd is not None
 
     async def quote(self, input_tokens: int) -> tuple[float, float] | None:
-        """With no `usd_per_call`, a `Reply` in the script may still have a price."""
+        """Returns the price of a call. With no `usd_per_call`, a `Reply` in the script may still have a price."""
         return (self._usd, 0.0) if self._usd else None
 
     async def complete(self, request: Request, listener: Listener) -> Reply:

@@ -1,4 +1,4 @@
-"""A real HTTP server on the loopback address that plays a script in each provider's wire format."""
+"""This module runs a real HTTP server on the loopback address that plays a script in each provider's wire format."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ _STATUS_OF = {"transient": 503, "auth": 401, "too_long": 413}
 
 
 class ModelServer:
-    """Takes the items that `ScriptedModel` takes, and those of `kajitori.testing.faults`.
+    """A `ModelServer` plays over HTTP the items that `ScriptedModel` takes, and those of `kajitori.testing.faults`.
 
     A function item gets the parsed body, on the server's thread. If it raises, so does the `with` block.
     A request of more than `window` tokens is refused, or with `truncates` cut in silence, as by Ollama.
@@ -74,7 +74,7 @@ class ModelServer:
 
     @property
     def url(self) -> str:
-        """The server's address. It has one only once started."""
+        """Returns the server's address. It has one only once started."""
         if self._listener is None:
             raise UsageError(
                 "A ModelServer has an address only once started: `with ModelServer(...) as server`."
@@ -153,7 +153,7 @@ def _as_status(error: Any) -> faults.Raw:
 
 
 class _Listener(ThreadingTCPServer):
-    """A thread for each connection, so that a script item may block without holding up the others."""
+    """This server has a thread for each connection, so that a script item may block without holding up the others."""
 
     daemon_threads = True
     block_on_close = False
@@ -281,7 +281,8 @@ class _Handler(BaseHTTPRequestHandler):
 
 
 def _too_long(wire: str, size: int, window: int) -> faults.Raw:
-    """Each format's own words. Those of Responses name no limit, so a client must cope without one."""
+    """Returns a refusal in the format's own words.
+    Those of Responses name no limit, so a client must cope without one."""
     if wire == "anthropic":
         said = f"prompt is too long: {size} tokens > {window} maximum"
         return faults.status(400, said, code="invalid_request_error")
@@ -295,13 +296,13 @@ def _too_long(wire: str, size: int, window: int) -> faults.Raw:
 
 
 def _ollama_ps(models: Iterable[str], window: int) -> faults.Raw:
-    """Ollama's `/api/ps`."""
+    """Returns Ollama's `/api/ps`."""
     names = [name if ":" in name else f"{name}:latest" for name in sorted(models)]
     return faults.raw(dump({"models": [{"name": x, "model": x, "context_length": window} for x in names]}))
 
 
 def _ollama_show() -> faults.Raw:
-    """Ollama's `/api/show` for a model as it is pulled: its trained length, and no word of what is served."""
+    """Returns Ollama's `/api/show` for a model as it is pulled: its trained length, and no word of what is served."""
     return faults.raw(
         dump({"model_info": {"general.architecture": "llama", "llama.context_length": 131_072}})
     )

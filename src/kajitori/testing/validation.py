@@ -1,4 +1,4 @@
-"""Finds the faults in a request's history that make real providers answer 400."""
+"""This module finds the faults in a request's history that make real providers answer 400."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ Json = dict[str, Any]
 
 
 class _Calls:
-    """The calls that still wait for a result."""
+    """`_Calls` holds the calls that still wait for a result."""
 
     def __init__(self) -> None:
         self._waiting: list[str] = []

@@ -1,1 +1,1 @@
-"""Tools: making one from a function, offering a set to a model, and the built-in ones for files."""
+"""This package makes a tool from a function, offers a set of them to a model, and holds the built-in ones."""

@@ -1,4 +1,5 @@
-"""`Crawler`: fetches as a well-behaved robot does, by robots.txt (RFC 9309) and at a pace for each host."""
+"""This module defines `Crawler`, which fetches as a well-behaved robot does, by robots.txt (RFC 9309) and at a pace
+for each host."""
 
 from __future__ import annotations
 
@@ -32,7 +33,7 @@ _KEEP_RULES, _KEEP_FAILURE = 86_400.0, 60.0
 
 @dataclass(slots=True)
 class _Site:
-    """One scheme, host and port, which is what a robots.txt covers. It has `rules` or a `failure`."""
+    """`_Site` is one scheme, host and port, which is what a robots.txt covers. It has `rules` or a `failure`."""
 
     reading: asyncio.Lock = field(default_factory=asyncio.Lock)
     rules: Protego | None = None
@@ -50,7 +51,7 @@ class _Host:
 
 
 class Crawler:
-    """Fetches politely, by robots.txt. Keep one for all of your fetches: it holds each host's rules and pace.
+    """`Crawler` fetches politely, by robots.txt. Keep one for all of your fetches: it holds each host's rules and pace.
 
     Args:
         interval: Seconds between the starts of two requests to one host, unless its Crawl-delay is longer.
@@ -70,7 +71,7 @@ class Crawler:
         max_bytes: int = MAX_BYTES,
         timeout: float = TIMEOUT,
     ) -> Fetched:
-        """Like `fetch`, but `timeout` is for each request. What robots.txt forbids raises `FetchRefused`."""
+        """Acts like `fetch`, but `timeout` is for each request. What robots.txt forbids raises `FetchRefused`."""
         fetching.check_limits(max_bytes, timeout)
         target, redirects = fetching.parse_url(url), list[str]()
         while len(redirects) <= MAX_REDIRECTS:
@@ -83,7 +84,7 @@ class Crawler:
         raise FetchError(f"{target.host} redirects more than {MAX_REDIRECTS} times.")
 
     async def _get(self, url: URL, allow_private: Sequence[str], max_bytes: int, timeout: float) -> Fetched:
-        """One hop. A host that asks for a wait gets it from every fetch."""
+        """Fetches one hop. A host that asks for a wait gets it from every fetch."""
         host = self._host(url)
         for attempt in range(_TRIES):
             async with self._turn(url):
@@ -122,7 +123,7 @@ class Crawler:
             raise FetchRefused(f"The robots.txt of {url.host} does not allow this page.")
 
     async def _rules(self, origin: URL, allow_private: Sequence[str], timeout: float) -> Protego:
-        """A redirect may lead to another host, and the rules there hold for this one."""
+        """Fetches a site's robots.txt. A redirect may lead to another host, and the rules there hold for this one."""
         from protego import Protego
 
         async with self._turn(origin):

@@ -1,4 +1,5 @@
-"""`@tool`: a tool's schema and validation, from a function's type hints and docstring."""
+"""This module defines `@tool`, which makes a tool's schema and validation from a function's type hints and
+docstring."""
 
 from __future__ import annotations
 
@@ -65,7 +66,7 @@ def tool(
     reconcile: Callable[..., Any] | None = None,
     keeps_placeholders: bool = False,
 ) -> Any:
-    """Make a function, sync or async, a tool.
+    """Makes a function, sync or async, a tool.
 
     Args:
         effect: `read`, `write` (changes local state), `send` (leaves the system) or `destroy`.
@@ -121,7 +122,7 @@ def tool(
 
 
 def _documented(docstring: str) -> tuple[str, dict[str, str | None]]:
-    """The description, and the note on each parameter."""
+    """Returns the description, and the note on each parameter."""
     if "\n" not in docstring and docstring[:1].isalnum():  # one line of prose has no sections
         return docstring.strip(), {}
     import docstring_parser
@@ -133,7 +134,7 @@ def _documented(docstring: str) -> tuple[str, dict[str, str | None]]:
 def _parameters(
     function: Callable[..., Any], name: str, notes: dict[str, str | None]
 ) -> tuple[dict[str, Any], Callable[[dict[str, Any]], dict[str, Any]], str | None]:
-    """The schema of the arguments, their validator, and the name of the context parameter."""
+    """Returns the schema of the arguments, their validator, and the name of the context parameter."""
     hints = type_hints(function)
     context_name = None
     fields: dict[str, Any] = {}

@@ -1,4 +1,5 @@
-"""The captions that say which file a result is from, and the line that gives an answer its source."""
+"""This module writes the captions that say which file a result is from, and the line that gives an answer its
+source."""
 
 from __future__ import annotations
 
@@ -32,7 +33,7 @@ def caption(path: str, place: str) -> str:
 
 
 def defused(text: str) -> str:
-    """So that a file cannot pass its words off as another's, a line of it that reads as a caption is indented."""
+    """Indents each line that reads as a caption, so that a file cannot pass its words off as another's."""
     return _CAPTION.sub(r" \g<0>", text)
 
 
@@ -75,7 +76,8 @@ def _names(answer: str, path: str) -> bool:
 
 
 def _supporting(answer: str, question: str, passages: list[tuple[str, str]]) -> str | None:
-    """What counts is what the answer adds: any passage that a search showed has the question's words."""
+    """Returns the file that supports the answer, if any. What counts is what the answer adds: any passage that a
+    search showed has the question's words."""
     if _NOT_FOUND.search(re.split(r"(?<=[.。])\s|(?<=。)", answer.strip(), maxsplit=1)[0]):
         return None
     asked = set(terms(question))
@@ -101,7 +103,8 @@ def _supporting(answer: str, question: str, passages: list[tuple[str, str]]) -> 
 
 
 def _figures_agree(answer: str, question: str, path: str, passages: list[tuple[str, str]]) -> bool:
-    """A line would lend the file's authority to a figure that the model made up, was told, or read elsewhere."""
+    """Returns whether the file has the answer's figures. A line would lend the file's authority to a figure that
+    the model made up, was told, or read elsewhere."""
     said = _figures(_LIST_NUMBER.sub("", answer))
     held = [(other, _figures(text)) for other, text in passages]
     in_file = set().union(*(figures for other, figures in held if other == path))

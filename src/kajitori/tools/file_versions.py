@@ -1,4 +1,4 @@
-"""Journals which version of a file a model was shown, so that a later write can be checked against it."""
+"""This module journals which version of a file a model was shown, so that a later write can be checked against it."""
 
 from __future__ import annotations
 
@@ -19,7 +19,8 @@ Span = tuple[int, int]
 
 
 class FileAccess(TypedDict):
-    """A file that was read, or that the run itself changed. Names and contents appear only as hashes."""
+    """`FileAccess` is a file that was read, or that the run itself changed.
+    Names and contents appear only as hashes."""
 
     file: str
     version: str | None
@@ -51,12 +52,13 @@ def record(accesses: Sequence[FileAccess]) -> None:
 
 
 def warn(text: str) -> None:
-    """Tell the user of a file that was changed unseen."""
+    """Tells the user of a file that was changed unseen."""
     _append("notice", {"text": text, "warning": True})
 
 
 def _append(kind: EventKind, data: dict[str, Any]) -> None:
-    """From a step, on its loop or in its thread. Outside a run there is no model, and nothing to record."""
+    """Journals an event from a step, on its loop or in its thread.
+    Outside a run there is no model, and nothing to record."""
     if not (scope := enclosing_scope()):
         return
 

@@ -1,4 +1,5 @@
-"""What the file tools show a model: search results, a stretch of a file and a listing, each within a budget."""
+"""This module renders what the file tools show a model: search results, a stretch of a file and a listing, each
+within a budget."""
 
 from __future__ import annotations
 
@@ -28,7 +29,7 @@ _NOTE_TOKENS = 30
 
 
 def search_view(result: FolderResult, query: str, tokens: int) -> tuple[str, list[str]]:
-    """The text, and the files that it quotes."""
+    """Returns the text, and the files that it quotes."""
     gaps = _gaps(result, tokens // 8)
     roomy = tokens >= _WHOLE_CHUNKS_FROM
 
@@ -64,7 +65,7 @@ def _gaps(result: FolderResult, tokens: int) -> str:
 
 
 def read_view(path: str, document: Document, start: str, tokens: int) -> tuple[str, Span, int]:
-    """From `start`: a line or a page, with `+N` for a place N characters into one that is too long.
+    """Shows a file from `start`: a line or a page, with `+N` for a place N characters into one that is too long.
 
     Returns the text, the stretch of the document that it shows, and the document's length.
     """
@@ -103,7 +104,7 @@ def read_view(path: str, document: Document, start: str, tokens: int) -> tuple[s
 
 
 def list_view(folder: Folder, path: str, start: int, tokens: int) -> str:
-    """A folder's entries, with those of the folders below it, nearest first, as far as they fit."""
+    """Returns a folder's entries, with those of the folders below it, nearest first, as far as they fit."""
     entries = folder.entries(path)
     if not entries:
         return "The folder is empty."
@@ -147,7 +148,7 @@ def _line_cost(entry: Entry) -> int:
 
 
 def near_names(folder: Folder, path: str) -> list[str]:
-    """The files that a wrong path may have meant, best first."""
+    """Returns the files that a wrong path may have meant, best first."""
     try:
         files = discover(folder).files
     except ToolError:  # too many to look through

@@ -1,4 +1,4 @@
-"""Whatever a tool returns or raises, as a result that can be stored and shown to a model."""
+"""This module turns whatever a tool returns or raises into a result that can be stored and shown to a model."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""JSON Schemas that spend few tokens, and validation errors that a model can act on."""
+"""This module writes JSON Schemas that spend few tokens, and validation errors that a model can act on."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _PROBLEMS_SHOWN = 5
 
 
 class CompactSchema(GenerateJsonSchema):
-    """Leaves out the titles that only repeat a name."""
+    """`CompactSchema` leaves out the titles that only repeat a name."""
 
     def field_title_should_be_set(self, schema: Any) -> bool:
         return False

@@ -1,4 +1,4 @@
-"""The tools on offer in one epoch, under names that are unique and that every provider accepts."""
+"""This module holds the tools on offer in one epoch, under names that are unique and that every provider accepts."""
 
 from __future__ import annotations
 
@@ -44,13 +44,14 @@ class Toolset:
 
 
 class KeepsNames(Capability):
-    """A capability that announces its tools, or knows their calls, by name, so that none may be numbered."""
+    """`KeepsNames` is a capability that announces its tools, or knows their calls, by name, so that none may be
+    numbered."""
 
     named_tools: Sequence[Tool[..., Any]] = ()
 
 
 def check_names(agent: str, tools: Iterable[Tool[..., Any]], use: Sequence[Capability]) -> None:
-    """Refuse a name that would mean one tool at first, and another once a group has been loaded."""
+    """Refuses a name that would mean one tool at first, and another once a group has been loaded."""
     named = [
         tool for capability in use if isinstance(capability, KeepsNames) for tool in capability.named_tools
     ]

@@ -1,4 +1,4 @@
-"""`Web`: lets an agent read a public URL, as text with its links or as an image."""
+"""This module defines `Web`, which lets an agent read a public URL, as text with its links or as an image."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ _ERROR_CHARS = 300
 
 
 class Web(Capability):
-    """Gives an agent `fetch(url)`.
+    """`Web` gives an agent `fetch(url)`.
 
     Args:
         allow_private: Hosts, `host:port` pairs and CIDR networks that may be reached though not public.

@@ -28,14 +28,14 @@ _BOMS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 
 
 async def text_of(url: str, content_type: str, body: bytes) -> str:
-    """A body as the `fetch` tool shows it. Raises `ToolError` for what is not text, HTML or a PDF."""
+    """Returns a body as the `fetch` tool shows it. Raises `ToolError` for what is not text, HTML or a PDF."""
     output = Output()
     output.add(await _in_process(_text_bytes, url, content_type, body))
     return output.text()
 
 
 async def chunk_lines_of(url: str, content_type: str, body: bytes) -> str:
-    """The main text without its links, as a line of JSON for each chunk. Raises like `text_of`."""
+    """Returns the main text without its links, as a line of JSON for each chunk. Raises like `text_of`."""
     return (await _in_process(_chunk_lines, url, content_type, body)).decode()
 
 
@@ -102,7 +102,7 @@ def _document(url: str, content_type: str, body: bytes) -> Document:
 
 
 def _typed_text(url: str, content_type: str, body: bytes) -> tuple[str, str]:
-    """The media type, and the decoded body."""
+    """Returns the media type, and the decoded body."""
     header = Message()
     header["Content-Type"] = content_type[:500]
     text = decode_body(body, header.get_content_charset())
@@ -113,7 +113,7 @@ def _typed_text(url: str, content_type: str, body: bytes) -> tuple[str, str]:
 
 
 def decode_body(body: bytes, charset: str | None) -> str:
-    """In a browser's order: a byte-order mark, the header, the page's own declaration, a guess."""
+    """Decodes in a browser's order: a byte-order mark, the header, the page's own declaration, a guess."""
     import webencodings
 
     from kajitori.search.webpage import declared_encoding

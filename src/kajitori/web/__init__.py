@@ -1,4 +1,4 @@
-"""Searching, fetching and reading web pages, for an agent or from your own code."""
+"""This package searches, fetches and reads web pages, for an agent or from your own code."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""A page's main text in passages, and the choice of those that bear on a query."""
+"""This module cuts a page's main text into passages, and chooses those that bear on a query."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from kajitori.tools.web_text import chunk_lines_of
 
 @dataclass(frozen=True, slots=True)
 class Page:
-    """A fetched page's main text.
+    """`Page` holds a fetched page's main text.
 
     Each passage has its `text`, the `headings` above it, and a `place` such as `page 2`.
     """
@@ -26,7 +26,7 @@ class Page:
 
 
 async def page_of(fetched: Fetched) -> Page:
-    """HTML, a PDF or text. Raises `ToolError` for anything else, for an error status and for an empty page."""
+    """Reads HTML, a PDF or text. Raises `ToolError` for anything else, for an error status and for an empty page."""
     if fetched.status >= 300:
         raise ToolError(f"{fetched.url} answered {fetched.status}.")
     if fetched.cut and fetched.body.startswith(b"%PDF-"):
@@ -40,6 +40,6 @@ async def page_of(fetched: Fetched) -> Page:
 
 
 def select(pages: Iterable[Page], query: str, tokens: int) -> list[Excerpt]:
-    """The passages that best match the query's words, best first, within `tokens`."""
+    """Returns the passages that best match the query's words, best first, within `tokens`."""
     documents = {page.url: page.passages for page in pages}
     return selected(search_among(documents, query), query, tokens) if documents else []

@@ -1,4 +1,5 @@
-"""Seals a URL's credentials with the journal's vault key, so that a run can record it and still fetch it."""
+"""This module seals a URL's credentials with the journal's vault key, so that a run can record it and still fetch
+it."""
 
 from __future__ import annotations
 
@@ -17,12 +18,12 @@ if TYPE_CHECKING:
 
 
 def seal_url(url: str) -> str:
-    """The URL encrypted, as text that only this journal's keys can open. The same URL gives the same text."""
+    """Returns the URL encrypted, as text that only this journal's keys can open. The same URL gives the same text."""
     return base64.b32encode(_cipher().encrypt(mend(url).encode(), None)).decode().rstrip("=").lower()
 
 
 def unseal_url(sealed: str) -> str:
-    """What `seal_url` was given. Raises `UsageError` if it was sealed for another journal."""
+    """Returns what `seal_url` was given. Raises `UsageError` if it was sealed for another journal."""
     from cryptography.exceptions import InvalidTag
 
     try:
@@ -35,7 +36,8 @@ def unseal_url(sealed: str) -> str:
 
 
 def _cipher() -> AESSIV:
-    """SIV needs no nonce, so a run's id and its steps' keys, which hash the sealed text, stay the same."""
+    """Returns AES-SIV, which needs no nonce, so a run's id and its steps' keys, which hash the sealed text, stay
+    alike."""
     from cryptography.hazmat.primitives.ciphers.aead import AESSIV
 
     database = current_journal().database

@@ -1,4 +1,5 @@
-"""Web search through Tavily or SearXNG: a capability for an agent, and `find` for your own code."""
+"""This module searches the web through Tavily or SearXNG, as a capability for an agent or by `find` in your own
+code."""
 
 from __future__ import annotations
 
@@ -39,7 +40,7 @@ _SEARXNG_SYNTAX = re.compile(r"(?<!\S)[!:<]+")
 
 @dataclass(frozen=True, slots=True)
 class SearchHit:
-    """One result of a search engine."""
+    """`SearchHit` is one result of a search engine."""
 
     title: str
     url: str
@@ -47,7 +48,7 @@ class SearchHit:
 
 
 class WebSearch(Governing, abc.ABC):
-    """Gives an agent a search tool, and tells its gate that `endpoint` is a search endpoint."""
+    """`WebSearch` gives an agent a search tool, and tells its gate that `endpoint` is a search endpoint."""
 
     def __init__(self, name: str, setting: str, url: str, secret: str = "") -> None:
         try:
@@ -74,7 +75,7 @@ class WebSearch(Governing, abc.ABC):
         return gate.extended(search=self.endpoint)
 
     async def find(self, query: str) -> list[SearchHit]:
-        """The best five pages. Only the first 400 characters of the query count. Raises `ToolError`."""
+        """Returns the best five pages. Only the first 400 characters of the query count. Raises `ToolError`."""
         query = " ".join(mend(query[: MAX_QUERY_CHARS * 4]).split())[:MAX_QUERY_CHARS]
         if not query:
             raise ToolError("The query is empty. Give a few key words.")
@@ -91,7 +92,7 @@ class WebSearch(Governing, abc.ABC):
 
     @abc.abstractmethod
     def _request(self, query: str) -> dict[str, Any]:
-        """Arguments for aiohttp's `request`."""
+        """Returns arguments for aiohttp's `request`."""
 
     @abc.abstractmethod
     def _advice(self, status: int) -> str: ...
@@ -123,7 +124,7 @@ class WebSearch(Governing, abc.ABC):
         return answer
 
     async def _send(self, query: str) -> tuple[int, float | None, bytes]:
-        """No redirect is followed: the key and the query go to the configured address alone."""
+        """Sends the query. No redirect is followed: the key and the query go to the configured address alone."""
         import aiohttp
 
         options = {**self._request(query), **request_options(self.endpoint)}
@@ -149,7 +150,7 @@ class WebSearch(Governing, abc.ABC):
 
 
 class Tavily(WebSearch):
-    """Gives an agent `web_search`, through Tavily.
+    """`Tavily` gives an agent `web_search`, through Tavily.
 
     By default from `TAVILY_API_KEY` and `TAVILY_BASE_URL`. A search is `advanced`.
     """
@@ -179,7 +180,7 @@ class Tavily(WebSearch):
 
 
 class SearXNG(WebSearch):
-    """Gives an agent `web_search`, through a SearXNG instance.
+    """`SearXNG` gives an agent `web_search`, through a SearXNG instance.
 
     By default the instance at `SEARXNG_URL`. A user name and password in the URL are sent as Basic.
     """
@@ -199,7 +200,7 @@ class SearXNG(WebSearch):
 
 
 def _web_address(url: str) -> str:
-    """Empty unless it is a web page's. A result may not bring credentials with it."""
+    """Returns the URL if it is a web page's, and otherwise nothing. A result may not bring credentials with it."""
     try:
         parts = urlsplit(url)
     except ValueError:

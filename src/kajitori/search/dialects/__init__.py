@@ -1,4 +1,4 @@
-"""What SQLite and PostgreSQL do differently for the index. All its other SQL is written once."""
+"""This package says what SQLite and PostgreSQL do differently for the index. All its other SQL is written once."""
 
 from __future__ import annotations
 
@@ -23,36 +23,36 @@ class Dialect(Protocol):
     dimensions: str
     """A vector's length, as SQL on `search_vectors`."""
     held_vector: str
-    """What a shelf keeps of a vector, as SQL on `search_vectors`."""
+    """What a cache keeps of a vector, as SQL on `search_vectors`."""
 
     def insert(self, statement: str, values: Sequence[Any]) -> int:
-        """The id of the new row."""
+        """Returns the id of the new row."""
 
     def among(self, ids: Sequence[int]) -> tuple[str, Any]:
-        """A test that goes after a column of ids."""
+        """Returns a test that goes after a column of ids."""
 
     def later(self, space: str, key: str) -> str:
-        """The end of a WHERE and an ORDER BY, for the rows of space `?1` whose key is over `?2`, by key."""
+        """Returns the end of a WHERE and an ORDER BY, for the rows of space `?1` whose key is over `?2`, by key."""
 
     def named(self, names: Sequence[str]) -> tuple[Any, ...]:
-        """A test that the source has one of the names."""
+        """Returns a test that the source has one of the names."""
 
     def has_field(self, key: str, choices: Sequence[str | float | None]) -> tuple[Any, ...]:
-        """A test that the source's metadata has one of the values under the key. True equals 1."""
+        """Returns a test that the source's metadata has one of the values under the key. True equals 1."""
 
     def add_words(self, space: int, chunks: Sequence[tuple[int, str]]) -> None:
-        """Each chunk's id, and its terms with spaces between."""
+        """Stores the words of chunks, each given as its id and its terms with spaces between."""
 
     def counts(self, spaces: Sequence[int], terms: Sequence[str]) -> dict[str, tuple[int, int]]:
-        """For each of the terms that these spaces have, the chunks that hold it and its uses in all."""
+        """Returns how many chunks hold each term that these spaces have, and its uses in all."""
 
     def places(self, spaces: Sequence[int], terms: Sequence[str]) -> dict[tuple[str, int], str]:
-        """For a term and a space, the ids of chunks with commas between, one for each use."""
+        """Returns the ids of chunks by term and space, with commas between, one for each use."""
 
     def drop_words(self, chunks: Sequence[int]) -> None: ...
 
     def add_vectors(self, model: str, vectors: Sequence[tuple[int, bytes]]) -> None:
-        """By chunk. One that has been forgotten, or embedded by another process, is passed over."""
+        """Stores vectors by chunk. One that has been forgotten, or embedded by another process, is passed over."""
 
     def distances(self, space: int, model: str, query: Sequence[float]) -> bytes:
         """Compares the query with the vectors that no `ChunkCache` holds, as pairs of an id and a distance."""

@@ -1,4 +1,4 @@
-"""The index in PostgreSQL: a row for each term of each chunk, and vectors that pgvector compares."""
+"""This module keeps the index in PostgreSQL: a row for each term of each chunk, and vectors that pgvector compares."""
 
 from __future__ import annotations
 
@@ -80,7 +80,7 @@ class Postgres:
         )
 
     def distances(self, space: int, model: str, query: Sequence[float]) -> bytes:
-        """Each chunk's id and its exact cosine distance from the query, as eight big-endian bytes each.
+        """Returns each chunk's id and its exact cosine distance from the query, as eight big-endian bytes each.
 
         Ranking scales by the mean and the best of them all, so the nearest few would not do.
         """
@@ -100,7 +100,7 @@ class Postgres:
         return self.db.execute(query, ("vector",)).fetchone() is not None
 
     def enable_vectors(self) -> None:
-        """Take up pgvector if it has been installed since the tables were made."""
+        """Takes up pgvector if it has been installed since the tables were made."""
         (reason,) = self.db.execute("SELECT search_enable_vectors()").fetchone()
         if reason is not None:
             raise NoVectors(
@@ -110,7 +110,7 @@ class Postgres:
 
 
 def stored(vector: bytes) -> str:
-    """The very numbers that SQLite keeps, so that both rank alike."""
+    """Returns the very numbers that SQLite keeps, so that both rank alike."""
     if len(vector) > MAX_DIMENSIONS:
         raise NoVectors(
             f"pgvector holds up to {MAX_DIMENSIONS:,} dimensions, and the embedding model gives "

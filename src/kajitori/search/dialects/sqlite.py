@@ -1,4 +1,5 @@
-"""The index in SQLite: a row for each term of each chunk, and vectors as bytes that numpy compares."""
+"""This module keeps the index in SQLite: a row for each term of each chunk, and vectors as bytes that numpy
+compares."""
 
 from __future__ import annotations
 
@@ -109,6 +110,6 @@ class SQLite:
 
 
 def repeated(column: str, separator: str) -> str:
-    """SQL on `search_words` for the column once for each use."""
+    """Returns SQL on `search_words` for the column once for each use."""
     others = f"replace(hex(zeroblob(uses - 1)), '00', '{separator}' || {column})"
     return f"CASE uses WHEN 1 THEN {column} ELSE {column} || {others} END"

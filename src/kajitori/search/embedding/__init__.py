@@ -1,4 +1,4 @@
-"""Turns text into vectors, with an embedded multilingual model or any OpenAI-compatible endpoint."""
+"""This package turns text into vectors, with an embedded multilingual model or any OpenAI-compatible endpoint."""
 
 from __future__ import annotations
 
@@ -18,9 +18,8 @@ _FORMS = (
 
 
 def resolve(spec: str | Embedder | None = None) -> Embedder | None:
-    """The model that a string names, or None for words alone. No string means `KAJITORI_EMBEDDINGS`, then
-    `local`: a key alone never sends text out.
-    """
+    """Returns the model that a string names, or None for words alone. No string means `KAJITORI_EMBEDDINGS`, then
+    `local`: a key alone never sends text out."""
     where = ""
     if spec is None:
         spec, where = os.environ.get(VARIABLE, "").strip() or "local", f" in {VARIABLE}"
@@ -44,7 +43,8 @@ def resolve(spec: str | Embedder | None = None) -> Embedder | None:
 
 
 def resolve_reranker(spec: str | Reranker | None = None) -> Reranker | None:
-    """`local` is a model for English only. None and `none` mean no reranking."""
+    """Returns the reranker that a string names. `local` is a model for English only.
+    None and `none` mean no reranking."""
     if spec is None or spec == "none":
         return None
     if spec == "local":

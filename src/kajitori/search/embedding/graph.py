@@ -1,4 +1,4 @@
-"""Turns a BERT-style encoder, as its publisher released it, into one ONNX file with 8-bit weights.
+"""This module turns a BERT-style encoder, as its publisher released it, into one ONNX file with 8-bit weights.
 
 The graph takes one text at a time. So it needs no padding, and a text's vector does not depend on its
 neighbours in a batch, as it would with activations that are scaled together.

@@ -1,4 +1,4 @@
-"""Vectors from an OpenAI-compatible `/embeddings` endpoint."""
+"""This module gets vectors from an OpenAI-compatible `/embeddings` endpoint."""
 
 from __future__ import annotations
 
@@ -47,7 +47,7 @@ _FAMILIES = {
 
 
 class HostedEmbedder:
-    """It keeps to the address that it was made with, because its name vouches for where vectors came from."""
+    """A `HostedEmbedder` keeps to the address that it was made with, since its name vouches for its vectors' origin."""
 
     def __init__(self, provider: str, model: str) -> None:
         self._model = model
@@ -66,7 +66,7 @@ class HostedEmbedder:
         return True
 
     async def prepare(self, listener: Listener | None = None) -> None:
-        """There is nothing to download."""
+        """Does nothing, since there is nothing to download."""
 
     async def embed(self, texts: Sequence[str], *, query: bool = False) -> NDArray[np.float32]:
         before = self._before_query if query else self._before_passage
@@ -78,7 +78,8 @@ class HostedEmbedder:
         return await in_thread(normalised, rows)
 
     async def _fit(self, texts: list[str]) -> list[NDArray[np.float32]]:
-        """A server's limits are not known in advance: what it calls too long is halved until it fits."""
+        """Embeds texts within the server's limits.
+        A server's limits are not known in advance: what it calls too long is halved until it fits."""
         try:
             return await self._ask(texts)
         except ModelError as error:

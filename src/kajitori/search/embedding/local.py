@@ -1,4 +1,4 @@
-"""The embedded embedding model and reranker, on onnxruntime. Each is loaded once, when first used."""
+"""This module runs the embedded embedding model and reranker, on onnxruntime. Each is loaded once, when first used."""
 
 from __future__ import annotations
 
@@ -47,7 +47,7 @@ class _Runtime:
         self._chars = encoder.tokens * _CHARS_PER_TOKEN
 
     def run(self, texts: tuple[str, ...]) -> NDArray[np.float32]:
-        """The model's output for a text, or for a pair of them."""
+        """Returns the model's output for a text, or for a pair of them."""
         import numpy as np
 
         ids, types = self._encode([mend(text[: self._chars]) for text in texts])
@@ -102,7 +102,7 @@ class _Local:
 
 
 class LocalEmbedder(_Local):
-    """Multilingual. It downloads only in `prepare`."""
+    """`LocalEmbedder` is the embedded multilingual model. It downloads only in `prepare`."""
 
     def __init__(self, encoder: Encoder = EMBEDDER, threshold: float = THRESHOLD) -> None:
         super().__init__(encoder)
@@ -113,7 +113,8 @@ class LocalEmbedder(_Local):
 
 
 class LocalReranker(_Local):
-    """English only. A score is a logit: above zero, the passage more likely answers than not."""
+    """`LocalReranker` is the embedded reranker, for English only.
+    A score is a logit: above zero, the passage more likely answers than not."""
 
     def __init__(self, encoder: Encoder = RERANKER) -> None:
         super().__init__(encoder)

@@ -1,4 +1,5 @@
-"""What search asks of an embedding model and of a reranker. Any loop and any thread may call either."""
+"""This module defines what search asks of an embedding model and of a reranker.
+Any loop and any thread may call either."""
 
 from __future__ import annotations
 
@@ -14,35 +15,36 @@ if TYPE_CHECKING:
 
 
 class Embedder(Protocol):
-    """Turns texts into vectors. Making one needs no key, network or download. Its methods fail with `ModelError`."""
+    """`Embedder` turns texts into vectors. Making one needs no key, network or download.
+    Its methods fail with `ModelError`."""
 
     @property
     def name(self) -> str:
-        """The model, and all else that changes its vectors. Vectors of two names are never compared."""
+        """Returns the model, and all else that changes its vectors. Vectors of two names are never compared."""
 
     @property
     def threshold(self) -> float:
-        """The cosine to a query from which a passage counts as relevant."""
+        """Returns the cosine to a query from which a passage counts as relevant."""
 
     def is_ready(self) -> bool:
-        """Whether `embed` works with no download."""
+        """Returns whether `embed` works with no download."""
 
     async def prepare(self, listener: Listener | None = None) -> None:
         """Downloads what is missing, saying its size first."""
 
     async def embed(self, texts: Sequence[str], *, query: bool = False) -> NDArray[np.float32]:
-        """A row of length one for each text. What a text holds past the model's window is left out."""
+        """Returns a row of length one for each text. What a text holds past the model's window is left out."""
 
 
 class Reranker(Protocol):
-    """Reads a query and a passage together, which is slower than comparing their vectors, and sharper."""
+    """`Reranker` reads a query and a passage together, which is slower than comparing their vectors, and sharper."""
 
     def is_ready(self) -> bool: ...
 
     async def prepare(self, listener: Listener | None = None) -> None: ...
 
     async def scores(self, query: str, texts: Sequence[str]) -> list[float]:
-        """One for each text. Higher is better, on a scale of the model's own."""
+        """Returns a score for each text. Higher is better, on a scale of the model's own."""
 
 
 if TYPE_CHECKING:

@@ -1,4 +1,4 @@
-"""An encoder's tokenizer, kept inside its ONNX file."""
+"""This module loads an encoder's tokenizer, kept inside its ONNX file."""
 
 from __future__ import annotations
 
@@ -38,7 +38,8 @@ def unpacked(properties: Mapping[str, str], limit: int) -> Encode:
 
 
 def _sentencepiece(model: bytes, limit: int) -> Encode:
-    """`tokenizers` gives the same ids, but takes 330 MB for this vocabulary where SentencePiece takes 80."""
+    """Returns a SentencePiece tokenizer.
+    `tokenizers` gives the same ids, but takes 330 MB for this vocabulary where SentencePiece takes 80."""
     from sentencepiece import SentencePieceProcessor
 
     processor = SentencePieceProcessor(model_proto=model)

@@ -1,4 +1,4 @@
-"""The embedded encoders' files, pinned by revision and checksum."""
+"""This module names the embedded encoders' files, pinned by revision and checksum."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ BUILD = "int8.1"  # raise it with any change to the graph that changes the vecto
 
 @dataclass(frozen=True, slots=True)
 class Encoder(Checkpoint):
-    """`tokens` is how much of a text it reads."""
+    """An `Encoder` is a checkpoint that reads the first `tokens` of a text."""
 
     head: Head
     tokens: int

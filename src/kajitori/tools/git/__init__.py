@@ -1,4 +1,5 @@
-"""Commit, push and open a pull request, safely with a model that has written files in the repository."""
+"""This package commits, pushes and opens pull requests, safely with a model that has written files in the
+repository."""
 
 from kajitori.tools.git.capability import Git
 from kajitori.tools.git.repository import is_repository

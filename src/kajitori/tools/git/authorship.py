@@ -1,4 +1,4 @@
-"""Tells an agent's work from what the user has left uncommitted, before the run or during it."""
+"""This module tells an agent's work from what the user has left uncommitted, before the run or during it."""
 
 from __future__ import annotations
 
@@ -24,7 +24,8 @@ _KINDS: tuple[EventKind, ...] = (
 
 
 async def not_the_agents(folder: Path, files: Iterable[Path]) -> dict[Path, str]:
-    """Those that no workspace and no other tool of the run has written, each with why. The newest come first.
+    """Returns the files that no workspace and no other tool of the run has written, each with why. The newest come
+    first.
 
     A run with no workspace has none: all that it can be meant to commit is somebody else's work.
     """
@@ -51,7 +52,7 @@ async def not_the_agents(folder: Path, files: Iterable[Path]) -> dict[Path, str]
 
 
 def _at_work(events: Sequence[Event]) -> Iterator[tuple[float, float]]:
-    """When a tool or a step that keeps no record of its writes was running, and not waiting for others."""
+    """Yields when a tool or a step that keeps no record of its writes was running, and not waiting for others."""
     began: dict[str, float | None] = {}
     for event in events:
         if event.kind in ("tool.started", "step.started"):
@@ -73,7 +74,7 @@ def _at_work(events: Sequence[Event]) -> Iterator[tuple[float, float]]:
 def _unclaimed(
     roots: set[Path], owners: list[Path], files: Iterable[Path], spans: list[tuple[float, float]]
 ) -> dict[Path, float]:
-    """With the time of each one's last change."""
+    """Returns the files that nothing of the run has claimed, with the time of each one's last change."""
     times = {
         file: time
         for file, time in ((file, _changed_at(file)) for file in files)

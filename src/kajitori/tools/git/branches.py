@@ -1,4 +1,4 @@
-"""Which branch the tools may work on."""
+"""This module decides which branch the tools may work on."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ class Branches:
             )
 
     async def working(self, repository: Repository) -> str:
-        """The branch to commit to and to push, as far as can be told without asking the remote."""
+        """Returns the branch to commit to and to push, as far as can be told without asking the remote."""
         name = self.branch or await repository.branch()
         if name is None:
             raise ToolError("HEAD is on no branch. The user must switch to one, or name one as `branch`.")

@@ -1,4 +1,4 @@
-"""`Git`: the three tools, and what each shows to the gate."""
+"""This module defines `Git`, with its three tools and what each shows to the gate."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ _judged: ContextVar[Outgoing | None] = ContextVar("judged", default=None)
 
 
 class Git(Capability):
-    """Gives an agent `git_commit`, `git_push` and `open_pull_request`. They run with the user's credentials.
+    """`Git` gives an agent `git_commit`, `git_push` and `open_pull_request`. They run with the user's credentials.
 
     Args:
         scope: What may be committed: a `WriteScope`, or a whole folder. It may lie deep in a repository.
@@ -126,7 +126,7 @@ class Git(Capability):
         return await Repository.open(self._scope, self._top)
 
     async def _to_send(self, repository: Repository) -> Outgoing:
-        """What was approved, wherever the branch is by now. Called as a plain function, the branch as it is."""
+        """Returns what was approved, wherever the branch is by now. Called as a plain function, the branch as it is."""
         return _judged.get() or await pushes.outgoing(repository, self._branches)
 
 

@@ -1,4 +1,4 @@
-"""A commit of the changed files in scope, built beside the user's index so that nothing else joins it."""
+"""This module builds a commit of the changed files in scope beside the user's index, so that nothing else joins it."""
 
 from __future__ import annotations
 
@@ -57,7 +57,7 @@ async def commit(repository: Repository, branches: Branches, message: str) -> st
 
 
 async def _changes(repository: Repository) -> tuple[dict[str, bool], dict[str, str]]:
-    """The paths to commit, with whether each still exists, and those left out, with why."""
+    """Returns the paths to commit, with whether each still exists, and those left out, with why."""
     listing = await repository.git(
         *("--literal-pathspecs", "status", "--porcelain", "--untracked-files=all", "--no-renames"),
         *("--ignore-submodules=all", "--", repository.scope.root.relative_to(repository.top).as_posix()),
@@ -163,7 +163,7 @@ def _nul_separated(paths: Iterable[str]) -> bytes:
 
 
 def _identity(repository: Repository) -> dict[str, str]:
-    """What stands in where git has no name or address. GIT_AUTHOR_NAME and its kin outrank it."""
+    """Returns what stands in where git has no name or address. GIT_AUTHOR_NAME and its kin outrank it."""
     nobody = {**_NOBODY, "email": os.environ.get("EMAIL") or _NOBODY["email"]}
     return {f"user.{key}": value for key, value in nobody.items() if not repository.config.get(f"user.{key}")}
 

@@ -1,4 +1,5 @@
-"""Opens a pull request through `gh api`, which takes the model's text as JSON and runs no git of its own."""
+"""This module opens a pull request through `gh api`, which takes the model's text as JSON and runs no git of its
+own."""
 
 from __future__ import annotations
 
@@ -24,7 +25,7 @@ _NOT_DONE = re.compile(r"HTTP (4\d\d|503)\b|error connecting to|\bdial (tcp|unix
 
 @dataclass(frozen=True, slots=True)
 class Project:
-    """A repository on GitHub, and the owner of the branch, who differs for a fork."""
+    """`Project` holds a repository on GitHub, and the owner of the branch, who differs for a fork."""
 
     host: str
     owner: str
@@ -36,7 +37,7 @@ class Project:
 
 
 def project_of(what: Outgoing) -> Project:
-    """The one that `GH_REPO` names, as for gh itself, or else the remote's."""
+    """Returns the project that `GH_REPO` names, as for gh itself, or else the remote's."""
     remote = _REMOTE.fullmatch(what.destination) if ":" in what.destination else None
     named = os.environ.get("GH_REPO")
     match = _GH_REPO.fullmatch(named) if named else remote
@@ -71,7 +72,8 @@ async def open_pull_request(
 
 
 async def find_pull_request(repository: Repository, what: Outgoing) -> str | None:
-    """None is safe although the request may yet land, since GitHub refuses a second one for a branch."""
+    """Returns the branch's pull request, if any. None is safe although the request may yet land, since GitHub
+    refuses a second one for a branch."""
     project = project_of(what)
     query = urlencode({"head": f"{project.head_owner}:{what.branch}", "state": "all", "per_page": 100})
     pulls = await _api(repository, project, f"/pulls?{query}")

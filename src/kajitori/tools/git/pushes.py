@@ -1,4 +1,4 @@
-"""What a push would send, and the push of exactly that."""
+"""This module works out what a push would send, and pushes exactly that."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ _NOT_ADMITTED = re.compile(
 
 @dataclass(frozen=True, slots=True)
 class Outgoing:
-    """A commit, and the branch of the remote that it is for."""
+    """`Outgoing` holds a commit, and the branch of the remote that it is for."""
 
     branch: str
     commit: str
@@ -49,7 +49,7 @@ async def outgoing(repository: Repository, branches: Branches) -> Outgoing:
 
 
 async def contents(repository: Repository, remote: str, what: Outgoing, *, whole_branch: bool = False) -> str:
-    """The commits that the remote is not known to have, or to have on another branch, and their files."""
+    """Returns the commits that the remote is not known to have, or to have on another branch, and their files."""
     others = [f"--exclude={remote}/{what.branch}"] if whole_branch else []
     span = [what.commit, "--not", *others, f"--remotes={remote}", "--"]
     count = int(await repository.git("rev-list", "--count", *span))
@@ -66,7 +66,7 @@ async def contents(repository: Repository, remote: str, what: Outgoing, *, whole
 
 
 async def on_remote(repository: Repository, branches: Branches, what: Outgoing) -> str | None:
-    """The commit that the remote has on the branch. Refuses the branch that the remote calls its default."""
+    """Returns the commit that the remote has on the branch. Refuses the branch that the remote calls its default."""
     if await _url(repository, branches.remote) != what.url:
         raise ToolError(f"The URL of {branches.remote} has changed, so nothing was sent. Call again.")
     # By its name, the remote would be read at the URL that it is fetched from.
@@ -108,7 +108,8 @@ async def push(repository: Repository, branches: Branches, what: Outgoing) -> st
 
 
 async def find_push(repository: Repository, branches: Branches, what: Outgoing) -> str | None:
-    """None is safe although the push may yet land, since a second push of one commit changes nothing."""
+    """Looks for the push on the remote.
+    None is safe although the push may yet land, since a second push of one commit changes nothing."""
     if await on_remote(repository, branches, what) != what.commit:
         return None
     return f"{what.branch} on {branches.remote} is at {what.commit[:12]}."

@@ -1,4 +1,4 @@
-"""Runs `git` and `gh` so that nothing a model could have written runs with them."""
+"""This module runs `git` and `gh` so that nothing a model could have written runs with them."""
 
 from __future__ import annotations
 
@@ -52,12 +52,13 @@ _QUERY = re.compile(r"(://[^\s?]{0,2000})\?[^\s']*")
 
 
 def is_repository(folder: str | os.PathLike[str]) -> bool:
-    """Whether the folder is a git working tree, or lies inside one."""
+    """Returns whether the folder is a git working tree, or lies inside one."""
     return top_of(Path(os.path.realpath(os.path.expanduser(folder)))) is not None
 
 
 def top_of(folder: Path) -> Path | None:
-    """Git's own search would also accept a bare repository, which a model can build from ordinary files."""
+    """Returns the top of the working tree.
+    Git's own search would also accept a bare repository, which a model can build from ordinary files."""
     if not os.path.isdir(folder):
         return None
     places = (folder, *folder.parents)
@@ -69,21 +70,21 @@ def without_credentials(text: str) -> str:
 
 
 def complaint(result: ProcessResult) -> str:
-    """What a program said of its failure, on one line."""
+    """Returns what a program said of its failure, on one line."""
     lines = without_credentials(result.stderr[-4_000:]).splitlines()
     said = " ".join(line for line in lines if not line.startswith("hint:"))
     return shorten(said, 400) or f"exit code {result.exit_code}"
 
 
 def unquote(name: str) -> str:
-    """A path as git prints it, as the file system spells it."""
+    """Returns a path as git prints it, as the file system spells it."""
     if not name.startswith('"'):
         return name
     return os.fsdecode(codecs.decode(name[1:-1], "unicode_escape").encode("latin-1"))
 
 
 class Repository:
-    """The repository for the length of one call. Get it from `open`."""
+    """A `Repository` lasts for one call. Get it from `open`."""
 
     def __init__(self, scope: WriteScope, top: Path) -> None:
         self.scope, self.top = scope, top
@@ -117,7 +118,7 @@ class Repository:
         return self
 
     def configure(self, settings: Mapping[str, str]) -> None:
-        """For every later command, after the settings that the user's environment already holds."""
+        """Adds settings for every later command, after the settings that the user's environment already holds."""
         for key, value in settings.items():
             at = int(self._env.get("GIT_CONFIG_COUNT") or 0)
             self._env[f"GIT_CONFIG_KEY_{at}"], self._env[f"GIT_CONFIG_VALUE_{at}"] = key, value
@@ -134,7 +135,7 @@ class Repository:
         env: Mapping[str, str] | None = None,
         sends: bool = False,
     ) -> ProcessResult:
-        """Only a command that `sends` raises `TimeoutError`, which marks an outcome as unknown."""
+        """Runs a program. Only a command that `sends` raises `TimeoutError`, which marks an outcome as unknown."""
         argv = [self._find(program), *arguments]
         try:
             return await run_process(
@@ -148,7 +149,7 @@ class Repository:
     async def git(
         self, *arguments: str, input: str | bytes | None = None, env: Mapping[str, str] | None = None
     ) -> str:
-        """What the command printed, without the last line break."""
+        """Returns what the command printed, without the last line break."""
         result = await self.run("git", *arguments, input=input, env=env)
         if result.exit_code:
             raise ToolError(f"git {arguments[0]} failed: {complaint(result)}")
@@ -164,12 +165,12 @@ class Repository:
         return None if result.exit_code else result.stdout.strip()
 
     async def target_of(self, ref: str) -> str | None:
-        """The ref that a symbolic one finally stands for."""
+        """Returns the ref that a symbolic one finally stands for."""
         result = await self.run("git", "symbolic-ref", "--quiet", ref)
         return None if result.exit_code else result.stdout.removesuffix("\n")
 
     async def branch(self) -> str | None:
-        """None when HEAD is detached."""
+        """Returns the current branch, or None when HEAD is detached."""
         ref = await self.target_of("HEAD") or ""
         return ref.removeprefix("refs/heads/") if ref.startswith("refs/heads/") else None
 

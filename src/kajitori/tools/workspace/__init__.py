@@ -1,4 +1,4 @@
-"""The tools that act: write, edit and a sandboxed shell, and the account of what they changed."""
+"""This package holds the tools that act: write, edit and a sandboxed shell, and the account of what they changed."""
 
 from kajitori.sandbox.retention import forget
 from kajitori.sandbox.shell import CommandResult, Limits

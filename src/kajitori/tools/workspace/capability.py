@@ -1,4 +1,4 @@
-"""`Workspace`: lets an agent write, edit and run commands in one folder, within a scope."""
+"""This module defines `Workspace`, which lets an agent write, edit and run commands in one folder, within a scope."""
 
 from __future__ import annotations
 
@@ -40,7 +40,7 @@ _STOPPED = ("read-only file system", "resource busy")
 
 
 class Workspace(Capability):
-    """Gives an agent `write_file`, `edit_file` and `shell`. Add `Files` for it to read and search.
+    """`Workspace` gives an agent `write_file`, `edit_file` and `shell`. Add `Files` for it to read and search.
 
     A write to a file that has changed since the model read it is refused, and `runs.undo` takes back a run's changes.
 
@@ -100,23 +100,24 @@ class Workspace(Capability):
         return prompt(__file__, "instructions", scope=self.scope) if self._is_narrowed else None
 
     async def doubt(self) -> str:
-        """Why a command would run unconfined, or could do what cannot be undone, and the fix. Otherwise empty."""
+        """Returns why a command would run unconfined, or could do what cannot be undone, and the fix.
+        Otherwise empty."""
         doubts = [await self._sandbox.doubt()]
         if at_risk := await self._sandbox.files_at_risk(_run_id() or ""):
             doubts.append(prompt(__file__, "at risk", paths=_listed(at_risk)))
         return "\n".join(filter(None, doubts))
 
     async def run(self, command: str, *, timeout: float | None = None) -> CommandResult:
-        """Run a command as `shell` does once the gate has let it: unconfined, if there is a `doubt`."""
+        """Runs a command as `shell` does once the gate has let it: unconfined, if there is a `doubt`."""
         return (await self._run(command, timeout)).result
 
     async def remember(self, key: str) -> None:
-        """Record the folder as it is now, unless the key has a record already."""
+        """Records the folder as it is now, unless the key has a record already."""
         async with turn(self.scope.root):
             await finish_in_thread(record, self.scope, key)
 
     async def changes(self, key: str) -> Changes:
-        """What differs from the record, which another process may have made."""
+        """Returns what differs from the record, which another process may have made."""
         async with turn(self.scope.root):
             return await finish_in_thread(compare, self.scope, key)
 
@@ -179,7 +180,7 @@ class Workspace(Capability):
                 raise ToolError(prompt(__file__, "failed", path=real, cause=error.strerror)) from None
 
     async def _check(self, target: Target, *, whole: bool) -> None:
-        """Refuse a model's change that would be made to something other than what it has seen."""
+        """Refuses a model's change that would be made to something other than what it has seen."""
         if objection := await self._objection(target, whole=whole):
             if objection == "deleted":  # which is all that there is to read
                 file_versions.record([target.as_access(None)])
@@ -269,7 +270,8 @@ def _run_id() -> str | None:
 
 
 def _is_models_call() -> bool:
-    """A step that the user's own code calls has no model whose view could be out of date."""
+    """Returns whether a model made this call.
+    A step that the user's own code calls has no model whose view could be out of date."""
     scope = enclosing_scope()
     step = scope.execution.recorded.steps.get(scope.key) if scope else None
     return step is not None and step.first.kind == "tool.started"

@@ -1,4 +1,4 @@
-"""What a run changed in its folder, against a record made when it began."""
+"""This module finds what a run changed in its folder, against a record made when it began."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ MAX_DIFF_CHARACTERS = 50_000_000
 
 @dataclass(frozen=True, slots=True)
 class Change:
-    """A file that was added, modified or deleted."""
+    """`Change` is a file that was added, modified or deleted."""
 
     path: str
     kind: Literal["added", "modified", "deleted"]
@@ -28,7 +28,7 @@ class Change:
 
 @dataclass(frozen=True, slots=True)
 class Changes:
-    """What has changed in a folder since it was remembered.
+    """`Changes` holds what has changed in a folder since it was remembered.
 
     `files` are in scope and not scratch. `diff` has them all but `left_out`: secrets, installed packages
     and very large files. `outside` changed too, by anyone's hand, and is not in scope."""
@@ -90,7 +90,8 @@ def compare(scope: WriteScope, key: str) -> Changes:
 
 
 def _recorded(kept: Copies, key: str) -> snapshot.States | None:
-    """A record in the earlier format, a file of its own, is moved in with the other copies."""
+    """Returns the key's record.
+    A record in the earlier format, a file of its own, is moved in with the other copies."""
     owner = owners_folder(key)
     if (file := link_of(owner, kept.root).with_suffix(".sqlite")).exists():
         if not kept.has_record(retention.enrol(key, kept.root)):

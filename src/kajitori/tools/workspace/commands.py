@@ -1,4 +1,4 @@
-"""What a command means for the model's view of files: those it must read again, those it changed, those it printed."""
+"""This module tells which files a command makes the model read again, which it changed and which it printed."""
 
 from __future__ import annotations
 
@@ -25,7 +25,8 @@ _READ_FILES = 200
 
 
 def predict(scope: WriteScope, command: str, seen: Seen | None) -> Prediction:
-    """Once the folder has been copied. A file that was read again in part is held only from being replaced."""
+    """Predicts what a command writes, once the folder has been copied.
+    A file that was read again in part is held only from being replaced."""
     reach = reach_of(command, scope)
     if reach == [] or not (seen and seen.views):
         return Prediction(reach=reach)
@@ -47,7 +48,8 @@ def predict(scope: WriteScope, command: str, seen: Seen | None) -> Prediction:
 
 
 def changes_by(scope: WriteScope, command: str, steps: list[Step], seen: Seen) -> list[FileAccess]:
-    """A change that the command does not spell out may be a formatter's or the user's, so its result is not known."""
+    """Returns the changes to journal. A change that the command does not spell out may be a formatter's or the
+    user's, so its result is not known."""
     operands, found = operands_of(command, scope), []
     known = {view.version for view in seen.views.values() if view.is_whole}
     for path, old, new in steps:

@@ -1,4 +1,4 @@
-"""Finds the one place that an edit means, or says how to name it."""
+"""This module finds the one place that an edit means, or says how to name it."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _SPACES = " \t\u3000"
 
 
 def edited(file: TextFile, old: str, new: str) -> tuple[bytes, int]:
-    """The new content, and the line at which `old` was."""
+    """Returns the new content, and the line at which `old` was."""
     text, old = file.text, file.as_read(old)
     if not old:
         raise ToolError(prompt(__file__, "old is empty"))
@@ -41,7 +41,8 @@ def edited(file: TextFile, old: str, new: str) -> tuple[bytes, int]:
 
 
 def _with_trailing_spaces(text: str, old: str, new: str) -> tuple[str, str]:
-    """A model does not see spaces at the end of a line. Lines that it leaves as they are keep theirs."""
+    """Matches `old` despite trailing spaces. A model does not see spaces at the end of a line.
+    Lines that it leaves as they are keep theirs."""
     lines = text.split("\n")
     bare = "\n".join(line.rstrip(_SPACES) for line in lines)
     *whole, last = old.split("\n")
@@ -71,7 +72,7 @@ def _why_no_match(text: str, old: str, new: str) -> str:
 
 
 def _nearest(text: str, old: str) -> str:
-    """The stretch of lines most like `old`, found through its longest line."""
+    """Returns the stretch of lines most like `old`, found through its longest line."""
     lines = text.split("\n", _COMPARED_LINES)[:_COMPARED_LINES]
     wanted = old.strip("\n").split("\n", _SHOWN_LINES)[:_SHOWN_LINES]
     anchor = max(range(len(wanted)), key=lambda at: len(wanted[at].strip()))

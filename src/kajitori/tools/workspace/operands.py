@@ -1,4 +1,5 @@
-"""Which files a shell command names, which of those it plainly writes, and whether it can write any others.
+"""This module tells which files a shell command names, which of those it plainly writes, and whether it can write any
+others.
 
 It is a reading of the words and no parser, so every change in scope is copied whatever it says, and the jail holds
 a command that seems to write nothing to that.
@@ -33,7 +34,7 @@ _PLAIN_SED = re.compile(r"-[inE]+|s([/|#])[^\n;]*\1[gi0-9]*|[0-9,+]+[pd]")
 
 @dataclass(slots=True)
 class Operands:
-    """Files in scope that exist. `replaced` get a whole new content; `amended` keep some of theirs."""
+    """`Operands` lists files in scope that exist. `replaced` get a whole new content; `amended` keep some of theirs."""
 
     named: set[str] = field(default_factory=set)
     replaced: set[str] = field(default_factory=set)
@@ -69,7 +70,7 @@ def operands_of(command: str, scope: WriteScope) -> Operands:
 
 
 def reach_of(command: str, scope: WriteScope) -> list[str] | None:
-    """The paths at and below which a command of only the standard utilities can write. None is anywhere."""
+    """Returns the paths at and below which a command of only the standard utilities can write. None is anywhere."""
     if _EXPANDS.search(command) or "\0" in command or sys.platform == "win32":
         return None
     words = []
@@ -104,7 +105,7 @@ def reach_of(command: str, scope: WriteScope) -> list[str] | None:
 
 
 def _simple_commands(command: str) -> Iterator[tuple[str, list[str], list[str], list[str]]]:
-    """Each program with its arguments, and the files after its `>` and its `>>`."""
+    """Yields each program with its arguments, and the files after its `>` and its `>>`."""
     for is_between, group in itertools.groupby(_TOKEN.findall(command), lambda token: token in ";&|()\n"):
         words: list[str] = []
         targets: dict[bool, list[str]] = {False: [], True: []}

@@ -1,4 +1,4 @@
-"""What a model has seen of each file, folded from the journal, and whether that lets it change the file."""
+"""This module folds from the journal what a model has seen of each file, and tells whether it may change the file."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ _folds: weakref.WeakKeyDictionary[Log, Seen] = weakref.WeakKeyDictionary()
 
 @dataclass(frozen=True, slots=True)
 class View:
-    """One version of a file, and the stretches of it that the model knows."""
+    """`View` is one version of a file, and the stretches of it that the model knows."""
 
     version: str | None
     spans: tuple[Span, ...] = ()
@@ -64,7 +64,7 @@ class Seen:
 
     @classmethod
     async def of(cls, log: Log) -> Seen:
-        """Of a run at work, with the earlier turns of its thread."""
+        """Returns the fold of a run at work, with the earlier turns of its thread."""
         if (seen := _folds.get(log)) is None:
             seen = _folds.setdefault(log, cls(await _earlier_turns(log.events)))
         seen.catch_up(log.events)
@@ -112,7 +112,7 @@ class Seen:
     async def objection(
         self, path: Path, content: bytes | None, changed_at: float, *, whole: bool
     ) -> Objection | None:
-        """Why the model may not change the file as it is. To replace it `whole`, a part will not do."""
+        """Returns why the model may not change the file as it is. To replace it `whole`, a part will not do."""
         version = None if content is None else file_versions.version_of(content)
         if own := self.view(path):
             views = [own]
@@ -131,7 +131,8 @@ class Seen:
         return None if found and content and self.was_quoted(path, content, changed_at) else found
 
     async def _relatives(self) -> AsyncIterator[Seen]:
-        """The runs above and below this one, and theirs, nearest and newest first. They work from each other's word."""
+        """Yields the runs above and below this one, and theirs, nearest and newest first.
+        They work from each other's word."""
         journal, met = (
             current_journal(),
             {event.run_id for event in self._events if event.kind == "run.created"},
@@ -149,9 +150,9 @@ class Seen:
         return [*filter(None, [self._parent]), *reversed(self._children[-_MAX_RELATIVES:])]
 
     def was_quoted(self, path: Path, content: bytes, changed_at: float) -> bool:
-        """Whether some other tool, or the input, has given all of the file since it last changed.
+        """Returns whether some other tool, or the input, has given all of the file since it last changed.
 
-        So a tool of the user's own can do the reading, and so could `read_file` before it recorded sightings.
+        So a tool of the user's own can do the reading, and so could `read_file` before it recorded versions.
         """
         if not (text := _text_of(content).strip()):
             return False
@@ -177,7 +178,7 @@ class Seen:
 
 
 def shown_in(output: str, files: Iterable[tuple[Path, bytes]]) -> Iterator[FileAccess]:
-    """A sighting of each file that has lines in a command's output, with or without their numbers."""
+    """Yields an access to each file that has lines in a command's output, with or without their numbers."""
     lines = re.split("[\r\n]", output)
     printed = {line.strip() for line in lines}
     printed |= {line[found.end() :].strip() for line in lines if (found := _LINE_NUMBER.match(line))}

@@ -1,4 +1,4 @@
-"""A text file as a model sees it, with plain newlines, and the way back to its own bytes."""
+"""This module shows a text file as a model sees it, with plain newlines, and the way back to its own bytes."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ _UNKNOWN = "ascii"  # with the other bytes carried through as they are
 
 
 class TextFile:
-    """Raises `UnicodeError` for a binary file."""
+    """A `TextFile` decodes a file, and raises `UnicodeError` for a binary one."""
 
     def __init__(self, content: bytes) -> None:
         self._bom, known = next(((b, name) for b, name in _BOMS if content.startswith(b)), (b"", ""))
@@ -44,7 +44,7 @@ class TextFile:
         )
 
     def as_read(self, text: str) -> str:
-        """What the text would read as from this file: Shift_JIS has one code for 〜 and ～."""
+        """Returns what the text would read as from this file: Shift_JIS has one code for 〜 and ～."""
         text = self.plain(text.removeprefix("\ufeff"))
         try:
             return text.encode("cp932").decode("cp932") if self._encoding == "cp932" else text
@@ -52,7 +52,7 @@ class TextFile:
             return text
 
     def spliced(self, start: int, end: int, new: str) -> bytes:
-        """The file with `text[start:end]` replaced. What the two have in common keeps its bytes."""
+        """Returns the file with `text[start:end]` replaced. What the two have in common keeps its bytes."""
         old, new = self.text[start:end], self.as_read(new)
         head = first_difference(old, new)
         tail = first_difference(old[head:][::-1], new[head:][::-1])
@@ -79,7 +79,7 @@ class TextFile:
         return offset
 
     def _spellings(self, raw: str, at: int) -> tuple[dict[str, deque[bytes]], int]:
-        """The bytes of each line of a stretch, and where the stretch ends."""
+        """Returns the bytes of each line of a stretch, and where the stretch ends."""
         spelled: dict[str, deque[bytes]] = defaultdict(deque)
         for line in _LINE.findall(raw):
             size = self._size(line)
@@ -88,7 +88,8 @@ class TextFile:
         return spelled, at
 
     def _letters(self, raw: str, at: int) -> dict[str, bytes]:
-        """Shift_JIS has two codes for letters such as 髙 and ≒, and Python may not choose the file's."""
+        """Returns the file's own bytes for its letters. Shift_JIS has two codes for letters such as 髙 and ≒, and
+        Python may not choose the file's."""
         letters = {}
         if self._encoding == "cp932" and not self._body.startswith(raw.encode("cp932"), at):
             for letter in raw:

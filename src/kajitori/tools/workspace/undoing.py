@@ -1,4 +1,4 @@
-"""Takes back what runs changed in their workspaces, and leaves what anybody else has changed."""
+"""This module takes back what runs changed in their workspaces, and leaves what anybody else has changed."""
 
 from __future__ import annotations
 
@@ -33,7 +33,8 @@ _ASIDE = "a version of it was set aside after a command; if that was yours, name
 
 @dataclass(frozen=True, slots=True)
 class UndoneFile:
-    """What an undo does to one path. A `merged` file keeps the edits of others; a `skipped` one has a `reason`.
+    """An `UndoneFile` says what an undo does to one path. A `merged` file keeps the edits of others; a `skipped` one
+    has a `reason`.
 
     An `aside` file was taken away after a command, and comes back only if `paths` names it."""
 
@@ -45,7 +46,7 @@ class UndoneFile:
 
 @dataclass(slots=True)
 class _Plan:
-    """Where a path is, where it is to go, and the logged changes that this reverts."""
+    """`_Plan` holds where a path is, where it is to go, and the logged changes that this reverts."""
 
     path: str
     now: State | None
@@ -142,7 +143,7 @@ def _undo_in(
 
 
 def _plan(kept: Copies, changes: list[Logged], force: bool, own: OwnFiles) -> _Plan:
-    """From the last change back, for as long as the file is as each left it or can be merged."""
+    """Plans from the last change back, for as long as the file is as each left it or can be merged."""
     path = changes[0].step.path
     plan = _Plan(path, None, None, changes[0].owner)
     try:
@@ -167,7 +168,7 @@ def _plan(kept: Copies, changes: list[Logged], force: bool, own: OwnFiles) -> _P
 
 
 def _merge(kept: Copies, plan: _Plan, old: State | None, new: State | None) -> bool:
-    """Take one change out of the plan's target, which somebody else has changed too. False if that cannot be."""
+    """Takes one change out of the plan's target, which somebody else has changed too. False if that cannot be."""
     if not (now := plan.target) or not new:
         return bool(now and old and now.is_folder and old.is_folder)  # it has been made anew
     if stat.S_IFMT(now.mode) != stat.S_IFMT(new.mode):
@@ -197,7 +198,8 @@ def _merge(kept: Copies, plan: _Plan, old: State | None, new: State | None) -> b
 
 
 def _spare_what_is_needed(root: Path, plans: list[_Plan], steps: list[Step]) -> None:
-    """A folder that holds something else stays, and so does a file with no copy that was only renamed."""
+    """Keeps what the undo would lose.
+    A folder that holds something else stays, and so does a file with no copy that was only renamed."""
     stuck = {plan.path for plan in plans if plan.reason == _NO_COPY}
     lost = {step.old.stamp.rpartition(" ")[0] for step in steps if step.old and step.path in stuck}
     going: set[str] = set()
@@ -216,7 +218,8 @@ def _spare_what_is_needed(root: Path, plans: list[_Plan], steps: list[Step]) -> 
 
 
 def _carry_out(kept: Copies, plans: list[_Plan], *, kind: Kind) -> None:
-    """All that is about to be replaced is copied and logged first, so that this can be reverted in its turn."""
+    """Carries out the plans.
+    All that is about to be replaced is copied and logged first, so that this can be reverted in its turn."""
     steps = []
     with kept.transaction():
         for plan in plans:
@@ -260,7 +263,8 @@ _Hunk = tuple[int, int, list[bytes]]
 
 
 def without_change(now: bytes, old: bytes, new: bytes) -> bytes | None:
-    """`now` with the change from `old` to `new` taken back. None if `now` differs from `new` in or beside its lines."""
+    """Returns `now` with the change from `old` to `new` taken back.
+    None if `now` differs from `new` in or beside its lines."""
     if any(b"\0" in content for content in (now, old, new)):
         return None
     base = new.splitlines(keepends=True)
@@ -277,7 +281,7 @@ def without_change(now: bytes, old: bytes, new: bytes) -> bytes | None:
 
 
 def _hunks(base: list[bytes], other: list[bytes]) -> list[_Hunk]:
-    """Each stretch of `base` that `other` lacks, and what stands in its place."""
+    """Returns each stretch of `base` that `other` lacks, and what stands in its place."""
     head = common_start(base, other)
     tail = common_start(base[head:][::-1], other[head:][::-1])
     one, two = base[head : len(base) - tail], other[head : len(other) - tail]

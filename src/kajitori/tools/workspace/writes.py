@@ -1,4 +1,4 @@
-"""One file that a tool is about to replace: as it was read, and the write that a run can undo."""
+"""This module holds a file that a tool is about to replace, as it was read, and makes the write that a run can undo."""
 
 from __future__ import annotations
 
@@ -45,7 +45,7 @@ class Target:
         return file_versions.FileAccess(file=file_versions.name_of(self.root / self.path), version=version)
 
     def replace(self, content: bytes, run_id: str | None) -> None:
-        """Raises `OSError`, also if somebody has saved the file since it was read."""
+        """Replaces the file. Raises `OSError`, also if somebody has saved the file since it was read."""
         root, path = self.root, self.path
         old = self.status and snapshot.unread(self.status)
         check = functools.partial(restoring.require, root, path, old)
