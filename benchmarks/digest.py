@@ -12,7 +12,7 @@ from urllib.parse import parse_qsl, urlsplit
 
 from benchmarks.command import Figures, parser, report, require
 from kajitori.apps.digest import Config, Item, read_source
-from kajitori.apps.digest.archive import Ledger
+from kajitori.apps.digest.archive import WritableArchive
 from kajitori.apps.digest.sources import read_all
 
 
@@ -45,7 +45,7 @@ async def measure(folder: Path) -> Figures:
     articles = 0
     config = Config(interests=["-"], categories=["-"], sources=[str(folder / row["file"]) for row in rows])
     with tempfile.TemporaryDirectory() as archive:
-        harvests = await read_all(config, Ledger(archive))
+        harvests = await read_all(config, WritableArchive(archive))
     for expected, harvest in zip(rows, harvests, strict=True):
         items = harvest.items
         articles += len(items)

@@ -111,6 +111,10 @@ def read_line(prompt: str) -> str | None:
         return None
 
 
+def says_yes(question: str) -> bool:
+    return (read_line(question) or "").lower() in ("y", "yes", "ｙ", "はい")
+
+
 class ReportOutput:
     """Made before the work starts, so that a mistyped folder costs nothing."""
 

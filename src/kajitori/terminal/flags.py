@@ -8,7 +8,7 @@ from collections.abc import Awaitable, Callable
 EXIT_CODES = "exit codes: 0 done, 1 failed, 2 bad usage, 3 paused, 4 stopped at a limit"
 Parser = argparse.ArgumentParser
 Handler = Callable[[argparse.Namespace], int | Awaitable[int]]
-Commands = argparse._SubParsersAction
+Commands = argparse._SubParsersAction  # noqa: SLF001 (argparse has no public name for it)
 
 
 def add_command(commands: Commands[Parser], name: str, handler: Handler, summary: str) -> Parser:

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from kajitori.core.errors import JournalError, RunFailed
 from kajitori.core.events import FINAL, Event
+from kajitori.core.model import Listener
 from kajitori.core.text import shorten
 from kajitori.durable.keys import is_memory_step
 from kajitori.terminal import wording
@@ -28,7 +29,9 @@ _LOG_EVERY = 5.0  # seconds between the lines of one bar, where it cannot be red
 _UNITS = {"bytes": (10**6, "MB"), "tokens": (1, "tokens"), "items": (1, "")}
 
 
-class Progress:
+class Progress(Listener):
+    """A Progress shows a run's events, and the notices and bars of work that is no run, such as a download."""
+
     def __init__(self, *, quiet: bool, as_json: bool) -> None:
         logging.getLogger("kajitori.mcp").addHandler(_SILENT)  # its warnings come here as notices too
         self.run_id: str | None = None
@@ -57,10 +60,10 @@ class Progress:
             case "reset" if is_own and self._streamed:
                 self._streamed = ""
                 self._line("(that reply was lost)")
-            case "progress" if not self._quiet or data["unit"] == "bytes":
-                self._draw(**data)
-            case "notice":  # such as the size of a download, which even --quiet must not hide
-                self._line(data["text"], always=True)
+            case "progress":
+                self.progress(**data)
+            case "notice":
+                self.notice(data["text"])
             case "run.created" if is_own and self._is_queued:
                 self._line(f"run {event.run_id} is with the workers")
             case "run.started" if is_own:
@@ -152,7 +155,13 @@ class Progress:
             show("")
             self._is_mid_line = False
 
-    def _draw(self, what: str, done: int, total: int, unit: str) -> None:
+    def notice(self, text: str) -> None:
+        """Says what even --quiet must not hide, such as the size of a download."""
+        self._line(text, always=True)
+
+    def progress(self, what: str, done: int, total: int, unit: str) -> None:
+        if self._quiet and unit != "bytes":
+            return None
         now, share = time.monotonic(), min(1.0, done / total) if total else 1.0
         is_tty = sys.stderr.isatty()
         if what == self._bar and share < 1 and now - self._bar_time < (0.1 if is_tty else _LOG_EVERY):

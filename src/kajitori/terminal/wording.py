@@ -30,7 +30,7 @@ def cost(usd: float | None) -> str:
 def spending(usage: Usage) -> str:
     cached = f" ({usage.cache_read_tokens:,} cached)" if usage.cache_read_tokens else ""
     return (
-        f"{_some(usage.steps, 'step')}, {_some(usage.tool_calls, 'tool call')}, "
+        f"{counted(usage.steps, 'step')}, {counted(usage.tool_calls, 'tool call')}, "
         f"{usage.input_tokens:,} tokens in{cached} and {usage.output_tokens:,} out, "
         f"cost {cost(usage.usd)}, {usage.seconds:.1f} s"
     )
@@ -154,5 +154,5 @@ def _message(data: dict[str, Any]) -> str:
     return " ".join([message.text, *(invocation(call.name, call.arguments) for call in message.calls)])
 
 
-def _some(count: int, noun: str) -> str:
+def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"

@@ -7,7 +7,7 @@ import pytest
 
 from kajitori import RunFailed
 from kajitori.apps.digest import SourceError, read_source, run_digest
-from kajitori.apps.digest.archive import Ledger
+from kajitori.apps.digest.archive import WritableArchive
 from kajitori.apps.digest.parsing import Parser
 from kajitori.apps.digest.sources import read_all
 from tests.apps.digest.stage import TITLES, Site, config_of, editor, rss
@@ -22,7 +22,7 @@ PAGE = """<!doctype html><meta charset="shift_jis"><title>お知らせ</title>{h
 
 
 async def harvest(config):
-    return await read_all(config, Ledger(config.archive))
+    return await read_all(config, WritableArchive(config.archive))
 
 
 async def test_a_page_gives_its_headlines_and_not_its_menus(site):

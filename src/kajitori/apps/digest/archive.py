@@ -72,7 +72,7 @@ class Archive:
             raise ArchiveError(f"{self.location}/{key} is damaged. Restore it, or move it away.") from None
 
 
-class Ledger(Archive):
+class WritableArchive(Archive):
     """The archive as the pipeline writes it."""
 
     def add(self, record: Record) -> bool:

@@ -95,8 +95,9 @@ def configure(parser: Parser) -> None:
 
 def _keep_earlier_flags(outer: Parser, *commands: Parser) -> None:
     """In `digest --config FILE send`, argparse would let the subcommand's default replace the file."""
-    shared = {action.dest for action in outer._actions}
-    for action in (action for command in commands for action in command._actions):
+    # argparse has no public list of a parser's arguments.
+    shared, *inner = ({each.dest: each for each in parser._actions} for parser in (outer, *commands))  # noqa: SLF001
+    for action in (action for actions in inner for action in actions.values()):
         if action.dest in shared:
             action.default = argparse.SUPPRESS
 

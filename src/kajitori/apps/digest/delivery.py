@@ -16,7 +16,7 @@ from functools import partial
 from kajitori import KajitoriError, UsageError
 from kajitori.apps.digest import slack
 from kajitori.apps.digest.addresses import expanded_place, has_variable
-from kajitori.apps.digest.archive import Ledger
+from kajitori.apps.digest.archive import WritableArchive
 from kajitori.apps.digest.config import MAX_RECIPIENTS, Config, is_address
 from kajitori.apps.digest.destinations import send_mail, write_file
 from kajitori.apps.digest.records import Delivery, Digest
@@ -61,7 +61,7 @@ async def deliver(
         raise UsageError(f"There is no destination {to!r:.80}. The config has: {known}.")
     if not digest.picks:
         return []
-    ledger = await asyncio.to_thread(Ledger, str(config.archive))
+    ledger = await asyncio.to_thread(WritableArchive, str(config.archive))
     earlier = await _deliveries_so_far(ledger, digest)
     made = [
         await _attempt(ledger, digest, each.name, each.send, earlier.get(each.name), again) for each in chosen
@@ -129,7 +129,7 @@ async def _to_terminal(digest: Digest, attempt: int) -> None:
 
 
 async def _attempt(
-    ledger: Ledger, digest: Digest, name: str, send: _Sender, last: Delivery | None, again: bool
+    ledger: WritableArchive, digest: Digest, name: str, send: _Sender, last: Delivery | None, again: bool
 ) -> Delivery:
     is_harmless_twice = name in ("file", TERMINAL)
     if last and not again and last.status == "sent":
@@ -157,7 +157,7 @@ async def _attempt(
     return result
 
 
-async def _reconciled(ledger: Ledger, channel: str, digest: Digest, delivery: Delivery) -> Delivery:
+async def _reconciled(ledger: WritableArchive, channel: str, digest: Digest, delivery: Delivery) -> Delivery:
     """An unknown post that Slack's history shows is sent. Results are never rewritten, so this adds one."""
     # A later attempt gets no allowance for the clocks, or it could find the post of an earlier one.
     since = delivery.time - _CLOCK_SLACK if delivery.attempt == 1 else delivery.time
@@ -170,7 +170,7 @@ async def _reconciled(ledger: Ledger, channel: str, digest: Digest, delivery: De
     return found
 
 
-async def _awaited(ledger: Ledger, digest: Digest, attempt: Delivery) -> Delivery:
+async def _awaited(ledger: WritableArchive, digest: Digest, attempt: Delivery) -> Delivery:
     """Someone else's attempt, which is given a moment in case it is still under way."""
     for _ in range(int(_PATIENCE_SECONDS * 4)):
         attempt = (await _deliveries_so_far(ledger, digest))[attempt.destination]
@@ -181,5 +181,5 @@ async def _awaited(ledger: Ledger, digest: Digest, attempt: Delivery) -> Deliver
     return attempt
 
 
-async def _deliveries_so_far(ledger: Ledger, digest: Digest) -> dict[str, Delivery]:
+async def _deliveries_so_far(ledger: WritableArchive, digest: Digest) -> dict[str, Delivery]:
     return {each.destination: each for each in await asyncio.to_thread(ledger.deliveries, digest.id)}

@@ -24,7 +24,7 @@ from kajitori import (
     workflow,
 )
 from kajitori.apps.digest.addresses import Address, expanded_place
-from kajitori.apps.digest.archive import Ledger
+from kajitori.apps.digest.archive import WritableArchive
 from kajitori.apps.digest.config import Config, for_journal
 from kajitori.apps.digest.delivery import deliver, destinations
 from kajitori.apps.digest.editor import Question, Reader
@@ -79,7 +79,7 @@ async def send_digest(
         to: Only this destination, such as `mail:ann@example.com`, or this kind, such as `slack`.
     """
     config = _anchored(config)
-    record = await asyncio.to_thread(lambda: Ledger(str(config.archive)).get(id))
+    record = await asyncio.to_thread(lambda: WritableArchive(str(config.archive)).get(id))
     deliveries = await deliver(config, record.digest, again, to)
     return Outcome(digest=record.digest, is_new=False, deliveries=deliveries)
 
@@ -97,12 +97,12 @@ async def digest(config: Config, slot: datetime, reader: Reader, send: bool) -> 
 
 
 def look_up(archive: str, id: str) -> Digest | None:
-    ledger = Ledger(archive)
+    ledger = WritableArchive(archive)
     return ledger.get(id).digest if id in ledger.ids() else None
 
 
 async def gather(config: Config, slot: datetime, reader: Reader) -> Gathered:
-    ledger = await asyncio.to_thread(Ledger, str(config.archive))
+    ledger = await asyncio.to_thread(WritableArchive, str(config.archive))
     picks, has_forgotten = await asyncio.to_thread(_history, ledger, slot)
     harvests = await read_all(config, ledger)
 
@@ -126,7 +126,7 @@ async def gather(config: Config, slot: datetime, reader: Reader) -> Gathered:
 
 def keep(archive: str, record: Record) -> tuple[Digest, bool]:
     """The slot's digest, and whether it is this one: another process may have been quicker."""
-    ledger = Ledger(archive)
+    ledger = WritableArchive(archive)
     return (record.digest, True) if ledger.add(record) else (ledger.get(record.digest.id).digest, False)
 
 
@@ -157,7 +157,7 @@ async def _edit(config: Config, slot: datetime, reader: Reader, gathered: Gather
     return record.model_copy(update=call)
 
 
-def _history(ledger: Ledger, slot: datetime) -> tuple[list[Pick], bool]:
+def _history(ledger: WritableArchive, slot: datetime) -> tuple[list[Pick], bool]:
     """The recent picks, latest first, and whether there are older ones. What reached nobody does not count."""
     picks = []
     for record in reversed(list(ledger.records(since=slot - MEMORY))):

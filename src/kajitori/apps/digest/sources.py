@@ -14,7 +14,7 @@ from pydantic import BaseModel, ValidationError
 
 from kajitori import UsageError
 from kajitori.apps.digest.addresses import Address, is_url, may_be_stored
-from kajitori.apps.digest.archive import Ledger
+from kajitori.apps.digest.archive import WritableArchive
 from kajitori.apps.digest.config import DEFAULT_ZONE, MAX_SOURCES, Config, Source
 from kajitori.apps.digest.hackernews import read_hacker_news
 from kajitori.apps.digest.items import Item, Listing, SourceError, one_line
@@ -37,7 +37,7 @@ class _Copy(BaseModel):
 
 
 @dataclass(frozen=True, slots=True)
-class Harvest:
+class SourceResult:
     report: SourceReport
     items: list[Item]
 
@@ -58,21 +58,21 @@ async def read_source(location: str | os.PathLike[str], *, timezone: str = DEFAU
     except (SourceError, FetchError) as error:
         shown = address.shown if is_url(source.url) else source.url
         raise SourceError(f"Cannot read {shown}: {address.scrub(str(error))}") from None
-    return _harvest(source, address, listing).items
+    return _succeeded(source, address, listing).items
 
 
-async def read_all(config: Config, ledger: Ledger) -> list[Harvest]:
+async def read_all(config: Config, ledger: WritableArchive) -> list[SourceResult]:
     """In the config's order, with an OPML file's feeds in its place. Raises `SourceError` if all fail."""
     room, parser = asyncio.Semaphore(AT_ONCE), Parser()
 
     async def visit(
         source: Source, address: Address, allowed: list[str], is_listed: bool = False
-    ) -> list[Harvest]:
+    ) -> list[SourceResult]:
         try:
             async with room:
                 listing = await _read(source, address, allowed, parser, ledger)
             if listing.kind != "opml":
-                return [_harvest(source, address, listing)]
+                return [_succeeded(source, address, listing)]
             if is_listed or not 0 < len(listing.items) <= MAX_SOURCES:
                 raise SourceError(f"An OPML file lists 1 to {MAX_SOURCES} feeds, and no other OPML file.")
         except _FAILURES as error:
@@ -80,7 +80,7 @@ async def read_all(config: Config, ledger: Ledger) -> list[Harvest]:
         found = await asyncio.gather(*(follow(source, address, entry) for entry in listing.items))
         return [harvest for each in found for harvest in each]
 
-    async def follow(opml: Source, at: Address, entry: Item) -> list[Harvest]:
+    async def follow(opml: Source, at: Address, entry: Item) -> list[SourceResult]:
         """A list from the web is not the user's word, so it may not name files or other private hosts."""
         is_own, location = not is_url(at.location), entry.url
         if is_own and "://" not in location:
@@ -112,7 +112,7 @@ async def read_all(config: Config, ledger: Ledger) -> list[Harvest]:
 
 
 async def _read(
-    source: Source, address: Address, allowed: list[str], parser: Parser, ledger: Ledger | None
+    source: Source, address: Address, allowed: list[str], parser: Parser, ledger: WritableArchive | None
 ) -> Listing:
     zone = ZoneInfo(source.timezone or DEFAULT_ZONE)
     if source.url == "hackernews":
@@ -135,7 +135,12 @@ async def _read(
 
 
 async def _download(
-    url: str, address: Address, allowed: list[str], zone: ZoneInfo, parser: Parser, ledger: Ledger | None
+    url: str,
+    address: Address,
+    allowed: list[str],
+    zone: ZoneInfo,
+    parser: Parser,
+    ledger: WritableArchive | None,
 ) -> Listing:
     name = f"{url} {zone}"
     copy = await asyncio.to_thread(ledger.cached, name, _Copy) if ledger else None
@@ -177,12 +182,12 @@ def _host_of(location: str) -> list[str]:
     return [f"{host}:{each}" for each in ([port] if port else [80, 443])]
 
 
-def _harvest(source: Source, address: Address, listing: Listing) -> Harvest:
+def _succeeded(source: Source, address: Address, listing: Listing) -> SourceResult:
     name = source.name or listing.title or address.shown
     items = [item.model_copy(update={"source": name}) for item in listing.items]
-    return Harvest(SourceReport(name=name, location=address.shown, items=len(items)), items)
+    return SourceResult(SourceReport(name=name, location=address.shown, items=len(items)), items)
 
 
-def _failed(name: str, address: Address, error: str) -> Harvest:
+def _failed(name: str, address: Address, error: str) -> SourceResult:
     cause = one_line(address.scrub(error), 300)
-    return Harvest(SourceReport(name=name or address.shown, location=address.shown, error=cause), [])
+    return SourceResult(SourceReport(name=name or address.shown, location=address.shown, error=cause), [])

@@ -22,7 +22,7 @@ class ArchiveError(KajitoriError):
     """The archive cannot be read or written."""
 
 
-class Store(Protocol):
+class BlobStore(Protocol):
     """A key is a relative path with `/`. A reader sees a whole file or none."""
 
     def read(self, key: str) -> bytes | None: ...
@@ -36,7 +36,7 @@ class Store(Protocol):
         """Of the files in it, sorted."""
 
 
-def open_store(location: str) -> Store:
+def open_store(location: str) -> BlobStore:
     if location.lower().startswith("s3://"):
         bucket, _, prefix = location[len("s3://") :].partition("/")
         return Bucket(bucket, prefix)

@@ -17,10 +17,10 @@ from kajitori import UsageError
 from kajitori.apps.logs import sources, workers
 from kajitori.apps.logs.advice import advise
 from kajitori.apps.logs.charts import charts
-from kajitori.apps.logs.counting import Ledger, count
+from kajitori.apps.logs.counting import UniqueCalls, count
 from kajitori.apps.logs.days import Days
 from kajitori.apps.logs.figures import BREAKDOWNS, By, Figures
-from kajitori.apps.logs.records import Chain, Reading
+from kajitori.apps.logs.records import Chain, ParsedLog
 from kajitori.apps.logs.spending import FIELDS, Spending, total
 from kajitori.apps.logs.tables import Tables
 from kajitori.apps.rendering import render
@@ -149,7 +149,7 @@ def analyse(
     days = Days(timezone, since, until)
     given = [os.fspath(path) for path in paths] or ([] if journal else sources.usual_folders())
     found = sources.find(given) if given else sources.Sources()
-    ledger, skipped, files = Ledger(), found.skipped, 0
+    ledger, skipped, files = UniqueCalls(), found.skipped, 0
     for reading in _readings(found, journal, on_progress):
         files += 1
         if files == 1:
@@ -172,7 +172,7 @@ def analyse(
 
 def _readings(
     found: sources.Sources, own_journal: bool, on_progress: Callable[[int, int], None] | None
-) -> Iterator[Reading]:
+) -> Iterator[ParsedLog]:
     journals: list[str | None] = [*found.journals, *([None] if own_journal else [])]
     done, size = 0, sum(found.logs.values())
     with contextlib.closing(workers.read_all(found.logs)) as readings:

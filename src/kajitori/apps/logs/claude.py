@@ -11,7 +11,7 @@ from datetime import UTC, datetime
 import msgspec
 
 from kajitori.apps.logs import rows
-from kajitori.apps.logs.records import Boundary, Call, Chain, Fault, Reading, Skipped, ToolUse
+from kajitori.apps.logs.records import Boundary, Call, Chain, Fault, ParsedLog, Skipped, ToolUse
 from kajitori.apps.logs.rows import Block, Message, Row, Usage
 from kajitori.text import opener
 
@@ -21,12 +21,12 @@ _BUFFER = 1 << 18
 _LAST_TIME = 2**35  # about the year 3000
 
 
-def read(path: str) -> Reading:
+def read(path: str) -> ParsedLog:
     log = _Log(path)
     try:
         with io.BufferedReader(io.FileIO(path, opener=opener), _BUFFER) as file:
             if b'"kajitori-runs"' in file.peek(1)[:99].replace(b"\0", b""):
-                return Reading(is_export=True)
+                return ParsedLog(is_export=True)
             log.take(rows.line_reader(file))
     except OSError:
         log.skipped["unreadable"] = Skipped(log.path, "unreadable")
@@ -105,14 +105,14 @@ class _Log:
             else:
                 self.has_other_json = True
 
-    def finish(self) -> Reading:
+    def finish(self) -> ParsedLog:
         has_lines = self.has_other_json or "damaged" in self.skipped
         if has_lines and not (self.is_a_log or self.speakers):
-            return Reading(skipped=[Skipped(self.path, "not_a_log")])
+            return ParsedLog(skipped=[Skipped(self.path, "not_a_log")])
         for speaker in self.speakers.values():
             if speaker.chain.calls:
                 speaker.hand_over(speaker.chain.calls[-1])
-        return Reading([each.chain for each in self.speakers.values()], list(self.skipped.values()))
+        return ParsedLog([each.chain for each in self.speakers.values()], list(self.skipped.values()))
 
     def _reply(self, row: Row, number: int) -> None:
         message = row.message

@@ -6,7 +6,6 @@ import time
 from argparse import Namespace
 
 from kajitori.core.errors import UsageError
-from kajitori.core.events import Event
 from kajitori.language import Words, system_language
 from kajitori.terminal.console import ReportOutput, say, show
 from kajitori.terminal.flags import Parser, add_language, add_report, set_handler
@@ -65,7 +64,14 @@ def logs(arguments: Namespace) -> int:
 
     report, page = _reports(arguments)
     language = arguments.lang or system_language()
-    bar = _Bar()
+    bar, due = Progress(quiet=False, as_json=True), time.monotonic() + _PATIENCE
+    is_shown = False
+
+    def draw(done: int, total: int) -> None:
+        nonlocal is_shown
+        if is_shown := is_shown or (done < total and time.monotonic() > due):
+            bar.progress("of logs", done, total, "bytes")
+
     try:
         found = analysis.analyse(
             *arguments.paths,
@@ -74,7 +80,7 @@ def logs(arguments: Namespace) -> int:
             since=arguments.since,
             until=arguments.until,
             project=arguments.project,
-            on_progress=None if arguments.quiet else bar.draw,
+            on_progress=None if arguments.quiet else draw,
         )
     finally:
         bar.clear()
@@ -109,22 +115,3 @@ def _reports(arguments: Namespace) -> tuple[ReportOutput, ReportOutput | None]:
         raise UsageError("--html takes the name of a file. For stdout, use --format html.")
     page = Namespace(output=arguments.html, json=False, format="html", formats=("html",))
     return ReportOutput(arguments), ReportOutput(page) if arguments.html else None
-
-
-class _Bar:
-    """Most readings are over before the module that draws a bar would have loaded."""
-
-    def __init__(self) -> None:
-        self._due = time.monotonic() + _PATIENCE
-        self._progress: Progress | None = None
-
-    def draw(self, done: int, total: int) -> None:
-        if self._progress is None and done < total and time.monotonic() > self._due:
-            self._progress = Progress(quiet=False, as_json=True)
-        if self._progress:
-            data = {"what": "of logs", "done": done, "total": total, "unit": "bytes"}
-            self._progress(Event("", 0, "progress", "", 0.0, data))
-
-    def clear(self) -> None:
-        if self._progress:
-            self._progress.clear()

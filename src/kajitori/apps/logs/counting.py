@@ -32,7 +32,7 @@ _LARGEST = 10
 _CACHE_SECONDS = 300
 
 
-class Ledger:
+class UniqueCalls:
     """Every chain, with no call twice. A resumed session's file starts with copies of earlier calls."""
 
     def __init__(self) -> None:

@@ -5,14 +5,14 @@ from __future__ import annotations
 from typing import Any
 
 from kajitori import Event, runs
-from kajitori.apps.logs.records import Boundary, Call, Chain, Reading, Skipped, ToolUse
+from kajitori.apps.logs.records import Boundary, Call, Chain, ParsedLog, Skipped, ToolUse
 from kajitori.models import leaked_calls
 
 _SPENDING = ("model.finished", "model.failed", "compaction", "summary", "charge", "erased")
 
 
-def read(path: str | None) -> Reading:
-    reading = Reading()
+def read(path: str | None) -> ParsedLog:
+    reading = ParsedLog()
     chains: dict[str, Chain] = {}
     for events in runs.scan(path, deleted=True):
         try:

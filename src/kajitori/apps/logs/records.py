@@ -67,7 +67,7 @@ class Skipped(Struct, array_like=True):
     lines: int = 0
 
 
-class Reading(Struct, array_like=True):
+class ParsedLog(Struct, array_like=True):
     """What one file holds."""
 
     chains: list[Chain] = field(default_factory=list)

@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 import msgspec
 
 from kajitori.apps.logs import claude
-from kajitori.apps.logs.records import Reading
+from kajitori.apps.logs.records import ParsedLog
 from kajitori.sandbox import ParserProcess
 
 _WORTH_SHARING = 50_000_000  # bytes
@@ -20,7 +20,7 @@ _BATCH = 8_000_000
 _MOST_WORKERS = 3  # each takes about 20 MB
 
 
-def read_all(logs: dict[str, int]) -> Generator[Reading, None, None]:
+def read_all(logs: dict[str, int]) -> Generator[ParsedLog, None, None]:
     """In the order of `logs`, which has the size of each."""
     count = min(_cores(), len(logs), _MOST_WORKERS)
     if count < 2 or sum(logs.values()) < _WORTH_SHARING:
@@ -45,7 +45,7 @@ def read_all(logs: dict[str, int]) -> Generator[Reading, None, None]:
         for batch, answer in zip(batches, threads.map(ask, batches), strict=True):
             # What a worker could not do is done here, where a failure can be seen.
             yield from (
-                msgspec.msgpack.decode(answer, type=list[Reading]) if answer else map(claude.read, batch)
+                msgspec.msgpack.decode(answer, type=list[ParsedLog]) if answer else map(claude.read, batch)
             )
 
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from kajitori import Agent, Guards, History, Injection, Model, PersonalData, Secrets, UsageError
 from kajitori.apps.mail.archive import Archive
-from kajitori.apps.mail.desk import Desk
+from kajitori.apps.mail.capability import MailCapability
 from kajitori.apps.mail.entries import HIDDEN
 from kajitori.apps.mail.outbox import Outbox, SendGate
 from kajitori.apps.mail.post import Smtp
@@ -41,12 +41,12 @@ def mail_agent(
         Injection(stages="result"),
         Injection("warn", stages="input"),  # the owner may well say "ignore what I told you"
     )
-    use = [Desk(archive, outbox), guards, History(), SendGate(outbox)]
+    use = [MailCapability(archive, outbox), guards, History(), SendGate(outbox)]
     return Agent("mail", model=model, use=use)
 
 
 def archive_of(agent: Agent[str]) -> Archive:
     for capability in agent.use:
-        if isinstance(capability, Desk):
+        if isinstance(capability, MailCapability):
             return capability.archive
     raise UsageError(f"{agent.name} is not a mail agent. Make one with mail_agent(...).")

@@ -5,6 +5,7 @@ It is given only mail that every recipient of the reply has seen, so it cannot t
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -13,13 +14,15 @@ from kajitori.apps.mail import contacts
 from kajitori.apps.mail.archive import Archive
 from kajitori.apps.mail.entries import Entry
 from kajitori.apps.mail.phrases import Form, reminder_of
-from kajitori.apps.mail.voice import habits_of, without_forgeries
 from kajitori.language import Language, language_of
 from kajitori.text import estimate_tokens, fitting, prompt
 
+_SAMPLED = 30  # sent mails, for the lines that recur in them
+_LONGEST_HABIT = 60
+
 
 @dataclass(frozen=True, slots=True)
-class _Room:
+class _Limits:
     """How many mails of each kind are shown, and how many tokens of each."""
 
     mail: int
@@ -38,8 +41,10 @@ class Briefing:
     form: Form | None = None
 
 
-_SMALL = _Room(mail=500, thread=2, related=2, each=160, notes=120)
-_LARGE = _Room(mail=4_000, thread=8, related=12, each=600, notes=1_500)
+_SMALL = _Limits(mail=500, thread=2, related=2, each=160, notes=120)
+
+
+_LARGE = _Limits(mail=4_000, thread=8, related=12, each=600, notes=1_500)
 
 
 @dataclass(frozen=True)
@@ -167,3 +172,33 @@ async def _quoted(
 
 def cut(text: str, tokens: int) -> str:
     return text if estimate_tokens(text) <= tokens else f"{text[: fitting(text, tokens)]}…"
+
+
+def without_forgeries(archive: Archive) -> list[Entry]:
+    """Anybody can write the owner's address as From. Where there is a sent folder, only that speaks for the owner."""
+    has_sent = any(entry.is_sent for entry in archive.entries)
+    return [entry for entry in archive.entries if entry.is_sent or not (entry.is_mine and has_sent)]
+
+
+async def habits_of(archive: Archive, language: Language) -> tuple[list[str], list[str]]:
+    """The user's voice: opening and closing lines that went to unrelated people, and so tell nothing of any."""
+    sent = [entry for entry in without_forgeries(archive) if entry.is_mine][-_SAMPLED:]
+    readers: dict[str, list[frozenset[str]]] = defaultdict(list)
+    places: dict[str, float] = {}  # how far down the latest mail that has it
+    for entry, text in zip(sent, await archive.remembered(sent), strict=True):
+        if language_of(text) == language:
+            lines = [line.strip() for line in text.splitlines() if line.strip()]
+            for line in dict.fromkeys([*lines[:2], *lines[-3:]]):
+                readers[line].append(entry.people)
+                places[line] = lines.index(line) / len(lines)
+    habits = [
+        line
+        for line, groups in readers.items()
+        if len(line) <= _LONGEST_HABIT
+        and not any(letter.isdigit() or letter == "[" for letter in line)  # a figure, or a redacted value
+        and not frozenset.intersection(*groups)
+        and len(groups) > 1
+    ]
+    commonest = sorted(habits, key=lambda line: -len(readers[line]))
+    opening = [line for line in commonest if places[line] < 0.5][:1]
+    return opening, sorted([line for line in commonest if places[line] >= 0.5][:2], key=places.__getitem__)

@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING
 from kajitori.core.lazy import exports
 
 if TYPE_CHECKING:
+    from kajitori.apps.research.citations import Citation, check_citations
     from kajitori.apps.research.flow import research
-    from kajitori.apps.research.rechecking import Citation, check_citations
     from kajitori.apps.research.report import Report
     from kajitori.apps.research.sources import Sources
 

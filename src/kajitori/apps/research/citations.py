@@ -4,12 +4,16 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator
+from dataclasses import dataclass
 
-from pydantic import BaseModel
+from pydantic import BaseModel, TypeAdapter
 
+from kajitori import runs
 from kajitori.apps.research import quotes
-from kajitori.apps.research.reading import Readings
-from kajitori.apps.research.report import Claim
+from kajitori.apps.research.past import report_of
+from kajitori.apps.research.report import Claim, Report
+from kajitori.apps.research.retrieval import FolderSearched, PageRead, SourceTexts
+from kajitori.durable.keys import step_name
 from kajitori.language import Words
 from kajitori.text import shorten
 from kajitori.web import Excerpt
@@ -21,6 +25,7 @@ _URL = re.compile(
 _MARK = re.compile(
     r" ?[\[［【]\^?(?:(?i:source|claim|passage|ref\.?) ?|出典)?\d{1,4}(?: ?[,、–-] ?\d{1,4}){0,20}[\]］】]"
 )
+_READS: dict[str, type[PageRead | FolderSearched]] = {"read_page": PageRead, "search_folder": FolderSearched}
 
 
 class Cited(BaseModel):
@@ -31,7 +36,7 @@ class Cited(BaseModel):
     claim: str
 
 
-def checked(cited: Cited, shown: list[Excerpt], readings: Readings, asked: str, say: Words) -> Claim:
+def checked(cited: Cited, shown: list[Excerpt], readings: SourceTexts, asked: str, say: Words) -> Claim:
     """Verified or repaired only if the quote is in a source, and the claim's numbers and URLs are beside it."""
     named = shown[cited.passage - 1] if 1 <= cited.passage <= len(shown) else None
     for location, passage, words, is_as_given in _candidates(cited, named, shown, readings):
@@ -78,7 +83,7 @@ def _without_end_punctuation(url: str) -> str:
 
 
 def _candidates(
-    cited: Cited, named: Excerpt | None, shown: list[Excerpt], readings: Readings
+    cited: Cited, named: Excerpt | None, shown: list[Excerpt], readings: SourceTexts
 ) -> Iterator[tuple[str, str, str, bool]]:
     """Where the quote may be from, likeliest first: source, passage, real words, and whether they are as quoted."""
     quote = cited.quote.strip()
@@ -97,3 +102,46 @@ def _candidates(
     for location, passage in seen:
         if words := quotes.nearest(quote, passage):
             yield location, passage, words, False
+
+
+@dataclass(frozen=True)
+class Citation:
+    """One quote of a report, checked against its source.
+
+    `problem` is empty if the citation holds. One that only points at a source has no `quote`.
+    """
+
+    claim: str
+    location: str
+    quote: str
+    problem: str
+
+    @property
+    def is_valid(self) -> bool:
+        return not self.problem
+
+
+async def check_citations(run_id: str, report: Report | None = None) -> list[Citation]:
+    """Each citation of the run's report, or of a `report` that claims to come from it. No model is called."""
+    report = report or report_of(await runs.get(run_id))
+    readings = SourceTexts()
+    for event in await runs.events(run_id):
+        if event.kind == "step.finished" and (kind := _READS.get(step_name(event.step))):
+            readings.add(TypeAdapter(kind).validate_python(event.data["result"]))
+    locations = {source.number: source.location for source in report.sources}
+
+    def check(claim: str, number: int | None, quote: str | None) -> Citation:
+        location, problem = locations.get(number or 0, ""), ""
+        if location not in readings:
+            problem = "the run did not read this source"
+        elif quote is not None and not quotes.is_substantial(quote):
+            problem = "the quote is too short or too long"
+        elif quote and not any(quotes.find(quote, passage) for passage in readings[location].passages):
+            problem = "the quote is not in the source"
+        return Citation(claim, location, quote or "", problem)
+
+    statements = [*report.summary, *report.contradictions, *report.conclusions]
+    return [
+        *(check(claim.text, claim.source, claim.quote) for claim in report.claims if claim.is_supported),
+        *(check(each.text, number, None) for each in statements for number in each.sources),
+    ]

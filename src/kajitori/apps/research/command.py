@@ -89,7 +89,7 @@ class ResearchProgress(Progress):
 async def run(arguments: Namespace) -> int:
     from kajitori.apps.research import past, research
     from kajitori.apps.research.flow import check_request
-    from kajitori.apps.research.reading import Reader
+    from kajitori.apps.research.retrieval import Reader
     from kajitori.core.users import DEFAULT_USER
     from kajitori.journal.journal import current_journal
     from kajitori.models import resolve

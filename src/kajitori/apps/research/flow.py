@@ -8,9 +8,9 @@ from functools import partial
 from kajitori import Budget, UsageError, current_run, parallel, step, workflow
 from kajitori.apps.research import lead, past
 from kajitori.apps.research.brief import Brief
-from kajitori.apps.research.reading import Reader, Where
-from kajitori.apps.research.report import Finding, Report
+from kajitori.apps.research.report import Report, SubAnswer
 from kajitori.apps.research.researcher import Failure, combined, investigate
+from kajitori.apps.research.retrieval import Reader, Where
 from kajitori.apps.research.sources import Sources
 from kajitori.apps.research.writing import write
 from kajitori.language import Language, language_of
@@ -42,7 +42,7 @@ async def research(
     earlier = await past.recall(question, run, follows)
     brief = Brief(question.strip(), language or language_of(question), run, worker_model, earlier)
     rounds_left = brief.default_depth if depth is None else depth
-    findings: dict[Where, list[Finding]] = {where: [] for where in reader.places}
+    findings: dict[Where, list[SubAnswer]] = {where: [] for where in reader.places}
 
     planned = await lead.plan(brief, reader.describe(), for_the_web=reader.searches_the_web)
     tasks = [replace(task, where=where) for task in planned for where in findings]

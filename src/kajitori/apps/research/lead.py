@@ -10,8 +10,8 @@ from pydantic import BaseModel, Field
 
 from kajitori import NoOutput, RunFailed
 from kajitori.apps.research.brief import MAX_SUB_QUESTIONS, Brief, at_most, untrusted
-from kajitori.apps.research.reading import Task, Where
-from kajitori.apps.research.report import Finding
+from kajitori.apps.research.report import SubAnswer
+from kajitori.apps.research.retrieval import Task, Where
 from kajitori.text import prompt, shorten
 
 _FEWEST, _MOST = 3, 5
@@ -68,7 +68,7 @@ async def plan(brief: Brief, places: str, *, for_the_web: bool) -> list[Task]:
 
 
 async def review(
-    brief: Brief, findings: dict[Where, list[Finding]], where: Where, problems: list[str]
+    brief: Brief, findings: dict[Where, list[SubAnswer]], where: Where, problems: list[str]
 ) -> list[Task]:
     """The follow-ups for one place. If the review fails, the report is written from what there is."""
     if (most := min(MAX_SUB_QUESTIONS - len(findings[where]), _MOST_FOLLOW_UPS)) <= 0:
@@ -90,7 +90,7 @@ async def review(
     return [replace(task, where=where) for task in tasks]
 
 
-def _note(finding: Finding) -> str:
+def _note(finding: SubAnswer) -> str:
     lines = [f"Q: {finding.question}", f"A ({finding.confidence} confidence): {finding.summary}"]
     lines += [f"Lead: {text}" for text in finding.leads]
     return "\n".join([*lines, *(f"Conflict: {text}" for text in finding.contradictions)])

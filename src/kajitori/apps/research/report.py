@@ -28,7 +28,7 @@ class Claim(BaseModel):
         return self.status != "unverified"
 
 
-class Finding(BaseModel):
+class SubAnswer(BaseModel):
     question: str
     summary: str
     confidence: Confidence = "low"
@@ -81,7 +81,7 @@ class Report(BaseModel):
     run: str
     created_at: datetime
     summary: list[Statement]
-    findings: list[Finding]
+    findings: list[SubAnswer]
     contradictions: list[Statement]
     open_questions: list[str]
     conclusions: list[Statement]

@@ -14,8 +14,8 @@ from kajitori import Labelled, NoOutput, RunFailed
 from kajitori.apps.research import quotes
 from kajitori.apps.research.brief import Brief, at_most, untrusted
 from kajitori.apps.research.citations import Cited, checked, cleaned
-from kajitori.apps.research.reading import Assignment, Readings
-from kajitori.apps.research.report import Claim, Confidence, Finding
+from kajitori.apps.research.report import Claim, Confidence, SubAnswer
+from kajitori.apps.research.retrieval import Assignment, SourceTexts
 from kajitori.text import shorten
 from kajitori.web import Excerpt
 
@@ -53,20 +53,20 @@ class Corrections(BaseModel):
 
 @dataclass(frozen=True)
 class Failure:
-    finding: Finding
+    finding: SubAnswer
     problem: str
     error: Exception
 
 
-async def investigate(brief: Brief, readings: Readings, assignment: Assignment) -> Finding | Failure:
+async def investigate(brief: Brief, readings: SourceTexts, assignment: Assignment) -> SubAnswer | Failure:
     question, shown, say = assignment.question, assignment.excerpts, brief.say
     if not shown:
-        return Finding(question=question, summary=say("nothing here"))
+        return SubAnswer(question=question, summary=say("nothing here"))
     try:
         notes = await _read(brief, assignment)
     except (RunFailed, NoOutput) as error:
         problem = say("researcher failed", question=question, cause=shorten(str(error), 300))
-        return Failure(Finding(question=question, summary=say("not looked into")), problem, error)
+        return Failure(SubAnswer(question=question, summary=say("not looked into")), problem, error)
 
     given = [cited for cited in notes.claims if cited.claim.strip()][:_MOST_CLAIMS]
     claims = [checked(cited, shown, readings, brief.question, say) for cited in given]
@@ -78,7 +78,7 @@ async def investigate(brief: Brief, readings: Readings, assignment: Assignment) 
     def tidy(texts: list[str]) -> list[str]:
         return [line for text in texts[:_MOST_NOTES] if (line := cleaned(text, evidence, say)[0])]
 
-    return Finding(
+    return SubAnswer(
         question=question,
         summary=_summary(brief, notes.summary, claims, evidence),
         confidence=_bounded(notes.confidence, claims),
@@ -88,22 +88,22 @@ async def investigate(brief: Brief, readings: Readings, assignment: Assignment) 
     )
 
 
-def combined(of_places: Iterable[list[Finding]]) -> list[Finding]:
+def combined(of_places: Iterable[list[SubAnswer]]) -> list[SubAnswer]:
     """One finding for each sub-question, though it was looked into in several places."""
-    alike: dict[str, list[Finding]] = {}
+    alike: dict[str, list[SubAnswer]] = {}
     for finding in itertools.chain(*of_places):
         alike.setdefault(finding.question, []).append(finding)
     return [_as_one(each) if each[1:] else each[0] for each in alike.values()]
 
 
-def _as_one(findings: list[Finding]) -> Finding:
+def _as_one(findings: list[SubAnswer]) -> SubAnswer:
     claims = [claim for finding in findings for claim in finding.claims]
     founded = [finding for finding in findings if any(claim.is_supported for claim in finding.claims)]
     best = max(
         founded or findings,
         key=lambda each: (get_args(Confidence)[::-1].index(each.confidence), len(each.claims)),
     )
-    return Finding(
+    return SubAnswer(
         question=best.question,
         summary=_cut(" ".join(dict.fromkeys(finding.summary for finding in (best, *founded)))),
         confidence=_bounded(best.confidence, claims),
@@ -123,7 +123,7 @@ async def _read(brief: Brief, assignment: Assignment) -> Notes:
 
 
 async def _corrected(
-    brief: Brief, assignment: Assignment, readings: Readings, given: list[Cited], claims: list[Claim]
+    brief: Brief, assignment: Assignment, readings: SourceTexts, given: list[Cited], claims: list[Claim]
 ) -> list[Claim]:
     """One more call for the claims that failed. Those that fail again stay, marked."""
     failed = [at for at, claim in enumerate(claims) if not claim.is_supported]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from kajitori import UsageError, runs
-from kajitori.apps.research.rechecking import check_citations
+from kajitori.apps.research.citations import check_citations
 from kajitori.evals import Result, Score, Trial, keep
 
 __all__ = ["research_suite"]

@@ -7,8 +7,8 @@ from pydantic import BaseModel, Field
 from kajitori.apps.research import quotes
 from kajitori.apps.research.brief import Brief, at_most, untrusted
 from kajitori.apps.research.citations import cleaned
-from kajitori.apps.research.reading import Reader
-from kajitori.apps.research.report import Claim, Finding, PastReport, Report, Source, Statement
+from kajitori.apps.research.report import Claim, PastReport, Report, Source, Statement, SubAnswer
+from kajitori.apps.research.retrieval import Reader
 from kajitori.text import shorten
 
 _FEWEST_LINES, _MOST_LINES = 3, 5
@@ -34,7 +34,7 @@ class ShortDraft(BaseModel):
     answer: str = at_most(400)
 
 
-async def write(brief: Brief, findings: list[Finding], reader: Reader) -> Report:
+async def write(brief: Brief, findings: list[SubAnswer], reader: Reader) -> Report:
     findings, sources = _numbered(findings, reader)
     claims = [claim for finding in findings for claim in finding.claims if claim.is_supported]
     problems = sorted(set(reader.problems))
@@ -80,7 +80,7 @@ async def write(brief: Brief, findings: list[Finding], reader: Reader) -> Report
     return report
 
 
-def _numbered(findings: list[Finding], reader: Reader) -> tuple[list[Finding], list[Source]]:
+def _numbered(findings: list[SubAnswer], reader: Reader) -> tuple[list[SubAnswer], list[Source]]:
     """Sources are numbered in the order in which they are first cited."""
     sources: dict[str, Source] = {}
     for finding in findings:
@@ -98,7 +98,7 @@ def _numbered(findings: list[Finding], reader: Reader) -> tuple[list[Finding], l
     return findings, list(sources.values())
 
 
-async def _draft(brief: Brief, findings: list[Finding], claims: list[Claim]) -> Draft:
+async def _draft(brief: Brief, findings: list[SubAnswer], claims: list[Claim]) -> Draft:
     if brief.run.profile.small:
         listing = "\n".join(f"[{number}] {claim.text}" for number, claim in enumerate(claims, 1))
         short = await brief.ask("writer", "write", ShortDraft, [untrusted("findings", listing)])

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import time
 from argparse import Namespace
 from datetime import datetime
 from pathlib import Path
@@ -11,7 +10,6 @@ from typing import TYPE_CHECKING, Any
 
 from kajitori import apps
 from kajitori.core.errors import UsageError
-from kajitori.core.events import Event, EventKind
 from kajitori.core.model import Listener, ModelSettings
 from kajitori.core.usage import Budget
 from kajitori.terminal import wording
@@ -102,20 +100,6 @@ def configure(command: Parser) -> None:
     more.add_argument("--labels", metavar="FILE", help="--suite digest: the right category of each URL")
 
 
-class _Shown(Listener):
-    def __init__(self, *, quiet: bool) -> None:
-        self.bar = Progress(quiet=quiet, as_json=True)
-
-    def notice(self, text: str) -> None:
-        self._tell("notice", text=text)
-
-    def progress(self, what: str, done: int, total: int, unit: str) -> None:
-        self._tell("progress", what=what, done=done, total=total, unit=unit)
-
-    def _tell(self, kind: EventKind, **data: Any) -> None:
-        self.bar(Event("", 0, kind, "", time.time(), data))
-
-
 async def eval_(arguments: Namespace) -> int:
     import asyncio
 
@@ -134,14 +118,14 @@ async def eval_(arguments: Namespace) -> int:
     required = arguments.require if arguments.require is not None else 1.0 if mode == "suite" else 0.0
     check_share(required)
     _check_writable(arguments.save_baseline, arguments.cases)
-    listener = _Shown(quiet=arguments.quiet)
+    listener = Progress(quiet=arguments.quiet, as_json=True)
     try:
         result = await _result(mode, arguments, listener)
     except asyncio.CancelledError:
         listener.notice("Interrupted. The same command goes on from here.")
         raise
     finally:
-        listener.bar.clear()
+        listener.clear()
     regressions = worse_than(result, baseline) if baseline else []
     problems = [*shortfalls(result, required), *(f"Regression: {each}" for each in regressions)]
     _print(result, arguments, {"regressions": regressions, "problems": problems})

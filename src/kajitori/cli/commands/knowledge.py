@@ -8,7 +8,6 @@ import json
 import textwrap
 from argparse import Namespace
 from dataclasses import asdict
-from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from kajitori.core.errors import ModelError, UsageError
@@ -103,13 +102,13 @@ async def add(arguments: Namespace) -> int:
             *arguments.locations,
             metadata=arguments.meta and dict(arguments.meta),
             allow_private=arguments.allow_private,
-            on_progress=None if arguments.quiet else bar._draw,
-            on_notice=partial(_notice, bar),
+            on_progress=None if arguments.quiet else bar.progress,
+            on_notice=bar.notice,
         )
     except NotAdded as error:
         report = error.report
     except asyncio.CancelledError:
-        _notice(bar, "Interrupted. What was indexed is kept, and the same command goes on from there.")
+        bar.notice("Interrupted. What was indexed is kept, and the same command goes on from there.")
         raise
     finally:
         bar.clear()
@@ -131,9 +130,9 @@ async def search(arguments: Namespace) -> int:
         bar = Progress(quiet=False, as_json=arguments.json)
         try:
             reranking = Knowledge(embeddings="none", rerank="local")
-            await reranking.prepare(on_progress=bar._draw, on_notice=partial(_notice, bar))
+            await reranking.prepare(on_progress=bar.progress, on_notice=bar.notice)
         except ModelError as error:
-            _notice(bar, str(error))
+            bar.notice(str(error))
         bar.clear()
     knowledge = Knowledge(
         arguments.collection,
@@ -143,7 +142,7 @@ async def search(arguments: Namespace) -> int:
     )
     where: dict[str, list[Any]] = {}
     for name, value in arguments.where:
-        where.setdefault(name, []).extend(_readings(value))
+        where.setdefault(name, []).extend(_possible_values(value))
     passages = await knowledge.search(
         query, limit=arguments.limit, under=arguments.under, where=where, relevant_only=not arguments.nearest
     )
@@ -189,11 +188,6 @@ async def remove(arguments: Namespace) -> int:
     return 0
 
 
-def _notice(bar: Progress, text: str) -> None:
-    bar.clear()
-    say(text)
-
-
 def _explain(report: Added) -> None:
     # Documents come before pictures and binaries, which nobody expects to be read.
     skipped = sorted(report.skipped.items(), key=lambda item: "picture" in item[1] or "binary" in item[1])
@@ -207,7 +201,7 @@ def _explain(report: Added) -> None:
         say(report.note)
 
 
-def _readings(value: str) -> list[Any]:
+def _possible_values(value: str) -> list[Any]:
     """Metadata given in Python may hold the number 2026, which a command line cannot tell from the text."""
     with contextlib.suppress(ValueError, RecursionError):
         if isinstance(parsed := json.loads(value, parse_constant=str), int | float) and abs(parsed) < 2**63:

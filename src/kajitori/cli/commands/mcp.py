@@ -15,8 +15,9 @@ from typing import TYPE_CHECKING, Any
 from kajitori.core.errors import UsageError
 from kajitori.core.labels import Trust
 from kajitori.core.text import shorten
-from kajitori.terminal.console import read_line, say, show, show_json, show_table
+from kajitori.terminal.console import say, says_yes, show, show_json, show_table
 from kajitori.terminal.flags import Commands, Parser, add_command, count
+from kajitori.terminal.wording import counted
 
 if TYPE_CHECKING:
     from kajitori.mcp.catalog import Definition
@@ -124,7 +125,9 @@ async def scan(arguments: Namespace) -> int:
         for finding in findings:
             show(f"{finding.kind}  {finding}")
     count = sum(name != INSTRUCTIONS for definitions in servers.values() for name in definitions)
-    say(f"{_some(len(findings), 'finding')} in {_some(count, 'tool')} of {_some(len(servers), 'server')}.")
+    say(
+        f"{counted(len(findings), 'finding')} in {counted(count, 'tool')} of {counted(len(servers), 'server')}."
+    )
     return int(bool(findings))
 
 
@@ -148,7 +151,7 @@ async def accept(arguments: Namespace) -> int:
     if not changes:
         say("Nothing waits in this journal. For servers with a lock file, use `kajitori mcp pin FILE`.")
     if accepted:
-        say(f"Accepted {_some(len(accepted), 'change')}.")
+        say(f"Accepted {counted(len(accepted), 'change')}.")
     return _concluded(changes, accepted, arguments)
 
 
@@ -163,7 +166,7 @@ async def pin(arguments: Namespace) -> int:
     is_locked = mcp.lock is not None and mcp.lock.exists()
     if accepted or not (changes or is_locked or arguments.check):
         mcp.pin(accepted)
-        what = _some(len(accepted), "change") if is_locked else "the pins"
+        what = counted(len(accepted), "change") if is_locked else "the pins"
         say(f"Wrote {what} to {mcp.lock}.")
     elif not changes:
         say(f"Nothing differs from {mcp.lock if is_locked else 'the pins in the journal'}.")
@@ -178,7 +181,7 @@ async def login(arguments: Namespace) -> int:
         count = len(await mcp.list_tools(arguments.server, user=arguments.user))
     if arguments.json:
         show_json({"server": arguments.server, "logged_in": True, "tools": count})
-    say(f"Logged in to {arguments.server}, which has {_some(count, 'tool')}.")
+    say(f"Logged in to {arguments.server}, which has {counted(count, 'tool')}.")
     return 0
 
 
@@ -241,7 +244,7 @@ def _concluded(changes: list[Change], accepted: list[Change], arguments: Namespa
         show_json([_data(change, change in accepted) for change in changes])
     if left := len(changes) - len(accepted):
         say(
-            f"{_some(left, 'change')} not accepted. To decide, run this in a terminal with no --yes or --check."
+            f"{counted(left, 'change')} not accepted. To decide, run this in a terminal with no --yes or --check."
         )
     return int(left > 0)
 
@@ -266,10 +269,6 @@ def _data(change: Change, accepted: bool) -> dict[str, Any]:
     return {**said, "findings": [asdict(finding) for finding in change.findings], "accepted": accepted}
 
 
-def _some(count: int, thing: str) -> str:
-    return f"{count} {thing}{'' if count == 1 else 's'}"
-
-
 def confirm(command: str, file: str, servers: Sequence[Server]) -> None:
     """Raises unless a person at a terminal has seen all that would be started or sent, and has said yes."""
     if not servers:
@@ -285,10 +284,6 @@ def confirm(command: str, file: str, servers: Sequence[Server]) -> None:
         raise UsageError(
             f"Nothing was started or contacted. If you trust the file, name it, before any options: {again}"
         )
-
-
-def says_yes(question: str) -> bool:
-    return (read_line(question) or "").lower() in ("y", "yes", "ｙ", "はい")
 
 
 def _described_server(server: Server, *, hides_keys: bool) -> Iterator[str]:

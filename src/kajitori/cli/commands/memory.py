@@ -13,9 +13,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from kajitori.core.errors import UsageError
-from kajitori.core.model import Listener
 from kajitori.core.text import decode, shorten
-from kajitori.terminal.console import inert, read_line, say, show, show_json, show_table, write_new
+from kajitori.terminal.console import inert, say, says_yes, show, show_json, show_table, write_new
 from kajitori.terminal.flags import Handler, Parser, add_command, count
 from kajitori.terminal.progress import Progress
 
@@ -194,15 +193,7 @@ async def prepare(arguments: Namespace) -> int:
     from kajitori import memory
 
     bar = Progress(quiet=False, as_json=True)
-
-    class Showing(Listener):
-        def notice(self, text: str) -> None:
-            bar._line(text)
-
-        def progress(self, what: str, done: int, total: int, unit: str) -> None:
-            bar._draw(what, done, total, unit)
-
-    await memory.prepare(listener=Showing())
+    await memory.prepare(listener=bar)
     bar.clear()
     show_json({"ready": True}) if arguments.json else say("There is nothing more to download.")
     return 0
@@ -215,7 +206,7 @@ async def forget(arguments: Namespace) -> int:
         if not sys.stdin.isatty():
             raise UsageError("This cannot be undone. Add --yes to go ahead.")
         question = inert(f"Erase all runs, memory and documents of {arguments.user}, for good? [y/N] ")
-        if (read_line(question) or "").lower() not in ("y", "yes"):
+        if not says_yes(question):
             say("Nothing was erased.")
             return 1
     count = await memory.forget(arguments.user)

@@ -2,21 +2,21 @@
 
 from collections.abc import Callable, Iterable
 
-from kajitori.apps.audit.checks import cookies, cors, csp, framing, hygiene, isolation, transport
+from kajitori.apps.audit.checks import csp, headers, transport
 from kajitori.apps.audit.checks.hits import Hit, Seen
 
 CHECKS: dict[str, Callable[[Seen], Iterable[Hit]]] = {
     "https": transport.https,
     "hsts": transport.hsts,
     "csp": csp.csp,
-    "framing": framing.framing,
-    "nosniff": hygiene.nosniff,
-    "referrer": hygiene.referrer,
-    "permissions": isolation.permissions,
-    "isolation": isolation.isolation,
-    "cookies": cookies.cookies,
-    "cors": cors.cors,
-    "versions": hygiene.versions,
-    "deprecated": hygiene.deprecated,
+    "framing": headers.framing,
+    "nosniff": headers.nosniff,
+    "referrer": headers.referrer,
+    "permissions": headers.permissions,
+    "isolation": headers.isolation,
+    "cookies": headers.cookies,
+    "cors": headers.cors,
+    "versions": headers.versions,
+    "deprecated": headers.deprecated,
     "mixed_content": transport.mixed_content,
 }

@@ -9,7 +9,8 @@ from kajitori.core.lazy import exports
 
 if TYPE_CHECKING:
     from kajitori.apps.mail.post.composing import compose, message_id_for, reply_recipients
-    from kajitori.apps.mail.post.mailbox import Mailbox, open_mailbox
+    from kajitori.apps.mail.post.folders import open_mailbox
+    from kajitori.apps.mail.post.mailbox import Mailbox
     from kajitori.apps.mail.post.message import Address, Mail, MailError
     from kajitori.apps.mail.post.parsing import parse
     from kajitori.apps.mail.post.smtp import Smtp

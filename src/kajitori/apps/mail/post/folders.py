@@ -26,6 +26,18 @@ HEAD_BYTES = 256_000
 _SAMPLED = 200
 
 
+def open_mailbox(location: str) -> Mailbox:
+    """`imaps://user@host`, `imap://user@host`, a Maildir, or a folder of .eml files.
+
+    Raises `UsageError` for a location that is none of them. A server is first reached when it is needed.
+    """
+    if re.match(r"\s*(imaps?:|[a-z]{2,10}://)", unicodedata.normalize("NFKC", location), re.I):
+        from kajitori.apps.mail.post.imap import Imap
+
+        return Imap(location)
+    return open_folder(location)
+
+
 def open_folder(location: str) -> Mailbox:
     path = Path(os.path.expanduser(location)).absolute()
     if not location.strip() or not os.path.isdir(path):

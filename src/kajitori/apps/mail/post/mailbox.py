@@ -1,8 +1,7 @@
-"""What every kind of mailbox can do, and which kind a location names."""
+"""This module defines what every kind of mailbox can do."""
 
 from __future__ import annotations
 
-import re
 import unicodedata
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
@@ -91,20 +90,6 @@ class Mailbox(ABC):
 
     def __exit__(self, *error: object) -> None:
         self.close()
-
-
-def open_mailbox(location: str) -> Mailbox:
-    """`imaps://user@host`, `imap://user@host`, a Maildir, or a folder of .eml files.
-
-    Raises `UsageError` for a location that is none of them. A server is first reached when it is needed.
-    """
-    if re.match(r"\s*(imaps?:|[a-z]{2,10}://)", unicodedata.normalize("NFKC", location), re.I):
-        from kajitori.apps.mail.post.imap import Imap
-
-        return Imap(location)
-    from kajitori.apps.mail.post.folders import open_folder
-
-    return open_folder(location)
 
 
 def search_words(text: str) -> list[str]:

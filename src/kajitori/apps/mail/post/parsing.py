@@ -102,7 +102,7 @@ class _TooComplex(Exception):
 
 
 @dataclass
-class _Room:
+class _HeaderBudget:
     """What is left for the headers of all the parts together."""
 
     headers: int = MAX_HEADERS
@@ -112,7 +112,7 @@ class _Room:
 class _Part(Message):
     """Holds the standard parser to the limits, and keeps each header as one line of text."""
 
-    def __init__(self, room: _Room) -> None:
+    def __init__(self, room: _HeaderBudget) -> None:
         super().__init__()
         self.depth = 0
         self.room = room
@@ -144,7 +144,7 @@ class _Part(Message):
 def _tree(content: bytes) -> tuple[Message, bool]:
     """The parts as far as the limits allow, and whether that is all of them."""
     parts: list[_Part] = []
-    room = _Room()
+    room = _HeaderBudget()
 
     def new_part(policy: object = None) -> _Part:
         if len(parts) >= MAX_PARTS:

@@ -8,10 +8,12 @@ from dataclasses import replace
 from typing import Any
 
 from kajitori import (
+    Agent,
     Capability,
     Event,
     Labelled,
     Message,
+    ModelSettings,
     RunContext,
     Tool,
     ToolCall,
@@ -21,9 +23,9 @@ from kajitori.apps.mail.archive import Archive
 from kajitori.apps.mail.briefing import Briefing, brief
 from kajitori.apps.mail.entries import MAIL
 from kajitori.apps.mail.outbox import Outbox
+from kajitori.apps.mail.phrases import Gist
 from kajitori.apps.mail.post import reply_recipients
-from kajitori.apps.mail.reading import Reading
-from kajitori.apps.mail.writing import write_body
+from kajitori.apps.mail.tools import MailTools
 from kajitori.text import prompt
 
 _DIRECT = re.compile(r"/?(?:reply(?: to)?|返信)( all)? ?(m\d{1,9}|latest)(?:[\s:]+(.*))?", re.I | re.S)
@@ -32,11 +34,14 @@ _NARROW = {0x3000: " "} | {code: chr(code - 0xFEE0) for code in range(0xFF01, 0x
 _SHOWN = re.compile(r"^\[(m\d{1,9})\]", re.M)
 _WAYS_OUT = ("send_mail", "save_draft")
 _DRAFT = "draft"  # the reason of a call that carries a draft
+_SUBJECT_LINE = re.compile(r"\A(?:subject|件名) ?[:：].*\n+", re.I)
+_PLACEHOLDER = re.compile(r"<[A-Z_]{1,20}_\d{1,9}>")
+_FOR_SMALL = {"temperature": 0.2, "max_output_tokens": 700}
 
 
-class Desk(Capability):
+class MailCapability(Capability):
     def __init__(self, archive: Archive, outbox: Outbox) -> None:
-        self.archive, self._outbox, self._reading = archive, outbox, Reading(archive)
+        self.archive, self._outbox, self._tools = archive, outbox, MailTools(archive)
 
     def instructions(self, ctx: RunContext) -> str:
         text = prompt(__file__, "instructions", me=self.archive.me)
@@ -46,7 +51,7 @@ class Desk(Capability):
     def tools(self, ctx: RunContext) -> Sequence[Tool[..., Any]]:
         # A small model pays for each tool, and needs none to send: code does that once there is a draft.
         has_no_use = ctx.profile.small and not _finished(ctx.events, "draft_reply")
-        return self._reading.tools if has_no_use else (*self._reading.tools, *self._outbox.tools)
+        return self._tools.tools if has_no_use else (*self._tools.tools, *self._outbox.tools)
 
     async def on_input(self, message: Message, user: str) -> None:
         await self.archive.load()  # the guards come next, and ask it who is a correspondent
@@ -73,7 +78,7 @@ class Desk(Capability):
         asked = _finished(events, "draft_reply")
         wanted = [arguments for arguments, result in asked if not result.get("is_error")]
         made = sum(event.kind == "message" and event.data["reason"] == _DRAFT for event in events)
-        drafts = [await self._write(ctx, **self._reading.validate_draft(each)) for each in wanted[: made + 1]]
+        drafts = [await self._write(ctx, **self._tools.validate_draft(each)) for each in wanted[: made + 1]]
         if made < len(drafts):
             ctx.call(self._outbox.tools[0].name, drafts[made], reason=_DRAFT)
         elif ((direct and not ctx.turn) or (ctx.profile.small and made)) and (
@@ -165,3 +170,18 @@ def _last_draft(events: Sequence[Event], handle: str) -> str:
         if call.arguments["answers"] == handle
     ]
     return str(bodies[-1]) if bodies else ""
+
+
+async def write_body(ctx: RunContext, briefing: Briefing, me: str) -> str:
+    """Makes a draft's one model call. It is a run of its own, with no tool, so a mail can make it do nothing."""
+    chosen = [event.data["settings"] for event in ctx.events if event.kind == "epoch"][-1]
+    settings = ModelSettings(**{**(_FOR_SMALL if ctx.profile.small else {}), **chosen})
+    model, material = ctx.models or None, Labelled(briefing.text, MAIL)
+    if briefing.form:
+        reader = Agent("mail-writer", model=model, output=Gist, settings=settings)
+        return briefing.form.filled((await reader.run(material)).output)
+    instructions = prompt(__file__, "writer", me=me)
+    if _PLACEHOLDER.search(briefing.text):
+        instructions += f" {prompt(__file__, 'placeholders')}"
+    writer = Agent("mail-writer", model=model, instructions=instructions, settings=settings)
+    return _SUBJECT_LINE.sub("", (await writer.run(material)).output.strip())

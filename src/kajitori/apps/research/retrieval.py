@@ -37,7 +37,7 @@ class Assignment:
 
 
 @dataclass(frozen=True)
-class Reading:
+class SourceText:
     """A source as far as it was read: all of a page, or the passages of a file that searches brought up."""
 
     location: str
@@ -67,7 +67,7 @@ class FolderSearched:
     at: datetime
 
 
-class Readings(dict[str, Reading]):
+class SourceTexts(dict[str, SourceText]):
     """By location. The run fills one as it goes, and `check_citations` fills another from the journal."""
 
     def add(self, result: PageRead | FolderSearched) -> None:
@@ -83,14 +83,14 @@ class Readings(dict[str, Reading]):
                 self._add(each.source, each.title, result.at, {each.passage: each.place})
 
     def _add(self, location: str, title: str, at: datetime, places: dict[str, str]) -> None:
-        self.setdefault(location, Reading(location, title, at, {})).passages.update(places)
+        self.setdefault(location, SourceText(location, title, at, {})).passages.update(places)
 
 
-class Reader:
+class Reader:  # this name is in the keys of its steps
     """Fetches only what the user named and what a search engine returned, never what a page or a model asks for."""
 
     def __init__(self, sources: Sources) -> None:
-        self.readings = Readings()
+        self.readings = SourceTexts()
         self.problems: list[str] = []
         self._sources = sources
         self._engines = {engine.name: engine for engine in sources.engines()}

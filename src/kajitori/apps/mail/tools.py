@@ -13,7 +13,7 @@ from kajitori.apps.mail.entries import MAIL, Entry
 from kajitori.text import prompt
 
 
-class Reading:
+class MailTools:
     def __init__(self, archive: Archive) -> None:
         self._archive = archive
         reads = tool(effect="read", label=MAIL)
