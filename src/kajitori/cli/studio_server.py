@@ -15,11 +15,9 @@ from typing import Any
 from fastapi import FastAPI
 
 from kajitori.agent.agent import Agent
-from kajitori.apps.mail.command import recording_agent
 from kajitori.cli.dispatch import telemetry_if_set
 from kajitori.cli.programs import program_for, programs_in, split_spec
 from kajitori.core.errors import KajitoriError
-from kajitori.language import system_language
 from kajitori.models import local
 from kajitori.models.providers import found_keys
 from kajitori.network.listening import WebServer
@@ -73,7 +71,7 @@ def _app(arguments: Namespace, project: Project) -> FastAPI:
     else:
         from kajitori.studio import ready
 
-        programs = [program_for(None, arguments.dir), *_mail(project), *ready.workflows()]
+        programs = [program_for(None, arguments.dir), *ready.agents(project.owners), *ready.workflows()]
     return create_studio(
         programs, project, model=arguments.model, models=_models(arguments), key=arguments.key
     )
@@ -82,22 +80,6 @@ def _app(arguments: Namespace, project: Project) -> FastAPI:
 def _with_files(program: Runnable[Any], folder: str | None) -> Runnable[Any]:
     is_wanted = folder is not None and isinstance(program, Agent)
     return program_for(program._entry["entry"], folder) if is_wanted else program
-
-
-def _mail(project: Project) -> list[Runnable[Any]]:
-    if not (mailbox := os.environ.get("KAJITORI_MAILBOX", "").strip()):
-        return []
-    from kajitori.apps.mail.agent import archive_of
-
-    try:
-        agent = recording_agent(
-            mailbox, None, system_language(), bool(os.environ.get("KAJITORI_SMTP", "").strip()), None
-        )
-    except KajitoriError as error:
-        say(f"The mail agent is left out: {error}")
-        return []
-    project.owners[agent.name] = archive_of(agent).user
-    return [agent]
 
 
 def _models(arguments: Namespace) -> list[str]:

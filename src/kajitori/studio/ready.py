@@ -3,20 +3,24 @@
 from __future__ import annotations
 
 import asyncio
+import os
 from datetime import datetime
 from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel
 
-from kajitori import Workflow, step, workflow
+from kajitori import Agent, KajitoriError, Workflow, step, workflow
 from kajitori.apps.audit import ask_audit, audit
 from kajitori.apps.digest import Config, Outcome, pipeline
 from kajitori.apps.digest.config import for_journal
 from kajitori.apps.digest.editor import Reader
+from kajitori.apps.mail.command import recording_agent
 from kajitori.apps.research import research
+from kajitori.language import system_language
 from kajitori.models import resolve
 from kajitori.runtime.attempt import enclosing
+from kajitori.terminal.console import say
 
 DIGEST_CONFIG = "digest.yaml"
 
@@ -43,6 +47,22 @@ async def _read_config(path: str) -> _Edition:
     config, attempt = await asyncio.to_thread(lambda: for_journal(Config.read(path))), enclosing()
     reader = Reader.of(attempt.models if attempt and attempt.models else [resolve(None)])
     return _Edition(config=config, slot=config.schedule.last().astimezone(config.zone), reader=reader)
+
+
+def agents(owners: dict[str, str]) -> list[Agent[str]]:
+    """Returns the mail agent if a mailbox is set, and enters its user in `owners`."""
+    if not (mailbox := os.environ.get("KAJITORI_MAILBOX", "").strip()):
+        return []
+    sends = bool(os.environ.get("KAJITORI_SMTP", "").strip())
+    try:
+        agent = recording_agent(mailbox, None, system_language(), sends, None)
+    except KajitoriError as error:
+        say(f"The mail agent is left out: {error}")
+        return []
+    from kajitori.apps.mail.agent import archive_of
+
+    owners[agent.name] = archive_of(agent).user
+    return [agent]
 
 
 def workflows() -> list[Workflow[Any]]:
