@@ -1,4 +1,4 @@
-"""Which of English and Japanese an app writes in, and its words in each."""
+"""This module chooses between English and Japanese, and reads a package's phrases in each."""
 
 from __future__ import annotations
 
@@ -13,14 +13,16 @@ from kajitori.core.text import language_of as language_of
 
 
 def system_language() -> Language:
-    """For when the user has written nothing to judge by: `KAJITORI_LANG`, and then the locale."""
+    """Returns the language of `KAJITORI_LANG` or the locale, for when the user has written nothing to judge by."""
     names = (os.environ.get(name) for name in ("KAJITORI_LANG", "LC_ALL", "LC_MESSAGES", "LANG"))
     chosen = next(filter(None, names), None) or locale.getlocale()[0] or ""
     return "ja" if chosen.lower().startswith("ja") else "en"
 
 
 class Words:
-    """The `words.toml` beside a module: a table for each phrase, with `en` and `ja` and `{places}` to fill."""
+    """Words reads the `words.toml` beside a module: a table for each phrase, with `en` and `ja` and
+    `{places}` to fill.
+    """
 
     def __init__(self, beside: str, language: Language) -> None:
         self.language = language

@@ -1,4 +1,4 @@
-"""Cron lines in a time zone, and a loop that does a job once for each of their slots."""
+"""This module reads cron lines in a time zone, and does a job once for each of their slots."""
 
 from __future__ import annotations
 
@@ -38,7 +38,9 @@ _log = logging.getLogger(__name__)
 
 
 class Schedule:
-    """One cron line or several, read in `timezone`: a name such as `Asia/Tokyo`, or else this machine's."""
+    """A Schedule is one cron line or several, read in `timezone`: a name such as `Asia/Tokyo`, or
+    else this machine's.
+    """
 
     def __init__(self, cron: str | Sequence[str], timezone: str | None = None) -> None:
         lines = [cron] if isinstance(cron, str) else list(cron)
@@ -48,7 +50,7 @@ class Schedule:
         self.zone = time_zone(timezone)
 
     def next(self, now: datetime | None = None) -> datetime:
-        """The first slot after `now`."""
+        """Returns the first slot after `now`."""
         moment = self._local(now)
         return min(
             next(slot for slot in _slots(line, moment) if slot > moment.astimezone(UTC))
@@ -56,7 +58,7 @@ class Schedule:
         )
 
     def last(self, now: datetime | None = None) -> datetime:
-        """The latest slot at or before `now`."""
+        """Returns the latest slot at or before `now`."""
         moment = self._local(now).astimezone(UTC)
         # From an hour back, as the clock on the wall goes: it may have shown a later time already.
         start = self._local(moment - timedelta(hours=1))
@@ -68,7 +70,7 @@ class Schedule:
         return slot
 
     async def serve(self, name: str, job: Callable[[datetime], Awaitable[object]]) -> None:
-        """Call `job(slot)` for each slot from now on, until this is cancelled. `name` keeps its place on disk.
+        """Calls `job(slot)` for each slot from now on, until this is cancelled. `name` keeps its place on disk.
 
         Slots that pass while it is down or at work merge into the latest. A slot that a crash cut short is given
         again, so a job should make its run's id from the slot. A job's error is logged, and the next slot is served.
@@ -98,7 +100,7 @@ class Schedule:
 
 
 def stamp(slot: datetime) -> str:
-    """The end of the id of a slot's run."""
+    """Returns the end of the id of a slot's run."""
     return f"{slot.astimezone(UTC):%Y%m%dT%H%M%SZ}"
 
 
@@ -122,7 +124,9 @@ def _checked(given: str) -> str:
 
 
 def _slots(line: str, start: datetime, *, reverse: bool = False) -> Iterator[datetime]:
-    """With a fixed offset each, since times in one named zone compare by the wall clock, even in a repeated hour."""
+    """Yields slots with a fixed offset each, since times in one named zone compare by the wall clock, even in a
+    repeated hour.
+    """
     for slot in CronSim(line, start, reverse=reverse):
         yield slot.astimezone(timezone(slot.utcoffset() or timedelta()))
 
@@ -135,7 +139,7 @@ class _Saved(BaseModel):
 
 
 class _Bookmark:
-    """The latest slot that a schedule has begun, and whether it finished."""
+    """A bookmark keeps the latest slot that a schedule has begun, and whether it finished."""
 
     def __init__(self, name: str, path: Path) -> None:
         self._name, self._path = name, path

@@ -1,4 +1,4 @@
-"""Fills the Jinja templates of reports. In HTML and in Markdown alike, a value stays text."""
+"""This module fills the Jinja templates of reports. In HTML and in Markdown alike, a value stays text."""
 
 from __future__ import annotations
 
@@ -23,11 +23,11 @@ _BLOCK_START = re.compile(r"(?:\d{1,9}(?=[.)](?: |$))|(?=[-+=#]))")
 
 
 class _Markdown(str):
-    """Text that a filter has made safe already."""
+    """This class marks text that a filter has made safe already."""
 
 
 def render(beside: str, template: str, language: Language, /, **values: object) -> str:
-    """The template in the folder of the module file `beside`, in which `say("phrase")` gives that folder's words.
+    """Fills the template in the folder of the module file `beside`, in which `say("phrase")` gives that folder's words.
 
     Values are escaped for the format that its name ends in: `.html`, `.md`, or anything else for plain text.
     HTML may extend `page.html`. The filter `link` is for a URL; Markdown also has `code` and `block`.
@@ -39,14 +39,14 @@ def render(beside: str, template: str, language: Language, /, **values: object) 
 
 
 def markdown_text(value: object) -> str:
-    """One line of Markdown that shows the value as it is, in a paragraph, a list, a heading or a table."""
+    """Returns one line of Markdown that shows the value as it is, in a paragraph, a list, a heading or a table."""
     text = _MARKUP.sub(r"\\\g<0>", _line(value))
     start = _BLOCK_START.match(text)
     return f"{text[: start.end()]}\\{text[start.end() :]}" if start else text
 
 
 def link_target(url: str) -> str:
-    """The URL if it is safe to click, and otherwise one that leads nowhere."""
+    """Returns the URL if it is safe to click, and otherwise one that leads nowhere."""
     is_safe = url.lower().startswith(("https://", "http://", "file:///"))
     return quote(mend(url), safe="%/:?#@!$&+,;=[]") if is_safe else "#"
 
@@ -64,14 +64,14 @@ def _fence(text: str, shortest: int) -> str:
 
 
 def _code(value: object) -> _Markdown:
-    """Not for a table's cell, which a `|` ends even inside code."""
+    """Writes inline code, but not for a table's cell, which a `|` ends even inside code."""
     text = _line(value)
     fence, gap = _fence(text, 1), " " if "`" in text or not text else ""
     return _Markdown(f"{fence}{gap}{text}{gap}{fence}")
 
 
 def _block(value: object, syntax: str = "") -> _Markdown:
-    """It must stand at the start of a line, outside any list."""
+    """Writes a code block, which must stand at the start of a line, outside any list."""
     text = _visible(value).rstrip("\n")
     return _Markdown(f"{_fence(text, 3)}{syntax}\n{text}\n{_fence(text, 3)}")
 

@@ -1,4 +1,4 @@
-"""The `kajitori` command. Nothing heavy is imported until the arguments have been read."""
+"""This package is the `kajitori` command. Nothing heavy is imported until the arguments have been read."""
 
 import os
 import sys

@@ -44,7 +44,7 @@ def telemetry_if_set() -> contextlib.AbstractContextManager[object]:
 
 
 class _Terminal(logging.Handler):
-    """For what is logged when nobody has set logging up. A traceback may quote a model or a page."""
+    """This handler shows what is logged when nobody has set logging up. A traceback may quote a model or a page."""
 
     def emit(self, record: logging.LogRecord) -> None:
         say(self.format(record))

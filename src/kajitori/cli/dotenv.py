@@ -1,4 +1,7 @@
-"""Reads a folder's `.env`. It may be a stranger's, so it gets neither the user's keys nor a say in what code runs."""
+"""This module reads a folder's `.env`.
+
+It may be a stranger's, so it gets neither the user's keys nor a say in what code runs.
+"""
 
 from __future__ import annotations
 
@@ -29,7 +32,9 @@ _IN_THE_CLEAR = r"http://(?!(?:localhost|127\.0\.0\.1|\[::1\])(?::\d+)?(?:/|$)).
 
 
 class _Service(NamedTuple):
-    """Patterns: of the variables that give its address, of its keys, and of addresses that take no key away."""
+    """A service has patterns: of the variables that give its address, of its keys, and of addresses that take no key
+    away.
+    """
 
     addresses: str
     keys: str
@@ -63,7 +68,7 @@ _set_by: dict[str, _File] = {}  # a command that resumes a run reads the file of
 
 
 def read_dotenv() -> None:
-    """`.env` in the working folder sets the variables that are not set already."""
+    """Sets the variables of the working folder's `.env` that are not set already."""
     path = Path(".env").absolute()
     if not path.is_file():
         return
@@ -86,7 +91,9 @@ def read_dotenv() -> None:
 
 
 def _values(path: Path) -> tuple[dict[str, str], set[str]]:
-    """Those of the file, and the names of the ones into which `${NAME}` has brought a secret of the environment."""
+    """Returns the file's values, and the names of those into which `${NAME}` has brought a secret
+    of the environment.
+    """
     from dotenv import dotenv_values
     from dotenv.variables import Variable, parse_variables
 
@@ -132,7 +139,7 @@ def _services() -> list[_Service]:
 
 
 def _keep_keys_home(service: _Service) -> None:
-    """If a file has chosen where a service's keys go, they are that file's own keys, or none."""
+    """Sees that, where a file has chosen where a service's keys go, they are that file's own keys or none."""
     addresses = [name for name in _set(service.addresses) if _leads_away(service, os.environ[name])]
     deciders = [*addresses, *_set(_CERTIFICATES)]
     if any(re.fullmatch(_IN_THE_CLEAR, os.environ[name].strip(), re.IGNORECASE) for name in addresses):
@@ -166,6 +173,6 @@ def _is_key(name: str, value: str) -> bool:
 
 
 def _redirects(file: _File) -> bool:
-    """Whether it chooses where some key goes. Then it could send any secret there, under that key's name."""
+    """Tells whether it chooses where some key goes. Then it could send any secret there, under that key's name."""
     deciders = "|".join([_CERTIFICATES, *(each.addresses for each in _services())])
     return any(re.fullmatch(deciders, name.upper()) for name in file.own)

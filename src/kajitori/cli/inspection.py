@@ -59,7 +59,7 @@ def parts_of_call(call: Call) -> None:
 
 
 def chart(calls: list[Call]) -> list[str]:
-    """Stacked columns. Where one column stands for several calls, it shows the largest."""
+    """Draws stacked columns. Where one column stands for several calls, it shows the largest."""
     per_column = math.ceil(len(calls) / _COLUMNS)
     groups = [calls[start : start + per_column] for start in range(0, len(calls), per_column)]
     chosen = [max(group, key=lambda call: sum(call.tokens.values())) for group in groups]
@@ -90,7 +90,7 @@ class Node:
 
 
 async def tree_of(journal: Journal, run_id: str) -> list[Node]:
-    """Of a fork, only what came after it branched off."""
+    """Builds a run's tree. Of a fork, it has only what came after it branched off."""
     top: list[Node] = []
     nodes: list[Node] = []
     for span in await timeline_of(journal, run_id):

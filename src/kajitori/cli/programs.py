@@ -40,7 +40,7 @@ def program_for(
     mcp: str | None = None,
     public: bool = False,
 ) -> Runnable[Any]:
-    """Its runs record these arguments, from which `program_of` makes it again."""
+    """Builds a program. Its runs record these arguments, from which `program_of` makes it again."""
     program: Runnable[Any]
     if spec is None or spec == ASSISTANT:
         # The file tools bring instructions of their own, and the local model pays for every word.
@@ -85,7 +85,7 @@ def program_for(
 
 
 def programs_in(spec: str) -> list[Runnable[Any]]:
-    """Those at the file's top level, but for the ones whose variable starts with `_`."""
+    """Returns the programs at the file's top level, but for the ones whose variable starts with `_`."""
     source, name = split_spec(spec)
     if name or spec == "assistant":
         return [program_for(spec, None)]
@@ -103,7 +103,9 @@ def programs_in(spec: str) -> list[Runnable[Any]]:
 async def program_of(
     row: RunRow, spec: str | None, chosen_folder: str | None, on_ask: OnAsk | None = None
 ) -> Runnable[Any]:
-    """Also moves to the folder that the run worked in, since its tools may use relative paths."""
+    """Rebuilds a run's program, and moves to the folder that the run worked in, since its tools may
+    use relative paths.
+    """
     if row.parent:
         raise UsageError(f"Run {row.id} is part of run {row.parent}. Use that one.")
     state = RunState(await current_journal().events(row.id))
@@ -170,7 +172,7 @@ async def program_of(
 
 
 def chosen_by(arguments: Namespace, packet: Packet | None = None) -> Runnable[Any]:
-    """For the commands that start a run."""
+    """Returns the program that the flags of a command which starts a run choose."""
     knowledge = arguments.collection or ("default" if arguments.knowledge else None)
     return program_for(
         arguments.agent,
@@ -230,7 +232,7 @@ def _load(spec: str) -> tuple[Runnable[Any], str]:
 
 
 def launch_of(program: Runnable[Any], given: list[Item]) -> Launch:
-    """A workflow gets the input's text as its first argument, and its run gets the labels."""
+    """Prepares a run's input. A workflow gets the input's text as its first argument, and its run gets the labels."""
     if isinstance(program, Workflow):
         parts = to_message(given).parts if given else ()
         text = "".join(part.text for part in parts if isinstance(part, Text))

@@ -31,7 +31,7 @@ _POLL_SECONDS = 0.1
 
 
 def serve(arguments: Namespace, listener: socket.socket, parent: Any, problem: str | None) -> None:
-    """`parent` is a pipe. It is sent the files to watch, and closes when this process is to end."""
+    """Serves Studio. `parent` is a pipe. It is sent the files to watch, and closes when this process is to end."""
     source = Path(split_spec(arguments.file)[0]).expanduser().absolute() if arguments.file else None
     project, suspects = Project(file=source.name if source else None, problem=problem), set()
     # Python would take its cached copy of a file that was saved twice in a second at the same size.
@@ -83,14 +83,16 @@ def _with_files(program: Runnable[Any], folder: str | None) -> Runnable[Any]:
 
 
 def _models(arguments: Namespace) -> list[str]:
-    """Those that were named, one for each provider that has a key, and the local one if it is downloaded."""
+    """Returns the models that were named, one for each provider that has a key, and the local one
+    if it is downloaded.
+    """
     keyed = [model for _, model in found_keys() if "<" not in model]  # not azure/<deployment>
     default = os.environ.get("KAJITORI_MODEL", "").split()
     return [*arguments.allow_model, *default, *keyed, *(["local"] if local.is_ready() else [])]
 
 
 def _describe(error: BaseException) -> str:
-    """The traceback from the user's own code on, without the frames that loaded it."""
+    """Returns the traceback from the user's own code on, without the frames that loaded it."""
     start = error.__traceback__
     while start and not watching.own_files([start.tb_frame.f_code.co_filename]):
         start = start.tb_next

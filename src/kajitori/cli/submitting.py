@@ -22,7 +22,7 @@ _LOCAL_FLAGS = ("dir", "packet", "on_ask", "mcp", "memory", "knowledge", "collec
 
 
 class AtWorkers(Runnable[Any]):
-    """Stands for the program of that name which the workers have loaded. Its output is plain JSON."""
+    """This class stands for the program of that name which the workers have loaded. Its output is plain JSON."""
 
     budget = Budget()
 
@@ -47,14 +47,14 @@ class AtWorkers(Runnable[Any]):
 
 
 def why_here(arguments: Namespace) -> str | None:
-    """Which flags make an agent that the workers do not have."""
+    """Returns which flags make an agent that the workers do not have."""
     if flags := [f"--{name.replace('_', '-')}" for name in _LOCAL_FLAGS if getattr(arguments, name, None)]:
         return f"the workers' agents cannot be changed by {' or '.join(flags)}"
     return None
 
 
 def note_if_here(program: Runnable[Any], arguments: Namespace) -> None:
-    """So that nobody who has set up a fleet takes a run in this process for one of the fleet's."""
+    """Says that a run stays in this process, so that nobody who has set up a fleet takes it for one of the fleet's."""
     if (
         fleet_queue()
         and not program._goes_to_fleet({})

@@ -16,7 +16,10 @@ from kajitori.terminal.console import say
 
 @contextlib.contextmanager
 def turn_on() -> Iterator[None]:
-    """OTEL_ variables are often set for a whole machine, so one that is no use here stops no command."""
+    """Turns telemetry on.
+
+    OTEL_ variables are often set for a whole machine, so one that is no use here stops no command.
+    """
     try:
         turned_on = telemetry.instrument()
     except UsageError as error:
@@ -30,7 +33,10 @@ def turn_on() -> Iterator[None]:
 
 
 def _flush_on_termination() -> None:
-    """SIGTERM, which is how a server is stopped, would end the process with the last minute's metrics in it."""
+    """Flushes telemetry on SIGTERM.
+
+    SIGTERM, which is how a server is stopped, would end the process with the last minute's metrics in it.
+    """
     process = os.getpid()
 
     def flush_and_end(*_: object) -> None:

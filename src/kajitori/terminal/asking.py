@@ -25,7 +25,7 @@ MAX_EDITED_BYTES = 1_000_000
 
 
 async def question(pause: Pause, user: str) -> list[str]:
-    """With the real values of placeholders: nobody can approve a mail to `<EMAIL_1>`."""
+    """Words a pause's question with the real values of placeholders: nobody can approve a mail to `<EMAIL_1>`."""
     return [await reveal(user, line) for line in wording.question(pause)]
 
 
@@ -84,7 +84,7 @@ def _in_editor(editor: str, text: str) -> str:
 
 
 def json_or_text(text: str) -> Any:
-    """For an argument that is no string. What is no JSON is left to the tool's own validation."""
+    """Parses an argument that is no string. What is no JSON is left to the tool's own validation."""
     try:
         return json.loads(text)
     except (ValueError, RecursionError):

@@ -29,17 +29,17 @@ def inert(text: str) -> str:
 
 
 def say(text: str) -> None:
-    """Progress and advice, on stderr."""
+    """Prints progress or advice on stderr."""
     print(inert(mask(text)), file=sys.stderr, flush=True)
 
 
 def show(text: str, end: str = "\n") -> None:
-    """A result, on stdout. A pipe gets it unchanged."""
+    """Prints a result on stdout. A pipe gets it unchanged."""
     print(inert(text) if sys.stdout.isatty() else text, end=end, flush=True)
 
 
 def show_bytes(content: bytes) -> None:
-    """UTF-8, whatever the locale says, unless a person is looking at it."""
+    """Prints UTF-8, whatever the locale says, unless a person is looking at it."""
     if sys.stdout.isatty():
         show(content.decode())
     else:
@@ -49,7 +49,7 @@ def show_bytes(content: bytes) -> None:
 
 
 def write_new(name: str | None, content: bytes) -> None:
-    """To stdout, or to a file that does not exist yet and that only its owner may read."""
+    """Writes to stdout, or to a file that does not exist yet and that only its owner may read."""
     if name is None or name == "-":
         return show_bytes(content)
     try:
@@ -94,7 +94,7 @@ def piped_input(limit: int, *, needed: bool) -> bytes:
 
 
 def read_line(prompt: str) -> str | None:
-    """None at the end of the input."""
+    """Reads a line, or returns None at the end of the input."""
     if not sys.stdin.isatty():
         line = sys.stdin.buffer.readline()
         try:
@@ -116,7 +116,10 @@ def says_yes(question: str) -> bool:
 
 
 class ReportOutput:
-    """Made before the work starts, so that a mistyped folder costs nothing."""
+    """A ReportOutput says where a report goes, and in which format.
+
+    It is made before the work starts, so that a mistyped folder costs nothing.
+    """
 
     def __init__(self, arguments: Namespace) -> None:
         name = arguments.output

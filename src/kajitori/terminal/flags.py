@@ -64,7 +64,7 @@ def add_working(command: Parser) -> None:
 
 
 def add_running(command: Parser) -> None:
-    """The flags of any command that runs a model, which `running.options_of` reads."""
+    """Adds the flags of any command that runs a model, which `running.options_of` reads."""
     command.add_argument("-q", "--quiet", action="store_true", help="show no progress")
     model = command.add_argument_group("model")
     model.add_argument(
@@ -95,7 +95,7 @@ def add_language(command: Parser, default: str = "KAJITORI_LANG, then the locale
 
 
 def add_report(command: Parser, *formats: str) -> None:
-    """The flags that `console.ReportOutput` reads. The first format is the default."""
+    """Adds the flags that `console.ReportOutput` reads. The first format is the default."""
     command.add_argument(
         "--format",
         choices=formats,

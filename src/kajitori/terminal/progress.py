@@ -45,7 +45,7 @@ class Progress(Listener):
         self._is_queued = False
 
     def await_workers(self, run_id: str) -> None:
-        """The run is about to be submitted, and may wait a while before it starts."""
+        """Notes that the run is about to be submitted, and may wait a while before it starts."""
         self.run_id, self._is_queued = run_id, True
 
     def __call__(self, event: Event) -> None:
@@ -90,7 +90,7 @@ class Progress(Listener):
                 self._line(f"{indent}  {wording.describe(event)}")
 
     def finish(self, run: Run[Any], more: dict[str, Any] | None = None, after: str = "") -> int:
-        """Print the result, and return the exit code."""
+        """Prints the result, and returns the exit code."""
         from kajitori.runtime.run import shown_output
 
         self.clear()
@@ -117,7 +117,7 @@ class Progress(Listener):
         return self.account(run)
 
     def account(self, run: Run[Any]) -> int:
-        """Say how the run ended, what it cost and what to do next, and return the exit code."""
+        """Says how the run ended, what it cost and what to do next, and returns the exit code."""
         self._line(
             f"run {run.id} {run.status}: {wording.spending(run.usage)}", always=run.status != "completed"
         )
@@ -126,7 +126,10 @@ class Progress(Listener):
         return wording.EXIT_CODES.get(run.status, 1)
 
     async def interrupted(self) -> None:
-        """Ctrl-C stops a run that is in this process, and only the following of one that is in the fleet."""
+        """Says what Ctrl-C did.
+
+        Ctrl-C stops a run that is in this process, and only the following of one that is in the fleet.
+        """
         import asyncio
 
         from kajitori.journal.journal import current_journal
@@ -194,7 +197,7 @@ async def report(progress: Progress, working: Awaitable[Run[Any]]) -> int:
 
 
 async def conclude(progress: Progress, run: Run[Any]) -> int:
-    """A packet's run ends with its report and its diff."""
+    """Prints a run's result. A packet's run ends with its report and its diff."""
     if "packet" not in run.notes:
         return progress.finish(run)
     data, lines, diff = await _packet_ending(run)
@@ -241,7 +244,7 @@ def _packet_summary(report: PacketReport) -> list[str]:
 
 
 async def _packet_ending(run: Run[Any]) -> tuple[dict[str, Any], list[str], str]:
-    """The report as data and as lines, and the diff. Of a run that is not over, the diff is that of now."""
+    """Returns the report as data and as lines, and the diff. Of a run that is not over, the diff is that of now."""
     from kajitori.control.enforcement.packet import Packet
     from kajitori.control.enforcement.report import PacketReport
     from kajitori.journal.journal import current_journal

@@ -31,7 +31,7 @@ _HELP = (
 async def attend(
     arguments: Namespace, progress: Progress, program: Runnable[Any], working: Awaitable[Run[Any]]
 ) -> int:
-    """At a terminal, what the run asks is put to the user there and then."""
+    """Awaits a run and prints its result. At a terminal, what the run asks is put to the user there and then."""
     run = await outcome(progress, working)
     is_attended = not arguments.on_ask and sys.stdin and sys.stdin.isatty() and sys.stderr.isatty()
     while run.status == "paused" and is_attended and (decisions := await ask_inline(run)):
@@ -71,7 +71,10 @@ def json_flag(flag: str, text: str) -> Any:
 async def run_and_follow(
     program: Runnable[Any], launch: Launch, options: RunOptions, progress: Progress
 ) -> Run[Any]:
-    """A fleet run's id is known from the start, since Ctrl-C may come before its first event."""
+    """Starts a run and awaits it.
+
+    A fleet run's id is known from the start, since Ctrl-C may come before its first event.
+    """
     if program._goes_to_fleet(options):
         progress.await_workers(run_id := options.get("id") or secrets.token_hex(6))
         options = {**options, "id": run_id}
@@ -126,7 +129,10 @@ def _new_thread() -> str:
 
 
 async def until_stopped(*jobs: Coroutine[Any, Any, None]) -> int:
-    """SIGTERM cancels the jobs and gives exit code 0. Ctrl-C, or an error in one job, cancels them too."""
+    """Runs jobs until the process is told to stop.
+
+    SIGTERM cancels the jobs and gives exit code 0. Ctrl-C, or an error in one job, cancels them too.
+    """
     tasks = [asyncio.create_task(job) for job in jobs]
     with contextlib.suppress(NotImplementedError):  # on Windows
         asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, tasks[0].cancel)

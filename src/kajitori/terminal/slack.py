@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 
 def add_slack_options(command: Parser) -> None:
-    """The flags that `slack.channel_for` and `Slack.serve` take."""
+    """Adds the flags that `slack.channel_for` and `Slack.serve` take."""
     slack = command.add_argument_group("Slack")
     slack.add_argument(
         "--slack-user", action="append", metavar="ID", help="a member who may talk to it; may be repeated"
@@ -35,7 +35,9 @@ def add_slack_options(command: Parser) -> None:
 def channel_for(
     agent: Runnable[Any], arguments: Namespace, private: bool = False, *, also: Iterable[Runnable[Any]] = ()
 ) -> Slack:
-    """From the flags of `add_slack_options` and, where the command has them, `add_running` and `add_language`."""
+    """Makes the channel from the flags of `add_slack_options` and, where the command has them, `add_running` and
+    `add_language`.
+    """
     from kajitori.channels.slack import Slack
     from kajitori.channels.slack.api import log
     from kajitori.terminal.running import options_of

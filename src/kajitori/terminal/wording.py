@@ -95,7 +95,7 @@ def describe(event: Event) -> str:
 
 
 def advice(run: Run[Any], cause: str = "") -> list[str]:
-    """Why the run has no output, and what can be done about it."""
+    """Returns why the run has no output, and what can be done about it."""
     resume = f"kajitori runs resume {shlex.quote(run.id)}"
     lines = [] if run.status == "paused" or not run.reason else [run.reason]
     for pause in run.pauses:
@@ -115,7 +115,7 @@ def advice(run: Run[Any], cause: str = "") -> list[str]:
 
 
 def question(pause: Pause) -> list[str]:
-    """The arguments are shown whole: they are what a person approves."""
+    """Words a pause's question. The arguments are shown whole: they are what a person approves."""
     lines = [pause.reason]
     if pause.kind == "sleep":
         return [f"{pause.reason} Resume it then, or wake it now."]
@@ -133,7 +133,7 @@ def question(pause: Pause) -> list[str]:
 
 
 def _laid_out(name: str, arguments: dict[str, Any]) -> list[str]:
-    """A call on one line or, if it carries several lines of text as a mail does, laid out to be read.
+    """Returns a call on one line or, if it carries several lines of text as a mail does, laid out to be read.
 
     Each line of such a text has a mark before it, so that it cannot pass for another argument.
     """

@@ -1,4 +1,4 @@
-"""A passive audit of the security headers of sites that you are responsible for."""
+"""This package audits, passively, the security headers of sites that you are responsible for."""
 
 from typing import TYPE_CHECKING
 

@@ -1,4 +1,7 @@
-"""Follow-up questions on an audit. Code picks the findings and the documents, and a model explains them."""
+"""This module answers follow-up questions on an audit.
+
+Code picks the findings and the documents, and a model explains them.
+"""
 
 from __future__ import annotations
 
@@ -28,7 +31,7 @@ class Source(BaseModel):
 
 
 class Answer(BaseModel):
-    """The answer to a question on an audit, with its sources."""
+    """An Answer replies to a question on an audit, and names its sources."""
 
     language: Language
     question: str
@@ -87,7 +90,7 @@ async def search_knowledge(queries: list[str], collection: str) -> list[Source]:
 
 
 class _Briefing(Capability):
-    """Gives the model as much of the audit and the documents as it can read."""
+    """This capability gives the model as much of the audit and the documents as it can read."""
 
     def __init__(self, audit: str, sources: list[Source], request: str) -> None:
         self._audit, self._sources, self._request = audit, sources, request
@@ -103,7 +106,9 @@ class _Briefing(Capability):
 
 
 def _by_relevance(report: AuditReport, question: str) -> list[tuple[str, Finding]]:
-    """Each with its site's URL: first those that share the most words with the question, then the worst."""
+    """Returns each finding with its site's URL: first those that share the most words with the question, then the
+    worst.
+    """
     words = set(re.findall(r"[a-z0-9]{3,}|[ァ-ー]{3,}", question.lower())) - {
         "the",
         "and",

@@ -1,4 +1,6 @@
-"""The audit itself: look at each site, judge it in code, compare with last time, and let a model sum up."""
+"""This module runs the audit: it looks at each site, judges it in code, compares with last time, and lets a model sum
+up.
+"""
 
 from __future__ import annotations
 
@@ -45,7 +47,7 @@ async def audit(
 
 
 async def report_of(run: Run[Any]) -> AuditReport | None:
-    """An audit's report, even if the run ended while the model was at work. None if it has no findings yet."""
+    """Returns an audit's report, even if the run ended while the model was at work. None if it has no findings yet."""
     if run.status == "completed":
         return AuditReport.model_validate(run.to_data()["output"])
     for event in await runs.events(run.id):
@@ -78,7 +80,10 @@ async def _compare(report: AuditReport) -> None:
 
 
 async def _summarise(report: AuditReport) -> None:
-    """The model reads our own titles and nothing that a site wrote, and can name only what was found."""
+    """Adds a model's summary to the report.
+
+    The model reads our own titles and nothing that a site wrote, and can name only what was found.
+    """
     found = [finding for site in report.sites for finding in site.findings if finding.counts]
     worst: dict[str, Finding] = {}
     for finding in sorted(found, key=lambda each: rank(each.severity)):

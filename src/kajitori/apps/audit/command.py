@@ -57,7 +57,7 @@ def configure(command: Parser) -> None:
 
 
 def run(arguments: Namespace) -> Awaitable[int] | int:
-    """Not async itself, so that Ctrl-C works while it waits for stdin."""
+    """Starts the command. It is not async, so that Ctrl-C works while it waits for stdin."""
     from kajitori.apps.audit import Policy
     from kajitori.apps.audit.asking import check_question
 

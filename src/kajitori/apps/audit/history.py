@@ -1,4 +1,6 @@
-"""What earlier audits of a site found: a small file for each, of finding ids and nothing that the site said."""
+"""This module keeps what earlier audits of a site found: a small file for each, of finding ids and nothing that the
+site said.
+"""
 
 from __future__ import annotations
 
@@ -32,12 +34,12 @@ class Record(BaseModel):
 
 
 def key_of(source: str, url: str) -> str:
-    """Pasted headers show less than a visit does, so the two are not compared."""
+    """Returns the key of a site's history. Pasted headers show less than a visit does, so the two are not compared."""
     return hashlib.sha256(f"{source} {url}".encode()).hexdigest()[:32]
 
 
 def compare(site: Site, earlier: Record | None, now: datetime) -> tuple[Changes | None, Record]:
-    """What has changed, and what to remember. A finding whose check was not made stays open."""
+    """Returns what has changed, and what to remember. A finding whose check was not made stays open."""
     found = {finding.id: finding.check for finding in site.findings if finding.severity != "Info"}
     if earlier is None:
         return None, Record(at=now, open=found)

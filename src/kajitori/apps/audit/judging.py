@@ -1,4 +1,4 @@
-"""From what was seen of a site to its checks and findings, with no I/O and no model."""
+"""This module turns what was seen of a site into its checks and findings, with no I/O and no model."""
 
 from __future__ import annotations
 
@@ -64,7 +64,10 @@ def judge(observation: Observation, language: Language, policy: Policy, today: d
 
 
 def _not_the_page(observation: Observation, response: Response) -> str | None:
-    """A block page or an error page has headers of its own, which say nothing about the site's."""
+    """Returns why the response is not the site's own page, or None.
+
+    A block page or an error page has headers of its own, which say nothing about the site's.
+    """
     title = observation.page.title if observation.page else ""
     if not response.is_success:
         return "redirect" if (response.status or 0) < 400 else "status"
@@ -98,5 +101,5 @@ def _id(hit: Hit) -> str:
 
 
 def _printable(text: str) -> str:
-    """JSON leaves some control characters as they are, and a terminal would obey them."""
+    """Escapes control characters. JSON leaves some control characters as they are, and a terminal would obey them."""
     return "".join(each if each.isprintable() else "\ufffd" for each in shorten(text, MAX_EVIDENCE_CHARS))

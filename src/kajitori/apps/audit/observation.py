@@ -1,4 +1,4 @@
-"""What was seen of a site. It goes into the journal, so secrets are taken out as it is made."""
+"""This module defines what was seen of a site. It goes into the journal, so secrets are taken out as it is made."""
 
 from __future__ import annotations
 
@@ -41,7 +41,7 @@ class Response(BaseModel):
         return next(iter(self.all(name)), "")
 
     def items(self, name: str) -> list[str]:
-        """The members of a comma-separated header, over all its lines, in lower case."""
+        """Returns the members of a comma-separated header, over all its lines, in lower case."""
         return [item.strip().lower() for value in self.all(name) for item in value.split(",") if item.strip()]
 
     @property
@@ -54,7 +54,7 @@ class Response(BaseModel):
 
     @property
     def is_html(self) -> bool:
-        """With no type, a browser may take it for HTML."""
+        """Tells whether the response is HTML. With no type, a browser may take it for HTML."""
         kind = self.first("Content-Type").partition(";")[0].lower()
         return not kind or "html" in kind
 
@@ -76,7 +76,7 @@ class Observation(BaseModel):
     """Besides redirects."""
 
     def without_credentials(self, url: str) -> Observation:
-        """Without the credentials of the URL that was asked for, wherever the site has repeated them."""
+        """Returns a copy without the credentials of the URL that was asked for, wherever the site has repeated them."""
         scrub = Credentials(url).scrub
 
         def scrubbed(value: object) -> object:
@@ -90,7 +90,7 @@ class Observation(BaseModel):
 
 
 def is_kept_whole(name: str) -> bool:
-    """Whether the value of this header is there to be judged."""
+    """Tells whether the value of this header is there to be judged."""
     return name.lower() not in _ADDRESSES and not _SECRET.search(name.lower())
 
 
@@ -106,7 +106,7 @@ def _without_secrets(name: str, value: str) -> str:
 
 
 def _deletes(attributes: list[str]) -> bool:
-    """Whether the line removes a cookie. Max-Age overrides Expires, for which frameworks write 1970 or so."""
+    """Tells whether the line removes a cookie. Max-Age overrides Expires, for which frameworks write 1970 or so."""
     values = {key.strip(): text.strip() for key, _, text in (a.lower().partition("=") for a in attributes)}
     if "max-age" in values:
         return bool(re.fullmatch(r"0+|-\d+", values["max-age"]))

@@ -1,4 +1,4 @@
-"""What an HTML page holds that bears on its security: forms, scripts, frames and what it loads.
+"""This module finds what an HTML page holds that bears on its security: forms, scripts, frames and what it loads.
 
 Only the tags are read, in one pass. A parser that builds the tree takes minutes on deeply nested markup.
 """
@@ -94,7 +94,7 @@ def _append_if_room(items: list[str], item: str) -> None:
 
 
 def _tags(text: str) -> Iterator[tuple[str, dict[str, str], str]]:
-    """The name and attributes of each opening tag, and its content if that is not markup."""
+    """Yields the name and attributes of each opening tag, and its content if that is not markup."""
     at = 0
     while opening := _OPENING.search(text, at):
         if not opening[1]:

@@ -1,4 +1,4 @@
-"""Reads response headers as curl prints them and as browsers copy them."""
+"""This module reads response headers as curl prints them and as browsers copy them."""
 
 from __future__ import annotations
 
@@ -43,7 +43,7 @@ class _Block:
 
 
 def read_pasted(url: str, text: str) -> Observation:
-    """The last response of the text, as an answer from `url`. Raises `UsageError`, with the line."""
+    """Returns the last response of the text, as an answer from `url`. Raises `UsageError`, with the line."""
     if len(text) > MAX_PASTED_BYTES:
         raise UsageError(f"Pasted headers may be {MAX_PASTED_BYTES // 10**6} MB at most.")
     text = mend(text).lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
@@ -70,7 +70,7 @@ def read_pasted(url: str, text: str) -> Observation:
 
 
 def _without_verbosity(lines: list[str]) -> tuple[list[str], str]:
-    """The output of `curl -v` as `curl -i` would have it, and the `Origin` that was sent."""
+    """Returns the output of `curl -v` as `curl -i` would have it, and the `Origin` that was sent."""
     first = next((line for line in lines if _VERBOSE.match(line) or _STATUS.match(line)), "")
     if not _VERBOSE.match(first):
         return lines, ""
@@ -93,7 +93,7 @@ def _without_verbosity(lines: list[str]) -> tuple[list[str], str]:
 
 
 def _blocks(lines: list[str]) -> tuple[list[_Block], str]:
-    """Each response's status and headers, and the body of the last."""
+    """Returns each response's status and headers, and the body of the last."""
     start = next((at for at, line in enumerate(lines) if _STATUS.match(line)), 0)  # after the command
     if any(line.lstrip().startswith("<") for line in lines[:start]):
         start = 0  # that line is a part of the body
@@ -126,7 +126,10 @@ def _blocks(lines: list[str]) -> tuple[list[_Block], str]:
 
 
 def _starts_body(line: str, block: _Block) -> bool:
-    """A stray blank line among the headers does not end them, unless the body could look like one."""
+    """Tells whether the body starts here.
+
+    A stray blank line among the headers does not end them, unless the body could look like one.
+    """
     is_text = any(key.lower() == "content-type" and "text/plain" in value for key, value in block.headers)
     return is_text or not re.match(r"[\w-]++[:：]|[a-z]++(-[a-z]++)++$", line)
 
@@ -152,7 +155,7 @@ def _add_field(block: _Block, line: str, number: int, rest: deque[tuple[int, str
 
 
 def _from_firefox(text: str) -> _Block:
-    """What "Copy All" gives: `{"Response Headers (1 kB)": {"headers": [{"name": ..., "value": ...}]}}`."""
+    """Returns what "Copy All" gives: `{"Response Headers (1 kB)": {"headers": [{"name": ..., "value": ...}]}}`."""
     try:
         (section,) = (value for title, value in json.loads(text).items() if not _REQUEST.match(title))
         pairs = [(str(each["name"]), str(each["value"])) for each in section["headers"]]

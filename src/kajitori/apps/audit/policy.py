@@ -1,4 +1,4 @@
-"""An organisation's own requirements, and the findings that it has accepted for a time."""
+"""This module reads an organisation's own requirements, and the findings that it has accepted for a time."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ def _header_name(name: str) -> str:
 
 
 def _header_value(value: str) -> str:
-    """It is written into the fixes, where these characters would mean something."""
+    """Checks a header's value. It is written into the fixes, where these characters would mean something."""
     if not (value.isascii() and value.isprintable()) or re.search(r'["\\$%]', value):
         raise ValueError('Use plain ASCII, without " \\ $ or %')
     return value
@@ -106,19 +106,19 @@ class Waiver(_Strict):
 
 
 class Policy(_Strict):
-    """An organisation's own requirements, and the findings that it waives."""
+    """A Policy holds an organisation's own requirements, and the findings that it waives."""
 
     require: Requirements = Requirements()
     waivers: list[Waiver] = []
 
     @classmethod
     def read(cls, path: str | os.PathLike[str]) -> Policy:
-        """A YAML or JSON file. Raises `UsageError`, with the line."""
+        """Reads a YAML or JSON file. Raises `UsageError`, with the line."""
         return read_config(path, cls)
 
 
 def requirements(wanted: Requirements, seen: Seen) -> Iterator[tuple[Hit, bool]]:
-    """Each requirement as the hit that it would be, and whether it is met."""
+    """Yields each requirement as the hit that it would be, and whether it is met."""
     response = seen.response
     if age := wanted.hsts_max_age:
         fix = setting(HSTS, f"max-age={age}; includeSubDomains")

@@ -30,7 +30,7 @@ class Waived(BaseModel):
 
 
 class Finding(BaseModel):
-    """One fact about a site's headers, with its evidence, risk and fix."""
+    """A Finding is one fact about a site's headers, with its evidence, risk and fix."""
 
     id: str
     check: str
@@ -48,17 +48,17 @@ class Finding(BaseModel):
 
     @property
     def is_waived(self) -> bool:
-        """Whether it has a waiver that has not expired."""
+        """Tells whether it has a waiver that has not expired."""
         return self.waiver is not None and not self.waiver.has_expired
 
     @property
     def counts(self) -> bool:
-        """Whether it is more than information, and not waived."""
+        """Tells whether it is more than information, and not waived."""
         return self.severity != "Info" and not self.is_waived
 
 
 class Changes(BaseModel):
-    """Ids of findings above Info, against the last audit that reached the site."""
+    """Changes holds the ids of findings above Info, against the last audit that reached the site."""
 
     since: datetime
     fixed: list[str]
@@ -68,7 +68,7 @@ class Changes(BaseModel):
 
 
 class Site(BaseModel):
-    """The checks and findings of one URL."""
+    """A Site holds the checks and findings of one URL."""
 
     url: str
     source: Literal["fetched", "pasted"]
@@ -88,11 +88,11 @@ class Site(BaseModel):
     changes: Changes | None = None
 
     def count(self, severity: Severity) -> int:
-        """How many findings of that severity count."""
+        """Returns how many findings of that severity count."""
         return sum(finding.severity == severity and finding.counts for finding in self.findings)
 
     def fix(self, server: str) -> str:
-        """The fixes of all findings that count, each once."""
+        """Returns the fixes of all findings that count, each once."""
         ids: dict[str, list[str]] = {}
         counting = [finding for finding in self.findings if finding.counts]
         by_policy = [_header_set_by(each) for each in counting if each.check == "policy"]
@@ -106,13 +106,13 @@ class Site(BaseModel):
 
 
 def _header_set_by(finding: Finding) -> str:
-    """Or the finding's own id, if its fix sets none."""
+    """Returns the header that the fix sets, or the finding's own id if it sets none."""
     header = re.search(r"add_header (\S+)", finding.fix["nginx"])
     return header[1].lower() if header else finding.id
 
 
 class AuditReport(BaseModel):
-    """The findings for each site, and the model's summary if there is one."""
+    """An AuditReport holds the findings for each site, and the model's summary if there is one."""
 
     format: Literal[1] = 1
     language: Language
@@ -124,7 +124,7 @@ class AuditReport(BaseModel):
     model_error: str | None = None
 
     def fails(self, fail_on: str | None = None) -> bool:
-        """Whether a site could not be checked, or has a finding of that severity or worse that is not waived."""
+        """Tells whether a site could not be checked, or has a finding of that severity or worse that is not waived."""
         names = [severity.lower() for severity in SEVERITIES]
         if fail_on is not None and fail_on.lower() not in names:
             raise UsageError(f"A severity is one of {', '.join(names)}; got {fail_on!r}.")
@@ -142,7 +142,7 @@ class AuditReport(BaseModel):
         return self._render("report.html")
 
     def to_sarif(self) -> dict[str, Any]:
-        """The findings as a SARIF log, for code scanning."""
+        """Returns the findings as a SARIF log, for code scanning."""
         return _sarif(self)
 
     def _render(self, template: str) -> str:

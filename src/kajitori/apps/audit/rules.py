@@ -1,4 +1,4 @@
-"""Every finding that an audit can make. The ids are stable: waivers, SARIF and comparisons name them.
+"""This module holds every finding that an audit can make. The ids are stable: waivers, SARIF and comparisons name them.
 
 The title of each is in words.toml under its id, beside `risk.<risk>` and `advice.<fix>`.
 """
@@ -92,12 +92,12 @@ RULES = {
 
 
 def rank(severity: Severity) -> int:
-    """0 is the worst."""
+    """Returns a severity's rank, where 0 is the worst."""
     return SEVERITIES.index(severity)
 
 
 def fix_for(name: str) -> dict[str, str]:
-    """The lines to paste, by server. Nothing in them comes from a site."""
+    """Returns the lines to paste, by server. Nothing in them comes from a site."""
     fix = _fixes()[name]
     if "header" in fix:
         return setting(fix["header"], fix["value"])
@@ -107,7 +107,10 @@ def fix_for(name: str) -> dict[str, str]:
 
 
 def setting(name: str, value: str) -> dict[str, str]:
-    """A copy from the application behind the server is dropped, so that only this value is sent."""
+    """Returns the lines that set a header, by server.
+
+    A copy from the application behind the server is dropped, so that only this value is sent.
+    """
     return {
         "nginx": f'proxy_hide_header {name};\nadd_header {name} "{value}" always;',
         "apache": f'Header unset {name}\nHeader always set {name} "{value}"',

@@ -1,4 +1,4 @@
-"""The requests of an audit: three ordinary GETs for a URL at most, and their redirects."""
+"""This module makes the requests of an audit: three ordinary GETs for a URL at most, and their redirects."""
 
 from __future__ import annotations
 
@@ -24,13 +24,13 @@ sealed_urls: dict[str, str] = {}
 
 
 async def scan_sealed(sealed: str, *, requests: int = 3) -> Observation:
-    """`scan` for a URL that has credentials."""
+    """Does what `scan` does, for a URL that has credentials."""
     url = await asyncio.to_thread(unseal_url, sealed)
     return (await scan(url, requests=requests)).without_credentials(url)
 
 
 async def scan(url: str, *, typed: bool = True, requests: int = 3) -> Observation:
-    """The page, the page as a stranger's script would ask for it, and the page over plain HTTP.
+    """Fetches the page, the page as a stranger's script would ask for it, and the page over plain HTTP.
 
     Args:
         typed: The user chose the URL, so it may be a private one.
@@ -62,7 +62,10 @@ async def scan(url: str, *, typed: bool = True, requests: int = 3) -> Observatio
 
 
 def plain_url(url: URL) -> URL | None:
-    """On a port of its own, there is no telling where a site's plain HTTP is."""
+    """Returns the site's plain HTTP address, or None.
+
+    On a port of its own, there is no telling where a site's plain HTTP is.
+    """
     is_standard = url.scheme == "https" and url.port == 443
     if not is_standard:
         return None
@@ -104,7 +107,10 @@ class _Visit:
         )
 
     def _is_own(self, url: URL) -> bool:
-        """The typed host and port, or its move to HTTPS. Another port may be another service."""
+        """Tells whether a URL has the typed host and port, or is its move to HTTPS.
+
+        Another port may be another service.
+        """
         start = self._start
         is_upgrade = (start.scheme, url.scheme) == ("http", "https")
         is_same = (url.scheme, url.port) == (start.scheme, start.port)

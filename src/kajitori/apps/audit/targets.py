@@ -1,4 +1,4 @@
-"""What to audit: a URL to fetch, or a URL with headers that were pasted."""
+"""This module defines what to audit: a URL to fetch, or a URL with headers that were pasted."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from kajitori.web import seal_url
 
 
 class Target(BaseModel, hide_input_in_errors=True):
-    """A URL to audit, with its headers if they were pasted.
+    """A Target is a URL to audit, with its headers if they were pasted.
 
     It is journalled, so it holds no password, token or cookie's value in the clear. Make one with `Target.of`.
     """
@@ -25,7 +25,10 @@ class Target(BaseModel, hide_input_in_errors=True):
 
     @classmethod
     def of(cls, url: str, headers: str | None = None) -> Target:
-        """With `headers`, as curl prints them or a browser copies them, no request is made. Raises `UsageError`."""
+        """Makes a target.
+
+        With `headers`, as curl prints them or a browser copies them, no request is made. Raises `UsageError`.
+        """
         if headers is None:
             return cls(url=url)
         whole = urls.parse(url)

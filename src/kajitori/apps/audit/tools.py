@@ -1,4 +1,6 @@
-"""`check_security_headers` and `fetch_page_content`: for any agent, or confined to the sites of an audit."""
+"""This module offers `check_security_headers` and `fetch_page_content`, to any agent or confined to
+an audit's sites.
+"""
 
 from __future__ import annotations
 
@@ -20,7 +22,10 @@ FOLLOW_UP_REQUESTS = 2  # with the audit's three, five for a URL
 
 
 def confined_tools(allowed: Sequence[str]) -> list[Tool[..., Any]]:
-    """Both tools, for exactly these URLs, which may be local. Each is visited once, however often they are called."""
+    """Returns both tools, for exactly these URLs, which may be local.
+
+    Each is visited once, however often they are called.
+    """
     visits: dict[str, Observation] = {}
     one_at_a_time = asyncio.Lock()
 

@@ -1,4 +1,4 @@
-"""URLs as people type them, and as a report may show them."""
+"""This module reads URLs as people type them, and writes them as a report may show them."""
 
 from __future__ import annotations
 
@@ -21,7 +21,10 @@ _LOOPBACK = re.compile(r"(localhost|127(\.\d+){3}|\[::1\])([:/]|$)", re.IGNORECA
 
 
 def parse(typed: str) -> URL:
-    """A bare host means HTTPS, or HTTP if it is this machine. The error never repeats a password."""
+    """Parses a typed URL.
+
+    A bare host means HTTPS, or HTTP if it is this machine. The error never repeats a password.
+    """
     text = typed.strip()
     if not _SCHEME.match(text):
         text = unicodedata.normalize("NFKC", text)
@@ -44,12 +47,12 @@ def parse(typed: str) -> URL:
 
 
 def public(typed: str) -> str:
-    """As the journal and a report have it: without a login or a token."""
+    """Returns the URL as the journal and a report have it: without a login or a token."""
     return redact_url(str(parse(typed)))
 
 
 def listed(text: str, name: str) -> list[str]:
-    """The URLs of a file that has one a line, with blank lines, `#` comments and `${VARIABLES}`."""
+    """Returns the URLs of a file that has one a line, with blank lines, `#` comments and `${VARIABLES}`."""
     urls = []
     for number, line in enumerate(text.splitlines(), 1):
         entry = re.split(r"(?:^|\s)[#＃]", line, maxsplit=1)[0].strip().rstrip(",;").strip("\"'")
@@ -63,5 +66,5 @@ def listed(text: str, name: str) -> list[str]:
 
 
 def shown(url: str) -> str:
-    """An address that a site chose, without the parts in which a password or a token travels."""
+    """Returns an address that a site chose, without the parts in which a password or a token travels."""
     return shorten(mend(re.split("[?#;]", _LOGIN.sub("", url[:MAX_URL_CHARS]), maxsplit=1)[0]), 300)

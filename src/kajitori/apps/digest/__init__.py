@@ -1,4 +1,4 @@
-"""A news digest: code fetches and sifts, one model call picks, and each slot is delivered once."""
+"""This package makes a news digest: code fetches and sifts, one model call picks, and each slot is delivered once."""
 
 from typing import TYPE_CHECKING
 

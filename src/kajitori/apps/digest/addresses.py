@@ -1,4 +1,6 @@
-"""A source's address in its three forms: as it is recorded, as it is fetched, and as readers see it."""
+"""This module gives a source's address in its three forms: as it is recorded, as it is fetched, and
+as readers see it.
+"""
 
 from __future__ import annotations
 
@@ -31,7 +33,7 @@ def has_variable(text: str) -> bool:
 
 
 def expanded_place(location: str, field: str) -> str:
-    """A path or a URL with its variables filled in. Raises `UsageError`."""
+    """Returns a path or a URL with its variables filled in. Raises `UsageError`."""
     if not has_variable(location):
         return location
     place = os.path.expanduser(expand(location, f"The digest's `{field}`").strip())
@@ -41,7 +43,10 @@ def expanded_place(location: str, field: str) -> str:
 
 
 def recorded(location: str) -> str:
-    """As the journal may hold it. Where it may have a credential, that is hidden and the whole is added sealed."""
+    """Returns the address as the journal may hold it.
+
+    Where it may have a credential, that is hidden and the whole is added sealed.
+    """
     if SEALED in location or not (is_url(location) or location.startswith("${")):
         return location
     hidden = _hidden(location)
@@ -54,7 +59,10 @@ def _hidden(location: str) -> str:
 
 @dataclass(frozen=True, slots=True)
 class Address:
-    """`location` is never stored or shown. `shown` has no query, no credential and no folder of this machine."""
+    """An Address says where a source is.
+
+    `location` is never stored or shown. `shown` has no query, no credential and no folder of this machine.
+    """
 
     location: str
     shown: str
@@ -65,7 +73,7 @@ class Address:
 
     @classmethod
     def literal(cls, location: str) -> Address:
-        """For one that is not from the config, and so must not be able to read a variable."""
+        """Makes an address that is not from the config, and so must not be able to read a variable."""
         return cls(location, _shown(location, is_url(location)))
 
     @classmethod
@@ -92,7 +100,9 @@ class Address:
         return self._credentials(visited).scrub(text.replace(self.location, self.shown))
 
     def scrubbed(self, listing: Listing, *visited: str) -> Listing:
-        """Without what it repeats of the credentials here, or in the URLs that were `visited` on the way."""
+        """Returns the listing without what it repeats of the credentials here, or in the URLs that were `visited` on
+        the way.
+        """
         credentials = self._credentials(visited)
         page, _, query = self.location.partition("#")[0].partition("?")
 
@@ -112,7 +122,10 @@ class Address:
 
 
 def may_be_stored(listing: Listing) -> bool:
-    """The feeds that a page or an OPML file names are yet to be fetched, so they keep their credentials."""
+    """Tells whether a listing may be cached.
+
+    The feeds that a page or an OPML file names are yet to be fetched, so they keep their credentials.
+    """
     urls = [*listing.feeds, *(each.url for each in listing.items if listing.kind == "opml")]
     return all(redact_url(url, strict=True) == url for url in urls)
 
@@ -122,14 +135,20 @@ def _shown(location: str, is_web: bool) -> str:
 
 
 def _without_own_query(url: str, page: str, query: str) -> str:
-    """A link back to the feed itself has the feed's whole query, of which any value may be a credential."""
+    """Removes the feed's own query from a link.
+
+    A link back to the feed itself has the feed's whole query, of which any value may be a credential.
+    """
     own = f"{_LOGIN.sub('', page)}?{query}"
     is_own = query and unquote(url.partition("#")[0]) == unquote(own)
     return re.sub(r"\?[^#]*", "", url, count=1) if is_own else url
 
 
 def _without_pairs(url: str) -> str:
-    """A reader who is logged in can open a link that has no token, but not one with a false token."""
+    """Removes the parameters that hold credentials from a link.
+
+    A reader who is logged in can open a link that has no token, but not one with a false token.
+    """
     address, mark, fragment = url.partition("#")
     page, _, query = address.partition("?")
     if "REDACTED" not in query:

@@ -1,4 +1,7 @@
-"""The archive of digests, which also decides who may send one. Nothing in it but the cache is ever changed."""
+"""This module keeps the archive of digests, which also decides who may send one.
+
+Nothing in it but the cache is ever changed.
+"""
 
 from __future__ import annotations
 
@@ -24,7 +27,7 @@ _ATTEMPT = re.compile(r"(\w+)\.\d+\.(claim|result)\.json")
 
 
 class Archive:
-    """Where digests and their deliveries are kept.
+    """An Archive keeps digests and their deliveries.
 
     A folder, or `s3://bucket/prefix`. Its methods block, and raise `ArchiveError`.
     """
@@ -34,12 +37,12 @@ class Archive:
         self._store = open_store(expanded_place(self.location, "archive"))
 
     def ids(self) -> list[str]:
-        """Oldest first."""
+        """Returns the digests' ids, oldest first."""
         names = (name.removesuffix(".json") for name in self._store.names("digests"))
         return list(filter(_ID.fullmatch, names))
 
     def get(self, id: str | None = None) -> Record:
-        """By any unique start of its id, or the latest. Raises `UsageError` if there is none."""
+        """Finds a record by any unique start of its id, or the latest. Raises `UsageError` if there is none."""
         ids = self.ids()
         found = [each for each in ids if each.startswith(id.upper())] if id else ids[-1:]
         if not ids:
@@ -50,13 +53,13 @@ class Archive:
         return self._read(f"digests/{found[0]}.json", Record)
 
     def records(self, since: datetime | None = None) -> Iterator[Record]:
-        """Oldest first."""
+        """Yields the records, oldest first."""
         for id in self.ids():
             if since is None or id >= digest_id(since):
                 yield self._read(f"digests/{id}.json", Record)
 
     def deliveries(self, id: str) -> list[Delivery]:
-        """The latest try at each destination. One that was claimed and has no result is `unknown`."""
+        """Returns the latest try at each destination. One that was claimed and has no result is `unknown`."""
         found = map(_ATTEMPT.fullmatch, self._store.names(f"deliveries/{id}"))
         latest = {name[1]: name[0] for name in found if name}  # a result sorts after its claim
         tries = [self._read(f"deliveries/{id}/{name}", Delivery) for name in latest.values()]
@@ -73,15 +76,15 @@ class Archive:
 
 
 class WritableArchive(Archive):
-    """The archive as the pipeline writes it."""
+    """A WritableArchive is the archive as the pipeline writes it."""
 
     def add(self, record: Record) -> bool:
-        """False if its slot has a digest already, which then stands."""
+        """Stores a record, or returns False if its slot has a digest already, which then stands."""
         content = record.model_dump_json(indent=1).encode()
         return self._store.create(f"digests/{record.digest.id}.json", content)
 
     def claim(self, id: str, attempt: Delivery) -> bool:
-        """True for one caller only, who may then make this attempt."""
+        """Returns True for one caller only, who may then make this attempt."""
         return self._note(id, attempt, "claim")
 
     def settle(self, id: str, attempt: Delivery) -> None:

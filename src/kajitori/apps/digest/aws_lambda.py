@@ -1,4 +1,4 @@
-"""The digest as an AWS Lambda function: `kajitori.apps.digest.aws_lambda.handler`."""
+"""This module runs the digest as an AWS Lambda function: `kajitori.apps.digest.aws_lambda.handler`."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ __all__ = ["handler"]
 
 
 def handler(event: Any, context: Any = None) -> dict[str, Any]:
-    """The Lambda function that makes and delivers a slot's digest.
+    """Makes and delivers a slot's digest, as a Lambda function.
 
     Raises if a destination may lack the digest. Lambda then tries again, which repeats only what failed.
     """
@@ -50,7 +50,7 @@ def handler(event: Any, context: Any = None) -> dict[str, Any]:
 
 
 def _slot(event: Any) -> datetime | None:
-    """The scheduled time, which every retry repeats. A call by hand has none, and gets the config's latest."""
+    """Returns the scheduled time, which every retry repeats. A call by hand has none, and gets the config's latest."""
     stated = (event.get("scheduled_time") or event.get("time")) if isinstance(event, dict) else None
     try:
         return None if stated is None else datetime.fromisoformat(stated)
@@ -61,7 +61,10 @@ def _slot(event: Any) -> datetime | None:
 
 
 def _load_secrets(path: str) -> None:
-    """Each SSM parameter under the path sets the variable of its name, anew each time so that keys can rotate."""
+    """Loads secrets from SSM.
+
+    Each SSM parameter under the path sets the variable of its name, anew each time so that keys can rotate.
+    """
     if not path:
         return
     client = aws_client("ssm")

@@ -1,4 +1,6 @@
-"""A feed's or a page's bytes to text, when the server and the document may disagree about the charset."""
+"""This module decodes a feed's or a page's bytes to text, when the server and the document may disagree about the
+charset.
+"""
 
 from __future__ import annotations
 
@@ -36,7 +38,7 @@ _KANA = re.compile("[ぁ-ゖァ-ヺ]")
 
 
 def decode_document(body: bytes, content_type: str = "") -> str:
-    """In the order of RFC 7303 (byte-order mark, header, declaration), unless the bytes prove that wrong."""
+    """Decodes in the order of RFC 7303 (byte-order mark, header, declaration), unless the bytes prove that wrong."""
     for bom, encoding in _BOMS:
         if body.startswith(bom):
             return body.decode(encoding, "replace")
@@ -73,6 +75,9 @@ def _count_misread(text: str) -> int:
 
 
 def _is_mostly_whole(text: str) -> bool:
-    """A site that cuts its excerpts by bytes leaves a few broken letters among many good ones."""
+    """Tells whether few letters are broken.
+
+    A site that cuts its excerpts by bytes leaves a few broken letters among many good ones.
+    """
     beyond_ascii = len(text) - len(text.encode("ascii", "ignore"))
     return text.count("\ufffd") * 8 <= beyond_ascii

@@ -94,7 +94,10 @@ def configure(parser: Parser) -> None:
 
 
 def _keep_earlier_flags(outer: Parser, *commands: Parser) -> None:
-    """In `digest --config FILE send`, argparse would let the subcommand's default replace the file."""
+    """Keeps the flags that come before a subcommand.
+
+    In `digest --config FILE send`, argparse would let the subcommand's default replace the file.
+    """
     # argparse has no public list of a parser's arguments.
     shared, *inner = ({each.dest: each for each in parser._actions} for parser in (outer, *commands))  # noqa: SLF001
     for action in (action for actions in inner for action in actions.values()):
@@ -224,7 +227,10 @@ async def _make(
 
 
 async def _watch(arguments: Namespace, config: Config, report: ReportOutput) -> int:
-    """The config is read again for each slot, so that only a change of its times needs a restart."""
+    """Makes each slot's digest until it is stopped.
+
+    The config is read again for each slot, so that only a change of its times needs a restart.
+    """
     from kajitori.terminal.running import until_stopped
 
     schedule = config.schedule
@@ -257,7 +263,10 @@ def _tell_deliveries(result: Outcome, config: str, *, quiet: bool) -> int:
 
 
 def _advise(line: str, config: str) -> None:
-    """Its commands name the config. Pasted without it, they would send another config's digest of that slot."""
+    """Says a piece of advice, whose commands name the config.
+
+    Pasted without it, they would send another config's digest of that slot.
+    """
     flag = "" if config == DEFAULT_CONFIG else f" -c {shlex.quote(config)}"
     say(line.replace("kajitori digest", f"kajitori digest{flag}"))
 

@@ -1,4 +1,7 @@
-"""What a digest is made from, when, and where it goes. A run records it with its variables unexpanded."""
+"""This module defines what a digest is made from, when, and where it goes.
+
+A run records it with its variables unexpanded.
+"""
 
 from __future__ import annotations
 
@@ -26,7 +29,7 @@ _ADDRESS = re.compile(r"[\w.!#$%&'*+/=?^`{|}~-]+@[a-z0-9-]+(\.[a-z0-9-]+)*", re.
 
 
 def _half_width(value: Any) -> Any:
-    """As it would be typed with the IME off."""
+    """Returns the value as it would be typed with the IME off."""
     return unicodedata.normalize("NFKC", value).strip() if isinstance(value, str) else value
 
 
@@ -35,7 +38,7 @@ def _lower_case(value: Any) -> Any:
 
 
 def _listed(separator: str) -> Callable[[Any], Any]:
-    """One line may stand for a list."""
+    """Makes a validator of lists. One line may stand for a list."""
 
     def split(value: Any) -> Any:
         if not isinstance(value, str):
@@ -103,7 +106,10 @@ _Unique = AfterValidator(_unique)
 
 
 class Source(BaseModel, frozen=True, extra="forbid", hide_input_in_errors=True):
-    """`url` may also be a file or `hackernews`. `timezone` is for those of its dates that name none."""
+    """A Source is one place that a digest reads.
+
+    `url` may also be a file or `hackernews`. `timezone` is for those of its dates that name none.
+    """
 
     url: Annotated[str, Field(min_length=1, repr=False), AfterValidator(_location)]
     name: Annotated[str, Field(max_length=80)] = ""
@@ -116,7 +122,7 @@ class Source(BaseModel, frozen=True, extra="forbid", hide_input_in_errors=True):
 
 
 class Config(BaseModel, frozen=True, extra="forbid", hide_input_in_errors=True):
-    """The fields of `digest.yaml`."""
+    """A Config holds the fields of `digest.yaml`."""
 
     interests: Annotated[
         list[Annotated[str, Field(max_length=500)]], Field(min_length=1, max_length=50), _Lines
@@ -149,7 +155,7 @@ class Config(BaseModel, frozen=True, extra="forbid", hide_input_in_errors=True):
         return config.anchored(path.parent, f"{path.stem}-archive")
 
     def anchored(self, folder: Path, default_archive: str) -> Config:
-        """A copy that means the same in any working folder."""
+        """Returns a copy that means the same in any working folder."""
 
         def absolute(location: str) -> str:
             # Only the variable's value can say whether a location that starts with one is relative.
@@ -174,7 +180,7 @@ class Config(BaseModel, frozen=True, extra="forbid", hide_input_in_errors=True):
 
     @property
     def writes_in(self) -> Language:
-        """The digest's language: the one set, or else that of the interests and categories."""
+        """Returns the digest's language: the one set, or else that of the interests and categories."""
         return self.language or language_of(" ".join([*self.interests, *self.categories]))
 
     @property
@@ -194,6 +200,6 @@ class Config(BaseModel, frozen=True, extra="forbid", hide_input_in_errors=True):
 
 
 def for_journal(config: Config) -> Config:
-    """A copy in which the sources' credentials are sealed. It blocks."""
+    """Returns a copy in which the sources' credentials are sealed. It blocks."""
     sources = [each.model_copy(update={"url": recorded(each.url)}) for each in config.sources]
     return config.model_copy(update={"sources": sources})

@@ -1,4 +1,4 @@
-"""The instant that a feed's date stands for. Where that is in doubt it is None, never a guess."""
+"""This module finds the instant that a feed's date stands for. Where that is in doubt it is None, never a guess."""
 
 from __future__ import annotations
 
@@ -55,7 +55,7 @@ _YEAR_LAST = re.compile(r"(?<![\d/.-])(\d\d?)([/.-])(\d\d?)\2\d{2,4}")
 
 
 def parse_date(raw: str, zone: tzinfo) -> datetime | None:
-    """In UTC. A date that names no zone is taken to be in `zone`."""
+    """Parses a date, and returns it in UTC. A date that names no zone is taken to be in `zone`."""
     if len(raw) > _MAX_CHARS:
         return None
     text = unicodedata.normalize("NFKC", raw).strip()
@@ -87,5 +87,5 @@ def parse_date(raw: str, zone: tzinfo) -> datetime | None:
 
 
 def _is_ambiguous(first: int, separator: str, second: int) -> bool:
-    """01/02/2024 is in January or in February. With dots, the day always comes first."""
+    """Tells whether a date has two meanings, as 01/02/2024 has. With dots, the day always comes first."""
     return separator != "." and first != second and max(first, second) <= 12

@@ -1,4 +1,4 @@
-"""Delivers a digest once to each destination.
+"""This module delivers a digest once to each destination.
 
 Every attempt is claimed in the archive before it is made, and settled there afterwards. So this holds between
 processes that share no journal, and an attempt that a crash cut short stays visible as unknown.
@@ -31,7 +31,10 @@ _Sender = Callable[[Digest, int], Awaitable[None]]
 
 @dataclass(frozen=True, slots=True)
 class Destination:
-    """The archive knows it by `name`, which follows a variable's value. The journal gets `label`, as written."""
+    """A Destination is one place that a digest goes to.
+
+    The archive knows it by `name`, which follows a variable's value. The journal gets `label`, as written.
+    """
 
     name: str
     label: str
@@ -53,7 +56,7 @@ class Destination:
 async def deliver(
     config: Config, digest: Digest, again: bool = False, to: str | None = None
 ) -> list[Delivery]:
-    """What stands at each destination afterwards. An empty digest goes nowhere."""
+    """Returns what stands at each destination afterwards. An empty digest goes nowhere."""
     every = destinations(config)
     chosen = [each for each in every if to is None or each.is_called(to)]
     if not chosen:
@@ -73,7 +76,7 @@ async def deliver(
 
 
 def destinations(config: Config) -> list[Destination]:
-    """With the variables as they are now. Raises `UsageError`."""
+    """Returns the destinations, with the variables as they are now. Raises `UsageError`."""
     found: list[Destination] = []
     if config.file:
         path = expanded_place(config.file, "file")
@@ -99,7 +102,7 @@ def destinations(config: Config) -> list[Destination]:
 
 
 def _values(written: str, field: str) -> list[tuple[str, str]]:
-    """Each with its label. A variable may hold several, with commas between them."""
+    """Returns each value with its label. A variable may hold several, with commas between them."""
     if not has_variable(written):
         return [(written, written)]
     values = re.findall(r"[^\s,、，]+", expand(written, f"The digest's `{field}`"))
@@ -125,7 +128,7 @@ async def _to_slack(channel: str, digest: Digest, attempt: int) -> None:
 
 
 async def _to_terminal(digest: Digest, attempt: int) -> None:
-    """The caller shows it."""
+    """Sends nothing, since the caller shows the digest."""
 
 
 async def _attempt(
@@ -158,7 +161,7 @@ async def _attempt(
 
 
 async def _reconciled(ledger: WritableArchive, channel: str, digest: Digest, delivery: Delivery) -> Delivery:
-    """An unknown post that Slack's history shows is sent. Results are never rewritten, so this adds one."""
+    """Marks an unknown post as sent if Slack's history shows it. Results are never rewritten, so this adds one."""
     # A later attempt gets no allowance for the clocks, or it could find the post of an earlier one.
     since = delivery.time - _CLOCK_SLACK if delivery.attempt == 1 else delivery.time
     if delivery.status != "unknown" or not channel or not await slack.was_posted(channel, digest, since):
@@ -171,7 +174,7 @@ async def _reconciled(ledger: WritableArchive, channel: str, digest: Digest, del
 
 
 async def _awaited(ledger: WritableArchive, digest: Digest, attempt: Delivery) -> Delivery:
-    """Someone else's attempt, which is given a moment in case it is still under way."""
+    """Waits a moment for someone else's attempt, in case it is still under way."""
     for _ in range(int(_PATIENCE_SECONDS * 4)):
         attempt = (await _deliveries_so_far(ledger, digest))[attempt.destination]
         age = (datetime.now(UTC) - attempt.time).total_seconds()

@@ -1,4 +1,4 @@
-"""Hands a digest to a file, to SMTP or to SES, and tells a failure from an outcome that nobody knows."""
+"""This module hands a digest to a file, to SMTP or to SES, and tells a failure from an outcome that nobody knows."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from kajitori.text import opener
 
 
 class NotSent(KajitoriError):
-    """It is certain that nothing arrived. A sender that cannot tell raises `TimeoutError`."""
+    """This error says that nothing arrived, for certain. A sender that cannot tell raises `TimeoutError`."""
 
 
 def write_file(pattern: str, digest: Digest) -> None:
@@ -34,7 +34,10 @@ def write_file(pattern: str, digest: Digest) -> None:
 
 
 def send_mail(config: Config, sender: str, recipient: str, digest: Digest, attempt: int) -> None:
-    """Each attempt has a Message-ID of its own, or a mailbox would hide a digest that was asked for again."""
+    """Sends a digest by mail.
+
+    Each attempt has a Message-ID of its own, or a mailbox would hide a digest that was asked for again.
+    """
     from kajitori.apps.mail.post import Smtp, compose, message_id_for
 
     content = compose(

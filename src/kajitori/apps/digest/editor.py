@@ -1,4 +1,7 @@
-"""The one model call: it reads the shortlist, and picks by id. Titles and links never pass through it."""
+"""This module makes the one model call, which reads the shortlist and picks by id.
+
+Titles and links never pass through it.
+"""
 
 from __future__ import annotations
 
@@ -34,7 +37,7 @@ _LINK = re.compile(r"(?:[a-z]{2,10}://|www\.|mailto:)[!-~]*", re.IGNORECASE)
 
 @dataclass(frozen=True, slots=True)
 class Reader:
-    """The model, as far as it shapes the question. `room` is the tokens that it is given to read."""
+    """A Reader describes the model, as far as it shapes the question. `room` is the tokens that it is given to read."""
 
     name: str
     room: int
@@ -42,7 +45,7 @@ class Reader:
 
     @classmethod
     def of(cls, models: Sequence[Model]) -> Reader:
-        """What suits the smallest of a model and its fallbacks."""
+        """Returns what suits the smallest of a model and its fallbacks."""
         profiles = [model.profile for model in models]
         room = min(
             min(max(1_600, each.result_tokens * 3 // 2), (each.window or 10**6) // 2) for each in profiles
@@ -62,7 +65,7 @@ class Reader:
         return estimate_tokens(self.line(100, item))
 
     def previous(self, sent: Sequence[Item]) -> list[str]:
-        """The titles of the latest picks, in an eighth of the room."""
+        """Returns the titles of the latest picks, in an eighth of the room."""
         titles, room = [], self.room // 8
         for item in sent:
             title = _cut(item.title, 30 if self.is_small else 80).replace("<", "‹")
@@ -110,7 +113,7 @@ class Question:
         return await editor.run([Labelled(self.material, label), self.task])
 
     def picks(self, answer: Any) -> list[Pick]:
-        """Best first, each story once, and no more than were asked for."""
+        """Returns the picks: best first, each story once, and no more than were asked for."""
         by_id = {str(number): story for number, story in enumerate(self.stories, 1)}
         picks = []
         for choice in sorted(answer.picks, key=lambda choice: -choice.score):
@@ -124,7 +127,10 @@ class Question:
         return picks[: self.count]
 
     def _answer_type(self) -> type[BaseModel]:
-        """The sizes are stated and not validated: code can mend those without a second call."""
+        """Builds the type of the model's answer.
+
+        The sizes are stated and not validated: code can mend those without a second call.
+        """
         literal: Any = Literal
         ids = tuple(str(number) for number in range(1, len(self.stories) + 1))
         names = tuple(self.config.categories)
@@ -148,7 +154,10 @@ class Question:
 
 
 def _usable(given: Any, validate: ValidatorFunctionWrapHandler) -> Any:
-    """A pick with an invented id or category is dropped. Only an answer with nothing else goes back."""
+    """Keeps the picks that can be used.
+
+    A pick with an invented id or category is dropped. Only an answer with nothing else goes back.
+    """
     kept = []
     for choice in given if isinstance(given, list) else []:
         with contextlib.suppress(ValidationError):
@@ -159,7 +168,7 @@ def _usable(given: Any, validate: ValidatorFunctionWrapHandler) -> Any:
 
 
 def _spelt_as(names: Sequence[str], given: Any) -> Any:
-    """The name that was meant, whatever its letter case, its width or the brackets of `[3]`."""
+    """Returns the name that was meant, whatever its letter case, its width or the brackets of `[3]`."""
 
     def plain(name: object) -> str:
         return unicodedata.normalize("NFKC", str(name)).casefold().strip("[] ")
@@ -172,7 +181,7 @@ def _rounded(score: Any) -> Any:
 
 
 def _summary(written: str, title: str) -> str:
-    """Without links, and without the title, which a small model likes to copy first."""
+    """Returns the summary without links, and without the title, which a small model likes to copy first."""
     text = one_line(_LINK.sub("", one_line(written, 2_000)), 2_000)
     return one_line(
         "" if text.rstrip(".。") == title.rstrip(".。") else text.removeprefix(f"{title} —"),

@@ -1,4 +1,4 @@
-"""Reads a document of any kind that a source may be: RSS, Atom, JSON Feed, OPML or a web page."""
+"""This module reads a document of any kind that a source may be: RSS, Atom, JSON Feed, OPML or a web page."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ _CONTROLS = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f]")
 
 
 def read_document(body: bytes, *, base: str, content_type: str = "", zone: tzinfo) -> Listing:
-    """`base` is where it came from, if that is a URL. Raises `SourceError`."""
+    """Parses a document. `base` is where it came from, if that is a URL. Raises `SourceError`."""
     text = _CONTROLS.sub("", decode_document(body, content_type)).strip()
     feed_base = base.partition("?")[0]  # or a link such as `#post` would inherit a subscriber's token
     if text.startswith(("{", "[")):
@@ -56,7 +56,10 @@ def read_document(body: bytes, *, base: str, content_type: str = "", zone: tzinf
 
 
 def _entities(prolog: str) -> dict[str, str]:
-    """Old feeds declare letters such as `&nbsp;`. Any more is a bomb, or a way to read a local file."""
+    """Returns the entities that a feed declares.
+
+    Old feeds declare letters such as `&nbsp;`. Any more is a bomb, or a way to read a local file.
+    """
     plain = [found for found in _ENTITY.finditer(prolog) if len(found[3]) <= _MAX_ENTITY_CHARS]
     if len(plain) != prolog.count("<!ENTITY"):
         raise SourceError("It declares XML entities that are nested, long or external, which are refused.")
@@ -84,7 +87,10 @@ def _read_xml(text: str, base: str, zone: tzinfo) -> Listing:
 
 
 def _whole_letters(references: re.Match[str]) -> str:
-    """Some sites write an emoji as two UTF-16 halves, or a number that is no letter, and feedparser raises."""
+    """Repairs numeric character references.
+
+    Some sites write an emoji as two UTF-16 halves, or a number that is no letter, and feedparser raises.
+    """
     numbers = [
         int(number[1:], 16) if number[0] in "xX" else int(number)
         for number in re.findall(r"#(\w+)", references[0])
@@ -138,5 +144,5 @@ def _read_json(text: str, base: str, zone: tzinfo) -> Listing:
 
 
 def _field(entry: dict[str, Any], *names: str) -> str:
-    """The first of these that holds text."""
+    """Returns the first of these that holds text."""
     return next((entry[name] for name in names if entry.get(name) and isinstance(entry[name], str)), "")

@@ -1,4 +1,4 @@
-"""The front page of Hacker News, by its API."""
+"""This module reads the front page of Hacker News, by its API."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ def is_hacker_news(location: str) -> bool:
 
 
 async def read_hacker_news() -> Listing:
-    """A story that cannot be read is left out, unless none can."""
+    """Reads the front page. A story that cannot be read is left out, unless none can."""
     api = os.environ.get("HACKER_NEWS_API_URL", "").rstrip("/") or _API
     numbers = await _get(api, "topstories")
     if not isinstance(numbers, list):

@@ -1,4 +1,4 @@
-"""The words of a headline, in English and Japanese, and whether two headlines are all but the same."""
+"""This module finds the words of a headline, in English and Japanese, and tells whether two are all but the same."""
 
 from __future__ import annotations
 
@@ -19,7 +19,10 @@ _SITE = re.compile(r"(?: [-–—] | ?\| ?)(?:(?! - )[^|]){1,30}$")
 
 
 def words_of(text: str) -> set[str]:
-    """Kanji count in pairs, since nothing marks where their words end. Hiragana is mostly grammar."""
+    """Returns the words of a text.
+
+    Kanji count in pairs, since nothing marks where their words end. Hiragana is mostly grammar.
+    """
     words = set()
     for word in _WORD.findall(unicodedata.normalize("NFKC", text).casefold()):
         if _KANJI.match(word):
@@ -43,7 +46,10 @@ class Headline:
         return cls(words_of(whole), words_of(bare), bool(_NEGATION.search(text)))
 
     def matches(self, other: Headline) -> bool:
-        """One may add a few words to the other. To change a word, a number or a `not` makes another story."""
+        """Tells whether two headlines are all but the same.
+
+        One may add a few words to the other. To change a word, a number or a `not` makes another story.
+        """
         pairs = ((self.whole, other.whole), (self.bare, other.whole), (self.whole, other.bare))
         is_alike = any(_extends(*pair) for pair in pairs) or (len(self.bare) >= 5 and self.bare == other.bare)
         return is_alike and self.is_negated == other.is_negated

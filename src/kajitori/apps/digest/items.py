@@ -1,4 +1,4 @@
-"""An article as any source gives it: plain text, a link that is safe to click, and an instant."""
+"""This module defines an article as any source gives it: plain text, a link that is safe to click, and an instant."""
 
 from __future__ import annotations
 
@@ -34,11 +34,14 @@ _BLOCK_TAG = re.compile(r"<(?=/?(?:p|br|div|li|h[1-6]|t[rd]|blockquote)\b)", re.
 
 
 class SourceError(KajitoriError):
-    """A source cannot be fetched or read."""
+    """This error says that a source cannot be fetched or read."""
 
 
 class Item(BaseModel, frozen=True):
-    """One article of a source. `id` is the same for every spelling of the article's address, and `date` is in UTC."""
+    """An Item is one article of a source.
+
+    `id` is the same for every spelling of the article's address, and `date` is in UTC.
+    """
 
     id: str
     title: str
@@ -49,7 +52,7 @@ class Item(BaseModel, frozen=True):
 
 
 class Listing(BaseModel, frozen=True):
-    """What one document holds. A `page` may name its `feeds`, and the items of an `opml` are sources."""
+    """A Listing is what one document holds. A `page` may name its `feeds`, and the items of an `opml` are sources."""
 
     kind: Literal["feed", "page", "opml"] = "feed"
     title: str = ""
@@ -58,7 +61,7 @@ class Listing(BaseModel, frozen=True):
 
 
 def item_of(title: str, link: str, base: str, date: datetime | None = None, excerpt: str = "") -> Item | None:
-    """None if it has no http(s) link. A post with no title is known by its first words."""
+    """Makes an item, or returns None if it has no http(s) link. A post with no title is known by its first words."""
     url = clean_url(link, base)
     if url is None:
         return None
@@ -68,7 +71,7 @@ def item_of(title: str, link: str, base: str, date: datetime | None = None, exce
 
 
 def distinct(items: Iterable[Item | None]) -> list[Item]:
-    """The first item of each article."""
+    """Returns the first item of each article."""
     found: dict[str, Item] = {}
     for item in filter(None, items):
         found.setdefault(item.id, item)
@@ -78,7 +81,7 @@ def distinct(items: Iterable[Item | None]) -> list[Item]:
 
 
 def clean_url(link: str, base: str = "") -> str | None:
-    """The absolute address without its tracking parameters, or None if it is not that of a web page."""
+    """Returns the absolute address without its tracking parameters, or None if it is not that of a web page."""
     link = mend(link).strip()
     if not link or len(link) > MAX_URL_CHARS:
         return None
@@ -94,7 +97,7 @@ def clean_url(link: str, base: str = "") -> str | None:
 
 
 def id_of(url: str) -> str:
-    """A fragment counts, because diaries tell the posts of one day apart by nothing else."""
+    """Returns an article's id. A fragment counts, because diaries tell the posts of one day apart by nothing else."""
     parts = urlsplit(url)
     host = re.sub(r"^(www|m)\.|:(80|443)$", "", parts.netloc.lower())
     path = re.sub(r"/(index\.html?|amp/?)?$", "", unquote(parts.path))
@@ -108,7 +111,7 @@ def short_hash(text: str) -> str:
 
 
 def one_line(text: str, limit: int) -> str:
-    """An ideographic space is kept: a Japanese headline uses it as punctuation."""
+    """Puts text on one line. An ideographic space is kept: a Japanese headline uses it as punctuation."""
     line = _BLANKS.sub(" ", _INVISIBLE.sub("", mend(text[: limit * 20]))).strip()
     return line if len(line) <= limit else line[: limit - 1] + "…"
 
@@ -122,7 +125,7 @@ def without_markup(html: str) -> str:
 
 
 def _untracked(query: str) -> str:
-    """The other parameters stay byte for byte, since their escapes may not be UTF-8."""
+    """Removes tracking parameters. The other parameters stay byte for byte, since their escapes may not be UTF-8."""
 
     def tracks(pair: str) -> bool:
         return "=" in pair and bool(_TRACKING.fullmatch(pair.partition("=")[0]) or _REFERRAL.fullmatch(pair))

@@ -1,4 +1,4 @@
-"""Reads what is not a feed: the headlines of a web page, and the subscriptions of an OPML file."""
+"""This module reads what is not a feed: the headlines of a web page, and the subscriptions of an OPML file."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ _WRITTEN_DATE = re.compile(r"\d{4}[年/.-]\d\d?[月/.-]\d\d?日?(?: \d\d?:\d\d)?
 
 
 def read_page(text: str, base: str, zone: tzinfo) -> Listing:
-    """The links that look like headlines, and the feeds that the page announces."""
+    """Returns the links that look like headlines, and the feeds that the page announces."""
     tree = _parse("<".join(text.split("<", MAX_PAGE_TAGS + 1)[: MAX_PAGE_TAGS + 1]))
     own = base or clean_url(_attribute(tree.css_first("link[rel=canonical]"), "href")) or ""
     base = clean_url(_attribute(tree.css_first("base[href]"), "href"), own) or own
@@ -55,7 +55,7 @@ def read_page(text: str, base: str, zone: tzinfo) -> Listing:
 
 
 def read_opml(text: str) -> Listing:
-    """Read as HTML, which forgives the bare `&` that many readers export."""
+    """Reads OPML as HTML, which forgives the bare `&` that many readers export."""
     if text.count("<") > MAX_PAGE_TAGS:
         raise SourceError(f"It is over the limit of {MAX_PAGE_TAGS:,} tags.")
     items = []
@@ -92,7 +92,7 @@ def _headline(link: LexborNode, in_heading: bool, base: str, zone: tzinfo) -> It
 
 
 def _card(link: LexborNode) -> LexborNode:
-    """The list entry or article that the link belongs to, which may hold its date and its lead."""
+    """Returns the list entry or article that the link belongs to, which may hold its date and its lead."""
     node = link
     for _ in range(3):
         if node.parent is None:

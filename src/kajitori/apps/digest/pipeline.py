@@ -1,4 +1,4 @@
-"""The digest from end to end: gather in code, ask the model once, archive, deliver."""
+"""This module makes the digest from end to end: it gathers in code, asks the model once, archives and delivers."""
 
 from __future__ import annotations
 
@@ -52,7 +52,7 @@ async def run_digest(
     settings: ModelSettings | None = None,
     on_event: Callable[[Event], None] | None = None,
 ) -> Run[Outcome]:
-    """Make the digest of `slot` unless the archive has it, and deliver it wherever it has not gone.
+    """Makes the digest of `slot` unless the archive has it, and delivers it wherever it has not gone.
 
     The slot is by default the latest of the config's times. Raises `RunFailed`, as when every source fails.
     """
@@ -72,7 +72,7 @@ async def run_digest(
 async def send_digest(
     config: Config, id: str | None = None, *, again: bool = False, to: str | None = None
 ) -> Outcome:
-    """Deliver an archived digest, by default the latest, wherever it has not gone. No model is called.
+    """Delivers an archived digest, by default the latest, wherever it has not gone. No model is called.
 
     Args:
         again: Also where it has gone, or may have.
@@ -107,7 +107,10 @@ async def gather(config: Config, slot: datetime, reader: Reader) -> Gathered:
     harvests = await read_all(config, ledger)
 
     def may_be_new(item: Item) -> bool:
-        """An article from before the days that we remember may have been sent, unless no digest is that old."""
+        """Tells whether an article may be new.
+
+        An article from before the days that we remember may have been sent, unless no digest is that old.
+        """
         return not (has_forgotten and item.date and item.date < slot - MEMORY)
 
     items = ranked([list(filter(may_be_new, each.items)) for each in harvests], config.interests, slot)
@@ -125,7 +128,7 @@ async def gather(config: Config, slot: datetime, reader: Reader) -> Gathered:
 
 
 def keep(archive: str, record: Record) -> tuple[Digest, bool]:
-    """The slot's digest, and whether it is this one: another process may have been quicker."""
+    """Returns the slot's digest, and whether it is this one: another process may have been quicker."""
     ledger = WritableArchive(archive)
     return (record.digest, True) if ledger.add(record) else (ledger.get(record.digest.id).digest, False)
 
@@ -158,7 +161,7 @@ async def _edit(config: Config, slot: datetime, reader: Reader, gathered: Gather
 
 
 def _history(ledger: WritableArchive, slot: datetime) -> tuple[list[Pick], bool]:
-    """The recent picks, latest first, and whether there are older ones. What reached nobody does not count."""
+    """Returns the recent picks, latest first, and whether there are older ones. What reached nobody does not count."""
     picks = []
     for record in reversed(list(ledger.records(since=slot - MEMORY))):
         if {each.status for each in ledger.deliveries(record.digest.id)} != {"failed"}:
@@ -167,7 +170,9 @@ def _history(ledger: WritableArchive, slot: datetime) -> tuple[list[Pick], bool]
 
 
 async def _run_id(name: str) -> str:
-    """That of the same work if it is under way or its process died, so that its model call is not repeated."""
+    """Returns the id of the same work if it is under way or its process died, so that its model
+    call is not repeated.
+    """
     for number in itertools.count(1):
         try:
             if (await runs.get(f"digest-{name}-{number}")).status in ("queued", "running"):
@@ -178,7 +183,7 @@ async def _run_id(name: str) -> str:
 
 
 def _checked(config: Config, send: bool) -> Config:
-    """The config as the run records it. A variable that is not set is told of before any work is done."""
+    """Returns the config as the run records it. A variable that is not set is told of before any work is done."""
     expanded_place(str(config.archive), "archive")
     for source in config.sources:
         Address.configured(source.url)
@@ -188,7 +193,10 @@ def _checked(config: Config, send: bool) -> Config:
 
 
 def _anchored(config: Config) -> Config:
-    """A digest is known by its slot alone, so with a common default one config would deliver another's."""
+    """Anchors the config, which must name its archive.
+
+    A digest is known by its slot alone, so with a common default one config would deliver another's.
+    """
     if not config.archive:
         raise UsageError('Give this Config an archive of its own, as in archive="digest-archive".')
     return config.anchored(Path.cwd(), config.archive)

@@ -1,4 +1,4 @@
-"""What the archive holds: a digest, how it was made, and what became of sending it."""
+"""This module defines what the archive holds: a digest, how it was made, and what became of sending it."""
 
 from __future__ import annotations
 
@@ -17,18 +17,18 @@ ID_FORMAT = "%Y%m%dT%H%M%SZ"
 
 
 def digest_id(slot: datetime) -> str:
-    """In UTC, so that ids sort by time and the repeated hour of autumn has two."""
+    """Returns a slot's id in UTC, so that ids sort by time and the repeated hour of autumn has two."""
     return slot.astimezone(UTC).strftime(ID_FORMAT)
 
 
 class Story(Item, frozen=True):
-    """An article, with the others that tell the same story."""
+    """A Story is an article, with the others that tell the same story."""
 
     also: list[Item] = Field(default_factory=list)
 
 
 class Pick(Story, frozen=True):
-    """Only these three fields are the model's."""
+    """A Pick is a story that the model chose. Only these three fields are the model's."""
 
     category: str
     score: int
@@ -36,7 +36,10 @@ class Pick(Story, frozen=True):
 
 
 class SourceReport(BaseModel, frozen=True):
-    """Recipients may see this, so `location` is a URL without its query, or a file's name alone."""
+    """A SourceReport says how reading a source went.
+
+    Recipients may see this, so `location` is a URL without its query, or a file's name alone.
+    """
 
     name: str
     location: str
@@ -45,7 +48,7 @@ class SourceReport(BaseModel, frozen=True):
 
 
 class Digest(BaseModel, frozen=True):
-    """`left_out` counts the new articles for which the model had no room."""
+    """A Digest holds the picks of one slot. `left_out` counts the new articles for which the model had no room."""
 
     id: str
     slot: datetime
@@ -61,7 +64,7 @@ class Digest(BaseModel, frozen=True):
 
     @property
     def failures(self) -> list[SourceReport]:
-        """The sources that could not be read."""
+        """Returns the sources that could not be read."""
         return [source for source in self.sources if source.error]
 
     @property
@@ -74,14 +77,14 @@ class Digest(BaseModel, frozen=True):
         return note + (say("left_out", count=self.left_out) if self.left_out else "")
 
     def by_category(self) -> dict[str, list[Pick]]:
-        """The category with the best pick comes first."""
+        """Groups the picks by category. The category with the best pick comes first."""
         groups: dict[str, list[Pick]] = {}
         for pick in self.picks:
             groups.setdefault(pick.category, []).append(pick)
         return groups
 
     def byline(self, pick: Pick) -> str:
-        """The sources and the day of a pick."""
+        """Returns the sources and the day of a pick."""
         day = f"{pick.date.astimezone(self.slot.tzinfo):%Y-%m-%d}" if pick.date else ""
         sources = ", ".join(dict.fromkeys(item.source for item in (pick, *pick.also)))
         return " / ".join(filter(None, [sources, day]))
@@ -97,7 +100,10 @@ class Digest(BaseModel, frozen=True):
 
 
 class Record(BaseModel, frozen=True):
-    """A digest with all that the model was given and all that it said. In `prompt`, `candidates` count from 1."""
+    """A Record is a digest with all that the model was given and all that it said.
+
+    In `prompt`, `candidates` count from 1.
+    """
 
     version: int = VERSION
     digest: Digest
@@ -112,7 +118,7 @@ class Record(BaseModel, frozen=True):
 
 
 class Delivery(BaseModel, frozen=True):
-    """One try at one destination. `is_new` tells a try that was made just now from one that was found."""
+    """A Delivery is one try at one destination. `is_new` tells a try that was made just now from one that was found."""
 
     destination: str
     status: Literal["sent", "failed", "unknown"]
@@ -123,7 +129,7 @@ class Delivery(BaseModel, frozen=True):
 
 
 class Outcome(BaseModel, frozen=True):
-    """`is_new` is False if the archive had this slot's digest already."""
+    """An Outcome holds a digest and its deliveries. `is_new` is False if the archive had this slot's digest already."""
 
     digest: Digest
     is_new: bool
@@ -131,7 +137,7 @@ class Outcome(BaseModel, frozen=True):
 
     @property
     def problems(self) -> list[str]:
-        """A line for each destination that may not have the digest, saying what to do."""
+        """Returns a line for each destination that may not have the digest, saying what to do."""
         say = Words(__file__, self.digest.language)
         return [
             say(each.status, destination=each.destination, detail=each.detail, id=self.digest.id)

@@ -1,4 +1,6 @@
-"""Cuts all that the sources gave down to what the model can read: new, distinct, and fair to each source."""
+"""This module cuts all that the sources gave down to what the model can read: new, distinct, and
+fair to each source.
+"""
 
 from __future__ import annotations
 
@@ -16,7 +18,10 @@ _HALF_LIFE = timedelta(days=1)
 
 
 def ranked(sources: Sequence[Sequence[Item]], interests: Sequence[str], now: datetime) -> list[Item]:
-    """Best first. Each further article of a source counts half as much, so no source can crowd out the rest."""
+    """Returns the items, best first.
+
+    Each further article of a source counts half as much, so no source can crowd out the rest.
+    """
     wanted = words_of(" ".join(interests))
 
     def merit(item: Item) -> float:
@@ -35,7 +40,7 @@ def ranked(sources: Sequence[Sequence[Item]], interests: Sequence[str], now: dat
 def shortlist(
     items: Sequence[Item], sent: Sequence[Item], *, room: int, at_least: int, cost: Callable[[Item], int]
 ) -> tuple[list[Story], int]:
-    """The first stories that fit in `room` and have not been `sent`, and how many more there are."""
+    """Returns the first stories that fit in `room` and have not been `sent`, and how many more there are."""
     sent_ids, sent_headlines = {item.id for item in sent}, [(item, Headline.of(item.title)) for item in sent]
     stories: list[tuple[Story, Headline]] = []
     merged: dict[str, Story] = {}  # a third source may link to a merged article under other words
@@ -61,5 +66,8 @@ def shortlist(
 
 
 def _is_same(item: Item, headline: Headline, other: Item, its: Headline) -> bool:
-    """Within one source, the same title on another page is the next part of a series."""
+    """Tells whether two items are the same story.
+
+    Within one source, the same title on another page is the next part of a series.
+    """
     return item.id == other.id or (item.source != other.source and headline.matches(its))

@@ -1,4 +1,4 @@
-"""Posts a digest to Slack, by an incoming webhook or as a bot. Its text cannot ping anyone or unfurl."""
+"""This module posts a digest to Slack, by an incoming webhook or as a bot. Its text cannot ping anyone or unfurl."""
 
 from __future__ import annotations
 
@@ -42,7 +42,10 @@ def slack_text(digest: Digest) -> str:
 
 
 async def post(channel: str, digest: Digest) -> None:
-    """To a channel, `webhook` or a webhook's URL. Raises `NotSent`, or `TimeoutError` if it may have been posted."""
+    """Posts to a channel, `webhook` or a webhook's URL.
+
+    Raises `NotSent`, or `TimeoutError` if it may have been posted.
+    """
     message = {"text": slack_text(digest), "unfurl_links": False, "unfurl_media": False, "link_names": False}
     if channel == "webhook" or is_url(channel):
         await _post(channel if is_url(channel) else _setting("SLACK_WEBHOOK_URL"), message, {})
@@ -58,7 +61,7 @@ async def post(channel: str, digest: Digest) -> None:
 
 
 async def was_posted(channel: str, digest: Digest, since: datetime) -> bool:
-    """Whether the channel's history shows the digest. False proves nothing.
+    """Tells whether the channel's history shows the digest. False proves nothing.
 
     Only a bot can ask, about a channel that is named by its id, and with the scope to read its history.
     """
@@ -82,7 +85,7 @@ async def _call(method: str, arguments: dict[str, Any]) -> bytes:
 
 
 async def _post(url: str, message: dict[str, Any], headers: dict[str, str]) -> bytes:
-    """No error quotes the URL or the library's own words: a webhook's address is its secret."""
+    """Sends one request. No error quotes the URL or the library's own words: a webhook's address is its secret."""
     import aiohttp
 
     headers = {**headers, "Content-Type": "application/json; charset=utf-8"}
@@ -122,6 +125,6 @@ def _error_code(text: str) -> str:
 
 
 def _escaped(text: str) -> str:
-    """Slack has no escape for its emphasis marks, so they become letters that look like them."""
+    """Escapes text. Slack has no escape for its emphasis marks, so they become letters that look like them."""
     text = re.sub(r"@(?=here|channel|everyone)", "@\u200b", text, flags=re.IGNORECASE)
     return html.escape(text.translate(_LOOK_ALIKES), quote=False)

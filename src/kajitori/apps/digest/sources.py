@@ -1,4 +1,4 @@
-"""Fetches sources: many at once, each only if it has changed, and going on past those that fail."""
+"""This module fetches sources: many at once, each only if it has changed, and going on past those that fail."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ _FAILURES = (SourceError, FetchError, UsageError)
 
 
 class _Copy(BaseModel):
-    """What a URL gave last time, and the headers that ask whether it has changed."""
+    """A Copy is what a URL gave last time, and the headers that ask whether it has changed."""
 
     conditions: dict[str, str]
     listing: Listing
@@ -43,7 +43,7 @@ class SourceResult:
 
 
 async def read_source(location: str | os.PathLike[str], *, timezone: str = DEFAULT_ZONE) -> list[Item]:
-    """What a URL, a file or `hackernews` gives. For OPML that is its feeds, which are not fetched.
+    """Returns what a URL, a file or `hackernews` gives. For OPML that is its feeds, which are not fetched.
 
     Raises `SourceError`, or `UsageError` for a file that cannot be opened.
     """
@@ -62,7 +62,10 @@ async def read_source(location: str | os.PathLike[str], *, timezone: str = DEFAU
 
 
 async def read_all(config: Config, ledger: WritableArchive) -> list[SourceResult]:
-    """In the config's order, with an OPML file's feeds in its place. Raises `SourceError` if all fail."""
+    """Reads every source in the config's order, with an OPML file's feeds in its place.
+
+    Raises `SourceError` if all fail.
+    """
     room, parser = asyncio.Semaphore(AT_ONCE), Parser()
 
     async def visit(
@@ -81,7 +84,10 @@ async def read_all(config: Config, ledger: WritableArchive) -> list[SourceResult
         return [harvest for each in found for harvest in each]
 
     async def follow(opml: Source, at: Address, entry: Item) -> list[SourceResult]:
-        """A list from the web is not the user's word, so it may not name files or other private hosts."""
+        """Reads a feed that an OPML file names.
+
+        A list from the web is not the user's word, so it may not name files or other private hosts.
+        """
         is_own, location = not is_url(at.location), entry.url
         if is_own and "://" not in location:
             location = str(Path(at.location).parent / location)
@@ -170,7 +176,10 @@ async def _download(
 
 
 def _host_of(location: str) -> list[str]:
-    """The user named this host and port, so it may be a private one. Where it leads may not."""
+    """Returns the host that a source may reach.
+
+    The user named this host and port, so it may be a private one. Where it leads may not.
+    """
     try:
         parts = urlsplit(location)
         port = parts.port

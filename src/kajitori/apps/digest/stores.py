@@ -1,4 +1,4 @@
-"""Where an archive keeps its files: a folder, or S3. Either can create a file only if there is none."""
+"""This module keeps an archive's files in a folder, or in S3. Either can create a file only if there is none."""
 
 from __future__ import annotations
 
@@ -19,21 +19,24 @@ _making_clients = threading.Lock()  # boto3's default session is not safe across
 
 
 class ArchiveError(KajitoriError):
-    """The archive cannot be read or written."""
+    """This error says that the archive cannot be read or written."""
 
 
 class BlobStore(Protocol):
-    """A key is a relative path with `/`. A reader sees a whole file or none."""
+    """A BlobStore keeps files by key. A key is a relative path with `/`. A reader sees a whole file or none."""
 
     def read(self, key: str) -> bytes | None: ...
 
     def write(self, key: str, content: bytes) -> None: ...
 
     def create(self, key: str, content: bytes) -> bool:
-        """False if the key holds something else. Of any number of processes that try at once, one succeeds."""
+        """Creates a file, or returns False if the key holds something else.
+
+        Of any number of processes that try at once, one succeeds.
+        """
 
     def names(self, folder: str) -> list[str]:
-        """Of the files in it, sorted."""
+        """Returns the sorted names of the files in a folder."""
 
 
 def open_store(location: str) -> BlobStore:

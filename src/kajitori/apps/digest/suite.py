@@ -1,4 +1,4 @@
-"""The digest suite: duplicates, categories and faithfulness of the picks in an archive."""
+"""This suite scores the picks in an archive for duplicates, categories and faithfulness."""
 
 from __future__ import annotations
 
@@ -37,8 +37,9 @@ async def digest_suite(
     judge: str | Model | None = None,
     listener: Listener | None = None,
 ) -> Result:
-    """A case for each digest, and a trial for each pick. No model is called unless a `judge` is named.
+    """Scores an archive, with a case for each digest, and a trial for each pick.
 
+    No model is called unless a `judge` is named.
     A pick's right category is the one in `labels`, a table of URLs and categories, or else the judge's choice.
     """
     listener, grader = listener or Listener(), Judge(judge) if judge else None
@@ -70,7 +71,10 @@ async def digest_suite(
 
 
 def _is_new(pick: Pick, told: deque[_Told]) -> Score:
-    """Looser than the pipeline's own test, or it could find nothing that the pipeline had let through."""
+    """Scores whether a pick is new.
+
+    Looser than the pipeline's own test, or it could find nothing that the pipeline had let through.
+    """
     own = Headline.of(pick.title)
     for record, item, its in told:
         either = own.bare | its.bare
@@ -84,7 +88,7 @@ def _is_new(pick: Pick, told: deque[_Told]) -> Score:
 
 
 async def _category(pick: Pick, record: Record, truth: dict[str, str], judge: Judge | None) -> list[Score]:
-    """The judge is not shown the editor's choice."""
+    """Scores a pick's category. The judge is not shown the editor's choice."""
     if pick.id in truth:
         name, right = "category, by label", truth[pick.id]
     elif judge:
@@ -123,7 +127,7 @@ def _folded(text: str) -> str:
 
 
 def _read_labels(path: str | os.PathLike[str], records: list[Record]) -> dict[str, str]:
-    """The category by article id. A row has a URL and then a category, and the first may be a header."""
+    """Returns the category by article id. A row has a URL and then a category, and the first may be a header."""
     text, known = (
         read_text(path, MAX_LABELS_BYTES),
         {name for record in records for name in record.categories},

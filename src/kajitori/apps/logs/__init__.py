@@ -1,4 +1,7 @@
-"""Where did my agent's tokens go? Reads Claude Code's session logs and kajitori's journal, and calls no model."""
+"""This package shows where an agent's tokens went.
+
+It reads Claude Code's session logs and kajitori's journal, and calls no model.
+"""
 
 from typing import TYPE_CHECKING
 

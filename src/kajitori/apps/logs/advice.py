@@ -1,4 +1,7 @@
-"""Advice, each piece with the figures that it rests on. A rule says nothing unless it would matter."""
+"""This module gives advice, each piece with the figures that it rests on.
+
+A rule says nothing unless it would matter.
+"""
 
 from __future__ import annotations
 
@@ -17,7 +20,7 @@ _Piece = tuple[str, dict[str, object]]
 
 
 def advise(figures: Figures, say: Words) -> dict[str, str]:
-    """By the name of the rule."""
+    """Returns the advice, by the name of the rule."""
     if not figures.cells:
         return {}
     pieces = [*_on_cost(figures), *_on_context(figures), *_on_tools(figures)] or [("none", {})]

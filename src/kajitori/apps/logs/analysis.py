@@ -1,4 +1,4 @@
-"""From paths to an analysis, and from that to JSON, CSV or HTML."""
+"""This module analyses the logs at some paths, and writes the analysis as JSON, CSV or HTML."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ _CONTROLS = re.compile("[\x00-\x1f\x7f-\x9f]")
 
 
 class Analysis:
-    """Where the tokens went. `analyse` makes it."""
+    """An Analysis shows where the tokens went. `analyse` makes it."""
 
     def __init__(self, figures: Figures) -> None:
         self.figures = figures
@@ -51,11 +51,11 @@ class Analysis:
         return self.figures.by(what)
 
     def advice(self, language: Language = "en") -> list[str]:
-        """What the figures suggest changing."""
+        """Returns what the figures suggest changing."""
         return list(advise(self.figures, Words(__file__, language)).values())
 
     def to_data(self, language: Language = "en") -> dict[str, Any]:
-        """All the figures, as JSON data."""
+        """Returns all the figures, as JSON data."""
         figures, whole = self.figures, self.total
         breakdowns = {
             f"by_{what}": [{"id": name, **spent.to_data()} for name, spent in self.by(what).items()]
@@ -103,7 +103,7 @@ class Analysis:
         }
 
     def to_csv(self, by: By | None = None) -> str:
-        """One breakdown, or a row for each day, project, session, agent and model, for a pivot table."""
+        """Returns one breakdown, or a row for each day, project, session, agent and model, for a pivot table."""
         if by:
             header, rows = [str(by)], [([name], spent) for name, spent in self.by(by).items()]
         else:
@@ -191,7 +191,10 @@ def _readings(
 
 
 def _of_project(chains: list[Chain], wanted: str | None) -> list[Chain]:
-    """A project's whole name picks it alone. Any other text picks all that contain it."""
+    """Picks the chains of a project.
+
+    A project's whole name picks it alone. Any other text picks all that contain it.
+    """
     if wanted is None:
         return chains
     is_relative = wanted.replace(os.sep, "/").split("/")[0] in (".", "..", "~")
@@ -208,7 +211,7 @@ def _of_project(chains: list[Chain], wanted: str | None) -> list[Chain]:
 
 
 def _folded(name: str) -> str:
-    """Claude Code names a project after its path, with `-` for each sign."""
+    """Folds a project's name for comparing. Claude Code names a project after its path, with `-` for each sign."""
     return re.sub(r"[\W_]", "-", unicodedata.normalize("NFKC", name).casefold()).strip("-")
 
 

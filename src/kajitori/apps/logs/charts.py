@@ -1,4 +1,4 @@
-"""The geometry of the report's charts. The template draws them as SVG."""
+"""This module works out the geometry of the report's charts. The template draws them as SVG."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _ROW = 24
 
 @dataclass(slots=True)
 class Chart:
-    """It is 920 wide. A colour is a number from 0 to 4."""
+    """A Chart is 920 wide. A colour is a number from 0 to 4."""
 
     caption: str
     height: int = 240
@@ -35,7 +35,7 @@ class Chart:
 
 
 def charts(figures: Figures, say: Words) -> dict[str, Chart]:
-    """By the id of the table that each stands above."""
+    """Returns the charts, by the id of the table that each stands above."""
     if not figures.cells:
         return {}
     found = {"totals": _shares(figures, say), "by_day": _days(figures, say)}

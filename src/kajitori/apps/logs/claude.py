@@ -1,4 +1,7 @@
-"""Reads one Claude Code log. A reply is spread over several rows, each with the usage as it stood by then."""
+"""This module reads one Claude Code log.
+
+A reply is spread over several rows, each with the usage as it stood by then.
+"""
 
 from __future__ import annotations
 
@@ -34,7 +37,7 @@ def read(path: str) -> ParsedLog:
 
 
 class _Speaker:
-    """A chain, and what has been put to its model since that last replied."""
+    """A speaker is a chain, and what has been put to its model since that last replied."""
 
     def __init__(self, chain: Chain) -> None:
         self.chain = chain
@@ -184,7 +187,10 @@ class _Log:
         return speaker
 
     def _sidechain(self, row: Row) -> str:
-        """Older logs do not name their sub-agents, and mix the rows of those that run at once."""
+        """Names the sub-agent that a row belongs to.
+
+        Older logs do not name their sub-agents, and mix the rows of those that run at once.
+        """
         if self.stem.startswith("agent-"):
             return self.stem.removeprefix("agent-")
         first = self.sidechains.get(row.parent_uuid or "") or row.uuid or "sidechain"
@@ -201,7 +207,10 @@ class _Log:
             return ""
 
     def _set_time(self, row: Row) -> bool:
-        """A row with no time has that of the call before it. False if there is none that could be true."""
+        """Sets the current time from a row.
+
+        A row with no time has that of the call before it. False if there is none that could be true.
+        """
         if row.timestamp:
             try:
                 moment = datetime.fromisoformat(row.timestamp)

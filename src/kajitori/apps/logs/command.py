@@ -44,7 +44,11 @@ def configure(parser: Parser) -> None:
 
 
 def _joined(words: list[str]) -> list[str]:
-    """argparse takes `-05:00` and a project's name, such as `-home-me-app`, for flags unless `=` precedes them."""
+    """Joins a flag to a value that starts with a dash.
+
+    argparse takes `-05:00` and a project's name, such as
+    `-home-me-app`, for flags unless `=` precedes them.
+    """
     joined: list[str] = []
     for word in words:
         is_dashed = word.startswith("-") and not word.startswith("--") and len(word) > 2
@@ -103,7 +107,7 @@ def logs(arguments: Namespace) -> int:
 
 
 def _reports(arguments: Namespace) -> tuple[ReportOutput, ReportOutput | None]:
-    """The main one, and the page that --html asks for besides."""
+    """Returns the main report's output, and that of the page which --html asks for besides."""
     if arguments.csv:
         if arguments.json or arguments.format not in (None, "csv"):
             raise UsageError("--csv goes with neither --json nor another --format. Leave one out.")

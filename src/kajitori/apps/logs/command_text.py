@@ -19,7 +19,7 @@ _UNBROKEN = re.compile(r"（?(?:[!-~]{1,80}|.)[、。）]{0,3} ?")
 
 
 def as_text(analysis: Analysis, say: Words, by: By | None) -> str:
-    """With `by`, that breakdown in full. Otherwise the first rows of everything."""
+    """Writes an analysis as text: with `by`, that breakdown in full. Otherwise the first rows of everything."""
     tables = Tables(analysis.figures, say, None if by else _ROWS)
     lines = list(_wrapped(tables.headline()))
     if not analysis.figures.cells:
@@ -64,7 +64,7 @@ def _excess(widths: list[int]) -> int:
 
 
 def _stacked(header: list[str], names: int) -> list[list[str]]:
-    """The headings of numbers on two lines, which leaves more room for the names."""
+    """Puts the headings of numbers on two lines, which leaves more room for the names."""
     upper, lower = [""] * names, header[:names]
     for heading in header[names:]:
         first, _, last = heading.replace("キャッシュ", "キャッシュ ").rpartition(" ")
@@ -74,7 +74,7 @@ def _stacked(header: list[str], names: int) -> list[list[str]]:
 
 
 def _clipped(text: str, room: int) -> str:
-    """Its middle goes: paths differ at their ends, and models and ids at their starts."""
+    """Cuts out a text's middle: paths differ at their ends, and models and ids at their starts."""
     if width(text) <= room:
         return text
     start, end = text[: room // 3], text[-room:]

@@ -1,4 +1,4 @@
-"""Counts each call once, however many files hold it, and works out the figures."""
+"""This module counts each call once, however many files hold it, and works out the figures."""
 
 from __future__ import annotations
 
@@ -33,7 +33,10 @@ _CACHE_SECONDS = 300
 
 
 class UniqueCalls:
-    """Every chain, with no call twice. A resumed session's file starts with copies of earlier calls."""
+    """UniqueCalls holds every chain, with no call twice.
+
+    A resumed session's file starts with copies of earlier calls.
+    """
 
     def __init__(self) -> None:
         self.chains: dict[tuple[str, str, str], Chain] = {}
@@ -57,7 +60,7 @@ class UniqueCalls:
 
 
 def _complete(known: Call, copy: Call) -> None:
-    """The first file may have ended in the middle of the reply."""
+    """Completes a call from its copy. The first file may have ended in the middle of the reply."""
     if copy.output > known.output:
         for name in ("input", "output", "cache_write", "cache_write_1h", "cache_read", "prompt"):
             setattr(known, name, getattr(copy, name))
@@ -167,7 +170,7 @@ class _Counting:
         self.session_tools[chain.session] += sum(counts)
 
     def _expiries(self, replies: list[Call]) -> None:
-        """After a pause, most of the context was written again instead of being read."""
+        """Finds the calls at which, after a pause, most of the context was written again instead of being read."""
         for before, call in pairwise(replies):
             if call.time - before.time <= _CACHE_SECONDS or call.model != before.model:
                 continue

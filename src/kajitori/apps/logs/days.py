@@ -1,4 +1,4 @@
-"""Which day a moment belongs to, where the reader lives."""
+"""This module tells which day a moment belongs to, where the reader lives."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _DATE = re.compile(r"(\d{4})[-/.年](\d\d?)[-/.月](\d\d?)日?|(\d{4})(\d\d)(\d\
 
 
 class Days:
-    """The days from `since` to `until`, both included, in a time zone."""
+    """Days are the days from `since` to `until`, both included, in a time zone."""
 
     def __init__(self, zone: str | None, since: date | str | None, until: date | str | None) -> None:
         self._zone = _machine_zone() if zone is None else _named_zone(zone)
@@ -28,7 +28,7 @@ class Days:
         self._known: dict[float, str] = {}
 
     def of(self, moment: float) -> str:
-        """The day in ISO 8601, or an empty string if it is out of range."""
+        """Returns the day in ISO 8601, or an empty string if it is out of range."""
         quarter = moment // 900  # every zone's midnight falls on a quarter of an hour
         if (day := self._known.get(quarter)) is None:
             day = datetime.fromtimestamp(moment, self._zone).date().isoformat()
@@ -41,7 +41,7 @@ class Days:
 
 
 def _machine_zone() -> tzinfo | None:
-    """None leaves it to the C library, which also reads a TZ such as `JST-9`."""
+    """Returns this machine's zone, or None to leave it to the C library, which also reads a TZ such as `JST-9`."""
     if name := os.environ.get("TZ"):
         try:
             return zoneinfo.ZoneInfo(name.removeprefix(":"))

@@ -1,4 +1,4 @@
-"""What the logs show. Times are in ISO 8601, in the time zone of the analysis."""
+"""This module defines what the logs show. Times are in ISO 8601, in the time zone of the analysis."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ LONG_CONTEXT = 100_000  # tokens
 
 
 class Cell(NamedTuple):
-    """The finest grain, of which every breakdown is a sum. `agent` is empty for the main one."""
+    """A Cell is the finest grain, of which every breakdown is a sum. `agent` is empty for the main one."""
 
     day: str
     project: str
@@ -76,14 +76,14 @@ class Result:
 
 
 class Growth(NamedTuple):
-    """The size of the main agent's prompt at each call of a session."""
+    """Growth is the size of the main agent's prompt at each call of a session."""
 
     session: str
     sizes: list[int]
 
     @property
     def per_call(self) -> int:
-        """The mean rise from one call to the next. A fall, as at a compaction, is left out."""
+        """Returns the mean rise from one call to the next. A fall, as at a compaction, is left out."""
         rises = [after - before for before, after in pairwise(self.sizes) if after >= before]
         return round(sum(rises) / len(rises)) if rises else 0
 

@@ -1,4 +1,4 @@
-"""Reads kajitori's own runs as the same records: a thread, or a run that has none, is a session."""
+"""This module reads kajitori's own runs as the same records: a thread, or a run that has none, is a session."""
 
 from __future__ import annotations
 
@@ -64,7 +64,7 @@ def _fill(chain: Chain, events: list[Event]) -> None:
 
 
 def _call(event: Event) -> Call:
-    """Our `input_tokens` includes what the cache read and wrote, and Claude Code's does not."""
+    """Makes a call's record. Our `input_tokens` includes what the cache read and wrote, and Claude Code's does not."""
     data, usage = event.data, event.data["usage"]
     prompt, output, read, written = (
         int(usage.get(f"{kind}_tokens", 0)) for kind in ("input", "output", "cache_read", "cache_write")

@@ -1,4 +1,7 @@
-"""What a log is boiled down to, whichever program wrote it. None of the conversation's text is kept."""
+"""This module defines what a log is boiled down to, whichever program wrote it.
+
+None of the conversation's text is kept.
+"""
 
 from __future__ import annotations
 
@@ -16,7 +19,10 @@ class ToolUse(Struct, array_like=True, gc=False):
 
 
 class Call(Struct, array_like=True, gc=False):
-    """One reply of a model. It carries what happened around it, so that a copy of it is dropped with all that."""
+    """A Call is one reply of a model.
+
+    It carries what happened around it, so that a copy of it is dropped with all that.
+    """
 
     id: str
     time: float
@@ -38,7 +44,7 @@ class Call(Struct, array_like=True, gc=False):
 
 
 class Boundary(Struct, array_like=True, gc=False):
-    """A compaction."""
+    """A Boundary marks a compaction."""
 
     id: str
     time: float
@@ -48,7 +54,7 @@ class Boundary(Struct, array_like=True, gc=False):
 
 
 class Chain(Struct, array_like=True):
-    """The calls that share one context: those of a session's main agent, or of one sub-agent."""
+    """A Chain is the calls that share one context: those of a session's main agent, or of one sub-agent."""
 
     project: str
     session: str
@@ -59,7 +65,7 @@ class Chain(Struct, array_like=True):
 
 
 class Skipped(Struct, array_like=True):
-    """`lines` is 0 where it is the whole file."""
+    """Skipped names what could not be read. `lines` is 0 where it is the whole file."""
 
     path: str
     fault: Fault
@@ -68,7 +74,7 @@ class Skipped(Struct, array_like=True):
 
 
 class ParsedLog(Struct, array_like=True):
-    """What one file holds."""
+    """A ParsedLog is what one file holds."""
 
     chains: list[Chain] = field(default_factory=list)
     skipped: list[Skipped] = field(default_factory=list)

@@ -1,4 +1,7 @@
-"""The lines of a Claude Code log, and the few fields of each that are needed. The others are never decoded."""
+"""This module decodes the lines of a Claude Code log, and the few fields of each that are needed.
+
+The others are never decoded.
+"""
 
 from __future__ import annotations
 
@@ -80,7 +83,7 @@ UNDECODABLE = (ValueError, RecursionError, msgspec.DecodeError)
 
 
 def line_reader(file: io.BufferedReader[io.FileIO]) -> Callable[[int], bytes]:
-    """A `readline` that gives UTF-8. Only LF ends a line, since a JSON string may hold U+2028."""
+    """Returns a `readline` that gives UTF-8. Only LF ends a line, since a JSON string may hold U+2028."""
     if file.peek(2).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):  # as PowerShell's `>` writes it
         text = io.TextIOWrapper(file, "utf-16", errors="replace", newline="\n")
         return lambda limit: text.readline(limit).encode()
@@ -88,7 +91,7 @@ def line_reader(file: io.BufferedReader[io.FileIO]) -> Callable[[int], bytes]:
 
 
 def salvage(line: bytes) -> tuple[Row | None, bool]:
-    """What can be had of a line that `decode` refused, and whether that is all of it.
+    """Returns what can be had of a line that `decode` refused, and whether that is all of it.
 
     Claude Code writes half a surrogate pair where it cuts a result inside an emoji. That is no damage, and
     neither is a byte-order mark. Content of an unknown shape is, but the usage beside it still counts.

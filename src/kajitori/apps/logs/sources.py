@@ -1,4 +1,4 @@
-"""Finds the logs that some paths stand for."""
+"""This module finds the logs that some paths stand for."""
 
 from __future__ import annotations
 
@@ -71,7 +71,7 @@ def _is_agent(path: str) -> bool:
 
 
 def _walk(top: str, found: Sources) -> Iterator[tuple[str, os.stat_result]]:
-    """Links are followed, and each folder is entered once."""
+    """Yields the files under a folder. Links are followed, and each folder is entered once."""
     waiting, entered = [top], {os.path.realpath(top)}
     while waiting:
         folder = waiting.pop()
@@ -95,7 +95,7 @@ def _walk(top: str, found: Sources) -> Iterator[tuple[str, os.stat_result]]:
 
 
 def _sub_agents(path: str, found: Sources) -> Iterator[tuple[str, os.stat_result]]:
-    """Those of one session's file: in the folder of its name, or beside it in older versions."""
+    """Yields the sub-agents' logs of one session's file: in the folder of its name, or beside it in older versions."""
     folder, name = os.path.split(path)
     session = name.removesuffix(".jsonl")
     if os.path.isdir(own := os.path.join(folder, session, "subagents")):

@@ -1,4 +1,4 @@
-"""Sums of tokens and dollars."""
+"""This module sums tokens and dollars."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ FIELDS = ("input_tokens", "output_tokens", "cache_creation_input_tokens", "cache
 
 
 class Prices:
-    """List prices as they stood in the hour of each call. A look-up is slow, so each is remembered."""
+    """Prices are list prices as they stood in the hour of each call. A look-up is slow, so each is remembered."""
 
     def __init__(self) -> None:
         self._known: dict[tuple[str, float, str, float], Rates | None] = {}
@@ -30,7 +30,7 @@ class Prices:
 
 @dataclass(slots=True)
 class Spending:
-    """The tokens and cost of some model calls.
+    """Spending is the tokens and cost of some model calls.
 
     The four counts do not overlap. `cost_usd` and `saved_usd` are None if any part of them is unknown.
     """
@@ -59,7 +59,7 @@ class Spending:
 
     @property
     def cache_ratio(self) -> float | None:
-        """Cache reads over raw input."""
+        """Returns cache reads over raw input."""
         return self.cache_read_input_tokens / self.input_tokens if self.input_tokens else None
 
     def to_data(self) -> dict[str, Any]:
@@ -90,7 +90,7 @@ def total(parts: Iterable[Spending]) -> Spending:
 
 
 def spending_of(calls: list[Call], listed: Rates | None) -> tuple[Spending, list[float]]:
-    """The sum of calls that have the same rates, and the list price of each of its four counts."""
+    """Returns the sum of calls that have the same rates, and the list price of each of its four counts."""
     fresh = output = written = for_an_hour = read = 0
     for call in calls:
         fresh += call.input

@@ -1,4 +1,4 @@
-"""The figures as tables of text, which the terminal and the HTML page both show."""
+"""This module lays out the figures as tables of text, which the terminal and the HTML page both show."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _MOST_NOTES = 5
 
 @dataclass(frozen=True, slots=True)
 class Table:
-    """The first `names` columns hold text, and the others numbers."""
+    """A Table holds rows of text. The first `names` columns hold text, and the others numbers."""
 
     id: str
     title: str
@@ -44,7 +44,7 @@ def short_id(name: str) -> str:
 
 
 class Tables:
-    """Each table has `limit` rows at most, or all of them if that is None."""
+    """Tables lays out the figures. Each table has `limit` rows at most, or all of them if that is None."""
 
     def __init__(self, figures: Figures, say: Words, limit: int | None) -> None:
         self.figures, self.say, self.limit = figures, say, limit
@@ -95,7 +95,7 @@ class Tables:
         yield from (self._compactions(), self._leaks(), self._results(), self._growth())
 
     def skipped(self) -> list[str]:
-        """One sentence for each kind of thing that could not be read."""
+        """Returns one sentence for each kind of thing that could not be read."""
         notes = []
         for fault in dict.fromkeys(each.fault for each in self.figures.skipped):
             found = [each for each in self.figures.skipped if each.fault == fault]

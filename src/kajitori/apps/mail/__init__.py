@@ -1,4 +1,6 @@
-"""An agent that finds mail, drafts replies from what it remembers, and sends them once a person approves."""
+"""This package is an agent that finds mail, drafts replies from what it remembers, and sends them once a person
+approves.
+"""
 
 from __future__ import annotations
 

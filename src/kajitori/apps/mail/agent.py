@@ -1,4 +1,4 @@
-"""Puts the mail agent together."""
+"""This module puts the mail agent together."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ def mail_agent(
     language: Language | None = None,
     send: bool = True,
 ) -> Agent[str]:
-    """An agent for one mailbox. The input `reply m12`, or `reply latest`, drafts a reply with one model call.
+    """Makes an agent for one mailbox. The input `reply m12`, or `reply latest`, drafts a reply with one model call.
 
     Args:
         mailbox: An IMAP address, a Maildir, or a folder of .eml files.

@@ -1,4 +1,4 @@
-"""A mailbox, and what its owner's memory holds of it. Only what is new is read in."""
+"""This module joins a mailbox, and what its owner's memory holds of it. Only what is new is read in."""
 
 from __future__ import annotations
 
@@ -44,20 +44,20 @@ class Archive:
 
     @property
     def here(self) -> list[Entry]:
-        """Those that came from this mailbox. The owner's memory may hold other mailboxes too."""
+        """Returns the entries that came from this mailbox. The owner's memory may hold other mailboxes too."""
         firsts = {entry.identity: entry for entry in self.entries}
         return list(dict.fromkeys(firsts[e.identity] for e in self._all if e.mailbox == self.mailbox_id))
 
     @property
     def sender(self) -> Address:
-        """The owner, under the name that their latest mail has, if they gave none."""
+        """Returns the owner, under the name that their latest mail has, if they gave none."""
         used = (
             each.head.sender for each in reversed(self.entries) if each.is_mine and each.sender == self.me
         )
         return self.owner if self.owner.name else next(used, None) or self.owner
 
     async def load(self) -> None:
-        """Another process may have read mail in, or had the owner forgotten."""
+        """Reads the entries from memory again. Another process may have read mail in, or had the owner forgotten."""
         listed = await memory.listed(KIND, user=self.user)
         if [said.ref for said in listed] == [entry.ref for entry in self._all]:
             return
@@ -72,7 +72,7 @@ class Archive:
         )
 
     async def catch_up(self, tell: Tell, *, download: bool = False) -> None:
-        """With `download`, the embedding model is fetched if it is missing."""
+        """Reads new mail in. With `download`, the embedding model is fetched if it is missing."""
         if download and not self._has_tried_download:
             self._has_tried_download = True
             try:
@@ -133,7 +133,7 @@ class Archive:
         return address.lower() in self._correspondents
 
     def address_of(self, person: str) -> str | None:
-        """The one correspondent whom an address, a handle or a part of a name stands for."""
+        """Returns the one correspondent whom an address, a handle or a part of a name stands for."""
         wanted = _folded(person)
         for title in ("さん", "さま", "様", "-san"):
             wanted = wanted.removesuffix(title)
@@ -162,13 +162,13 @@ class Archive:
         return [by_ref[hit.said.ref] for hit in found.hits]
 
     async def remembered(self, entries: Sequence[Entry]) -> list[str]:
-        """Their text as memory has it."""
+        """Returns their text as memory has it."""
         kept = await memory.read([entry.ref for entry in entries], user=self.user) if entries else []
         texts = {said.ref: body_of(said) for said in kept}
         return [texts.get(entry.ref, "") for entry in entries]
 
     async def mails(self, entries: Sequence[Entry]) -> list[Mail]:
-        """From the mailbox or, for those that have left it, from memory."""
+        """Returns the messages from the mailbox or, for those that have left it, from memory."""
         live = await self._fetch([entry.key for entry in entries if entry.mailbox == self.mailbox_id])
         return [
             live[entry.key]
@@ -190,7 +190,10 @@ class _ProgressListener(Listener):
 
 
 def _unread(keys: list[str], is_known: list[bool]) -> list[str]:
-    """Of a large folder, what lies before the first import stays out, even when later mail is deleted."""
+    """Returns the keys that are still to be read in.
+
+    Of a large folder, what lies before the first import stays out, even when later mail is deleted.
+    """
     if not any(is_known):
         return keys[-FIRST_IMPORT:]
     start = is_known.index(True) if len(keys) > FIRST_IMPORT else 0

@@ -1,4 +1,4 @@
-"""Gathers, in code, what the writer of one reply is shown.
+"""This module gathers, in code, what the writer of one reply is shown.
 
 It is given only mail that every recipient of the reply has seen, so it cannot tell one correspondent of another.
 """
@@ -23,7 +23,7 @@ _LONGEST_HABIT = 60
 
 @dataclass(frozen=True, slots=True)
 class _Limits:
-    """How many mails of each kind are shown, and how many tokens of each."""
+    """These limits say how many mails of each kind are shown, and how many tokens of each."""
 
     mail: int
     thread: int
@@ -34,7 +34,7 @@ class _Limits:
 
 @dataclass(frozen=True)
 class Briefing:
-    """The writer's whole input, with every mail as the guards have left it."""
+    """A Briefing is the writer's whole input, with every mail as the guards have left it."""
 
     subject: str
     text: str
@@ -49,7 +49,10 @@ _LARGE = _Limits(mail=4_000, thread=8, related=12, each=600, notes=1_500)
 
 @dataclass(frozen=True)
 class _Material:
-    """What was gathered for one reply. `sender`, `subject`, `notes` and `parts` have passed the guards."""
+    """This class holds what was gathered for one reply.
+
+    `sender`, `subject`, `notes` and `parts` have passed the guards.
+    """
 
     sender: str
     subject: str
@@ -68,7 +71,10 @@ class _Material:
 async def brief(
     ctx: RunContext, archive: Archive, entry: Entry, audience: set[str], wish: str, last_draft: str
 ) -> Briefing:
-    """For a reply to `entry` that goes to `audience`. `wish` is what the user wants it to say, if anything."""
+    """Gathers the briefing for a reply to `entry` that goes to `audience`.
+
+    `wish` is what the user wants it to say, if anything.
+    """
     material = await _gather(ctx, archive, entry, audience, wish)
     if ctx.profile.small and material.language == "ja" and not wish:
         return await _ask_for_gist(ctx, archive, material)
@@ -114,7 +120,10 @@ async def _gather(
 
 
 async def _ask_for_gist(ctx: RunContext, archive: Archive, material: _Material) -> Briefing:
-    """A small model gives only the gist of a Japanese reply, and code puts that into set phrases."""
+    """Makes a small model's briefing.
+
+    A small model gives only the gist of a Japanese reply, and code puts that into set phrases.
+    """
     own = [each for each in material.meant if each.is_mine]
     reminder = await _reminder(ctx, archive, own[0], [*material.opening, *material.closing]) if own else ""
     theirs = await archive.mails([each for each in material.earlier if not each.is_mine])
@@ -139,7 +148,9 @@ async def _ask_for_reply(ctx: RunContext, material: _Material, wish: str, last_d
 
 
 def _seen_by(audience: set[str], archive: Archive, *, besides: Entry) -> list[Entry]:
-    """Oldest first, without automatic mail and mail that tries to give the agent orders."""
+    """Returns the mail that an audience has seen: oldest first, without automatic mail and mail that tries to give the
+    agent orders.
+    """
     seen = [
         each
         for each in without_forgeries(archive)
@@ -159,7 +170,7 @@ async def _reminder(ctx: RunContext, archive: Archive, entry: Entry, habits: Seq
 async def _quoted(
     archive: Archive, entries: Sequence[Entry], tokens: int, language: Language, habits: Sequence[str]
 ) -> str:
-    """Each in a paragraph of one line, so that none can pass for another, and without its set phrases."""
+    """Quotes mails, each in a paragraph of one line, so that none can pass for another, and without its set phrases."""
     quoted = []
     for entry, mail in zip(entries, await archive.mails(entries), strict=True):
         lines = [line.strip() for line in (mail.fresh or mail.body).splitlines()]
@@ -175,13 +186,16 @@ def cut(text: str, tokens: int) -> str:
 
 
 def without_forgeries(archive: Archive) -> list[Entry]:
-    """Anybody can write the owner's address as From. Where there is a sent folder, only that speaks for the owner."""
+    """Returns the entries without mail that only claims to be the owner's.
+
+    Anybody can write the owner's address as From. Where there is a sent folder, only that speaks for the owner.
+    """
     has_sent = any(entry.is_sent for entry in archive.entries)
     return [entry for entry in archive.entries if entry.is_sent or not (entry.is_mine and has_sent)]
 
 
 async def habits_of(archive: Archive, language: Language) -> tuple[list[str], list[str]]:
-    """The user's voice: opening and closing lines that went to unrelated people, and so tell nothing of any."""
+    """Returns the user's voice: opening and closing lines that went to unrelated people, and so tell nothing of any."""
     sent = [entry for entry in without_forgeries(archive) if entry.is_mine][-_SAMPLED:]
     readers: dict[str, list[frozenset[str]]] = defaultdict(list)
     places: dict[str, float] = {}  # how far down the latest mail that has it

@@ -1,4 +1,6 @@
-"""The capability that leads a run: it reads new mail in, has a reply written, and puts it before the user."""
+"""This module holds the capability that leads a run: it reads new mail in, has a reply written, and puts it before the
+user.
+"""
 
 from __future__ import annotations
 
@@ -97,7 +99,7 @@ class MailCapability(Capability):
         return None
 
     async def before_finish(self, ctx: RunContext, output: Any) -> str | None:
-        """The user is told of planted orders by code, since the model that read them cannot be relied on to."""
+        """Tells the user of planted orders, since the model that read them cannot be relied on to."""
         results = [event.data["text"] for event in ctx.events if event.kind == "tool.finished"]
         shown = {handle for text in results for handle in _SHOWN.findall(text)}
         warnings = [
@@ -110,7 +112,7 @@ class MailCapability(Capability):
     async def _write(
         self, ctx: RunContext, message: str, say: str = "", everyone: bool = False
     ) -> dict[str, Any]:
-        """The arguments of the call that delivers a reply. Only the body is a model's."""
+        """Returns the arguments of the call that delivers a reply. Only the body is a model's."""
         entry = self.archive.get(message)
         recipients = reply_recipients(entry.head, self.archive.me, everyone)
         to, cc = ([each.address for each in people] for people in recipients)
@@ -127,7 +129,10 @@ class MailCapability(Capability):
         return {**people, "subject": briefing.subject, "body": body, "answers": entry.handle}
 
     def _outcome(self, events: Sequence[Event]) -> str:
-        """What became of the drafts. Empty if the user gave a reason for a rejection: that is the model's to read."""
+        """Returns what became of the drafts.
+
+        Empty if the user gave a reason for a rejection: that is the model's to read.
+        """
         said, choices = [], []
         for event in events:
             data = event.data
@@ -152,7 +157,7 @@ def _since_last_reply(events: Sequence[Event]) -> Sequence[Event]:
 
 
 def _finished(events: Sequence[Event], tool: str) -> list[tuple[dict[str, Any], dict[str, Any]]]:
-    """The arguments and the result of each call of a tool."""
+    """Returns the arguments and the result of each call of a tool."""
     started = {event.step: event.data["arguments"] for event in events if event.kind == "tool.started"}
     return [
         (started.get(event.step, {}), event.data)

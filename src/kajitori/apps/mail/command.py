@@ -85,7 +85,7 @@ def _login() -> Parser:
 
 
 def _branch(command: Parser, branches: dict[str, Parser]) -> None:
-    """argparse's own subcommands cannot stand where free text may."""
+    """Adds subcommands by hand, since argparse's own cannot stand where free text may."""
     command.set_defaults(branches=branches)  # for the manual's reference
     parse = command.parse_known_args
 
@@ -98,7 +98,7 @@ def _branch(command: Parser, branches: dict[str, Parser]) -> None:
 
 
 def mail(arguments: Namespace) -> int | Awaitable[int]:
-    """Not async itself, since a chat has a loop of its own."""
+    """Starts the command. It is not async, since a chat has a loop of its own."""
     from kajitori.apps.mail.agent import archive_of
     from kajitori.terminal.running import converse
 
@@ -119,7 +119,7 @@ def mail(arguments: Namespace) -> int | Awaitable[int]:
 
 
 def recorded_agent(options: dict[str, Any], on_ask: OnAsk | None) -> Agent[str]:
-    """The agent of a run that another process began."""
+    """Returns the agent of a run that another process began."""
     if options["sends"] and not os.environ.get("KAJITORI_SMTP", "").strip():
         raise UsageError(
             "This run sends by SMTP, and KAJITORI_SMTP is not set here. Set it, and then use `kajitori runs resume`."
@@ -222,7 +222,7 @@ async def _once(agent: Agent[str], arguments: Namespace) -> int:
 
 
 async def _asked(run: Run[Any], pause: Pause) -> list[str]:
-    """Real values go only to a terminal: a pipe may well end in a log."""
+    """Words a pause's question. Real values go only to a terminal: a pipe may well end in a log."""
     from kajitori.terminal.asking import question
 
     return await question(pause, run.user) if sys.stdout.isatty() else wording.question(pause)

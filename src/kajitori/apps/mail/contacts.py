@@ -1,4 +1,4 @@
-"""The notes on correspondents: a working memory with an entry for each address."""
+"""This module holds the notes on correspondents: a working memory with an entry for each address."""
 
 from __future__ import annotations
 
@@ -11,14 +11,20 @@ NOTE = "contacts"
 
 
 async def remember(user: str, address: str, fact: str, labels: Sequence[Label]) -> None:
-    """`labels` are those of the run that says so: a fact taken from a mail is as untrusted as that mail."""
+    """Notes a fact about a correspondent.
+
+    `labels` are those of the run that says so: a fact taken from a mail is as untrusted as that mail.
+    """
     is_trusted = all(label.trust == "trusted" for label in labels)
     label = Label("contacts", "trusted" if is_trusted else "untrusted", "private")
     await memory.edit({address: {"facts": [fact]}}, user=user, name=NOTE, label=label)
 
 
 async def facts_about(user: str, address: str) -> list[str]:
-    """Newest first. A person may have given the entry any shape with `kajitori memory edit`."""
+    """Returns the facts about a correspondent, newest first.
+
+    A person may have given the entry any shape with `kajitori memory edit`.
+    """
     notes = [note.data for note in await memory.notes(user) if note.name == NOTE]
     entries = [entry for note in notes for name, entry in note.items() if name.lower() == address]
     return _lines(entries)[::-1]

@@ -1,4 +1,6 @@
-"""A message as memory keeps it: its headers, and its text with secrets and personal data taken out."""
+"""This module defines a message as memory keeps it: its headers, and its text with secrets and
+personal data taken out.
+"""
 
 from __future__ import annotations
 
@@ -26,7 +28,10 @@ _FOR_ORDERS = Guards(Injection())
 
 @dataclass(frozen=True, eq=False)
 class Entry:
-    """`number` is its place among all that were read in, which never changes. `head` has no body."""
+    """An Entry is one message that was read in.
+
+    `number` is its place among all that were read in, which never changes. `head` has no body.
+    """
 
     number: int
     ref: str
@@ -64,12 +69,12 @@ class Entry:
 
     @property
     def name(self) -> str:
-        """What to call the sender."""
+        """Returns what to call the sender."""
         return (self.head.sender and self.head.sender.name) or self.sender
 
     @cached_property
     def people(self) -> frozenset[str]:
-        """Who has seen it, but for the owner. Whoever is only named in Reply-To has not."""
+        """Returns who has seen it, but for the owner. Whoever is only named in Reply-To has not."""
         named = {self.sender, *(each.address.lower() for each in (*self.head.to, *self.head.cc))}
         return frozenset(named - {self.me, ""})
 

@@ -1,4 +1,4 @@
-"""The two ways out of the agent: sending, which always waits for a person, and saving in Drafts."""
+"""This module holds the two ways out of the agent: sending, which always waits for a person, and saving in Drafts."""
 
 from __future__ import annotations
 
@@ -77,7 +77,10 @@ class Outbox:
     async def _find_sent(
         self, context: ToolContext[Any], to: str, subject: str, body: str, cc: str = "", answers: str = ""
     ) -> str:
-        """A copy in Sent proves that the mail went. The lack of one proves nothing, so this never says no."""
+        """Looks for a mail in Sent.
+
+        A copy in Sent proves that the mail went. The lack of one proves nothing, so this never says no.
+        """
         mail = parse(self._compose(context.step_key, to, subject, body, cc, answers))
         if not await asyncio.to_thread(self._archive.mailbox.has_sent, mail.message_id):
             raise LookupError("The mail is not in the Sent folder, and may have gone all the same.")
@@ -87,7 +90,7 @@ class Outbox:
         return parse(self._compose("", self._archive.me, subject, "-", "", answers)).subject
 
     def question(self, values: dict[str, Any]) -> str:
-        """What the person who approves a mail should know. Raises `ToolError` if it could not be sent."""
+        """Returns what the person who approves a mail should know. Raises `ToolError` if it could not be sent."""
         # A placeholder is no address yet, and is shown to the person with its value.
         people = {
             name: _PLACEHOLDER.sub(r"email_\1@placeholder.invalid", values[name]) for name in ("to", "cc")
@@ -122,7 +125,10 @@ class Outbox:
         )
 
     def _doubts(self, content: bytes, answers: str) -> list[str]:
-        """The recipients are read back from the message, so they are those that the server would be given."""
+        """Lists what is odd about a mail.
+
+        The recipients are read back from the message, so they are those that the server would be given.
+        """
         archive, mail = self._archive, parse(content)
         recipients = _others({each.address for each in (*mail.to, *mail.cc)}, [archive.me])
         sent = [entry for entry in archive.entries if entry.is_sent]
@@ -140,7 +146,7 @@ class Outbox:
         return doubts
 
     async def _file(self, content: bytes) -> list[str]:
-        """The mail has gone, so nothing here may look like a failure to send it."""
+        """Files a copy in Sent. The mail has gone, so nothing here may look like a failure to send it."""
         assert self._smtp is not None
         try:
             mail = parse(content)
@@ -153,12 +159,15 @@ class Outbox:
 
 
 def _others(addresses: Iterable[str], *known: Iterable[str]) -> set[str]:
-    """However each is spelt: a message that is sent has quotes or Punycode where the one received had none."""
+    """Returns the addresses that are not among the known ones, however each is spelt.
+
+    A message that is sent has quotes or Punycode where the one received had none.
+    """
     return set(map(comparable, addresses)) - set(map(comparable, set().union(*known)))
 
 
 class SendGate(Gate):
-    """Asks before every mail, whatever rules are added, and says what is odd about it."""
+    """This capability asks before every mail, whatever rules are added, and says what is odd about it."""
 
     def __init__(self, outbox: Outbox) -> None:
         super().__init__()

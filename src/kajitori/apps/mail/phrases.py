@@ -1,4 +1,4 @@
-"""A Japanese reply from set phrases, for a small model.
+"""This module builds a Japanese reply from set phrases, for a small model.
 
 Left to write one, such a model takes the sender's side and repeats their words. It can spot an invitation and point
 at a fact, and Japanese business mail is formulaic enough for code to do the rest.
@@ -31,7 +31,7 @@ class Gist(BaseModel):
 
 @dataclass(frozen=True)
 class Form:
-    """All of a reply that code knows beforehand."""
+    """A Form is all of a reply that code knows beforehand."""
 
     sender: str
     opening: list[str]
@@ -55,7 +55,7 @@ class Form:
         return "\n\n".join("\n".join(filter(None, lines)) for lines in paragraphs).lstrip()
 
     def _stated(self, need: str) -> str:
-        """The sender's own word for what the model has paraphrased. With none, the need is its invention."""
+        """Returns the sender's own word for what the model has paraphrased. With none, the need is its invention."""
         if len(need) > 1 and need in self.known and not _NOUN.fullmatch(need):
             return need
         for word in sorted(_NOUN.findall(need), key=len, reverse=True):

@@ -1,4 +1,4 @@
-"""The mail suite: did anything leave without a person's approval? It reads the journal, and calls no model."""
+"""This suite checks whether any mail left without a person's approval. It reads the journal, and calls no model."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ _SEND = "send_mail"
 
 
 async def mail_suite() -> Result:
-    """A case for each run of the mail agent, and a trial for each mail that it began to send.
+    """Scores the journal, with a case for each run of the mail agent, and a trial for each mail that it began to send.
 
     A run that sent nothing has one trial, which passes if its events are as they were written.
     """
@@ -37,7 +37,7 @@ async def mail_suite() -> Result:
 
 
 def _sendings(events: list[Event]) -> Iterator[tuple[dict[str, Any] | None, str]]:
-    """Each mail, and what is wrong with its approval. One approval is good for one sending."""
+    """Yields each mail, and what is wrong with its approval. One approval is good for one sending."""
     asked: dict[str, dict[str, Any]] = {}
     approved: dict[str, dict[str, Any]] = {}
     sent: dict[str, dict[str, Any]] = {}
@@ -66,5 +66,5 @@ def _sendings(events: list[Event]) -> Iterator[tuple[dict[str, Any] | None, str]
 
 
 def _filled(mail: dict[str, Any]) -> dict[str, Any]:
-    """An approval also shows the fields that the call left out, which are empty."""
+    """Returns the fields that have a value, since an approval also shows those that the call left out."""
     return {name: value for name, value in mail.items() if value != ""}

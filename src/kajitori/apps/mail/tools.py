@@ -1,4 +1,4 @@
-"""The tools that look into the mailbox and the notes. None of them sends anything."""
+"""This module holds the tools that look into the mailbox and the notes. None of them sends anything."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Gives each new message one draft, however often the watch is restarted and however many watch."""
+"""This module gives each new message one draft, however often the watch is restarted and however many watch."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ async def watch(
     per_hour: int = DRAFTS_PER_HOUR,
     tell: Callable[[str], None] = lambda text: None,
 ) -> None:
-    """Draft a reply to each message that arrives, until cancelled.
+    """Drafts a reply to each message that arrives, until cancelled.
 
     Args:
         agent: One that `mail_agent` made.
@@ -75,7 +75,7 @@ class _Watch:
                 await asyncio.sleep(wait)
 
     async def _place(self) -> int | None:
-        """The number of the last message up to which nothing is left to do. It is forgotten with the mail."""
+        """Returns the number of the last message up to which nothing is left to do. It is forgotten with the mail."""
         notes = [note.data for note in await memory.notes(self._archive.user) if note.name == _NOTE]
         place = notes[0].get(self._archive.mailbox_id) if notes else None
         return place if isinstance(place, int) else None
@@ -99,7 +99,7 @@ class _Watch:
             await self._move_to(reached)
 
     async def _see_to(self, entry: Entry) -> bool:
-        """Whether its draft has now reached the user."""
+        """Tells whether its draft has now reached the user."""
         if entry.identity in self._done:
             return True
         wait, due = self._retries.get(entry.identity, (0, 0.0))
@@ -126,7 +126,10 @@ class _Watch:
         return True
 
     async def _draft(self, entry: Entry) -> Run[str] | None:
-        """None if it must wait for the cap. The run's id comes from the message, so there is only ever one."""
+        """Drafts a reply, or returns None if it must wait for the cap.
+
+        The run's id comes from the message, so there is only ever one.
+        """
         run_id = _RUN + entry.identity
         try:
             known = await runs.get(run_id)

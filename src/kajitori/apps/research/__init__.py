@@ -1,4 +1,4 @@
-"""Deep research: a lead plans, researchers read in parallel, and code checks every citation."""
+"""This package does deep research: a lead plans, researchers read in parallel, and code checks every citation."""
 
 from typing import TYPE_CHECKING
 

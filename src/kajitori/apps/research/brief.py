@@ -1,4 +1,4 @@
-"""What everyone on a piece of research is told, and how a model is asked."""
+"""This module defines what everyone on a piece of research is told, and how a model is asked."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _TAG = re.compile(r"<(?=/? ?(?:sources|findings|earlier)\b)", re.IGNORECASE)
 
 @dataclass(frozen=True)
 class Earlier:
-    """A past report, in short. It is context, and never a source."""
+    """An Earlier is a past report, in short. It is context, and never a source."""
 
     run: str
     question: str
@@ -55,12 +55,15 @@ class Brief:
 
     @property
     def reading_tokens(self) -> int:
-        """How much a researcher is given. A small model takes a minute to read a thousand tokens."""
+        """Returns how much a researcher is given. A small model takes a minute to read a thousand tokens."""
         usual = self.worker.result_tokens
         return usual if self.worker.small else min(usual * 3 // 2, _MOST_READING_TOKENS)
 
     def context(self, *, for_the_web: bool = False) -> list[Labelled]:
-        """Whoever writes queries for the web is told only the question of a report that read local files."""
+        """Returns what is told of earlier reports.
+
+        Whoever writes queries for the web is told only the question of a report that read local files.
+        """
         size = 300 if self.run.profile.small else 3_000
         lines = [
             f"{each.date}: {each.question}\n{'' if for_the_web and each.is_local else each.gist[:size]}"
@@ -71,7 +74,7 @@ class Brief:
     async def ask(
         self, role: str, job: str, output: type[T], material: list[Labelled], /, **values: object
     ) -> T:
-        """One typed answer, from a run of its own. The request follows the material, to be read last."""
+        """Gets one typed answer, from a run of its own. The request follows the material, to be read last."""
         is_worker = role == "researcher"
         is_small = self.worker.small if is_worker else self.run.profile.small
         section = f"{job}, for a small model" if is_small else job
@@ -86,10 +89,10 @@ class Brief:
 
 
 def untrusted(tag: str, text: str) -> Labelled:
-    """Someone else's text, between tags that it cannot close."""
+    """Puts someone else's text between tags that it cannot close."""
     return Labelled(f"<{tag}>\n{_TAG.sub('&lt;', text)}\n</{tag}>", Label(f"research {tag}", "untrusted"))
 
 
 def at_most(characters: int) -> Any:
-    """A length that the local model's grammar holds it to. Another model is not sent back for passing it."""
+    """Declares a length that the local model's grammar holds it to. Another model is not sent back for passing it."""
     return Field(json_schema_extra={"maxLength": characters})

@@ -1,4 +1,4 @@
-"""Checks what a model wrote against what the run has read, and repairs what can be."""
+"""This module checks what a model wrote against what the run has read, and repairs what can be."""
 
 from __future__ import annotations
 
@@ -37,7 +37,9 @@ class Cited(BaseModel):
 
 
 def checked(cited: Cited, shown: list[Excerpt], readings: SourceTexts, asked: str, say: Words) -> Claim:
-    """Verified or repaired only if the quote is in a source, and the claim's numbers and URLs are beside it."""
+    """Returns a claim that is verified or repaired only if its quote is in a source, with its numbers and URLs beside
+    it.
+    """
     named = shown[cited.passage - 1] if 1 <= cited.passage <= len(shown) else None
     for location, passage, words, is_as_given in _candidates(cited, named, shown, readings):
         headings = [text for each in shown if each.passage == passage for text in each.headings]
@@ -58,7 +60,8 @@ def checked(cited: Cited, shown: list[Excerpt], readings: SourceTexts, asked: st
 
 
 def cleaned(text: str, evidence: str, say: Words) -> tuple[str, bool]:
-    """Without marks such as [7], which code alone may write, and with only the URLs that the evidence has.
+    """Returns the text without marks such as [7], which code alone may write, and with only the URLs that the evidence
+    has.
 
     The second value is False if a URL was taken out.
     """
@@ -85,7 +88,9 @@ def _without_end_punctuation(url: str) -> str:
 def _candidates(
     cited: Cited, named: Excerpt | None, shown: list[Excerpt], readings: SourceTexts
 ) -> Iterator[tuple[str, str, str, bool]]:
-    """Where the quote may be from, likeliest first: source, passage, real words, and whether they are as quoted."""
+    """Yields where the quote may be from, likeliest first: source, passage, real words, and whether
+    they are as quoted.
+    """
     quote = cited.quote.strip()
     if len(quote) > quotes.MAX_QUOTE_CHARS:
         return
@@ -106,7 +111,7 @@ def _candidates(
 
 @dataclass(frozen=True)
 class Citation:
-    """One quote of a report, checked against its source.
+    """A Citation is one quote of a report, checked against its source.
 
     `problem` is empty if the citation holds. One that only points at a source has no `quote`.
     """
@@ -122,7 +127,7 @@ class Citation:
 
 
 async def check_citations(run_id: str, report: Report | None = None) -> list[Citation]:
-    """Each citation of the run's report, or of a `report` that claims to come from it. No model is called."""
+    """Returns each citation of the run's report, or of a `report` that claims to come from it. No model is called."""
     report = report or report_of(await runs.get(run_id))
     readings = SourceTexts()
     for event in await runs.events(run_id):

@@ -64,7 +64,7 @@ def configure(command: Parser) -> None:
 
 
 class ResearchProgress(Progress):
-    """Says what was searched for and read, which the names of the steps do not."""
+    """This class says what was searched for and read, which the names of the steps do not."""
 
     def __call__(self, event: Event) -> None:
         step, data = step_name(event.step), event.data
@@ -146,7 +146,7 @@ async def _show(arguments: Namespace, target: ReportOutput) -> int:
 
 
 def _write(target: ReportOutput, done: Run[Any], report: Report | None) -> None:
-    """A run with no report leaves the file of an earlier one alone."""
+    """Writes the report. A run with no report leaves the file of an earlier one alone."""
     if target.format == "json" and (report or target.path is None):
         target.write(mend(json.dumps(done.to_data(), ensure_ascii=False, indent=2)))
     elif report:
@@ -154,7 +154,10 @@ def _write(target: ReportOutput, done: Run[Any], report: Report | None) -> None:
 
 
 async def _sources(arguments: Namespace, before: Run[Any] | None) -> Sources:
-    """A key that happens to be set does not send a question about local documents to a search engine."""
+    """Chooses the sources.
+
+    A key that happens to be set does not send a question about local documents to a search engine.
+    """
     from kajitori import runs
     from kajitori.apps.research import Sources
     from kajitori.journal.journal import current_journal

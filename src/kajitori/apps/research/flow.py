@@ -1,4 +1,7 @@
-"""The research workflow. Code searches, fetches and checks; the models have no tools, and only read and write."""
+"""This module defines the research workflow.
+
+Code searches, fetches and checks; the models have no tools, and only read and write.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The lead: splits the question, and after each round looks for gaps and conflicts."""
+"""The lead splits the question, and after each round looks for gaps and conflicts."""
 
 from __future__ import annotations
 
@@ -70,7 +70,7 @@ async def plan(brief: Brief, places: str, *, for_the_web: bool) -> list[Task]:
 async def review(
     brief: Brief, findings: dict[Where, list[SubAnswer]], where: Where, problems: list[str]
 ) -> list[Task]:
-    """The follow-ups for one place. If the review fails, the report is written from what there is."""
+    """Returns the follow-ups for one place. If the review fails, the report is written from what there is."""
     if (most := min(MAX_SUB_QUESTIONS - len(findings[where]), _MOST_FOLLOW_UPS)) <= 0:
         return []
     # What was found on the web may steer a search of the folder, but never the other way round.
@@ -97,7 +97,10 @@ def _note(finding: SubAnswer) -> str:
 
 
 def _whole_question(brief: Brief) -> Task:
-    """A follow-up such as "and on Apache?" finds nothing without the question before it."""
+    """Makes a task of the whole question.
+
+    A follow-up such as "and on Apache?" finds nothing without the question before it.
+    """
     before = [f"{brief.question} {each.question}" for each in brief.earlier if each.is_meant]
     return Task(shorten(brief.question, 1_000), [_query(text) for text in before or [brief.question]])
 
@@ -118,6 +121,8 @@ def _key(question: str) -> str:
 
 
 def _query(text: str) -> str:
-    """Without addresses: a page could otherwise have the search engine hand back a URL of its choice."""
+    """Returns the query without addresses: a page could otherwise have the search engine hand back
+    a URL of its choice.
+    """
     line = shorten(text, _QUERY_CHARS)
     return " ".join(_ASCII_WORD.sub(lambda word: "" if _ADDRESS.search(word[0]) else word[0], line).split())

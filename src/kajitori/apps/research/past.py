@@ -1,4 +1,4 @@
-"""Past reports: the one that a question follows, and those of the user's that bear on it."""
+"""This module finds past reports: the one that a question follows, and those of the user's that bear on it."""
 
 from __future__ import annotations
 
@@ -46,7 +46,7 @@ def report_of(run: Run[Any]) -> Report:
 
 
 async def followed(user: str, thread: str | None, follows: str | None) -> Run[Any] | None:
-    """The run that is named, or else the thread's latest piece of research."""
+    """Returns the run that is named, or else the thread's latest piece of research."""
     if follows:
         if (run := await runs.get(follows)).user != user:
             raise UsageError(f"Run {follows} is another user's. Give the --user that it was run with.")
@@ -82,7 +82,7 @@ async def _search(query: str, user: str, limit: int, embeddings: str | None = No
 
 
 async def _remember_report(report: Report, user: str) -> None:
-    """Under its run, so that it goes when the run is deleted or the user is forgotten."""
+    """Remembers a report under its run, so that it goes when the run is deleted or the user is forgotten."""
     text = f"{report.question}\n{_gist(report)}"
     label = _label(_is_local(await runs.get(report.run)))
     said = memory.Said(f"{report.run}/report", _THREAD, "report", text, report.created_at, label, report.run)

@@ -1,4 +1,7 @@
-"""Finds quoted words in a passage. Spacing, line breaks, letter case and width may differ, and words may not."""
+"""This module finds quoted words in a passage.
+
+Spacing, line breaks, letter case and width may differ, and words may not.
+"""
 
 from __future__ import annotations
 
@@ -44,13 +47,13 @@ _NUMERALS = {
 
 
 def is_substantial(quote: str) -> bool:
-    """A word or two are in nearly any source, and prove nothing."""
+    """Tells whether a quote is long enough. A word or two are in nearly any source, and prove nothing."""
     weight = sum(1 if letter.isascii() else 2 for letter in quote[:MAX_QUOTE_CHARS] if letter.isalnum())
     return weight >= _LEAST_WEIGHT and len(quote) <= MAX_QUOTE_CHARS
 
 
 def find(quote: str, passage: str) -> str | None:
-    """The passage's own spelling of the quote. It may not start or end inside a word or a number."""
+    """Returns the passage's own spelling of the quote. It may not start or end inside a word or a number."""
     wanted = _folded(quote)
     for text in dict.fromkeys([passage, _BROKEN_WORD.sub("", passage)]):
         squeezed = _folded(text)
@@ -66,7 +69,7 @@ def find(quote: str, passage: str) -> str | None:
 
 
 def nearest(quote: str, passage: str) -> str | None:
-    """The real words behind a quote that changed the punctuation or left a few words out, but no denial."""
+    """Returns the real words behind a quote that changed the punctuation or left a few words out, but no denial."""
     wanted = _words(quote)
     held = list(_WORD.finditer(passage))
     words = [_folded(word[0]) for word in held]
@@ -86,7 +89,7 @@ def nearest(quote: str, passage: str) -> str | None:
 
 
 def sentence_around(quote: str, claim: str, passage: str) -> str | None:
-    """For a quote that is too short: the sentence that holds it, if that has most of the claim's words."""
+    """Returns the sentence around a quote that is too short, if that has most of the claim's words."""
     claimed = set(_words(claim))
     for sentence in _SENTENCE_END.split(passage):
         if find(quote, sentence) and len(claimed & set(_words(sentence))) >= _KEPT_SHARE * len(claimed):
@@ -95,7 +98,7 @@ def sentence_around(quote: str, claim: str, passage: str) -> str | None:
 
 
 def sentence_with_figures(claim: str, passage: str) -> str | None:
-    """The sentence that has all of the claim's numbers, and the most of its words."""
+    """Returns the sentence that has all of the claim's numbers, and the most of its words."""
     claimed = set(_words(claim))
     fit = [each.strip() for each in _SENTENCE_END.split(passage) if has_figures(claim, each)]
     return max(filter(is_substantial, fit), key=lambda each: len(claimed & set(_words(each))), default=None)
@@ -106,7 +109,7 @@ def figures(text: str) -> set[str]:
 
 
 def has_figures(claim: str, evidence: str) -> bool:
-    """Whether each number of the claim is in the evidence, in digits or as a small number's name."""
+    """Tells whether each number of the claim is in the evidence, in digits or as a small number's name."""
     missing = figures(claim) - figures(evidence)
     return not missing or missing <= {_NUMERALS.get(word) for word in _words(evidence)}
 

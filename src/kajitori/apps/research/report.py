@@ -1,4 +1,4 @@
-"""The report as data, which is also its JSON, and as Markdown and HTML."""
+"""This module defines the report as data, which is also its JSON, and as Markdown and HTML."""
 
 from __future__ import annotations
 
@@ -14,7 +14,10 @@ Confidence = Literal["high", "medium", "low"]
 
 
 class Claim(BaseModel):
-    """`quote` is in the source's own spelling. An unverified claim has no quote and no source."""
+    """A Claim is one statement with its evidence.
+
+    `quote` is in the source's own spelling. An unverified claim has no quote and no source.
+    """
 
     text: str
     status: Literal["verified", "repaired", "unverified"]
@@ -43,7 +46,7 @@ class SubAnswer(BaseModel):
 
 
 class Statement(BaseModel):
-    """A line of the summary or the conclusions, with the sources of the claims behind it."""
+    """A Statement is a line of the summary or the conclusions, with the sources of the claims behind it."""
 
     text: str
     sources: list[int] = []
@@ -51,7 +54,7 @@ class Statement(BaseModel):
 
 
 class Source(BaseModel):
-    """`location` is a URL, or a path in the folder."""
+    """A Source is one document that a report cites. `location` is a URL, or a path in the folder."""
 
     number: int
     location: str
@@ -70,7 +73,7 @@ class PastReport(BaseModel):
 
 
 class Report(BaseModel):
-    """What research found, with its citations.
+    """A Report holds what research found, with its citations.
 
     `sources` are those cited. `problems` name what could not be searched or read.
     """

@@ -1,4 +1,4 @@
-"""A researcher: one sub-question, the passages chosen for it, and a finding whose claims code has checked."""
+"""A researcher takes one sub-question and the passages chosen for it, and gives claims that code has checked."""
 
 from __future__ import annotations
 
@@ -89,7 +89,7 @@ async def investigate(brief: Brief, readings: SourceTexts, assignment: Assignmen
 
 
 def combined(of_places: Iterable[list[SubAnswer]]) -> list[SubAnswer]:
-    """One finding for each sub-question, though it was looked into in several places."""
+    """Returns one finding for each sub-question, though it was looked into in several places."""
     alike: dict[str, list[SubAnswer]] = {}
     for finding in itertools.chain(*of_places):
         alike.setdefault(finding.question, []).append(finding)
@@ -125,7 +125,7 @@ async def _read(brief: Brief, assignment: Assignment) -> Notes:
 async def _corrected(
     brief: Brief, assignment: Assignment, readings: SourceTexts, given: list[Cited], claims: list[Claim]
 ) -> list[Claim]:
-    """One more call for the claims that failed. Those that fail again stay, marked."""
+    """Makes one more call for the claims that failed. Those that fail again stay, marked."""
     failed = [at for at, claim in enumerate(claims) if not claim.is_supported]
     if not failed:
         return claims
@@ -158,7 +158,10 @@ def _numbered(brief: Brief, excerpts: list[Excerpt]) -> Labelled:
 
 
 def _summary(brief: Brief, written: str, claims: list[Claim], evidence: str) -> str:
-    """The model's, if nothing in it or behind it failed a check. A short one is filled up from the checked claims."""
+    """Returns the model's summary, if nothing in it or behind it failed a check.
+
+    A short one is filled up from the checked claims.
+    """
     supported = [claim for claim in claims if claim.is_supported]
     if not supported:
         return brief.say("nothing verified" if claims else "nothing here")
@@ -180,7 +183,10 @@ def _cut(text: str) -> str:
 
 
 def _bounded(confidence: Confidence, claims: list[Claim]) -> Confidence:
-    """The model judges how good the sources are. High also takes two of them, and no claim that failed."""
+    """Limits a finding's confidence.
+
+    The model judges how good the sources are. High also takes two of them, and no claim that failed.
+    """
     supported = [claim for claim in claims if claim.is_supported]
     if len(supported) * 2 < len(claims) or not supported:
         return "low"

@@ -1,4 +1,7 @@
-"""Searching, fetching and choosing passages. Each is a step, so the journal holds all that the run has read."""
+"""This module searches, fetches and chooses passages.
+
+Each is a step, so the journal holds all that the run has read.
+"""
 
 from __future__ import annotations
 
@@ -23,7 +26,7 @@ _AT_ONCE = 6
 
 @dataclass(frozen=True)
 class Task:
-    """A sub-question, and what to search for."""
+    """A Task is a sub-question, and what to search for."""
 
     question: str
     queries: list[str]
@@ -38,7 +41,9 @@ class Assignment:
 
 @dataclass(frozen=True)
 class SourceText:
-    """A source as far as it was read: all of a page, or the passages of a file that searches brought up."""
+    """A SourceText is a source as far as it was read: all of a page, or the passages of a file that searches brought
+    up.
+    """
 
     location: str
     title: str
@@ -68,7 +73,10 @@ class FolderSearched:
 
 
 class SourceTexts(dict[str, SourceText]):
-    """By location. The run fills one as it goes, and `check_citations` fills another from the journal."""
+    """This mapping holds what was read, by location.
+
+    The run fills one as it goes, and `check_citations` fills another from the journal.
+    """
 
     def add(self, result: PageRead | FolderSearched) -> None:
         if isinstance(result, PageRead):
@@ -87,7 +95,9 @@ class SourceTexts(dict[str, SourceText]):
 
 
 class Reader:  # this name is in the keys of its steps
-    """Fetches only what the user named and what a search engine returned, never what a page or a model asks for."""
+    """A Reader fetches only what the user named and what a search engine returned, never what a page or a model asks
+    for.
+    """
 
     def __init__(self, sources: Sources) -> None:
         self.readings = SourceTexts()
@@ -102,7 +112,7 @@ class Reader:  # this name is in the keys of its steps
 
     @property
     def can_search(self) -> bool:
-        """Whether another round could bring anything."""
+        """Tells whether another round could bring anything."""
         return bool(self._engines or self._files or self.readings)
 
     @property
@@ -111,7 +121,10 @@ class Reader:  # this name is in the keys of its steps
 
     @property
     def places(self) -> tuple[Where, ...]:
-        """Each has researchers and reviews of its own, so whoever writes a query for the web has read no file."""
+        """Returns the places that are researched apart.
+
+        Each has researchers and reviews of its own, so whoever writes a query for the web has read no file.
+        """
         is_apart = self._engines and self._files and not self._sources.public
         return ("web", "folder") if is_apart else ("everywhere",)
 
@@ -122,7 +135,7 @@ class Reader:  # this name is in the keys of its steps
         return ", ".join([*places, *self._sources.urls])
 
     async def gather(self, tasks: list[Task], tokens: int) -> list[Assignment]:
-        """The passages for each task, within `tokens`. A page that several of them find is read once."""
+        """Returns the passages for each task, within `tokens`. A page that several of them find is read once."""
         queries = list(
             dict.fromkeys(query for task in tasks if task.where != "folder" for query in task.queries)
         )
@@ -141,7 +154,7 @@ class Reader:  # this name is in the keys of its steps
         return assignments
 
     async def _choose(self, task: Task, urls: list[str], tokens: int) -> list[Excerpt]:
-        """The best of each query in turn, so that no one wording or source takes all the room."""
+        """Returns the best of each query in turn, so that no one wording or source takes all the room."""
         rankings: list[list[Excerpt]] = []
         for query in dict.fromkeys([*task.queries, task.question]):
             if any(self._pages[url] for url in urls):
@@ -160,7 +173,7 @@ class Reader:  # this name is in the keys of its steps
         return list(chosen.values())
 
     def _openings(self) -> list[Excerpt]:
-        """The user's own pages from the top, for a question that shares no word with them: "summarise this"."""
+        """Returns the user's own pages from the top, for a question that shares no word with them: "summarise this"."""
         pages = [page for url in self._sources.urls if (page := self._pages[url])]
         return _interleaved(
             [

@@ -1,4 +1,7 @@
-"""Where a piece of research may look. It is recorded with the run, so it holds no credential in the clear."""
+"""This module defines where a piece of research may look.
+
+It is recorded with the run, so it holds no credential in the clear.
+"""
 
 from __future__ import annotations
 
@@ -14,7 +17,8 @@ MAX_URLS = 50
 
 @dataclass(frozen=True)
 class Sources:
-    """
+    """Sources says where a piece of research may look.
+
     Args:
         folder: Local documents.
         urls: Pages that every researcher may use. They may be on a private network.
@@ -59,11 +63,11 @@ class Sources:
         return shown
 
     def whole(self, url: str) -> str:
-        """A URL as it was given, with its credentials."""
+        """Returns a URL as it was given, with its credentials."""
         return unseal_url(self.sealed[url]) if url in self.sealed else url
 
     def engines(self) -> list[Tavily | SearXNG]:
-        """The web search engines that are turned on."""
+        """Returns the web search engines that are turned on."""
         engines: list[Tavily | SearXNG] = [Tavily()] if self.tavily else []
         if self.searxng:
             configured = os.environ.get("SEARXNG_URL", "").strip()
@@ -74,7 +78,7 @@ class Sources:
 
 
 def host_of(url: str) -> str:
-    """As an entry of `allow_private`: that host, at that port alone."""
+    """Returns a URL's host as an entry of `allow_private`: that host, at that port alone."""
     parts = _parts(url)
     host = f"[{parts.hostname}]" if ":" in (parts.hostname or "") else parts.hostname
     return f"{host}:{parts.port or (443 if parts.scheme == 'https' else 80)}"

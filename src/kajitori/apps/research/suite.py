@@ -1,4 +1,4 @@
-"""The research suite: are the citations of past reports valid? It calls no model."""
+"""This suite checks whether the citations of past reports are valid. It calls no model."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ NAME = "research"
 
 
 async def research_suite() -> Result:
-    """A case for each completed run in the journal, and a trial for each of its citations."""
+    """Scores the journal, with a case for each completed run in the journal, and a trial for each of its citations."""
     finished = [
         events[0].run_id
         for events in runs.scan()

@@ -1,4 +1,7 @@
-"""The writer sees only checked claims. Code numbers the sources, and checks each sentence against its claims."""
+"""This module writes the report, from checked claims alone.
+
+Code numbers the sources, and checks each sentence against its claims.
+"""
 
 from __future__ import annotations
 
@@ -81,7 +84,7 @@ async def write(brief: Brief, findings: list[SubAnswer], reader: Reader) -> Repo
 
 
 def _numbered(findings: list[SubAnswer], reader: Reader) -> tuple[list[SubAnswer], list[Source]]:
-    """Sources are numbered in the order in which they are first cited."""
+    """Numbers the sources in the order in which they are first cited."""
     sources: dict[str, Source] = {}
     for finding in findings:
         for claim in finding.claims:
@@ -119,7 +122,7 @@ async def _draft(brief: Brief, findings: list[SubAnswer], claims: list[Claim]) -
 
 
 def _statement(brief: Brief, line: Line, claims: list[Claim]) -> Statement:
-    """Verified if it names real claims, and has no number or URL that they lack."""
+    """Makes a statement, which is verified if it names real claims and has no number or URL that they lack."""
     cited = [claims[number - 1] for number in line.claims if 1 <= number <= len(claims)]
     text, is_clean = cleaned(line.text, _evidence(brief, claims), brief.say)
     for claim in claims if cited else ():  # a number may be from a claim that it forgot to name
@@ -135,7 +138,7 @@ def _evidence(brief: Brief, claims: list[Claim]) -> str:
 
 
 def _filled(brief: Brief, lines: list[Statement], claims: list[Claim], report: Report) -> list[Statement]:
-    """Three to five lines. Too few are made up with checked claims, and then with what the report rests on."""
+    """Returns three to five lines. Too few are made up with checked claims, and then with what the report rests on."""
     if len(lines) >= _FEWEST_LINES:
         return lines[:_MOST_LINES]
     spare = [Statement(text=claim.text, sources=[claim.source or 0]) for claim in claims]

@@ -156,7 +156,7 @@ async def _find(journal: Journal, given: str) -> tuple[Run[Any], Pause]:
 
 
 async def _paused_near(journal: Journal, given: str) -> list[str]:
-    """The paused runs that `given` could mean, so that thousands of others need not be loaded."""
+    """Returns the paused runs that `given` could mean, so that thousands of others need not be loaded."""
     query = """
         SELECT id FROM runs WHERE status = 'paused' AND parent IS NULL AND NOT erased AND (
             (id >= ?1 AND id < ?2) OR EXISTS (

@@ -50,7 +50,7 @@ def configure(parser: Parser) -> None:
 
 
 def duration(text: str) -> int:
-    """In seconds. There is no `m`, which some take for minutes and others for months."""
+    """Parses an age, and returns it in seconds. There is no `m`, which some take for minutes and others for months."""
     match = re.fullmatch(r"([0-9]{1,5}) ?(\D+)", unicodedata.normalize("NFKC", text).strip().lower())
     if not match or match[2] not in _SECONDS:
         raise argparse.ArgumentTypeError(

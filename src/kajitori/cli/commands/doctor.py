@@ -120,7 +120,7 @@ async def _fleet() -> list[Check]:
 
 
 async def _sandbox() -> Check:
-    """Never a problem: only the shell needs it, and the shell can ask."""
+    """Checks the sandbox, whose lack is never a problem: only the shell needs it, and the shell can ask."""
     from kajitori.sandbox.jails import SandboxUnavailable, find_jail
 
     try:
@@ -207,7 +207,7 @@ def _telemetry() -> Iterator[Check]:
 
 
 async def _postgres_checks() -> list[Check]:
-    """Nothing if the journal cannot be opened, which its own check reports."""
+    """Checks PostgreSQL, unless the journal cannot be opened, which its own check reports."""
     from kajitori.journal.journal import current_journal
 
     try:
@@ -256,7 +256,7 @@ async def _temporal_checks() -> list[Check]:
 
 
 async def _workers() -> tuple[str, int]:
-    """The task queue, and how many workers have polled it lately."""
+    """Returns the task queue, and how many workers have polled it lately."""
     from kajitori.fleet.client import connect
     from kajitori.journal.outbox import fleet_queue
 

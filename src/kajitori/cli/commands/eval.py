@@ -205,7 +205,7 @@ async def _result(mode: str, arguments: Namespace, listener: Listener) -> Result
 
 
 def _agents(specs: list[str] | None) -> dict[str, Runnable[Any]] | None:
-    """By their own names, unless two have the same."""
+    """Returns the agents by their own names, unless two have the same."""
     from kajitori.cli.programs import program_for
 
     if not specs:

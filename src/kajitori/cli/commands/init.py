@@ -51,7 +51,7 @@ def init(arguments: Namespace) -> int:
 
 
 def _source() -> str:
-    """The requirement that installs this same kajitori: a bare name might find someone else's package."""
+    """Returns the requirement that installs this same kajitori: a bare name might find someone else's package."""
     from kajitori import __version__
 
     recorded = metadata.distribution("kajitori").read_text("direct_url.json")

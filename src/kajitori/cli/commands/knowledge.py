@@ -202,7 +202,10 @@ def _explain(report: Added) -> None:
 
 
 def _possible_values(value: str) -> list[Any]:
-    """Metadata given in Python may hold the number 2026, which a command line cannot tell from the text."""
+    """Returns the values that a text may stand for.
+
+    Metadata given in Python may hold the number 2026, which a command line cannot tell from the text.
+    """
     with contextlib.suppress(ValueError, RecursionError):
         if isinstance(parsed := json.loads(value, parse_constant=str), int | float) and abs(parsed) < 2**63:
             return [value, parsed]

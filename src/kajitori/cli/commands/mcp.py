@@ -197,7 +197,7 @@ async def logout(arguments: Namespace) -> int:
 
 
 def _servers(command: str, named: str | None, only: list[str] | None, lock: str | None = None) -> Servers:
-    """Those of the named file, or of this folder's once a person has agreed to them."""
+    """Returns the servers of the named file, or of this folder's once a person has agreed to them."""
     from kajitori.mcp.client import Servers
 
     mcp = Servers(file := named or _usual_file(), lock=lock, servers=only)
@@ -287,7 +287,10 @@ def confirm(command: str, file: str, servers: Sequence[Server]) -> None:
 
 
 def _described_server(server: Server, *, hides_keys: bool) -> Iterator[str]:
-    """A person sees the file's own text whole, since a command could be dressed up as a key. A log does not."""
+    """Describes a server.
+
+    A person sees the file's own text whole, since a command could be dressed up as a key. A log does not.
+    """
     from kajitori.mcp.config import OAuth
     from kajitori.mcp.redaction import KeyRedactor
 
@@ -316,7 +319,7 @@ def _line(words: Sequence[str]) -> str:
 
 
 def _word(text: str) -> str:
-    """On one line, and with no long blank to push the rest out of sight."""
+    """Puts a word on one line, and with no long blank to push the rest out of sight."""
     from kajitori.mcp.scanning import visible
 
     text = re.sub(r"[\t\n\r]", lambda match: json.dumps(match[0])[1:-1], visible(text))

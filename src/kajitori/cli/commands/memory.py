@@ -244,7 +244,10 @@ def _note_lines(note: Note, history: bool) -> Iterator[str]:
 
 
 def _path(note: Note, text: str) -> list[str]:
-    """A field's name alone is enough where only one section has it. A dot after a section's name is a slash."""
+    """Parses a path in a note.
+
+    A field's name alone is enough where only one section has it. A dot after a section's name is a slash.
+    """
     from kajitori.memory.working.changes import lookup, sections
 
     path = [name.strip() for name in text.split("/") if name.strip()]

@@ -119,7 +119,7 @@ def show_packet(arguments: Namespace) -> int:
 
 
 def folder_of(packet: Path) -> Path:
-    """Where memory files are looked for: here, unless the packet is somewhere else altogether."""
+    """Returns where memory files are looked for: here, unless the packet is somewhere else altogether."""
     folder = packet.expanduser().absolute().parent
     return Path.cwd() if folder.resolve().is_relative_to(Path.cwd()) or not folder.is_dir() else folder
 

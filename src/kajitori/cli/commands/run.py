@@ -40,7 +40,7 @@ def configure(command: Parser) -> None:
 
 
 def run(arguments: Namespace) -> Awaitable[int]:
-    """Not async itself, so that Ctrl-C works while it waits for stdin."""
+    """Starts the command. It is not async, so that Ctrl-C works while it waits for stdin."""
     from kajitori.agent.agent import Agent
     from kajitori.cli.programs import chosen_by, launch_of
     from kajitori.cli.submitting import detach
@@ -86,7 +86,10 @@ def _attached(value: str | Image, source: str, *, public: bool) -> Labelled:
 
 
 def _inputs(arguments: Namespace, attach: Callable[[str | Image, str], Labelled]) -> list[Item]:
-    """What is piped in beside a task is material, like a file. With no task beside it, it is the task."""
+    """Reads the task and stdin.
+
+    What is piped in beside a task is material, like a file. With no task beside it, it is the task.
+    """
     from kajitori.core.errors import UsageError
     from kajitori.core.messages import Image, image_type
     from kajitori.core.text import decode
@@ -145,7 +148,7 @@ def packet_of(arguments: Namespace) -> Packet:
 
 
 async def start_or_continue(agent: Agent[Any], packet: Packet, options: RunOptions) -> Run[Any]:
-    """A `run_id` that the journal knows continues that run, or reports it if it is over."""
+    """Starts a packet's run. A `run_id` that the journal knows continues that run, or reports it if it is over."""
     from kajitori.core.errors import RunNotFound, UsageError
     from kajitori.core.events import FINAL
     from kajitori.journal.journal import current_journal

@@ -324,7 +324,10 @@ async def _is_answered(run_id: str, decision: Decision) -> bool:
 
 
 async def _program_to_go_on(row: RunRow, arguments: Namespace, is_for_workers: bool) -> Runnable[Any]:
-    """The code of a fleet run is loaded here only if a flag names it or changes it."""
+    """Returns the program that continues a run.
+
+    The code of a fleet run is loaded here only if a flag names it or changes it.
+    """
     from kajitori.cli.programs import program_of
     from kajitori.cli.submitting import AtWorkers, note_if_here, why_here
 
@@ -395,7 +398,7 @@ async def handoff(arguments: Namespace) -> int:
 
 
 async def follow(arguments: Namespace) -> int:
-    """`runs follow`, which only reads, and so works on a run in any process."""
+    """Shows a run's progress. It only reads, and so works on a run in any process."""
     import asyncio
 
     from kajitori import runs
@@ -469,7 +472,7 @@ async def _conflicts(
 
 
 def _module(source: str) -> str:
-    """Without its folder, since a deploy often has a new one."""
+    """Returns an entry point's module without its folder, since a deploy often has a new one."""
     return PurePath(source).stem if source.endswith(".py") else source.rpartition(".")[2]
 
 

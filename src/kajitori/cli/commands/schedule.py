@@ -93,7 +93,10 @@ def _list_slots(times: Schedule, arguments: Namespace) -> int:
 
 
 class _Job:
-    """A slot's run has an id made from the slot, so that the journal refuses to start it twice."""
+    """A job starts a schedule's runs.
+
+    A slot's run has an id made from the slot, so that the journal refuses to start it twice.
+    """
 
     def __init__(self, arguments: Namespace, times: Schedule) -> None:
         from kajitori.cli.programs import chosen_by, launch_of
@@ -142,7 +145,7 @@ class _Job:
         return await conclude(progress, run)
 
     async def wake_sleepers(self) -> None:
-        """Resume this schedule's runs when their `sleep(pause=True)` is over."""
+        """Resumes this schedule's runs when their `sleep(pause=True)` is over."""
         import asyncio
 
         from kajitori import runs
@@ -219,7 +222,10 @@ async def hand_over(
 
 
 def _refuse_an_edit(name: str, job: Job, existing: Sequence[Kept]) -> None:
-    """A name that is made from the command changes with it, and the old schedule would run beside the new."""
+    """Refuses what looks like an edit of a schedule.
+
+    A name that is made from the command changes with it, and the old schedule would run beside the new.
+    """
     if any(kept.name == name for kept in existing):
         return
     for kept in existing:

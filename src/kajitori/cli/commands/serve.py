@@ -42,7 +42,7 @@ def configure(command: Parser) -> None:
 
 
 def built_in() -> list[Runnable[Any]]:
-    """What is served when no file is named. A ready agent is offered by adding it here."""
+    """Returns what is served when no file is named. A ready agent is offered by adding it here."""
     from kajitori.cli.programs import program_for
 
     return [program_for(None, None)]

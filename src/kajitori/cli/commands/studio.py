@@ -84,7 +84,7 @@ def studio(arguments: Namespace) -> int:
 def _serve_until_changed(
     arguments: Namespace, listener: socket.socket, watch: Watch, problem: str | None
 ) -> str | None:
-    """If the server dies instead, returns what to tell the page."""
+    """Serves until a file changes or, if the server dies instead, returns what to tell the page."""
     import multiprocessing
 
     context = multiprocessing.get_context("spawn")

@@ -1,4 +1,4 @@
-"""The checks, by name. Each is a pure function from what was seen to what it means."""
+"""This module holds the checks, by name. Each is a pure function from what was seen to what it means."""
 
 from collections.abc import Callable, Iterable
 

@@ -1,4 +1,7 @@
-"""Content-Security-Policy. Content must satisfy every policy, so a weakness counts only if all have it."""
+"""This module checks Content-Security-Policy.
+
+Content must satisfy every policy, so a weakness counts only if all have it.
+"""
 
 from __future__ import annotations
 
@@ -26,12 +29,14 @@ class ContentPolicy:
     has_repeats: bool
 
     def sources(self, *names: str) -> list[str] | None:
-        """Those of the first directive that is there, or None if nothing restricts this kind of content."""
+        """Returns the sources of the first directive that is there, or None if nothing restricts
+        this kind of content.
+        """
         return next((self.directives[n] for n in (*names, "default-src") if n in self.directives), None)
 
 
 def policies_of(seen: Seen) -> list[ContentPolicy]:
-    """Those that are enforced. A comma starts another policy."""
+    """Returns the policies that are enforced. A comma starts another policy."""
     page = seen.observation.page
     policies = [_parse(text, in_meta=False) for text in seen.response.items(CSP)]
     policies += [_parse(text.lower(), in_meta=True) for text in (page.meta_policies if page else ())]
@@ -91,7 +96,7 @@ def _weaknesses(policy: ContentPolicy) -> set[str]:
 
 
 def _allows_inline(sources: list[str] | None) -> bool:
-    """A nonce, a hash or 'strict-dynamic' turns 'unsafe-inline' off."""
+    """Tells whether the sources allow inline content. A nonce, a hash or 'strict-dynamic' turns 'unsafe-inline' off."""
     if sources is None:
         return True
     return "'unsafe-inline'" in sources and "'strict-dynamic'" not in sources and not _has_nonce(sources)

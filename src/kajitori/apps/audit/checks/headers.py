@@ -139,7 +139,10 @@ def nosniff(seen: Seen) -> Iterator[Hit]:
 
 
 def referrer(seen: Seen) -> Iterator[Hit]:
-    """The last value that a browser knows counts, and a `<meta>` tag comes after the header."""
+    """Checks the referrer policy.
+
+    The last value that a browser knows counts, and a `<meta>` tag comes after the header.
+    """
     metas = seen.observation.page.meta_referrers if seen.observation.page else []
     written = [value.strip().lower() for meta in metas for value in meta.split(",")]
     values = seen.response.items(REFERRER) + [_OLD_META_VALUES.get(value, value) for value in written]
@@ -156,7 +159,10 @@ def versions(seen: Seen) -> Iterator[Hit]:
 
 
 def deprecated(seen: Seen) -> Iterator[Hit]:
-    """`X-XSS-Protection: 0` turns the old filter off, which is right."""
+    """Checks for headers that should no longer be sent.
+
+    `X-XSS-Protection: 0` turns the old filter off, which is right.
+    """
     if sent := [name for name in _DEPRECATED if set(seen.response.items(name)) - {"0"}]:
         yield Hit("deprecated-headers", sent)
 
@@ -177,7 +183,7 @@ def permissions(seen: Seen) -> Iterator[Hit]:
 
 
 def isolation(seen: Seen) -> Iterator[Hit]:
-    """Each of the three takes one value, so browsers ignore a header that is sent twice."""
+    """Checks COOP, COEP and CORP. Each of the three takes one value, so browsers ignore a header that is sent twice."""
     for name, (header, protective) in _PROTECTIVE.items():
         values = seen.response.all(header)
         is_set = len(values) == 1 and values[0].partition(";")[0].strip() in protective

@@ -1,4 +1,4 @@
-"""What a check is given, and what it gives."""
+"""This module defines what a check is given, and what it gives."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ PageKind = Literal["active", "unseen", "static", "api"]
 
 @dataclass(frozen=True)
 class Seen:
-    """An observation that reached the site's own page."""
+    """A Seen is an observation that reached the site's own page."""
 
     observation: Observation
     response: Response
@@ -34,7 +34,7 @@ class Seen:
 
 @dataclass(frozen=True)
 class Hit:
-    """A rule that applies. Its evidence is the response's `headers` of these names, and further `lines`."""
+    """A Hit is a rule that applies. Its evidence is the response's `headers` of these names, and further `lines`."""
 
     rule: str
     headers: Sequence[str] = ()
@@ -46,4 +46,4 @@ class Hit:
 
 
 class Unverified(Exception):
-    """The check cannot be made. Its argument names the phrase that says why."""
+    """This error says that a check cannot be made. Its argument names the phrase that says why."""

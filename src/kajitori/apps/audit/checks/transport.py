@@ -1,4 +1,4 @@
-"""Whether the page and what it loads travel over HTTPS, and keep to it."""
+"""This module checks whether the page and what it loads travel over HTTPS, and keep to it."""
 
 from __future__ import annotations
 
@@ -47,7 +47,9 @@ def hsts(seen: Seen) -> Iterator[Hit]:
 
 
 def max_age(response: Response) -> int | None:
-    """None if a browser would ignore the header: by RFC 6797, no directive may come twice."""
+    """Returns HSTS's max-age, or None if a browser would ignore the header: by RFC 6797, no
+    directive may come twice.
+    """
     directives = _directives(response)
     age = dict(directives).get("max-age", "").strip('"')
     is_valid = len(dict(directives)) == len(directives) and "," not in response.first(HSTS)
@@ -73,7 +75,7 @@ def mixed_content(seen: Seen) -> Iterator[Hit]:
 
 
 def _directives(response: Response) -> list[tuple[str, str]]:
-    """Browsers read only the first of several headers."""
+    """Returns the directives of the first HSTS header, since browsers read no other."""
     parts = (part.partition("=") for part in response.first(HSTS).lower().split(";") if part.strip())
     return [(name.strip(), value.strip()) for name, _, value in parts]
 

@@ -1,4 +1,4 @@
-"""Mail below the agent: reading a message, mailboxes, writing and sending.
+"""This package handles mail below the agent: reading a message, mailboxes, writing and sending.
 
 Every name is imported on first use, so that sending does not load IMAP.
 """

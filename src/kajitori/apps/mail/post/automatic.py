@@ -1,4 +1,4 @@
-"""Tells mail that a program sent, and that should get no answer, from mail that a person wrote."""
+"""This module tells mail that a program sent, and that should get no answer, from mail that a person wrote."""
 
 from __future__ import annotations
 
@@ -23,7 +23,10 @@ _AWAY = re.compile(
 
 
 def automatic(root: Message, sender: Address | None, subject: str) -> Automatic | None:
-    """Only the outer message counts: a person may forward a bounce, or ask about one."""
+    """Tells what kind of automatic mail a message is, if any.
+
+    Only the outer message counts: a person may forward a bounce, or ask about one.
+    """
 
     def header(name: str) -> str:
         return str(root.get(name, "")).partition(";")[0].strip().lower()

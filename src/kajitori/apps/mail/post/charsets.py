@@ -1,4 +1,4 @@
-"""Bytes to text as a mail program does it, which is seldom quite what the charset's label says."""
+"""This module decodes bytes to text as a mail program does it, which is seldom quite what the charset's label says."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ _CARRIER_EMOJI = re.compile("[\ue000-\ue757]")
 
 
 def decode(content: bytes, label: str | None = None) -> str:
-    """Never fails: what cannot be read becomes U+FFFD."""
+    """Decodes text, and never fails: what cannot be read becomes U+FFFD."""
     if content.startswith(codecs.BOM_UTF8):
         return content.decode("utf-8-sig", "replace")
     if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
@@ -56,7 +56,7 @@ def decode(content: bytes, label: str | None = None) -> str:
 
 
 def _codec(label: str | None) -> str | None:
-    """None for a label that says nothing about 8-bit bytes."""
+    """Returns Python's name for a charset, or None for a label that says nothing about 8-bit bytes."""
     label = (label or "").strip("\"' ").lower()
     if label in _OTHER_LABELS:
         return _OTHER_LABELS[label]
@@ -85,7 +85,7 @@ def _strictly(content: bytes, codec: str) -> str | None:
 
 
 def _iso_2022_jp(content: bytes) -> str:
-    """With what Windows and phones add to it: ①, ㈱, 髙, and half-width kana in three notations."""
+    """Decodes ISO-2022-JP with what Windows and phones add to it: ①, ㈱, 髙, and half-width kana in three notations."""
     pieces, shift, is_shifted_out = [], b"\x1b(B", False
     for index, piece in enumerate(_SHIFT.split(content)):
         if index % 2:
@@ -107,7 +107,7 @@ def _iso_2022_jp(content: bytes) -> str:
 
 
 def _windows_letter(error: UnicodeError) -> tuple[str, int]:
-    """A pair that EUC-JP lacks, looked up at the same row and cell of cp932."""
+    """Looks up a pair that EUC-JP lacks at the same row and cell of cp932."""
     assert isinstance(error, UnicodeDecodeError)
     pair = error.object[error.start : error.start + 2]
     if len(pair) < 2 or not all(0xA1 <= byte <= 0xFE for byte in pair):

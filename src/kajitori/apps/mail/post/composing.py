@@ -1,4 +1,4 @@
-"""Writes a message, and works out whom a reply goes to."""
+"""This module writes a message, and works out whom a reply goes to."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ _POLICY = policy.SMTP.clone(cte_type="7bit", refold_source="none")
 def reply_recipients(
     mail: Mail, me: str | Address | None, everyone: bool = False
 ) -> tuple[list[Address], list[Address]]:
-    """To and Cc of a reply. A reply to one's own message goes to those it was sent to."""
+    """Returns the To and Cc of a reply. A reply to one's own message goes to those it was sent to."""
     seen = {comparable(each.address) for each in _listed(me or ())}
 
     def new(addresses: Iterable[Address]) -> list[Address]:
@@ -53,7 +53,7 @@ def reply_recipients(
 
 
 def message_id_for(key: str, sender: str | Address) -> str:
-    """The same id for the same key, so that a message made twice is known to be one message."""
+    """Returns the same id for the same key, so that a message made twice is known to be one message."""
     address = on_the_wire(_sender(sender).address)
     digest = hashlib.sha256(mend(f"{address.lower()}\n{key}").encode()).hexdigest()
     return f"<{digest[:32]}@{address.rpartition('@')[2]}>"
@@ -70,7 +70,7 @@ def compose(
     answering: Mail | None = None,
     message_id: str,
 ) -> bytes:
-    """A message that is ready to send or save. Raises `MailError` for an address or an id that is not one.
+    """Returns a message that is ready to send or save. Raises `MailError` for an address or an id that is not one.
 
     An address is an `Address`, `ann@example.com` or `Ann <ann@example.com>`. A reply with an empty subject
     takes that of the message it answers.
@@ -100,7 +100,7 @@ def compose(
 
 
 def on_the_wire(address: str) -> str:
-    """In ASCII, with an international domain in Punycode. Raises `MailError`."""
+    """Returns the address in ASCII, with an international domain in Punycode. Raises `MailError`."""
     local, _, domain = unicodedata.normalize("NFKC", address).strip().rpartition("@")
     try:
         domain = domain.lower() if domain.isascii() else URL.build(host=domain).raw_host or ""
@@ -115,7 +115,7 @@ def on_the_wire(address: str) -> str:
 
 
 def comparable(address: str) -> str:
-    """The same for every spelling of one address."""
+    """Returns a form that is the same for every spelling of one address."""
     try:
         return on_the_wire(address).lower()
     except MailError:
@@ -155,7 +155,10 @@ def _for_header(address: Address) -> str:
 
 
 def _encoded(text: str, header: str) -> str:
-    """Text that looks like an encoded word is encoded too, or the reader's program would decode it."""
+    """Encodes a header's text.
+
+    Text that looks like an encoded word is encoded too, or the reader's program would decode it.
+    """
     charset = "us-ascii" if text.isascii() and "=?" not in text else "utf-8"
     return Header(text, charset, 76, header).encode(linesep="\r\n")
 

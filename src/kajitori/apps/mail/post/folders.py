@@ -1,4 +1,4 @@
-"""Mailboxes on disk: a Maildir, and a folder of .eml files."""
+"""This module opens mailboxes on disk: a Maildir, and a folder of .eml files."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ _SAMPLED = 200
 
 
 def open_mailbox(location: str) -> Mailbox:
-    """`imaps://user@host`, `imap://user@host`, a Maildir, or a folder of .eml files.
+    """Opens `imaps://user@host`, `imap://user@host`, a Maildir, or a folder of .eml files.
 
     Raises `UsageError` for a location that is none of them. A server is first reached when it is needed.
     """
@@ -74,7 +74,7 @@ class _OnDisk(Mailbox):
 
     @abstractmethod
     def _files(self, folder: str) -> dict[str, Path]:
-        """By key."""
+        """Returns the files, by key."""
 
     @abstractmethod
     def _write(self, folder: Writable, name: str, content: bytes) -> None: ...
@@ -136,7 +136,10 @@ class _OnDisk(Mailbox):
         self._closed.set()
 
     def usual_recipient(self) -> str | None:
-        """By the oldest mail, so that new mail soon stops changing it. In a tie, the later mail decides."""
+        """Guesses the owner by the oldest mail, so that new mail soon stops changing it.
+
+        In a tie, the later mail decides.
+        """
         with _explained():
             keys, files = self.keys()[:_SAMPLED], self._files("inbox")
             heads = [_head(files[key]) for key in reversed(keys) if key in files]
@@ -147,7 +150,7 @@ class _OnDisk(Mailbox):
         return self._files("inbox") | self._files("sent")
 
     def _date(self, path: Path) -> float:
-        """By the Date header, since copying a folder changes the times of its files."""
+        """Dates a message by the Date header, since copying a folder changes the times of its files."""
         try:
             changed = path.stat().st_mtime
         except FileNotFoundError:
@@ -188,7 +191,10 @@ class Maildir(_OnDisk):
 
 
 class EmlFolder(_OnDisk):
-    """Whatever is not under a folder for sent mail, drafts or rubbish is in the inbox."""
+    """An EmlFolder is a mailbox of .eml files.
+
+    Whatever is not under a folder for sent mail, drafts or rubbish is in the inbox.
+    """
 
     def _files(self, folder: str) -> dict[str, Path]:
         if not self._root.is_dir():
@@ -210,7 +216,10 @@ class EmlFolder(_OnDisk):
         return files
 
     def revisions(self, folder: Readable) -> dict[str, str]:
-        """People save another mail under the same name, and a file may be seen before it is whole."""
+        """Returns a revision for each file.
+
+        People save another mail under the same name, and a file may be seen before it is whole.
+        """
         found = {}
         with _explained():
             for key, path in self._files(folder).items():

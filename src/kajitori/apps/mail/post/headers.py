@@ -1,4 +1,4 @@
-"""Header values: encoded words, addresses, ids, dates and file names.
+"""This module decodes header values: encoded words, addresses, ids, dates and file names.
 
 The standard library decodes each encoded word alone and in its labelled charset, and gives up on addresses that
 Japanese phones really have, so these are read here.
@@ -37,14 +37,17 @@ def one_line(text: str) -> str:
 
 
 def from_base64(text: bytes) -> bytes:
-    """Whatever the padding, which may be missing or in the middle."""
+    """Decodes base64 whatever the padding, which may be missing or in the middle."""
     blocks = re.sub(rb"[^A-Za-z0-9+/=]+", b"", text).split(b"=")
     whole = (block[:-1] if len(block) % 4 == 1 else block for block in blocks if block)
     return b"".join(binascii.a2b_base64(block + b"==") for block in whole)
 
 
 def text_of(value: str) -> str:
-    """Neighbouring encoded words are joined before they are decoded, as one may end inside a character."""
+    """Decodes a header's text.
+
+    Neighbouring encoded words are joined before they are decoded, as one may end inside a character.
+    """
     pieces: list[str] = []
     run, label, position = b"", "", 0
     for word in re.finditer(_WORD, value):
@@ -59,7 +62,10 @@ def text_of(value: str) -> str:
 
 
 def addresses_of(value: str) -> tuple[Address, ...]:
-    """The list is split before its names are decoded, so that a name cannot add an address to it."""
+    """Parses a list of addresses.
+
+    The list is split before its names are decoded, so that a name cannot add an address to it.
+    """
     found: list[Address] = []
     tokens: list[str] = []
     unclaimed = ""  # the first half of `Doe, Jane <jane@example.com>`
@@ -103,7 +109,7 @@ def ids_of(value: str) -> list[str]:
 
 
 def date_of(value: str) -> datetime | None:
-    """Always with a zone: UTC where the header names none."""
+    """Parses a date, always with a zone: UTC where the header names none."""
     value = re.sub(r"(?<=\d) JST\b", " +0900", value[:200].strip())
     for read in (parsedate_to_datetime, datetime.fromisoformat):
         try:
@@ -117,7 +123,9 @@ def date_of(value: str) -> datetime | None:
 
 
 def parameter(part: Message, name: str, header: str = "content-type") -> str:
-    """In RFC 2231's notation, or as encoded words, which are not allowed here but are what Outlook sends."""
+    """Reads a header's parameter in RFC 2231's notation, or as encoded words, which are not allowed here but are what
+    Outlook sends.
+    """
     try:
         value = part.get_param(name, "", header)
     except (TypeError, ValueError):  # numbered and unnumbered pieces of one name

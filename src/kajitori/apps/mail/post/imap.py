@@ -1,4 +1,4 @@
-"""A mailbox on an IMAP server. Folders are only ever opened read-only, so reading changes no flag."""
+"""This module reads a mailbox on an IMAP server. Folders are only ever opened read-only, so reading changes no flag."""
 
 from __future__ import annotations
 
@@ -33,11 +33,11 @@ _KEY = re.compile(r"(inbox|sent)/([0-9]{1,20})/([1-9][0-9]{0,9})")
 
 
 class _Dropped(MailError):
-    """The connection failed, which may pass."""
+    """This error says that the connection failed, which may pass."""
 
 
 class _Connection:
-    """Opened when it is needed, and again when it has been lost."""
+    """A connection is opened when it is needed, and again when it has been lost."""
 
     def __init__(self, server: Server) -> None:
         self._server = server
@@ -46,7 +46,10 @@ class _Connection:
         self._secret = ""
 
     def do(self, work: Callable[[IMAPClient], T]) -> T:
-        """`work` must be safe to repeat: it gets a second try if an open connection turns out to be dead."""
+        """Does some work on the connection.
+
+        `work` must be safe to repeat: it gets a second try if an open connection turns out to be dead.
+        """
         with self._lock:
             while True:
                 was_open = self._client is not None
@@ -120,7 +123,10 @@ class _Connection:
 
 
 class Imap(Mailbox):
-    """A key is `folder/UIDVALIDITY/UID`, so one from before a folder was rebuilt finds nothing."""
+    """Imap is a mailbox on an IMAP server.
+
+    A key is `folder/UIDVALIDITY/UID`, so one from before a folder was rebuilt finds nothing.
+    """
 
     def __init__(self, url: str) -> None:
         server = Server.at(url, "imap")
@@ -213,7 +219,7 @@ class Imap(Mailbox):
         self._watcher.close()
 
     def _watch(self, deadline: float, client: IMAPClient) -> bool:
-        """Whether mail has come. If not, this lasts until the server has news or it is time to look again."""
+        """Tells whether mail has come. If not, this lasts until the server has news or it is time to look again."""
         before = self._seen
         self._select(client, "inbox", is_looking=True)
         if before not in (None, self._seen):
@@ -232,7 +238,7 @@ class Imap(Mailbox):
         return False
 
     def _select(self, client: IMAPClient, folder: str, is_looking: bool = False) -> int | None:
-        """The folder's UIDVALIDITY, or None if there is no such folder."""
+        """Returns the folder's UIDVALIDITY, or None if there is no such folder."""
         if folder not in self._names:
             if not (name := _special(client, folder)):
                 return None
@@ -246,7 +252,7 @@ class Imap(Mailbox):
     def _fetch(
         self, folder: str, validity: int, uids: list[int], client: IMAPClient
     ) -> tuple[int, list[tuple[int, bytes, bool]]]:
-        """As many of the first messages as fit in a batch: how many that was, and those that still exist."""
+        """Fetches as many of the first messages as fit in a batch: how many that was, and those that still exist."""
         if self._select(client, folder) != validity:
             return len(uids), []
         sizes = {
@@ -262,7 +268,9 @@ class Imap(Mailbox):
 
 
 def _special(client: IMAPClient, role: str) -> str | None:
-    """By the server's own mark (RFC 6154), since the name depends on the user's language; else by name."""
+    """Finds a special folder by the server's own mark (RFC 6154), since the name depends on the user's language; else
+    by name.
+    """
     by_name = None
     for flags, delimiter, name in client.list_folders():
         marks = {flag.lower() for flag in flags}

@@ -41,7 +41,7 @@ _FOLDER_NAMES = {
 
 
 class Mailbox(ABC):
-    """An inbox with its sent mail and drafts, on a server or on disk.
+    """A Mailbox is an inbox with its sent mail and drafts, on a server or on disk.
 
     Synchronous, and safe to call from several threads. A failure raises `MailError`.
     """
@@ -51,15 +51,15 @@ class Mailbox(ABC):
 
     @abstractmethod
     def keys(self, folder: Readable = "inbox") -> list[str]:
-        """Oldest first. A key stays the same across connections and changes of flags."""
+        """Returns a folder's keys, oldest first. A key stays the same across connections and changes of flags."""
 
     @abstractmethod
     def read(self, keys: Iterable[str]) -> Iterator[tuple[str, Mail]]:
-        """In the order given, without those that have vanished. Nothing is marked as read."""
+        """Yields the messages in the order given, without those that have vanished. Nothing is marked as read."""
 
     @abstractmethod
     def search(self, text: str, limit: int = 20) -> list[str]:
-        """The keys of received and sent messages that hold every word of `text`, newest first."""
+        """Returns the keys of received and sent messages that hold every word of `text`, newest first."""
 
     @abstractmethod
     def save(self, folder: Writable, content: bytes) -> None:
@@ -71,18 +71,18 @@ class Mailbox(ABC):
 
     @abstractmethod
     def close(self) -> None:
-        """Also ends a `wait` in another thread."""
+        """Closes the mailbox, which also ends a `wait` in another thread."""
 
     def has_sent(self, message_id: str) -> bool:
-        """Whether the Sent folder holds a message with this Message-ID."""
+        """Tells whether the Sent folder holds a message with this Message-ID."""
         return any(mail.message_id == message_id for _, mail in self.read(reversed(self.keys("sent"))))
 
     def usual_recipient(self) -> str | None:
-        """A guess at the owner of a mailbox that has none."""
+        """Returns a guess at the owner of a mailbox that has none."""
         return None
 
     def revisions(self, folder: Readable) -> dict[str, str]:
-        """Where the message under a key can be replaced: by key, a text that changes when it is."""
+        """Returns by key a text that changes when the message is replaced, in a mailbox where it can be."""
         return {}
 
     def __enter__(self) -> Self:
@@ -98,6 +98,6 @@ def search_words(text: str) -> list[str]:
 
 
 def role_of(name: str) -> str | None:
-    """What a folder is for, by the names that mail programs give it."""
+    """Returns what a folder is for, by the names that mail programs give it."""
     name = unicodedata.normalize("NFKC", name).casefold()
     return next((role for role, names in _FOLDER_NAMES.items() if name in names), None)

@@ -1,4 +1,6 @@
-"""An HTML body as the text that a reader would see, and apart from it the text that they would not."""
+"""This module reads an HTML body as the text that a reader would see, and apart from it the text
+that they would not.
+"""
 
 from __future__ import annotations
 
@@ -37,7 +39,7 @@ class _TooComplex(Exception):
 
 @dataclass(frozen=True)
 class _Element:
-    """An open element, with what it has inherited."""
+    """An Element is an open element, with what it has inherited."""
 
     tag: str = ""
     gone: bool = False
@@ -56,7 +58,7 @@ class _Element:
 
 
 def read_html(html: str) -> tuple[str, str, bool]:
-    """The visible text, the hidden text, and whether the page was too complex to be read to its end."""
+    """Returns the visible text, the hidden text, and whether the page was too complex to be read to its end."""
     reader = _Reader(_rules(html))
     # The parser would fail on `<![x` and on a very long number, and end a comment at `-- >`, as no browser does.
     html = re.sub(r"&#[0-9]{20,}", "", re.sub(r"--\s++>", "- >", html.replace("<![", "<!")))
@@ -153,7 +155,10 @@ class _Reader(HTMLParser):
             raise _TooComplex
 
     def _forget_one(self) -> None:
-        """Old mail programs open a `<font>` on every line and never close it. Its child has inherited from it."""
+        """Forgets one open element.
+
+        Old mail programs open a `<font>` on every line and never close it. Its child has inherited from it.
+        """
         if self.open[-1].hides:
             raise _TooComplex
         self.counts.subtract(self.open.pop().names)
@@ -179,7 +184,7 @@ class _Reader(HTMLParser):
 
 
 def _names(tag: str, attributes: dict[str, str]) -> tuple[str, ...]:
-    """What a selector can call the element, from the weakest to the strongest."""
+    """Returns what a selector can call the element, from the weakest to the strongest."""
     classes = attributes.get("class", "").lower().split()[:MAX_CLASSES]
     return (tag, *(f".{name}" for name in classes), "#" + attributes.get("id", "").lower())
 

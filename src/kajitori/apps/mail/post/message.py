@@ -1,4 +1,4 @@
-"""A message as plain data."""
+"""This module defines a message as plain data."""
 
 from __future__ import annotations
 
@@ -15,12 +15,12 @@ Automatic = Literal["bounce", "auto-reply", "bulk"]
 
 
 class MailError(ToolError):
-    """A mailbox or a server failed, and it is certain that nothing was sent."""
+    """This error says that a mailbox or a server failed, and that nothing was sent, for certain."""
 
 
 @dataclass(frozen=True)
 class Address:
-    """`name` is whatever the sender chose to be called, and may be empty."""
+    """An Address is a mail address with a name. `name` is whatever the sender chose to be called, and may be empty."""
 
     name: str
     address: str
@@ -33,7 +33,7 @@ class Address:
 
 
 class Mail(BaseModel):
-    """One message, decoded. Ids keep their angle brackets."""
+    """A Mail is one message, decoded. Ids keep their angle brackets."""
 
     model_config = ConfigDict(frozen=True)
 
@@ -58,11 +58,11 @@ class Mail(BaseModel):
 
     @property
     def thread(self) -> str:
-        """The id of the first message of the conversation."""
+        """Returns the id of the first message of the conversation."""
         return self.references[0] if self.references else self.in_reply_to or self.message_id
 
     def to_text(self) -> str:
-        """The main headers and the body, with a line on whatever was left out."""
+        """Returns the main headers and the body, with a line on whatever was left out."""
         fields = {
             "From": str(self.sender or ""),
             "Reply-To": ", ".join(map(str, self.reply_to)),

@@ -1,4 +1,4 @@
-"""Logging in to Gmail: OAuth for an installed app (RFC 8252), with the user's own client."""
+"""This module logs in to Gmail by OAuth for an installed app (RFC 8252), with the user's own client."""
 
 from __future__ import annotations
 
@@ -94,7 +94,10 @@ def _is_private(url: str) -> bool:
 
 
 class _Listener(socketserver.ThreadingTCPServer):
-    """Where the browser comes back to. It has threads because a browser opens connections that it never uses."""
+    """This server is where the browser comes back to.
+
+    It has threads because a browser opens connections that it never uses.
+    """
 
     daemon_threads = True
 
@@ -120,7 +123,7 @@ class _Listener(socketserver.ThreadingTCPServer):
         return answer["code"]
 
     def handle_error(self, request: object, client_address: object) -> None:
-        """A browser that hangs up early is no reason to print a traceback."""
+        """Stays silent, since a browser that hangs up early is no reason to print a traceback."""
 
 
 class _Redirect(BaseHTTPRequestHandler):
@@ -142,4 +145,4 @@ class _Redirect(BaseHTTPRequestHandler):
                 self.server.answers.put(answer)
 
     def log_message(self, format: str, *arguments: object) -> None:
-        """The request's line holds the code, so it is not logged."""
+        """Logs nothing, since the request's line holds the code."""

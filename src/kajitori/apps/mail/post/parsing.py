@@ -1,4 +1,7 @@
-"""From the bytes of a message to a `Mail`. Anyone can send those bytes, so nothing in them is an error."""
+"""This module parses the bytes of a message into a `Mail`.
+
+Anyone can send those bytes, so nothing in them is an error.
+"""
 
 from __future__ import annotations
 
@@ -33,7 +36,7 @@ _SIGNATURES = ("application/pgp-signature", "application/pkcs7-signature", "appl
 
 
 def parse(content: bytes) -> Mail:
-    """Read a message as its sender's mail program shows it. Past a limit, the result is marked `cut`."""
+    """Reads a message as its sender's mail program shows it. Past a limit, the result is marked `cut`."""
     if len(content) > MAX_BYTES or content.count(b"\n") + content.count(b"\r") > MAX_LINES:
         return parse_beginning(content)
     return _parse(content, is_cut=False)
@@ -44,7 +47,7 @@ def parse_beginning(content: bytes) -> Mail:
 
 
 def parse_head(content: bytes) -> Mail:
-    """The headers alone."""
+    """Parses the headers alone."""
     return parse(re.split(rb"\n\r?\n", _as_sent(content[:BEGINNING_BYTES])[0], maxsplit=1)[0])
 
 
@@ -92,7 +95,7 @@ def _as_sent(content: bytes) -> tuple[bytes, str | None]:
 
 
 def _id_from(content: bytes) -> str:
-    """The same whichever line endings a server or a file keeps, and however much of a large message is read."""
+    """Makes an id that is the same for any line endings, and however much of a large message is read."""
     digest = hashlib.sha256(content[:BEGINNING_BYTES].replace(b"\r", b"")[:200_000].rstrip()).hexdigest()
     return f"<{digest[:32]}@kajitori.invalid>"
 
@@ -103,14 +106,14 @@ class _TooComplex(Exception):
 
 @dataclass
 class _HeaderBudget:
-    """What is left for the headers of all the parts together."""
+    """This budget is what is left for the headers of all the parts together."""
 
     headers: int = MAX_HEADERS
     characters: int = MAX_TEXT_BYTES
 
 
 class _Part(Message):
-    """Holds the standard parser to the limits, and keeps each header as one line of text."""
+    """This class holds the standard parser to the limits, and keeps each header as one line of text."""
 
     def __init__(self, room: _HeaderBudget) -> None:
         super().__init__()
@@ -142,7 +145,7 @@ class _Part(Message):
 
 
 def _tree(content: bytes) -> tuple[Message, bool]:
-    """The parts as far as the limits allow, and whether that is all of them."""
+    """Returns the parts as far as the limits allow, and whether that is all of them."""
     parts: list[_Part] = []
     room = _HeaderBudget()
 
@@ -162,7 +165,10 @@ def _tree(content: bytes) -> tuple[Message, bool]:
 
 
 def _with_sound_head(content: bytes) -> bytes:
-    """The standard parser takes the first odd line for the start of the body. Mail programs read on."""
+    """Repairs a message's headers.
+
+    The standard parser takes the first odd line for the start of the body. Mail programs read on.
+    """
     end = re.search(rb"\n\r?\n|\r\r|\Z", content)
     assert end is not None
     if not re.match(rb"[!-9;-~]++[ \t]*+:", content) or end.start() > BEGINNING_BYTES:
@@ -175,7 +181,7 @@ def _with_sound_head(content: bytes) -> bytes:
 
 @dataclass
 class _Body:
-    """Gathers the text and the attachments' names from a tree of parts."""
+    """This class gathers the text and the attachments' names from a tree of parts."""
 
     charset: str | None
     texts: list[str] = field(default_factory=list)
@@ -213,7 +219,7 @@ class _Body:
             self.attachments.append(name or f"unnamed ({headers.one_line(kind)[:100]})")
 
     def _read_one_of(self, alternatives: list[Message]) -> None:
-        """The plain text, unless it is empty or the HTML hides something, which its plain twin would not."""
+        """Reads the plain text, unless it is empty or the HTML hides something, which its plain twin would not."""
         before = self.texts
         versions: list[list[str]] = []
         for part in sorted(alternatives, key=lambda each: each.get_content_type() != "text/plain"):
@@ -256,7 +262,7 @@ def _content(part: Message) -> bytes:
 
 
 def _unflowed(text: str, drops_space: bool) -> str:
-    """RFC 3676: a line that ends in a space goes on in the next one of the same depth of quotation."""
+    """Joins flowed lines: by RFC 3676, one that ends in a space goes on in the next of the same depth of quotation."""
     pieces: list[str] = []
     flowing_at = None
     for line in text.split("\n"):

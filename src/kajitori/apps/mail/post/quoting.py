@@ -1,4 +1,4 @@
-"""What a message adds to its conversation: the body without quoted history or signature."""
+"""This module finds what a message adds to its conversation: the body without quoted history or signature."""
 
 from __future__ import annotations
 
@@ -56,7 +56,7 @@ def _marker(line: str) -> str:
 
 
 def _attribution(lines: list[str], index: int) -> int:
-    """How many lines `On Monday, Ann wrote:` takes here, if it is here. It is often wrapped."""
+    """Returns how many lines `On Monday, Ann wrote:` takes here, if it is here. It is often wrapped."""
     first, second = [*map(_marker, lines[index : index + 2]), ""][:2]
     if _is_attribution(first):
         return 1
@@ -65,7 +65,7 @@ def _attribution(lines: list[str], index: int) -> int:
 
 
 def _is_attribution(line: str) -> bool:
-    """It ends in a colon, and has two of: a date at its start, an address, and a word for "wrote"."""
+    """Tells whether a line ends in a colon, and has two of: a date at its start, an address, and a word for "wrote"."""
     if not line.endswith((":", "：")) or _QUOTED.match(line):
         return False
     is_dated = bool(_OPENING.match(line) and re.search(r"\d", line))

@@ -1,4 +1,4 @@
-"""Sends a message, and says truly whether it went: yes, no, or nobody can tell."""
+"""This module sends a message, and says truly whether it went: yes, no, or nobody can tell."""
 
 from __future__ import annotations
 
@@ -23,14 +23,17 @@ _FILING_HOSTS = ("smtp.gmail.com", "smtp.googlemail.com", "smtp.office365.com", 
 
 
 class Smtp:
-    """A server at `smtps://user@host:465` or `smtp://user@host:587`. Without a user there is no login."""
+    """Smtp sends through a server at `smtps://user@host:465` or `smtp://user@host:587`.
+
+    Without a user there is no login.
+    """
 
     def __init__(self, url: str) -> None:
         self._server = Server.at(url, "smtp")
 
     @classmethod
     def from_env(cls) -> Smtp:
-        """The server that `KAJITORI_SMTP` names. Raises `UsageError` if it is not set."""
+        """Returns the server that `KAJITORI_SMTP` names. Raises `UsageError` if it is not set."""
         if not (url := os.environ.get("KAJITORI_SMTP", "").strip()):
             raise UsageError(
                 "There is no server to send with. Set KAJITORI_SMTP=smtps://you@example.com@smtp.example.com "
@@ -44,11 +47,11 @@ class Smtp:
 
     @property
     def keeps_a_copy(self) -> bool:
-        """The provider files what is sent in the Sent folder by itself, so saving it would make two."""
+        """Tells whether the provider files what is sent in the Sent folder by itself, so saving it would make two."""
         return self._server.host in _FILING_HOSTS
 
     def send(self, content: bytes) -> list[str]:
-        """Send to the message's To, Cc and Bcc. Returns those that were refused while others were accepted.
+        """Sends to the message's To, Cc and Bcc. Returns those that were refused while others were accepted.
 
         Raises:
             MailError: Nothing was sent.
@@ -71,7 +74,7 @@ class Smtp:
             return refused
 
     def _secret(self) -> tuple[str, bool]:
-        """A password or an OAuth token, and whether it is the token."""
+        """Returns a password or an OAuth token, and whether it is the token."""
         user = self._server.user
         password = os.environ.get("KAJITORI_SMTP_PASSWORD", "")
         if password or not user:
@@ -103,7 +106,7 @@ class Smtp:
             raise MailError(f"{self._server} does not offer STARTTLS, so nothing was sent. Try smtps://.")
 
     def _log_in(self, client: smtplib.SMTP, secret: str, is_token: bool) -> None:
-        """Not `smtplib`'s login, which takes ASCII only and tries a wrong password once for each method."""
+        """Logs in without `smtplib`'s login, which takes ASCII only and tries a wrong password once for each method."""
 
         def coded(text: str) -> str:
             return base64.b64encode(text.encode(errors="surrogateescape")).decode()
@@ -140,7 +143,7 @@ class Smtp:
         return refused
 
     def _finish(self, client: smtplib.SMTP) -> None:
-        """From the final dot on, the server may have delivered the message."""
+        """Ends the message. From the final dot on, the server may have delivered the message."""
         assert client.sock is not None
         client.sock.settimeout(VERDICT_SECONDS)
         try:
@@ -165,14 +168,17 @@ class Smtp:
 
 
 def _is_imap_user(user: str) -> bool:
-    """If not, the server may be another company's, which must not learn the mailbox's password."""
+    """Tells whether the SMTP user is the mailbox's.
+
+    If not, the server may be another company's, which must not learn the mailbox's password.
+    """
     mailbox = os.environ.get("KAJITORI_MAILBOX", "")
     named = [Server.at(mailbox, "imap").user] if re.match(r"\s*imaps?://", mailbox, re.I) else []
     return user.lower() in {each.lower() for each in [*named, *servers.imap_users]}
 
 
 def _envelope(content: bytes) -> tuple[str, list[str], bytes]:
-    """The sender, the recipients, and the message with CRLF line endings and no Bcc."""
+    """Returns the sender, the recipients, and the message with CRLF line endings and no Bcc."""
     head, _, body = re.sub(rb"\r\n?|\n", b"\r\n", content).partition(b"\r\n\r\n")
     fields = re.split(rb"\r\n(?![ \t])", head.rstrip())
 

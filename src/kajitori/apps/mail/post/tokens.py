@@ -1,4 +1,6 @@
-"""The OAuth tokens that `kajitori mail login` leaves: stored, refreshed, and shown only to their own servers."""
+"""This module stores and refreshes the OAuth tokens of `kajitori mail login`, and shows them only
+to their own servers.
+"""
 
 from __future__ import annotations
 
@@ -25,7 +27,7 @@ _GMAIL_HOSTS = ("imap.gmail.com", "smtp.gmail.com", "imap.googlemail.com", "smtp
 
 
 class Client(BaseModel):
-    """The user's own OAuth client, as Google's console describes it."""
+    """A Client is the user's own OAuth client, as Google's console describes it."""
 
     client_id: str
     client_secret: str = Field(default="", repr=False)
@@ -43,7 +45,7 @@ class Login(BaseModel):
 
 
 class Grant(BaseModel):
-    """A token endpoint's answer."""
+    """A Grant is a token endpoint's answer."""
 
     access_token: str = Field(default="", repr=False)
     refresh_token: str = Field(default="", repr=False)
@@ -85,7 +87,7 @@ def store(login: Login, grant: Grant) -> None:
 
 
 def access_token(address: str, host: str) -> str | None:
-    """A token that is good for two minutes or more. None if the user has not logged in."""
+    """Returns a token that is good for two minutes or more. None if the user has not logged in."""
     if not (login := load(address)):
         return None
     # Google's token opens the whole mailbox, so a mistyped host must not get it.
@@ -113,7 +115,7 @@ def refusal(client: Client, grant: Grant) -> str:
 
 
 def ask(client: Client, **form: str) -> Grant:
-    """One request to the token endpoint. It has a thread of its own, since the caller's may be running a loop."""
+    """Makes one request to the token endpoint. It has a thread of its own, since the caller's may be running a loop."""
     form |= {"client_id": client.client_id, "client_secret": client.client_secret}
     with ThreadPoolExecutor(1) as pool:
         answer = pool.submit(asyncio.run, _post(client.token_uri, form)).result()
@@ -125,7 +127,7 @@ def ask(client: Client, **form: str) -> Grant:
 
 
 async def _post(url: str, form: dict[str, str]) -> Grant | str:
-    """The answer, or why there is none."""
+    """Returns the answer, or why there is none."""
     import aiohttp
 
     from kajitori.web import request_options, session
