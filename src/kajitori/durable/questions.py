@@ -37,6 +37,11 @@ async def ask_person(question: str, *, expires: float | timedelta | None = None)
 async def ask_person(question: str, answer: type[T], *, expires: float | timedelta | None = None) -> T: ...
 
 
+# A union or a `Literal` is no class, and checkers cannot yet take a result's type from it.
+@overload
+async def ask_person(question: str, answer: object, *, expires: float | timedelta | None = None) -> Any: ...
+
+
 async def ask_person(question: str, answer: Any = str, *, expires: float | timedelta | None = None) -> Any:
     """Pause until a person answers, from any process. Raises `StepFailed` if they decline or the time runs out."""
     if not (isinstance(question, str) and 0 < len(question.strip()) <= MAX_QUESTION_CHARACTERS):

@@ -1,5 +1,6 @@
 """This module has what user code calls to make itself durable: `step`, `sleep`, `now`, `uuid` and `random`."""
 
+# mypy: disable-error-code="overload-cannot-match"
 from __future__ import annotations
 
 import asyncio
@@ -14,7 +15,19 @@ from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 from hashlib import blake2b
 from types import CodeType, FrameType
-from typing import Any, TypeVar, overload
+from typing import (
+    Any,
+    Concatenate,
+    Never,
+    ParamSpec,
+    TypeAlias,
+    TypedDict,
+    TypeVar,
+    TypeVarTuple,
+    Union,
+    Unpack,
+    overload,
+)
 
 from kajitori.core import threads
 from kajitori.core.errors import UsageError
@@ -35,47 +48,154 @@ from kajitori.durable.recovery import DEFAULT_TIMEOUT
 from kajitori.durable.scope import Scope, current, enclosing_scope
 
 T = TypeVar("T")
+A = TypeVar("A")
+B = TypeVar("B")
+C = TypeVar("C")
+P = ParamSpec("P")
+Ts = TypeVarTuple("Ts")
+# mypy infers `T` from such a union only if it is recursive.
+_Result: TypeAlias = Union[Awaitable["_Result[T]"], T]  # noqa: UP007
+_Function: TypeAlias = Callable[P, _Result[T]]
+_Takes: TypeAlias = Callable[Concatenate[A, ...], _Result[T]]
+# A checker would give `[1]` or `{"a": 1}` a type before it sees the parameter's, and then refuse it.
+_Given: TypeAlias = A | list[Any] | dict[Any, Any]
 MAX_RETRIES = 100
 MAX_WAIT = timedelta(days=3_650)
 _LOOK_SECONDS = 30.0  # the event loop's clock stands still while a laptop sleeps
 _MOST_REMOVED = 100
 
 
+class _Options(TypedDict, total=False):
+    effect: Effect | None
+    idempotent: bool
+    key: str | int | None
+    timeout: float | None
+    retries: int
+    retry_wait: float
+    returns: Any
+    reconcile: Callable[..., Any] | None
+
+
+# Without options, the whole call is checked against the function.
+@overload
+async def step(function: Callable[P, Awaitable[T]], /, *args: P.args, **kwargs: P.kwargs) -> T: ...
+@overload
+async def step(function: _Function[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T: ...
+
+
+# The result of an async function that returns `Any` would be taken for a coroutine below.
 @overload
 async def step(
-    function: Callable[..., Awaitable[T]],
+    function: Callable[[*Ts], Awaitable[Never]], /, *args: *Ts, **options: Unpack[_Options]
+) -> Any: ...
+@overload
+async def step(
+    function: Callable[..., Awaitable[Never]],
     /,
     *args: Any,
-    effect: Effect | None = None,
-    idempotent: bool = False,
-    key: str | int | None = None,
+    effect: Effect,
     timeout: float | None = None,
-    retries: int = 0,
-    retry_wait: float = 1.0,
-    returns: Any = None,
-    reconcile: Callable[..., Any] | None = None,
     **kwargs: Any,
+) -> Any: ...
+
+
+# Python has no type for a function's keywords mixed with others, so with options the keywords are unchecked. Each
+# overload demands one option and checks the leading arguments, or it would accept what the first two refuse.
+@overload
+async def step(
+    function: _Function[..., T], /, *, effect: Effect, timeout: float | None = None, **kwargs: Any
+) -> T: ...
+@overload
+async def step(
+    function: _Takes[A, T], a: _Given[A], /, *, effect: Effect, timeout: float | None = None, **kwargs: Any
+) -> T: ...
+@overload
+async def step(
+    function: _Function[Concatenate[A, B, ...], T],
+    a: _Given[A],
+    b: _Given[B],
+    /,
+    *,
+    effect: Effect,
+    timeout: float | None = None,
+    **kwargs: Any,
+) -> T: ...
+@overload
+async def step(
+    function: _Function[Concatenate[A, B, C, ...], T],
+    a: _Given[A],
+    b: _Given[B],
+    c: _Given[C],
+    /,
+    *args: Any,
+    effect: Effect,
+    timeout: float | None = None,
+    **kwargs: Any,
+) -> T: ...
+@overload
+async def step(
+    function: _Function[..., T], /, *, idempotent: bool, effect: None = None, **kwargs: Any
+) -> T: ...
+@overload
+async def step(
+    function: _Takes[A, T], a: _Given[A], /, *args: Any, idempotent: bool, effect: None = None, **kwargs: Any
+) -> T: ...
+@overload
+async def step(
+    function: _Function[..., T], /, *, key: str | int | None, effect: None = None, **kwargs: Any
+) -> T: ...
+@overload
+async def step(
+    function: _Takes[A, T],
+    a: _Given[A],
+    /,
+    *args: Any,
+    key: str | int | None,
+    effect: None = None,
+    **kwargs: Any,
+) -> T: ...
+@overload
+async def step(
+    function: _Function[..., T], /, *, timeout: float | None, effect: None = None, **kwargs: Any
+) -> T: ...
+@overload
+async def step(
+    function: _Takes[A, T],
+    a: _Given[A],
+    /,
+    *args: Any,
+    timeout: float | None,
+    effect: None = None,
+    **kwargs: Any,
+) -> T: ...
+@overload
+async def step(function: _Function[..., T], /, *, retries: int, effect: None = None, **kwargs: Any) -> T: ...
+@overload
+async def step(
+    function: _Takes[A, T], a: _Given[A], /, *args: Any, retries: int, effect: None = None, **kwargs: Any
+) -> T: ...
+@overload
+async def step(function: _Function[..., T], /, *, returns: Any, effect: None = None, **kwargs: Any) -> T: ...
+@overload
+async def step(
+    function: _Takes[A, T], a: _Given[A], /, *args: Any, returns: Any, effect: None = None, **kwargs: Any
+) -> T: ...
+@overload
+async def step(
+    function: _Function[..., T], /, *, reconcile: object, effect: None = None, **kwargs: Any
+) -> T: ...
+@overload
+async def step(
+    function: _Takes[A, T], a: _Given[A], /, *args: Any, reconcile: object, effect: None = None, **kwargs: Any
 ) -> T: ...
 
 
+# Only in this form does mypy match a string to a `Literal`.
 @overload
-async def step(
-    function: Callable[..., T],
-    /,
-    *args: Any,
-    effect: Effect | None = None,
-    idempotent: bool = False,
-    key: str | int | None = None,
-    timeout: float | None = None,
-    retries: int = 0,
-    retry_wait: float = 1.0,
-    returns: Any = None,
-    reconcile: Callable[..., Any] | None = None,
-    **kwargs: Any,
-) -> T: ...
+async def step(function: Callable[[*Ts], _Result[T]], /, *args: *Ts, **options: Unpack[_Options]) -> T: ...
 
 
-async def step(
+async def step(  # type: ignore[misc]
     function: Callable[..., Any],
     /,
     *args: Any,
