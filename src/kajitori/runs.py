@@ -17,6 +17,7 @@ from kajitori.control.audit import AuditLog, audit
 from kajitori.core.errors import UsageError
 from kajitori.core.events import APPROVALS, Event, Pause, Status
 from kajitori.core.usage import Usage
+from kajitori.durable.keys import step_name
 from kajitori.durable.step_index import StepIndex
 from kajitori.journal import scanning, transfer
 from kajitori.journal.journal import current_journal
@@ -49,6 +50,7 @@ __all__ = [
     "request",
     "scan",
     "send",
+    "step_name",
     "undo",
     "verify",
 ]

@@ -21,7 +21,7 @@ from kajitori.durable.scope import current
 from kajitori.mcp import content
 from kajitori.mcp.arguments import check_arguments
 from kajitori.mcp.catalog import INSTRUCTIONS, Catalog, Definition
-from kajitori.mcp.config import servers_in
+from kajitori.mcp.config import Server, servers_in
 from kajitori.mcp.connection import Connection
 from kajitori.mcp.errors import McpError
 from kajitori.mcp.jsonfile import read_json
@@ -78,6 +78,10 @@ class Servers:
     @property
     def servers(self) -> list[str]:
         return list(self._connections)
+
+    def config_of(self, server: str) -> Server:
+        """Returns one server's entry in the configuration."""
+        return self._connection(server).server
 
     @property
     def lock(self) -> Path | None:

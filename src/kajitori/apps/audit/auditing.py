@@ -18,7 +18,6 @@ from kajitori.apps.audit.rules import rank
 from kajitori.apps.audit.scanning import scan, scan_sealed
 from kajitori.apps.audit.targets import Target
 from kajitori.apps.audit.urls import MAX_URLS
-from kajitori.durable.keys import step_name
 from kajitori.language import Language
 from kajitori.text import prompt, shorten
 
@@ -51,7 +50,7 @@ async def report_of(run: Run[Any]) -> AuditReport | None:
     if run.status == "completed":
         return AuditReport.model_validate(run.to_data()["output"])
     for event in await runs.events(run.id):
-        if event.kind == "step.finished" and step_name(event.step) == keep_findings.__name__:
+        if event.kind == "step.finished" and runs.step_name(event.step) == keep_findings.__name__:
             report = AuditReport.model_validate(event.data["result"])
             report.model_error = shorten(run.reason or f"Run {run.id} is {run.status}.", 300)
             return report

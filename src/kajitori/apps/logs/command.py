@@ -46,8 +46,7 @@ def configure(parser: Parser) -> None:
 def _joined(words: list[str]) -> list[str]:
     """Joins a flag to a value that starts with a dash.
 
-    argparse takes `-05:00` and a project's name, such as
-    `-home-me-app`, for flags unless `=` precedes them.
+    argparse takes `-05:00` and a project's name, such as `-home-me-app`, for flags unless `=` precedes them.
     """
     joined: list[str] = []
     for word in words:

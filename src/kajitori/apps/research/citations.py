@@ -13,7 +13,6 @@ from kajitori.apps.research import quotes
 from kajitori.apps.research.past import report_of
 from kajitori.apps.research.report import Claim, Report
 from kajitori.apps.research.retrieval import FolderSearched, PageRead, SourceTexts
-from kajitori.durable.keys import step_name
 from kajitori.language import Words
 from kajitori.text import shorten
 from kajitori.web import Excerpt
@@ -131,7 +130,7 @@ async def check_citations(run_id: str, report: Report | None = None) -> list[Cit
     report = report or report_of(await runs.get(run_id))
     readings = SourceTexts()
     for event in await runs.events(run_id):
-        if event.kind == "step.finished" and (kind := _READS.get(step_name(event.step))):
+        if event.kind == "step.finished" and (kind := _READS.get(runs.step_name(event.step))):
             readings.add(TypeAdapter(kind).validate_python(event.data["result"]))
     locations = {source.number: source.location for source in report.sources}
 

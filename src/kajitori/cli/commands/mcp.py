@@ -94,7 +94,7 @@ async def tools(arguments: Namespace) -> int:
     async with _servers("tools", arguments.config, arguments.server) as mcp:
         rows = []
         for name, definitions in (await mcp.definitions(user=arguments.user)).items():
-            server = mcp._connection(name).server
+            server = mcp.config_of(name)
             rows += [
                 {"id": server.name_of(tool), "server": name, "effect": conduct(server, each)[0], **each}
                 for tool, each in definitions.items()
@@ -202,7 +202,7 @@ def _servers(command: str, named: str | None, only: list[str] | None, lock: str 
 
     mcp = Servers(file := named or _usual_file(), lock=lock, servers=only)
     if not named:
-        confirm(command, file, [mcp._connection(name).server for name in mcp.servers])
+        confirm(command, file, [mcp.config_of(name) for name in mcp.servers])
     return mcp
 
 
