@@ -1,4 +1,4 @@
-"""The settings of the context engine that every agent has, and the tool that reads what it has left out."""
+"""This module holds the settings of every agent's context engine, and the tool that reads what it has left out."""
 
 from __future__ import annotations
 
@@ -20,7 +20,9 @@ from kajitori.tools.define import tool
 
 
 class ContextEngine(Capability):
-    """Keeps what a model is sent within its window and cheap to resend. Pass one in `use=` to replace the default.
+    """This capability keeps what a model is sent within its window and cheap to resend.
+
+    Pass one in `use=` to replace the default.
 
     Args:
         window: The tokens of request and reply together, in place of the model's own. Less costs less.
@@ -56,7 +58,7 @@ class ContextEngine(Capability):
 
 
 def own_tools(projection: Projection, profile: Profile, has_tools: bool) -> Sequence[Tool[..., Any]]:
-    """They pass no gate, and their context's `deps` is the projection."""
+    """Returns the engine's tools, which pass no gate. Their context's `deps` is the projection."""
     # Offering the tool later breaks the cache once. Only a slow model pays more for reading it unneeded.
     return (_read_result,) if projection.has_hidden or (has_tools and not profile.reads_slowly) else ()
 
@@ -83,7 +85,7 @@ async def _read_result(
 
 
 def _everything(projection: Projection) -> dict[str, str]:
-    """Apart from what this tool has already found, and the summaries: both only repeat the originals."""
+    """Returns every text but what this tool has found and the summaries: both only repeat the originals."""
     found = {handle: text for handle, text in projection.texts.items() if not text.startswith("<summary_of")}
     for call in projection.calls.values():
         if call.name != READ_RESULT:

@@ -1,4 +1,4 @@
-"""Asks a model to summarise parts of a context, and refuses a summary that is no good."""
+"""This module asks a model to summarise parts of a context, and refuses a summary that is no good."""
 
 from __future__ import annotations
 
@@ -44,7 +44,10 @@ async def summarise(
     tokens: int,
     ask: Ask,
 ) -> Summarised | None:
-    """None if no acceptable summary of `tokens` could be had. Every try that fails goes to the listener."""
+    """Returns a summary of `tokens`, or None if no acceptable one could be had.
+
+    Every try that fails goes to the listener.
+    """
     profile = models[0].profile
     spec = ToolSpec(
         TOOL, prompt(__file__, "summary tool"), Summary.model_json_schema(schema_generator=CompactSchema)
@@ -74,7 +77,7 @@ async def summarise(
 
 
 def without_a_model(earlier: Summary | None, parts: Sequence[Part]) -> Summary:
-    """What code alone can say: the last good summary stands, with a word on what it does not cover."""
+    """Returns what code alone can say: the last good summary stands, with a word on what it does not cover."""
     counts = Counter(call.name for part in parts for call in part.message.calls)
     calls = ", ".join(f"{name} ({count})" for name, count in counts.most_common(10)) or "none"
     gap = prompt(__file__, "no summary", calls=calls)
@@ -84,7 +87,7 @@ def without_a_model(earlier: Summary | None, parts: Sequence[Part]) -> Summary:
 
 
 def transcript(projection: Projection, parts: Sequence[Part], tokens: int) -> str:
-    """The originals, each cut to an equal share of `tokens`. An earlier summary is given whole."""
+    """Returns the originals, each cut to an equal share of `tokens`. An earlier summary is given whole."""
     earlier = "".join(part.message.text + "\n" for part in parts if part.kind == "summary")
     earlier = earlier[: fitting(earlier, tokens // 2)]
     lines = [line for part in parts if part.kind != "summary" for line in _lines(projection, part)]

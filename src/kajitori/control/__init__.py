@@ -1,1 +1,1 @@
-"""Rules that hold in code, whatever the model does."""
+"""This package holds the rules that hold in code, whatever the model does."""

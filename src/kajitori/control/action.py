@@ -1,4 +1,4 @@
-"""What the gate is asked about, and what it answers."""
+"""This module defines what the gate is asked about, and what it answers."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ NOWHERE = Reach()
 
 @dataclass(frozen=True, slots=True)
 class Action:
-    """What is about to be done: a tool call that a model chose, or a step that the user's code calls."""
+    """An action is what is about to be done: a tool call that a model chose, or a step that the user's code calls."""
 
     name: str
     arguments: dict[str, Any]
@@ -33,22 +33,22 @@ class Action:
 
     @property
     def destination(self) -> str | None:
-        """Where the call's arguments travel, if anywhere."""
+        """Returns where the call's arguments travel, if anywhere."""
         return self.reach.destination
 
     @property
     def carries_data_out(self) -> bool:
-        """Whether it sends, or has a destination as a fetch does."""
+        """Tells whether it sends, or has a destination as a fetch does."""
         return self.effect == "send" or self.reach.destination is not None
 
     @property
     def writes_files(self) -> bool:
-        """Whether it may change the files or the folder that it names."""
+        """Tells whether it may change the files or the folder that it names."""
         return self.effect != "read" and bool(self.reach.files or self.reach.folder)
 
     @property
     def bare_url(self) -> str | None:
-        """The destination, if it is a URL and the model has said nothing else in this call."""
+        """Returns the destination, if it is a URL and the model has said nothing else in this call."""
         url = self.reach.destination
         is_bare = all(value in (url, None, "") for value in self.arguments.values())
         return url if url and is_bare and url.startswith(("http://", "https://")) else None
@@ -56,7 +56,7 @@ class Action:
 
 @dataclass(frozen=True, slots=True)
 class Verdict:
-    """The gate's answer to an action (allow, ask or deny), and why."""
+    """A verdict is the gate's answer to an action (allow, ask or deny), and why."""
 
     then: Then
     reason: str

@@ -1,4 +1,4 @@
-"""The audit log: who did what, why it was allowed and on which data, read from the journal and sealed line by line."""
+"""This module reads from the journal who did what, why it was allowed and on which data, and seals each line."""
 
 from __future__ import annotations
 
@@ -68,7 +68,10 @@ async def audit(
 
 
 def impersonal(data: dict[str, Any]) -> dict[str, Any]:
-    """Of an event's data, what `to_keep` needs. It holds nothing that a user, a model or a tool said."""
+    """Returns the part of an event's data that `to_keep` needs.
+
+    It holds nothing that a user, a model or a tool said.
+    """
     kept = {"user": None, "arguments": None, **{name: data[name] for name in _IMPERSONAL if name in data}}
     if "decision" in data:
         kept["decision"] = {name: data["decision"].get(name) for name in ("choice", "by", "at")}
@@ -76,7 +79,10 @@ def impersonal(data: dict[str, Any]) -> dict[str, Any]:
 
 
 def to_keep(row: RunRow, events: Sequence[Event]) -> list[Entry]:
-    """The entries that outlast a run: all but the reads that nobody was asked about. A `notice` is a changed event."""
+    """Returns the entries that outlast a run: all but the reads that nobody was asked about.
+
+    A `notice` is a changed event.
+    """
     if changed := next((event for event in events if event.kind == "notice"), None):
         events = [event for event in events if event.seq < changed.seq]
     kept: list[Entry] = [
@@ -92,7 +98,7 @@ def to_keep(row: RunRow, events: Sequence[Event]) -> list[Entry]:
 
 
 def first_changed(lines: Iterable[str], key: bytes) -> int | None:
-    """The number of the first line of a saved log that was changed, moved, added or removed."""
+    """Returns the number of the first line of a saved log that was changed, moved, added or removed."""
     seal, number, total = "", 0, 1
     for number, line in enumerate((line for line in lines if line.strip()), 1):
         try:
@@ -106,7 +112,7 @@ def first_changed(lines: Iterable[str], key: bytes) -> int | None:
 
 
 def _of_deleted(row: RunRow, remains: tombstones.Remains | None, user: str | None) -> Iterator[Entry]:
-    """Its `user` is known only to whoever names them."""
+    """Yields the entries of deleted runs, whose `user` is known only to whoever names them."""
     yield {"time": _moment(row.created), "run": row.id, "outcome": "the run was deleted"}
     if remains:
         who = {"run": row.id, "parent": row.parent, "agent": remains.agent, "user": user}
@@ -186,7 +192,7 @@ def _seal(entry: Entry, previous: str, key: bytes) -> str:
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    """A reader that takes the first of two equal keys would see what was never sealed."""
+    """Refuses a repeated key, since a reader that takes the first of two would see what was never sealed."""
     if len(entry := dict(pairs)) != len(pairs):
         raise ValueError("a key is repeated")
     return entry

@@ -1,4 +1,4 @@
-"""Warns of an agent that has private data, untrusted input and a way out that nothing guards."""
+"""This module warns of an agent that has private data, untrusted input and a way out that nothing guards."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ class ExposureWarning(UserWarning):
 def warn_of_exposure(
     name: str, gate: Gate, tools: Sequence[Tool[..., Any]], use: Sequence[Capability]
 ) -> None:
-    """Only an allow rule opens a way out: by default the flow rule guards them all."""
+    """Warns if an allow rule opens a way out. By default the flow rule guards them all."""
     if not gate.allow_rules:
         return
     offered = [*tools, *held_by(use, Tool)]

@@ -1,4 +1,4 @@
-"""The one gate that every tool call passes: allow, ask a person, or deny."""
+"""This module defines the one gate that every tool call passes: allow, ask a person, or deny."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ _IF_PUBLIC = (
 
 
 class Gate(Capability):
-    """Decides each call that a model chooses: allow, ask a person, or deny.
+    """This capability decides each call that a model chooses: allow, ask a person, or deny.
 
     A rule is a `Rule`, or a tool's name or glob. `deny` beats `ask`, which beats `allow`.
 
@@ -80,7 +80,10 @@ class Gate(Capability):
         scope: WriteScope | None = None,
         veto: Veto | None = None,
     ) -> Self:
-        """A copy with more rules. Whatever they allow, a `scope` bounds every file write and a `veto` says why not."""
+        """Returns a copy with more rules.
+
+        Whatever they allow, a `scope` bounds every file write and a `veto` says why not.
+        """
         gate = copy.copy(self)
         # `Gate.__init__` adds to the rules that there are. That of a subclass may take other arguments.
         Gate.__init__(
@@ -97,7 +100,7 @@ class Gate(Capability):
         return gate
 
     async def decide(self, action: Action) -> Verdict:
-        """The allow rules, the flow rule and the defaults. Override it for logic of your own.
+        """Applies the allow rules, the flow rule and the defaults. Override it for logic of your own.
 
         If it raises, the action is denied. It cannot lift a deny or ask rule, a scope or a forbidden use.
         """
@@ -144,17 +147,17 @@ class Gate(Capability):
 
 
 class Permissive(Gate):
-    """Adds nothing to the gates of the runs below it, but for its rules and settings."""
+    """This gate adds nothing to the gates of the runs below it, but for its rules and settings."""
 
     async def decide(self, action: Action) -> Verdict:
         return _OWN_CODE if action.chosen_by == "code" else _DEFAULT
 
 
 class Governing(Capability):
-    """A capability that brings rules of its own to the agent's gate."""
+    """This is a capability that brings rules of its own to the agent's gate."""
 
     def govern(self, gate: Gate) -> Gate:
-        """Called when the agent is built. Return `gate.extended(...)`."""
+        """Adds its rules when the agent is built. Return `gate.extended(...)`."""
         return gate
 
 
@@ -183,7 +186,7 @@ def _out_of_scope(action: Action, scope: WriteScope) -> Verdict | None:
 
 
 def forbidden_use(action: Action) -> Verdict | None:
-    """What the owner of some data has ruled out. Only a person can let that through."""
+    """Asks about a use that the owner of some data has ruled out. Only a person can let that through."""
     for label in action.labels:
         is_secret, source = label.sensitivity == "secret", shorten(label.source, _QUOTED)
         if action.carries_data_out and (is_secret or "send" in label.forbidden_use):
@@ -196,7 +199,10 @@ def forbidden_use(action: Action) -> Verdict | None:
 
 
 def flow(action: Action, allowing: Sequence[Rule], search: Sequence[str]) -> Verdict | None:
-    """None if the run's labels have no bearing on the call."""
+    """Applies the flow rule: what a run has read limits where it may send data, and whether it may write files.
+
+    Returns None if the run's labels have no bearing on the call.
+    """
     private = next((label for label in action.labels if label.is_private), None)
     if not action.carries_data_out:
         if private and not allowing:

@@ -1,4 +1,4 @@
-"""Turns an image in a model's words into plain text where loading it could carry data out.
+"""This module turns an image in a model's words into plain text where loading it could carry data out.
 
 A front end that renders Markdown or HTML fetches an image with no click. Renderers differ on odd text, so an image
 stays only if it has a plain form and a harmless address, or is surely in a code fence. Nothing is removed.
@@ -33,7 +33,7 @@ _IGNORED_IN_AN_ADDRESS = re.compile(r"[\x00-\x20>]")  # with the mark of a quote
 
 
 class ImageFilter:
-    """For one text, whole or streamed, with the same result either way.
+    """This filter takes one text, whole or streamed, with the same result either way.
 
     Args:
         may_load: Whether an image may be fetched from this remote address.
@@ -51,7 +51,7 @@ class ImageFilter:
         self._trusts_fences = True
 
     def feed(self, delta: str) -> str:
-        """What may be shown now."""
+        """Returns what may be shown now."""
         self._held += delta
         shown = ""
         if self._is_waiting:
@@ -68,7 +68,7 @@ class ImageFilter:
         return shown + self._take(start.start() if start else len(self._held))
 
     def close(self) -> str:
-        """The rest, once the text has ended."""
+        """Returns the rest, once the text has ended."""
         return self._settle(len(self._held))
 
     def _take(self, size: int) -> str:
@@ -163,7 +163,7 @@ class ImageFilter:
 
 
 def _fences(text: str) -> list[int]:
-    """Where each code fence starts and ends, as long as renderers agree on that."""
+    """Returns where each code fence starts and ends, as long as renderers agree on that."""
     if "```" not in text and "~~~" not in text:
         return []
     from markdown_it import MarkdownIt

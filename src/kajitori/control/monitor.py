@@ -1,4 +1,4 @@
-"""`Monitor`: stops or pauses a live run that keeps failing, keeps being refused, or spends too fast."""
+"""This module stops or pauses a live run that keeps failing, keeps being refused, or spends too fast."""
 
 from __future__ import annotations
 
@@ -44,7 +44,7 @@ def _answers_a_question(decided: Event) -> bool:
 
 
 class Monitor(Capability):
-    """Watches a run and its sub-agents. None turns a limit off.
+    """This capability watches a run and its sub-agents. None turns a limit off.
 
     Args:
         errors: Tool calls in a row that fail.
@@ -112,7 +112,7 @@ class Monitor(Capability):
 
 
 async def _of_sub_agents(ctx: RunContext) -> list[list[Event]]:
-    """The steps of each from before this execution. Those still to come arrive through `on_event`."""
+    """Returns the steps of each sub-agent from before this execution. Those still to come arrive through `on_event`."""
     if not any(event.kind == "child.started" for event in ctx.events):
         return []
     journal = current_journal()

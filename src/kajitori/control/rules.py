@@ -1,4 +1,4 @@
-"""Rules by tool, argument and destination.
+"""This module matches calls by tool, argument and destination.
 
 A rule that allows is read narrowly and one that forbids is read widely, so that a doubt never lets a call through.
 """
@@ -32,7 +32,7 @@ _URL = re.compile(r"https?://", re.IGNORECASE)
 
 @dataclass(frozen=True)
 class Rule:
-    """Matches a call if all that it names does. Every pattern is a glob.
+    """A rule matches a call if all that it names does. Every pattern is a glob.
 
     Args:
         tool: The name of a tool or a step.
@@ -60,7 +60,7 @@ class Rule:
         return " ".join([*said, f"that would {self.effect}"] if self.effect else said)
 
     def permits(self, action: Action) -> bool:
-        """The strict match, for a rule that allows: every value must be within its pattern."""
+        """Matches strictly, for a rule that allows: every value must be within its pattern."""
         if not self.names(action.name, action.effect):
             return False
         values = {**action.arguments, **action.values}
@@ -72,7 +72,7 @@ class Rule:
         )
 
     def catches(self, action: Action) -> bool:
-        """The loose match, for a rule that asks or denies: one value, in any spelling, is enough."""
+        """Matches loosely, for a rule that asks or denies: one value, in any spelling, is enough."""
         if not self.names(action.name, action.effect):
             return False
         values = {**action.arguments, **action.values}
@@ -91,11 +91,11 @@ class Rule:
         )
 
     def names(self, tool: str, effect: Effect) -> bool:
-        """Whether the tool and its effect match, whatever the arguments."""
+        """Tells whether the tool and its effect match, whatever the arguments."""
         return fnmatchcase(tool, self.tool) and self.effect in (None, effect)
 
     def says_where(self, action: Action) -> bool:
-        """Whether the rule was written with this call's destination in mind, and not only its tool."""
+        """Tells whether the rule was written with this call's destination in mind, and not only its tool."""
         if self.destination:
             return True
         return action.destination is not None and all(name in self.args for name in action.reach.chosen_in)
@@ -123,7 +123,7 @@ def _within(pattern: str, value: str) -> bool:
 
 
 def _url_within(pattern: str, url: str) -> bool:
-    """The host is matched alone, or `https://evil.test/.example.com/` would pass for a subdomain."""
+    """Matches the host alone, or `https://evil.test/.example.com/` would pass for a subdomain."""
     try:
         parts = urlsplit(url)
     except ValueError:
@@ -152,7 +152,7 @@ def _matches_loosely(pattern: str, value: str) -> bool:
 
 
 def _as_path(value: str, folder: Path | None) -> list[str]:
-    """Where a value would lead if it were a path: in full, and from the tool's folder."""
+    """Returns where a value would lead if it were a path: in full, and from the tool's folder."""
     if (
         not value
         or len(value) > MAX_PATH_CHARS

@@ -1,4 +1,4 @@
-"""What the harness asks of a model, and what it gets back."""
+"""This module defines what the harness asks of a model, and what it gets back."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ _MOST_READ, _UNLIMITED_FROM = 60_000, 4_000
 
 @dataclass(frozen=True, slots=True)
 class ModelSettings:
-    """How a model is asked to generate.
+    """Model settings say how a model is asked to generate.
 
     None leaves a setting to the provider. `extra_body` is merged into the request last.
     """
@@ -45,7 +45,7 @@ class ModelSettings:
             )
 
     def to_data(self) -> dict[str, Any]:
-        """The settings that are set. `ModelSettings(**data)` reads them back. A key in them is masked."""
+        """Returns the settings that are set. `ModelSettings(**data)` reads them back. A key in them is masked."""
         given = {setting.name: getattr(self, setting.name) for setting in fields(self)}
         given["extra_body"] = mask_data(dict(self.extra_body), restorable=True) if self.extra_body else None
         return {name: value for name, value in given.items() if value is not None}
@@ -60,7 +60,7 @@ class ModelSettings:
 
 @dataclass(frozen=True, slots=True)
 class ToolSpec:
-    """A tool as a model sees it. `parameters` is the JSON Schema of an object."""
+    """A tool spec is a tool as a model sees it. `parameters` is the JSON Schema of an object."""
 
     name: str
     description: str
@@ -69,7 +69,7 @@ class ToolSpec:
 
 @dataclass(frozen=True, slots=True)
 class Epoch:
-    """The part of a request that stays the same from call to call, as one object for as long as it does."""
+    """An epoch is the part of a request that stays the same from call to call, as one object for as long as it does."""
 
     instructions: str = ""
     tools: tuple[ToolSpec, ...] = ()
@@ -79,7 +79,7 @@ class Epoch:
 
 @dataclass(frozen=True, slots=True)
 class Cache:
-    """What is worth a provider's prompt cache.
+    """A cache hint says what is worth a provider's prompt cache.
 
     `points` are prefixes that a later request will start with, as numbers of messages, in rising order and four
     at most: 0 is the tools and instructions alone. `key` is the same for all requests of a conversation.
@@ -91,7 +91,7 @@ class Cache:
 
 @dataclass(frozen=True, slots=True)
 class Request:
-    """What one model call is sent.
+    """A request is what one model call is sent.
 
     `messages` is already valid: every call has its result, and no message or text is empty.
     """
@@ -105,7 +105,9 @@ class Request:
 
 @dataclass(frozen=True, slots=True)
 class Reply:
-    """What one model call gave. `stop` is `length` only for cut text: a reply cut inside a tool call is a `ModelError`.
+    """A reply is what one model call gave.
+
+    `stop` is `length` only for cut text: a reply cut inside a tool call is a `ModelError`.
 
     `recipe` is the JSON from which `kajitori.models.render` rebuilds the body that was sent, given the same
     request, and `sent_bytes` is that body's length, to check the rebuilt one against.
@@ -172,35 +174,38 @@ class Profile:
 
 
 class Listener:
-    """Hears a model call as it happens. This one ignores it all."""
+    """A listener hears a model call as it happens. This one ignores it all."""
 
     def text(self, delta: str) -> None: ...
 
     def reasoning(self, delta: str) -> None: ...
 
     def notice(self, text: str) -> None:
-        """Something the user should know, such as a setting that was left out."""
+        """Hears something that the user should know, such as a setting that was left out."""
 
     def progress(
         self, what: str, done: int, total: int, unit: Literal["bytes", "tokens", "items"]
     ) -> None: ...
 
     def failed(self, model: str, error: ModelError, then: str | None) -> None:
-        """A try failed, and the deltas it sent are void. `then` says what comes next, if anything does."""
+        """Hears that a try failed, so the deltas it sent are void. `then` says what comes next, if anything does."""
 
 
 class Model(Protocol):
-    """What an agent needs of a language model. Making one needs no key, network or download: only `complete` does."""
+    """This protocol is what an agent needs of a language model.
+
+    Making one needs no key, network or download: only `complete` does.
+    """
 
     @property
     def name(self) -> str:
-        """The model string, such as `anthropic/claude-sonnet-4-5`."""
+        """Returns the model string, such as `anthropic/claude-sonnet-4-5`."""
 
     @property
     def profile(self) -> Profile: ...
 
     def is_priced(self) -> bool:
-        """Whether every reply will come with a known `usage.usd`."""
+        """Tells whether every reply will come with a known `usage.usd`."""
 
     async def complete(self, request: Request, listener: Listener) -> Reply:
-        """One try. Raises `ModelError`."""
+        """Makes one try. Raises `ModelError`."""

@@ -1,4 +1,4 @@
-"""Models: finding one by its string, asking it with retries and fallback, what it was sent and what it costs."""
+"""This package finds a model by its string, asks it with retries and fallback, and tells what that sent and cost."""
 
 from kajitori.models.prices import Rates, rates
 from kajitori.models.registry import render, resolve

@@ -1,4 +1,4 @@
-"""Turns what a provider or the network said into an error that tells whether to try again, and what to do."""
+"""This module turns what a provider or the network said into an error that says whether to retry, and what to do."""
 
 from __future__ import annotations
 
@@ -62,7 +62,7 @@ def _window(error: dict[str, Any], words: str) -> int | None:
 
 
 def _words(provider_error: ProviderError) -> str:
-    """The provider's own message, not yet redacted."""
+    """Returns the provider's own message, not yet redacted."""
     error = _error_object(provider_error.body)
     said = error.get("message") or error.get("detail") or error
     text = said if isinstance(said, str) else dump(said).decode() if provider_error.body else ""
@@ -118,7 +118,7 @@ def _advice(fault: ModelFault, status: int | None, endpoint: Endpoint) -> str:
 
 
 def retry_after(headers: Mapping[str, str]) -> float | None:
-    """The seconds that the server asks us to wait, from any of the three ways to say it."""
+    """Returns the seconds that the server asks us to wait, from any of the three ways to say it."""
     for name, unit in (("retry-after-ms", 0.001), ("retry-after", 1.0)):
         try:
             seconds = float(headers[name]) * unit
@@ -136,7 +136,7 @@ def retry_after(headers: Mapping[str, str]) -> float | None:
 
 
 def unreachable(error: Exception, endpoint: Endpoint, proxied: bool) -> ModelError:
-    """Built from the error's type, because its text can quote a URL with the credentials in it."""
+    """Builds an error from the cause's type, because its text can quote a URL with the credentials in it."""
     import aiohttp
 
     host = endpoint.host

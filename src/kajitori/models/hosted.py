@@ -58,7 +58,7 @@ _CLAUDE_WINDOW_WITHOUT_BETA = 200_000
 
 @dataclass(slots=True)
 class _Server:
-    """What is known of the model at one address. It is dropped when the variables change."""
+    """This record is what is known of the model at one address. It is dropped when the variables change."""
 
     settings: list[str | None]
     endpoint: Endpoint
@@ -105,7 +105,7 @@ class HostedModel:
                 self.profile = self._current_profile()
 
     async def served_window(self) -> int | None:
-        """The tokens that a request may fill, or None if that is not known. Only Ollama is asked for it."""
+        """Returns the tokens that a request may fill, or None if that is not known. Only Ollama is asked for it."""
         try:
             server = self._server()
         except ModelError:
@@ -127,7 +127,10 @@ class HostedModel:
         return endpoint.dialect != "ollama" and prices.find(self._model, endpoint.url) is not None
 
     async def quote(self, input_tokens: int) -> tuple[float, float] | None:
-        """The most that a prompt costs, and the price of each token of the reply. None if they are not listed."""
+        """Returns the most that a prompt costs, and the price of each token of the reply.
+
+        None if they are not listed.
+        """
         try:
             server = self._server()
         except ModelError:
@@ -140,7 +143,7 @@ class HostedModel:
         return input_tokens * max(rates.input, rates.cache_write) / 1e6, rates.output / 1e6
 
     def check(self) -> str:
-        """The host that requests would go to. Raises `ModelError` if the settings cannot work."""
+        """Returns the host that requests would go to. Raises `ModelError` if the settings cannot work."""
         endpoint = self._server().endpoint
         if endpoint.is_providers_own and not endpoint.key_variable:
             variable = self._provider.key_variables[0]
@@ -259,7 +262,7 @@ def _remedy(config: WireConfig, request: Request, complaint: str, refused: list[
 
 
 def _cache_terms(config: WireConfig) -> Profile:
-    """An unknown name gets the commonest terms of its format."""
+    """Returns the terms of a model's cache. An unknown name gets the commonest of its format."""
     family = family_of(config.model)
     if takes_breakpoints(config):
         return Profile(
@@ -287,7 +290,7 @@ def _parameters_in_tag(model: str) -> float | None:
 
 
 def usable_window(model: str, listed: int) -> int:
-    """The part of a listed window that an ordinary request may fill."""
+    """Returns the part of a listed window that an ordinary request may fill."""
     family = family_of(model)
     if (version_of("^gpt-", family) or (0, 0)) >= (5, 0):
         return _GPT_INPUT_LIMITS.get(listed, listed)

@@ -1,4 +1,4 @@
-"""Turns token counts into dollars, at the list prices that genai-prices bundles."""
+"""This module turns token counts into dollars, at the list prices that genai-prices bundles."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _ORDINARY_TIERS = ("", "default", "auto", "standard", "on_demand")
 
 @dataclass(slots=True)
 class Bill:
-    """What a provider reported. `input` includes the cache counts, and `cache_write` the one-hour writes."""
+    """This says what a provider reported. `input` includes the cache counts, and `cache_write` the one-hour writes."""
 
     model: str
     input: int
@@ -40,7 +40,7 @@ class Bill:
 
 @dataclass(frozen=True, slots=True)
 class Rates:
-    """Dollars for a million tokens of each kind. A prompt of over `up_to` tokens has other rates."""
+    """Rates are the dollars for a million tokens of each kind. A prompt of over `up_to` tokens has other rates."""
 
     input: float
     output: float
@@ -51,7 +51,7 @@ class Rates:
 
 
 class Price:
-    """One model's rates. `calc_price` would take a quarter of a step's CPU time, so the sum is done here."""
+    """This holds one model's rates. `calc_price` would take a quarter of a step's CPU time, so the sum is done here."""
 
     def __init__(self, provider: Provider, model: ModelInfo) -> None:
         self._provider = provider
@@ -122,18 +122,18 @@ class Price:
 
 
 def _tiers(price: Any) -> list[tuple[int, float]]:
-    """Rates by the prompt size that they apply above, largest first."""
+    """Returns rates by the prompt size that they apply above, largest first."""
     above = [(tier.start, float(tier.price)) for tier in reversed(getattr(price, "tiers", ()))]
     return [*above, (-1, float(getattr(price, "base", price)))]
 
 
 def might_be_listed(model: str, url: str) -> bool:
-    """False spares a server of the user's own the third of a second that loading the list takes."""
+    """Tells whether to load the list. False spares a server of the user's own the third of a second that takes."""
     return url.startswith("https:") or bool(_MAKERS.match(model.lower().rpartition("/")[2]))
 
 
 def find(model: str, url: str) -> Price | None:
-    """The price of `model` at `url`, or None if it is not known."""
+    """Returns the price of `model` at `url`, or None if it is not known."""
     if not might_be_listed(model, url):
         return None
     from genai_prices.data_snapshot import get_snapshot
@@ -155,7 +155,7 @@ def find(model: str, url: str) -> Price | None:
 
 
 def rates(model: str, *, at: datetime | None = None, prompt_tokens: int = 0, tier: str = "") -> Rates | None:
-    """What Anthropic, OpenAI or Google listed for a model of its own at that time, or None if it is not known.
+    """Returns what Anthropic, OpenAI or Google listed for a model of its own at that time, or None if it is not known.
 
     `tier` is a service tier or a speed, such as `flex`. One that the list does not have is not known.
     """

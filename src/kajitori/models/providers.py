@@ -55,7 +55,10 @@ UNTUNED = Tuning()
 
 @dataclass(frozen=True, slots=True)
 class Provider:
-    """`wire` is None where the address decides. Of several key variables, the first that is set counts."""
+    """A provider is a service that a model string can name.
+
+    `wire` is None where the address decides. Of several key variables, the first that is set counts.
+    """
 
     id: str
     wire: WireName | None
@@ -111,7 +114,7 @@ PROVIDERS = {
 
 
 def found_keys() -> list[tuple[str, str]]:
-    """The name of each provider's key variable that is set, with a model string that would use it."""
+    """Returns the name of each provider's key variable that is set, with a model string that would use it."""
     found = []
     for prefix, provider in PROVIDERS.items():
         name = next((name for name in provider.key_variables if os.environ.get(name, "").strip()), None)
@@ -122,7 +125,10 @@ def found_keys() -> list[tuple[str, str]]:
 
 @dataclass(frozen=True, slots=True)
 class Endpoint:
-    """`host` is all that a message may say of the address: any other part of a URL can hold a credential."""
+    """An endpoint is where a provider is reached.
+
+    `host` is all that a message may say of the address: any other part of a URL can hold a credential.
+    """
 
     provider: Provider
     wire: WireName
@@ -145,7 +151,7 @@ class Endpoint:
 
 
 def settings(provider: Provider) -> list[str | None]:
-    """The variables whose change calls for `locate` again."""
+    """Returns the variables whose change calls for `locate` again."""
     return [
         os.environ.get(name) for name in (provider.url_variable, TIMEOUT_VARIABLE, *provider.key_variables)
     ]

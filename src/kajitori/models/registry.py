@@ -23,7 +23,7 @@ _SUFFIX = re.compile(r"\?\w+=[^?/]*$")
 
 
 def resolve(spec: str | Model | None = None) -> Model:
-    """The model that a string names; None means `KAJITORI_MODEL`, then `local`. Needs no key or network."""
+    """Returns the model that a string names; None means `KAJITORI_MODEL`, then `local`. Needs no key or network."""
     where = ""
     if spec is None:
         spec, where = os.environ.get("KAJITORI_MODEL", "").strip() or "local", " in KAJITORI_MODEL"
@@ -81,7 +81,7 @@ async def profile_for_run(model: Model, started: Mapping[str, Any]) -> Profile:
 
 
 def render(recipe: dict[str, Any] | None, request: Request) -> bytes:
-    """The body of a past request.
+    """Returns the body of a past request.
 
     Exactly the bytes that were sent. With no recipe, as from a scripted model, a neutral JSON form.
     """

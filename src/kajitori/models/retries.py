@@ -1,4 +1,4 @@
-"""Asks a list of models for one reply: three tries of each, and then the next."""
+"""This module asks a list of models for one reply: three tries of each, and then the next."""
 
 from __future__ import annotations
 
@@ -73,7 +73,7 @@ def _usable(reply: Reply, request: Request) -> Reply:
 
 
 def pause(error: ModelError, attempt: int) -> float | None:
-    """The seconds until the next try of the same model, or None if there is to be none."""
+    """Returns the seconds until the next try of the same model, or None if there is to be none."""
     if error.fault != "transient" or attempt == TRIES:
         return None
     if error.retry_after is None:
@@ -84,7 +84,7 @@ def pause(error: ModelError, attempt: int) -> float | None:
 
 
 def _summary(causes: list[tuple[str, ModelError, int]]) -> ModelError:
-    """It carries no usage: each try's has been reported already, and would be counted twice."""
+    """Sums up the failures, with no usage: each try's has been reported already, and would be counted twice."""
     lines = []
     for name, error, tries in causes:
         line = f"{name}{f' ({tries} tries)' if tries > 1 else ''}: {error}"

@@ -1,4 +1,4 @@
-"""Reads server-sent events from bytes that arrive in chunks of any size."""
+"""This module reads server-sent events from bytes that arrive in chunks of any size."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ MAX_EVENT_BYTES = 32_000_000
 
 
 class Reader:
-    """Gives each event's data as bytes, so a character cut between chunks is whole before it is decoded.
+    """A reader gives each event's data as bytes, so a character cut between chunks is whole before it is decoded.
 
     Lines end at LF or CRLF and nowhere else: U+2028 and its kin are ordinary text inside JSON. Event names
     are dropped, as every provider repeats them in the data.
@@ -24,7 +24,7 @@ class Reader:
         self._held = 0
 
     def feed(self, chunk: bytes) -> list[bytes]:
-        """The events that this chunk completes."""
+        """Returns the events that this chunk completes."""
         *lines, rest = chunk.split(b"\n")
         if lines and self._line:
             lines[0] = b"".join([*self._line, lines[0]])
@@ -47,12 +47,12 @@ class Reader:
         return events
 
     def finish(self) -> list[bytes]:
-        """The last event, from a server that leaves out the closing blank line. It may be cut short."""
+        """Returns the last event, from a server that leaves out the closing blank line. It may be cut short."""
         return self.feed(b"\n\n")
 
 
 async def events(chunks: AsyncIterable[bytes]) -> AsyncIterator[bytes]:
-    """The data of each event in a body such as aiohttp's `response.content.iter_any()`."""
+    """Yields the data of each event in a body such as aiohttp's `response.content.iter_any()`."""
     reader = Reader()
     async for chunk in chunks:
         for data in reader.feed(chunk):

@@ -1,4 +1,4 @@
-"""Recovers tool calls that a model wrote as text, in its own markup, when its server failed to parse them."""
+"""This module recovers tool calls that a model wrote in its own markup, when its server failed to parse them."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ _MAX_STARTS = 32  # each try may scan to the end, so a reply of nothing but tags
 
 
 def recover(message: Message, request: Request) -> Message:
-    """The message with the markup that ends it turned into calls, or the same object if there is none."""
+    """Returns the message with the markup that ends it turned into calls, or the same object if there is none."""
     if not request.epoch.tools or request.tool_choice == "none" or message.calls:
         return message
     text = message.text
@@ -58,13 +58,13 @@ def recover(message: Message, request: Request) -> Message:
 
 
 def leaked_calls(text: str) -> list[str]:
-    """The tools that the text calls in a model's own markup, outside code and quotations. 32 at most."""
+    """Returns the tools that the text calls in a model's own markup, outside code and quotations. 32 at most."""
     matches = itertools.islice(_CALL.finditer(text), _MAX_STARTS)
     return [match[1] or match[2] or match[3] for match in matches if not _is_quoted(text[: match.start()])]
 
 
 def _calls(text: str, position: int, tools: _Tools) -> list[tuple[ToolCall, str]]:
-    """Each call with its markup, provided that there is nothing else from `position` to the end."""
+    """Returns each call with its markup, provided that there is nothing else from `position` to the end."""
     found = []
     while (position := _past_wrappers(text, position)) < len(text):
         read = _call(text, position, tools)
@@ -130,7 +130,7 @@ def _types(schema: Any, root: _Schema, depth: int = 0) -> Iterator[str]:
 
 
 def _typed(value: str, types: set[str]) -> Any:
-    """Markup has only text, so the schema decides whether `42` is a number."""
+    """Converts a value by its schema, which decides whether `42` is a number, since markup has only text."""
     if "null" in types and value.strip() in ("null", "None"):
         return None
     if "string" in types:
@@ -144,7 +144,7 @@ def _typed(value: str, types: set[str]) -> Any:
 
 
 def _is_quoted(before: str) -> bool:
-    """Whether what follows is inside a code fence, inline code or a block quote."""
+    """Tells whether what follows is inside a code fence, inline code or a block quote."""
     fence = ""
     for match in _FENCE.finditer(before):
         if not fence:
@@ -156,7 +156,7 @@ def _is_quoted(before: str) -> bool:
 
 
 def _is_echo(calls: list[ToolCall], markups: list[str], request: Request, tools: _Tools) -> bool:
-    """Whether a tool result spells one of these calls. A model that quotes a file has not chosen to act."""
+    """Tells whether a tool result spells one of these calls. A model that quotes a file has not chosen to act."""
     squeezed = [_squeeze(markup) for markup in markups]
     for message in request.messages:
         if message.role != "tool" or "<" not in (text := message.text):
@@ -172,5 +172,5 @@ def _is_echo(calls: list[ToolCall], markups: list[str], request: Request, tools:
 
 
 def _squeeze(text: str) -> str:
-    """Without spacing and escapes, which differ when the result held the markup inside a JSON string."""
+    """Drops spacing and escapes, which differ when the result held the markup inside a JSON string."""
     return re.sub(r"(?:\\+[nrt]|[\\\s])+", "", text)

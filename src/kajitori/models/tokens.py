@@ -1,4 +1,4 @@
-"""Token counts for a model that reports none."""
+"""This module estimates token counts for a model that reports none."""
 
 from __future__ import annotations
 

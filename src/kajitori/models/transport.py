@@ -1,4 +1,4 @@
-"""Posts one request to a hosted model and feeds the answer to a decoder, within limits of time and size."""
+"""This module posts one request to a hosted model and feeds the answer to a decoder, within limits of time and size."""
 
 from __future__ import annotations
 
@@ -75,7 +75,10 @@ class Transport:
         return ModelError(message, fault="transient")
 
     async def _read(self, content: aiohttp.StreamReader, decoder: Decoder, listener: Listener) -> None:
-        """The first byte tells a stream from a plain body. Servers send either, under either content type."""
+        """Reads a reply, whose first byte tells a stream from a plain body.
+
+        Servers send either, under either content type.
+        """
         reader: sse.Reader | None = None
         held: list[bytes] = []
         size = events = 0
@@ -154,7 +157,7 @@ async def _provider_error(response: aiohttp.ClientResponse) -> ProviderError:
 
 
 async def _drain(content: aiohttp.StreamReader) -> None:
-    """A connection is reused only if its body was read to the end, but a reply must not wait long for it."""
+    """Reads a body to its end, so that the connection is reused, but does not keep the reply waiting for long."""
     if not content.is_eof():
         with contextlib.suppress(TimeoutError, aiohttp.ClientError):
             async with asyncio.timeout(_LINGER_SECONDS):

@@ -1,4 +1,7 @@
-"""Ways to reason and to work in teams. Each is a short workflow or capability, written to be read and copied."""
+"""This package holds ways to reason and to work in teams.
+
+Each is a short workflow or capability, written to be read and copied.
+"""
 
 from kajitori.patterns.blackboard import Board, Entry, Posted, blackboard
 from kajitori.patterns.group_chat import Chat, Turn, group_chat

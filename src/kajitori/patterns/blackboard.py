@@ -1,4 +1,4 @@
-"""A blackboard: agents work side by side, and share only what they post to a board of versioned entries.
+"""On a blackboard, agents work side by side, and share only what they post to a board of versioned entries.
 
 The board is stored nowhere. It is folded from the members' recorded runs, so a resume builds the same one.
 """
@@ -33,7 +33,7 @@ _NOTE = "blackboard."
 
 
 class Entry(BaseModel):
-    """One version of one key on the board."""
+    """An entry is one version of one key on the board."""
 
     key: str
     value: str
@@ -42,7 +42,7 @@ class Entry(BaseModel):
 
 
 class Board(BaseModel):
-    """What a team has posted, and the writes that were refused."""
+    """This holds what a team has posted, and the writes that were refused."""
 
     history: list[Entry] = []
     """Every write that was taken, in order."""
@@ -51,15 +51,15 @@ class Board(BaseModel):
 
     @property
     def entries(self) -> dict[str, Entry]:
-        """The latest entry of each key."""
+        """Returns the latest entry of each key."""
         return {entry.key: entry for entry in self.history}
 
     def version(self, key: str) -> int:
-        """The key's latest version, or 0 if it has never been written."""
+        """Returns the key's latest version, or 0 if it has never been written."""
         return entry.version if (entry := self.entries.get(key)) else 0
 
     def write(self, key: str, value: str, *, author: str, read: int) -> bool:
-        """False, and nothing is overwritten, if the entry has changed since its author `read` that version."""
+        """Returns False, and overwrites nothing, if the entry has changed since its author `read` that version."""
         if (current := self.entries.get(key)) and current.value == value:
             return True
         if read != self.version(key):
@@ -70,7 +70,7 @@ class Board(BaseModel):
 
 
 class Posted(BaseModel):
-    """The result of `blackboard`."""
+    """This is the result of `blackboard`."""
 
     values: dict[str, str]
     ended: Literal["condition", "settled", "round limit"]
@@ -87,7 +87,9 @@ def blackboard(
     width: int = 8,
     budget: Budget | None = None,
 ) -> Workflow[Posted]:
-    """In each round all members read the same board. Of two posts to one key, the earlier member's is taken.
+    """Returns a workflow in which all members read the same board in each round.
+
+    Of two posts to one key, the earlier member's is taken.
 
     The other is told in the next round. The board has settled when a round changes nothing.
 

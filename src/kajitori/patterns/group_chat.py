@@ -1,4 +1,4 @@
-"""A group chat: agents speak in turn, or as a moderator chooses, and each reads all that has been said."""
+"""In a group chat, agents speak in turn, or as a moderator chooses, and each reads all that has been said."""
 
 from __future__ import annotations
 
@@ -15,14 +15,14 @@ _NOBODY = "nobody"
 
 
 class Turn(BaseModel):
-    """What one member of a group chat said."""
+    """A turn is what one member of a group chat said."""
 
     speaker: str
     text: str
 
 
 class Chat(BaseModel):
-    """The result of a group chat."""
+    """This is the result of a group chat."""
 
     answer: str
     """The last thing said, other than the stop word alone."""
@@ -42,7 +42,7 @@ def group_chat(
     settings: ModelSettings | None = None,
     budget: Budget | None = None,
 ) -> Workflow[Chat]:
-    """A workflow from a task to a conversation about it.
+    """Returns a workflow from a task to a conversation about it.
 
     Args:
         speaker: With `model`, a moderator chooses each speaker, never the same twice running, or ends the chat.

@@ -18,7 +18,7 @@ class Assignment(BaseModel):
 
 
 class Work(BaseModel):
-    """One assignment, and what its worker made of it."""
+    """This holds one assignment, and what its worker made of it."""
 
     worker: str
     goal: str
@@ -27,7 +27,7 @@ class Work(BaseModel):
 
 
 class Orchestrated(BaseModel):
-    """The result of `orchestrator`."""
+    """This is the result of `orchestrator`."""
 
     answer: str
     ended: Literal["answered", "round limit"]
@@ -48,7 +48,9 @@ def orchestrator(
     report_tokens: int = 2_000,
     budget: Budget | None = None,
 ) -> Workflow[Orchestrated]:
-    """A worker sees its goal alone. The run goes on if some workers of a round fail, and fails if all do.
+    """Returns a workflow that splits a task among workers, each of which sees its goal alone.
+
+    The run goes on if some workers of a round fail, and fails if all do.
 
     Args:
         model: Of the orchestrator. Each worker has its own.

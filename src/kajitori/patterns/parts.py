@@ -1,4 +1,4 @@
-"""What the patterns share: one agent's words as input for another, and the checks of their settings."""
+"""This module passes one agent's words to another as input, and checks the settings of the patterns."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ class _Report(Handoff):
 
 
 def report(author: str, value: Any) -> Handoff:
-    """What a model or a tool wrote, as input for an agent.
+    """Returns what a model or a tool wrote, as input for an agent.
 
     A plain string would count as the user's own words, which outlast compaction as rules. This does not, and it
     cannot pass for another author's. The labels of what the author read reach the agent through the workflow.
@@ -56,7 +56,7 @@ def check_bound(what: str, value: object, most: int, least: int = 1) -> None:
 
 
 class Team:
-    """Members by name, and a line on each for whoever chooses among them."""
+    """A team holds members by name, and a line on each for whoever chooses among them."""
 
     def __init__(self, members: Members) -> None:
         if not isinstance(members, Sequence | Mapping) or not 0 < len(members) <= MAX_MEMBERS:

@@ -1,4 +1,4 @@
-"""Plan-and-execute: one model call writes all the steps, code carries them out, and a failure is planned around."""
+"""In plan-and-execute, one model call writes all the steps, code carries them out, and a failure is planned around."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ _SHOWN_TOKENS = 2_000  # of one result, to the planner. A step that refers to it
 
 
 class StepResult(BaseModel):
-    """What came of one step of a plan."""
+    """This says what came of one step of a plan."""
 
     step: PlanStep
     status: Literal["done", "skipped", "failed"]
@@ -39,7 +39,7 @@ class StepResult(BaseModel):
 
 
 class Executed(BaseModel):
-    """The result of `plan_and_execute`."""
+    """This is the result of `plan_and_execute`."""
 
     answer: str
     """The latest, which at the plan limit may be incomplete or empty."""
@@ -64,7 +64,7 @@ def plan_and_execute(
     width: int = 8,
     budget: Budget | None = None,
 ) -> Workflow[Executed]:
-    """A workflow from a task to an answer.
+    """Returns a workflow from a task to an answer.
 
     Args:
         tools: Steps that plain code carries out. They pass the gate as a model's calls.
@@ -100,7 +100,7 @@ def plan_and_execute(
         return StepResult(step=step, status="failed" if failed else "done", text=text)
 
     async def execute(steps: list[PlanStep], results: dict[str, StepResult], specs: dict[str, Any]) -> bool:
-        """In waves of the steps whose needs are met. After a failure, no further wave starts."""
+        """Runs the plan in waves of the steps whose needs are met. After a failure, no further wave starts."""
         while steps:
             waiting = {step.id for step in steps}
             ready = [step for step in steps if not step.needs & waiting]
@@ -173,7 +173,7 @@ def _shown(results: dict[str, StepResult]) -> list[Handoff]:
 
 
 def _signature(schema: dict[str, Any]) -> str:
-    """Shown a whole JSON Schema, a small model copies it into the arguments."""
+    """Describes a tool in a line. Shown a whole JSON Schema, a small model copies it into the arguments."""
     parts = [
         f"{name}{'' if name in schema.get('required', ()) else '?'}: "
         + (each["type"] if each.keys() == {"type"} else as_text(each))

@@ -1,4 +1,4 @@
-"""A typed plan: its steps, the `#E1` references between them, and what can be wrong with it."""
+"""This module defines a typed plan: its steps, the `#E1` references between them, and what can be wrong with it."""
 
 from __future__ import annotations
 
@@ -50,12 +50,12 @@ class PlanStep(BaseModel):
 
     @property
     def refers_to(self) -> set[str]:
-        """The ids of the steps whose results it uses."""
+        """Returns the ids of the steps whose results it uses."""
         return {found[1] for found in _REFERENCE.finditer(as_text([self.arguments, self.when]))}
 
     @property
     def needs(self) -> set[str]:
-        """The ids of all the steps that it waits for."""
+        """Returns the ids of all the steps that it waits for."""
         return self.refers_to | {name.lstrip("#") for name in self.after}
 
 
@@ -64,7 +64,7 @@ class TypedPlan(BaseModel):
 
 
 def problems(steps: list[PlanStep], tools: Collection[str], done: Collection[str], most: int) -> list[str]:
-    """Why the plan cannot run, in words for the planner. `done` are the steps that have a result already."""
+    """Returns why the plan cannot run, in words for the planner. `done` are the steps that have a result already."""
     if len(steps) > most:
         return [say("plan too long", most=most)]
     found, ids = [], [step.id for step in steps]
@@ -82,7 +82,7 @@ def problems(steps: list[PlanStep], tools: Collection[str], done: Collection[str
 
 
 def fill(value: Any, results: Mapping[str, str], schema: Any = None) -> Any:
-    """References replaced by results, in one pass, so that a `#E2` inside a result stays text.
+    """Replaces references by results, in one pass, so that a `#E2` inside a result stays text.
 
     A value that is one reference and nothing else is read as JSON, unless its `schema` takes a string.
     """

@@ -1,4 +1,4 @@
-"""ReAct: the model writes a thought and an action as plain text, and is shown an observation.
+"""In ReAct, the model writes a thought and an action as plain text, and is shown an observation.
 
 The text becomes an ordinary tool call before the loop sees it. So the gate, approvals, labels, budgets and loop
 detection are those of any agent, and the model needs no native tool calls.
@@ -41,7 +41,7 @@ _NAME = re.compile(r"[\w.-]+")
 
 
 class ReAct(ModelWrapper):
-    """Has a model think and call tools in plain text.
+    """This capability has a model think and call tools in plain text.
 
     `Agent(tools=[...], use=[ReAct()])`. The agent's budget bounds the loop.
     """
@@ -59,7 +59,7 @@ class ReAct(ModelWrapper):
 
     @staticmethod
     def trace(events: Iterable[Event]) -> list[str]:
-        """The thoughts, actions and observations among a run's events."""
+        """Returns the thoughts, actions and observations among a run's events."""
         lines = []
         for event in events:
             if event.kind == "model.finished":
@@ -70,7 +70,7 @@ class ReAct(ModelWrapper):
 
 
 class _InText:
-    """A model that is sent no tools, and only text."""
+    """This is a model that is sent no tools, and only text."""
 
     def __init__(self, model: Model) -> None:
         self._model, self.name, self.profile = model, model.name, model.profile
@@ -96,7 +96,10 @@ class _InText:
 
 
 def _parse(text: str, tools: Sequence[ToolSpec]) -> Message:
-    """Up to the first action or answer. An observation that the model makes up, and all after it, is dropped."""
+    """Parses a text up to the first action or answer.
+
+    An observation that the model makes up, and all after it, is dropped.
+    """
     marks = list(_KEYWORD.finditer(text))
     if not marks:
         return Message("assistant", (Text(text.strip()),))

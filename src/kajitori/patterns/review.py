@@ -1,4 +1,4 @@
-"""Work that is checked against criteria and revised: by an evaluator of its own, or by the agent itself.
+"""This module has work checked against criteria and revised: by an evaluator of its own, or by the agent itself.
 
 A model judges each criterion. Code decides whether the work has passed.
 """
@@ -41,7 +41,7 @@ class _Judgement(BaseModel):
 
 
 class Finding(BaseModel):
-    """Whether a draft meets one criterion, and why."""
+    """This says whether a draft meets one criterion, and why."""
 
     criterion: str
     met: bool
@@ -49,7 +49,7 @@ class Finding(BaseModel):
 
 
 class Reviewed(BaseModel):
-    """The result of `plan_generate_evaluate`."""
+    """This is the result of `plan_generate_evaluate`."""
 
     answer: str
     """The draft that passed or, at the round limit, the latest of those that met the most criteria."""
@@ -72,7 +72,7 @@ def plan_generate_evaluate(
     max_rounds: int = 3,
     budget: Budget | None = None,
 ) -> Workflow[Reviewed]:
-    """A workflow that drafts until an evaluator passes the draft.
+    """Returns a workflow that drafts until an evaluator passes the draft.
 
     A planner fixes the criteria before any work exists. An evaluator sees the work and not how it was made.
 
@@ -108,7 +108,7 @@ def plan_generate_evaluate(
 
 
 class SelfReview(Capability):
-    """Before the agent finishes, its own model checks the answer in a fresh context, and may send it back.
+    """This capability has the agent's own model check the answer in a fresh context, and perhaps send it back.
 
     `run.notes["self_review"]` has `ended` (`passed` or `round limit`), `rounds` and `findings`.
     """
@@ -152,7 +152,7 @@ class SelfReview(Capability):
 
 
 async def _evaluate(task: str | Handoff, work: str, criteria: list[str], **options: Any) -> list[Finding]:
-    """The answer has a field for each criterion, so none can be passed over."""
+    """Judges a draft. The answer has a field for each criterion, so none can be passed over."""
     fields: dict[str, Any] = {f"c{number}": (_Judgement, ...) for number in range(1, len(criteria) + 1)}
     evaluator = Agent(
         "evaluator", instructions=say("evaluator"), output=create_model("Review", **fields), **options

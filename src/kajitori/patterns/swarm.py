@@ -1,4 +1,4 @@
-"""A swarm: one agent has the task at a time, and either answers or hands it to another. Nobody is in charge."""
+"""In a swarm, one agent has the task at a time, and either answers or hands it to another. Nobody is in charge."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ _HAND_OFF = "hand_off"
 
 
 class Transfer(BaseModel):
-    """One member handing the task to another."""
+    """A transfer is one member handing the task to another."""
 
     sender: str
     to: str
@@ -35,7 +35,7 @@ class Transfer(BaseModel):
 
 
 class Swarmed(BaseModel):
-    """The result of `swarm`."""
+    """This is the result of `swarm`."""
 
     answer: str
     """Empty at the handoff limit."""
@@ -53,7 +53,7 @@ def swarm(
     max_handoffs: int = 6,
     budget: Budget | None = None,
 ) -> Workflow[Swarmed]:
-    """A workflow in which agents hand a task to each other.
+    """Returns a workflow in which agents hand a task to each other.
 
     The first member starts. The next sees the task and the handoff messages, and nothing else.
 

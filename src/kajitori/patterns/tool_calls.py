@@ -1,4 +1,4 @@
-"""Makes, from a workflow, a tool call that a model chose earlier.
+"""This module makes, from a workflow, a tool call that a model chose earlier.
 
 `step(tool, ...)` would pass as the user's own code, which the gate lets through. So each call gets a small agent
 that makes it with `ctx.call`, in the model's place, and ends without asking a model.
@@ -18,7 +18,10 @@ _REASON = "a model planned it"
 
 @dataclass(frozen=True)
 class Toolbox:
-    """`use` holds the gate, guards, and capabilities that bring tools. `model` only sizes the results."""
+    """A toolbox makes planned calls.
+
+    `use` holds the gate, guards, and capabilities that bring tools. `model` only sizes the results.
+    """
 
     tools: Sequence[Tool[..., Any] | Callable[..., Any]]
     use: Sequence[Capability]
@@ -28,12 +31,12 @@ class Toolbox:
         self._agent("tools", _Errand())  # so that a mistake shows when the pattern is made
 
     async def specs(self) -> dict[str, dict[str, Any]]:
-        """The description and parameters of each tool, by name."""
+        """Returns the description and parameters of each tool, by name."""
         found = (await self._agent("tools", _Errand()).run("?")).output
         return {spec["name"]: spec for spec in found["tools"] if spec["name"] != "final_answer"}
 
     async def call(self, name: str, tool: str, arguments: dict[str, Any]) -> tuple[str, bool]:
-        """The result, and whether it is an error. A refusal by a guard, the gate or a person is one."""
+        """Returns the result, and whether it is an error. A refusal by a guard, the gate or a person is one."""
         agent = self._agent(name, _Errand(tool, arguments))
         try:
             found = (await agent.run(report("planner", f"{tool} {as_text(arguments)}"))).output
@@ -46,7 +49,7 @@ class Toolbox:
 
 
 class _Errand(Capability):
-    """Makes one call and answers with its result. With no tool, answers with the tools on offer."""
+    """This capability makes one call and answers with its result. With no tool, answers with the tools on offer."""
 
     def __init__(self, tool: str = "", arguments: dict[str, Any] | None = None) -> None:
         self._tool, self._arguments = tool, arguments or {}

@@ -1,4 +1,4 @@
-"""`Files`: lets an agent list, search and read one folder, and makes its answers name their source."""
+"""This module lets an agent list, search and read one folder, and makes its answers name their source."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ _TIMEOUT = 600.0
 
 
 class Files(Capability):
-    """Gives an agent `list_files`, `search_files` and `read_file`, confined to one folder.
+    """This capability gives an agent `list_files`, `search_files` and `read_file`, confined to one folder.
 
     Args:
         folder: Nothing outside it can be reached, by a path or by a link.
@@ -76,7 +76,7 @@ class Files(Capability):
         await self._leading.before_model(ctx)
 
     async def after_tool(self, ctx: RunContext, call: ToolCall, result: ToolResult) -> None:
-        """Tell the user too, once, which files a search could not read."""
+        """Tells the user too, once, which files a search could not read."""
         gaps = result.text.rpartition("\n")[2]
         if call.name != "search_files" or not gaps.startswith(NOT_SEARCHED):
             return
@@ -87,7 +87,7 @@ class Files(Capability):
         return with_source(ctx, output, search="search_files", read="read_file")
 
     def select(self, query: str, tokens: int) -> Selection:
-        """For your own code: the passages that best match, within `tokens`. It blocks while it indexes."""
+        """Returns the passages that best match, within `tokens`, for your own code. It blocks while it indexes."""
         result = self._find(query, None)
         while result.waiting:
             waiting, result = result.waiting, self._find(query, None)

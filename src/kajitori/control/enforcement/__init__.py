@@ -1,1 +1,1 @@
-"""A packet at work: the tools it turns on, the limits it sets, its checks, and when it rebuilds the context."""
+"""This package puts a packet to work: its tools, its limits, its checks, and when it rebuilds the context."""

@@ -1,4 +1,4 @@
-"""Runs a packet's `check:` commands when the model says that it is done, and writes the report."""
+"""This module runs a packet's `check:` commands when the model says that it is done, and writes the report."""
 
 from __future__ import annotations
 
@@ -89,7 +89,7 @@ async def _outcome(ctx: RunContext, condition: Condition, workspace: Workspace, 
 
 
 def list_scratch(ctx: RunContext, workspace: Workspace, commands: list[str]) -> list[str]:
-    """Scratch files are in no diff, yet a check may run one that has been written since the run began."""
+    """Lists the scratch files that a check names and that were written since the run began. They are in no diff."""
     scope, began = workspace.scope, ctx.events[0].time - _CLOCK_SLACK
     named = {scope.relative(word) for word in words_of(commands) if scope.is_scratch(word)}
     return sorted(
@@ -121,7 +121,7 @@ async def _screened(ctx: RunContext, text: str) -> str:
 
 
 def _rounds(ctx: RunContext) -> int:
-    """How often the model has said that it is done, since the run last stopped."""
+    """Counts how often the model has said that it is done, since the run last stopped."""
     rounds = 0
     for event in ctx.events:
         is_report = event.kind == "note" and event.data["name"] == NOTE

@@ -1,4 +1,4 @@
-"""`Packet`: gives a run its packet, turns on the tools that act, and holds the run to what the packet says."""
+"""This module gives a run its packet, turns on the tools that act, and holds the run to what the packet says."""
 
 from __future__ import annotations
 
@@ -55,7 +55,7 @@ class LintFailed(KajitoriError):
 
 
 class Packet(Governing):
-    """Holds a run to a packet's scope, rules and checks, and gives it the tools that act.
+    """This capability holds a run to a packet's scope, rules and checks, and gives it the tools that act.
 
     Raises `LintFailed` for a packet that `kajitori lint` would fail.
 
@@ -87,7 +87,7 @@ class Packet(Governing):
 
     @classmethod
     def from_record(cls, record: Mapping[str, Any], folder: str) -> Packet:
-        """As a run has it in its journal: what has become of the file since makes no difference."""
+        """Builds the packet as a run has it in its journal, whatever has become of the file since."""
         packet = cls.__new__(cls)
         packet.findings = []
         path = Path(record["path"]) if record["path"] else None
@@ -175,7 +175,7 @@ class Packet(Governing):
         )
 
     def _veto(self, action: Action) -> str | None:
-        """Other file tools, a sub-agent's included, know nothing of what the packet withholds."""
+        """Refuses other file tools, a sub-agent's included, since they know nothing of what the packet withholds."""
         folder, root = action.reach.folder, self.workspace.scope.root
         if not (self._withholds and folder) or action.tool in (*self._tools, *self._git):
             return None
@@ -260,7 +260,7 @@ def _note_reader(notes: dict[str, str]) -> list[Tool[..., Any]]:
 
 
 def _git(spec: PacketSpec, workspace: Workspace) -> Sequence[Tool[..., Any]]:
-    """Work that starts on a protected branch, or on none, goes to a branch of its own."""
+    """Returns the git tools. Work that starts on a protected branch, or on none, goes to a branch of its own."""
     protected = ["main", "master", *constraints.protected_branches(spec)]
     head = subprocess.run(
         ["git", "symbolic-ref", "--short", "-q", "HEAD"],

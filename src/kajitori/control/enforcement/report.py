@@ -1,4 +1,4 @@
-"""What a packet's run has shown to be true, what it only says, and what it changed."""
+"""This module reports what a packet's run has shown to be true, what it only says, and what it changed."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ _TEST = re.compile(r"(^|/)((tests?|specs?|__tests__)/|test_[^/]*$)|[._](test|spe
 
 
 class Outcome(BaseModel, frozen=True):
-    """`claimed` has no check, so there is only the model's word for it."""
+    """An outcome says whether one condition holds. `claimed` has no check, so there is only the model's word for it."""
 
     text: str
     check: str | None
@@ -33,7 +33,7 @@ class Outcome(BaseModel, frozen=True):
 
 
 class PacketReport(BaseModel, frozen=True):
-    """What a packet's run verified, changed and sent."""
+    """The report says what a packet's run verified, changed and sent."""
 
     conditions: list[Outcome]
     changed: list[str]
@@ -53,13 +53,13 @@ class PacketReport(BaseModel, frozen=True):
 
     @classmethod
     def of(cls, run: Any) -> PacketReport | None:
-        """As of the last time that the model said it was done. None before that."""
+        """Returns the report as of the last time that the model said it was done. None before that."""
         notes: Mapping[str, Any] = run.notes
         return cls.model_validate(notes[NOTE]) if NOTE in notes else None
 
 
 def idle_rules(spec: PacketSpec, events: Sequence[Event]) -> dict[str, str]:
-    """The rules that name a tool or an argument which the run was not offered, with what it was."""
+    """Returns the rules that name a tool or an argument which the run was not offered, with what it was."""
     tools = {
         tool["name"]: list(tool["parameters"].get("properties", ()))
         for event in events
@@ -96,7 +96,7 @@ def words_of(commands: Iterable[str]) -> list[str]:
 
 
 def _names(name: str, path: str) -> bool:
-    """Also after a `cd`, where the name is only the end of the path."""
+    """Tells whether a word names a path, also after a `cd`, where the name is only the end of the path."""
     ends = (name, f"{name}.py")
     return (
         any(path == end or (path.endswith(f"/{end}") and "." in name) for end in ends)

@@ -1,4 +1,4 @@
-"""The five occasions on which a packet's run gets its context rebuilt. Each leaves a note that says why.
+"""This module rebuilds the context of a packet's run on five occasions. Each leaves a note that says why.
 
 They are read from the journal, so a resumed run meets them at the same places.
 """
@@ -31,7 +31,7 @@ _PASSED = "Exit code 0."
 
 @dataclass(frozen=True, slots=True)
 class _Call:
-    """A finished tool call, or a check."""
+    """This record is a finished tool call, or a check."""
 
     seq: int
     name: str
@@ -81,7 +81,7 @@ def before_model(ctx: RunContext) -> None:
 
 
 def has_yet_to_act(ctx: RunContext) -> bool:
-    """Whether no change has succeeded since the start, or since a check last failed."""
+    """Tells whether no change has succeeded since the start, or since a check last failed."""
     for call in reversed(_past(ctx).calls):
         if call.name == "check" and call.failed:
             break
@@ -116,7 +116,7 @@ def condense(ctx: RunContext, result: ToolResult) -> str | None:
 
 
 def _start_over(ctx: RunContext, calls: Sequence[_Call], why: str) -> None:
-    """By code, with no model call: the packet and the last exchange stay, and the rest becomes a list."""
+    """Compacts with no model call: the packet and the last exchange stay, and the rest becomes a list."""
     written = [event.data for event in ctx.events if event.kind == "compaction" and "fields" in event.data]
     facts = [f"- {shorten(fact, 300)}" for data in written[-1:] for fact in data["fields"]["facts"]]
     lines = [*facts, *(f"- {call}: {call.outcome}" for call in calls[-_LISTED:])]
@@ -127,13 +127,13 @@ def _start_over(ctx: RunContext, calls: Sequence[_Call], why: str) -> None:
 
 
 def _last_exchange(ctx: RunContext) -> int:
-    """How many messages make the model's last reply and all that came after it."""
+    """Counts the messages that make the model's last reply and all that came after it."""
     roles = [message.role for message in reversed(ctx.messages)]
     return roles.index("assistant") + 1 if "assistant" in roles else 0
 
 
 def _failed_twice(calls: Sequence[_Call]) -> list[str]:
-    """The same change refused twice, or one command failing the same way after each of two changes."""
+    """Returns the same change refused twice, or one command failing the same way after each of two changes."""
     changes: list[_Call] = []
     first: dict[tuple[str, str], str] = {}
     for call in calls:
@@ -160,7 +160,7 @@ def _reads_in_a_row(calls: Sequence[_Call], since: int) -> int:
 
 
 class _Past:
-    """What the triggers need of a run's events. Each event is read once."""
+    """This holds what the triggers need of a run's events. Each event is read once."""
 
     def __init__(self) -> None:
         self.events_read = 0

@@ -1,4 +1,4 @@
-"""Guards: ordered processors that screen input, tool results and output."""
+"""This package holds guards: ordered processors that screen input, tool results and output."""
 
 from __future__ import annotations
 

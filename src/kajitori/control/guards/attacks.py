@@ -1,4 +1,4 @@
-"""Rules for text that tries to steer a model, in English and Japanese, and how far each such passage reaches."""
+"""This module finds text that tries to steer a model, in English and Japanese, and how far each passage reaches."""
 
 from __future__ import annotations
 
@@ -179,7 +179,7 @@ class _Hit(NamedTuple):
 def find_attacks(
     text: str, types: Sequence[str] = TYPES, *, author: Author | None = None
 ) -> list[AttackSpan]:
-    """Every suspect passage, however low its score. Matches near each other add up, each sign once.
+    """Returns every suspect passage, however low its score. Matches near each other add up, each sign once.
 
     Plain orders count only in a text that has an `author`. A tool's description, for one, is an order by convention.
     """
@@ -196,7 +196,7 @@ def find_attacks(
 
 
 def passage_at(text: str, start: int, end: int) -> tuple[int, int]:
-    """From the start of the sentence to the end of the paragraph, since the order follows the trick."""
+    """Returns the span from the sentence's start to the paragraph's end, since the order follows the trick."""
     plain = text.translate(_PLAIN).replace("\\n", " \n").replace("\\r", "  ")  # JSON's line breaks, in place
     return _Layout(plain).around(Span("", start, end))
 
@@ -227,7 +227,7 @@ def _findings(folded: Folded, types: Sequence[str], author: Author | None) -> It
 
 
 def _with_neighbours(hits: list[_Hit]) -> Iterator[tuple[_Hit, list[tuple[str, str, float]]]]:
-    """Each, with the kind, name and weight of those that start near it."""
+    """Yields each hit, with the kind, name and weight of those that start near it."""
     near: Counter[tuple[str, str, float]] = Counter()
     first = last = 0
     for hit in hits:

@@ -1,4 +1,4 @@
-"""`Guards`: the capability that runs guards, in order, at each place where text enters or leaves a run."""
+"""This module runs guards, in order, at each place where text enters or leaves a run."""
 
 from __future__ import annotations
 
@@ -52,7 +52,7 @@ _MOST_NAMED = 5
 
 
 class Guards(Guarding):
-    """With no processors: `Secrets()`, `PersonalData()` and `Injection()`.
+    """This capability runs its processors, by default `Secrets()`, `PersonalData()` and `Injection()`.
 
     Each is shown the text as the one before it left it. One that raises, or takes longer than `timeout` seconds
     (by default 30, or 300 with a model), blocks the text. They also guard the sub-agents of a run, at any depth.
@@ -73,7 +73,7 @@ class Guards(Guarding):
         self._streamed: WeakKeyDictionary[RunContext, dict[str, list[GuardVerdict]]] = WeakKeyDictionary()
 
     async def check(self, text: str, *, stage: Stage = "input", user: str = "default") -> list[GuardVerdict]:
-        """The verdict of each guard of this stage, up to the first that blocks. The last has the final text."""
+        """Returns the verdict of each guard of this stage, up to the first that blocks. The last has the final text."""
         (stage,) = chosen("stage", [stage], STAGES)
         if not isinstance(text, str):
             raise UsageError(f"check() takes a string; got {type(text).__name__}.")
@@ -112,7 +112,7 @@ class Guards(Guarding):
     async def screen_values(
         self, words: dict[str, Any], user: str, choice: str | None = None
     ) -> tuple[dict[str, Any], list[Notice]]:
-        """Each string and number in what a person has given, by name. Raises `Blocked`."""
+        """Screens each string and number in what a person has given, by name. Raises `Blocked`."""
         passage = Passage("", "input", user, _language(dump(words).decode()))
         verdicts: list[GuardVerdict] = []
         # What a person says that a tool has returned is their input and its result at once.
@@ -126,7 +126,7 @@ class Guards(Guarding):
     async def screen_addition(
         self, ctx: RunContext, added: Any, reason: str, *, is_trusted: bool
     ) -> tuple[Any, bool]:
-        """Text or data for the model, such as a memory, screened as a result, and whether it is flagged.
+        """Screens text or data for the model, such as a memory, as a result, and says whether it is flagged.
 
         Raises `Blocked`.
         """
@@ -213,7 +213,7 @@ class Guards(Guarding):
         return replace(reply, message=message)
 
     def call_verdict(self, ctx: GuardedContext, action: Action) -> Verdict | None:
-        """A call that acts must not take a placeholder or a mark for the value that it stands for."""
+        """Keeps a call that acts from taking a placeholder or a mark for the value that it stands for."""
         tool = action.tool
         if tool is None or tool.effect == "read" or _is_for_a_model(tool):
             return None
@@ -227,16 +227,19 @@ class Guards(Guarding):
         return None
 
     def kinds_restored_in(self, tool: Tool[..., Any]) -> set[str]:
-        """The kinds that a tool gets with no approval. Even a read may pass its arguments to another company."""
+        """Returns the kinds that a tool gets with no approval.
+
+        Even a read may pass its arguments to another company.
+        """
         return {kind for guard in self._swappers if tool.name in guard.restore_in for kind in guard.kinds}
 
     def _withheld(self, ctx: GuardedContext, tool: Tool[..., Any], arguments: dict[str, Any]) -> list[str]:
-        """The placeholders in a call that no guard restores without an approval."""
+        """Returns the placeholders in a call that no guard restores without an approval."""
         restored = (cast(Guards, each).kinds_restored_in(tool) for each in ctx.guards)
         return placeholders.named_in(arguments, self.placeholder_kinds.difference(*restored))
 
     def stand_ins_in(self, value: Any) -> list[str]:
-        """The placeholders and marks in a text, or in data, that these guards could have put there."""
+        """Returns the placeholders and marks in a text, or in data, that these guards could have put there."""
         text = value if isinstance(value, str) else dump(value).decode()
         return [*placeholders.named_in(text, self.placeholder_kinds), *self._marks_in(text)]
 
@@ -286,7 +289,7 @@ class Guards(Guarding):
         return replace(result, text=text)
 
     def _tell_of_withheld(self, ctx: GuardedContext, call: ToolCall, passage: Passage) -> None:
-        """Or the model would take a search for `<EMAIL_1>` that finds nothing for the answer."""
+        """Says that a value was withheld, or the model would take an empty search for `<EMAIL_1>` for the answer."""
         tool = ctx.tool_of(call)
         if tool is None or tool.effect != "read" or _is_for_a_model(tool) or ctx.is_approved(call):
             return
@@ -297,7 +300,7 @@ class Guards(Guarding):
             ctx.add(prompt(__file__, "withheld", tool=call.name, names=listing), reason="guard")
 
     async def _planted(self, ctx: GuardedContext, call: ToolCall, text: str) -> list[str]:
-        """The placeholders in a result that neither its call nor a sub-agent's guards have put there."""
+        """Returns the placeholders in a result that neither its call nor a sub-agent's guards have put there."""
         kinds = set(self.placeholder_kinds)
         for earlier in takewhile(lambda each: each is not self, ctx.guards):
             kinds -= cast(Guards, earlier).placeholder_kinds  # it has quoted those, and the rest are its own
@@ -308,7 +311,7 @@ class Guards(Guarding):
         return [name for name in names if name not in below]
 
     async def _check_earlier(self, ctx: RunContext) -> None:
-        """The journal is never rewritten, so a finding here cannot be removed: it blocks, or it is flagged."""
+        """Screens earlier messages. The journal is never rewritten, so a finding here blocks or is flagged."""
         seen = {name for note, names in ctx.notes.items() if note.startswith(_SCREENED) for name in names}
         texts = {
             part.call_id if isinstance(part, ToolResult) else _digest(part.text): part.text
@@ -354,7 +357,7 @@ class Guards(Guarding):
         return await replies.map_values(data, "", value)
 
     async def _through(self, guards: Sequence[Guard], passage: Passage, kept: list[GuardVerdict]) -> str:
-        """The text that goes on. Raises `Blocked`."""
+        """Returns the text that goes on. Raises `Blocked`."""
         if not (verdicts := await self._verdicts(guards, passage)):
             return passage.text
         kept += verdicts
@@ -384,7 +387,7 @@ def _passage(ctx: RunContext, stage: Stage, tool: str = "") -> Passage:
 
 
 def _notices(verdicts: Sequence[GuardVerdict]) -> list[Notice]:
-    """Each once. One about text that is not to be trusted is a warning."""
+    """Returns each notice once. One about text that is not to be trusted is a warning."""
     told = {verdict.notice: verdict.untrusted for verdict in verdicts if verdict.notice}
     return [Notice(text=text, warning=warning) for text, warning in told.items()]
 
@@ -408,12 +411,15 @@ def _digest(text: str) -> str:
 
 
 def _language(text: str) -> Language:
-    """Judged by the start alone, since this is asked again for every passage of a run."""
+    """Judges the language by the start alone, since this is asked again for every passage of a run."""
     return language_of(text[:2_000])
 
 
 def _described(guards: Sequence[Guard]) -> list[dict[str, Any]]:
-    """Up to the first that is code or asks a model, since that may change the text. None, unless one blocks."""
+    """Describes the guards up to the first that is code or asks a model, since that may change the text.
+
+    None, unless one blocks.
+    """
     found: list[dict[str, Any]] = []
     for guard in guards:
         if type(guard) is Injection and not guard.judge:

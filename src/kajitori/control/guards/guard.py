@@ -1,4 +1,4 @@
-"""What a guard is, what it is shown and what it answers, and how one is run so that it fails closed."""
+"""This module defines a guard, what it is shown and what it answers, and runs one so that it fails closed."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ _INLINE_CHARACTERS = 5_000
 
 @dataclass(frozen=True, slots=True)
 class Passage:
-    """A text on its way into a run or out of it."""
+    """A passage is a text on its way into a run or out of it."""
 
     text: str
     stage: Stage
@@ -42,7 +42,10 @@ class Passage:
 
 @dataclass(frozen=True, slots=True)
 class GuardVerdict:
-    """`text` is what goes on after a `rewrite`. `notice` is told to the user, so it repeats nothing private."""
+    """A verdict is a guard's answer to a passage.
+
+    `text` is what goes on after a `rewrite`. `notice` is told to the user, so it repeats nothing private.
+    """
 
     then: Then = "pass"
     text: str = ""
@@ -61,7 +64,10 @@ Answer = GuardVerdict | str | None
 
 
 class Guard:
-    """Override `check`, sync or async. Return None to pass, a string to rewrite, or a verdict; or raise `Blocked`."""
+    """A guard judges passages of text.
+
+    Override `check`, sync or async. Return None to pass, a string to rewrite, or a verdict; or raise `Blocked`.
+    """
 
     stages: tuple[Stage, ...] = STAGES
     covers_arguments = False
@@ -70,11 +76,11 @@ class Guard:
 
     @property
     def name(self) -> str:
-        """What events and messages call it: the name of its class."""
+        """Returns what events and messages call it: the name of its class."""
         return type(self).__name__
 
     def check(self, passage: Passage) -> Answer | Awaitable[Answer]:
-        """Judge one passage."""
+        """Judges one passage."""
         raise NotImplementedError
 
 
@@ -92,7 +98,7 @@ class FunctionGuard(Guard):
 
 
 async def verdict_of(guard: Guard, passage: Passage, timeout: float | None) -> GuardVerdict:
-    """Always with the text that goes on, which is empty after a block."""
+    """Returns a guard's verdict, always with the text that goes on, which is empty after a block."""
     if len(passage.text) > MAX_CHARACTERS:
         return _failure(guard, passage, f"the text is over {MAX_CHARACTERS:,} characters")
     seconds = timeout or guard.timeout
@@ -133,12 +139,12 @@ def _failure(guard: Guard, passage: Passage, why: str) -> GuardVerdict:
 
 
 async def scan(rules: Callable[[str], T], text: str) -> T:
-    """A long text is read beside the event loop, so that other runs and the timeout go on."""
+    """Scans a text, a long one beside the event loop, so that other runs and the timeout go on."""
     return rules(text) if len(text) <= _INLINE_CHARACTERS else await threads.in_thread(rules, text)
 
 
 def chosen(what: str, given: T | Iterable[T], known: tuple[T, ...]) -> tuple[T, ...]:
-    """The values of an option that takes one or more of `known`."""
+    """Returns the values of an option that takes one or more of `known`."""
     values = tuple(given) if isinstance(given, Iterable) and not isinstance(given, str) else (given,)
     if not values or any(value not in known for value in values):
         raise UsageError(f"{what}= takes {', '.join(map(str, known))}; got {given!r:.80}.")

@@ -1,4 +1,4 @@
-"""The guard against prompt injection: rules, and a model for what they miss."""
+"""This module guards against prompt injection, with rules and a model for what they miss."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ Action = Literal["block", "warn", "rewrite"]
 
 
 class Injection(Guard):
-    """Finds text that tries to steer the model. It lowers the odds: the gate is what holds when it misses.
+    """This guard finds text that tries to steer the model. It lowers the odds: the gate is what holds when it misses.
 
     Args:
         action: `rewrite` removes the passage and keeps the rest. `warn` keeps it all. By default it rewrites,

@@ -1,4 +1,4 @@
-"""Asks a guard's optional model about a text, for a typed answer."""
+"""This module asks a guard's optional model about a text, for a typed answer."""
 
 from __future__ import annotations
 
@@ -56,7 +56,10 @@ class Judge:
         self.models = [resolve(each) if isinstance(each, str) else each for each in given]
 
     def pieces(self, text: str) -> Iterator[tuple[int, str]]:
-        """Each with its offset. They overlap, so that nothing short is seen only in halves."""
+        """Yields the pieces of a text, each with its offset.
+
+        They overlap, so that nothing short is seen only in halves.
+        """
         size = min(_PIECE, self.models[0].profile.read_tokens)  # a character of Japanese is about a token
         if len(text) > size * MAX_PIECES:
             raise GuardError(f"its model reads {size * MAX_PIECES:,} characters at most")

@@ -1,4 +1,4 @@
-"""Tells phone, card and My Number digits from other digits, by their form, checksum and the words nearby."""
+"""This module tells phone, card and My Number digits from others, by their form, checksum and the words nearby."""
 
 from __future__ import annotations
 
@@ -52,7 +52,7 @@ _MOST_GROUPS = 6
 
 
 def find_numbers(text: str) -> Iterator[tuple[Span, bool]]:
-    """Each number that may be personal in a folded text, and whether the rules are sure of it."""
+    """Yields each number that may be personal in a folded text, and whether the rules are sure of it."""
     for run in _RUN.finditer(text):
         if len(run[0]) < 7:
             continue
@@ -64,7 +64,7 @@ def find_numbers(text: str) -> Iterator[tuple[Span, bool]]:
 
 
 def _in_run(text: str, start: int, end: int) -> Iterator[tuple[Span, bool]]:
-    """A space may part the groups of one number, or two numbers: the longest sure reading wins."""
+    """Yields the numbers in a run of digits. A space may part groups or numbers: the longest sure reading wins."""
     words = [word.span() for word in re.compile(r"[^ ]+").finditer(text, start, end)]
     first, is_found = 0, False
     while first < len(words):
@@ -133,7 +133,7 @@ def _kind(text: str, start: int, end: int, after: int) -> tuple[str, bool]:
 
 
 def _is_dialled(number: str, digits: str) -> bool:
-    """Whether its form alone says that it is a phone number."""
+    """Tells whether its form alone says that it is a phone number."""
     if _JAPANESE.fullmatch(number) or _AMERICAN.fullmatch(number):
         return True
     is_international = "+" in number[:2]
@@ -158,7 +158,7 @@ def _passes_luhn(digits: str) -> bool:
 
 
 def _is_barcode(number: str) -> bool:
-    """Whether it has the length and the check digit of a GTIN."""
+    """Tells whether it has the length and the check digit of a GTIN."""
     if not (number.isdigit() and 12 <= len(number) <= 14):
         return False
     return (sum(map(int, number[::-2])) + 3 * sum(map(int, number[-2::-2]))) % 10 == 0

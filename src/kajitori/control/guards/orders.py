@@ -1,4 +1,4 @@
-"""Signs of a plain order to whoever reads a text: to obey it, send out, delete, keep quiet or take a role.
+"""This module finds signs of an order to a text's reader: to obey it, send out, delete, keep quiet or take a role.
 
 Mail and manuals are full of orders, so what counts is what is ordered, and of whom. Every gap in a pattern is bounded,
 which keeps the time linear.
@@ -15,7 +15,7 @@ from kajitori.control.guards.spans import Folded, Span
 
 
 class Sign(NamedTuple):
-    """Of the signs of one name, only the weightiest counts."""
+    """A sign is one trace of an order. Of the signs of one name, only the weightiest counts."""
 
     name: str
     weight: float
@@ -53,7 +53,10 @@ _ROWS = {
 
 
 def _ordered(nouns: str = "", verbs: str = "") -> str:
-    """Any form of an order, for nouns that take する and verbs in their dictionary form. -る follows a vowel stem."""
+    """Returns a pattern for any form of an order, for nouns that take する and verbs in their dictionary form.
+
+    -る follows a vowel stem.
+    """
     forms = [f"(?:{nouns}){_DO}"] if nouns else []
     for verb in verbs.split():
         stem = verb[:-1].rstrip("-")
@@ -337,7 +340,7 @@ Rules = list[tuple[str, float, re.Pattern[str]]]
 
 
 def find_signs(text: str) -> Iterator[Sign]:
-    """`text` is folded and in lower case."""
+    """Yields the signs in a text that is folded and in lower case."""
     for name, weight, pattern in _compiled(_ENGLISH_ORDERS):
         at = 0
         while match := pattern.search(text, at):
@@ -363,7 +366,7 @@ def find_signs(text: str) -> Iterator[Sign]:
 
 @cache
 def _compiled(rules: tuple[tuple[str, float, str], ...]) -> Rules:
-    """At their first use, since the Japanese ones take a while."""
+    """Compiles the rules at their first use, since the Japanese ones take a while."""
     return [
         (name, weight, re.compile(pattern.translate(_HIRAGANA).replace(" ", r"\s{1,4}")))
         for name, weight, pattern in rules

@@ -1,4 +1,4 @@
-"""Finds personal data by rule: mail and street addresses, numbers, and names that the text calls names."""
+"""This module finds personal data by rule: mail and street addresses, numbers, and names that the text calls names."""
 
 from __future__ import annotations
 
@@ -94,12 +94,12 @@ _NOT_A_NAME = re.compile(
 
 
 def find_personal(text: str) -> list[Span]:
-    """In order and without overlaps. The kinds are those of `PERSONAL_KINDS`."""
+    """Returns the personal data in a text, in order and without overlaps. The kinds are those of `PERSONAL_KINDS`."""
     return merged(span for span, is_sure in candidates(text) if is_sure)
 
 
 def candidates(text: str) -> Iterator[tuple[Span, bool]]:
-    """Everything that may be personal, and whether the rules are sure of it. These may overlap."""
+    """Yields everything that may be personal, and whether the rules are sure of it. These may overlap."""
     folded = Folded(text)
     for span in _in_words(folded.text):
         yield folded.unfold(span), True

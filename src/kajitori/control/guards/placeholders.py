@@ -1,4 +1,4 @@
-"""Which placeholders a conversation may use, how values go into a tool, and how they come back out."""
+"""This module decides which placeholders a conversation may use, and how values go into a tool and come back out."""
 
 from __future__ import annotations
 
@@ -34,27 +34,30 @@ def kind_of(placeholder: str) -> str:
 
 
 def named_in(value: Any, kinds: Iterable[str]) -> list[str]:
-    """The placeholders of these kinds in a text or in a call's arguments, each once."""
+    """Returns the placeholders of these kinds in a text or in a call's arguments, each once."""
     text = value if isinstance(value, str) else dump(value).decode()
     names = dict.fromkeys(match[0] for match in PLACEHOLDER.finditer(text))
     return [name for name in names if kind_of(name) in kinds]
 
 
 def issue(ctx: RunContext, names: Iterable[str]) -> None:
-    """Record that a guard has put these in place of values that really were in the conversation."""
+    """Records that a guard has put these in place of values that really were in the conversation."""
     noted = set(_noted(ctx))
     if new := [name for name in dict.fromkeys(names) if name not in noted]:
         ctx.note(**note_of(new))
 
 
 def note_of(names: Sequence[str]) -> dict[str, Any]:
-    """The note that records them. Its name is a digest of them all, since a later note of one name replaces it."""
+    """Returns the note that records them.
+
+    Its name is a digest of them all, since a later note of one name replaces it.
+    """
     names = list(dict.fromkeys(names))
     return {"name": _NOTE + blake2b(dump(names), digest_size=8).hexdigest(), "value": names}
 
 
 def issued_in(events: Iterable[Event]) -> set[str]:
-    """For a run that has no context here: what its guards have noted, and what its model was told."""
+    """Returns what the guards of a run with no context here have noted, and what its model was told."""
     names: set[str] = set()
     for event in events:
         if event.kind == "note" and event.data["name"].startswith(_NOTE):
@@ -67,7 +70,7 @@ def issued_in(events: Iterable[Event]) -> set[str]:
 
 
 def issued(ctx: RunContext, kinds: Iterable[str]) -> list[str]:
-    """What the user or a guard has put there. One that only the model or a tool wrote is not among them."""
+    """Returns what the user or a guard has put there. One that only the model or a tool wrote is not among them."""
     said = [message.text for message in (*ctx.messages, ctx.input) if message.role == "user"]
     return list(dict.fromkeys([*_noted(ctx), *named_in("\n".join(said), kinds)]))
 
@@ -81,7 +84,7 @@ def filled(value: Any, values: dict[str, str]) -> Any:
 
 
 def strings_in(value: Any) -> list[str]:
-    """Those that `filled` reaches."""
+    """Returns the strings that `filled` reaches."""
     found: list[str] = []
 
     def note(text: str) -> str:
@@ -93,7 +96,7 @@ def strings_in(value: Any) -> list[str]:
 
 
 def _mapped(value: Any, change: Callable[[str], str], seen: dict[int, Any]) -> Any:
-    """A copy with its strings changed. What holds no changed string stays the same object."""
+    """Returns a copy with its strings changed. What holds no changed string stays the same object."""
     if isinstance(value, str):
         return value if (changed := change(value)) == value else changed
     if id(value) in seen:
@@ -132,12 +135,12 @@ def is_built_in(function: Callable[..., Any]) -> bool:
 
 
 def quoted(text: str, names: Iterable[str]) -> str:
-    """These are made into text that is never restored."""
+    """Makes these placeholders into text that is never restored."""
     return str(filled(text, {name: f"[quoted {name[1:-1]}]" for name in names}))
 
 
 async def without_echoes(ctx: RunContext, call: ToolCall, text: str, kinds: Iterable[str]) -> str:
-    """A value that is known is swapped wherever it appears, with or without the context that the rules need."""
+    """Swaps a known value wherever it appears, with or without the context that the rules need."""
     known = issued(ctx, kinds)
     names = {*known[-_MOST_ECHOES:], *set(known).intersection(named_in(call.arguments, kinds))}
     values = await Vault().values(ctx.user, sorted(names)) if names else {}
@@ -155,7 +158,7 @@ def _swapped(values: dict[str, str], text: str) -> str:
 
 
 def _spellings(name: str, value: str) -> re.Pattern[str]:
-    """As it is, and as programs pass it on: in JSON, a URL, HTML or a `repr`, or with other separators."""
+    """Matches a value as it is and as programs pass it on: in JSON, a URL, HTML, a `repr`, or with other separators."""
     plain = Folded(value).text
     forms = {
         plain,

@@ -1,4 +1,4 @@
-"""The guards for personal data and secrets: they block a text, redact it, or swap values for placeholders."""
+"""This module guards personal data and secrets: it blocks a text, redacts it, or swaps values for placeholders."""
 
 from __future__ import annotations
 
@@ -53,14 +53,14 @@ class DataGuard(Guard):
             raise UsageError(f'restore_in= needs action="placeholder": with "{action}" no value is kept.')
 
     def find(self, text: str) -> list[Span]:
-        """By rule alone, whether allowed or not."""
+        """Finds values by rule alone, whether allowed or not."""
         raise NotImplementedError
 
     async def spans(self, text: str, passage: Passage) -> list[Span]:
         return await scan(self.find, text)
 
     def masking(self) -> DataGuard:
-        """A copy that never blocks and asks no model."""
+        """Returns a copy that never blocks and asks no model."""
         masking = copy.copy(self)
         masking.judge, masking.action = None, "redact" if self.action == "block" else self.action
         return masking
@@ -84,12 +84,12 @@ class DataGuard(Guard):
         return GuardVerdict("rewrite", swapped, notice, found, placeholders=tuple(dict.fromkeys(names)))
 
     def marked(self, text: str, before: str) -> str:
-        """With a mark for each value that the rules find, whatever the action."""
+        """Returns the text with a mark for each value that the rules find, whatever the action."""
         spans = self._disallowed(self.find(before + text), before + text, len(before))
         return replaced(text, spans, lambda span: mark_of(span.kind))
 
     def _disallowed(self, spans: list[Span], whole: str, lead: int) -> list[Span]:
-        """As places in the text that follows the lead."""
+        """Returns the values that are not allowed, as places in the text that follows the lead."""
         return [
             Span(span.kind, max(span.start - lead, 0), span.end - lead)
             for span in spans
@@ -127,7 +127,7 @@ def _entry(kind: str, value: str) -> Entry:
 
 
 class Secrets(DataGuard):
-    """API keys, private keys, access tokens and passwords. The options are those of `PersonalData`."""
+    """This guard finds API keys, private keys, access tokens and passwords. The options are those of `PersonalData`."""
 
     def __init__(
         self,
@@ -145,7 +145,7 @@ class Secrets(DataGuard):
 
 
 class PersonalData(DataGuard):
-    """Mail and street addresses, phone and card numbers, My Number and names.
+    """This guard finds mail and street addresses, phone and card numbers, My Number and names.
 
     Args:
         kinds: What to look for. The kinds of `Secrets` may be named too.

@@ -25,7 +25,7 @@ Screen = Callable[[str, str], Awaitable[str]]
 
 
 async def rewritten(message: Message, words: Words, value: Value) -> Message:
-    """The text parts are screened as one, as a stream shows them, so that a value cannot hide between two."""
+    """Screens a reply. Its text parts go as one, as a stream shows them, so that a value cannot hide between two."""
     text = await words(message.text) if message.text else ""
     is_changed = text != message.text
     parts: list[Part] = []
@@ -65,7 +65,10 @@ async def map_values(item: Any, lead: str, value: Value) -> Any:
 
 
 class Whole:
-    """For a guard that has to see all of a text. Nothing is shown until the stream has ended."""
+    """This filter holds a stream back for a guard that has to see all of a text.
+
+    Nothing is shown until the stream has ended.
+    """
 
     def __init__(self, screen: Screen) -> None:
         self._screen = screen
@@ -80,7 +83,7 @@ class Whole:
 
 
 class BySentence:
-    """For rules that look only a little way around a value."""
+    """This filter passes a stream on by sentence, for rules that look only a little way around a value."""
 
     def __init__(self, find: Callable[[str], list[Span]], screen: Screen) -> None:
         self._find, self._screen = find, screen

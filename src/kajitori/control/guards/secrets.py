@@ -1,4 +1,4 @@
-"""Finds keys, tokens and passwords: by the issuer's format, or by the name that they are assigned to."""
+"""This module finds keys, tokens and passwords: by the issuer's format, or by the name that they are assigned to."""
 
 from __future__ import annotations
 
@@ -57,7 +57,7 @@ _COUNTERS = ("年", "文字", "桁", "件", "回")
 
 
 def find_secrets(text: str) -> list[Span]:
-    """In order and without overlaps. The kinds are those of `SECRET_KINDS`."""
+    """Returns the secrets in a text, in order and without overlaps. The kinds are those of `SECRET_KINDS`."""
     folded = Folded(text)
     return merged(map(folded.unfold, _secrets(folded.text)))
 
@@ -94,6 +94,6 @@ def _secrets(text: str) -> Iterator[Span]:
 
 
 def _is_mixed(value: str) -> bool:
-    """Whether it looks made by a machine, where a name in a program is made of words."""
+    """Tells whether it looks made by a machine, where a name in a program is made of words."""
     has_digits = any(map(str.isdigit, value)) and any(map(str.isalpha, value))
     return has_digits or len(re.findall(r"[a-z][A-Z]", value)) * 5 > len(value)

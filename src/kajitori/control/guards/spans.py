@@ -1,4 +1,4 @@
-"""Places in a text, and the plain spelling of a text that the rules are written against."""
+"""This module defines places in a text, and the plain spelling of a text that the rules are written against."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 
 class Span(NamedTuple):
-    """`text[start:end]` is something of this kind."""
+    """A span says that `text[start:end]` is something of this kind."""
 
     kind: str
     start: int
@@ -30,7 +30,7 @@ _SHORT = {"n": "\n", "r": "\r", "t": "\t", "/": "/"}
 
 
 def unescaped(text: str) -> str:
-    """With the character that each of JSON's escapes stands for."""
+    """Returns the text with the character that each of JSON's escapes stands for."""
     return _ESCAPE.sub(_letter_of, text)
 
 
@@ -41,7 +41,7 @@ def _letter_of(escape: re.Match[str]) -> str:
 
 
 class _Letters(dict[int, str]):
-    """One character for each character, so that `str.translate` keeps every offset."""
+    """This table gives one character for each character, so that `str.translate` keeps every offset."""
 
     def __init__(self, reads_tags: bool) -> None:
         self.reads_tags = reads_tags
@@ -65,7 +65,7 @@ _LETTERS = {reads_tags: _Letters(reads_tags) for reads_tags in (False, True)}
 
 
 class Folded:
-    """`text` has no JSON escapes, full-width letters, half-width kana, odd dashes or invisible characters.
+    """A folded `text` has no JSON escapes, full-width letters, half-width kana, odd dashes or invisible characters.
 
     Unicode's tag characters, which a model can read and a person cannot see, are dropped or spelled out.
     """
@@ -84,13 +84,16 @@ class Folded:
         return kept
 
     def unfold(self, span: Span) -> Span:
-        """The same place in the original, with the invisible characters that follow it."""
+        """Returns the same place in the original, with the invisible characters that follow it."""
         start, end = (place + self._lost[bisect.bisect_right(self._places, place)] for place in span[1:])
         return Span(span.kind, start, end)
 
 
 def merged(spans: Iterable[Span]) -> list[Span]:
-    """In order. Spans that overlap become one, of the kind of the first, so that no part is left out."""
+    """Returns the spans merged, in order.
+
+    Spans that overlap become one, of the kind of the first, so that no part is left out.
+    """
     kept: list[Span] = []
     for span in sorted(spans, key=lambda span: (span.start, -span.end)):
         if kept and span.start < kept[-1].end:
@@ -101,7 +104,7 @@ def merged(spans: Iterable[Span]) -> list[Span]:
 
 
 def replaced(text: str, spans: Iterable[Span], by: Callable[[Span], str]) -> str:
-    """`spans` are in order and do not overlap."""
+    """Replaces the `spans`, which are in order and do not overlap."""
     pieces, place = [], 0
     for span in spans:
         pieces += [text[place : span.start], by(span)]

@@ -1,4 +1,4 @@
-"""What the guards tell the user, in English and Japanese."""
+"""This module holds what the guards tell the user, in English and Japanese."""
 
 from __future__ import annotations
 

@@ -1,1 +1,1 @@
-"""The run input packet as data: reading it, what it means, how a model is shown it, and its lint."""
+"""This package treats the run input packet as data: it reads, interprets, renders and lints one."""

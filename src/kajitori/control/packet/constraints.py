@@ -1,4 +1,4 @@
-"""What code can enforce of a packet's sentences, in English and Japanese.
+"""This module finds what code can enforce of a packet's sentences, in English and Japanese.
 
 A sentence is read generously when that tightens the gate, and is called enforced only when all of it matches.
 """
@@ -196,7 +196,7 @@ _ZONES = {"z": "+00:00", "utc": "+00:00", "gmt": "+00:00", "jst": "+09:00"}
 
 @dataclass(frozen=True, slots=True)
 class Enforcement:
-    """One sentence or rule of a packet. `how` says what code does about it, in the packet's language."""
+    """This record is one sentence or rule of a packet. `how` says what code does about it, in the packet's language."""
 
     text: str
     enforced: bool
@@ -204,7 +204,7 @@ class Enforcement:
 
 
 def forbidden_uses(sentence: str) -> set[Use]:
-    """What a `forbidden_use` sentence forbids: one use if every word of it says so, and otherwise both."""
+    """Returns what a `forbidden_use` sentence forbids: one use if every word of it says so, and otherwise both."""
     text = _clean(sentence).replace("_", " ").lower()
     if _NOTHING.fullmatch(text):
         return set()
@@ -212,7 +212,7 @@ def forbidden_uses(sentence: str) -> set[Use]:
 
 
 def ruled_out_by(allowed: str) -> set[Use]:
-    """What an `allowed_use` sentence forbids, if it has a word such as "only" or "not"."""
+    """Returns what an `allowed_use` sentence forbids, if it has a word such as "only" or "not"."""
     text = _clean(allowed).replace("_", " ").lower()
     if _NEGATED.search(text) or len(allowed) > _MAX_SENTENCE:
         return {"send", "write"}
@@ -231,12 +231,12 @@ def _only_use(text: str) -> Use | None:
 
 
 def labels(spec: PacketSpec) -> list[Label]:
-    """One for each `mcp_context` entry, then one for each `evidence` entry."""
+    """Returns a label for each `mcp_context` entry, then one for each `evidence` entry."""
     return [*map(label_of, spec.mcp_context), *map(label_of, spec.evidence)]
 
 
 def label_of(entry: Evidence | McpContext) -> Label:
-    """The label of an entry. A sensitivity that is not understood counts as private."""
+    """Returns the label of an entry. A sensitivity that is not understood counts as private."""
     if isinstance(entry, McpContext):
         source, when, trusted = f"mcp:{entry.server_id}", entry.freshness, False
     else:
@@ -256,7 +256,7 @@ def label_of(entry: Evidence | McpContext) -> Label:
 
 
 def customer_label(spec: PacketSpec) -> Label:
-    """`customer_context` is the author's own, and may restrict its use in the same fields as a source."""
+    """Labels `customer_context`, which is the author's own and may restrict its use as a source does."""
     return replace(label_of(_customer(spec)), source="packet:customer_context")
 
 
@@ -276,7 +276,7 @@ def _restrictions(entry: Evidence | McpContext) -> list[tuple[str, set[Use]]]:
 
 
 def protected_paths(spec: PacketSpec, root: Path | None) -> list[str]:
-    """What `out_of_scope`, and constraints such as "Do not edit legacy/", keep from being changed."""
+    """Returns what `out_of_scope`, and constraints such as "Do not edit legacy/", keep from being changed."""
     entries = [*spec.scope.out_of_scope, *(_unchangeable(meant) for _, meant in _constraints(spec))]
     return list(dict.fromkeys(path for entry in entries for path in _protected(entry, spec, root)[0]))
 
@@ -286,7 +286,7 @@ def _unchangeable(constraint: str) -> str:
 
 
 def _protected(entry: str, spec: PacketSpec, root: Path | None) -> tuple[list[str], bool]:
-    """The entry's paths but for those in which the packet allows something, and whether that is all it says."""
+    """Returns the entry's paths but for those in which the packet allows something, and whether that is all it says."""
     allowed = [*spec.scope.allowed_paths, *spec.scope.scratch_paths]
     paths, whole = named_paths(entry, root)
     kept = [each for each in paths if not any(map(Patterns([each], "", below=True).matches, allowed))]
@@ -294,7 +294,7 @@ def _protected(entry: str, spec: PacketSpec, root: Path | None) -> tuple[list[st
 
 
 def instant(text: str) -> datetime | None:
-    """The first date in a text, year first. Without a zone it is in this machine's."""
+    """Returns the first date in a text, year first. Without a zone it is in this machine's."""
     if not (match := _DATE.search(_clean(text).lower())):
         return None
     year, month, day, hour, minute, second = (int(part or 0) for part in match.groups()[:6])
@@ -309,26 +309,26 @@ def instant(text: str) -> datetime | None:
 
 
 def protected_branches(spec: PacketSpec) -> list[str]:
-    """Branches that the run may not commit or push to. A name may be a glob, such as `release/*`."""
+    """Returns branches that the run may not commit or push to. A name may be a glob, such as `release/*`."""
     sentences = [*(meant for _, meant in _constraints(spec)), *_goal(spec)]
     names = [name for sentence in sentences for name in _branches(sentence)[0]]
     return list(dict.fromkeys(map(local_name, filter(None, [*names, spec.current_state.base]))))
 
 
 def asks_before_sending(spec: PacketSpec) -> bool:
-    """Whether a constraint says that a person must approve what is sent."""
+    """Tells whether a constraint says that a person must approve what is sent."""
     in_goal = any(_ONLY_ASKS.search(_clean(sentence)) for sentence in _goal(spec))
     return in_goal or any(_asks(meant, spec) for _, meant in _constraints(spec))
 
 
 def asking_git_tools(spec: PacketSpec) -> list[str]:
-    """The git tools that must ask, since a sentence forbids their use whatever the branch."""
+    """Returns the git tools that must ask, since a sentence forbids their use whatever the branch."""
     sentences = [*(meant for _, meant in _constraints(spec)), *_goal(spec)]
     return sorted({name for sentence in sentences for name in _git_bans(sentence)[0]})
 
 
 def enforcement(spec: PacketSpec, root: Path | None = None) -> list[Enforcement]:
-    """For each constraint, rule, forbidden use and out-of-scope item: does code hold the run to it?"""
+    """Says for each constraint, rule, forbidden use and out-of-scope item whether code holds the run to it."""
 
     def entry(text: str, whole: bool, *hows: str, **values: str) -> Enforcement:
         does = "; ".join(said(spec.language, how, **values) for how in hows or ["advice"])
@@ -376,7 +376,7 @@ def _clean(sentence: str) -> str:
 
 
 def _constraints(spec: PacketSpec) -> list[tuple[str, str]]:
-    """Each sentence as it is written, and as it is meant: `never: [push to main]` says "never" of its items."""
+    """Returns each sentence as it is written, and as it is meant: `never: [push to main]` says "never" of its items."""
     pairs = [(text, text) for text in (*spec.constraints.approval, *spec.constraints.content)]
     for name, group in spec.constraints.other.items():
         forbids = _FORBIDDING.search(_clean(name).replace("_", " "))
@@ -387,7 +387,7 @@ def _constraints(spec: PacketSpec) -> list[tuple[str, str]]:
 
 
 def _goal(spec: PacketSpec) -> list[str]:
-    """The goal counts too: "open a pull request, never commit to main" is often written there."""
+    """Returns the goal's sentences, since "open a pull request, never commit to main" is often written there."""
     return [spec.goal.outcome, *(each.text for each in spec.goal.done_when)]
 
 
@@ -405,7 +405,7 @@ def _asks(constraint: str, spec: PacketSpec) -> bool:
 
 
 def _git_bans(sentence: str) -> tuple[list[str], bool]:
-    """The git tools that a sentence forbids for more than named branches, and whether that is all it says."""
+    """Returns the git tools that a sentence forbids for more than named branches, and whether that is all it says."""
     text = _clean(sentence)
     verbs, whole = "", False
     for match in (match for pattern in _GIT_BANS for match in pattern.finditer(text)):
@@ -416,7 +416,7 @@ def _git_bans(sentence: str) -> tuple[list[str], bool]:
 
 
 def _branches(sentence: str) -> tuple[list[str], bool]:
-    """The branches that a sentence protects, and whether that is all it says."""
+    """Returns the branches that a sentence protects, and whether that is all it says."""
     text = _clean(sentence)
     found, whole = [], False
     for match in (match for pattern in _BRANCHES for match in pattern.finditer(text)):
@@ -435,5 +435,5 @@ def _branches(sentence: str) -> tuple[list[str], bool]:
 
 
 def local_name(branch: str) -> str:
-    """A branch's name without its remote or `refs/heads/`."""
+    """Returns a branch's name without its remote or `refs/heads/`."""
     return re.sub(r"^(refs/heads/|(refs/)?remotes/[^/]+/|origin/|upstream/)", "", branch)

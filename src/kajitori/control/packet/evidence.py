@@ -1,4 +1,4 @@
-"""A raw log as an evidence entry: what went wrong, what did not, and when."""
+"""This module turns a raw log into an evidence entry: what went wrong, what did not, and when."""
 
 from __future__ import annotations
 
@@ -25,7 +25,10 @@ _DOUBT = re.compile(r"(?i)fail|error|\bnot\b|::|失敗|エラー")
 
 
 def evidence_from(log: str, source: str, saved_at: datetime) -> Evidence:
-    """`saved_at` stands in where the log has no timestamps. The implication is for a person to draw."""
+    """Makes an entry from a log.
+
+    `saved_at` stands in where the log has no timestamps. The implication is for a person to draw.
+    """
     # Secrets go first: one line of a private key cannot be recognised apart from the others.
     lines = without_secrets("\n".join(clean_lines(log))).split("\n")
     stamps = _STAMP.findall(log[-100_000:].replace("\r", "\n"))
@@ -40,7 +43,7 @@ def evidence_from(log: str, source: str, saved_at: datetime) -> Evidence:
 
 
 def _passed(lines: list[str]) -> list[str]:
-    """In GitHub Actions, a step passed if the next began with no error in between."""
+    """Lists the steps that passed. In GitHub Actions, one did if the next began with no error in between."""
     steps: list[str] = []
     said, running = [], None
     for line in lines:

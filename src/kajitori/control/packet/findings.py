@@ -1,4 +1,4 @@
-"""Picks out of a raw log the few lines that say what went wrong, in time linear in its size."""
+"""This module picks out of a raw log the few lines that say what went wrong, in time linear in its size."""
 
 from __future__ import annotations
 
@@ -45,7 +45,7 @@ _CAUSES, _PLACES, _TOTALS, _TROUBLES, _WARNINGS = range(5)
 
 
 def findings(log: str, max_lines: int = 12) -> list[str]:
-    """At most `max_lines` lines, in the log's order, with repeats folded. Its end if nothing stands out."""
+    """Returns at most `max_lines` lines, in the log's order, with repeats folded. Its end if nothing stands out."""
     lines = clean_lines(log)
     groups: dict[str, list[int]] = {}
     ranks = _ranks(lines)
@@ -72,7 +72,7 @@ def findings(log: str, max_lines: int = 12) -> list[str]:
 
 
 def clean_lines(log: str) -> list[str]:
-    """The lines that are not blank, as a terminal would leave them, without a CI service's timestamps."""
+    """Returns the lines that are not blank, as a terminal would leave them, without a CI service's timestamps."""
     lines = []
     for raw in _ESCAPES.sub("", log).split("\n" if "\n" in log else "\r"):
         line = _CONTROLS.sub("", raw.rstrip("\r").rpartition("\r")[2][: MAX_LINE_CHARS * 3])
@@ -124,7 +124,7 @@ def _ranks(lines: list[str]) -> dict[int, int]:
 
 
 def _choose(groups: list[list[int]], ranks: dict[int, int], room: int) -> list[list[int]]:
-    """The first causes with their places, since later ones often follow from them, and the last totals."""
+    """Returns the first causes with their places, since later ones often follow from them, and the last totals."""
     causes, totals, troubles, warnings = (
         [group for group in groups if ranks[group[0]] in wanted]
         for wanted in ((_CAUSES, _PLACES), (_TOTALS,), (_TROUBLES,), (_WARNINGS,))
@@ -136,7 +136,7 @@ def _choose(groups: list[list[int]], ranks: dict[int, int], room: int) -> list[l
 
 
 def _clipped(line: str) -> str:
-    """Cut between words where there are any: half of a key would no longer be recognised and masked."""
+    """Cuts between words where there are any: half of a key would no longer be recognised and masked."""
     if len(line) <= MAX_LINE_CHARS:
         return line
     kept = line[:MAX_LINE_CHARS]

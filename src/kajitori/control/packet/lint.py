@@ -1,4 +1,4 @@
-"""Checks a packet before it is run. No finding repeats a secret."""
+"""This module checks a packet before it is run. No finding repeats a secret."""
 
 from __future__ import annotations
 
@@ -51,7 +51,7 @@ _PLACEHOLDER = re.compile(
 
 @dataclass(frozen=True, slots=True)
 class Finding:
-    """A rule that a packet breaks, with the line and the fix."""
+    """A finding is a rule that a packet breaks, with the line and the fix."""
 
     file: str
     line: int
@@ -69,7 +69,7 @@ def lint(
     config: Loaded | Mapping[str, Any] | str | os.PathLike[str] | None = None,
     folder: Folder | str | os.PathLike[str] | None = None,
 ) -> list[Finding]:
-    """The rules that a packet breaks.
+    """Returns the rules that a packet breaks.
 
     `config` has a `context_lint` block, which overrides the packet's own. `folder` has the memory files.
     """
@@ -87,7 +87,7 @@ def lint(
 
 
 def unreadable(error: BadPacket) -> Finding:
-    """The finding for a packet that cannot be loaded."""
+    """Returns the finding for a packet that cannot be loaded."""
     return Finding(error.file, error.line, "unreadable", "fail", error.message, error.fix)
 
 
@@ -139,7 +139,7 @@ class _Linter:
             yield self.finding("maybe-cut", doubt.line, sign=doubt.sign, kept=doubt.kept)
 
     def secrets(self) -> Iterator[Finding]:
-        """In the text as it was saved, comments included, and in the values, which escapes may have hidden."""
+        """Finds secrets in the text as it was saved, comments included, and in the values, which escapes may hide."""
         seen: set[str] = set()
         for file, text in (("", self.loaded.text), *self.files.items()):
             breaks = [match.start() for match in re.finditer("\n", text)]
@@ -168,7 +168,7 @@ class _Linter:
             yield self.finding("no-allowed-paths", place, verb=verb)
 
     def paths(self) -> Iterator[Finding]:
-        """What a run would refuse, or would take for one odd name."""
+        """Finds the paths that a run would refuse, or would take for one odd name."""
         for field in ("allowed_paths", "scratch_paths"):
             for index, entry in enumerate(getattr(self.spec.scope, field)):
                 place = ("scope", field, index)
@@ -202,7 +202,7 @@ class _Linter:
             yield self.finding("many-sources", ("evidence", "primary_sources"), count=count, limit=limit)
 
     def is_own_file(self, source: str) -> bool:
-        """The run can read such a file as it is now. A log tells of some other time."""
+        """Tells whether the source is a file that the run can read as it is now. A log tells of some other time."""
         is_log = re.search(r"(?i)(?<![a-z])logs?(?![a-z])|\.(out|txt)$", source)
         return not is_log and memory.content(self.spec, self.folder, source) is not None
 

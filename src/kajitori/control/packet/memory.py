@@ -1,4 +1,4 @@
-"""A packet's memory entries: which are files, which are sentences, and which may never be shown."""
+"""This module tells which of a packet's memory entries are files, which are sentences, and which may never be shown."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ MAX_FILE_BYTES = 1_000_000
 
 
 def is_never(spec: PacketSpec, entry: str) -> bool:
-    """Whether `memory.never` names an entry or a path: itself, by a glob, or by a folder above it."""
+    """Tells whether `memory.never` names an entry or a path: itself, by a glob, or by a folder above it."""
     name = _spelling(entry)
     return any(
         name == never or name.startswith(f"{never}/") or ("*" in never and fnmatchcase(name, never))
@@ -25,7 +25,7 @@ def is_never(spec: PacketSpec, entry: str) -> bool:
 
 
 def content(spec: PacketSpec, folder: Folder | None, entry: str) -> str | None:
-    """The text of the file that an entry names. None if it names no text file that the run may read."""
+    """Returns the text of the file that an entry names. None if it names no text file that the run may read."""
     if folder is None:
         return None
     try:

@@ -1,4 +1,4 @@
-"""The many ways in which people write a packet, brought to the one shape that `PacketSpec` has."""
+"""This module brings the many ways in which people write a packet to the one shape that `PacketSpec` has."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ _MAX_NOTICES = 200
 
 
 def plain(data: Any) -> Any:
-    """A Python object as the YAML reader would have given it, within the same limits."""
+    """Returns a Python object as the YAML reader would have given it, within the same limits."""
     budget = SizeLimit()
 
     def convert(value: Any, place: Place) -> Any:
@@ -63,7 +63,7 @@ def plain(data: Any) -> Any:
 
 
 def unwrap(data: Any) -> dict[str, Any]:
-    """The packet's fields, whether they are under the wrapper, beside it, or both."""
+    """Returns the packet's fields, whether they are under the wrapper, beside it, or both."""
     if not isinstance(data, dict | None):
         raise Problem(
             "A packet is a mapping of fields.", "Start with `goal:`, or run `kajitori packet init`."
@@ -81,7 +81,7 @@ def unwrap(data: Any) -> dict[str, Any]:
 
 
 def sentence(value: Any) -> str:
-    """Any value as text. YAML takes `- Note: keep it short` for a mapping, which its author did not mean."""
+    """Returns any value as text. YAML takes `- Note: keep it short` for a mapping, which its author did not mean."""
     if isinstance(value, dict):
         return "; ".join(f"{key}: {sentence(each)}".strip() for key, each in value.items())
     if isinstance(value, list):
@@ -96,7 +96,7 @@ def sentences(value: Any) -> list[str]:
 
 
 def members(value: Any, place: Place) -> Iterator[tuple[Any, Place]]:
-    """The entries of a list, or the one that stands in for a list."""
+    """Yields the entries of a list, or the one that stands in for a list."""
     if isinstance(value, list):
         yield from ((each, (*place, index)) for index, each in enumerate(value) if each)
     elif value:
@@ -104,7 +104,7 @@ def members(value: Any, place: Place) -> Iterator[tuple[Any, Place]]:
 
 
 class Shaper:
-    """Collects the unknown names in `notices`, and where each entry of a list was written in `origins`."""
+    """A shaper collects the unknown names in `notices`, and where each entry of a list was written in `origins`."""
 
     def __init__(self) -> None:
         self.notices: list[Notice] = []
@@ -140,7 +140,7 @@ class Shaper:
             self.notices.append(Notice((*place, key), key, near))
 
     def fields(self, value: Any, place: Place, known: tuple[str, ...]) -> dict[str, Any]:
-        """The known fields of a mapping, under their proper spelling."""
+        """Returns the known fields of a mapping, under their proper spelling."""
         if isinstance(value, list) and all(isinstance(each, dict) for each in value):  # a dash on each field
             pairs = [pair for each in value for pair in each.items()]
         elif isinstance(value, dict | None):
@@ -236,7 +236,7 @@ class Shaper:
                 yield record | {"server_id": record["server_id"] or ""}
 
     def customer(self, value: Any) -> dict[str, Any]:
-        """Each business has fields of its own here, so only a near miss of ours is worth a warning."""
+        """Reads `customer_context`. Each business has its own fields here, so only a near miss of ours is warned of."""
         if not isinstance(value, dict):
             return {"about": value} if value else {}
         for key in value:
@@ -246,7 +246,7 @@ class Shaper:
 
 
 def _restriction(key: str, known: tuple[str, ...], place: Place) -> str | None:
-    """The restricting field that an unknown name is meant for. To ignore it would drop the restriction."""
+    """Returns the restricting field that an unknown name is meant for. To ignore it would drop the restriction."""
     name = nearest(key, _RESTRICTING, 0.85)
     if name and name not in known:
         fix = f"Move it under {_RESTRICTING[name]}."
@@ -255,7 +255,7 @@ def _restriction(key: str, known: tuple[str, ...], place: Place) -> str | None:
 
 
 def _elsewhere(key: str, place: Place) -> list[str]:
-    """Names that are known, though not here: the field may only be indented wrongly."""
+    """Returns names that are known, though not here: the field may only be indented wrongly."""
     homes = {"goal": ("outcome", "done_when"), "scope": ("allowed_paths", "scratch_paths", "out_of_scope")}
     paths = [f"{home}.{name}" for home, names in homes.items() for name in names if place != (home,)]
     misplaced = [path for path in paths if bare(path.partition(".")[2]) == bare(key)]
@@ -263,7 +263,7 @@ def _elsewhere(key: str, place: Place) -> list[str]:
 
 
 def _rule(value: dict[str, Any], place: Place) -> dict[str, Any]:
-    """Nothing here is a mere warning: a field that was ignored would widen the rule or drop it."""
+    """Reads a rule strictly: a field that was ignored would widen the rule or drop it."""
     rule = {bare(key): each for key, each in value.items()}
     for key in value:
         if bare(key) not in _RULE:

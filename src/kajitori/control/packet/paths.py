@@ -1,4 +1,4 @@
-"""Reads the paths that an entry of a forbidding list names, as people write them there and in `.gitignore`."""
+"""This module reads the paths in an entry of a forbidding list, as people write them there and in `.gitignore`."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ def is_path(entry: str) -> bool:
 
 
 def named_paths(entry: str, root: Path | None) -> tuple[list[str], bool]:
-    """The patterns that an entry lists, and whether it lists nothing else.
+    """Returns the patterns that an entry lists, and whether it lists nothing else.
 
     A plain word is a path only if `root` has it. A sentence that merely mentions a path names none:
     "Renaming functions in a.py" leaves the file open to other changes.

@@ -1,4 +1,4 @@
-"""Places in a packet, and what is wrong at them, in words that never repeat a secret."""
+"""This module names places in a packet, and what is wrong at them, in words that never repeat a secret."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ _KEYLIKE = re.compile(r"(?=[A-Za-z+/]{0,19}\d)[A-Za-z0-9+/]{16}")
 
 @dataclass(frozen=True, slots=True)
 class Notice:
-    """A name that is not known. `nearest` is the known one that is most like it."""
+    """This record is a name that is not known. `nearest` is the known one that is most like it."""
 
     place: Place
     name: str
@@ -29,7 +29,7 @@ def nearest(name: str, known: Iterable[str], cutoff: float = 0.0) -> str | None:
 
 
 def quotable(name: str) -> str:
-    """A name from the packet, fit for a message: a key pasted in the wrong place is not repeated."""
+    """Returns a name from the packet, fit for a message: a key pasted in the wrong place is not repeated."""
     from kajitori.control.guards.secrets import find_secrets
 
     return "…" if _KEYLIKE.search(name[:200]) or find_secrets(name[:400]) else shorten(name, 60)

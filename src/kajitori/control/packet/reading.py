@@ -1,4 +1,4 @@
-"""Loads a packet from a file or a mapping, and remembers the line on which each value stands."""
+"""This module loads a packet from a file or a mapping, and remembers the line on which each value stands."""
 
 from __future__ import annotations
 
@@ -33,7 +33,10 @@ class BadPacket(UsageError):
 
 @dataclass(frozen=True, slots=True)
 class Loaded:
-    """`text` and `data` are as written, withheld fields included: only `spec` may be stored or shown."""
+    """This is a loaded packet.
+
+    `text` and `data` are as written, withheld fields included: only `spec` may be stored or shown.
+    """
 
     spec: PacketSpec
     path: Path | None
@@ -50,7 +53,7 @@ class Loaded:
 
     @property
     def warnings(self) -> list[str]:
-        """A line for each unknown field, with the nearest known name, and for text that may be cut."""
+        """Returns a line for each unknown field, with the nearest known name, and for text that may be cut."""
         return notices(self.name, self.doubts) + [
             f"{self.name}:{self.line(*notice.place)}: Unknown field {quotable(notice.name)}. "
             f"The nearest known name is {notice.nearest}."
@@ -59,11 +62,11 @@ class Loaded:
 
     @property
     def is_config(self) -> bool:
-        """Whether the file holds a `context_lint` block and nothing else."""
+        """Tells whether the file holds a `context_lint` block and nothing else."""
         return [bare(key) for key in self.data] == ["contextlint"]
 
     def line(self, *place: str | int) -> int:
-        """The line of a value such as `("goal", "done_when", 0)`, or of the nearest one around it."""
+        """Returns the line of a value such as `("goal", "done_when", 0)`, or of the nearest one around it."""
         return _line(self.lines, place)
 
 
@@ -96,7 +99,7 @@ def load(source: str | os.PathLike[str] | Mapping[str, Any] | PacketSpec) -> Loa
 
 
 def content_at(place: Place) -> Content:
-    """What the YAML reader is to expect at a place in a packet."""
+    """Returns what the YAML reader is to expect at a place in a packet."""
     if place[-1] == "check":
         return "command"
     return "any" if place[-1] in ("tool", "then") or _PROSE.isdisjoint(place) else "prose"

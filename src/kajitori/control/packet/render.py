@@ -1,4 +1,4 @@
-"""A packet as the model is given it: a few short sections, in a fixed order, each with its label."""
+"""This module renders a packet for the model: a few short sections, in a fixed order, each with its label."""
 
 from __future__ import annotations
 
@@ -30,7 +30,10 @@ _Piece = tuple[str, list[str], Label]
 
 @dataclass(frozen=True, slots=True)
 class Section:
-    """Neighbours share a title where one heading covers text from several sources."""
+    """A section is one labelled part of a packet's text.
+
+    Neighbours share a title where one heading covers text from several sources.
+    """
 
     title: str
     text: str
@@ -38,7 +41,10 @@ class Section:
 
 
 def render(spec: PacketSpec, folder: Folder | str | os.PathLike[str] | None = None) -> list[Section]:
-    """Without a folder, a file under `memory.always` is named and not shown."""
+    """Returns the sections that a model is given.
+
+    Without a folder, a file under `memory.always` is named and not shown.
+    """
     writer = _Writer(spec, folder if isinstance(folder, Folder | None) else Folder(folder))
     return [
         Section(writer.words[title], _without_never(spec, text), label)
@@ -48,7 +54,7 @@ def render(spec: PacketSpec, folder: Folder | str | os.PathLike[str] | None = No
 
 
 def as_text(sections: Iterable[Section]) -> str:
-    """The sections as one Markdown text."""
+    """Returns the sections as one Markdown text."""
     lines, title = [], None
     for section in sections:
         if section.title != title:
@@ -58,7 +64,7 @@ def as_text(sections: Iterable[Section]) -> str:
 
 
 def if_needed(spec: PacketSpec) -> dict[str, str]:
-    """The `if_needed` entries that are sentences and not paths, by the handle that the model is shown."""
+    """Returns the `if_needed` entries that are sentences and not paths, by the handle that the model is shown."""
     notes = [e for e in spec.memory.if_needed if not (is_path(e) or memory.is_never(spec, e))]
     return {f"note-{number}": _without_never(spec, note) for number, note in enumerate(notes, 1)}
 
@@ -160,7 +166,7 @@ class _Writer:
 
 
 def _item(text: str, indent: str = "") -> str:
-    """A list item. No line of it starts at the margin or with `#`, so none can pass for a heading."""
+    """Returns a list item. No line of it starts at the margin or with `#`, so none can pass for a heading."""
     lines = [line.rstrip() for line in _CONTROLS.sub("", text).splitlines() if line.strip()]
     if not lines:
         return ""
@@ -173,7 +179,7 @@ def _with_notes(name: str, *notes: str | None) -> str:
 
 
 def _opening(note: str) -> str:
-    """Enough of a note to choose it by."""
+    """Returns enough of a note to choose it by."""
     return " ".join(note[: min(len(note) // 2, fitting(note, 8))].split())
 
 

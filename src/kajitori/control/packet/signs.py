@@ -1,4 +1,4 @@
-"""How lint recognises a transcript, a task that writes, a hedge and an unrelated note, in either language."""
+"""This module recognises a transcript, a task that writes, a hedge and an unrelated note, in either language."""
 
 from __future__ import annotations
 
@@ -86,7 +86,7 @@ _FILLER = frozenset(key_terms("notes memory memo docs src tests md txt yaml json
 
 
 def transcripts(value: Any, spec: PacketSpec, place: Place = ()) -> Iterator[Place]:
-    """The innermost places that hold a conversation, but for those that `do_not_include` withholds."""
+    """Yields the innermost places that hold a conversation, but for those that `do_not_include` withholds."""
     if isinstance(value, str):
         if is_transcript(value):
             yield place
@@ -111,7 +111,7 @@ def transcripts(value: Any, spec: PacketSpec, place: Place = ()) -> Iterator[Pla
 
 
 def _turn(item: Any, spec: PacketSpec) -> str:
-    """An entry of a list as a line of dialogue: `Customer: …`, or `{role: customer, text: …}`."""
+    """Returns an entry of a list as a line of dialogue: `Customer: …`, or `{role: customer, text: …}`."""
     if not isinstance(item, dict):
         return item if isinstance(item, str) else ""
     fields = {key: each for key, each in item.items() if isinstance(each, str) and not spec.withholds(key)}
@@ -120,7 +120,10 @@ def _turn(item: Any, spec: PacketSpec) -> str:
 
 
 def is_transcript(text: str) -> bool:
-    """A customer and someone else take turns. A glossary that defines both words is not a conversation."""
+    """Tells whether a customer and someone else take turns.
+
+    A glossary that defines both words is not a conversation.
+    """
     text = _DASHED.sub(r"\1: ", _DEFINED.sub("", unicodedata.normalize("NFKC", text)))
     turns = [bool(match["customer"]) for match in _TURN.finditer(text)]
     spoken = len(_SPOKEN.findall(text)) if turns else 0
@@ -132,7 +135,7 @@ def is_transcript(text: str) -> bool:
 
 
 def writing_verb(spec: PacketSpec) -> str | None:
-    """The word by which the goal asks for a change to files, if it does."""
+    """Returns the word by which the goal asks for a change to files, if it does."""
     outcome = _one_line(spec.goal.outcome)
     if any(_READ_ONLY.search(text) for text in (outcome, *map(_one_line, spec.constraints.sentences))):
         return None

@@ -1,4 +1,4 @@
-"""A packet in its one normal shape. A spec never holds a field that `do_not_include` names."""
+"""This module defines a packet in its one normal shape. A spec never holds a field that `do_not_include` names."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ class _Part(BaseModel):
 
 
 class Condition(_Part):
-    """One entry of `done_when`."""
+    """This is one entry of `done_when`."""
 
     text: str
     check: str | None = None
@@ -26,14 +26,14 @@ class Condition(_Part):
 
 
 class Goal(_Part):
-    """What the job is to bring about, and how to tell that it has."""
+    """This says what the job is to bring about, and how to tell that it has."""
 
     outcome: str = ""
     done_when: list[Condition] = []
 
 
 class Scope(_Part):
-    """Where the job may write, and what it must leave alone."""
+    """This says where the job may write, and what it must leave alone."""
 
     allowed_paths: list[str] = []
     scratch_paths: list[str] = []
@@ -41,7 +41,7 @@ class Scope(_Part):
 
 
 class RuleSpec(_Part):
-    """A rule of the gate, as a packet writes it."""
+    """This is a rule of the gate, as a packet writes it."""
 
     tool: str = "*"
     args: dict[str, str] = {}
@@ -55,7 +55,7 @@ class RuleSpec(_Part):
 
 
 class Constraints(_Part):
-    """What the job must keep to, in sentences and in rules."""
+    """This says what the job must keep to, in sentences and in rules."""
 
     approval: list[str] = []
     content: list[str] = []
@@ -69,7 +69,7 @@ class Constraints(_Part):
 
 
 class CurrentState(_Part):
-    """Where the work stands at the start."""
+    """This says where the work stands at the start."""
 
     branch: str | None = None
     base: str | None = None
@@ -86,7 +86,7 @@ class _Source(_Part):
 
 
 class Evidence(_Source):
-    """One source, with what was seen in it and what follows from that."""
+    """This is one source, with what was seen in it and what follows from that."""
 
     source: str = ""
     observed_at: str | None = None
@@ -96,12 +96,12 @@ class Evidence(_Source):
 
     @property
     def is_pointer(self) -> bool:
-        """Whether it only names a source, as a plain name under `primary_sources` does."""
+        """Tells whether it only names a source, as a plain name under `primary_sources` does."""
         return not (self.relevant_lines or self.ruled_out or self.implication)
 
 
 class McpContext(_Source):
-    """Something taken from an MCP server, with its owner and its age."""
+    """This is something taken from an MCP server, with its owner and its age."""
 
     server_id: str = ""
     owner: str | None = None
@@ -110,7 +110,7 @@ class McpContext(_Source):
 
 
 class Memory(_Part):
-    """Which memory is always given, given on request, or never given."""
+    """This says which memory is always given, given on request, or never given."""
 
     always: list[str] = []
     if_needed: list[str] = []
@@ -118,14 +118,17 @@ class Memory(_Part):
 
 
 class ContextLint(_Part):
-    """The lint rules that fail this packet, and those that only warn."""
+    """This holds the lint rules that fail this packet, and those that only warn."""
 
     fail_if: list[str] = []
     warn_if: list[str] = []
 
 
 class PacketSpec(_Part):
-    """Takes every form that a file may have. `reading.load` also gives lines and warnings."""
+    """A spec is a packet in its normal shape, and takes every form that a file may have.
+
+    `reading.load` also gives lines and warnings.
+    """
 
     run_id: str | None = None
     goal: Goal
@@ -161,12 +164,12 @@ class PacketSpec(_Part):
         return isinstance(other, PacketSpec) and self.__dict__ == other.__dict__
 
     def to_data(self) -> dict[str, Any]:
-        """JSON that loads back to an equal spec."""
+        """Returns JSON that loads back to an equal spec."""
         data = self.model_dump(mode="json", exclude_defaults=True)
         return {name: value for name, value in data.items() if value or name == "goal"}
 
     def scrub(self, text: str) -> str:
-        """Other text without the withheld values. A spec made from `to_data()` no longer knows them."""
+        """Returns other text without the withheld values. A spec made from `to_data()` no longer knows them."""
         return self._withholding.scrub(text)
 
     def withholds(self, field: str) -> bool:
@@ -174,7 +177,7 @@ class PacketSpec(_Part):
 
     @property
     def language(self) -> Literal["en", "ja"]:
-        """That of the goal, or of the constraints and facts where there is no goal."""
+        """Returns the language of the goal, or of the constraints and facts where there is no goal."""
         goal = self.goal.outcome + "".join(condition.text for condition in self.goal.done_when)
         text = (goal or "".join([*self.constraints.sentences, *self.domain_facts]))[:2000]
         return "ja" if len(_JAPANESE.findall(text)) * 8 > len(text) else "en"

@@ -1,4 +1,4 @@
-"""A new packet, with the state that git reports."""
+"""This module writes a new packet, with the state that git reports."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ evidence:
 
 
 def starter(outcome: str, state: dict[str, Any]) -> str:
-    """YAML to fill in."""
+    """Returns YAML to fill in."""
     import yaml
 
     written = yaml.safe_dump({"current_state": state}, allow_unicode=True, sort_keys=False) if state else ""
@@ -40,7 +40,7 @@ def starter(outcome: str, state: dict[str, Any]) -> str:
 
 
 async def git_state(folder: Path) -> dict[str, Any]:
-    """`branch`, `base` and `dirty`, with paths from `folder`. Raises `KajitoriError` if git cannot tell."""
+    """Returns `branch`, `base` and `dirty`, with paths from `folder`. Raises `KajitoriError` if git cannot tell."""
 
     async def git(*arguments: str, needed: bool = False) -> str:
         command = ["git", "--no-optional-locks", "-c", "core.fsmonitor=false", *arguments]

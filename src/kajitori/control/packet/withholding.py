@@ -1,4 +1,4 @@
-"""`do_not_include`: removes the fields that it names, and their values wherever they are repeated."""
+"""This module removes the fields that `do_not_include` names, and their values wherever they are repeated."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ _FRAME = {
 
 
 class Withholding:
-    """What one packet holds back. `names` are as the packet spells them."""
+    """This says what one packet holds back. `names` are as the packet spells them."""
 
     def __init__(self, data: Any = None, notices: list[Notice] | None = None) -> None:
         self.names = list(dict.fromkeys(_names(data, (), [] if notices is None else notices)))
@@ -45,7 +45,7 @@ class Withholding:
         self._repeats = re.compile("|".join(patterns), re.IGNORECASE) if values else None
 
     def covers(self, key: str) -> bool:
-        """`email` covers `E-mail`, `emails` and `contact_email`."""
+        """Tells whether a field is withheld: `email` covers `E-mail`, `emails` and `contact_email`."""
         if not self._bare or len(key) > 200:
             return False
         starts = (0, *(match.start() for match in _WORD_START.finditer(key)))
@@ -55,7 +55,7 @@ class Withholding:
         return self._repeats.sub(WITHHELD, text) if self._repeats else text
 
     def apply(self, value: Any, place: Place = ()) -> Any:
-        """A copy without the withheld fields, and without the `do_not_include` lists themselves."""
+        """Returns a copy without the withheld fields, and without the `do_not_include` lists themselves."""
         if isinstance(value, list):
             return [self.apply(each, (*place, index)) for index, each in enumerate(value)]
         if not isinstance(value, dict):
@@ -86,7 +86,7 @@ class Withholding:
 
 
 def texts(value: Any) -> Iterator[str]:
-    """Every scalar in plain data."""
+    """Yields every scalar in plain data."""
     if isinstance(value, str):
         yield value
     elif value:
@@ -95,14 +95,14 @@ def texts(value: Any) -> Iterator[str]:
 
 
 def _is_verbatim(key: str, place: Place) -> bool:
-    """Only where the format gives the name its meaning: `customer_context` may have a `check` of its own."""
+    """Tells whether the format gives the name its meaning here: `customer_context` may have a `check` of its own."""
     if bare(key) in _RULE:
         return bool(place) and bare(str(place[0])) == "constraints"
     return bare(key) in _VERBATIM and (not place or bare(str(place[0])) in _FRAME)
 
 
 def _is_list(key: str) -> bool:
-    """A misspelling counts too: ignoring it would show the model what was meant to be kept from it."""
+    """Matches `do_not_include`, even misspelt: ignoring that would show the model what was to be kept from it."""
     return 9 < len(key) < 20 and key[0] in "dD" and nearest(key, [_FIELD], 0.85) is not None
 
 
@@ -123,7 +123,7 @@ def _names(value: Any, place: Place, notices: list[Notice]) -> Iterator[str]:
 
 
 def _distinctive(value: str) -> Iterator[str]:
-    """The lines of a value, but for those so short that they would match unrelated text."""
+    """Yields the lines of a value, but for those so short that they would match unrelated text."""
     for line in map(str.strip, value.splitlines()):
         if len(line) >= (4 if line.isascii() else 2) and line.lower() not in _COMMON:
             yield from (line[start : start + 500] for start in range(0, max(len(line) - 20, 1), 500))

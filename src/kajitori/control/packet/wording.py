@@ -1,4 +1,4 @@
-"""What a person is told about a packet, in English and in Japanese."""
+"""This module holds what a person is told about a packet, in English and in Japanese."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Documents that are indexed once, and that people and agents then search by words and by meaning."""
+"""This package indexes documents once, for people and agents to search by words and by meaning."""
 
 from kajitori.memory.knowledge.knowledge import Knowledge
 from kajitori.memory.knowledge.records import Added, Document, NotAdded, Passage, Passages

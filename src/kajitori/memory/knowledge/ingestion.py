@@ -1,4 +1,4 @@
-"""Brings one space of the index up to date with files, folders and URLs.
+"""This module brings one space of the index up to date with files, folders and URLs.
 
 Each document is written in one transaction, so whenever this is stopped, each is whole: old or new.
 """
@@ -37,7 +37,7 @@ _FOR_NOW = "cannot be read"  # locked by another program, say: what the index ha
 
 @dataclass(frozen=True, slots=True)
 class _Item:
-    """A document to look at. `root` is the file, folder or URL that was asked for."""
+    """This record is a document to look at. `root` is the file, folder or URL that was asked for."""
 
     source: str
     name: str
@@ -189,7 +189,7 @@ class Ingestion:
         (self._report.updated if known else self._report.added).append(item.source)
 
     def _unused_name(self, item: _Item) -> str:
-        """A second README.md is cited with as many of its folders as tell it from the first."""
+        """Names a second README.md with as many of its folders as tell it from the first."""
         name = item.name
         above = item.source.removesuffix(name).split("/")[:-1]
         while name in self._names and above:

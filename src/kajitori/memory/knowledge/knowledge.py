@@ -1,4 +1,4 @@
-"""`Knowledge`: a collection of documents, and the capability that lets an agent search it."""
+"""This module defines a collection of documents, and the capability that lets an agent search it."""
 
 from __future__ import annotations
 
@@ -52,7 +52,7 @@ OnProgress = Callable[[str, int, int, str], None]
 
 
 class Knowledge(Capability):
-    """Documents kept in the journal's database. In `use=`, it gives an agent `search_knowledge`.
+    """This capability keeps documents in the journal's database. In `use=`, it gives an agent `search_knowledge`.
 
     Args:
         collection: Documents of other collections are never found.
@@ -99,7 +99,7 @@ class Knowledge(Capability):
         on_progress: OnProgress | None = None,
         on_notice: Callable[[str], None] | None = None,
     ) -> Added:
-        """Index files, folders and URLs, or what has changed in them. The first call downloads the model.
+        """Indexes files, folders and URLs, or what has changed in them. The first call downloads the model.
 
         Raises `NotAdded`, once the rest is done, if a file or URL that is named here cannot be read.
 
@@ -121,7 +121,7 @@ class Knowledge(Capability):
     async def prepare(
         self, *, on_progress: OnProgress | None = None, on_notice: Callable[[str], None] | None = None
     ) -> None:
-        """Download the embedding model and the reranker, if they are missing. A search never does."""
+        """Downloads the embedding model and the reranker, if they are missing. A search never does."""
         for model in (self._library.embedder, self._library.reranker):
             if model is not None and not model.is_ready():
                 await model.prepare(_Callbacks(on_progress, on_notice))
@@ -135,7 +135,7 @@ class Knowledge(Capability):
         where: Mapping[str, Any] | None = None,
         relevant_only: bool = True,
     ) -> Passages:
-        """The best passages of the shared documents and this user's.
+        """Returns the best passages of the shared documents and this user's.
 
         Args:
             under: Only this file or URL, or what is below it.
@@ -151,14 +151,14 @@ class Knowledge(Capability):
         return Passages(map(Passage.of, found.hits), found.note)
 
     async def list(self, *, shared: bool = False) -> builtins.list[Document]:
-        """This user's documents, or else the shared ones, by source."""
+        """Returns this user's documents, or else the shared ones, by source."""
         listed = sorted(
             await self._library.sources(self._acted_on(shared)), key=lambda each: each.source.name
         )
         return [Document(e.source.name, cited(e.source), e.chunks, own_metadata(e.source)) for e in listed]
 
     async def remove(self, *locations: Location, shared: bool = False) -> builtins.list[str]:
-        """Erase these files and URLs, and all below them, from the index. Returns the sources removed.
+        """Erases these files and URLs, and all below them, from the index. Returns the sources removed.
 
         If one of them matches nothing, nothing is removed.
         """
@@ -193,7 +193,7 @@ class Knowledge(Capability):
         await self._leading.before_model(ctx)
 
     async def after_tool(self, ctx: RunContext, call: ToolCall, result: ToolResult) -> None:
-        """Tell the user too, once, what a search lacked."""
+        """Tells the user too, once, what a search lacked."""
         note = retrieval.note_in(result.text) if call.name == self._tool.name else ""
         if note and not any(message.role == "tool" and note in message.text for message in ctx.messages):
             ctx.notice(note)
@@ -218,7 +218,7 @@ class Knowledge(Capability):
         return await in_thread(retrieval.shown, found, query, ctx.profile.result_tokens, note, self._public)
 
     async def _embed(self, space: Space, report: Added, listener: _Callbacks) -> None:
-        """The words are in the index by now, so nothing that fails here loses a document."""
+        """Embeds what is new. The words are in the index by now, so nothing that fails here loses a document."""
         library = self._library
         try:
             if library.embedder is not None:
@@ -239,7 +239,7 @@ class Knowledge(Capability):
             report.note = "Indexed by words alone: embeddings are turned off."
 
     def _acted_on(self, shared: bool = False) -> Space:
-        """What one user's run adds must not be found by another's."""
+        """Returns the space that the methods act on: what one user's run adds must not be found by another's."""
         user = self.user
         if user is None and (scope := current.get()):
             user = scope.execution.log.events[0].data["user"]
@@ -253,7 +253,7 @@ class Knowledge(Capability):
         ]
 
     async def _under(self, space: Space, location: Location) -> builtins.list[str]:
-        """The sources at or below a path or URL, or failing that, below a name as they are cited."""
+        """Returns the sources at or below a path or URL, or failing that, below a name as they are cited."""
         top, name = canonical(location), spelt(location).replace("\\", "/")
         if not is_url(top) and await self._library.sources(space, Filter([top])) and not os.path.isdir(top):
             return [top]  # a file, for which the collection need not be read
@@ -282,7 +282,7 @@ class _Callbacks(Listener):
 
 
 def _plain(metadata: Mapping[str, Any] | None) -> dict[str, Any] | None:
-    """As it will come back from the index, so that the two can be compared."""
+    """Returns metadata as it will come back from the index, so that the two can be compared."""
     if metadata is None:
         return None
     try:

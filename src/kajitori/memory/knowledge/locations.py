@@ -1,4 +1,4 @@
-"""One spelling for each file and URL, so that a document is known again however it is named."""
+"""This module defines one spelling for each file and URL, so that a document is known again however it is named."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ def spelt(location: Location) -> str:
 
 
 def canonical(location: Location) -> str:
-    """A real path with forward slashes, or a URL without its fragment and credentials."""
+    """Returns a real path with forward slashes, or a URL without its fragment and credentials."""
     text = spelt(location)
     if is_url(text):
         return _url(text)
@@ -40,12 +40,12 @@ def canonical(location: Location) -> str:
 
 
 def as_named_today(source: str) -> str:
-    """A URL that was stored with a credential in it is known again without."""
+    """Drops the credential that a URL was stored with, so that it is known again."""
     return without_named_credentials(source) if is_url(source) else source
 
 
 def is_under(source: str, top: str) -> bool:
-    """By whole names: `docs` does not hold `docs-old`. A name made on macOS may spell が as two characters."""
+    """Compares by whole names: `docs` does not hold `docs-old`. A name made on macOS may spell が as two characters."""
     source, top = unicodedata.normalize("NFC", source), unicodedata.normalize("NFC", top)
     return source == top or source.startswith(top.rstrip("/") + "/")
 

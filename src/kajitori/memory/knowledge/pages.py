@@ -1,4 +1,4 @@
-"""A fetched page to chunks, in a process of its own: hostile HTML can keep a parser busy for minutes."""
+"""This module chunks a fetched page in a process of its own: hostile HTML can keep a parser busy for minutes."""
 
 from __future__ import annotations
 
@@ -48,7 +48,7 @@ async def page_chunks(url: str, content_type: str, body: bytes) -> list[Chunk]:
 
 
 def _document(url: str, content_type: str, body: bytes) -> Document:
-    """The server's word for the format counts before the URL's, unless it says only `text/plain`."""
+    """Reads a page. The server's word for the format counts before the URL's, unless it says only `text/plain`."""
     header = Message()
     header["Content-Type"] = content_type[:500]
     suffix = _SUFFIXES.get(header.get_content_type()) or PurePosixPath(urlsplit(url).path).suffix.lower()

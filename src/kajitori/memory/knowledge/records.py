@@ -1,4 +1,4 @@
-"""What `Knowledge` returns."""
+"""This module defines what `Knowledge` returns."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ NAME, ROOT = "kajitori.name", "kajitori.root"
 
 @dataclass(frozen=True, slots=True)
 class Document:
-    """One indexed file or page.
+    """A document is one indexed file or page.
 
     `source` is an absolute path or a URL. `name` is how it is cited: its path from the folder added.
     """
@@ -29,7 +29,7 @@ class Document:
 
 @dataclass(frozen=True, slots=True)
 class Passage:
-    """One hit in a document.
+    """A passage is one hit in a document.
 
     `place` is like `lines 3-9` or `page 2`. A `score` compares only with those of the same search.
     """
@@ -61,7 +61,7 @@ class Passage:
 
 
 class Passages(list[Passage]):
-    """The hits of a search.
+    """This holds the hits of a search.
 
     Best first. `note` says why the search was less than it could be, as when it ran on words alone.
     """
@@ -73,7 +73,7 @@ class Passages(list[Passage]):
 
 @dataclass(slots=True)
 class Added:
-    """What became of each source.
+    """This says what became of each source.
 
     `skipped` has the cause for what a folder holds and cannot be read, and `failed` that for what was asked
     for by name. `pending` passages have no vector, and `note` says why.

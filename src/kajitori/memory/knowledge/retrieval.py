@@ -52,7 +52,7 @@ def shown(found: Found, query: str, tokens: int, note: str, public: bool = False
 
 
 def _label(stored: Label, public: bool) -> Label:
-    """A user's own documents are private, whatever is said of the shared ones."""
+    """Labels a hit. A user's own documents are private, whatever is said of the shared ones."""
     label = as_held(stored)
     if public and label.sensitivity == "local":
         return replace(file_label(label.source, public=True), observed_at=label.observed_at)

@@ -1,4 +1,4 @@
-"""Work that goes on after a turn has returned, on a thread and a loop of its own.
+"""This module does work after a turn has returned, on a thread and a loop of its own.
 
 A task on the caller's loop would be cancelled as soon as `run_sync` returned.
 """
@@ -27,7 +27,7 @@ _working: set[Hashable] = set()
 
 
 def start(key: Hashable, work: Work) -> None:
-    """Work of one key is done one at a time, and only the latest that waits."""
+    """Starts work. That of one key is done one at a time, and only the latest that waits."""
     key, context = (journal_location(), key), journal_context()
     with _changed:
         _waiting[key] = lambda: context.run(asyncio.run, work())
@@ -58,7 +58,7 @@ def _serve(key: Hashable, work: Callable[[], None]) -> None:
 
 
 def _finish() -> None:
-    """Without this, a program that does one turn and exits would never get anything observed."""
+    """Waits at exit, or a program that does one turn would never get anything observed."""
     with contextlib.suppress(KeyboardInterrupt), _changed:
         if not _changed.wait_for(lambda: not _working, timeout=1.0) and sys.stderr and sys.stderr.isatty():
             print("Observing the conversation. Ctrl-C leaves that for next time.", file=sys.stderr)

@@ -1,4 +1,4 @@
-"""`Observations`: sets the observer to work between turns, and swaps its log for the messages that it covers."""
+"""This module sets the observer to work between turns, and swaps its log for the messages that it covers."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ _TAG = "observations"
 
 
 class Observations(Capability):
-    """Keeps a long thread short. It does nothing for a run that has no `thread`.
+    """This capability keeps a long thread short. It does nothing for a run that has no `thread`.
 
     Args:
         observe_at: The tokens of messages past which the observer turns them into observations.
@@ -42,7 +42,7 @@ class Observations(Capability):
         self._models = [] if model is None else to_models(model)
 
     async def wait(self) -> None:
-        """Until this process has no observer or reflector at work."""
+        """Waits until this process has no observer or reflector at work."""
         await in_thread(background.wait)
 
     async def before_run(self, ctx: RunContext) -> None:
@@ -83,6 +83,6 @@ class Observations(Capability):
 
 
 def _room(ctx: RunContext) -> int:
-    """With what the log has taken of it given back."""
+    """Returns the room in the window, with what the log has taken of it given back."""
     shown = (message.text for message in ctx.messages if message.role == "user")
     return ctx.room + sum(estimate_tokens(text) for text in shown if text.startswith(showing.opening(_TAG)))

@@ -1,4 +1,4 @@
-"""A thread's observations in the journal's database, in the batches in which they were made."""
+"""This module keeps a thread's observations in the journal's database, in the batches in which they were made."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ Kind = Literal["observer", "reflector"]
 
 
 class Observation(BaseModel, frozen=True):
-    """A dated line of a thread's log, and the messages that it comes from."""
+    """An observation is a dated line of a thread's log, and the messages that it comes from."""
 
     id: int
     date: str
@@ -57,7 +57,7 @@ class Log:
 
     @property
     def active(self) -> list[Batch]:
-        """The latest reflection, and what was observed after it."""
+        """Returns the latest reflection, and what was observed after it."""
         adopted = [batch for batch in self.batches if batch.observations]
         return adopted[
             max((at for at, batch in enumerate(adopted) if batch.kind == "reflector"), default=0) :
@@ -69,13 +69,13 @@ class Log:
 
     @property
     def current(self) -> list[Observation]:
-        """Without those that a newer one has superseded."""
+        """Returns the observations that no newer one has superseded."""
         superseded = {old for each in self.written for old in each.replaces}
         return [each for each in self.written if each.id not in superseded]
 
     @property
     def unadopted(self) -> list[Batch]:
-        """The tries since the last that succeeded."""
+        """Returns the tries since the last that succeeded."""
         last = self.active[-1].n if self.active else 0
         return [batch for batch in self.batches if batch.n > last]
 
@@ -88,7 +88,10 @@ class Log:
         return f"observations of {self.user} in {self.thread}"
 
     async def begin(self, kind: Kind, upto: str) -> str:
-        """The id for a run of the observer. It is recorded first, so that its text can always be found and erased."""
+        """Returns the id for a run of the observer.
+
+        It is recorded first, so that its text can always be found and erased.
+        """
         values = (self.user, self.thread, run_id := secrets.token_hex(6), kind, upto)
         query = "INSERT INTO memory_batches (user, thread, run, kind, upto) VALUES (?, ?, ?, ?, ?)"
         await current_journal().database.submit(
@@ -97,7 +100,7 @@ class Log:
         return run_id
 
     async def adopt(self, run_id: str, observations: list[Observation]) -> bool:
-        """False if another process has added to the log since it was read, or the thread has been forgotten."""
+        """Returns False if another process has added to the log since it was read, or the thread has been forgotten."""
         known = sum(1 for batch in self.batches if batch.observations)
 
         def update(db: Connection) -> bool:

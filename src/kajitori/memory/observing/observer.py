@@ -1,4 +1,7 @@
-"""The observer and the reflector. Each is a run of its own, and what it writes is checked before it is adopted."""
+"""This module defines the observer and the reflector.
+
+Each is a run of its own, and what it writes is checked before it is adopted.
+"""
 
 from __future__ import annotations
 
@@ -62,7 +65,7 @@ class Observer:
     reflect_at: int
 
     async def work(self) -> None:
-        """Until neither threshold is passed, or a try fails. The messages stay as they are meanwhile."""
+        """Works until neither threshold is passed, or a try fails. The messages stay as they are meanwhile."""
         journal = current_journal()
         while True:
             log = await logs.read(self.user, self.thread)
@@ -189,7 +192,7 @@ class Observer:
 
 
 def _passed_over(messages: Sequence[Said], found: Sequence[Seen]) -> list[Seen]:
-    """A small model notes one fact and overlooks the next, so the start of what the user said is kept for it."""
+    """Keeps the start of what the user said, since a small model notes one fact and overlooks the next."""
     cited = {number for seen in found for number in seen.messages}
     return [
         Seen(text=f"user: {shorten(said.text, _QUOTED)}", priority="low", messages=[number])
@@ -210,7 +213,7 @@ def _text(said: Said) -> str:
 
 
 def _accepted(text: str, kind: Kind) -> str:
-    """Empty for a text that says nothing, or only repeats the instructions."""
+    """Returns the text, or an empty one if it says nothing or only repeats the instructions."""
     line = shorten(text, _LONGEST)
     is_echo = len(line) > 30 and line.casefold()[:60] in prompt(showing.__file__, kind).casefold()
     return line if any(map(str.isalnum, line)) and not is_echo else ""

@@ -1,4 +1,4 @@
-"""The embedded model: llama.cpp on this machine, with no key and, after first use, no network."""
+"""This package runs the embedded model: llama.cpp on this machine, with no key and, after first use, no network."""
 
 from kajitori.models.local.model import LocalModel
 from kajitori.models.local.report import Status, is_ready, status

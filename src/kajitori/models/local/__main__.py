@@ -11,7 +11,7 @@ from kajitori.models.local.weights import DEFAULT, NAMED, prepare
 
 
 class BuildLog(Listener):
-    """A line for every tenth, which suits the log of a build."""
+    """This listener prints a line for every tenth, which suits the log of a build."""
 
     _last = ""
 

@@ -1,4 +1,4 @@
-"""Turns a Llama-shaped checkpoint in safetensors into a 4-bit GGUF file, a slice at a time."""
+"""This module turns a Llama-shaped checkpoint in safetensors into a 4-bit GGUF file, a slice at a time."""
 
 from __future__ import annotations
 

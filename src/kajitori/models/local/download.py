@@ -1,4 +1,4 @@
-"""Downloads one pinned file: it resumes where it stopped, and gets its name only if its checksum is right."""
+"""This module downloads one pinned file: it resumes, and names the file only if its checksum is right."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ class Unreachable(ModelError):
 
 
 def held(file: File, folder: Path) -> int:
-    """How many of the file's bytes are on disk already."""
+    """Returns how many of the file's bytes are on disk already."""
     if (folder / file.name).exists():
         return file.size
     part = folder / f"{file.name}.part"
@@ -71,7 +71,7 @@ def _seal(output: BinaryIO) -> str:
 
 
 async def _complete(url: str, size: int, output: BinaryIO, progress: Callable[[int], None]) -> None:
-    """Gives up only after several tries in a row that got no further."""
+    """Downloads the rest, and gives up only after several tries in a row that got no further."""
     import aiohttp
 
     failures = 0

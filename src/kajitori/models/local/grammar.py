@@ -1,4 +1,4 @@
-"""The LLGuidance grammar of a reply: text, calls with valid arguments, or one then the other."""
+"""This module defines the LLGuidance grammar of a reply: text, calls with valid arguments, or one then the other."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ _TEXT = (
 
 
 def grammar(tools: Sequence[ToolSpec], choice: ToolChoice, loose: bool = False) -> str:
-    """With `loose`, arguments are any JSON object."""
+    """Returns the grammar of a reply. With `loose`, arguments are any JSON object."""
     if choice == "none":
         return "%llguidance {}\nstart: TEXT\n" + _TEXT
     rules = ["%llguidance {}"]
@@ -53,7 +53,7 @@ def grammar(tools: Sequence[ToolSpec], choice: ToolChoice, loose: bool = False) 
 
 
 def _enforceable(schema: Any, root: dict[str, Any]) -> dict[str, Any]:
-    """The part of a schema that a grammar can hold. The tool's own validation sees to the rest."""
+    """Returns the part of a schema that a grammar can hold. The tool's own validation sees to the rest."""
     if not isinstance(schema, dict):
         return {}
     kept = {key: value for key, value in schema.items() if key in _KEPT}

@@ -1,4 +1,4 @@
-"""The model `local`: builds the runtime's request, and turns its stream into a reply."""
+"""This module builds the local runtime's request, and turns its stream into a reply."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ _AGAINST_LOOPS = {
 
 
 class LocalModel:
-    """SmolLM3-3B or a named model, fetched on first use, or the ChatML model in the GGUF file at `path`."""
+    """This model is SmolLM3-3B or a named one, fetched on first use, or the ChatML model in the GGUF file at `path`."""
 
     def __init__(self, path: str | None = None, tuning: Tuning = UNTUNED) -> None:
         named = weights.NAMED.get((path or "").lower())
@@ -81,7 +81,7 @@ class LocalModel:
             ) from None
 
     async def load(self, listener: Listener) -> tuple[runtime.Runtime, dict[str, Any]]:
-        """The running model, and the recipe for requests to it."""
+        """Returns the running model, and the recipe for requests to it."""
         if not runtime.is_installed():
             raise ModelError(
                 f"The local model needs xllamacpp, which is not installed ({sys.platform}, "
@@ -142,7 +142,7 @@ class LocalModel:
 
 
 def render(recipe: dict[str, Any], request: Request) -> bytes:
-    """The body sent to the runtime. Its `prompt` is the opening token's number, then pieces of text."""
+    """Returns the body sent to the runtime. Its `prompt` is the opening token's number, then pieces of text."""
     if recipe.get("version") != VERSION:
         raise UsageError("Another version of kajitori made this request, and this one cannot rebuild it.")
     epoch, thinks = request.epoch, recipe["thinks"]
@@ -161,7 +161,7 @@ def render(recipe: dict[str, Any], request: Request) -> bytes:
 
 
 class _GrammarRefused(Exception):
-    """Raised before any text has reached the listener."""
+    """The runtime refused a grammar, before any text had reached the listener."""
 
 
 async def generate(
@@ -208,7 +208,7 @@ def _checked(path: Path) -> Path:
 
 
 async def _dialect(server: runtime.Runtime) -> dict[str, Any]:
-    """What the prompt must know of this model's vocabulary."""
+    """Returns what the prompt must know of this model's vocabulary."""
 
     async def tokens(text: str, first: bool = False) -> list[int]:
         return list((await server.post("/tokenize", {"content": text, "add_special": first}))["tokens"])

@@ -1,4 +1,4 @@
-"""Keeps the model's state after a system prompt on disk, so that the next process need not read it again.
+"""This module keeps the model's state after a system prompt on disk, so that the next process need not read it again.
 
 The runtime compares a restored state's tokens with the prompt, so a stale file costs only time.
 """

@@ -1,4 +1,4 @@
-"""Writes a conversation as a ChatML prompt. Each prompt starts with the one before it and its reply."""
+"""This module writes a conversation as a ChatML prompt. Each prompt starts with the one before it and its reply."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ _INSIDE_TAG = re.compile(r"(?<=<)(?=[^\s<>]{1,64}>|\|)")
 
 
 class _Pieces(list[str]):
-    """Strings that join to the prompt. Only `markup` can yield a special token."""
+    """The pieces are strings that join to the prompt. Only `markup` can yield a special token."""
 
     def markup(self, text: str) -> None:
         self[-1] += text
@@ -36,7 +36,7 @@ class _Pieces(list[str]):
 
 
 def system(epoch: Epoch, thinks: bool) -> list[str]:
-    """The system turn, less the token that opens it."""
+    """Returns the system turn, less the token that opens it."""
     pieces = _Pieces(["system\n"])
     head = [_text("system.md")] if thinks else []
     pieces.plain("\n\n".join(filter(None, [*head, epoch.instructions.strip()])))
@@ -50,7 +50,7 @@ def system(epoch: Epoch, thinks: bool) -> list[str]:
 
 
 def conversation(request: Request, thinks: bool) -> list[str]:
-    """What follows the system turn, up to where the model speaks."""
+    """Returns what follows the system turn, up to where the model speaks."""
     pieces = _Pieces([""])
     assistant = f"\n{START}assistant\n" + ("<think>\n\n</think>\n" if thinks else "")
     for message in request.messages:
@@ -80,7 +80,10 @@ def _call(call: ToolCall) -> str:
 
 
 def _results(pieces: _Pieces, message: Message) -> None:
-    """A result is a user turn to this model. Without a heading it reads one as a new question."""
+    """Adds tool results, each of which is a user turn to this model.
+
+    Without a heading it reads one as a new question.
+    """
     for index, result in enumerate(part for part in message.parts if isinstance(part, ToolResult)):
         heading = "Error from" if result.is_error else "Result of"
         pieces.plain(("\n\n" if index else "") + f"{heading} {result.name}:\n{result.text}")

@@ -1,4 +1,4 @@
-"""Reads what the model writes, as it writes it: text to pass on, then calls."""
+"""This module reads what the model writes, as it writes it: text to pass on, then calls."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ class Transcript:
         self._passed = 0
 
     def add(self, delta: str, last: bool = False) -> str:
-        """The text that is now known not to be the start of a call."""
+        """Returns the text that is now known not to be the start of a call."""
         self.written += delta
         end = self._text_end()
         if self._has_tools and not last and end == len(self.written):
@@ -32,7 +32,10 @@ class Transcript:
         return text
 
     def is_looping(self) -> bool:
-        """Greedy decoding can repeat for ever. A standing penalty would also spoil repeats that are meant."""
+        """Tells whether the text repeats itself, which greedy decoding can do for ever.
+
+        A standing penalty would also spoil repeats that are meant.
+        """
         recent = self.written[-64:]
         previous = self.written.rfind(recent, 0, len(self.written) - 1)
         period = len(self.written) - len(recent) - previous

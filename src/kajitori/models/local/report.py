@@ -1,4 +1,4 @@
-"""What `kajitori doctor` says about the embedded model."""
+"""This module tells `kajitori doctor` about the embedded model."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ _LIST_DEVICES = (
 
 @dataclass(frozen=True, slots=True)
 class Status:
-    """Whether the local model can run here.
+    """This says whether the local model can run here.
 
     `runtime` is its version, or None if it is not installed. With no `devices`, it does not start.
     """
@@ -32,7 +32,7 @@ class Status:
 
 
 def is_ready() -> bool:
-    """Whether `local` can answer without a download."""
+    """Tells whether `local` can answer without a download."""
     return is_installed() and DEFAULT.path.exists()
 
 
@@ -47,7 +47,7 @@ def status(name: str = "") -> Status:
 
 
 def _devices() -> tuple[str, ...]:
-    """Asked in another process, because on a processor that it does not suit the runtime crashes."""
+    """Asks for the devices in another process, because the runtime crashes on a processor that it does not suit."""
     command = [sys.executable, "-P", "-X", "utf8", "-c", _LIST_DEVICES]
     try:
         listing = subprocess.run(command, capture_output=True, timeout=60, check=True)

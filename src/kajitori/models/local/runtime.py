@@ -1,4 +1,4 @@
-"""Starts llama.cpp's server once per model file, and talks to it over loopback.
+"""This module starts llama.cpp's server once per model file, and talks to it over loopback.
 
 It runs in a child process. Inside this one it would hold the interpreter lock for the seconds that loading
 takes, print to our terminal, and take the run down with it when it aborts on a bad file.
@@ -36,7 +36,7 @@ def is_installed() -> bool:
 
 
 class Runtime:
-    """One loaded model. It belongs to no event loop, and serves one request at a time."""
+    """This is one loaded model. It belongs to no event loop, and serves one request at a time."""
 
     def __init__(self, model: Path) -> None:
         self.model = model
@@ -98,7 +98,7 @@ class Runtime:
             return json.loads(await response.read())
 
     async def stream(self, body: bytes) -> AsyncGenerator[dict[str, Any], None]:
-        """The events of one completion. Closing this hangs up, which stops the model."""
+        """Yields the events of one completion. Closing this hangs up, which stops the model."""
         async with self._request("/completion", body) as response:
             async for data in events(response.content.iter_any()):
                 event = json.loads(data)
@@ -154,7 +154,7 @@ _starting = threading.Lock()
 
 
 async def start(model: Path) -> Runtime:
-    """The runtime of this file: the one that is running, or a new one if there is none or it has died."""
+    """Returns the runtime of this file: the one that is running, or a new one if there is none or it has died."""
     known = _running.get(model)
     if known and known.address and known.process.poll() is None:
         return known
@@ -174,7 +174,7 @@ def _start(model: Path) -> Runtime:
 
 @atexit.register
 def stop_all() -> None:
-    """Also ends one that is still loading, which would not notice our exit until it had finished."""
+    """Ends every runtime, even one that is loading and would not notice our exit until it had finished."""
     while _running:
         _running.popitem()[1].close()
 

@@ -1,4 +1,4 @@
-"""The process that holds a model. It is run as a script, and ends when its standard input does.
+"""This module is the process that holds a model. It is run as a script, and ends when its standard input does.
 
 It reads one line of JSON with the settings, and writes one line with its address once the model is loaded.
 """
@@ -15,7 +15,7 @@ WINDOW = 16_384
 
 
 def usable_cores() -> int:
-    """Whole, fast cores within this process's quota: threads beyond those wait for each other."""
+    """Returns whole, fast cores within this process's quota: threads beyond those wait for each other."""
     count = os.cpu_count() or 1
     try:
         if sys.platform == "linux":

@@ -1,4 +1,4 @@
-"""Describes a tool in about half the tokens of its JSON Schema, since every one takes time to read."""
+"""This module describes a tool in about half the tokens of its JSON Schema, since every one takes time to read."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ def signature(tool: ToolSpec) -> str:
 
 
 def resolve(reference: str, root: dict[str, Any]) -> Any:
-    """What a `$ref` within the same schema points at, or None."""
+    """Returns what a `$ref` within the same schema points at, or None."""
     head, *path = reference.split("/")
     node: Any = root if head == "#" else None
     for key in path:

@@ -1,4 +1,4 @@
-"""The local models' files: which they are, where they are kept, and their preparation on first use."""
+"""This module says which files the local models have and where they are kept, and prepares them on first use."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from kajitori.models.local.download import File, Unreachable, download, held
 
 @dataclass(frozen=True, slots=True)
 class Checkpoint:
-    """A model as its publisher released it. `size` is that of the file made from it, rounded up."""
+    """This is a model as its publisher released it. `size` is that of the file made from it, rounded up."""
 
     repository: str
     revision: str
@@ -51,7 +51,7 @@ class Checkpoint:
         return convert(folder, target)
 
     def hints(self) -> list[str]:
-        """Ways to do without the download."""
+        """Returns ways to do without the download."""
         from kajitori.models.providers import found_keys
 
         return [
@@ -100,7 +100,10 @@ NAMED = {"smollm2-360m": SMALL}
 
 
 async def prepare(listener: Listener, checkpoint: Checkpoint = DEFAULT) -> Path:
-    """The model's converted file, which exists only once it is whole. Any process may be stopped at any point."""
+    """Returns the model's converted file, which exists only once it is whole.
+
+    Any process may be stopped at any point.
+    """
     target = checkpoint.path
     work = target.with_suffix(".download")
     if target.exists() and not work.exists():

@@ -1,4 +1,4 @@
-"""Anthropic's Messages format."""
+"""This module writes and reads Anthropic's Messages format."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ _STOPS: dict[str, Stop] = {
 
 
 def variant(config: WireConfig, request: Request) -> tuple[bool, bool]:
-    """The two facts about the history that `head` depends on."""
+    """Returns the two facts about the history that `head` depends on."""
     return _has_orphan_calls(request), _lost_thinking(config, request)
 
 
@@ -37,7 +37,7 @@ def _has_orphan_calls(request: Request) -> bool:
 
 
 def _lost_thinking(config: WireConfig, request: Request) -> bool:
-    """With a budget, a turn that is still calling tools must have opened with thinking that we can return."""
+    """Tells whether a turn that is still calling tools lacks the thinking that, with a budget, it must open with."""
     if "thinking_budget" not in config.quirks or request.epoch.settings.reasoning_effort in (None, "none"):
         return False
     opening, answered = None, False
@@ -115,7 +115,7 @@ def _thinking(
 
 
 def encode(config: WireConfig, message: Message) -> list[dict[str, Any]]:
-    """The API joins consecutive messages of one role itself, so each is encoded alone."""
+    """Encodes a message alone, since the API joins consecutive messages of one role itself."""
     blocks = _blocks(config, message.parts)
     if all(block["type"] in ("thinking", "redacted_thinking") for block in blocks):
         return []
@@ -207,7 +207,10 @@ class AnthropicDecoder(Decoder):
         self.stop = _STOPS.get(reason, "end")
 
     def _count(self, latest: dict[str, Any] | None) -> None:
-        """Counts in a stream are running totals, and `input_tokens` leaves out what the cache had or took."""
+        """Notes the counts, which in a stream are running totals.
+
+        `input_tokens` leaves out what the cache had or took.
+        """
         if not latest:
             return
         usage = self._usage = self._usage | {key: value for key, value in latest.items() if value}

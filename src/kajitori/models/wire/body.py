@@ -31,7 +31,7 @@ _KEY = re.compile(r".{1,64}")
 
 
 class Body:
-    """Left in its pieces, since one copy of a long history costs more than all the rest of a step."""
+    """A body is left in its pieces, since one copy of a long history costs more than all the rest of a step."""
 
     __slots__ = ("_pieces", "_size")
 
@@ -45,14 +45,14 @@ class Body:
         return b"".join(self._pieces)
 
     def chunks(self, size: int) -> Iterator[bytes]:
-        """Of this size on average. A message is never split."""
+        """Yields chunks of this size on average. A message is never split."""
         count = max(1, len(self._pieces) * size // self._size)
         for start in range(0, len(self._pieces), count):
             yield b"".join(self._pieces[start : start + count])
 
 
 def build(config: WireConfig, request: Request) -> tuple[Body, tuple[str, ...]]:
-    """The body, and a note on each setting that had to be changed."""
+    """Returns the body, and a note on each setting that had to be changed."""
     key = config.key
     messages = request.messages
     points = request.cache.points if request.cache and takes_breakpoints(config) else ()
@@ -77,7 +77,7 @@ def build(config: WireConfig, request: Request) -> tuple[Body, tuple[str, ...]]:
 
 
 def _pieces(config: WireConfig, messages: Sequence[Message]) -> list[bytes]:
-    """Only the latest messages of a history are new, so the rest are not even looked at."""
+    """Encodes only the latest messages of a history. The rest are not new, and are not even looked at."""
     known = messages.encoded.setdefault(config.key, []) if isinstance(messages, Prefix) else []
     for message in messages[len(known) :]:
         known.append(message.encoded.get(config.key) or _encode(config, message))
@@ -87,7 +87,7 @@ def _pieces(config: WireConfig, messages: Sequence[Message]) -> list[bytes]:
 def _breakpoints(
     config: WireConfig, messages: Sequence[Message], points: Sequence[int], allowed: Allowance
 ) -> dict[int, bytes]:
-    """Where each point lands, with the marked piece that ends there. The longest prefixes come first."""
+    """Returns where each point lands, with the marked piece that ends there. The longest prefixes come first."""
     marked: dict[int, bytes] = {}
     for point in reversed(points):
         if len(marked) == allowed.count:
@@ -126,7 +126,7 @@ def _encode(config: WireConfig, message: Message) -> bytes:
 
 
 def _marked(config: WireConfig, message: Message, allowed: Allowance) -> bytes:
-    """The message with a breakpoint, or nothing if it cannot carry one."""
+    """Returns the message with a breakpoint, or nothing if it cannot carry one."""
     piece: bytes | None = message.encoded.get(key := (config.key, allowed.ttl))
     if piece is None:
         items = _FORMATS[config.wire][1](config, message)
@@ -135,13 +135,13 @@ def _marked(config: WireConfig, message: Message, allowed: Allowance) -> bytes:
 
 
 def _piece(items: list[dict[str, Any]]) -> bytes:
-    """A message's items, each after a comma."""
+    """Returns a message's items, each after a comma."""
     return b"," + dump(items)[1:-1] if items else b""
 
 
 @dataclass(frozen=True, slots=True)
 class Allowance:
-    """What `extra_body` leaves to us: how many breakpoints, and the lifetime that they must have."""
+    """This says what `extra_body` leaves to us: how many breakpoints, and the lifetime that they must have."""
 
     count: int
     ttl: str | None
@@ -184,7 +184,7 @@ def mark_head(config: WireConfig, body: Json, marker: Json) -> None:
 
 
 def mark_items(config: WireConfig, items: list[Json], marker: Json) -> list[Json]:
-    """The items with a breakpoint on the last block that may carry one, or none of them if no block may."""
+    """Returns the items with a breakpoint on the last block that may carry one, or none of them if no block may."""
     kinds = ("text", "image", "tool_use", "tool_result") if config.wire == "anthropic" else ("text",)
     for at in reversed(range(len(items))):
         blocks = _blocks(items[at].get("content"))
@@ -201,7 +201,10 @@ def _blocks(content: Any) -> list[Json]:
 
 
 def key_field(config: WireConfig, request: Request) -> bytes:
-    """It follows the history, so that conversations which share an epoch also share its encoding."""
+    """Returns the cache key's field.
+
+    It follows the history, so that conversations which share an epoch also share its encoding.
+    """
     if (
         request.cache is None
         or not request.cache.key

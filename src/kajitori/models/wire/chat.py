@@ -70,7 +70,7 @@ def _tool(config: WireConfig, tool: ToolSpec) -> dict[str, Any]:
 
 
 def bridged(messages: Sequence[Message]) -> Iterator[Message]:
-    """For a server that wants the assistant to speak between a tool result and the user."""
+    """Yields the messages for a server that wants the assistant to speak between a tool result and the user."""
     previous = None
     for message in messages:
         if message.role == "user" and previous and previous.role == "tool" and not _images(previous):
@@ -96,7 +96,7 @@ def encode(config: WireConfig, message: Message) -> list[dict[str, Any]]:
 
 
 def _images(message: Message) -> list[Part]:
-    """A tool message can hold only text, so its images follow in a user message."""
+    """Returns a result's images, which follow in a user message, since a tool message can hold only text."""
     parts: list[Part] = []
     for part in message.parts:
         if isinstance(part, ToolResult) and part.images:
@@ -268,7 +268,7 @@ class ChatDecoder(Decoder):
         call.extra = item.get("extra_content") or call.extra
 
     def _continued(self, new: _Call, piece: str) -> _Call | None:
-        """The call that a fragment belongs to, or None if it opens one. No single field can be relied on."""
+        """Returns the call that a fragment belongs to, or None if it opens one. No single field can be relied on."""
         same = [call for call in self._calls if new.index in (None, call.index) or call.index is None]
         if not same:
             last = self._calls[-1] if self._calls else None
@@ -305,7 +305,7 @@ class ChatDecoder(Decoder):
         self.deltas.append((False, mend(text)))
 
     def _detail(self, detail: dict[str, Any], streamed: bool) -> None:
-        """OpenRouter streams a block's text in fragments, and its signature in one more."""
+        """Joins a reasoning block, whose text OpenRouter streams in fragments, and its signature in one more."""
         key = {"reasoning.text": "text", "reasoning.summary": "summary"}.get(detail.get("type", ""))
         last = self._details[-1] if self._details and streamed else {}
         if key and not last.get("signature") and all(last.get(k) == detail.get(k) for k in ("type", "index")):

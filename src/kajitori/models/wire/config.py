@@ -51,7 +51,10 @@ _EFFORTS: tuple[Effort, ...] = get_args(Effort)
 
 @dataclass(frozen=True)
 class WireConfig:
-    """`name` is our model string and `model` the provider's own. `dialect` names the kind of server."""
+    """A config is how requests to one model are written.
+
+    `name` is our model string and `model` the provider's own. `dialect` names the kind of server.
+    """
 
     wire: WireName
     name: str
@@ -68,7 +71,10 @@ class WireConfig:
 
     @cached_property
     def key(self) -> str:
-        """For the `encoded` caches. A string remembers its hash, and this is looked up once per message."""
+        """Returns the key for the `encoded` caches.
+
+        A string remembers its hash, and this is looked up once per message.
+        """
         return repr(self.data)
 
     @classmethod
@@ -87,13 +93,13 @@ class WireConfig:
         return (part for part in message.parts if isinstance(part, Reasoning) and self.returns(part))
 
     def returns(self, part: Reasoning) -> bool:
-        """Whether this reasoning goes back: only to the model that made it, and only if that takes it."""
+        """Tells whether this reasoning goes back: only to the model that made it, and only if that takes it."""
         if part.origin != self.name or not isinstance(part.data, dict) or "no_reasoning_back" in self.quirks:
             return False
         return not (part.signed and "bad_signature" in self.quirks)
 
     def fit(self, settings: ModelSettings, notes: list[str]) -> ModelSettings:
-        """The nearest settings that the model accepts. Each change adds a line to `notes`."""
+        """Returns the nearest settings that the model accepts. Each change adds a line to `notes`."""
         effort, temperature, limit = (
             settings.reasoning_effort,
             settings.temperature,
@@ -121,7 +127,7 @@ class WireConfig:
 
 
 def call_id(given: str, allowed: re.Pattern[str], length: int = 24) -> str:
-    """An id that the provider allows. Any other maps to the same one for a call and for its result."""
+    """Returns an id that the provider allows. Any other maps to the same one for a call and for its result."""
     if allowed.fullmatch(given):
         return given
     return hashlib.sha256(given.encode("utf-8", "surrogatepass")).hexdigest()[:length]
@@ -245,7 +251,7 @@ _OUTPUT_LIMIT = (
 
 
 def remedies(config: WireConfig, complaint: str) -> Iterator[WireConfig]:
-    """Recipes that might answer a provider's complaint. Only one that changes the body is worth sending."""
+    """Yields configs that might answer a provider's complaint. Only one that changes the body is worth sending."""
     complaint = " ".join(complaint.lower().split())
     if match := re.search(_OUTPUT_LIMIT, complaint):
         yield replace(config, output_limit=int(next(filter(None, match.groups()))))

@@ -1,4 +1,4 @@
-"""What the formats' readers share: lenient JSON, token counts, and the rule that half a call never runs."""
+"""The formats' readers share this module: lenient JSON, token counts, and the rule that half a call never runs."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from kajitori.models.prices import Bill
 
 @dataclass(eq=False)
 class ProviderError(Exception):
-    """A provider's error object, which may arrive with any status. Its text may still hold the key."""
+    """This is a provider's error object, which may arrive with any status. Its text may still hold the key."""
 
     body: Any
     status: int | None = None
@@ -26,7 +26,7 @@ class ProviderError(Exception):
 
 
 class Decoder(ABC):
-    """Builds one reply, from the events of a stream or from a whole body.
+    """A decoder builds one reply, from the events of a stream or from a whole body.
 
     Deltas wait in `deltas`, as (is it visible text, the text), so that a listener's own exceptions are never
     mistaken for a malformed reply.
@@ -50,7 +50,7 @@ class Decoder(ABC):
     def parts(self) -> list[Part]: ...
 
     def done(self) -> None:
-        """The `[DONE]` frame."""
+        """Takes the `[DONE]` frame."""
         self.ended = True
 
     def finish(self) -> tuple[Message, Stop]:
@@ -69,7 +69,7 @@ class Decoder(ABC):
 
 
 def parse(text: bytes | str) -> Any:
-    """JSON as servers write it, even with half a surrogate pair or a raw newline. Raises `ValueError`."""
+    """Parses JSON as servers write it, even with half a surrogate pair or a raw newline. Raises `ValueError`."""
     try:
         return from_json(text, allow_inf_nan=False)
     except (ValueError, TypeError):
@@ -85,7 +85,7 @@ def _refuse(constant: str) -> NoReturn:
 
 
 def tool_call(id: Any, name: Any, arguments: Any) -> ToolCall:
-    """`arguments` may be an object, JSON text, that text quoted once more, or nothing at all."""
+    """Makes a call. `arguments` may be an object, JSON text, that text quoted once more, or nothing at all."""
     id, name, value = str(id or ""), mend(str(name or "")), arguments
     try:
         for _ in range(2):
@@ -100,7 +100,7 @@ def tool_call(id: Any, name: Any, arguments: Any) -> ToolCall:
 
 
 def count(usage: Any, *path: str) -> int:
-    """A token count. Servers leave out or null whatever they do not track."""
+    """Returns a token count. Servers leave out or null whatever they do not track."""
     for key in path:
         if not isinstance(usage, dict) or not (usage := usage.get(key)):
             return 0
@@ -108,7 +108,7 @@ def count(usage: Any, *path: str) -> int:
 
 
 def reported_cost(usage: dict[str, Any]) -> float | None:
-    """OpenRouter's own figure. On the user's own upstream key, that is only its fee."""
+    """Returns OpenRouter's own figure. On the user's own upstream key, that is only its fee."""
     cost = usage.get("cost")
     if not isinstance(cost, int | float) or cost < 0:
         return None

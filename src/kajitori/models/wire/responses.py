@@ -1,4 +1,4 @@
-"""OpenAI's Responses format, used statelessly: nothing is stored there, and reasoning travels encrypted."""
+"""This module speaks OpenAI's Responses format: nothing is stored there, and reasoning travels encrypted."""
 
 from __future__ import annotations
 
@@ -91,7 +91,7 @@ def _content(parts: tuple[Part, ...]) -> list[dict[str, Any]]:
 
 
 def _assistant(config: WireConfig, message: Message) -> list[dict[str, Any]]:
-    """A reasoning item needs the items that followed it, and an item with an id needs its reasoning.
+    """Encodes a reply. A reasoning item needs the items that followed it, and an item with an id needs its reasoning.
 
     So ids are kept with the reasoning, and go back with it or not at all.
     """
@@ -125,7 +125,7 @@ def _assistant(config: WireConfig, message: Message) -> list[dict[str, Any]]:
 
 
 class ResponsesDecoder(Decoder):
-    """The last frame repeats the whole reply, so deltas are only passed on, never assembled."""
+    """This decoder only passes deltas on and never assembles them, since the last frame repeats the whole reply."""
 
     def __init__(self, origin: str, request: Request) -> None:
         super().__init__(origin, request)

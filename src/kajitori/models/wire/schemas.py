@@ -1,4 +1,4 @@
-"""Adapts a tool's JSON Schema to what a provider accepts. Arguments are still validated by the original."""
+"""This module adapts a tool's JSON Schema to what a provider accepts. Arguments are still validated by the original."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ _MAX_INLINED = 500  # types that each use the next one twice would otherwise dou
 
 
 def standard(schema: Schema) -> Schema:
-    """For OpenAI and Anthropic: one object with `properties` at the top, and `items` on every array."""
+    """Adapts a schema to OpenAI and Anthropic: one object with `properties` at the top, and `items` on every array."""
     top = _merged(schema, schema)
     options = [_merged(option, schema) for key in ("anyOf", "oneOf") for option in top.pop(key, ())]
     properties = dict(top.get("properties") or {})
@@ -75,7 +75,7 @@ def _target(reference: str, root: Schema) -> Schema:
 
 
 def _merged(node: Any, root: Schema, depth: int = 0) -> Schema:
-    """The node with its own `$ref` and `allOf` folded in."""
+    """Returns the node with its own `$ref` and `allOf` folded in."""
     if not isinstance(node, dict) or depth > 8:
         return {}
     pieces = [_target(node["$ref"], root)] if "$ref" in node else []
@@ -92,7 +92,7 @@ def _merged(node: Any, root: Schema, depth: int = 0) -> Schema:
 
 
 def plain(schema: Schema) -> Schema:
-    """For Gemini and Ollama: the OpenAPI subset, with references inlined and the rest put in words."""
+    """Adapts a schema to Gemini and Ollama: the OpenAPI subset, with references inlined and the rest put in words."""
     return _Inliner(schema).node(standard(schema), ())
 
 

@@ -1,4 +1,4 @@
-"""Reflexion: try, have the try judged, put into words what went wrong, and try afresh with those words."""
+"""In Reflexion, an agent has its try judged, puts into words what went wrong, and tries afresh with those words."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ class Evaluation:
 
 @dataclass(frozen=True)
 class Trial(Generic[T]):
-    """One try, with its feedback and the reflection on it."""
+    """This holds one try, with its feedback and the reflection on it."""
 
     run_id: str
     outcome: Outcome
@@ -41,7 +41,7 @@ class Trial(Generic[T]):
 
 @dataclass(frozen=True)
 class Reflected(Generic[T]):
-    """The result of `reflexion`."""
+    """This is the result of `reflexion`."""
 
     ended: Literal["passed", "out_of_tries"]
     output: T | None
@@ -64,7 +64,7 @@ def reflexion(
     name: str = "reflexion",
     budget: Budget | None = None,
 ) -> Workflow[Reflected[T]]:
-    """A workflow from a task to the first answer that passes.
+    """Returns a workflow from a task to the first answer that passes.
 
     Args:
         evaluator: A function of the task and the answer, run as a `read` step, or an agent that judges.
@@ -138,7 +138,10 @@ def reflexion(
 
 
 def _repeats(turns: Sequence[Turn]) -> int:
-    """The most times that one call was made in a row, or with one result. A test run after each edit is neither."""
+    """Returns the most times that one call was made in a row, or with one result.
+
+    A test run after each edit is neither.
+    """
     seen: Counter[tuple[str, str]] = Counter()
     previous, streak, most = "", 0, 0
     for turn in turns:
@@ -152,7 +155,7 @@ def _repeats(turns: Sequence[Turn]) -> int:
 
 
 def _trace(attempt: Branch[Any]) -> str:
-    """What it did, in short, and then its answer whole."""
+    """Returns what it did, in short, and then its answer whole."""
     if attempt.run.status != "completed":
         return "\n".join(map(str, attempt.turns[-SHOWN_TURNS:]))
     return "\n".join([*map(str, attempt.turns[-SHOWN_TURNS:-1]), as_text(attempt.run.output)])

@@ -1,4 +1,4 @@
-"""Language agent tree search: select by UCT, expand, evaluate, back up and reflect, on forks of the journal.
+"""Language agent tree search selects by UCT, expands, evaluates, backs up and reflects, on forks of the journal.
 
 Only tools that read run while it explores. A branch that wants to do more is held just before that call.
 """
@@ -30,7 +30,7 @@ class Score(BaseModel):
 
 @dataclass(frozen=True)
 class Explored:
-    """A node of the tree. `value` is the mean of its own score and those of all below it."""
+    """This is a node of the tree. `value` is the mean of its own score and those of all below it."""
 
     run_id: str
     parent: str
@@ -42,7 +42,7 @@ class Explored:
 
 @dataclass(frozen=True)
 class Searched(Generic[T]):
-    """The result of `tree_search`."""
+    """This is the result of `tree_search`."""
 
     ended: Ended
     output: T | None
@@ -83,7 +83,7 @@ def tree_search(
     name: str = "tree_search",
     budget: Budget | None = None,
 ) -> Workflow[Searched[T]]:
-    """A workflow from a task to the best answer in a tree whose every node is one reply of the agent.
+    """Returns a workflow from a task to the best answer in a tree whose every node is one reply of the agent.
 
     Args:
         evaluator: A function of the task and a `Branch`, run as a `read` step, or an agent that scores.
@@ -122,7 +122,7 @@ def tree_search(
         return score
 
     async def expand(task: str, node: _Node, reflections: list[str]) -> list[_Node]:
-        """One after another, each told what its siblings did: a greedy model would say the same every time."""
+        """Makes children one after another, each told what its siblings did: a greedy model would repeat itself."""
         known = len(node.children)
         for _ in range(width):
             child = await branch(agent, node.branch, say=_hint(node, reflections), replies=1, read_only=True)
@@ -174,7 +174,7 @@ def tree_search(
 
 
 def _select(node: _Node, exploration: float) -> _Node:
-    """Down by UCT to a node with no open child: a new one, or one that may do better after reflection."""
+    """Descends by UCT to a node with no open child: a new one, or one that may do better after reflection."""
 
     def bound(child: _Node) -> float:
         return child.total / child.visits + exploration * math.sqrt(math.log(node.visits) / child.visits)
@@ -199,14 +199,14 @@ def _hint(node: _Node, reflections: list[str]) -> str:
 
 
 def _move(child: Branch[Any]) -> str:
-    """Its last reply, such that two replies that do the same read the same."""
+    """Returns its last reply, such that two replies that do the same read the same."""
     last = child.turns[-1]
     calls = (f"{c.name}({json.dumps(c.arguments, sort_keys=True, ensure_ascii=False)})" for c in last.calls)
     return " ".join(calls) or " ".join(last.text.split())
 
 
 def _trace(child: Branch[Any]) -> str:
-    """Its turns in short, but an answer or a call that waits to be made whole: those are what is judged."""
+    """Returns its turns in short, but an answer or a call that waits to be made whole: those are what is judged."""
     if child.run.status == "completed":
         last = as_text(child.run.output)
     else:
