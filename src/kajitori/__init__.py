@@ -51,6 +51,7 @@ if TYPE_CHECKING:
     from kajitori.core.paths import home
     from kajitori.core.tools import Labelled, Reach, Tool, ToolContext
     from kajitori.core.usage import Budget, Usage
+    from kajitori.defaults import current_runtime
     from kajitori.durable.questions import ask_person
     from kajitori.durable.steps import now, random, sleep, step, step_deadline, step_key, uuid
     from kajitori.journal.journal import Journal
@@ -64,6 +65,7 @@ if TYPE_CHECKING:
     from kajitori.runtime.identity import CurrentRun, current_run
     from kajitori.runtime.replay import Replay
     from kajitori.runtime.run import Run
+    from kajitori.runtime.runtime import Runtime
     from kajitori.schedule import Schedule
     from kajitori.tools.define import tool
     from kajitori.tools.files import Files
@@ -136,6 +138,7 @@ __all__ = [
     "RunFailed",
     "RunHandle",
     "RunNotFound",
+    "Runtime",
     "Schedule",
     "Screened",
     "Secrets",
@@ -162,6 +165,7 @@ __all__ = [
     "ask_person",
     "branch",
     "current_run",
+    "current_runtime",
     "home",
     "memory",
     "now",

@@ -7,7 +7,6 @@ from collections.abc import Iterator, Sequence
 from datetime import datetime
 from typing import TYPE_CHECKING, Any
 
-from kajitori.agent.requests import requests_in, sent_body
 from kajitori.agent.summaries import hand_off
 from kajitori.agent.turns import Turns
 from kajitori.context import explanation
@@ -17,15 +16,16 @@ from kajitori.control.audit import AuditLog, audit
 from kajitori.core.errors import UsageError
 from kajitori.core.events import APPROVALS, Event, Pause, Status
 from kajitori.core.usage import Usage
+from kajitori.defaults import current_runtime
 from kajitori.durable.keys import step_name
 from kajitori.durable.step_index import StepIndex
 from kajitori.journal import scanning, transfer
 from kajitori.journal.journal import current_journal
 from kajitori.memory.erasure import erase_again, erase_runs
-from kajitori.runtime import commands, forking
-from kajitori.runtime.attempt import OnEvent
-from kajitori.runtime.program import Models, Runnable, to_models
-from kajitori.runtime.rehearsal import Conflict, rehearse, unfinished
+from kajitori.runtime import commands
+from kajitori.runtime.program import Models, OnEvent, Program
+from kajitori.runtime.rehearsal import Conflict, unfinished
+from kajitori.runtime.requests import requests_in, sent_body
 from kajitori.runtime.run import Run, RunState, load
 
 if TYPE_CHECKING:
@@ -58,7 +58,7 @@ __all__ = [
 
 async def get(run_id: str) -> Run[Any]:
     """A run as it stands now, with its output as plain JSON."""
-    return await load(current_journal(), run_id)
+    return await current_runtime().get(run_id)
 
 
 async def recent(
@@ -100,7 +100,7 @@ async def explain(run_id: str, call: int | None = None) -> list[Call]:
 
 async def handoff(run_id: str, *, model: Models | None = None, on_event: OnEvent | None = None) -> Handoff:
     """Where a run's work stands, written by its own model unless another is named. It is input for a new run."""
-    return (await hand_off(current_journal(), run_id, {"model": model, "on_event": on_event})).output
+    return (await hand_off(current_runtime(), run_id, {"model": model, "on_event": on_event})).output
 
 
 async def verify(run_id: str) -> int | None:
@@ -111,12 +111,12 @@ async def verify(run_id: str) -> int | None:
 
 async def send(run_id: str, text: str) -> None:
     """Says something to a run, whose model reads it before its next call."""
-    await commands.send(current_journal(), run_id, text)
+    await current_runtime().send(run_id, text)
 
 
 async def decide(run_id: str, decision: commands.Decisions) -> bool:
     """Answer a pause without resuming the run. False if someone had answered first."""
-    return await commands.decide(current_journal(), run_id, decision)
+    return await current_runtime().decide(run_id, decision)
 
 
 async def approvals(*, user: str | None = None) -> list[tuple[Run[Any], Pause]]:
@@ -140,8 +140,7 @@ async def audit_log(
 
 async def cancel(run_id: str) -> Run[Any]:
     """Ends a run for good, in whichever process it is."""
-    await commands.cancel(current_journal(), run_id)
-    return await get(run_id)
+    return await current_runtime().cancel(run_id)
 
 
 async def undo(
@@ -173,19 +172,17 @@ async def fork(
     By default it branches just before the last model call, or a workflow's last step, and never
     before an effect. One that would do an effect again raises `WouldRepeat`, unless `repeat_effects` is set.
     """
-    journal = current_journal()
-    overrides = {"model": [each.name for each in to_models(model)]} if model else {}
-    return await load(journal, await forking.fork(journal, run_id, at, id, overrides, repeat_effects))
+    return await current_runtime().fork(run_id, at, model=model, id=id, repeat_effects=repeat_effects)
 
 
-async def check(*programs: Runnable[Any], deps: Any = None) -> list[Conflict]:
+async def check(*programs: Program[Any], deps: Any = None) -> list[Conflict]:
     """What would go wrong if these agents and workflows resumed their unfinished runs. It has no effects."""
     journal, by_name = current_journal(), {program.name: program for program in programs}
     return [
         conflict
         for row in await unfinished(journal)
         if row.name in by_name
-        for conflict in await rehearse(journal, by_name[row.name], row.id, deps)
+        for conflict in await current_runtime().rehearse(by_name[row.name], row.id, deps=deps)
     ]
 
 

@@ -128,7 +128,7 @@ async def test_a_sub_agent_that_ran_out_goes_on_once_it_has_more():
 
     with pytest.raises(RunFailed, match="1 steps") as failure:
         await flow.run()
-    child.budget = Budget(steps=2)
+    child = Agent("child", model=child.model, tools=[browse], budget=Budget(steps=2))
     assert (await flow.resume(failure.value.run.id)).output == "read"
 
 

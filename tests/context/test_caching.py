@@ -65,7 +65,7 @@ async def test_a_miss_with_no_change_is_put_down_to_the_provider():
             if ctx.turn == 2:
                 await runs.send(ctx.run_id, "Again.")
 
-    run = await agent._using(Again()).run("hi")
+    run = await agent.with_capability(Again()).run("hi")
     assert "the provider dropped it" in (await runs.explain(run.id))[2].miss
 
 

@@ -5,33 +5,34 @@ import contextlib
 
 import pytest
 
-from kajitori import Budget, RunFailed, runs
-from kajitori.agent import station
+from kajitori import Budget, RunFailed, current_runtime, runs
 from kajitori.core.errors import LeaseLost
 from kajitori.core.events import Pause
-from kajitori.fleet import advancing
-from kajitori.fleet.handover import hand_over
+from kajitori.fleet import advancing, worker_context
 from kajitori.fleet.tickets import Tickets
+from kajitori.fleet.worker_context import hand_over
 from kajitori.journal import outbox
 from kajitori.journal.journal import current_journal
 from kajitori.journal.log import Command
-from kajitori.runtime.program import Runnable
+from kajitori.runtime.program import Program
 from tests.fleet import programs as p
 from tests.fleet.programs import marks, open_way
 from tests.fleet.workers import children, eventually, kinds
 from tests.helpers import sql
 
-LOADED = {each.name: each for each in vars(p).values() if isinstance(each, Runnable)}
+LOADED = {each.name: each for each in vars(p).values() if isinstance(each, Program)}
 
 
 @pytest.fixture
 def advancer(fleet):
-    return advancing.Advancer(current_journal(), LOADED)
+    return advancing.Advancer(current_runtime(), LOADED)
 
 
 def spreading(advancer, run_id):
     async def advance():
-        station.here.set(station.Station(outbox.fleet_queue(), LOADED, True, contextlib.nullcontext))
+        worker_context.current.set(
+            worker_context.WorkerContext(outbox.fleet_queue(), LOADED, True, contextlib.nullcontext)
+        )
         return await advancer.advance(run_id)
 
     return asyncio.create_task(advance())
@@ -44,7 +45,7 @@ async def first_child(run_id):
 
 async def test_a_name_that_no_worker_ever_has_fails_its_run(fleet, monkeypatch):
     monkeypatch.setattr(advancing, "LACKING_SECONDS", 0)
-    handle, advancer = await p.parrot.start("hi"), advancing.Advancer(current_journal(), {})
+    handle, advancer = await p.parrot.start("hi"), advancing.Advancer(current_runtime(), {})
     assert (await advancer.advance(handle.id)).status == "queued"
     assert (await advancer.advance(handle.id)).status == "failed"
     with pytest.raises(RunFailed, match="No worker has loaded 'parrot'"):
@@ -53,7 +54,7 @@ async def test_a_name_that_no_worker_ever_has_fails_its_run(fleet, monkeypatch):
 
 async def test_runs_that_died_together_are_tried_one_at_a_time(fleet, tmp_path):
     advancer, paths = (
-        advancing.Advancer(current_journal(), {"held": p.held}),
+        advancing.Advancer(current_runtime(), {"held": p.held}),
         [str(tmp_path / name) for name in "ab"],
     )
     handles = [await p.held.start(path) for path in paths]

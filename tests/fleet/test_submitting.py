@@ -5,8 +5,7 @@ import os
 
 import pytest
 
-from kajitori import Budget, Decision, ModelSettings, RunFailed, UsageError, evals, runs
-from kajitori.agent import submission
+from kajitori import Budget, Decision, ModelSettings, RunFailed, UsageError, current_runtime, evals, runs
 from kajitori.core.errors import RunBusy
 from kajitori.fleet.delivery import ROUNDS, SIGNAL
 from kajitori.journal import outbox
@@ -155,7 +154,7 @@ async def test_a_full_worker_takes_no_more_and_what_another_run_waits_for_has_pr
     ids = [(await p.parrot.start("hi")).id for _ in range(3)]
     created = await p.parrot._created(p.parrot._launch("hi"), {}, None)
     await current_journal().submit("urgent", created, outbox.Route(outbox.fleet_queue(), urgent=True))
-    await submission.relay(current_journal(), "urgent")
+    await current_runtime().dispatcher.notify(current_journal(), "urgent")
     assert [await priority_in_the_queue(run_id) for run_id in (*ids, "urgent")] == [0, 0, 0, 1]
     assert {(await runs.get(run_id)).status for run_id in ids} == {"queued"}
     assert workers[0].health()[1].items() >= {"ready": True, "running": 1, "waiting": 0}.items()

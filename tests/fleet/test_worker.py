@@ -148,7 +148,7 @@ async def test_a_run_that_kills_its_worker_is_counted_and_given_up(fleet, start_
 
 
 async def test_many_waiters_share_one_poll(fleet, monkeypatch):
-    monkeypatch.setattr("kajitori.agent.submission._relay_module", lambda: None)
+    monkeypatch.setattr("kajitori.fleet.dispatcher._relay", lambda: None)
     handle, database, polls = await p.parrot.start("hi"), current_journal().database, itertools.count()
     submit = database.submit
     monkeypatch.setattr(database, "submit", lambda *given, **named: (next(polls), submit(*given, **named))[1])

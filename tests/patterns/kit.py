@@ -55,7 +55,7 @@ def killed_and_resumed(monkeypatch, file, name, task, answer, *, after):
         killed.clear()
 
         code = (
-            "import sys; from kajitori.agent import entry; "
+            "import sys; from kajitori.runtime import entry; "
             "entry.load_module(sys.argv[1])[sys.argv[2]].run_sync(sys.argv[3], id='killed')"
         )
         process = subprocess.Popen([sys.executable, "-c", code, str(file), name, task])

@@ -153,7 +153,7 @@ async def test_only_offered_models_are_chosen_and_a_fork_may_switch(api, serve):
 
 async def test_a_run_of_other_code_under_the_same_name_is_shown_and_never_resumed(api):
     other = mailer(sent := [])
-    other._entry = {"entry": "elsewhere.py:agent"}
+    other = other.with_origin(entry="elsewhere.py:agent")
     run = await other.run("hello")
     client = await api(mailer(sent))
     assert refusal(await client.post(f"/api/runs/{run.id}/resume")) == (409, "not_served")

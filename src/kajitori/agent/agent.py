@@ -1,14 +1,14 @@
-"""`Agent`: a model, instructions, tools and capabilities, and the ways to run them."""
+"""An `Agent` defines a model, instructions, tools and capabilities. A runtime runs it."""
 
 from __future__ import annotations
 
-import copy
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from functools import partial
-from typing import Any, TypeVar, Unpack, cast, overload
+from typing import TYPE_CHECKING, Any, Concatenate, Self, TypeVar, Unpack, overload
 
 from kajitori.agent.context import AgentContext, Hooks
-from kajitori.agent.delegation import as_tool
+from kajitori.agent.definition import Definition, only
+from kajitori.agent.delegation import ResultLimit, as_tool
 from kajitori.agent.loop import loop
 from kajitori.agent.output import TypedOutput
 from kajitori.agent.summaries import Compaction
@@ -24,21 +24,21 @@ from kajitori.core.model import Model, ModelSettings
 from kajitori.core.prompts import prompt
 from kajitori.core.roundtrip import validated
 from kajitori.core.text import shorten
-from kajitori.core.tools import Tool
+from kajitori.core.tools import Effect, Tool, ToolContext
 from kajitori.core.typed import Codec
 from kajitori.core.usage import Budget
 from kajitori.core.users import DEFAULT_USER
-from kajitori.journal.journal import current_journal
+from kajitori.defaults import current_runtime
 from kajitori.models import resolve
-from kajitori.runtime import blocking, commands, steering
+from kajitori.runtime import blocking, steering
 from kajitori.runtime.attempt import Attempt
 from kajitori.runtime.handle import RunHandle
 from kajitori.runtime.inputs import Input, labels_of, own_words, to_message, untrusted_parts
 from kajitori.runtime.program import (
-    Launch,
+    Deps,
     Models,
     ResumeOptions,
-    Runnable,
+    RunInput,
     RunOptions,
     recorded_models,
     to_models,
@@ -47,15 +47,19 @@ from kajitori.runtime.run import Run, RunState
 from kajitori.tools.define import tool
 from kajitori.tools.toolset import check_names
 
+if TYPE_CHECKING:
+    from typing_extensions import TypeForm
+
 T = TypeVar("T")
 Instructions = str | Prompt | Callable[[RunContext], str | Prompt | Awaitable[str | Prompt]]
-Tools = Sequence[Tool[..., Any] | Callable[..., Any]]
+# The first member lets a type checker learn `deps` from a tool's `ToolContext`.
+Tools = Sequence[Callable[Concatenate[ToolContext[Deps], ...], Any] | Callable[..., Any]]
 
 
-class Agent(Runnable[T]):
-    """A model with instructions, tools and capabilities, run in a loop until it answers.
+class Agent(Definition[T, Deps]):
+    """An agent is a model with instructions, tools and capabilities, run in a loop until it answers.
 
-    Holds no state of any run, so one agent serves any number of runs at once.
+    It is immutable and holds no state of any run, so one agent serves any number of runs at once.
 
     Args:
         model: A model string or object, or a list whose rest are fallbacks. By default `KAJITORI_MODEL`,
@@ -66,14 +70,16 @@ class Agent(Runnable[T]):
         use: Capabilities. A `Gate` or a `ContextEngine` among them replaces the default one.
     """
 
+    is_agent = True
+
     @overload
     def __init__(
-        self: Agent[str],
+        self: Agent[str, Deps],
         name: str = ...,
         *,
         model: Models | None = ...,
         instructions: Instructions = ...,
-        tools: Tools = ...,
+        tools: Tools[Deps] = ...,
         settings: ModelSettings | None = ...,
         budget: Budget | None = ...,
         use: Sequence[Capability] = ...,
@@ -86,8 +92,8 @@ class Agent(Runnable[T]):
         *,
         model: Models | None = ...,
         instructions: Instructions = ...,
-        tools: Tools = ...,
-        output: type[T],
+        tools: Tools[Deps] = ...,
+        output: TypeForm[T],
         settings: ModelSettings | None = ...,
         budget: Budget | None = ...,
         use: Sequence[Capability] = ...,
@@ -99,13 +105,12 @@ class Agent(Runnable[T]):
         *,
         model: Models | None = None,
         instructions: Instructions = "",
-        tools: Tools = (),
+        tools: Tools[Deps] = (),
         output: Any = str,
         settings: ModelSettings | None = None,
         budget: Budget | None = None,
         use: Sequence[Capability] = (),
     ) -> None:
-        super().__init__(name)
         for what, value, kind in (
             ("settings", settings or ModelSettings(), ModelSettings),
             ("budget", budget or Budget(), Budget),
@@ -117,42 +122,38 @@ class Agent(Runnable[T]):
             raise UsageError(
                 f"instructions= takes a string, a Prompt or a function; got {instructions!r:.80}."
             )
-        self.instructions = instructions
+        self.instructions, self.settings, self.use = instructions, settings or ModelSettings(), tuple(use)
         self.tools = tuple(given if isinstance(given, Tool) else tool(given) for given in tools)
-        self.settings = settings or ModelSettings()
-        self.budget = budget or Budget()
-        self.use = tuple(use)
-        self._chosen = None if model is None else to_models(model)
-        self._output = None if output in (str, None) else TypedOutput(output)
-        self._output_codec = Codec(validated(output or str), f"The output of {name}")
-        self._gate = _gate_of(use)
-        self._context = only(ContextEngine, use)
-        self._hooks = Hooks(self.use)
-        self._loop: Callable[[AgentContext], Awaitable[Any]] = loop
-        self._effect = "read" if not use and all(given.effect == "read" for given in self.tools) else "write"
+        effect: Effect = (
+            "read" if not use and all(given.effect == "read" for given in self.tools) else "write"
+        )
+        super().__init__(name, budget or Budget(), effect, None if model is None else to_models(model))
+        self.typed_output = None if output in (str, None) else TypedOutput(output)
+        self.codec = Codec(validated(output or str), f"The output of {name}")
+        self.gate = gate = _gate_of(use)
+        self.engine, self.hooks = only(ContextEngine, use), Hooks(self.use)
+        self.loop: Callable[[AgentContext], Awaitable[Any]] = loop
         check_names(name, [*self.tools, *held_by(use, Tool)], self.use)
-        warn_of_exposure(name, self._gate, self.tools, self.use)
+        warn_of_exposure(name, gate, self.tools, self.use)
 
-    async def run(self, input: Input, **options: Unpack[RunOptions]) -> Run[T]:
-        """Run until the end, a pause or a limit. Raises `RunFailed`. Inside another run, it is a sub-agent."""
-        return await self._run(self._launch(input), options)
+    async def run(self, input: Input, **options: Unpack[RunOptions[Deps]]) -> Run[T]:
+        """Runs until the end, a pause or a limit, and raises `RunFailed`. Inside another run, it is a sub-agent."""
+        return await current_runtime().run(self, input, **options)
 
-    def run_sync(self, input: Input, **options: Unpack[RunOptions]) -> Run[T]:
+    def run_sync(self, input: Input, **options: Unpack[RunOptions[Deps]]) -> Run[T]:
         return blocking.wait_for(self.run(input, **options))
 
-    def stream(self, input: Input, **options: Unpack[RunOptions]) -> AsyncIterator[Event]:
-        """`run`, as its events. The last says how it ended. Closing the stream early leaves the run stopped."""
-        return self._stream(self._launch(input), options)
+    def stream(self, input: Input, **options: Unpack[RunOptions[Deps]]) -> AsyncIterator[Event]:
+        """Yields the events of `run`. The last says how it ended. Closing the stream leaves the run stopped."""
+        return current_runtime().stream(self, input, **options)
 
-    async def start(self, input: Input, **options: Unpack[RunOptions]) -> RunHandle[T]:
+    async def start(self, input: Input, **options: Unpack[RunOptions[Deps]]) -> RunHandle[T]:
         """Returns as soon as the run is recorded, and leaves it working on this event loop."""
-        return await self._start(self._launch(input), options)
+        return await current_runtime().start(self, input, **options)
 
     async def send(self, run_id: str, text: str) -> None:
-        """Say something to a run, from any process. The model reads it before its next call."""
-        journal = current_journal()
-        screened = await self._screen(to_message(text), (await journal.row(run_id)).user)
-        await commands.send(journal, run_id, screened.message.text, screened)
+        """Says something to a run, from any process. The model reads it before its next call."""
+        await current_runtime().send(run_id, text, program=self)
 
     def as_tool(
         self,
@@ -176,53 +177,56 @@ class Agent(Runnable[T]):
         return as_tool(self, name or self.name, description, max_tokens, width, depth)
 
     async def compact(
-        self, thread: str, *, user: str | None = None, **options: Unpack[ResumeOptions]
+        self, thread: str, *, user: str | None = None, **options: Unpack[ResumeOptions[Deps]]
     ) -> Run[str]:
         """Summarise a thread now, as a turn of its own. Its output is the summary."""
-        for last in await current_journal().newest(1, user=user or DEFAULT_USER, thread=thread):
+        runtime = current_runtime()
+        for last in await runtime.journal.newest(1, user=user or DEFAULT_USER, thread=thread):
             if last.status == "paused":
                 raise UsageError(f"Run {last.id} of this thread waits for an answer. Give that first.")
-        chosen = cast(RunOptions, {**options, "thread": thread, "user": user})
-        return await Compaction(self._context, self._models(None, None)).launch(chosen)
+        return await runtime.run(
+            Compaction(self.engine, self.models_for()), thread=thread, user=user, **options
+        )
 
-    def _check(self, options: RunOptions, parent: Attempt | None, also: Sequence[Model] = ()) -> None:
-        super()._check(options, parent, self._context.models)
+    def with_capability(self, capability: Capability) -> Self:
+        use = (*self.use, capability)
+        return self.replace(use=use, hooks=Hooks(use), gate=_gate_of(use), effect="write")
 
-    @property
-    def _codec(self) -> Codec:
-        return self._output_codec
+    def with_result_tokens(self, tokens: int) -> Self:
+        limited = self.with_capability(ResultLimit(tokens))
+        return limited.replace(effect=self.effect, result_tokens=tokens, _original=self.original)
 
-    def _code(self) -> Sequence[object]:
+    def helper_models(self) -> Sequence[Model]:
+        return self.engine.models
+
+    def code(self) -> Sequence[object]:
         hooks = [member for each in self.use for member in vars(type(each)).values()]
         return [*self.tools, self.instructions, *hooks]
 
-    def _using(self, capability: Capability) -> Agent[T]:
-        """A copy with one more capability."""
-        extended = copy.copy(self)
-        extended.use = (*self.use, capability)
-        extended._hooks, extended._gate = Hooks(extended.use), _gate_of(extended.use)
-        extended._effect = "write"
-        return extended
+    def bind(self, args: tuple[Any, ...], kwargs: Any) -> tuple[RunInput, RunOptions]:
+        if len(args) != 1:
+            raise UsageError(f"{self.name} takes one input, which may be a list; got {len(args)} arguments.")
+        return self.input_from(args[0]), kwargs
 
-    def _launch(self, given: Input) -> Launch:
+    def input_from(self, given: Input) -> RunInput:
         message = to_message(given)
 
         async def data(user: str) -> dict[str, Any]:
-            screened = await self._screen(message, user, untrusted_parts(given))
+            screened = await self.screen(message, user, untrusted_parts(given))
             labels = [label.to_data() for label in (*labels_of(given), *screened.labels)]
             data = {"message": screened.message.to_data(), "labels": labels}
             if screened.notices:
                 data["notices"] = list(screened.notices)
             if (words := own_words(given)) is None:
                 return data
-            said = [(await self._screen(to_message(text), user)).message.text for text in words]
+            said = [(await self.screen(to_message(text), user)).message.text for text in words]
             return {**data, "said": said}
 
-        return Launch(message.to_data(), data)
+        return RunInput(message.to_data(), data)
 
-    async def _screen(self, message: Message, user: str, foreign: Sequence[int] = ()) -> Screened:
+    async def screen(self, message: Message, user: str, foreign: Sequence[int] = ()) -> Screened:
         screened = Screened(message)
-        for hook in self._hooks.on_input:
+        for hook in self.hooks.on_input:
             token = foreign_parts.set(foreign)
             try:
                 found = await hook(screened.message, user) or screened.message
@@ -234,27 +238,26 @@ class Agent(Runnable[T]):
             )
         return screened
 
-    def _models(self, state: RunState | None, parent: Attempt | None) -> list[Model]:
-        if recorded := recorded_models(state, self._chosen or ()):
+    def models_for(self, state: RunState | None = None, parent: Attempt | None = None) -> list[Model]:
+        if recorded := recorded_models(state, self.model or ()):
             return recorded
-        if parent and not isinstance(parent.program, Agent) and parent.models:
+        if parent and not parent.program.is_agent and parent.models:
             return parent.models  # the model that a workflow was given is for its agents
-        if self._chosen:
-            return self._chosen
+        if self.model:
+            return self.model
         # A run goes on with the model that it had, whatever KAJITORI_MODEL says in the process that resumes it.
         return to_models(state.started["models"]) if state and state.started else [resolve(None)]
 
-    async def _main(self, attempt: Attempt) -> T:
+    async def execute(self, attempt: Attempt) -> Any:
         run = attempt.context = AgentContext(self, attempt)
         await steering.attend(attempt)
         if not attempt.is_replay:
-            attempt.log.listeners += [partial(hook, run) for hook in self._hooks.on_event]
-            attempt.after += [partial(hook, run) for hook in self._hooks.after_run]
+            attempt.log.listeners += [partial(hook, run) for hook in self.hooks.on_event]
+            attempt.after += [partial(hook, run) for hook in self.hooks.after_run]
         if not any(event.kind == "epoch" for event in attempt.log.events):
             for text in attempt.log.events[0].data.get("notices", ()):
                 run.notice(text)
-        output: T = await self._loop(run)
-        return output
+        return self.codec.encode(await self.loop(run))
 
 
 def _gate_of(use: Sequence[Capability]) -> Gate:
@@ -262,13 +265,3 @@ def _gate_of(use: Sequence[Capability]) -> Gate:
     for capability in use:
         gate = capability.govern(gate) if isinstance(capability, Governing) else gate
     return gate
-
-
-C = TypeVar("C", bound=Capability)
-
-
-def only(kind: type[C], use: Sequence[Capability]) -> C:
-    found = [capability for capability in use if isinstance(capability, kind)]
-    if len(found) > 1:
-        raise UsageError(f"use= has {len(found)} of {kind.__name__}, and a run has exactly one.")
-    return found[0] if found else kind()

@@ -21,7 +21,7 @@ from kajitori.journal.journal import Journal
 from kajitori.runtime.attempt import enclosing
 from kajitori.runtime.effects import effects_of
 from kajitori.runtime.inputs import Input, to_message
-from kajitori.runtime.program import Launch
+from kajitori.runtime.program import RunInput
 from kajitori.runtime.run import Run, RunState
 
 T = TypeVar("T")
@@ -62,7 +62,8 @@ class Branch(Generic[T]):
     """Why `branch` held it. Empty if it has answered, or has stopped at a limit of its own."""
     wanted: tuple[ToolCall, ...]
     """The calls that have not run, if it is held before one that does more than read."""
-    _seq: int = field(repr=False, compare=False)
+    seq: int = field(repr=False, compare=False)
+    """Its forks go on from the event of this number."""
 
 
 async def branch(
@@ -94,7 +95,7 @@ async def branch(
         raise UsageError(f"say= takes a string; got {say!r:.80}.")
     if not (isinstance(after, Sequence) and all(isinstance(each, Branch) for each in after)):
         raise UsageError(f"after= takes a list of branches; got {after!r:.80}.")
-    origin = _fork(agent, start, parent.user) if isinstance(start, Branch) else agent._launch(start)
+    origin = _fork(agent, start, parent.user) if isinstance(start, Branch) else agent.input_from(start)
 
     async def data(user: str) -> dict[str, Any]:
         created = await origin.data(user)
@@ -102,13 +103,13 @@ async def branch(
             created = {**created, "tried": [[effect.name, effect.arguments] for effect in tried]}
         if not say.strip():
             return created
-        screened = await agent._screen(to_message(say), user)
+        screened = await agent.screen(to_message(say), user)
         labels = [*created.get("labels", ()), *(label.to_data() for label in screened.labels)]
         return {**created, "say": screened.message.text, "labels": labels}
 
-    holding = agent._using(_Hold(replies, until, read_only))
-    holding._effect = "read" if read_only else agent._effect
-    run = await holding._run(Launch((origin.identity, say, replies, read_only), data), {})
+    holding = agent.with_capability(_Hold(replies, until, read_only))
+    holding = holding.replace(effect="read" if read_only else agent.effect)
+    run = await parent.runtime.run(holding, RunInput((origin.identity, say, replies, read_only), data))
     events = await parent.journal.events(run.id)
     turns, cause = _turns(events), RunState(events).ended.get("cause")
     last = turns[-1:] if cause == _HELD_AT_EFFECT else ()
@@ -121,8 +122,8 @@ async def _effects(journal: Journal, tried: Branch[Any]) -> list[PastEffect]:
     return await effects_of(journal, recorded, recorded.steps.values())
 
 
-def _fork(agent: Agent[T], base: Branch[T], user: str) -> Launch:
-    agent._check_is_mine(base.run.id, base.run.name)
+def _fork(agent: Agent[T], base: Branch[T], user: str) -> RunInput:
+    agent.check_is_mine(base.run.id, base.run.name)
     if not base.held:
         raise UsageError(
             f"Branch {base.run.id} is {base.run.status} and not held, so nothing can go on from it. "
@@ -132,9 +133,9 @@ def _fork(agent: Agent[T], base: Branch[T], user: str) -> Launch:
         raise UsageError(f"Branch {base.run.id} belongs to another user.")
 
     async def data(user: str) -> dict[str, Any]:
-        return {"fork": [base.run.id, base._seq]}
+        return {"fork": [base.run.id, base.seq]}
 
-    return Launch(base.run.id, data)
+    return RunInput(base.run.id, data)
 
 
 class _Hold(Governing):

@@ -85,22 +85,22 @@ class AgentContext:
         self.guards, self.inherited = guards_of(agent, attempt.parent), inherited(agent, attempt.parent)
         self._additions = Additions(self)
         self.hooks = (
-            Hooks([*agent.use, *self.inherited], self._additions.after) if self.guards else agent._hooks
+            Hooks([*agent.use, *self.inherited], self._additions.after) if self.guards else agent.hooks
         )
         self.models = attempt.models
         self.input = Message.from_data(self.log.events[0].data["message"])
         self.turns = Turns(self.log.events)
         self.replies_at_start = self.turns.replies
-        keep_results = agent._context.keep_results if agent._context.prune else None
+        keep_results = agent.engine.keep_results if agent.engine.prune else None
         self.projection = Projection((*attempt.history, *self.log.events), keep_results)
         self.log.fold(self.turns.apply, but=["gate.decided", "model.started", "tool.started"])
         self.log.fold(self.projection.apply, but=["gate.decided"])
         self.context_budget = ContextBudget(
-            agent._context, self.projection, self.log, self.models, attempt.meter.reserve_and_ask
+            agent.engine, self.projection, self.log, self.models, attempt.meter.reserve_and_ask
         )
         self.profile = self._sized_profile()
         self.toolset = Toolset(())
-        self.answers = agent._output and Answers(agent._output, agent._codec, self.execution)
+        self.answers = agent.typed_output and Answers(agent.typed_output, agent.codec, self.execution)
         self.instructions = ""
         # What `call` and `finish` have asked for, and why, by key, until it is journalled.
         self.asked_for: dict[str, tuple[ToolCall | Text, str]] = {}
@@ -111,7 +111,7 @@ class AgentContext:
 
     def _sized_profile(self) -> Profile:
         """One result may take a quarter of the room at most, so that several fit."""
-        profile, chosen = self.attempt.profile, self.agent._context.result_tokens
+        profile, chosen = self.attempt.profile, self.agent.engine.result_tokens
         tokens = chosen or min(
             profile.result_tokens, max(_LEAST_RESULT_TOKENS, self.context_budget.room(0.25))
         )

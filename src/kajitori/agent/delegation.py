@@ -14,7 +14,7 @@ from kajitori.core.prompts import prompt
 from kajitori.core.text import estimate_tokens, fitting, shorten
 from kajitori.core.tools import Tool
 from kajitori.runtime.attempt import enclosing
-from kajitori.runtime.program import Capped, RunOptions
+from kajitori.runtime.program import RunOptions
 from kajitori.tools.define import tool
 from kajitori.tools.results import to_result
 
@@ -25,7 +25,7 @@ MAX_WIDTH, MAX_DEPTH = 32, 8
 _SENT_BACK = "delegation.sent back"
 
 
-class _Cap(Capability):
+class ResultLimit(Capability):
     def __init__(self, tokens: int) -> None:
         self._tokens = tokens
 
@@ -34,13 +34,6 @@ class _Cap(Capability):
         if _SENT_BACK not in ctx.notes and estimate_tokens(_text(output)) > self._tokens:
             ctx.note(_SENT_BACK, True)
             raise ToolError(prompt(__file__, "too long", words=self._tokens // 2))
-
-
-def capped(agent: Agent[Any], tokens: int) -> Agent[Any]:
-    """A copy that keeps its result short. A worker that has the agent can make the same copy."""
-    changed = agent._using(_Cap(tokens))
-    changed._effect, changed._capped = agent._effect, Capped(agent, tokens)
-    return changed
 
 
 def as_tool(
@@ -53,7 +46,7 @@ def as_tool(
     ):
         if not (isinstance(value, int) and least <= value <= most):
             raise UsageError(f"{what} is a whole number from {least} to {most:,}; got {value!r}.")
-    delegated = capped(agent, max_tokens)
+    delegated = agent.with_result_tokens(max_tokens)
 
     async def delegate(goal: str, evidence: str = "", limits: str = "", expected: str = "") -> str:
         """Hand a task over.
@@ -68,9 +61,9 @@ def as_tool(
             raise ToolError("The goal is empty. Say what the agent should do.")
         options: RunOptions = {}
         if attempt := enclosing():
-            if sum(above.context is not None for above in attempt.line) > depth:
+            if sum(above.program.is_agent for above in attempt.line) > depth:
                 raise ToolError(prompt(__file__, "too deep", depth=depth))
-            if agent._chosen is None and attempt.models:
+            if agent.model is None and attempt.models:
                 options["model"] = attempt.models
         terms = {"evidence": evidence, "limits": limits, "expected": expected}
         contract = [
@@ -86,7 +79,7 @@ def as_tool(
             raise ToolError(f"{name} is {run.status}: {shorten(run.reason, 300)} {partial}".strip())
         return _cut(_text(_shortened(run.output, max_tokens)), max_tokens)
 
-    made = tool(name=name, description=description, effect=agent._effect, idempotent=True, timeout=None)(
+    made = tool(name=name, description=description, effect=agent.effect, idempotent=True, timeout=None)(
         delegate
     )
     return replace(made, width=width)

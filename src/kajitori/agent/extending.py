@@ -19,7 +19,7 @@ T = TypeVar("T")
 
 def using(agent: Agent[T], capability: Capability) -> Agent[T]:
     """A copy of the agent with one more capability."""
-    return agent._using(capability)
+    return agent.with_capability(capability)
 
 
 def directing(
@@ -33,7 +33,7 @@ def directing(
     def made(function: Callable[..., Awaitable[T]]) -> Workflow[T]:
         guards = [each for each in use if isinstance(each, Guarding)]
         workflow = Workflow(function, name, budget, guards or next(filter(None, map(guards_of, agents)), []))
-        workflow._takes_words = True
+        workflow.takes_words = True
         return workflow
 
     return made

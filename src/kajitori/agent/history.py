@@ -13,7 +13,7 @@ from kajitori.core.labels import Label
 from kajitori.core.messages import Message
 from kajitori.journal.journal import current_journal
 from kajitori.runtime.guarding import guards_of, placeholders_in
-from kajitori.runtime.program import Launch
+from kajitori.runtime.program import RunInput
 
 
 class Earlier(NamedTuple):
@@ -22,7 +22,7 @@ class Earlier(NamedTuple):
     pin: bool = False
 
 
-def following(agent: Agent[Any], launch: Launch, history: Sequence[Earlier], run_id: str) -> Launch:
+def following(agent: Agent[Any], launch: RunInput, history: Sequence[Earlier], run_id: str) -> RunInput:
     """The launch of the new run `run_id`, after these messages. They are part of it, and are deleted with it."""
 
     async def data(user: str) -> dict[str, Any]:
@@ -32,13 +32,13 @@ def following(agent: Agent[Any], launch: Launch, history: Sequence[Earlier], run
         names = placeholders_in(guards_of(agent), screened)
         return {**own, "follows": await _record(screened, names, user, run_id)} if screened else own
 
-    return Launch(launch.identity, data)
+    return RunInput(launch.identity, data)
 
 
 async def _screened(agent: Agent[Any], earlier: Earlier, user: str) -> dict[str, Any] | None:
     try:
         foreign = range(len(earlier.message.parts)) if earlier.label.trust == "untrusted" else ()
-        screened = await agent._screen(replace(earlier.message, role="user"), user, foreign)
+        screened = await agent.screen(replace(earlier.message, role="user"), user, foreign)
     except Blocked:  # a chat client sends again what was refused, and would be refused for ever
         return None
     return {

@@ -9,7 +9,9 @@ from kajitori.agent.context import AgentContext
 from kajitori.agent.model_step import ModelStep
 from kajitori.agent.output import FINAL_ANSWER
 from kajitori.agent.tool_step import ToolStep
-from kajitori.core.errors import KajitoriError, ToolError
+from kajitori.core.capability import Screened
+from kajitori.core.errors import Blocked, KajitoriError, ToolError
+from kajitori.core.labels import Label
 from kajitori.core.messages import Message, Text
 from kajitori.core.model import Reply
 from kajitori.core.prompts import prompt
@@ -17,8 +19,10 @@ from kajitori.core.usage import Usage
 from kajitori.durable.execution import Ending
 from kajitori.durable.keys import BEFORE_RUN, answer_key, before_finish_key, before_model_key, model_call_key
 from kajitori.durable.steps import step as recorded_step
+from kajitori.journal.sealing import Unreadable
+from kajitori.runtime import steering
 from kajitori.runtime.admission import lift_hold
-from kajitori.runtime.steering import take_messages
+from kajitori.runtime.inputs import to_message
 
 MAX_REJECTIONS = 3
 MAX_CONCURRENT_CALLS = 32
@@ -28,11 +32,11 @@ _NOT_DONE = object()
 async def loop(run: AgentContext) -> Any:
     await lift_hold(run.execution)
     await run.compute_instructions()
-    await _call_hooks(run, run.hooks.before_run, BEFORE_RUN)
+    await call_hooks(run, run.hooks.before_run, BEFORE_RUN)
     run.refresh()
     while True:
         if run.turns.pending:
-            await _run_calls(run)
+            await run_calls(run)
         elif run.turns.final is None:
             await _ask_model(run)
         elif (output := await _finish(run)) is not _NOT_DONE:
@@ -41,11 +45,11 @@ async def loop(run: AgentContext) -> Any:
 
 async def _ask_model(run: AgentContext) -> None:
     key = model_call_key(run.turns.replies + 1)
-    await take_messages(run)
+    await _take_messages(run)
     await _check_progress(run)
     await run.attempt.meter.admit_model_call()
     run.attempt.meter.reserve("steps", [key])
-    await _call_hooks(run, run.hooks.before_model, before_model_key(key))
+    await call_hooks(run, run.hooks.before_model, before_model_key(key))
     run.refresh()
     if run.asked_for:
         run.attempt.meter.release()  # no model call was needed after all
@@ -76,7 +80,7 @@ async def _after_model(run: AgentContext, text: str) -> str:
     return await recorded_step(check_answer, effect="read", key=text)
 
 
-async def _run_calls(run: AgentContext) -> None:
+async def run_calls(run: AgentContext) -> None:
     """Reads run together, and so do sub-agents. Any other call waits for those before it and holds up the rest."""
     steps = [ToolStep(run, key, call) for key, call in run.turns.pending.items()]
     steps.sort(key=lambda step: step.is_answer)  # an answer is judged once its siblings have run
@@ -137,7 +141,7 @@ async def _finish(run: AgentContext) -> Any:
         return _NOT_DONE
     if await run.log.seal():
         return output
-    await take_messages(run)
+    await _take_messages(run)
     return _NOT_DONE
 
 
@@ -155,8 +159,40 @@ async def _check_progress(run: AgentContext) -> None:
         )
 
 
-async def _call_hooks(run: AgentContext, hooks: list[Any], place: str) -> None:
+async def call_hooks(run: AgentContext, hooks: list[Any], place: str) -> None:
     if hooks:
         with run.execution.scope(place):
             for hook in hooks:
                 await hook(run)
+
+
+async def _take_messages(run: AgentContext) -> None:
+    for command in [command for command in run.log.inbox.values() if command.kind == "message"]:
+        try:
+            screened = await _screened_message(run, await steering.opened(command.data))
+        except (Blocked, Unreadable) as refusal:
+            run.log.append("notice", "", {"text": str(refusal), "warning": True, "command": command.id})
+            continue
+        for text in screened.notices:
+            run.notice(text)
+        steering.issue_placeholders(run.attempt, "", screened.message.text)
+        labels = [Label("user").to_data(), *(label.to_data() for label in screened.labels)]
+        labels += command.data.get("labels", ())
+        data = {"message": screened.message.to_data(), "reason": "sent", "labels": labels}
+        run.log.append("message", "", {**data, "reopens": True, "command": command.id})
+
+
+async def _screened_message(run: AgentContext, data: dict[str, Any]) -> Screened:
+    message = to_message(data["text"])
+    if run.is_replay:
+        return Screened(message)
+    if "notices" in data:  # the agent's own hooks have seen it
+        screened = Screened(message, data["notices"])
+    else:
+        screened = await run.agent.screen(message, run.user)
+    for guards in run.inherited:
+        found = await guards.screen_message(screened.message, run.user)
+        screened = Screened(
+            found.message, [*screened.notices, *found.notices], [*screened.labels, *found.labels]
+        )
+    return screened

@@ -52,12 +52,12 @@ class ModelStep(Recorder):
         """The request is not copied: it is the projection of every event before this one."""
         run = self.run
         data: dict[str, Any] = {"epoch": run.projection.epoch_number}
-        if run.agent._output or (run.must_call_in == run.turns.replies and run.toolset.specs):
+        if run.agent.typed_output or (run.must_call_in == run.turns.replies and run.toolset.specs):
             data["tool_choice"] = "required"
         if run.attempt.streams:
             data["stream"] = True
         # With no tool to call and no turn to come, nothing would ever read what this call wrote to the cache.
-        is_single = not run.thread and len(run.toolset.specs) <= (1 if run.agent._output else 0)
+        is_single = not run.thread and len(run.toolset.specs) <= (1 if run.agent.typed_output else 0)
         if not is_single and (points := cache_points(run.projection, run.profile)):
             data["cache"] = points
         self.request = run.projection.request(data)

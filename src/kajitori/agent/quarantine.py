@@ -49,8 +49,7 @@ def quarantined(
     said = f"{prompt(__file__, 'reader')}\n\n{instructions}".strip()
     reader: Agent[Any] = Agent(
         f"{source.name} reader", model=model, instructions=said, output=output, budget=Budget(steps=_TRIES)
-    )
-    reader._clears = True
+    ).replace(clears_labels=True)
     cleared = replace(source.label, source=f"quarantine:{source.name}", trust="trusted")
 
     async def read(fetch: Callable[[], Any]) -> Labelled:

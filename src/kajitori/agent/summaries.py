@@ -20,32 +20,24 @@ from kajitori.core.model import Model
 from kajitori.core.typed import Codec
 from kajitori.core.usage import Budget
 from kajitori.durable.keys import fitting_key
-from kajitori.journal.journal import Journal
 from kajitori.runtime.attempt import Attempt
-from kajitori.runtime.program import Launch, Runnable, RunOptions, to_models
+from kajitori.runtime.program import Program, RunInput, RunOptions, to_models
 from kajitori.runtime.run import Run, RunState
+from kajitori.runtime.runtime import Runtime
 
 T = TypeVar("T")
 
 
-class _Digest(Runnable[T]):
+class _Summary(Program[T]):
     def __init__(self, name: str, output: Any, engine: ContextEngine, models: list[Model]) -> None:
-        super().__init__(name)
-        self.budget, self._gate, self._effect = Budget(), None, "read"
-        self._engine, self._given, self._output = engine, models, output
+        super().__init__(name, Budget(), "read", models)
+        self.codec, self._engine = Codec(output, f"The output of {name}"), engine
 
-    @property
-    def _codec(self) -> Codec:
-        return Codec(self._output, f"The output of {self.name}")
-
-    def _models(self, state: RunState | None, parent: Attempt | None) -> list[Model]:
-        return self._given
-
-    async def launch(self, options: RunOptions) -> Run[T]:
+    def bind(self, args: tuple[Any, ...], kwargs: Any) -> tuple[RunInput, RunOptions]:
         async def data(user: str) -> dict[str, Any]:
             return {"arguments": {}, "digest": True}
 
-        return await self._run(Launch(self._entry, data), options)
+        return RunInput(self._origin, data), kwargs
 
     def _context_budget(self, attempt: Attempt, events: Iterable[Event]) -> tuple[ContextBudget, Recorder]:
         projection = Projection(events)
@@ -56,26 +48,25 @@ class _Digest(Runnable[T]):
         return context_budget, Recorder(attempt.log, fitting_key("s"), set())
 
 
-class Compaction(_Digest[str]):
+class Compaction(_Summary[str]):
     """A turn in which nothing is said. Its output is the summary, which is empty if there was nothing to do."""
 
     def __init__(self, engine: ContextEngine, models: list[Model]) -> None:
         super().__init__("compact", str, engine, models)
 
-    async def _main(self, attempt: Attempt) -> str:
+    async def execute(self, attempt: Attempt) -> str:
         context_budget, recorder = self._context_budget(attempt, (*attempt.history, *attempt.log.events))
         attempt.log.fold(context_budget.projection.apply)
         done = await context_budget.compact(recorder, 0, "the user asked for it", needs_model=True)
         return str(context_budget.projection.summary["summary"]) if done else ""
 
 
-class _Handing(_Digest[Handoff]):
+class _HandoffWriter(_Summary[Handoff]):
     def __init__(self, source: RunState, events: list[Event], models: list[Model]) -> None:
         super().__init__("handoff", Handoff, ContextEngine(), models)
         self._source, self._events = source, events
-        self._entry = {"parent": source.created.run_id}  # so that it is exported and deleted with its source
 
-    async def _main(self, attempt: Attempt) -> Handoff:
+    async def execute(self, attempt: Attempt) -> Any:
         context_budget, recorder = self._context_budget(attempt, self._events)
         parts = context_budget.projection.parts
         data = await context_budget.digest(recorder, parts, needs_model=True)
@@ -88,10 +79,13 @@ class _Handing(_Digest[Handoff]):
                 said += part.said or ([part.message.text] if part.trust == "trusted" else [])
         source = self._source
         labels = [Label.from_data(label) for label in representatives(source.labels)]
-        return Handoff(**data["fields"], run_id=source.created.run_id, said=said, labels=labels)
+        return self.codec.encode(
+            Handoff(**data["fields"], run_id=source.created.run_id, said=said, labels=labels)
+        )
 
 
-async def hand_off(journal: Journal, run_id: str, options: RunOptions) -> Run[Handoff]:
+async def hand_off(runtime: Runtime, run_id: str, options: RunOptions) -> Run[Handoff]:
+    journal = runtime.journal
     events = await journal.events(run_id)
     source = RunState(events)
     if "message" not in events[0].data:
@@ -100,6 +94,6 @@ async def hand_off(journal: Journal, run_id: str, options: RunOptions) -> Run[Ha
         raise KajitoriError(f"Run {run_id} has not started, so there is nothing to hand off.")
     history = await journal.earlier_turns(source.started.get("previous"))
     models = to_models(options.get("model") or source.started["models"])
-    return await _Handing(source, [*history, *events], models).launch(
-        {**options, "user": source.created.data["user"]}
-    )
+    # With a parent, it is exported and deleted together with its source.
+    writer = _HandoffWriter(source, [*history, *events], models).with_origin(parent=run_id)
+    return await runtime.run(writer, **{**options, "user": source.created.data["user"]})

@@ -1,4 +1,4 @@
-"""`@workflow`: a plain async function as a durable run, made of steps and of other runs."""
+"""`@workflow` makes a plain async function a durable run, which is made of steps and of other runs."""
 
 from __future__ import annotations
 
@@ -6,13 +6,14 @@ import asyncio
 import contextlib
 import functools
 import inspect
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Sequence
 from dataclasses import dataclass
-from typing import Any, Generic, TypeVar, Unpack, cast, overload
+from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeVar, Unpack, cast, overload
 
 from pydantic_core import from_json
+from typing_extensions import ParamSpec
 
-from kajitori.agent.agent import only
+from kajitori.agent.definition import Definition, only
 from kajitori.control.gate import Gate
 from kajitori.core.capability import Guarding
 from kajitori.core.errors import NotStorable, UsageError
@@ -23,29 +24,65 @@ from kajitori.core.text import shorten
 from kajitori.core.typed import Codec, from_event, shown, to_event, type_hints
 from kajitori.core.usage import Budget
 from kajitori.core.users import DEFAULT_USER
+from kajitori.defaults import current_runtime
 from kajitori.durable.arguments import fingerprint
 from kajitori.runtime import blocking, steering
 from kajitori.runtime.attempt import Attempt, enclosing
 from kajitori.runtime.guarding import guards_of, screen_arguments
 from kajitori.runtime.handle import RunHandle
-from kajitori.runtime.program import Launch, Runnable, RunOptions, recorded_models, to_models
+from kajitori.runtime.program import (
+    Models,
+    OnEvent,
+    RunInput,
+    RunOptions,
+    recorded_models,
+    to_models,
+)
 from kajitori.runtime.run import Run, RunState
 
 T = TypeVar("T")
+P = ParamSpec("P", default=...)
 DEFAULT_STEPS = 2_000
 
+if TYPE_CHECKING:
+    R = TypeVar("R", covariant=True)
 
-class Workflow(Runnable[T]):
-    """An async function that runs durably, as `@workflow` makes it.
+    class _Starter(Protocol[R, P]):
+        """It takes the function's arguments, which a `ParamSpec` can check only where no option stands by them."""
+
+        @overload
+        def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R: ...
+        @overload
+        def __call__(self, *args: Any, id: str | None, **kwargs: Any) -> R: ...
+        @overload
+        def __call__(self, *args: Any, user: str | None, **kwargs: Any) -> R: ...
+        @overload
+        def __call__(self, *args: Any, thread: str | None, **kwargs: Any) -> R: ...
+        @overload
+        def __call__(self, *args: Any, deps: object, **kwargs: Any) -> R: ...
+        @overload
+        def __call__(self, *args: Any, budget: Budget | None, **kwargs: Any) -> R: ...
+        @overload
+        def __call__(self, *args: Any, model: Models | None, **kwargs: Any) -> R: ...
+        @overload
+        def __call__(self, *args: Any, settings: ModelSettings | None, **kwargs: Any) -> R: ...
+        @overload
+        def __call__(self, *args: Any, on_event: OnEvent | None, **kwargs: Any) -> R: ...
+
+
+class Workflow(Definition[T, Any], Generic[T, P]):
+    """A workflow is an async function that runs durably, as `@workflow` makes it. It is immutable.
 
     `run`, `start` and `stream` take the function's arguments, and the options of `Agent.run`.
 
     A keyword that could mean either a parameter or an option is refused. `with_options` keeps the two apart.
     """
 
+    takes_words = False
+
     def __init__(
         self,
-        function: Callable[..., Awaitable[T]],
+        function: Callable[P, Awaitable[T]],
         name: str | None,
         budget: Budget | None,
         use: Sequence[Gate | Guarding],
@@ -56,34 +93,44 @@ class Workflow(Runnable[T]):
             raise UsageError(
                 "A workflow's use= takes a Gate and Guards. Other capabilities belong to its agents."
             )
-        super().__init__(name or function.__name__)
+        limits = budget.named_limits() if budget else {}
+        super().__init__(name or function.__name__, Budget(steps=DEFAULT_STEPS).changed(limits), "write")
         self.__doc__ = function.__doc__
-        self.function = function
-        self.budget = Budget(steps=DEFAULT_STEPS).changed(budget.named_limits() if budget else {})
-        self._names_steps = budget is not None and "steps" in budget.named_limits()
-        self.use = tuple(use)
+        self.function, self.use = function, tuple(use)
+        self._names_steps = "steps" in limits
         has_gate = any(isinstance(capability, Gate) for capability in use)
-        self._gate = only(Gate, use) if has_gate else None  # with none, its agents answer to their own
-        self._effect, self._takes_words = "write", False
+        self.gate = only(Gate, use) if has_gate else None  # with none, its agents answer to their own
         self._signature = inspect.signature(function)
 
-    async def __call__(self, *args: Any, **kwargs: Any) -> T:
-        """Run it and return its output. Raises `NoOutput` if it paused or stopped."""
-        return (await self.run(*args, **kwargs)).output
+    if TYPE_CHECKING:
+        __call__: _Starter[Coroutine[Any, Any, T], P]
+        run: _Starter[Coroutine[Any, Any, Run[T]], P]
+        run_sync: _Starter[Run[T], P]
+        stream: _Starter[AsyncIterator[Event], P]
+        start: _Starter[Coroutine[Any, Any, RunHandle[T]], P]
+    else:
 
-    async def run(self, *args: Any, **kwargs: Any) -> Run[T]:
-        return await self._run(*self._call(args, kwargs))
+        async def __call__(self, *args: Any, **kwargs: Any) -> T:
+            """Runs it and returns its output. Raises `NoOutput` if it paused or stopped."""
+            return (await self.run(*args, **kwargs)).output
 
-    def run_sync(self, *args: Any, **kwargs: Any) -> Run[T]:
-        return blocking.wait_for(self.run(*args, **kwargs))
+        async def run(self, *args: Any, **kwargs: Any) -> Run[T]:
+            return await current_runtime().run(self, *args, **kwargs)
 
-    def stream(self, *args: Any, **kwargs: Any) -> AsyncIterator[Event]:
-        return self._stream(*self._call(args, kwargs))
+        def run_sync(self, *args: Any, **kwargs: Any) -> Run[T]:
+            return blocking.wait_for(self.run(*args, **kwargs))
 
-    async def start(self, *args: Any, **kwargs: Any) -> RunHandle[T]:
-        return await self._start(*self._call(args, kwargs))
+        def stream(self, *args: Any, **kwargs: Any) -> AsyncIterator[Event]:
+            return current_runtime().stream(self, *args, **kwargs)
 
-    def with_options(self, **options: Unpack[RunOptions]) -> WorkflowCall[T]:
+        async def start(self, *args: Any, **kwargs: Any) -> RunHandle[T]:
+            return await current_runtime().start(self, *args, **kwargs)
+
+        @property
+        def codec(self) -> Codec:
+            return self._codecs["return"]
+
+    def with_options(self, **options: Unpack[RunOptions]) -> WorkflowCall[T, P]:
         """Give the run's options apart. Every argument of the call that follows goes to the function."""
         return WorkflowCall(self, options)
 
@@ -101,15 +148,23 @@ class Workflow(Runnable[T]):
             codecs[parameter.name] = Codec(hint, f"The argument {parameter.name} of {self.name}")
         return codecs
 
-    @property
-    def _codec(self) -> Codec:
-        return self._codecs["return"]
-
-    def _code(self) -> Sequence[object]:
+    def code(self) -> Sequence[object]:
         return [self.function]
 
-    def _parse(self, text: str) -> Any:
-        """The first argument, from a command line: the text itself if that fits its type, or else as JSON."""
+    def input_from_text(self, text: str) -> RunInput:
+        return self.input_from([self.parse(text)] if text else [], {})
+
+    def input_from_json(self, given: Any) -> RunInput:
+        """Takes a mapping of its parameters as keywords, and any other JSON value as the first argument."""
+        parameters = list(self._signature.parameters)
+        if not parameters:
+            raise UsageError(f"{self.name} takes no input.")
+        is_named = isinstance(given, dict) and given.keys() <= set(parameters)
+        named = given if is_named else {parameters[0]: given}
+        return self.input_from((), {name: self._codecs[name].parse(value) for name, value in named.items()})
+
+    def parse(self, text: str) -> Any:
+        """Returns the first argument that a text stands for: itself if that fits the type, or else its JSON."""
         name = next(iter(self._signature.parameters), None)
         if name is None:
             raise UsageError(f"{self.name} takes no input.")
@@ -122,8 +177,7 @@ class Workflow(Runnable[T]):
                 f"The input does not fit {name} of {self.name}: {shorten(str(error), 300)}"
             ) from None
 
-    def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Launch, RunOptions]:
-        """Sort the keywords of `run` into the function's arguments and the run's options."""
+    def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[RunInput, RunOptions]:
         parameters = self._signature.parameters.values()
         filled = [each for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD][: len(args)]
         unfilled = {
@@ -140,12 +194,12 @@ class Workflow(Runnable[T]):
                     f"write {self.name}.with_options({name}=...).run({name}=...)."
                 )
         options = {name: kwargs.pop(name) for name in named - unfilled}
-        return self._launch(args, kwargs, cast(RunOptions, options))
+        return self.input_from(args, kwargs, is_validated=False), cast(RunOptions, options)
 
-    def _launch(
-        self, args: tuple[Any, ...], kwargs: dict[str, Any], options: RunOptions | None = None
-    ) -> tuple[Launch, RunOptions]:
-        """All the arguments are the function's. With no options they are a host's, which has validated them."""
+    def input_from(
+        self, args: Sequence[Any], kwargs: dict[str, Any], *, is_validated: bool = True
+    ) -> RunInput:
+        """Makes an input of the function's arguments, which a host has validated and a caller has not."""
         try:
             bound = self._signature.bind(*args, **kwargs).arguments
         except TypeError as error:
@@ -153,7 +207,7 @@ class Workflow(Runnable[T]):
         arguments, snapshots = {}, {}
         for name, value in bound.items():
             codec = self._codecs[name]
-            stored = codec.for_validated().encode(value) if options is None else _argument(codec, value)
+            stored = codec.for_validated().encode(value) if is_validated else _argument(codec, value)
             parts = to_event("value", stored)
             arguments[name] = parts.pop("value")
             if parts:
@@ -168,21 +222,21 @@ class Workflow(Runnable[T]):
         identity, parent = fingerprint(self.name, bound), enclosing()
         if parent and parent.execution.recorded.key_version > 1:
             identity = mask_json(identity)
-        return Launch(identity, data), options or {}
+        return RunInput(identity, data)
 
-    def _budget(self, state: RunState, parent: Attempt | None) -> Budget:
+    def budget_for(self, state: RunState, parent: Attempt | None) -> Budget:
         """The default is for a whole run, so a workflow inside one has none. A run begun without one stays so."""
         began_unlimited = state.started.get("budget", {}).get("steps", 0) is None
         if (parent or began_unlimited) and not self._names_steps:
             return self.budget.changed({"steps": None})
         return self.budget
 
-    def _models(self, state: RunState | None, parent: Attempt | None) -> list[Model]:
+    def models_for(self, state: RunState | None = None, parent: Attempt | None = None) -> list[Model]:
         if recorded := recorded_models(state, ()):
             return recorded
         return parent.models if parent and isinstance(parent.program, Workflow) else []
 
-    async def _main(self, attempt: Attempt) -> T:
+    async def execute(self, attempt: Attempt) -> Any:
         await steering.attend(attempt)
         created = attempt.log.events[0].data
         try:
@@ -198,30 +252,33 @@ class Workflow(Runnable[T]):
         output = await self.function(*bound.args, **bound.kwargs)
         # So that a step in a task that it has only just made begins, and is waited for.
         await asyncio.sleep(0)
-        return output
+        return self.codec.encode(output)
 
 
 @dataclass(frozen=True, slots=True)
-class WorkflowCall(Generic[T]):
-    """A workflow with the options of a run. Its methods take the function's arguments and nothing else."""
+class WorkflowCall(Generic[T, P]):
+    """This is a workflow with the options of a run. Its methods take the function's arguments and nothing else."""
 
-    workflow: Workflow[T]
+    workflow: Workflow[T, P]
     options: RunOptions
 
-    async def __call__(self, /, *args: Any, **kwargs: Any) -> T:
+    async def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> T:
         return (await self.run(*args, **kwargs)).output
 
-    async def run(self, /, *args: Any, **kwargs: Any) -> Run[T]:
-        return await self.workflow._run(*self.workflow._launch(args, kwargs, self.options))
+    async def run(self, /, *args: P.args, **kwargs: P.kwargs) -> Run[T]:
+        return await current_runtime().run(self.workflow, self._input(args, kwargs), **self.options)
 
-    def run_sync(self, /, *args: Any, **kwargs: Any) -> Run[T]:
+    def run_sync(self, /, *args: P.args, **kwargs: P.kwargs) -> Run[T]:
         return blocking.wait_for(self.run(*args, **kwargs))
 
-    def stream(self, /, *args: Any, **kwargs: Any) -> AsyncIterator[Event]:
-        return self.workflow._stream(*self.workflow._launch(args, kwargs, self.options))
+    def stream(self, /, *args: P.args, **kwargs: P.kwargs) -> AsyncIterator[Event]:
+        return current_runtime().stream(self.workflow, self._input(args, kwargs), **self.options)
 
-    async def start(self, /, *args: Any, **kwargs: Any) -> RunHandle[T]:
-        return await self.workflow._start(*self.workflow._launch(args, kwargs, self.options))
+    async def start(self, /, *args: P.args, **kwargs: P.kwargs) -> RunHandle[T]:
+        return await current_runtime().start(self.workflow, self._input(args, kwargs), **self.options)
+
+    def _input(self, args: Sequence[Any], kwargs: dict[str, Any]) -> RunInput:
+        return self.workflow.input_from(args, kwargs, is_validated=False)
 
 
 def _argument(codec: Codec, value: Any) -> Any:
@@ -255,13 +312,13 @@ def _could_be_option(name: str, value: Any) -> bool:
 
 
 @overload
-def workflow(function: Callable[..., Awaitable[T]], /) -> Workflow[T]: ...
+def workflow(function: Callable[P, Awaitable[T]], /) -> Workflow[T, P]: ...
 
 
 @overload
 def workflow(
     *, name: str | None = None, budget: Budget | None = None, use: Sequence[Gate | Guarding] = ()
-) -> Callable[[Callable[..., Awaitable[T]]], Workflow[T]]: ...
+) -> Callable[[Callable[P, Awaitable[T]]], Workflow[T, P]]: ...
 
 
 def workflow(

@@ -22,7 +22,7 @@ from kajitori.journal.journal import current_journal
 from kajitori.journal.rows import RunRow
 from kajitori.runtime import entry
 from kajitori.runtime.inputs import Item, to_message
-from kajitori.runtime.program import Launch, Runnable
+from kajitori.runtime.program import Program, RunInput
 from kajitori.runtime.run import RunState
 from kajitori.terminal.console import say
 
@@ -39,9 +39,9 @@ def program_for(
     knowledge: str | None = None,
     mcp: str | None = None,
     public: bool = False,
-) -> Runnable[Any]:
+) -> Program[Any]:
     """Builds a program. Its runs record these arguments, from which `program_of` makes it again."""
-    program: Runnable[Any]
+    program: Program[Any]
     if spec is None or spec == ASSISTANT:
         # The file tools bring instructions of their own, and the local model pays for every word.
         instructions = "" if folder or packet or knowledge else prompt(__file__, ASSISTANT)
@@ -57,7 +57,7 @@ def program_for(
                 "--dir and --packet give tools to an agent, and this is a workflow. "
                 "Give its agents Files(...) or Packet(...)."
             )
-        program = program._using(packet or Files(folder or "", public=public))
+        program = program.with_capability(packet or Files(folder or "", public=public))
         options["dir"] = str(
             packet.workspace.scope.root if packet else Path(folder or "").expanduser().absolute()
         )
@@ -76,15 +76,14 @@ def program_for(
                 "--mcp gives tools to an agent, and this is a workflow. Give its agents Mcp(...)."
             )
         options["mcp"] = str(Path(mcp).expanduser().absolute())
-        program = program._using(Mcp(options["mcp"]))
+        program = program.with_capability(Mcp(options["mcp"]))
     if on_ask:
         options["on_ask"] = on_ask
-        program = program._on_ask(on_ask)
-    program._entry = {"entry": spec, "options": options}
-    return program
+        program = program.with_on_ask(on_ask)
+    return program.with_origin(entry=spec, options=options)
 
 
-def programs_in(spec: str) -> list[Runnable[Any]]:
+def programs_in(spec: str) -> list[Program[Any]]:
     """Returns the programs at the file's top level, but for the ones whose variable starts with `_`."""
     source, name = split_spec(spec)
     if name or spec == "assistant":
@@ -93,7 +92,7 @@ def programs_in(spec: str) -> list[Runnable[Any]]:
         raise UsageError(f"There is no file {source}. Name one that defines an agent or a workflow.")
     variables: dict[int, str] = {}
     for variable, value in entry.load_module(source).items():
-        if isinstance(value, Runnable) and not variable.startswith("_"):
+        if isinstance(value, Program) and not variable.startswith("_"):
             variables.setdefault(id(value), variable)
     if not variables:
         raise UsageError(f"{source} has no agent or workflow. Define one at its top level.")
@@ -102,7 +101,7 @@ def programs_in(spec: str) -> list[Runnable[Any]]:
 
 async def program_of(
     row: RunRow, spec: str | None, chosen_folder: str | None, on_ask: OnAsk | None = None
-) -> Runnable[Any]:
+) -> Program[Any]:
     """Rebuilds a run's program, and moves to the folder that the run worked in, since its tools may
     use relative paths.
     """
@@ -116,7 +115,7 @@ async def program_of(
         if is_imported:
             raise UsageError(f"Run {row.id} was imported, so it may not choose {apps.RESTORED[recorded]}.")
         _enter(created["cwd"])
-        restored: Runnable[Any] = apps.command_of(recorded).recorded_agent(options, on_ask)
+        restored: Program[Any] = apps.command_of(recorded).recorded_agent(options, on_ask)
         return restored
     if spec is None and recorded != ASSISTANT:
         if recorded is None:
@@ -171,7 +170,7 @@ async def program_of(
     )
 
 
-def chosen_by(arguments: Namespace, packet: Packet | None = None) -> Runnable[Any]:
+def chosen_by(arguments: Namespace, packet: Packet | None = None) -> Program[Any]:
     """Returns the program that the flags of a command which starts a run choose."""
     knowledge = arguments.collection or ("default" if arguments.knowledge else None)
     return program_for(
@@ -186,7 +185,7 @@ def chosen_by(arguments: Namespace, packet: Packet | None = None) -> Runnable[An
     )
 
 
-def _remembering(program: Runnable[Any], memory: bool, knowledge: str | None, public: bool) -> Agent[Any]:
+def _remembering(program: Program[Any], memory: bool, knowledge: str | None, public: bool) -> Agent[Any]:
     from kajitori import Knowledge, Observations, Recall, WorkingMemory
 
     if not isinstance(program, Agent):
@@ -195,8 +194,8 @@ def _remembering(program: Runnable[Any], memory: bool, knowledge: str | None, pu
         )
     for kind in (Observations, WorkingMemory, Recall) if memory else ():
         if not any(isinstance(capability, kind) for capability in program.use):
-            program = program._using(kind())
-    return program._using(Knowledge(knowledge, public=public)) if knowledge else program
+            program = program.with_capability(kind())
+    return program.with_capability(Knowledge(knowledge, public=public)) if knowledge else program
 
 
 def _enter(folder: str) -> None:
@@ -216,10 +215,10 @@ def split_spec(spec: str) -> tuple[str, str]:
     return (source, name) if colon and (name.isidentifier() or not name) else (spec, "")  # as in C:\agent.py
 
 
-def _load(spec: str) -> tuple[Runnable[Any], str]:
+def _load(spec: str) -> tuple[Program[Any], str]:
     source, name = split_spec(spec)
     absolute = str(Path(source).expanduser().absolute()) if source.endswith(".py") else source
-    found = {key: value for key, value in entry.load_module(source).items() if isinstance(value, Runnable)}
+    found = {key: value for key, value in entry.load_module(source).items() if isinstance(value, Program)}
     if not name and len(found) == 1:
         (name,) = found
     if name not in found:
@@ -231,23 +230,18 @@ def _load(spec: str) -> tuple[Runnable[Any], str]:
     return found[name], f"{absolute}:{name}"
 
 
-def launch_of(program: Runnable[Any], given: list[Item]) -> Launch:
+def launch_of(program: Program[Any], given: list[Item]) -> RunInput:
     """Prepares a run's input. A workflow gets the input's text as its first argument, and its run gets the labels."""
     if isinstance(program, Workflow):
         parts = to_message(given).parts if given else ()
         text = "".join(part.text for part in parts if isinstance(part, Text))
         values = [
-            *([program._parse(text)] if text else []),
+            *([program.parse(text)] if text else []),
             *(part for part in parts if isinstance(part, Image)),
         ]
-        launch = program._launch(tuple(values), {})[0]
         labels = [each.label.to_data() for each in given if isinstance(each, Labelled)]
-
-        async def data(user: str) -> dict[str, Any]:
-            return await launch.data(user) | ({"labels": labels} if labels else {})
-
-        return Launch(launch.identity, data)
+        return program.input_from(values, {}).extended(labels)
     assert isinstance(program, Agent)
     if not given:
         raise UsageError('Say what to do, as in: kajitori run "What is in these files?" --dir docs')
-    return program._launch(given)
+    return program.input_from(given)

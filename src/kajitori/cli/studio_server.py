@@ -21,7 +21,7 @@ from kajitori.core.errors import KajitoriError
 from kajitori.models import local
 from kajitori.models.providers import found_keys
 from kajitori.network.listening import WebServer
-from kajitori.runtime.program import Runnable
+from kajitori.runtime.program import Program
 from kajitori.studio import watching
 from kajitori.studio.app import create_studio
 from kajitori.studio.routes import Project
@@ -77,9 +77,9 @@ def _app(arguments: Namespace, project: Project) -> FastAPI:
     )
 
 
-def _with_files(program: Runnable[Any], folder: str | None) -> Runnable[Any]:
+def _with_files(program: Program[Any], folder: str | None) -> Program[Any]:
     is_wanted = folder is not None and isinstance(program, Agent)
-    return program_for(program._entry["entry"], folder) if is_wanted else program
+    return program_for(program.origin["entry"], folder) if is_wanted else program
 
 
 def _models(arguments: Namespace) -> list[str]:

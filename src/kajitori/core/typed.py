@@ -59,7 +59,7 @@ class Codec:
                 f"{owner} is annotated {annotation!r}, which cannot be stored as JSON. "
                 "Use a pydantic model, a dataclass or a built-in type."
             ) from None
-        self._adapter = self._shape.adapter
+        self.adapter = self._shape.adapter
 
     @property
     def has_code(self) -> bool:
@@ -175,10 +175,10 @@ class Codec:
         return type(value) in _SCALARS and (self.annotation is Any or self.annotation is type(value))
 
     def _dump(self, value: Any, warnings: Literal["error", False] = "error") -> bytes:
-        return self._adapter.dump_json([value], warnings=warnings, by_alias=True, round_trip=True)
+        return self.adapter.dump_json([value], warnings=warnings, by_alias=True, round_trip=True)
 
     def _validate(self, text: bytes) -> Any:
-        return self._adapter.validate_json(text, by_alias=True, by_name=True)[0]
+        return self.adapter.validate_json(text, by_alias=True, by_name=True)[0]
 
 
 def shown(stored: Any) -> Any:

@@ -82,6 +82,7 @@ class Ending:
     error: BaseException | None = None
     pauses: Sequence[Pause] = ()
     spares: Literal["steps", "effects", "nothing"] = "effects"  # which work under way is left to finish
+    is_handover: bool = False  # another process is to go on with the run
     is_cut_off: bool = False  # the code gave up on an effect, and the run has paused over that
 
     def passed_on(self) -> Ending:

@@ -20,6 +20,7 @@ from kajitori.core.errors import KajitoriError, RunNotFound, UsageError
 from kajitori.core.model import Listener, Model, ModelSettings
 from kajitori.core.threads import in_thread
 from kajitori.core.usage import Budget
+from kajitori.defaults import current_runtime
 from kajitori.evals import cautions, storage
 from kajitori.evals.cases import digest
 from kajitori.evals.changes import changed_file
@@ -33,7 +34,7 @@ from kajitori.journal.journal import current_journal
 from kajitori.models.local import LocalModel
 from kajitori.runtime import blocking, entry
 from kajitori.runtime.attempt import enclosing
-from kajitori.runtime.program import ResumeOptions, RunOptions, _check_options
+from kajitori.runtime.program import ResumeOptions, check_options
 
 MAX_REPEATS = 100
 MAX_TRIALS = 100_000
@@ -72,7 +73,7 @@ async def evaluate(cases: Cases, agents: Agents | None = None, **options: Unpack
 
     Raises `UsageError` for a mistake in the cases, before any model is called.
     """
-    _check_options(options, Options)
+    check_options(options, Options)
     entry.refuse_while_loading()
     if enclosing():
         raise UsageError(
@@ -107,7 +108,7 @@ async def evaluate(cases: Cases, agents: Agents | None = None, **options: Unpack
     if options.get("judge") is None:
         cautions.refuse_weak_judge(judge, file.cases, variants)
     for variant in variants:
-        variant.program._check(cast(RunOptions, variant.options), None)
+        current_runtime().check_start(variant.program, variant.options)
     tasks = [task_of(case, folder, file.folder, variants) for case in file.cases]
     for caution in cautions.of_tools(file.cases, variants):
         listener.notice(caution)
@@ -142,7 +143,7 @@ async def rescore(
     for notice in file.notices:
         (listener or _Warner()).notice(notice)
     earlier = storage.find(id) if id else _latest(file.name)
-    judging = Judge(judge) if judge else Judge._remembering(earlier.judge)
+    judging = Judge(judge) if judge else Judge.remembering(earlier.judge)
     by_case: dict[str, list[Trial]] = {}
     for trial in earlier.trials:
         by_case.setdefault(trial.case, []).append(trial)

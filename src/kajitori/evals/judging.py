@@ -49,7 +49,7 @@ class Judge:
         self.usd: float | None = 0.0
 
     @classmethod
-    def _remembering(cls, name: str | None) -> Judge:
+    def remembering(cls, name: str | None) -> Judge:
         """One that finds the verdicts which the judge of that name has given, and asks for none."""
         judge = cls("local")
         judge.name, judge._may_ask = name or judge.name, False
@@ -132,8 +132,8 @@ class Judge:
             budget=Budget(steps=4),
             use=[material],
         )
-        agent._entry = {"digest": True}  # the whole run goes when the run that its material is from does
-        return agent
+        # The whole run goes when the run that its material is from does.
+        return agent.with_origin(digest=True)
 
     async def _ask(self, agent: Agent[Any], run_id: str, user: str | None) -> Run[Any]:
         run: Run[Any]

@@ -6,7 +6,6 @@ import contextlib
 import json
 import shutil
 from collections.abc import Sequence
-from copy import copy as shallow_copy
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, cast
@@ -27,8 +26,8 @@ from kajitori.evals.results import Score, Trial
 from kajitori.evals.scorers import scores_of, unanswered
 from kajitori.evals.variants import Variant
 from kajitori.journal.journal import current_journal
-from kajitori.runtime import commands, entry
-from kajitori.runtime.program import Launch, Runnable, RunOptions
+from kajitori.runtime.program import Program, RunInput, RunOptions
+from kajitori.runtime.runtime import Runtime
 
 
 @dataclass(frozen=True, slots=True)
@@ -97,31 +96,23 @@ async def scored(trial: Trial, case: Case, run_id: str, judge: Judge) -> Trial:
 
 
 async def _work(variant: Variant, task: Task, run_id: str, copy: Path) -> None:
-    journal = current_journal()
+    # Never in a fleet, whose workers would run their own version of the code, with their own keys.
+    runtime = Runtime(journal := current_journal())
     try:
         events = await journal.events(run_id)
     except RunNotFound:
         events = []
     if not events or _was_cut_short(events) or (await journal.row(run_id)).status in ("queued", "running"):
         program, asked = await _equipped(variant.program, task, copy)
-        if program._goes_to_fleet(variant.options):
-            program = _kept_here(program)
         # Each trial is a user of its own, so that it remembers nothing of another, or of a real user.
         options = cast(RunOptions, {**variant.options, "id": run_id, "user": run_id})
         with contextlib.suppress(RunFailed):
             if events:
-                await program.resume(run_id, **variant.options)
+                await runtime.resume(program, run_id, **variant.options)
             else:
-                await program._run(_launch(program, asked), options)
+                await runtime.run(program, _launch(program, asked), **options)
     if (await journal.row(run_id)).status == "paused":  # or it would wait among the real approvals
-        await commands.cancel(journal, run_id, LEFT_WAITING)
-
-
-def _kept_here(program: Runnable[Any]) -> Runnable[Any]:
-    """A copy, which no worker has. The workers would run their own version of the code, with their own keys."""
-    own = shallow_copy(program)
-    own._entry = {"entry": entry.locate(program, program._namespace), **program._entry}
-    return own
+        await runtime.cancel(run_id, reason=LEFT_WAITING)
 
 
 def _was_cut_short(events: Sequence[Event]) -> bool:
@@ -132,33 +123,28 @@ def _was_cut_short(events: Sequence[Event]) -> bool:
     return last.kind == "run.stopped" and last.data["cause"] == "interrupted"
 
 
-async def _equipped(program: Runnable[Any], task: Task, copy: Path) -> tuple[Runnable[Any], Any]:
+async def _equipped(program: Program[Any], task: Task, copy: Path) -> tuple[Program[Any], Any]:
     """The agent with the case's packet or files, and its input."""
     if not isinstance(program, Agent) or not (task.packet or task.folder):
         return program, task.case.input
     if task.packet:
         packet = await in_thread(task.packet.copied_to, copy)
-        return program._using(packet), packet.goal
+        return program.with_capability(packet), packet.goal
     from kajitori.tools.files import Files
 
-    equipped = program._using(Files(str(task.folder)))
-    equipped._entry = {**program._entry, "options": {"dir": str(task.folder)}}  # for `runs replay` and `fork`
-    return equipped, task.case.input
+    equipped = program.with_capability(Files(str(task.folder)))
+    # The options are for `runs replay` and `fork`.
+    return equipped.with_origin(options={"dir": str(task.folder)}), task.case.input
 
 
-def _launch(program: Runnable[Any], asked: Any) -> Launch:
+def _launch(program: Program[Any], asked: Any) -> RunInput:
     """A workflow gets a mapping of its parameters as keywords, and anything else as its first argument."""
     if isinstance(program, Agent):
-        return program._launch(str(asked) if isinstance(asked, int | float) else asked)
+        return program.input_from(str(asked) if isinstance(asked, int | float) else asked)
     assert isinstance(program, Workflow)
     if isinstance(asked, str):
-        return program._launch((program._parse(asked),), {})[0]
-    parameters = list(program._signature.parameters)
-    if not parameters:
-        raise UsageError(f"{program.name} takes no input.")
-    named = asked if isinstance(asked, dict) and asked.keys() <= set(parameters) else {parameters[0]: asked}
-    values = {name: program._codecs[name].parse(_as_json_data(value)) for name, value in named.items()}
-    return program._launch((), values)[0]
+        return program.input_from([program.parse(asked)], {})
+    return program.input_from_json(_as_json_data(asked))
 
 
 def _as_json_data(value: Any) -> Any:

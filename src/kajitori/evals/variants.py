@@ -12,26 +12,26 @@ from kajitori.core.errors import UsageError
 from kajitori.core.model import Model
 from kajitori.evals.cases import digest
 from kajitori.models import resolve
-from kajitori.runtime.program import ResumeOptions, Runnable
+from kajitori.runtime.program import Program, ResumeOptions
 
 MAX_VARIANTS = 20
-Agents = Runnable[Any] | Sequence[Runnable[Any]] | Mapping[str, Runnable[Any]]
+Agents = Program[Any] | Sequence[Program[Any]] | Mapping[str, Program[Any]]
 
 
 @dataclass(frozen=True, slots=True)
 class Variant:
     name: str
-    program: Runnable[Any]
+    program: Program[Any]
     options: ResumeOptions
 
     @property
     def models(self) -> list[Model]:
         chosen: Any = self.options.get("model")
-        return [resolve(chosen)] if chosen else self.program._models(None, None)
+        return [resolve(chosen)] if chosen else self.program.models_for()
 
     @property
     def source(self) -> Path | None:
-        file = Path(self.program._namespace[0].get("__file__") or "")
+        file = Path(self.program.source_file)
         return file if file.is_file() else None
 
     async def fingerprint(self) -> str:
@@ -77,7 +77,7 @@ def variants_of(
             (getattr(each, "name", ""), each)
             for each in (given if isinstance(given, list | tuple) else [given])
         ]
-    if not named or not all(isinstance(program, Runnable) for _, program in named):
+    if not named or not all(isinstance(program, Program) for _, program in named):
         raise UsageError(
             f"Give an agent or a workflow, a list of those, or a dict by name; got {agents!r:.80}."
         )

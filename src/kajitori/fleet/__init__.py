@@ -1,1 +1,12 @@
-"""Runs on many machines: Temporal delivers "advance this run", and the journal in PostgreSQL is the record."""
+"""A fleet executes runs on workers, to which Temporal delivers them."""
+
+from typing import TYPE_CHECKING
+
+from kajitori.core.lazy import exports
+
+if TYPE_CHECKING:
+    from kajitori.fleet.dispatcher import Fleet
+else:
+    __getattr__ = exports(__name__)
+
+__all__ = ["Fleet"]

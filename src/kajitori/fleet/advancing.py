@@ -11,21 +11,21 @@ from collections.abc import Mapping, Sequence
 from datetime import datetime
 from typing import Any
 
-from kajitori.agent import halting, station
 from kajitori.core.errors import RunBusy, RunFailed, UsageError
 from kajitori.core.events import FINAL, STATUS_AFTER, Event, Pause
 from kajitori.durable.execution import INTERRUPTED, Execution
+from kajitori.fleet import halting, worker_context
 from kajitori.fleet.delivery import Rest
 from kajitori.fleet.rebuilding import Lacking, attempt_for, check_loaded
 from kajitori.fleet.tickets import Ticket, Tickets
 from kajitori.journal import outbox
-from kajitori.journal.journal import Journal
 from kajitori.journal.log import RunWriter
 from kajitori.journal.rows import RunRow
 from kajitori.runtime import commands
 from kajitori.runtime.attempt import Attempt
-from kajitori.runtime.program import Runnable
+from kajitori.runtime.program import Program
 from kajitori.runtime.run import RunState
+from kajitori.runtime.runtime import Runtime
 
 MAX_TRIES = 5  # executions in a row that are cut short before they finish a step
 MAX_ALL_TRIES = 50
@@ -40,11 +40,12 @@ _jitter = random.SystemRandom()
 
 
 class Advancer:
-    def __init__(self, journal: Journal, programs: Mapping[str, Runnable[Any]]) -> None:
+    def __init__(self, runtime: Runtime, programs: Mapping[str, Program[Any]]) -> None:
         self.attempts: dict[str, Attempt] = {}
         self.is_draining = False
         self.rested = 0
-        self._journal, self._programs, self._tickets = journal, programs, Tickets(journal)
+        self._runtime, self._journal, self._programs = runtime, runtime.journal, programs
+        self._tickets = Tickets(runtime.journal)
         # Runs that died together are tried one at a time, so that only the one that kills is given up.
         self._suspect: str | None = None
         self._trial_ends = 0.0
@@ -60,7 +61,7 @@ class Advancer:
         if not first.is_due:
             return Rest(row.status, first.wait)
         if row.status == "cancelled":  # whoever cancelled it may have died before its sub-agents
-            await commands.cancel_descendants(self._journal, run_id, "It was cancelled.")
+            await commands.cancel_descendants(self._journal, run_id, commands.CANCELLED)
         if row.status in FINAL:
             return await self._rest(row, first.asked, row.status, None)
         if ahead := await self._turns_ahead(row):
@@ -139,7 +140,7 @@ class Advancer:
         await self._tickets.count_try(row.id)
         is_new = ticket.resume_seq is not None and _last_seq(lease.events, "run.started") <= ticket.resume_seq
         attempt = await attempt_for(
-            self._journal, self._programs, row, lease, ticket.overrides if is_new else {}
+            self._runtime, self._programs, row, lease, ticket.overrides if is_new else {}
         )
         if ticket.all_tries:
             self._watch_for_progress(attempt)
@@ -156,9 +157,8 @@ class Advancer:
                 del self.attempts[row.id]
         state = attempt.state
         if state.status == "stopped" and state.ended["cause"] == INTERRUPTED.cause:
-            if state.ended["reason"] != station.HANDOVER.reason:
-                return Rest(state.status, 0)
-            await self._tickets.count_try(row.id, -1)
+            if attempt.ending and attempt.ending.is_handover:  # which is not the run's fault
+                await self._tickets.count_try(row.id, -1)
             return Rest(state.status, 0)
         return await self._rest(
             row, asked, state.status, _next_deadline(state, after=began), attempt.log.events
@@ -169,7 +169,7 @@ class Advancer:
     ) -> Rest:
         if status != "cancelled":
             # An earlier execution may have left sub-agents at work, which this one never got as far as.
-            with station.waiting_for_a_run():
+            with worker_context.waiting_for_a_run():
                 await halting.stop_children(self._journal, row.id, events, "effects")
         wait = None if row.parent else wait  # a sub-agent's deadlines are its root's too
         await self._tickets.rest(row.id, asked, wait)

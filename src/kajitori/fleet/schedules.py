@@ -15,8 +15,6 @@ from temporalio.common import RetryPolicy
 from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
 from temporalio.service import RPCError, RPCStatusCode
 
-from kajitori.agent.agent import Agent
-from kajitori.agent.workflow import Workflow
 from kajitori.core.errors import JournalError, KajitoriError, UsageError
 from kajitori.core.model import ModelSettings
 from kajitori.core.usage import Budget
@@ -24,7 +22,8 @@ from kajitori.core.users import DEFAULT_USER
 from kajitori.fleet.calendars import spec_of
 from kajitori.fleet.client import connect
 from kajitori.journal.journal import current_journal
-from kajitori.runtime.program import Runnable, RunOptions
+from kajitori.runtime.program import Program, RunOptions
+from kajitori.runtime.runtime import Runtime
 from kajitori.schedule import Schedule, stamp
 
 _START_SLOT = "kajitori.start_slot"
@@ -130,28 +129,32 @@ class Slot:
 WORKFLOWS: list[type] = [Slot]
 
 
-def activities(programs: Mapping[str, Runnable[Any]]) -> list[Callable[..., Any]]:
+def activities(runtime: Runtime, programs: Mapping[str, Program[Any]]) -> list[Callable[..., Any]]:
     @activity.defn(name=_START_SLOT)
     async def start_slot(name: str) -> None:
-        for kept in await _select(name):
-            await start_due(kept, programs, activity.info().started_time)  # by the clock that fired
+        with runtime.as_current():
+            for kept in await _select(name):
+                # By the clock that fired.
+                await start_due(runtime, kept, programs, activity.info().started_time)
 
     return [start_slot]
 
 
-async def start_due(kept: Kept, programs: Mapping[str, Runnable[Any]], now: datetime) -> None:
+async def start_due(
+    runtime: Runtime, kept: Kept, programs: Mapping[str, Program[Any]], now: datetime
+) -> None:
     """Submit the run of the latest slot, unless it has one. To wait, this fails, and Temporal tries it again."""
     job, slot = kept.job, kept.job.times.last(now)
     if slot.timestamp() <= kept.served:
         return
-    if kept.run and await current_journal().is_owned(kept.run):
+    if kept.run and await runtime.journal.is_owned(kept.run):
         raise _later(f"Run {kept.run} is still at work.")
     if job.agent not in programs:
         _log.warning("The schedule %s runs %s, which this worker does not have.", kept.name, job.agent)
         raise _later("This worker does not have the schedule's agent.")
     run_id = f"{kept.name}:{stamp(slot)}"
     try:
-        await _submit(programs[job.agent], job, run_id)
+        await _submit(runtime, programs[job.agent], job, run_id)
     except JournalError:
         raise _later("The journal is not answering.") from None
     except Exception as error:  # from the agent's hooks too. It may quote the input, so Temporal is not told
@@ -161,16 +164,11 @@ async def start_due(kept: Kept, programs: Mapping[str, Runnable[Any]], now: date
     await _change(query, slot.timestamp(), run_id, kept.name)
 
 
-async def _submit(program: Runnable[Any], job: Job, run_id: str) -> None:
-    if isinstance(program, Workflow):
-        launch = program._launch((program._parse(job.input),) if job.input else (), {})[0]
-    else:
-        assert isinstance(program, Agent)
-        launch = program._launch(job.input or "")
+async def _submit(runtime: Runtime, program: Program[Any], job: Job, run_id: str) -> None:
     options = RunOptions(id=run_id, user=job.user, thread=job.thread, model=job.model)
     options["budget"] = Budget(**job.budget) if job.budget else None
     options["settings"] = ModelSettings(**job.settings) if job.settings else None
-    await program._start(launch, options)
+    await runtime.start(program, program.input_from_text(job.input or ""), **options)
 
 
 def _later(why: str) -> ApplicationError:

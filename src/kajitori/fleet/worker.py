@@ -24,18 +24,18 @@ from temporalio.worker import (
 )
 from temporalio.worker import Worker as Poller
 
-from kajitori.agent import station
 from kajitori.core.errors import KajitoriError, RunNotFound
 from kajitori.durable.execution import INTERRUPTED, STOPPED_BY_PARENT
-from kajitori.fleet import client, relay, schedules
+from kajitori.fleet import client, relay, schedules, worker_context
 from kajitori.fleet.advancing import Advancer
 from kajitori.fleet.delivery import ADVANCE, Delivery, Order, Rest, journal_tag
-from kajitori.fleet.handover import hand_over
+from kajitori.fleet.dispatcher import Fleet
 from kajitori.fleet.slots import Slot, Slots
 from kajitori.fleet.tickets import Tickets
-from kajitori.journal.journal import current_journal
+from kajitori.journal.journal import Journal
 from kajitori.runtime.attempt import Attempt, at_work
-from kajitori.runtime.program import Runnable
+from kajitori.runtime.program import Program
+from kajitori.runtime.runtime import Runtime
 
 _LOOK_SECONDS = 0.2
 _CHECK_SECONDS = 1.0
@@ -51,11 +51,17 @@ _log = logging.getLogger("kajitori.fleet")
 
 class Worker:
     def __init__(
-        self, programs: Mapping[str, Runnable[Any]], queue: str, *, concurrency: int, spread: bool
+        self,
+        journal: Journal,
+        programs: Mapping[str, Program[Any]],
+        queue: str,
+        *,
+        concurrency: int,
+        spread: bool,
     ) -> None:
         self._programs, self._queue, self._concurrency, self._spread = programs, queue, concurrency, spread
-        self._journal = current_journal()
-        self._tickets, self._advancer = Tickets(self._journal), Advancer(self._journal, programs)
+        self._journal, self._runtime = journal, Runtime(journal, Fleet(queue))
+        self._tickets, self._advancer = Tickets(self._journal), Advancer(self._runtime, programs)
         self._slots = Slots(concurrency)
         self._poller: Poller | None = None
         self._advancing: set[asyncio.Task[Rest]] = set()
@@ -110,9 +116,9 @@ class Worker:
             for attempt in self._attempts():
                 if attempt not in told:
                     told.add(attempt)
-                    hand_over(attempt)
+                    worker_context.hand_over(attempt)
                 if self._hurrying.is_set() or time.monotonic() > overdue:
-                    attempt.execution.halt(station.HANDOVER)
+                    attempt.execution.halt(worker_context.HANDOVER)
                 if self._hurrying.is_set():
                     attempt.execution.halt(INTERRUPTED)
             if self._hurrying.is_set():
@@ -170,7 +176,7 @@ class Worker:
             temporal,
             task_queue=self._queue,
             workflows=[Delivery, *schedules.WORKFLOWS],
-            activities=[self._advance, *schedules.activities(self._programs)],
+            activities=[self._advance, *schedules.activities(self._runtime, self._programs)],
             workflow_runner=UnsandboxedWorkflowRunner(),
             max_cached_workflows=0,  # so a paused run costs no memory, and no workflow waits for a dead worker
             workflow_task_poller_behavior=_POLLS,
@@ -223,13 +229,16 @@ class Worker:
         )
 
     async def _advance_alone(self, order: Order, slot: Slot) -> Rest:
-        station.here.set(station.Station(self._queue, self._programs, self._spread, slot.lent))
+        worker_context.current.set(
+            worker_context.WorkerContext(self._queue, self._programs, self._spread, slot.lent)
+        )
         try:
             if order.journal != journal_tag(self._journal.database.key):
                 raise KajitoriError(
                     "It belongs to another journal. Give each KAJITORI_DB a TEMPORAL_TASK_QUEUE of its own."
                 )
-            return await self._advancer.advance(order.run_id)
+            with self._runtime.as_current():
+                return await self._advancer.advance(order.run_id)
         except RunNotFound:
             return Rest("gone")
         except Exception as error:

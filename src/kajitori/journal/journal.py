@@ -138,9 +138,31 @@ class Journal:
 
     async def in_fleet(self, run_id: str) -> bool:
         """Workers go on with it when it is answered or interrupted, so nobody else need."""
-        if not self.database.has_fleet:
-            return False
-        return await self._submit(lambda connection: outbox.queue_of(connection, run_id)) is not None
+        return await self.queue_of(run_id) is not None
+
+    async def queue_of(self, run_id: str) -> str | None:
+        return (
+            await self._submit(partial(outbox.queue_of, run_id=run_id)) if self.database.has_fleet else None
+        )
+
+    async def resubmit(self, run_id: str, route: outbox.Route, overrides: dict[str, Any]) -> None:
+        """Asks the fleet to go on with a run from where it is now."""
+        await self._submit(lambda db: outbox.submit(db, run_id, route, overrides), "write", about=run_id)
+
+    async def withdraw(self, run_id: str) -> None:
+        """Takes a run and its sub-agents out of the fleet."""
+        run_ids = [run_id, *(row.id for row in await self.descendants(run_id))]
+        await self._submit(lambda connection: outbox.withdraw(connection, run_ids), "write", about=run_id)
+
+    @contextlib.asynccontextmanager
+    async def held_back(self, run_id: str, *, must: bool) -> AsyncIterator[None]:
+        """Keeps workers from a run meanwhile. If one has it already and that `must` not be, it raises `RunBusy`."""
+        with contextlib.ExitStack() as lock:
+            with contextlib.suppress(*() if must else (RunBusy,)):
+                if self.database.has_fleet:
+                    await self._lock(run_id)
+                    lock.callback(self.database.release, run_id)
+            yield
 
     async def row(self, run_id: str, *, deleted: bool = False) -> RunRow:
         """With `deleted`, it may be a tombstone."""

@@ -129,7 +129,7 @@ class RunWriter(Log):
         self._loop = asyncio.get_running_loop()
         self._unwritten: list[tuple[Event, bytes]] = []
         self._broken: Exception | None = None
-        self._released = False
+        self.is_released = False
         self._awaited = 0
         self._is_due = False  # the loop has been asked to write what nothing waits for
         self._arrived: deque[Command] = deque()  # found by either thread, and not yet in the inbox
@@ -156,8 +156,8 @@ class RunWriter(Log):
         return await super().seal()
 
     def release(self) -> None:
-        if not self._released:
-            self._released = True
+        if not self.is_released:
+            self.is_released = True
             self._broken = self._broken or LeaseLost(f"This process no longer owns run {self.run_id}.")
             del self._database.watchers[self.run_id]
             self._database.release(self.run_id)
@@ -231,7 +231,7 @@ class RunWriter(Log):
         while self._arrived:
             command = self._arrived.popleft()
             self.inbox[command.id] = command
-        if self.on_command and not self._released:
+        if self.on_command and not self.is_released:
             self.on_command()
 
     def _on_tick(self, connection: Connection | None) -> None:

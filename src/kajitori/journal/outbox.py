@@ -47,11 +47,14 @@ def fleet_queue() -> str | None:
         os.environ.get("TEMPORAL_ADDRESS", "").strip() and paths.journal_location() == paths.default_url()
     ):
         return None
-    queue = os.environ.get("TEMPORAL_TASK_QUEUE", "").strip() or DEFAULT_QUEUE
-    if len(queue) > _MAX_QUEUE or not queue.isprintable():
-        raise UsageError(
-            f"TEMPORAL_TASK_QUEUE is a name of {_MAX_QUEUE} characters at most; got {queue!r:.60}."
-        )
+    return checked_queue(
+        os.environ.get("TEMPORAL_TASK_QUEUE", "").strip() or DEFAULT_QUEUE, "TEMPORAL_TASK_QUEUE"
+    )
+
+
+def checked_queue(queue: str, what: str) -> str:
+    if not (isinstance(queue, str) and 0 < len(queue) <= _MAX_QUEUE and queue.isprintable()):
+        raise UsageError(f"{what} is a name of {_MAX_QUEUE} characters at most; got {queue!r:.60}.")
     return queue
 
 

@@ -107,7 +107,7 @@ async def _verdict(attempt: Attempt, action: Action) -> Verdict:
             log_error(error, f"The gate of {action.name}", attempt.log.run_id)
             verdict = Verdict("deny", f"the gate failed ({summary(error, 200)})")
         if strictest is None or STRICTNESS[verdict.then] > STRICTNESS[strictest.then]:
-            is_own = gate is attempt.program._gate
+            is_own = gate is attempt.program.gate
             strictest = verdict if is_own else replace(verdict, reason=f"{verdict.reason}, for a run above")
     strictest = strictest or _NO_GATE
     for guards in getattr(attempt.context, "guards", ()):

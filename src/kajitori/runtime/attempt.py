@@ -1,4 +1,4 @@
-"""Drives one execution of an agent or a workflow, from taking its turn to recording how it ended."""
+"""An attempt is one stretch of a run in one process, from taking its turn to recording how it ended."""
 
 from __future__ import annotations
 
@@ -9,7 +9,6 @@ from dataclasses import asdict, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, cast
 
-from kajitori.agent import station
 from kajitori.control.action import Action
 from kajitori.control.gate import Gate
 from kajitori.core.capability import RunContext
@@ -27,25 +26,26 @@ from kajitori.durable.function_step import FunctionStep
 from kajitori.durable.keys import is_inside
 from kajitori.durable.scope import current, enclosing_scope
 from kajitori.durable.step_index import BEGINS
-from kajitori.journal.journal import Journal
+from kajitori.journal import following
 from kajitori.journal.log import Log, RunWriter
 from kajitori.models.registry import profile_for_run
 from kajitori.runtime import commands
 from kajitori.runtime.admission import admit
 from kajitori.runtime.effects import effects_of
 from kajitori.runtime.meter import Meter
+from kajitori.runtime.program import OnEvent, Program
 from kajitori.runtime.run import CUT_SHORT, Run, RunState, load, states_below
 from kajitori.runtime.twins import clear_of_twins
 
 if TYPE_CHECKING:
-    from kajitori.runtime.program import Runnable
+    from kajitori.runtime.runtime import Runtime
 
-OnEvent = Callable[[Event], object]
 _MOST_CUT_OFFS = 100
 _EVENT_FOR = {status: cast(EventKind, kind) for kind, status in STATUS_AFTER.items()}
 _attempts: weakref.WeakValueDictionary[int, Attempt] = weakref.WeakValueDictionary()
 # Each is shown every execution before it starts, with the data of its `run.started`, which it may add to.
-observers: list[Callable[[Attempt, dict[str, Any]], None]] = []
+# With None, it only stands in for a run that is at work elsewhere.
+observers: list[Callable[[Attempt, dict[str, Any] | None], None]] = []
 
 
 def enclosing() -> Attempt | None:
@@ -59,7 +59,7 @@ def at_work() -> list[Attempt]:
     return [
         attempt
         for attempt in list(_attempts.values())
-        if isinstance(attempt.log, RunWriter) and not attempt.log._released
+        if isinstance(attempt.log, RunWriter) and not attempt.log.is_released
     ]
 
 
@@ -70,19 +70,20 @@ class Attempt:
 
     def __init__(
         self,
-        journal: Journal,
+        runtime: Runtime,
         log: Log,
-        program: Runnable[Any],
+        program: Program[Any],
         *,
         overrides: dict[str, Any],
         models: list[Model] | None = None,
         deps: Any = None,
         parent: Attempt | None = None,
     ) -> None:
-        self.journal, self.log, self.program, self.deps, self.parent = journal, log, program, deps, parent
+        self.runtime, self.journal, self.log = runtime, runtime.journal, log
+        self.program, self.deps, self.parent = program, deps, parent
         self.line: list[Attempt] = [self, *(parent.line if parent else ())]
         # A sub-agent never gets more than the runs above it.
-        self.gates: list[Gate] = [*filter(None, [program._gate]), *(parent.gates if parent else ())]
+        self.gates: list[Gate] = [*filter(None, [program.gate]), *(parent.gates if parent else ())]
         # The fleet executes it again if the journal is lost, so that is not recorded as its failure.
         self.is_retried: bool = parent is not None and parent.is_retried
         self.context: RunContext | None = None  # of an agent that is at work
@@ -90,21 +91,22 @@ class Attempt:
         self.state.override(overrides)
         self.user: str = self.state.created.data["user"]
         self.thread: str | None = self.state.created.data.get("thread")
-        self.models = program._models(self.state, parent) if models is None else models
+        self.models = program.models_for(self.state, parent) if models is None else models
         self.profile = self.models[0].profile if self.models else Profile()
         self.history: list[Event] = []
         self.watchers = 0  # listeners that want the model's words as they come
         self.noticed: set[str] = set()
+        self.ending: Ending | None = None  # as it was recorded
         self.after: list[Callable[[Run[Any]], Any]] = []
         self._install(self._make_execution())
-        budget = program._budget(self.state, parent).changed(self.state.overrides.get("budget", {}))
+        budget = program.budget_for(self.state, parent).changed(self.state.overrides.get("budget", {}))
         self.meter: Meter = Meter(budget, self.state.usage, self.execution, parent.meter if parent else None)
         self._overrides = overrides
         log.fold(self._count, but=["gate.decided"])
 
     def _install(self, execution: Execution) -> None:
         self.execution = execution
-        execution.admit, execution.code = self._admit, self.program._code
+        execution.admit, execution.code = self._admit, self.program.code
         if not self.is_replay:
             execution.look_ahead = self._look_ahead
             # A run that is new has no copy and no fork, and is spared the search for them.
@@ -123,12 +125,12 @@ class Attempt:
     def settings(self) -> dict[str, Any]:
         """Those that the run was given. A workflow, which has no context, was given its own for its agents."""
         own: dict[str, Any] = self.state.overrides.get("settings", {})
-        return {**self.parent.settings, **own} if self.parent and self.parent.context is None else own
+        return {**self.parent.settings, **own} if self.parent and not self.parent.program.is_agent else own
 
     def refit(self, key: str) -> None:
         """For a replay to do to the context what was done to it before this model call."""
 
-    async def open_below(self, program: Runnable[Any], run_id: str, deps: Any) -> Attempt:
+    async def open_below(self, program: Program[Any], run_id: str, deps: Any) -> Attempt:
         """For a replay or a rehearsal to make the same of a sub-agent."""
         raise NotImplementedError
 
@@ -140,7 +142,7 @@ class Attempt:
         """Raises `RunFailed` if the run fails. If this is cancelled, the run is left `stopped`."""
         current.set(None)
         try:
-            ending = await self._execute()
+            ending = self.ending = await self._execute()
             run = await self._record(ending)
         finally:
             self.meter.release()
@@ -157,7 +159,7 @@ class Attempt:
             if ending.status == "cancelled":
                 await commands.cancel_descendants(self.journal, run.id, ending.reason)
             run = await load(
-                self.journal, run.id, self.program._codec
+                self.journal, run.id, self.program.codec
             )  # with what its sub-agents left unknown
         for hook in self.after:
             try:
@@ -197,10 +199,10 @@ class Attempt:
             timer = self.execution.loop.call_later(left, lambda: self.execution.halt(out_of_time))
         try:
             began, tried = len(self.log.events), set[str]()
-            ending = await self.execution.run(self._main)
+            ending = await self.run_program()
             while self._can_go_on(ending, began if has_failed else None, tried):
                 self._start_over(began)
-                ending = await self.execution.run(self._main)
+                ending = await self.run_program()
             return ending
         finally:
             if timer:
@@ -213,7 +215,7 @@ class Attempt:
         had failed and has only met that failure again, which is then set aside.
         """
         execution = self.execution
-        if self.context or self.is_replay or execution.is_stopped:
+        if self.program.is_agent or self.is_replay or execution.is_stopped:
             return False
         if ending.cause == MISTAKEN:
             keys = [str(ending.error)]
@@ -249,12 +251,11 @@ class Attempt:
             siblings.add(self.execution)
 
     async def _look_ahead(self) -> tuple[bool, dict[str, CodeStep]]:
-        from kajitori.runtime.rehearsal import look_ahead
+        return (False, {}) if self.program.is_agent else await self.runtime.look_ahead(self)
 
-        return (False, {}) if self.context else await look_ahead(self)
-
-    async def _main(self) -> Any:
-        return self.program._codec.encode(await self.program._main(self))
+    async def run_program(self) -> Ending:
+        """Runs the program from its top in the present execution."""
+        return await self.execution.run(partial(self.program.execute, self))
 
     async def _prepare(self, started: dict[str, Any]) -> None:
         if self.models:
@@ -288,9 +289,9 @@ class Attempt:
         """False if this run was halted first."""
         if not await self.journal.is_owned(run_id):
             return True
-        rested = asyncio.create_task(commands.at_rest(self.journal, run_id))
+        rested = asyncio.create_task(following.at_rest(self.journal, run_id))
         try:
-            with station.waiting_for_a_run():
+            with self.runtime.dispatcher.waiting():
                 while not (rested.done() or self.execution.ending):
                     await asyncio.wait([rested], timeout=0.05)
         finally:
@@ -332,7 +333,7 @@ class Attempt:
             await self.log.commit(_EVENT_FOR[ending.status], "", data)
         except JournalError as error:
             raise (ending.error if isinstance(ending.error, JournalError) else error) from None
-        return self.state.to_run(self.meter.spent, self.program._codec)
+        return self.state.to_run(self.meter.spent, self.program.codec)
 
     @staticmethod
     def _describe(ending: Ending) -> str:

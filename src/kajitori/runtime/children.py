@@ -3,25 +3,26 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from hashlib import blake2b
-from typing import Any, Literal, cast
+from typing import Any, Literal, TypeVar, cast
 
 from kajitori.control.provenance import is_effect
-from kajitori.core.errors import RunBusy, RunFailed, RunNotFound, UsageError
+from kajitori.core.errors import RunFailed, RunNotFound, UsageError
 from kajitori.core.events import Decision
 from kajitori.core.labels import Label, kind_of, representatives
-from kajitori.core.tools import Effect
-from kajitori.core.typed import Codec
+from kajitori.core.usage import Budget
+from kajitori.durable.arguments import fingerprint
 from kajitori.durable.execution import INTERRUPTED, Outcome, Plan
 from kajitori.durable.recovery import Reconciler
 from kajitori.durable.scope import Scope, current
 from kajitori.durable.step_index import StepIndex, StepRecord, is_question
-from kajitori.journal.log import RunWriter
+from kajitori.runtime import opening
 from kajitori.runtime.attempt import Attempt
-from kajitori.runtime.run import Run, load
+from kajitori.runtime.program import Program, RunInput, RunOptions, overrides_in
+from kajitori.runtime.run import Run, RunState, load
 
+T = TypeVar("T")
 MAX_DEPTH = 16
 _ORDINARY = kind_of(Label("").to_data())
 
@@ -38,17 +39,16 @@ def labels_of_children(recorded: StepIndex, key: str) -> list[dict[str, Any]]:
     return list({kind_of(label): label for label in found if kind_of(label) != _ORDINARY}.values())
 
 
-async def claim_child(parent: Attempt, run_id: str) -> RunWriter:
-    """On PostgreSQL its lease can outlast its parent's, and a process that has lost the parent may still be in it."""
-    while True:
-        try:
-            return await parent.journal.claim(run_id)
-        except RunBusy:
-            if not parent.journal.database.is_postgres:
-                raise
-        if ending := parent.execution.ending:
-            await parent.execution.end(ending)
-        await asyncio.sleep(0.1)
+async def run_child(parent: Attempt, program: Program[T], given: RunInput, options: RunOptions) -> Run[T]:
+    """Runs a program as a step of the run that the calling code is part of."""
+    user, thread = options.get("user") or parent.user, options.get("thread")
+    if thread and any((above.user, above.thread) == (user, thread) for above in parent.line):
+        raise UsageError(
+            f"{program.name} would wait for ever for its turn on thread {thread!r}. Give it another."
+        )
+    options = {"deps": parent.deps, **options, "user": user}
+    opening.check_new(program, options, parent)
+    return await ChildStep(parent, program, given, options).result()
 
 
 class ChildStep:
@@ -58,34 +58,26 @@ class ChildStep:
     repeatable = True
     reconciler: Reconciler | None = None
 
-    def __init__(
-        self,
-        parent: Attempt,
-        name: str,
-        identity: bytes,
-        effect: Effect,
-        open_child: Callable[[str], Awaitable[Attempt | Run[Any] | None]],
-        *,
-        clears: bool,
-    ) -> None:
+    def __init__(self, parent: Attempt, program: Program[Any], given: RunInput, options: RunOptions) -> None:
+        self.name, self.effect = program.name, program.effect
         if len(parent.line) >= MAX_DEPTH:
             raise UsageError(
-                f"Runs may nest {MAX_DEPTH} deep, and {name} would go deeper. Does it call itself?"
+                f"Runs may nest {MAX_DEPTH} deep, and {self.name} would go deeper. Does it call itself?"
             )
         scope = current.get()
         assert scope is not None
-        self.parent, self.name, self.effect, self.open_child = parent, name, effect, open_child
-        self.key = scope.key_for(name, identity)
+        self.parent, self._program, self._given, self._options = parent, program, given, options
+        identity = options.get("id"), given.identity, options["user"], options.get("thread")
+        self.key = scope.key_for(self.name, fingerprint(self.name, identity))
         self.execution = scope.execution
         self.arguments: dict[str, Any] = {}
-        self.clears = clears
         self.error: BaseException | None = None
 
     @property
     def run_id(self) -> str:
         return blake2b(f"{self.parent.log.run_id}/{self.key}".encode(), digest_size=8).hexdigest()
 
-    async def result(self, codec: Codec) -> Run[Any]:
+    async def result(self) -> Run[Any]:
         scope, key = current.get() or self.execution.root, self.key
         ended = (await self.execution.call(self)).data
         if "cancelled" in ended:
@@ -95,7 +87,7 @@ class ChildStep:
             return cast(Run[Any], ended["result"])
         with self.execution.waits.handing_over(Scope(self.execution, scope, self.key)):
             try:
-                run = await load(self.parent.journal, ended["run"], codec, upto=ended["seq"])
+                run = await load(self.parent.journal, ended["run"], self._program.codec, upto=ended["seq"])
             except asyncio.CancelledError:
                 scope.give_back(key)
                 raise
@@ -137,7 +129,7 @@ class ChildStep:
             await above.waits.for_person(scope, run.pauses)
         seq = await parent.journal.last_seq(await parent.journal.row(run.id))
         labels = representatives(
-            replace(each, trust="trusted") if self.clears else each for each in run.labels
+            replace(each, trust="trusted") if self._program.clears_labels else each for each in run.labels
         )
         data = {"run": run.id, "seq": seq, "status": run.status, "labels": labels}
         if self.effect != "read":
@@ -149,7 +141,7 @@ class ChildStep:
 
     async def drive(self, run_id: str) -> Run[Any]:
         above = self.execution
-        child = await self.open_child(run_id)
+        child = await self._open(run_id)
         if child is None:
             return await load(self.parent.journal, run_id)  # it ended just before its parent crashed
         if isinstance(child, Run):
@@ -177,3 +169,31 @@ class ChildStep:
         finally:
             above.children.discard(child.execution)
             child.log.release()
+
+    async def _open(self, run_id: str) -> Attempt | Run[Any] | None:
+        """Returns an attempt to drive, or the run if another worker has executed it, or None if it is final."""
+        parent, program, runtime = self.parent, self._program, self.parent.runtime
+        if parent.is_replay:
+            return await parent.open_below(program, run_id, self._options.get("deps"))
+        options = await self._with_more_budget(run_id)
+        return (
+            await runtime.dispatcher.run_child(parent, program, run_id, self._given, options)
+            or await opening.create(runtime, program, run_id, self._given, self._options, parent)
+            or await opening.take_over(runtime, program, run_id, options, parent)
+        )
+
+    async def _with_more_budget(self, run_id: str) -> RunOptions:
+        """Lets a limit that a resume has named also lift a sub-agent that had stopped at that limit of its own."""
+        options = self._options
+        named: dict[str, Any] = self.parent.line[-1].state.started.get("overrides", {}).get("budget", {})
+        if not named:
+            return options
+        try:
+            state = RunState(await self.parent.journal.events(run_id))
+        except RunNotFound:
+            return options
+        limit, own = state.ended.get("cause"), overrides_in(options).get("budget", {})
+        if state.status == "stopped" and limit in named:
+            had = getattr(self._program.budget.changed(own), limit)
+            own = {**own, limit: None if had is None or named[limit] is None else max(had, named[limit])}
+        return {**options, "budget": Budget(**own)} if own else options

@@ -14,8 +14,6 @@ from typing import TYPE_CHECKING, Any
 
 from pydantic_core import from_json
 
-from kajitori.agent import submission
-from kajitori.core.capability import Screened
 from kajitori.core.errors import RunBusy, UsageError
 from kajitori.core.events import APPROVALS, FINAL, Choice, Decision, Pause
 from kajitori.core.secrets import of_environment
@@ -26,24 +24,25 @@ from kajitori.journal.log import Command
 from kajitori.journal.sealing import Unreadable
 from kajitori.runtime import steering
 from kajitori.runtime.inputs import to_message
+from kajitori.runtime.program import Program
 from kajitori.runtime.run import RunState, load
 
 if TYPE_CHECKING:
     from kajitori.control.guards.capability import Guards
 
 CANCEL_WAIT = 15.0
+CANCELLED = "It was cancelled."
 Decisions = Choice | Decision | Sequence[Decision]
 
 
-async def cancel(journal: Journal, run_id: str, reason: str = "It was cancelled.") -> None:
+async def cancel(journal: Journal, run_id: str, reason: str = CANCELLED) -> None:
     """Returns once the run is final. The command stands even if the wait for a stuck owner is given up."""
     with contextlib.suppress(UsageError):  # it is final already, or does not exist, which the next line says
         await journal.post(run_id, Command("cancel", "cancel", {"reason": reason}))
     deadline = time.monotonic() + CANCEL_WAIT + journal.database.lease_seconds
     while (status := (await journal.row(run_id)).status) not in FINAL:
-        if not await journal.database.is_taken(
-            run_id
-        ):  # one that is due in the fleet need not wait for a worker
+        # One that is due in the fleet need not wait for a worker.
+        if not await journal.database.is_taken(run_id):
             with contextlib.suppress(RunBusy):
                 await _cancel_unowned(journal, run_id, reason)
         elif time.monotonic() > deadline:
@@ -55,17 +54,6 @@ async def cancel(journal: Journal, run_id: str, reason: str = "It was cancelled.
             await asyncio.sleep(0.01)
     if status == "cancelled":
         await cancel_descendants(journal, run_id, reason)
-
-
-async def at_rest(journal: Journal, run_id: str) -> None:
-    """Returns once no process is at work on the run, and no worker is about to be."""
-    if journal.database.is_postgres:
-        from kajitori.agent.following import follow
-
-        return await follow(journal, run_id)
-    while await journal.is_owned(run_id):
-        await asyncio.sleep(0.02)
-    return None
 
 
 async def cancel_descendants(journal: Journal, run_id: str, reason: str) -> None:
@@ -100,7 +88,7 @@ async def supersede(journal: Journal, run_id: str) -> None:
         return
     reason = "Its approval was superseded by a new turn on the thread."
     # Or a worker would go on from the first rejection, before the cancel has come.
-    async with submission.held_back(journal, run_id, must=False):
+    async with journal.held_back(run_id, must=False):
         for pause in approvals:
             decision = Decision("reject", pause.id, "Superseded by a new turn on the thread.", by="kajitori")
             with contextlib.suppress(UsageError):  # another turn has just done the same
@@ -110,23 +98,16 @@ async def supersede(journal: Journal, run_id: str) -> None:
     await cancel(journal, run_id, reason)
 
 
-async def send(
-    journal: Journal,
-    run_id: str,
-    text: str,
-    screened: Screened | None = None,
-    guards: Sequence[Guards] | None = None,
-) -> None:
-    """Text that has not been `screened` already is shown to the agent's hooks when the run takes it.
-
-    Raises `Blocked`, as `decide` does.
-    """
+async def send(journal: Journal, run_id: str, text: str, program: Program[Any] | None = None) -> None:
+    """Posts a message. Without the program, its hooks see the text when the run takes it. Raises `Blocked`."""
     if "message" not in (created := await _created(journal, run_id)):
         raise UsageError(f"Run {run_id} has no conversation to send a message to.")
     data: dict[str, Any] = {"text": to_message(text).text}
-    if screened:
-        data |= {"notices": list(screened.notices), "labels": [label.to_data() for label in screened.labels]}
-    data = await steering.sealed(data, created, () if screened else guards)
+    if program:
+        screened = await program.screen(to_message(text), created["user"])
+        labels = [label.to_data() for label in screened.labels]
+        data = {"text": screened.message.text, "notices": list(screened.notices), "labels": labels}
+    data = await steering.sealed(data, created, () if program else None)
     await journal.post(run_id, Command(secrets.token_hex(8), "message", data))
 
 
@@ -178,7 +159,6 @@ async def decide(
             )
         posts.append((pause.run_id, Command(pause.id, "decision", data)))
     are_first = [await journal.post(*post) for post in posts]
-    await submission.relay(journal, run_id)
     return all(are_first)
 
 

@@ -11,7 +11,7 @@ from kajitori.durable.keys import is_top_level, parent_of
 from kajitori.durable.step_index import BEGINS, ENDS, StepIndex
 from kajitori.journal.journal import Journal
 from kajitori.runtime.effects import effects_of
-from kajitori.runtime.inputs import check_run_id
+from kajitori.runtime.opening import check_run_id
 from kajitori.runtime.run import RunState
 
 _INHERITED = ("name", "user", "seed", "entry", "cwd", "options")

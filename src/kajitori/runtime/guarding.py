@@ -12,23 +12,25 @@ from kajitori.core.events import EventKind
 from kajitori.core.messages import Message, Text
 from kajitori.durable.step_index import StepRecord
 from kajitori.journal.journal import Journal
+from kajitori.journal.vault import keeping_nothing
 
 if TYPE_CHECKING:
     from kajitori.control.guards.capability import Guards
+    from kajitori.control.guards.guard import GuardVerdict, Stage
     from kajitori.runtime.attempt import Attempt
-    from kajitori.runtime.program import Runnable
+    from kajitori.runtime.program import Program
 
 _ISSUING: tuple[EventKind, ...] = ("run.created", "note", "message")
 
 
-def guards_of(program: Runnable[Any], parent: Attempt | None = None) -> list[Guards]:
+def guards_of(program: Program[Any], parent: Attempt | None = None) -> list[Guards]:
     """Its own, and then those of the runs above it, each once. A stand-in on a worker lends them too."""
     programs = [program, *(above.program for above in (parent.line if parent else ()))]
     found = [each for above in programs for each in above.use if isinstance(each, Guarding)]
     return cast("list[Guards]", list(dict.fromkeys(found)))
 
 
-def inherited(program: Runnable[Any], parent: Attempt | None) -> list[Guards]:
+def inherited(program: Program[Any], parent: Attempt | None) -> list[Guards]:
     return [each for each in guards_of(program, parent) if each not in program.use] if parent else []
 
 
@@ -146,3 +148,14 @@ async def never_issued(names: Sequence[str], user: str, parent: Attempt) -> set[
     for above in parent.line if missing else ():
         missing -= await issued_below(parent.journal, user, above.execution.recorded.steps.values(), missing)
     return missing
+
+
+async def try_guards(chosen: Sequence[Guards], text: str, stage: Stage) -> list[GuardVerdict]:
+    """Each verdict up to the first that blocks. The last has the final text. Nothing is stored."""
+    verdicts: list[GuardVerdict] = []
+    with keeping_nothing():
+        for guards in chosen:
+            verdicts += await guards.check(verdicts[-1].text if verdicts else text, stage=stage)
+            if verdicts and verdicts[-1].then == "block":
+                break
+    return verdicts

@@ -11,7 +11,6 @@ from kajitori.core.labels import Label
 from kajitori.core.messages import Image, Message, Text
 from kajitori.core.text import mend
 from kajitori.core.tools import Labelled
-from kajitori.journal.transfer import RUN_ID
 
 Item = str | Image | Handoff | Labelled
 Input = Item | Sequence[Item]
@@ -77,8 +76,3 @@ def own_words(given: Input) -> list[str] | None:
 
 def _items(given: Input) -> Sequence[Any]:
     return given if isinstance(given, list | tuple) else [given]
-
-
-def check_run_id(run_id: object) -> None:
-    if not (isinstance(run_id, str) and RUN_ID.fullmatch(run_id)):
-        raise UsageError(f"A run's id is 1 to 128 ASCII letters, digits and . _ : -; got {run_id!r:.80}.")

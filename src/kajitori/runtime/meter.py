@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from kajitori.context.recorder import Recorder
 from kajitori.core.errors import JournalError, ModelError, UsageError
@@ -15,8 +15,13 @@ from kajitori.durable.execution import Ending, Execution
 from kajitori.models import ask
 from kajitori.runtime.forecast import Call, Cost, Forecast, describe
 
-if TYPE_CHECKING:
-    from kajitori.agent.spending import Ledger
+
+class SharedBudget(Protocol):
+    """It keeps the meters of a tree of runs up with what the tree spends on other workers."""
+
+    async def catch_up(self, meters: Sequence[Meter]) -> None: ...
+
+    async def reserve(self, meter: Meter, limited: Sequence[Meter], key: str, call: Call) -> None: ...
 
 
 class _Pool:
@@ -35,17 +40,17 @@ class Meter:
     A call waits only for requests to a model, never for a hook or a person, so the wait always ends.
     """
 
-    ledger: Ledger | None = None  # a root has one once some of its sub-agents are on other workers
+    ledger: SharedBudget | None = None  # a root has one once some of its sub-agents are on other workers
 
     def __init__(self, budget: Budget, own: Usage, execution: Execution, parent: Meter | None) -> None:
         self.budget, self.execution = budget, execution
         self.tally = Tally(own)
         self.line: list[Meter] = [self, *(parent.line if parent else ())]
         # Steps under way count already, or concurrent sub-agents would each take the last one.
-        self._reserved: dict[str, set[tuple[Meter, str]]] = {"steps": set(), "tool_calls": set()}
-        self._forecast: Forecast = parent._forecast if parent else Forecast()
-        self._pool: _Pool | None = None  # made once a call needs it
-        self._call: Call | None = None  # in flight. A run makes one at a time
+        self.reserved: dict[str, set[tuple[Meter, str]]] = {"steps": set(), "tool_calls": set()}
+        self.forecast: Forecast = parent.forecast if parent else Forecast()
+        self.pool: _Pool | None = None  # made once a call needs it
+        self.call_in_flight: Call | None = None  # in flight. A run makes one at a time
         self._held: tuple[Cost, list[_Pool]] | None = None
 
     @property
@@ -53,11 +58,13 @@ class Meter:
         return self.tally.usage
 
     def add(self, key: str, amounts: Mapping[str, Any]) -> None:
-        if self._held and key and not self._call:  # the reply's own event, since a hook's charge has no key
-            self._hold(None, None)
+        if (
+            self._held and key and not self.call_in_flight
+        ):  # the reply's own event, since a hook's charge has no key
+            self.hold(None, None)
         for meter in self.line:
             meter.tally.add(amounts)
-            meter._reserved["steps" if "steps" in amounts else "tool_calls"].discard((self, key))
+            meter.reserved["steps" if "steps" in amounts else "tool_calls"].discard((self, key))
 
     async def catch_up(self) -> None:
         if ledger := self.line[-1].ledger:
@@ -67,10 +74,10 @@ class Meter:
         if self.line[-1].ledger:
             await self.catch_up()
         for meter in self.line:
-            if meter._room("steps") <= 0:
+            if meter.room("steps") <= 0:
                 async with self._turn():  # calls that have their step and wait for dollars go first
                     pass
-                if meter._room("steps") <= 0:
+                if meter.room("steps") <= 0:
                     await self.stop(meter, "steps")
         await self._admit_spending()
 
@@ -93,8 +100,8 @@ class Meter:
         if not (limited := self._limited()):
             return
         for meter in self.line:  # a model that runs an agent must not keep that agent waiting
-            if meter._call:
-                meter._hold(None, None)
+            if meter.call_in_flight:
+                meter.hold(None, None)
         priced = any(meter.budget.usd is not None for meter in limited)
         if ledger := self.line[-1].ledger:
             await ledger.reserve(self, limited, key, await describe(models, request, priced=priced))
@@ -104,19 +111,19 @@ class Meter:
             async with self._turn():
                 call = await describe(models, request, priced=priced)
                 for meter in limited:
-                    pool = meter._pool
+                    pool = meter.pool
                     while pool and pool.in_flight and pool.reserved.fills(meter.budget, meter.spent):
                         pool.changed.clear()
                         await pool.changed.wait()
-                if not (full := [meter for meter in limited if meter._is_full()]):
-                    self._hold(call, self._forecast.of(call))
+                if not (full := [meter for meter in limited if meter.is_full()]):
+                    self.hold(call, self.forecast.of(call))
                     return
             await self._admit_spending()
             for meter in full:
-                if meter._pool and not meter._pool.in_flight:  # by replies that hooks are still looking at
+                if meter.pool and not meter.pool.in_flight:  # by replies that hooks are still looking at
                     most = Budget(tokens=meter.budget.tokens)
                     await self.stop(
-                        meter, "tokens" if meter._pool.reserved.fills(most, meter.spent) else "usd"
+                        meter, "tokens" if meter.pool.reserved.fills(most, meter.spent) else "usd"
                     )
 
     async def ask(self, models: Sequence[Model], request: Request, listener: Listener) -> Reply:
@@ -124,16 +131,16 @@ class Meter:
         try:
             reply = await ask(models, request, listener)
         except BaseException as error:
-            call = self._call
-            self._hold(None, None)
+            call = self.call_in_flight
+            self.hold(None, None)
             if call and isinstance(error, asyncio.CancelledError):  # the provider bills it all the same
                 with contextlib.suppress(JournalError):
-                    cut_off = ModelError("The call was cut off.", usage=self._forecast.cut_off(call))
+                    cut_off = ModelError("The call was cut off.", usage=self.forecast.cut_off(call))
                     listener.failed(call.model, cut_off, None)
             raise
-        if self._call:
-            self._forecast.learn(self._call, reply.usage)
-            self._hold(None, Cost(reply.usage.tokens, reply.usage.usd or 0.0))
+        if self.call_in_flight:
+            self.forecast.learn(self.call_in_flight, reply.usage)
+            self.hold(None, Cost(reply.usage.tokens, reply.usage.usd or 0.0))
         return reply
 
     async def reserve_and_ask(self, models: Sequence[Model], request: Request, recorder: Recorder) -> Reply:
@@ -143,29 +150,29 @@ class Meter:
     def _limited(self) -> list[Meter]:
         return [each for each in self.line if each.budget.usd is not None or each.budget.tokens is not None]
 
-    def _is_full(self) -> bool:
-        return (self._pool.reserved if self._pool else Cost()).fills(self.budget, self.spent)
+    def is_full(self) -> bool:
+        return (self.pool.reserved if self.pool else Cost()).fills(self.budget, self.spent)
 
     @contextlib.asynccontextmanager
     async def _turn(self) -> AsyncIterator[None]:
         """Queues are joined from the innermost budget outwards, so that no two calls wait for each other."""
         async with contextlib.AsyncExitStack() as turns:
             for meter in self._limited():
-                meter._pool = meter._pool or _Pool()
-                await turns.enter_async_context(meter._pool.queue)
+                meter.pool = meter.pool or _Pool()
+                await turns.enter_async_context(meter.pool.queue)
             yield
 
-    def _hold(self, call: Call | None, cost: Cost | None) -> None:
+    def hold(self, call: Call | None, cost: Cost | None) -> None:
         """Reserve `cost` in place of what this run had reserved, for a call in flight or for one that is over."""
         if self._held:
             before, pools = self._held
             for pool in pools:
                 pool.reserved = pool.reserved.plus(before, -1)
-                pool.in_flight -= self._call is not None
+                pool.in_flight -= self.call_in_flight is not None
                 pool.changed.set()
-        self._call, self._held = call, None
+        self.call_in_flight, self._held = call, None
         if cost is not None:
-            self._held = cost, [meter._pool for meter in self.line if meter._pool]
+            self._held = cost, [meter.pool for meter in self.line if meter.pool]
             for pool in self._held[1]:
                 pool.reserved = pool.reserved.plus(cost)
                 pool.in_flight += call is not None
@@ -175,22 +182,22 @@ class Meter:
         if self.line[-1].ledger:
             await self.catch_up()
         for meter in self.line:
-            if (wanted := min(wanted, meter._room("tool_calls"))) <= 0:
+            if (wanted := min(wanted, meter.room("tool_calls"))) <= 0:
                 await self.stop(meter, "tool_calls")
         return wanted
 
     def steps_left(self) -> int:
-        return min([meter._room("steps") for meter in self.line])
+        return min([meter.room("steps") for meter in self.line])
 
     def reserve(self, limit: str, keys: Sequence[str]) -> None:
         for meter in self.line:
-            meter._reserved[limit].update([(self, key) for key in keys])
+            meter.reserved[limit].update([(self, key) for key in keys])
 
     def release(self) -> None:
         """Give back what this run has reserved and not spent."""
-        self._hold(None, None)
+        self.hold(None, None)
         for meter in self.line:
-            for reserved in meter._reserved.values():
+            for reserved in meter.reserved.values():
                 reserved -= {each for each in reserved if each[0] is self}
 
     def out_of(self, limit: str) -> Ending:
@@ -202,12 +209,12 @@ class Meter:
         # Calls that have been sent are paid for, so only the clock is a reason to cut them off.
         return Ending("stopped", reason, limit, spares="effects" if limit == "seconds" else "steps")
 
-    def _room(self, limit: str) -> int:
+    def room(self, limit: str) -> int:
         allowed = getattr(self.budget, limit)
         return (
             1 << 30
             if allowed is None
-            else int(allowed - self.tally.counts[limit] - len(self._reserved[limit]))
+            else int(allowed - self.tally.counts[limit] - len(self.reserved[limit]))
         )
 
     async def stop(self, owner: Meter, limit: str) -> None:

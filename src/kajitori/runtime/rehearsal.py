@@ -5,9 +5,8 @@ from __future__ import annotations
 import asyncio
 import contextlib
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, Literal, NoReturn
+from typing import TYPE_CHECKING, Any, Literal, NoReturn, Protocol, runtime_checkable
 
-from kajitori.agent.tool_step import ToolStep
 from kajitori.core.errors import RunFailed, RunNotFound, UsageError
 from kajitori.core.events import STATUS_AFTER, Decision, Event, Pause
 from kajitori.core.model import Profile
@@ -23,10 +22,11 @@ from kajitori.journal.log import Log
 from kajitori.journal.rows import RunRow
 from kajitori.runtime.attempt import Attempt
 from kajitori.runtime.children import ChildStep
+from kajitori.runtime.program import Program
 from kajitori.runtime.run import RunState
 
 if TYPE_CHECKING:
-    from kajitori.runtime.program import Runnable
+    from kajitori.runtime.runtime import Runtime
 
 ConflictKind = Literal["diverges", "loses_answer", "fails"]
 _ANSWERED_BY_A_PERSON = ("approval", "input")
@@ -44,6 +44,11 @@ class Conflict:
     reason: str
 
 
+@runtime_checkable
+class _ToolCall(Protocol):
+    only_delegates: bool
+
+
 async def unfinished(journal: Journal) -> list[RunRow]:
     """The top-level runs that can be resumed, oldest first."""
     statuses = ("queued", "running", "paused", "stopped", "failed")
@@ -55,12 +60,12 @@ async def unfinished(journal: Journal) -> list[RunRow]:
     ]
 
 
-async def rehearse(journal: Journal, program: Runnable[Any], run_id: str, deps: Any) -> list[Conflict]:
+async def rehearse(runtime: Runtime, program: Program[Any], run_id: str, deps: Any) -> list[Conflict]:
     learnt: list[Event] = []
     while True:
         known = len(learnt)
         try:
-            attempt = await _open(journal, program, run_id, deps, None, learnt)
+            attempt = await _open(runtime, program, run_id, deps, None, learnt)
         except RunNotFound:  # it was deleted meanwhile
             return []
         with contextlib.suppress(RunFailed):
@@ -73,31 +78,32 @@ async def look_ahead(real: Attempt) -> tuple[bool, dict[str, CodeStep]]:
     """Whether the code goes on to ask for every recorded effect, and the new steps that it meets meanwhile."""
     log = Log(real.log.run_id, list(real.log.events))
     log.append("reopen", "", {"reopens": list(real.execution.recorded.tentative)})
-    attempt = _Rehearsal(real.journal, real.program, log.events, real.deps, None)
+    attempt = _Rehearsal(real.runtime, real.program, log.events, real.deps, None)
     execution, attempt.gates = attempt.execution, []
     execution.wanted = {
         each: None for each in execution.root.unmatched if each in real.execution.root.unmatched
     }
     execution.is_looking_ahead = True
-    ending, task = await execution.run(attempt._main), asyncio.current_task()
+    ending, task = await attempt.run_program(), asyncio.current_task()
     if ending is INTERRUPTED and task and task.cancelling():
         raise asyncio.CancelledError
     return not execution.wanted, execution.assumed
 
 
 async def _open(
-    journal: Journal,
-    program: Runnable[Any],
+    runtime: Runtime,
+    program: Program[Any],
     run_id: str,
     deps: Any,
     parent: Attempt | None,
     learnt: list[Event],
 ) -> _Rehearsal:
     """`learnt` is what earlier rehearsals have found out before they had to start over."""
+    journal = runtime.journal
     events = await journal.events(run_id)
     for event in (each for each in learnt if each.run_id == run_id):
         events.append(replace(event, seq=len(events) + 1))
-    attempt = _Rehearsal(journal, program, events, deps, parent)
+    attempt = _Rehearsal(runtime, program, events, deps, parent)
     attempt.learnt = learnt
     attempt.history = await journal.earlier_turns(attempt.state.started.get("previous"))
     await attempt.note_questions()
@@ -110,10 +116,10 @@ class _Rehearsal(Attempt):
     learnt: list[Event]
 
     def __init__(
-        self, journal: Journal, program: Runnable[Any], events: list[Event], deps: Any, parent: Attempt | None
+        self, runtime: Runtime, program: Program[Any], events: list[Event], deps: Any, parent: Attempt | None
     ) -> None:
         log = Log(RunState(events).created.run_id, events)
-        super().__init__(journal, log, program, overrides={}, models=[], deps=deps, parent=parent)
+        super().__init__(runtime, log, program, overrides={}, models=[], deps=deps, parent=parent)
         self.meter.budget, self.profile = Budget(steps=None), Profile(**self.state.started.get("profile", {}))
         self.conflicts: list[Conflict] = parent.conflicts if isinstance(parent, _Rehearsal) else []
         self._has_failed = self.state.status == "failed"
@@ -121,8 +127,8 @@ class _Rehearsal(Attempt):
     def _make_execution(self) -> Execution:
         return _RehearsedExecution(self)
 
-    async def open_below(self, program: Runnable[Any], run_id: str, deps: Any) -> Attempt:
-        return await _open(self.journal, program, run_id, deps, self, self.learnt)
+    async def open_below(self, program: Program[Any], run_id: str, deps: Any) -> Attempt:
+        return await _open(self.runtime, program, run_id, deps, self, self.learnt)
 
     async def note_questions(self) -> None:
         """Those that wait, here or in a sub-agent, and the last that was answered."""
@@ -222,7 +228,7 @@ class _RehearsedExecution(Execution):
         is_asking = (
             isinstance(step, FunctionStep) and step.name == QUESTION and (record or is_asked_again(step.key))
         )
-        if (is_asking and not self.is_looking_ahead) or (isinstance(step, ToolStep) and step.only_delegates):
+        if (is_asking and not self.is_looking_ahead) or (isinstance(step, _ToolCall) and step.only_delegates):
             return await super().perform(step)
         with Scope(self, current.get() or self.root, step.key, step.effect != "read") as scope:
             await self.waits.for_start(scope)

@@ -8,10 +8,8 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn, Protocol, runtime_checkable
 
-from kajitori.agent.model_step import ModelStep
-from kajitori.agent.requests import requests_in
 from kajitori.core.errors import RunFailed
 from kajitori.core.events import Decision, Event, Pause
 from kajitori.core.messages import Message
@@ -24,14 +22,15 @@ from kajitori.durable.execution import CodeStep, Ending, Execution, Outcome, Pla
 from kajitori.durable.keys import ancestors_of, model_call_around, parent_of
 from kajitori.durable.scope import Scope, current
 from kajitori.durable.step_index import StepIndex, StepRecord
-from kajitori.journal.journal import Journal
 from kajitori.journal.log import Command, Log
 from kajitori.runtime.attempt import Attempt
 from kajitori.runtime.children import ChildStep
+from kajitori.runtime.program import Program
+from kajitori.runtime.requests import requests_in
 from kajitori.runtime.run import RunState
 
 if TYPE_CHECKING:
-    from kajitori.runtime.program import Runnable
+    from kajitori.runtime.runtime import Runtime
 
 _END_OF_RECORDING = Ending("stopped", "The recording ends here.", "recording")
 _NOT_REACHED = "the code no longer reaches this step"
@@ -64,19 +63,25 @@ class Replay:
         return self.difference is None
 
 
-async def replay(journal: Journal, program: Runnable[Any], run_id: str, deps: Any) -> Replay:
-    attempt = await open_replay(journal, program, run_id, deps, None)
+@runtime_checkable
+class _ModelCall(Protocol):
+    request: Request
+
+
+async def replay(runtime: Runtime, program: Program[Any], run_id: str, deps: Any) -> Replay:
+    attempt = await open_replay(runtime, program, run_id, deps, None)
     with contextlib.suppress(RunFailed):
         await attempt.drive()
     return Replay(len(attempt.matched), attempt.difference)
 
 
 async def open_replay(
-    journal: Journal, program: Runnable[Any], run_id: str, deps: Any, parent: Attempt | None
+    runtime: Runtime, program: Program[Any], run_id: str, deps: Any, parent: Attempt | None
 ) -> ReplayAttempt:
+    journal = runtime.journal
     events = await journal.events(run_id)
     history = await journal.earlier_turns(RunState(events).started.get("previous"))
-    return ReplayAttempt(journal, program, events, history, deps, parent)
+    return ReplayAttempt(runtime, program, events, history, deps, parent)
 
 
 class ReplayAttempt(Attempt):
@@ -84,8 +89,8 @@ class ReplayAttempt(Attempt):
 
     def __init__(
         self,
-        journal: Journal,
-        program: Runnable[Any],
+        runtime: Runtime,
+        program: Program[Any],
         events: list[Event],
         history: list[Event],
         deps: Any,
@@ -105,14 +110,14 @@ class ReplayAttempt(Attempt):
         self.difference: Difference | None = None
         # A fork is replayed from where it branched: what came before is its base's to replay.
         log = Log(self.original.created.run_id, events[: self.original.created.seq])
-        super().__init__(journal, log, program, overrides={}, models=[], deps=deps, parent=parent)
+        super().__init__(runtime, log, program, overrides={}, models=[], deps=deps, parent=parent)
         self.history, self.meter.budget = history, Budget(steps=None)
 
     def _make_execution(self) -> Execution:
         return _ReplayExecution(self)
 
-    async def open_below(self, program: Runnable[Any], run_id: str, deps: Any) -> Attempt:
-        return await open_replay(self.journal, program, run_id, deps, self)
+    async def open_below(self, program: Program[Any], run_id: str, deps: Any) -> Attempt:
+        return await open_replay(self.runtime, program, run_id, deps, self)
 
     def refit(self, key: str) -> None:
         """Summaries are recorded results. So is the rest, or a better engine would differ from every old run."""
@@ -138,7 +143,7 @@ class ReplayAttempt(Attempt):
         ending, progress = await super()._execute(), -1
         while (
             ending.cause in ("loop", "length", "capability")
-            and self._missed()
+            and self.missed()
             and len(self.matched) > progress
         ):
             progress = len(self.matched)  # the run stopped here too, and was resumed
@@ -153,7 +158,7 @@ class ReplayAttempt(Attempt):
         self.log.fold(self._count)
         self._install(self._make_execution())
 
-    def _missed(self) -> list[tuple[str, StepRecord]]:
+    def missed(self) -> list[tuple[str, StepRecord]]:
         """The recorded steps that the code has not come to. Those inside another step are never entered."""
         steps = self.execution.recorded.steps
         return [
@@ -165,7 +170,7 @@ class ReplayAttempt(Attempt):
         ]
 
     def _judge(self, ending: Ending) -> None:
-        was, missed = self.original, self._missed()
+        was, missed = self.original, self.missed()
         now = self._describe(ending) if ending.status != "completed" else "it completes"
         if self.execution.ending is _END_OF_RECORDING and (self.difference or was.status != "completed"):
             return
@@ -237,7 +242,7 @@ class _ReplayExecution(Execution):
         """Either the recording ends here, or the code has gone another way. Its siblings may settle which."""
         with Scope(self, current.get() or self.root, step.key) as scope:
             await self.waits.for_start(scope)
-            missed = self._owner._missed()
+            missed = self._owner.missed()
             if record is None and (missed or self._owner.original.status == "completed"):
                 recorded = f"{missed[0][1].name} ({missed[0][0]})" if missed else "the end of the run"
                 self._owner.differ(
@@ -250,7 +255,7 @@ class _ReplayExecution(Execution):
     async def _compare(self, step: Step, record: StepRecord) -> None:
         assert record.ended is not None
         plan = await step.begin()
-        if isinstance(step, ModelStep):
+        if record.first.kind == "model.started" and isinstance(step, _ModelCall):
             for what, recorded, now in _differences(self._requests.get(step.key, step.request), step.request):
                 return self._owner.differ(step.key, f"the request differs in {what}", recorded, now)
             return None

@@ -11,10 +11,9 @@ from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from kajitori.core.capability import Notice, Screened
+from kajitori.core.capability import Notice
 from kajitori.core.errors import Blocked
 from kajitori.core.events import Pause
-from kajitori.core.labels import Label
 from kajitori.durable.keys import typed_key
 from kajitori.durable.redaction import Typed
 from kajitori.durable.scope import Scope
@@ -22,10 +21,8 @@ from kajitori.journal.log import Command
 from kajitori.journal.sealing import Unreadable, seal, unseal
 from kajitori.journal.vault import keeping_nothing
 from kajitori.runtime.guarding import guards_of, hidden, masked, placeholders_in
-from kajitori.runtime.inputs import to_message
 
 if TYPE_CHECKING:
-    from kajitori.agent.context import AgentContext
     from kajitori.control.guards.capability import Guards
     from kajitori.runtime.attempt import Attempt
 
@@ -116,7 +113,7 @@ async def _take_decision(attempt: Attempt, command: Command) -> None:
     step = _step_of(attempt, command.id) if guards else ""
     for notice in notices:
         log.append("notice", "", dict(notice) if notice["warning"] else {"text": notice["text"]})
-    _issue(attempt, f"{step}/{command.id}", words)
+    issue_placeholders(attempt, f"{step}/{command.id}", words)
     name = _FOR_CODE.get(data["choice"], "")
     if words.get(name) != given.get(name):
         token, in_tool = await seal(given[name], attempt.user), attempt.context is not None
@@ -125,7 +122,7 @@ async def _take_decision(attempt: Attempt, command: Command) -> None:
     log.inbox[command.id] = replace(command, data={**data, **words})
 
 
-def _issue(attempt: Attempt, key: str, said: Any) -> None:
+def issue_placeholders(attempt: Attempt, key: str, said: Any) -> None:
     """The placeholders in what a person has said may be restored from now on."""
     if names := placeholders_in(guards_of(attempt.program, attempt.parent), said):
         from kajitori.control.guards.placeholders import note_of
@@ -137,35 +134,3 @@ def _step_of(attempt: Attempt, pause_id: str) -> str:
     """A pause can be answered only once an event has listed it."""
     listed = (pause for event in reversed(attempt.log.events) for pause in event.data.get("pauses", ()))
     return next((str(pause["step"]) for pause in listed if pause["id"] == pause_id), "")
-
-
-async def take_messages(run: AgentContext) -> None:
-    for command in [command for command in run.log.inbox.values() if command.kind == "message"]:
-        try:
-            screened = await _screened_message(run, await opened(command.data))
-        except (Blocked, Unreadable) as refusal:
-            run.log.append("notice", "", {"text": str(refusal), "warning": True, "command": command.id})
-            continue
-        for text in screened.notices:
-            run.notice(text)
-        _issue(run.attempt, "", screened.message.text)
-        labels = [Label("user").to_data(), *(label.to_data() for label in screened.labels)]
-        labels += command.data.get("labels", ())
-        data = {"message": screened.message.to_data(), "reason": "sent", "labels": labels}
-        run.log.append("message", "", {**data, "reopens": True, "command": command.id})
-
-
-async def _screened_message(run: AgentContext, data: dict[str, Any]) -> Screened:
-    message = to_message(data["text"])
-    if run.is_replay:
-        return Screened(message)
-    if "notices" in data:  # the agent's own hooks have seen it
-        screened = Screened(message, data["notices"])
-    else:
-        screened = await run.agent._screen(message, run.user)
-    for guards in run.inherited:
-        found = await guards.screen_message(screened.message, run.user)
-        screened = Screened(
-            found.message, [*screened.notices, *found.notices], [*screened.labels, *found.labels]
-        )
-    return screened

@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from fastapi import FastAPI
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
-from starlette.types import ASGIApp
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from kajitori.core.errors import KajitoriError
 from kajitori.core.usage import Budget
+from kajitori.defaults import HostRuntime, in_own_runtime
 from kajitori.network.auth import AuthMiddleware, host_names, origin_names
-from kajitori.runtime.program import Runnable
+from kajitori.runtime.program import Program
+from kajitori.runtime.runtime import Runtime
 from kajitori.server import errors
 from kajitori.server.bodies import LimitMiddleware
 from kajitori.server.catalog import Catalog
@@ -31,7 +34,7 @@ _HINTS = {"host_not_allowed": " See --allow-host.", "origin_not_allowed": " See 
 
 
 def create_app(
-    programs: Runnable[Any] | Iterable[Runnable[Any]],
+    programs: Program[Any] | Iterable[Program[Any]],
     *,
     tokens: Mapping[str, str] | None = None,
     hosts: Sequence[str] = (),
@@ -41,6 +44,7 @@ def create_app(
     max_budget: Budget | None = None,
     limits: Limits | None = None,
     deps: Any = None,
+    runtime: Runtime | None = None,
 ) -> FastAPI:
     """An ASGI app, to run or to mount. It runs only these agents and workflows.
 
@@ -52,11 +56,12 @@ def create_app(
         models: Other models that clients may choose.
         max_budget: The most that a client may give a run. A limit that it does not name is the program's own.
         deps: Given to every run.
+        runtime: Where its runs are stored and execute. By default, the current one.
     """
     users = tokens_from(None) if tokens is None else tokens
-    listed = [programs] if isinstance(programs, Runnable) else programs
+    listed = [programs] if isinstance(programs, Program) else programs
     catalog = Catalog(listed, model, [models] if isinstance(models, str) else models, max_budget, deps)
-    return assemble(catalog, users, limits=limits or Limits(), hosts=hosts, origins=origins)
+    return assemble(catalog, users, limits=limits or Limits(), hosts=hosts, origins=origins, runtime=runtime)
 
 
 def assemble(
@@ -67,10 +72,11 @@ def assemble(
     hosts: Sequence[str] = (),
     origins: Sequence[str] = (),
     key: str | None = None,
+    runtime: Runtime | None = None,
     way_in: str = f"Give the server tokens, with --tokens or {VARIABLE}, and send one.",
 ) -> FastAPI:
     """With no `users` by token, the app answers only the account that runs it, and whoever has the `key`."""
-    supervisor = Supervisor(catalog, limits.runs)
+    supervisor = Supervisor(catalog, limits.runs, HostRuntime(runtime))
     app = FastAPI(
         title="kajitori",
         version=API_VERSION,
@@ -110,7 +116,18 @@ def assemble(
             expose_headers=["Retry-After", "x-should-retry"],
         )
     app.add_middleware(Health, supervisor=supervisor)
+    app.add_middleware(_RuntimeMiddleware, runtime=supervisor.runtime)
     return app
+
+
+@dataclass
+class _RuntimeMiddleware:
+    app: ASGIApp
+    runtime: HostRuntime
+
+    @in_own_runtime
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await self.app(scope, receive, send)
 
 
 def _refuse(status: int, code: str, message: str, headers: Mapping[str, str]) -> ASGIApp:

@@ -14,7 +14,7 @@ from kajitori.journal.journal import current_journal
 from kajitori.journal.rows import RunRow
 from kajitori.network.auth import USER
 from kajitori.server import queries
-from kajitori.server.catalog import Catalog, Program
+from kajitori.server.catalog import Catalog, Served
 from kajitori.server.errors import Refusal, missing
 from kajitori.server.limits import Slots
 from kajitori.server.supervisor import Supervisor, created_of
@@ -49,14 +49,13 @@ class Calling:
     async def row(self, run_id: str) -> RunRow:
         return (await self.line(run_id))[0]
 
-    async def program_of(self, row: RunRow) -> Program | None:
+    async def program_of(self, row: RunRow) -> Served | None:
         if row.parent or row.imported:
             return None
-        if await current_journal().in_fleet(
-            row.id
-        ):  # which knows a program by its name, wherever each node has its file
+        # The fleet knows a program by its name, wherever each node has its file.
+        if await current_journal().in_fleet(row.id):
             named = self.catalog.served.get(row.name)
-            if named and named._can_travel({}):
+            if named and named.is_loadable:
                 return named
         return self.catalog.program_of((await created_of(row)).data)
 

@@ -6,32 +6,32 @@ from collections.abc import Iterable, Sequence
 from typing import Any, cast
 
 from kajitori.agent.agent import Agent
-from kajitori.agent.trials import tool_trial
+from kajitori.agent.direct_calls import call_in_input, calling
 from kajitori.agent.workflow import Workflow
 from kajitori.core.errors import UsageError
 from kajitori.core.text import shorten
 from kajitori.core.tools import Tool
 from kajitori.core.usage import Budget
+from kajitori.defaults import current_runtime
 from kajitori.memory.observing.capability import Observations
 from kajitori.memory.recall import Recall
-from kajitori.runtime import entry
-from kajitori.runtime.program import Models, ResumeOptions, Runnable, RunOptions, to_models
+from kajitori.runtime.program import Models, Program, ResumeOptions, RunOptions, to_models
 from kajitori.server.errors import Refusal, missing
 from kajitori.tools.define import tool
 
-Program = Agent[Any] | Workflow[Any]
+Served = Agent[Any] | Workflow[Any]
 
 
 class Catalog:
     def __init__(
         self,
-        programs: Iterable[Runnable[Any]],
+        programs: Iterable[Program[Any]],
         model: str | Sequence[str] | None,
         models: Sequence[str],
         max_budget: Budget | None,
         deps: Any,
     ) -> None:
-        self.served: dict[str, Program] = {}
+        self.served: dict[str, Served] = {}
         for program in programs:
             if not isinstance(program, Agent | Workflow):
                 raise UsageError(f"An agent or a workflow can be served; got {program!r:.80}.")
@@ -40,7 +40,8 @@ class Catalog:
         self.agents = {name: each for name, each in self.served.items() if isinstance(each, Agent)}
         # What is typed into a trial is nothing to remember the user by.
         self.trials = {
-            name: tool_trial(each, without=(Recall, Observations)) for name, each in self.agents.items()
+            name: calling(each, call_in_input, without=(Recall, Observations)).replace(name=f"{name}.tool")
+            for name, each in self.agents.items()
         }
         self.signatures = {
             name: _signature(each) for name, each in self.served.items() if isinstance(each, Workflow)
@@ -49,9 +50,9 @@ class Catalog:
         self.replaces_models = bool(model)
         self._others = {to_models(name)[0].name: name for name in models}
         for each in self.served.values():  # so that a misspelt model fails now, and not at the first run
-            each._check(self.options(each), None)
+            current_runtime().check_start(each, self.options(each))
 
-    def named(self, name: str) -> Program:
+    def named(self, name: str) -> Served:
         if name not in self.served:
             raise missing("agent or workflow", name)
         return self.served[name]
@@ -61,29 +62,27 @@ class Catalog:
             raise missing("agent", name)
         return self.agents[name]
 
-    def program_of(self, created: dict[str, Any]) -> Program | None:
+    def program_of(self, created: dict[str, Any]) -> Served | None:
         """The one that made this run. Its recorded entry point is only compared, and never loaded."""
         if created.get("imported") or (created.get("deps") and self._deps is None):
             return None
         for program in (*self.served.values(), *self.trials.values()):
-            if program.name == created["name"]:
-                ours = {"entry": entry.locate(program, program._namespace), **program._entry}
-                if _origin(ours) == _origin(created):
-                    return program
+            if program.name == created["name"] and _origin(program.origin) == _origin(created):
+                return program
         return None
 
-    def default_model(self, program: Program) -> str | None:
-        models = to_models(self._model) if self._model else program._models(None, None)
+    def default_model(self, program: Served) -> str | None:
+        models = to_models(self._model) if self._model else program.models_for()
         return models[0].name if models else None
 
-    def models(self, program: Program) -> list[str]:
+    def models(self, program: Served) -> list[str]:
         return list(dict.fromkeys(filter(None, [self.default_model(program), *self._others])))
 
-    def ceiling(self, program: Program) -> Budget:
+    def ceiling(self, program: Served) -> Budget:
         return program.budget.changed(self._most)
 
     def options(
-        self, program: Program, model: str | None = None, budget: dict[str, Any] | None = None
+        self, program: Served, model: str | None = None, budget: dict[str, Any] | None = None
     ) -> RunOptions:
         """For a new run. Where the server allows less than the program's own budget, that is what it gets."""
         own = program.budget.to_data()
@@ -95,7 +94,7 @@ class Catalog:
         return cast(RunOptions, {"model": self._model, **changes})
 
     def changes(
-        self, program: Program, model: str | None = None, budget: dict[str, Any] | None = None
+        self, program: Served, model: str | None = None, budget: dict[str, Any] | None = None
     ) -> ResumeOptions:
         """For a run that goes on, which keeps whatever is not named."""
         ceiling = self.ceiling(program).to_data()
@@ -106,7 +105,7 @@ class Catalog:
         options: ResumeOptions = {"deps": self._deps, "budget": Budget(**budget) if budget else None}
         return options if model is None else {**options, "model": self._chosen(program, model)}
 
-    def _chosen(self, program: Program, name: str) -> Models:
+    def _chosen(self, program: Served, name: str) -> Models:
         if name == self.default_model(program):
             return self._model or program.model or name
         if name not in self._others:

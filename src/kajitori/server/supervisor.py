@@ -12,7 +12,7 @@ import logging
 import re
 import secrets
 from collections.abc import AsyncIterator, Awaitable, Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from hashlib import blake2b
 from typing import Any
 from weakref import WeakValueDictionary
@@ -21,15 +21,15 @@ from kajitori.core.errors import KajitoriError, RunBusy
 from kajitori.core.events import Decision, Event, Pause
 from kajitori.core.text import dump
 from kajitori.core.users import holder_of
+from kajitori.defaults import HostRuntime, current_runtime, in_own_runtime
 from kajitori.durable.execution import INTERRUPTED
 from kajitori.journal.journal import current_journal
 from kajitori.journal.rows import RunRow
-from kajitori.runtime import commands
 from kajitori.runtime.handle import RunHandle
-from kajitori.runtime.program import Launch, ResumeOptions, RunOptions
+from kajitori.runtime.program import ResumeOptions, RunInput, RunOptions
 from kajitori.runtime.run import RunState
 from kajitori.server import queries
-from kajitori.server.catalog import Catalog, Program
+from kajitori.server.catalog import Catalog, Served
 from kajitori.server.errors import Refusal
 from kajitori.server.limits import too_many
 from kajitori.server.live import Live
@@ -56,7 +56,7 @@ class _Resting:
 
     seq: int
     user: str
-    program: Program | None
+    program: Served | None
     pauses: list[Pause] | None
 
     def is_due(self, answered: set[str]) -> bool:
@@ -66,7 +66,8 @@ class _Resting:
 
 
 class Supervisor:
-    def __init__(self, catalog: Catalog, most_runs: int) -> None:
+    def __init__(self, catalog: Catalog, most_runs: int, runtime: HostRuntime) -> None:
+        self.runtime = runtime
         self.live: dict[str, Live] = {}
         self.is_closing = False
         self._catalog, self._most_runs = catalog, most_runs
@@ -99,7 +100,7 @@ class Supervisor:
         """Start nothing more, and stop each run once its effects under way have finished."""
         self.is_closing = True
         for handle in self._handles:
-            _halt(handle)
+            handle.interrupt()
         for live in self.live.values():
             live.wake()
 
@@ -116,19 +117,19 @@ class Supervisor:
         if len(busy - {run_id}) >= self._most_runs:
             raise too_many(self._most_runs, "runs")
 
-    async def start(self, program: Program, launch: Launch, options: RunOptions) -> None:
+    async def start(self, program: Served, launch: RunInput, options: RunOptions) -> None:
         """With the id of a run that exists, this only checks that the input is the same."""
         user, run_id = str(options["user"]), str(options["id"])
 
         async def begin(live: Live) -> RunHandle[Any]:
-            hear = None if program._goes_to_fleet(options) else live.hear
-            return await program._start(launch, {**options, "on_event": hear})
+            hear = None if current_runtime().goes_to_workers(program, options) else live.hear
+            return await current_runtime().start(program, launch, **{**options, "on_event": hear})
 
         await self._attend(user, run_id, begin, needs_room=await queries.lookup(run_id) is None)
 
     async def resume(
         self,
-        program: Program,
+        program: Served,
         run_id: str,
         user: str,
         options: ResumeOptions,
@@ -139,18 +140,13 @@ class Supervisor:
         """Raises `RunBusy` if it is at work here or in another server, or its last event is no longer `at`."""
 
         async def begin(live: Live) -> RunHandle[Any]:
-            if program._goes_to_fleet(options):
-                return await program._resume(run_id, options, decision)
-            journal = current_journal()
+            runtime = current_runtime()
+            if runtime.goes_to_workers(program, options):
+                return await runtime.start_resume(program, run_id, decision, **options)
             heard: ResumeOptions = {**options, "on_event": live.hear}
             if at is None:
-                return await program._resume(run_id, heard, decision)
-            attempt = await program._take_over(journal, run_id, heard)
-            # Only its owner can know: another server may have taken it on to a failure or a limit meanwhile.
-            if attempt and attempt.log.events[-1].seq != at:
-                attempt.log.release()
-                raise RunBusy(f"Run {run_id} has gone on in another process.")
-            return RunHandle(journal, run_id, program._codec, attempt)
+                return await runtime.start_resume(program, run_id, decision, **heard)
+            return await runtime.recover(program, run_id, at, **heard)
 
         await self._attend(user, run_id, begin, needs_room=True)
 
@@ -176,7 +172,7 @@ class Supervisor:
 
     async def _outwait_workers(self, run_id: str) -> None:
         """All the requests that wait so share one poll."""
-        rested = asyncio.create_task(commands.at_rest(current_journal(), run_id))
+        rested = asyncio.create_task(current_runtime().handle(run_id).at_rest())
         try:
             while not (rested.done() or self.is_closing):
                 await asyncio.wait([rested], timeout=POLL_SECONDS)
@@ -188,25 +184,24 @@ class Supervisor:
     async def _attend(
         self, user: str, run_id: str, begin: Callable[[Live], Awaitable[RunHandle[Any]]], *, needs_room: bool
     ) -> None:
-        live, task = Live(), None
+        live, handle = Live(), None
         self._held.append(
             (user, run_id)
         )  # before any wait, so that requests which come together see each other
         try:
             if needs_room:
                 await self.check_room(user, run_id)
-            task = (handle := await begin(live))._task
+            handle = await begin(live)
         finally:
-            if task is None:
+            if not (handle and handle.is_local):
                 self._held.remove((user, run_id))
-        if task is None:
+        if not handle.is_local:
             return
 
-        def let_go(_: object) -> None:
+        def let_go() -> None:
             self._held.remove((user, run_id))
             self._handles.discard(handle)
-            ending = handle._attempt.execution.ending if handle._attempt else None
-            if ending and ending.cause == INTERRUPTED.cause and not self.is_closing:
+            if handle.was_interrupted and not self.is_closing:
                 self._gave_up.add(handle.id)
             if self.live.get(handle.id) is live:
                 del self.live[handle.id]
@@ -214,9 +209,9 @@ class Supervisor:
 
         self.live[handle.id] = live
         self._handles.add(handle)
-        task.add_done_callback(let_go)
+        handle.when_done(let_go)
         if self.is_closing:
-            _halt(handle)
+            handle.interrupt()
 
     async def _keep_sweeping(self) -> None:
         complaint = ""
@@ -230,6 +225,7 @@ class Supervisor:
                 self._swept.set()
             await asyncio.sleep(SWEEP_SECONDS)
 
+    @in_own_runtime
     async def _sweep(self) -> None:
         journal, unfinished = current_journal(), await queries.unfinished(PREFIX)
         answered = await queries.decisions_waiting() if unfinished else set()
@@ -265,23 +261,16 @@ class Supervisor:
         resting = self._resting[run_id] = _Resting(seq, row.user, program, pauses)
         return resting
 
+    @in_own_runtime
     async def _close(self) -> None:
         self.interrupt()
         if self._sweeper:
             await asyncio.wait([self._sweeper], timeout=POLL_SECONDS)
             self._sweeper.cancel()
-        if tasks := [handle._task for handle in self._handles if handle._task]:
-            await asyncio.wait(tasks, timeout=_GRACE)
-            if left := [task for task in tasks if task.cancel()]:
-                await asyncio.wait(left)
+        await asyncio.gather(*(handle.stop(_GRACE) for handle in self._handles))
 
 
 async def created_of(row: RunRow) -> Event:
     """A fork's own first event comes after those of its base."""
     seq = row.base_seq or 0
     return (await current_journal().events(row.id, after=seq, upto=seq + 1))[0]
-
-
-def _halt(handle: RunHandle[Any]) -> None:
-    if handle._attempt:
-        handle._attempt.execution.halt(replace(INTERRUPTED, spares="effects"))

@@ -8,7 +8,7 @@ from typing import Any
 from fastapi import FastAPI
 
 from kajitori.core.usage import LIMITS, Budget
-from kajitori.runtime.program import Runnable
+from kajitori.runtime.program import Program
 from kajitori.server.app import assemble
 from kajitori.server.catalog import Catalog
 from kajitori.server.limits import Limits
@@ -20,7 +20,7 @@ _WAY_IN = "If it is yours, start it with `kajitori studio --link`, and open the 
 
 
 def create_studio(
-    programs: Sequence[Runnable[Any]],
+    programs: Sequence[Program[Any]],
     project: Project | None = None,
     *,
     model: Sequence[str] | None = None,

@@ -13,8 +13,9 @@ from kajitori import evals
 from kajitori.core.errors import UsageError
 from kajitori.core.events import APPROVALS
 from kajitori.core.users import DEFAULT_USER
+from kajitori.defaults import current_runtime
 from kajitori.journal.journal import current_journal
-from kajitori.runtime.run import load, shown_output
+from kajitori.runtime.run import shown_output
 from kajitori.server import queries
 from kajitori.server.caller import Caller, OwnRun
 from kajitori.server.errors import Refusal
@@ -75,7 +76,7 @@ async def get_report(caller: Caller, row: OwnRun) -> Report:
         program = defined_at(entry)
     if program is None:
         return Report(markdown=None)
-    run = await load(current_journal(), row.id, program._codec)
+    run = await current_runtime().get(row.id, program)
     try:
         output = shown_output(run) if run.status == "completed" else None
     except ValueError:  # the type has been edited since

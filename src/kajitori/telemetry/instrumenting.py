@@ -123,8 +123,18 @@ class Instrumentation:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _observe(self, attempt: Attempt, started: dict[str, Any]) -> None:
+    def _observe(self, attempt: Attempt, started: dict[str, Any] | None) -> None:
         above = self._readers.get(attempt.parent) if attempt.parent else None
+        if (
+            started is None
+        ):  # a sub-agent is placed by its parent's reader, so a stand-in gets one that sends nothing
+            log = attempt.log
+            reader = self._readers[attempt] = Reader(
+                log.run_id, log.events, above, attempt.journal.database.key
+            )
+            for event in log.events:
+                reader.read(event)
+            return
         if attempt.parent and not above:
             return  # its parent began before this was turned on
         try:

@@ -17,7 +17,8 @@ from kajitori.agent.agent import Agent
 from kajitori.core.errors import Blocked, UsageError
 from kajitori.core.model import ModelSettings
 from kajitori.core.usage import LIMITS, Budget
-from kajitori.runtime.program import Launch, ResumeOptions, Runnable, RunOptions
+from kajitori.defaults import current_runtime
+from kajitori.runtime.program import Program, ResumeOptions, RunInput, RunOptions
 from kajitori.runtime.run import Run
 from kajitori.terminal.asking import ask_inline
 from kajitori.terminal.console import read_line, say
@@ -29,13 +30,13 @@ _HELP = (
 
 
 async def attend(
-    arguments: Namespace, progress: Progress, program: Runnable[Any], working: Awaitable[Run[Any]]
+    arguments: Namespace, progress: Progress, program: Program[Any], working: Awaitable[Run[Any]]
 ) -> int:
     """Awaits a run and prints its result. At a terminal, what the run asks is put to the user there and then."""
     run = await outcome(progress, working)
     is_attended = not arguments.on_ask and sys.stdin and sys.stdin.isatty() and sys.stderr.isatty()
     while run.status == "paused" and is_attended and (decisions := await ask_inline(run)):
-        run = await outcome(progress, program.resume(run.id, decisions, on_event=progress))
+        run = await outcome(progress, current_runtime().resume(program, run.id, decisions, on_event=progress))
     return await conclude(progress, run)
 
 
@@ -69,16 +70,16 @@ def json_flag(flag: str, text: str) -> Any:
 
 
 async def run_and_follow(
-    program: Runnable[Any], launch: Launch, options: RunOptions, progress: Progress
+    program: Program[Any], launch: RunInput, options: RunOptions, progress: Progress
 ) -> Run[Any]:
     """Starts a run and awaits it.
 
     A fleet run's id is known from the start, since Ctrl-C may come before its first event.
     """
-    if program._goes_to_fleet(options):
+    if current_runtime().goes_to_workers(program, options):
         progress.await_workers(run_id := options.get("id") or secrets.token_hex(6))
         options = {**options, "id": run_id}
-    return await program._run(launch, options)
+    return await current_runtime().run(program, launch, **options)
 
 
 def converse(agent: Agent[Any], arguments: Namespace) -> int:
@@ -117,7 +118,7 @@ def _turn(loop: asyncio.Runner, agent: Agent[Any], arguments: Namespace, line: s
         if done.status == "completed" and not done.output:
             say("There is nothing to compact.")
         return progress.finish(done)
-    working = run_and_follow(agent, agent._launch(line), starting_options(arguments, progress), progress)
+    working = run_and_follow(agent, agent.input_from(line), starting_options(arguments, progress), progress)
     run = loop.run(outcome(progress, working))
     while run.status == "paused" and sys.stdin.isatty() and (decisions := loop.run(ask_inline(run))):
         run = loop.run(outcome(progress, agent.resume(run.id, decisions, on_event=progress)))

@@ -13,7 +13,7 @@ from kajitori.terminal.progress import Progress
 
 if TYPE_CHECKING:
     from kajitori.channels.slack import Slack
-    from kajitori.runtime.program import ResumeOptions, Runnable
+    from kajitori.runtime.program import Program, ResumeOptions
 
 
 def add_slack_options(command: Parser) -> None:
@@ -33,7 +33,7 @@ def add_slack_options(command: Parser) -> None:
 
 
 def channel_for(
-    agent: Runnable[Any], arguments: Namespace, private: bool = False, *, also: Iterable[Runnable[Any]] = ()
+    agent: Program[Any], arguments: Namespace, private: bool = False, *, also: Iterable[Program[Any]] = ()
 ) -> Slack:
     """Makes the channel from the flags of `add_slack_options` and, where the command has them, `add_running` and
     `add_language`.

@@ -10,11 +10,11 @@ from google.protobuf.timestamp_pb2 import Timestamp
 from temporalio.api.workflowservice.v1 import ListScheduleMatchingTimesRequest
 from temporalio.exceptions import ApplicationError
 
-from kajitori import Schedule, UsageError, runs
+from kajitori import Schedule, UsageError, current_runtime, runs
 from kajitori.fleet import schedules
 from kajitori.fleet.client import connect
+from kajitori.journal.following import at_rest
 from kajitori.journal.journal import current_journal
-from kajitori.runtime.commands import at_rest
 from kajitori.schedule import stamp
 from tests.fleet.doors.shop import clerk
 from tests.helpers import cli
@@ -71,7 +71,7 @@ async def test_slots_that_pass_while_it_is_down_or_at_work_merge_into_the_latest
     async def fire(years):
         ((kept, _),) = await schedules.listed()
         now = datetime.now(UTC) + timedelta(366 * years)
-        await schedules.start_due(kept, {"clerk": clerk}, now)
+        await schedules.start_due(current_runtime(), kept, {"clerk": clerk}, now)
         return f"merging:{stamp(given.times.last(now))}"
 
     try:

@@ -125,7 +125,7 @@ def recorded_agent(options: dict[str, Any], on_ask: OnAsk | None) -> Agent[str]:
             "This run sends by SMTP, and KAJITORI_SMTP is not set here. Set it, and then use `kajitori runs resume`."
         )
     agent = recording_agent(options["mailbox"], options["me"], options["language"], options["sends"], None)
-    return agent._on_ask(on_ask) if on_ask else agent
+    return agent.with_on_ask(on_ask) if on_ask else agent
 
 
 def recording_agent(
@@ -137,8 +137,7 @@ def recording_agent(
     agent = mail_agent(mailbox, me=me, model=model, language=language, send=sends)
     archive = archive_of(agent)
     options = {"mailbox": archive.location, "me": str(archive.owner), "language": language, "sends": sends}
-    agent._entry = {"entry": "mail", "options": options}
-    return agent
+    return agent.with_origin(entry="mail", options=options)
 
 
 def _check(arguments: Namespace) -> None:
@@ -234,7 +233,9 @@ async def _serve(agent: Agent[str], arguments: Namespace) -> int:
     from kajitori.terminal.running import options_of, until_stopped
 
     options = options_of(arguments, Progress(quiet=True, as_json=False))
-    agent.budget, agent.settings = options["budget"] or agent.budget, options["settings"] or agent.settings
+    agent = agent.replace(
+        budget=options["budget"] or agent.budget, settings=options["settings"] or agent.settings
+    )
     words = archive_of(agent).words
 
     async def print_draft(run: Run[str], intro: str) -> None:

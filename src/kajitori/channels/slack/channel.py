@@ -7,7 +7,7 @@ import contextlib
 import time
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Self, cast
+from typing import TYPE_CHECKING, Any, Self
 
 from kajitori.channels.slack.api import Api, SlackError, log
 from kajitori.channels.slack.ledger import Ledger, Turn
@@ -25,10 +25,12 @@ from kajitori.channels.slack.work import Work, exclusively
 from kajitori.core.errors import UsageError
 from kajitori.core.model import ModelSettings
 from kajitori.core.usage import Budget
+from kajitori.defaults import HostRuntime, current_runtime, in_own_runtime
 from kajitori.journal.journal import current_journal
 from kajitori.language import Language, Words, language_of, system_language
-from kajitori.runtime.program import Models, ResumeOptions, Runnable, RunOptions
+from kajitori.runtime.program import Models, Program, ResumeOptions
 from kajitori.runtime.run import Run
+from kajitori.runtime.runtime import Runtime
 
 if TYPE_CHECKING:
     from slack_bolt.async_app import AsyncApp
@@ -53,25 +55,28 @@ class Slack:
         language: Of its own phrases. By default, that of each message.
         also: Other agents and workflows, whose runs are given to `bring`.
         model: With `budget`, `settings` and `deps`, as for `Agent.run`.
+        runtime: Where its runs are stored and execute. By default, the current one.
     """
 
     def __init__(
         self,
-        agent: Runnable[Any],
+        agent: Program[Any],
         *,
         users: Iterable[str] | None = None,
         approvers: Iterable[str] | None = None,
         private: bool = False,
         language: Language | None = None,
-        also: Iterable[Runnable[Any]] = (),
+        also: Iterable[Program[Any]] = (),
         model: Models | None = None,
         budget: Budget | None = None,
         settings: ModelSettings | None = None,
         deps: Any = None,
+        runtime: Runtime | None = None,
     ) -> None:
+        self.runtime = HostRuntime(runtime)
         programs = [*also, agent]
         for program in programs:
-            if not isinstance(program, Runnable):
+            if not isinstance(program, Program):
                 raise UsageError(f"Slack serves an agent or a workflow; got {program!r:.80}.")
         if private and users is None:
             raise UsageError(
@@ -85,10 +90,11 @@ class Slack:
         self._options: ResumeOptions = {"model": model, "budget": budget, "settings": settings, "deps": deps}
         self._connection: _Connection | None = None
 
+    @in_own_runtime
     async def __aenter__(self) -> Self:
         if self._connection:
             raise UsageError("This Slack channel is open already.")
-        self._agent._check(cast(RunOptions, self._options), None)
+        current_runtime().check_start(self._agent, self._options)
         async with contextlib.AsyncExitStack() as stack:
             api = Api(secret("SLACK_BOT_TOKEN"))
             stack.push_async_callback(api.close)
@@ -109,11 +115,13 @@ class Slack:
             self._connection = _Connection(listener, bolt_app(listener), stack.pop_all())
         return self
 
+    @in_own_runtime
     async def __aexit__(self, *exception: object) -> None:
         connection, self._connection = self._open, None
         await connection.listener.work.stop()  # before the lock is let go
         await connection.stack.aclose()
 
+    @in_own_runtime
     async def serve(self, port: int | None = None, host: str = "127.0.0.1") -> None:
         """Answer until cancelled: over Socket Mode or, given a port, to signed requests at /slack/events."""
         connection = self._open
@@ -127,6 +135,7 @@ class Slack:
         else:
             await transport.serve_http(self, host, port)
 
+    @in_own_runtime
     async def recover(self) -> None:
         """Take up, in the background, what an earlier process left unfinished. `serve` does this itself."""
         connection = self._open
@@ -147,6 +156,7 @@ class Slack:
         work.spawn(work.keep_sweeping())
         await work.sweep()
 
+    @in_own_runtime
     async def bring(self, run: Run[Any], *, user: str | None = None, intro: str = "") -> None:
         """Post a run's outcome or its pauses to a DM, once. Replies there continue the run's thread.
 
@@ -176,6 +186,7 @@ class Slack:
         async with listener.work.before_advancing(turn):
             log.info("run %s is brought to %s", run.id, member)
 
+    @in_own_runtime
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
             await self._live(receive, send)

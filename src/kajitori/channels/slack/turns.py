@@ -9,10 +9,9 @@ import asyncio
 import contextlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, cast
+from typing import Any
 
 from kajitori import runs
-from kajitori.agent import following
 from kajitori.agent.agent import Agent
 from kajitori.agent.workflow import Workflow
 from kajitori.channels.slack.api import Json, SlackError, log
@@ -25,11 +24,13 @@ from kajitori.channels.slack.replies import Replies, cause_of, words_for
 from kajitori.core import errors
 from kajitori.core.events import Decision, Pause
 from kajitori.core.prompts import prompt
+from kajitori.defaults import current_runtime
 from kajitori.durable.execution import INTERRUPTED
+from kajitori.journal import following
 from kajitori.journal.journal import current_journal
 from kajitori.journal.rows import LAST_SEQ
-from kajitori.runtime.program import Launch, ResumeOptions, Runnable, RunOptions, to_models
-from kajitori.runtime.run import Run, load
+from kajitori.runtime.program import Program, ResumeOptions, RunInput, to_models
+from kajitori.runtime.run import Run
 
 RUNS_AT_ONCE = 16
 _PAUSED = f"""
@@ -42,8 +43,8 @@ _DECIDED = "SELECT id FROM inbox WHERE kind = 'decision' AND payload IS NOT NULL
 
 @dataclass
 class Turns:
-    agent: Runnable[Any]
-    programs: Mapping[str, Runnable[Any]]
+    agent: Program[Any]
+    programs: Mapping[str, Program[Any]]
     """Whatever may be resumed, by name."""
     options: ResumeOptions
     people: People
@@ -149,7 +150,7 @@ class Turns:
         except errors.RunNotFound:
             return None
         program = self.programs.get(row.name)
-        run = await load(journal, row.id, program._codec if program else None)
+        run = await current_runtime().get(row.id, program)
         return replace(run, pauses=()) if run.status == "paused" and await journal.later_turns(row) else run
 
     async def _start(self, turn: Turn, message: Json) -> None:
@@ -158,23 +159,27 @@ class Turns:
         # A workflow has no conversation, and a thread would only keep its earlier runs from going on.
         thread = turn.thread if isinstance(self.agent, Agent) else None
         place = await self.replies.place_for(turn)
-        slot = contextlib.nullcontext() if self.agent._goes_to_fleet(self.options) else self._slots
+        slot = (
+            contextlib.nullcontext()
+            if current_runtime().goes_to_workers(self.agent, self.options)
+            else self._slots
+        )
         async with self.progress.shown(turn.run, place, words_for(turn)) as hear, slot:
             own = {"id": turn.run, "user": turn.user, "thread": thread, "on_event": hear}
             launch = await self._launch(turn, message)
-            _log(await self.agent._run(launch, cast(RunOptions, {**self.options, **own})))
+            _log(await current_runtime().run(self.agent, launch, **{**self.options, **own}))
 
-    async def _launch(self, turn: Turn, message: Json) -> Launch:
+    async def _launch(self, turn: Turn, message: Json) -> RunInput:
         agent, text, given = self.agent, self.reader.text_of(message), self.options.get("model")
         if isinstance(agent, Workflow):
             try:
-                return agent._launch((agent._parse(text),), {})[0]
+                return agent.input_from([agent.parse(text)], {})
             except errors.UsageError as error:  # it is about what the asker wrote
                 raise errors.Blocked(str(error)) from None
         assert isinstance(agent, Agent)
-        model = (to_models(given) if given else agent._models(None, None))[0]
+        model = (to_models(given) if given else agent.models_for())[0]
         context = await self.reader.context_for(turn, message, model.profile.result_tokens)
-        return agent._launch([*context, text or prompt(__file__, "called")])
+        return agent.input_from([*context, text or prompt(__file__, "called")])
 
     async def _answers_a_question(self, turn: Turn, text: str) -> bool:
         """People type their answer under a question, button or no button."""
@@ -205,7 +210,7 @@ class Turns:
             heard, place = await following.heard_so_far(journal, turn.run), await self.replies.place_for(turn)
             async with self.progress.shown(turn.run, place, words_for(turn)) as hear:
                 await following.follow(journal, turn.run, hear, heard)
-            _log(await load(journal, turn.run))
+            _log(await current_runtime().get(turn.run))
 
     async def _resume(self, turn: Turn, run: Run[Any]) -> None:
         if (program := self.programs.get(run.name)) is None:
@@ -215,7 +220,11 @@ class Turns:
         is_named = all(isinstance(each, str) for each in (model if isinstance(model, list) else [model]))
         place, deps = await self.replies.place_for(turn), self.options.get("deps")
         async with self.progress.shown(turn.run, place, words_for(turn)) as hear, self._slots:
-            _log(await program.resume(run.id, model=None if is_named else model, deps=deps, on_event=hear))
+            _log(
+                await current_runtime().resume(
+                    program, run.id, model=None if is_named else model, deps=deps, on_event=hear
+                )
+            )
 
 
 async def _can_go_on(run: Run[Any]) -> bool:

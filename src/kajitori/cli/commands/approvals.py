@@ -14,7 +14,7 @@ from kajitori.terminal.flags import Parser, add_command
 from kajitori.terminal.progress import Progress, report, ways_to_attend
 
 if TYPE_CHECKING:
-    from kajitori.agent import following
+    from kajitori.journal import following
     from kajitori.journal.journal import Journal
     from kajitori.runtime.run import Run
 
@@ -70,8 +70,9 @@ async def reject(arguments: Namespace) -> int:
 
 async def _answer(arguments: Namespace, decision: Decision) -> int:
     from kajitori import runs
-    from kajitori.agent import following
     from kajitori.cli.programs import program_of
+    from kajitori.defaults import current_runtime
+    from kajitori.journal import following
     from kajitori.journal.journal import current_journal
     from kajitori.runtime.run import RunState
     from kajitori.terminal.asking import json_or_text
@@ -113,12 +114,14 @@ async def _answer(arguments: Namespace, decision: Decision) -> int:
         return 0
     say("Recorded. The run goes on.")
     progress = Progress(quiet=False, as_json=arguments.json)
-    return await report(progress, (await program_of(row, None, None)).resume(run.id, on_event=progress))
+    return await report(
+        progress, current_runtime().resume(await program_of(row, None, None), run.id, on_event=progress)
+    )
 
 
 async def _follow(journal: Journal, run_id: str, heard: following.Heard, arguments: Namespace) -> int:
     from kajitori import runs
-    from kajitori.agent import following
+    from kajitori.journal import following
 
     progress = Progress(quiet=False, as_json=arguments.json)
     progress.run_id = run_id

@@ -19,7 +19,7 @@ from kajitori.terminal.progress import Progress
 
 if TYPE_CHECKING:
     from kajitori.evals.results import Result
-    from kajitori.runtime.program import Runnable
+    from kajitori.runtime.program import Program
 
 
 _VERDICT = {"csv", "baseline", "save_baseline", "require"}
@@ -204,7 +204,7 @@ async def _result(mode: str, arguments: Namespace, listener: Listener) -> Result
     )
 
 
-def _agents(specs: list[str] | None) -> dict[str, Runnable[Any]] | None:
+def _agents(specs: list[str] | None) -> dict[str, Program[Any]] | None:
     """Returns the agents by their own names, unless two have the same."""
     from kajitori.cli.programs import program_for
 

@@ -35,7 +35,7 @@ def configure(parser: Parser) -> None:
 
 
 async def test(arguments: Namespace) -> int:
-    from kajitori.agent.trials import try_guards
+    from kajitori.runtime.guarding import try_guards
 
     text = _text(arguments)
     verdicts = await try_guards(_guards(arguments), text, arguments.stage)

@@ -329,6 +329,7 @@ def _word(text: str) -> str:
 
 async def serve(arguments: Namespace) -> int:
     from kajitori.cli.programs import program_for
+    from kajitori.defaults import current_runtime
     from kajitori.mcp.server import AgentServer, stdio
     from kajitori.network.http import is_loopback
 
@@ -342,7 +343,7 @@ async def serve(arguments: Namespace) -> int:
     trust: Trust = "trusted" if arguments.trust_input else "untrusted"
     server = AgentServer(*programs, user=arguments.user, model=arguments.model, trust=trust)
     for program in programs:
-        program._check({"model": arguments.model}, None)
+        current_runtime().check_start(program, {"model": arguments.model})
     if arguments.port is None:
         await server.run_stdio_async()
     else:

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from kajitori.core.messages import Image
     from kajitori.core.tools import Labelled
     from kajitori.runtime.inputs import Item
-    from kajitori.runtime.program import Runnable, RunOptions
+    from kajitori.runtime.program import Program, RunOptions
     from kajitori.runtime.run import Run
 
 
@@ -70,7 +70,7 @@ def run(arguments: Namespace) -> Awaitable[int]:
     return attend(arguments, progress, program, run_and_follow(program, launch, options, progress))
 
 
-def _check_place(program: Runnable[Any], arguments: Namespace) -> None:
+def _check_place(program: Program[Any], arguments: Namespace) -> None:
     from kajitori.cli.submitting import check_detachable, note_if_here
 
     if arguments.detach:
@@ -171,7 +171,7 @@ async def start_or_continue(agent: Agent[Any], packet: Packet, options: RunOptio
         raise UsageError(
             f"The id {row.id} belongs to another user's run, or to one with no packet. Choose another."
         )
-    if not row.imported and was["dir"] != agent._entry["options"]["dir"]:
+    if not row.imported and was["dir"] != agent.origin["options"]["dir"]:
         raise UsageError(f"Run {row.id} works in {was['dir']}. Pass that as --dir, or choose another run_id.")
     if row.status in FINAL:
         say(f"Run {row.id} is {row.status} already, so nothing was run. For another run, change the run_id.")

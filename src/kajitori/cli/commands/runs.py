@@ -7,7 +7,7 @@ from collections import Counter
 from dataclasses import asdict
 from itertools import groupby
 from pathlib import Path, PurePath
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any
 
 from kajitori.core import own_files
 from kajitori.core.errors import UsageError
@@ -28,9 +28,8 @@ from kajitori.terminal.flags import Handler, Parser, add_code, add_command, add_
 from kajitori.terminal.progress import Progress, conclude, report, ways_to_attend
 
 if TYPE_CHECKING:
-    from kajitori.journal.journal import Journal
     from kajitori.journal.rows import RunRow
-    from kajitori.runtime.program import Runnable
+    from kajitori.runtime.program import Program
     from kajitori.runtime.rehearsal import Conflict
     from kajitori.runtime.run import Run
 
@@ -281,6 +280,7 @@ async def _data(run: Run[Any]) -> dict[str, Any]:
 async def resume(arguments: Namespace) -> int:
     from kajitori import runs
     from kajitori.cli.programs import program_of
+    from kajitori.defaults import current_runtime
     from kajitori.journal.journal import current_journal
     from kajitori.terminal.running import attend, json_flag, options_of
 
@@ -301,18 +301,20 @@ async def resume(arguments: Namespace) -> int:
         (created,) = await current_journal().events(row.id, upto=1)
         if str(created.data.get("entry")).startswith("kajitori.apps.") and not (row.imported or row.parent):
             # Our own code is safe to load, and knows how its report is shown.
-            return await report(progress, (await program_of(row, None, None)).resume(row.id))
+            return await report(progress, current_runtime().resume(await program_of(row, None, None), row.id))
         return await report(progress, runs.get(row.id))
     is_in_fleet = await current_journal().in_fleet(row.id)
     program, options = await _program_to_go_on(row, arguments, is_in_fleet), options_of(arguments, progress)
-    await program._check_can_resume(current_journal(), row.id, options)
+    await current_runtime().check_resume(program, row.id, options)
     if is_in_fleet:  # a decision alone would wake the run, before the rest of this command had reached it
         progress.run_id, is_first = row.id, not (decision and await _is_answered(row.id, decision))
     else:
         is_first, decision = not decision or await runs.decide(row.id, decision), None
     if not is_first:
         say("That pause had been answered already, and the first answer stands.")
-    return await attend(arguments, progress, program, program.resume(row.id, decision, **options))
+    return await attend(
+        arguments, progress, program, current_runtime().resume(program, row.id, decision, **options)
+    )
 
 
 async def _is_answered(run_id: str, decision: Decision) -> bool:
@@ -323,16 +325,17 @@ async def _is_answered(run_id: str, decision: Decision) -> bool:
     return len(meant) == 1 and await current_journal().answered(meant[0].id)
 
 
-async def _program_to_go_on(row: RunRow, arguments: Namespace, is_for_workers: bool) -> Runnable[Any]:
+async def _program_to_go_on(row: RunRow, arguments: Namespace, is_for_workers: bool) -> Program[Any]:
     """Returns the program that continues a run.
 
     The code of a fleet run is loaded here only if a flag names it or changes it.
     """
     from kajitori.cli.programs import program_of
-    from kajitori.cli.submitting import AtWorkers, note_if_here, why_here
+    from kajitori.cli.submitting import note_if_here, why_here
+    from kajitori.fleet.dispatcher import RemoteProgram
 
     if is_for_workers and not (row.parent or arguments.agent or why_here(arguments)):
-        return AtWorkers(row.name)
+        return RemoteProgram(row.name)
     program = await program_of(row, arguments.agent, arguments.dir, arguments.on_ask)
     note_if_here(program, arguments)
     return program
@@ -340,9 +343,9 @@ async def _program_to_go_on(row: RunRow, arguments: Namespace, is_for_workers: b
 
 async def fork(arguments: Namespace) -> int:
     from kajitori import runs
+    from kajitori.defaults import current_runtime
     from kajitori.journal.journal import current_journal
     from kajitori.journal.outbox import fleet_queue
-    from kajitori.runtime.program import RunOptions
     from kajitori.terminal.running import attend, options_of
 
     row = await current_journal().find(arguments.run)
@@ -357,21 +360,22 @@ async def fork(arguments: Namespace) -> int:
     )
     progress = Progress(quiet=arguments.quiet, as_json=arguments.json)
     options = options_of(arguments, progress)
-    program._check(cast(RunOptions, options), None)
-    await program._check_is_equipped(current_journal(), row.id, options)
+    current_runtime().check_start(program, options)
+    await current_runtime().check_fork(program, row.id, options)
     branch = await runs.fork(
         row.id, arguments.at, model=arguments.model, repeat_effects=arguments.repeat_effects
     )
     progress.run_id = branch.id
-    return await attend(arguments, progress, program, program.resume(branch.id, **options))
+    return await attend(arguments, progress, program, current_runtime().resume(program, branch.id, **options))
 
 
 async def replay(arguments: Namespace) -> int:
     from kajitori.cli.programs import program_of
+    from kajitori.defaults import current_runtime
     from kajitori.journal.journal import current_journal
 
     row = await current_journal().find(arguments.run)
-    result = await (await program_of(row, arguments.agent, arguments.dir)).replay(row.id)
+    result = await current_runtime().replay(await program_of(row, arguments.agent, arguments.dir), row.id)
     if arguments.json:
         show_json({"id": row.id, "same": result.same, **asdict(result)})
     else:
@@ -381,8 +385,8 @@ async def replay(arguments: Namespace) -> int:
 
 async def handoff(arguments: Namespace) -> int:
     from kajitori import runs
+    from kajitori.defaults import current_runtime
     from kajitori.journal.journal import current_journal
-    from kajitori.runtime import commands
 
     row = await current_journal().find(arguments.run)
     progress = Progress(quiet=False, as_json=True)
@@ -393,7 +397,7 @@ async def handoff(arguments: Namespace) -> int:
     else:
         show_bytes(document.to_markdown().encode() + b"\n")
     if arguments.end:
-        await commands.cancel(current_journal(), row.id, "It was handed off.")
+        await current_runtime().cancel(row.id, reason="It was handed off.")
     return 0
 
 
@@ -402,14 +406,13 @@ async def follow(arguments: Namespace) -> int:
     import asyncio
 
     from kajitori import runs
-    from kajitori.core.typed import Codec
+    from kajitori.defaults import current_runtime
     from kajitori.journal.journal import current_journal
-    from kajitori.runtime.handle import RunHandle
 
     journal, progress = current_journal(), Progress(quiet=arguments.quiet, as_json=arguments.json)
     progress.run_id = run_id = (await journal.find(arguments.run)).id
     try:
-        async for event in RunHandle[Any](journal, run_id, Codec(Any, "The output")).events():
+        async for event in current_runtime().handle(run_id).events():
             progress(event)
     except asyncio.CancelledError:
         say(f"Run {run_id} is left as it is. {ways_to_attend(run_id)}")
@@ -436,7 +439,7 @@ async def check(arguments: Namespace) -> int:
     for row in await unfinished(journal):
         created = (await journal.events(row.id, only=["run.created"]))[-1].data
         if row.name in programs:
-            conflicts += await _conflicts(journal, row, programs[row.name], created)
+            conflicts += await _conflicts(row, programs[row.name], created)
         elif _module(str(created.get("entry")).rpartition(":")[0]) in whole:
             reason = f"The code no longer has an agent or workflow named {row.name!r}."
             conflicts.append(Conflict(row.id, row.name, "fails", "", reason))
@@ -457,18 +460,17 @@ async def check(arguments: Namespace) -> int:
     return 1 if conflicts else 0
 
 
-async def _conflicts(
-    journal: Journal, row: RunRow, program: Runnable[Any], created: dict[str, Any]
-) -> list[Conflict]:
+async def _conflicts(row: RunRow, program: Program[Any], created: dict[str, Any]) -> list[Conflict]:
     from kajitori.cli.programs import program_of
-    from kajitori.runtime.rehearsal import Conflict, rehearse
+    from kajitori.defaults import current_runtime
+    from kajitori.runtime.rehearsal import Conflict
 
     if any((created.get("options") or {}).values()):  # flags such as --dir gave it more tools
         try:
-            program = await program_of(row, program._entry["entry"], None)
+            program = await program_of(row, program.origin["entry"], None)
         except UsageError as error:
             return [Conflict(row.id, row.name, "fails", "", str(error))]
-    return await rehearse(journal, program, row.id, None)
+    return await current_runtime().rehearse(program, row.id)
 
 
 def _module(source: str) -> str:

@@ -19,7 +19,7 @@ from kajitori.terminal.wording import EXIT_CODES
 
 if TYPE_CHECKING:
     from kajitori.fleet.schedules import Job, Kept
-    from kajitori.runtime.program import Runnable, RunOptions
+    from kajitori.runtime.program import Program, RunOptions
     from kajitori.runtime.run import Run
     from kajitori.schedule import Schedule
 
@@ -49,6 +49,7 @@ def configure(parser: Parser) -> None:
 
 async def schedule(arguments: Namespace) -> int:
     from kajitori.cli.submitting import note_if_here
+    from kajitori.defaults import current_runtime
     from kajitori.schedule import Schedule
     from kajitori.terminal.running import starting_options, until_stopped
 
@@ -65,7 +66,7 @@ async def schedule(arguments: Namespace) -> int:
     note_if_here(job.program, arguments)
     if arguments.once:
         return await job.run(times.last())
-    if job.program._goes_to_fleet({}):
+    if current_runtime().goes_to_workers(job.program):
         options = starting_options(arguments, Progress(quiet=True, as_json=False))
         return await hand_over(job.name, times, job.program, options, arguments)
 
@@ -100,17 +101,18 @@ class _Job:
 
     def __init__(self, arguments: Namespace, times: Schedule) -> None:
         from kajitori.cli.programs import chosen_by, launch_of
+        from kajitori.defaults import current_runtime
         from kajitori.terminal.running import starting_options
 
         self._arguments = arguments
         self.program = chosen_by(arguments)
         self._launch = launch_of(self.program, [arguments.input] if arguments.input else [])
-        self.program._check(starting_options(arguments, self._progress()), None)
+        current_runtime().check_start(self.program, starting_options(arguments, self._progress()))
         if arguments.name is not None and not re.fullmatch(r"[\w.-]{1,64}", arguments.name, re.ASCII):
             raise UsageError("--name is 1 to 64 ASCII letters, digits and . _ -.")
         what = [
             # The fleet knows an agent by its name, wherever each machine keeps its file.
-            self.program.name if self.program._goes_to_fleet({}) else self.program._entry,
+            self.program.name if current_runtime().goes_to_workers(self.program) else self.program.origin,
             arguments.input,
             arguments.user,
             arguments.thread,
@@ -165,21 +167,22 @@ class _Job:
 
     async def _go_on(self, run_id: str, progress: Progress) -> Run[Any]:
         """Resumes the run or, if another process is at work on it, waits to see how it ends there."""
-        from kajitori.journal.journal import current_journal
-        from kajitori.runtime.handle import RunHandle
+
+        from kajitori.defaults import current_runtime
 
         try:
             return await self._resume(run_id, progress)
         except RunBusy:
             say(f"Run {run_id} is at work in another process. Waiting for it.")
-            return await outcome(
-                progress, RunHandle[Any](current_journal(), run_id, self.program._codec).wait()
-            )
+            return await outcome(progress, current_runtime().handle(run_id, self.program).wait())
 
     async def _resume(self, run_id: str, progress: Progress) -> Run[Any]:
+        from kajitori.defaults import current_runtime
         from kajitori.terminal.running import options_of
 
-        return await outcome(progress, self.program.resume(run_id, **options_of(self._arguments, progress)))
+        return await outcome(
+            progress, current_runtime().resume(self.program, run_id, **options_of(self._arguments, progress))
+        )
 
     def _progress(self) -> Progress:
         return Progress(quiet=self._arguments.quiet, as_json=self._arguments.json)
@@ -192,14 +195,14 @@ def _was_cut_short(run: Run[Any]) -> bool:
 
 
 async def hand_over(
-    name: str, times: Schedule, program: Runnable[Any], options: RunOptions, arguments: Namespace
+    name: str, times: Schedule, program: Program[Any], options: RunOptions, arguments: Namespace
 ) -> int:
-    from kajitori.runtime.program import _overrides
+    from kajitori.runtime.program import overrides_in
 
     queue = _queue()
     from kajitori.fleet import schedules
 
-    overrides = _overrides(options)
+    overrides = overrides_in(options)
     job = schedules.Job(
         lines=times.lines,
         timezone=times.zone.key,

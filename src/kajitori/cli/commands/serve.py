@@ -13,7 +13,7 @@ from kajitori.terminal.flags import Parser, count, set_handler
 if TYPE_CHECKING:
     from fastapi import FastAPI
 
-    from kajitori.runtime.program import Runnable
+    from kajitori.runtime.program import Program
 
 
 def configure(command: Parser) -> None:
@@ -41,7 +41,7 @@ def configure(command: Parser) -> None:
     budget.add_argument("--max-seconds", type=float, metavar="S", help="the most seconds for a run")
 
 
-def built_in() -> list[Runnable[Any]]:
+def built_in() -> list[Program[Any]]:
     """Returns what is served when no file is named. A ready agent is offered by adding it here."""
     from kajitori.cli.programs import program_for
 

@@ -16,7 +16,7 @@ from kajitori.terminal.flags import Parser, count, set_handler
 
 if TYPE_CHECKING:
     from kajitori.fleet.worker import Worker
-    from kajitori.runtime.program import Runnable
+    from kajitori.runtime.program import Program
 
 
 MAX_CONCURRENCY = 10_000
@@ -52,6 +52,7 @@ def configure(command: Parser) -> None:
 
 
 async def work(arguments: Namespace) -> int:
+    from kajitori.defaults import current_runtime
     from kajitori.fleet import client
     from kajitori.fleet.rates import Rates
     from kajitori.models import retries
@@ -60,7 +61,9 @@ async def work(arguments: Namespace) -> int:
     from kajitori.fleet.worker import Worker
 
     programs = _load(arguments.files)
-    worker = Worker(programs, queue, concurrency=arguments.concurrency, spread=arguments.spread)
+    worker = Worker(
+        current_runtime().journal, programs, queue, concurrency=arguments.concurrency, spread=arguments.spread
+    )
     with contextlib.suppress(client.TemporalDown):  # only a wrong setting is a reason not to start
         await client.connect()
     retries.pace = rates.pace if rates.gaps else None
@@ -98,14 +101,17 @@ def _checked(arguments: Namespace) -> str:
     return queue
 
 
-def _load(specs: list[str]) -> dict[str, Runnable[Any]]:
+def _load(specs: list[str]) -> dict[str, Program[Any]]:
     from kajitori.cli.programs import programs_in
+    from kajitori.defaults import current_runtime
 
-    programs: dict[str, Runnable[Any]] = {}
+    programs: dict[str, Program[Any]] = {}
     for program in (program for spec in specs for program in programs_in(spec)):
         if programs.setdefault(program.name, program) is not program:
             raise UsageError(f"Two agents or workflows are named {program.name!r}. Give each its own name.")
-        program._check({}, None)  # so that a misspelt model fails now, and not at the first run
+        current_runtime().check_start(
+            program, {}
+        )  # so that a misspelt model fails now, and not at the first run
     return programs
 
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import contextvars
 import itertools
 from collections import deque
 from collections.abc import Awaitable, Callable, Coroutine
@@ -17,10 +16,10 @@ from kajitori.core.errors import RunFailed, RunNotFound
 from kajitori.core.events import APPROVALS, Event, Pause
 from kajitori.core.prompts import prompt
 from kajitori.core.text import mend, shorten
+from kajitori.defaults import current_runtime
 from kajitori.durable.execution import INTERRUPTED
 from kajitori.journal.journal import current_journal
 from kajitori.mcp.server.offers import Offer
-from kajitori.runtime import commands
 from kajitori.runtime.run import Run, RunState, load, shown_output
 
 RESUME = "resume_run"
@@ -52,7 +51,7 @@ class Call:
 
     async def attend(self, working: Coroutine[Any, Any, Run[Any]]) -> Run[Any]:
         # In a context of its own: a client in this process may itself be inside a run.
-        task = self._task = asyncio.create_task(working, context=contextvars.Context())
+        task = self._task = asyncio.create_task(working, context=current_runtime().new_context())
         task.add_done_callback(lambda _: self._news.set())
         try:
             await self._relay(task)
@@ -89,7 +88,7 @@ class Call:
                 self._run_id
             )  # it may be yet to start there
             if is_ours and not self._is_closing() and not task.done():
-                await commands.cancel(current_journal(), self._run_id, "The MCP client cancelled the call.")
+                await current_runtime().cancel(self._run_id, reason="The MCP client cancelled the call.")
         finally:
             task.cancel()
             await asyncio.gather(task, return_exceptions=True)

@@ -20,8 +20,7 @@ from kajitori.core.labels import Label
 from kajitori.core.prompts import prompt
 from kajitori.core.text import dump, shorten
 from kajitori.core.tools import Tool
-from kajitori.runtime import entry
-from kajitori.runtime.program import Launch, Runnable
+from kajitori.runtime.program import Program, RunInput
 from kajitori.tools.define import tool
 from kajitori.tools.schemas import CompactSchema
 
@@ -37,9 +36,7 @@ _Thread = Annotated[
 
 
 class Offer:
-    def __init__(
-        self, program: Runnable[Any], server: str, name: str | None, description: str | None
-    ) -> None:
+    def __init__(self, program: Program[Any], server: str, name: str | None, description: str | None) -> None:
         if not isinstance(program, Agent | Workflow):
             raise UsageError(
                 f"An agent or a workflow can be offered; got {program!r:.80}. For a function, use @server.tool()."
@@ -47,7 +44,7 @@ class Offer:
         if name is not None and not _NAME.fullmatch(name):
             raise UsageError(f"A tool's name is 1 to 64 ASCII letters, digits, _ and -; got {name!r:.80}.")
         self.program: Agent[Any] | Workflow[Any] = program
-        origin = {"entry": entry.locate(program, program._namespace), **program._entry}
+        origin = program.origin
         self.name = name or _name_of(program.name, origin["entry"])
         # The same after a restart, and another for other code or other files under the same name.
         self.mark = blake2b(dump([server, self.name, origin]), digest_size=6).hexdigest()
@@ -59,28 +56,23 @@ class Offer:
             description=description or self._description(),
             input_schema=self._parameters.spec.parameters,
             output_schema=output,
-            annotations=types.ToolAnnotations(read_only_hint=program._effect == "read"),
+            annotations=types.ToolAnnotations(read_only_hint=program.effect == "read"),
         )
 
-    def launch(self, arguments: dict[str, Any], label: Label) -> tuple[Launch, str | None]:
+    def launch(self, arguments: dict[str, Any], label: Label) -> tuple[RunInput, str | None]:
         """What starts a run on a client's arguments, and its thread. Raises `ToolError` if they do not fit."""
         values, thread = self._parameters.validate(arguments), None
         if isinstance(self.program, Agent):
-            plain = self.program._launch(values["input"])
+            plain = self.program.input_from(values["input"])
             # A client's names are kept apart, or it could read and supersede the user's other threads.
             thread = f"mcp:{self.mark}:{values['thread']}" if values["thread"] else None
         else:
-            plain, _ = self.program._launch((), {name: values[name] for name in arguments})
-
-        async def data(user: str) -> dict[str, Any]:
-            given = await plain.data(user)
-            return {**given, "labels": [*given.get("labels", ()), label.to_data()], MARK: self.mark}
-
-        return Launch(plain.identity, data), thread
+            plain = self.program.input_from((), {name: values[name] for name in arguments})
+        return plain.extended([label.to_data()], **{MARK: self.mark}), thread
 
     def content(self, output: Any) -> tuple[str, dict[str, Any] | None]:
         """As text, and as structured content."""
-        adapter = self.program._codec._adapter
+        adapter = self.program.codec.adapter
         (data,) = json.loads(adapter.dump_json([output], by_alias=True), parse_constant=lambda _: None)
         text = data if isinstance(data, str) else dump(data).decode()
         return text, {"result": data} if self._is_wrapped else data if isinstance(data, dict) else None
@@ -94,7 +86,7 @@ class Offer:
         sentences = [prompt(__file__, "agent", name=program.name)]
         if opening := _opening(program.instructions):
             sentences.append(prompt(__file__, "instructed", opening=opening))
-        if folder := program._entry.get("options", {}).get("dir"):
+        if folder := program.origin.get("options", {}).get("dir"):
             sentences.append(prompt(__file__, "files", folder=re.split(r"[/\\]", folder)[-1]))
         return " ".join(sentences)
 
@@ -125,9 +117,9 @@ def _opening(instructions: object) -> str:
     return shorten(first[: end.end()] if end else first, _OPENING)
 
 
-def _output_schema(program: Runnable[Any]) -> tuple[dict[str, Any] | None, bool]:
+def _output_schema(program: Program[Any]) -> tuple[dict[str, Any] | None, bool]:
     """Also whether the value goes under `result`: before 2026, structured content had to be an object."""
-    listed = program._codec._adapter.json_schema(mode="serialization", schema_generator=CompactSchema)
+    listed = program.codec.adapter.json_schema(mode="serialization", schema_generator=CompactSchema)
     schema, definitions = listed.get("items", {}), listed.get("$defs", {})
     if schema in ({}, {"type": "string"}, {"type": "null"}):
         return None, False

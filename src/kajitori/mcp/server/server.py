@@ -20,16 +20,16 @@ from kajitori.core.errors import KajitoriError, RunBusy, ToolError, UsageError
 from kajitori.core.labels import Label, Trust
 from kajitori.core.prompts import prompt
 from kajitori.core.users import DEFAULT_USER, check_name
-from kajitori.journal.journal import current_journal
+from kajitori.defaults import HostRuntime, current_runtime, in_own_runtime
 from kajitori.mcp.server import http
 from kajitori.mcp.server.calls import RESUME, Call, may_go_on, recorded, refusal, result_of
 from kajitori.mcp.server.offers import MARK, Offer
 from kajitori.mcp.server.stdio import MAX_MESSAGE_BYTES, Stdio
 from kajitori.network.auth import AuthMiddleware
 from kajitori.network.listening import WebServer, listen
-from kajitori.runtime.handle import RunHandle
-from kajitori.runtime.program import Models, Runnable, RunOptions, to_models
-from kajitori.runtime.run import Run, load
+from kajitori.runtime.program import Models, Program, RunOptions, to_models
+from kajitori.runtime.run import Run
+from kajitori.runtime.runtime import Runtime
 from kajitori.tools.define import tool
 
 MAX_CALLS = 64
@@ -53,11 +53,12 @@ class AgentServer(MCPServer[Any]):
         deps: Given to every run.
         trust: The label of what clients send. A client is usually a model, which may have read anything.
         token: The bearer token for HTTP. By default, `KAJITORI_MCP_TOKEN`.
+        runtime: Where its runs are stored and execute. By default, the current one.
     """
 
     def __init__(
         self,
-        *programs: Runnable[Any],
+        *programs: Program[Any],
         name: str = "kajitori",
         instructions: str | None = None,
         user: str | None = None,
@@ -65,7 +66,9 @@ class AgentServer(MCPServer[Any]):
         deps: Any = None,
         trust: Trust = "untrusted",
         token: str | None = None,
+        runtime: Runtime | None = None,
     ) -> None:
+        self.runtime = HostRuntime(runtime)
         self._offers: dict[str, Offer] = {}
         super().__init__(name, instructions=instructions, version=_version(), log_level=None)
         self._user = DEFAULT_USER if user is None else user
@@ -81,7 +84,7 @@ class AgentServer(MCPServer[Any]):
             self.offer(program)
 
     def offer(
-        self, program: Runnable[Any], *, name: str | None = None, description: str | None = None
+        self, program: Program[Any], *, name: str | None = None, description: str | None = None
     ) -> None:
         """Add an agent or a workflow, if need be under a name or description of your choice."""
         offer = Offer(program, self.name, name, description)
@@ -97,6 +100,7 @@ class AgentServer(MCPServer[Any]):
         resume = types.Tool(name=RESUME, description=spec.description, input_schema=spec.parameters)
         return [*(offer.tool for offer in self._offers.values()), resume, *await super().list_tools()]
 
+    @in_own_runtime
     async def call_tool(
         self, name: str, arguments: dict[str, Any], context: Context[Any, Any] | None = None
     ) -> types.CallToolResult | types.InputRequiredResult:
@@ -163,7 +167,9 @@ class AgentServer(MCPServer[Any]):
         options = RunOptions(
             id=run_id, user=self._user, thread=thread, model=self._model, deps=self._deps, on_event=call.hear
         )
-        return await result_of(await call.attend(offer.program._run(launch, options)), offer)
+        return await result_of(
+            await call.attend(current_runtime().run(offer.program, launch, **options)), offer
+        )
 
     async def _resume(self, run_id: str, context: Context[Any, Any] | None) -> types.CallToolResult:
         state = await recorded(run_id)
@@ -172,15 +178,17 @@ class AgentServer(MCPServer[Any]):
         if state is None or offer is None or created["user"] != self._user:
             # The same words whether or not it exists.
             raise ToolError(prompt(__file__, "unknown run", run=run_id))
-        call, program, journal = self._call(run_id, context), offer.program, current_journal()
+        call, program, runtime = self._call(run_id, context), offer.program, current_runtime()
 
         async def go_on() -> Run[Any]:
-            if not await journal.is_owned(run_id) and not await may_go_on(state):
-                return await load(journal, run_id, program._codec)
+            if not await runtime.journal.is_owned(run_id) and not await may_go_on(state):
+                return await runtime.get(run_id, program)
             try:
-                return await program.resume(run_id, model=self._model, deps=self._deps, on_event=call.hear)
+                return await runtime.resume(
+                    program, run_id, model=self._model, deps=self._deps, on_event=call.hear
+                )
             except RunBusy:  # as when `kajitori approvals approve` has gone on with it
-                return await RunHandle[Any](journal, run_id, program._codec).wait()
+                return await runtime.handle(run_id, program).wait()
 
         return await result_of(await call.attend(go_on()), offer)
 

@@ -13,14 +13,14 @@ from pydantic import BaseModel, Field
 
 from kajitori import __version__
 from kajitori.agent.agent import Agent
-from kajitori.agent.trials import trial_input, try_guards
+from kajitori.agent.direct_calls import call_as_input
 from kajitori.control.guards.capability import Guards
 from kajitori.control.guards.guard import Stage, Then
 from kajitori.core.tools import Effect
 from kajitori.core.users import DEFAULT_USER
-from kajitori.runtime.guarding import guards_of
+from kajitori.runtime.guarding import guards_of, try_guards
 from kajitori.server.caller import Caller, User
-from kajitori.server.catalog import Catalog, Program
+from kajitori.server.catalog import Catalog, Served
 from kajitori.server.supervisor import run_id_for
 from kajitori.server.views import Body, Budget, Name, RunView, Working, run_after
 from kajitori.tools.toolset import Toolset
@@ -112,7 +112,7 @@ async def get_agent(caller: Caller, name: str) -> AgentView:
 async def try_tool(caller: Caller, user: User, body: ToolTrial) -> RunView:
     """A run of one call, judged as if the model had made it. Its output has `text` and `is_error`."""
     trial = caller.catalog.trials[caller.catalog.agent(body.agent).name]
-    launch = trial._launch(trial_input(body.tool, body.arguments))
+    launch = trial.input_from(call_as_input(body.tool, body.arguments))
     run_id = await run_id_for(user, body.idempotency_key and ["tool", body.idempotency_key])
     await caller.supervisor.start(
         trial, launch, {**caller.catalog.options(trial), "id": run_id, "user": user}
@@ -132,7 +132,7 @@ async def check_guards(caller: Caller, body: GuardTrial) -> Verdicts:
     )
 
 
-def _view(catalog: Catalog, program: Program) -> AgentView:
+def _view(catalog: Catalog, program: Served) -> AgentView:
     signature = catalog.signatures.get(program.name)
     given = catalog.options(program).get("budget")
     return AgentView(
@@ -158,8 +158,8 @@ def _view(catalog: Catalog, program: Program) -> AgentView:
 
 def _tools(agent: Agent[Any]) -> list[ToolView]:
     tools = list(agent.tools)
-    no_run = SimpleNamespace(profile=agent._models(None, None)[0].profile, notes={}, turn=0, thread=None)
-    for hook in agent._hooks.tools:
+    no_run = SimpleNamespace(profile=agent.models_for()[0].profile, notes={}, turn=0, thread=None)
+    for hook in agent.hooks.tools:
         try:
             tools += hook(no_run)
         except Exception:  # it knows its tools only inside a run, as MCP does

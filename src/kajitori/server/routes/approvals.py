@@ -10,8 +10,8 @@ from pydantic import Field
 
 from kajitori.core.errors import RunBusy
 from kajitori.core.events import APPROVALS, Decision
+from kajitori.defaults import current_runtime
 from kajitori.journal.journal import current_journal
-from kajitori.runtime import commands
 from kajitori.server import queries
 from kajitori.server.caller import Caller, Calling, OnlyUser
 from kajitori.server.errors import Refusal, missing
@@ -60,7 +60,7 @@ async def decide_approval(caller: Caller, approval_id: str, body: ApprovalAnswer
     decision = Decision(
         body.choice, pause.id, body.note, by=caller.token_user or "", arguments=body.arguments
     )
-    if not await commands.decide(current_journal(), row.id, decision, [pause]):
+    if not await current_runtime().decide(row.id, decision, still_open=[pause]):
         raise Refusal(409, "already_decided", ALREADY_DECIDED)
     if not await current_journal().in_fleet(row.id) and (program := await caller.program_of(row)):
         with contextlib.suppress(RunBusy, Refusal):  # the answer stands, for its owner or a later sweep

@@ -100,7 +100,7 @@ async def _run_for(
         run_id = await run_id_for(user)
     async with caller.supervisor.lock(run_id):
         if await queries.lookup(run_id) is None:
-            launch = following(agent, agent._launch(body.messages[-1].items()), body.history(), run_id)
+            launch = following(agent, agent.input_from(body.messages[-1].items()), body.history(), run_id)
             options = caller.catalog.options(agent)
             options["settings"] = body.settings(agent)
             await caller.supervisor.start(agent, launch, {**options, "id": run_id, "user": user})
@@ -156,8 +156,8 @@ async def _chunks(
         )
 
     # Where the words of the model are not yet the answer, the client would keep what a hook meant to replace.
-    hooks = agent._hooks
-    is_held = agent._output or hooks.before_finish or len(hooks.after_model) > len(hooks.text_filter)
+    hooks = agent.hooks
+    is_held = agent.typed_output or hooks.before_finish or len(hooks.after_model) > len(hooks.text_filter)
     shown, spoke = Shown(row.id), time.monotonic()
     yield chunk({"role": "assistant", "content": ""})
     async for item in streams.follow(caller, [row], 0):

@@ -14,14 +14,15 @@ from kajitori import runs
 from kajitori.agent.agent import Agent
 from kajitori.core.errors import RunBusy, UsageError
 from kajitori.core.events import Choice, Decision, Status
+from kajitori.defaults import current_runtime
 from kajitori.journal.journal import current_journal
 from kajitori.journal.rows import LAST_SEQ, RunRow
 from kajitori.runtime.inputs import MAX_INPUT_IMAGES
-from kajitori.runtime.program import Launch, ResumeOptions
+from kajitori.runtime.program import ResumeOptions, RunInput
 from kajitori.runtime.run import RunState
 from kajitori.server import queries, streams
 from kajitori.server.caller import Caller, Calling, OnlyUser, OwnRun, User
-from kajitori.server.catalog import Catalog, Program
+from kajitori.server.catalog import Catalog, Served
 from kajitori.server.errors import Refusal
 from kajitori.server.routes.approvals import ALREADY_DECIDED, MAX_NOTE_CHARACTERS
 from kajitori.server.supervisor import run_id_for
@@ -139,7 +140,7 @@ async def resume_run(caller: Caller, row: OwnRun, body: Resume = Resume()) -> Ru
     program = await _served(caller, row)
     options = await _changes(caller, program, row, body)
     await caller.supervisor.check_room(row.user, row.id)
-    await program._check_can_resume(current_journal(), row.id, options)
+    await current_runtime().check_resume(program, row.id, options)
     journal, decision = (
         current_journal(),
         body.decision and Decision(**dict(body.decision), by=caller.token_user or ""),
@@ -172,7 +173,7 @@ async def fork_run(caller: Caller, row: OwnRun, body: Fork = Fork()) -> RunView:
     async with caller.supervisor.lock(fork_id):
         if await queries.lookup(fork_id) is None:
             await caller.supervisor.check_room(row.user, fork_id)
-            await program._check_is_equipped(current_journal(), row.id, options)
+            await current_runtime().check_fork(program, row.id, options)
             await runs.fork(row.id, body.at, id=fork_id, repeat_effects=body.repeat_effects)
             with contextlib.suppress(RunBusy):
                 await caller.supervisor.resume(program, fork_id, row.user, options)
@@ -200,22 +201,22 @@ async def stream_run(
     return streams.EventStream(caller, frames())
 
 
-def _launch(catalog: Catalog, program: Program, body: Start) -> Launch:
+def _launch(catalog: Catalog, program: Served, body: Start) -> RunInput:
     if isinstance(program, Agent):
         if not isinstance(body.input, str):
             raise UsageError(f"{program.name} is an agent, so its input is a string.")
-        return program._launch([body.input, *map(image_from, body.images)])
+        return program.input_from([body.input, *map(image_from, body.images)])
     if body.images:
         raise UsageError(f"{program.name} is a workflow, and takes no images.")
     if isinstance(body.input, str):
-        return program._launch((program._parse(body.input),) if body.input else (), {})[0]
+        return program.input_from_text(body.input)
     values = catalog.signatures[program.name].validate(body.input)
     if unknown := body.input.keys() - values.keys():
         raise UsageError(f"{program.name} has no argument {min(unknown)!r:.80}.")
-    return program._launch((), {name: values[name] for name in body.input})[0]
+    return program.input_from((), {name: values[name] for name in body.input})
 
 
-async def _changes(caller: Calling, program: Program, row: RunRow, body: Choosing) -> ResumeOptions:
+async def _changes(caller: Calling, program: Served, row: RunRow, body: Choosing) -> ResumeOptions:
     """To name the model that a run has anyway changes nothing, and so must not take it out of the fleet."""
     model, budget = body.chosen
     if model and model == caller.catalog.default_model(program):
@@ -224,7 +225,7 @@ async def _changes(caller: Calling, program: Program, row: RunRow, body: Choosin
     return caller.catalog.changes(program, model, budget)
 
 
-async def _served(caller: Calling, row: RunRow) -> Program:
+async def _served(caller: Calling, row: RunRow) -> Served:
     if row.parent:
         raise UsageError(f"Run {row.id} is part of run {row.parent}. Use that one.")
     if (program := await caller.program_of(row)) is None:

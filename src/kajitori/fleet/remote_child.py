@@ -1,64 +1,75 @@
-"""A sub-agent that another worker executes, as its parent sees it."""
+"""This module has another worker execute a sub-agent, and follows that for its parent."""
 
 from __future__ import annotations
 
 import asyncio
 from typing import Any
 
-from kajitori.agent import following, halting, station, submission
-from kajitori.agent.spending import share_budget
 from kajitori.core.errors import JournalError
 from kajitori.core.events import FINAL, Event
 from kajitori.core.usage import LIMITS, Budget, Usage
 from kajitori.durable.execution import STOPPED_BY_PARENT, Ending, Execution
 from kajitori.durable.scope import current
-from kajitori.journal import outbox
+from kajitori.fleet import halting, worker_context
+from kajitori.fleet.shared_budget import share_budget
+from kajitori.journal import following, outbox
 from kajitori.journal.log import Log
-from kajitori.runtime.attempt import Attempt, OnEvent
-from kajitori.runtime.program import Launch, Runnable, RunOptions, _given_models, _overrides
+from kajitori.runtime.attempt import Attempt
+from kajitori.runtime.opening import created_data
+from kajitori.runtime.program import (
+    OnEvent,
+    Program,
+    RunInput,
+    RunOptions,
+    given_models,
+    has_model_object,
+    overrides_in,
+)
 from kajitori.runtime.run import Run, RunState, load
 
-_UNFINISHED = (STOPPED_BY_PARENT.cause, station.HANDOVER.cause)
+_UNFINISHED = (STOPPED_BY_PARENT.cause, worker_context.HANDOVER.cause)
 
 
-async def spread(
-    program: Runnable[Any], run_id: str, launch: Launch, options: RunOptions, parent: Attempt
+async def run(
+    parent: Attempt, program: Program[Any], run_id: str, given: RunInput, options: RunOptions
 ) -> Run[Any] | None:
     """The child once it has come to rest in the fleet. None if it is for its parent's process to execute."""
-    at, journal = station.here.get(), parent.journal
-    if at is None:
+    worker, journal = worker_context.current.get(), parent.journal
+    if worker is None:
         return None
-    may_leave = at.spreads and _can_leave(at, program, options, parent)
+    may_leave = worker.spreads and _can_leave(worker, program, options, parent)
     if not (may_leave or await journal.in_fleet(run_id)):
         return None
     for above in parent.line:
         await above.log.flush()  # its worker reads their budgets and labels from the journal
-    route = outbox.Route(at.queue, urgent=True)
+    route = outbox.Route(worker.queue, urgent=True)
     is_new = may_leave and await journal.submit(
-        run_id, await program._created(launch, options, parent), route
+        run_id, await created_data(program, given, options, parent), route
     )
-    child = _SpreadChild(parent, run_id, route, _overrides(options), options.get("on_event"))
+    child = _RemoteChild(parent, run_id, route, overrides_in(options), options.get("on_event"))
     return await child.drive(is_new=is_new)
 
 
-def _can_leave(at: station.Station, program: Runnable[Any], options: RunOptions, parent: Attempt) -> bool:
+def _can_leave(
+    worker: worker_context.WorkerContext, program: Program[Any], options: RunOptions, parent: Attempt
+) -> bool:
     """Whether another worker can make the same child, with the same runs above it."""
-    has_named_model = _overrides(options).get("model", ()) is not None
+    has_named_model = not has_model_object(overrides_in(options))
     return (
         options.get("deps") is None
-        and (has_named_model or _given_models(options) == parent.models)
-        and at.has(program)
-        and all(_can_stand_in(at, above) for above in parent.line)
+        and (has_named_model or given_models(options) == parent.models)
+        and worker.has(program)
+        and all(_can_stand_in(worker, above) for above in parent.line)
     )
 
 
-def _can_stand_in(at: station.Station, attempt: Attempt) -> bool:
-    has_named_model = attempt.state.overrides.get("model", ()) is not None
+def _can_stand_in(worker: worker_context.WorkerContext, attempt: Attempt) -> bool:
+    has_named_model = not has_model_object(attempt.state.overrides)
     inherits = attempt.parent is not None and attempt.models == attempt.parent.models
-    return at.has(attempt.program) and (has_named_model or inherits)
+    return worker.has(attempt.program) and (has_named_model or inherits)
 
 
-class _Tether(Execution):
+class _HaltWatcher(Execution):
     """Stands among the parent's children, to learn when they are halted."""
 
     def __init__(self, run_id: str) -> None:
@@ -71,7 +82,7 @@ class _Tether(Execution):
             self.halted.set_result(None)
 
 
-class _SpreadChild:
+class _RemoteChild:
     def __init__(
         self,
         parent: Attempt,
@@ -91,7 +102,7 @@ class _SpreadChild:
         while True:
             if must_submit and (await self._journal.row(self._run_id)).status not in FINAL:
                 await self._parent.log.flush()  # which raises if the parent has gone to another worker
-                await submission.resubmit(self._journal, self._run_id, self._route, self._overrides)
+                await self._journal.resubmit(self._run_id, self._route, self._overrides)
             await self._attend(heard)
             state = RunState(await self._journal.events(self._run_id))
             # Otherwise a halt that an earlier execution asked for has only now taken hold.
@@ -107,16 +118,16 @@ class _SpreadChild:
         return run
 
     async def _attend(self, heard: following.Heard) -> None:
-        above, tether = self._parent.execution, _Tether(self._run_id)
-        above.children.add(tether)
+        above, watcher = self._parent.execution, _HaltWatcher(self._run_id)
+        above.children.add(watcher)
         if above.ending:
-            tether.halt(above.ending.passed_on())
+            watcher.halt(above.ending.passed_on())
         rested = asyncio.create_task(self._deliver_and_follow(heard))
         try:
-            with station.waiting_for_a_run():
-                await asyncio.wait([rested, tether.halted], return_when=asyncio.FIRST_COMPLETED)
-                if tether.ending and self._must_halt():
-                    await halting.stop(self._journal, self._run_id, tether.ending.spares)
+            with worker_context.waiting_for_a_run():
+                await asyncio.wait([rested, watcher.halted], return_when=asyncio.FIRST_COMPLETED)
+                if watcher.ending and self._must_halt():
+                    await halting.stop(self._journal, self._run_id, watcher.ending.spares)
                     await asyncio.shield(rested)
                 elif rested.done():
                     rested.result()
@@ -127,13 +138,13 @@ class _SpreadChild:
                 await self._report_doubts()
             raise
         finally:
-            above.children.discard(tether)
+            above.children.discard(watcher)
             rested.cancel()
         if above.ending:
             await above.end(above.ending)
 
     async def _deliver_and_follow(self, heard: following.Heard) -> None:
-        await submission.relay(self._journal, self._run_id)
+        await self._parent.runtime.dispatcher.notify(self._journal, self._run_id)
         await following.follow(self._journal, self._run_id, self._hear, heard)
 
     def _hear(self, event: Event) -> None:
@@ -146,9 +157,7 @@ class _SpreadChild:
         """Not if the parent is only changing workers. A cancel reaches it as a command."""
         endings = [above.execution.ending for above in self._parent.line if above.execution.ending]
         return not any(
-            ending.status == "cancelled"
-            or ending.reason == station.HANDOVER.reason
-            or isinstance(ending.error, JournalError)
+            ending.status == "cancelled" or ending.is_handover or isinstance(ending.error, JournalError)
             for ending in endings
         )
 

@@ -12,9 +12,10 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from typing import TYPE_CHECKING
 
-from kajitori.agent import following, station
 from kajitori.core.events import STATUS_AFTER, Event
 from kajitori.core.usage import Tally, Usage
+from kajitori.fleet import worker_context
+from kajitori.journal import following
 from kajitori.journal.journal import Journal
 from kajitori.runtime.forecast import Call, Cost, Forecast
 from kajitori.runtime.run import RunState
@@ -63,7 +64,7 @@ class Ledger:
         await self.catch_up(meter.line)
         if self._first_in_the_way(limited, (made.time, log.run_id)) is None:
             return
-        with station.waiting_for_a_run():
+        with worker_context.waiting_for_a_run():
             while ahead := self._first_in_the_way(limited, (made.time, log.run_id)):
                 reservation = self._reservations[ahead]
                 await asyncio.sleep(_POLL_SECONDS)

@@ -1,4 +1,4 @@
-"""Follows runs in PostgreSQL that are at work elsewhere. However many are followed, a loop polls once."""
+"""This module follows runs that are at work elsewhere. In PostgreSQL, one poll serves all that a loop follows."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ import heapq
 import logging
 import time
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import AsyncGenerator, Callable
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -58,6 +58,39 @@ class _News:
     at_work: set[str] = field(default_factory=set)
     events: dict[_Follower, list[Event]] = field(default_factory=dict)
     warnings: set[str] = field(default_factory=set)
+
+
+async def at_rest(journal: Journal, run_id: str) -> None:
+    """Returns once no process is at work on the run, and no worker is about to be."""
+    if journal.database.has_fleet:
+        return await follow(journal, run_id)
+    while await journal.is_owned(run_id):
+        await asyncio.sleep(0.02)
+    return None
+
+
+async def events(journal: Journal, run_id: str) -> AsyncGenerator[Event, None]:
+    """Yields every event of a run so far, and then each new one until it rests."""
+    if not journal.database.has_fleet:
+        seq, is_owned = 0, True
+        while is_owned:
+            is_owned = await journal.is_owned(run_id)
+            for event in await journal.events(run_id, after=seq):
+                seq = event.seq
+                yield event
+            await asyncio.sleep(_QUICKEST if is_owned else 0)
+        return
+    for inherited in await journal.events(run_id, upto=(await journal.row(run_id)).base_seq or 0):
+        yield inherited
+    queue: asyncio.Queue[Event | None] = asyncio.Queue()
+    task = asyncio.create_task(follow(journal, run_id, queue.put_nowait))
+    task.add_done_callback(lambda _: queue.put_nowait(None))
+    try:
+        while heard := await queue.get():
+            yield heard
+        await task
+    finally:
+        task.cancel()
 
 
 async def follow(

@@ -6,11 +6,10 @@ import asyncio
 import contextlib
 from collections.abc import Iterable
 
-from kajitori.agent import following
 from kajitori.core.errors import RunBusy, RunNotFound
 from kajitori.core.events import Event
 from kajitori.durable.execution import STOPPED_BY_PARENT, Execution
-from kajitori.journal import outbox
+from kajitori.journal import following, outbox
 from kajitori.journal.journal import Journal
 from kajitori.runtime.run import RunState
 
