@@ -1,4 +1,4 @@
-"""The files of a SQLite store: reading them without changing them, and a backup that holds them all."""
+"""This module backs up all the files of a SQLite store, and marks the runs of which there is then a copy."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ Cause = Literal["restored", "copied"]
 
 
 def archive(home: Path, path: Path) -> None:
-    """A tar file that unpacks into a home folder. Runs may be at work: each database is read at one moment."""
+    """Writes a tar file that unpacks into a home folder. Runs may be at work: each database is read at one moment."""
     if not (home / JOURNAL).is_file():
         raise UsageError(f"There is no journal in {home} to back up. Check KAJITORI_HOME and KAJITORI_DB.")
     with new_file(path) as draft, tarfile.open(draft, "w") as tar:
@@ -72,7 +72,7 @@ def mark_unfinished(connection: Connection, cause: Cause) -> None:
 
 @contextlib.contextmanager
 def new_file(path: Path) -> Iterator[Path]:
-    """A private draft in a folder of its own, which gets the name `path` once it is whole and on the disk."""
+    """Yields a private draft, which gets the name `path` once it is whole and on the disk."""
     try:
         if os.path.lexists(path):
             raise FileExistsError

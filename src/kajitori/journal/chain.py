@@ -1,4 +1,4 @@
-"""The keyed hash chain over envelopes and salted payload digests, which outlives an erased payload."""
+"""This module computes the keyed hash chain over envelopes and salted digests, which outlives an erased payload."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ KEY_SIZE = 32
 
 
 def load_key(path: Path) -> bytes:
-    """The key lives beside the database, so that whoever has only the database cannot rewrite it."""
+    """Reads or makes a key. It lives beside the database, so that whoever has only that cannot rewrite it."""
     if not path.exists():
         draft = path.with_suffix(".new")
         with open(draft, "wb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
@@ -40,11 +40,11 @@ def link(key: bytes, head: bytes, event: Event, version: int, payload_digest: by
 
 
 def tag(key: bytes, user: str) -> bytes:
-    """Stands for a user in what is kept of their erased runs."""
+    """Returns what stands for a user in the records of their erased runs."""
     return blake2b(mend(user).encode(), digest_size=SIZE, key=key, person=b"user").digest()
 
 
 def seal(key: bytes, agent: str, *parts: bytes) -> bytes:
-    """Of what is kept of an erased run."""
+    """Returns the keyed digest of what is kept of an erased run."""
     content = b"".join(len(part).to_bytes(8) + part for part in (agent.encode(), *parts))
     return blake2b(content, digest_size=SIZE, key=key, person=b"remains").digest()

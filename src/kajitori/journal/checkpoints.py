@@ -1,4 +1,4 @@
-"""Checkpoints that leave no stale copy of a row in a SQLite journal, so that erasing never has to rewrite it.
+"""This module makes checkpoints that leave no stale copy of a row, so that erasing never rewrites the file.
 
 Every page reaches the database through the write-ahead log. So kajitori makes the checkpoints itself, and each time
 clears the gaps (see `pages`) of the pages that the log names. A checkpoint that another program made, or that a
@@ -35,7 +35,7 @@ class _State(IntEnum):
 
 
 class _Note(NamedTuple):
-    """What the processes of a journal tell each other. It changes only while nobody else can write."""
+    """A note is what a journal's processes tell each other. It changes only while nobody else can write."""
 
     missed: int
     state: int
@@ -55,7 +55,7 @@ class _Log(NamedTuple):
 
 
 class Checkpoints:
-    """Its caller keeps other threads off it, and off the connection that it is given."""
+    """This class makes one file's checkpoints. Its caller keeps other threads off it, and off the connection."""
 
     def __init__(self, path: Path, locks: Locks) -> None:
         self._given, self._locks = path, locks
@@ -64,7 +64,7 @@ class Checkpoints:
         self._gate: sqlite3.Connection | None = None
 
     def opening(self) -> None:
-        """Before the connection is made, while no other process opens or closes its own."""
+        """Prepares for a connection. Call it while no other process opens or closes its own."""
         self._path = self._given.resolve()  # SQLite keeps the log beside the target of a link
         self._log = Path(f"{self._path}-wal")
         if self._file and not self._file.is_at(self._path):
@@ -79,7 +79,7 @@ class Checkpoints:
             self._note = _Note(note.missed + (note.state != _State.CLOSED), _State.NEW)
 
     def close(self, connection: sqlite3.Connection) -> None:
-        """Likewise. The last connection to close takes the log away, so this is the last chance to read it."""
+        """Closes the connection, likewise in turn. The last to close takes the log away, so it is read first."""
         is_cleared = False
         with contextlib.suppress(sqlite3.Error, OSError):
             connection.rollback()
@@ -94,7 +94,7 @@ class Checkpoints:
                 self._note = _Note(self._note.missed + (not is_cleared), _State.CLOSED)
 
     def make_if_due(self, connection: sqlite3.Connection, frames: int) -> None:
-        """If the log has grown to so many pages."""
+        """Makes a checkpoint if the log has grown to so many pages."""
         with open(self._log, "rb", buffering=0) as file:
             if not (log := _header(file.read(_LOG_HEADER.size))):
                 return
@@ -113,12 +113,12 @@ class Checkpoints:
                     self._meet(file)
 
     def make(self, connection: sqlite3.Connection, suspects: Iterable[int] = ()) -> bool:
-        """False if a reader or a writer is in the way."""
+        """Makes a checkpoint. Returns False if a reader or a writer is in the way."""
         with self._alone() as gate:
             return gate is not None and self._checkpoint(connection, suspects) is not None
 
     def cut_off(self, connection: sqlite3.Connection) -> int | None:
-        """The first half of emptying the log. Gives the salt that `cut` needs, or None if it must be tried again."""
+        """Begins to empty the log. Returns the salt that `cut` needs, or None if it must be tried again."""
         with self._alone() as gate:
             if gate is None or not (done := self._checkpoint(connection)):
                 return None
@@ -127,7 +127,7 @@ class Checkpoints:
             return done[0].salt
 
     def cut(self, connection: sqlite3.Connection, salt: int) -> bool:
-        """Once the log has started again, remove the older frames that lie beyond its end.
+        """Removes the older frames that lie beyond the log's end, once the log has started again.
 
         SQLite's own TRUNCATE would also move in what others had just written, which we could then not look at.
         """
@@ -154,7 +154,7 @@ class Checkpoints:
         return self._pages.suspects(first, count)
 
     def made_up_for(self, missed: int) -> bool:
-        """Every page has been cleared since `missed` was read."""
+        """Records that every page has been cleared since `missed` was read."""
         with self._alone() as gate:
             if gate and (note := self._note).missed == missed:
                 self._note = note._replace(missed=0)
@@ -163,7 +163,7 @@ class Checkpoints:
     def _checkpoint(
         self, connection: sqlite3.Connection, suspects: Iterable[int] = ()
     ) -> tuple[_Log, int] | None:
-        """With no writer and nothing left in the log to move, no process can write to the database file."""
+        """Moves the log in and clears its pages. With no writer and nothing to move, no process writes to the file."""
         with open(self._log, "rb") as file:
             log = self._meet(file)
             is_busy, frames, moved = connection.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchone()
@@ -181,7 +181,7 @@ class Checkpoints:
         return log or _Log(0, 0, -1), frames
 
     def _meet(self, file: BinaryIO) -> _Log | None:
-        """Note which log this is, and whether any frame has left it unseen. None if it is empty."""
+        """Notes which log this is, and whether any frame has left it unseen. Returns None if it is empty."""
         log, note = _header(file.read(_LOG_HEADER.size)), self._note
         if note.state in (_State.CLOSED, _State.NEW):
             follows = not (log and log.restarts)
@@ -221,7 +221,7 @@ class Checkpoints:
 
     @property
     def _note(self) -> _Note:
-        """A journal that has none was restored, or written by a kajitori that cleared nothing."""
+        """Reads the note. A journal that has none was restored, or written by a kajitori that cleared nothing."""
         written = self._locks.read_note(_NOTE.size)
         return _Note(*_NOTE.unpack(written)) if len(written) == _NOTE.size else _Note(1, _State.CLOSED)
 
@@ -247,6 +247,6 @@ def _stale_pages(frames: bytes, size: int) -> list[int]:
 
 
 def _touch(connection: sqlite3.Connection) -> None:
-    """A write that changes nothing."""
+    """Makes a write that changes nothing."""
     (version,) = connection.execute("PRAGMA user_version").fetchone()
     connection.execute(f"PRAGMA user_version = {version}")

@@ -1,4 +1,4 @@
-"""What the journal needs of a database. SQLite and PostgreSQL each provide it, and share their SQL."""
+"""This module says what the journal needs of a database. SQLite and PostgreSQL provide it, and share their SQL."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ class Cursor(Protocol):
 
 
 class Connection(Protocol):
-    """Takes SQL with `?`, `?1` or `:name` for its values."""
+    """A connection takes SQL with `?`, `?1` or `:name` for its values."""
 
     is_postgres: bool
 
@@ -65,7 +65,7 @@ class Database(Protocol):
         *,
         idempotent: bool = False,
     ) -> asyncio.Future[T]:
-        """The work is done even if the future is cancelled. `on_error` is called before any later work.
+        """Queues work, which is done even if the future is cancelled. `on_error` is called before any later work.
 
         Writes `about` the same thing take turns, in all processes, and this one's keep their order. Work is done
         again if its connection is lost, and is committed once. If it is `idempotent`, it may be committed twice.
@@ -75,15 +75,15 @@ class Database(Protocol):
         """Does a read whose time grows with the journal, beside the writers, so that no run waits for it."""
 
     def commit_here(self, work: Callable[[Connection], None], mode: Mode, on_error: OnError) -> bool:
-        """Commit on the caller's thread, if that needs no waiting. Otherwise do nothing, and say so."""
+        """Commits on the caller's thread, if that needs no waiting. Otherwise it does nothing, and says so."""
 
     async def take(self, name: str) -> bool:
-        """Hold a name against all other processes and callers, unless one of them has it."""
+        """Holds a name against all other processes and callers, unless one of them has it."""
 
     def release(self, name: str) -> None: ...
 
     def still_has(self, name: str, connection: Connection) -> bool:
-        """Call it from work. False if the name was taken by another while this process stood still."""
+        """Checks, from within work, that nobody took the name while this process stood still."""
 
     async def is_taken(self, name: str) -> bool: ...
 
@@ -100,10 +100,10 @@ class Database(Protocol):
         """Has the space of many pruned runs used again."""
 
     async def give_way(self, began: float) -> None:
-        """After a slice of long work that began at this `time.monotonic()`, let others have their turn."""
+        """Lets others have their turn, after a slice of long work that began at this `time.monotonic()`."""
 
     async def scrub(self) -> bool:
-        """Rid the files of what was erased, as far as this database lets us. False if a reader prevents that."""
+        """Rids the files of what was erased, as far as it can. Returns False if a reader prevents that."""
 
     def vault_key(self, *, make: bool) -> bytes | None:
-        """Call it from work. None if there is none yet and none is to be made."""
+        """Returns the vault's key, from within work, or None if there is none yet and none is to be made."""

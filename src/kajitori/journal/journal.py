@@ -1,4 +1,4 @@
-"""The journal's operations: create and claim runs, read them, and post to their inboxes."""
+"""This module has the journal's operations: it creates and claims runs, reads them, and posts to their inboxes."""
 
 from __future__ import annotations
 
@@ -89,7 +89,7 @@ class Journal:
     async def create(
         self, run_id: str, data: dict[str, Any], more: Sequence[_Entry] = ()
     ) -> RunWriter | None:
-        """Record a new run, with any `more` events, and own it. None if the id is taken."""
+        """Records a new run, with any `more` events, and owns it. Returns None if the id is taken."""
         # The lock comes first, so that nobody ever sees a new run as one whose owner has died.
         while not await self.database.take(run_id):
             if await self._submit(lambda connection: rows.lookup(connection, run_id)):
@@ -98,7 +98,7 @@ class Journal:
         return await self._lease(run_id, partial(self._insert, run_id, data, more), _about_new(run_id, data))
 
     async def submit(self, run_id: str, data: dict[str, Any], route: outbox.Route) -> bool:
-        """Record a new run for the fleet to execute. False if the id is taken."""
+        """Records a new run for the fleet to execute. Returns False if the id is taken."""
 
         def insert(connection: Connection) -> bool:
             if is_new := self._insert(run_id, data, (), connection) is not None:
@@ -108,7 +108,7 @@ class Journal:
         return await self._submit(insert, "fsync", about=_about_new(run_id, data))
 
     async def claim(self, run_id: str) -> RunWriter:
-        """Become the owner of a run, with the commands that are waiting for it."""
+        """Makes this process the owner of a run, with the commands that are waiting for it."""
 
         def take_over(connection: Connection) -> _Claim:
             if not self.database.still_has(run_id, connection):
@@ -129,15 +129,15 @@ class Journal:
         return lease
 
     async def is_owned(self, run_id: str) -> bool:
-        """A process is at work on it, or it is due in the fleet."""
+        """Checks whether a process is at work on the run, or it is due in the fleet."""
         return await self.database.is_at_work(run_id)
 
     async def outwait_dead_owner(self, run_id: str) -> None:
-        """Until the run's lease runs out, or is renewed, which shows that its owner lives. A lock needs no wait."""
+        """Waits until the run's lease runs out, or is renewed, which shows that its owner lives."""
         await self.database.outwait_dead_owner(run_id)
 
     async def in_fleet(self, run_id: str) -> bool:
-        """Workers go on with it when it is answered or interrupted, so nobody else need."""
+        """Checks whether workers go on with the run when it is answered or interrupted, so that nobody else need."""
         return await self.queue_of(run_id) is not None
 
     async def queue_of(self, run_id: str) -> str | None:
@@ -165,11 +165,11 @@ class Journal:
             yield
 
     async def row(self, run_id: str, *, deleted: bool = False) -> RunRow:
-        """With `deleted`, it may be a tombstone."""
+        """Returns the run's row. With `deleted`, it may be a tombstone."""
         return await self._submit(lambda connection: rows.require(connection, mend(run_id), deleted=deleted))
 
     async def find(self, prefix: str, *, deleted: bool = False) -> RunRow:
-        """The run with this id, or the only one whose id starts so. With `deleted`, a tombstone if no other is."""
+        """Returns the run with this id, or the only one whose id starts so. With `deleted`, it may be a tombstone."""
 
         def search(connection: Connection) -> RunRow:
             start = mend(prefix)
@@ -186,7 +186,7 @@ class Journal:
         return await self._submit(search)
 
     async def newest(self, limit: int, **equal: str | None) -> list[RunRow]:
-        """Top-level runs whose columns equal the values that are not None. A negative limit is none."""
+        """Returns top-level runs whose columns equal the values that are not None. A negative limit is none."""
         wanted = {column: mend(value) for column, value in equal.items() if value is not None}
         where = "".join(f" AND {column} = ?" for column in wanted)
         query = f"parent IS NULL AND NOT erased{where} ORDER BY created DESC, n DESC LIMIT ?"
@@ -194,11 +194,11 @@ class Journal:
         return await self._submit(lambda connection: rows.select(connection, query, *values))
 
     async def key(self) -> bytes:
-        """Of the hash chain. It is read when the database is opened."""
+        """Returns the key of the hash chain, which is read when the database is opened."""
         return await self._submit(lambda connection: self.database.key)
 
     async def all_rows(self) -> list[RunRow]:
-        """Deleted runs too."""
+        """Returns the row of every run, deleted ones too."""
         found: dict[int, RunRow] = {}
 
         def read(connection: Connection, after: int) -> int | None:
@@ -219,13 +219,13 @@ class Journal:
         )
 
     async def earlier_turns(self, previous: Sequence[Any] | None) -> list[Event]:
-        """The events of a thread, up to the `(run, seq)` that a turn names as its previous one."""
+        """Returns the events of a thread, up to the `(run, seq)` that a turn names as its previous one."""
         if previous is None:
             return []
         return await self._submit(lambda connection: rows.earlier_turns(connection, *previous))
 
     async def turns_before(self, run_id: str) -> list[RunRow]:
-        """The runs of this run's thread that were created before it, oldest first."""
+        """Returns the runs of this run's thread that were created before it, oldest first."""
 
         def select(connection: Connection) -> list[RunRow]:
             row = rows.require(connection, run_id)
@@ -237,7 +237,7 @@ class Journal:
         return await self._submit(select)
 
     async def later_turns(self, row: RunRow) -> list[RunRow]:
-        """The runs whose history has this one in it, past deleted turns too, nearest first."""
+        """Returns the runs whose history has this one in it, past deleted turns too, nearest first."""
         query = (
             "id IN (WITH RECURSIVE later(id) AS (SELECT id FROM runs WHERE previous = ? "
             "UNION SELECT runs.id FROM runs JOIN later ON runs.previous = later.id) SELECT id FROM later) "
@@ -249,12 +249,12 @@ class Journal:
         return await self._submit(lambda connection: rows.tail(connection, row.n)[0])
 
     async def descendants(self, run_id: str, *, forks: bool = False) -> list[RunRow]:
-        """The sub-agents' runs at every depth, and on request the forks of any of them."""
+        """Returns the sub-agents' runs at every depth, and on request the forks of any of them."""
         links = "parent = ? OR base = ?" if forks else "parent = ?"
         return (await self.reach([await self.row(run_id)], links))[1:]
 
     async def post(self, run_id: str, command: Command) -> bool:
-        """False if a command of that id came first. Refuses what the run could no longer act on."""
+        """Adds a command to a run's inbox, unless one of that id came first. Refuses what it could no longer act on."""
 
         def insert(connection: Connection) -> bool:
             rows.pin(connection, "id = ?", run_id)
@@ -284,7 +284,7 @@ class Journal:
         return posted
 
     async def waiting(self, run_id: str) -> list[Command]:
-        """The commands that the run has not acted on yet."""
+        """Returns the commands that the run has not acted on yet."""
         query = (
             "SELECT inbox.id, kind, payload FROM inbox JOIN runs ON run = runs.n "
             "WHERE runs.id = ? AND payload IS NOT NULL ORDER BY inbox.n"
@@ -300,7 +300,7 @@ class Journal:
         return await self._submit(lambda connection: rows.first_tampered(connection, self.database.key, row))
 
     async def was_of(self, tombstone: RunRow, user: str | None) -> bool:
-        """Whether an erased run was this user's, or an end user's of theirs. None stands for anyone."""
+        """Checks whether an erased run was this user's, or an end user's of theirs. None stands for anyone."""
         remains = await self._submit(partial(tombstones.remains_of, row=tombstone))
         return user is None or bool(
             remains and chain.tag(self.database.key, user) in (remains.owner, remains.holder)
@@ -325,7 +325,7 @@ class Journal:
 
     @contextlib.asynccontextmanager
     async def holding(self, held: Sequence[RunRow], patience: float = 0) -> AsyncIterator[None]:
-        """Nobody resumes these runs meanwhile. Raises `RunBusy` if one stays at work for `patience` seconds."""
+        """Keeps anyone from resuming these runs. Raises `RunBusy` if one stays at work for `patience` seconds."""
         with contextlib.ExitStack() as locks:
             for count, run_id in enumerate(dict.fromkeys(row.id for row in held), 1):
                 await self._lock(run_id, patience)
@@ -335,7 +335,7 @@ class Journal:
             yield
 
     async def fence_off(self, doomed: Sequence[RunRow]) -> None:
-        """An owner that was frozen past its lease must add nothing when it wakes. A lock does not run out."""
+        """Keeps an owner that was frozen past its lease from adding anything. A lock does not run out."""
 
         def raise_fence(row: RunRow, connection: Connection) -> None:
             connection.execute("UPDATE runs SET fence = fence + 1 WHERE n = ?", (row.n,))
@@ -348,7 +348,7 @@ class Journal:
         await self.database.shrink()
 
     async def scrub(self) -> None:
-        """Rid the files of what was erased."""
+        """Rids the files of what was erased."""
         if not await self.database.scrub():
             raise JournalError(
                 "It is erased from the tables, but another process keeps reading the journal, so its text is "
@@ -389,7 +389,7 @@ class Journal:
     async def _lease(
         self, run_id: str, work: Callable[[Connection], _Claim | None], about: str
     ) -> RunWriter | None:
-        """The caller has taken the lock. It passes to the lease, or is released."""
+        """Hands the lock that the caller has taken to a new writer, or releases it."""
         claimed = None
         try:
             claimed = await self._submit(work, "write", about=about)
@@ -400,5 +400,5 @@ class Journal:
 
 
 def _about_new(run_id: str, data: dict[str, Any]) -> str:
-    """The turns of a thread are numbered in the order in which they become visible."""
+    """Returns what a new run's write is about, so that a thread's turns are numbered as they become visible."""
     return f"thread {data['user']} {data['thread']}" if data.get("thread") else run_id

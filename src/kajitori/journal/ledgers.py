@@ -53,7 +53,7 @@ _FROM_FORMAT_1 = (
 
 
 class LedgerTables:
-    """These are the tables of one Slack app, which is `?1` in each statement."""
+    """This class runs statements on the tables of one Slack app, which is `?1` in each."""
 
     def __init__(self, database: Database, app: str) -> None:
         self._app, self._database = app, database
@@ -94,7 +94,7 @@ async def forget(database: Database, run_ids: Sequence[str]) -> None:
 
 
 def migrate_file(connection: sqlite3.Connection, path: Path) -> None:
-    """The connection is to the ledger at `path`, which is named for its app, or to a copy of it."""
+    """Updates a connection to the ledger at `path`, which is named for its app, or to a copy of it."""
     if (version := connection.execute("PRAGMA user_version").fetchone()[0]) > VERSION:
         raise JournalError(f"{path} is in format {version}, which needs a newer kajitori.")
     connection.executescript(f"BEGIN IMMEDIATE; {TABLES} PRAGMA user_version = {VERSION};")

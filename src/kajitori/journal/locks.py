@@ -1,4 +1,4 @@
-"""Ownership as an OS lock, which the system releases the moment that its holder dies.
+"""This module keeps ownership as an OS lock, which the system releases the moment that its holder dies.
 
 Every name is one byte of one file, so a thousand live runs cost a single file descriptor.
 """
@@ -25,7 +25,7 @@ elif sys.platform == "linux":
     _TAKE, _RELEASE = os.F_TLOCK, os.F_ULOCK
 
     def _lock(file: int, operation: int, size: int, /) -> None:
-        """`lockf`, but the lock belongs to this descriptor, so closing another of the same file leaves it."""
+        """Acts as `lockf`, but the lock is this descriptor's, so closing another of the same file leaves it."""
         kind = fcntl.F_WRLCK if operation == _TAKE else fcntl.F_UNLCK
         try:
             fcntl.fcntl(file, fcntl.F_OFD_SETLK, struct.pack("hhqqi4x", kind, os.SEEK_CUR, 0, size, 0))
@@ -41,7 +41,7 @@ _opened: weakref.WeakSet[Locks] = weakref.WeakSet()
 
 
 class Locks:
-    """Make one per file and process: except on Linux, closing any descriptor of a file drops the process's locks."""
+    """A process needs one of these per file: except on Linux, closing any descriptor of a file drops its locks."""
 
     def __init__(self, path: Path) -> None:
         self._path, self._file = (
@@ -76,7 +76,7 @@ class Locks:
             return False
 
     def read_note(self, size: int) -> bytes:
-        """The file's content, which the locks leave free for a few bytes that its processes share."""
+        """Returns the file's content, which the locks leave free for a few bytes that its processes share."""
         with self._mutex:
             os.lseek(self._file, 0, os.SEEK_SET)
             return os.read(self._file, size)
@@ -87,7 +87,7 @@ class Locks:
             os.write(self._file, note)
 
     def disown(self) -> None:
-        """A forked child shares the descriptor, and would keep the locks alive after its parent's death."""
+        """Reopens the file in a forked child, whose shared descriptor would keep the locks after its parent's death."""
         inherited, self._file = self._file, -1
         with contextlib.suppress(OSError):
             os.close(inherited)

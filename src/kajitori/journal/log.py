@@ -1,4 +1,4 @@
-"""A run's events as its owner writes them: appended at once, committed in groups, then published."""
+"""This module writes a run's events: they are appended at once, committed in groups, and then published."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ CommandKind = Literal["cancel", "message", "decision", "copy"]
 
 @dataclass(frozen=True, slots=True)
 class Command:
-    """What another process asks of a run. An event whose data has `command: id` takes it out of the inbox."""
+    """A command is what another process asks of a run. An event with `command: id` takes it out of the inbox."""
 
     id: str
     kind: CommandKind
@@ -36,7 +36,7 @@ class Command:
 
 
 class Log:
-    """A log that lives in memory, which is all that a replay needs."""
+    """This log lives in memory, which is all that a replay needs."""
 
     def __init__(self, run_id: str, events: list[Event]) -> None:
         self.run_id = run_id
@@ -49,14 +49,14 @@ class Log:
         self.published = len(events)
 
     def fold(self, apply: Callable[[Event], object], but: Collection[EventKind] = ()) -> None:
-        """Keep some state up to date: it is given each event as that is appended, but for these kinds."""
+        """Keeps some state up to date: it is given each event as that is appended, but for these kinds."""
         self._folds.append((apply, but))
 
     def forget_folds(self) -> None:
         self._folds.clear()
 
     def append(self, kind: EventKind, step: str, data: dict[str, Any]) -> Event:
-        """Record an event that nothing waits for. It is committed with the next that something does."""
+        """Records an event that nothing waits for. It is committed with the next that something does."""
         event = self._add(kind, step, data)
         if self.published == len(self.events) - 1:
             self.published += 1
@@ -65,7 +65,7 @@ class Log:
         return event
 
     async def commit(self, kind: EventKind, step: str, data: dict[str, Any], *, fsync: bool = False) -> Event:
-        """Record an event and wait until it, and all before it, would survive a crash."""
+        """Records an event and waits until it, and all before it, would survive a crash."""
         event = self._add(kind, step, data)
         count = len(self.events)
         try:
@@ -77,7 +77,7 @@ class Log:
         return event
 
     def announce(self, kind: EventKind, step: str, data: dict[str, Any]) -> None:
-        """Tell the listeners something that is not journalled."""
+        """Tells the listeners something that is not journalled."""
         if self.listeners:
             self.tell(Event(self.run_id, 0, kind, step, time.time(), data))
 
@@ -94,7 +94,7 @@ class Log:
     async def flush(self, *, fsync: bool = False) -> None: ...
 
     async def seal(self) -> bool:
-        """Take no more messages, unless one is waiting: it would be lost if the run finished now."""
+        """Takes no more messages, unless one is waiting: it would be lost if the run finished now."""
         return not any(command.kind == "message" for command in self.inbox.values())
 
     def release(self) -> None: ...
@@ -110,7 +110,7 @@ class Log:
         return event
 
     def _store(self, event: Event) -> Event:
-        """The event as the journal has it. A replay's messages must come out as the recorded ones did."""
+        """Returns the event as the journal has it. A replay's messages must come out as the recorded ones did."""
         return replace(event, data=mask_data(event.data)) if event.kind == "message" else event
 
     def _publish(self, count: int) -> None:
@@ -121,7 +121,7 @@ class Log:
 
 
 class RunWriter(Log):
-    """The log of a run that this process owns. Every commit checks that it still does."""
+    """A writer is the log of a run that this process owns. Every commit checks that it still does."""
 
     def __init__(self, database: Database, run_id: str, events: list[Event], n: int, fence: int, head: bytes):
         super().__init__(run_id, events)
@@ -191,7 +191,7 @@ class RunWriter(Log):
             self._awaited -= 1
 
     def _writing(self) -> Callable[[Connection], None]:
-        """Each commit takes its own events. If an earlier one wrote them, this one would have nothing to fsync."""
+        """Returns work with its own events. If an earlier commit wrote them, this would have nothing to fsync."""
         events, self._unwritten = self._unwritten, []
         return partial(self._write, events)
 
@@ -211,7 +211,7 @@ class RunWriter(Log):
             self._collect(connection)
 
     def _is_written(self, events: list[tuple[Event, bytes]], connection: Connection) -> bool:
-        """After a lost connection the same events come again, whether or not their commit went through."""
+        """Checks whether events that come again after a lost connection were committed the first time."""
         if self._latest is not events:
             self._latest = events
             return False
@@ -235,7 +235,7 @@ class RunWriter(Log):
             self.on_command()
 
     def _on_tick(self, connection: Connection | None) -> None:
-        """On a thread of the database's, with a connection if a command may have come."""
+        """Runs on a thread of the database's, with a connection if a command may have come."""
         if connection and not self._broken:
             with contextlib.suppress(sqlite3.Error, JournalError):  # the next commit meets it, and reports it
                 self._collect(connection)

@@ -1,4 +1,4 @@
-"""Each user's OAuth tokens for MCP servers: in the journal's database, sealed under the vault's key."""
+"""This module keeps each user's OAuth tokens for MCP servers in the database, sealed under the vault's key."""
 
 from __future__ import annotations
 
@@ -16,20 +16,20 @@ from kajitori.journal.journal import current_journal, has_journal
 
 
 class Logins:
-    """One user's values by key. No key reaches another user's."""
+    """This class stores one user's values by key. No key reaches another user's."""
 
     def __init__(self, user: str) -> None:
         self._user = user
 
     async def get(self, key: str) -> str | None:
-        """None also for a value that has expired, or that was sealed under a key that is lost."""
+        """Returns the value, or None if it is missing, has expired, or was sealed under a key that is lost."""
         if not has_journal():
             return None
         database = current_journal().database
         return await database.submit(lambda connection: self._read(database, connection, key))
 
     async def swap(self, key: str, expected: str | None, value: str | None, seconds: float | None) -> bool:
-        """Store the value, or delete it for None, if the present one is as expected. Says whether it was."""
+        """Stores the value, or deletes it for None, if the present one is as expected. Says whether it was."""
         database = current_journal().database
 
         def write(connection: Connection) -> bool:
@@ -64,13 +64,13 @@ class Logins:
 
 
 def file_of(user: str) -> Path | None:
-    """The SDK's file in the home folder, if there is one. The logins in it are the default user's."""
+    """Returns the SDK's file in the home folder, if there is one. The logins in it are the default user's."""
     path = paths.home() / "mcp-tokens" / "oauth.sqlite3"
     return path if user == DEFAULT_USER and os.path.isfile(path) else None
 
 
 async def forget(user: str) -> None:
-    """Delete the logins of a user and of their end users. The caller scrubs the database."""
+    """Deletes the logins of a user and of their end users. The caller scrubs the database."""
 
     def delete(connection: Connection) -> None:
         theirs, values = users.within(user)

@@ -1,4 +1,4 @@
-"""Which runs hold which placeholders, so that a value leaves the vault with the last run that is deleted."""
+"""This module tracks which runs hold which placeholders, so that a value leaves the vault with the last of them."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ def owner_of(user: str) -> bytes:
 
 
 def record(connection: Connection, n: int, payload: bytes) -> None:
-    """It is on the path of every event, and nearly always finds nothing."""
+    """Notes a payload's placeholders. It is on the path of every event, and nearly always finds nothing."""
     if b"<" in payload and (found := set(_ENCODED.findall(payload))):
         owner = owner_of(connection.execute("SELECT user FROM runs WHERE n = ?", (n,)).fetchone()[0])
         connection.executemany(
@@ -31,7 +31,7 @@ def record(connection: Connection, n: int, payload: bytes) -> None:
 
 
 def drop_some(connection: Connection, n: int) -> bool:
-    """A run's mentions, and the values that no other run mentions. True if there may be more."""
+    """Drops some of a run's mentions, and the values that no other run has. Returns True if there may be more."""
     query = f"SELECT owner, kind, number FROM mentions WHERE run = ? LIMIT {_AT_ONCE}"
     values = connection.execute(query, (n,)).fetchall()
     for value in values:
@@ -42,7 +42,7 @@ def drop_some(connection: Connection, n: int) -> bool:
 
 
 def blank(connection: Connection, value: tuple[bytes, str, int]) -> None:
-    """Its row stays, so that its number is never given again."""
+    """Blanks a value. Its row stays, so that its number is never given again."""
     connection.execute(
         f"UPDATE vault SET fingerprint = NULL, sealed = NULL, holder = NULL WHERE {_VALUE}", value
     )

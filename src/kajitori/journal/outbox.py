@@ -1,4 +1,4 @@
-"""What is asked of the fleet, written in the transaction of the run or the command that asks it.
+"""This module writes what is asked of the fleet, in the transaction of the run or the command that asks it.
 
 The functions that take a connection are for PostgreSQL alone. `kajitori.fleet` reads what they write.
 """
@@ -41,7 +41,7 @@ class Route(NamedTuple):
 
 
 def fleet_queue() -> str | None:
-    """The task queue that this process submits runs to. None if it executes them itself."""
+    """Returns the task queue that this process submits runs to, or None if it executes them itself."""
     # The workers have the journal that the environment names, and would find no run of another.
     if not (
         os.environ.get("TEMPORAL_ADDRESS", "").strip() and paths.journal_location() == paths.default_url()
@@ -59,7 +59,7 @@ def checked_queue(queue: str, what: str) -> str:
 
 
 def submit(connection: Connection, run_id: str, route: Route, overrides: dict[str, Any]) -> None:
-    """Ask for a run to go on from where it is now, even if it has failed. One in the fleet keeps its queue."""
+    """Asks for a run to go on from where it is now, even if it has failed. One in the fleet keeps its queue."""
     seq = rows.tail(connection, rows.require(connection, run_id).n)[0]
     if overrides:
         overrides = _added_to_earlier(connection, run_id, overrides)
@@ -82,13 +82,13 @@ def submit(connection: Connection, run_id: str, route: Route, overrides: dict[st
 
 
 def _added_to_earlier(connection: Connection, run_id: str, overrides: dict[str, Any]) -> dict[str, Any]:
-    """No worker may have taken up the last resume yet."""
+    """Merges overrides into those of the last resume, which no worker may have taken up yet."""
     found = connection.execute("SELECT overrides FROM outbox WHERE run = ?", (run_id,)).fetchone()
     return overridden(from_json(found[0]) if found and found[0] else {}, overrides)
 
 
 def wake(connection: Connection, run_id: str, *, to_cancel: bool = False) -> None:
-    """Have a worker look at the run that this one is part of, if that is in the fleet.
+    """Has a worker look at the run that this one is part of, if that is in the fleet.
 
     A run that has failed or stopped keeps a decision until it is resumed. If it has been, a worker may
     have read its inbox already.
@@ -101,7 +101,7 @@ def wake(connection: Connection, run_id: str, *, to_cancel: bool = False) -> Non
 
 
 def halt(connection: Connection, run_id: str, spares: str) -> None:
-    """Have a sub-agent stop, until it is submitted again. A halt that spares nothing is not softened."""
+    """Has a sub-agent stop, until it is submitted again. A halt that spares nothing is not softened."""
     query = "UPDATE outbox SET halt = ? WHERE run = ? AND halt IS DISTINCT FROM 'nothing'"
     connection.execute(query, (spares, run_id))
 
@@ -116,7 +116,7 @@ def queue_of(connection: Connection, run_id: str) -> str | None:
 
 
 def is_at_work(connection: Connection, run_id: str) -> bool:
-    """Also of a run that is being created, whose lease comes before its row."""
+    """Checks whether a run is leased or due, even one that is being created, whose lease comes before its row."""
     query = f"SELECT {AT_WORK} FROM (SELECT ?1::text AS id, (SELECT status FROM runs WHERE id = ?1)) AS runs"
     return bool(connection.execute(query, (run_id,)).fetchone()[0])
 

@@ -1,4 +1,4 @@
-"""Long work on the database, done in slices so short that no run waits noticeably for its turn."""
+"""This module does long work on the database in slices so short that no run waits noticeably for its turn."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ async def in_slices(
     mode: Mode,
     about: str | None = None,
 ) -> None:
-    """`step` does a little, and returns the place to go on from, or None at the end. It may be done twice."""
+    """Repeats `step`, which does a little and returns where to go on, or None at the end. It may be done twice."""
     if about is None:  # long writes take turns with each other, and with nothing else
         about = "" if mode == "read" else "(long work)"
 
@@ -45,7 +45,7 @@ async def each_in_slices(
     mode: Mode = "write",
     about: str | None = None,
 ) -> None:
-    """`in_slices` for one item after another."""
+    """Does `in_slices` for one item after another."""
 
     def step_on(connection: Connection, place: tuple[int, int]) -> tuple[int, int] | None:
         at, within = place
@@ -64,5 +64,5 @@ async def for_each(
     mode: Mode = "write",
     about: str | None = None,
 ) -> None:
-    """`work` is repeated on an item for as long as it says that there is more."""
+    """Repeats `work` on each item for as long as it says that there is more."""
     await each_in_slices(database, items, lambda db, item, _: 0 if work(db, item) else None, 0, mode, about)

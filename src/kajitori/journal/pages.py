@@ -1,4 +1,4 @@
-"""The unused space in the pages of a SQLite file, as https://sqlite.org/fileformat2.html lays them out.
+"""This module clears the unused space in SQLite's pages, as https://sqlite.org/fileformat2.html lays them out.
 
 `secure_delete` zeroes a row where it lies. But when SQLite repacks a page, it leaves the rows' old bytes in the gap
 between the page's pointers and its content, and no statement short of `VACUUM` clears that gap.
@@ -20,7 +20,7 @@ _UNAMBIGUOUS_PAGES = 1 << 25  # other pages start with a page number, whose firs
 
 
 def stale_gap(content: bytes, at: int, size: int) -> tuple[int, int] | None:
-    """The gap of the page at this offset, if it looks like a b-tree's and the gap is not all zeros."""
+    """Returns the gap of the page at this offset, if it looks like a b-tree's and the gap is not all zeros."""
     if not (header := _HEADER_BYTES.get(content[at])):
         return None
     cells, content_start = _COUNT_AND_START.unpack_from(content, at + 3)
@@ -31,7 +31,7 @@ def stale_gap(content: bytes, at: int, size: int) -> tuple[int, int] | None:
 
 
 class PageFile:
-    """A database file, beside SQLite's own descriptor of it.
+    """This class opens a database file, beside SQLite's own descriptor of it.
 
     To close it drops every lock that this process has on the file, so close it only when no connection is open.
     """
@@ -46,12 +46,12 @@ class PageFile:
         os.close(self._file)
 
     def flush(self) -> None:
-        """From any thread. If the file is closed meanwhile, there is nothing to do."""
+        """Syncs the file, from any thread. If it is closed meanwhile, there is nothing to do."""
         with contextlib.suppress(OSError):
             os.fsync(self._file)
 
     def suspects(self, first: int, count: int) -> list[int] | None:
-        """Those of these pages that `clear` should look at. None past the end. It needs no lock."""
+        """Returns those of these pages that `clear` should look at, or None past the end. It needs no lock."""
         size, total, _, _ = self._shape()
         if first > total:
             return None
@@ -59,7 +59,7 @@ class PageFile:
         return [number for number in pages if self._gap(number, size)]
 
     def clear(self, pages: Iterable[int]) -> None:
-        """Zero their gaps, which SQLite never reads. Meanwhile nothing else may write to the file."""
+        """Zeroes these pages' gaps, which SQLite never reads. Meanwhile nothing else may write to the file."""
         size, total, usable, is_mapped = self._shape()
         written = False
         for number in pages:
@@ -73,7 +73,7 @@ class PageFile:
             os.fsync(self._file)
 
     def _shape(self) -> tuple[int, int, int, bool]:
-        """The size of a page, their number, the bytes of each that SQLite uses, and whether there are pointer maps."""
+        """Returns the pages' size and number, the bytes of each that SQLite uses, and whether it has pointer maps."""
         header = self._read(0, 56)
         size = int.from_bytes(header[16:18])
         size = 65_536 if size == 1 else size

@@ -1,4 +1,4 @@
-"""Runs and events as table rows. These functions are work for a `Database`, and run on its threads."""
+"""This module reads and writes runs and events as rows. Its functions are work for a `Database`."""
 
 from __future__ import annotations
 
@@ -63,7 +63,7 @@ def require(connection: Connection, run_id: str, *, deleted: bool = False) -> Ru
 def users_within(
     connection: Connection | sqlite3.Connection, holder: str
 ) -> tuple[str, tuple[str, str, str]]:
-    """`within` for any table, since on PostgreSQL not every column `user` is ordered by its bytes."""
+    """Returns `within` for any table, since on PostgreSQL not every column `user` is ordered by its bytes."""
     condition, values = within(holder)
     if not isinstance(connection, sqlite3.Connection):
         condition = condition.replace("user", 'user COLLATE "C"')
@@ -71,13 +71,13 @@ def users_within(
 
 
 def pin(connection: Connection, where: str, *values: Any) -> None:
-    """Keep one of these runs from being pruned or erased until this write commits. SQLite's writes never overlap."""
+    """Keeps one of these runs from being pruned or erased until this write commits. SQLite's never overlap."""
     if connection.is_postgres:
         connection.execute(f"SELECT 1 FROM runs WHERE {where} LIMIT 1 FOR KEY SHARE", values)
 
 
 def seize(connection: Connection, doomed: Iterable[RunRow]) -> None:
-    """Wait for the writes that `pin` these runs, and hold up those that would, until this write commits."""
+    """Waits for the writes that `pin` these runs, and holds up those that would, until this write commits."""
     if connection.is_postgres:
         query = "SELECT 1 FROM runs WHERE n = ANY(CAST(? AS bigint[])) ORDER BY n FOR UPDATE"
         connection.execute(query, ([row.n for row in doomed],))
@@ -102,7 +102,7 @@ def insert_run(connection: Connection, created: Event, *, imported: bool = False
 def insert_events(
     connection: Connection, key: bytes, n: int, head: bytes, events: Sequence[tuple[Event, bytes]]
 ) -> bytes:
-    """Append events with their encoded payloads, and return the new head of the chain."""
+    """Appends events with their encoded payloads, and returns the new head of the chain."""
     version, size = chain.EVENT_VERSION, chain.SIZE
     salts = os.urandom(size * len(events))
     rows: list[tuple[Any, ...]] = []
@@ -136,7 +136,7 @@ def insert_events(
 
 
 def _is_too_late(connection: Connection, n: int, event: int) -> bool:
-    """Whether a message was made from a run that has been erased since. A pruned run's notes are still in use."""
+    """Checks whether a message was made from a run that is erased by now. A pruned run's notes are still in use."""
     query = (
         "SELECT 1 FROM runs WHERE id IN (SELECT source FROM derivations WHERE event = ?) AND erased "
         "AND NOT EXISTS (SELECT 1 FROM memory_updates WHERE run = runs.id) "
@@ -146,12 +146,12 @@ def _is_too_late(connection: Connection, n: int, event: int) -> bool:
 
 
 def span(n: int, after: int = 0, upto: int = LAST_SEQ) -> tuple[int, int]:
-    """The bounds for `id > ? AND id <= ?`."""
+    """Returns the bounds for `id > ? AND id <= ?`."""
     return n << _SEQ_BITS | after, n << _SEQ_BITS | upto
 
 
 def tail(connection: Connection, n: int) -> tuple[int, bytes]:
-    """The last sequence number of a run, and the head of its chain."""
+    """Returns the last sequence number of a run, and the head of its chain."""
     last = connection.execute(
         "SELECT id, chain FROM events WHERE id > ? AND id <= ? ORDER BY id DESC LIMIT 1", span(n)
     ).fetchone()
@@ -185,7 +185,7 @@ def own_events(
 def all_events(
     connection: Connection, row: RunRow, after: int = 0, upto: int = LAST_SEQ, only: Sequence[str] = ()
 ) -> list[Event]:
-    """A fork's numbering goes on from where it branched, so its base's events simply come first."""
+    """Returns a run's events. A fork's numbering goes on from where it branched, so its base's come first."""
     events = own_events(connection, row, after, upto, only)
     while row.base is not None and row.base_seq is not None and after < row.base_seq:
         upto, row = min(upto, row.base_seq), require(connection, row.base)
@@ -194,7 +194,7 @@ def all_events(
 
 
 def inherited(connection: Connection, base: str | None, seq: int) -> list[Event]:
-    """The events that a new run starts with, if it is a fork."""
+    """Returns the events that a new run starts with, if it is a fork."""
     if not base:
         return []
     pin(connection, "id = ?", base)
@@ -202,7 +202,7 @@ def inherited(connection: Connection, base: str | None, seq: int) -> list[Event]
 
 
 def refuse_new_forks(connection: Connection, doomed: Sequence[RunRow], known: Container[str]) -> None:
-    """One that was made since the caller looked would lose its base."""
+    """Refuses if a fork was made since the caller looked, as it would lose its base."""
     seize(connection, doomed)
     for row in doomed:
         for fork in select(connection, "base = ? AND parent IS NULL AND NOT erased", row.id):
@@ -211,7 +211,7 @@ def refuse_new_forks(connection: Connection, doomed: Sequence[RunRow], known: Co
 
 
 def earlier_turns(connection: Connection, run_id: str, seq: int) -> list[Event]:
-    """The events of a thread up to a point. A deleted turn leaves a gap and keeps the chain whole."""
+    """Returns the events of a thread up to a point. A deleted turn leaves a gap and keeps the chain whole."""
     turns: list[list[Event]] = []
     seen = set()
     while run_id not in seen and (row := lookup(connection, run_id)):
@@ -223,7 +223,7 @@ def earlier_turns(connection: Connection, run_id: str, seq: int) -> list[Event]:
 
 
 def first_tampered(connection: Connection, key: bytes, row: RunRow) -> int | None:
-    """The number of the first event that is not as it was written."""
+    """Returns the number of the first event that is not as it was written."""
     (checkpoint,) = connection.execute("SELECT head FROM runs WHERE n = ?", (row.n,)).fetchone()
     query = "SELECT agent, owner, holder, entries, anchor FROM remains WHERE run = ?"
     if row.erased and (remains := connection.execute(query, (row.n,)).fetchone()):

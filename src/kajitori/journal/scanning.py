@@ -1,4 +1,4 @@
-"""Reads every run of a journal or an export, one at a time, without owning or changing it."""
+"""This module reads every run of a journal or an export, one at a time, without owning or changing it."""
 
 from __future__ import annotations
 
@@ -41,7 +41,7 @@ def _file(path: Path, deleted: bool) -> Iterator[list[Event]]:
 
 
 def _journal(path: Path, deleted: bool) -> Iterator[list[Event]]:
-    """No connection stays open while the caller has control. If it forked, its children would lose SQLite's locks."""
+    """Yields runs with no connection open meanwhile. If the caller forked, its children would lose SQLite's locks."""
     with _opened(path) as connection:  # the runs that the caller makes meanwhile are not scanned
         after, (last,) = 0, connection.execute("SELECT max(n) FROM runs").fetchone()
     wanted = f"n > ? AND n <= ? AND (? OR NOT erased) ORDER BY n LIMIT {_RUNS}"

@@ -1,4 +1,4 @@
-"""The tables of a SQLite journal. A released migration is never edited: add another."""
+"""This module defines the tables of a SQLite journal. A released migration is never edited: add another."""
 
 from __future__ import annotations
 
@@ -278,7 +278,7 @@ ERASURE_FORMAT = 7
 
 
 def migrate(connection: sqlite3.Connection, advice: str) -> None:
-    """The caller holds the lock that keeps other processes from migrating at the same time."""
+    """Updates the tables. The caller holds the lock that keeps other processes from migrating at the same time."""
     (version,) = connection.execute("PRAGMA user_version").fetchone()
     (application,) = connection.execute("PRAGMA application_id").fetchone()
     if application != APPLICATION_ID and connection.execute("SELECT 1 FROM sqlite_master").fetchone():

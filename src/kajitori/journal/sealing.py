@@ -1,4 +1,4 @@
-"""Encrypts what must be stored though no guard has let it pass, such as the words of a command that waits."""
+"""This module encrypts what is stored though no guard has let it pass, such as the words of a waiting command."""
 
 from __future__ import annotations
 
@@ -24,14 +24,14 @@ class Unreadable(KajitoriError):
 
 
 async def seal(value: Any, user: str | None = None) -> str:
-    """With a `user`, half of the key is in their vault, so that it is forgotten with their other values."""
+    """Encrypts a value. With a `user`, half of the key is in their vault, and is forgotten with their values."""
     name = "" if user is None else (await Vault().keep(user, [Entry("salt", "", secrets.token_hex(32))]))[0]
     sealed = cipher.encrypt(await _key(name, user), dump(value))
     return f"{name.strip('<>')}:{base64.b64encode(sealed).decode()}"
 
 
 async def unseal(token: str, user: str | None = None) -> Any:
-    """Raises `Unreadable`."""
+    """Returns what `seal` was given, or raises `Unreadable`."""
     name, _, encoded = token.partition(":")
     key = await _key(f"<{name}>", user)
     try:

@@ -1,4 +1,4 @@
-"""What runs have spent. It outlasts their text: before an event is erased, its usage is copied to `spent`."""
+"""This module reads what runs have spent. Before an event is erased, its usage is copied to `spent`."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ _SPENT_ON_POSTGRES = r"""(
 
 
 def keep(connection: Connection, n: int, events: Iterable[Event]) -> None:
-    """Of the run with this number. Doing it twice changes nothing."""
+    """Saves the usage in events of the run with this number. Doing it twice changes nothing."""
     kept = []
     for event in events:
         if event.kind in KINDS and "usage" in event.data:
@@ -45,7 +45,7 @@ def keep(connection: Connection, n: int, events: Iterable[Event]) -> None:
 
 
 def of_deleted(connection: Connection, row: rows.RunRow) -> list[Event]:
-    """A deleted run as a beginning and its spending, or nothing if it spent nothing."""
+    """Returns a deleted run as a beginning and its spending, or nothing if it spent nothing."""
     query = "SELECT id, kind, time, data FROM spent WHERE id > ? AND id <= ? ORDER BY id"
     spent = [
         Event(row.id, number & rows.LAST_SEQ, kind, "", time, from_json(data))
@@ -61,8 +61,7 @@ def of_deleted(connection: Connection, row: rows.RunRow) -> list[Event]:
 async def since(
     database: Database, moment: float, user: str | None = None
 ) -> AsyncIterator[tuple[float, str, str, Usage]]:
-    """The time, agent, model and usage of every model call, summary and charge: of all, or of a user and their
-    end users. It reads a few runs at a time, so that the caller's loop is never long at work."""
+    """Yields the time, agent, model and usage of each call, summary and charge, or a user's and their end users'."""
     first: int | None = 0
     while first is not None:
         found, first = await database.scan(partial(_page, database, moment, user, first))
@@ -78,7 +77,7 @@ async def since(
 def _page(
     database: Database, moment: float, user: str | None, first: int, connection: Connection
 ) -> tuple[list[Any], int | None]:
-    """In one statement, so that a run which is being deleted counts exactly once."""
+    """Reads some runs' usage in one statement, so that a run which is being deleted counts exactly once."""
     theirs, names = ("true", ()) if user is None else within(user)
     tag = None if user is None else chain.tag(database.key, user)
     query = f"""

@@ -1,4 +1,4 @@
-"""One SQLite connection, and the thread that commits whatever is waiting for it as a group."""
+"""This module has the SQLite database, and the thread that commits whatever is waiting for it as a group."""
 
 from __future__ import annotations
 
@@ -124,7 +124,7 @@ class SqliteDatabase:
         return await in_thread(read)
 
     def commit_here(self, work: Callable[[Connection], None], mode: Mode, on_error: OnError) -> bool:
-        """Only if there is nothing to group it with.
+        """Commits only if there is nothing to group it with.
 
         Waking the writer and being woken by it costs a lone run more CPU than the commit does.
         """
@@ -197,7 +197,7 @@ class SqliteDatabase:
         return True
 
     def vault_key(self, *, make: bool) -> bytes | None:
-        """A file of its own, so that a copy of the database alone gives nothing away."""
+        """Returns the key from a file of its own, so that a copy of the database alone gives nothing away."""
         path = self.path.with_name("vault.key")
         try:
             return chain.load_key(path) if make or path.exists() else None
@@ -205,7 +205,7 @@ class SqliteDatabase:
             raise JournalError(f"Cannot open the vault: {error}.") from None
 
     def close(self) -> None:
-        """The caller holds `mutex`. The next job opens the connection again."""
+        """Closes the connection, which the next job opens again. The caller holds `mutex`."""
         if self._connection is not None:
             connection, self._connection = self._connection, None
             with contextlib.closing(connection), contextlib.suppress(JournalError), self._turn():
@@ -213,7 +213,7 @@ class SqliteDatabase:
             own_files.held_homes.pop(id(self), None)
 
     async def _persist(self, attempt: Callable[[SqliteConnection], T | None]) -> T:
-        """Other work goes on between the tries, and none of them waits for a reader."""
+        """Tries until it works. Other work goes on between the tries, and none of them waits for a reader."""
         deadline = time.monotonic() + _READER_SECONDS
         while (began := time.monotonic()) < deadline:
             result = await self.submit(attempt)
@@ -319,7 +319,7 @@ class SqliteDatabase:
         return results
 
     def _isolated(self, job: _Job, connection: SqliteConnection) -> _Outcome:
-        """One run's failure must not undo what the others in its group wrote."""
+        """Does a job in a savepoint, so that its failure does not undo what the others in its group wrote."""
         connection.execute("SAVEPOINT job")
         try:
             outcome: _Outcome = (job, job.work(connection), None)
@@ -436,7 +436,7 @@ def opened(path: Path, *, may_be_new: bool = False) -> Iterator[SqliteConnection
 
 
 async def _rest(began: float) -> None:
-    """After holding the write lock. A process that waits for it sleeps about as long as it has waited."""
+    """Sleeps after holding the write lock. A process that waits for it sleeps about as long as it has waited."""
     await asyncio.sleep(min(1.5 * (time.monotonic() - began), 0.1))
 
 

@@ -1,4 +1,4 @@
-"""Erasing runs from the tables, in transactions that are short whatever the size of a run.
+"""This module erases runs from the tables, in transactions that are short whatever the size of a run.
 
 One transaction makes a run a tombstone, which nobody can read or resume, and lists it in `erasures`. Its text goes
 afterwards, and it leaves that list last, so that what a crash interrupts can be finished. Like those of `rows`,
@@ -27,7 +27,7 @@ _BLANK = "UPDATE events SET salt = NULL, payload = NULL WHERE"
 
 
 class Erasure(NamedTuple):
-    """A tombstone that is not empty yet. It has no `user` if it is being gone over again."""
+    """An erasure is a tombstone that is not empty yet. It has no `user` if it is being gone over again."""
 
     n: int
     id: str
@@ -50,7 +50,7 @@ class Remains(NamedTuple):
 def read_on(
     connection: Connection, row: RunRow, after: int, kinds: Sequence[str]
 ) -> tuple[list[Event], int | None]:
-    """A few more events, and where to go on. One that is not as it was written comes as an empty `notice`."""
+    """Returns a few more events, and where to go on. One that is not as written comes as an empty `notice`."""
     query = (
         "SELECT id, kind, step, time, digest, salt, payload FROM events WHERE id > ? AND id <= ? ORDER BY id"
     )
@@ -68,7 +68,7 @@ def read_on(
 
 
 def lay(connection: Connection, key: bytes, row: RunRow, entries: bytes, job: str) -> None:
-    """The seal of what remains becomes the head of the run's chain, so that it cannot change unnoticed."""
+    """Makes a run a tombstone. The seal of what remains heads its chain, so that it cannot change unnoticed."""
     first = "(SELECT chain FROM events WHERE id > ?2 AND id <= ?3 ORDER BY id LIMIT 1)"
     query = f"SELECT head, {first} FROM runs WHERE n = ?1 AND NOT erased"
     if not (heads := connection.execute(query, (row.n, *rows.span(row.n))).fetchone()):
@@ -89,13 +89,13 @@ def lay(connection: Connection, key: bytes, row: RunRow, entries: bytes, job: st
 
 
 def reopen(connection: Connection, row: RunRow) -> str:
-    """Have a tombstone gone over again. Gives the job that it is part of."""
+    """Has a tombstone gone over again, and returns the job that it is part of."""
     connection.execute("INSERT INTO erasures VALUES (?, ?, NULL) ON CONFLICT DO NOTHING", (row.n, row.id))
     return str(connection.execute("SELECT job FROM erasures WHERE run = ?", (row.n,)).fetchone()[0])
 
 
 def unfinished(connection: Connection, job: str | None, limit: int) -> list[Erasure]:
-    """Of one job, or of all."""
+    """Returns the erasures of one job, or of all."""
     query = (
         "SELECT n, id, erasures.user, job FROM erasures CROSS JOIN runs "
         "WHERE n = run AND coalesce(job = ?, true) ORDER BY run LIMIT ?"
@@ -110,7 +110,7 @@ def remains_of(connection: Connection, row: RunRow) -> Remains | None:
 
 
 def holders_of_copies(connection: Connection, run_id: str, after: int) -> tuple[list[RunRow], int | None]:
-    """A few of the runs that have a message which was made from this one, and where to go on."""
+    """Returns a few of the runs that have a message which was made from this one, and where to go on."""
     query = "SELECT event FROM derivations WHERE source = ? AND event > ? ORDER BY event LIMIT 50"
     events = [event for (event,) in connection.execute(query, (run_id, after))]
     holders = [
@@ -120,7 +120,7 @@ def holders_of_copies(connection: Connection, run_id: str, after: int) -> tuple[
 
 
 def blank_copies(connection: Connection, erasure: Erasure) -> bool:
-    """Some of the messages that other runs were given from it. Notes outlast a prune, and so do their copies."""
+    """Blanks some messages that other runs were given from it. Notes outlast a prune, and so do their copies."""
     which = "AND reason != 'working memory'" if erasure.is_pruning else ""
     query = f"SELECT event FROM derivations WHERE source = ? {which} LIMIT {_limit(connection)}"
     if events := connection.execute(query, (erasure.id,)).fetchall():
@@ -130,7 +130,7 @@ def blank_copies(connection: Connection, erasure: Erasure) -> bool:
 
 
 def blank_summaries(connection: Connection, row: RunRow, after: int) -> int | None:
-    """Those among some more of its events. Gives where to go on."""
+    """Blanks the summaries among some more of a run's events, and returns where to go on."""
     upto = min(after + 32 * _limit(connection), rows.LAST_SEQ)
     compactions = "id > ? AND id <= ? AND kind = 'compaction' AND payload IS NOT NULL"
     if connection.execute(
@@ -142,7 +142,7 @@ def blank_summaries(connection: Connection, row: RunRow, after: int) -> int | No
 
 
 def empty(connection: Connection, erasure: Erasure, upto: int) -> int | None:
-    """Some more of its payloads, from the end, so that the chain always verifies. Gives where to go on."""
+    """Blanks some more payloads, from the end, so that the chain always verifies. Returns where to go on."""
     query = f"SELECT id FROM events WHERE id > ? AND id <= ? ORDER BY id DESC LIMIT {_limit(connection) + 1}"
     ids = [number for (number,) in connection.execute(query, rows.span(erasure.n, 0, upto))]
     is_last = len(ids) <= _limit(connection)
@@ -157,7 +157,7 @@ def empty(connection: Connection, erasure: Erasure, upto: int) -> int | None:
 
 
 def delete_some(connection: Connection, table: str, where: str, *values: Any) -> bool:
-    """True if there may be more."""
+    """Deletes some of these rows. Returns True if there may be more."""
     if connection.is_postgres:
         connection.execute(f"DELETE FROM {table} WHERE {where}", values)
         return False

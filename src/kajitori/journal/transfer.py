@@ -1,4 +1,4 @@
-"""A run as a JSON Lines file, with every run that it refers to, and such a file back into a journal."""
+"""This module exports a run as JSON Lines, with every run that it refers to, and imports such a file."""
 
 from __future__ import annotations
 
@@ -64,7 +64,7 @@ def _closure(connection: Connection, start: RunRow) -> list[RunRow]:
 
 
 async def import_runs(journal: Journal, content: bytes, check: Callable[[list[Event]], None]) -> str:
-    """All of the file or none of it. `check` raises if a run's events make no sense. Returns the run's id."""
+    """Imports all of the file or none, and returns the run's id. `check` raises if a run's events make no sense."""
     run_id, incoming = parse_export(content)
 
     def insert(connection: Connection) -> None:

@@ -1,4 +1,4 @@
-"""The values behind placeholders such as `<EMAIL_1>`: in the journal's database, encrypted for each user."""
+"""This module keeps the values behind placeholders such as `<EMAIL_1>` in the database, encrypted for each user."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ class Vault:
     """The vault holds the values behind the placeholders of the journal in use."""
 
     async def keep(self, user: str, entries: Sequence[Entry]) -> list[str]:
-        """The placeholder of each entry: the one that it has, or the next of its kind."""
+        """Returns the placeholder of each entry: the one that it has, or the next of its kind."""
         if (numbers := _on_trial.get()) is not None:
             return [_numbered(numbers, entry) for entry in entries]
         database = current_journal().database
@@ -52,7 +52,7 @@ class Vault:
         return [name for name in (found if all(found) else await database.submit(insert, "fsync")) if name]
 
     async def values(self, user: str, placeholders: Iterable[str]) -> dict[str, str]:
-        """Leaves out those that this user does not have, or that were sealed under a key that is lost."""
+        """Returns the values, but for those that this user does not have or that were sealed under a lost key."""
         wanted = [match for name in placeholders if (match := PLACEHOLDER.fullmatch(name))]
         if not wanted:
             return {}
@@ -74,24 +74,24 @@ class Vault:
         return await database.submit(read)
 
     async def values_in(self, user: str, data: Any) -> dict[str, str]:
-        """Those of the placeholders that are named anywhere in a text or in plain data."""
+        """Returns the values of the placeholders that are named anywhere in a text or in plain data."""
         return await self.values(
             user, sorted({each[0] for each in PLACEHOLDER.finditer(dump(data).decode())})
         )
 
     async def reveal(self, user: str, text: str) -> str:
-        """The text with this user's values in place of their placeholders. Keep it out of the journal."""
+        """Returns the text with this user's values in place of their placeholders. Keep it out of the journal."""
         values = await self.values_in(user, text)
         return PLACEHOLDER.sub(lambda match: values.get(match[0], match[0]), text)
 
     async def forget(self, user: str) -> int:
-        """Erase this user's values, from the write-ahead log too, and say how many there were."""
+        """Erases this user's values, from the write-ahead log too, and says how many there were."""
         count = await self.discard(user)
         await current_journal().scrub()
         return count
 
     async def discard(self, user: str) -> int:
-        """From the table, with those of their end users. The caller scrubs the files."""
+        """Takes a user's values out of the table, with those of their end users. The caller scrubs the files."""
         blanked: set[tuple[bytes, str, int]] = set()
 
         def blank(connection: Connection, column: str) -> bool:
@@ -112,7 +112,7 @@ class Vault:
 
 @contextmanager
 def keeping_nothing() -> Iterator[None]:
-    """For a trial of the guards, which must store no value and use up nobody's placeholders."""
+    """Starts a trial of the guards, which must store no value and use up nobody's placeholders."""
     token = _on_trial.set({})
     try:
         yield
@@ -155,13 +155,3 @@ def _kept(connection: Connection, key: bytes, user: str, entry: Entry) -> str:
         "INSERT INTO vault VALUES (?, ?, ?, ?, ?, ?)", (owner, kind, number, fingerprint, sealed, holder)
     )
     return placeholder
-
-
-async def reveal(user: str, text: str) -> str:
-    """`Vault().reveal`."""
-    return await Vault().reveal(user, text)
-
-
-async def forget(user: str) -> int:
-    """`Vault().forget`."""
-    return await Vault().forget(user)

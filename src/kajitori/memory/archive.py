@@ -1,4 +1,4 @@
-"""Each user's past messages in the search index, found again with the messages around them."""
+"""This module keeps each user's past messages in the search index, and finds them with their neighbours."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ _GIVEN = "said."  # keeps the names in a message's metadata apart from the archi
 
 @dataclass(frozen=True, slots=True)
 class Said:
-    """A message. `ref` is unique among a user's. With no `thread`, its neighbours are those of its run."""
+    """This is a message. `ref` is unique among a user's. With no `thread`, its neighbours are those of its run."""
 
     ref: str
     thread: str
@@ -40,7 +40,7 @@ class Said:
 
 @dataclass(frozen=True, slots=True)
 class Recollection:
-    """One hit of a search, with its neighbours.
+    """A recollection is one hit of a search, with its neighbours.
 
     Of a long message, `said` has the part that matched, and a neighbour the part nearest to it.
 
@@ -55,7 +55,7 @@ class Recollection:
 
 @dataclass(frozen=True, slots=True)
 class Recalled:
-    """The hits, best first. `note` tells the user if the search ran on words alone, and why."""
+    """This holds the hits, best first. `note` tells the user if the search ran on words alone, and why."""
 
     hits: list[Recollection]
     note: str = ""
@@ -69,13 +69,13 @@ class Archive:
 
     @staticmethod
     def space(user: str) -> Space:
-        """Where the library keeps this user's messages."""
+        """Returns where the library keeps this user's messages."""
         if not isinstance(user, str):  # None would name the space that everyone shares
             raise UsageError(f"A user is a string, such as 'slack:U123'; got {user!r}.")
         return Space(user, "messages")
 
     async def add(self, user: str, messages: Iterable[Said]) -> int:
-        """Append to their threads those whose `ref` is new, and say how many they were."""
+        """Appends to their threads the messages whose `ref` is new, and says how many they were."""
         return await self.library.add(self.space(user), map(_entry, messages))
 
     async def search(
@@ -91,7 +91,7 @@ class Archive:
         relevant_only: bool = True,
         mode: Mode = "hybrid",
     ) -> Recalled:
-        """Hits have their refs in `among`. Messages whose refs are in `exclude` are not even neighbours."""
+        """Finds messages whose refs are in `among`. Those whose refs are in `exclude` are not even neighbours."""
         if not (0 <= limit <= MAX_HITS and 0 <= neighbours <= MAX_NEIGHBOURS):
             raise UsageError(
                 f"Recall takes a limit from 0 to {MAX_HITS:,} and from 0 to {MAX_NEIGHBOURS} neighbours; "
@@ -114,19 +114,19 @@ class Archive:
         return Recalled(await self.library.run(read) if hits else [], found.note)
 
     async def messages(self, user: str, refs: Collection[str] | None = None) -> list[Said]:
-        """Whole, in the order they were added. A ref that is not there is passed over."""
+        """Returns whole messages, in the order they were added. A ref that is not there is passed over."""
         stored = await self.library.read(self.space(user), Filter(refs))
         return [_said(source, "".join(chunk.text for chunk in chunks)) for source, chunks in stored]
 
     async def listed(self, user: str, metadata: Mapping[str, Any]) -> list[Said]:
-        """Those with this metadata, without their text, in the order they were added."""
+        """Returns the messages with this metadata, without their text, in the order they were added."""
         where = Filter(metadata={_GIVEN + name: value for name, value in metadata.items()})
         return [_said(each.source, "") for each in await self.library.sources(self.space(user), where)]
 
     async def forget(
         self, user: str, *, runs: Collection[str] | None = None, thread: str | None = None
     ) -> int:
-        """Remove all of a user's messages, or those of these runs, or of this thread, and say how many.
+        """Removes all of a user's messages, or those of these runs, or of this thread, and says how many.
 
         Given both, it removes the messages that are of both.
         """

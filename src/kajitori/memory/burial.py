@@ -1,4 +1,4 @@
-"""What deleting, forgetting and pruning do to a run: keep its record, make it a tombstone, remove every copy."""
+"""This module keeps a run's record, makes it a tombstone and removes every copy, to delete, forget or prune it."""
 
 from __future__ import annotations
 
@@ -32,12 +32,12 @@ _BATCH = 100
 
 
 def parts(items: Sequence[T]) -> list[Sequence[T]]:
-    """Each is small enough for one transaction."""
+    """Splits items into parts that are each small enough for one transaction."""
     return [items[at : at + _PART] for at in range(0, len(items), _PART)]
 
 
 async def keep_records(journal: Journal, doomed: Sequence[RunRow]) -> Records:
-    """Saves what they spent, which is harmless if they stay after all."""
+    """Returns their audit records and saves what they spent, which is harmless if they stay after all."""
     audited: dict[int, dict[int, Event]] = {row.n: {} for row in doomed}
 
     def read(db: Connection, row: RunRow, after: int) -> int | None:
@@ -66,7 +66,7 @@ def lay(db: Connection, journal: Journal, doomed: Sequence[RunRow], records: Rec
 
 
 async def finish(journal: Journal, job: str | None) -> None:
-    """Empty the tombstones of a job, or of all jobs, and then rid the files of what was in them."""
+    """Empties the tombstones of a job, or of all jobs, and then rids the files of what was in them."""
     await empty(journal, job)
     from kajitori.search import index_files
 
@@ -101,7 +101,7 @@ async def empty(journal: Journal, job: str | None) -> None:
 
 
 async def load_search() -> None:
-    """Beside the event loop, which would otherwise stand still for the first erasure of a server."""
+    """Imports search beside the event loop, which would otherwise stand still for a server's first erasure."""
     for name in ("kajitori.memory.archive", "kajitori.search.index_files"):
         if name not in sys.modules:
             await in_thread(import_module, name)

@@ -1,4 +1,4 @@
-"""Erasing runs, or a user, along with everything that was made from them."""
+"""This module erases runs, or a user, along with everything that was made from them."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ _ENDING_SECONDS = 10.0  # for a run that was cancelled to be let go
 
 
 async def erase_runs(journal: Journal, doomed: Sequence[RunRow]) -> list[str]:
-    """A run and those that go with it, each after the one that it hangs from.
+    """Erases a run and those that go with it, each after the one that it hangs from.
 
     Gives the ids of all that were erased: these, and the runs that only digested them.
     """
@@ -39,7 +39,7 @@ async def erase_again(journal: Journal, tombstone: RunRow) -> None:
 
 
 async def forget(user: str) -> int:
-    """Erase a user's runs, memory, documents and placeholders for good, ending those of the runs that are at work.
+    """Erases a user's runs, memory, documents and placeholders for good, and ends their runs that are at work.
 
     Returns how many runs were erased. Doing it again finishes one that was interrupted.
     """
@@ -75,7 +75,7 @@ async def forget(user: str) -> int:
 async def _bury(
     journal: Journal, given: Sequence[RunRow], job: str, forgotten: str | None = None
 ) -> list[str]:
-    """Nothing need be taken out of the other runs of a user who is being `forgotten`."""
+    """Makes tombstones of runs. Nothing need be taken out of the other runs of a user who is being `forgotten`."""
 
     def stays(row: RunRow) -> bool:
         return forgotten is None or not is_within(row.user, forgotten)
@@ -129,7 +129,7 @@ async def _holders_of_copies(journal: Journal, sources: Sequence[RunRow]) -> lis
 
 
 async def _downstream(journal: Journal, origins: Sequence[RunRow]) -> list[RunRow]:
-    """All that may have summed these up: themselves, their later turns, and the sub-agents and forks of any."""
+    """Returns all that may have summed these up: themselves, later turns, and the sub-agents and forks of any."""
     found = await journal.reach(origins, "previous = ? OR parent = ? OR base = ?", through_tombstones=True)
     return [row for row in found if not row.erased]
 
@@ -146,7 +146,7 @@ async def _observers(journal: Journal, threads: set[tuple[str, str]]) -> list[Ru
 
 
 def _end_users(holder: str, db: Connection) -> list[str]:
-    """Those that have a run or a login."""
+    """Returns the holder's end users that have a run or a login."""
     theirs, names = rows.users_within(db, holder)
     query = f"SELECT DISTINCT user FROM {{}} WHERE {theirs}"
     found = {name for table in ("runs", "mcp_logins") for (name,) in db.execute(query.format(table), names)}

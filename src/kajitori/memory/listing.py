@@ -1,4 +1,4 @@
-"""A user's threads, with their titles."""
+"""This module lists a user's threads, and gives them titles."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ _LISTING = """
 
 @dataclass(frozen=True, slots=True)
 class Thread:
-    """One of a user's conversations."""
+    """A thread is one of a user's conversations."""
 
     id: str
     title: str
@@ -37,7 +37,7 @@ class Thread:
 
 
 async def threads(user: str = DEFAULT_USER, *, limit: int | None = None) -> list[Thread]:
-    """A user's threads. The most recently used first."""
+    """Returns a user's threads, with the most recently used first."""
     check_name("user", user)
     journal, found = current_journal(), []
     values = {"user": user, "limit": 2**62 if limit is None or limit < 0 else limit}

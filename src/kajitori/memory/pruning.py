@@ -1,4 +1,4 @@
-"""Frees the space of old runs. Unlike erasing, it leaves what working memory has learnt from them.
+"""This module frees the space of old runs. Unlike erasing, it leaves what working memory has learnt from them.
 
 Runs that refer to each other form a family, which goes whole or not at all: a thread's turns, their sub-agents
 and their forks. Each run leaves a tombstone, so that its id is never run again and the audit log has no gap.
@@ -35,7 +35,7 @@ class Pruned:
 
 
 async def prune_runs(journal: Journal, before: float, *, dry_run: bool = False) -> Pruned:
-    """Remove the families that had finished by `before`. Doing it again finishes one that was interrupted."""
+    """Removes the families that had finished by `before`. Doing it again finishes one that was interrupted."""
     pruned, after = Pruned(), (float("-inf"), 0)
     seen: dict[int, tuple[float, int]] = {}  # of the runs after `after`, those whose family has been judged
     while page := await journal.database.submit(partial(_page, before, after)):
@@ -68,13 +68,13 @@ def _page(before: float, after: tuple[float, int], db: Connection) -> list[RunRo
 async def _judge(
     journal: Journal, before: float, page: Sequence[RunRow]
 ) -> tuple[list[Family], list[RunRow]]:
-    """The families of these runs that can go, and all the runs that were looked at."""
+    """Returns the families of these runs that can go, and all the runs that were looked at."""
     met: dict[int, RunRow] = {}
     families: dict[int, Family] = {}
     staying: set[int] = set()
 
     def look(db: Connection, start: RunRow, at: int) -> int | None:
-        """At one more member. Tombstones are members too, since a thread's history still leads through them."""
+        """Looks at one more member. Tombstones count, since a thread's history still leads through them."""
         if start.n not in families:
             if start.n in met:
                 return None
@@ -90,7 +90,7 @@ async def _judge(
 
 
 def _relatives(db: Connection, row: RunRow) -> list[RunRow]:
-    """Of its thread only the turns on either side, which lead to the rest."""
+    """Returns the runs that are linked to this one. Of its thread, the turns on either side lead to the rest."""
     links = "id IN (?2, ?3, ?4) OR parent = ?1 OR base = ?1 OR previous = ?1"
     found = rows.select(db, links, row.id, row.parent, row.base, row.previous)
     for side in ("n < ? ORDER BY n DESC", "n > ? ORDER BY n") if row.thread else ():
@@ -111,7 +111,7 @@ def _is_over(db: Connection, row: RunRow, before: float) -> bool:
 
 
 async def _measure(journal: Journal, doomed: Sequence[RunRow]) -> dict[int, tuple[int, int]]:
-    """By run, its events and their bytes."""
+    """Returns the number of each run's events, and their bytes."""
     sizes: dict[int, dict[int, tuple[int, int]]] = {row.n: {} for row in doomed}
 
     def measure(db: Connection, row: RunRow, after: int) -> int | None:
@@ -131,7 +131,7 @@ async def _measure(journal: Journal, doomed: Sequence[RunRow]) -> dict[int, tupl
 
 
 async def _remove(journal: Journal, families: Sequence[Family], before: float) -> list[RunRow]:
-    """Those that could be resumed are owned meanwhile, so that nobody does resume them."""
+    """Makes tombstones of families. It owns the runs that could be resumed meanwhile, so that nobody does."""
     owned: set[str] = set()
     known = {row.n for family in families for row in family}
     laid: dict[int, RunRow] = {}

@@ -1,4 +1,4 @@
-"""How remembered text enters a run: once, as a recorded step, inside a tag that it cannot close."""
+"""This module puts remembered text into a run: once, as a recorded step, inside a tag that it cannot close."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ _OWN_TAG = re.compile(r"<(?=\s*/?\s*(?:working_memory|recalled|observations|tran
 
 
 async def once(ctx: RunContext, key: str, show: Callable[[], Awaitable[Label | None]]) -> None:
-    """A resumed or replayed run has what `show` added the first time, whatever has been remembered since."""
+    """Shows it in a step, so that a resume or a replay has what `show` first added, whatever is remembered since."""
 
     async def memory() -> Any:
         # On the step too: the label must outlast the text, which is erased with the run that it came from.

@@ -1,4 +1,4 @@
-"""What the server asks of the journal's tables, where folding whole runs would be too slow."""
+"""This module asks the journal's tables what the server needs, where folding whole runs would be too slow."""
 
 from __future__ import annotations
 
@@ -28,9 +28,9 @@ async def lookup(run_id: str) -> RunRow | None:
 async def page(
     limit: int, before: RunRow | None = None, *, holder: str | None = None, **equal: str | None
 ) -> list[RunRow]:
-    """Top-level runs whose columns equal the values that are not None, newest first.
+    """Returns top-level runs whose columns equal the values that are not None, newest first.
 
-    With a `holder`, only that user's and their end users'.
+    With a `holder`, it returns only that user's and their end users'.
     """
     wanted = {column: mend(value) for column, value in equal.items() if value is not None}
     theirs, names = _within(holder)
@@ -42,7 +42,7 @@ async def page(
 
 
 async def made_since(prefix: str, since: float) -> list[RunRow]:
-    """The runs whose ids start so, newest first."""
+    """Returns the runs whose ids start so, newest first."""
     query = "id > ? AND id < ? AND created > ? ORDER BY n DESC"
     return await current_journal().database.submit(
         lambda db: rows.select(db, query, prefix, f"{prefix}~", since)
@@ -50,9 +50,9 @@ async def made_since(prefix: str, since: float) -> list[RunRow]:
 
 
 async def unfinished(prefix: str) -> dict[str, int]:
-    """The last sequence number of each run whose id starts so and which has not ended or failed, oldest first.
+    """Returns the last sequence number of each run whose id starts so and has not ended or failed, oldest first.
 
-    Not those of the fleet, nor a fork so new that the request which made it is about to set it to work.
+    It leaves out those of the fleet, and a fork so new that the request which made it is about to set it to work.
     """
     in_fleet = (
         "EXISTS (SELECT 1 FROM outbox WHERE run = runs.id)"
@@ -69,7 +69,7 @@ async def unfinished(prefix: str) -> dict[str, int]:
 
 
 async def due_in_fleet(prefix: str, user: str) -> set[str]:
-    """The runs of the user and their end users whose id starts so, and which a worker has or is about to have."""
+    """Returns the user's and their end users' runs whose id starts so, and which a worker has or is about to."""
     if not current_journal().database.has_fleet:
         return set()
     theirs, names = within(user)
@@ -81,20 +81,20 @@ async def due_in_fleet(prefix: str, user: str) -> set[str]:
 
 
 async def decisions_waiting() -> set[str]:
-    """The pauses that have an answer which their run has not acted on."""
+    """Returns the pauses that have an answer which their run has not acted on."""
     return {
         id for (id,) in await _scan("SELECT id FROM inbox WHERE kind = 'decision' AND payload IS NOT NULL")
     }
 
 
 async def decided_in(pause_id: str) -> str | None:
-    """The run that has been given an answer to this pause, if one has."""
+    """Returns the run that has been given an answer to this pause, if one has."""
     query = "SELECT runs.id FROM inbox JOIN runs ON run = runs.n WHERE inbox.id = ? AND kind = 'decision'"
     return next((run for (run,) in await _scan(query, (mend(pause_id),))), None)
 
 
 async def open_pauses(user: str | None, containing: str = "") -> list[tuple[RunRow, Pause]]:
-    """Each unanswered pause with its top-level run, oldest first, also while that works on another's answer.
+    """Returns each unanswered pause with its top-level run, oldest first, even while that acts on another answer.
 
     `containing` passes over the runs whose pauses do not have that text, which spares reading them all.
     """

@@ -15,7 +15,7 @@ from typing import Any
 
 from kajitori.core.errors import UsageError
 from kajitori.core.events import Decision, Pause
-from kajitori.journal.vault import reveal
+from kajitori.journal.vault import Vault
 from kajitori.runtime.run import Run
 from kajitori.terminal import wording
 from kajitori.terminal.console import read_line, say
@@ -26,7 +26,7 @@ MAX_EDITED_BYTES = 1_000_000
 
 async def question(pause: Pause, user: str) -> list[str]:
     """Words a pause's question with the real values of placeholders: nobody can approve a mail to `<EMAIL_1>`."""
-    return [await reveal(user, line) for line in wording.question(pause)]
+    return [await Vault().reveal(user, line) for line in wording.question(pause)]
 
 
 async def ask_inline(run: Run[Any]) -> list[Decision]:

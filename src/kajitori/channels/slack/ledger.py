@@ -1,4 +1,4 @@
-"""Which Slack message belongs to which run. It holds ids only: the words are in Slack and in the journal."""
+"""This module records which Slack message belongs to which run. The words are in Slack and in the journal only."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ class Place:
 
 @dataclass(frozen=True, slots=True)
 class Turn:
-    """A run that a member of the workspace is owed an answer for."""
+    """A turn is a run that a member of the workspace is owed an answer for."""
 
     run: str
     member: str
@@ -58,7 +58,7 @@ class Post:
 
 
 class Ledger:
-    """Of one Slack app. It is in PostgreSQL if the journal is, so that another machine can take over.
+    """A ledger is one Slack app's. It is in PostgreSQL if the journal is, so that another machine can take over.
 
     Every change is one statement, and so atomic. In each statement, `?1` is the app.
     """
@@ -70,7 +70,7 @@ class Ledger:
         self._tables.close()
 
     async def add(self, turn: Turn) -> bool:
-        """False if it was there already."""
+        """Adds a turn. Returns False if it was there already."""
         query = (
             f"INSERT INTO slack_turns (app, {_TURN}, added) VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?10) "
             "ON CONFLICT DO NOTHING"
@@ -88,11 +88,11 @@ class Ledger:
         return next(iter(await self._turns("run = ?2", run)), None)
 
     async def open_turns(self) -> list[Turn]:
-        """Those at work or waiting for a person, oldest first."""
+        """Returns the turns that are at work or waiting for a person, oldest first."""
         return await self._turns("closed IS NULL")
 
     async def open_beside(self, turn: Turn) -> list[Turn]:
-        """The other open turns of its thread."""
+        """Returns the other open turns of its thread."""
         where = "closed IS NULL AND user = ?2 AND thread = ?3 AND run != ?4"
         return await self._turns(where, turn.user, turn.thread, turn.run)
 
@@ -126,7 +126,7 @@ class Ledger:
         await self._change("DELETE FROM slack_posts WHERE app = ?1 AND key = ?2", key)
 
     async def prune(self) -> None:
-        """Forget the turns that have long been over, and their posts. One that still waits is kept."""
+        """Forgets the turns that have long been over, and their posts. One that still waits is kept."""
         before = time.time() - KEPT_DAYS * 86_400
         await self._change("DELETE FROM slack_turns WHERE app = ?1 AND closed < ?2", before)
         await self._change(

@@ -153,7 +153,7 @@ async def show_run(arguments: Namespace) -> int:
     from kajitori import runs
     from kajitori.cli.inspection import drawn, tree_of
     from kajitori.journal.journal import current_journal
-    from kajitori.journal.vault import reveal
+    from kajitori.journal.vault import Vault
 
     run_id = await _find(arguments)
     if arguments.request is not None:
@@ -177,7 +177,7 @@ async def show_run(arguments: Namespace) -> int:
         cause = events[-1].data.get("cause", "")
         ending = wording.advice(run, cause)
         if run.status == "paused":  # nobody can approve a mail to <EMAIL_1>
-            ending = [await reveal(run.user, line) for line in ending]
+            ending = [await Vault().reveal(run.user, line) for line in ending]
         if await _is_orphaned(run):
             ending = [f"Its process has gone. To go on: kajitori runs resume {run.id}"]
         elif await current_journal().in_fleet(run.id) and await current_journal().is_owned(run.id):

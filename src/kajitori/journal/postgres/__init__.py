@@ -1,1 +1,1 @@
-"""The journal in PostgreSQL."""
+"""This package keeps the journal in PostgreSQL."""

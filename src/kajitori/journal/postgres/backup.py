@@ -1,4 +1,4 @@
-"""A backup of a PostgreSQL store, by `pg_dump`, so that the usual tools can inspect and restore it."""
+"""This module backs up a PostgreSQL store with `pg_dump`, so that the usual tools can inspect and restore it."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from kajitori.journal.postgres.connection import SCHEMA, PostgresConnection, add
 
 
 def dump(url: str, path: Path, programs: Sequence[Path]) -> None:
-    """Our schema at one moment, keys included, by the first of the `programs` that is new enough."""
+    """Dumps our schema at one moment, keys included, by the first of the `programs` that is new enough."""
     major, has_vectors = _look_at(url)
     program = next((each for each in programs if _major_of(each) >= major), None)
     if program is None:
@@ -49,7 +49,7 @@ def dump(url: str, path: Path, programs: Sequence[Path]) -> None:
 
 
 def _look_at(url: str) -> tuple[int, bool]:
-    """The server's major version, and whether the database has pgvector. A backup migrates nothing."""
+    """Returns the server's major version, and whether the database has pgvector. A backup migrates nothing."""
     try:
         with contextlib.closing(PostgresConnection(url)) as connection:
             if not connection.execute("SELECT 1 FROM pg_tables WHERE schemaname = ?", (SCHEMA,)).fetchone():

@@ -1,4 +1,4 @@
-"""A connection to PostgreSQL that takes the SQL that SQLite takes."""
+"""This module has a connection to PostgreSQL that takes the SQL that SQLite takes."""
 
 from __future__ import annotations
 
@@ -57,7 +57,7 @@ class PostgresConnection:
         return cursor
 
     def begin(self, about: str, idle_seconds: float, receipt: Receipt | None = None) -> None:
-        """A transaction that has its turn. If this process freezes in it, the server ends it and frees the turn."""
+        """Begins a transaction in its turn. If this process freezes in it, the server ends it and frees the turn."""
         lock = int.from_bytes(
             blake2b(about.encode(errors="replace"), digest_size=8, person=b"kajitori").digest(), signed=True
         )
@@ -76,7 +76,7 @@ class PostgresConnection:
 
 
 def settings_of(url: str) -> dict[str, Any]:
-    """No error quotes the URL, which may hold a password."""
+    """Parses the URL. No error quotes it, since it may hold a password."""
     try:
         settings = conninfo_to_dict(url)
     except (psycopg.Error, ValueError):
@@ -90,7 +90,7 @@ def settings_of(url: str) -> dict[str, Any]:
 
 
 def _is_misread(settings: dict[str, Any]) -> bool:
-    """Part of a password may have been taken for a host, a port or a database, which messages show."""
+    """Checks whether part of a password may have been taken for a host, port or database, which messages show."""
     host, port, name = (str(settings.get(part, "")) for part in ("host", "port", "dbname"))
     try:
         for each in host.split(","):
@@ -108,13 +108,13 @@ def address_of(url: str) -> str:
 
 
 def describe(error: psycopg.Error) -> str:
-    """Its first line only. The details quote the row, and so perhaps a user's text."""
+    """Returns the error's first line only. The details quote the row, and so perhaps a user's text."""
     return (error.diag.message_primary or str(error) or type(error).__name__).splitlines()[0].rstrip(".")
 
 
 @lru_cache(maxsize=1_000)
 def _translated(sql: str) -> tuple[bytes, tuple[str, ...]]:
-    """Also quotes `user`, which PostgreSQL would take, with no complaint, for the name of the login."""
+    """Numbers the parameters, and quotes `user`, which PostgreSQL would silently take for the login's name."""
     numbers = itertools.count(1)
     names: dict[str, int] = {}
 
@@ -134,7 +134,7 @@ def _ordered(values: Any, names: tuple[str, ...]) -> Any:
 
 
 class _TextDumper(Dumper):
-    """PostgreSQL's text cannot hold NUL."""
+    """This dumper escapes NUL, which PostgreSQL's text cannot hold."""
 
     def dump(self, obj: str) -> bytes:
         return obj.replace(_ESCAPE, f"{_ESCAPE}1").replace("\0", f"{_ESCAPE}0").encode()

@@ -1,4 +1,4 @@
-"""Copies a SQLite store into an empty PostgreSQL one: all of it in one transaction, or nothing."""
+"""This module copies a SQLite store into an empty PostgreSQL one: all of it in one transaction, or nothing."""
 
 from __future__ import annotations
 
@@ -43,7 +43,7 @@ class Copied(NamedTuple):
 
 
 def copy_store(source: Path, url: str, copy_index: CopyIndex) -> Copied:
-    """`source` is a home folder or its journal, and is only read until the copy is whole."""
+    """Copies a home folder or its journal, which is only read until the copy is whole."""
     path = source / JOURNAL if source.is_dir() else source
     if not path.is_file():
         raise UsageError(f"There is no SQLite store at {source}. Name a folder that has a {JOURNAL}.")
@@ -91,7 +91,7 @@ def copy_store(source: Path, url: str, copy_index: CopyIndex) -> Copied:
 
 @contextlib.contextmanager
 def _up_to_date(ledger: sqlite3.Connection, path: Path) -> Iterator[sqlite3.Connection]:
-    """A temporary copy of a Slack ledger, since only starting Slack would migrate the file itself."""
+    """Yields a temporary copy of a Slack ledger, since only starting Slack would migrate the file itself."""
     with contextlib.closing(sqlite3.connect("", isolation_level=None)) as copy:
         ledger.backup(copy)
         ledgers.migrate_file(copy, path)
@@ -99,13 +99,13 @@ def _up_to_date(ledger: sqlite3.Connection, path: Path) -> Iterator[sqlite3.Conn
 
 
 def _versions(files: Sequence[sqlite3.Connection]) -> list[int]:
-    """These change when another process writes."""
+    """Returns numbers that change when another process writes."""
     return [file.execute("PRAGMA data_version").fetchone()[0] for file in files]
 
 
 @contextlib.contextmanager
 def _in_todays_format(journal: sqlite3.Connection, path: Path) -> Iterator[sqlite3.Connection]:
-    """The journal itself, or a temporary copy if it is older."""
+    """Yields the journal itself, or a temporary copy if it is older."""
     if journal.execute("PRAGMA application_id").fetchone()[0] != schema.APPLICATION_ID:
         raise UsageError(f"{path} is not a kajitori journal.")
     (version,) = journal.execute("PRAGMA user_version").fetchone()
@@ -121,7 +121,7 @@ def _in_todays_format(journal: sqlite3.Connection, path: Path) -> Iterator[sqlit
 
 
 def _count_unfinished(path: Path, journal: sqlite3.Connection) -> int:
-    """Refuses if any of them is at work."""
+    """Counts the unfinished runs, and refuses if any of them is at work."""
     locks = Locks(lock) if os.access(lock := path.with_suffix(".lock"), os.W_OK) else None
     count = 0
     query = "SELECT id, parent FROM runs WHERE status NOT IN (?, ?) AND NOT erased"
@@ -174,7 +174,7 @@ def _reserve(target: PostgresConnection, address: str, *, was_copied: bool) -> N
 
 
 def _tables(file: sqlite3.Connection) -> list[str]:
-    """`runs` first, since others refer to it."""
+    """Lists the tables, with `runs` first, since others refer to it."""
     query = "SELECT name FROM sqlite_master WHERE type = 'table' ORDER BY name != 'runs', rowid"
     return [name for (name,) in file.execute(query) if not name.startswith(("sqlite_", *_WORDS))]
 
@@ -219,7 +219,7 @@ def _copy_table(file: sqlite3.Connection, target: PostgresConnection, table: str
 
 
 def _batches(rows: Iterable[tuple[Any, ...]]) -> Iterator[list[tuple[Any, ...]]]:
-    """Each is sent and confirmed before the next is read, so that memory does not grow with the store."""
+    """Yields batches. Each is confirmed before the next is read, so that memory does not grow with the store."""
     batch, size = [], 0
     for row in rows:
         batch.append(row)

@@ -1,4 +1,4 @@
-"""The journal's database in PostgreSQL, and the thread that renews its leases and looks for commands."""
+"""This module has the PostgreSQL database, and the thread that renews its leases and looks for commands."""
 
 from __future__ import annotations
 
@@ -53,7 +53,7 @@ class PostgresDatabase:
         self._is_kept = False
 
     def connect(self) -> PostgresConnection:
-        """A connection of the caller's own, to tables that are up to date."""
+        """Opens a connection of the caller's own, to tables that are up to date."""
         connection = PostgresConnection(self._url)
         try:
             schema.migrate(connection)
@@ -140,17 +140,17 @@ class PostgresDatabase:
         await self.submit(lambda db: db.execute("VACUUM (ANALYZE) events, runs, inbox, outbox").rowcount)
 
     async def give_way(self, began: float) -> None:
-        """Nobody was held up."""
+        """Does nothing, since nobody was held up."""
 
     async def scrub(self) -> bool:
-        """Dead rows and the write-ahead log are the server's to reuse, in its own time."""
+        """Does nothing: dead rows and the write-ahead log are the server's to reuse, in its own time."""
         return True
 
     def vault_key(self, *, make: bool) -> bytes:
         return self._vault_key
 
     def finish(self) -> None:
-        """As the process ends, so that nobody has to wait for its leases to run out."""
+        """Releases the leases as the process ends, so that nobody has to wait for them to run out."""
         with contextlib.suppress(RuntimeError):  # no thread can be started any more
             for name in self._leases.held:
                 self.release(name)
@@ -160,7 +160,7 @@ class PostgresDatabase:
         self._pool.put(Job(work, "read", about, True, 0, lambda result, error: None))
 
     def _keep(self) -> None:
-        """On a connection of its own, so that no queue of slow jobs can cost the process its leases."""
+        """Renews the leases on a connection of its own, so that no queue of slow jobs can cost the process one."""
         connection: PostgresConnection | None = None
         needed = renewed = looked = time.monotonic()
         while self._goes_on(needed):

@@ -1,4 +1,4 @@
-"""The keys of the hash chain and the vault, which every machine needs and so are kept in the database.
+"""This module keeps the keys of the hash chain and the vault in the database, since every machine needs them.
 
 With `KAJITORI_SECRET` they are sealed, and whoever has only the database can neither rewrite it nor read the vault.
 """
@@ -39,7 +39,7 @@ def load(connection: Connection) -> Keys:
 
 
 def replace(connection: Connection, keys: Keys) -> None:
-    """For a journal that is copied into an empty one."""
+    """Replaces the keys, for a journal that is copied into an empty one."""
     connection.execute("UPDATE keys SET journal = ?, vault = ?, sealed = ?", _stored(keys))
 
 

@@ -1,4 +1,4 @@
-"""Ownership as a lease by the database's clock, which others may take once its holder stops renewing it."""
+"""This module keeps ownership as a lease by the database's clock, which others may take once it is not renewed."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ _UNTIL = "clock_timestamp() + make_interval(secs => :seconds)"
 
 
 class Leases:
-    """Those of one process. Each statement is a transaction of its own, and bears repeating."""
+    """This class holds one process's leases. Each statement is a transaction of its own, and bears repeating."""
 
     def __init__(self) -> None:
         self.seconds = _seconds()
@@ -32,7 +32,7 @@ class Leases:
         return name in self._held
 
     def reserve(self, name: str) -> bool:
-        """Against this process's other callers, whom the table cannot tell apart. It is renewed from now on."""
+        """Holds a name against this process's other callers, whom the table cannot tell apart, and has it renewed."""
         with self._mutex:
             is_free = name not in self._held
             self._held.add(name)
@@ -59,7 +59,7 @@ class Leases:
         connection.execute("DELETE FROM leases WHERE name = ? AND holder = ?", (name, self._holder))
 
     def renew(self, connection: Connection) -> None:
-        """Also those that have run out, as while the server was down, unless someone has taken them."""
+        """Renews the leases, even those that ran out while the server was down, unless someone has taken them."""
         if names := self.held:
             query = f"UPDATE leases SET until = {_UNTIL} WHERE name = ANY(:names) AND holder = :holder"
             connection.execute(query, {"names": names, "holder": self._holder, "seconds": self.seconds})

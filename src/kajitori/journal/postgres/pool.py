@@ -1,4 +1,4 @@
-"""Threads with a connection each, which do jobs, and do them again when the server has gone and come back."""
+"""This module does jobs on threads with a connection each, and again when the server has gone and come back."""
 
 from __future__ import annotations
 
@@ -41,14 +41,14 @@ class Job(NamedTuple):
 
 
 class _Doubt(NamedTuple):
-    """A commit that was sent and not answered, and what its work had returned."""
+    """A doubt is a commit that was sent and not answered, and what its work had returned."""
 
     receipt: Receipt
     result: Any
 
 
 class Pool:
-    """Commits are not grouped here, as the server groups those of all its connections."""
+    """A pool does not group commits, as the server groups those of all its connections."""
 
     def __init__(
         self, connect: Callable[[], PostgresConnection], address: str, source: Callable[[], str]
@@ -78,7 +78,7 @@ class Pool:
                 self._threads += 1
 
     def finish(self, seconds: float) -> None:
-        """Give the jobs that nobody waits for some time to be done."""
+        """Gives the jobs that nobody waits for some time to be done."""
         deadline = time.monotonic() + seconds
         while self._busy and self._down_since is None and time.monotonic() < deadline:
             time.sleep(0.002)

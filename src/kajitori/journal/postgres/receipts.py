@@ -1,4 +1,4 @@
-"""Tells whether a commit took place when its answer was lost, by a row that was part of it.
+"""This module tells whether a commit took place when its answer was lost, by a row that was part of it.
 
 `pg_xact_status` would not do: after a crash, the server may give a lost transaction's number to another.
 """
@@ -35,7 +35,7 @@ class Receipt(NamedTuple):
 
     @property
     def statements(self) -> str:
-        """A connection's first also clears away those of connections that have long been silent."""
+        """Returns the SQL that records it. A connection's first also clears away those of long silent connections."""
         return (
             f"{_SWEEP if self.number == 1 else ''}"
             f"INSERT INTO receipts VALUES ('{self.writer}', {self.number}, now()) "
@@ -43,7 +43,7 @@ class Receipt(NamedTuple):
         )
 
     def was_committed(self, connection: Connection) -> bool | None:
-        """Ask once its transaction has ended. None if it is so old that it may have been cleared away."""
+        """Checks once its transaction has ended. Returns None if it is so old that it may have been cleared away."""
         query = "SELECT 1 FROM receipts WHERE writer = ? AND number = ?"
         if connection.execute(query, (self.writer, self.number)).fetchone():
             return True

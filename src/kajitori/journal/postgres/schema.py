@@ -1,4 +1,4 @@
-"""The tables of a PostgreSQL journal. A released migration is never edited: add another.
+"""This module defines the tables of a PostgreSQL journal. A released migration is never edited: add another.
 
 Their columns mean what they do in `journal.schema`. A user and a thread are indexed apart, since an entry of a
 B-tree holds under 2,700 bytes and each name may have 2,000.
@@ -339,7 +339,7 @@ MIGRATIONS = (
 
 
 def migrate(connection: PostgresConnection) -> None:
-    """All that is lacking in one transaction, while any other process that starts waits for its turn."""
+    """Adds all that is lacking in one transaction, while any other process that starts waits for its turn."""
     info = connection.raw.info
     if info.server_version < OLDEST_SERVER * 10_000:
         raise JournalError(f"it needs PostgreSQL {OLDEST_SERVER} or later")

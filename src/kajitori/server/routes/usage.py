@@ -1,4 +1,4 @@
-"""Tokens and cost over time."""
+"""This module serves tokens and cost over time."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ async def get_usage(
         str | None, Query(description="Such as Asia/Tokyo. By default, the server's.")
     ] = None,
 ) -> list[Spent]:
-    """One row for each day, model and agent, up to today."""
+    """Returns one row for each day, model and agent, up to today."""
     zone = time_zone(timezone) if timezone else None
     since = datetime.combine(datetime.now(zone).date() - timedelta(days - 1), time(), zone)
     sums: dict[tuple[date, str, str], Usage] = defaultdict(Usage)
