@@ -21,6 +21,7 @@ from kajitori import (
     RunNotFound,
     UsageError,
     WorkingMemory,
+    Workspace,
     memory,
     runs,
 )
@@ -185,6 +186,12 @@ async def test_no_tool_reads_a_chosen_journal_even_while_it_is_idle(tmp_path):
     del idle
     gc.collect()
     assert own_files.read_bytes(tmp_path / "idle" / "vault.key")
+
+
+def test_a_workspace_never_writes_a_journal_that_was_chosen_after_it(tmp_path):
+    scope = Workspace(tmp_path).scope
+    journal = Journal(tmp_path / "later")
+    assert "journal" in scope.refusal(journal.folder / "vault.key")
 
 
 async def test_a_command_sees_neither_the_chosen_journal_nor_the_default_one(tmp_path, monkeypatch, sandbox):

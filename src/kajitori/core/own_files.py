@@ -45,10 +45,15 @@ class OwnFiles:
     """
 
     def __init__(self) -> None:
+        self._chosen = _chosen()
         named = {Path(os.path.realpath(home)) for home in {paths.home(), paths.default_home()}}
         self.homes = sorted({*named, *held_homes.copy().values()})
         starts = "|".join(sorted(re.escape(home.as_posix().rstrip("/")) for home in self.homes))
         self._paths = re.compile(f"({starts})/({_NAMES})(/|$)", re.IGNORECASE)
+
+    def is_stale(self) -> bool:
+        """Checks, cheaply, whether a journal has been chosen or opened since this was made."""
+        return self._chosen != _chosen()
 
     def names(self, real: str | Path) -> bool:
         """Returns whether an absolute path with no links in it is ours, or would be if something were put there."""
@@ -93,6 +98,11 @@ class OwnFiles:
                 status = os.stat(path)
                 found[status.st_dev, status.st_ino] = path
         return found
+
+
+def _chosen() -> tuple[object, ...]:
+    journal = paths.active_journal.get()
+    return journal and journal.folder, os.environ.get("KAJITORI_HOME"), *held_homes.copy().values()
 
 
 def opener(path: str | os.PathLike[str], flags: int) -> int:

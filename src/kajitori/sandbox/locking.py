@@ -52,7 +52,7 @@ def explained(root: Path) -> Iterator[None]:
         yield
     except (OSError, sqlite3.Error) as error:
         raise KajitoriError(
-            f"Cannot work in {root}: {error}. Check the disk, that folder and KAJITORI_HOME."
+            f"Cannot work in {root}: {error}. Check the disk, that folder and the journal's."
         ) from error
 
 

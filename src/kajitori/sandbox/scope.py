@@ -46,9 +46,8 @@ class WriteScope:
         self.allowed = Patterns([e + "/" * os.path.isdir(self.root / e) for e in entries], "allowed")
         self.scratch = Patterns(scratch, "scratch", below=True)
         self.protected = Patterns.forbidding(protected, "protected", self.root)
-        self._own = OwnFiles()
         self.instruction_files: Collection[str] | None = None
-        self._homes = tuple(f"{home}/".casefold() for home in tree.journals_in(self.root))
+        self._journals = self._find_journals()
 
     def refusal(self, path: str | Path) -> str | None:
         """Returns why a path, absolute or from the root, may not be written. It is judged by where it leads."""
@@ -75,8 +74,10 @@ class WriteScope:
         """Returns why no list can allow this name."""
         if _GIT.search(_IGNORED_BY_HFS.sub("", relative)):
             return "belongs to git and is never written"
-        is_in_home = f"{relative}/".casefold().startswith(self._homes)
-        if is_in_home or self._own.names(os.path.join(self.root, relative)):
+        own, inside = self._journals
+        if own.is_stale():  # a workspace is often defined before the journal that it is run in
+            own, inside = self._journals = self._find_journals()
+        if f"{relative}/".casefold().startswith(inside) or own.names(os.path.join(self.root, relative)):
             return "belongs to kajitori's journal and is never written"
         if self.instruction_files is not None and self.is_instruction_file(relative, self.instruction_files):
             return "instructs later runs or CI"
@@ -105,6 +106,9 @@ class WriteScope:
 
     def __str__(self) -> str:
         return shorten(", ".join((*self.allowed.entries, *self.scratch.entries)), 300) or "none"
+
+    def _find_journals(self) -> tuple[OwnFiles, tuple[str, ...]]:
+        return OwnFiles(), tuple(f"{home}/".casefold() for home in tree.journals_in(self.root))
 
     def _resolve(self, path: str) -> tuple[str, str | None]:
         if not path or not is_valid(path):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+from pathlib import Path
 
 from yarl import URL
 
@@ -19,8 +20,8 @@ TIMEOUT = 15.0
 PLAIN_TIMEOUT = 5.0  # a firewall often drops port 80 in silence
 STRANGER = "https://kajitori-audit.invalid"
 
-sealed_urls: dict[str, str] = {}
-"""For the questions that follow an audit in this process: its targets' credentials, by their public URLs."""
+sealed_urls: dict[tuple[Path, str], str] = {}
+"""For the questions that follow an audit in this process: its targets' credentials, by home and public URL."""
 
 
 async def scan_sealed(sealed: str, *, requests: int = 3) -> Observation:

@@ -6,6 +6,7 @@ from typing import Self
 
 from pydantic import BaseModel, Field, model_validator
 
+from kajitori import home
 from kajitori.apps.audit import scanning, urls
 from kajitori.apps.audit.observation import Observation
 from kajitori.apps.audit.pasted import read_pasted
@@ -43,5 +44,5 @@ class Target(BaseModel, hide_input_in_errors=True):
         if self.url != whole and self.pasted is None:
             self.sealed = seal_url(whole)
         if self.sealed:
-            scanning.sealed_urls[self.url] = self.sealed
+            scanning.sealed_urls[home(), self.url] = self.sealed
         return self

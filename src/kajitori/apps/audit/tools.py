@@ -9,7 +9,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from datetime import date
 from typing import Any
 
-from kajitori import Label, Tool, ToolError, UsageError, tool
+from kajitori import Label, Tool, ToolError, UsageError, home, tool
 from kajitori.apps.audit import urls
 from kajitori.apps.audit.judging import judge
 from kajitori.apps.audit.observation import Observation
@@ -33,8 +33,8 @@ def confined_tools(allowed: Sequence[str]) -> list[Tool[..., Any]]:
         if url not in allowed:
             raise ToolError(prompt(__file__, "not audited", urls=", ".join(allowed[:20]) or "none"))
         async with one_at_a_time:
-            if url not in visits and url in sealed_urls:
-                visits[url] = await scan_sealed(sealed_urls[url], requests=FOLLOW_UP_REQUESTS)
+            if url not in visits and (sealed := sealed_urls.get((home(), url))):
+                visits[url] = await scan_sealed(sealed, requests=FOLLOW_UP_REQUESTS)
             elif url not in visits:
                 if "REDACTED" in url:
                     raise ToolError(prompt(__file__, "no credential"))
