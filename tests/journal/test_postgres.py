@@ -222,10 +222,7 @@ def waiting_for_locks():
 
 @pytest.mark.parametrize("known", [0, 1], ids=["a new database", "an older format"])
 def test_processes_that_start_at_once_migrate_once(postgres, monkeypatch, known):
-    code = (
-        "import asyncio; from kajitori.journal.journal import Journal; print(asyncio.run(Journal().key()).hex())",
-        current_journal,
-    )
+    code = "import asyncio; from kajitori import Journal; print(asyncio.run(Journal().key()).hex())"
     with contextlib.closing(PostgresConnection(postgres)) as first:
         if known:
             with monkeypatch.context() as older:
@@ -276,7 +273,7 @@ async def test_what_comes_during_a_prune_finds_the_runs_gone(postgres, monkeypat
         await counter.run("hi", id=name, thread=name)
         with monkeypatch.context() as patch:
             first = prune_runs(current_journal(), time.time())
-            pruned, late = await overlapping(patch, burial, "lay", first, second)
+            pruned, late = await overlapping(patch, burial, "make_tombstones", first, second)
         assert pruned.runs == 1
         assert isinstance(late, RunNotFound) if name == "forked" else late.output == "1"
 
