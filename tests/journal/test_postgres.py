@@ -20,7 +20,7 @@ from kajitori.journal.log import Command
 from kajitori.journal.postgres import pool, schema
 from kajitori.journal.postgres.connection import PostgresConnection
 from kajitori.journal.vault import Entry, Vault
-from kajitori.memory import burial
+from kajitori.memory import purging
 from kajitori.memory.erasure import erase_runs
 from kajitori.memory.pruning import prune_runs
 from kajitori.testing import ScriptedModel
@@ -273,7 +273,7 @@ async def test_what_comes_during_a_prune_finds_the_runs_gone(postgres, monkeypat
         await counter.run("hi", id=name, thread=name)
         with monkeypatch.context() as patch:
             first = prune_runs(current_journal(), time.time())
-            pruned, late = await overlapping(patch, burial, "make_tombstones", first, second)
+            pruned, late = await overlapping(patch, purging, "make_tombstones", first, second)
         assert pruned.runs == 1
         assert isinstance(late, RunNotFound) if name == "forked" else late.output == "1"
 

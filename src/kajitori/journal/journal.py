@@ -95,7 +95,9 @@ class Journal:
             if await self._submit(lambda connection: rows.lookup(connection, run_id)):
                 return None
             await asyncio.sleep(0.01)
-        return await self._lease(run_id, partial(self._insert, run_id, data, more), _about_new(run_id, data))
+        return await self._open_writer(
+            run_id, partial(self._insert, run_id, data, more), _about_new(run_id, data)
+        )
 
     async def submit(self, run_id: str, data: dict[str, Any], route: outbox.Route) -> bool:
         """Records a new run for the fleet to execute. Returns False if the id is taken."""
@@ -119,14 +121,14 @@ class Journal:
             return rows.all_events(connection, row), row.n, fence, rows.tail(connection, row.n)[1]
 
         await self._lock(run_id)
-        lease = await self._lease(run_id, take_over, run_id)
-        assert lease is not None
+        writer = await self._open_writer(run_id, take_over, run_id)
+        assert writer is not None
         try:
-            await lease.flush()
+            await writer.flush()
         except BaseException:
-            lease.release()
+            writer.release()
             raise
-        return lease
+        return writer
 
     async def is_owned(self, run_id: str) -> bool:
         """Checks whether a process is at work on the run, or it is due in the fleet."""
@@ -386,7 +388,7 @@ class Journal:
         lapses = f" If that process has just died, try again in {seconds:g} seconds." if seconds else ""
         raise RunBusy(f"Run {run_id} is at work in a live process. Wait for it, or cancel it.{lapses}")
 
-    async def _lease(
+    async def _open_writer(
         self, run_id: str, work: Callable[[Connection], _Claim | None], about: str
     ) -> RunWriter | None:
         """Hands the lock that the caller has taken to a new writer, or releases it."""

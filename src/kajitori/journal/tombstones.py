@@ -67,7 +67,7 @@ def read_on(
     return events, found[-1][0] & rows.LAST_SEQ if len(found) == limit else None
 
 
-def lay(connection: Connection, key: bytes, row: RunRow, entries: bytes, job: str) -> None:
+def create(connection: Connection, key: bytes, row: RunRow, entries: bytes, job: str) -> None:
     """Makes a run a tombstone. The seal of what remains heads its chain, so that it cannot change unnoticed."""
     first = "(SELECT chain FROM events WHERE id > ?2 AND id <= ?3 ORDER BY id LIMIT 1)"
     query = f"SELECT head, {first} FROM runs WHERE n = ?1 AND NOT erased"

@@ -24,8 +24,8 @@ if TYPE_CHECKING:
         search,
     )
     from kajitori.memory.erasure import forget
-    from kajitori.memory.listing import Thread, rename, threads
     from kajitori.memory.observing.log import Observation
+    from kajitori.memory.thread_list import Thread, rename, threads
     from kajitori.memory.working.notes import Note
 
 __all__ = [

@@ -15,10 +15,10 @@ from kajitori.core.model import Listener
 from kajitori.core.users import DEFAULT_USER, check_name
 from kajitori.journal.journal import current_journal
 from kajitori.memory.archive import Archive, Recalled, Said
-from kajitori.memory.listing import threads
 from kajitori.memory.observing import log as logs
 from kajitori.memory.observing.log import Observation
 from kajitori.memory.recall import catch_up
+from kajitori.memory.thread_list import threads
 from kajitori.memory.transcripts import messages_in
 from kajitori.memory.working import notes as stored
 from kajitori.memory.working.changes import Change, changes_in, lookup

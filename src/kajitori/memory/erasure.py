@@ -14,7 +14,7 @@ from kajitori.journal.database import Connection
 from kajitori.journal.journal import Journal, current_journal
 from kajitori.journal.pacing import each_in_slices, for_each
 from kajitori.journal.rows import RunRow
-from kajitori.memory import burial
+from kajitori.memory import purging
 from kajitori.runtime import commands
 
 _OF_A_USER = ("memory_runs", "memory_titles", "memory_updates", "memory_batches")
@@ -27,13 +27,13 @@ async def erase_runs(journal: Journal, doomed: Sequence[RunRow]) -> list[str]:
 
     Gives the ids of all that were erased: these, and the runs that only digested them.
     """
-    erased = await _bury(journal, doomed, job := doomed[0].id)
-    await burial.finish(journal, job)
+    erased = await _erase(journal, doomed, job := doomed[0].id)
+    await purging.finish(journal, job)
     return erased
 
 
 async def erase_again(journal: Journal, tombstone: RunRow) -> None:
-    await burial.finish(
+    await purging.finish(
         journal, await journal.database.submit(lambda db: tombstones.reopen(db, tombstone), "write")
     )
 
@@ -43,7 +43,7 @@ async def forget(user: str) -> int:
 
     Returns how many runs were erased. Doing it again finishes one that was interrupted.
     """
-    await burial.load_search()
+    await purging.load_search()
     from kajitori.journal import logins
     from kajitori.journal.vault import Vault
     from kajitori.search.library import Library
@@ -63,16 +63,16 @@ async def forget(user: str) -> int:
     for each in (user, *users):
         while doomed := await _newest_with_descendants(journal, each):
             await _cancel(journal, doomed)
-            count += len(await _bury(journal, doomed, tombstones.FORGETTING, forgotten=user))
+            count += len(await _erase(journal, doomed, tombstones.FORGETTING, forgotten=user))
         await logins.forget(each)
     await for_each(journal.database, _OF_A_USER, delete_some)
     await Library("none").discard_user(user)  # their messages and their documents
     await Vault().discard(user)
-    await burial.finish(journal, None)  # an interrupted deletion or prune may have left runs of theirs too
+    await purging.finish(journal, None)  # an interrupted deletion or prune may have left runs of theirs too
     return count
 
 
-async def _bury(
+async def _erase(
     journal: Journal, given: Sequence[RunRow], job: str, forgotten: str | None = None
 ) -> list[str]:
     """Makes tombstones of runs. Nothing need be taken out of the other runs of a user who is being `forgotten`."""
@@ -100,16 +100,18 @@ async def _bury(
         await commands.cancel(journal, row.id, "What it observed was deleted.")
         doomed[row.id] = row
 
-    def lay(db: Connection, part: Sequence[RunRow]) -> None:
+    def make_tombstones(db: Connection, part: Sequence[RunRow]) -> None:
         rows.refuse_new_forks(db, part, doomed)
-        burial.lay(db, journal, part, records, job)
+        purging.make_tombstones(db, journal, part, records, job)
 
     async with journal.holding([*doomed.values(), *summarisers], _ENDING_SECONDS if forgotten else 0):
         await journal.fence_off([*doomed.values()])
-        records = await burial.keep_records(journal, [*doomed.values()])
+        records = await purging.keep_records(journal, [*doomed.values()])
         await each_in_slices(journal.database, summarisers, tombstones.blank_summaries, 0)
         # The first goes last: as long as it stands, deleting it again finds all that is left.
-        await for_each(journal.database, burial.parts([*reversed(doomed.values())]), lay, "fsync")
+        await for_each(
+            journal.database, purging.parts([*reversed(doomed.values())]), make_tombstones, "fsync"
+        )
         if summarisers:  # while they are held, so that none makes a new summary of its copy
             erasures = [tombstones.Erasure(row.n, row.id, row.user, job) for row in doomed.values()]
             await for_each(journal.database, erasures, tombstones.blank_copies)

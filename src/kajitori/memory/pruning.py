@@ -16,7 +16,7 @@ from kajitori.journal.database import Connection
 from kajitori.journal.journal import Journal
 from kajitori.journal.pacing import each_in_slices, for_each
 from kajitori.journal.rows import RunRow
-from kajitori.memory import burial
+from kajitori.memory import purging
 
 _BATCH = 200
 _MEASURED_EVENTS = 500
@@ -49,9 +49,9 @@ async def prune_runs(journal: Journal, before: float, *, dry_run: bool = False) 
         pruned.bytes += sum(sizes[row.n][1] for row in doomed)
         pruned.kept += sum(row.created < before and not row.erased for row in met) - len(doomed)
         if not dry_run:
-            await burial.empty(journal, tombstones.PRUNING)
+            await purging.empty(journal, tombstones.PRUNING)
     if not dry_run:
-        await burial.finish(journal, None)
+        await purging.finish(journal, None)
         await journal.database.vacuum()
     return pruned
 
@@ -134,10 +134,10 @@ async def _remove(journal: Journal, families: Sequence[Family], before: float) -
     """Makes tombstones of families. It owns the runs that could be resumed meanwhile, so that nobody does."""
     owned: set[str] = set()
     known = {row.n for family in families for row in family}
-    laid: dict[int, RunRow] = {}
+    removed: dict[int, RunRow] = {}
     revived: set[int] = set()
 
-    def lay(db: Connection, item: tuple[int, Sequence[RunRow]]) -> None:
+    def make_tombstones(db: Connection, item: tuple[int, Sequence[RunRow]]) -> None:
         # Judged again in the transaction: a thread may have gone on since, or a run been forked.
         family, part = item
         rows.seize(db, part)
@@ -147,8 +147,8 @@ async def _remove(journal: Journal, families: Sequence[Family], before: float) -
             for row in now
         )
         if is_free and family not in revived:
-            burial.lay(db, journal, now, records, tombstones.PRUNING)
-            laid.update({row.n: row for row in now})
+            purging.make_tombstones(db, journal, now, records, tombstones.PRUNING)
+            removed.update({row.n: row for row in now})
         else:
             revived.add(family)
 
@@ -166,10 +166,10 @@ async def _remove(journal: Journal, families: Sequence[Family], before: float) -
             for members in (_alive([family]) for family in families)
             if all(row.status in FINAL or row.id in owned for row in members)
         ]
-        records = await burial.keep_records(journal, _alive(free))
-        items = [(at, part) for at, family in enumerate(free) for part in burial.parts(family)]
-        await for_each(journal.database, items, lay)
-        return [*laid.values()]
+        records = await purging.keep_records(journal, _alive(free))
+        items = [(at, part) for at, family in enumerate(free) for part in purging.parts(family)]
+        await for_each(journal.database, items, make_tombstones)
+        return [*removed.values()]
     finally:
         for run_id in owned:
             journal.database.release(run_id)

@@ -54,9 +54,11 @@ async def keep_records(journal: Journal, doomed: Sequence[RunRow]) -> Records:
     )
 
 
-def lay(db: Connection, journal: Journal, doomed: Sequence[RunRow], records: Records, job: str) -> None:
+def make_tombstones(
+    db: Connection, journal: Journal, doomed: Sequence[RunRow], records: Records, job: str
+) -> None:
     for row in doomed:
-        tombstones.lay(db, journal.database.key, row, records[row.n], job)
+        tombstones.create(db, journal.database.key, row, records[row.n], job)
     db.executemany("DELETE FROM memory_runs WHERE run = ?", [(row.id,) for row in doomed])
     for thread in {(row.user, row.thread) for row in doomed if row.thread}:
         # A later observation may build on an earlier one, so the thread's other turns are observed anew.
