@@ -14,6 +14,7 @@ from kajitori.agent.output import TypedOutput
 from kajitori.agent.summaries import Compaction
 from kajitori.context.engine import ContextEngine
 from kajitori.context.guidance.structured import Prompt
+from kajitori.context.projection import project
 from kajitori.control.exposure import held_by, warn_of_exposure
 from kajitori.control.gate import Gate, Governing
 from kajitori.core.capability import Capability, RunContext, Screened, foreign_parts
@@ -249,7 +250,8 @@ class Agent(Definition[T, Deps]):
         return to_models(state.started["models"]) if state and state.started else [resolve(None)]
 
     async def execute(self, attempt: Attempt) -> Any:
-        run = attempt.context = AgentContext(self, attempt)
+        projection = await project(attempt.earlier, self.engine.keep_results if self.engine.prune else None)
+        run = attempt.context = AgentContext(self, attempt, projection)
         await steering.attend(attempt)
         if not attempt.is_replay:
             attempt.log.listeners += [partial(hook, run) for hook in self.hooks.on_event]

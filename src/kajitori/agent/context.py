@@ -74,7 +74,8 @@ class Hooks:
 
 
 class AgentContext:
-    def __init__(self, agent: Agent[Any], attempt: Attempt) -> None:
+    def __init__(self, agent: Agent[Any], attempt: Attempt, projection: Projection) -> None:
+        """Takes the `projection` of the earlier turns, and goes on with it."""
         self.agent, self.attempt, self.log, self.execution = agent, attempt, attempt.log, attempt.execution
         self.run_id, self.user, self.thread, self.deps = (
             attempt.log.run_id,
@@ -91,8 +92,9 @@ class AgentContext:
         self.input = Message.from_data(self.log.events[0].data["message"])
         self.turns = Turns(self.log.events)
         self.replies_at_start = self.turns.replies
-        keep_results = agent.engine.keep_results if agent.engine.prune else None
-        self.projection = Projection((*attempt.history, *self.log.events), keep_results)
+        self.projection = projection
+        for event in self.log.events:
+            projection.apply(event)
         self.log.fold(self.turns.apply, but=["gate.decided", "model.started", "tool.started"])
         self.log.fold(self.projection.apply, but=["gate.decided"])
         self.context_budget = ContextBudget(
@@ -127,7 +129,7 @@ class AgentContext:
 
     @property
     def earlier(self) -> Sequence[Event]:
-        return self.attempt.history
+        return self.attempt.earlier.events_now()
 
     @property
     def is_replay(self) -> bool:
@@ -205,7 +207,7 @@ class AgentContext:
         self.log.append("charge", "", {"usage": billed(usage), "reason": reason})
 
     def trim(self, upto: str, *, reason: str, log: Labelled | None = None, replaces: bool = False) -> None:
-        data = trimming(self.projection, self.earlier, upto, self.context_budget.room(_RULES_SHARE))
+        data = trimming(self.projection, upto, self.context_budget.room(_RULES_SHARE))
         if log:
             data |= {"log": mend(log.value), "labels": [log.label.to_data()], "replaces": replaces}
         self._write_once("compaction", f"{upto} {log.value if log else ''}", {**data, "reason": reason})
@@ -283,7 +285,7 @@ class AgentContext:
 
     def with_unique_ids(self, message: Message) -> Message:
         """Providers leave ids blank, or use `call_0` on every turn. A result is found by its call's id."""
-        taken, parts, renamed = self.projection.results, [], False
+        taken, parts, renamed = self.projection.result_sizes, [], False
         seen: set[str] = set()
         for part in message.parts:
             if isinstance(part, ToolCall):

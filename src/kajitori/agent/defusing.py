@@ -14,6 +14,7 @@ from kajitori.control.rules import is_within
 from kajitori.core.json_strings import map_strings
 from kajitori.core.messages import Message, Text, ToolCall
 from kajitori.core.text import dump
+from kajitori.journal.folds import wait_beside
 
 
 class Defuser:
@@ -55,9 +56,11 @@ class Defuser:
 
     def _may_load(self, address: str) -> bool:
         if address not in self._verdicts:
-            journals = [(*above.history, *above.log.events) for above in self._run.attempt.line]
+            line = [above.provenance for above in self._run.attempt.line]
             self._verdicts[address] = (
-                self._is_allowed(address) or was_seen(address, journals) or self._is_from_own_code(address)
+                self._is_allowed(address)
+                or wait_beside(was_seen(address, line))
+                or self._is_from_own_code(address)
             )
         return self._verdicts[address]
 

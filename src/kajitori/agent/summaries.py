@@ -55,7 +55,9 @@ class Compaction(_Summary[str]):
         super().__init__("compact", str, engine, models)
 
     async def execute(self, attempt: Attempt) -> str:
-        context_budget, recorder = self._context_budget(attempt, (*attempt.history, *attempt.log.events))
+        context_budget, recorder = self._context_budget(
+            attempt, (*await attempt.earlier.events(), *attempt.log.events)
+        )
         attempt.log.fold(context_budget.projection.apply)
         done = await context_budget.compact(recorder, 0, "the user asked for it", needs_model=True)
         return str(context_budget.projection.summary["summary"]) if done else ""

@@ -131,8 +131,8 @@ class ToolStep:
             tool.name, arguments, tool.effect, attempt.state.labels, reach, values=values, tool=tool
         )
         if reach.destination and (url := action.bare_url):
-            journals = [(*above.history, *above.log.events) for above in attempt.line]
-            return replace(action, url_was_seen=was_seen(url, journals))
+            is_seen = await was_seen(url, [above.provenance for above in attempt.line])
+            return replace(action, url_was_seen=is_seen)
         return action
 
     async def _reach(self, tool: Tool[..., Any], values: dict[str, Any]) -> Reach:

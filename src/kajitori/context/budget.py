@@ -138,6 +138,7 @@ class ContextBudget:
         tokens = min(
             _MOST_SUMMARY_TOKENS, max(self.room(_SUMMARY), min(_LEAST_SUMMARY_TOKENS, self.room(0.4)))
         )
+        await projection.recover()
         recorder.progress("Summarising", 0, 1, "items")
         window = await window_of(models[0]) if self.engine.models else self.window
         made = await summarise(

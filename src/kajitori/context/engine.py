@@ -69,7 +69,9 @@ async def _read_result(
 ) -> object:
     """Read what was cut, pruned or summarised: by id from an offset, or search it by query, with or without id."""
     projection, tokens = context.deps, context.profile.result_tokens
-    text = projection.whole(id) if id else None
+    text = await projection.whole(id) if id else None
+    if not id:
+        await projection.recover(everything=True)
     if id and text is None:
         raise ToolError(f"Nothing has the id {id[:80]!r}. Use an id from a note, or only a query.")
     if query.strip():

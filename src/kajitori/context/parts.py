@@ -45,6 +45,16 @@ class Part:
     def __post_init__(self) -> None:
         self.show(self.message)
 
+    def to_data(self) -> list[Any]:
+        known = [self.kind, self.reason, self.labels, self.handle, self.pin, self.said, self.state, self.run]
+        return [self.message.to_data(), self.left_out, *known]
+
+    @classmethod
+    def from_data(cls, data: list[Any]) -> Part:
+        part = cls(Message.from_data(data[0]), *data[2:])
+        part.left_out = data[1]
+        return part
+
     def show(self, message: Message) -> None:
         before, self.message = self.tokens, message
         tokens = spare = 0
@@ -67,15 +77,17 @@ class Part:
         self.tokens, self.spare = tokens, spare
         self.left_out += max(0, before - tokens)
 
-    def prune(self, results: dict[str, str]) -> None:
+    def prune(self, result_sizes: dict[str, int]) -> None:
         pieces = list(self.message.parts)
         for index, piece in enumerate(pieces):
             if isinstance(piece, ToolResult) and (piece.images or _is_bulky(piece.text)):
-                stub = _stub(results.get(piece.call_id, piece.text), piece.call_id)
+                stub = _stub(result_sizes.get(piece.call_id, len(piece.text)), piece.call_id)
                 pieces[index] = ToolResult(piece.call_id, piece.name, stub, (), piece.is_error)
             elif isinstance(piece, ToolCall):
                 arguments = {
-                    name: _stub(text, f"{piece.id}.{name}") if _is_bulky(text := as_text(value)) else value
+                    name: _stub(len(text), f"{piece.id}.{name}")
+                    if _is_bulky(text := as_text(value))
+                    else value
                     for name, value in piece.arguments.items()
                 }
                 pieces[index] = replace(piece, arguments=arguments)
@@ -94,7 +106,7 @@ class Part:
                 pieces.append(replace(piece, text=text, images=piece.images if sees else ()))
             elif isinstance(piece, ToolCall):
                 arguments = {
-                    name: _stub(text, f"{piece.id}.{name}")
+                    name: _stub(len(text), f"{piece.id}.{name}")
                     if len(text := as_text(value)) > characters
                     else value
                     for name, value in piece.arguments.items()
@@ -131,8 +143,8 @@ def _is_bulky(text: str) -> bool:
     return len(text) > _BULKY_BYTES or (not text.isascii() and len(text.encode()) > _BULKY_BYTES)
 
 
-def _stub(text: str, handle: str) -> str:
-    return f"[pruned: {len(text):,} chars, id {handle}]"
+def _stub(size: int, handle: str) -> str:
+    return f"[pruned: {size:,} chars, id {handle}]"
 
 
 def _ends(text: str, characters: int, handle: str) -> str:

@@ -9,8 +9,9 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Callable, Iterable
 from dataclasses import replace
+from functools import partial
 from hashlib import blake2b
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from kajitori.context.gauge import Gauge
 from kajitori.context.parts import READ_RESULT, Part, as_text, excerpt
@@ -24,6 +25,8 @@ from kajitori.core.messages import (
     Text,
     ToolCall,
     ToolResult,
+    part_from_data,
+    part_to_data,
     result_from_data,
 )
 from kajitori.core.model import Cache, Epoch, ModelSettings, Request, ToolSpec
@@ -31,9 +34,11 @@ from kajitori.core.prompts import prompt
 from kajitori.core.secrets import mask_data
 from kajitori.core.text import dump, estimate_tokens
 from kajitori.durable.keys import outermost
+from kajitori.journal.folds import EarlierTurns
 
 VERSION = 1
 OWN_PIN = "said "  # the pins of what this run's user has said, which end with the run
+_NOT_SAVED = ("messages", "results", "calls", "earlier", "_encoded", "_lacks_originals")
 
 
 class _Exchange(NamedTuple):
@@ -57,11 +62,16 @@ class Projection:
         self.window: int | None = None  # if this run has had to find it out
         self.notes: dict[str, Any] = {}
         self.summary: dict[str, Any] = {}  # the latest compaction
-        # Everything that the model has been shown or has said, whole, by its handle.
+        self.turns: list[str] = []  # the runs, with this one
+        self.result_sizes: dict[str, int] = {}  # by the id of every call that has had a result
+        # What the model has been shown or has said, whole, by its handle. A saved fold lacks it until `recover`.
         self.results: dict[str, str] = {}
         self.calls: dict[str, ToolCall] = {}
         self.texts: dict[str, str] = {}
         self.images: dict[str, tuple[Image, ...]] = {}
+        self.earlier: EarlierTurns | None = None
+        self._lacks_originals = False
+        self._handles = 0
         self.has_hidden = False
         # Effects that the model must not simply repeat, each with the reason that a person is given.
         self.unsettled: list[tuple[ToolCall, str]] = []
@@ -88,6 +98,10 @@ class Projection:
     @property
     def estimate(self) -> int:
         return self.instruction_tokens + self.tool_tokens + self.part_tokens
+
+    @property
+    def earlier_turns(self) -> list[str]:
+        return self.turns[:-1]
 
     @property
     def tokens(self) -> int:
@@ -117,7 +131,73 @@ class Projection:
         while len(self._kept) > 1 and self._can_keep_from(self._kept[1]):
             self._kept.popleft()
 
-    def whole(self, handle: str) -> str | None:
+    def to_data(self) -> dict[str, Any]:
+        """Returns all but the originals of what the model no longer sees whole."""
+        state = {name: value for name, value in vars(self).items() if name not in _NOT_SAVED}
+        parts = (*self.parts, *self._held)
+        texts = {part.handle: self.texts[part.handle] for part in parts if part.kind != "results"}
+        return state | {
+            "epoch": epoch_to_data(self.epoch),
+            "gauge": vars(self.gauge),
+            "parts": [part.to_data() for part in self.parts],
+            "texts": texts,
+            "images": {
+                handle: [*map(part_to_data, self.images[handle])] for handle in texts if handle in self.images
+            },
+            "unsettled": [(part_to_data(call), why) for call, why in self.unsettled],
+            "_held": [part.to_data() for part in self._held],
+            "_kept": [list(exchange) for exchange in self._kept],
+            "_calls": [part_to_data(call) for call in self._calls],
+            "_answers": [part_to_data(result) for result in self._answers.values()],
+            "_began": sorted(self._began),
+        }
+
+    def restore(self, data: dict[str, Any]) -> None:
+        gauge = self.gauge
+        vars(gauge).update(data["gauge"])
+        vars(self).update({name: data[name] for name in vars(self) if name not in _NOT_SAVED})
+        self.epoch, self.gauge, self._lacks_originals = epoch_from_data(data["epoch"]), gauge, True
+        self.parts, self._held = ([*map(Part.from_data, data[name])] for name in ("parts", "_held"))
+        self.messages = [part.message for part in self.parts]
+        self.unsettled = [(cast(ToolCall, part_from_data(call)), why) for call, why in data["unsettled"]]
+        self._kept = deque(map(_Exchange._make, data["_kept"]))
+        self._calls = [cast(ToolCall, part_from_data(call)) for call in data["_calls"]]
+        self._answers = {result["id"]: result_from_data(result) for result in data["_answers"]}
+        self.images = {
+            handle: tuple(cast(Image, part_from_data(image)) for image in images)
+            for handle, images in data["images"].items()
+        }
+        self._began = set(data["_began"])
+        self.calls = {call.id: call for call in self._calls}
+
+    async def recover(self, *, everything: bool = False) -> None:
+        """Reads the originals that a saved fold lacks: of the calls and results in view, or of `everything`."""
+        if not (self._lacks_originals and self.earlier):
+            return
+        if everything:
+            older = Projection(await self.earlier.events())
+            self.texts, self.images = older.texts | self.texts, older.images | self.images
+            self._lacks_originals = False
+        elif lacking := next((part for part in self.parts if self._lacks_original_of(part)), None):
+            older = Projection(await self.earlier.since(lacking.run))
+            self.images = {id: older.images[id] for id in older.results if id in older.images} | self.images
+        else:
+            return
+        self.calls, self.results = older.calls | self.calls, older.results | self.results
+
+    def _lacks_original_of(self, part: Part) -> bool:
+        calls = part.message.calls if part.run != self._run else ()
+        return any(call.id not in self.calls or call.id not in self.results for call in calls)
+
+    async def whole(self, handle: str) -> str | None:
+        """Returns the original of a message, a result or an argument, for which older turns may have to be read."""
+        if self._original(handle) is None:
+            await self.recover()
+        if self._original(handle) is None:
+            await self.recover(everything=True)
+        return self._original(handle)
+
+    def _original(self, handle: str) -> str | None:
         call_id, _, name = handle.rpartition(".")
         if (call := self.calls.get(call_id)) and name in call.arguments:
             return as_text(call.arguments[name])
@@ -143,7 +223,7 @@ class Projection:
                 self._began.add(call_id)
         elif kind == "message":
             pin = f"{OWN_PIN}{event.seq}" if "command" in data else data.get("pin", "")
-            self._add(data, data["reason"], f"pinned {len(self.texts)}" if pin is True else pin)
+            self._add(data, data["reason"], f"pinned {self._handles}" if pin is True else pin)
         elif kind == "run.created" and "fork" not in data:
             self._next_turn(event.run_id, data)
         elif kind == "epoch":
@@ -166,6 +246,7 @@ class Projection:
     def _next_turn(self, run_id: str, data: dict[str, Any]) -> None:
         self.close_calls()
         self.window, self._run = None, run_id
+        self.turns.append(run_id)
         self._holders = {} if "keys" in data else None  # a turn of key version 1 is shown as it was
         self._cache_key = self._cache_key or blake2b(data["seed"].encode(), digest_size=12).hexdigest()
         self._unpin(lambda pin: pin.startswith(OWN_PIN))
@@ -181,7 +262,7 @@ class Projection:
             return None
         if len(pieces) < len(message.parts):
             message = Message(message.role, pieces)
-        self.texts[handle := f"msg{len(self.texts) + 1}"] = message.text
+        handle = self._keep_text(message.text)
         if message.role == "assistant":
             self.close_calls()
             self._calls = message.calls
@@ -195,6 +276,12 @@ class Projection:
         if pin.startswith(OWN_PIN):
             part.kind, part.said = "input", data.get("said", [message.text])
         return self._held.append(part) if self._calls else self._append(part)
+
+    def _keep_text(self, text: str) -> str:
+        """Returns the handle by which the model can read the text again."""
+        self._handles += 1
+        self.texts[handle := f"msg{self._handles}"] = text
+        return handle
 
     def _unpin(self, is_over: Callable[[str], bool]) -> None:
         for part in (*self.parts, *self._held):
@@ -218,7 +305,7 @@ class Projection:
         result = result_from_data(data)
         if not any(call.id == result.call_id for call in self._calls):
             return
-        self.results[result.call_id] = result.text
+        self.results[result.call_id], self.result_sizes[result.call_id] = result.text, len(result.text)
         if self.unsettled and not result.is_error:  # a person has let its repeat through
             done = self.calls[result.call_id]
             self.unsettled = [
@@ -264,6 +351,7 @@ class Projection:
         if began := call.id in self._began:
             self.unsettled.append((call, "the same call in an earlier turn has an unknown outcome"))
         text = self.results[call.id] = prompt(__file__, "outcome unknown" if began else "not run")
+        self.result_sizes[call.id] = len(text)
         return ToolResult(call.id, call.name, text, is_error=True)
 
     def _enter(self, epoch: Epoch) -> None:
@@ -279,7 +367,7 @@ class Projection:
     def _prune(self, data: dict[str, Any]) -> None:
         for part in self.parts[self.settled : max(0, len(self.parts) - data["keep_last"])]:
             if part.spare:
-                part.prune(self.results)
+                part.prune(self.result_sizes)
         self.carried = 0
 
     def _clip(self, data: dict[str, Any]) -> None:
@@ -298,7 +386,7 @@ class Projection:
         gone = [part for part in self.parts[:cut] if not part.pin]
         labels = {kind_of(label): label for part in gone for label in part.labels}
         message = Message("user", (Text(prompt(__file__, "summary", summary=data["summary"])),))
-        self.texts[handle := f"msg{len(self.texts) + 1}"] = message.text
+        handle = self._keep_text(message.text)
         summary = Part(message, "summary", data["reason"], list(labels.values()), handle)
         summary.left_out = sum(part.tokens + part.left_out for part in gone if part.kind != "summary")
         summary.left_out += sum(part.left_out for part in gone if part.kind == "summary")
@@ -312,7 +400,7 @@ class Projection:
 
     def _log(self, data: dict[str, Any]) -> None:
         """Logs come first, so that adding one leaves those before it in the provider's cache."""
-        self.texts[handle := f"msg{len(self.texts) + 1}"] = data["log"]
+        handle = self._keep_text(data["log"])
         added = Part(
             Message("user", (Text(data["log"]),)), "log", data["reason"], data["labels"], handle, handle
         )
@@ -336,6 +424,13 @@ class Projection:
                 pieces = (p for p in part.message.parts if not (isinstance(p, Reasoning) and p.signed))
                 part.show(Message(part.message.role, tuple(pieces)))
             self._append(part)
+
+
+async def project(earlier: EarlierTurns, keep_results: int | None) -> Projection:
+    """Returns the projection of a run's earlier turns."""
+    projection = await earlier.fold(f"context {keep_results}", partial(Projection, (), keep_results))
+    projection.earlier = earlier
+    return projection
 
 
 def epoch_to_data(epoch: Epoch) -> dict[str, Any]:

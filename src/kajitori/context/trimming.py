@@ -2,20 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import Any
 
 from kajitori.context.parts import READ_RESULT
 from kajitori.context.projection import Projection
 from kajitori.context.summary import markdown, verbatim
 from kajitori.core.errors import UsageError
-from kajitori.core.events import Event
 from kajitori.core.prompts import prompt
 
 
-def trimming(projection: Projection, earlier: Sequence[Event], upto: str, room: int) -> dict[str, Any]:
+def trimming(projection: Projection, upto: str, room: int) -> dict[str, Any]:
     """The data of a compaction that ends with the turn `upto`. `room` is for the rules."""
-    turns = list(dict.fromkeys(event.run_id for event in earlier))
+    turns = projection.earlier_turns
     if upto not in turns:
         raise UsageError(f"Run {upto} is no earlier turn of this thread.")
     covered, parts = set(turns[: turns.index(upto) + 1]), projection.parts

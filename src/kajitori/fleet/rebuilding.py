@@ -54,7 +54,6 @@ async def attempt_for(
 async def _stand_in(runtime: Runtime, programs: Programs, row: RunRow, parent: Attempt | None) -> Attempt:
     """For a run above, which is at work elsewhere. It lends its gate, budget and models, and is never driven."""
     attempt = _attempt(runtime, programs, Log(row.id, await runtime.journal.events(row.id)), {}, parent)
-    attempt.history = await runtime.journal.earlier_turns(attempt.state.started.get("previous"))
     for observe in tuple(observers):
         observe(attempt, None)
     if parent:

@@ -22,6 +22,7 @@ from kajitori.core.secrets import mask_data
 from kajitori.core.text import dump, mend
 from kajitori.journal import chain, outbox, rows, tombstones
 from kajitori.journal.database import Connection, Database, Mode
+from kajitori.journal.folds import EarlierTurns
 from kajitori.journal.location import database_of, is_url, resolve
 from kajitori.journal.log import Command, RunWriter
 from kajitori.journal.pacing import in_slices
@@ -222,19 +223,22 @@ class Journal:
 
     async def earlier_turns(self, previous: Sequence[Any] | None) -> list[Event]:
         """Returns the events of a thread, up to the `(run, seq)` that a turn names as its previous one."""
-        if previous is None:
-            return []
-        return await self._submit(lambda connection: rows.earlier_turns(connection, *previous))
+        return await EarlierTurns(self.database, previous).events()
 
     async def turns_before(self, run_id: str) -> list[RunRow]:
-        """Returns the runs of this run's thread that were created before it, oldest first."""
+        """Returns the runs that were created before this one in its thread, from the last that completed.
+
+        That one has waited for all before it, and they can no longer be resumed.
+        """
 
         def select(connection: Connection) -> list[RunRow]:
             row = rows.require(connection, run_id)
             # An imported thread is continued only where this journal has none of its own by that name.
             order = "imported DESC, CASE WHEN imported THEN created ELSE n END"
-            where = f"user = ? AND thread = ? AND n < ? ORDER BY {order}"
-            return rows.select(connection, where, row.user, row.thread, row.n)
+            before, values = "user = ? AND thread = ? AND n < ?", (row.user, row.thread, row.n)
+            completed = f"{before} AND status = 'completed' AND NOT imported ORDER BY n DESC LIMIT 1"
+            since = next((last.n for last in rows.select(connection, completed, *values)), 0)
+            return rows.select(connection, f"{before} AND n >= ? ORDER BY {order}", *values, since)
 
         return await self._submit(select)
 

@@ -10,6 +10,7 @@ from typing import TypeVar
 from kajitori.journal.database import Connection, Database, Mode
 
 T = TypeVar("T")
+LONG_WORK = "(long work)"
 
 
 async def in_slices(
@@ -21,7 +22,7 @@ async def in_slices(
 ) -> None:
     """Repeats `step`, which does a little and returns where to go on, or None at the end. It may be done twice."""
     if about is None:  # long writes take turns with each other, and with nothing else
-        about = "" if mode == "read" else "(long work)"
+        about = "" if mode == "read" else LONG_WORK
 
     def work(place: T, connection: Connection) -> T | None:
         deadline = time.monotonic() + database.slice_seconds

@@ -210,18 +210,6 @@ def refuse_new_forks(connection: Connection, doomed: Sequence[RunRow], known: Co
                 raise RunBusy(f"Run {row.id} has a new fork, {fork.id}. Delete that, and try again.")
 
 
-def earlier_turns(connection: Connection, run_id: str, seq: int) -> list[Event]:
-    """Returns the events of a thread up to a point. A deleted turn leaves a gap and keeps the chain whole."""
-    turns: list[list[Event]] = []
-    seen = set()
-    while run_id not in seen and (row := lookup(connection, run_id)):
-        seen.add(run_id)
-        if not row.erased:
-            turns.append(all_events(connection, row, upto=seq))
-        run_id, seq = row.previous or run_id, row.previous_seq or 0
-    return [event for turn in reversed(turns) for event in turn]
-
-
 def first_tampered(connection: Connection, key: bytes, row: RunRow) -> int | None:
     """Returns the number of the first event that is not as it was written."""
     (checkpoint,) = connection.execute("SELECT head FROM runs WHERE n = ?", (row.n,)).fetchone()

@@ -169,6 +169,18 @@ MENTIONS = """
     INSERT INTO mentions SELECT 0, owner, kind, number FROM vault WHERE sealed IS NOT NULL;
 """
 
+FOLDS = """
+    -- What was folded from a thread's turns, or from a note's updates. `journal/folds.py` keeps it.
+    CREATE TABLE folds (
+        "user" TEXT NOT NULL,
+        thread TEXT NOT NULL,                    -- a digest
+        name TEXT NOT NULL,
+        token TEXT NOT NULL,
+        n BIGINT, seq BIGINT, release TEXT, state BLOB,  -- NULL while it is only reserved
+        PRIMARY KEY ("user", thread, name)
+    );
+"""
+
 MIGRATIONS = (
     """
     -- An index over the events, and the state of ownership. It holds nothing that a run needs to resume.
@@ -272,6 +284,7 @@ MIGRATIONS = (
     MCP_TABLES,
     ERASURE_TABLES + _FINDING_WHAT_TO_ERASE + _WORDS_OUT_OF_FTS5,
     MENTIONS,
+    FOLDS,
 )
 ERASURE_FORMAT = 7
 """The first that has `ERASURE_TABLES`, and whose file can give space back without being rewritten."""

@@ -14,7 +14,7 @@ from pydantic_core import from_json
 
 from kajitori.core.events import Event
 from kajitori.core.users import holder_of
-from kajitori.journal import chain, outbox, rows, spending
+from kajitori.journal import chain, folds, outbox, rows, spending
 from kajitori.journal.database import Connection
 from kajitori.journal.rows import RunRow
 
@@ -84,6 +84,7 @@ def create(connection: Connection, key: bytes, row: RunRow, entries: bytes, job:
         (chain.seal(key, *remains), row.n),
     )
     connection.execute("DELETE FROM inbox WHERE run = ?", (row.n,))
+    folds.drop(connection, row.user, row.thread)
     if connection.is_postgres:
         outbox.withdraw(connection, [row.id])
 
@@ -126,6 +127,9 @@ def blank_copies(connection: Connection, erasure: Erasure) -> bool:
     if events := connection.execute(query, (erasure.id,)).fetchall():
         connection.executemany(f"{_BLANK} id = ?", events)
         connection.executemany("DELETE FROM derivations WHERE event = ?", events)
+        for n in {event >> 32 for (event,) in events}:
+            for holder in rows.select(connection, "n = ?", n):
+                folds.drop(connection, holder.user, holder.thread)
     return bool(events)
 
 
@@ -138,6 +142,7 @@ def blank_summaries(connection: Connection, row: RunRow, after: int) -> int | No
     ).fetchall():
         spending.keep(connection, row.n, rows.own_events(connection, row, after, upto, ["compaction"]))
         connection.execute(f"{_BLANK} {compactions}", rows.span(row.n, after, upto))
+        folds.drop(connection, row.user, row.thread)
     return upto if upto < rows.tail(connection, row.n)[0] else None
 
 

@@ -14,7 +14,7 @@ from kajitori.core.errors import KajitoriError, UsageError
 from kajitori.core.events import Event, EventKind
 from kajitori.core.secrets import disowned
 from kajitori.core.text import decode, dump
-from kajitori.journal import rows
+from kajitori.journal import folds, rows
 from kajitori.journal.database import Connection
 from kajitori.journal.journal import Journal
 from kajitori.journal.rows import RunRow
@@ -108,6 +108,7 @@ def _insert(connection: Connection, key: bytes, run: _Incoming, check: Callable[
             raise ValueError("its names are not text")
         check(events)
         n = rows.insert_run(connection, run.events[0], imported=True)
+        folds.drop(connection, created["user"], created.get("thread"))  # it may fill a gap in its thread
         rows.insert_events(connection, key, n, b"", [(event, dump(event.data)) for event in run.events])
     except (KajitoriError, LookupError, TypeError, ValueError, AttributeError) as error:
         raise UsageError(f"Run {run.id} in the file is damaged ({error!r}). Nothing was imported.") from None

@@ -17,7 +17,7 @@ from kajitori.journal.rows import RunRow
 from kajitori.memory import purging
 from kajitori.runtime import commands
 
-_OF_A_USER = ("memory_runs", "memory_titles", "memory_updates", "memory_batches")
+_OF_A_USER = ("memory_runs", "memory_titles", "memory_updates", "memory_batches", "folds")
 _PAGE = 100
 _ENDING_SECONDS = 10.0  # for a run that was cancelled to be let go
 

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from kajitori.core.capability import Capability, RunContext
 from kajitori.core.errors import UsageError
-from kajitori.memory.transcripts import by_turn, messages_in
+from kajitori.core.events import Event
+from kajitori.memory.transcripts import earlier_turns_of, messages_in
 
 
 class History(Capability):
@@ -24,18 +25,38 @@ class History(Capability):
     async def before_run(self, ctx: RunContext) -> None:
         if ctx.turn:
             return
-        sizes = {run: len(said) for run, said in by_turn(messages_in(ctx.earlier)).items()}
-        turns = list(sizes)
-        trimmed = [
-            event.data.get("upto") for event in (*ctx.earlier, *ctx.events) if event.kind == "compaction"
-        ]
-        turns = turns[max((turns.index(run) + 1 for run in trimmed if run in sizes), default=0) :]
-        count, upto = sum(sizes[run] for run in turns), None
+        untrimmed = await earlier_turns_of(ctx).fold("history", _Untrimmed)
+        for event in ctx.events:
+            untrimmed.trim(event)
+        sizes = untrimmed.sizes
+        count, upto = sum(sizes.values()), None
         if count <= self._last + max(self._last // 2, min(self._last, 2)):
             return
-        for run in turns:
+        for run in sizes:
             if (count := count - sizes[run]) < self._last:
                 break
             upto = run
         if upto:
             ctx.trim(upto, reason=f"history keeps the last {self._last} messages")
+
+
+class _Untrimmed:
+    """This fold counts the messages of each turn since the last that was trimmed."""
+
+    def __init__(self) -> None:
+        self.sizes: dict[str, int] = {}
+
+    def apply(self, event: Event) -> None:
+        self.trim(event)
+        if "message" in event.data and any(messages_in([event])):
+            self.sizes[event.run_id] = self.sizes.get(event.run_id, 0) + 1
+
+    def trim(self, event: Event) -> None:
+        if event.kind == "compaction" and (upto := event.data.get("upto")) in self.sizes:
+            self.sizes = dict([*self.sizes.items()][[*self.sizes].index(upto) + 1 :])
+
+    def to_data(self) -> dict[str, int]:
+        return self.sizes
+
+    def restore(self, data: dict[str, int]) -> None:
+        self.sizes = dict(data)

@@ -16,7 +16,7 @@ from kajitori.core.events import Event
 from kajitori.core.labels import Label
 from kajitori.core.text import dump
 from kajitori.core.threads import in_thread
-from kajitori.journal import ledgers, mentions, rows, spending, tombstones
+from kajitori.journal import folds, ledgers, mentions, rows, spending, tombstones
 from kajitori.journal.database import Connection
 from kajitori.journal.journal import Journal
 from kajitori.journal.pacing import each_in_slices, for_each
@@ -119,9 +119,10 @@ def _forget_files(run_ids: list[str]) -> None:
 
 
 def _unwrite_notes(db: Connection, erasure: Erasure) -> bool:
-    query = "SELECT n, changes FROM memory_updates WHERE run = ? LIMIT ?"
+    query = "SELECT n, changes, user, thread FROM memory_updates WHERE run = ? LIMIT ?"
     updates = db.execute(query, (erasure.id, _PART)).fetchall()
-    for n, changes in updates:
+    for n, changes, user, thread in updates:
+        folds.drop(db, user, thread)
         # What a run took out of a note must not come back when the run is deleted.
         if removals := [change for change in json.loads(changes) if change[0] == "clear"]:
             values = (json.dumps(removals, ensure_ascii=False), json.dumps(Label("memory").to_data()), n)

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from hashlib import blake2b
 from typing import Any, Literal
 
 from kajitori.core.capability import Capability, RunContext
 from kajitori.core.errors import ModelError, RunNotFound, UsageError
-from kajitori.core.events import FINAL
+from kajitori.core.events import FINAL, Event
 from kajitori.core.labels import Label, joined
 from kajitori.core.model import Listener
 from kajitori.core.prompts import prompt
@@ -16,7 +17,7 @@ from kajitori.journal.database import Connection
 from kajitori.journal.journal import Journal, current_journal
 from kajitori.memory.archive import Archive, Recollection, Said
 from kajitori.memory.showing import once, tagged
-from kajitori.memory.transcripts import day, messages_in
+from kajitori.memory.transcripts import day, earlier_turns_of, messages_in
 
 MAX_LIMIT = 50
 _MOST_TOKENS = 2_000
@@ -89,7 +90,9 @@ class Recall(Capability):
         advice = await self._prepare(ctx)
         await catch_up(self._archive, ctx.user, but=ctx.run_id)
         visible = {message.text.strip() for message in ctx.messages}
-        in_view = {said.ref for said in messages_in((*ctx.earlier, *ctx.events)) if said.text in visible}
+        thread = await earlier_turns_of(ctx).fold("recall", _Texts)
+        in_view = {said.ref for said in messages_in(ctx.events) if said.text in visible}
+        in_view.update(ref for text in visible for ref in thread.refs.get(_digest(text), "").split())
         recalled = await self._archive.search(
             ctx.user,
             ctx.input.text,
@@ -99,7 +102,7 @@ class Recall(Capability):
             neighbours=self._neighbours,
         )
         note = recalled.note and f"{recalled.note} {advice}".strip()
-        if note and not any(event.data.get("text") == note for event in ctx.earlier):
+        if note and _digest(note) not in thread.notices:
             ctx.notice(note)
         earlier = "\n".join(text for text in visible if text.startswith("<recalled>"))
         hits = [hit for hit in recalled.hits if _line(hit.said, _NEIGHBOUR_TOKENS).rstrip("…") not in earlier]
@@ -110,6 +113,31 @@ class Recall(Capability):
         text = tagged("recalled", prompt(__file__, "recalled", messages=text))
         ctx.add(text, reason="recall", label=label, derived_from=[said.run for said in shown if said.run])
         return label
+
+
+class _Texts:
+    """This fold finds a thread's messages, and the notices that it has had, by the digests of their texts."""
+
+    def __init__(self) -> None:
+        self.refs: dict[str, str] = {}
+        self.notices: set[str] = set()
+
+    def apply(self, event: Event) -> None:
+        if event.kind == "notice":
+            self.notices.add(_digest(event.data["text"]))
+        for said in messages_in([event]) if "message" in event.data else ():
+            digest = _digest(said.text)
+            self.refs[digest] = f"{self.refs.get(digest, '')} {said.ref}"
+
+    def to_data(self) -> Any:
+        return self.refs, sorted(self.notices)
+
+    def restore(self, data: Any) -> None:
+        self.refs, self.notices = dict(data[0]), set(data[1])
+
+
+def _digest(text: str) -> str:
+    return blake2b(text.encode(), digest_size=8).hexdigest()
 
 
 class _Telling(Listener):

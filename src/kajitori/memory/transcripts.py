@@ -4,12 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from datetime import UTC, datetime
+from typing import TYPE_CHECKING, cast
 
+from kajitori.core.capability import RunContext
 from kajitori.core.events import Event
 from kajitori.core.labels import Label, joined
 from kajitori.core.messages import Message
 from kajitori.core.text import dump
+from kajitori.journal.folds import EarlierTurns
 from kajitori.memory.archive import Said
+
+if TYPE_CHECKING:
+    from kajitori.agent.context import AgentContext
 
 
 def messages_in(events: Iterable[Event], *, results: bool = False) -> Iterator[Said]:
@@ -40,6 +46,11 @@ def messages_in(events: Iterable[Event], *, results: bool = False) -> Iterator[S
             )
         if text := text.strip():
             yield Said(f"{event.run_id}/{event.seq}", thread, speaker, text, time, label, event.run_id)
+
+
+def earlier_turns_of(ctx: RunContext) -> EarlierTurns:
+    """Returns what `ctx.earlier` is read from, which can be folded without reading it all."""
+    return cast("AgentContext", ctx).attempt.earlier
 
 
 def by_turn(messages: Iterable[Said]) -> dict[str, list[Said]]:

@@ -11,11 +11,11 @@ from typing import TYPE_CHECKING, Any, cast
 
 from kajitori.control.action import Action
 from kajitori.control.gate import Gate
+from kajitori.control.provenance import Provenance
 from kajitori.core.capability import RunContext
 from kajitori.core.error_reports import log_error, summary
 from kajitori.core.errors import JournalError, KajitoriError, RunFailed
 from kajitori.core.events import FINAL, STATUS_AFTER, Event, EventKind
-from kajitori.core.labels import representatives
 from kajitori.core.model import Model, Profile
 from kajitori.core.secrets import mask
 from kajitori.core.text import shorten
@@ -27,6 +27,7 @@ from kajitori.durable.keys import is_inside
 from kajitori.durable.scope import current, enclosing_scope
 from kajitori.durable.step_index import BEGINS
 from kajitori.journal import following
+from kajitori.journal.folds import EarlierTurns
 from kajitori.journal.log import Log, RunWriter
 from kajitori.models.registry import profile_for_run
 from kajitori.runtime import commands
@@ -34,7 +35,7 @@ from kajitori.runtime.admission import admit
 from kajitori.runtime.effects import effects_of
 from kajitori.runtime.meter import Meter
 from kajitori.runtime.program import OnEvent, Program
-from kajitori.runtime.run import CUT_SHORT, Run, RunState, load, states_below
+from kajitori.runtime.run import CUT_SHORT, Run, RunState, ThreadLabels, load, states_below
 from kajitori.runtime.twins import clear_of_twins
 
 if TYPE_CHECKING:
@@ -93,7 +94,7 @@ class Attempt:
         self.thread: str | None = self.state.created.data.get("thread")
         self.models = program.models_for(self.state, parent) if models is None else models
         self.profile = self.models[0].profile if self.models else Profile()
-        self.history: list[Event] = []
+        self.follow(self.state.started.get("previous"))
         self.watchers = 0  # listeners that want the model's words as they come
         self.noticed: set[str] = set()
         self.ending: Ending | None = None  # as it was recorded
@@ -103,6 +104,11 @@ class Attempt:
         self.meter: Meter = Meter(budget, self.state.usage, self.execution, parent.meter if parent else None)
         self._overrides = overrides
         log.fold(self._count, but=["gate.decided"])
+
+    def follow(self, previous: list[Any] | None) -> None:
+        """Names the turn that this run comes after. Nothing of it is read until it is needed."""
+        self.earlier = EarlierTurns(self.journal.database, previous)
+        self.provenance = Provenance(self.earlier, self.log.events)
 
     def _install(self, execution: Execution) -> None:
         self.execution = execution
@@ -261,16 +267,14 @@ class Attempt:
         if self.models:
             self.profile = await profile_for_run(self.models[0], self.state.started)
             started["profile"] = self.profile.to_data()
-        previous = self.state.started.get("previous")
         if self.state.started:
             for below in await states_below(self.journal, self.log.run_id):
                 self.meter.tally.add(below.usage.to_data())
         # With no thread, it may follow a history that its caller keeps.
         elif previous := await self._take_turn() if self.thread else self.state.created.data.get("follows"):
             started["previous"] = previous
-        self.history = await self.journal.earlier_turns(previous)
-        if "previous" in started:
-            started["labels"] = representatives(RunState(self.history).labels)
+            self.follow(previous)
+            started["labels"] = (await self.earlier.fold("labels", ThreadLabels)).to_data()
 
     async def _take_turn(self) -> list[Any] | None:
         """Wait for the earlier turns of the thread that are at work, and name the last that took place."""

@@ -144,7 +144,9 @@ async def never_issued(names: Sequence[str], user: str, parent: Attempt) -> set[
     missing = set(names)
     for above in parent.line:
         if missing and above.user == user:
-            missing -= placeholders.issued_in([*above.history, *above.log.events])
+            missing -= placeholders.issued_in(above.log.events)
+        if missing and above.user == user:
+            missing -= (await above.earlier.fold("placeholders", placeholders.Issued)).names
     for above in parent.line if missing else ():
         missing -= await issued_below(parent.journal, user, above.execution.recorded.steps.values(), missing)
     return missing

@@ -105,7 +105,6 @@ async def _open(
         events.append(replace(event, seq=len(events) + 1))
     attempt = _Rehearsal(runtime, program, events, deps, parent)
     attempt.learnt = learnt
-    attempt.history = await journal.earlier_turns(attempt.state.started.get("previous"))
     await attempt.note_questions()
     return attempt
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import re
+from bisect import bisect_left, bisect_right
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -12,7 +13,7 @@ from typing import TYPE_CHECKING, Any, NoReturn, Protocol, runtime_checkable
 
 from kajitori.core.errors import RunFailed
 from kajitori.core.events import Decision, Event, Pause
-from kajitori.core.messages import Message
+from kajitori.core.messages import Message, Prefix
 from kajitori.core.model import Profile, Request
 from kajitori.core.secrets import mask_data
 from kajitori.core.text import dump, first_difference, shorten
@@ -33,6 +34,7 @@ if TYPE_CHECKING:
     from kajitori.runtime.runtime import Runtime
 
 _END_OF_RECORDING = Ending("stopped", "The recording ends here.", "recording")
+_BARRIERS = ("model.finished", "tool.finished")  # what arrived after one of these is not delivered before it
 _NOT_REACHED = "the code no longer reaches this step"
 
 
@@ -78,10 +80,7 @@ async def replay(runtime: Runtime, program: Program[Any], run_id: str, deps: Any
 async def open_replay(
     runtime: Runtime, program: Program[Any], run_id: str, deps: Any, parent: Attempt | None
 ) -> ReplayAttempt:
-    journal = runtime.journal
-    events = await journal.events(run_id)
-    history = await journal.earlier_turns(RunState(events).started.get("previous"))
-    return ReplayAttempt(runtime, program, events, history, deps, parent)
+    return ReplayAttempt(runtime, program, await runtime.journal.events(run_id), deps, parent)
 
 
 class ReplayAttempt(Attempt):
@@ -92,7 +91,6 @@ class ReplayAttempt(Attempt):
         runtime: Runtime,
         program: Program[Any],
         events: list[Event],
-        history: list[Event],
         deps: Any,
         parent: Attempt | None,
     ) -> None:
@@ -111,7 +109,8 @@ class ReplayAttempt(Attempt):
         # A fork is replayed from where it branched: what came before is its base's to replay.
         log = Log(self.original.created.run_id, events[: self.original.created.seq])
         super().__init__(runtime, log, program, overrides={}, models=[], deps=deps, parent=parent)
-        self.history, self.meter.budget = history, Budget(steps=None)
+        self.meter.budget = Budget(steps=None)
+        self.follow(self.original.started.get("previous"))
 
     def _make_execution(self) -> Execution:
         return _ReplayExecution(self)
@@ -193,6 +192,11 @@ class _ReplayExecution(Execution):
         super().__init__(attempt.log, StepIndex(_without_last_reopening(attempt.recording)))
         self._owner = attempt
         self._requests = _Requests(attempt)
+        self._written: set[str] = set()  # the steps of the events in the log
+        self._counted = 0
+        self._arrivals = [event for event in attempt.recording if _arrives(event) or event.kind in _BARRIERS]
+        self._barriers = [at for at, event in enumerate(self._arrivals) if event.kind in _BARRIERS]
+        self._delivered = range(0)
         self._deliver_after(attempt.log.events[-1].seq if not attempt.matched else 0)
 
     async def perform(self, step: Step) -> Event:
@@ -256,7 +260,7 @@ class _ReplayExecution(Execution):
         assert record.ended is not None
         plan = await step.begin()
         if record.first.kind == "model.started" and isinstance(step, _ModelCall):
-            for what, recorded, now in _differences(self._requests.get(step.key, step.request), step.request):
+            for what, recorded, now in await self._requests.differences(step.key, step.request):
                 return self._owner.differ(step.key, f"the request differs in {what}", recorded, now)
             return None
         now = _refused(plan.data) if isinstance(plan, Outcome) else _call(plan.data)
@@ -271,17 +275,22 @@ class _ReplayExecution(Execution):
         """The step's own events, and what hooks added to the context while it ran, since they do not run again."""
         assert record.ended is not None
         added = self._owner.added.get(record.ended.step, [])
-        written = {event.step for event in self.log.events} if added else ()
+        self._written.update(event.step for event in self.log.events[self._counted :])
+        self._counted = len(self.log.events)
         began = [record.started] if record.started and record.started.kind == "tool.started" else []
-        return [*began, *(event for event in added if event.step not in written), record.ended]
+        return [*began, *(event for event in added if event.step not in self._written), record.ended]
 
     def _deliver_after(self, seq: int) -> None:
         """Bring about what came from outside before the run's next step: messages, and changed options."""
-        for event in (
-            map(self._owner.recording.__getitem__, range(seq, len(self._owner.recording))) if seq else ()
-        ):
-            if event.kind in ("model.finished", "tool.finished"):
-                return
+        if not seq:
+            return
+        start = bisect_right(self._arrivals, seq, key=lambda event: event.seq)
+        barrier = bisect_left(self._barriers, start)
+        end = self._barriers[barrier] if barrier < len(self._barriers) else len(self._arrivals)
+        if start in self._delivered:  # as for each step of a workflow, which has no barriers
+            return
+        self._delivered = range(start, end)
+        for event in self._arrivals[start:end]:
             if event.kind == "run.started":
                 self._owner.state.override(event.data["overrides"])
                 self._owner.profile = Profile(**event.data["profile"])
@@ -299,16 +308,40 @@ class _Requests:
         self._owner = attempt
         self._rest: Iterator[tuple[str, Request]] | None = None
         self._tries: Counter[str] = Counter()
+        self._last: tuple[Request, Request] | None = None
 
-    def get(self, key: str, now: Request) -> Request:
-        """A call that was made again after a failure may have changed, and `now` may be any of its tries."""
+    async def differences(self, key: str, now: Request) -> list[tuple[str, object, object]]:
+        """Returns the first way in which `now` is not the recorded request, if there is one.
+
+        A call that was made again after a failure may have changed, and `now` may be any of its tries.
+        """
         recording = self._owner.recording
-        self._rest = self._rest or requests_in(self._owner.history, recording)
-        self._tries = self._tries or Counter(
-            event.step for event in recording if event.kind == "model.started"
-        )
-        tries = list(islice((request for step, request in self._rest if step == key), self._tries[key]))
-        return next((each for each in tries if not any(_differences(each, now))), tries[-1])
+        if self._rest is None:
+            self._rest = requests_in(await self._owner.earlier.events(), recording)
+            self._tries = Counter(event.step for event in recording if event.kind == "model.started")
+        found: list[tuple[str, object, object]] = []
+        for recorded in list(
+            islice((request for step, request in self._rest if step == key), self._tries[key])
+        ):
+            if not (found := list(islice(_differences(recorded, now, self._known_alike(recorded, now)), 1))):
+                self._last = recorded, now
+                break
+        return found
+
+    def _known_alike(self, *requests: Request) -> int:
+        """Returns how many messages were found alike last time, if both requests have only grown since."""
+        if self._last and all(map(_extends, requests, self._last)):
+            return len(self._last[0].messages)
+        return 0
+
+
+def _extends(request: Request, earlier: Request) -> bool:
+    now, before = request.messages, earlier.messages
+    return isinstance(now, Prefix) and isinstance(before, Prefix) and now.encoded is before.encoded
+
+
+def _arrives(event: Event) -> bool:
+    return event.kind == "run.started" or (event.kind == "message" and "command" in event.data)
 
 
 def _without_last_reopening(recording: list[Event]) -> list[Event]:
@@ -332,7 +365,7 @@ def _call(data: dict[str, Any]) -> str:
     return f"{data['name']} {dump(data['arguments']).decode()}"
 
 
-def _differences(recorded: Request, now: Request) -> Iterator[tuple[str, object, object]]:
+def _differences(recorded: Request, now: Request, alike: int) -> Iterator[tuple[str, object, object]]:
     before, after = recorded.epoch, now.epoch
     if before.instructions != after.instructions:
         yield "the instructions", before.instructions, after.instructions
@@ -343,7 +376,9 @@ def _differences(recorded: Request, now: Request) -> Iterator[tuple[str, object,
             yield f"the tool {tool.name}", tool, new_tool
     if before.settings != after.settings:
         yield "the settings", before.settings.to_data(), after.settings.to_data()
-    for number, (message, new) in enumerate(zip(recorded.messages, now.messages, strict=False), 1):
+    for number, (message, new) in enumerate(
+        zip(recorded.messages[alike:], now.messages[alike:], strict=False), alike + 1
+    ):
         if message != new:
             yield f"message {number}", message.to_data(), new.to_data()
     if len(recorded.messages) != len(now.messages):

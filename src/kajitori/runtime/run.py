@@ -9,7 +9,7 @@ from typing import Any, Generic, TypeVar
 
 from kajitori.core.errors import NoOutput, NotStorable
 from kajitori.core.events import STATUS_AFTER, Event, PastEffect, Pause, Status, overridden
-from kajitori.core.labels import Label, as_held, kind_of
+from kajitori.core.labels import Label, as_held, kind_of, representatives
 from kajitori.core.secrets import SECRETS, Unavailable, of_environment
 from kajitori.core.text import shorten
 from kajitori.core.typed import Codec, from_event, shown
@@ -93,6 +93,24 @@ def shown_output(run: Run[T]) -> T:
     return replace(run, _secrets=None).output
 
 
+class ThreadLabels:
+    """This fold keeps the first label of each kind in a thread, which its next turn starts with."""
+
+    def __init__(self) -> None:
+        self._carried: list[Label] = []
+        self._state = RunState(())
+
+    def apply(self, event: Event) -> None:
+        if "labels" in event.data:
+            self._state.add_labels(event)
+
+    def to_data(self) -> list[dict[str, Any]]:
+        return representatives([*self._carried, *self._state.labels])
+
+    def restore(self, data: list[dict[str, Any]]) -> None:
+        self._carried = [Label.from_data(label) for label in data]
+
+
 class RunState:
     def __init__(self, events: Iterable[Event]) -> None:
         self.created: Event
@@ -122,10 +140,8 @@ class RunState:
         if self.status == "running" and kind != "run.started" and not data.get("afterwards"):
             self.seconds += max(0.0, event.time - self._time)
         self._time = event.time
-        for label in data.get("labels", ()):
-            if (source := (label["source"], kind_of(label))) not in self._sources:
-                self._sources.add(source)
-                self.labels.append(as_held(Label.from_data(label, datetime.fromtimestamp(event.time, UTC))))
+        if "labels" in data:
+            self.add_labels(event)
         spent = None
         if self.has_failed and kind in BEGINS:
             self.has_failed = False
@@ -147,6 +163,12 @@ class RunState:
         if spent:
             self._tally.add(spent)
         return spent
+
+    def add_labels(self, event: Event) -> None:
+        for label in event.data["labels"]:
+            if (source := (label["source"], kind_of(label))) not in self._sources:
+                self._sources.add(source)
+                self.labels.append(as_held(Label.from_data(label, datetime.fromtimestamp(event.time, UTC))))
 
     def to_run(self, usage: Usage, codec: Codec | None = None) -> Run[Any]:
         created, budget = self.created.data, self.started.get("budget")

@@ -69,6 +69,22 @@ def issued_in(events: Iterable[Event]) -> set[str]:
     return names
 
 
+class Issued:
+    """This fold keeps the placeholders that were issued in a thread."""
+
+    def __init__(self) -> None:
+        self.names: set[str] = set()
+
+    def apply(self, event: Event) -> None:
+        self.names |= issued_in([event])
+
+    def to_data(self) -> list[str]:
+        return sorted(self.names)
+
+    def restore(self, data: list[str]) -> None:
+        self.names = set(data)
+
+
 def issued(ctx: RunContext, kinds: Iterable[str]) -> list[str]:
     """Returns what the user or a guard has put there. One that only the model or a tool wrote is not among them."""
     said = [message.text for message in (*ctx.messages, ctx.input) if message.role == "user"]

@@ -11,7 +11,7 @@ from kajitori.journal import ledgers
 from kajitori.journal.backup import mark_unfinished
 from kajitori.journal.postgres import receipts
 from kajitori.journal.postgres.connection import SCHEMA, PostgresConnection
-from kajitori.journal.schema import MCP_TABLES, MENTIONS
+from kajitori.journal.schema import FOLDS, MCP_TABLES, MENTIONS
 
 OLDEST_SERVER = 14
 _IDLE_SECONDS = 30
@@ -323,6 +323,15 @@ _OPEN_REQUESTS = """
 # A backup leaves out its one row, by which a restored database knows itself.
 _ORIGINAL = "CREATE TABLE original (one BOOLEAN PRIMARY KEY); INSERT INTO original VALUES (true);"
 
+_FOLDS = f"""
+    {FOLDS.replace("BLOB", "BYTEA").replace("TEXT", 'TEXT COLLATE "C"')}
+    ALTER TABLE folds ALTER "user" SET STATISTICS 0, ALTER state SET STATISTICS 0;
+    DROP INDEX runs_by_thread;
+    CREATE INDEX runs_by_thread ON runs (thread, n) WHERE thread IS NOT NULL;
+    DROP INDEX memory_updates_by_user;
+    CREATE INDEX memory_updates_by_user ON memory_updates ("user", n);
+"""
+
 MIGRATIONS = (
     _JOURNAL,
     _SEARCH,
@@ -335,6 +344,7 @@ MIGRATIONS = (
     _ERASURE,
     _ORIGINAL,
     MENTIONS.replace("BLOB", "BYTEA"),
+    _FOLDS,
 )
 
 

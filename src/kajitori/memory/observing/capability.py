@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, cast
 
+from kajitori.agent.context import AgentContext
 from kajitori.core.capability import Capability, RunContext
 from kajitori.core.errors import UsageError
 from kajitori.core.labels import Label, joined
@@ -67,7 +68,10 @@ class Observations(Capability):
             ctx.notice(
                 f"The thread could not be observed. See why: kajitori runs show {log.unadopted[-2].run}"
             )
-        turns, given = {event.run_id for event in ctx.earlier}, {message.text for message in ctx.messages}
+        turns, given = (
+            cast(AgentContext, ctx).projection.earlier_turns,
+            {message.text for message in ctx.messages},
+        )
         room, is_new = _room(ctx) * _MOST_SHARE, False
         for number, batch in enumerate(log.active):
             observations = batch.observations or []

@@ -101,11 +101,12 @@ class Log:
 
     async def adopt(self, run_id: str, observations: list[Observation]) -> bool:
         """Returns False if another process has added to the log since it was read, or the thread has been forgotten."""
+        first = self.batches[0].n if self.batches else 0
         known = sum(1 for batch in self.batches if batch.observations)
 
         def update(db: Connection) -> bool:
-            query = "SELECT count(observations) FROM memory_batches WHERE user = ? AND thread = ?"
-            if db.execute(query, (self.user, self.thread)).fetchone()[0] != known:
+            query = "SELECT count(observations) FROM memory_batches WHERE user = ? AND thread = ? AND n >= ?"
+            if db.execute(query, (self.user, self.thread, first)).fetchone()[0] != known:
                 return False
             values = (_STORED.dump_json(observations).decode(), run_id)
             return bool(
@@ -116,8 +117,13 @@ class Log:
 
 
 async def read(user: str, thread: str) -> Log:
+    """Returns the batches from the latest reflection on, which stands for those before it."""
+    batches = "FROM memory_batches WHERE user = ?1 AND thread = ?2"
+    reflection = (
+        f"SELECT n {batches} AND kind = 'reflector' AND observations IS NOT NULL ORDER BY n DESC LIMIT 1"
+    )
     query = (
-        "SELECT n, run, kind, upto, observations FROM memory_batches WHERE user = ? AND thread = ? ORDER BY n"
+        f"SELECT n, run, kind, upto, observations {batches} AND n >= coalesce(({reflection}), 0) ORDER BY n"
     )
     rows = await current_journal().database.submit(lambda db: db.execute(query, (user, thread)).fetchall())
     return Log(

@@ -20,6 +20,8 @@ from kajitori.core.prompts import prompt
 from kajitori.core.text import estimate_tokens, fitting, shorten
 from kajitori.core.tools import Labelled
 from kajitori.core.usage import Budget
+from kajitori.journal import rows
+from kajitori.journal.folds import EarlierTurns
 from kajitori.journal.journal import Journal, current_journal
 from kajitori.memory import showing
 from kajitori.memory.archive import Said
@@ -91,16 +93,14 @@ class Observer:
                 return
 
     async def _unobserved(self, journal: Journal, log: Log) -> list[list[Said]]:
-        ended = [
-            row
-            for row in await journal.newest(50, user=self.user, thread=self.thread)
-            if row.status == "completed"
-        ]
+        completed = "user = ? AND thread = ? AND status = 'completed' ORDER BY n DESC LIMIT 1"
+        ended = await journal.database.submit(lambda db: rows.select(db, completed, self.user, self.thread))
         if not ended:
             return []
-        events = await journal.earlier_turns((ended[0].id, await journal.last_seq(ended[0])))
-        turns = by_turn(messages_in(events, results=True))
+        earlier = EarlierTurns(journal.database, (ended[0].id, await journal.last_seq(ended[0])))
         upto = log.active[-1].upto if log.active else None
+        # A turn starts with the labels of all before it, so those need not be read.
+        turns = by_turn(messages_in(await earlier.since(upto), results=True))
         if upto and upto not in turns:
             return []
         return list(turns.values())[list(turns).index(upto) + 1 if upto else 0 :]

@@ -19,7 +19,7 @@ from kajitori.core.tools import Labelled, Tool, ToolContext
 from kajitori.memory import showing
 from kajitori.memory.working import notes
 from kajitori.memory.working.changes import as_text, sections
-from kajitori.memory.working.notes import DEFAULT_NAME, Key, Note
+from kajitori.memory.working.notes import DEFAULT_NAME, Contents, Key, Note
 from kajitori.memory.working.shapes import Template, Typed
 from kajitori.search.words import key_terms, rarity, terms
 from kajitori.tools.define import tool
@@ -93,7 +93,7 @@ class WorkingMemory(Capability):
 
         async def show() -> Label | None:
             tokens = min(_MOST_TOKENS, ctx.profile.result_tokens * 2)
-            note = await notes.read(key)
+            note = await notes.contents(key)
             view = _view(note, ctx.input.text, tokens)
             name = "" if self._name == DEFAULT_NAME else self._name
             text = showing.tagged(_TAG, prompt(_PROMPTS, "working memory", note=view or "(nothing)"), name)
@@ -141,18 +141,18 @@ class WorkingMemory(Capability):
         return Labelled("Saved." if changes else "Nothing was saved: the update is empty.", Label("memory"))
 
     async def _read(self, context: ToolContext[Any], query: str) -> Labelled:
-        note = await self.get(context.user, context.thread or context.run_id)
+        note = await notes.contents(self._key(context.user, context.thread or context.run_id))
         return Labelled(
             _view(note, query, context.profile.result_tokens) or "The memory is empty.", _quoted(note)
         )
 
 
-def _quoted(note: Note) -> Label:
+def _quoted(note: Contents) -> Label:
     """Named for the memory, so that the gate takes no URL in it for one that came from outside."""
     return replace(note.label, source="memory")
 
 
-def _view(note: Note, query: str, tokens: int) -> str:
+def _view(note: Contents, query: str, tokens: int) -> str:
     """The whole note if it fits. Otherwise the entries that the query speaks of, the newest, and the others' names."""
     # Two entries may have one name, so each is known by its number too.
     entries = {

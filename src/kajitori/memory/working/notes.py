@@ -23,7 +23,9 @@ from kajitori.core.labels import Label, joined
 from kajitori.core.secrets import mask_data
 from kajitori.core.text import dump
 from kajitori.core.threads import in_thread
+from kajitori.journal import folds
 from kajitori.journal.database import Connection
+from kajitori.journal.folds import SavedFold
 from kajitori.journal.journal import current_journal
 from kajitori.memory.working import tree
 from kajitori.memory.working.changes import Change, as_data, as_text, exactly, sections
@@ -44,6 +46,10 @@ class Key(NamedTuple):
     user: str
     name: str = DEFAULT_NAME
     thread: str = ""
+
+    @property
+    def of_fold(self) -> folds.Key:
+        return self.user, self.thread, f"note {self.name}"
 
 
 @dataclass(frozen=True, slots=True)
@@ -77,11 +83,26 @@ class Note:
 
     @property
     def label(self) -> Label:
+        return Contents(self.data, self.sources).label
+
+
+class Contents(NamedTuple):
+    """This is what a note holds now, and who wrote it."""
+
+    data: dict[str, Any]
+    sources: list[Source]
+
+    @classmethod
+    def of(cls, root: Node) -> Contents:
+        return cls(root.plain(), list(dict.fromkeys(root.sources())))
+
+    @property
+    def label(self) -> Label:
         return joined([source.label for source in self.sources], "memory")
 
 
 class Saved(NamedTuple):
-    before: Note
+    before: Contents
     differs: bool
     replaced: list[Any]
     """The values that others have taken the place of."""
@@ -93,7 +114,19 @@ def markdown(path: Sequence[str], fields: dict[str, Any]) -> str:
 
 
 async def read(key: Key, version: int | None = None) -> Note:
-    return (await in_thread(_folded, key, await _rows(key), version))[0]
+    """Returns the note with its history, which takes reading every update."""
+    rows = await current_journal().database.submit(lambda db: _rows(db, key, 0))
+    root = Node(children={})
+    updates = await in_thread(_fold, root, rows, version)
+    if version is not None and not 0 <= version <= len(updates):
+        raise UsageError(f"The note {key.name} has versions 0 to {len(updates)}, and no version {version}.")
+    data, sources = Contents.of(root)
+    return Note(key.name, key.thread or None, data, updates[:version], sources)
+
+
+async def contents(key: Key) -> Contents:
+    """Returns the note as it is now, at a cost that does not grow with its history."""
+    return await in_thread(Contents.of, (await _latest(key)).root)
 
 
 async def keys_of(user: str) -> list[Key]:
@@ -145,9 +178,9 @@ async def _save(
     editor: Source = _A_PERSON,
     step: str | None = None,
 ) -> Saved:
-    def prepare(rows: Sequence[tuple[Any, ...]]) -> tuple[Saved, list[tuple[Any, ...]]]:
-        before, root = _folded(key, rows)
-        if step and any(step == row[1] for row in rows):
+    def prepare(root: Node, is_repeat: bool) -> tuple[Saved, list[tuple[Any, ...]]]:
+        before = Contents.of(root)
+        if is_repeat:
             return Saved(before, True, []), []
         diff = Diff(root, editor)
         replaced = edit(diff, before.data)
@@ -163,7 +196,9 @@ async def _save(
         return saved, [(*key, *row) for row in _encoded(diff.operations, editor, step)]
 
     def insert(db: Connection) -> bool:
-        if [n for (n,) in db.execute(f"SELECT n {_OF_A_NOTE} ORDER BY n", key)] != [row[0] for row in rows]:
+        is_stale = latest.saved.n and folds.read(db, key.of_fold).token != latest.saved.token
+        numbers = db.execute(f"SELECT n {_OF_A_NOTE} AND n > ? ORDER BY n", (*key, latest.saved.n))
+        if is_stale or [n for (n,) in numbers] != latest.numbers:
             return False  # another has saved, or a run has been deleted
         db.executemany(
             "INSERT INTO memory_updates (user, name, thread, run, step, time, label, changes) "
@@ -175,17 +210,58 @@ async def _save(
     # Only another process or thread can then make it start again.
     async with _TURNS.setdefault((asyncio.get_running_loop(), key), asyncio.Lock()):
         while True:
-            rows = await _rows(key)
-            saved, new = await in_thread(prepare, rows)
+            latest = await _latest(key, step)
+            saved, new = await in_thread(prepare, latest.root, latest.has_step)
             if not new or await current_journal().database.submit(
                 insert, "fsync", about=f"notes of {key.user}"
             ):
                 return saved
 
 
-async def _rows(key: Key) -> list[tuple[Any, ...]]:
-    query = f"SELECT n, step, time, run, label, changes {_OF_A_NOTE} ORDER BY n"
-    return await current_journal().database.submit(lambda db: list(db.execute(query, key).fetchall()))
+class _Latest(NamedTuple):
+    root: Node
+    saved: SavedFold
+    numbers: list[int]
+    """These are the rows that came after the saved fold."""
+    has_step: bool
+
+
+async def _latest(key: Key, step: str | None = None) -> _Latest:
+    """Folds the updates that have come since the note's tree was saved, and saves it again if they are many."""
+
+    def load(db: Connection) -> tuple[SavedFold, list[tuple[Any, ...]], bool]:
+        saved = folds.read(db, key.of_fold)
+        rows = _rows(db, key, saved.n)
+        return (
+            saved,
+            rows,
+            bool(step and db.execute("SELECT 1 FROM memory_updates WHERE step = ?", (step,)).fetchone()),
+        )
+
+    database = current_journal().database
+    saved, rows, has_step = await database.submit(load)
+    try:
+        root = await in_thread(_restored, saved.state) if saved.state else Node(children={})
+    except folds.DAMAGED:
+        saved, root = SavedFold(saved.token), Node(children={})
+        rows = await database.submit(lambda db: _rows(db, key, 0))
+    if rows:
+        await in_thread(_fold, root, rows)
+    if len(rows) >= folds.SAVE_AFTER and saved.token:
+        state = await in_thread(lambda: dump(tree.to_data(root)))
+        await folds.save(database, key.of_fold, SavedFold(saved.token, rows[-1][0], 0, state))
+    elif len(rows) >= folds.SAVE_AFTER:
+        await folds.reserve(database, key.of_fold, "memory_updates", rows[-1][0])
+    return _Latest(root, saved, [row[0] for row in rows], has_step)
+
+
+def _restored(state: bytes) -> Node:
+    return tree.from_data(from_json(state))
+
+
+def _rows(db: Connection, key: Key, after: int) -> list[tuple[Any, ...]]:
+    query = f"SELECT n, time, run, label, changes {_OF_A_NOTE} AND n > ? ORDER BY n"
+    return list(db.execute(query, (*key, after)).fetchall())
 
 
 def _encoded(
@@ -201,10 +277,11 @@ def _encoded(
         yield by.run, None if at else step, now, dump(label).decode(), dump(changes).decode()
 
 
-def _folded(key: Key, rows: Sequence[tuple[Any, ...]], version: int | None = None) -> tuple[Note, Node]:
+def _fold(root: Node, rows: Sequence[tuple[Any, ...]], version: int | None = None) -> list[Update]:
+    """Applies the rows to the tree, up to a `version`, and returns all the updates that they hold."""
     updates: list[Update] = []
     operations: list[list[tuple[Source, Operation]]] = []
-    for _, _, when, run, encoded_label, encoded in rows:
+    for _, when, run, encoded_label, encoded in rows:
         moment, stored = datetime.fromtimestamp(when, UTC), from_json(encoded_label)
         source = Source(run, Label.from_data(stored, moment))
         if not (updates and stored.get(_CONTINUES)):
@@ -214,10 +291,6 @@ def _folded(key: Key, rows: Sequence[tuple[Any, ...]], version: int | None = Non
         for operation in map(Operation._make, from_json(encoded)):
             operations[-1].append((source, operation))
             updates[-1].changes.extend(operation.shown(is_own))
-    if version is not None and not 0 <= version <= len(updates):
-        raise UsageError(f"The note {key.name} has versions 0 to {len(updates)}, and no version {version}.")
-    root = Node(children={})
     for each in operations[:version]:
         tree.apply(root, each)
-    sources = list(dict.fromkeys(root.sources()))
-    return Note(key.name, key.thread or None, root.plain(), updates[:version], sources), root
+    return updates

@@ -17,7 +17,8 @@ from kajitori.memory.working.changes import Change, Step, exactly, is_entry, nam
 
 SEPARATORS = re.compile(r"[;；,，、\s]*")
 # For the items that a change by name adds. They would shift if a row were deleted, so no operation uses them.
-_UNNUMBERED = itertools.count(-(2**62))
+_FIRST_UNNUMBERED = -(2**62)
+_UNNUMBERED = itertools.count(_FIRST_UNNUMBERED)
 
 
 @dataclass(frozen=True, slots=True)
@@ -102,6 +103,36 @@ class Node:
     def become(self, other: Node) -> None:
         self.children, self.is_list, self.value = other.children, other.is_list, other.value
         self.by, self.parts = other.by, other.parts
+
+
+def to_data(root: Node) -> Any:
+    """Returns the tree as JSON can hold it, with each of its sources once."""
+    sources: dict[Source, int] = {}
+
+    def number(source: Source) -> int:
+        return sources.setdefault(source, len(sources))
+
+    def encoded(node: Node) -> Any:
+        children = None if node.children is None else [(key, encoded(child)) for key, child in node.items()]
+        parts = [(at, text, number(by)) for at, (text, by) in node.parts.items()]
+        return children, node.is_list, node.value, [*map(number, node.by)], parts
+
+    return encoded(root), [(source.run, source.label.to_data()) for source in sources]
+
+
+def from_data(data: Any) -> Node:
+    sources = [Source(run, Label.from_data(label)) for run, label in data[1]]
+
+    def place(key: Any) -> Any:
+        """Draws the number of an unnumbered item again, so that it stays before those that this process adds."""
+        return next(_UNNUMBERED) if isinstance(key, int) and key < _FIRST_UNNUMBERED // 2 else key
+
+    def decoded(children: Any, is_list: bool, value: Any, by: list[int], parts: list[Any]) -> Node:
+        inside = None if children is None else {place(key): decoded(*child) for key, child in children}
+        writers = [sources[number] for number in by]
+        return Node(inside, is_list, value, writers, {at: (text, sources[by]) for at, text, by in parts})
+
+    return decoded(*data[0])
 
 
 def apply(root: Node, operations: Iterable[tuple[Source, Operation]]) -> None:

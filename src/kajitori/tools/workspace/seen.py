@@ -7,13 +7,16 @@ import re
 import weakref
 from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import chain, dropwhile
 from pathlib import Path
 from typing import Any, Literal
 
 from kajitori.core.errors import RunNotFound
 from kajitori.core.events import Event, EventKind
 from kajitori.core.messages import Message
+from kajitori.core.threads import in_thread
 from kajitori.durable.keys import is_sightings, outermost
+from kajitori.journal.folds import EarlierTurns
 from kajitori.journal.journal import current_journal
 from kajitori.journal.log import Log
 from kajitori.tools import file_versions
@@ -50,35 +53,43 @@ class View:
 class Seen:
     """A read counts from the model's next reply: a call beside it in one reply was written without it."""
 
-    def __init__(self, events: Iterable[Event] = ()) -> None:
+    def __init__(self, earlier: EarlierTurns) -> None:
         self.views: dict[str, View] = {}
         self._coming: dict[str, View] = {}
         self._reads: dict[str, list[FileAccess]] = {}  # by the call, until its result is journalled
-        self._events: list[Event] = []
-        self._heard = 0  # how many of the events came before the latest reply
-        self._own = 0
+        self._earlier = earlier
+        self._events: list[Event] = []  # of the run itself
+        self._began = 0.0
         self._parent: str | None = None
-        self._children: list[str] = []
-        for event in events:
-            self._apply(event)
+        self._children: list[tuple[str, str]] = []  # each with the turn that started it
 
     @classmethod
     async def of(cls, log: Log) -> Seen:
         """Returns the fold of a run at work, with the earlier turns of its thread."""
         if (seen := _folds.get(log)) is None:
-            seen = _folds.setdefault(log, cls(await _earlier_turns(log.events)))
+            seen = _folds.setdefault(log, await _seen_in(log.events))
         seen.catch_up(log.events)
         return seen
 
     def catch_up(self, events: Sequence[Event]) -> None:
         """Applies those of the run's own events that have come since the last call."""
-        for event in events[self._own :]:
-            self._apply(event)
-        self._own = len(events)
+        for event in events[len(self._events) :]:
+            self._events.append(event)
+            self.apply(event)
 
-    def _apply(self, event: Event) -> None:
+    def to_data(self) -> Any:
+        return self.views, self._coming, self._began, self._children[-_MAX_RELATIVES:]
+
+    def restore(self, data: Any) -> None:
+        self.views, self._coming = (
+            {name: View(**view | {"spans": tuple(map(tuple, view["spans"]))}) for name, view in views.items()}
+            for views in data[:2]
+        )
+        self._began, self._children = data[2:]
+
+    def apply(self, event: Event) -> None:
         kind, data = event.kind, event.data
-        self._events.append(event)
+        self._began = self._began or event.time
         if kind == "value" and is_sightings(event.step):
             for access in data["value"]:
                 if "spans" in access:
@@ -97,11 +108,11 @@ class Seen:
                     self._coming[name] = _with_read(self._coming.get(name) or self.views.get(name), access)
         elif kind == "model.finished":
             self.views |= self._coming
-            self._coming, self._heard = {}, len(self._events)
+            self._coming = {}
         elif kind == "run.created":
             self._parent, self._reads = data.get("parent"), {}
         elif kind == "child.started":
-            self._children.append(data["run"])
+            self._children.append((data["run"], event.run_id))
 
     def view(self, path: str | Path) -> View | None:
         return self.views.get(file_versions.name_of(path))
@@ -120,7 +131,7 @@ class Seen:
             views = [view async for relative in self._relatives() if (view := relative.view(path))]
         else:
             return None
-        if not views and changed_at < self._events[0].time:
+        if not views and changed_at < self._began:
             return None  # nobody has been at work on it, and an undo brings it back
         current = [view for view in views if view.version == version]
         found: Objection | None = None
@@ -128,7 +139,10 @@ class Seen:
             found = "deleted" if content is None else "changed"
         elif whole and content and not any(view.is_whole for view in current):
             found = "partly read" if any(view.spans for view in current) else "unread"
-        return None if found and content and self.was_quoted(path, content, changed_at) else found
+        if not (found and content):
+            return found
+        is_quoted = await in_thread(self.was_quoted, path, content, changed_at)
+        return None if is_quoted else found
 
     async def _relatives(self) -> AsyncIterator[Seen]:
         """Yields the runs above and below this one, and theirs, nearest and newest first.
@@ -137,17 +151,20 @@ class Seen:
             current_journal(),
             {event.run_id for event in self._events if event.kind == "run.created"},
         )
+        met.update(turn for _, turn in self._children)
         waiting, most = self._kin(), len(met) + _MAX_RELATIVES
         for run_id in waiting:
             if run_id not in met and len(met) < most:
                 met.add(run_id)
                 with contextlib.suppress(RunNotFound):
-                    events = await journal.events(run_id, only=_KINDS)
-                    yield (relative := Seen([*await _earlier_turns(events), *events]))
+                    yield (relative := await _seen_in(await journal.events(run_id, only=_KINDS)))
                     waiting += relative._kin()
 
     def _kin(self) -> list[str]:
-        return [*filter(None, [self._parent]), *reversed(self._children[-_MAX_RELATIVES:])]
+        return [
+            *filter(None, [self._parent]),
+            *(child for child, _ in reversed(self._children[-_MAX_RELATIVES:])),
+        ]
 
     def was_quoted(self, path: Path, content: bytes, changed_at: float) -> bool:
         """Returns whether some other tool, or the input, has given all of the file since it last changed.
@@ -157,7 +174,8 @@ class Seen:
         if not (text := _text_of(content).strip()):
             return False
         finished: dict[str, dict[str, Any]] = {}
-        for event in reversed(self._events[: self._heard]):
+        backwards = chain(reversed(self._events), self._earlier.backwards())
+        for event in dropwhile(lambda event: event.kind != "model.finished", backwards):
             if event.time < changed_at and not finished:
                 break
             texts = []
@@ -241,6 +259,9 @@ def _text_of(content: bytes) -> str:
         return ""
 
 
-async def _earlier_turns(events: Sequence[Event]) -> list[Event]:
+async def _seen_in(events: Sequence[Event]) -> Seen:
     starts = [event.data for event in events if event.kind == "run.started" and event.data.get("previous")]
-    return await current_journal().earlier_turns(starts[-1]["previous"]) if starts else []
+    earlier = EarlierTurns(current_journal().database, starts[-1]["previous"] if starts else None)
+    seen = await earlier.fold("files", lambda: Seen(earlier))
+    seen.catch_up(events)
+    return seen
