@@ -8,7 +8,7 @@ import pytest
 
 from kajitori.runtime.blocking import wait_for
 from kajitori.testing import ModelServer
-from tests import fleet_servers
+from tests import event_shapes, fleet_servers
 
 DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
 PROVIDERS = ("OPENAI_", "ANTHROPIC_", "OPENROUTER_", "GEMINI_", "GOOGLE_API", "AZURE_OPENAI_", "OLLAMA_")
@@ -65,6 +65,14 @@ def store_kind(request, home):
         if not hasattr(request, "param"):  # a test that was written for locks waits out each kill
             request.getfixturevalue("monkeypatch").setenv("KAJITORI_LEASE_SECONDS", "2")
     return kind
+
+
+@pytest.fixture(autouse=True)
+def misshapen_events():
+    """Fails a test in which the product writes an event that its type does not describe."""
+    with pytest.MonkeyPatch.context() as patch:  # the test may undo its own
+        yield (found := event_shapes.watch_writers(patch))
+    assert not found, "Mend the writer, or describe its data in src/kajitori/events.py."
 
 
 def pytest_generate_tests(metafunc):

@@ -68,6 +68,8 @@ PAGES = {
 
 # Names that cannot have a docstring: plain data, and types whose docstring would be sent to a model with their schema.
 SUMMARIES = {
+    "events.DATA_TYPES": "This maps each kind of event to the type of its data.",
+    "events.PartJson": "A part of a message is one of five kinds, which its `type` tells apart.",
     "text.Language": "The languages that the ready agents write in.",
     "control.packet.lint.RULES": "The default level and the phrase of each rule, by its id.",
     "patterns.plans.Condition": "A test on an earlier result, which decides whether a step runs.",
@@ -81,6 +83,9 @@ SUMMARIES = {
 def reference() -> str:
     sections, listed = [], {}
     for module in public_modules():
+        if module == "kajitori.events":
+            sections += [f"## `{module}`", "[Events](events.md) lists its types, field by field."]
+            continue
         rows, again = [], []
         for name, value in public_names(module):
             if first := listed.get((name, id(value))):

@@ -11,6 +11,24 @@ from kajitori.core.text import dump, shorten
 
 Status = Literal["queued", "running", "paused", "stopped", "failed", "completed", "cancelled"]
 FINAL: tuple[Status, ...] = ("completed", "cancelled")
+StopCause = Literal[
+    # A limit of the budget:
+    "steps",
+    "tool_calls",
+    "tokens",
+    "usd",
+    "seconds",
+    "length",  # the reply was cut off
+    "loop",  # the model kept repeating a call
+    "capability",
+    "interrupted",
+    "parent",  # the run above has ended
+    "branch",  # it is held for `branch`
+    "branch effect",
+    # In memory only:
+    "recording",
+    "rehearsal",
+]
 
 EventKind = Literal[
     "run.created",
