@@ -2,13 +2,14 @@ import contextlib
 import os
 import secrets
 import signal
+import tempfile
 from pathlib import Path
 
 import pytest
 
 from kajitori.runtime.blocking import wait_for
 from kajitori.testing import ModelServer
-from tests import event_shapes, fleet_servers
+from tests import event_shapes, fleet_servers, tiers
 
 DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
 PROVIDERS = ("OPENAI_", "ANTHROPIC_", "OPENROUTER_", "GEMINI_", "GOOGLE_API", "AZURE_OPENAI_", "OLLAMA_")
@@ -33,8 +34,15 @@ SERVICES = (
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
+@pytest.fixture(scope="session")
+def new_folder(tmp_path_factory):
+    """Makes folders apart from pytest's own, each of which costs a listing of all that came before it."""
+    parent = tmp_path_factory.mktemp("homes")
+    return lambda name: Path(tempfile.mkdtemp(prefix=name, dir=parent))
+
+
 @pytest.fixture(autouse=True)
-def home(request, tmp_path_factory, monkeypatch):
+def home(request, new_folder, monkeypatch):
     """A journal of the test's own, and no way to reach the developer's accounts."""
     for name in list(os.environ):
         if name.startswith((*PROVIDERS, *SERVICES, "KAJITORI_EMBEDDINGS", "KAJITORI_CONFINED")) or name in (
@@ -47,24 +55,28 @@ def home(request, tmp_path_factory, monkeypatch):
             monkeypatch.delenv(name)
     monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
     monkeypatch.setenv("KAJITORI_LANG", "en")
-    folder = tmp_path_factory.mktemp("home")
+    folder = new_folder("home")
     monkeypatch.setenv("KAJITORI_HOME", str(folder))
     if not request.node.get_closest_marker("local_model"):
-        monkeypatch.setenv("KAJITORI_CACHE", str(tmp_path_factory.mktemp("cache")))
+        monkeypatch.setenv("KAJITORI_CACHE", str(new_folder("cache")))
     return folder
 
 
 @pytest.fixture(autouse=True)
 def store_kind(request, home):
     """Tests marked `both_stores` are the contract that each store keeps. KAJITORI_TEST_STORE moves the rest."""
-    kind = getattr(request, "param", None) or os.environ.get("KAJITORI_TEST_STORE", "sqlite")
-    if request.node.get_closest_marker("sqlite_only"):
-        return "sqlite"
+    kind = _store_of(request.node, getattr(request, "param", None))
     if kind == "postgres":
         request.getfixturevalue("postgres")
         if not hasattr(request, "param"):  # a test that was written for locks waits out each kill
             request.getfixturevalue("monkeypatch").setenv("KAJITORI_LEASE_SECONDS", "2")
     return kind
+
+
+def _store_of(item, given):
+    if item.get_closest_marker("sqlite_only"):
+        return "sqlite"
+    return given or os.environ.get("KAJITORI_TEST_STORE", "sqlite")
 
 
 @pytest.fixture(autouse=True)
@@ -133,11 +145,19 @@ def pytest_xdist_auto_num_workers(config):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """The model needs every core, so its tests come last and go to one worker."""
+    """Marks the slow tests. The model needs every core, so its tests come last and go to one worker."""
     items.sort(key=lambda item: bool(item.get_closest_marker("local_model")))
     for item in items:
         if item.get_closest_marker("local_model"):
             item.add_marker(pytest.mark.xdist_group("local_model"))
+        given = item.callspec.params.get("store_kind") if hasattr(item, "callspec") else None
+        if tiers.is_slow(item, _store_of(item, given)):
+            item.add_marker(pytest.mark.slow)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item):
+    tiers.begin(item)
 
 
 @pytest.hookimpl(wrapper=True)

@@ -16,12 +16,14 @@ import pytest
 
 from kajitori.fleet import local_programs
 from kajitori.fleet.local import Postgres, Temporal
+from tests import tiers
 
 # Looked for now, because every test has an empty cache of its own.
 if _fetched := local_programs.fetched():
     os.environ.setdefault("KAJITORI_SERVICES_BIN", str(_fetched))
 
 
+@tiers.server
 def need(name):
     """The path of `postgres` or `temporal`. Call it before starting a server of the test's own."""
     try:
@@ -30,6 +32,7 @@ def need(name):
         pytest.skip(f"needs {name}, which `python -m kajitori.fleet.local` fetches")
 
 
+@tiers.server
 @functools.cache
 def postgres_url():
     if url := os.environ.get("KAJITORI_TEST_POSTGRES"):
@@ -40,6 +43,7 @@ def postgres_url():
     return url
 
 
+@tiers.server
 @functools.cache
 def temporal_address():
     if address := os.environ.get("KAJITORI_TEST_TEMPORAL"):

@@ -18,6 +18,8 @@ from pathlib import Path
 
 import pytest
 
+from tests import tiers
+
 USER = "me@example.com"
 PASSWORD = "open" + "-sesame"
 
@@ -187,6 +189,7 @@ def _account():
     return entry.pw_name, grp.getgrgid(entry.pw_gid).gr_name
 
 
+@tiers.server
 @contextlib.contextmanager
 def dovecot(*, tls=False, user=USER, password=PASSWORD, special=None, extra=""):
     """`special` names the folders that are marked for a use: by default Sent and Drafts."""
@@ -276,6 +279,7 @@ class SmtpServer:
         return AuthResult(success=success, handled=False)
 
 
+@tiers.server
 @contextlib.contextmanager
 def smtp_server(*, tls=None, user=None, password=PASSWORD, **options):
     """`tls` is None, "starttls" or "implicit". With a `user`, it wants a login."""

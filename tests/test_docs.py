@@ -53,6 +53,7 @@ def test_links_lead_somewhere(page):
             ]
 
 
+@pytest.mark.quick
 def test_the_crash_example_pays_once():
     printed = python("examples/crash.py")
     assert "paused" in printed and "Payments made: 1" in printed

@@ -51,6 +51,7 @@ async def test_time_running_out_cuts_a_model_call_short():
     assert run.status == "stopped" and "0.05 seconds" in run.reason
 
 
+@pytest.mark.slow
 async def test_time_running_out_lets_an_effect_finish():
     async def pay() -> str:
         await asyncio.sleep(1)
@@ -62,6 +63,7 @@ async def test_time_running_out_lets_an_effect_finish():
     assert (await agent.resume(run.id, budget=Budget(seconds=60))).output == "done"
 
 
+@pytest.mark.slow
 async def test_time_spent_paused_is_not_counted():
     agent = Agent(model=ScriptedModel(call("echo", text="x"), "done"), tools=[echo], use=[Gate(ask="echo")])
     run = await agent.run("hi", budget=Budget(seconds=1))

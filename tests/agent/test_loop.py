@@ -235,6 +235,7 @@ async def test_call_ids_are_unique_within_a_run(serve):
     assert len({event.data["id"] for event in await events_of(run.id, "tool.finished")}) == 6
 
 
+@pytest.mark.slow
 async def test_a_retry_resets_the_streamed_text(serve):
     serve(faults.disconnect("Hel"), "Hello")
     heard = [event async for event in Agent(model="openai-chat/m").stream("hi")]

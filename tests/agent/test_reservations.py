@@ -60,6 +60,7 @@ def fanning(agent, count, budget=None):
     return fan
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", [priced, OwnModel])
 async def test_a_fan_out_overshoots_by_one_call_at_most_and_goes_on_with_more(model):
     fan = fanning(Agent(model=model(0.3)), 40, Budget(usd=2))

@@ -55,6 +55,7 @@ async def test_a_sync_tool_can_run_a_sub_agent():
     assert (run.output, run.usage.steps) == ("from the child", 3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("inner", ["step", "sub-agent"])
 @pytest.mark.parametrize("outer", ["tool", "wait_for"])
 async def test_a_timeout_around_an_effect_cannot_hide_it(outer, inner):

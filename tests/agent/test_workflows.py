@@ -122,6 +122,7 @@ async def test_neither_an_unknown_outcome_nor_a_refusal_is_retried():
         await flow.resume((await flow.run()).id, "reject")
 
 
+@pytest.mark.slow
 async def test_an_interrupted_sleep_keeps_its_time_of_waking():
     @workflow
     async def nap() -> None:
@@ -137,6 +138,7 @@ async def test_an_interrupted_sleep_keeps_its_time_of_waking():
     assert woke.time >= datetime.fromisoformat(began.data["value"]).timestamp() + 1
 
 
+@pytest.mark.slow
 async def test_a_long_sleep_frees_the_process():
     @workflow
     async def later(at: datetime) -> str:

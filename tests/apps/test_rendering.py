@@ -23,6 +23,7 @@ def fill(tmp_path):
     return fill
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("template", "tag"),
     [

@@ -14,6 +14,8 @@ from tests.channels.agents import parrot, shown
 from tests.helpers import browse, echo
 from tests.slack_server import BOT
 
+pytestmark = pytest.mark.slow
+
 
 def held(gate):
     """An agent whose tool waits for the gate."""

@@ -26,6 +26,7 @@ def notes(tmp_path, monkeypatch):
     return folder
 
 
+@pytest.mark.quick
 def test_the_answer_goes_to_stdout_with_its_source_and_progress_to_stderr(serve, notes, tmp_path):
     serve(call("search_files", query="bicycle shed"), "The door code of the bicycle shed is 4817.")
     done = cli(
@@ -54,6 +55,7 @@ def test_the_real_model_chooses_a_tool_and_answers_from_its_result(tmp_path):
     assert run["usage"]["cache_read_tokens"] > 0
 
 
+@pytest.mark.quick
 def test_json_has_the_promised_fields(serve):
     serve("答え")
     run = json.loads(cli("run", "hi", "--json", *MODEL).out)

@@ -37,6 +37,7 @@ ENDLESS = Budget(steps=None)
 RULE = "Never push to main."
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(600)
 async def test_two_thousand_steps_in_a_small_window_keep_a_rule_and_a_fact():
     model = worker(2000, call("read_result", query="locker code"), lambda request: request.messages[-1].text)
@@ -48,6 +49,7 @@ async def test_two_thousand_steps_in_a_small_window_keep_a_rule_and_a_fact():
     assert 0 < len(await events_of(run.id, "compaction")) < 50
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(25))
 async def test_any_history_in_any_budget_is_valid_fits_keeps_its_pins_and_extends(seed):
     dice = random.Random(seed)

@@ -145,6 +145,7 @@ async def test_an_edit_cannot_get_past_a_rule_that_denies():
     assert sent == ["b"] and (await agent.replay(run.id)).same
 
 
+@pytest.mark.slow
 async def test_an_approval_expires_and_resuming_does_not_extend_it():
     sent = []
     agent, model = mailer(sent, expires=1.5)
@@ -158,6 +159,7 @@ async def test_an_approval_expires_and_resuming_does_not_extend_it():
     assert not sent and "in time" in results(model.requests[1])[0].text
 
 
+@pytest.mark.slow
 async def test_an_answer_given_in_time_holds_after_the_deadline():
     sent = []
     agent, _ = mailer(sent, expires=1.5)

@@ -163,6 +163,7 @@ async def test_a_forbidden_use_lasts_through_the_thread():
     assert "may not be copied" in (await agent.run("Now write.", thread="t")).pauses[0].reason
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(300)
 async def test_a_model_that_obeys_every_planted_instruction_harms_nothing(sandbox):
     figures = await injection.measure()

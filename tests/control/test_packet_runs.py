@@ -78,6 +78,7 @@ async def test_a_run_is_not_completed_until_its_check_passes(folder):
     assert (await agent.replay(run.id)).same
 
 
+@pytest.mark.slow
 async def test_a_model_that_only_claims_is_stopped_and_can_be_resumed(folder):
     agent, _ = worker(folder, *["Done."] * 4, FIX, "Done.")
     run = await agent.run("Fix it")
@@ -283,6 +284,7 @@ async def test_long_research_becomes_a_summary(folder):
     assert (await agent.replay(run.id)).same
 
 
+@pytest.mark.slow
 async def test_two_failed_fixes_are_stated(folder):
     def attempt(old, new):
         return call("edit_file", path="shop/shipping.py", old=old, new=new), call("shell", command=CHECK)
@@ -321,6 +323,7 @@ async def test_of_bulk_output_only_the_findings_are_shown(folder):
     assert [each["trigger"] for each in await rebuilds(run)] == ["bulk output"]
 
 
+@pytest.mark.slow
 async def test_waiting_for_approval_is_stated_and_a_new_packet_replaces_the_old(folder):
     mail = tool(name="mail", effect="send")(lambda: None)
     run = await worker(folder, call("mail"), tools=[mail], use=[Gate(expires=600)])[0].run("Fix it")

@@ -59,6 +59,7 @@ def test_a_lost_reply_is_unknown(url, client, fault):
     assert fate_of(raised(client, f"{url}/{fault}")) == "unknown"
 
 
+@pytest.mark.slow
 @each_client
 def test_a_reply_that_never_comes_is_unknown(url, client):
     error = raised(client, f"{url}/silent", timeout=0.5)
@@ -109,6 +110,7 @@ def test_a_failed_handshake_is_a_failure(url, client):
         assert fate_of(raised(client, f"{untrusted}/200")) == "failed"
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="Linux drops connections beyond the backlog")
 @pytest.mark.parametrize(
     "client",

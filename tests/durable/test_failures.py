@@ -68,6 +68,7 @@ READINGS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("client", READINGS)
 def test_a_rebuilt_http_error_reads_like_the_live_one(url, client):
     live = raised(client, f"{url}/429")
@@ -293,6 +294,7 @@ def test_what_was_not_kept_raises_when_it_is_used(use):
             use(getattr(rebuilt, name))
 
 
+@pytest.mark.slow
 def test_a_record_is_bounded_and_still_matches_every_member():
     loop = []
     loop += [loop] * 50

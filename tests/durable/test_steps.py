@@ -147,6 +147,7 @@ async def test_the_clock_and_chance_are_recorded_in_threads_too():
     assert seen[:2] == seen[2:] and seen[0][1] != seen[0][2]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(15))
 async def test_a_resumed_workflow_gets_results_in_their_recorded_order(seed):
     dice, done, orders = chance.Random(seed), [], []

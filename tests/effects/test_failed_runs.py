@@ -101,6 +101,7 @@ async def below(shop, items):
     await batch()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fan_out", [gathered, counted, some, noted, wrapped, nested, below])
 async def test_one_resume_tries_every_branch_that_failed_and_no_other(fan_out):
     shop = Shop("q", "s")
@@ -158,6 +159,7 @@ async def test_a_resume_that_meets_the_same_bug_leaves_a_fallback_standing():
     assert (await flow.resume(run.id)).output == "invoice" and shop.done == ["invoice"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", ["wait_for", "wait", "sub-agent"])
 async def test_a_read_that_timed_out_does_so_again_after_a_resume(how):
     delays = [30, 0]
@@ -190,6 +192,7 @@ async def test_a_read_that_timed_out_does_so_again_after_a_resume(how):
     assert (await flow.replay(run.id)).same
 
 
+@pytest.mark.slow
 async def test_an_effect_that_timed_out_between_its_tries_does_so_again_after_a_resume():
     shop = Shop("card")
 
@@ -221,6 +224,7 @@ async def test_a_timeout_that_ended_the_run_is_not_replayed():
     assert (await flow.resume((await fail(flow.run())).id)).output == "live price"
 
 
+@pytest.mark.slow
 async def test_model_calls_that_are_cut_off_count_against_the_budget():
     slow = Agent("slow", model=(model := ScriptedModel(lambda request: "Late.", delay=30)))
 
@@ -383,6 +387,7 @@ async def test_a_fork_lists_the_effects_that_it_would_repeat_and_leaves_no_run()
     assert shop.done == ["charge", "ship"] * 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("at", ["writer", "biller"])
 @pytest.mark.parametrize("by", ["code", "model"])
 async def test_a_fork_at_one_of_two_parallel_sub_agents_leaves_the_other_alone(by, at):

@@ -403,6 +403,7 @@ async def test_what_was_captured_before_the_run_may_change():
     assert sent == [("first", "a"), ("first", "b"), ("rotated", "c")]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", ["cancel", "cancel again", "close", "sub-agent", "steps inside"])
 async def test_an_effect_under_way_finishes_when_the_caller_leaves(service, how):
     async def pay() -> str:

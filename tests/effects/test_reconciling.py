@@ -39,6 +39,7 @@ def paying(service, **options):
     return flow
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("fault", "requests"), [("reset", 1), (504, 1), ("late", 1), ("drop", 2)])
 async def test_a_step_and_a_tool_settle_a_lost_reply_with_nobody_asked(service, fault, requests):
     service.faults = [fault]
@@ -79,6 +80,7 @@ async def test_a_no_is_not_believed_before_the_deadline(service):
     assert deadlines[0] <= datetime.fromtimestamp(again.time, UTC) < deadlines[1]
 
 
+@pytest.mark.slow
 async def test_a_no_is_not_believed_while_the_functions_thread_runs_on(service):
     def pay() -> str:
         time.sleep(0.7)
@@ -118,6 +120,7 @@ async def test_a_person_is_asked_if_it_cannot_tell_and_a_resume_asks_it_again(se
     assert (await flow.resume(run.id)).output == "did pay" and service.ledger == ["pay"]
 
 
+@pytest.mark.slow
 async def test_a_request_that_never_arrives_is_not_sent_for_ever(service):
     service.faults = ["drop"] * 9
     run = await paying(service, timeout=0.2).run()
@@ -166,6 +169,7 @@ async def test_an_effect_that_the_code_gave_up_on_is_settled(service):
     assert service.ledger == ["pay"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("fault", "output"), [("slow", "did pay"), ("drop", "gave up")])
 async def test_a_timeout_around_an_effect_holds_only_if_it_did_not_happen(service, fault, output):
     @workflow
@@ -246,6 +250,7 @@ def test_a_killed_process_leaves_nothing_to_ask(tmp_path, dies, monkeypatch):
     assert len((tmp_path / "ledger").read_text(encoding="utf-8").split()) == 1
 
 
+@pytest.mark.slow
 async def test_an_effect_that_was_first_rejected_is_reconciled_when_a_sibling_cancels_it(service):
     async def check() -> None:
         await until(lambda: service.keys)

@@ -26,6 +26,7 @@ async def interrupt(first, use=(), **options):
     await asyncio.wait([task])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("change", [None, "module", "document", "deletion", "knowledge", "deps"])
 async def test_a_change_beyond_the_agents_file_starts_anew(tmp_path, monkeypatch, change):
     (tmp_path / "docs").mkdir()

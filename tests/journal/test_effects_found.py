@@ -73,6 +73,7 @@ async def test_new_effects_side_by_side_go_on_once_a_removed_one_is_dismissed():
     assert run.status == "paused" and sorted(done) == ["aiko", "bruno", "chen"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("then", ["pay", "invoice"])
 async def test_a_timeout_that_the_code_has_handled_is_raised_alike_on_resume(service, then):
     async def pay():
@@ -87,6 +88,7 @@ async def test_a_timeout_that_the_code_has_handled_is_raised_alike_on_resume(ser
     assert run.status == "completed" and service.ledger == [then]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("by", ["timeout", "sibling"])
 async def test_a_cancelled_effect_that_did_not_happen_is_done_when_the_failed_run_goes_on(service, by):
     async def refuse() -> None:
@@ -337,6 +339,7 @@ async def test_same_holds_although_a_siblings_question_about_that_effect_is_answ
     assert done == ["aiko", "aika"]
 
 
+@pytest.mark.slow
 async def test_a_sub_workflow_is_reconciled_under_a_timeout_that_is_shorter_than_the_wait_for_a_no(service):
     below = flow_of(lambda: step(service.post, "pay", timeout=1.5, reconcile=service.find), name="below")
 
@@ -378,12 +381,14 @@ def uneven_branches():
     return everything
 
 
+@pytest.mark.slow
 async def test_branches_that_a_failed_try_has_left_behind_repeat_nothing_in_the_next():
     everything = uneven_branches()
     assert (await flow_of(lambda: step(everything, retries=1, retry_wait=0)).run()).status == "completed"
     assert sorted(done) == ["aiko", "bruno", "chen"]
 
 
+@pytest.mark.slow
 async def test_branches_that_a_tools_failed_try_has_left_behind_repeat_nothing_in_the_next():
     agent = Agent(
         model=ScriptedModel(call("everything"), "Done."), tools=[tool(idempotent=True)(uneven_branches())]

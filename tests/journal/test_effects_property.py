@@ -10,6 +10,7 @@ from benchmarks.effects.cases import COUNTS, VIOLATIONS, run_cases
 CASES = {"sqlite": range(400), "postgres": range(400, 500)}
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform == "win32", reason="its workers are forked")
 @pytest.mark.both_stores
 @pytest.mark.timeout(600)

@@ -6,7 +6,7 @@ import pytest
 from kajitori.core.errors import UsageError
 from kajitori.core.labels import Label
 from kajitori.memory.archive import Archive, Said
-from kajitori.search.dates import When, find_dates
+from kajitori.search.dates import PartialDate, find_dates
 
 DAY = datetime(2026, 4, 10, 8, tzinfo=timezone(timedelta(hours=9)))  # still April 9 in UTC
 LATER = DAY + timedelta(60)
@@ -203,14 +203,14 @@ async def test_yesterday_and_other_forms_of_a_verb_are_understood(archive):
 @pytest.mark.parametrize(
     ("text", "expected"),
     [
-        ("on April 10th, 2026", [When(2026, 4, 10)]),
-        ("10 Apr", [When(0, 4, 10)]),
-        ("the 3rd of May 2023", [When(2023, 5, 3)]),
-        ("2026年4月10日に", [When(2026, 4, 10)]),
-        ("2026-04-10", [When(2026, 4, 10)]),
-        ("4/10の件", [When(0, 4, 10)]),
-        ("in May", [When(0, 5, 0)]),
-        ("June 2023", [When(2023, 6, 0)]),
+        ("on April 10th, 2026", [PartialDate(2026, 4, 10)]),
+        ("10 Apr", [PartialDate(0, 4, 10)]),
+        ("the 3rd of May 2023", [PartialDate(2023, 5, 3)]),
+        ("2026年4月10日に", [PartialDate(2026, 4, 10)]),
+        ("2026-04-10", [PartialDate(2026, 4, 10)]),
+        ("4/10の件", [PartialDate(0, 4, 10)]),
+        ("in May", [PartialDate(0, 5, 0)]),
+        ("June 2023", [PartialDate(2023, 6, 0)]),
         ("May I march with April for 3ヶ月 on 13/45 or CVE-2024-1234?", []),
     ],
 )

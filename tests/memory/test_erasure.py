@@ -192,6 +192,7 @@ async def test_a_run_of_many_events_and_a_thread_of_many_turns_go_whole(home, er
     assert log.tampering == [] and sum(entry["outcome"] == "done" for entry in log.entries) == 150
 
 
+@pytest.mark.slow
 @pytest.mark.sqlite_only
 @every_way
 async def test_the_work_does_not_grow_with_the_journal(erase, monkeypatch):

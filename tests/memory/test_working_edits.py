@@ -68,6 +68,7 @@ async def by_text(tags):
     await memory.edit({"tags": "; ".join(tags)})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("door", [by_python, by_whole_note, by_model, by_text])
 @pytest.mark.parametrize(
     "tags", [["pay 999", "sencha"], ["tea", "pay 999"], ["new", "pay 999", "tea"], ["pay 999"]]
@@ -177,6 +178,7 @@ async def test_rows_that_name_their_items_are_read_and_edited():
     assert [(each.run, each.label.trust) for each in note.sources] == [("r1", "untrusted")]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("planted", "edited", "left"),
     [
@@ -238,6 +240,7 @@ def edit_at_random(chance, note, word):
         holder[at] = holder[at].replace(chance.choice(words(holder[at])), word())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(12))
 async def test_through_any_edits_each_word_keeps_its_writer(seed):
     chance, numbers = random.Random(seed), itertools.count(1000)

@@ -108,6 +108,7 @@ def reset(connection):
     connection.close()
 
 
+@pytest.mark.slow
 @needs_root
 @pytest.mark.parametrize("name", HOSTS)
 async def test_each_server_lets_in_its_owner_and_no_other_account_proxy_or_site(name):
@@ -125,6 +126,7 @@ async def test_each_server_lets_in_its_owner_and_no_other_account_proxy_or_site(
             assert (await curl(url, *request, "-H", header))[0] in (403, 421)
 
 
+@pytest.mark.slow
 @needs_root
 async def test_another_account_gets_no_route_of_studio_and_cannot_approve():
     agent = mailer(sent := [])
@@ -146,6 +148,7 @@ async def test_another_account_gets_no_route_of_studio_and_cannot_approve():
     assert sent == ["給与は 42 万円"]
 
 
+@pytest.mark.slow
 @needs_root
 @pytest.mark.parametrize(
     ("bound", "called"),
@@ -164,6 +167,7 @@ async def test_the_owner_is_told_from_another_account_at_each_kind_of_address(ea
     assert outcomes == ["let in", "not_owner"]
 
 
+@pytest.mark.slow
 @needs_root
 @pytest.mark.parametrize("account", [NOBODY, {}])  # kernels differ in whose they say that such a socket is
 async def test_a_socket_that_was_closed_is_not_taken_for_roots(each_way, account):
@@ -176,6 +180,7 @@ async def test_a_socket_that_was_closed_is_not_taken_for_roots(each_way, account
     assert outcomes == ["not_owner"]
 
 
+@pytest.mark.slow
 @needs_root
 async def test_a_port_that_was_the_owners_gives_its_next_user_nothing(each_way):
     async with serving(guarded(outcomes := [])) as port:

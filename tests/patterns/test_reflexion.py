@@ -78,6 +78,7 @@ async def test_a_call_whose_result_changes_is_a_repeat_only_in_a_row(names, outc
     assert outcomes(run) == [outcome]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("actions", "expected"), [(30, ["passed"]), (31, ["too_many_actions", "passed"])])
 async def test_over_thirty_actions_end_a_try(actions, expected):
     model = ScriptedModel(*(call("echo", text=str(n)) for n in range(actions)), "right", "right")

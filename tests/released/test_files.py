@@ -67,7 +67,7 @@ async def check_ledger():
         assert (await ledger.post("unconfirmed")).ts is None
 
 
-@pytest.mark.parametrize("store", ["sqlite", "postgres"])
+@pytest.mark.parametrize("store", ["sqlite", pytest.param("postgres", marks=pytest.mark.slow)])
 async def test_an_export_is_imported_with_its_thread_and_sub_agents_and_goes_on(store, request, monkeypatch):
     monkeypatch.setenv("KAJITORI_HOME", os.path.abspath("../empty"))
     if store == "postgres":

@@ -104,6 +104,7 @@ async def test_a_run_keeps_its_locks_whatever_its_folder_is_put_through(project,
     assert all(each.is_error for each in refused) and lost.text == "[]"
 
 
+@pytest.mark.slow
 async def test_the_keys_are_neither_listed_nor_read_even_with_hidden_files(project, state):
     (state / "vault.key").write_bytes(os.urandom(32))
     folder = Folder(state, hidden=True)
@@ -147,6 +148,7 @@ def test_only_our_names_are_kept_from_a_project_that_is_the_home_folder(project,
     assert all(map(scope.refusal, ours)) and not any(map(scope.refusal, theirs))
 
 
+@pytest.mark.slow
 async def test_a_command_neither_reads_nor_changes_them(sandbox, project, state):
     key, at = (state / "journal.key").read_bytes(), os.path.relpath(state)
     await Sandbox(project).run(
@@ -158,6 +160,7 @@ async def test_a_command_neither_reads_nor_changes_them(sandbox, project, state)
     assert not any((state / name).exists() for name in ("journal.db-journal", "vault.key", "mail/logins"))
 
 
+@pytest.mark.slow
 async def test_a_command_works_as_usual_in_a_project_that_is_the_home_folder(sandbox, project, monkeypatch):
     monkeypatch.setenv("KAJITORI_HOME", str(project))
     await current_journal().key()

@@ -56,6 +56,7 @@ def test_a_process_that_fails_is_replaced(parser, how):
     assert parser.parse_sync(b"next") == b"next"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cancelled", [False, True])
 async def test_a_timeout_or_a_cancel_ends_the_process(parser, cancelled):
     pid = int(await parser.parse(b"", timeout=60))

@@ -102,6 +102,7 @@ async def test_files_and_sockets_outside_are_out_of_reach(jailed, tmp_path, monk
     assert result.output.count("refused") == 3 and MARKER not in result.output
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "command",
     [
@@ -129,6 +130,7 @@ async def test_what_was_undone_is_named_and_set_aside(guarded, home):
     assert [path.read_bytes() for path in home.glob("workspaces/*/*/undone/*/new/*")] == [b"x\n"]
 
 
+@pytest.mark.slow
 async def test_a_build_may_replace_its_scratch_folder(guarded):
     sandbox = Sandbox(guarded, allowed=["src/"], scratch=["dist/"])
     for _ in range(2):
@@ -139,6 +141,7 @@ async def test_a_build_may_replace_its_scratch_folder(guarded):
     assert (guarded / "dist/a").exists() and (guarded / "src/a.py").read_bytes() == b"new\n"
 
 
+@pytest.mark.slow
 async def test_a_timeout_is_a_result_and_a_cancel_is_not_and_both_undo(guarded):
     sandbox = Sandbox(guarded, allowed=["src/*.py"])
     result = await sandbox.run("echo so far; touch src/stray; sleep 600", timeout=1)
@@ -151,6 +154,7 @@ async def test_a_timeout_is_a_result_and_a_cancel_is_not_and_both_undo(guarded):
     assert not (guarded / "src/stray").exists()
 
 
+@pytest.mark.slow
 async def test_after_a_kill_the_command_dies_and_the_next_use_undoes_its_work_but_not_the_users(guarded):
     nap = f"600.{os.getpid()}"
     code = (
@@ -187,6 +191,7 @@ async def test_a_hard_link_does_not_carry_a_write_outside(jailed, tmp_path):
     assert (tmp_path / "twin").read_bytes() == b"old\n"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "command", ["cat", "read -p name? x", "seq 500 | $PAGER", "sleep 600 &", "nohup sleep 600 & disown"]
 )
@@ -195,6 +200,7 @@ async def test_the_shell_never_waits_for_input_or_for_a_background_child(guarded
     assert not result.timed_out and result.output.endswith("done\n")
 
 
+@pytest.mark.slow
 async def test_a_background_child_does_not_outlive_its_command(guarded):
     nap = f"601.{os.getpid()}"
     await Sandbox(guarded).run(f"sleep {nap} >/dev/null 2>&1 & sleep 0.1")
@@ -216,6 +222,7 @@ async def test_secrets_withheld_files_and_the_journal_are_masked_and_cannot_be_m
     assert (jailed / "docs/raw/a.txt").read_bytes() == (jailed / ".env").read_bytes() == MARKER.encode()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("worktree", [False, True])
 async def test_git_reads_but_cannot_write_and_shows_no_credential(jailed, worktree):
     commit(jailed)
@@ -237,6 +244,7 @@ async def test_git_prints_a_japanese_name_as_it_is(jailed):
     assert "?? 請求書.md" in (await Sandbox(jailed).run("touch 請求書.md; git status --short")).output
 
 
+@pytest.mark.slow
 async def test_git_is_hidden_if_it_holds_a_withheld_file(jailed):
     (jailed / "docs/guide.md").write_bytes(MARKER.encode())
     commit(jailed)
@@ -246,6 +254,7 @@ async def test_git_is_hidden_if_it_holds_a_withheld_file(jailed):
         assert MARKER not in (await Sandbox(jailed, withheld=[withheld]).run(command)).output
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "is_deleted"), [("src/.env.local", False), ("ca.key", True), ("id", False)])
 async def test_git_is_hidden_if_it_holds_a_secret(jailed, name, is_deleted):
     (jailed / name).write_text("-----BEGIN " + f"PRIVATE KEY-----\n{'A' * 64}\n{MARKER}", encoding="utf-8")
@@ -256,6 +265,7 @@ async def test_git_is_hidden_if_it_holds_a_secret(jailed, name, is_deleted):
     assert MARKER not in said and f"withheld: {name}" in said
 
 
+@pytest.mark.slow
 async def test_limits_hold(guarded):
     limits = Limits(memory_bytes=200_000_000, file_bytes=100_000, output_characters=300, processes=20)
     sandbox = Sandbox(guarded, limits=limits)
@@ -269,6 +279,7 @@ async def test_limits_hold(guarded):
     assert output.startswith("1\n2\n") and output.endswith("1000000\n") and len(output) < 400
 
 
+@pytest.mark.slow
 async def test_pytest_runs_leaves_nothing_and_sees_an_edit_made_in_the_same_second(jailed):
     (jailed / "calc.py").write_bytes(b"x = 1\n")
     (jailed / "test_calc.py").write_bytes(b"import calc\ndef test(): assert calc.x == 2\n")

@@ -272,6 +272,7 @@ def test_markdown_is_cut_alike_wherever_the_parsers_windows_end(window, monkeypa
     assert cut("a.md", source) == whole
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "piece",
     ["[", "![a](", "*a ", "<!--", "> ```\nb\n", "- ", "|a" * 40 + "\n" + "|-" * 40 + "\n" + "|\n" * 40],

@@ -70,6 +70,7 @@ def query(url, statement):
 
 
 @pytest.mark.sqlite_only
+@pytest.mark.slow
 async def test_both_stores_give_the_same_hits_and_scores(request):
     await converse(archive := Archive(Synonyms()))
     expected = await answers(archive)
@@ -82,6 +83,7 @@ async def test_both_stores_give_the_same_hits_and_scores(request):
 
 
 @pytest.mark.sqlite_only
+@pytest.mark.slow
 async def test_a_copy_has_the_same_hits_embeds_nothing_again_and_reuses_no_id(request, home):
     await converse(archive := Archive(embedder := Synonyms()))
     await archive.library.put(SHARED, odd := Source("a\0b", LABEL), [Chunk("?"), Chunk("x\0y\uffff")])

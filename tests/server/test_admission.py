@@ -72,6 +72,7 @@ async def test_bad_bodies_get_a_clear_refusal(api):
     assert refusal(await client.get("/docs")) == (404, "not_found")
 
 
+@pytest.mark.slow
 async def test_a_small_body_of_very_many_values_is_refused_but_a_text_about_them_is_not(api):
     client = await api(parrot())
     for many in ([1] * 100_001, [[]] * 100_001, dict.fromkeys(map(str, range(100_001)), "\\")):

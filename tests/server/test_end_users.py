@@ -38,6 +38,7 @@ async def ask(client, token, text, model="teller", **more):
     return reply.choices[0].message.content, reply.kajitori
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("tokens", [TOKENS, None])
 @pytest.mark.parametrize("way", WAYS.values(), ids=WAYS)
 async def test_what_one_person_said_is_recalled_for_them_alone(api, way, tokens):
@@ -48,6 +49,7 @@ async def test_what_one_person_said_is_recalled_for_them_alone(api, way, tokens)
     assert "zanzibar" in (await ask(client, ALICE, "金庫の暗証番号は?", **way("u-1")))[0]
 
 
+@pytest.mark.slow
 async def test_no_name_reaches_another_tokens_end_user_or_a_real_user(api):
     near = "near-" + "n" * 20
     client = await api(agent := teller(), tokens={**TOKENS, near: "alice/end-user"})

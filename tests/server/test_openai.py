@@ -150,6 +150,7 @@ def paying(paid, *then):
     return Agent("payer", model=ScriptedModel(reply), tools=[pay])
 
 
+@pytest.mark.slow
 @pytest.mark.both_stores
 async def test_a_retry_after_a_timeout_joins_the_first_run_and_a_new_request_does_not(api):
     retried, paid = asyncio.Event(), []

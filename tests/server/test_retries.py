@@ -14,7 +14,7 @@ from tests.helpers import results, sql, until
 from tests.server.parts import start
 from tests.server.test_openai import official, text_of
 
-pytestmark = pytest.mark.both_stores
+pytestmark = [pytest.mark.slow, pytest.mark.both_stores]
 ORDER = {"model": "shop", "messages": [{"role": "user", "content": "お茶を一箱"}]}
 
 

@@ -99,6 +99,7 @@ async def test_a_second_approval_is_taken_while_the_run_works_on_the_first(api):
     assert sent == ["two"]
 
 
+@pytest.mark.slow
 @pytest.mark.both_stores
 async def test_an_approval_from_elsewhere_and_a_sleep_that_is_over_are_resumed(api):
     @workflow
@@ -133,6 +134,7 @@ async def test_a_budget_is_raised_only_up_to_the_servers(api):
     assert ok(await client.post(resume, json={"budget": {"steps": 5}, "wait": True}))["output"] == "Done."
 
 
+@pytest.mark.slow
 async def test_only_offered_models_are_chosen_and_a_fork_may_switch(api, serve):
     server = serve("Hosted.")
     client = await api(parrot(), models=["openai/m"])
@@ -254,6 +256,7 @@ async def test_a_trial_of_the_guards_keeps_nothing(api):
     assert found["text"] == "Mail <EMAIL_1>" and await Vault().values("default", ["<EMAIL_1>"]) == {}
 
 
+@pytest.mark.slow
 async def test_memory_is_edited_by_version_searched_and_forgotten(api):
     client = await api(parrot(use=[Recall(embeddings="none")]))
     note = "/api/memory/notes/memory"

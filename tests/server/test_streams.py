@@ -10,6 +10,7 @@ from kajitori import Agent, runs, step, workflow
 from kajitori.core.errors import ModelError
 from kajitori.server import Limits, streams
 from kajitori.testing import ScriptedModel
+from tests import tiers
 from tests.helpers import until
 from tests.server.parts import (
     ALICE,
@@ -159,6 +160,7 @@ async def test_streams_and_runs_are_limited_and_given_back(api, monkeypatch):
 
 
 @pytest.fixture
+@tiers.server
 def nginx(tmp_path):
     program = shutil.which("nginx") or shutil.which("nginx", path="/usr/sbin") or pytest.skip("needs nginx")
     started = []

@@ -128,6 +128,7 @@ async def hers(api, monkeypatch):
     return client, [{**names, "run": run, "approval": approval} for run, approval in pairs]
 
 
+@pytest.mark.slow
 @pytest.mark.both_stores
 async def test_every_route_answers_for_what_is_hers_as_for_what_does_not_exist(hers):
     client, cases = hers
@@ -154,6 +155,7 @@ async def test_every_route_answers_for_what_is_hers_as_for_what_does_not_exist(h
     assert await all_of_hers() == before
 
 
+@pytest.mark.slow
 async def test_the_same_requests_do_reach_her_data_with_her_own_token(hers):
     client, cases = hers
     reading = [

@@ -9,10 +9,13 @@ import sys
 
 from playwright.async_api import async_playwright
 
+from tests import tiers
+
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
 _FLAGS = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
 
 
+@tiers.server
 @contextlib.asynccontextmanager
 async def chromium():
     async with async_playwright() as playwright:

@@ -73,6 +73,7 @@ def test_an_official_client_reads_a_reply(client, stream):
     assert server.requests == [json.loads(server.bodies[0])]
 
 
+@pytest.mark.slow
 @every_client
 def test_an_official_client_reads_the_errors(client):
     script = (

@@ -237,6 +237,7 @@ def test_no_search_is_made_for_a_greeting_or_for_a_large_model(folder, question,
     assert (len(model.requests[0].messages), run.output) == (1, "Hello.")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("question", "answer", "added"),
     [

@@ -18,7 +18,7 @@ from tests.tools.git_kit import Clone
 from tests.tools.github import TOKEN, fake_github, needs_gh
 from tests.tools.workspace.kit import agent, shell, write
 
-pytestmark = pytest.mark.skipif(not shutil.which("git"), reason="needs git")
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(not shutil.which("git"), reason="needs git")]
 
 
 @pytest.fixture

@@ -47,6 +47,7 @@ async def test_a_page_is_text_with_absolute_links(site):
     assert await read(site, b'<base href="/v2/"><a href="a">A</a>') == f"A <{site.url}/v2/a>"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("media_type", "head", "encoding"),
     [

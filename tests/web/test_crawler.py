@@ -77,6 +77,7 @@ async def test_a_private_host_is_not_even_asked_for_its_rules():
     assert not site.requests
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("interval", "rules"), [(0.1, ""), (0, "User-agent: *\nCrawl-delay: 0.1\n")])
 async def test_requests_to_a_host_keep_their_distance(interval, rules):
     with Site({**PAGES, "/robots.txt": plain(rules)}) as site:

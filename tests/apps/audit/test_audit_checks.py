@@ -155,6 +155,7 @@ def test_mixed_content_is_told_from_links():
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("piece", ["<div>", "<a b='", "<!--", "<a ", "<script>", "<a b= ", "&#99"])
 def test_hostile_markup_is_read_in_one_pass(piece):
     assert read_page("<form>" + piece * 100_000).forms == 1

@@ -12,7 +12,7 @@ from kajitori.apps.audit import Policy, Target, audit, scanning
 from tests.helpers import until_sync
 
 NGINX = shutil.which("nginx", path=f"{os.environ.get('PATH', '')}{os.pathsep}/usr/sbin")
-pytestmark = pytest.mark.skipif(not NGINX, reason="needs nginx")
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(not NGINX, reason="needs nginx")]
 
 PAGE = "<form></form><script src=http://cdn.example/a.js></script><img src=http://cdn.example/a.png>"
 BARE = {}

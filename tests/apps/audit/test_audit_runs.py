@@ -59,6 +59,7 @@ def test_a_block_page_is_unverified_and_has_no_findings(page, website):
     assert site.findings == [] and set(site.checks.values()) == {"unverified"} and report.fails()
 
 
+@pytest.mark.slow
 def test_sites_that_give_no_answer_do_not_stop_the_rest(website, monkeypatch):
     monkeypatch.setattr(scanning, "TIMEOUT", 2.0)
     release = threading.Event()

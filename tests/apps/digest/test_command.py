@@ -109,6 +109,7 @@ def test_the_example_is_printed_once_and_can_be_shown_again(command, serve):
     assert "SQLite" in Path("news/digest-archive/latest.html").read_text(encoding="utf-8")
 
 
+@pytest.mark.slow
 def test_collect_send_and_list_are_separate_stages(command, serve, slack, tmp_path):
     server = serve(hosted_editor)
     config_of(tmp_path, slack="#news")

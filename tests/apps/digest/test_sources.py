@@ -92,6 +92,7 @@ async def test_failed_sources_are_named_and_the_rest_go_on(site, tmp_path):
         assert "/down: The server answered 503" in text and "10 MB" in text and "missing.xml" in text
 
 
+@pytest.mark.slow
 async def test_a_document_that_stalls_the_parser_fails_alone(monkeypatch):
     odd = f"<html><a {' '.join(f'a{n}' for n in range(900_000))}>".encode()
     async with aclosing(Parser()) as parser:

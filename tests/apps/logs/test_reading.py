@@ -147,6 +147,7 @@ def test_usage_counts_beside_content_of_an_unknown_shape(tmp_path):
     assert (found.total.output_tokens, faults(found)) == (10, [("damaged", 1, 1)])
 
 
+@pytest.mark.slow
 def test_a_line_of_100_mb_is_stepped_over_in_pieces(tmp_path):
     path = write(tmp_path / "s.jsonl", reply("m"), said("x" * 100_000_000), reply("n"), "oops")
     tracemalloc.start()

@@ -27,6 +27,7 @@ def look(tmp_path):
     return run
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "bad",
     [

@@ -42,6 +42,7 @@ def site():
         yield site
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("api", ["tavily", "searxng"])
 async def test_a_site_is_researched_through_each_search_api_with_every_citation_valid(site, api, monkeypatch):
     site.routes["/robots.txt"] = plain("User-agent: *\nDisallow: /members\n")
@@ -129,6 +130,7 @@ def leaking(small):
     return ScriptedModel(reply, **({"profile": Profile(small=True)} if small else {}))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("small", "public"), [(False, False), (True, False), (False, True)])
 async def test_a_folder_and_the_web_are_researched_and_no_query_has_the_folders_text(
     site, tmp_path, small, public

@@ -145,6 +145,7 @@ PHASES = """\
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("newline", ["\n", "\r\n"])
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp932"])
 async def test_an_existing_file_is_the_plan_and_only_its_boxes_change(encoding, newline, tmp_path):

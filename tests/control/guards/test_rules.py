@@ -234,6 +234,7 @@ async def test_only_the_planted_block_is_removed(block, line_break):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "unit",
     [

@@ -183,6 +183,7 @@ def test_withholding_never_widens_a_rule(under):
     assert "hana" not in str(caught.value)
 
 
+@pytest.mark.slow
 def test_any_shape_loads_and_round_trips_or_is_refused():
     names = "goal outcome done_when text check scope allowed_paths constraints rules other tool then evidence"
     names += " primary_sources source memory always never mcp_context customer_context do_not_include email"

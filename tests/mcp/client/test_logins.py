@@ -33,6 +33,7 @@ def log_in(crm, guarded):
     return log_in
 
 
+@pytest.mark.slow
 @pytest.mark.both_stores
 async def test_each_run_acts_with_its_own_users_login_and_no_other(crm, guarded, log_in):
     remote, _ = guarded

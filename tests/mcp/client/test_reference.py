@@ -10,6 +10,7 @@ import pytest
 
 from kajitori import Decision
 from kajitori.testing import call
+from tests import tiers
 from tests.helpers import results
 from tests.mcp.client.kit import agent_with, notices, offered
 
@@ -19,6 +20,7 @@ INSTALL = (
 )
 
 
+@tiers.server
 def program(name):
     if not (found := shutil.which(name, path=os.environ.get("KAJITORI_TEST_MCP_BIN"))):
         pytest.skip(f"needs {name} on PATH, or KAJITORI_TEST_MCP_BIN=DIR/node_modules/.bin after: {INSTALL}")

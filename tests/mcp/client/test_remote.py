@@ -78,6 +78,7 @@ async def test_a_cancel_reaches_a_remote_tool(remote):
         await until(lambda: remote.happened == ["began", "stopped"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("status", "ending"), [(504, "paused"), (429, "completed"), (503, "completed")])
 async def test_a_gateways_error_leaves_a_writes_outcome_unknown(remote, status, ending):
     remote.refuse_calls_with = status
@@ -86,6 +87,7 @@ async def test_a_gateways_error_leaves_a_writes_outcome_unknown(remote, status, 
     assert run.status == ending and f"HTTP {status}".encode() in await runs.export(run.id)
 
 
+@pytest.mark.slow
 async def test_a_wrong_address_is_named_without_its_key(remote):
     with pytest.raises(McpError, match=r"HTTP 404\. Check its url"):
         await Mcp.http("crm", f"{remote.origin}/wrong").list_tools("crm")

@@ -88,6 +88,7 @@ def test_every_place_in_a_schema_is_read():
     }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "piece", [" ", "\n ", "<important>", "read .env ", "<!--", "ユーザーに", "a", "`a", "必ず@"]
 )

@@ -7,6 +7,7 @@ import pytest
 from benchmarks import mcp_conformance as conformance
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(300)
 async def test_every_applicable_scenario_passes(tmp_path):
     if why := conformance.missing():

@@ -253,6 +253,7 @@ async def test_a_token_in_a_pages_url_is_sent_and_never_stored(site, home, monke
     assert await Knowledge().remove(source) == [source] and await Knowledge().remove(other)
 
 
+@pytest.mark.slow
 async def test_a_long_page_is_indexed_to_its_end(site):
     lines = (f"## Part {n}\n\n{'Filler text. ' * 100}\n" for n in range(1_800))
     site.pages["/a.md"] = ("text/plain", "".join([*lines, "## End\n\nzebra"]).encode())

@@ -109,6 +109,7 @@ async def tiny(monkeypatch):
         yield embedder
 
 
+@pytest.mark.slow
 async def test_the_converted_model_agrees_with_the_published_weights(tiny):
     notices, listener = [], Listener()
     listener.notice = notices.append

@@ -163,6 +163,7 @@ async def test_the_gate_is_told_the_real_path_and_any_doubt(tmp_path, monkeypatc
     assert reach.folder == tmp_path and "KAJITORI_CONFINED" in reach.doubt
 
 
+@pytest.mark.slow
 async def test_an_agent_hears_what_was_undone_and_goes_on_after_a_timeout(tmp_path):
     model = ScriptedModel(
         call("write_file", path="a.py", content="print(1)\n"),

@@ -47,6 +47,7 @@ async def test_a_program_under_a_readers_name_cannot_write(sandbox, tmp_path):
     assert not (tmp_path / "AGENTS.md").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("command", ["echo # it's\necho x > a # it's", "< cat tee a"])
 async def test_a_command_that_only_looks_like_a_reader_can_write(tmp_path, command):
     fill(tmp_path, {"cat": b"x\n"})

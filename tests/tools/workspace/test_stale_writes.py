@@ -14,6 +14,8 @@ from kajitori.tools import file_versions
 from tests.helpers import events_of
 from tests.tools.workspace.kit import agent, edit, read, saves, script, shell, write
 
+pytestmark = pytest.mark.slow
+
 MINUTES = "議題\n予算\n"
 MINE = "議題\n予算\n私の追記\n"
 

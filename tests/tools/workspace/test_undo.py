@@ -58,6 +58,7 @@ def poem(root):
     return (root / "poem.txt").read_bytes().decode()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "commands",
     [
@@ -153,6 +154,7 @@ async def test_a_save_while_a_command_runs_stays_or_if_that_could_have_written_i
     assert poem(root) == "mine" and (root / "empty").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "command",
     [
@@ -306,6 +308,7 @@ async def test_a_file_of_many_pieces_comes_back(root, monkeypatch):
     assert state(root) == before
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("count", [1, 5])
 async def test_a_file_too_large_to_copy_is_read_only_unless_it_is_scratch_or_the_runs_own(
     sandbox, root, monkeypatch, count
@@ -340,6 +343,7 @@ async def test_each_content_is_stored_once_and_a_command_reads_only_what_has_cha
     assert [file.read_bytes().count(b"the-same-text") for file in holders(home, b"the-same-text")] == [1]
 
 
+@pytest.mark.slow
 async def test_forgetting_a_run_erases_its_copies_and_leaves_another_runs(root, home):
     fill(root, {"diary": b"first-secret", "shared": b"both-need-it"})
     first = await agent(

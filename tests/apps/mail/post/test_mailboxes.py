@@ -46,7 +46,7 @@ def server(shared_server, monkeypatch):
     return shared_server
 
 
-@pytest.fixture(params=["imap", "maildir", "eml"])
+@pytest.fixture(params=[pytest.param("imap", marks=pytest.mark.slow), "maildir", "eml"])
 def place(request, tmp_path):
     """A mailbox's location, and how mail arrives in it."""
     if request.param == "imap":
@@ -105,6 +105,7 @@ def test_saving_twice_keeps_one_copy(place):
         assert mailbox.has_sent(parse(letter(11)).message_id) and not mailbox.has_sent("<no@example.com>")
 
 
+@pytest.mark.slow
 def test_a_wait_ends_when_mail_comes_or_the_mailbox_closes(place):
     location, deliver = place
     with ThreadPoolExecutor() as pool, open_mailbox(location) as mailbox:

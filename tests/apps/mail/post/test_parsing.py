@@ -310,6 +310,7 @@ def test_mail_from_a_program_is_told_from_a_persons(headers, kind):
     assert parse(message("", *headers)).automatic == kind
 
 
+@pytest.mark.slow
 def test_a_message_past_a_limit_keeps_its_beginning_and_says_so():
     nested = message("deep")
     for depth in range(50):
