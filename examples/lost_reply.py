@@ -8,12 +8,13 @@ It uses a journal of its own, so it needs no key and leaves nothing behind.
 import asyncio
 import os
 import tempfile
+from typing import Any
 
 from kajitori import RunFailed, runs, step, step_key, workflow
 
 charges: dict[str, int] = {}  # the payment service's own records
 mails: list[str] = []
-settings = {"mail is up": False, "greeting": "Thank you"}
+settings: dict[str, Any] = {"mail is up": False, "greeting": "Thank you"}
 
 
 def charge(order: str, yen: int) -> str:

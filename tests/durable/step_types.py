@@ -53,7 +53,12 @@ def look(order: str) -> str:
     return order
 
 
-async def valid(payload: dict[str, Any], later: Callable[[str], Awaitable[int]], key: str | None) -> None:
+async def valid(
+    payload: dict[str, Any],
+    later: Callable[[str], Awaitable[int]],
+    key: str | None,
+    effect: Literal["read"] | None,
+) -> None:
     assert_type(await step(price, "x"), int)
     assert_type(await step(price, sku="x", count=2), int)
     assert_type(await step(send, "a", body="b", urgent=True), str)
@@ -81,12 +86,18 @@ async def valid(payload: dict[str, Any], later: Callable[[str], Awaitable[int]],
     assert_type(await asyncio.gather(*(step(price, sku, effect="read") for sku in "ab")), list[int])
     (await step(fetch, "x")).anything()
     (await step(fetch, "x", effect="read")).anything()
+    (await step(fetch, url="x")).anything()
     (await step(fetch, "x", key=1)).anything()
     (await step(fetch, url="x", effect="read")).anything()
     assert_type(key or await step(send, "a", "b", effect="send"), str)
     assert_type(await step(mean, [1], effect="read"), float)
     await step(first, [1], effect="read")
     await step(abs, -1, effect="read")
+    await step(price, "x", effect=effect)
+    await step(lambda sku: price(sku), "x", key=1)
+    await step(lambda sku: price(sku), "x", effect="read")
+    await step(lambda sku: price(sku), "x")
+    await step(choose, "a", None, ["x"], key=1)
     assert_type(await ask_person("Why?"), str)
     assert_type(await ask_person("Go on?", bool, expires=60), bool)
     assert_type(await ask_person("Which?", list[int]), list[int])
@@ -95,7 +106,8 @@ async def valid(payload: dict[str, Any], later: Callable[[str], Awaitable[int]],
 
 
 async def mistaken() -> None:
-    await step(price, 123)  # BUG
+    wrong = await step(price, 123)  # BUG
+    wrong.upper()  # BUG
     await step(price)  # BUG
     await step(price, skuu="x")  # BUG
     await step(send, "a", bodyy="b")  # BUG

@@ -44,7 +44,7 @@ _MOST_ITEMS = 1_000
 
 
 def by_name(call: functools.partial[Any]) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The arguments that were given, and the defaults of the parameters that were not."""
+    """Returns the arguments that were given, and the defaults of the parameters that were not."""
     try:
         signature = _signature_of(call.func)
         given = signature.bind_partial(*call.args, **call.keywords).arguments
@@ -56,7 +56,7 @@ def by_name(call: functools.partial[Any]) -> tuple[dict[str, Any], dict[str, Any
 
 
 def by_position(call: functools.partial[Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """The same for a call whether its arguments are passed by position or by name."""
+    """Returns a call's arguments in one form, whether they are passed by position or by name."""
     if not call.keywords:
         return call.args, {}
     try:
@@ -76,7 +76,10 @@ def _signature_of(function: Any) -> inspect.Signature:
 
 
 def glimpse(name: str, value: Any) -> Any:
-    """Other objects show only their type: the caller's dependencies may hold keys."""
+    """Returns a short form of an argument, for a person.
+
+    Other objects show only their type: the caller's dependencies may hold keys.
+    """
     if _SECRET.search(name):
         return "<hidden>"
     if isinstance(value, str):
@@ -90,7 +93,10 @@ def glimpse(name: str, value: Any) -> Any:
 
 
 def shown(name: str, value: Any, hidden: object, depth: int = 0) -> Any:
-    """Data in full, for whoever approves it. What is no data, or is the `hidden` object, shows only its type."""
+    """Returns data in full, for whoever approves it.
+
+    What is no data, or is the `hidden` object, shows only its type.
+    """
     if _SECRET.search(name) or value is None or type(value) in (bool, int, float):
         return glimpse(name, value)
     is_settings = any(kind.__name__ == "BaseSettings" for kind in type(value).__mro__)
@@ -111,7 +117,7 @@ def shown(name: str, value: Any, hidden: object, depth: int = 0) -> Any:
 
 
 def without_secrets(captured: dict[str, Any]) -> dict[str, Any]:
-    """Captured variables that may be shown. Nobody chose to pass them, so more of them count as secrets."""
+    """Returns captured variables that may be shown. Nobody chose to pass them, so more of them count as secrets."""
     return {
         name: value
         for name, value in captured.items()
@@ -127,7 +133,7 @@ def _may_be_secret(name: str, value: str) -> bool:
 
 
 def is_data(value: Any) -> bool:
-    """Whether it has a fingerprint."""
+    """Tells whether it has a fingerprint."""
     try:
         _plain(value)
     except (PydanticSerializationError, ValueError, RecursionError):
@@ -136,7 +142,10 @@ def is_data(value: Any) -> bool:
 
 
 def fingerprint(name: str, value: Any, *, with_defaults: bool = True) -> bytes:
-    """The same bytes for equal values, in any process. Without defaults, also once a model has gained a field."""
+    """Returns the same bytes for equal values, in any process.
+
+    Without defaults, also once a model has gained a field.
+    """
     try:
         return json.dumps(_plain(value, with_defaults), sort_keys=True).encode()
     except (PydanticSerializationError, ValueError, RecursionError) as error:
@@ -186,24 +195,27 @@ class Captures:
     """Those that were there before the run, and the code of the others."""
 
     def identity(self) -> list[Any]:
-        """What must be the same for two calls to be the same step. Containers count where nothing else does."""
+        """Returns what must be the same for two calls to be the same step. Containers count where nothing else does."""
         return [*(self.data or self.containers).values(), *self.code]
 
     def values(self) -> dict[str, Any]:
-        """All the data, for a person who approves the call."""
+        """Returns all the data, for a person who approves the call."""
         records = {name: each for name, each in self.objects.items() if is_dataclass(each) and is_data(each)}
         return {**self.data, **self.containers, **records}
 
 
 def captures(function: Callable[..., Any], fixed: Callable[[], Collection[int]]) -> Captures:
-    """What is `fixed` was there before the run, and counts no more than a global."""
+    """Collects what a function has captured.
+
+    What is `fixed` was there before the run, and counts no more than a global.
+    """
     found = Captures()
     _walk(function, found, fixed, 0)
     return found
 
 
 def origin(found: Captures, seen: dict[int, tuple[object, str]], seed: bytes, *, of_objects: bool) -> str:
-    """A digest of where a step's function is from and what it holds, each as it was when first `seen`.
+    """Returns a digest of where a step's function is from and what it holds, each as it was when first `seen`.
 
     It is too frail to identify a step, since a function may move and a token change. It tells apart two that would
     otherwise be the same.
@@ -239,7 +251,7 @@ def _is_constant(value: object) -> bool:
 
 
 def fixed_in(roots: Iterable[object]) -> set[int]:
-    """The ids of the functions and cells that a program's own code refers to, and that no run has made."""
+    """Returns the ids of the functions and cells that a program's own code refers to, and that no run has made."""
     found: set[int] = set()
     waiting = list(roots)
     while waiting:
@@ -301,7 +313,10 @@ def _walk(function: Any, found: Captures, fixed: Callable[[], Collection[int]], 
 
 
 def _variables(function: FunctionType, fixed: Collection[int]) -> Iterator[tuple[str, Any]]:
-    """One that the function assigns to is left out: it would differ once the step is no longer run."""
+    """Yields the variables that a closure has captured.
+
+    One that the function assigns to is left out: it would differ once the step is no longer run.
+    """
     code, defaults = function.__code__, function.__defaults__ or ()
     for name, cell, value in _cells(function):
         if id(cell) not in fixed and name not in _assigned(code):
@@ -320,7 +335,10 @@ def _cells(function: FunctionType) -> Iterator[tuple[str, object, Any]]:
 
 
 def _is_small(value: object) -> bool:
-    """A loop whose steps each captured the whole of its input would otherwise take quadratic time."""
+    """Tells whether a value has few enough items to be hashed.
+
+    A loop whose steps each captured the whole of its input would otherwise take quadratic time.
+    """
     waiting, room = [value], _MOST_ITEMS
     while waiting:
         each = waiting.pop()
@@ -334,7 +352,10 @@ def _is_small(value: object) -> bool:
 
 
 def _is_value(owner: object) -> bool:
-    """Any other object may be a service, whose attributes change as it works."""
+    """Tells whether an object is a model or an immutable value.
+
+    Any other object may be a service, whose attributes change as it works.
+    """
     if is_dataclass(owner):
         return bool(owner.__dataclass_params__.frozen and is_hashable(owner))  # type: ignore[union-attr]
     return isinstance(owner, BaseModel) or (type(owner).__hash__ not in (None, object.__hash__))
@@ -359,7 +380,7 @@ def _names(code: CodeType) -> list[str]:
 
 @functools.lru_cache(maxsize=1_024)
 def _constants(code: CodeType) -> list[str]:
-    """From the instructions, since versions of Python keep small numbers in different places."""
+    """Reads the constants from the instructions, since versions of Python keep small numbers in different places."""
     loaded = (
         instruction.argval
         for each in _codes(code)

@@ -46,24 +46,30 @@ class _Call:
         return set(map(_text, self.arguments.values()))
 
     def likeness(self, other: _Call) -> float:
-        """A name counts for 1, the kind of effect for a half, and the arguments for up to 1."""
+        """Scores how alike two calls are.
+
+        A name counts for 1, the kind of effect for a half, and the arguments for up to 1.
+        """
         before, now = (_text(list(each.arguments.values()))[1:-1] for each in (self, other))
         return (self.name == other.name) + (self.effect == other.effect) / 2 + _ratio(before, now)
 
     def clues(self, other: _Call) -> set[str]:
-        """The values that both have. With no arguments to go by, the other could be this one under any name."""
+        """Returns the values that both have. With no arguments to go by, the other could be this one under any name."""
         if not self.arguments:
             return {other.name} if not other.arguments and self.effect == other.effect else set()
         return self.values & other.values
 
     def closeness(self, other: _Call) -> tuple[float, ...]:
-        """For choosing the recorded effect that a new one most likely stands for."""
+        """Returns a rank, for choosing the recorded effect that a new one most likely stands for."""
         return len(self.clues(other)), self.likeness(other), _ratio(self.name, other.name)
 
 
 @dataclass(slots=True)
 class _Suspect:
-    """A dismissed effect. A new one is put to a person if it is like it in a way that none before it was."""
+    """A suspect is a dismissed effect.
+
+    A new one is put to a person if it is like it in a way that none before it was.
+    """
 
     call: _Call
     bar: float = -1.0  # the first comes in its place, and may have it inside
@@ -80,7 +86,10 @@ class _Suspect:
 
 
 class Matcher:
-    """Before a new effect, and before finishing, the code must have asked for every recorded effect."""
+    """The matcher pairs the effects that the code asks for with those that are recorded.
+
+    Before a new effect, and before finishing, the code must have asked for every recorded effect.
+    """
 
     def __init__(self, execution: Execution) -> None:
         self._execution, self._recorded = execution, execution.recorded
@@ -118,7 +127,10 @@ class Matcher:
             await self._ask(scope, None)
 
     async def _is_added(self, step: CodeStep, above: Scope) -> bool:
-        """Only a workflow's own code can be run again without running a step."""
+        """Tells whether the code still asks for every recorded effect after this new one.
+
+        Only a workflow's own code can be run again without running a step.
+        """
         look_ahead = self._execution.look_ahead
         if look_ahead and above.parent is None and step.key not in self._added:
             async with self._looking:
@@ -131,7 +143,7 @@ class Matcher:
         return step.key in self._added
 
     async def _ask(self, above: Scope, step: CodeStep | None) -> bool:
-        """About one unmatched effect. True if the person says that it stands for `step`."""
+        """Asks about one unmatched effect. Returns True if the person says that it stands for `step`."""
         execution, steps = self._execution, self._recorded.steps
         twins = [key for key in above.unmatched if step and self._could_be(key, step)]
         twin = None
@@ -172,7 +184,9 @@ class Matcher:
         return False
 
     def _better_twin(self, key: str, call: _Call) -> CodeStep | None:
-        """A new effect further on that shares more with the recorded one, as when one is added and one reworded."""
+        """Returns a new effect further on that shares more with the recorded one, as when one is added and one
+        reworded.
+        """
         recorded, aliases = self._calls[key], self._recorded.aliases
         later = [
             (len(recorded.clues(each)), -place, step)
@@ -183,7 +197,10 @@ class Matcher:
         return step if clues > len(recorded.clues(call)) else None
 
     async def _ask_if_alike(self, step: CodeStep, dismissed: Sequence[str]) -> Outcome | None:
-        """Going on without an effect is no leave to do it again in other words."""
+        """Asks a person about a new effect that resembles a dismissed one.
+
+        Going on without an effect is no leave to do it again in other words.
+        """
         execution, new = self._execution, _Call.asked_for(step)
         suspects = {key: self._suspect(key) for key in dismissed if self._could_repeat(key, step)}
         pauses = {key: self._look_alike(step, key) for key in suspects}
@@ -213,7 +230,10 @@ class Matcher:
         return outcome
 
     def _closest(self, keys: Sequence[str], new: _Call) -> str:
-        """Texts are slow to compare, so only those that share the most with the new effect are."""
+        """Returns the recorded effect that is most like the new one.
+
+        Texts are slow to compare, so only those that share the most with the new effect are.
+        """
         calls = self._calls
         calls |= {key: _Call.of(self._recorded.steps[key]) for key in keys if key not in calls}
         best = heapq.nlargest(
@@ -251,7 +271,10 @@ class Matcher:
         return self._execution.decided(self._execution.pause("diverged", key, "", "", about))
 
     def _could_repeat(self, key: str, step: CodeStep) -> bool:
-        """So could a step that has failed before, if later code did the dismissed effect in its place."""
+        """Tells whether a step could repeat a dismissed effect, as any new one could.
+
+        So could a step that has failed before, if later code did the dismissed effect in its place.
+        """
         steps = self._recorded.steps
         if (record := steps.get(step.key)) is None:
             return True
@@ -283,12 +306,12 @@ def _text(value: Any) -> str:
 
 
 def skipped_results(scope: Scope) -> dict[str, Any]:
-    """For the event that begins a step or asks about it: the recorded results that the code has passed over."""
+    """Returns a digest of the results that the code has passed over, for the event that begins a step or asks."""
     return {"skips": digest} if (digest := _digest(_skipped(scope, None))) else {}
 
 
 def change_since(asked: Event, scope: Scope) -> str:
-    """How the code has come to `scope` by another way than when it `asked`. Empty if by the same.
+    """Says how the code has come to `scope` by another way than when it `asked`, or returns nothing if it has not.
 
     A new step is harmless if it returns nothing, or if it comes ahead of all those that led to the question.
     """

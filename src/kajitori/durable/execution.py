@@ -1,4 +1,4 @@
-"""One execution of a run: performs each step at most once, and ends when the code does or cannot go on."""
+"""This module executes a run's code once: it performs each step at most once, until the code ends or cannot go on."""
 
 from __future__ import annotations
 
@@ -31,14 +31,14 @@ _GRACE = 5.0  # seconds for cancelled code to clean up
 
 
 class Outcome(NamedTuple):
-    """The event that ends a step."""
+    """An outcome is the event that ends a step."""
 
     kind: EventKind
     data: dict[str, Any]
 
 
 class Plan(NamedTuple):
-    """The event that begins a step, and its work. Work that returns None has left its outcome unknown."""
+    """A plan is the event that begins a step, and its work. Work that returns None has left its outcome unknown."""
 
     kind: EventKind
     data: dict[str, Any]
@@ -46,7 +46,7 @@ class Plan(NamedTuple):
 
 
 class Step(Protocol):
-    """A model call, a tool call, a sub-agent or a user's step."""
+    """A step is a model call, a tool call, a sub-agent or a user's step."""
 
     key: str
     effect: Effect
@@ -56,21 +56,21 @@ class Step(Protocol):
     def reconciler(self) -> Reconciler | None: ...
 
     async def begin(self) -> Plan | Outcome:
-        """Everything short of the work itself. An outcome means that the step was refused."""
+        """Does everything short of the work itself. An outcome means that the step was refused."""
 
     def settle(self, decision: Decision) -> Outcome:
-        """The outcome when a person says `happened` or `failed`. Raises `ValueError` for an unfit result."""
+        """Returns the outcome when a person says `happened` or `failed`. Raises `ValueError` for an unfit result."""
 
 
 class CodeStep(Step, Protocol):
-    """A step or a sub-agent that the user's code calls, and that a change of that code can move."""
+    """A code step is a step or a sub-agent that the user's code calls, and that a change of that code can move."""
 
     kind: Literal["step", "child"]
     name: str
     arguments: dict[str, Any]
 
     async def holds_answer(self, record: StepRecord) -> bool:
-        """Whether a question inside it would not be asked again if it were entered now."""
+        """Tells whether a question inside it would not be asked again if it were entered now."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -86,7 +86,7 @@ class Ending:
     is_cut_off: bool = False  # the code gave up on an effect, and the run has paused over that
 
     def passed_on(self) -> Ending:
-        """The ending of the sub-agents that are at work."""
+        """Returns the ending of the sub-agents that are at work."""
         if self.status in ("cancelled", "stopped"):
             return self
         return STOPPED_BY_PARENT
@@ -103,7 +103,10 @@ class Execution:
     is_looking_ahead = False  # a rehearsal that only asks whether the code comes to the recorded effects
 
     def __init__(self, log: Log, recorded: StepIndex | None = None, began: int | None = None) -> None:
-        """`began` is how many events there were when the run was taken up, if its code has started over since."""
+        """Takes up a run's log.
+
+        `began` is how many events there were when the run was taken up, if its code has started over since.
+        """
         self.log = log
         self.recorded = recorded or StepIndex(log.events)
         if recorded is None:
@@ -151,7 +154,7 @@ class Execution:
         return Matcher(self)
 
     async def run(self, main: Callable[[], Awaitable[Any]]) -> Ending:
-        """Run `main` as the root task. Cancelling this ends the execution as interrupted."""
+        """Runs `main` as the root task. Cancelling this ends the execution as interrupted."""
         self._driver, root = asyncio.current_task(), asyncio.create_task(self._main(main))
         try:
             await self._over.wait()
@@ -168,14 +171,14 @@ class Execution:
         return self._stop if self._stop and self.ending.is_cut_off else self.ending
 
     def halt(self, ending: Ending) -> None:
-        """Refuse further steps and wind down. The first ending stands, except that a cancel overrides it."""
+        """Refuses further steps and winds down. The first ending stands, except that a cancel overrides it."""
         self.is_stopped |= ending.status in ("stopped", "cancelled")
         if ending.status == "stopped":
             self._stop = self._stop or ending
         self._halt(ending)
 
     def cut_off(self, scope: Scope, doubts: Sequence[Pause]) -> None:
-        """A timeout or the user's code has given up on an effect, and might now try it again.
+        """Pauses the run when a timeout or the user's code has given up on an effect, and might now try it again.
 
         The steps around it stay unfinished, so that resuming leads back to it with a person's answer.
         """
@@ -185,7 +188,7 @@ class Execution:
             self.halt(replace(_paused(list(doubts)), is_cut_off=True))
 
     async def end(self, ending: Ending) -> NoReturn:
-        """Halt from inside. Not an exception, because user code on the way up could catch one."""
+        """Halts from inside. It raises no exception, because user code on the way up could catch one."""
         self.halt(ending)
         scope = current.get()
         assert scope is not None
@@ -193,7 +196,7 @@ class Execution:
             await self.waits.for_person(scope, ())
 
     def start_over(self, reason: str) -> None:
-        """End an execution that has gone wrong in a way that the next will not."""
+        """Ends an execution that has gone wrong in a way that the next will not."""
         self.halt(Ending("failed", cause=MISTAKEN, error=UsageError(reason)))
 
     def fixed(self) -> Collection[int]:
@@ -202,12 +205,12 @@ class Execution:
         return self._fixed
 
     def scope(self, name: str) -> Scope:
-        """A place for the steps of code that is not itself a step, such as a hook."""
+        """Returns a place for the steps of code that is not itself a step, such as a hook."""
         parent = current.get() or self.root
         return Scope(self, parent, join_key(parent.key, name))
 
     async def call(self, step: CodeStep) -> Event:
-        """`perform`, once it is sure that changed code does not repeat an effect or reuse an answer by it."""
+        """Performs a step, once it is sure that changed code does not repeat an effect or reuse an answer by it."""
         parent, steps, key = current.get() or self.root, self.recorded.steps, step.key
         step.key = self.recorded.aliases.get(key, key)
         if parent is self.root and parent.task is asyncio.current_task():
@@ -237,7 +240,7 @@ class Execution:
         return ended
 
     async def perform(self, step: Step) -> Event:
-        """The event that ended the step, in this execution or in an earlier one."""
+        """Performs a step, and returns the event that ended it, in this execution or in an earlier one."""
         record = self.recorded.steps.get(step.key)
         with Scope(self, current.get() or self.root, step.key, step.effect != "read") as scope:
             if self.ending and not self._is_spared(scope):
@@ -262,18 +265,18 @@ class Execution:
                 raise
 
     def pause(self, kind: PauseKind, key: str, name: str, reason: str, about: object, **rest: Any) -> Pause:
-        """The same question has the same id in every execution. `about` is what an answer is bound to."""
+        """Builds a pause, whose id is the same in every execution. `about` is what an answer is bound to."""
         question = f"{self.log.run_id} {kind} {key} {about}".encode(errors="replace")
         pause_id = "p" + blake2b(question, digest_size=8, key=self.recorded.seed).hexdigest()
         return Pause(pause_id, self.log.run_id, kind, key, name, reason, **rest)
 
     def unknown_outcomes(self, *, innermost: bool = False) -> list[Pause]:
-        """The effects that began and never finished, and that nobody has spoken for."""
+        """Returns the effects that began and never finished, and that nobody has spoken for."""
         steps, inside = self.recorded.steps, self.recorded.inside
         return self.recovery.undecided([steps[key] for key in steps if not (innermost and key in inside)])
 
     async def record_afterwards(self, kind: EventKind, reason: str, cause: str = "", **more: Any) -> None:
-        """End a run that nothing is executing, with the effects that it has left unknown."""
+        """Ends a run that nothing is executing, with the effects that it has left unknown."""
         pauses = [asdict(pause) for pause in self.unknown_outcomes()]
         data = {"reason": reason, "cause": cause, "pauses": pauses, **more, "afterwards": True}
         await self.log.commit(kind, "", data)
@@ -285,11 +288,11 @@ class Execution:
         return decision
 
     def refuse(self, pause_id: str, why: str) -> None:
-        """Take an answer out of the inbox unrecorded, so that its question is put again."""
+        """Takes an answer out of the inbox unrecorded, so that its question is put again."""
         self.log.append("value", refusal_key(pause_id), {"value": why, "command": pause_id})
 
     def standing(self, pause: Pause) -> Pause:
-        """The pause as it is put now. It has a new id for each refused answer, since an id is answered once."""
+        """Returns the pause as it is put now. It has a new id for each refused answer, since an id is answered once."""
         asked = pause
         while why := self.recorded.values.get(refusal_key(asked.id)):
             again = self.pause(pause.kind, pause.step, pause.name, "", refusal_key(asked.id))
@@ -297,7 +300,7 @@ class Execution:
         return asked
 
     def reopen(self, keys: Sequence[str]) -> None:
-        """Have these failed steps tried again when the code next asks for them."""
+        """Has these failed steps tried again when the code next asks for them."""
         if keys:
             self.log.append("reopen", "", {"reopens": list(keys)})
 
@@ -338,7 +341,7 @@ class Execution:
         return bool(is_dismissed) or any(above.unmatched for above in parent.reach())
 
     async def _match(self, step: CodeStep, parent: Scope) -> Event | None:
-        """The event that ends a new effect, if a person settles it without its being done."""
+        """Returns the event that ends a new effect, if a person settles it without its being done."""
         with Scope(self, parent, step.key, True) as scope:
             try:
                 await self.waits.for_start(scope)
@@ -355,7 +358,7 @@ class Execution:
         return None
 
     async def _confirm(self, step: CodeStep, record: StepRecord, parent: Scope) -> None:
-        """A question inside a sub-agent or a finished step cannot be put again, so its answer is confirmed."""
+        """Has a person confirm an answer inside a sub-agent or a finished step, where it cannot be asked for again."""
         asked = record.first
         is_plain = parent.newest < asked.seq and next(iter(parent.order.values()), asked.seq) >= asked.seq
         if is_plain and parent.parent is None and "skips" not in asked.data:
@@ -450,7 +453,10 @@ class Execution:
                 self.waits.wake(command.id)
 
     def _is_spared(self, scope: Scope) -> bool:
-        """An effect that is left to finish through an interruption may still run the steps that it is made of."""
+        """Tells whether a step may start although the run is ending.
+
+        An effect that is left to finish through an interruption may still run the steps that it is made of.
+        """
         assert self.ending is not None
         is_gentle = self.ending.cause == INTERRUPTED.cause and self.ending.spares != "nothing"
         return is_gentle and any(above.acting and above.is_once for above in scope.ancestors())

@@ -22,7 +22,7 @@ class _Failure:
 
 
 class FailureTracker:
-    """Those that steps have handed to the code in one execution."""
+    """A tracker holds the failures that steps have handed to the code in one execution."""
 
     def __init__(self, recorded: StepIndex, began: int, root_calls: Callable[[], int]) -> None:
         self._recorded, self._began, self._root_calls = recorded, began, root_calls
@@ -32,7 +32,10 @@ class FailureTracker:
         self.without_result: list[str] = []  # effects for which the code was given None, for want of a result
 
     def add(self, key: str, error: BaseException | None, run_id: str = "") -> None:
-        """A sub-agent with no output, named by `run_id`, also fails the code that reads its output."""
+        """Notes a failure that the code is handed.
+
+        A sub-agent with no output, named by `run_id`, also fails the code that reads its output.
+        """
         failure = self._by_key[key] = _Failure(key, error, asyncio.current_task(), self._root_calls())
         if error is not None:
             self.by_id[id(error)] = failure
@@ -40,7 +43,9 @@ class FailureTracker:
             self._by_run[run_id] = failure
 
     def behind(self, error: BaseException | None, under: str = "") -> list[str]:
-        """The steps inside `under` whose failures led to this error, and those that failed beside them unhandled."""
+        """Returns the steps inside `under` whose failures led to this error, and those that failed beside them
+        unhandled.
+        """
         if under and under not in self._recorded.inside:
             return []
         is_open = self._is_open_under(under)
@@ -63,7 +68,7 @@ class FailureTracker:
             failure.has_fallback = True
 
     def suspects(self, root: asyncio.Task[Any] | None) -> list[str]:
-        """What code that keeps raising an error of its own is most likely failing over.
+        """Returns what code that keeps raising an error of its own is most likely failing over.
 
         An effect whose result nobody gave comes first, unless the code has done nothing since a failure. Failures
         that it has answered with an effect come last.
@@ -87,7 +92,10 @@ class FailureTracker:
         )
 
     def _causes(self, error: BaseException | None) -> Iterator[_Failure]:
-        """The search ends at a step's failure: one before it in the chain was handled by calling that step."""
+        """Yields the failures of steps in an error's chain.
+
+        The search ends at a step's failure: one before it in the chain was handled by calling that step.
+        """
         waiting, seen = [error], set()
         while waiting:
             if (link := waiting.pop()) is None or id(link) in seen:
@@ -102,7 +110,7 @@ class FailureTracker:
                 waiting.append(link.__cause__ or link.__context__)
 
     def _has_escaped(self, failure: _Failure) -> bool:
-        """Whether it ended the task that it was raised in, as with `gather`, which passes on only the first."""
+        """Tells whether it ended the task that it was raised in, as with `gather`, which passes on only the first."""
         task = failure.task
         if task is None or not task.done():
             return False

@@ -1,4 +1,4 @@
-"""A user's function as a step: its tries, and what each of their errors says about the effect."""
+"""This module runs a user's function as a step, and judges what each of its errors says about the effect."""
 
 from __future__ import annotations
 
@@ -132,7 +132,7 @@ class FunctionStep:
         return Plan("step.started", {**data, "origin": self.origin} if self.origin else data, work)
 
     def to_approve(self, defaults: dict[str, Any]) -> dict[str, Any]:
-        """All the data that the call acts on, even where its key leaves that out."""
+        """Returns all the data that the call acts on, even where its key leaves that out."""
         return {**without_secrets(self.held.values() if self.held else {}), **self.values, **defaults}
 
     def settle(self, decision: Decision) -> Outcome:
@@ -147,7 +147,10 @@ class FunctionStep:
         return record.ended is not None and any(map(is_question, self.execution.recorded.within(self.key)))
 
     async def _revealed(self, ended: Event, key: str) -> Event:
-        """Results still come in their recorded order, and code that gives up meanwhile gets this one next time."""
+        """Unseals a step's result.
+
+        Results still come in their recorded order, and code that gives up meanwhile gets this one next time.
+        """
         parent = current.get() or self.execution.root
         with self.execution.waits.handing_over(Scope(self.execution, parent, self.key)):
             try:
@@ -182,7 +185,10 @@ class FunctionStep:
             return self._labelled(self._failed(error, "unknown"))
 
     async def _raised(self, error: Exception, handling: BaseException | None) -> Outcome | None:
-        """The errors of other steps are no evidence about this one's own request."""
+        """Returns the outcome of a try that raised, or None if that is unknown.
+
+        The errors of other steps are no evidence about this one's own request.
+        """
         failures = self.execution.failures
         inner = failures.behind(error, self.key)
         fate = fate_of(error, {*failures.by_id, id(handling)})
@@ -221,7 +227,7 @@ class FunctionStep:
         return self._labelled(Outcome("step.finished", to_event("result", self.codec.encode(result))))
 
     def _failed(self, error: Exception, fate: Fate) -> Outcome:
-        """`again` says that it can be tried again with nobody asked."""
+        """Builds the outcome of a failure. `again` says that it can be tried again with nobody asked."""
         self.error = error
         data = {"name": self.name, "error": record_failure(error), "fate": fate}
         return Outcome("step.failed", {**data, "again": self.repeatable or fate == "failed"})
@@ -232,7 +238,10 @@ class FunctionStep:
         return outcome
 
     async def _follow_separate_tries(self, ended: Event, sleep: Sleep) -> Event:
-        """A failure with no fate is of a journal that has each try, and each wait, as a step of its own."""
+        """Follows the retries of an older journal.
+
+        A failure with no fate is of a journal that has each try, and each wait, as a step of its own.
+        """
         first = self.key
         for used in range(self.retries):
             if ended.kind != "step.failed" or "fate" in ended.data:
@@ -248,7 +257,7 @@ class FunctionStep:
 
 
 def _is_raised_by(function: Callable[..., Any], error: BaseException) -> bool:
-    """Whether it comes from a `raise` in the function's own module, and not from a slip or a library."""
+    """Tells whether it comes from a `raise` in the function's own module, and not from a slip or a library."""
     last = error.__traceback__
     assert last is not None
     while last.tb_next:

@@ -43,7 +43,7 @@ async def ask_person(question: str, answer: object, *, expires: float | timedelt
 
 
 async def ask_person(question: str, answer: Any = str, *, expires: float | timedelta | None = None) -> Any:
-    """Pause until a person answers, from any process. Raises `StepFailed` if they decline or the time runs out."""
+    """Pauses until a person answers, from any process. Raises `StepFailed` if they decline or the time runs out."""
     if not (isinstance(question, str) and 0 < len(question.strip()) <= MAX_QUESTION_CHARACTERS):
         raise UsageError(f"A question is a string of 1 to {MAX_QUESTION_CHARACTERS:,} characters.")
     span, codec = None if expires is None else span_of(expires, "expires="), Codec(answer, "The answer")
@@ -77,7 +77,7 @@ async def ask_person(question: str, answer: Any = str, *, expires: float | timed
 
 
 async def _version_of(question: str, parent: Scope) -> tuple[str, str]:
-    """The key of the question as it stands for what the code has done before it, and why that is not the first."""
+    """Returns the question's key as it stands for what the code has done so far, and why it is not the first."""
     execution, first = parent.execution, parent.key_for(QUESTION, fingerprint(QUESTION, question))
     steps = execution.recorded.steps
     keys = (question_version(first, number) for number in count())
@@ -104,7 +104,7 @@ def _follows_a_dropped_question(key: str, parent: Scope) -> bool:
 
 
 async def answer_to(execution: Execution, pause: Pause) -> Decision:
-    """A person's answer or, once the pause has expired, a rejection."""
+    """Returns a person's answer or, once the pause has expired, a rejection."""
     if execution.decided(pause) is None and pause.has_expired:
         decision = Decision("reject", pause.id, "It expired.", by="kajitori", at=pause.expires_at)
         execution.log.append("pause.decided", pause.step, {"decision": asdict(decision)})
@@ -117,7 +117,7 @@ class Question(FunctionStep):
     _shown: Any = None
 
     async def accepted(self, decision: Decision, codec: Codec) -> Any:
-        """The answer, for the step's function to return. Raises `ValueError` if it does not fit."""
+        """Returns the answer, for the step's function to return. Raises `ValueError` if it does not fit."""
         typed: Typed | None = self.execution.recorded.values.get(typed_key(decision.pause))
         if typed is None:
             return _decoded(codec, decision.result)
@@ -136,7 +136,7 @@ class Question(FunctionStep):
 
 
 def _decoded(codec: Codec, given: Any) -> Any:
-    """What was typed at a terminal is text, and may be JSON."""
+    """Decodes an answer. What was typed at a terminal is text, and may be JSON."""
     try:
         return codec.decode(codec.accept(given))
     except ValueError:

@@ -44,7 +44,7 @@ class Reconciler:
 
 
 async def look_up(reconciler: Reconciler, started: Event, scope: Scope) -> Outcome | None:
-    """Ask once. None means only that the effect has not happened yet. Raises `Unsettled`."""
+    """Asks the service once. None means only that the effect has not happened yet. Raises `Unsettled`."""
     try:
         with Scope(scope.execution, scope, started.step) as asking:
             asking.is_reconciling, asking.timeout = True, reconciler.timeout
@@ -64,7 +64,7 @@ async def look_up(reconciler: Reconciler, started: Event, scope: Scope) -> Outco
 
 
 async def settled_at_once(reconciler: Reconciler) -> Outcome | None:
-    """For the running step, whose function has raised an error that says nothing: its outcome if it happened."""
+    """Returns the running step's outcome if it happened, after its function has raised an error that says nothing."""
     scope = current.get()
     assert scope is not None
     started = scope.execution.recorded.steps[scope.key].started
@@ -76,7 +76,7 @@ async def settled_at_once(reconciler: Reconciler) -> Outcome | None:
 
 
 async def reconcile(reconciler: Reconciler, started: Event, scope: Scope) -> Outcome | None:
-    """The outcome if the effect happened, and None once it is sure that it never will. Raises `Unsettled`."""
+    """Returns the outcome if the effect happened, and None once it is sure that it never will. Raises `Unsettled`."""
     timeout = started.data.get("timeout", reconciler.timeout)
     deadline, wait = started.time + (timeout or 0), _FIRST_WAIT
     patience = time.monotonic() + (timeout or 0) + _LEAST_PATIENCE
@@ -109,7 +109,7 @@ class Recovery:
         self._execution, self._recorded = execution, execution.recorded
 
     def about(self, record: StepRecord) -> Pause:
-        """The question whether an effect has happened."""
+        """Returns the question whether an effect has happened."""
         started = record.started
         assert started is not None
         reason = f"{record.name} began and did not finish, so it may or may not have happened."
@@ -140,7 +140,10 @@ class Recovery:
         return [self._execution.standing(pause) for pause in pauses if self._execution.decided(pause) is None]
 
     async def settle(self, step: Step, record: StepRecord, scope: Scope, tries: int) -> Outcome | None:
-        """What became of an effect, from its service or else from a person. None if it is to be done again."""
+        """Learns what became of an effect, from its service or else from a person.
+
+        Returns None if it is to be done again.
+        """
         assert record.started is not None
         pause = self.about(record)
         if step.reconciler and not scope.is_cut_off and self._execution.decided(pause) is None:
@@ -156,7 +159,7 @@ class Recovery:
         return await self.consult(step, pause)
 
     async def consult(self, step: Step, pause: Pause) -> Outcome | None:
-        """Ask a person what became of an effect. No outcome means that they want it done."""
+        """Asks a person what became of an effect. No outcome means that they want it done."""
         while (decision := await self._execution.ask(pause)).choice != "retry":
             try:
                 return step.settle(decision)
@@ -168,7 +171,7 @@ class Recovery:
         return None
 
     async def give_up(self, step: Step, scope: Scope, cause: BaseException) -> None:
-        """The code has cancelled an effect that had begun. That takes hold only if it is sure not to have happened.
+        """Handles the cancelling of an effect that had begun. That takes hold only if it is sure not to have happened.
 
         It is then recorded as a timeout, so that a later execution leads the code the same way.
         """
@@ -195,7 +198,10 @@ class Recovery:
             self._execution.cut_off(scope, doubts)
 
     def abandon(self, step: CodeStep, cause: BaseException) -> None:
-        """The code has cancelled a read, or an effect between its tries. Going on with it might lead it another way."""
+        """Records that the code has cancelled a read, or an effect between its tries.
+
+        Going on with that step might lead the code another way.
+        """
         if (record := self._recorded.steps.get(step.key)) is None:
             return
         is_harmless = step.effect == "read" or (record.retry_at and not record.effects)
@@ -206,7 +212,7 @@ class Recovery:
             self._execution.failures.add(step.key, cause)
 
     async def await_cancel(self, scope: Scope, seconds: float) -> None:
-        """For the code to cancel the step as it did before. If it does not, the step raises `TimeoutError`."""
+        """Waits for the code to cancel the step as it did before. If it does not, the step raises `TimeoutError`."""
         assert scope.parent is not None
         try:
             await asyncio.sleep(seconds + _LEEWAY)

@@ -20,7 +20,10 @@ _given: ContextVar[tuple[tuple[str, str], ...]] = ContextVar("kajitori_stand_ins
 
 
 async def concealed(execution: Execution, outcome: Outcome, shown: Any = None) -> Outcome:
-    """A step's end as it is journalled. `shown` stands for its result, where the guards have seen that already."""
+    """Returns a step's end as it is journalled.
+
+    `shown` stands for its result, where the guards have seen that already.
+    """
     whole = {name: outcome.data[name] for name in _FOR_CODE if name in outcome.data}
     if shown is not None:
         visible = {"result": shown}
@@ -32,7 +35,10 @@ async def concealed(execution: Execution, outcome: Outcome, shown: Any = None) -
 
 
 async def revealed(execution: Execution, ended: Event) -> Event:
-    """Raises `Unreadable`, unless it is an error, whose handler can do without the values."""
+    """Returns a step's end with its sealed values.
+
+    Raises `Unreadable`, unless it is an error, whose handler can do without the values.
+    """
     if "concealed" not in ended.data:
         return ended
     try:
@@ -50,7 +56,7 @@ def user_of(execution: Execution) -> str:
 
 
 class Typed(TypedDict):
-    """An answer or the arguments of an edit, which a guard has changed."""
+    """This is an answer or the arguments of an edit, which a guard has changed."""
 
     step: str
     screened: Any
@@ -64,7 +70,10 @@ async def as_typed(execution: Execution, typed: Typed) -> Any:
 
 
 def remember_placeholders(real: Any, screened: Any) -> None:
-    """For this task and those made from it. The two have one shape, and each string stands for its counterpart."""
+    """Remembers what stands for real values, in this task and those made from it.
+
+    The two have one shape, and each string stands for its counterpart.
+    """
     if isinstance(real, str) and isinstance(screened, str) and real and real != screened:
         pairs = {**dict(_given.get()), real: screened}
         _given.set(tuple(sorted(pairs.items(), key=lambda pair: -len(pair[0]))))
@@ -77,7 +86,7 @@ def remember_placeholders(real: Any, screened: Any) -> None:
 
 @contextmanager
 def marking(values: Mapping[str, str]) -> Iterator[None]:
-    """Meanwhile a mark such as `[NAME]` stands for each of these values, which are given by placeholder."""
+    """Lets a mark such as `[NAME]` stand for each of these values, which are given by placeholder."""
     token = _given.set(_given.get())
     remember_placeholders(list(values.values()), [f"[{name[1:].rpartition('_')[0]}]" for name in values])
     try:
@@ -87,7 +96,7 @@ def marking(values: Mapping[str, str]) -> Iterator[None]:
 
 
 def forget_placeholders() -> None:
-    """A task goes on to its next call."""
+    """Forgets the remembered values, when a task goes on to its next call."""
     _given.set(())
 
 

@@ -45,7 +45,7 @@ class Scheduler:
         self._closed = False
 
     async def for_result(self, scope: Scope) -> None:
-        """Until every step that finished before this one has had its result."""
+        """Waits until every step that finished before this one has had its result."""
         assert scope.parent is not None
         order = scope.parent.order
         try:
@@ -61,7 +61,10 @@ class Scheduler:
 
     @contextmanager
     def handing_over(self, scope: Scope) -> Iterator[None]:
-        """While a step that has had its turn prepares its result, the run is at work and no later one gets its own."""
+        """Holds later results back.
+
+        While a step that has had its turn prepares its result, the run is at work and no later one gets its own.
+        """
         with scope:
             self._handing_over.add(scope)
             try:
@@ -70,23 +73,25 @@ class Scheduler:
                 self._handing_over.discard(scope)
 
     async def for_turn(self, scope: Scope, seq: int | None) -> None:
-        """Until every step that finished before this event, or before now, has had its result, or is not asked for."""
+        """Waits until every step that finished before this event, or before now, has had its result, or is not asked
+        for.
+        """
         assert scope.parent is not None
         seq = seq or len(scope.execution.log.events) + 1
         if next(iter(scope.parent.order.values()), seq) < seq:
             await self._park(scope, "result", seq=seq)
 
     async def for_start(self, scope: Scope) -> None:
-        """Until the run has caught up with its journal, or can get no further."""
+        """Waits until the run has caught up with its journal, or can get no further."""
         if not _may_start(scope):
             await self._park(scope, "start")
 
     async def for_person(self, scope: Scope, pauses: Sequence[Pause]) -> None:
-        """Until `wake` names one of the pauses. More often the run is let go first."""
+        """Waits until `wake` names one of the pauses. More often the run is let go first."""
         await self._park(scope, "person", pauses)
 
     async def for_siblings(self) -> None:
-        """Until branches that can come to their own questions have, so that none seems to follow this answer."""
+        """Waits until branches that can come to their own questions have, so that none seems to follow this answer."""
         for _ in range(_HOPS):
             await asyncio.sleep(0)
 
@@ -165,7 +170,7 @@ class Scheduler:
         return self._release_all([w for w in self._waits if w.reason == "start" and _may_start(w.scope)])
 
     def _give_way(self) -> bool:
-        """The code no longer follows its journal. Free the most harmless thing that may get it further."""
+        """Frees the most harmless wait that may get the code further, once it no longer follows its journal."""
         starts = [wait for wait in self._waits if wait.reason == "start"]
         if self._release_all([wait for wait in starts if not wait.scope.is_effect]):
             return True

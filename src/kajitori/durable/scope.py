@@ -1,4 +1,4 @@
-"""The tree of the steps that are under way, and the keys of the steps inside each."""
+"""This module keeps the tree of the steps that are under way, and the keys of the steps inside each."""
 
 from __future__ import annotations
 
@@ -31,21 +31,24 @@ _try: ContextVar[object] = ContextVar("kajitori_try", default=None)
 
 
 def enclosing_scope() -> Scope | None:
-    """Where the calling code is. A task that has outlived its run's completion is in no run."""
+    """Returns where the calling code is. A task that has outlived its run's completion is in no run."""
     scope = current.get()
     ending = scope and scope.execution.ending
     return None if ending and ending.status == "completed" else scope
 
 
 async def linger() -> None:
-    """Wait a moment, but not with `sleep`, which would count as the run being busy."""
+    """Waits a moment, but not with `sleep`, which would count as the run being busy."""
     loop = asyncio.get_running_loop()
     loop.call_later(0.01, settle, later := loop.create_future())
     await later
 
 
 class Scope:
-    """Entering one makes it the parent of every step that starts in this task or in tasks made from it."""
+    """A scope is a step that is under way, or a hook.
+
+    Entering one makes it the parent of every step that starts in this task or in tasks made from it.
+    """
 
     is_once = False  # its step cannot simply be done again
     is_reconciling = False
@@ -89,7 +92,7 @@ class Scope:
             self.rewind()
 
     def rewind(self) -> None:
-        """Get ready for the code in this scope to run from its start, meeting the steps it has recorded."""
+        """Gets ready for the code in this scope to run from its start, meeting the steps it has recorded."""
         self._is_ready = True
         self._counts: dict[str, int] = {}
         self._callers: dict[str, tuple[object, object, Sequence[object]]] = {}
@@ -106,7 +109,10 @@ class Scope:
             self.unmatched = {key: None for key, record in wanted if record.effects}
 
     async def end_try(self) -> None:
-        """Tasks that a failed try has left behind, as `gather` does, finish their effects and start no more."""
+        """Ends the running try.
+
+        Tasks that a failed try has left behind, as `gather` does, finish their effects and start no more.
+        """
         self._try = object()
         token = _try.set(self._try)
         self._first_try = self._first_try or token
@@ -168,13 +174,15 @@ class Scope:
         return join_key(self.key, with_count(part, count))
 
     def next_key(self, name: str, later: int = 0) -> str:
-        """What `key_for(name)` would give, now or so many calls later."""
+        """Returns what `key_for(name)` would give, now or so many calls later."""
         if not self._is_ready:
             self.rewind()
         return join_key(self.key, with_count(name, self._counts.get(name, 0) + 1 + later))
 
     def _part_for(self, part: str, origin: str) -> str:
-        """The first function to come has the plain key, and keeps it when it is moved or configured anew.
+        """Returns the part of a key that tells a function from its namesakes.
+
+        The first function to come has the plain key, and keeps it when it is moved or configured anew.
 
         Once there are two, each is known by its origin alone.
         """
@@ -193,13 +201,15 @@ class Scope:
         return with_origin(part, origin)
 
     def give_back(self, key: str) -> None:
-        """The code has cancelled this step without learning its outcome, so the same call again is the same step."""
+        """Frees the key of a step that was cancelled with its outcome unknown, so that the same call again is that
+        step.
+        """
         part, count = part_and_count(key)
         if count and self._counts.get(part) == count:
             self._counts[part] -= 1
 
     def idempotency_key(self) -> str:
-        """A fork keeps its base's key for a step that had begun there."""
+        """Returns the key to hand to a service. A fork keeps its base's key for a step that had begun there."""
         self.is_key_used = True
         record = self.execution.recorded.steps.get(self.key)
         return f"{record.first.run_id if record else self.execution.log.run_id}/{self.key}"

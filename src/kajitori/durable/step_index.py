@@ -1,4 +1,4 @@
-"""What a run's events say about its steps: which began, how they ended, and what people decided."""
+"""This module indexes what a run's events say about its steps: which began, how they ended, and what people decided."""
 
 from __future__ import annotations
 
@@ -42,12 +42,12 @@ class StepRecord:
 
     @property
     def unknown(self) -> bool:
-        """It began, did not finish, and cannot simply be done again."""
+        """Tells whether it began, did not finish, and cannot simply be done again."""
         return self.is_open and self.started is not None and self.started.data.get("once", False)
 
 
 class StepIndex:
-    """A step's key is a path: the key of the step or hook that it ran in, a slash, and its own part."""
+    """The index holds a record for each step, by its key, and the run's recorded values and decisions."""
 
     def __init__(self, events: Iterable[Event]) -> None:
         self.steps: dict[str, StepRecord] = {}
@@ -103,7 +103,7 @@ class StepIndex:
             self.reopen(data.get("reopens", ()))
 
     def reopen(self, keys: Iterable[str]) -> None:
-        """Set these steps' failures aside, so that they are tried again."""
+        """Sets these steps' failures aside, so that they are tried again."""
         for key in keys:
             self.tentative.discard(key)
             if ended := (record := self.steps[key]).ended:
@@ -112,13 +112,13 @@ class StepIndex:
                 record.retries, record.reopened = 0, record.reopened + ("cancelled" not in ended.data)
 
     def around(self, key: str) -> Iterator[StepRecord]:
-        """The steps that this one ran inside."""
+        """Yields the steps that this one ran inside."""
         for outer in ancestors_of(key):
             if record := self.steps.get(outer):
                 yield record
 
     def within(self, key: str) -> Iterator[StepRecord]:
-        """The steps that the code of this one has run, at every depth."""
+        """Yields the steps that the code of this one has run, at every depth."""
         for inner, record in self.inside.get(key, {}).items():
             yield record
             yield from self.within(inner)
@@ -159,7 +159,7 @@ def is_question(record: StepRecord) -> bool:
 
 
 def _left_nothing(ended: Event) -> bool:
-    """Whether the effect that this event ends is known to have changed nothing."""
+    """Tells whether the effect that this event ends is known to have changed nothing."""
     data = ended.data
     if ended.kind == "tool.finished":
         return bool(data.get("is_error")) and "fate" not in data

@@ -54,11 +54,12 @@ C = TypeVar("C")
 P = ParamSpec("P")
 Ts = TypeVarTuple("Ts")
 # mypy infers `T` from such a union only if it is recursive.
-_Result: TypeAlias = Union[Awaitable["_Result[T]"], T]  # noqa: UP007
+_Result: TypeAlias = Union[Awaitable[T], T, Callable[["_Result[T]"], Never]]  # noqa: UP007
 _Function: TypeAlias = Callable[P, _Result[T]]
 _Takes: TypeAlias = Callable[Concatenate[A, ...], _Result[T]]
 # A checker would give `[1]` or `{"a": 1}` a type before it sees the parameter's, and then refuse it.
 _Given: TypeAlias = A | list[Any] | dict[Any, Any]
+MYPY = False  # which mypy takes for true
 MAX_RETRIES = 100
 MAX_WAIT = timedelta(days=3_650)
 _LOOK_SECONDS = 30.0  # the event loop's clock stands still while a laptop sleeps
@@ -66,7 +67,7 @@ _MOST_REMOVED = 100
 
 
 class _Options(TypedDict, total=False):
-    effect: Effect | None
+    effect: None
     idempotent: bool
     key: str | int | None
     timeout: float | None
@@ -76,34 +77,48 @@ class _Options(TypedDict, total=False):
     reconcile: Callable[..., Any] | None
 
 
+# mypy needs these overloads for async functions that return `Any`, for lambdas and literals, and to keep the result's
+# type when an argument is wrong. pyright keeps that type only without them, and drops them at the plain `def`.
+if MYPY:
+
+    @overload
+    async def step(function: Callable[P, Awaitable[T]], /, *args: P.args, **kwargs: P.kwargs) -> T: ...
+    @overload
+    async def step(function: _Function[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T: ...
+    @overload
+    async def step(function: Callable[[*Ts], _Result[T]], /, *args: *Ts) -> T: ...
+    @overload
+    async def step(
+        function: Callable[[*Ts], Awaitable[Never]], /, *args: *Ts, **options: Unpack[_Options]
+    ) -> Any: ...
+    @overload
+    async def step(
+        function: Callable[..., Awaitable[Never]],
+        /,
+        *args: Any,
+        effect: Effect,
+        timeout: float | None = None,
+        **kwargs: Any,
+    ) -> Any: ...
+    @overload
+    async def step(
+        function: Callable[[*Ts], _Result[T]], /, *args: *Ts, **options: Unpack[_Options]
+    ) -> T: ...
+else:
+
+    async def step(*args: Any, **kwargs: Any) -> Any: ...  # pyright: ignore[reportRedeclaration]
+
+
 # Without options, the whole call is checked against the function.
-@overload
-async def step(function: Callable[P, Awaitable[T]], /, *args: P.args, **kwargs: P.kwargs) -> T: ...
 @overload
 async def step(function: _Function[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T: ...
 
 
-# The result of an async function that returns `Any` would be taken for a coroutine below.
-@overload
-async def step(
-    function: Callable[[*Ts], Awaitable[Never]], /, *args: *Ts, **options: Unpack[_Options]
-) -> Any: ...
-@overload
-async def step(
-    function: Callable[..., Awaitable[Never]],
-    /,
-    *args: Any,
-    effect: Effect,
-    timeout: float | None = None,
-    **kwargs: Any,
-) -> Any: ...
-
-
 # Python has no type for a function's keywords mixed with others, so with options the keywords are unchecked. Each
-# overload demands one option and checks the leading arguments, or it would accept what the first two refuse.
+# overload demands one option and checks the leading arguments, or it would accept what the one above refuses.
 @overload
 async def step(
-    function: _Function[..., T], /, *, effect: Effect, timeout: float | None = None, **kwargs: Any
+    function: Callable[..., _Result[T]], /, *, effect: Effect, timeout: float | None = None, **kwargs: Any
 ) -> T: ...
 @overload
 async def step(
@@ -134,7 +149,7 @@ async def step(
 ) -> T: ...
 @overload
 async def step(
-    function: _Function[..., T], /, *, idempotent: bool, effect: None = None, **kwargs: Any
+    function: Callable[..., _Result[T]], /, *, idempotent: bool, effect: None = None, **kwargs: Any
 ) -> T: ...
 @overload
 async def step(
@@ -142,7 +157,7 @@ async def step(
 ) -> T: ...
 @overload
 async def step(
-    function: _Function[..., T], /, *, key: str | int | None, effect: None = None, **kwargs: Any
+    function: Callable[..., _Result[T]], /, *, key: str | int | None, effect: None = None, **kwargs: Any
 ) -> T: ...
 @overload
 async def step(
@@ -156,7 +171,7 @@ async def step(
 ) -> T: ...
 @overload
 async def step(
-    function: _Function[..., T], /, *, timeout: float | None, effect: None = None, **kwargs: Any
+    function: Callable[..., _Result[T]], /, *, timeout: float | None, effect: None = None, **kwargs: Any
 ) -> T: ...
 @overload
 async def step(
@@ -169,20 +184,24 @@ async def step(
     **kwargs: Any,
 ) -> T: ...
 @overload
-async def step(function: _Function[..., T], /, *, retries: int, effect: None = None, **kwargs: Any) -> T: ...
+async def step(
+    function: Callable[..., _Result[T]], /, *, retries: int, effect: None = None, **kwargs: Any
+) -> T: ...
 @overload
 async def step(
     function: _Takes[A, T], a: _Given[A], /, *args: Any, retries: int, effect: None = None, **kwargs: Any
 ) -> T: ...
 @overload
-async def step(function: _Function[..., T], /, *, returns: Any, effect: None = None, **kwargs: Any) -> T: ...
+async def step(
+    function: Callable[..., _Result[T]], /, *, returns: Any, effect: None = None, **kwargs: Any
+) -> T: ...
 @overload
 async def step(
     function: _Takes[A, T], a: _Given[A], /, *args: Any, returns: Any, effect: None = None, **kwargs: Any
 ) -> T: ...
 @overload
 async def step(
-    function: _Function[..., T], /, *, reconcile: object, effect: None = None, **kwargs: Any
+    function: Callable[..., _Result[T]], /, *, reconcile: object, effect: None = None, **kwargs: Any
 ) -> T: ...
 @overload
 async def step(
@@ -190,9 +209,16 @@ async def step(
 ) -> T: ...
 
 
-# Only in this form does mypy match a string to a `Literal`.
+# Only in this form does mypy match a string to a `Literal`, or an argument to a lambda.
 @overload
-async def step(function: Callable[[*Ts], _Result[T]], /, *args: *Ts, **options: Unpack[_Options]) -> T: ...
+async def step(
+    function: Callable[[*Ts], _Result[T]],
+    /,
+    *args: *Ts,
+    effect: Effect | None,
+    timeout: float | None = None,
+    **kwargs: Any,
+) -> T: ...
 
 
 async def step(  # type: ignore[misc]
@@ -209,7 +235,7 @@ async def step(  # type: ignore[misc]
     reconcile: Callable[..., Any] | None = None,
     **kwargs: Any,
 ) -> Any:
-    """Call a function once in the life of a run. When the run is executed again, this returns its result.
+    """Calls a function once in the life of a run. When the run is executed again, this returns its result.
 
     Args:
         effect: `read`, `write`, `send` or `destroy`. By default a tool's own, and otherwise `write`.
@@ -296,7 +322,7 @@ async def step(  # type: ignore[misc]
 def _key_of_call(
     scope: Scope, name: str, bound: functools.partial[Any], effect: Effect, held: Captures | None
 ) -> tuple[str, str]:
-    """The key of a step that was given none, and its origin. A run of key version 1 has nothing `held`."""
+    """Returns the key of a step that was given none, and its origin. A run of key version 1 has nothing `held`."""
     function, execution = bound.func, scope.execution
     owner = type(function.__self__).__name__ if inspect.ismethod(function) else ""
     if held is None:
@@ -308,12 +334,12 @@ def _key_of_call(
 
 
 def step_key() -> str:
-    """The running step's key: unique, and the same on every try. Use it as an idempotency key."""
+    """Returns the running step's key: unique, and the same on every try. Use it as an idempotency key."""
     return _step_scope("step_key()").idempotency_key()
 
 
 def step_deadline() -> datetime | None:
-    """When the time of the running step's or tool's try is over, or None if it has no timeout.
+    """Returns when the time of the running step's or tool's try is over, or None if it has no timeout.
 
     Send it with a request, for the service to refuse one that comes later.
     """
@@ -325,23 +351,23 @@ def step_deadline() -> datetime | None:
 
 
 def now() -> datetime:
-    """The time, in UTC, at which the run first got here."""
+    """Returns the time, in UTC, at which the run first got here."""
     return datetime.fromisoformat(_recorded("now", lambda: datetime.now(UTC).isoformat()))
 
 
 def uuid() -> uuids.UUID:
-    """A random UUID that is the same whenever the run gets here again."""
+    """Returns a random UUID that is the same whenever the run gets here again."""
     return uuids.UUID(_recorded("uuid", lambda: str(uuids.uuid4())))
 
 
 def random() -> float:
-    """A number from 0 up to 1 that is the same whenever the run gets here again."""
+    """Returns a number from 0 up to 1 that is the same whenever the run gets here again."""
     return float(_recorded("random", chance.random))
 
 
 def _recorded(name: str, make: Callable[[], Any]) -> Any:
     scope = scope_for(f"{name}()")
-    execution, caller = scope.execution, sys._getframe(2)
+    execution, caller = scope.execution, sys._getframe(2)  # noqa: SLF001 (documented, and fast)
     site, code = _site_of(caller, name), caller.f_code
 
     def record() -> Any:
@@ -376,7 +402,7 @@ def scope_for(what: str) -> Scope:
 
 
 async def sleep(until: float | timedelta | datetime, *, pause: bool = False) -> None:
-    """Wait for some seconds, a timedelta or a moment. A resumed run waits only for what is left.
+    """Waits for some seconds, a timedelta or a moment. A resumed run waits only for what is left.
 
     With `pause`, the run pauses and frees its process, and goes on when it is resumed at or after that time.
     """
@@ -410,12 +436,15 @@ def here() -> Scope:
 
 
 def _site_of(caller: FrameType, name: str) -> str:
-    """A hash of the calling line. It is empty if there is no source, or the source is not what is running."""
+    """Returns a hash of the calling line. It is empty if there is no source, or the source is not what is running."""
     return _sites(caller.f_code, name).get(caller.f_lineno, "")
 
 
 def _key_of_value(scope: Scope, name: str, site: str, code: CodeType) -> str:
-    """Calls are counted, and a line that was only edited or moved keeps the value that is next."""
+    """Returns the key of a `now()`, `uuid()` or `random()`, which survives a deploy that adds or removes another.
+
+    Calls are counted, and a line that was only edited or moved keeps the value that is next.
+    """
     recorded = scope.execution.recorded.sites
     expected = recorded.get(scope.next_key(name)) if site and recorded else None
     if expected is None or expected == site:

@@ -1,4 +1,4 @@
-"""This package stores an exception as JSON and rebuilds it, so that a handler takes the same branch on every execution.
+"""This package stores an exception as JSON and rebuilds it, so that a handler takes the same branch every time.
 
 The JSON is bounded and holds no credentials. A value that is not a JSON scalar or a list is a node: an object whose
 `is` names its kind. Errors, responses and requests stand once in a table, and nodes refer to them by position, so
@@ -24,7 +24,7 @@ def record_failure(error: Exception) -> dict[str, Any]:
 
 
 def rebuild_failure(data: dict[str, Any]) -> Exception:
-    """Only types that are already loaded are used: a journal never causes an import."""
+    """Rebuilds a recorded error. Only types that are already loaded are used: a journal never causes an import."""
     from kajitori.durable.snapshot.decoder import Decoder
 
     error = Decoder(data["objects"]).shared(0) if "objects" in data else _from_arguments(data)

@@ -1,4 +1,4 @@
-"""Names classes, and finds them again among those that are loaded. A journal never causes an import."""
+"""This module names classes, and finds them again among those that are loaded. A journal never causes an import."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ def name_of(kind: type) -> str:
 
 
 def loaded(name: str, base: type = object) -> Any:
-    """The subclass of `base` that has this name, or None. Of several local classes, it is the latest."""
+    """Returns the subclass of `base` that has this name, or None. Of several local classes, it is the latest."""
     parts = name.split(".")
     for cut in range(len(parts) - 1, 0, -1):
         found: Any = sys.modules.get(".".join(parts[:cut]))
@@ -31,13 +31,13 @@ def loaded(name: str, base: type = object) -> Any:
 
 
 def imitation(name: str, bases: tuple[type, ...], members: dict[str, Any]) -> Any:
-    """A new class that goes by a recorded name."""
+    """Returns a new class that goes by a recorded name."""
     module, _, short = name.rpartition(".")
     return type(short, bases, {**members, "__module__": module, _IMITATION: True})
 
 
 def slots_of(kind: type) -> dict[str, MemberDescriptorType]:
-    """The attributes that live outside `__dict__`: `__slots__`, and the fields of a class written in C."""
+    """Returns the attributes that live outside `__dict__`: `__slots__`, and the fields of a class written in C."""
     return {
         name: member
         for base in reversed(kind.__mro__)
@@ -47,7 +47,9 @@ def slots_of(kind: type) -> dict[str, MemberDescriptorType]:
 
 
 def _botocore_error(name: str) -> Any:
-    """Each session makes classes of its own, and only when `client.exceptions` is first read.
+    """Finds the class of a botocore error.
+
+    Each session makes classes of its own, and only when `client.exceptions` is first read.
 
     An `except` clause reads it too late, so the clients that exist are asked now, and the result is all of theirs.
     """

@@ -1,4 +1,4 @@
-"""Makes an exception again from its JSON, without running its constructor."""
+"""This module makes an exception again from its JSON, without running its constructor."""
 
 from __future__ import annotations
 
@@ -39,7 +39,7 @@ _CODEC_ERRORS: tuple[Any, ...] = (UnicodeDecodeError, UnicodeEncodeError, Unicod
 
 
 class Decoder:
-    """Decodes the table of one `Encoder`."""
+    """A decoder decodes the table of one `Encoder`."""
 
     def __init__(self, table: list[Node]) -> None:
         self._table = table
@@ -86,7 +86,10 @@ class Decoder:
         return self._instance(node, loaded(node["type"]))
 
     def _instance(self, node: Node, kind: Any) -> Any:
-        """Each kind of node makes only classes of its own family, so a journal cannot choose what runs."""
+        """Rebuilds an instance of a recorded class.
+
+        Each kind of node makes only classes of its own family, so a journal cannot choose what runs.
+        """
         made: Any
         match node["is"]:
             case "url":
@@ -177,7 +180,7 @@ class _LostFile(io.BytesIO):
 
 
 def _candidates(node: Node, fields: dict[str, Any]) -> Iterator[type]:
-    """The error's own class, then imitations of it, on fewer and fewer of its loaded ancestors.
+    """Yields the error's own class, then imitations of it, on fewer and fewer of its loaded ancestors.
 
     An imitation has the recorded message, and serves where the class is missing or cannot be filled in.
     """
@@ -198,7 +201,9 @@ def _candidates(node: Node, fields: dict[str, Any]) -> Iterator[type]:
 
 
 def _blank(kind: type[BaseException]) -> BaseException:
-    """Made by the nearest built-in class that fits its layout, since its own `__new__` may want arguments."""
+    """Makes an empty error by the nearest built-in class that fits its layout, since its own `__new__` may want
+    arguments.
+    """
     for base in kind.__mro__:
         if base.__module__ == "builtins" and issubclass(base, BaseException):
             with contextlib.suppress(TypeError):

@@ -1,4 +1,4 @@
-"""Writes an exception as JSON."""
+"""This module writes an exception as JSON."""
 
 from __future__ import annotations
 
@@ -39,7 +39,7 @@ _HEADER_CLASSES = ("Header", "CaseInsensitiveDict", "CIMultiDict")
 
 
 class Encoder:
-    """Encodes one error. `table` starts with that error, and holds all that it refers to."""
+    """An encoder encodes one error. `table` starts with that error, and holds all that it refers to."""
 
     def __init__(self, error: BaseException) -> None:
         self.table: list[Node] = []
@@ -209,7 +209,10 @@ class Encoder:
         return {"is": "error", "types": types, "message": message}
 
     def _group(self, group: BaseExceptionGroup[Any], depth: int) -> Node:
-        """Past the limits, one member of each type is kept, so that `except*` still matches."""
+        """Encodes an exception group.
+
+        Past the limits, one member of each type is kept, so that `except*` still matches.
+        """
         members, kinds = [], set()
         for number, member in enumerate(group.exceptions):
             has_room = number < _MAX_MEMBERS and self._left > 0 and depth < _MAX_DEPTH
@@ -223,7 +226,7 @@ class Encoder:
 
 
 def is_record(kind: type) -> bool:
-    """Whether instances are plain data, which can be made again by setting their attributes."""
+    """Tells whether instances are plain data, which can be made again by setting their attributes."""
     return dataclasses.is_dataclass(kind) or hasattr(kind, "__attrs_attrs__") or kind is SimpleNamespace
 
 
@@ -236,7 +239,7 @@ def _lost(what: str) -> Node:
 
 
 def _bits(member: Enum) -> int | None:
-    """A combination of flags has no name to be found by."""
+    """Returns the number of an enum's member. A combination of flags has no name to be found by."""
     return member.value if isinstance(member.value, int) and abs(member.value) < 2**63 else None
 
 
@@ -272,7 +275,10 @@ def _lines(error: ValidationError) -> list[dict[str, Any]]:
 
 
 def _within_limit(error: Any, state: dict[str, Any]) -> tuple[Any, ...]:
-    """Only its constructor may set the fields of a codec's error, which C code reads unchecked."""
+    """Returns the arguments of a codec's error, cut to the limit.
+
+    Only its constructor may set the fields of a codec's error, which C code reads unchecked.
+    """
     whole = state["object"]
     for name in ("encoding", "object", "start", "end", "reason"):
         state.pop(name, None)
@@ -285,7 +291,7 @@ def _is_of_the_file(name: str, value: object) -> bool:
 
 
 def _client_state(error: Any, types: list[str]) -> dict[str, Any]:
-    """What some clients keep in objects of their C libraries, in a form that their own code reads."""
+    """Returns what some clients keep in objects of their C libraries, in a form that their own code reads."""
     if "grpc.RpcError" in types:
         methods = {name: attribute(error, name) for name in ("code", "details")}
         return {name: Constant(method()) for name, method in methods.items() if callable(method)}

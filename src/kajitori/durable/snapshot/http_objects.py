@@ -1,4 +1,4 @@
-"""Reads the HTTP objects that hang off an error, and leaves them as readable as they were."""
+"""This module reads the HTTP objects that hang off an error, and leaves them as readable as they were."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ _BODY_SECONDS = 1.0
 
 
 def state_of(value: Any) -> ProxyState | None:
-    """What is worth keeping of a response, a request or a service's error object. None for anything else."""
+    """Returns what is worth keeping of a response, a request or a service's error object. None for anything else."""
     if type(value) is Proxy:
         return value.recorded_state()
     short = type(value).__name__
@@ -46,7 +46,7 @@ def state_of(value: Any) -> ProxyState | None:
 
 
 def unread_body(error: Any, limit: int) -> bytes | Lost:
-    """The body of urllib's `HTTPError`, which is still on the socket. The error can be read as before."""
+    """Returns the body of urllib's `HTTPError`, which is still on the socket. The error can be read as before."""
     lost = Lost("a body that was too long or too slow")
     if type(error.fp) is Lost:
         return lost
@@ -74,7 +74,7 @@ def _read(value: object, names: tuple[str, ...]) -> dict[str, Any]:
 
 
 def _body(response: object) -> dict[str, Any]:
-    """Only a body that the client has already read: a stream belongs to the handler."""
+    """Returns only a body that the client has already read: a stream belongs to the handler."""
     state = getattr(response, "__dict__", {})
     if "data" in state:  # Slack's
         return {"data": state["data"]}
@@ -91,7 +91,7 @@ def _body(response: object) -> dict[str, Any]:
 
 
 class _ReadAhead(io.RawIOBase):
-    """Reads the start of a file in a thread, since a timeout on the socket would spoil it for its owner."""
+    """This stream reads the start of a file in a thread, since a timeout on the socket would spoil it for its owner."""
 
     def __init__(self, source: Any, limit: int) -> None:
         self.source, self.head, self.is_whole = source, bytearray(), False

@@ -1,4 +1,4 @@
-"""What a rebuilt error holds in place of live objects."""
+"""This module has what a rebuilt error holds in place of live objects."""
 
 from __future__ import annotations
 
@@ -12,7 +12,10 @@ from kajitori.durable.snapshot.classes import loaded
 
 
 class Lost:
-    """A value that was not recorded. Any use of it raises, so that no handler takes another branch unnoticed."""
+    """This stands for a value that was not recorded.
+
+    Any use of it raises, so that no handler takes another branch unnoticed.
+    """
 
     def __init__(self, what: str) -> None:
         self.not_recorded = what
@@ -45,7 +48,7 @@ def _refuse(what: str) -> NoReturn:
 
 @dataclass(frozen=True)
 class Constant:
-    """A method that always gave this value."""
+    """This stands for a method that always gave this value."""
 
     value: Any
 
@@ -54,7 +57,7 @@ class Constant:
 
 
 class Headers(Mapping[str, Any]):
-    """HTTP headers, with the lookups that the common clients offer."""
+    """These are HTTP headers, with the lookups that the common clients offer."""
 
     def __init__(self, pairs: list[tuple[str, Any]]) -> None:
         self._pairs = pairs
@@ -81,7 +84,7 @@ class Headers(Mapping[str, Any]):
 
 @dataclass(frozen=True)
 class ProxyState:
-    """What is known of an object. `others` names the attributes that it had besides those in `kept`."""
+    """This is what is known of an object. `others` names the attributes that it had besides those in `kept`."""
 
     kind: str
     kept: dict[str, Any]
@@ -90,7 +93,7 @@ class ProxyState:
 
 
 class Proxy:
-    """A request, a response or the like. It passes `isinstance` for the class that it stands for."""
+    """A proxy stands for a request, a response or the like. It passes `isinstance` for the class that it stands for."""
 
     def __init__(self, state: ProxyState) -> None:
         self._state, self._kind = state, loaded(state.kind) or Proxy
