@@ -19,6 +19,7 @@ from collections.abc import Awaitable, Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 from benchmarks.command import Figures, parser, report
 from kajitori import Agent, Knowledge, Recall, Request, memory, runs, tool
@@ -98,15 +99,36 @@ async def _stand_by() -> None:
         print(longest, flush=True)
 
 
-async def _search_runs() -> None:
-    """Makes the reads that visit every run: the sweep for runs to resume, a filtered list and the approvals."""
-    for _ in range(10):
-        await queries.unfinished("")
-        await queries.page(20, status="paused")
-        await queries.open_pauses(None)
+async def _measure_reads(size: int) -> Figures:
+    """Measures the server's reads of every run: their CPU time, and the part of it for which no run could commit."""
+    database, held = current_journal().database, [0.0]
+    submit = database.submit
+
+    def timed(work: Callable[[Any], Any], connection: Any) -> Any:
+        began = time.thread_time()
+        result = work(connection)
+        held.append(time.thread_time() - began)
+        return result
+
+    await queries.lookup("opens the journal")
+    reads: dict[str, Callable[[], Awaitable[Any]]] = {
+        "usage": partial(get_usage, None),
+        "sweep": partial(queries.unfinished, ""),
+        "list_by_status": partial(queries.page, 20, status="paused"),
+        "approvals": partial(queries.open_pauses, None),
+    }
+    figures: Figures = {}
+    with mock.patch.object(database, "submit", lambda work: submit(partial(timed, work))):
+        for name, read in reads.items():
+            held.clear()
+            began = time.process_time()
+            await read()
+            figures[f"{name}_{size}_cpu_ms"] = (time.process_time() - began) * 1000
+            figures[f"{name}_{size}_writer_held_ms"] = sum(held) * 1000
+    return figures
 
 
-async def _measure(home: Path, size: int, only: list[str] | None) -> Figures:
+async def _measure(home: Path, size: int) -> Figures:
     figures: Figures = {f"journal_{size}_mb": (home / "journal.db").stat().st_size // 10**6}
     remembering = Agent("support", model=_model, tools=[look], use=[Recall(embeddings="none")])
     await remembering.run(f"My number is {_MARK}", id="private", user="one")
@@ -122,7 +144,6 @@ async def _measure(home: Path, size: int, only: list[str] | None) -> Figures:
         "forget_10_runs": partial(memory.forget, "small"),
         "remove_document": partial(knowledge.remove, document),
         "read_usage": partial(get_usage, None),
-        "search_runs": _search_runs,
         "prune_a_hundredth": partial(prune_runs, current_journal(), _LONG_AGO + 1),
         "forget_a_tenth": partial(memory.forget, "large"),
     }
@@ -137,8 +158,6 @@ async def _measure(home: Path, size: int, only: list[str] | None) -> Figures:
 
     try:
         for name, job in jobs.items():
-            if only and name not in ("nothing", *only):
-                continue
             await other_stall()
             began, work = time.perf_counter(), asyncio.ensure_future(job())
             here = asyncio.ensure_future(_longest_run(work))
@@ -146,8 +165,7 @@ async def _measure(home: Path, size: int, only: list[str] | None) -> Figures:
             figures[f"{name}_{size}_seconds"] = time.perf_counter() - began
             figures[f"{name}_{size}_stall_ms"] = await here
             figures[f"{name}_{size}_other_process_stall_ms"] = await other_stall()
-        if not only:
-            figures[f"traces_{size}"] = int(subprocess.check_output(_again("count")))
+        figures[f"traces_{size}"] = int(subprocess.check_output(_again("count")))
     finally:
         other.stdin.close()
         await other.wait()
@@ -168,7 +186,7 @@ def _again(role: str) -> list[str]:
 def main() -> None:
     arguments = parser(__doc__)
     arguments.add_argument("--runs", type=int, nargs="+", default=SIZES, help="the sizes of the journal")
-    arguments.add_argument("--only", nargs="+", metavar="JOB", help="such as read_usage and search_runs")
+    arguments.add_argument("--reads", action="store_true", help="measure the server's reads instead")
     arguments.add_argument("--role", choices=["fill", "stand-by", "count"], help="for its own processes")
     options = arguments.parse_args()
     if options.role == "count":
@@ -182,7 +200,7 @@ def main() -> None:
             os.environ.update(KAJITORI_HOME=str(home), KAJITORI_CACHE=str(Path(folder, "cache")))
             subprocess.run(_again("fill"), check=True)
             _multiply(home / "journal.db", size)
-            figures |= asyncio.run(_measure(home, size, options.only))
+            figures |= asyncio.run(_measure_reads(size) if options.reads else _measure(home, size))
     if hasattr(os, "getloadavg"):
         figures["load_average"] = os.getloadavg()[0]
     return report(figures, options.json)
