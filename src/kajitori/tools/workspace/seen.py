@@ -152,15 +152,15 @@ class Seen:
             {event.run_id for event in self._events if event.kind == "run.created"},
         )
         met.update(turn for _, turn in self._children)
-        waiting, most = self._kin(), len(met) + _MAX_RELATIVES
+        waiting, most = self.nearest_relatives(), len(met) + _MAX_RELATIVES
         for run_id in waiting:
             if run_id not in met and len(met) < most:
                 met.add(run_id)
                 with contextlib.suppress(RunNotFound):
                     yield (relative := await _seen_in(await journal.events(run_id, only=_KINDS)))
-                    waiting += relative._kin()
+                    waiting += relative.nearest_relatives()
 
-    def _kin(self) -> list[str]:
+    def nearest_relatives(self) -> list[str]:
         return [
             *filter(None, [self._parent]),
             *(child for child, _ in reversed(self._children[-_MAX_RELATIVES:])),
