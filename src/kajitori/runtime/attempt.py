@@ -309,7 +309,7 @@ class Attempt:
             if isinstance(lost, JournalError):
                 raise lost
         data: dict[str, Any] = to_event("output", ending.output)
-        if ending.error and (reopens := self.execution.failures.behind(ending.error)):
+        if reopens := self.execution.failures.behind(ending.error) if ending.error else []:
             self.execution.recorded.reopen(reopens)  # now, since one that may have happened is listed below
         if ending.status != "completed":
             # A step that only holds the pause is asked about afterwards, so that one answer is enough now.
