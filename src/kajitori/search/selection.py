@@ -19,7 +19,7 @@ from kajitori.search.records import Found, Hit, Source, Space, check_query
 
 _SPACE = Space(None, "given")
 _LABEL = Label("given", "untrusted")
-_WHOLE_CHUNKS_FROM = 2_000
+WHOLE_CHUNKS_FROM = 2_000
 _WEAK = 0.3  # of the best score
 
 
@@ -53,7 +53,7 @@ def selected(found: Found, query: str, tokens: int) -> list[Excerpt]:
     def excerpt(hit: Hit, text: str) -> Excerpt:
         return Excerpt(hit.source, hit.chunk.title, hit.chunk.headings, hit.chunk.place, text, hit.chunk.text)
 
-    if tokens < _WHOLE_CHUNKS_FROM:
+    if tokens < WHOLE_CHUNKS_FROM:
         return [excerpt(each.hit, each.text) for each in excerpts.trimmed(found, query, tokens, caption)]
     # The strong hits would do to answer a question. With room to spare, the weaker ones add depth.
     strong = [each.hit for each in excerpts.whole(found, query, tokens, caption)]

@@ -19,19 +19,19 @@ from kajitori.search.documents import Document
 from kajitori.search.extract import PICTURE
 from kajitori.search.folder import FolderResult
 from kajitori.search.records import Hit
+from kajitori.search.selection import WHOLE_CHUNKS_FROM
 from kajitori.tools.file_sources import caption, defused
 from kajitori.tools.file_versions import Span
 
 NOT_SEARCHED = "(Not searched: "
 _START = re.compile(r"\D{0,10}?([0-9]{1,12})(?:\+([0-9]{1,12}))?(?:-[0-9]+)?\s*")
-_WHOLE_CHUNKS_FROM = 2_000
 _NOTE_TOKENS = 30
 
 
 def search_view(result: FolderResult, query: str, tokens: int) -> tuple[str, list[str]]:
     """Returns the text, and the files that it quotes."""
     gaps = _gaps(result, tokens // 8)
-    roomy = tokens >= _WHOLE_CHUNKS_FROM
+    roomy = tokens >= WHOLE_CHUNKS_FROM
 
     def heading(hit: Hit) -> str:
         trail = (hit.chunk.title, *hit.chunk.headings) if roomy else hit.chunk.headings[-2:]

@@ -157,7 +157,7 @@ def test_a_misplaced_restriction_is_not_ignored(fields):
 
 
 @pytest.mark.parametrize(
-    ("constraints", "branches", "asks"),
+    ("written", "branches", "asks"),
     [
         ({"never": ["push to main"]}, ["main"], False),
         ({"禁止事項": ["developへの直接コミット"]}, ["develop"], False),
@@ -172,8 +172,8 @@ def test_a_misplaced_restriction_is_not_ignored(fields):
         ({"approval": ["Never push secrets"], "notes": ["push to main"]}, [], False),
     ],
 )
-def test_a_prohibition_holds_however_it_is_laid_out(constraints, branches, asks):
-    spec = spec_of(constraints=constraints)
+def test_a_prohibition_holds_however_it_is_laid_out(written, branches, asks):
+    spec = spec_of(constraints=written)
     assert (constraints.protected_branches(spec), constraints.asks_before_sending(spec)) == (branches, asks)
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from kajitori.control.packet.problems import Notice, dotted, nearest, quotable
+from kajitori.control.packet.problems import UnknownName, dotted, nearest, quotable
 from kajitori.core.text import mend
 from kajitori.core.yaml_reader import Place, Problem, SizeLimit, bare
 
@@ -107,7 +107,7 @@ class Shaper:
     """A shaper collects the unknown names in `notices`, and where each entry of a list was written in `origins`."""
 
     def __init__(self) -> None:
-        self.notices: list[Notice] = []
+        self.notices: list[UnknownName] = []
         self.origins: dict[str, list[Place]] = {"evidence": [], "mcp_context": []}
 
     def packet(self, data: dict[str, Any]) -> dict[str, Any]:
@@ -137,7 +137,7 @@ class Shaper:
 
     def notice(self, place: Place, key: str, known: Iterable[str], cutoff: float = 0.0) -> None:
         if len(self.notices) < _MAX_NOTICES and (near := nearest(key, known, cutoff)):
-            self.notices.append(Notice((*place, key), key, near))
+            self.notices.append(UnknownName((*place, key), key, near))
 
     def fields(self, value: Any, place: Place, known: tuple[str, ...]) -> dict[str, Any]:
         """Returns the known fields of a mapping, under their proper spelling."""

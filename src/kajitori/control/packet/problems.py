@@ -14,7 +14,7 @@ _KEYLIKE = re.compile(r"(?=[A-Za-z+/]{0,19}\d)[A-Za-z0-9+/]{16}")
 
 
 @dataclass(frozen=True, slots=True)
-class Notice:
+class UnknownName:
     """This record is a name that is not known. `nearest` is the known one that is most like it."""
 
     place: Place

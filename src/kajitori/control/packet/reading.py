@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from kajitori.control.packet.normalize import WRAPPER, Shaper, plain, unwrap
-from kajitori.control.packet.problems import Notice, quotable
+from kajitori.control.packet.problems import UnknownName, quotable
 from kajitori.control.packet.spec import PacketSpec
 from kajitori.core import own_files
 from kajitori.core.errors import UsageError
@@ -43,7 +43,7 @@ class Loaded:
     text: str = field(repr=False)
     data: dict[str, Any] = field(repr=False)
     lines: dict[Place, int] = field(repr=False)
-    notices: list[Notice] = field(repr=False)
+    notices: list[UnknownName] = field(repr=False)
     origins: dict[str, list[Place]] = field(repr=False)
     doubts: list[Doubt] = field(repr=False)
 

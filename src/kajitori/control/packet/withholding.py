@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from kajitori.control.packet.problems import Notice, nearest
+from kajitori.control.packet.problems import UnknownName, nearest
 from kajitori.core.yaml_reader import Place, Problem, bare
 
 WITHHELD = "[withheld]"
@@ -34,7 +34,7 @@ _FRAME = {
 class Withholding:
     """This says what one packet holds back. `names` are as the packet spells them."""
 
-    def __init__(self, data: Any = None, notices: list[Notice] | None = None) -> None:
+    def __init__(self, data: Any = None, notices: list[UnknownName] | None = None) -> None:
         self.names = list(dict.fromkeys(_names(data, (), [] if notices is None else notices)))
         self._bare = {bare(name.rpartition(".")[2]).removesuffix("s") for name in self.names} - {""}
         values = {part for value in self._values(data, ()) for part in _distinctive(value)}
@@ -106,7 +106,7 @@ def _is_list(key: str) -> bool:
     return 9 < len(key) < 20 and key[0] in "dD" and nearest(key, [_FIELD], 0.85) is not None
 
 
-def _names(value: Any, place: Place, notices: list[Notice]) -> Iterator[str]:
+def _names(value: Any, place: Place, notices: list[UnknownName]) -> Iterator[str]:
     if isinstance(value, list):
         for index, each in enumerate(value):
             yield from _names(each, (*place, index), notices)
@@ -116,7 +116,7 @@ def _names(value: Any, place: Place, notices: list[Notice]) -> Iterator[str]:
                 yield from _names(each, (*place, key), notices)
                 continue
             if bare(key) != bare(_FIELD):
-                notices.append(Notice((*place, key), key, _FIELD))
+                notices.append(UnknownName((*place, key), key, _FIELD))
             for item in each if isinstance(each, list) else [each]:
                 for text in list(item) if isinstance(item, dict) else texts(item):
                     yield from filter(None, map(str.strip, re.split("[,、\n]", text)))

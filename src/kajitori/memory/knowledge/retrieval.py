@@ -15,8 +15,9 @@ from kajitori.memory.knowledge.records import cited
 from kajitori.search.folder import FolderResult
 from kajitori.search.library import Library
 from kajitori.search.records import Filter, Found, Hit, Space
+from kajitori.search.selection import WHOLE_CHUNKS_FROM
 from kajitori.search.words import UNSPACED, key_terms, terms
-from kajitori.tools.file_views import _WHOLE_CHUNKS_FROM, search_view
+from kajitori.tools.file_views import search_view
 
 LABEL = Label("knowledge", "untrusted")
 
@@ -36,7 +37,7 @@ def shown(found: Found, query: str, tokens: int, note: str, public: bool = False
     hits = [replace(hit, origin=replace(hit.origin, name=cited(hit.origin))) for hit in found.hits]
     # Words are needed to choose among a passage's sentences. Where passages fit whole, they would only push
     # out those that were found by meaning.
-    weights = _BY_SCORE if tokens >= _WHOLE_CHUNKS_FROM or not found.weights else found.weights
+    weights = _BY_SCORE if tokens >= WHOLE_CHUNKS_FROM or not found.weights else found.weights
     text, names = search_view(
         FolderResult(replace(found, hits=hits, weights=weights), 0, {}, 0), query, tokens
     )
