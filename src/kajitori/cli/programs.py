@@ -64,7 +64,7 @@ def program_for(
     if public:
         options["public"] = True
     if packet:
-        options["packet"] = packet._record
+        options["packet"] = packet.record
     if memory or knowledge:
         options |= {"memory": memory, "knowledge": knowledge}
         program = _remembering(program, memory, knowledge, public)

@@ -114,8 +114,8 @@ class Packet(Governing):
         self._spec, self._check_timeout = spec, check_timeout
         self.goal, self.run_id = spec.goal.outcome, spec.run_id
         own = Path(os.path.realpath(os.path.expanduser(path))) if path else None
-        self._record = {"fields": spec.to_data(), "path": own and str(own), "check_timeout": check_timeout}
-        self._record |= {"public": True} if public else {}
+        self.record = {"fields": spec.to_data(), "path": own and str(own), "check_timeout": check_timeout}
+        self.record |= {"public": True} if public else {}
         # The file itself may hold what `do_not_include` names.
         inside = (
             [re.sub(r"([*?\[])", r"[\1]", own.relative_to(root).as_posix())]
@@ -195,9 +195,9 @@ class Packet(Governing):
         given = [
             event.data["value"] for event in ctx.events if event.kind == "note" and event.data["name"] == NOTE
         ]
-        if not given or given[-1]["fields"] != self._record["fields"]:
+        if not given or given[-1]["fields"] != self.record["fields"]:
             revision, text = len(given) + 1, self._text
-            ctx.note(NOTE, {**self._record, "revision": revision})
+            ctx.note(NOTE, {**self.record, "revision": revision})
             if given:
                 triggers.note(
                     ctx, "scope changed", "the scope changed: there is a new packet", revision=revision
