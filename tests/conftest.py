@@ -43,7 +43,7 @@ def new_folder(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def home(request, new_folder, monkeypatch):
-    """A journal of the test's own, and no way to reach the developer's accounts."""
+    """Gives the test a journal of its own, and no way to reach the developer's accounts."""
     for name in list(os.environ):
         if name.startswith((*PROVIDERS, *SERVICES, "KAJITORI_EMBEDDINGS", "KAJITORI_CONFINED")) or name in (
             "KAJITORI_MODEL",
@@ -95,7 +95,7 @@ def pytest_generate_tests(metafunc):
 
 @pytest.fixture
 def postgres(home, monkeypatch):
-    """The URL of an empty database, which is now the journal."""
+    """Yields the URL of an empty database, which is now the journal."""
     with fleet_servers.fresh_database() as url:
         monkeypatch.setenv("KAJITORI_DB", url)
         yield url
@@ -103,7 +103,7 @@ def postgres(home, monkeypatch):
 
 @pytest.fixture
 def fleet(postgres, monkeypatch):
-    """Both settings, with a task queue of the test's own, whose name this is."""
+    """Makes both of the fleet's settings, and returns the name of a task queue of the test's own."""
     monkeypatch.setenv("TEMPORAL_ADDRESS", fleet_servers.temporal_address())
     monkeypatch.setenv("TEMPORAL_TASK_QUEUE", queue := f"test-{secrets.token_hex(4)}")
     return queue

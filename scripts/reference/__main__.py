@@ -1,4 +1,4 @@
-"""uv run python -m scripts.reference"""
+"""`uv run python -m scripts.reference` writes the generated pages again."""
 
 from scripts.reference import DOCS, PAGES, fresh
 

@@ -1,4 +1,4 @@
-"""Every public name, with its signature, the first sentence of its docstring and its page."""
+"""This module lists every public name, with its signature, the first sentence of its docstring and its page."""
 
 import ast
 import importlib
@@ -119,7 +119,7 @@ def public_names(module: str) -> Iterator[tuple[str, Any]]:
 
 
 def summary(module: str, name: str, value: Any) -> str:
-    """Read from the source, since a dataclass makes a docstring up and a subclass would inherit one."""
+    """Reads the docstring from the source, since a dataclass makes one up and a subclass would inherit one."""
     if isinstance(value, kajitori.Tool):
         return value.spec.description
     found = definition(value)
@@ -142,7 +142,7 @@ def page_of(module: str, name: str, value: Any) -> str:
 
 
 def _path(module: str, name: str, value: Any) -> str:
-    """Where it is defined or, for plain data, where it is offered."""
+    """Returns where it is defined or, for plain data, where it is offered."""
     if inspect.ismodule(value):
         return value.__name__.removeprefix("kajitori.")
     home = getattr(getattr(value, "function", value), "__module__", "")

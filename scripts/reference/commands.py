@@ -1,4 +1,4 @@
-"""Every command and flag, read from the parser.
+"""This module lists every command and flag, read from the parser.
 
 argparse's own help is not used, since it differs with the terminal's width and the version of Python.
 """
@@ -23,7 +23,7 @@ def reference() -> str:
 
 
 def walk(parser: Parser, name: str) -> Iterator[tuple[str, Parser]]:
-    """The commands that do something, without the words that only group them."""
+    """Yields the commands that do something, without the words that only group them."""
     if parser.get_default("handler"):
         yield name, parser
     inner = dict(parser.get_default("branches") or {})

@@ -1,4 +1,4 @@
-"""Text from the code, as Markdown that shows it unchanged."""
+"""This module turns text from the code into Markdown that shows it unchanged."""
 
 import re
 from collections.abc import Iterable, Sequence

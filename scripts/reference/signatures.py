@@ -1,4 +1,4 @@
-"""Signatures as the source spells them. What `inspect` prints differs between versions of Python."""
+"""This module gives signatures as the source spells them, since `inspect` differs between versions of Python."""
 
 import ast
 import functools
@@ -14,7 +14,7 @@ Function = ast.FunctionDef | ast.AsyncFunctionDef
 
 
 def definition(value: Any) -> ast.Module | ast.ClassDef | Function | None:
-    """Of a function with overloads, the last. None for plain data."""
+    """Returns the node that defines it: the last of a function's overloads, or None for plain data."""
     if inspect.ismodule(value):
         return _source(value)
     if isinstance(value, Tool | Workflow):
@@ -41,7 +41,7 @@ def signature(name: str, value: Any) -> str:
 
 
 def _constructor(cls: type) -> str:
-    """The parameters of the nearest `__init__` of ours, or else the fields."""
+    """Returns the parameters of the nearest `__init__` of ours, or else the fields."""
     ours = [base for base in cls.__mro__ if base.__module__.startswith("kajitori.")]
     bodies = [node.body for node in map(definition, ours) if node]
     for body in bodies:

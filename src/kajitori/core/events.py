@@ -1,4 +1,4 @@
-"""The events that a run is made of, and the pauses that interrupt it."""
+"""This module defines the events that a run is made of, and the pauses that interrupt it."""
 
 from __future__ import annotations
 
@@ -84,7 +84,7 @@ STATUS_AFTER: dict[str, Status] = {
 
 @dataclass(frozen=True, slots=True)
 class Event:
-    """One record in a run's journal.
+    """An event is one record in a run's journal.
 
     Everything but `data` is the envelope, which holds no personal text. `seq` is 0 if not journalled.
     """
@@ -112,7 +112,7 @@ CHOICES: dict[PauseKind, tuple[Choice, ...]] = {
 
 @dataclass(frozen=True, slots=True)
 class Pause:
-    """A question that only a person can answer. `run_id` is the run that asks, which may be a sub-agent's."""
+    """A pause is a question that only a person can answer. `run_id` is the run that asks, which may be a sub-agent's."""
 
     id: str
     run_id: str
@@ -123,11 +123,11 @@ class Pause:
     arguments: dict[str, Any] = field(default_factory=dict)
     editable: bool = False
     expires_at: str | None = None
-    """In ISO 8601. With no answer by then, it counts as rejected; a sleep is over."""
+    """This is in ISO 8601. With no answer by then, it counts as rejected; a sleep is over."""
     replacement: dict[str, Any] | None = None
-    """For `diverged`: the `name` and `arguments` of the new effect that the recorded one could stand for."""
+    """For `diverged`, this has the `name` and `arguments` of the new effect that the recorded one could stand for."""
     reconcilable: bool = False
-    """For `unknown_outcome`: resuming with no answer asks the step's `reconcile` function."""
+    """For `unknown_outcome`, resuming with no answer asks the step's `reconcile` function."""
 
     @property
     def choices(self) -> tuple[Choice, ...]:
@@ -142,30 +142,30 @@ class Pause:
 
 @dataclass(frozen=True, slots=True)
 class Decision:
-    """A person's answer to a pause."""
+    """A decision is a person's answer to a pause."""
 
     choice: Choice
     pause: str | None = None
     note: str = ""
     result: Any = None
-    """The `answer` to a question, or what a step that `happened` returned, if that is known."""
+    """This is the `answer` to a question, or what a step that `happened` returned, if that is known."""
     by: str = ""
     arguments: dict[str, Any] | None = None
-    """For `edit`: the arguments that change. The call is approved with them."""
+    """For `edit`, these are the arguments that change. The call is approved with them."""
     at: str | None = None
-    """When it was given, in ISO 8601. The journal sets it."""
+    """This says when it was given, in ISO 8601. The journal sets it."""
 
 
 @dataclass(frozen=True, slots=True)
 class PastEffect:
-    """An effect that a run, or one of its sub-agents, has had. One that is not `certain` may have happened."""
+    """A past effect is one that a run or its sub-agents have had. One that is not `certain` may have happened."""
 
     run_id: str
     step: str
     name: str
     arguments: dict[str, Any]
     result: str
-    """The start of what it returned."""
+    """This is the start of what it returned."""
     certain: bool
 
     def __str__(self) -> str:
@@ -182,7 +182,7 @@ def listed(effects: Sequence[PastEffect], most: int = 20) -> str:
 
 
 def overridden(earlier: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
-    """A run's `overrides` after a resume has given more. A budget and settings change field by field."""
+    """Returns a run's `overrides` after a resume has given more. A budget and settings change field by field."""
     merged = dict(earlier)
     for name, value in changes.items():
         merged[name] = {**earlier.get(name, {}), **value} if isinstance(value, dict) else value
