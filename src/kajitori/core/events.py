@@ -112,7 +112,7 @@ CHOICES: dict[PauseKind, tuple[Choice, ...]] = {
 
 @dataclass(frozen=True, slots=True)
 class Pause:
-    """A pause is a question that only a person can answer. `run_id` is the run that asks, which may be a sub-agent's."""
+    """A pause is a question that only a person can answer. `run_id` asks it, and may be a sub-agent's."""
 
     id: str
     run_id: str
