@@ -179,17 +179,21 @@ async def _run_and_replay(program: Any, given: Any, steps: int) -> tuple[float, 
     return (ran - began) / steps, (time.process_time() - ran) / steps
 
 
+def long_runs(folder: Path) -> dict[str, Callable[[int], Awaitable[tuple[float, float]]]]:
+    """Returns, for each kind of long run, what makes and replays one of so many steps."""
+    return {
+        "agent": lambda steps: _long_run(threads(folder)["tools"][1], steps),
+        "urls": lambda steps: _long_run(threads(folder)["urls"][1], steps),
+        "workflow": lambda steps: _run_and_replay(_count, steps, steps),
+    }
+
+
 async def measure(folder: Path, size: int, only: Sequence[str]) -> Figures:
     figures: Figures = {}
     for name in threads(folder):
         if not only or name in only:
             figures[f"turn_{name}"] = await _turns(name, folder, size)
-    runs: dict[str, Callable[[int], Awaitable[tuple[float, float]]]] = {
-        "agent": lambda steps: _long_run(threads(folder)["tools"][1], steps),
-        "urls": lambda steps: _long_run(threads(folder)["urls"][1], steps),
-        "workflow": lambda steps: _run_and_replay(_count, steps, steps),
-    }
-    for name, run in runs.items():
+    for name, run in long_runs(folder).items():
         if not only or name in only:
             _, short, long = await run(10), await run(size // 5), await run(size * 2)
             figures |= {f"step_{name}": long[0] / short[0], f"replay_{name}": long[1] / short[1]}

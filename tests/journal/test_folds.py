@@ -1,5 +1,7 @@
 """A saved fold changes what a turn costs and nothing else, and it goes with the events that it was made from."""
 
+import cProfile
+import pstats
 import random
 import time
 
@@ -160,6 +162,7 @@ async def random_thread(seed, user, folder):
     return [repr(each).replace(str(folder), "") for each in told]
 
 
+@pytest.mark.slow
 @pytest.mark.both_stores
 @pytest.mark.parametrize("seed", range(4))
 async def test_a_random_thread_goes_the_same_way_with_saved_folds_and_without(seed, monkeypatch, tmp_path):
@@ -172,6 +175,7 @@ async def test_a_random_thread_goes_the_same_way_with_saved_folds_and_without(se
         assert with_folds == without
 
 
+@pytest.mark.slow
 async def test_a_restored_projection_has_all_the_state_of_one_that_read_every_event(eager):
     for n in range(30):
         use = [History(6), ContextEngine(window=3_000, keep_results=2)]
@@ -201,6 +205,7 @@ def rows_read(monkeypatch):
     return counts
 
 
+@pytest.mark.slow
 @pytest.mark.both_stores
 @pytest.mark.parametrize(
     "kind",
@@ -310,3 +315,14 @@ async def test_a_note_holds_the_same_from_its_saved_tree_as_from_every_update(se
         whole = await notes.read(key)
         assert await notes.contents(key) == (whole.data, whole.sources)
     assert await saved()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["agent", "urls", "workflow"])
+async def test_a_run_and_its_replay_make_calls_in_proportion_to_the_steps(kind, tmp_path):
+    run, calls = scaling.long_runs(tmp_path)[kind], []
+    for steps in (5, 40, 400):
+        with cProfile.Profile() as profile:
+            await run(steps)
+        calls.append(pstats.Stats(profile).total_calls / steps)
+    assert calls[2] < 1.2 * calls[1]

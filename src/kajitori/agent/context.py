@@ -12,7 +12,7 @@ from pydantic_core import from_json
 from kajitori.agent.additions import Additions
 from kajitori.agent.output import Answers
 from kajitori.agent.turns import Turns
-from kajitori.context.budget import ContextBudget
+from kajitori.context.budget import ContextBudget, trimming
 from kajitori.context.caching import describe_change
 from kajitori.context.engine import own_tools
 from kajitori.context.guidance.structured import Prompt
@@ -20,7 +20,6 @@ from kajitori.context.parts import READ_RESULT
 from kajitori.context.projection import Projection, epoch_from_data, epoch_to_data
 from kajitori.context.recorder import Recorder, billed
 from kajitori.context.summary import markdown
-from kajitori.context.trimming import trimming
 from kajitori.control.action import Action
 from kajitori.core import threads
 from kajitori.core.capability import Capability, Notice

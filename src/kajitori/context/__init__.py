@@ -1,1 +1,1 @@
-"""What the model sees, as a pure function of the journal."""
+"""This package computes what the model sees, as a pure function of the journal."""

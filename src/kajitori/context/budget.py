@@ -1,4 +1,4 @@
-"""Keeps one run's context within its budget, by the mildest means that will do: prune, compact, clip.
+"""This module keeps one run's context within its budget, by the mildest means that will do: prune, compact, clip.
 
 Each decision is an event. The projection carries it out, now and whenever the journal is read again.
 """
@@ -6,17 +6,17 @@ Each decision is an event. The projection carries it out, now and whenever the j
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 from kajitori.context.caching import reason_to_prune
-from kajitori.context.clipping import clipping
 from kajitori.context.engine import ContextEngine
 from kajitori.context.parts import READ_RESULT, Part
 from kajitori.context.projection import OWN_PIN, Projection
 from kajitori.context.recorder import Recorder, billed
 from kajitori.context.summariser import Ask, summarise, without_a_model
 from kajitori.context.summary import Summary, markdown, verbatim
-from kajitori.core.errors import KajitoriError, ModelError
+from kajitori.core.errors import KajitoriError, ModelError, UsageError
 from kajitori.core.model import Model, Profile
 from kajitori.core.prompts import prompt
 from kajitori.core.text import estimate_tokens
@@ -32,10 +32,14 @@ _ROOMY = 0.7  # a pruning that gets below this makes a compaction needless
 _TAIL = 0.3
 _SUMMARY = 0.15
 _LARGEST_INPUT, _CLIPPED_INPUT = 0.75, 0.6  # of the room that there would be without it
+_LEAST_CHARACTERS = 100
 
 
 class ContextBudget:
-    """`ask` makes each request for a summary within the run's budget, and ends the run if it may spend no more."""
+    """A context budget decides when to prune, compact or clip.
+
+    `ask` makes each request for a summary within the run's budget, and ends the run if it may spend no more.
+    """
 
     def __init__(
         self,
@@ -56,12 +60,12 @@ class ContextBudget:
 
     @property
     def budget(self) -> int:
-        """The most that a request may hold. The rest of the window is for the reply."""
+        """Returns the most that a request may hold. The rest of the window is for the reply."""
         window, asked = self.window, self.projection.epoch.settings.max_output_tokens
         return window - (min(asked, window // 2) if asked else min(window // 4, _MOST_RESERVED))
 
     def room(self, share: float = 1.0) -> int:
-        """A share of what the budget leaves beside instructions, tools and pins, in estimated tokens."""
+        """Returns a share of what the budget leaves beside instructions, tools and pins, in estimated tokens."""
         return max(0, int(self._free() * share))
 
     async def fit(self, recorder: Recorder, steps_left: Callable[[], int] | None = None) -> None:
@@ -83,7 +87,7 @@ class ContextBudget:
         await self._force(recorder)
 
     async def shrink(self, recorder: Recorder, error: ModelError) -> bool:
-        """The provider says that the request is too long. False if nothing can be done about it."""
+        """Shrinks a request that the provider says is too long. Returns False if nothing can be done about it."""
         projection, before = self.projection, self.projection.epoch_number
         # If it names a window that we thought we were within, then it counts more tokens than we do.
         window = min(error.window or self.window, max(_LEAST_WINDOW, projection.tokens))
@@ -99,7 +103,7 @@ class ContextBudget:
     async def compact(
         self, recorder: Recorder, tail: float, reason: str, *, needs_model: bool = False
     ) -> bool:
-        """Summarise all but a `tail` share of the room, and the last exchange. False if there is nothing to."""
+        """Summarises all but a `tail` share of the room, and the last exchange. Returns False if nothing is left to."""
         projection = self.projection
         keep_last, room = 0, min(self.room(tail), projection.part_tokens // 2)
         for part in reversed(projection.parts if tail else ()):
@@ -121,7 +125,7 @@ class ContextBudget:
         return True
 
     def own_words(self, recorder: Recorder, going: Sequence[Part]) -> list[str]:
-        """What is kept verbatim of what the user said in these parts, and in those summarised before."""
+        """Returns what is kept verbatim of what the user said in these parts, and in those summarised before."""
         texts = [*self.projection.summary.get("said", ()), *(words for part in going for words in part.said)]
         said, lost = verbatim(texts, self.room(_SUMMARY))
         if lost:
@@ -131,7 +135,7 @@ class ContextBudget:
         return said
 
     async def digest(self, recorder: Recorder, parts: Sequence[Part], *, needs_model: bool) -> dict[str, Any]:
-        """The summary of `parts` as `fields`, and what it cost."""
+        """Returns the summary of `parts` as `fields`, and what it cost."""
         projection, earlier = self.projection, self.projection.summary
         models = self.engine.models or self.models
         await self._learn_window(recorder)
@@ -175,7 +179,7 @@ class ContextBudget:
         self.log.append("pruning", recorder.key, {"keep_last": kept, "tokens": spare, "reason": reason})
 
     def _clip_a_large_input(self, recorder: Recorder) -> None:
-        """Only one that leaves too little room to work in."""
+        """Clips an input only if it leaves too little room to work in."""
         inputs = [part for part in self.projection.parts if part.pin.startswith(OWN_PIN)]
         space = self._free() + (total := sum(part.tokens for part in inputs))
         if total > space * _LARGEST_INPUT and space > 0:
@@ -186,7 +190,7 @@ class ContextBudget:
                     )
 
     async def _force(self, recorder: Recorder) -> None:
-        """Even the last exchange is too large: cut its largest messages, and failing that summarise it too."""
+        """Cuts the largest messages if even the last exchange is too large, and failing that summarises it too."""
         projection = self.projection
         loose = [part for part in projection.parts if not part.pin and part.kind != "summary"]
         for part in sorted(loose, key=lambda part: -part.tokens):
@@ -202,7 +206,7 @@ class ContextBudget:
             )
 
     def _clip(self, recorder: Recorder, part: Part, tokens: int) -> bool:
-        if data := clipping(self.projection, part, tokens):
+        if data := _clipping(self.projection, part, tokens):
             self.log.append("clipping", recorder.key, data)
         return data is not None
 
@@ -223,3 +227,47 @@ class ContextBudget:
 async def window_of(model: Model) -> int:
     served = getattr(model, "served_window", None)
     return int(model.profile.window or (served and await served()) or DEFAULT_WINDOW)
+
+
+def _clipping(projection: Projection, part: Part, tokens: int) -> dict[str, Any] | None:
+    """Returns the event that brings a part down to `tokens` by cutting its middle out, or None if it cannot shrink."""
+    rules = verbatim(part.said, max(0, tokens) // 4)[0]
+    characters = max(part.tokens * 4, _LEAST_CHARACTERS)
+    while True:
+        shown = part.clipped(characters).text
+        lost = [rule for rule in rules if rule not in shown]
+        size = replace(part, message=part.clipped(characters, lost)).tokens
+        if size <= tokens or characters == _LEAST_CHARACTERS:
+            break
+        characters = max(
+            _LEAST_CHARACTERS, min(characters * 9 // 10, characters * max(0, tokens) * 2 // size)
+        )
+    if size >= part.tokens:
+        return None
+    from_end = next(n for n, other in enumerate(reversed(projection.parts), 1) if other is part)
+    reason = f"{part.handle} was too large for the window"
+    return {
+        "from_end": from_end,
+        "characters": characters,
+        "rules": lost,
+        "tokens": part.tokens - size,
+        "reason": reason,
+    }
+
+
+def trimming(projection: Projection, upto: str, room: int) -> dict[str, Any]:
+    """Returns the data of a compaction that leaves out the turns up to `upto`, with no model.
+
+    Only the user's rules are kept of them, as far as they fit in `room`.
+    """
+    turns = projection.earlier_turns
+    if upto not in turns:
+        raise UsageError(f"Run {upto} is no earlier turn of this thread.")
+    covered, parts = set(turns[: turns.index(upto) + 1]), projection.parts
+    cut = max((at for at, part in enumerate(parts, 1) if part.run in covered and not part.pin), default=0)
+    going = [part for part in parts[:cut] if not part.pin]
+    said = [*projection.summary.get("said", ()), *(words for part in going for words in part.said)]
+    rules = verbatim(said, room, whole=False)[0]
+    text = "\n\n".join(filter(None, [markdown(None, rules), prompt(__file__, "originals", tool=READ_RESULT)]))
+    data = {"summary": text, "keep_last": len(parts) - cut, "messages": len(going), "upto": upto}
+    return {**data, "said": rules} if going else data

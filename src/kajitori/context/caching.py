@@ -1,4 +1,6 @@
-"""Where a provider's prompt cache can pay, whether pruning is worth breaking it, and what else broke it."""
+"""This module finds where a provider's prompt cache can pay, whether pruning is worth breaking it, and what else broke
+it.
+"""
 
 from __future__ import annotations
 
@@ -16,7 +18,7 @@ _COLD_SECONDS = 3_600
 
 
 def cache_points(projection: Projection, profile: Profile) -> list[int]:
-    """The prefixes that outlast this request: the instructions, all that pruning is done with, and the whole."""
+    """Returns the prefixes that outlast this request: the instructions, what pruning is done with, and the whole."""
     fixed = projection.instruction_tokens + projection.tool_tokens
     sizes = {
         0: fixed,
@@ -38,7 +40,10 @@ def cache_points(projection: Projection, profile: Profile) -> list[int]:
 def reason_to_prune(
     projection: Projection, profile: Profile, spare: int, steps_left: Callable[[], int] | None
 ) -> str | None:
-    """Nobody knows how long a run will last, so this is rent or buy: pay once the rent has come to the price."""
+    """Returns why to prune now, if it is time.
+
+    Nobody knows how long a run will last, so this is rent or buy: pay once the rent has come to the price.
+    """
     if spare < _LEAST_PRUNED:
         return None
     if not projection.sent:

@@ -1,4 +1,4 @@
-"""For each model call of a run: what was in the context, what was left out and why, and what it cost."""
+"""This module tells what was in the context of each model call, what was left out and why, and what it cost."""
 
 from __future__ import annotations
 
@@ -32,7 +32,10 @@ class PartView:
 
 @dataclass(slots=True)
 class Call:
-    """`tokens` and `left_out` are our estimates, by kind of part and by cause. `usage` is the provider's count."""
+    """A call is one request to a model, with what its context held.
+
+    `tokens` and `left_out` are our estimates, by kind of part and by cause. `usage` is the provider's count.
+    """
 
     id: int
     epoch: int
@@ -50,7 +53,7 @@ class Call:
 
 @dataclass(slots=True)
 class _Sums:
-    """Over the first parts of an epoch, which stay as they are until the next."""
+    """These sums are over the first parts of an epoch, which stay as they are until the next."""
 
     epoch: int
     parts: int = 0
@@ -66,7 +69,7 @@ class _Sums:
 
 
 def explain(history: Iterable[Event], events: Iterable[Event], detailed: int | None = None) -> list[Call]:
-    """Only the call numbered `detailed` lists its `parts`: for every call, that would be quadratic."""
+    """Returns each model call. Only the one numbered `detailed` lists its `parts`: for all, that would be quadratic."""
     projection = Projection(history)
     sums = _Sums(projection.epoch_number)
     calls: dict[str, Call] = {}

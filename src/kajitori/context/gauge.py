@@ -1,4 +1,4 @@
-"""How many tokens the provider will count, from our estimate and what it reported last time."""
+"""This module estimates how many tokens the provider will count, from our estimate and what it reported last time."""
 
 from __future__ import annotations
 
@@ -39,7 +39,7 @@ class Gauge:
         self._is_prefix, self._last, self.is_stalled = False, (0, 0), False
 
     def corrected(self, estimated: int) -> int:
-        """What has been counted is known. What is new may be of another kind, so it is never scaled down."""
+        """Corrects an estimate by what has been counted. What is new may be of another kind, so is not scaled down."""
         grown = self._reported + int(max(0, estimated - self._estimated) * self._scale)
         afresh = int(estimated * self._scale + max(0.0, self._reported - self._estimated * self._scale))
         if not self._reported:
@@ -47,5 +47,5 @@ class Gauge:
         return grown if self._is_prefix and estimated >= self._estimated else min(grown, afresh)
 
     def allowance(self, tokens: int) -> int:
-        """The estimate that stands for this many real tokens."""
+        """Returns the estimate that stands for this many real tokens."""
         return int(tokens / self._scale)

@@ -1,4 +1,4 @@
-"""A handoff document: where a piece of work stands, for a fresh run or another agent to start from."""
+"""A handoff document says where a piece of work stands, for a fresh run or another agent to start from."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from kajitori.core.prompts import prompt
 
 
 class Handoff(Summary):
-    """Where a run's work stands, for a fresh run to go on from.
+    """A handoff says where a run's work stands, for a fresh run to go on from.
 
     Give it to `Agent.run` as input. It brings the labels of the run that it came from.
     """

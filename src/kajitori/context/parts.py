@@ -1,4 +1,4 @@
-"""One message of the context with what is known about it, and the smaller forms that it can take.
+"""This module holds one message of the context with what is known about it, and makes its smaller forms.
 
 Sizes here are in characters or bytes, never in estimated tokens, so that a later release with a better
 estimate still rebuilds an old request exactly.
@@ -95,7 +95,7 @@ class Part:
         self.show(Message(self.message.role, tuple(pieces)))
 
     def clipped(self, characters: int, rules: Sequence[str] = ()) -> Message:
-        """Each text keeps its start and its end, where the point of a long message tends to be."""
+        """Returns the message with only the start and the end of each text, where its point tends to be."""
         sees = characters > _KEEPS_IMAGES_ABOVE
         pieces: list[Any] = []
         for piece in self.message.parts:
@@ -128,7 +128,7 @@ def as_text(value: Any) -> str:
 
 
 def holds_a_stub(value: Any) -> bool:
-    """A model that has seen stubs among its old arguments may write one where the real text belongs."""
+    """Tells whether a value holds a stub, which a model may copy from its old arguments in place of the real text."""
     return any(_STUB.fullmatch(text.strip()) for text in strings_in(value))
 
 

@@ -1,4 +1,4 @@
-"""Folds events into the request that a model is sent.
+"""This module folds events into the request that a model is sent.
 
 Within an epoch the messages only grow at their end. They are always a history that a provider accepts: what
 needs repair is repaired here, in the outgoing copy, and never in the journal.
@@ -42,7 +42,7 @@ _NOT_SAVED = ("messages", "results", "calls", "earlier", "_encoded", "_lacks_ori
 
 
 class _Exchange(NamedTuple):
-    """A reply's calls with their results."""
+    """An exchange is a reply's calls with their results."""
 
     start: int  # among the parts
     spare_before: int  # what pruning the parts before it frees
@@ -50,7 +50,10 @@ class _Exchange(NamedTuple):
 
 
 class Projection:
-    """`keep_results` is needed only to decide on pruning, not to carry out what was decided."""
+    """A projection is the context that some events add up to.
+
+    `keep_results` is needed only to decide on pruning, not to carry out what was decided.
+    """
 
     def __init__(self, events: Iterable[Event] = (), keep_results: int | None = None) -> None:
         self.epoch = Epoch()
@@ -108,13 +111,13 @@ class Projection:
         return self.gauge.corrected(self.estimate)
 
     def request(self, started: dict[str, Any]) -> Request:
-        """`started` is the data of the call's `model.started` event."""
+        """Returns the request of the call whose `model.started` event has the data `started`."""
         cache = Cache(self._cache_key, tuple(started["cache"])) if "cache" in started else None
         choice, stream = started.get("tool_choice", "auto"), started.get("stream", False)
         return Request(self.epoch, Prefix(self.messages, self._encoded), choice, stream, cache)
 
     def prunable(self) -> tuple[int, int]:
-        """How many parts at the end hold the latest results and their calls, and what pruning the rest frees."""
+        """Returns how many parts at the end hold the latest results and their calls, and what pruning others frees."""
         if not self._kept or not self._can_keep_from(first := self._kept[0]):
             return 0, 0
         return len(self.parts) - first.start, first.spare_before
@@ -377,7 +380,7 @@ class Projection:
             part.state = "clipped"
 
     def cut_for(self, keep_last: int) -> int:
-        """Where a compaction that keeps this many messages really cuts: a result stays with its call."""
+        """Returns where a compaction that keeps this many messages really cuts: a result stays with its call."""
         cut = max(0, len(self.parts) - max(keep_last, 1 if self._calls else 0))
         return cut - 1 if cut < len(self.parts) and self.parts[cut].kind == "results" else cut
 
@@ -399,7 +402,7 @@ class Projection:
         self.summary, self.carried = {**self.summary, **data}, 0
 
     def _log(self, data: dict[str, Any]) -> None:
-        """Logs come first, so that adding one leaves those before it in the provider's cache."""
+        """Adds a log. Logs come first, so that adding one leaves those before it in the provider's cache."""
         handle = self._keep_text(data["log"])
         added = Part(
             Message("user", (Text(data["log"]),)), "log", data["reason"], data["labels"], handle, handle
@@ -408,7 +411,7 @@ class Projection:
         self.parts = [*logs, added, *(part for part in self.parts if part.kind != "log")]
 
     def _next_epoch(self, *, keeps_settled: bool = False) -> None:
-        """The prefix has changed, so a provider may reject the reasoning that it signed over the old one."""
+        """Starts an epoch, without the reasoning that a provider signed over the old prefix and might now reject."""
         self.epoch_number += 1
         self.gauge.prefix_changed()
         if not keeps_settled:

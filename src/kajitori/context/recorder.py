@@ -1,4 +1,4 @@
-"""Journals what a model call reports along the way: notices, progress and failed tries."""
+"""This module journals what a model call reports along the way: notices, progress and failed tries."""
 
 from __future__ import annotations
 
@@ -11,7 +11,10 @@ from kajitori.journal.log import Log
 
 
 class Recorder(Listener):
-    """`noticed` is shared by the calls of one execution, so that the user hears each notice once."""
+    """A recorder journals what one model call reports.
+
+    `noticed` is shared by the calls of one execution, so that the user hears each notice once.
+    """
 
     def __init__(self, log: Log, key: str, noticed: set[str]) -> None:
         self.log, self.key, self.noticed = log, key, noticed

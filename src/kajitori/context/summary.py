@@ -1,4 +1,4 @@
-"""The typed summary that stands for earlier messages, and the words of the user that are kept beside it."""
+"""This module has the typed summary that stands for earlier messages, and keeps the user's words beside it."""
 
 from __future__ import annotations
 
@@ -56,7 +56,10 @@ class Summary(BaseModel):
 
 
 def markdown(summary: Summary | None, said: Sequence[str], *, inside_tags: bool = False) -> str:
-    """`inside_tags` escapes what a model wrote, which may repeat a tool's result. The user's words stay as they are."""
+    """Renders a summary.
+
+    `inside_tags` escapes what a model wrote, which may repeat a tool's result. The user's words stay as they are.
+    """
     sections = {
         title: [" ".join((escape(item, quote=False) if inside_tags else item).split()) for item in items]
         for title, items in (summary.sections() if summary else {}).items()
@@ -68,7 +71,7 @@ def markdown(summary: Summary | None, said: Sequence[str], *, inside_tags: bool 
 
 
 def verbatim(texts: Iterable[str], tokens: int, *, whole: bool = True) -> tuple[list[str], int]:
-    """What of the user's messages fits, and how many sentences that read like rules did not.
+    """Returns what of the user's messages fits, and how many sentences that read like rules did not.
 
     Those sentences come first, and `whole` messages, newest first, take the room that is left.
     """
@@ -89,7 +92,7 @@ def verbatim(texts: Iterable[str], tokens: int, *, whole: bool = True) -> tuple[
 
 
 def _latest_of_each(texts: list[str]) -> list[str]:
-    """A rule that was lifted and then given again must come last."""
+    """Keeps the latest of each text, since a rule that was lifted and then given again must come last."""
     return list(dict.fromkeys(reversed(texts)))[::-1]
 
 

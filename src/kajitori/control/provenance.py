@@ -19,7 +19,7 @@ from kajitori.durable.keys import is_top_level, outermost
 from kajitori.journal.folds import EarlierTurns
 
 # What may follow a URL in running text, in English, Japanese, Markdown, HTML and JSON.
-_END = r"""(?=[.,;:!?)\]}*_]*(?:$|[\s"'<>`\\]|[^\x00-\x7f])|\]\(|#)"""
+_END = re.compile(r"""[.,;:!?)\]}*_]*(?:$|[\s"'<>`\\]|[^\x00-\x7f])|\]\(|#""")
 # What follows each `//`, up to where `_END` could end a URL. A URL has the same stem alone as in any text.
 _STEM = re.compile(r"""/(?=/([^\s"'<>`\\#\]\x80-\U0010ffff]{0,200}))""")
 _PUNCTUATION = ".,;:!?)}*_"
@@ -32,7 +32,7 @@ async def was_seen(url: str, line: Sequence[Provenance]) -> bool:
         host = (urlsplit(url).hostname or "").lower()
     except ValueError:
         return False
-    link = _Link(url, host, re.compile(re.escape(url) + _END), next(iter(_stems(url)), None))
+    link = _Link(url, host, next(iter(_stems(url)), None))
     has_written = [await each.has_written() for each in line]
     for index, each in enumerate(line):
         # Where a sub-agent or its parent has written, nobody knows in what order.
@@ -51,8 +51,13 @@ def is_effect(event: Event) -> bool:
 class _Link:
     url: str
     host: str
-    pattern: re.Pattern[str]
     stem: str | None
+
+    def is_in(self, text: str) -> bool:
+        at = text.find(self.url)
+        while at >= 0 and not _END.match(text, at + len(self.url)):
+            at = text.find(self.url, at + 1)
+        return at >= 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -64,7 +69,7 @@ class _OutsideText:
     """It was read on this machine, where a model may have written it."""
 
     def shows(self, link: _Link, is_dirty: bool) -> bool:
-        if (self.is_local and is_dirty) or link.url not in self.text or not link.pattern.search(self.text):
+        if (self.is_local and is_dirty) or not link.is_in(self.text):
             return False
         for arguments, destination in self.calls:
             # A page links to its own host, which has had the request already.

@@ -1,4 +1,4 @@
-"""What agents remember across turns and threads, and the documents that they can look things up in.
+"""This package has what agents remember across turns and threads, and the documents that they can look things up in.
 
 The capabilities are exported by `kajitori`. These functions, all async, look into a user's memory and change it.
 """

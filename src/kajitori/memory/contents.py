@@ -1,4 +1,4 @@
-"""Looking into a user's memory, and changing it, from outside any run."""
+"""This module looks into a user's memory, and changes it, from outside any run."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ EXPORT_VERSION = 1
 
 
 async def notes(user: str = DEFAULT_USER) -> list[Note]:
-    """The user's working memory: their own notes, and then those of their threads."""
+    """Returns the user's working memory: their own notes, and then those of their threads."""
     check_name("user", user)
     return [await stored.read(key) for key in await stored.keys_of(user)]
 
@@ -43,7 +43,7 @@ async def edit(
     thread: str | None = None,
     label: Label | None = None,
 ) -> Note:
-    """Drop the paths in `remove`, then merge nested `changes` into a note.
+    """Drops the paths in `remove`, then merges nested `changes` into a note.
 
     What a person writes is trusted. For what a model wrote, pass the `label` of what it had read.
     """
@@ -60,14 +60,17 @@ async def edit(
 
 
 async def observations(thread: str, *, user: str = DEFAULT_USER) -> list[Observation]:
-    """A thread's observations. Without those that have been superseded or condensed."""
+    """Returns a thread's observations, without those that have been superseded or condensed."""
     check_name("user", user)
     check_name("thread", thread)
     return (await logs.read(user, thread)).current
 
 
 async def messages(thread: str, *, user: str = DEFAULT_USER, results: bool = False) -> list[Said]:
-    """All that was said in a thread and, on request, its tool calls and results. Observations name these by `ref`."""
+    """Returns all that was said in a thread and, on request, its tool calls and results.
+
+    Observations name these by `ref`.
+    """
     journal = current_journal()
     for last in await journal.newest(1, user=user, thread=thread):
         return list(
@@ -77,13 +80,13 @@ async def messages(thread: str, *, user: str = DEFAULT_USER, results: bool = Fal
 
 
 async def prepare(embeddings: Any = None, listener: Listener | None = None) -> None:
-    """Download the embedding model, if that has not been done. Until then, recall works on words alone."""
+    """Downloads the embedding model, if that has not been done. Until then, recall works on words alone."""
     if embedder := Archive(embeddings).library.embedder:
         await embedder.prepare(listener)
 
 
 async def add(said: Sequence[Said], *, user: str = DEFAULT_USER, embeddings: Any = None) -> None:
-    """Make messages from elsewhere, such as an old chat log or sent mail, open to recall."""
+    """Makes messages from elsewhere, such as an old chat log or sent mail, open to recall."""
     check_name("user", user)
     archive = Archive(embeddings)
     await archive.add(user, said)
@@ -93,13 +96,13 @@ async def add(said: Sequence[Said], *, user: str = DEFAULT_USER, embeddings: Any
 
 
 async def listed(metadata: Mapping[str, Any], *, user: str = DEFAULT_USER) -> list[Said]:
-    """The messages that were added with this metadata, in that order and without their text."""
+    """Returns the messages that were added with this metadata, in that order and without their text."""
     check_name("user", user)
     return await Archive("none").listed(user, metadata)
 
 
 async def read(refs: Collection[str], *, user: str = DEFAULT_USER) -> list[Said]:
-    """These messages, whole. A ref that is not there is passed over."""
+    """Returns these messages, whole. A ref that is not there is passed over."""
     check_name("user", user)
     return await Archive("none").messages(user, refs)
 
@@ -114,7 +117,7 @@ async def search(
     among: Collection[str] | None = None,
     relevant_only: bool = True,
 ) -> Recalled:
-    """What `Recall` would find.
+    """Returns what `Recall` would find.
 
     Args:
         among: The refs of the messages that may be hits. Their neighbours are then left out.
@@ -135,7 +138,7 @@ async def search(
 
 
 async def export(user: str = DEFAULT_USER) -> dict[str, Any]:
-    """All that is remembered of a user, as JSON. Placeholders stay placeholders."""
+    """Returns all that is remembered of a user, as JSON. Placeholders stay placeholders."""
     archive, known = Archive("none"), await threads(user)
     await catch_up(archive, user)
     talks = [

@@ -1,4 +1,4 @@
-"""`History`: keeps a thread's last messages in the context, and lets the older ones go in batches."""
+"""`History` keeps a thread's last messages in the context, and lets the older ones go in batches."""
 
 from __future__ import annotations
 

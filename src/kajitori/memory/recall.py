@@ -1,4 +1,4 @@
-"""`Recall`: gives a run the past messages that bear on its input, from this thread or all of the user's."""
+"""`Recall` gives a run the past messages that bear on its input, from this thread or all of the user's."""
 
 from __future__ import annotations
 
@@ -71,8 +71,10 @@ class Recall(Capability):
         await catch_up(self._archive, ctx.user)
 
     async def _prepare(self, ctx: RunContext) -> str:
-        """What to tell the user if the embedding model is still missing. Whoever has chosen the embedded
-        language model expects a download, and nobody else gets one unasked."""
+        """Returns what to tell the user if the embedding model is still missing.
+
+        Whoever has chosen the embedded language model expects a download, and nobody else gets one unasked.
+        """
         embedder = self._archive.library.embedder
         if embedder is None or embedder.is_ready():
             return ""
@@ -149,7 +151,7 @@ class _Telling(Listener):
 
 
 async def catch_up(archive: Archive, user: str, *, but: str = "") -> None:
-    """Index what the user's remembered runs have said since they were last looked at."""
+    """Indexes what the user's remembered runs have said since they were last looked at."""
     journal = current_journal()
 
     def waiting(db: Connection) -> list[tuple[str, int]]:
@@ -177,7 +179,7 @@ async def _mark(journal: Journal, run_id: str, seq: int, done: bool) -> None:
 
 
 def _passages(hits: Sequence[Recollection], in_view: set[str], tokens: int) -> tuple[str, list[Said]]:
-    """The best hits that fit, with their neighbours, put in the order of time."""
+    """Returns the best hits that fit, with their neighbours, put in the order of time."""
     lines: dict[str, tuple[Said, str]] = {}
     for hit in hits:
         around = [(said, _NEIGHBOUR_TOKENS) for said in (*hit.after, *hit.before) if said.ref not in in_view]
@@ -192,7 +194,7 @@ def _passages(hits: Sequence[Recollection], in_view: set[str], tokens: int) -> t
 
 
 def _line(said: Said, tokens: int) -> str:
-    """On one line, so that no part of a message can pass for another speaker's."""
+    """Puts a message on one line, so that no part of it can pass for another speaker's."""
     text = " ".join(said.text[: tokens * 8].split())
     size = fitting(text, tokens)
     doubt = " (untrusted)" if said.label.trust == "untrusted" else ""

@@ -1,4 +1,4 @@
-"""The messages in a run's events, each with its time and the label of all that it could have been made from."""
+"""This module finds the messages in events, each with its time and the label of all that it could be made from."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 
 def messages_in(events: Iterable[Event], *, results: bool = False) -> Iterator[Said]:
-    """What the user and the model said and, on request, what tools returned. Never what the harness added."""
+    """Yields what the user and the model said and, on request, what tools returned, but not what the harness added."""
     thread, held = "", Label("assistant")
     for event in events:
         kind, data = event.kind, event.data

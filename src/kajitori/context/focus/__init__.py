@@ -1,1 +1,1 @@
-"""Capabilities that keep a long run on its task: a plan, reminders of the goal, and tools loaded on demand."""
+"""These capabilities keep a long run on its task: a plan, reminders of the goal, and tools loaded on demand."""

@@ -1,4 +1,4 @@
-"""A plan as a Markdown checklist: reads one, and edits it without removing a line that anyone wrote."""
+"""This module reads a plan as a Markdown checklist, and edits it without removing a line that anyone wrote."""
 
 from __future__ import annotations
 
@@ -41,7 +41,7 @@ class Checklist:
 
     @property
     def open(self) -> list[int]:
-        """The numbers of the steps still to do. The first is the current one."""
+        """Returns the numbers of the steps still to do. The first is the current one."""
         return [number for number, step in enumerate(self.steps, 1) if not step.done]
 
     def to_markdown(self) -> str:
@@ -50,7 +50,7 @@ class Checklist:
 
 @dataclass(slots=True)
 class _Block:
-    """A step or a heading, with the lines under it."""
+    """A block is a step or a heading, with the lines under it."""
 
     title: str
     line: int
@@ -73,7 +73,7 @@ class _Block:
         return self.box.string[: self.box.start("mark")] + mark + self.box.string[self.box.end("mark") :]
 
     def holds(self, box: re.Match[str] | None, level: int) -> bool:
-        """Whether a box or a heading that follows is part of this step's details."""
+        """Tells whether a box or a heading that follows is part of this step's details."""
         if self.box is None:
             return False
         if self.level:
@@ -94,7 +94,7 @@ def read(text: str) -> Checklist:
 
 
 def tick(text: str, title: str, occurrence: int) -> str:
-    """By title, because a person may have moved the step since the model saw its number."""
+    """Ticks a step by its title, because a person may have moved it since the model saw its number."""
     lines = text.split("\n")
     found = [block for block in _steps(lines) if block.title == title]
     if occurrence >= len(found):
@@ -105,7 +105,7 @@ def tick(text: str, title: str, occurrence: int) -> str:
 
 
 def revise(text: str, wanted: Sequence[str], afresh: bool) -> str:
-    """The text with `wanted` as its open steps. One that is dropped stays, marked `[-]`.
+    """Returns the text with `wanted` as its open steps. One that is dropped stays, marked `[-]`.
 
     With `afresh`, a list that is all done is closed, and the new one follows it.
     """
@@ -183,7 +183,7 @@ def _steps(lines: list[str]) -> list[_Block]:
 
 
 def _fenced(lines: list[str]) -> list[bool]:
-    """Which lines are code. A fence that is never closed counts for nothing, lest it hide the steps after it."""
+    """Tells which lines are code. A fence that is never closed counts for nothing, lest it hide the steps after it."""
     fenced, start, opening = [False] * len(lines), 0, ""
     for number, line in enumerate(lines):
         if opening and not line.strip().strip(opening[-1]) and line.strip().startswith(opening):

@@ -1,4 +1,4 @@
-"""`Plan`: the model numbers its steps before it acts, marks them as it goes, and always has them in view."""
+"""With `Plan`, the model numbers its steps before it acts, marks them as it goes, and always has them in view."""
 
 from __future__ import annotations
 
@@ -10,7 +10,8 @@ from typing import Any
 from kajitori.context.focus import checklist
 from kajitori.context.focus.checklist import Checklist, Step
 from kajitori.context.focus.plan_file import Edit, read_plan_file, write_plan_file
-from kajitori.context.focus.restating import bounded, derived_label, quoted
+from kajitori.context.focus.restating import bounded, derived_label
+from kajitori.context.guidance.markup import escape
 from kajitori.core.capability import RunContext
 from kajitori.core.errors import StepFailed, ToolError
 from kajitori.core.labels import Label
@@ -42,7 +43,7 @@ class _State:
 
 
 def current_plan(ctx: RunContext) -> Checklist:
-    """It has no steps if the run has no plan."""
+    """Returns the run's checklist, which has no steps if the run has no plan."""
     return _state(ctx).plan
 
 
@@ -187,6 +188,6 @@ def _view(plan: Checklist, details_tokens: int) -> str:
         lines.append("…")
     now = prompt(__file__, "now", number=number, total=total) if plan.open else prompt(__file__, "all done")
     if plan.details:
-        details = quoted(bounded(plan.details, details_tokens))
+        details = escape(bounded(plan.details, details_tokens))
         now = f"{prompt(__file__, 'details', number=number, details=details)}\n{now}"
-    return prompt(__file__, "plan", steps=quoted("\n".join(lines)), now=now)
+    return prompt(__file__, "plan", steps=escape("\n".join(lines)), now=now)

@@ -1,4 +1,4 @@
-"""The file that a plan is kept in. People edit it too, so each change starts from what it holds now."""
+"""This module keeps a plan in a file. People edit it too, so each change starts from what it holds now."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ _writing = threading.Lock()  # runs in one process may share a file
 
 @dataclass(frozen=True, slots=True)
 class Edit:
-    """Either new open `steps`, or the title and the occurrence of a step to `tick`. Twice is the same as once."""
+    """An edit is new open `steps`, or the title and the occurrence of a step to `tick`. Twice is the same as once."""
 
     steps: tuple[str, ...] = ()
     afresh: bool = False
@@ -40,7 +40,7 @@ class Edit:
 
 @dataclass(frozen=True, slots=True)
 class Found:
-    """What a step found in the file. A problem is a value, since a step that raised would raise on every resume."""
+    """This is what a step found in the file. A problem is a value, since a step that raised would on every resume."""
 
     plan: Checklist | None = None
     digest: str = ""
@@ -50,7 +50,7 @@ class Found:
 
 
 def read_plan_file(path: str, seen: str) -> Found:
-    """Holds no plan if the file still has the digest `seen`, so that the journal does not grow by one a call."""
+    """Reads the file. It gives no plan if the digest is still `seen`, so that the journal does not grow each call."""
     try:
         content = _content(Path(path))
         if (digest := _digest(content)) == seen:
@@ -109,7 +109,7 @@ def _text(content: bytes) -> str:
 
 
 def _encoded(text: str, *, like: bytes) -> bytes:
-    """With the line ends and the encoding that the file had, if that encoding has the new letters."""
+    """Encodes a text with the line ends and the encoding that the file had, if that encoding has the new letters."""
     before = decode(like)
     text = text.replace("\n", "\r\n") if "\r\n" in before else text
     for bom, encoding in _ENCODINGS:

@@ -1,9 +1,10 @@
-"""`Reminders`: in a long run, says the goal again at the end of the context, where a model attends most."""
+"""`Reminders` says a long run's goal again at the end of the context, where a model attends most."""
 
 from __future__ import annotations
 
 from kajitori.context.focus.plan import current_plan
-from kajitori.context.focus.restating import bounded, derived_label, quoted
+from kajitori.context.focus.restating import bounded, derived_label
+from kajitori.context.guidance.markup import escape
 from kajitori.core.capability import Capability, RunContext
 from kajitori.core.errors import UsageError
 from kajitori.core.prompts import prompt
@@ -26,10 +27,10 @@ class Reminders(Capability):
         if not ctx.turn or ctx.turn % self._every or ctx.notes.get(_LAST) == place:
             return
         goal, plan = ctx.input.text.strip(), current_plan(ctx)
-        parts = [prompt(__file__, "reminder", goal=quoted(bounded(goal, _GOAL_TOKENS)))] if goal else []
+        parts = [prompt(__file__, "reminder", goal=escape(bounded(goal, _GOAL_TOKENS)))] if goal else []
         if plan.open:
             number = plan.open[0]
-            title = quoted(plan.steps[number - 1].title)
+            title = escape(plan.steps[number - 1].title)
             parts.append(prompt(__file__, "reminder step", number=number, total=len(plan.steps), title=title))
         if parts:
             ctx.add("\n".join(parts), reason="reminder", label=derived_label("reminder", ctx.labels))

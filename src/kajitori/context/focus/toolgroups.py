@@ -1,4 +1,4 @@
-"""`ToolGroup`: tools that cost only their names until the model loads them."""
+"""A `ToolGroup` holds tools that cost only their names until the model loads them."""
 
 from __future__ import annotations
 
@@ -64,7 +64,7 @@ class ToolGroup(KeepsNames):
         return replace(result, text=prompt(__file__, "loaded", tools=", ".join(self._names)), is_error=False)
 
     async def before_model(self, ctx: RunContext) -> None:
-        """The offer changes only here, so that a reply's calls meet the same tools if it resumes among them."""
+        """Changes the offer, and only here, so that a reply's calls meet the same tools if it resumes among them."""
         if (state := ctx.notes.get(self._note)) == "loaded":
             return
         if missed := self._missed(ctx):
@@ -74,7 +74,7 @@ class ToolGroup(KeepsNames):
             ctx.note(self._note, "loaded")
 
     def _missed(self, ctx: RunContext) -> str:
-        """The group's tools that the last reply called in vain. No hook sees a call of an unknown tool."""
+        """Names the group's tools that the last reply called in vain. No hook sees a call of an unknown tool."""
         latest = takewhile(lambda message: message.role != "assistant", reversed(ctx.messages))
         parts = [part for message in latest for part in message.parts]
         failed = {part.name for part in parts if isinstance(part, ToolResult) and part.is_error}

@@ -1,4 +1,4 @@
-"""XML sections whose content cannot close them or open another."""
+"""This module writes xML sections whose content cannot close them or open another."""
 
 from __future__ import annotations
 
@@ -7,12 +7,12 @@ import re
 
 
 def escape(text: str) -> str:
-    """Only `&`, `<` and `>` change: quotes and Japanese cost fewer tokens as they are."""
+    """Escapes only `&`, `<` and `>`: quotes and Japanese cost fewer tokens as they are."""
     return html.escape(text, quote=False)
 
 
 def section(tag: str, markup: str, **attributes: str) -> str:
-    """`markup`, which is already escaped, between tags. Nothing, if it is blank."""
+    """Puts `markup`, which is already escaped, between tags. Returns nothing if it is blank."""
     if not markup.strip():
         return ""
     named = "".join(f' {key}="{html.escape(" ".join(value.split()))}"' for key, value in attributes.items())
@@ -20,5 +20,5 @@ def section(tag: str, markup: str, **attributes: str) -> str:
 
 
 def document(tag: str, text: str, **attributes: str) -> str:
-    """A file as a section. Only our own tags are escaped, since a model copies `a && b > c` as it sees it."""
+    """Returns a file as a section. Only our tags are escaped, since a model copies `a && b > c` as it sees it."""
     return section(tag, re.sub(r"(?i)<(?=\s*/?\s*(?:rules|skill)(?![\w-]))", "&lt;", text), **attributes)

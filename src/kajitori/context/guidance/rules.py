@@ -1,22 +1,24 @@
-"""`ProjectRules`: a repository's AGENTS.md and CLAUDE.md files, and what they import, as instructions."""
+"""`ProjectRules` makes instructions of a repository's AGENTS.md and CLAUDE.md files, and what they import."""
 
 from __future__ import annotations
 
 import os
 import posixpath
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from weakref import WeakKeyDictionary
 
 from kajitori.context.guidance.markup import document
-from kajitori.context.guidance.mentions import looks_like_path, mentions
-from kajitori.context.guidance.reading import as_text, report
+from kajitori.context.guidance.text_files import as_text, report
 from kajitori.core.capability import Capability, RunContext
 from kajitori.core.errors import UsageError
 from kajitori.core.labels import Label
 from kajitori.core.prompts import prompt
 from kajitori.core.threads import in_thread
+from kajitori.sandbox.instruction_files import MENTIONED_PATH
 from kajitori.sandbox.paths import Folder, Unreadable
+from kajitori.search.markdown import without_fences
 
 NAMES = ("agents.md", "claude.md")
 MAX_DEPTH = 5
@@ -24,6 +26,13 @@ MAX_FILE_BYTES = 100_000
 MAX_TOTAL_BYTES = 200_000
 _MARKDOWN = (".md", ".markdown")
 _BARE_IMPORT = re.compile(r"^@(\S+)[ \t]*$", re.M)
+# A code span ends at a run of as many backticks, within its paragraph.
+_NOT_PROSE = re.compile(r"(?<![`\\])(`+)(?!`)(?:(?!\n\s*\n).){1,2000}?(?<!`)\1(?!`)|<!--.*?(?:-->|\Z)", re.S)
+# Not after what a mail address or a URL has there. Japanese has no space before it.
+_MENTION = re.compile(rf"(?<![A-Za-z0-9_.+%/\\@-])@({MENTIONED_PATH})")
+# Where the sentence may take over from the path: at punctuation, a full stop, or `a.md|を参照`.
+_END = re.compile(r"[^\w./\\~@ -]|\.+(?![\w./\\-])|(?<=[A-Za-z0-9])\.?[^\x00-\x7f]")
+_PATH = re.compile(r"(~|\.{0,2})/.+|.+/|.+\.(md|markdown|txt)|.+/[^/]*\.[A-Za-z]\w*", re.I)
 
 
 class ProjectRules(Capability):
@@ -49,7 +58,7 @@ class ProjectRules(Capability):
 
 
 def read_rules(folder: Path) -> tuple[str, list[str], list[str]]:
-    """The instructions, the imports that are not rules files, and a sentence on each file that was left out."""
+    """Returns the instructions, the imports that are not rules files, and a sentence on each file that was left out."""
     above = [folder, *folder.parents]
     # In a worktree or a submodule, .git is a file.
     root = next((each for each in above if os.path.lexists(each / ".git")), folder)
@@ -122,7 +131,7 @@ class _Reader:
                 self._skip(path, word, _cause(error))
 
     def _imports(self, path: str, text: str) -> dict[str, str]:
-        """From each mention that names a file, as written, to that file."""
+        """Maps each mention that names a file, as written, to that file."""
         found = {}
         for words in mentions(text):
             causes = {}
@@ -156,3 +165,16 @@ class _Reader:
 
 def _cause(error: Unreadable) -> str:
     return error.cause.replace("outside the folder", "outside the repository")
+
+
+def mentions(text: str) -> Iterator[list[str]]:
+    """Yields, for each `@file` outside code and comments, the paths that it may mean, longest first."""
+    for match in _MENTION.finditer(_NOT_PROSE.sub(" ", "\n".join(without_fences(text.split("\n"))))):
+        word = match[1].replace("\\ ", " ")
+        ends = {len(word), *(end.start() for end in _END.finditer(word))} - {0}
+        yield [word[:end].replace("\\", "/") for end in sorted(ends, reverse=True)]
+
+
+def looks_like_path(word: str) -> bool:
+    """Tells whether a missing file was meant as an import, as `@docs/setup.md` was and `@types/node` was not."""
+    return bool(_PATH.fullmatch(word))

@@ -1,4 +1,4 @@
-"""Finds skill folders and reads their SKILL.md, in the Agent Skills format."""
+"""This module finds skill folders and reads their SKILL.md, in the Agent Skills format."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from kajitori.context.guidance.reading import as_text
+from kajitori.context.guidance.text_files import as_text
 from kajitori.core.errors import UsageError
 from kajitori.core.yaml_reader import Content, Doubt, Problem, notices, parse
 from kajitori.sandbox.paths import Folder, Unreadable, printable
@@ -32,7 +32,7 @@ class Skill:
     folder: Folder
 
     def files(self) -> list[str]:
-        """The first of its other files, nearest first, and the folders that there was no room to open."""
+        """Returns the first of its other files, nearest first, and the folders that there was no room to open."""
         files: list[str] = []
         folders = [""]
         while folders and len(files) + len(folders) < MAX_LISTED_FILES:
@@ -47,7 +47,7 @@ class Skill:
 
 
 def find_skills(folders: Sequence[Path]) -> tuple[dict[str, Skill], list[str]]:
-    """The skills in order of name, and a sentence on each that was left out or may be misread."""
+    """Returns the skills in order of name, and a sentence on each that was left out or may be misread."""
     skills: dict[str, Skill] = {}
     problems: list[str] = []
     for file in [file for folder in folders for file in _skill_files(folder, problems)]:

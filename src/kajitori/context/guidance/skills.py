@@ -1,4 +1,4 @@
-"""`Skills`: lists SKILL.md folders by name and description, and lets the model load one when it needs it."""
+"""`Skills` lists SKILL.md folders by name and description, and lets the model load one when it needs it."""
 
 from __future__ import annotations
 
@@ -11,8 +11,8 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from kajitori.context.guidance.markup import document, escape, section
-from kajitori.context.guidance.reading import as_text, report
 from kajitori.context.guidance.skill_files import Skill, find_skills
+from kajitori.context.guidance.text_files import as_text, report
 from kajitori.core.capability import Capability, RunContext
 from kajitori.core.errors import ToolError, UsageError
 from kajitori.core.labels import Label
@@ -37,25 +37,25 @@ class Skills(Capability):
             raise UsageError('Skills needs a folder, such as Skills(".claude/skills").')
         self._folders = [Folder(folder).root for folder in folders]
         # One reading for each execution, and gone with it: an edit must not change a run's cached prefix.
-        self._shelves: WeakKeyDictionary[RunContext, _Shelf] = WeakKeyDictionary()
+        self._catalogs: WeakKeyDictionary[RunContext, _Catalog] = WeakKeyDictionary()
 
     async def before_run(self, ctx: RunContext) -> None:
         skills, problems = await in_thread(find_skills, self._folders)
         if skills:
-            self._shelves[ctx] = _Shelf(skills)
+            self._catalogs[ctx] = _Catalog(skills)
         report(ctx, "skills", problems)
 
     def instructions(self, ctx: RunContext) -> str | None:
-        return shelf.listing if (shelf := self._shelves.get(ctx)) else None
+        return catalog.listing if (catalog := self._catalogs.get(ctx)) else None
 
     def tools(self, ctx: RunContext) -> Sequence[Tool[..., Any]]:
-        return shelf.tools if (shelf := self._shelves.get(ctx)) else ()
+        return catalog.tools if (catalog := self._catalogs.get(ctx)) else ()
 
     async def after_tool(self, ctx: RunContext, call: ToolCall, result: ToolResult) -> ToolResult | None:
-        """A result may be pruned, so a skill's text goes into a pinned message of its own."""
-        if result.is_error or not _CALLED.fullmatch(call.name) or not (shelf := self._shelves.get(ctx)):
+        """Puts a skill's text into a pinned message of its own, since a result may be pruned."""
+        if result.is_error or not _CALLED.fullmatch(call.name) or not (catalog := self._catalogs.get(ctx)):
             return None
-        skill = shelf.skills.get(str(call.arguments.get("name")).strip())
+        skill = catalog.skills.get(str(call.arguments.get("name")).strip())
         if not skill or not _means_the_skill(call.arguments.get("path") or ""):
             return None
         files = await in_thread(skill.files)
@@ -73,8 +73,8 @@ class Skills(Capability):
         return None
 
 
-class _Shelf:
-    """The skills as one execution found them."""
+class _Catalog:
+    """A catalog holds the skills as one execution found them."""
 
     def __init__(self, skills: dict[str, Skill]) -> None:
         self.skills = skills

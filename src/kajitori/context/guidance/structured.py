@@ -1,4 +1,4 @@
-"""`Prompt`: instructions in named parts, rendered as XML sections in a fixed order."""
+"""A `Prompt` holds instructions in named parts, which are rendered as XML sections in a fixed order."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from kajitori.core.text import dump
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Prompt:
-    """Instructions for `Agent(instructions=)`. Empty parts are left out, and all text is escaped.
+    """A prompt holds instructions for `Agent(instructions=)`. Empty parts are left out, and all text is escaped.
 
     Args:
         role: Who the model is, and what for.
@@ -51,11 +51,11 @@ class Prompt:
         self.render()
 
     def with_data(self, /, **data: Any) -> Prompt:
-        """A copy with these data sections too. One of the same name is replaced."""
+        """Returns a copy with these data sections too. One of the same name is replaced."""
         return replace(self, data={**self.data, **data})
 
     def render(self) -> str:
-        """Data comes last: it changes most often, and a cache holds only up to the first change."""
+        """Renders the sections with data last: it changes most often, and a cache holds only up to the first change."""
         reasoning = prompt(__file__, "step by step") if self.reasoning is True else self.reasoning or ""
         examples = (
             section("example", _lines(section("input", _value(given)), section("output", _value(wanted))))
@@ -89,7 +89,7 @@ def _lines(*lines: str) -> str:
 
 
 def _prose(name: str, text: object) -> str:
-    """Without the indentation that a triple-quoted string takes from the code around it."""
+    """Returns the text without the indentation that a triple-quoted string takes from the code around it."""
     if not isinstance(text, str):
         raise UsageError(f"A Prompt takes text as {name}, not {type(text).__name__}.")
     return escape(inspect.cleandoc(text).strip())

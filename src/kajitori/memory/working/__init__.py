@@ -1,1 +1,1 @@
-"""Working memory: a note that the agent keeps up to date, as a log of changes that merge field by field."""
+"""Working memory is a note that the agent keeps up to date, as a log of changes that merge field by field."""

@@ -1,4 +1,4 @@
-"""`WorkingMemory`: shows a run the note, and gives the agent the tool that updates it."""
+"""`WorkingMemory` shows a run the note, and gives the agent the tool that updates it."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ _NOTHING_NEW = "The memory has that already. If a list should hold it twice, giv
 
 
 class WorkingMemory(Capability):
-    """A note that lasts, which the model is shown without asking and changes one field at a time.
+    """Keeps a note that lasts, which the model is shown without asking and changes one field at a time.
 
     Args:
         shape: A Markdown template or a pydantic model. By default, a short profile of the user.
@@ -148,12 +148,12 @@ class WorkingMemory(Capability):
 
 
 def _quoted(note: Contents) -> Label:
-    """Named for the memory, so that the gate takes no URL in it for one that came from outside."""
+    """Names a note's label for the memory, so that the gate takes no URL in it for one that came from outside."""
     return replace(note.label, source="memory")
 
 
 def _view(note: Contents, query: str, tokens: int) -> str:
-    """The whole note if it fits. Otherwise the entries that the query speaks of, the newest, and the others' names."""
+    """Returns the whole note if it fits, or else the entries that the query speaks of, the newest, and other names."""
     # Two entries may have one name, so each is known by its number too.
     entries = {
         (at, *path): notes.markdown(path, fields) for at, (path, fields) in enumerate(sections(note.data))

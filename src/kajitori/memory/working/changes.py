@@ -1,4 +1,4 @@
-"""A note as nested data: the changes that can be asked of it, and how its fields and entries are named."""
+"""This module treats a note as nested data: what changes can be asked of it, and how its parts are named."""
 
 from __future__ import annotations
 
@@ -25,7 +25,9 @@ Step = str | int | dict[str, Any]
 
 
 class Change(NamedTuple):
-    """`add` appends to a list. `clear` with a value removes that item, and without one the whole field.
+    """A change is one edit of a note.
+
+    `add` appends to a list. `clear` with a value removes that item, and without one the whole field.
 
     In a note's history, `keep` is what an update put in another place, and did not write.
     """
@@ -36,14 +38,14 @@ class Change(NamedTuple):
 
 
 def same(name: Any) -> str:
-    """One spelling for `Sato Taro`, `sato  taro` and their full-width forms."""
+    """Returns one spelling for `Sato Taro`, `sato  taro` and their full-width forms."""
     if isinstance(name, dict):
         name = name_of(name)
     return "".join(unicodedata.normalize("NFKC", as_text(name)).casefold().split())
 
 
 def exactly(value: Any) -> str:
-    """Equal for equal JSON, where Python would take `1` for `True`."""
+    """Returns a text that is equal for equal JSON, where Python would take `1` for `True`."""
     return json.dumps(value, sort_keys=True, ensure_ascii=False)
 
 
@@ -58,12 +60,12 @@ def is_blank(value: Any) -> bool:
 
 
 def changes_in(data: Any) -> list[Change]:
-    """What merges `data` into a note. A blank says nothing, so an empty template erases nothing."""
+    """Returns what merges `data` into a note. A blank says nothing, so an empty template erases nothing."""
     return [Change("set", (), data)] if _says_something(data := as_data(data)) else []
 
 
 def as_data(value: Any, names: int = 0, lists: int = 0) -> Any:
-    """As JSON has it, but for a tuple, which is one value and not a list that is added to."""
+    """Returns a value as JSON has it, but for a tuple, which is one value and not a list that is added to."""
     if max(names, lists) > MAX_DEPTH:
         raise UsageError(f"A note may nest {MAX_DEPTH} deep at most.")
     if isinstance(value, dict):
@@ -81,7 +83,7 @@ def _says_something(data: Any) -> bool:
 
 
 def retyped(edited: Any, old: list[Any]) -> Any:
-    """Data that was read back as text, where `3` is a number again if one of the `old` values of its field is."""
+    """Retypes data that was read back as text: `3` is a number again if one of the `old` values of its field is."""
     old = _flat(old)
     if isinstance(edited, dict):
         entries = [each for each in old if isinstance(each, dict)]
@@ -111,7 +113,7 @@ def lookup(note: Any, path: Sequence[Step]) -> Any:
 def sections(
     note: dict[str, Any], path: tuple[str, ...] = ()
 ) -> Iterator[tuple[tuple[str, ...], dict[str, Any]]]:
-    """Each entry's plain fields, under the names that lead to it."""
+    """Yields each entry's plain fields, under the names that lead to it."""
     inner: list[tuple[tuple[str, ...], dict[str, Any]]] = []
     fields = {}
     for key, value in note.items():
@@ -138,7 +140,7 @@ def name_of(step: Step) -> str:
 
 
 def naming_of(entry: Any) -> dict[str, Any]:
-    """The fields that say which entry of a list this is. A title does only where nothing else can."""
+    """Returns the fields that say which entry of a list this is. A title does only where nothing else can."""
     given = (
         {key: value for key, value in entry.items() if not is_blank(value)} if isinstance(entry, dict) else {}
     )
@@ -155,7 +157,7 @@ def is_entry(entry: Any, step: Step) -> bool:
 
 
 def places(container: Any, step: Step) -> list[Any]:
-    """The keys or indexes that a step may mean. `Sato #2` is the second of that name."""
+    """Returns the keys or indexes that a step may mean. `Sato #2` is the second of that name."""
     if isinstance(container, dict):
         if isinstance(step, str) and step in container:
             return [step]

@@ -1,4 +1,7 @@
-"""The operations that turn a note into other data. Whatever is unchanged keeps its writer, wherever it moves."""
+"""This module finds the operations that turn a note into other data.
+
+Whatever is unchanged keeps its writer, wherever it moves.
+"""
 
 from __future__ import annotations
 
@@ -24,7 +27,7 @@ _MOST_ALIKE = 50
 
 @dataclass(eq=False)
 class _Piece:
-    """What keeps its writer if it turns up again: a value, an entry's name, or a line or item of a text."""
+    """A piece keeps its writer if it turns up again. It is a value, an entry's name, or a line or item of a text."""
 
     text: str
     by: list[Source]
@@ -67,7 +70,7 @@ class Diff:
         self._change(self._root, new, ())
 
     def repeat(self, paths: Iterable[Path]) -> None:
-        """The editor says these values again. A path has the places of items, and not their numbers."""
+        """Records that the editor says these values again. A path has the places of items, and not their numbers."""
         for path in paths:
             node, numbered = self._root, []
             for step in path:
@@ -82,7 +85,7 @@ class Diff:
             self._build(_vouched(node, self._editor.label), (key,))
 
     def _follow(self, old: Node | None, value: Any, field: Path) -> Node:
-        """The tree for `value`, with the old nodes that are unchanged. A list's plain items share one `field`."""
+        """Returns the tree for `value`, with the old nodes that stay. A list's plain items share one `field`."""
         if old and exactly(old.plain()) == exactly(value):
             return old
         if value and isinstance(value, dict):
@@ -130,7 +133,7 @@ class Diff:
                 piece.by, found.is_taken = found.by, True
 
     def _inherit_doubt(self, pieces: list[_Piece]) -> None:
-        """An untrusted text that a person has only touched up is still its writer's."""
+        """Leaves an untrusted text with its writer if a person has only touched it up."""
         holders: dict[str, list[_Piece]] = defaultdict(list)
         sizes: dict[_Piece, int] = {}
         for (place, _), loose in self._loose.items():
@@ -187,7 +190,7 @@ class Diff:
         ]
 
     def _numbers(self, old: Node, new: Node) -> list[int] | None:
-        """A rising number for each item, where those that stay keep theirs. None if the list must be laid out anew."""
+        """Returns a rising number for each item, where those that stay keep theirs, or None if all must be new."""
         held = {item: number for number, item in old.items()}
         if any(map(_is_unnumbered, held.values())):
             return None
@@ -233,7 +236,7 @@ def _pieces(node: Node, field: Path) -> list[_Piece]:
 
 
 def _items(text: str) -> list[str]:
-    """Each with the separator before it, so that they add up to the text."""
+    """Splits a text into items, each with the separator before it, so that they add up to the text."""
     items = [] if SEPARATORS.fullmatch(text) else _ITEM.findall(text)
     return items if items and "".join(items) == text else [text]
 
@@ -257,7 +260,7 @@ def _vouched(node: Node, label: Label) -> Node:
 
 
 def _aligned(old: list[Any], new: list[Any]) -> dict[int, int]:
-    """For each new item that is an old one, as it was or edited, the index of that."""
+    """Maps each new item that is an old one, as it was or edited, to the index of that."""
     before, after = [*map(exactly, old)], [*map(exactly, new)]
     shared = min(len(old), len(new))
     # The ends first, so that of two equal items the one whose neighbours stay is the one that stays.

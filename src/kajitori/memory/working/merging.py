@@ -1,4 +1,4 @@
-"""What a note's data becomes when changes are merged into it. Nothing that is given twice is merged with itself."""
+"""This module merges changes into a note's data. Nothing that is given twice is merged with itself."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ Path = tuple[Any, ...]
 
 
 class Draft:
-    """A copy of a note's data, to be changed."""
+    """A draft is a copy of a note's data, to be changed."""
 
     def __init__(self, data: dict[str, Any]) -> None:
         self.data = copy.deepcopy(data)
@@ -110,7 +110,7 @@ class _Appended:
 
 
 def rebased(base: Any, wanted: Any, now: Any) -> Any:
-    """`wanted`, which was made from `base`, with what has become of that since. A blank field is left out."""
+    """Returns `wanted`, which was made from `base`, with what has become of that since. A blank field is left out."""
     if exactly(base) == exactly(wanted):
         return now
     if isinstance(wanted, dict):
@@ -137,7 +137,7 @@ def _as_list(held: Any) -> list[Any]:
 
 
 def _only(holder: Any, step: Step) -> Any:
-    """The place that a step means. Of items that are quite alike, the last."""
+    """Returns the place that a step means, which of items that are quite alike is the last."""
     found = places(holder, step)
     if len({exactly(holder[at]) for at in found}) > 1:
         name = name_of(step)
@@ -146,7 +146,7 @@ def _only(holder: Any, step: Step) -> Any:
 
 
 def _matched(held: list[Any], given: list[Any]) -> dict[int, int]:
-    """For each given item that speaks of a held one, the index of that. No two speak of the same."""
+    """Maps each given item that speaks of a held one to the index of that. No two speak of the same."""
     matched: dict[int, int] = {}
     for spelling in (exactly, _loosely):
         free, taken = defaultdict(list), set(matched.values())
@@ -178,13 +178,13 @@ def _loosely(item: Any) -> str:
 
 
 def _is_about(naming: dict[str, Any], entry: Any) -> bool:
-    """Two people may share an address, but one has a single id."""
+    """Tells whether a given entry speaks of a held one. Two people may share an address, but one has a single id."""
     first = next((key for key in UNIQUE if key in naming and key in naming_of(entry)), None)
     return same(naming[first]) == same(entry[first]) if first else is_entry(entry, naming)
 
 
 def _paired(given: dict[int, Any], held: dict[int, Any]) -> dict[int, int]:
-    """Among entries of one name: by the other fields that they agree in, and else only if the numbers are even."""
+    """Pairs entries of one name by the other fields that they agree in, and else only if the numbers are even."""
     pairs: dict[int, int] = {}
     for number, item in given.items():
         scores = {

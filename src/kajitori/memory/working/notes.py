@@ -1,4 +1,4 @@
-"""Notes in the journal's database. Each update is a version, and each row has the run and label of its text.
+"""This module stores notes. Each update is a version, and each row has the run and label of its text.
 
 An update that moves what others wrote goes on in further rows, under their runs and labels. So deleting a run's rows
 takes its text away wherever it has been moved to.
@@ -64,7 +64,7 @@ class Update:
 
 @dataclass(frozen=True, slots=True)
 class Note:
-    """A working-memory note, and the updates that made it."""
+    """A note is what a working memory holds, with the updates that made it."""
 
     name: str
     thread: str | None
@@ -144,7 +144,7 @@ async def write(
     step: str | None = None,
     check: Callable[[Any, Any], None] | None = None,
 ) -> Saved:
-    """Merge changes into the note. The same `step` again changes nothing. `check` gets the data before and after."""
+    """Merges changes into the note. The same `step` again changes nothing. `check` gets the data before and after."""
 
     def edit(diff: Diff, data: dict[str, Any]) -> list[Any]:
         draft = Draft(data)
@@ -162,13 +162,13 @@ async def write(
 
 
 async def replace(key: Key, data: dict[str, Any], base: dict[str, Any] | None = None) -> None:
-    """Make the note `data`, as a person. `base` is what they began from: what has changed since then stays changed."""
+    """Makes the note `data`, as a person. `base` is what they began from: what has changed since stays changed."""
     data = as_data(data)
     await _save(key, lambda diff, now: diff.change_to(rebased(now if base is None else base, data, now)))
 
 
 async def trust(key: Key) -> None:
-    """A person vouches for all that is in the note. Each part still goes with the run that wrote it."""
+    """Records that a person vouches for all that is in the note. Each part still goes with the run that wrote it."""
     await _save(key, lambda diff, _: diff.vouch())
 
 

@@ -1,4 +1,4 @@
-"""The two shapes of a note, a Markdown template and a pydantic model, and the tool's arguments for each."""
+"""A note's shape is a Markdown template or a pydantic model. This module makes the tool's arguments for each."""
 
 from __future__ import annotations
 
@@ -42,7 +42,10 @@ class _Field:
 
 
 class Template:
-    """A heading such as `## {name}` stands for any number of entries, each with the fields below it."""
+    """A template is a note's shape in Markdown.
+
+    A heading such as `## {name}` stands for any number of entries, each with the fields below it.
+    """
 
     def __init__(self, text: str) -> None:
         if len(text) > MAX_TEMPLATE_CHARACTERS:
@@ -89,7 +92,7 @@ class Template:
 
 
 class Typed:
-    """Every field may be left out of an update, at any depth."""
+    """This is a note's shape as a pydantic model. Every field may be left out of an update, at any depth."""
 
     has_entries, hints = True, ""
 
@@ -112,7 +115,7 @@ class Typed:
         return [*(Change("clear", path) for path in given.remove if path), *changes_in(data)]
 
     def check(self, before: Any, after: Any) -> None:
-        """Run the model's own validators on the note as it would be. A fault that was there already stops nothing."""
+        """Runs the model's own validators on the note as it would be. A fault that was there already stops nothing."""
         if (faults := self._faults(after)) and (new := faults - self._faults(before)):
             raise ToolError(
                 f"Nothing was saved. {shorten(' '.join(sorted(fault for fault, _ in new)), 1_000)}"
@@ -136,7 +139,10 @@ class Typed:
 
 
 def _fields(text: str) -> list[_Field]:
-    """A heading with nothing under it is a field too. One inside an entry, or a list inside a list, joins names."""
+    """Returns a template's fields.
+
+    A heading with nothing under it is a field too. One inside an entry, or a list inside a list, joins names.
+    """
     lines = [line.expandtabs(4) for line in text.lstrip("\ufeff").splitlines() if any(map(str.isalnum, line))]
     fields: list[_Field] = []
     headings: list[tuple[int, str]] = []
@@ -157,7 +163,7 @@ def _fields(text: str) -> list[_Field]:
 
 
 def _numbered(fields: list[_Field]) -> list[_Field]:
-    """A line that a template repeats is a field each time: `Phone`, and `Phone 2`."""
+    """Numbers a line that a template repeats, so that it is a field each time: `Phone`, and `Phone 2`."""
     taken = {(same(field.section), same(field.name)): field for field in reversed(fields)}
     numbered = []
     for field in fields:

@@ -1,4 +1,4 @@
-"""A note as a tree in which each value knows who wrote it, and the stored operations from which it is folded.
+"""This module folds a note's stored operations into a tree in which each value knows who wrote it.
 
 An operation finds an item of a list by a number that the item keeps, and not by its place or its text. So it still
 means the same item when the rows of a deleted run are gone, or when two items are alike.
@@ -23,14 +23,16 @@ _UNNUMBERED = itertools.count(_FIRST_UNNUMBERED)
 
 @dataclass(frozen=True, slots=True)
 class Source:
-    """The run that wrote a value, or None for a person, and the label that it had."""
+    """A source is the run that wrote a value, or None for a person, and the label that it had."""
 
     run: str | None
     label: Label
 
 
 class Operation(NamedTuple):
-    """`put` writes a value, `part` one line of a text, and `open` an entry's name. `clear` with `[]` empties a place.
+    """An operation is one stored edit of the tree.
+
+    `put` writes a value, `part` one line of a text, and `open` an entry's name. `clear` with `[]` empties a place.
 
     `set`, `add` and any other `clear` are changes by name, which notes stored before items had numbers consist of.
     """
@@ -40,7 +42,7 @@ class Operation(NamedTuple):
     value: Any = None
 
     def shown(self, is_own: bool) -> list[Change]:
-        """As a note's history has it."""
+        """Returns the changes as a note's history has them."""
         how, path, value = self
         if how == "open":
             return []
@@ -136,7 +138,7 @@ def from_data(data: Any) -> Node:
 
 
 def apply(root: Node, operations: Iterable[tuple[Source, Operation]]) -> None:
-    """One version's operations. What they empty keeps its place until the last, since it may be filled again."""
+    """Applies one version's operations. What they empty keeps its place until the last, as it may be filled again."""
     emptied: list[Sequence[Step]] = []
     for by, operation in operations:
         how, path, value = operation
@@ -168,7 +170,7 @@ def apply(root: Node, operations: Iterable[tuple[Source, Operation]]) -> None:
 
 
 def _trail(root: Node, path: Sequence[Step]) -> list[Node]:
-    """The nodes from the root along a path, as far as it leads."""
+    """Returns the nodes from the root along a path, as far as it leads."""
     trail = [root]
     for step in path:
         if (child := (trail[-1].children or {}).get(step)) is None:
@@ -178,7 +180,7 @@ def _trail(root: Node, path: Sequence[Step]) -> list[Node]:
 
 
 def _made(root: Node, path: Sequence[Step], by: Source) -> Node:
-    """The node that holds the end of a path, made if need be."""
+    """Returns the node that holds the end of a path, made if need be."""
     node = root
     for depth, (step, following) in enumerate(itertools.pairwise(path)):
         node, is_list = _child(node, step), isinstance(following, int)
@@ -188,7 +190,7 @@ def _made(root: Node, path: Sequence[Step], by: Source) -> Node:
 
 
 def has_own_name(path: Sequence[Step]) -> bool:
-    """Whether the key of the object at this path is text that its writer chose. Those at the top are headings."""
+    """Tells whether the key of the object at this path is text that its writer chose. Those at the top are headings."""
     return len(path) > 1 and isinstance(path[-1], str)
 
 

@@ -1,4 +1,4 @@
-"""What rules and skills share: reading a text file, and telling the user what could not be read."""
+"""This module reads the text files of rules and skills, and tells the user what could not be read."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ MAX_NOTICES = 20
 
 
 def as_text(path: str, content: bytes) -> str:
-    """The same text whichever editor saved it. Raises `Unreadable`."""
+    """Returns the same text whichever editor saved it. Raises `Unreadable`."""
     try:
         text = decode(content)
     except UnicodeError:
@@ -23,7 +23,7 @@ def as_text(path: str, content: bytes) -> str:
 
 
 def report(ctx: RunContext, topic: str, problems: Sequence[str]) -> None:
-    """Once for a thread, and not at each of its turns or resumes, unless the problems change."""
+    """Reports problems once for a thread, and not at each of its turns or resumes, unless they change."""
     lines = list(dict.fromkeys(problems))
     if len(lines) > MAX_NOTICES:
         lines[MAX_NOTICES:] = [f"And {len(lines) - MAX_NOTICES} more problems with {topic}."]
