@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any, Concatenate, Self, TypeVar, Unpack, overload
+from typing import TYPE_CHECKING, Any, Protocol, Self, TypedDict, Unpack, overload
+
+from typing_extensions import TypeVar
 
 from kajitori.agent.context import AgentContext, Hooks
 from kajitori.agent.definition import Definition, only
@@ -25,7 +27,7 @@ from kajitori.core.model import Model, ModelSettings
 from kajitori.core.prompts import prompt
 from kajitori.core.roundtrip import validated
 from kajitori.core.text import shorten
-from kajitori.core.tools import Effect, Tool, ToolContext
+from kajitori.core.tools import Effect, Tool
 from kajitori.core.typed import Codec
 from kajitori.core.usage import Budget
 from kajitori.core.users import DEFAULT_USER
@@ -52,9 +54,28 @@ if TYPE_CHECKING:
     from typing_extensions import TypeForm
 
 T = TypeVar("T")
+D = TypeVar("D", default=Any)
 Instructions = str | Prompt | Callable[[RunContext], str | Prompt | Awaitable[str | Prompt]]
-# The first member lets a type checker learn `deps` from a tool's `ToolContext`.
-Tools = Sequence[Callable[Concatenate[ToolContext[Deps], ...], Any] | Callable[..., Any]]
+
+
+class _Function(Protocol):
+    """A plain function fits this and a `Tool` does not, so that mypy learns `deps` from the tools beside it."""
+
+    __name__: str
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any: ...
+
+
+_TypedTools = Sequence[Tool[..., Any, Deps] | _Function]
+Tools = Sequence[Callable[..., Any]]
+
+
+class _Options(TypedDict, total=False):
+    model: Models | None
+    instructions: Instructions
+    settings: ModelSettings | None
+    budget: Budget | None
+    use: Sequence[Capability]
 
 
 class Agent(Definition[T, Deps]):
@@ -75,29 +96,33 @@ class Agent(Definition[T, Deps]):
 
     @overload
     def __init__(
-        self: Agent[str, Deps],
+        self: Agent[str, D],
         name: str = ...,
         *,
-        model: Models | None = ...,
-        instructions: Instructions = ...,
-        tools: Tools[Deps] = ...,
-        settings: ModelSettings | None = ...,
-        budget: Budget | None = ...,
-        use: Sequence[Capability] = ...,
+        tools: _TypedTools[D] = ...,
+        **options: Unpack[_Options],
     ) -> None: ...
-
     @overload
     def __init__(
         self,
         name: str = ...,
         *,
-        model: Models | None = ...,
-        instructions: Instructions = ...,
-        tools: Tools[Deps] = ...,
+        tools: _TypedTools[Deps] = ...,
         output: TypeForm[T],
-        settings: ModelSettings | None = ...,
-        budget: Budget | None = ...,
-        use: Sequence[Capability] = ...,
+        **options: Unpack[_Options],
+    ) -> None: ...
+    @overload
+    def __init__(
+        self: Agent[str, Any], name: str = ..., *, tools: Tools, **options: Unpack[_Options]
+    ) -> None: ...
+    @overload
+    def __init__(
+        self: Agent[T, Any],
+        name: str = ...,
+        *,
+        tools: Tools,
+        output: TypeForm[T],
+        **options: Unpack[_Options],
     ) -> None: ...
 
     def __init__(
@@ -106,7 +131,7 @@ class Agent(Definition[T, Deps]):
         *,
         model: Models | None = None,
         instructions: Instructions = "",
-        tools: Tools[Deps] = (),
+        tools: Tools = (),
         output: Any = str,
         settings: ModelSettings | None = None,
         budget: Budget | None = None,

@@ -7,7 +7,9 @@ import threading
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Generic, Literal, ParamSpec, TypeVar, get_args
+from typing import Any, Generic, Literal, ParamSpec, get_args
+
+from typing_extensions import TypeVar
 
 from kajitori.core.errors import UsageError
 from kajitori.core.labels import Label
@@ -19,6 +21,8 @@ EFFECTS: tuple[Effect, ...] = get_args(Effect)
 P = ParamSpec("P")
 R = TypeVar("R")
 Deps = TypeVar("Deps")
+Needs = TypeVar("Needs", contravariant=True, default=Any)
+"""The `deps` that a tool asks for, from which a type checker learns those of an agent."""
 
 
 def check_effect(effect: str) -> None:
@@ -83,7 +87,7 @@ class Reconcile:
 
 
 @dataclass(frozen=True, eq=False)
-class Tool(Generic[P, R]):
+class Tool(Generic[P, R, Needs]):
     """`Tool` is a function that a model may call, with what the gate needs to know of it.
 
     Calling a tool directly calls its function, outside any run.

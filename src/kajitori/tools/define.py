@@ -11,7 +11,7 @@ import re
 import typing
 from collections.abc import Awaitable, Callable
 from pathlib import Path
-from typing import Annotated, Any, ParamSpec, TypeVar, overload
+from typing import Annotated, Any, Concatenate, ParamSpec, Protocol, TypeVar, overload
 
 from pydantic import ConfigDict, Field, PydanticUserError, create_model
 
@@ -25,12 +25,28 @@ from kajitori.tools.schemas import CompactSchema, validated
 
 P = ParamSpec("P")
 R = TypeVar("R")
+D = TypeVar("D")
 
 DEFAULT_TIMEOUT = 120.0
 
 
+class _Decorator(Protocol):
+    @overload
+    def __call__(
+        self, function: Callable[Concatenate[ToolContext[D], P], R], /
+    ) -> Tool[Concatenate[ToolContext[D], P], R, D]: ...
+    @overload
+    def __call__(self, function: Callable[P, R], /) -> Tool[P, R, object]: ...
+
+
 @overload
-def tool(function: Callable[P, R], /) -> Tool[P, R]: ...
+def tool(
+    function: Callable[Concatenate[ToolContext[D], P], R], /
+) -> Tool[Concatenate[ToolContext[D], P], R, D]: ...
+
+
+@overload
+def tool(function: Callable[P, R], /) -> Tool[P, R, object]: ...
 
 
 @overload
@@ -47,7 +63,7 @@ def tool(
     origin: Label | None = None,
     reconcile: Callable[..., Any] | None = None,
     keeps_placeholders: bool = False,
-) -> Callable[[Callable[P, R]], Tool[P, R]]: ...
+) -> _Decorator: ...
 
 
 def tool(
