@@ -54,7 +54,7 @@ class Files(Capability):
         self._leading = Leading(search="search_files")
         self._index = FolderIndex(self._folder)
         # A failure may quote a file's name, so it is as untrusted as a result.
-        define = functools.partial(tool, effect="read", timeout=_TIMEOUT, label=self._label("."))
+        define: Any = functools.partial(tool, effect="read", timeout=_TIMEOUT, label=self._label("."))
         made = (
             define(name="search_files", description=prompt(__file__, "search_files"))(self._search),
             define(name="read_file", description=prompt(__file__, "read_file"))(self._read),
