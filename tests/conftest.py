@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from kajitori.runtime.blocking import wait_for
+from kajitori.runtime.sync import wait_for
 from kajitori.testing import ModelServer
 from tests import event_shapes, fleet_servers, tiers
 

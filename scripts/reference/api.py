@@ -62,7 +62,7 @@ PAGES = {
     "tracing": "telemetry",
     "tree-search": "patterns.tree_search agent.branches",
     "web": "web network tools.web tools.web_text tools.crawler sandbox.fetch",
-    "workflows": "agent.workflow agent.mapping runtime.identity durable.questions durable.steps.sleep",
+    "workflows": "agent.workflow agent.mapping runtime.attempt durable.questions durable.steps.sleep",
     "workspace": "sandbox tools.workspace",
 }
 

@@ -61,8 +61,8 @@ if TYPE_CHECKING:
     from kajitori.memory.observing.capability import Observations
     from kajitori.memory.recall import Recall
     from kajitori.memory.working.capability import WorkingMemory
+    from kajitori.runtime.attempt import CurrentRun, current_run
     from kajitori.runtime.handle import RunHandle
-    from kajitori.runtime.identity import CurrentRun, current_run
     from kajitori.runtime.replay import Replay
     from kajitori.runtime.run import Run
     from kajitori.runtime.runtime import Runtime

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from kajitori import runs
-from kajitori.runtime.blocking import wait_for
+from kajitori.runtime.sync import wait_for
 from tests.apps.research.team import QUESTION, SENCHA, answer, job_of, teas, text_of
 from tests.helpers import cli
 from tests.web.sites import KEY, Site, engine, html

@@ -72,7 +72,7 @@ async def test_runs_that_died_together_are_tried_one_at_a_time(fleet, tmp_path):
 async def test_a_decision_that_comes_while_a_stopped_run_is_taken_up_is_looked_at_afterwards(advancer):
     handle, tickets = await p.endless.start("go", budget=Budget(steps=1)), Tickets(current_journal())
     assert (await advancer.advance(handle.id)).status == "stopped"
-    await p.endless._resume(handle.id, {})
+    await current_runtime().start_resume(p.endless, handle.id)
     taken_up = await tickets.read(handle.id)
     await current_journal().post(handle.id, Command("p1", "decision", {"choice": "approve"}))
     await tickets.rest(handle.id, taken_up.asked, None)
@@ -82,8 +82,8 @@ async def test_a_decision_that_comes_while_a_stopped_run_is_taken_up_is_looked_a
 async def test_a_second_resume_adds_to_the_options_of_one_that_no_worker_has_taken_up(advancer):
     handle = await p.endless.start("go", budget=Budget(steps=1))
     await advancer.advance(handle.id)
-    await p.endless._resume(handle.id, {"budget": Budget(steps=2)})
-    await p.endless._resume(handle.id, {"budget": Budget(tool_calls=9)})
+    await current_runtime().start_resume(p.endless, handle.id, budget=Budget(steps=2))
+    await current_runtime().start_resume(p.endless, handle.id, budget=Budget(tool_calls=9))
     await advancer.advance(handle.id)
     run = await runs.get(handle.id)
     assert (run.usage.steps, run.budget.tool_calls) == (2, 9)
@@ -92,7 +92,7 @@ async def test_a_second_resume_adds_to_the_options_of_one_that_no_worker_has_tak
 async def test_a_run_that_is_given_up_leaves_no_sub_agent_at_work(advancer, tmp_path):
     handle = await p.family.start([str(tmp_path / "a")])
     parent, child = spreading(advancer, handle.id), await first_child(handle.id)
-    hand_over(advancer.runners[handle.id])
+    hand_over(advancer.attempts[handle.id])
     assert (await parent).status == "stopped" and await current_journal().is_owned(child)
     await Tickets(current_journal()).count_try(handle.id, advancing.MAX_TRIES)
     assert (await advancer.advance(handle.id)).status == "failed"

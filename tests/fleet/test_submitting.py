@@ -10,6 +10,7 @@ from kajitori.core.errors import RunBusy
 from kajitori.fleet.delivery import ROUNDS, SIGNAL
 from kajitori.journal import outbox
 from kajitori.journal.journal import current_journal
+from kajitori.runtime.opening import created_data
 from kajitori.testing import ScriptedModel
 from tests.fleet import programs as p
 from tests.fleet.programs import marks, open_way
@@ -45,7 +46,7 @@ async def test_what_cannot_travel_runs_here():
     here = str(os.getpid())
     assert (await p.looker.run("hi", deps=object())).output == here
     assert (await p.looker.run("hi", model=ScriptedModel("mine"))).output == "mine"
-    changed = await p.looker._on_ask("deny").run("hi")
+    changed = await p.looker.with_on_ask("deny").run("hi")
     assert changed.output == here and not await current_journal().in_fleet(changed.id)
 
 
@@ -152,7 +153,7 @@ async def test_a_full_worker_takes_no_more_and_what_another_run_waits_for_has_pr
     request.addfinalizer(lambda: open_way(path))  # or a failure here would keep the one slot from later tests
     await eventually(lambda: marks(path))
     ids = [(await p.parrot.start("hi")).id for _ in range(3)]
-    created = await p.parrot._created(p.parrot._launch("hi"), {}, None)
+    created = await created_data(p.parrot, p.parrot.input_from("hi"), {}, None)
     await current_journal().submit("urgent", created, outbox.Route(outbox.fleet_queue(), urgent=True))
     await current_runtime().dispatcher.notify(current_journal(), "urgent")
     assert [await priority_in_the_queue(run_id) for run_id in (*ids, "urgent")] == [0, 0, 0, 1]
@@ -180,7 +181,7 @@ async def test_a_caller_who_gives_up_leaves_the_run_at_work_and_a_cancel_ends_it
 
 async def test_the_turns_of_a_thread_keep_their_order_on_one_slot():
     store = current_journal()
-    first = await p.parrot._created(p.parrot._launch("a"), {"thread": "t"}, None)
+    first = await created_data(p.parrot, p.parrot.input_from("a"), {"thread": "t"}, None)
     await store.submit("first", first, outbox.Route(outbox.fleet_queue()))  # which is relayed last
     handles = [await p.parrot.start(text, thread="t") for text in "bc"]
     assert (await handles[-1].wait()).output == "a|a|b|a|a|b|c"

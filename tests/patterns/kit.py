@@ -7,7 +7,7 @@ import sys
 import threading
 
 from kajitori import runs
-from kajitori.runtime.blocking import wait_for
+from kajitori.runtime.sync import wait_for
 from kajitori.testing import ModelServer, faults
 from tests.helpers import cli, until_sync
 

@@ -33,7 +33,7 @@ from kajitori.core.usage import Budget
 from kajitori.core.users import DEFAULT_USER
 from kajitori.defaults import current_runtime
 from kajitori.models import resolve
-from kajitori.runtime import blocking, steering
+from kajitori.runtime import steering, sync
 from kajitori.runtime.attempt import Attempt
 from kajitori.runtime.handle import RunHandle
 from kajitori.runtime.inputs import Input, labels_of, own_words, to_message, untrusted_parts
@@ -167,7 +167,7 @@ class Agent(Definition[T, Deps]):
         return await current_runtime().run(self, input, **options)
 
     def run_sync(self, input: Input, **options: Unpack[RunOptions[Deps]]) -> Run[T]:
-        return blocking.wait_for(self.run(input, **options))
+        return sync.wait_for(self.run(input, **options))
 
     def stream(self, input: Input, **options: Unpack[RunOptions[Deps]]) -> AsyncIterator[Event]:
         """Yields the events of `run`. The last says how it ended. Closing the stream leaves the run stopped."""

@@ -19,10 +19,9 @@ from kajitori.durable.execution import Ending
 from kajitori.durable.step_index import StepIndex
 from kajitori.journal.journal import Journal
 from kajitori.runtime.attempt import enclosing
-from kajitori.runtime.effects import effects_of
 from kajitori.runtime.inputs import Input, to_message
 from kajitori.runtime.program import RunInput
-from kajitori.runtime.run import Run, RunState
+from kajitori.runtime.run import Run, RunState, effects_of
 
 T = TypeVar("T")
 _HELD, _HELD_AT_EFFECT = "branch", "branch effect"
@@ -62,8 +61,11 @@ class Branch(Generic[T]):
     """Why `branch` held it. Empty if it has answered, or has stopped at a limit of its own."""
     wanted: tuple[ToolCall, ...]
     """The calls that have not run, if it is held before one that does more than read."""
-    seq: int = field(repr=False, compare=False)
-    """Its forks go on from the event of this number."""
+    _seq: int = field(repr=False, compare=False)
+
+    def fork_point(self) -> list[Any]:
+        """Returns the run and the event from which its forks go on."""
+        return [self.run.id, self._seq]
 
 
 async def branch(
@@ -133,7 +135,7 @@ def _fork(agent: Agent[T], base: Branch[T], user: str) -> RunInput:
         raise UsageError(f"Branch {base.run.id} belongs to another user.")
 
     async def data(user: str) -> dict[str, Any]:
-        return {"fork": [base.run.id, base.seq]}
+        return {"fork": base.fork_point()}
 
     return RunInput(base.run.id, data)
 

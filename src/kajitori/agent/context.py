@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import cached_property
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
@@ -83,7 +84,6 @@ class AgentContext:
             attempt.deps,
         )
         self.guards, self.inherited = guards_of(agent, attempt.parent), inherited(agent, attempt.parent)
-        self._additions = Additions(self)
         self.hooks = (
             Hooks([*agent.use, *self.inherited], self._additions.after) if self.guards else agent.hooks
         )
@@ -109,6 +109,10 @@ class AgentContext:
         self._offer: object = None
         self._summary_reason = ""
         self.must_call_in: int | None = None  # the turn for which a hook has required a tool call
+
+    @cached_property
+    def _additions(self) -> Additions:
+        return Additions(self)
 
     def _sized_profile(self) -> Profile:
         """One result may take a quarter of the room at most, so that several fit."""

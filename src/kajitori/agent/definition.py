@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar, Unpack
 from kajitori.core.capability import Capability
 from kajitori.core.errors import UsageError
 from kajitori.defaults import current_runtime
-from kajitori.runtime import blocking
+from kajitori.runtime import sync
 from kajitori.runtime.commands import Decisions
 from kajitori.runtime.program import Deps, Program, ResumeOptions
 from kajitori.runtime.run import Run
@@ -33,7 +33,7 @@ class Definition(Program[T], Generic[T, Deps]):
     def resume_sync(
         self, run_id: str, decision: Decisions | None = None, **options: Unpack[ResumeOptions[Deps]]
     ) -> Run[T]:
-        return blocking.wait_for(self.resume(run_id, decision, **options))
+        return sync.wait_for(self.resume(run_id, decision, **options))
 
     async def cancel(self, run_id: str) -> Run[T]:
         """Ends a run for good, with its sub-agents, whichever process it is in."""

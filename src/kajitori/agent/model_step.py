@@ -10,7 +10,7 @@ from typing import Any
 from pydantic_core import from_json
 
 from kajitori.agent.context import AgentContext
-from kajitori.agent.defusing import Defuser
+from kajitori.agent.image_links import Defuser
 from kajitori.context.caching import cache_points
 from kajitori.context.recorder import Recorder, billed
 from kajitori.control.images import ImageFilter

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import asyncio
+import re
 import time
+import unicodedata
 from collections.abc import Sequence
 from dataclasses import replace
+from decimal import Decimal
 from typing import Any
 
 from pydantic_core import from_json
 
 from kajitori.agent.context import AgentContext
 from kajitori.agent.output import FINAL_ANSWER
-from kajitori.agent.repeats import is_part_of_a_try, is_repeat
 from kajitori.context.parts import READ_RESULT, holds_a_stub
 from kajitori.control.action import NOWHERE, Action
 from kajitori.control.provenance import was_seen
@@ -29,12 +31,14 @@ from kajitori.core.tools import Effect, Labelled, Reach, Tool, ToolContext
 from kajitori.durable.execution import Outcome, Plan
 from kajitori.durable.recovery import Reconciler, settled_at_once
 from kajitori.durable.scope import Scope, current
-from kajitori.runtime.admission import admit
+from kajitori.runtime.admission import admit, with_defaults
 from kajitori.runtime.children import labels_of_children
-from kajitori.runtime.effects import effects_of
+from kajitori.runtime.run import effects_of
 from kajitori.tools.results import to_error, to_result
 
 RETRY_WAITS = (0.25, 1.0)
+_NUMBER = re.compile(r"-?[0-9]{1,20}\.[0-9]{1,8}|-?[0-9]{1,20}")
+_BETWEEN_WORDS = re.compile(r"\W+")
 
 
 class ToolStep:
@@ -325,3 +329,36 @@ def _validated(tool: Tool[..., Any], call: ToolCall) -> dict[str, Any]:
         raise
     except Exception as error:  # the user's own validator tripped on what the model wrote
         raise ToolError(f"Bad arguments for {call.name}: {to_error(call, error).text}") from error
+
+
+def is_repeat(
+    earlier: ToolCall, tool: Tool[..., Any], values: dict[str, Any], chosen_in: tuple[str, ...]
+) -> bool:
+    """It has the same values, however they are spelt, or it sends something to the same chosen destination."""
+    if earlier.name != tool.name:
+        return False
+    try:
+        before = tool.validate(earlier.arguments)
+        again = tool.validate(earlier.arguments)
+    except Exception:  # the tool has changed since, or is a namesake, so there is no telling
+        return True
+    before, again, now = (_normal(with_defaults({}, each)) for each in (before, again, values))
+    same = {name for name in now if before.get(name) == now[name] or before.get(name) != again.get(name)}
+    return same == now.keys() or (tool.effect == "send" and bool(chosen_in) and same.issuperset(chosen_in))
+
+
+def is_part_of_a_try(tool: Tool[..., Any], reach: Reach) -> bool:
+    """A write that each new try at a task may make again: it is idempotent, or is a workspace's edit or command."""
+    return tool.effect == "write" and (tool.idempotent or (reach.folder is not None and tool.origin is None))
+
+
+def _normal(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {name: _normal(item) for name, item in value.items()}
+    if isinstance(value, list):
+        return sorted(map(_normal, value), key=repr)
+    if isinstance(value, str) and _NUMBER.fullmatch(value):  # as which a decimal is dumped
+        return Decimal(value).normalize()
+    if isinstance(value, str):
+        return _BETWEEN_WORDS.sub(" ", unicodedata.normalize("NFKC", value).casefold()).strip()
+    return value

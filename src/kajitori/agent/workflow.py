@@ -26,7 +26,7 @@ from kajitori.core.usage import Budget
 from kajitori.core.users import DEFAULT_USER
 from kajitori.defaults import current_runtime
 from kajitori.durable.arguments import fingerprint
-from kajitori.runtime import blocking, steering
+from kajitori.runtime import steering, sync
 from kajitori.runtime.attempt import Attempt, enclosing
 from kajitori.runtime.guarding import guards_of, screen_arguments
 from kajitori.runtime.handle import RunHandle
@@ -118,7 +118,7 @@ class Workflow(Definition[T, Any], Generic[T, P]):
             return await current_runtime().run(self, *args, **kwargs)
 
         def run_sync(self, *args: Any, **kwargs: Any) -> Run[T]:
-            return blocking.wait_for(self.run(*args, **kwargs))
+            return sync.wait_for(self.run(*args, **kwargs))
 
         def stream(self, *args: Any, **kwargs: Any) -> AsyncIterator[Event]:
             return current_runtime().stream(self, *args, **kwargs)
@@ -269,7 +269,7 @@ class WorkflowCall(Generic[T, P]):
         return await current_runtime().run(self.workflow, self._input(args, kwargs), **self.options)
 
     def run_sync(self, /, *args: P.args, **kwargs: P.kwargs) -> Run[T]:
-        return blocking.wait_for(self.run(*args, **kwargs))
+        return sync.wait_for(self.run(*args, **kwargs))
 
     def stream(self, /, *args: P.args, **kwargs: P.kwargs) -> AsyncIterator[Event]:
         return current_runtime().stream(self.workflow, self._input(args, kwargs), **self.options)

@@ -11,7 +11,7 @@ from argparse import Namespace
 
 from kajitori.cli.dotenv import read_dotenv
 from kajitori.core.errors import KajitoriError, UsageError
-from kajitori.runtime.blocking import as_main
+from kajitori.runtime.sync import as_main
 from kajitori.terminal.console import say
 
 TELEMETRY_VARIABLES = (

@@ -32,8 +32,7 @@ from kajitori.evals.trials import Task, run_trial, scored, task_of
 from kajitori.evals.variants import Agents, Variant, variants_of
 from kajitori.journal.journal import current_journal
 from kajitori.models.local import LocalModel
-from kajitori.runtime import blocking, entry
-from kajitori.runtime.attempt import enclosing
+from kajitori.runtime import entry, sync
 from kajitori.runtime.program import ResumeOptions, check_options
 
 MAX_REPEATS = 100
@@ -75,7 +74,7 @@ async def evaluate(cases: Cases, agents: Agents | None = None, **options: Unpack
     """
     check_options(options, Options)
     entry.refuse_while_loading()
-    if enclosing():
+    if current_runtime().is_inside_a_run:
         raise UsageError(
             "An eval cannot run inside a run: its trials would share that run's memory and budget."
         )
@@ -129,7 +128,7 @@ async def evaluate(cases: Cases, agents: Agents | None = None, **options: Unpack
 
 def evaluate_sync(cases: Cases, agents: Agents | None = None, **options: Unpack[Options]) -> Result:
     """`evaluate`, for code that is not async."""
-    return blocking.wait_for(evaluate(cases, agents, **options))
+    return sync.wait_for(evaluate(cases, agents, **options))
 
 
 async def rescore(
@@ -208,7 +207,7 @@ async def _carry_out(
     if caution := cautions.of_judge(result):
         listener.notice(caution)
     if result.judge:
-        await judge._load(listener)
+        await judge.load_model(listener)
     storage.save(result, plan)
     workers = [asyncio.create_task(worker()) for _ in range(jobs)]
     try:

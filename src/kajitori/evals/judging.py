@@ -55,7 +55,7 @@ class Judge:
         judge.name, judge._may_ask = name or judge.name, False
         return judge
 
-    async def _load(self, listener: Listener) -> None:
+    async def load_model(self, listener: Listener) -> None:
         """Or a local model would be downloaded with nothing to show for it."""
         if self._may_ask and isinstance(self._model, LocalModel):
             await self._model.load(listener)

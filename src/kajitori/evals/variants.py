@@ -53,12 +53,8 @@ class Variant:
         """The name and version of each shared document in its knowledge."""
         from kajitori.memory.knowledge.knowledge import Knowledge
 
-        return [
-            (listed.source.name, listed.source.stamp)
-            for capability in getattr(self.program, "use", ())
-            if isinstance(capability, Knowledge)
-            for listed in await capability._library.sources(capability._space._replace(user=None))
-        ]
+        used = [each for each in self.program.use if isinstance(each, Knowledge)]
+        return [version for knowledge in used for version in await knowledge.shared_versions()]
 
 
 def variants_of(

@@ -13,10 +13,10 @@ from typing import Any
 
 from kajitori.core.errors import RunBusy, RunFailed, UsageError
 from kajitori.core.events import FINAL, STATUS_AFTER, Event, Pause
-from kajitori.durable.execution import INTERRUPTED, Execution
-from kajitori.fleet import halting, worker_context
+from kajitori.durable.execution import Execution
+from kajitori.fleet import remote_child, worker_context
+from kajitori.fleet.attempts import Lacking, attempt_for, check_loaded
 from kajitori.fleet.delivery import Rest
-from kajitori.fleet.rebuilding import Lacking, attempt_for, check_loaded
 from kajitori.fleet.tickets import Ticket, Tickets
 from kajitori.journal import outbox
 from kajitori.journal.log import RunWriter
@@ -98,7 +98,7 @@ class Advancer:
     async def _may_go_on(self, state: RunState, events: list[Event], ticket: Ticket) -> bool:
         if state.status in FINAL:
             return False
-        if state.status in ("queued", "running") or state.ended.get("cause") == INTERRUPTED.cause:
+        if state.status in ("queued", "running") or state.is_interrupted:
             return True
         if ticket.resume_seq is not None and _last_seq(events, *STATUS_AFTER) <= ticket.resume_seq:
             return True
@@ -156,7 +156,7 @@ class Advancer:
             if self.attempts.get(row.id) is attempt:
                 del self.attempts[row.id]
         state = attempt.state
-        if state.status == "stopped" and state.ended["cause"] == INTERRUPTED.cause:
+        if state.is_interrupted:
             if attempt.ending and attempt.ending.is_handover:  # which is not the run's fault
                 await self._tickets.count_try(row.id, -1)
             return Rest(state.status, 0)
@@ -170,7 +170,7 @@ class Advancer:
         if status != "cancelled":
             # An earlier execution may have left sub-agents at work, which this one never got as far as.
             with worker_context.waiting_for_a_run():
-                await halting.stop_children(self._journal, row.id, events, "effects")
+                await remote_child.stop_children(self._journal, row.id, events, "effects")
         wait = None if row.parent else wait  # a sub-agent's deadlines are its root's too
         await self._tickets.rest(row.id, asked, wait)
         if row.thread:

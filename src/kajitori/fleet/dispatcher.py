@@ -14,7 +14,6 @@ from kajitori.core.errors import UsageError
 from kajitori.core.events import FINAL, overridden
 from kajitori.core.typed import Codec
 from kajitori.core.usage import Budget
-from kajitori.durable.execution import INTERRUPTED
 from kajitori.fleet import client, remote_child, worker_context
 from kajitori.journal import following, outbox
 from kajitori.journal.journal import Journal
@@ -105,7 +104,7 @@ class Fleet(LocalDispatcher):
                 return False
             await asyncio.sleep(0.1)
         state = RunState(await journal.events(row.id))
-        return state.status in ("queued", "running") or state.ended.get("cause") == INTERRUPTED.cause
+        return state.status in ("queued", "running") or state.is_interrupted
 
     async def notify(self, journal: Journal, run_id: str) -> None:
         """Tells Temporal now what the outbox holds for a run and its root. Workers relay whatever is left."""

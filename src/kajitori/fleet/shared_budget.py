@@ -17,7 +17,7 @@ from kajitori.core.usage import Tally, Usage
 from kajitori.fleet import worker_context
 from kajitori.journal import following
 from kajitori.journal.journal import Journal
-from kajitori.runtime.forecast import Call, Cost, Forecast
+from kajitori.runtime.meter import Call, Cost, Forecast
 from kajitori.runtime.run import RunState
 
 if TYPE_CHECKING:
@@ -25,13 +25,13 @@ if TYPE_CHECKING:
     from kajitori.runtime.meter import Meter
 
 _POLL_SECONDS = 0.1
-_ledgers: weakref.WeakValueDictionary[str, Ledger] = weakref.WeakValueDictionary()
+_ledgers: weakref.WeakValueDictionary[tuple[Journal, str], Ledger] = weakref.WeakValueDictionary()
 
 
 def share_budget(attempt: Attempt) -> None:
     """From now on, each run of its tree in this process counts the others' spending before it spends."""
     root = attempt.line[-1]
-    root.meter.ledger = _ledgers.setdefault(root.log.run_id, Ledger(attempt.journal, root.log.run_id))
+    root.meter.ledger = _ledgers.setdefault((root.journal, root.log.run_id), Ledger(attempt.journal, root.log.run_id))
 
 
 class Ledger:

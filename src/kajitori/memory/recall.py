@@ -50,7 +50,7 @@ class Recall(Capability):
             if not (isinstance(value, int) and least <= value <= MAX_LIMIT):
                 raise UsageError(f"{name} is a whole number from {least} to {MAX_LIMIT}; got {value!r}.")
         self._scope, self._limit, self._neighbours = scope, limit, neighbours
-        self._archive = Archive(embeddings, rerank)
+        self.archive = Archive(embeddings, rerank)
         self._has_tried = False
 
     async def before_run(self, ctx: RunContext) -> None:
@@ -68,14 +68,14 @@ class Recall(Capability):
             await once(ctx, "recall", lambda: self._show(ctx))
 
     async def after_run(self, ctx: RunContext, run: Any) -> None:
-        await catch_up(self._archive, ctx.user)
+        await catch_up(self.archive, ctx.user)
 
     async def _prepare(self, ctx: RunContext) -> str:
         """Returns what to tell the user if the embedding model is still missing.
 
         Whoever has chosen the embedded language model expects a download, and nobody else gets one unasked.
         """
-        embedder = self._archive.library.embedder
+        embedder = self.archive.library.embedder
         if embedder is None or embedder.is_ready():
             return ""
         if ctx.models[0].name == "local" and not self._has_tried:
@@ -90,12 +90,12 @@ class Recall(Capability):
         if self._scope == "thread" and not ctx.thread:
             return None
         advice = await self._prepare(ctx)
-        await catch_up(self._archive, ctx.user, but=ctx.run_id)
+        await catch_up(self.archive, ctx.user, but=ctx.run_id)
         visible = {message.text.strip() for message in ctx.messages}
         thread = await earlier_turns_of(ctx).fold("recall", _Texts)
         in_view = {said.ref for said in messages_in(ctx.events) if said.text in visible}
         in_view.update(ref for text in visible for ref in thread.refs.get(_digest(text), "").split())
-        recalled = await self._archive.search(
+        recalled = await self.archive.search(
             ctx.user,
             ctx.input.text,
             limit=self._limit,

@@ -5,7 +5,8 @@ from __future__ import annotations
 import asyncio
 import weakref
 from collections.abc import Callable
-from dataclasses import asdict, replace
+from dataclasses import asdict, dataclass, replace
+from datetime import UTC, datetime
 from functools import partial
 from typing import TYPE_CHECKING, Any, cast
 
@@ -14,7 +15,7 @@ from kajitori.control.gate import Gate
 from kajitori.control.provenance import Provenance
 from kajitori.core.capability import RunContext
 from kajitori.core.error_reports import log_error, summary
-from kajitori.core.errors import JournalError, KajitoriError, RunFailed
+from kajitori.core.errors import JournalError, KajitoriError, RunFailed, UsageError
 from kajitori.core.events import FINAL, STATUS_AFTER, Event, EventKind
 from kajitori.core.model import Model, Profile
 from kajitori.core.secrets import mask
@@ -29,14 +30,14 @@ from kajitori.durable.step_index import BEGINS
 from kajitori.journal import following
 from kajitori.journal.folds import EarlierTurns
 from kajitori.journal.log import Log, RunWriter
+from kajitori.models import resolve
 from kajitori.models.registry import profile_for_run
 from kajitori.runtime import commands
 from kajitori.runtime.admission import admit
-from kajitori.runtime.effects import effects_of
+from kajitori.runtime.fork_checks import hold_if_copied
 from kajitori.runtime.meter import Meter
 from kajitori.runtime.program import OnEvent, Program
-from kajitori.runtime.run import CUT_SHORT, Run, RunState, ThreadLabels, load, states_below
-from kajitori.runtime.twins import clear_of_twins
+from kajitori.runtime.run import CUT_SHORT, Run, RunState, ThreadLabels, effects_of, load, states_below
 
 if TYPE_CHECKING:
     from kajitori.runtime.runtime import Runtime
@@ -117,7 +118,7 @@ class Attempt:
             execution.look_ahead = self._look_ahead
             # A run that is new has no copy and no fork, and is spared the search for them.
             if not self.parent and (len(self.log.events) > 1 or self.log.inbox):
-                execution.before_effect = partial(clear_of_twins, self)
+                execution.before_effect = partial(hold_if_copied, self)
         _attempts[id(execution)] = self
 
     def _make_execution(self) -> Execution:
@@ -363,3 +364,31 @@ def _leaves(error: BaseException | None) -> list[BaseException]:
     if isinstance(error, BaseExceptionGroup):
         return [leaf for inner in error.exceptions for leaf in _leaves(inner)]
     return [error] if error else []
+
+
+@dataclass(frozen=True, slots=True)
+class CurrentRun:
+    """Which run the calling code is part of, and whose it is."""
+
+    id: str
+    user: str
+    thread: str | None
+    created_at: datetime
+    profile: Profile
+    """Of the run's model, or of the default one for a workflow that was given none."""
+
+
+def current_run() -> CurrentRun:
+    """The run that the calling code is part of.
+
+    A fork has another id, and a resumed run may have another model: to branch on those, make this a step.
+    """
+    if (attempt := enclosing()) is None:
+        raise UsageError("current_run() works inside a run: call it from a @workflow, a tool or a hook.")
+    return CurrentRun(
+        attempt.log.run_id,
+        attempt.user,
+        attempt.thread,
+        datetime.fromtimestamp(attempt.state.created.time, UTC),
+        attempt.profile if attempt.models or attempt.is_replay else resolve(None).profile,
+    )

@@ -19,7 +19,7 @@ _loading: ContextVar[str | None] = ContextVar("kajitori_loading", default=None)
 
 def defining_module() -> list[dict[str, Any]]:
     """The globals of the nearest caller outside this package and, if that is a factory, of those that called it."""
-    frame: FrameType | None = sys._getframe(1)
+    frame: FrameType | None = sys._getframe(1)  # noqa: SLF001 (it is documented)
     namespaces: dict[int, dict[str, Any]] = {}
     while frame:
         if not frame.f_globals.get("__name__", "").startswith(

@@ -10,9 +10,8 @@ from kajitori.core.events import Event
 from kajitori.durable.keys import is_top_level, parent_of
 from kajitori.durable.step_index import BEGINS, ENDS, StepIndex
 from kajitori.journal.journal import Journal
-from kajitori.runtime.effects import effects_of
 from kajitori.runtime.opening import check_run_id
-from kajitori.runtime.run import RunState
+from kajitori.runtime.run import RunState, effects_of
 
 _INHERITED = ("name", "user", "seed", "entry", "cwd", "options")
 _KEPT_KINDS = (BEGINS | ENDS | {"value", "note", "message"}) - {"model.started", "model.finished"}

@@ -12,7 +12,7 @@ from kajitori.core.errors import RunFailed
 from kajitori.core.events import Event
 from kajitori.durable.execution import INTERRUPTED, LEFT_BY_CALLER
 from kajitori.journal import following
-from kajitori.runtime import blocking
+from kajitori.runtime import sync
 from kajitori.runtime.attempt import Attempt
 from kajitori.runtime.program import OnEvent, Program
 from kajitori.runtime.run import Run
@@ -59,7 +59,7 @@ class RunHandle(Generic[T]):
         try:
             return await self.wait()
         except asyncio.CancelledError:
-            await self.stop(0 if blocking.is_interrupted() else EFFECT_PATIENCE)
+            await self.stop(0 if sync.is_interrupted() else EFFECT_PATIENCE)
             raise
         finally:
             if self._listening:

@@ -2,27 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+import contextlib
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from datetime import UTC, datetime
 from typing import Any, Generic, TypeVar
 
-from kajitori.core.errors import NoOutput, NotStorable
+from kajitori.core.errors import NoOutput, NotStorable, RunNotFound
 from kajitori.core.events import STATUS_AFTER, Event, PastEffect, Pause, Status, overridden
 from kajitori.core.labels import Label, as_held, kind_of, representatives
 from kajitori.core.secrets import SECRETS, Unavailable, of_environment
-from kajitori.core.text import shorten
+from kajitori.core.text import dump, shorten
 from kajitori.core.typed import Codec, from_event, shown
 from kajitori.core.usage import Budget, Tally, Usage
-from kajitori.durable.step_index import BEGINS, StepIndex
+from kajitori.durable.step_index import BEGINS, StepIndex, StepRecord
 from kajitori.journal.journal import Journal
 from kajitori.journal.rows import LAST_SEQ
-from kajitori.runtime.effects import effects_of
 
 T = TypeVar("T", covariant=True)
 CUT_SHORT: tuple[Status, ...] = ("stopped", "failed", "cancelled")
 _TOOL_CALL = {"tool_calls": 1}
 _PARTIAL_CHARACTERS = 1_000
+_RESULT_CHARACTERS = 200
 
 
 @dataclass(frozen=True, slots=True)
@@ -134,6 +135,11 @@ class RunState:
     def usage(self) -> Usage:
         return self._tally.usage
 
+    @property
+    def is_interrupted(self) -> bool:
+        """Says whether it stopped for no reason of its own, such as Ctrl-C or a shutdown."""
+        return self.status == "stopped" and self.ended["cause"] == "interrupted"
+
     def apply(self, event: Event) -> dict[str, Any] | None:
         """Returns what the event cost."""
         kind, data = event.kind, event.data
@@ -229,3 +235,46 @@ async def load(journal: Journal, run_id: str, codec: Codec | None = None, upto: 
         effects = await effects_of(journal, recorded, recorded.steps.values(), known)
         run = replace(run, pauses=tuple(pauses.values()), effects=tuple(effects))
     return run
+
+
+async def effects_of(
+    journal: Journal,
+    recorded: StepIndex,
+    records: Iterable[StepRecord],
+    known: Mapping[str, Sequence[Event]] = {},
+) -> list[PastEffect]:
+    """Of these steps, in order. `known` has the events of the sub-agents that have been read already."""
+    found: list[PastEffect] = []
+    for record in records:
+        if not (record.is_effect and (started := record.started)):
+            continue
+        if started.kind == "child.started":
+            run_id = started.data["run"]
+            with contextlib.suppress(RunNotFound):  # its parent died before it was recorded
+                below = StepIndex(known.get(run_id) or await journal.events(run_id))
+                own = (each for each in below.steps.values() if each.first.run_id == run_id)
+                found += await effects_of(journal, below, own, known)
+        elif not _only_holds_others(recorded, record):
+            found.append(_described(record, started))
+    return found
+
+
+def _only_holds_others(recorded: StepIndex, record: StepRecord) -> bool:
+    assert record.started is not None
+    return not record.started.data.get("once") and record.first.step in recorded.inside
+
+
+def _described(record: StepRecord, started: Event) -> PastEffect:
+    ended, result = record.ended, ""
+    is_certain = ended is not None and ended.kind != "step.failed" and not ended.data.get("is_error")
+    if ended and is_certain:
+        value = ended.data.get("text", ended.data.get("result"))
+        result = "" if value is None else value if isinstance(value, str) else dump(value).decode()
+    return PastEffect(
+        started.run_id,
+        started.step,
+        record.name,
+        record.arguments,
+        shorten(result, _RESULT_CHARACTERS),
+        is_certain,
+    )

@@ -11,12 +11,14 @@ from contextvars import Context, ContextVar
 from typing import TYPE_CHECKING, Any, TypeVar, Unpack, cast
 
 from kajitori.core.errors import RunBusy, RunNotFound, UsageError
-from kajitori.core.events import FINAL, Event, Pause
+from kajitori.core.events import FINAL, STATUS_AFTER, Decision, Event, Pause
 from kajitori.core.labels import representatives
+from kajitori.core.model import Model
 from kajitori.core.paths import active_journal
 from kajitori.core.secrets import mask_data
 from kajitori.core.users import DEFAULT_USER
 from kajitori.journal.journal import Journal
+from kajitori.models import resolve
 from kajitori.runtime import commands, entry, opening
 from kajitori.runtime.attempt import Attempt, enclosing
 from kajitori.runtime.children import run_child
@@ -24,7 +26,7 @@ from kajitori.runtime.dispatcher import Dispatcher, LocalDispatcher
 from kajitori.runtime.guarding import guards_of
 from kajitori.runtime.handle import RunHandle
 from kajitori.runtime.program import Program, ResumeOptions, RunInput, RunOptions, check_options, to_models
-from kajitori.runtime.run import Run, load
+from kajitori.runtime.run import Run, RunState, load
 
 if TYPE_CHECKING:
     from kajitori.durable.execution import CodeStep
@@ -222,6 +224,25 @@ class Runtime:
         from kajitori.runtime.rehearsal import look_ahead
 
         return await look_ahead(attempt)
+
+    async def was_cut_short(self, run_id: str) -> bool:
+        """Says whether a run has not come to an end or a pause of its own, so that a host may go on with it."""
+        state = RunState(await self.journal.events(run_id, only=cast(Any, [*STATUS_AFTER])))
+        return state.status in ("queued", "running") or state.is_interrupted
+
+    async def waiting_decisions(self, run_id: str) -> list[Decision]:
+        """Returns the answers that a run has not taken yet. No guard has seen their words: do not store those."""
+        with self.as_current():
+            return await commands.waiting_decisions(self.journal, run_id)
+
+    @property
+    def is_inside_a_run(self) -> bool:
+        return enclosing() is not None
+
+    def current_models(self) -> list[Model]:
+        """Returns the models of the run that the calling code is part of, or else the default one."""
+        attempt = enclosing()
+        return attempt.models if attempt and attempt.models else [resolve(None)]
 
     def goes_to_workers(self, program: Program[Any], options: ResumeOptions | None = None) -> bool:
         return self.dispatcher.route(self.journal, program, options or {}) is not None

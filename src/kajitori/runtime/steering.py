@@ -89,7 +89,7 @@ async def attend(attempt: Attempt) -> None:
     if attempt.is_replay:
         return
     if guards:
-        from kajitori.runtime.step_values import StepValues
+        from kajitori.runtime.placeholders import StepValues
 
         execution.restore = StepValues(attempt, guards)
     execution.wait_for_answer = wait

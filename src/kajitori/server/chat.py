@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, ConfigDict, Field
 
 from kajitori.agent.agent import Agent
-from kajitori.agent.history import Earlier
+from kajitori.agent.client_history import Earlier
 from kajitori.core.errors import UsageError
 from kajitori.core.events import APPROVALS, Status
 from kajitori.core.labels import Label

@@ -22,7 +22,6 @@ from kajitori.core.events import Decision, Event, Pause
 from kajitori.core.text import dump
 from kajitori.core.users import holder_of
 from kajitori.defaults import HostRuntime, current_runtime, in_own_runtime
-from kajitori.durable.execution import INTERRUPTED
 from kajitori.journal.journal import current_journal
 from kajitori.journal.rows import RunRow
 from kajitori.runtime.handle import RunHandle
@@ -254,7 +253,7 @@ class Supervisor:
         journal = current_journal()
         row = await journal.row(run_id)
         state = RunState(await journal.events(run_id, after=seq - 1, upto=seq))
-        is_cut_off = not state.ended or state.ended.get("cause") == INTERRUPTED.cause
+        is_cut_off = not state.ended or state.is_interrupted
         is_cut_off = is_cut_off and run_id not in self._gave_up
         pauses = [Pause(**pause) for pause in state.ended["pauses"]] if state.status == "paused" else None
         program = self._catalog.program_of((await created_of(row)).data) if is_cut_off or pauses else None

@@ -10,7 +10,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from kajitori import Agent, KajitoriError, Workflow, step, workflow
+from kajitori import Agent, KajitoriError, Workflow, current_runtime, step, workflow
 from kajitori.apps.audit import ask_audit, audit
 from kajitori.apps.digest import Config, Outcome, pipeline
 from kajitori.apps.digest.config import for_journal
@@ -18,8 +18,6 @@ from kajitori.apps.digest.editor import Reader
 from kajitori.apps.mail.command import recording_agent
 from kajitori.apps.research import research
 from kajitori.language import system_language
-from kajitori.models import resolve
-from kajitori.runtime.attempt import enclosing
 from kajitori.terminal.console import say
 
 DIGEST_CONFIG = "digest.yaml"
@@ -44,8 +42,8 @@ async def digest(config: str = DIGEST_CONFIG, send: bool = False) -> Outcome:
 
 
 async def _read_config(path: str) -> _Edition:
-    config, attempt = await asyncio.to_thread(lambda: for_journal(Config.read(path))), enclosing()
-    reader = Reader.of(attempt.models if attempt and attempt.models else [resolve(None)])
+    config = await asyncio.to_thread(lambda: for_journal(Config.read(path)))
+    reader = Reader.of(current_runtime().current_models())
     return _Edition(config=config, slot=config.schedule.last().astimezone(config.zone), reader=reader)
 
 

@@ -34,9 +34,9 @@ class Reader:
         own = [event for event in events if event.run_id == run_id]
         self.created, self._above = own[0], above
         self._operation: Operation = "invoke_agent" if "message" in events[0].data else "invoke_workflow"
-        self._thread: Thread | None = above._thread if above else None
+        self.thread: Thread | None = above.thread if above else None
         if name := self.created.data.get("thread"):
-            self._thread = Thread.of(name, self.created.data["user"], key)
+            self.thread = Thread.of(name, self.created.data["user"], key)
         traced = next((each for each in own if each.kind == "run.started" and "trace" in each.data), None)
         self.has_trace = bool(above or traced)
         self.trace: Trace = Trace(derived_id(self.created, "trace", 16))
@@ -110,7 +110,7 @@ class Reader:
         span = self.open[""] = self._span(event, self._operation, self.created.data["name"], None)
         span.totals = [span]
         if self._above:
-            if starter := self._above._starter(event):
+            if starter := self._above.starting_span(event):
                 span.parent, span.totals = starter.id, [span, *starter.totals]
         else:
             if self.send and not self._root:
@@ -118,7 +118,7 @@ class Reader:
             span.parent = self.trace.caller if span.id == self._root else self._root
         return span
 
-    def _starter(self, started: Event) -> Span | None:
+    def starting_span(self, started: Event) -> Span | None:
         """The span that this execution of a sub-agent was started from."""
         starts = self._children.get(started.run_id, [])
         earlier = [span for time, span in starts if time <= started.time]
@@ -198,7 +198,7 @@ class Reader:
     def _span(self, event: Event, operation: Operation, name: str, parent: Span | None) -> Span:
         ids = self.trace, self._span_id(event), parent.id if parent else None
         totals = parent.totals if parent else []
-        return Span(operation, name, *ids, event, event.time, self.created, self._thread, totals=totals)
+        return Span(operation, name, *ids, event, event.time, self.created, self.thread, totals=totals)
 
     def _span_id(self, began: Event) -> str:
         return derived_id(self.created, str(began.seq), 8)

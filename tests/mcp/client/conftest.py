@@ -1,7 +1,7 @@
 import pytest
 
 from kajitori.mcp import Mcp
-from kajitori.runtime.blocking import wait_for
+from kajitori.runtime.sync import wait_for
 from tests.mcp.client.kit import Puppet
 from tests.mcp.client.remote import Authority, Remote
 

@@ -98,8 +98,8 @@ def _keep_earlier_flags(outer: Parser, *commands: Parser) -> None:
 
     In `digest --config FILE send`, argparse would let the subcommand's default replace the file.
     """
-    # argparse has no public list of a parser's arguments.
-    shared, *inner = ({each.dest: each for each in parser._actions} for parser in (outer, *commands))  # noqa: SLF001
+    actions = (parser._actions for parser in (outer, *commands))  # noqa: SLF001 (argparse has no public list)
+    shared, *inner = ({each.dest: each for each in listed} for listed in actions)
     for action in (action for actions in inner for action in actions.values()):
         if action.dest in shared:
             action.default = argparse.SUPPRESS

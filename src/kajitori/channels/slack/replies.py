@@ -26,9 +26,9 @@ from kajitori.channels.slack.people import People
 from kajitori.core.events import Decision, Event, Pause
 from kajitori.core.text import shorten
 from kajitori.core.usage import LIMITS
+from kajitori.defaults import current_runtime
 from kajitori.journal.journal import current_journal
 from kajitori.language import Words
-from kajitori.runtime.commands import waiting_decisions
 from kajitori.runtime.run import Run, shown_output
 
 _MAX_WARNINGS = 5
@@ -138,7 +138,7 @@ async def card_of(turn: Turn, pause_id: str) -> Card | None:
 async def decision_on(pause: Pause) -> Decision | None:
     """It is in the run's inbox until the run is resumed, and among its events from then on."""
     journal = current_journal()
-    given = await waiting_decisions(journal, pause.run_id)
+    given = await current_runtime().waiting_decisions(pause.run_id)
     events = await journal.events(pause.run_id)
     recorded = [Decision(**event.data["decision"]) for event in events if event.kind == "pause.decided"]
     return next((decision for decision in (*recorded, *given) if decision.pause == pause.id), None)

@@ -20,12 +20,11 @@ from kajitori.channels.slack.messages import plain
 from kajitori.channels.slack.people import People
 from kajitori.channels.slack.progress import Progress
 from kajitori.channels.slack.reading import Reader
-from kajitori.channels.slack.replies import Replies, cause_of, words_for
+from kajitori.channels.slack.replies import Replies, words_for
 from kajitori.core import errors
 from kajitori.core.events import Decision, Pause
 from kajitori.core.prompts import prompt
 from kajitori.defaults import current_runtime
-from kajitori.durable.execution import INTERRUPTED
 from kajitori.journal import following
 from kajitori.journal.journal import current_journal
 from kajitori.journal.rows import LAST_SEQ
@@ -233,9 +232,7 @@ async def _can_go_on(run: Run[Any]) -> bool:
         return False
     if run.status == "paused":
         return await _has_news(run.pauses)
-    if run.status == "stopped":
-        return cause_of(await journal.events(run.id)) == INTERRUPTED.cause
-    return run.status in ("queued", "running")
+    return await current_runtime().was_cut_short(run.id)
 
 
 async def _has_news(pauses: Sequence[Pause]) -> bool:

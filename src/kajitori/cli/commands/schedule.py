@@ -125,6 +125,7 @@ class _Job:
     async def run(self, slot: datetime) -> int:
         """Starts the slot's run, or goes on with the one that it has. The exit code is 0 only if that completed."""
         from kajitori import runs
+        from kajitori.defaults import current_runtime
         from kajitori.schedule import stamp
         from kajitori.terminal.running import run_and_follow, starting_options
 
@@ -142,7 +143,8 @@ class _Job:
                     show_json(run.to_data(), indent=None)
                 return EXIT_CODES.get(run.status, 1)
             run = await self._go_on(run_id, progress)
-        while _was_cut_short(run) and progress.run_id is None:  # in the process that this one waited for
+        # It may have been cut short in the process that this one waited for.
+        while progress.run_id is None and await current_runtime().was_cut_short(run.id):
             run = await self._go_on(run_id, progress)
         return await conclude(progress, run)
 
@@ -186,12 +188,6 @@ class _Job:
 
     def _progress(self) -> Progress:
         return Progress(quiet=self._arguments.quiet, as_json=self._arguments.json)
-
-
-def _was_cut_short(run: Run[Any]) -> bool:
-    from kajitori.durable.execution import INTERRUPTED
-
-    return run.status in ("queued", "running") or run.reason == INTERRUPTED.reason
 
 
 async def hand_over(

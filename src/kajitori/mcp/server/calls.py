@@ -17,7 +17,6 @@ from kajitori.core.events import APPROVALS, Event, Pause
 from kajitori.core.prompts import prompt
 from kajitori.core.text import mend, shorten
 from kajitori.defaults import current_runtime
-from kajitori.durable.execution import INTERRUPTED
 from kajitori.journal.journal import current_journal
 from kajitori.mcp.server.offers import Offer
 from kajitori.runtime.run import Run, RunState, load, shown_output
@@ -106,7 +105,7 @@ async def recorded(run_id: str) -> RunState | None:
 async def may_go_on(state: RunState) -> bool:
     """A limit or a monitor is not the client's to lift, and asking after a pause must not grow the journal."""
     if state.status == "stopped":
-        return bool(state.ended["cause"] == INTERRUPTED.cause)
+        return state.is_interrupted
     if state.status != "paused":
         return True
     journal, pauses = current_journal(), [Pause(**pause) for pause in state.ended["pauses"]]

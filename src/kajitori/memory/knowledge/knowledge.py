@@ -150,6 +150,11 @@ class Knowledge(Capability):
         )
         return Passages(map(Passage.of, found.hits), found.note)
 
+    async def shared_versions(self) -> builtins.list[tuple[str, str]]:
+        """Returns the name of each shared document, with a stamp that changes when the document does."""
+        listed = await self._library.sources(self._acted_on(shared=True))
+        return [(each.source.name, each.source.stamp) for each in listed]
+
     async def list(self, *, shared: bool = False) -> builtins.list[Document]:
         """Returns this user's documents, or else the shared ones, by source."""
         listed = sorted(

@@ -10,7 +10,7 @@ from fastapi import APIRouter, Header, Request
 from pydantic import BaseModel
 
 from kajitori.agent.agent import Agent
-from kajitori.agent.history import following
+from kajitori.agent.client_history import following
 from kajitori.core.events import FINAL
 from kajitori.core.messages import Message
 from kajitori.journal.journal import Journal, current_journal

@@ -96,7 +96,7 @@ async def list_observations(user: User, thread: Name | None = None) -> dict[str,
 async def try_recall(caller: Caller, user: User, body: Search) -> Recalled:
     """The past messages that this query would bring back."""
     used = caller.catalog.agent(body.agent).use if body.agent else ()
-    archive = next((each for each in used if isinstance(each, Recall)), Recall())._archive
+    archive = next((each for each in used if isinstance(each, Recall)), Recall()).archive
     await catch_up(archive, user)
     return await archive.search(user, body.query, limit=body.limit, thread=body.thread)
 

@@ -11,7 +11,7 @@ from kajitori.journal.journal import Journal
 from kajitori.journal.log import Command
 from kajitori.journal.rows import RunRow
 from kajitori.runtime.admission import ask_to_go_on
-from kajitori.runtime.effects import effects_of
+from kajitori.runtime.run import effects_of
 
 if TYPE_CHECKING:
     from kajitori.runtime.attempt import Attempt
@@ -23,7 +23,7 @@ _CAUSES = {
 _ADVICE = "Its next effects could be repeats. Approve to let it go on, or reject to cancel it."
 
 
-async def clear_of_twins(attempt: Attempt) -> None:
+async def hold_if_copied(attempt: Attempt) -> None:
     """Returns once there is no doubt, or a person has answered each. An answer holds for the rest of the run."""
     log = attempt.log
     if marks := _marks(log.inbox.values()):
@@ -32,14 +32,14 @@ async def clear_of_twins(attempt: Attempt) -> None:
             if mark.id in log.inbox:  # else an effect beside this one has taken it out
                 log.append("value", mark.id, {"value": True, "command": mark.id})
     if not attempt.state.created.data.get("repeats"):
-        async for twin, since in _relatives(attempt.journal, await attempt.journal.row(log.run_id)):
-            shares = f"Run {twin.id} shares its start with this one through a fork, and"
-            if effects := await _effects_since(attempt.journal, twin, since):
-                await _hold(attempt, f"{shares} has since done: {listed(effects)}.", twin.id)
-            elif marks := _marks(await attempt.journal.waiting(twin.id)):
-                await _hold(attempt, f"{shares} {_CAUSES[marks[-1].data['cause']]}.", twin.id)
-            elif await attempt.journal.is_owned(twin.id):
-                await _hold(attempt, f"{shares} is at work.", twin.id)
+        async for other, since in _relatives(attempt.journal, await attempt.journal.row(log.run_id)):
+            shares = f"Run {other.id} shares its start with this one through a fork, and"
+            if effects := await _effects_since(attempt.journal, other, since):
+                await _hold(attempt, f"{shares} has since done: {listed(effects)}.", other.id)
+            elif marks := _marks(await attempt.journal.waiting(other.id)):
+                await _hold(attempt, f"{shares} {_CAUSES[marks[-1].data['cause']]}.", other.id)
+            elif await attempt.journal.is_owned(other.id):
+                await _hold(attempt, f"{shares} is at work.", other.id)
     attempt.execution.before_effect = None
 
 
@@ -67,12 +67,12 @@ async def _relatives(journal: Journal, own: RunRow) -> AsyncIterator[tuple[RunRo
             yield row, row.created
 
 
-async def _effects_since(journal: Journal, twin: RunRow, since: float) -> list[PastEffect]:
-    recorded = StepIndex(await journal.events(twin.id))
+async def _effects_since(journal: Journal, other: RunRow, since: float) -> list[PastEffect]:
+    recorded = StepIndex(await journal.events(other.id))
     records = []
     for record in recorded.steps.values():
         last = record.ended or record.started
-        if last and last.run_id == twin.id and "kept" not in last.data:
+        if last and last.run_id == other.id and "kept" not in last.data:
             is_under_way = record.is_open and last.kind == "child.started"
             records += [record] if last.time > since or is_under_way else []
     return await effects_of(journal, recorded, records)
