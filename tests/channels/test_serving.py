@@ -242,7 +242,7 @@ def test_the_ledger_holds_no_words_and_a_newer_one_is_left_alone(slack, start, h
     assert b"slack:U1" in path.read_bytes() and b"marmalade" not in path.read_bytes()
     assert not any(BOT_TOKEN.encode() in each.read_bytes() for each in home.rglob("*") if each.is_file())
     ledger = Ledger(path.stem)
-    ledger._file.execute("PRAGMA user_version = 99")
+    ledger._tables._file.execute("PRAGMA user_version = 99")
     ledger.close()
     with pytest.raises(JournalError, match="newer kajitori"):
         Ledger(path.stem)

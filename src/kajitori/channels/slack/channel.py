@@ -186,8 +186,12 @@ class Slack:
         async with listener.work.before_advancing(turn):
             log.info("run %s is brought to %s", run.id, member)
 
-    @in_own_runtime
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        # Not decorated: uvicorn takes an app that can be called with no arguments for a factory.
+        await self._answer(scope, receive, send)
+
+    @in_own_runtime
+    async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
             await self._live(receive, send)
         elif scope["type"] == "http":
