@@ -78,3 +78,21 @@ def test_a_run_does_not_load_the_types():
         "assert 'kajitori.events' not in sys.modules"
     )
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+MISSPELT = """
+from kajitori import Event
+
+def show(event: Event) -> None:
+    if event.kind == "text.delta":
+        print(event.data["text"].upper(), event.data["txt"])
+    if usage := event.data.get("usage"):
+        print(usage.get("input_tokens", 0) + 1)
+"""
+
+
+def test_mypy_finds_a_misspelt_key_once_the_kind_is_known(tmp_path):
+    command = [sys.executable, "-m", "mypy", "--strict", "--follow-imports=silent", "-c", MISSPELT]
+    said = subprocess.run(command, cwd=tmp_path, capture_output=True, encoding="utf-8").stdout
+    (error,) = [line for line in said.splitlines() if ": error: " in line]
+    assert '"TextDeltaData" has no key "txt"' in error

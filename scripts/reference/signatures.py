@@ -21,7 +21,9 @@ def definition(value: Any) -> ast.Module | ast.ClassDef | Function | None:
         value = value.function
     if not (inspect.isclass(value) or inspect.isfunction(value)):
         return None
-    body = _source(sys.modules[value.__module__]).body
+    top = _source(sys.modules[value.__module__]).body
+    at_run_time = [inner for node in top if isinstance(node, ast.If) for inner in node.orelse]
+    body = [*top, *(node for node in at_run_time if isinstance(node, ast.ClassDef))]  # as `Event` is
     found = [
         node for node in body if isinstance(node, ast.ClassDef | Function) and node.name == value.__name__
     ]

@@ -984,6 +984,46 @@ AnyEvent = (
     | EventOf[Literal["reset"], ResetData]
     | EventOf[Literal["progress"], ProgressData]
 )
+CreatedEvent = EventOf[Literal["run.created"], RunCreatedData]
+EventData = (
+    RunCreatedData
+    | RunStartedData
+    | RunPausedData
+    | RunStoppedData
+    | RunFailedData
+    | RunCompletedData
+    | RunCancelledData
+    | MessageData
+    | EpochData
+    | CompactionData
+    | SummaryData
+    | ErasedData
+    | PruningData
+    | ClippingData
+    | WindowData
+    | NoteData
+    | ChargeData
+    | NoticeData
+    | ValueData
+    | AliasData
+    | ReopenData
+    | GateDecidedData
+    | PauseDecidedData
+    | ModelStartedData
+    | ModelFailedData
+    | ModelFinishedData
+    | ToolStartedData
+    | ToolFinishedData
+    | StepStartedData
+    | StepFailedData
+    | StepFinishedData
+    | ChildStartedData
+    | ChildFinishedData
+    | TextDeltaData
+    | ReasoningDeltaData
+    | ResetData
+    | ProgressData
+)
 DATA_TYPES: Mapping[EventKind, type] = {
     get_args(kind)[0]: data for kind, data in map(get_args, get_args(AnyEvent))
 }

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias, cast
 
 from kajitori.core.text import dump, shorten
 
@@ -82,21 +82,44 @@ STATUS_AFTER: dict[str, Status] = {
 }
 
 
-@dataclass(frozen=True, slots=True)
-class Event:
-    """An event is one record in a run's journal.
+if TYPE_CHECKING:
+    from kajitori.events import AnyEvent, EventData, MessageData, RunCreatedData
 
-    Everything but `data` is the envelope, which holds no personal text. `seq` is 0 if not journalled.
-    """
+    Event: TypeAlias = AnyEvent  # one member for each kind, so that testing `kind` narrows `data`
 
-    run_id: str
-    seq: int
-    kind: EventKind
-    step: str
-    time: float
-    data: dict[str, Any]
+    def new_event(run_id: str, seq: int, kind: EventKind, step: str, time: float, data: EventData) -> Event:
+        """Is `Event` itself, which type checkers would not let anybody call."""
+
+else:
+
+    @dataclass(frozen=True, slots=True)
+    class Event:
+        """An event is one record in a run's journal.
+
+        Everything but `data` is the envelope, which holds no personal text. `seq` is 0 if not journalled.
+        """
+
+        run_id: str
+        seq: int
+        kind: EventKind
+        step: str
+        time: float
+        data: dict[str, Any]
+
+    new_event = Event
 
 
+def creation(events: Sequence[Event]) -> RunCreatedData:
+    """Returns the data of a run's first event, which for a fork is its oldest ancestor's `run.created`."""
+    return cast("RunCreatedData", events[0].data)
+
+
+def harness_cause(message: MessageData) -> HarnessCause | None:
+    """Returns why the harness added a message of its own, or None for any other, whatever `reason` that gives."""
+    return cast(HarnessCause, message["reason"]) if "reopens" in message else None
+
+
+HarnessCause = Literal["sent", "cut", "invalid answer", "sent back", "repeating"]
 PauseKind = Literal["approval", "hold", "input", "sleep", "unknown_outcome", "diverged"]
 Choice = Literal["approve", "edit", "reject", "answer", "wake", "happened", "retry", "failed", "same"]
 APPROVALS: tuple[PauseKind, ...] = ("approval", "hold")
@@ -181,8 +204,8 @@ def listed(effects: Sequence[PastEffect], most: int = 20) -> str:
     return "; ".join(map(str, effects[:most])) + more
 
 
-def overridden(earlier: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
-    """Returns a run's `overrides` after a resume has given more. A budget and settings change field by field."""
+def overridden(earlier: dict[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    """A run's `overrides` after a resume has given more. A budget and settings change field by field."""
     merged = dict(earlier)
     for name, value in changes.items():
         merged[name] = {**earlier.get(name, {}), **value} if isinstance(value, dict) else value

@@ -5,9 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from datetime import datetime
-from typing import Any, Literal, get_args
+from typing import TYPE_CHECKING, Literal, get_args
 
 from kajitori.core.errors import UsageError
+
+if TYPE_CHECKING:
+    from kajitori.events import LabelJson
 
 Trust = Literal["trusted", "untrusted"]
 Sensitivity = Literal["public", "internal", "local", "private", "secret"]
@@ -43,8 +46,8 @@ class Label:
     def is_private(self) -> bool:
         return self.sensitivity in ("private", "secret")
 
-    def to_data(self) -> dict[str, Any]:
-        data: dict[str, Any] = {"source": self.source, "trust": self.trust, "sensitivity": self.sensitivity}
+    def to_data(self) -> LabelJson:
+        data: LabelJson = {"source": self.source, "trust": self.trust, "sensitivity": self.sensitivity}
         if self.observed_at:
             data["observed_at"] = self.observed_at.isoformat()
         if self.forbidden_use:
@@ -52,7 +55,7 @@ class Label:
         return data
 
     @classmethod
-    def from_data(cls, data: dict[str, Any], arrived: datetime | None = None) -> Label:
+    def from_data(cls, data: LabelJson, arrived: datetime | None = None) -> Label:
         observed = datetime.fromisoformat(data["observed_at"]) if "observed_at" in data else arrived
         return cls(
             data["source"], data["trust"], data["sensitivity"], observed, tuple(data.get("forbidden_use", ()))
@@ -72,14 +75,14 @@ def as_held(label: Label) -> Label:
     return replace(label, sensitivity="local") if is_of_a_file and label.sensitivity == "internal" else label
 
 
-def kind_of(label: dict[str, Any]) -> tuple[str, ...]:
+def kind_of(label: LabelJson) -> tuple[str, ...]:
     """Returns all of a stored label that the gate acts on."""
     return label["trust"], label["sensitivity"], *label.get("forbidden_use", ())
 
 
-def representatives(labels: Iterable[Label]) -> list[dict[str, Any]]:
+def representatives(labels: Iterable[Label]) -> list[LabelJson]:
     """Returns one label of each kind, as data: what crosses into another run, however much was read."""
-    kinds: dict[tuple[str, ...], dict[str, Any]] = {}
+    kinds: dict[tuple[str, ...], LabelJson] = {}
     for label in labels:
         kinds.setdefault(kind_of(data := label.to_data()), data)
     return list(kinds.values())

@@ -7,10 +7,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
 from os import PathLike
-from typing import Any, Literal, overload
+from typing import TYPE_CHECKING, Any, Literal, overload
 
 from kajitori.core import own_files
 from kajitori.core.errors import UsageError
+
+if TYPE_CHECKING:
+    from kajitori.events import ImageJson, MessageJson, PartJson, ResultJson, ToolFinishedData
 
 MAX_IMAGE_BYTES = 20_000_000
 _SIGNATURES = {b"\x89PNG\r\n": "png", b"\xff\xd8\xff": "jpeg", b"GIF87a": "gif", b"GIF89a": "gif"}
@@ -110,16 +113,16 @@ class Message:
     def calls(self) -> list[ToolCall]:
         return [part for part in self.parts if isinstance(part, ToolCall)]
 
-    def to_data(self) -> dict[str, Any]:
+    def to_data(self) -> MessageJson:
         return {"role": self.role, "parts": [part_to_data(part) for part in self.parts]}
 
     @classmethod
-    def from_data(cls, data: dict[str, Any]) -> Message:
+    def from_data(cls, data: MessageJson) -> Message:
         return cls(data["role"], tuple([part_from_data(part) for part in data["parts"]]))
 
 
-def part_to_data(part: Part) -> dict[str, Any]:
-    data: dict[str, Any]
+def part_to_data(part: Part) -> PartJson:
+    data: PartJson
     if isinstance(part, Text):
         return {"type": "text", "text": part.text}
     if isinstance(part, ToolCall):
@@ -130,12 +133,12 @@ def part_to_data(part: Part) -> dict[str, Any]:
     if isinstance(part, ToolResult):
         data = {"type": "result", "id": part.call_id, "name": part.name, "text": part.text}
         if part.images:
-            data["images"] = [part_to_data(image) for image in part.images]
+            data["images"] = [_image_to_data(image) for image in part.images]
         if part.is_error:
             data["is_error"] = True
         return data
     if isinstance(part, Image):
-        return {"type": "image", "media_type": part.media_type, "data": part.data}
+        return _image_to_data(part)
     return {
         "type": "reasoning",
         "text": part.text,
@@ -145,7 +148,11 @@ def part_to_data(part: Part) -> dict[str, Any]:
     }
 
 
-def part_from_data(data: dict[str, Any]) -> Part:
+def _image_to_data(image: Image) -> ImageJson:
+    return {"type": "image", "media_type": image.media_type, "data": image.data}
+
+
+def part_from_data(data: PartJson) -> Part:
     match data["type"]:
         case "text":
             return Text(data["text"])
@@ -160,7 +167,7 @@ def part_from_data(data: dict[str, Any]) -> Part:
     raise UsageError(f"A message has a part of unknown type {data['type']!r}. Upgrade kajitori to read it.")
 
 
-def result_from_data(data: dict[str, Any]) -> ToolResult:
+def result_from_data(data: ResultJson | ToolFinishedData) -> ToolResult:
     images = tuple([Image(image["media_type"], image["data"]) for image in data.get("images", ())])
     return ToolResult(data["id"], data["name"], data["text"], images, data.get("is_error", False))
 

@@ -15,7 +15,7 @@ import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from hashlib import blake2b
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar, cast
 from urllib.parse import quote, quote_plus, unquote
 
 from pydantic_core import from_json, to_jsonable_python
@@ -151,6 +151,7 @@ def _folded(name: str) -> str:
     return name.lower().replace("-", "_")
 
 
+D = TypeVar("D", bound=Mapping[str, Any])
 SECRETS = "$secrets"
 """The key under which stored data says what its markers stand for: a variable and a form of it, or None if unknown."""
 MARKER = re.compile(r"\[secret:[^\s\]]{1,200}\]")
@@ -271,11 +272,11 @@ def mask_json(payload: bytes) -> bytes:
     return secrets.mask(payload.decode()).encode() if secrets.are_in(payload) else payload
 
 
-def mask_data(data: dict[str, Any], *, restorable: bool = False) -> dict[str, Any]:
+def mask_data(data: D, *, restorable: bool = False) -> D:
     """Returns the data itself, or a masked copy if it holds a secret."""
     secrets = of_environment().for_code if restorable else of_environment()
     if secrets.longest and secrets.are_in(payload := _dump(data)):
-        return secrets.masked(payload, restorable=restorable)
+        return cast(D, secrets.masked(payload, restorable=restorable))
     return data
 
 

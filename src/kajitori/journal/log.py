@@ -8,18 +8,21 @@ import sqlite3
 import time
 from collections import deque
 from collections.abc import Callable, Collection
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from pydantic_core import from_json
 
 from kajitori.core.errors import JournalError, LeaseLost
-from kajitori.core.events import Event, EventKind
+from kajitori.core.events import Event, EventKind, new_event
 from kajitori.core.secrets import mask_data, of_environment
 from kajitori.core.text import dump
 from kajitori.journal import rows
 from kajitori.journal.database import TICK, Connection, Database, Mode
+
+if TYPE_CHECKING:
+    from kajitori.events import EventData
 
 _YIELD_SECONDS = 0.01
 _FOR_CODE = ("step.finished", "step.failed", "run.completed")  # whose values the user's code gets back
@@ -55,7 +58,7 @@ class Log:
     def forget_folds(self) -> None:
         self._folds.clear()
 
-    def append(self, kind: EventKind, step: str, data: dict[str, Any]) -> Event:
+    def append(self, kind: EventKind, step: str, data: EventData) -> Event:
         """Records an event that nothing waits for. It is committed with the next that something does."""
         event = self._add(kind, step, data)
         if self.published == len(self.events) - 1:
@@ -64,7 +67,7 @@ class Log:
                 self.tell(event)
         return event
 
-    async def commit(self, kind: EventKind, step: str, data: dict[str, Any], *, fsync: bool = False) -> Event:
+    async def commit(self, kind: EventKind, step: str, data: EventData, *, fsync: bool = False) -> Event:
         """Records an event and waits until it, and all before it, would survive a crash."""
         event = self._add(kind, step, data)
         count = len(self.events)
@@ -76,10 +79,10 @@ class Log:
         self._publish(count)
         return event
 
-    def announce(self, kind: EventKind, step: str, data: dict[str, Any]) -> None:
+    def announce(self, kind: EventKind, step: str, data: EventData) -> None:
         """Tells the listeners something that is not journalled."""
         if self.listeners:
-            self.tell(Event(self.run_id, 0, kind, step, time.time(), data))
+            self.tell(new_event(self.run_id, 0, kind, step, time.time(), data))
 
     def tell(self, event: Event) -> None:
         for listener in tuple(self.listeners):
@@ -99,8 +102,8 @@ class Log:
 
     def release(self) -> None: ...
 
-    def _add(self, kind: EventKind, step: str, data: dict[str, Any]) -> Event:
-        event = self._store(Event(self.run_id, self.events[-1].seq + 1, kind, step, time.time(), data))
+    def _add(self, kind: EventKind, step: str, data: EventData) -> Event:
+        event = self._store(new_event(self.run_id, self.events[-1].seq + 1, kind, step, time.time(), data))
         self.events.append(event)
         if "command" in data:
             self.inbox.pop(data["command"], None)
@@ -111,7 +114,7 @@ class Log:
 
     def _store(self, event: Event) -> Event:
         """Returns the event as the journal has it. A replay's messages must come out as the recorded ones did."""
-        return replace(event, data=mask_data(event.data)) if event.kind == "message" else event
+        return _with_data(event, mask_data(event.data)) if event.kind == "message" else event
 
     def _publish(self, count: int) -> None:
         while self.published < count:
@@ -169,7 +172,7 @@ class RunWriter(Log):
         if is_for_code := event.kind in _FOR_CODE:
             secrets = secrets.for_code
         if secrets.are_in(payload):
-            event = replace(event, data=secrets.masked(payload, restorable=is_for_code))
+            event = _with_data(event, secrets.masked(payload, restorable=is_for_code))
             payload = dump(event.data)
         self._unwritten.append((event, payload))
         return event
@@ -255,3 +258,7 @@ class RunWriter(Log):
     def _soon(self, callback: Callable[[], None]) -> None:
         with contextlib.suppress(RuntimeError):  # the loop has closed
             self._loop.call_soon_threadsafe(callback)
+
+
+def _with_data(event: Event, masked: Any) -> Event:
+    return new_event(event.run_id, event.seq, event.kind, event.step, event.time, masked)
