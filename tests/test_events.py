@@ -9,6 +9,7 @@ from typing import get_args
 import pytest
 
 from kajitori import Agent, Budget, Decision, ModelSettings, Pause, Profile, events
+from kajitori.agent.turns import Turns
 from kajitori.context.recorder import Recorder
 from kajitori.core.events import Event, EventKind
 from kajitori.journal.log import Log
@@ -96,3 +97,12 @@ def test_mypy_finds_a_misspelt_key_once_the_kind_is_known(tmp_path):
     said = subprocess.run(command, cwd=tmp_path, capture_output=True, encoding="utf-8").stdout
     (error,) = [line for line in said.splitlines() if ": error: " in line]
     assert '"TextDeltaData" has no key "txt"' in error
+
+
+@pytest.mark.parametrize(("marks", "verdict"), [({"reopens": False}, None), ({"labels": []}, "nudge")])
+def test_a_capability_that_gives_the_harnesss_reason_does_not_stand_in_for_its_nudge(marks, verdict):
+    turns = Turns(())
+    turns.loops.verdict = "nudge"
+    data = {"message": {"role": "user", "parts": []}, "reason": "repeating", **marks}
+    turns.apply(Event("r", 2, "message", "", 0.0, data))
+    assert turns.loops.verdict == verdict

@@ -12,7 +12,7 @@ from kajitori.agent.tool_step import ToolStep
 from kajitori.core.capability import Screened
 from kajitori.core.errors import Blocked, KajitoriError, ToolError
 from kajitori.core.labels import Label
-from kajitori.core.messages import Message, Text
+from kajitori.core.messages import Message, Text, ToolCall
 from kajitori.core.model import Reply
 from kajitori.core.prompts import prompt
 from kajitori.core.usage import Usage
@@ -115,7 +115,7 @@ def _together(steps: list[ToolStep]) -> list[ToolStep]:
 async def _finish(run: AgentContext) -> Any:
     final, answers = run.turns.final, run.answers
     assert final is not None
-    if final.get("stop") == "length":
+    if not isinstance(final, ToolCall) and final.get("stop") == "length":
         if run.turns.replies > run.replies_at_start:
             reason = (
                 "The reply was cut off at the output limit. Raise max_output_tokens, or resume to try again."
@@ -127,7 +127,7 @@ async def _finish(run: AgentContext) -> Any:
         if answers:
             output = answers.value(final, answer_key(run.turns.turn))
         else:
-            output = Message.from_data(final["message"]).text if "message" in final else None
+            output = None if isinstance(final, ToolCall) else Message.from_data(final["message"]).text
     except ToolError as error:
         text = prompt(__file__, "untyped answer", problem=error, tool=FINAL_ANSWER)
         run.say(text, "invalid answer", reopens=True)

@@ -8,20 +8,23 @@ from __future__ import annotations
 import contextlib
 import re
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from pydantic import PydanticUserError, TypeAdapter, create_model
 from pydantic_core import from_json
 
 from kajitori.core.errors import NotStorable, ToolError, UsageError
 from kajitori.core.labels import Label
-from kajitori.core.messages import Message
+from kajitori.core.messages import Message, ToolCall
 from kajitori.core.model import ToolSpec
 from kajitori.core.prompts import prompt
 from kajitori.core.tools import Tool
 from kajitori.core.typed import Codec
 from kajitori.durable.execution import Execution
 from kajitori.tools.schemas import CompactSchema, validated
+
+if TYPE_CHECKING:
+    from kajitori.events import MessageData, ModelFinishedData
 
 FINAL_ANSWER = "final_answer"
 _FENCE = re.compile(r"```(?:json)?\s*(.*)```", re.DOTALL)
@@ -70,16 +73,16 @@ class Answers:
         self.tool = replace(typed.tool, validate=self._check)
         self._accepted: tuple[object, Any] = (None, None)  # the arguments of a call, and their value
 
-    def value(self, final: dict[str, Any], key: str) -> Any:
+    def value(self, final: ModelFinishedData | MessageData | ToolCall, key: str) -> Any:
         """Of the reply or the call that may end the run. Raises `ToolError` if it is invalid."""
         codec, recorded = self._codec, self._execution.recorded.values
         if key in recorded:
             with contextlib.suppress(ValueError):  # the type has changed, and has its own say
                 return codec.decode(recorded[key])
-        if "message" in final:
-            arguments = self._typed.as_arguments(Message.from_data(final["message"]).text)
+        if isinstance(final, ToolCall):
+            arguments = final.arguments
         else:
-            arguments = final["arguments"]
+            arguments = self._typed.as_arguments(Message.from_data(final["message"]).text)
         checked, value = self._accepted
         if checked is None or arguments is not checked:
             value = self._typed.parse(arguments)

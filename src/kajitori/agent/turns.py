@@ -4,11 +4,14 @@ from __future__ import annotations
 
 from collections import Counter, deque
 from collections.abc import Iterable
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
-from kajitori.core.events import Event
+from kajitori.core.events import Event, harness_cause
 from kajitori.core.messages import ToolCall
 from kajitori.durable.keys import tool_call_key
+
+if TYPE_CHECKING:
+    from kajitori.events import MessageData, ModelFinishedData, ToolFinishedData
 
 _REPEATS = 3
 _WINDOW = 20  # calls, so that a check made now and then through a long run is no loop
@@ -20,43 +23,44 @@ class Turns:
         self.turn = 0  # replies, and calls that a capability made in the model's place
         self.pending: dict[str, ToolCall] = {}  # by step key, in the order of the reply
         self.any_failed = False  # of this turn's calls
-        self.final: dict[str, Any] | None = None  # the reply, or the typed answer, that may end the run
+        # The reply, or the call with the typed answer, that may end the run.
+        self.final: ModelFinishedData | MessageData | ToolCall | None = None
         self.rejections = 0  # typed answers in a row that were invalid
         self.written: set[str] = set()  # the keys of the messages and compactions that hooks have added
         self.has_epoch = False
         self.recipe: dict[str, Any] | None = None
         self.loops = Loops()
         self._calls: dict[str, ToolCall] = {}
+        self._results: dict[str, ToolFinishedData] = {}
         for event in events:
             self.apply(event)
 
     def apply(self, event: Event) -> None:
-        kind, data = event.kind, event.data
-        if kind == "tool.finished":
-            self._finish(event.step, data)
-        elif kind == "model.finished":
+        if event.kind == "tool.finished":
+            self._finish(event.step, event.data)
+        elif event.kind == "model.finished":
             self.replies += 1
-            self.recipe = data.get("recipe", self.recipe)
-            self._begin_turn(data)
-        elif kind == "message":
+            self.recipe = event.data.get("recipe", self.recipe)
+            self._begin_turn(event.data)
+        elif event.kind == "message":
             self.written.add(event.step)
-            if data["message"]["role"] == "assistant":
-                self._begin_turn(data)
-            elif data.get("reopens"):
+            if event.data["message"]["role"] == "assistant":
+                self._begin_turn(event.data)
+            elif event.data.get("reopens"):
                 self.final = None
-                self.rejections += data["reason"] == "invalid answer"
-            elif data["reason"] == "repeating":
+                self.rejections += harness_cause(event.data) == "invalid answer"
+            elif harness_cause(event.data) == "repeating":
                 self.loops.nudged()
-        elif kind in ("compaction", "note"):
+        elif event.kind in ("compaction", "note"):
             self.written.add(event.step)
-        elif kind == "epoch":
+        elif event.kind == "epoch":
             self.has_epoch = True
-        elif kind == "run.failed":
+        elif event.kind == "run.failed":
             self.rejections = 0
-        elif kind == "run.stopped" and data["cause"] == "loop":
+        elif event.kind == "run.stopped" and event.data["cause"] == "loop":
             self.loops = Loops()
 
-    def _begin_turn(self, data: dict[str, Any]) -> None:
+    def _begin_turn(self, data: ModelFinishedData | MessageData) -> None:
         self.turn += 1
         calls = [part for part in data["message"]["parts"] if part["type"] == "call"]
         self.pending = {
@@ -66,9 +70,9 @@ class Turns:
             for index, call in enumerate(calls, 1)
         }
         self.final, self.any_failed = None if calls else data, False
-        self._calls, self._results = dict(self.pending), dict[str, dict[str, Any]]()
+        self._calls, self._results = dict(self.pending), {}
 
-    def _finish(self, key: str, data: dict[str, Any]) -> None:
+    def _finish(self, key: str, data: ToolFinishedData) -> None:
         del self.pending[key]
         failed = data.get("is_error", False)
         if not data.get("answer"):
@@ -77,7 +81,7 @@ class Turns:
         elif failed:
             self.rejections += 1
         else:
-            self.final = {"arguments": self._calls[key].arguments}
+            self.final = self._calls[key]
         if not self.pending and self._results:
             # In the order of the reply, not of finishing, and once each: three dice in a turn are no loop.
             self.rejections = 0
@@ -96,7 +100,7 @@ class Loops:
         self._counts: Counter[int] = Counter()
         self._warned: set[int] = set()
 
-    def see(self, turn: list[tuple[ToolCall, dict[str, Any]]]) -> None:
+    def see(self, turn: list[tuple[ToolCall, ToolFinishedData]]) -> None:
         marks = {_mark(call, result): call.name for call, result in turn}
         if any(mark not in self._counts for mark in marks):
             self._warned.clear()  # something new has happened
@@ -120,6 +124,6 @@ class Loops:
         self.verdict = None
 
 
-def _mark(call: ToolCall, result: dict[str, Any]) -> int:
+def _mark(call: ToolCall, result: ToolFinishedData) -> int:
     images = [image["data"] for image in result.get("images", ())]
     return hash((call.name, repr(sorted(call.arguments.items())), call.malformed, result["text"], *images))

@@ -6,17 +6,21 @@ They are as the journal has them, so a guard's placeholders stay placeholders.
 from __future__ import annotations
 
 import contextlib
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from pydantic_core import from_json
 
 from kajitori.control.guards.secrets import find_secrets
 from kajitori.control.guards.spans import replaced
 from kajitori.core.events import Event
+from kajitori.core.messages import Role, part_to_data, result_from_data
 from kajitori.core.secrets import mask
 from kajitori.core.text import dump, mend
 from kajitori.telemetry.conventions import finish_reason
 from kajitori.telemetry.spans import RUNS, Span
+
+if TYPE_CHECKING:
+    from kajitori.events import MessageJson, PartJson
 
 MAX_TEXT = 4_000
 MAX_MESSAGES_BYTES = 48_000
@@ -26,7 +30,7 @@ _MAX_ITEMS = 100
 
 class Content:
     def of_span(self, span: Span) -> dict[str, str]:
-        began, ended = span.began.data, span.ended.data if span.ended else {}
+        began, ended = span.began.data, span.end_data
         found: dict[str, Any] = {"user.id": mend(span.created.data["user"])}
         if span.thread:
             found["gen_ai.conversation.id"] = found["session.id"] = span.thread.name
@@ -42,11 +46,12 @@ class Content:
         elif span.operation == "chat":
             if inputs := [message for event in span.inputs if (message := _message_of(event))]:
                 found["gen_ai.input.messages"] = self._messages(inputs)
-            if instructions := span.epoch.get("instructions"):
+            if span.epoch and (instructions := span.epoch["instructions"]):
                 parts = [{"type": "text", "content": self.text(instructions)}]
                 found["gen_ai.system_instructions"] = dump(parts).decode()
-            if "message" in ended:
-                found["gen_ai.output.messages"] = self._messages([ended["message"]], finish_reason(ended))
+            if span.ended and span.ended.kind == "model.finished":
+                reply = span.ended.data
+                found["gen_ai.output.messages"] = self._messages([reply["message"]], finish_reason(reply))
         else:
             prefix = "gen_ai.tool.call" if span.operation == "execute_tool" else "kajitori.step"
             if "arguments" in began:
@@ -56,12 +61,11 @@ class Content:
         return found
 
     def of_event(self, event: Event) -> dict[str, str]:
-        data = event.data
-        found = {name: data.get(name) for name in ("reason", "destination", "text", "error")}
+        found = {name: event.data.get(name) for name in ("reason", "destination", "text", "error")}
         if event.kind == "step.failed":
-            found["error"] = data["error"]["message"]
+            found["error"] = event.data["error"]["message"]
         elif event.kind == "pause.decided":
-            found = {name: data["decision"][name] for name in ("by", "note")}
+            found = {name: event.data["decision"][name] for name in ("by", "note")}
         return {name: self.text(value) for name, value in found.items() if value}
 
     def text(self, value: Any) -> str:
@@ -86,10 +90,10 @@ class Content:
             return [self._inside(each, room, depth + 1) for each in value[:MAX_TEXT]]
         return value
 
-    def _said(self, role: str, value: Any) -> dict[str, Any]:
+    def _said(self, role: Role, value: Any) -> MessageJson:
         return {"role": role, "parts": [{"type": "text", "text": value}]}
 
-    def _messages(self, messages: list[dict[str, Any]], finish: str | None = None) -> str:
+    def _messages(self, messages: list[MessageJson], finish: str | None = None) -> str:
         """Always whole JSON. Parts past the limit are left out."""
         shown, room = [], MAX_MESSAGES_BYTES
         for message in messages:
@@ -105,7 +109,7 @@ class Content:
                 break
         return dump(shown).decode()
 
-    def _part(self, part: dict[str, Any]) -> dict[str, Any]:
+    def _part(self, part: PartJson) -> dict[str, Any]:
         match part["type"]:
             case "call":
                 arguments: Any = self.text(part["arguments"])
@@ -119,7 +123,7 @@ class Content:
         return {"type": part["type"], "content": self.text(part["text"])}
 
 
-def _message_of(event: Event) -> dict[str, Any] | None:
+def _message_of(event: Event) -> MessageJson | None:
     if event.kind == "tool.finished":
-        return {"role": "tool", "parts": [{**event.data, "type": "result"}]}
+        return {"role": "tool", "parts": [part_to_data(result_from_data(event.data))]}
     return event.data.get("message")

@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 import re
-from typing import Any
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
 
 from kajitori.core.events import Event
 from kajitori.core.usage import Usage
 from kajitori.telemetry.spans import RUNS, Span
+
+if TYPE_CHECKING:
+    from kajitori.events import ModelFailedData, ModelFinishedData
 
 _PROVIDERS = {
     "openai-chat": "openai",
@@ -56,7 +60,7 @@ def dimensions(span: Span) -> dict[str, Any]:
 
 
 def attributes(span: Span) -> dict[str, Any]:
-    began, ended = span.began.data, span.ended.data if span.ended else {}
+    began, ended = span.began.data, span.end_data
     found = dimensions(span) | {
         "gen_ai.conversation.id": span.thread and span.thread.id,
         "session.id": span.thread and span.thread.id,
@@ -72,39 +76,39 @@ def attributes(span: Span) -> dict[str, Any]:
         found["kajitori.stop.cause"] = ended.get("cause") or None
         if span.operation == "invoke_workflow":
             found["gen_ai.workflow.name"] = span.name
-        elif began.get("models"):
+        elif models := began.get("models"):
             # With no model, by which Langfuse would take the run for a model call.
-            found["gen_ai.provider.name"] = provider_and_model(began["models"][0])[0]
+            found["gen_ai.provider.name"] = provider_and_model(models[0])[0]
     elif span.operation == "chat":
-        found |= _chat(span, ended)
+        found |= _chat(span)
     else:
         found["kajitori.effect"] = (
             began.get("effect", "read") if span.began.kind.endswith("started") else None
         )
         if span.operation == "execute_tool":
-            found |= {"gen_ai.tool.call.id": began["id"], "gen_ai.tool.type": "function"}
+            found |= {"gen_ai.tool.call.id": began.get("id"), "gen_ai.tool.type": "function"}
     return {name: value for name, value in found.items() if value is not None}
 
 
 def facts(event: Event) -> dict[str, Any]:
     """The fields of an event that cannot quote anybody."""
-    data = event.data
+    data: Mapping[str, Any] = event.data  # whose keys come from a table
     found = {name: data[name] for name in _PLAIN_FIELDS.get(event.kind, ()) if data.get(name) is not None}
     if event.kind == "model.failed":
-        found["error.type"] = model_error(event)
+        found["error.type"] = model_error(event.data)
     elif event.kind == "pause.decided":
-        found = {name: data["decision"][name] for name in ("choice", "pause")}
+        found = {name: event.data["decision"][name] for name in ("choice", "pause")}
     elif event.kind == "run.paused":
         found = {
-            "pauses": [each["id"] for each in data["pauses"]],
-            "kinds": [each["kind"] for each in data["pauses"]],
+            "pauses": [each["id"] for each in event.data["pauses"]],
+            "kinds": [each["kind"] for each in event.data["pauses"]],
         }
     return found
 
 
-def model_error(failed: Event) -> str:
+def model_error(failed: ModelFailedData) -> str:
     """The provider's HTTP status, where there was one."""
-    return status[1] if (status := _STATUS.match(failed.data["error"])) else "ModelError"
+    return status[1] if (status := _STATUS.match(failed["error"])) else "ModelError"
 
 
 def spending(usage: Usage) -> dict[str, Any]:
@@ -113,7 +117,7 @@ def spending(usage: Usage) -> dict[str, Any]:
     return {"input_tokens": usage.input_tokens, "output_tokens": usage.output_tokens, **cost}
 
 
-def finish_reason(reply: dict[str, Any]) -> str:
+def finish_reason(reply: ModelFinishedData) -> str:
     has_calls = any(part["type"] == "call" for part in reply["message"]["parts"])
     return _FINISH_REASONS.get(reply.get("stop", ""), "tool_call" if has_calls else "stop")
 
@@ -125,17 +129,17 @@ def _model(name: str) -> dict[str, Any]:
     return {"gen_ai.provider.name": provider, "gen_ai.request.model": model}
 
 
-def _chat(span: Span, ended: dict[str, Any]) -> dict[str, Any]:
-    settings = span.epoch.get("settings", {})
-    found = {
+def _chat(span: Span) -> dict[str, Any]:
+    settings = span.epoch["settings"] if span.epoch else {}
+    found: dict[str, Any] = {
         "gen_ai.request.temperature": float(settings["temperature"]) if "temperature" in settings else None,
         "gen_ai.request.max_tokens": settings.get("max_output_tokens"),
         "gen_ai.request.stream": span.began.data.get("stream"),
         "kajitori.purpose": span.began.kind if span.began.kind in ("compaction", "charge") else None,
     }
-    if "message" in ended:
-        found["gen_ai.response.model"] = provider_and_model(ended["model"])[1]
-        found["gen_ai.response.finish_reasons"] = [finish_reason(ended)]
+    if span.ended and span.ended.kind == "model.finished":
+        found["gen_ai.response.model"] = provider_and_model(span.ended.data["model"])[1]
+        found["gen_ai.response.finish_reasons"] = [finish_reason(span.ended.data)]
     if usage := span.usage:
         found |= {
             "gen_ai.usage.input_tokens": usage.input_tokens,

@@ -45,7 +45,7 @@ def write(event: Event, span: Span, content: Content | None) -> None:
         "run": event.run_id,
         "seq": event.seq,
         "step": event.step,
-        "name": event.data["name"] if event.kind == "gate.decided" else span.name,
+        "name": event.data.get("name") if event.kind == "gate.decided" else span.name,
         "trace_id": span.trace.id,
         "span_id": span.id,
         **facts(event),

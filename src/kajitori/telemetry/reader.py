@@ -7,13 +7,16 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING
 
 from kajitori.core.events import STATUS_AFTER, Event
 from kajitori.core.usage import Usage
 from kajitori.durable.keys import parent_of
 from kajitori.telemetry.conventions import model_error
 from kajitori.telemetry.spans import Operation, Span, Thread, Trace, derived_id
+
+if TYPE_CHECKING:
+    from kajitori.events import CreatedEvent, EpochData, ModelFailedData, UsageJson
 
 _NOTED = frozenset({"gate.decided", "pause.decided", "compaction", "pruning", "clipping", "notice"})
 _BEGINS: dict[str, Operation] = {"tool.started": "execute_tool", "step.started": "step"}
@@ -32,7 +35,9 @@ class Reader:
     def __init__(self, run_id: str, events: Sequence[Event], above: Reader | None, key: bytes) -> None:
         """`events` are looked through for the run's identity. They must still be given to `read`."""
         own = [event for event in events if event.run_id == run_id]
-        self.created, self._above = own[0], above
+        assert own[0].kind == "run.created"
+        self.created: CreatedEvent = own[0]
+        self._above = above
         self._operation: Operation = "invoke_agent" if "message" in events[0].data else "invoke_workflow"
         self.thread: Thread | None = above.thread if above else None
         if name := self.created.data.get("thread"):
@@ -52,9 +57,9 @@ class Reader:
         self._verdicts: dict[str, Event] = {}
         self._unfinished: dict[str, str] = {}
         self._models: list[str] = []
-        self._epoch: dict[str, Any] = {}
+        self._epoch: EpochData | None = None
         self._inputs: list[Event] = []
-        self._previous = self.created
+        self._previous: Event = self.created
 
     def read(self, event: Event) -> Span | None:
         """Returns the span that the event is part of."""
@@ -71,37 +76,42 @@ class Reader:
             self._close(key, None, "lost", "ProcessLost")
 
     def _apply(self, event: Event) -> Span | None:
-        kind, key, data = event.kind, event.step, event.data
-        if kind in ("run.created", "message", "tool.finished"):
+        key = event.step
+        if event.kind in ("run.created", "message", "tool.finished"):
             self._inputs.append(event)
-        if kind == "run.created":
+        if event.kind == "run.created":
             return None
-        if kind == "run.started":
+        if event.kind == "run.started":
             return self._begin_execution(event)
-        if kind in STATUS_AFTER:
+        if event.kind in STATUS_AFTER:
             return self._end_execution(event)
         if not self.open:
             return None  # written between executions, as a handoff is
-        if kind == "model.started":
+        if event.kind == "model.started":
             span = self._begin(event, "chat", self._models[0] if self._models else "")
             span.inputs, span.epoch = self._inputs[:], self._epoch
             return span
-        if kind in ("model.finished", "model.failed") and key in self.open:
-            return self._model_answered(event)
-        if kind in _BEGINS:
-            self._unfinished[key] = data["name"]
-            return self._begin(event, _BEGINS[kind], data["name"])
-        if kind in _ENDS:
+        if event.kind == "model.finished" and key in self.open:
+            span = self.open[key]
+            self._charge(span, event.data["usage"])
+            self._inputs = self._inputs[len(span.inputs) :]
+            return self._close(key, event, "completed")
+        if event.kind == "model.failed" and key in self.open:
+            return self._model_failed(event, event.data)
+        if event.kind in ("tool.started", "step.started"):
+            self._unfinished[key] = event.data["name"]
+            return self._begin(event, _BEGINS[event.kind], event.data["name"])
+        if event.kind in _ENDS:
             return self._end_step(event)
         span = self._around(key)
-        if kind == "child.started":
-            self._children.setdefault(data["run"], []).append((event.time, span))
-        elif kind == "gate.decided" and data["then"] != "ask":
+        if event.kind == "child.started":
+            self._children.setdefault(event.data["run"], []).append((event.time, span))
+        elif event.kind == "gate.decided" and event.data["then"] != "ask":
             self._verdicts[key] = event  # for the span of the call, which has not begun
-        elif kind in _NOTED or kind == "model.failed":
+        elif event.kind in _NOTED or event.kind == "model.failed":
             span.events.append(event)
-        if kind in ("compaction", "charge", "model.failed") and "usage" in data:
-            self._side_call(event, span)
+        if event.kind in ("compaction", "charge", "model.failed") and "usage" in event.data:
+            self._side_call(event, event.data["usage"], span)
         return span
 
     def _begin_execution(self, event: Event) -> Span:
@@ -131,40 +141,36 @@ class Reader:
         for key in reversed(list(self.open)[1:]):
             self._close(key, None, "paused" if status == "paused" else "unfinished", end=event.time)
         error = ""
-        if status == "failed":
+        if event.kind == "run.failed":
             error = named[1] if (named := _EXCEPTION.match(event.data["reason"])) else "RunFailed"
         elif status == "paused":
             self.open[""].events.append(event)
         return self._close("", event, status, error)
 
-    def _model_answered(self, event: Event) -> Span:
+    def _model_failed(self, event: Event, data: ModelFailedData) -> Span:
         """Retries are events of one span. A fallback gets a span of its own, since its model is another."""
-        span, data = self.open[event.step], event.data
+        span = self.open[event.step]
         if "usage" in data:
-            self._charge(span, event)
-        if event.kind == "model.finished":
-            self._inputs = self._inputs[len(span.inputs) :]
-            return self._close(event.step, event, "completed")
+            self._charge(span, data["usage"])
         span.events.append(event)
         if then := data["then"]:
             if not then.startswith(_FALLBACK):
                 return span
-            self._close(event.step, event, "failed", model_error(event))
+            self._close(event.step, event, "failed", model_error(data))
             fallback = self._begin(event, "chat", then.removeprefix(_FALLBACK))
             fallback.inputs, fallback.epoch = span.inputs, span.epoch
             return span
-        return self._close(event.step, event, "failed", model_error(event))
+        return self._close(event.step, event, "failed", model_error(data))
 
-    def _side_call(self, event: Event, parent: Span) -> None:
+    def _side_call(self, event: Event, usage: UsageJson, parent: Span) -> None:
         """A model call that is no step, such as a summary. Only its end is in the journal."""
         span = self._span(event, "chat", event.data.get("model", ""), parent)
         if event.kind == "compaction":
             span.start = min(self._previous.time, event.time)
         span.ended, span.end, span.is_timed = event, event.time, False
-        span.outcome, span.error = (
-            ("failed", model_error(event)) if "error" in event.data else ("completed", "")
-        )
-        self._charge(span, event)
+        span.error = model_error(event.data) if event.kind == "model.failed" else ""
+        span.outcome = "failed" if span.error else "completed"
+        self._charge(span, usage)
         if self.send:
             self.send(span)
 
@@ -172,16 +178,15 @@ class Reader:
         key, data = event.step, event.data
         earlier_name, error = self._unfinished.pop(key, None), ""
         if event.kind == "step.failed":
-            error = data["error"]["type"].removeprefix("builtins.")
+            error = event.data["error"]["type"].removeprefix("builtins.")
         elif data.get("is_error"):
             error = "ToolError"
         if key in self.open:
             return self._close(key, event, "failed" if error else "completed", error)
         # It was refused before it began, or a person has said what became of it.
         name = earlier_name or data.get("name", "")
-        if event.kind == "tool.finished" and all(
-            name != each["name"] for each in self._epoch.get("tools", ())
-        ):
+        offered = self._epoch["tools"] if self._epoch else ()
+        if event.kind == "tool.finished" and all(name != each["name"] for each in offered):
             name = "unknown"  # the model made it up, so it is content
         self._begin(event, _ENDS[event.kind], name).is_timed = False
         return self._close(key, event, "settled" if earlier_name else "refused", error)
@@ -208,8 +213,8 @@ class Reader:
             key = parent_of(key)
         return self.open[key]
 
-    def _charge(self, span: Span, event: Event) -> None:
-        usage = Usage(**event.data["usage"])
+    def _charge(self, span: Span, spent: UsageJson) -> None:
+        usage = Usage(**spent)
         # What is being caught up with has been charged to the runs above already.
         for each in (span, *(span.totals if self.send else span.totals[:1])):
             each.charge(usage)

@@ -5,11 +5,14 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass, field
 from hashlib import blake2b
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Literal
 
 from kajitori.core.events import Event
 from kajitori.core.text import dump
 from kajitori.core.usage import Usage
+
+if TYPE_CHECKING:
+    from kajitori.events import CreatedEvent, EpochData, EventData
 
 Operation = Literal["invoke_agent", "invoke_workflow", "chat", "execute_tool", "step"]
 RUNS: tuple[Operation, ...] = ("invoke_agent", "invoke_workflow")
@@ -56,7 +59,7 @@ class Span:
     parent: str | None
     began: Event
     start: float
-    created: Event
+    created: CreatedEvent
     """The run's first event."""
     thread: Thread | None
     ended: Event | None = None
@@ -68,17 +71,21 @@ class Span:
     """False if the journal does not say how long it took."""
     usage: Usage | None = None
     events: list[Event] = field(default_factory=list)
-    epoch: dict[str, Any] = field(default_factory=dict)
+    epoch: EpochData | None = None
     inputs: list[Event] = field(default_factory=list)
     """What a model call is shown that the call before it was not."""
     totals: list[Span] = field(default_factory=list)
     """The spans of the runs that it spends for: its own run's, and those above."""
 
+    @property
+    def end_data(self) -> EventData:
+        return self.ended.data if self.ended else {}
+
     def charge(self, usage: Usage) -> None:
         self.usage = self.usage + usage if self.usage else usage
 
 
-def derived_id(created: Event, what: str, size: int) -> str:
+def derived_id(created: CreatedEvent, what: str, size: int) -> str:
     """Keyed by the run's seed, so that two journals with a run of the same id do not share a trace."""
     seed = bytes.fromhex(created.data["seed"])
     return blake2b(f"telemetry {created.run_id} {what}".encode(), digest_size=size, key=seed).hexdigest()
