@@ -31,7 +31,9 @@ _ledgers: weakref.WeakValueDictionary[tuple[Journal, str], Ledger] = weakref.Wea
 def share_budget(attempt: Attempt) -> None:
     """From now on, each run of its tree in this process counts the others' spending before it spends."""
     root = attempt.line[-1]
-    root.meter.ledger = _ledgers.setdefault((root.journal, root.log.run_id), Ledger(attempt.journal, root.log.run_id))
+    root.meter.ledger = _ledgers.setdefault(
+        (root.journal, root.log.run_id), Ledger(attempt.journal, root.log.run_id)
+    )
 
 
 class Ledger:

@@ -60,7 +60,8 @@ def create_app(
     """
     users = tokens_from(None) if tokens is None else tokens
     listed = [programs] if isinstance(programs, Program) else programs
-    catalog = Catalog(listed, model, [models] if isinstance(models, str) else models, max_budget, deps)
+    with HostRuntime(runtime).entered():
+        catalog = Catalog(listed, model, [models] if isinstance(models, str) else models, max_budget, deps)
     return assemble(catalog, users, limits=limits or Limits(), hosts=hosts, origins=origins, runtime=runtime)
 
 
