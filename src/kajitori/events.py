@@ -11,7 +11,7 @@ from typing import Any, Generic, Literal, NotRequired, TypeVar, get_args
 from typing_extensions import TypedDict  # for `closed`, by which a key can be looked for in a union
 
 from kajitori.core.error_kinds import Fate
-from kajitori.core.events import Choice, EventKind, PauseKind, Status, StopCause
+from kajitori.core.events import Choice, EventKind, PauseKind, Purpose, Status, StopCause
 from kajitori.core.labels import Sensitivity, Trust, Use
 from kajitori.core.messages import Role
 from kajitori.core.model import Effort, Stop
@@ -565,8 +565,8 @@ class RunCompletedData(_Secrets, closed=True):
 class RunCancelledData(_Commanded, _Halted, closed=True):
     """The run has been ended for good."""
 
-    cause: Literal[""]
-    """Is always empty."""
+    cause: Literal["", "superseded"]
+    """Is `superseded` if a new turn on the thread has ended its wait for an approval."""
 
 
 # The context
@@ -579,6 +579,8 @@ class MessageData(_Kept, _Commanded, _Labelled, closed=True):
     """Holds the message, whose role is `assistant` if a capability speaks in the model's place."""
     reason: str
     """Says why it is there, in words that a capability chooses freely."""
+    purpose: NotRequired[Purpose]
+    """Names the built-in capability that added it, or none, where its `reason` would suggest otherwise."""
     pin: NotRequired[bool | str]
     """Keeps it through compaction, until a later message has a pin of the same name."""
     derived_from: NotRequired[list[str]]

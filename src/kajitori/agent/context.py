@@ -25,7 +25,7 @@ from kajitori.control.action import Action
 from kajitori.core import threads
 from kajitori.core.capability import Capability, Notice
 from kajitori.core.errors import UsageError
-from kajitori.core.events import Event, EventKind
+from kajitori.core.events import Event, EventKind, Purpose, implied_purpose
 from kajitori.core.labels import Label
 from kajitori.core.messages import Message, Text, ToolCall, ToolResult
 from kajitori.core.model import Epoch, ModelSettings, Profile
@@ -41,6 +41,7 @@ from kajitori.tools.toolset import Toolset
 
 if TYPE_CHECKING:
     from kajitori.agent.agent import Agent
+    from kajitori.events import MessageData
     from kajitori.runtime.attempt import Attempt
 
 
@@ -71,6 +72,13 @@ class Hooks:
             found = list(map(self._around, found))
         setattr(self, name, found)
         return found
+
+
+def message_data(message: Message, reason: str, purpose: Purpose = "") -> MessageData:
+    data: MessageData = {"message": message.to_data(), "reason": reason}
+    if purpose != implied_purpose(reason):
+        data["purpose"] = purpose
+    return data
 
 
 class AgentContext:
@@ -171,18 +179,18 @@ class AgentContext:
         label: Label | Sequence[Label] = (),
         pin: bool | str = False,
         derived_from: Sequence[str] = (),
+        purpose: Purpose = "",
     ) -> None:
         given = [label] if isinstance(label, Label) else label or [Label(f"capability:{reason}")]
         labels = [each.to_data() for each in given]
-        data: dict[str, Any] = {
-            "message": Message("user", (Text(mend(text)),)).to_data(),
-            "reason": reason,
-            "labels": labels,
-        }
-        more = {"pin": pin, "derived_from": sorted(set(derived_from))}
-        data |= {name: value for name, value in more.items() if value}
+        data = message_data(Message("user", (Text(mend(text)),)), reason, purpose)
+        data["labels"] = labels
+        if pin:
+            data["pin"] = pin
+        if derived_from:
+            data["derived_from"] = sorted(set(derived_from))
         name = "derived" if derived_from else "message"
-        if not self.guards or reason == "guard":
+        if not self.guards or purpose == "guard":
             self._write_once("message", text, data, name)
         elif (key := self._key(name, mend(text).encode())) not in self.turns.written:
             self._additions.hold(key, data)

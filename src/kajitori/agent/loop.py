@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 from typing import Any
 
-from kajitori.agent.context import AgentContext
+from kajitori.agent.context import AgentContext, message_data
 from kajitori.agent.model_step import ModelStep
 from kajitori.agent.output import FINAL_ANSWER
 from kajitori.agent.tool_step import ToolStep
@@ -65,7 +65,7 @@ async def _reply_for_model(run: AgentContext) -> None:
         with run.execution.scope(place):
             part = Text(await _after_model(run, part.text))
     message = run.with_unique_ids(Message("assistant", (part,)))
-    run.log.append("message", place, {"message": message.to_data(), "reason": reason})
+    run.log.append("message", place, message_data(message, reason))
 
 
 async def _after_model(run: AgentContext, text: str) -> str:

@@ -13,7 +13,7 @@ from typing import Any
 from urllib.parse import unquote, urlsplit
 from zlib import crc32
 
-from kajitori.core.events import Event
+from kajitori.core.events import Event, purpose_of
 from kajitori.core.text import dump
 from kajitori.durable.keys import is_top_level, outermost
 from kajitori.journal.folds import EarlierTurns
@@ -101,7 +101,7 @@ class _Reader:
             return _OutsideText(
                 _message_text(data) if "message" in data else dump(data.get("arguments")).decode()
             )
-        if kind == "message" and ("command" in data or data["reason"] == "packet"):
+        if kind == "message" and ("command" in data or purpose_of(data) == "packet"):
             return _OutsideText(_message_text(data))
         if kind == "gate.decided" and "destination" in data:
             self._remote[step] = data["destination"]

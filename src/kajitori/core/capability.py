@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol, TypedDict
 
 from kajitori.core.errors import ModelError
-from kajitori.core.events import Event, Pause
+from kajitori.core.events import Event, Pause, Purpose
 from kajitori.core.labels import Label
 from kajitori.core.messages import Message, ToolCall, ToolResult
 from kajitori.core.model import Model, Profile, Reply
@@ -123,11 +123,13 @@ class RunContext(Protocol):
         label: Label | Sequence[Label] = (),
         pin: bool | str = False,
         derived_from: Sequence[str] = (),
+        purpose: Purpose = "",
     ) -> None:
         """Journals a message for the model, after those it has. A hook run again does not add it twice.
 
         A pinned message is never pruned or summarised. Of those pinned under one name, only the latest stays so.
         It is erased when a run that it is `derived_from` is deleted.
+        `reason` is only shown. Built-in capabilities give a `purpose`, on which the harness acts.
         """
 
     def call(self, tool: str, arguments: dict[str, Any], *, reason: str) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
-from typing import TYPE_CHECKING, Any, Literal, TypeAlias, cast
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias, cast, get_args
 
 from kajitori.core.text import dump, shorten
 
@@ -119,6 +119,18 @@ def harness_cause(message: MessageData) -> HarnessCause | None:
     return cast(HarnessCause, message["reason"]) if "reopens" in message else None
 
 
+def purpose_of(message: MessageData) -> Purpose:
+    """Returns which built-in capability added a message, or "" for none, whatever `reason` the message gives."""
+    return message.get("purpose", implied_purpose(message["reason"]))
+
+
+def implied_purpose(reason: str) -> Purpose:
+    """Returns the purpose of a message that states none. It is stated wherever this would be wrong."""
+    return cast(Purpose, reason if reason in _PURPOSES else "")
+
+
+Purpose = Literal["", "guard", "packet", "recall", "reminder", "skill", "working memory"]
+_PURPOSES = frozenset(get_args(Purpose))
 HarnessCause = Literal["sent", "cut", "invalid answer", "sent back", "repeating"]
 PauseKind = Literal["approval", "hold", "input", "sleep", "unknown_outcome", "diverged"]
 Choice = Literal["approve", "edit", "reject", "answer", "wake", "happened", "retry", "failed", "same"]
@@ -177,6 +189,11 @@ class Decision:
     """For `edit`, these are the arguments that change. The call is approved with them."""
     at: str | None = None
     """This says when it was given, in ISO 8601. The journal sets it."""
+
+    @property
+    def is_superseding(self) -> bool:
+        """Says whether a new turn on the thread has rejected the approval. An expiry, the other case, has a time."""
+        return self.by == "kajitori" and self.at is None
 
 
 @dataclass(frozen=True, slots=True)

@@ -448,7 +448,11 @@ class Execution:
     def _read_mail(self) -> None:
         for command in list(self.log.inbox.values()):
             if command.kind == "cancel":
-                self.halt(Ending("cancelled", command.data["reason"], spares="nothing"))
+                self.halt(
+                    Ending(
+                        "cancelled", command.data["reason"], command.data.get("cause", ""), spares="nothing"
+                    )
+                )
             elif command.kind == "decision":
                 self.waits.wake(command.id)
 

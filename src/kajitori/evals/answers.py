@@ -7,14 +7,13 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from kajitori.agent.output import FINAL_ANSWER
-from kajitori.core.events import Event
+from kajitori.core.events import Event, purpose_of
 from kajitori.core.messages import Message, ToolCall
 from kajitori.core.text import dump
 from kajitori.durable.keys import is_top_level, outermost
 from kajitori.journal.journal import current_journal
 from kajitori.runtime.run import Run, load, shown_output
 
-LEFT_WAITING = "It was a trial of an eval, which answers no pause."
 _GIVEN = ("packet", "recall", "working memory", "skill")
 
 
@@ -52,7 +51,8 @@ async def answer_of(run_id: str) -> Answer:
     started = {(event.run_id, event.step): event for event in events if event.kind == "tool.started"}
     barred = {(event.run_id, event.step): event for event in events if event.kind == "gate.decided"}
     status, reason = run.status, run.reason
-    if reason == LEFT_WAITING:
+    # A trial is a user of its own, and is cancelled only because it has paused.
+    if status == "cancelled" and run.user == run.id and any(event.kind == "run.paused" for event in own):
         status = "paused"
         reason = next(event.data["reason"] for event in reversed(own) if event.kind == "run.paused")
     return Answer(
@@ -91,5 +91,5 @@ def _read(events: Sequence[Event]) -> Iterator[str]:
             yield data.get("condensed") or data["text"][: data.get("shown")]
         elif event.kind == "step.finished" and is_top_level(event.step) and data.get("result") is not None:
             yield as_text(data["result"])
-        elif event.kind == "message" and data.get("reason") in _GIVEN:
+        elif event.kind == "message" and purpose_of(data) in _GIVEN:
             yield Message.from_data(data["message"]).text

@@ -154,7 +154,7 @@ class _Material(Capability):
         self._text, self._question, self._from = text, question, [about.id] if about else []
 
     async def before_run(self, ctx: RunContext) -> None:
-        if not any(event.kind == "message" and event.data.get("reason") == "judged" for event in ctx.events):
+        if not any(label.source == "judged" for label in ctx.labels):
             ctx.add(self._text, reason="judged", label=Label("judged", "untrusted"), derived_from=self._from)
             ctx.add(self._question, reason="question", label=Label("user"))
 

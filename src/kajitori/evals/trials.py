@@ -18,7 +18,7 @@ from kajitori.core.errors import Blocked, RunFailed, RunNotFound, UsageError
 from kajitori.core.events import Event
 from kajitori.core.threads import in_thread
 from kajitori.evals import storage
-from kajitori.evals.answers import LEFT_WAITING, answer_of
+from kajitori.evals.answers import answer_of
 from kajitori.evals.cases import Case, digest
 from kajitori.evals.judging import Judge
 from kajitori.evals.packets import PacketCase, packet_case
@@ -112,7 +112,7 @@ async def _work(variant: Variant, task: Task, run_id: str, copy: Path) -> None:
             else:
                 await runtime.run(program, _launch(program, asked), **options)
     if (await journal.row(run_id)).status == "paused":  # or it would wait among the real approvals
-        await runtime.cancel(run_id, reason=LEFT_WAITING)
+        await runtime.cancel(run_id, reason="It was a trial of an eval, which answers no pause.")
 
 
 def _was_cut_short(events: Sequence[Event]) -> bool:

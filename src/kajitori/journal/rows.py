@@ -11,7 +11,7 @@ from typing import Any
 from pydantic_core import from_json
 
 from kajitori.core.errors import JournalError, RunBusy, RunNotFound
-from kajitori.core.events import STATUS_AFTER, Event, Status
+from kajitori.core.events import STATUS_AFTER, Event, Status, purpose_of
 from kajitori.core.users import within
 from kajitori.journal import chain, mentions
 from kajitori.journal.database import Connection
@@ -125,7 +125,7 @@ def insert_events(
         if event.kind == "message" and (sources := event.data.get("derived_from")):
             connection.executemany(
                 "INSERT INTO derivations VALUES (?, ?, ?) ON CONFLICT DO NOTHING",
-                [(str(run)[:_ID_CHARACTERS], envelope[0], str(event.data.get("reason"))) for run in sources],
+                [(str(run)[:_ID_CHARACTERS], envelope[0], purpose_of(event.data)) for run in sources],
             )
             if DERIVED in event.step and _is_too_late(connection, n, envelope[0]):
                 rows[-1] = (*rows[-1][:-2], None, None)

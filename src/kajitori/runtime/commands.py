@@ -76,7 +76,8 @@ async def _cancel_unowned(journal: Journal, run_id: str, reason: str) -> None:
                 lease.inbox[command.id] = replace(command, data=data)
             for pause in state.ended.get("pauses", ()):
                 execution.decided(Pause(**pause))  # an answer that was given is part of the record
-            await execution.record_afterwards("run.cancelled", reason, command="cancel")
+            cause = lease.inbox["cancel"].data.get("cause", "") if "cancel" in lease.inbox else ""
+            await execution.record_afterwards("run.cancelled", reason, cause, command="cancel")
     finally:
         lease.release()
 
@@ -94,7 +95,7 @@ async def supersede(journal: Journal, run_id: str) -> None:
             with contextlib.suppress(UsageError):  # another turn has just done the same
                 await journal.post(pause.run_id, Command(pause.id, "decision", asdict(decision)))
         with contextlib.suppress(UsageError):
-            await journal.post(run_id, Command("cancel", "cancel", {"reason": reason}))
+            await journal.post(run_id, Command("cancel", "cancel", {"reason": reason, "cause": "superseded"}))
     await cancel(journal, run_id, reason)
 
 

@@ -49,6 +49,8 @@ class Run(Generic[T]):
     budget: Budget | None = field(default=None, repr=False)
     notes: Mapping[str, Any] = field(default_factory=dict, repr=False, compare=False)
     """What its capabilities have recorded with `note`."""
+    cause: str = field(default="", repr=False, compare=False)
+    """Code decides by this and not by `reason`. For a stopped run it is a limit, `interrupted`, `loop` and so on."""
     _stored: Any = field(default=None, repr=False)
     _codec: Codec | None = field(default=None, repr=False, compare=False)
     _secrets: Mapping[str, Any] | None = field(default=None, repr=False, compare=False)
@@ -80,6 +82,7 @@ class Run(Generic[T]):
             "output": shown(self._stored),
             "usage": {**asdict(self.usage), "seconds": round(self.usage.seconds, 3)},
             "reason": self.reason or None,
+            "cause": self.cause or None,
             "partial": self.partial if self.status != "completed" else None,
             "pauses": [{**asdict(pause), "choices": list(pause.choices)} for pause in self.pauses],
             "effects": [asdict(effect) for effect in self.effects],
@@ -190,6 +193,7 @@ class RunState:
             thread=created.get("thread"),
             created_at=datetime.fromtimestamp(self.created.time, UTC),
             reason=self.ended.get("reason", ""),
+            cause=self.ended.get("cause", ""),
             partial=partial,
             pauses=tuple(Pause(**pause) for pause in self.ended.get("pauses", ())),
             labels=tuple(self.labels),

@@ -91,6 +91,7 @@ class RunView(BaseModel):
     output: Any
     partial: str | None
     reason: str | None
+    cause: str | None = Field(description="Why it stopped, for programs: a limit of its budget, and so on.")
     pauses: list[PauseView]
     effects: list[PastEffect] = Field(description="What a failed, stopped or cancelled run has done already.")
     usage: Usage

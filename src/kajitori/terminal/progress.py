@@ -10,7 +10,7 @@ from collections.abc import Awaitable
 from typing import TYPE_CHECKING, Any
 
 from kajitori.core.errors import JournalError, RunFailed
-from kajitori.core.events import FINAL, Event
+from kajitori.core.events import FINAL, Event, purpose_of
 from kajitori.core.model import Listener
 from kajitori.core.text import shorten
 from kajitori.durable.keys import is_memory_step
@@ -82,7 +82,7 @@ class Progress(Listener):
                 self._line(f"{indent}~ {wording.describe(event)}")
             case "step.started" if is_memory_step(event.step):
                 pass
-            case "message" if data["reason"] in ("recall", "working memory"):
+            case "message" if purpose_of(data) in ("recall", "working memory"):
                 self._line(f"{indent}~ given {data['reason']}")
             case "tool.started" | "step.started" | "child.started":
                 self._line(f"{indent}> {wording.describe(event)}")

@@ -12,6 +12,7 @@ from typing import Any
 
 from kajitori.core.capability import Capability, RunContext
 from kajitori.core.errors import ToolError
+from kajitori.core.events import harness_cause
 from kajitori.core.messages import Message, Text, ToolCall
 from kajitori.core.model import Reply
 from kajitori.core.prompts import prompt
@@ -115,7 +116,9 @@ class Leading(Capability):
         if not (self._edit and ctx.profile.small):
             return
         told = [
-            e.data["message"] for e in ctx.events if e.kind == "message" and e.data["reason"] == "sent back"
+            e.data["message"]
+            for e in ctx.events
+            if e.kind == "message" and harness_cause(e.data) == "sent back"
         ]
         if not (told and _asks_to_apply(Message.from_data(told[-1]))) and self._edit.is_unchanged(ctx):
             raise ToolError(prompt(__file__, "only words"))

@@ -48,7 +48,7 @@ def _fill(chain: Chain, events: list[Event]) -> None:
         if event.kind == "tool.finished" and not data.get("answer"):
             characters = int(data.get("shown", len(data["text"])))
             last.tools += (ToolUse(str(data["name"]), characters, bool(data.get("is_error"))),)
-        elif event.kind == "message" and data.get("reason") == "reminder":
+        elif event.kind == "message" and data.get("purpose", data["reason"]) == "reminder":
             last.reminders += 1
             last.reminder_characters += len(_text(data["message"]))
         elif event.kind == "compaction" and ("summary" in data or "log" in data):

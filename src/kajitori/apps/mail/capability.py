@@ -35,7 +35,6 @@ _DIRECT = re.compile(r"/?(?:reply(?: to)?|返信)( all)? ?(m\d{1,9}|latest)(?:[\
 _NARROW = {0x3000: " "} | {code: chr(code - 0xFEE0) for code in range(0xFF01, 0xFF5F)}
 _SHOWN = re.compile(r"^\[(m\d{1,9})\]", re.M)
 _WAYS_OUT = ("send_mail", "save_draft")
-_DRAFT = "draft"  # the reason of a call that carries a draft
 _SUBJECT_LINE = re.compile(r"\A(?:subject|件名) ?[:：].*\n+", re.I)
 _PLACEHOLDER = re.compile(r"<[A-Z_]{1,20}_\d{1,9}>")
 _FOR_SMALL = {"temperature": 0.2, "max_output_tokens": 700}
@@ -79,10 +78,10 @@ class MailCapability(Capability):
             return
         asked = _finished(events, "draft_reply")
         wanted = [arguments for arguments, result in asked if not result.get("is_error")]
-        made = sum(event.kind == "message" and event.data["reason"] == _DRAFT for event in events)
+        made = len(_drafts_in(events))
         drafts = [await self._write(ctx, **self._tools.validate_draft(each)) for each in wanted[: made + 1]]
         if made < len(drafts):
-            ctx.call(self._outbox.tools[0].name, drafts[made], reason=_DRAFT)
+            ctx.call(self._outbox.tools[0].name, drafts[made], reason="draft")
         elif ((direct and not ctx.turn) or (ctx.profile.small and made)) and (
             outcome := self._outcome(events)
         ):
@@ -166,14 +165,14 @@ def _finished(events: Sequence[Event], tool: str) -> list[tuple[dict[str, Any], 
     ]
 
 
+def _drafts_in(events: Sequence[Event]) -> list[dict[str, Any]]:
+    """Returns the arguments of the calls that were made in the model's place to hand in a draft."""
+    said = (Message.from_data(event.data["message"]) for event in events if event.kind == "message")
+    return [call.arguments for message in said for call in message.calls if "answers" in call.arguments]
+
+
 def _last_draft(events: Sequence[Event], handle: str) -> str:
-    bodies = [
-        call.arguments["body"]
-        for event in events
-        if event.kind == "message" and event.data.get("reason") == _DRAFT
-        for call in Message.from_data(event.data["message"]).calls
-        if call.arguments["answers"] == handle
-    ]
+    bodies = [draft["body"] for draft in _drafts_in(events) if draft["answers"] == handle]
     return str(bodies[-1]) if bodies else ""
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from kajitori.channels.slack.ledger import Ledger, Turn
 from kajitori.core.errors import RunNotFound
+from kajitori.core.events import purpose_of
 from kajitori.journal.journal import current_journal
 
 _MEMORIES = ("recall", "working memory")
@@ -44,6 +45,6 @@ async def _remembered(run_id: str) -> set[str | None]:
         return found
     for run in runs:
         for event in await journal.events(run):
-            if event.kind == "message" and event.data.get("reason") in _MEMORIES:
+            if event.kind == "message" and purpose_of(event.data) in _MEMORIES:
                 found.update(event.data.get("derived_from") or [None])
     return found.difference(runs)

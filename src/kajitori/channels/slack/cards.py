@@ -111,7 +111,7 @@ def verdict_of(decision: Decision | None, words: Words) -> str:
     if decision is None:
         return words("withdrawn")
     if decision.by == "kajitori":
-        return words("superseded" if decision.note.startswith("Superseded") else "expired")
+        return words("superseded" if decision.is_superseding else "expired")
     member = decision.by.removeprefix("slack:")
     is_member = member != decision.by and member.isascii() and member.isalnum()
     who = f"<@{member}>" if is_member else escaped(shorten(decision.by, 100))

@@ -68,8 +68,8 @@ class Replies:
                     await self._ask(turn, await Card.of(run.id, run.user, pause, words))
         elif run.status == "completed":
             await self.say(turn, "answer", await asyncio.to_thread(_answer, run, words))
-        elif "superseded" not in run.reason or run.status != "cancelled":  # its card says so
-            await self.say(turn, run.status, _ending(run, cause_of(events), words))
+        elif run.cause != "superseded":  # its card says so
+            await self.say(turn, run.status, _ending(run, run.cause, words))
 
     async def settle(self, turn: Turn, run: Run[Any]) -> None:
         """Take the buttons off each card that no longer waits, wherever it was answered."""
@@ -119,11 +119,6 @@ class Replies:
 
 def words_for(turn: Turn) -> Words:
     return Words(__file__, turn.language)
-
-
-def cause_of(events: Sequence[Event]) -> str:
-    """Why a stopped run last stopped."""
-    return next((event.data["cause"] for event in reversed(events) if event.kind == "run.stopped"), "")
 
 
 async def card_of(turn: Turn, pause_id: str) -> Card | None:

@@ -33,5 +33,10 @@ class Reminders(Capability):
             title = escape(plan.steps[number - 1].title)
             parts.append(prompt(__file__, "reminder step", number=number, total=len(plan.steps), title=title))
         if parts:
-            ctx.add("\n".join(parts), reason="reminder", label=derived_label("reminder", ctx.labels))
+            ctx.add(
+                "\n".join(parts),
+                reason="reminder",
+                purpose="reminder",
+                label=derived_label("reminder", ctx.labels),
+            )
             ctx.note(_LAST, place)

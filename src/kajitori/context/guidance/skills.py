@@ -68,7 +68,7 @@ class Skills(Capability):
             if (tokens := estimate_tokens(text)) > ctx.room // 2:
                 refusal = f"{skill.name} has about {tokens:,} tokens, over half of the room that is left."
                 return replace(result, text=refusal, is_error=True)
-            ctx.add(text, reason="skill", label=Label(name), pin=name)
+            ctx.add(text, reason="skill", purpose="skill", label=Label(name), pin=name)
             ctx.note(name, version)
         return None
 

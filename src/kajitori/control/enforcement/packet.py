@@ -205,7 +205,7 @@ class Packet(Governing):
                 text = f"{prompt(__file__, 'changed packet', revision=revision)}\n{text}"
             for each in [each for each in self.findings if each.rule in RUN_NOTICES][:MAX_NOTICES]:
                 ctx.notice(f"{each.file}:{each.line}: {each.rule}: {each.message} {each.fix}")
-            ctx.add(text, reason="packet", label=self._labels, pin=NOTE)
+            ctx.add(text, reason="packet", purpose="packet", label=self._labels, pin=NOTE)
         await self._leading.before_run(ctx)
 
     async def before_model(self, ctx: RunContext) -> None:

@@ -283,7 +283,12 @@ class Guards(Guarding):
             raise ToolError(str(blocked)) from None
         _record(ctx, verdicts)
         if any(verdict.untrusted for verdict in verdicts):
-            ctx.add(prompt(__file__, "flagged result", tool=call.name), reason="guard", label=FLAGGED)
+            ctx.add(
+                prompt(__file__, "flagged result", tool=call.name),
+                reason="guard",
+                purpose="guard",
+                label=FLAGGED,
+            )
         if self._look_back and ctx.thread and self._on["result"]:
             ctx.note(_SCREENED + call.id, [call.id])
         return replace(result, text=text)
@@ -297,7 +302,9 @@ class Guards(Guarding):
         known = set(placeholders.issued(ctx, self.placeholder_kinds)) if names else set()
         if listing := _first_few([name for name in names if name in known]):
             ctx.notice(tell("withheld", passage, names=listing))
-            ctx.add(prompt(__file__, "withheld", tool=call.name, names=listing), reason="guard")
+            ctx.add(
+                prompt(__file__, "withheld", tool=call.name, names=listing), reason="guard", purpose="guard"
+            )
 
     async def _planted(self, ctx: GuardedContext, call: ToolCall, text: str) -> list[str]:
         """Returns the placeholders in a result that neither its call nor a sub-agent's guards have put there."""
@@ -335,7 +342,7 @@ class Guards(Guarding):
                 if guard.action == "block":
                     raise Blocked(say("attack block") + say("new thread"))
                 ctx.notice(say("attack warn"), warning=True)
-                ctx.add(prompt(__file__, "flagged earlier"), reason="guard", label=FLAGGED)
+                ctx.add(prompt(__file__, "flagged earlier"), reason="guard", purpose="guard", label=FLAGGED)
         if new:
             ctx.note(_SCREENED + new[0], new)
 

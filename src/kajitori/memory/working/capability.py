@@ -105,7 +105,14 @@ class WorkingMemory(Capability):
             if given[-1:] == [text] or not (given or view):
                 return None
             label, runs = note.label, [source.run for source in note.sources if source.run]
-            ctx.add(text, reason="working memory", label=label, pin=f"memory {self._name}", derived_from=runs)
+            ctx.add(
+                text,
+                reason="working memory",
+                purpose="working memory",
+                label=label,
+                pin=f"memory {self._name}",
+                derived_from=runs,
+            )
             return label
 
         await showing.once(ctx, f"note {self._name}", show)

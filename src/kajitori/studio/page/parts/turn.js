@@ -99,7 +99,7 @@ function Output({ run }) {
 
 /** What a run that has not completed needs from a person. */
 export function Outcome({ run, canGoOn, onChange }) {
-  const isAtLimit = run.status === "stopped" && run.reason.includes("used its budget");
+  const isAtLimit = run.status === "stopped" && ["steps", "tool_calls", "tokens", "usd", "seconds"].includes(run.cause);
   const resuming = useAction(async () => {
     await send(path`/runs/${run.id}/resume`, isAtLimit ? { budget: doubled(run.budget) } : {});
     onChange();
