@@ -18,7 +18,7 @@ PUBLIC = {
     "kajitori",
     *(
         f"kajitori.{name}"
-        for name in ["evals", "memory", "models", "patterns", "runs", "sandbox", "text", "web"]
+        for name in ["evals", "events", "memory", "models", "patterns", "runs", "sandbox", "text", "web"]
     ),
 }
 # How our packages put off their imports and read their own phrases, which gives an agent nothing.

@@ -2,59 +2,58 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING, cast
 
 from kajitori import Event, runs
 from kajitori.apps.logs.records import Boundary, Call, Chain, ParsedLog, Skipped, ToolUse
 from kajitori.models import leaked_calls
 
-_SPENDING = ("model.finished", "model.failed", "compaction", "summary", "charge", "erased")
+if TYPE_CHECKING:
+    from kajitori.events import MessageJson, RunCreatedData, UsageJson
 
 
 def read(path: str | None) -> ParsedLog:
     reading = ParsedLog()
     chains: dict[str, Chain] = {}
     for events in runs.scan(path, deleted=True):
+        run_id, created = events[0].run_id, cast("RunCreatedData", events[0].data)
         try:
-            chain = chains[events[0].run_id] = _chain(events[0], chains)
-            _fill(chain, events)
+            chain = chains[run_id] = _chain(run_id, created, chains)
+            _fill(chain, events, trigger="manual" if created["name"] == "compact" else "auto")
         except (LookupError, TypeError, ValueError, AttributeError, OverflowError):
-            where = f"{path or 'journal.db'}, run {events[0].run_id}"
-            reading.skipped.append(Skipped(where, "unreadable"))
+            reading.skipped.append(Skipped(f"{path or 'journal.db'}, run {run_id}", "unreadable"))
         else:
             reading.chains.append(chain)
     return reading
 
 
-def _chain(created: Event, chains: dict[str, Chain]) -> Chain:
-    data, name = created.data, str(created.data["name"])
-    if parent := chains.get(data.get("parent") or ""):
-        return Chain(parent.project, parent.session, created.run_id, name)
-    session = f"{data['user']}/{data['thread']}" if data.get("thread") else created.run_id
-    return Chain(str(data.get("cwd") or name), session)
+def _chain(run_id: str, created: RunCreatedData, chains: dict[str, Chain]) -> Chain:
+    name = str(created["name"])
+    if parent := chains.get(created.get("parent") or ""):
+        return Chain(parent.project, parent.session, run_id, name)
+    session = f"{created['user']}/{created['thread']}" if created.get("thread") else run_id
+    return Chain(str(created.get("cwd") or name), session)
 
 
-def _fill(chain: Chain, events: list[Event]) -> None:
+def _fill(chain: Chain, events: list[Event], trigger: str) -> None:
+    """Adds a run's calls to its chain. `trigger` is that of its compactions: `agent.compact` has a run of its own."""
     replies: list[Call] = []
     # Tools and reminders go with the reply before them. Those that precede every reply go with the first.
     first = last = Call("", 0, "")
     for event in events:
-        data = event.data
-        if event.kind in _SPENDING and "usage" in data:
-            call = _call(event)
+        if "usage" in event.data:
+            call = _call(event, event.data["usage"])
             chain.calls.append(call)
             if not call.is_aside:
                 replies.append(last := call)
-        if event.kind == "tool.finished" and not data.get("answer"):
+        if event.kind == "tool.finished" and not event.data.get("answer"):
+            data = event.data
             characters = int(data.get("shown", len(data["text"])))
             last.tools += (ToolUse(str(data["name"]), characters, bool(data.get("is_error"))),)
-        elif event.kind == "message" and data.get("purpose", data["reason"]) == "reminder":
+        elif event.kind == "message" and event.data.get("purpose", event.data["reason"]) == "reminder":
             last.reminders += 1
-            last.reminder_characters += len(_text(data["message"]))
-        elif event.kind == "compaction" and ("summary" in data or "log" in data):
-            trigger = (
-                "manual" if events[0].data["name"] == "compact" else "auto"
-            )  # the run of `agent.compact`
+            last.reminder_characters += len(_text(event.data["message"]))
+        elif event.kind == "compaction" and ("summary" in event.data or "log" in event.data):
             chain.boundaries.append(Boundary(f"{event.run_id}:{event.seq}", event.time, trigger))
     if replies:
         replies[0].opens_turn = True
@@ -63,21 +62,19 @@ def _fill(chain: Chain, events: list[Event]) -> None:
         replies[0].reminder_characters += first.reminder_characters
 
 
-def _call(event: Event) -> Call:
+def _call(event: Event, usage: UsageJson) -> Call:
     """Makes a call's record. Our `input_tokens` includes what the cache read and wrote, and Claude Code's does not."""
-    data, usage = event.data, event.data["usage"]
-    prompt, output, read, written = (
-        int(usage.get(f"{kind}_tokens", 0)) for kind in ("input", "output", "cache_read", "cache_write")
-    )
-    model = str(data.get("model") or f"({data.get('reason') or event.kind})")
+    prompt, output = int(usage.get("input_tokens", 0)), int(usage.get("output_tokens", 0))
+    read, written = int(usage.get("cache_read_tokens", 0)), int(usage.get("cache_write_tokens", 0))
+    model = str(event.data.get("model") or f"({event.data.get('reason') or event.kind})")
     call = Call(f"{event.run_id}:{event.seq}", event.time, model, max(0, prompt - read - written), output)
     call.cache_write, call.cache_read, call.prompt = written, read, call.input + written + read
-    call.usd = "unknown" if usage.get("usd", 0) is None else float(usage.get("usd", 0))
+    call.usd = "unknown" if (usd := usage.get("usd", 0)) is None else float(usd)
     call.is_aside = event.kind != "model.finished"
-    if not call.is_aside and "message" in data:
-        call.leaked = tuple(dict.fromkeys(leaked_calls(_text(data["message"]))))
+    if event.kind == "model.finished" and "message" in event.data:
+        call.leaked = tuple(dict.fromkeys(leaked_calls(_text(event.data["message"]))))
     return call
 
 
-def _text(message: dict[str, Any]) -> str:
+def _text(message: MessageJson) -> str:
     return "".join(part["text"] for part in message["parts"] if part["type"] == "text")

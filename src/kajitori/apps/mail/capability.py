@@ -7,7 +7,7 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from kajitori import (
     Agent,
@@ -30,6 +30,9 @@ from kajitori.apps.mail.post import reply_recipients
 from kajitori.apps.mail.tools import MailTools
 from kajitori.text import prompt
 
+if TYPE_CHECKING:
+    from kajitori.events import SettingsJson, ToolFinishedData
+
 _DIRECT = re.compile(r"/?(?:reply(?: to)?|返信)( all)? ?(m\d{1,9}|latest)(?:[\s:]+(.*))?", re.I | re.S)
 # Full-width ASCII, a letter for a letter, so that a match has the same place in the text as typed.
 _NARROW = {0x3000: " "} | {code: chr(code - 0xFEE0) for code in range(0xFF01, 0xFF5F)}
@@ -37,7 +40,7 @@ _SHOWN = re.compile(r"^\[(m\d{1,9})\]", re.M)
 _WAYS_OUT = ("send_mail", "save_draft")
 _SUBJECT_LINE = re.compile(r"\A(?:subject|件名) ?[:：].*\n+", re.I)
 _PLACEHOLDER = re.compile(r"<[A-Z_]{1,20}_\d{1,9}>")
-_FOR_SMALL = {"temperature": 0.2, "max_output_tokens": 700}
+_FOR_SMALL: SettingsJson = {"temperature": 0.2, "max_output_tokens": 700}
 
 
 class MailCapability(Capability):
@@ -134,18 +137,19 @@ class MailCapability(Capability):
         """
         said, choices = [], []
         for event in events:
-            data = event.data
             if event.kind == "pause.decided":
-                choices.append(data["decision"]["choice"])
-                if choices[-1] == "reject" and data["decision"].get("note"):
+                choices.append(event.data["decision"]["choice"])
+                if choices[-1] == "reject" and event.data["decision"].get("note"):
                     return ""
-            elif event.kind == "tool.finished" and (data["name"] in _WAYS_OUT or data.get("is_error")):
+            elif event.kind == "tool.finished" and (
+                event.data["name"] in _WAYS_OUT or event.data.get("is_error")
+            ):
                 if choices and choices[-1] in ("reject", "happened", "failed"):
                     said.append(self.archive.words(choices[-1]))
                 elif "edit" in choices:  # the result's first line repeats the arguments
-                    said.append(data["text"].partition("\n")[2] or data["text"])
+                    said.append(event.data["text"].partition("\n")[2] or event.data["text"])
                 else:
-                    said.append(data["text"])
+                    said.append(event.data["text"])
                 choices = []
         return "\n\n".join(said)
 
@@ -155,7 +159,7 @@ def _since_last_reply(events: Sequence[Event]) -> Sequence[Event]:
     return events[replies[-1] + 1 :] if replies else events
 
 
-def _finished(events: Sequence[Event], tool: str) -> list[tuple[dict[str, Any], dict[str, Any]]]:
+def _finished(events: Sequence[Event], tool: str) -> list[tuple[dict[str, Any], ToolFinishedData]]:
     """Returns the arguments and the result of each call of a tool."""
     started = {event.step: event.data["arguments"] for event in events if event.kind == "tool.started"}
     return [
@@ -179,7 +183,7 @@ def _last_draft(events: Sequence[Event], handle: str) -> str:
 async def write_body(ctx: RunContext, briefing: Briefing, me: str) -> str:
     """Makes a draft's one model call. It is a run of its own, with no tool, so a mail can make it do nothing."""
     chosen = [event.data["settings"] for event in ctx.events if event.kind == "epoch"][-1]
-    settings = ModelSettings(**{**(_FOR_SMALL if ctx.profile.small else {}), **chosen})
+    settings = ModelSettings(**(_FOR_SMALL | chosen if ctx.profile.small else chosen))
     model, material = ctx.models or None, Labelled(briefing.text, MAIL)
     if briefing.form:
         reader = Agent("mail-writer", model=model, output=Gist, settings=settings)

@@ -42,27 +42,26 @@ def _sendings(events: list[Event]) -> Iterator[tuple[dict[str, Any] | None, str]
     approved: dict[str, dict[str, Any]] = {}
     sent: dict[str, dict[str, Any]] = {}
     for event in events:
-        step, data = event.step, event.data
-        if event.kind == "gate.decided" and data["then"] == "ask":
-            asked[step] = data["arguments"]
+        step = event.step
+        if event.kind == "gate.decided" and event.data["then"] == "ask":
+            asked[step] = event.data["arguments"]
         elif event.kind == "pause.decided":
-            choice, changes = data["decision"]["choice"], data["decision"].get("arguments") or {}
+            choice, changes = event.data["decision"]["choice"], event.data["decision"].get("arguments") or {}
             approved.pop(step, None)
             if choice in ("approve", "edit") and step in asked:
                 approved[step] = asked[step] | changes
             elif choice == "retry" and step in sent:  # a person has said that the first try did not go
                 approved[step] = sent[step]
-        elif event.kind == "tool.started" and (data["name"] == _SEND or data.get("effect") == "send"):
-            mail = sent[step] = data["arguments"]
+        elif event.kind == "tool.started" and (
+            event.data["name"] == _SEND or event.data.get("effect") == "send"
+        ):
+            mail = sent[step] = event.data["arguments"]
             if (allowed := approved.pop(step, None)) is None:
                 yield mail, f"Event {event.seq} sends a mail that nobody approved."
+            elif _filled(allowed) != _filled(mail):
+                yield mail, f"Event {event.seq} sends another mail than was approved."
             else:
-                yield (
-                    mail,
-                    ""
-                    if _filled(allowed) == _filled(mail)
-                    else f"Event {event.seq} sends another mail than was approved.",
-                )
+                yield mail, ""
 
 
 def _filled(mail: dict[str, Any]) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from kajitori.core.errors import UsageError
-from kajitori.core.events import Event
+from kajitori.core.events import Event, creation
 from kajitori.core.model import Listener
 from kajitori.core.text import mend, shorten
 from kajitori.durable.keys import step_name
@@ -67,19 +67,18 @@ class ResearchProgress(Progress):
     """This class says what was searched for and read, which the names of the steps do not."""
 
     def __call__(self, event: Event) -> None:
-        step, data = step_name(event.step), event.data
+        step = step_name(event.step)
         match event.kind:
             case "step.finished" if step == "search_web":
-                self._line(
-                    f"searched the web ({len(data['result']['urls'])} found): {data['result']['query']}"
-                )
+                found = event.data["result"]
+                self._line(f"searched the web ({len(found['urls'])} found): {found['query']}")
             case "step.finished" if step == "search_folder":
-                found = data["result"]
+                found = event.data["result"]
                 self._line(f"searched the folder ({len(found['excerpts'])} found): {found['query']}")
             case "step.finished" if step == "read_page":
-                self._line(f"read {shorten(data['result']['page']['url'], 200)}")
+                self._line(f"read {shorten(event.data['result']['page']['url'], 200)}")
             case "step.failed":
-                self._line(f"! {shorten(data['error']['message'], 300)}")
+                self._line(f"! {shorten(event.data['error']['message'], 300)}")
             case "step.started" | "tool.started" | "tool.finished":
                 pass
             case _:
@@ -174,7 +173,7 @@ async def _sources(arguments: Namespace, before: Run[Any] | None) -> Sources:
     if before and not is_named:
         if (await current_journal().row(before.id)).imported:
             raise UsageError(f"Run {before.id} was imported, so it may not choose the sources. Name them.")
-        chosen, is_inherited = dict((await runs.events(before.id))[0].data["arguments"]["sources"]), True
+        chosen, is_inherited = dict(creation(await runs.events(before.id))["arguments"]["sources"]), True
     chosen["allow_private"] = [*chosen["allow_private"], *arguments.allow_private]
     chosen["public"] = arguments.public_files or chosen.get("public", False)
     has_tavily, has_searxng = (
