@@ -987,6 +987,21 @@ AnyEvent = (
     | EventOf[Literal["progress"], ProgressData]
 )
 CreatedEvent = EventOf[Literal["run.created"], RunCreatedData]
+BeginEvent = (
+    EventOf[Literal["model.started"], ModelStartedData]
+    | EventOf[Literal["tool.started"], ToolStartedData]
+    | EventOf[Literal["step.started"], StepStartedData]
+    | EventOf[Literal["child.started"], ChildStartedData]
+)
+EndEvent = (
+    EventOf[Literal["model.finished"], ModelFinishedData]
+    | EventOf[Literal["tool.finished"], ToolFinishedData]
+    | EventOf[Literal["step.finished"], StepFinishedData]
+    | EventOf[Literal["step.failed"], StepFailedData]
+    | EventOf[Literal["child.finished"], ChildFinishedData]
+)
+BeginData = ModelStartedData | ToolStartedData | StepStartedData | ChildStartedData
+EndData = ModelFinishedData | ToolFinishedData | StepFinishedData | StepFailedData | ChildFinishedData
 EventData = (
     RunCreatedData
     | RunStartedData

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias, cast, get_args
 
@@ -83,7 +83,7 @@ STATUS_AFTER: dict[str, Status] = {
 
 
 if TYPE_CHECKING:
-    from kajitori.events import AnyEvent, EventData, MessageData, RunCreatedData
+    from kajitori.events import AnyEvent, DecisionJson, EventData, MessageData, RunCreatedData
 
     Event: TypeAlias = AnyEvent  # one member for each kind, so that testing `kind` narrows `data`
 
@@ -195,6 +195,9 @@ class Decision:
         """Says whether a new turn on the thread has rejected the approval. An expiry, the other case, has a time."""
         return self.by == "kajitori" and self.at is None
 
+    def to_data(self) -> DecisionJson:
+        return cast("DecisionJson", asdict(self))
+
 
 @dataclass(frozen=True, slots=True)
 class PastEffect:
@@ -222,7 +225,7 @@ def listed(effects: Sequence[PastEffect], most: int = 20) -> str:
 
 
 def overridden(earlier: dict[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
-    """A run's `overrides` after a resume has given more. A budget and settings change field by field."""
+    """Returns a run's `overrides` after a resume has given more. A budget and settings change field by field."""
     merged = dict(earlier)
     for name, value in changes.items():
         merged[name] = {**earlier.get(name, {}), **value} if isinstance(value, dict) else value

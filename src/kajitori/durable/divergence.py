@@ -224,7 +224,7 @@ class Matcher:
             and ended.kind == outcome.kind
         ):
             # It has moved into another step, and keeps its result.
-            return outcome._replace(data=dict(ended.data))
+            return outcome._replace(data=ended.data.copy())
         for suspect in suspects.values() if outcome is None else ():
             suspect.rule_out(new)
         return outcome

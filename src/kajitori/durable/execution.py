@@ -9,10 +9,10 @@ from collections.abc import Awaitable, Callable, Collection, Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from hashlib import blake2b
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, NoReturn, Protocol
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, NoReturn, Protocol, cast
 
 from kajitori.core.errors import JournalError, StepFailed, UsageError
-from kajitori.core.events import Decision, Event, EventKind, Pause, PauseKind
+from kajitori.core.events import Decision, EventKind, Pause, PauseKind, StopCause
 from kajitori.core.tools import Effect
 from kajitori.durable.arguments import fixed_in
 from kajitori.durable.divergence import Matcher, change_since, skipped_results
@@ -26,22 +26,24 @@ from kajitori.journal.log import Log
 
 if TYPE_CHECKING:
     from kajitori.durable.function_step import FunctionStep, Restore
+    from kajitori.events import BeginData, EndData, EndEvent, PauseDecidedData
 
 _GRACE = 5.0  # seconds for cancelled code to clean up
+Cause = StopCause | Literal["", "mistaken", "superseded"]
 
 
 class Outcome(NamedTuple):
     """An outcome is the event that ends a step."""
 
     kind: EventKind
-    data: dict[str, Any]
+    data: EndData
 
 
 class Plan(NamedTuple):
     """A plan is the event that begins a step, and its work. Work that returns None has left its outcome unknown."""
 
     kind: EventKind
-    data: dict[str, Any]
+    data: BeginData
     work: Callable[[], Awaitable[Outcome | None]]
 
 
@@ -77,7 +79,7 @@ class CodeStep(Step, Protocol):
 class Ending:
     status: Literal["completed", "failed", "paused", "stopped", "cancelled"]
     reason: str = ""
-    cause: str = ""
+    cause: Cause = ""
     output: Any = None
     error: BaseException | None = None
     pauses: Sequence[Pause] = ()
@@ -92,7 +94,7 @@ class Ending:
         return STOPPED_BY_PARENT
 
 
-MISTAKEN = "mistaken"
+MISTAKEN: Cause = "mistaken"
 INTERRUPTED = Ending("stopped", "It was interrupted.", "interrupted", spares="nothing")
 LEFT_BY_CALLER = replace(INTERRUPTED, spares="effects")
 STOPPED_BY_PARENT = Ending("stopped", "The run that started it has ended.", "parent")
@@ -209,7 +211,7 @@ class Execution:
         parent = current.get() or self.root
         return Scope(self, parent, join_key(parent.key, name))
 
-    async def call(self, step: CodeStep) -> Event:
+    async def call(self, step: CodeStep) -> EndEvent:
         """Performs a step, once it is sure that changed code does not repeat an effect or reuse an answer by it."""
         parent, steps, key = current.get() or self.root, self.recorded.steps, step.key
         step.key = self.recorded.aliases.get(key, key)
@@ -239,7 +241,7 @@ class Execution:
         parent.newest = max(parent.newest, ended.seq)
         return ended
 
-    async def perform(self, step: Step) -> Event:
+    async def perform(self, step: Step) -> EndEvent:
         """Performs a step, and returns the event that ended it, in this execution or in an earlier one."""
         record = self.recorded.steps.get(step.key)
         with Scope(self, current.get() or self.root, step.key, step.effect != "read") as scope:
@@ -258,7 +260,7 @@ class Execution:
             if scope.is_cut_off and self.ending:
                 await self.end(self.ending)
             try:
-                return await self.log.commit(outcome.kind, step.key, outcome.data)
+                return cast("EndEvent", await self.log.commit(outcome.kind, step.key, outcome.data))
             except asyncio.CancelledError:
                 if scope.is_once and not self.ending:  # the code would take a finished effect for a lost one
                     self.cut_off(scope, [self.recovery.about(self.recorded.steps[step.key])])
@@ -275,10 +277,10 @@ class Execution:
         steps, inside = self.recorded.steps, self.recorded.inside
         return self.recovery.undecided([steps[key] for key in steps if not (innermost and key in inside)])
 
-    async def record_afterwards(self, kind: EventKind, reason: str, cause: str = "", **more: Any) -> None:
+    async def record_afterwards(self, kind: EventKind, reason: str, cause: Cause = "", **more: Any) -> None:
         """Ends a run that nothing is executing, with the effects that it has left unknown."""
         pauses = [asdict(pause) for pause in self.unknown_outcomes()]
-        data = {"reason": reason, "cause": cause, "pauses": pauses, **more, "afterwards": True}
+        data: Any = {"reason": reason, "cause": cause, "pauses": pauses, **more, "afterwards": True}
         await self.log.commit(kind, "", data)
 
     async def ask(self, pause: Pause) -> Decision:
@@ -340,7 +342,7 @@ class Execution:
         is_dismissed = parent.dismissed or any(above.dismissed for above in parent.ancestors())
         return bool(is_dismissed) or any(above.unmatched for above in parent.reach())
 
-    async def _match(self, step: CodeStep, parent: Scope) -> Event | None:
+    async def _match(self, step: CodeStep, parent: Scope) -> EndEvent | None:
         """Returns the event that ends a new effect, if a person settles it without its being done."""
         with Scope(self, parent, step.key, True) as scope:
             try:
@@ -352,7 +354,8 @@ class Execution:
                 await self.recovery.give_up(step, scope, cancellation)
                 raise
             if outcome:
-                return await self.log.commit(outcome.kind, step.key, {"name": step.name, **outcome.data})
+                data: Any = {"name": step.name, **outcome.data}
+                return cast("EndEvent", await self.log.commit(outcome.kind, step.key, data))
         parent.unmatched.pop(step.key, None)
         parent.dismissed.pop(step.key, None)
         return None
@@ -411,17 +414,15 @@ class Execution:
             await self.end(self.ending)
         scope.acting = True
         parent = scope.parent
-        began = (
-            {**plan.data, **skipped_results(scope)}
-            if parent and (parent.order or parent.parent)
-            else plan.data
-        )
+        began: Any = {**plan.data}  # with the keys that every kind of beginning has
+        if parent and (parent.order or parent.parent):
+            began |= skipped_results(scope)
         if parent and parent.has_returned:
-            began = {**began, "after": True}
+            began["after"] = True
         try:
             if scope.is_effect:
                 scope.is_once = not step.repeatable
-                began = {**began, "effect": step.effect, "once": scope.is_once}
+                began |= {"effect": step.effect, "once": scope.is_once}
                 if step.reconciler:
                     began["timeout"] = step.reconciler.timeout
                 started = await self.log.commit(plan.kind, step.key, began, fsync=True)
@@ -440,8 +441,8 @@ class Execution:
     def decided(self, pause: Pause) -> Decision | None:
         asked = self.standing(pause)
         if (command := self.log.inbox.get(asked.id)) and "sealed" not in command.data:
-            decision = Decision(**command.data)
-            data = {"decision": asdict(decision), "kind": pause.kind, "command": command.id}
+            decision = Decision(**command.data).to_data()
+            data: PauseDecidedData = {"decision": decision, "kind": pause.kind, "command": command.id}
             self.log.append("pause.decided", pause.step, data)
         return self.recorded.decisions.get(asked.id) or self.recorded.decisions.get(pause.id)
 

@@ -11,13 +11,13 @@ import sys
 import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, cast
 
 from kajitori.core import threads
 from kajitori.core.error_kinds import Fate, fate_of
 from kajitori.core.error_reports import log_error
 from kajitori.core.errors import JournalError, NotStorable, StepFailed, ToolError
-from kajitori.core.events import Decision, Event
+from kajitori.core.events import Decision, Event, EventKind
 from kajitori.core.labels import Label
 from kajitori.core.secrets import Unavailable, restored
 from kajitori.core.text import shorten
@@ -31,6 +31,9 @@ from kajitori.durable.redaction import concealed, marking, revealed
 from kajitori.durable.scope import Scope, current
 from kajitori.durable.snapshot import rebuild_failure, record_failure, same_type
 from kajitori.durable.step_index import StepRecord, is_question
+
+if TYPE_CHECKING:
+    from kajitori.events import EndEvent, StepFailedData, StepFinishedData, StepStartedData
 
 LONGEST_WAIT = 300.0
 _NEVER_RETRIED = (StepFailed, NotStorable)
@@ -117,19 +120,20 @@ class FunctionStep:
         try:
             call, self.real = await self._restored(self.bound)
         except StepFailed as error:
-            return self._failed(error, "failed")
+            return Outcome("step.failed", self._failed(error, "failed"))
         if admit := self.execution.admit:
             defaults = {
                 name: value for name, value in self.unfilled.items() if value is not inspect.Parameter.empty
             }
             if refusal := await admit(self, defaults):
-                return self._failed(StepFailed(refusal), "failed")
+                return Outcome("step.failed", self._failed(StepFailed(refusal), "failed"))
         shown = self.arguments if self.effect != "read" else {}  # for whoever must say whether it happened
         if shown and self.execution.hide:
             shown = await self.execution.hide(shown)
-        data = {"name": self.name, "arguments": shown}
-        work = functools.partial(self._work, call)
-        return Plan("step.started", {**data, "origin": self.origin} if self.origin else data, work)
+        data: StepStartedData = {"name": self.name, "arguments": shown}
+        if self.origin:
+            data["origin"] = self.origin
+        return Plan("step.started", data, functools.partial(self._work, call))
 
     def to_approve(self, defaults: dict[str, Any]) -> dict[str, Any]:
         """Returns all the data that the call acts on, even where its key leaves that out."""
@@ -138,15 +142,15 @@ class FunctionStep:
     def settle(self, decision: Decision) -> Outcome:
         if decision.choice == "failed":
             error = StepFailed(f"A person says that {self.name} failed. {decision.note}".strip())
-            return self._failed(error, "failed")
+            return Outcome("step.failed", self._failed(error, "failed"))
         if decision.result is None:
             return Outcome("step.finished", {})
-        return Outcome("step.finished", to_event("result", self.codec.accept(decision.result)))
+        return Outcome("step.finished", _returned(self.codec.accept(decision.result)))
 
     async def holds_answer(self, record: StepRecord) -> bool:
         return record.ended is not None and any(map(is_question, self.execution.recorded.within(self.key)))
 
-    async def _revealed(self, ended: Event, key: str) -> Event:
+    async def _revealed(self, ended: EndEvent, key: str) -> EndEvent:
         """Unseals a step's result.
 
         Results still come in their recorded order, and code that gives up meanwhile gets this one next time.
@@ -182,7 +186,7 @@ class FunctionStep:
         try:
             return self._finished(result)
         except Exception as error:
-            return self._labelled(self._failed(error, "unknown"))
+            return self._labelled("step.failed", self._failed(error, "unknown"))
 
     async def _raised(self, error: Exception, handling: BaseException | None) -> Outcome | None:
         """Returns the outcome of a try that raised, or None if that is unknown.
@@ -201,19 +205,19 @@ class FunctionStep:
         if fate == "doubtful" and reconciler and (found := await settled_at_once(reconciler)):
             self._log(error)
             return found
-        outcome = self._failed(error, fate)
+        failure = self._failed(error, fate)
         if fate == "doubtful" and not reconciler:
             is_meant = bool(inner) or (
                 _is_raised_by(self.bound.func, error) and not isinstance(error, ToolError)
             )
-            outcome.data["again"] |= self.retries > 0 or (self.effect == "write" and is_meant)
+            failure["again"] |= self.retries > 0 or (self.effect == "write" and is_meant)
         if inner:
-            outcome.data["reopens"] = inner
+            failure["reopens"] = inner
         used = self.execution.recorded.steps[self.key].retries
         if used < self.retries and not isinstance(error, _NEVER_RETRIED):
-            outcome.data["retry_at"] = time.time() + min(self.retry_wait * 2**used, LONGEST_WAIT)
+            failure["retry_at"] = time.time() + min(self.retry_wait * 2**used, LONGEST_WAIT)
             self._log(error)
-        return self._labelled(outcome)
+        return self._labelled("step.failed", failure)
 
     def _log(self, error: Exception) -> None:
         log_error(error, f"The step {self.name}", self.execution.log.run_id, self.key)
@@ -224,20 +228,18 @@ class FunctionStep:
     def _finished(self, result: Any) -> Outcome:
         if isinstance(result, Labelled):
             result, self.label = result.value, result.label
-        return self._labelled(Outcome("step.finished", to_event("result", self.codec.encode(result))))
+        return self._labelled("step.finished", _returned(self.codec.encode(result)))
 
-    def _failed(self, error: Exception, fate: Fate) -> Outcome:
-        """Builds the outcome of a failure. `again` says that it can be tried again with nobody asked."""
-        self.error = error
-        data = {"name": self.name, "error": record_failure(error), "fate": fate}
-        return Outcome("step.failed", {**data, "again": self.repeatable or fate == "failed"})
+    def _failed(self, error: Exception, fate: Fate) -> StepFailedData:
+        self.error, again = error, self.repeatable or fate == "failed"
+        return {"name": self.name, "error": record_failure(error), "fate": fate, "again": again}
 
-    def _labelled(self, outcome: Outcome) -> Outcome:
+    def _labelled(self, kind: EventKind, data: StepFinishedData | StepFailedData) -> Outcome:
         if self.label:
-            outcome.data["labels"] = [self.label.to_data()]
-        return outcome
+            data["labels"] = [self.label.to_data()]
+        return Outcome(kind, data)
 
-    async def _follow_separate_tries(self, ended: Event, sleep: Sleep) -> Event:
+    async def _follow_separate_tries(self, ended: EndEvent, sleep: Sleep) -> EndEvent:
         """Follows the retries of an older journal.
 
         A failure with no fate is of a journal that has each try, and each wait, as a step of its own.
@@ -254,6 +256,10 @@ class FunctionStep:
             later = replace(self, key=key, retries=self.retries - used - 1)
             ended, self.error = await self.execution.call(later), later.error
         return ended
+
+
+def _returned(stored: Any) -> StepFinishedData:
+    return cast("StepFinishedData", to_event("result", stored))
 
 
 def _is_raised_by(function: Callable[..., Any], error: BaseException) -> bool:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-from dataclasses import asdict
 from datetime import timedelta
 from functools import partial
 from itertools import count, dropwhile, takewhile
@@ -107,7 +106,7 @@ async def answer_to(execution: Execution, pause: Pause) -> Decision:
     """Returns a person's answer or, once the pause has expired, a rejection."""
     if execution.decided(pause) is None and pause.has_expired:
         decision = Decision("reject", pause.id, "It expired.", by="kajitori", at=pause.expires_at)
-        execution.log.append("pause.decided", pause.step, {"decision": asdict(decision)})
+        execution.log.append("pause.decided", pause.step, {"decision": decision.to_data()})
     answer = await execution.ask(pause)
     await execution.waits.for_siblings()
     return answer

@@ -6,7 +6,7 @@ import asyncio
 import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from kajitori.core import threads
 from kajitori.core.error_reports import log_error, summary
@@ -18,6 +18,7 @@ from kajitori.durable.step_index import StepRecord
 
 if TYPE_CHECKING:
     from kajitori.durable.execution import CodeStep, Execution, Outcome, Step
+    from kajitori.events import StepFailedData, StepFinishedData, ToolFinishedData
 
 DEFAULT_TIMEOUT = 120.0
 """Seconds for a step that has `reconcile` and names no timeout. Without one its time would never be over."""
@@ -59,7 +60,7 @@ async def look_up(reconciler: Reconciler, started: Event, scope: Scope) -> Outco
         log_error(error, "A reconcile function", started.run_id, started.step)
         raise Unsettled(f"Its reconcile function could not tell ({summary(error, 300)}).") from error
     if outcome:
-        outcome.data["reconciled"] = True
+        cast("StepFinishedData | ToolFinishedData", outcome.data)["reconciled"] = True
     return outcome
 
 
@@ -221,6 +222,6 @@ class Recovery:
             raise
 
 
-def _cancelled(record: StepRecord) -> dict[str, Any]:
+def _cancelled(record: StepRecord) -> StepFailedData:
     error = record_failure(TimeoutError(f"{record.name} was cancelled, and did not happen."))
     return {"name": record.name, "error": error, "fate": "failed", "again": True, "cancelled": True}

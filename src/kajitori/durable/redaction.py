@@ -6,14 +6,15 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, TypedDict
+from typing import TYPE_CHECKING, Any, TypedDict, cast
 
-from kajitori.core.events import Event
+from kajitori.core.events import creation
 from kajitori.core.secrets import mask_data
 from kajitori.journal.sealing import Unreadable, seal, unseal
 
 if TYPE_CHECKING:
     from kajitori.durable.execution import Execution, Outcome
+    from kajitori.events import EndData, EndEvent
 
 _FOR_CODE = ("result", "snapshot", "error")
 _given: ContextVar[tuple[tuple[str, str], ...]] = ContextVar("kajitori_stand_ins", default=())
@@ -24,17 +25,18 @@ async def concealed(execution: Execution, outcome: Outcome, shown: Any = None) -
 
     `shown` stands for its result, where the guards have seen that already.
     """
-    whole = {name: outcome.data[name] for name in _FOR_CODE if name in outcome.data}
+    data: Mapping[str, Any] = outcome.data
+    whole = {name: data[name] for name in _FOR_CODE if name in data}
     if shown is not None:
         visible = {"result": shown}
     elif execution.hide is None or (visible := await execution.hide(whole)) == whole:
         return outcome
-    rest = {name: value for name, value in outcome.data.items() if name not in whole}
+    rest = {name: value for name, value in data.items() if name not in whole}
     token = await seal(mask_data(whole, restorable=True), user_of(execution))
-    return outcome._replace(data={**rest, **visible, "concealed": token})
+    return outcome._replace(data=cast("EndData", {**rest, **visible, "concealed": token}))
 
 
-async def revealed(execution: Execution, ended: Event) -> Event:
+async def revealed(execution: Execution, ended: EndEvent) -> EndEvent:
     """Returns a step's end with its sealed values.
 
     Raises `Unreadable`, unless it is an error, whose handler can do without the values.
@@ -42,9 +44,8 @@ async def revealed(execution: Execution, ended: Event) -> Event:
     if "concealed" not in ended.data:
         return ended
     try:
-        return replace(
-            ended, data={**ended.data, **await unseal(ended.data["concealed"], user_of(execution))}
-        )
+        whole: Any = {**ended.data, **await unseal(ended.data["concealed"], user_of(execution))}
+        return replace(ended, data=whole)
     except Unreadable:
         if "error" in ended.data:
             return ended
@@ -52,7 +53,7 @@ async def revealed(execution: Execution, ended: Event) -> Event:
 
 
 def user_of(execution: Execution) -> str:
-    return str(execution.log.events[0].data["user"])
+    return creation(execution.log.events)["user"]
 
 
 class Typed(TypedDict):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any, Final
 
 from kajitori.core.error_kinds import fate_of
 from kajitori.core.events import Decision, Event
@@ -12,17 +12,20 @@ from kajitori.core.text import shorten
 from kajitori.durable.keys import QUESTION, ancestors_of, parent_of
 from kajitori.durable.snapshot import rebuild_failure
 
-BEGINS = frozenset({"model.started", "tool.started", "step.started", "child.started"})
-ENDS = frozenset({"model.finished", "tool.finished", "step.finished", "step.failed", "child.finished"})
+if TYPE_CHECKING:
+    from kajitori.events import BeginEvent, EndEvent, StepFailedData
+
+BEGINS: Final = ("model.started", "tool.started", "step.started", "child.started")
+ENDS: Final = ("model.finished", "tool.finished", "step.finished", "step.failed", "child.finished")
 KEY_VERSION = 2
 """How the keys of a new run's steps are made. In version 1 they leave out what a function has captured."""
 
 
 @dataclass(slots=True)
 class StepRecord:
-    first: Event
-    started: Event | None = None  # of its latest try
-    ended: Event | None = None
+    first: BeginEvent | EndEvent
+    started: BeginEvent | None = None  # of its latest try
+    ended: EndEvent | None = None
     is_open: bool = False  # nothing says yet whether its latest try happened
     is_effect: bool = False  # it has, or may have, changed something
     effects: int = 0  # how many of itself and the steps inside it have
@@ -65,42 +68,43 @@ class StepIndex:
             self.apply(event)
 
     def apply(self, event: Event) -> None:
-        kind, key, data = event.kind, event.step, event.data
-        if kind in BEGINS:
+        key = event.step
+        if event.kind in BEGINS:
             record = self._record(event)
             record.started, record.is_open, record.retry_at, record.failure = event, True, 0.0, ""
-            if data.get("effect", "read") != "read":
+            if event.data.get("effect", "read") != "read":
                 self._mark(record, True)
-        elif kind in ENDS:
+        elif event.kind in ENDS:
             record = self._record(event)
             record.ended, record.is_open, record.lacks_result = event, False, False
             if record.is_effect and _left_nothing(event):
                 self._mark(record, False)
-            if "retry_at" in data:
+            if "retry_at" in event.data:
                 self._reopen(record)
-                record.retries, record.retry_at = record.retries + 1, data["retry_at"]
-        elif kind == "value":
-            self.values[key] = data["value"]
-            if data.get("site"):
-                self.sites[key] = data["site"]
-        elif kind == "gate.decided":
+                record.retries, record.retry_at = record.retries + 1, event.data["retry_at"]
+        elif event.kind == "value":
+            self.values[key] = event.data["value"]
+            if site := event.data.get("site"):
+                self.sites[key] = site
+        elif event.kind == "gate.decided":
             earlier = self.approvals.get(key)
-            if "pause" in data and not (earlier and earlier.data["pause"] == data["pause"]):
+            if "pause" in event.data and not (earlier and earlier.data.get("pause") == event.data["pause"]):
                 self.approvals[key] = event
-        elif kind == "pause.decided":
-            self.decisions[data["decision"]["pause"]] = decision = Decision(**data["decision"])
-            if data.get("kind") == "diverged" and decision.choice == "happened":
+        elif event.kind == "pause.decided":
+            given = event.data["decision"]
+            self.decisions[given["pause"]] = Decision(**given)
+            if event.data.get("kind") == "diverged" and given["choice"] == "happened":
                 self.dismissed[key] = event.seq
-        elif kind == "alias":
-            self.aliases[key] = data["step"]
-            self.dismissed.pop(data["step"], None)
-        elif kind == "run.created":
+        elif event.kind == "alias":
+            self.aliases[key] = event.data["step"]
+            self.dismissed.pop(event.data["step"], None)
+        elif event.kind == "run.created":
             if not self.seed:
-                self.seed, self.key_version = bytes.fromhex(data["seed"]), data.get("keys", 1)
+                self.seed, self.key_version = bytes.fromhex(event.data["seed"]), event.data.get("keys", 1)
             for answers in (self.decisions, self.approvals, self.dismissed):
                 answers.clear()  # a fork inherits none
-        elif kind in ("run.failed", "reopen"):
-            self.reopen(data.get("reopens", ()))
+        elif event.kind in ("run.failed", "reopen"):
+            self.reopen(event.data.get("reopens", ()))
 
     def reopen(self, keys: Iterable[str]) -> None:
         """Sets these steps' failures aside, so that they are tried again."""
@@ -138,7 +142,7 @@ class StepIndex:
         elif ended.kind == "step.finished":
             record.is_open = record.lacks_result = record.started is not None
 
-    def _record(self, event: Event) -> StepRecord:
+    def _record(self, event: BeginEvent | EndEvent) -> StepRecord:
         record = self.steps.get(event.step)
         if record is None:
             record = self.steps[event.step] = StepRecord(event)
@@ -158,17 +162,16 @@ def is_question(record: StepRecord) -> bool:
     return record.name == QUESTION and record.first.kind.startswith("step.")
 
 
-def _left_nothing(ended: Event) -> bool:
+def _left_nothing(ended: EndEvent) -> bool:
     """Tells whether the effect that this event ends is known to have changed nothing."""
-    data = ended.data
     if ended.kind == "tool.finished":
-        return bool(data.get("is_error")) and "fate" not in data
+        return bool(ended.data.get("is_error")) and "fate" not in ended.data
     if ended.kind == "child.finished":
-        return bool(data.get("clean", data["status"] == "completed" and not data.get("acted")))
-    return data.get("fate") == "failed"
+        return ended.data.get("clean", ended.data["status"] == "completed" and not ended.data.get("acted"))
+    return ended.data.get("fate") == "failed"
 
 
-def _may_try_again(failure: dict[str, Any]) -> bool:
+def _may_try_again(failure: StepFailedData) -> bool:
     if "fate" in failure:
         return bool(failure.get("again"))
     return fate_of(rebuild_failure(failure["error"])) == "failed"  # version 1 of the event may lack both

@@ -374,7 +374,7 @@ def _recorded(name: str, make: Callable[[], Any]) -> Any:
         key = _key_of_value(scope, name, site, code)
         if key in execution.recorded.values:
             return execution.recorded.values[key]
-        return execution.log.append("value", key, {"value": make(), "site": site}).data["value"]
+        return execution.log.append("value", key, {"value": make(), "site": site}).data.get("value")
 
     async def record_and_commit() -> Any:
         value = record()

@@ -10,13 +10,13 @@ import weakref
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from pydantic_core import from_json
 
 from kajitori.core import own_files, paths
 from kajitori.core.errors import JournalError, RunBusy, RunNotFound, UsageError
-from kajitori.core.events import FINAL, Event, EventKind
+from kajitori.core.events import FINAL, Event, EventKind, new_event
 from kajitori.core.paths import active_journal
 from kajitori.core.secrets import mask_data
 from kajitori.core.text import dump, mend
@@ -29,10 +29,13 @@ from kajitori.journal.pacing import in_slices
 from kajitori.journal.rows import LAST_SEQ, RunRow
 from kajitori.journal.sqlite import JOURNAL
 
+if TYPE_CHECKING:
+    from kajitori.events import EventData, RunCreatedData
+
 T = TypeVar("T")
 _CLAIM_TRIES = 5
 _LOCKS_AT_ONCE = 100
-_Entry = tuple[EventKind, str, dict[str, Any]]
+_Entry = tuple[EventKind, str, "EventData"]
 _Claim = tuple[list[Event], int, int, bytes]
 
 
@@ -88,7 +91,7 @@ class Journal:
         return self._database
 
     async def create(
-        self, run_id: str, data: dict[str, Any], more: Sequence[_Entry] = ()
+        self, run_id: str, data: RunCreatedData, more: Sequence[_Entry] = ()
     ) -> RunWriter | None:
         """Records a new run, with any `more` events, and owns it. Returns None if the id is taken."""
         # The lock comes first, so that nobody ever sees a new run as one whose owner has died.
@@ -100,7 +103,7 @@ class Journal:
             run_id, partial(self._insert, run_id, data, more), _about_new(run_id, data)
         )
 
-    async def submit(self, run_id: str, data: dict[str, Any], route: outbox.Route) -> bool:
+    async def submit(self, run_id: str, data: RunCreatedData, route: outbox.Route) -> bool:
         """Records a new run for the fleet to execute. Returns False if the id is taken."""
 
         def insert(connection: Connection) -> bool:
@@ -367,17 +370,17 @@ class Journal:
         return self.database.submit(work, mode, about=about)
 
     def _insert(
-        self, run_id: str, data: dict[str, Any], more: Sequence[_Entry], connection: Connection
+        self, run_id: str, data: RunCreatedData, more: Sequence[_Entry], connection: Connection
     ) -> _Claim | None:
         if rows.lookup(connection, run_id):
             return None
         base, seq = data.get("fork", (None, 0))
         inherited = rows.inherited(connection, base, seq)
-        created = Event(run_id, seq + 1, "run.created", "", time.time(), data)
+        created = new_event(run_id, seq + 1, "run.created", "", time.time(), data)
         n = rows.insert_run(connection, created)
         own = [created]
         for kind, step, payload in more:
-            own.append(Event(run_id, own[-1].seq + 1, kind, step, created.time, payload))
+            own.append(new_event(run_id, own[-1].seq + 1, kind, step, created.time, payload))
         head = rows.insert_events(
             connection, self.database.key, n, b"", [(each, dump(each.data)) for each in own]
         )
@@ -405,6 +408,6 @@ class Journal:
         return RunWriter(self.database, run_id, *claimed) if claimed else None
 
 
-def _about_new(run_id: str, data: dict[str, Any]) -> str:
+def _about_new(run_id: str, data: RunCreatedData) -> str:
     """Returns what a new run's write is about, so that a thread's turns are numbered as they become visible."""
     return f"thread {data['user']} {data['thread']}" if data.get("thread") else run_id

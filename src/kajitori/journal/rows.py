@@ -11,7 +11,7 @@ from typing import Any
 from pydantic_core import from_json
 
 from kajitori.core.errors import JournalError, RunBusy, RunNotFound
-from kajitori.core.events import STATUS_AFTER, Event, Status, purpose_of
+from kajitori.core.events import STATUS_AFTER, Event, Status, creation, new_event, purpose_of
 from kajitori.core.users import within
 from kajitori.journal import chain, mentions
 from kajitori.journal.database import Connection
@@ -84,7 +84,7 @@ def seize(connection: Connection, doomed: Iterable[RunRow]) -> None:
 
 
 def insert_run(connection: Connection, created: Event, *, imported: bool = False) -> int:
-    data = created.data
+    data = creation([created])
     if data.get("thread"):  # a thread is pruned whole, so any of its turns will do
         pin(connection, "user = ? AND thread = ?", data["user"], data["thread"])
     connection.execute(
@@ -174,7 +174,7 @@ def own_events(
             spent = connection.execute(query, (number,)).fetchone() if kind == "compaction" else None
             kind, payload = "erased", spent[0] if spent else b"{}"
         try:
-            events.append(Event(row.id, number & LAST_SEQ, kind, step, time, from_json(payload)))
+            events.append(new_event(row.id, number & LAST_SEQ, kind, step, time, from_json(payload)))
         except (ValueError, TypeError):
             raise JournalError(
                 f"Event {number & LAST_SEQ} of run {row.id} is damaged. Restore it, or delete the run."
@@ -225,7 +225,7 @@ def first_tampered(connection: Connection, key: bytes, row: RunRow) -> int | Non
         "SELECT * FROM events WHERE id > ? AND id <= ? ORDER BY id", span(row.n)
     ):
         seq = int(number & LAST_SEQ)
-        head = chain.link(key, head, Event(row.id, seq, kind, step, time, {}), version, digest)
+        head = chain.link(key, head, new_event(row.id, seq, kind, step, time, payload), version, digest)
         intact = (
             row.erased
             or (payload is None and (kind == "compaction" or (kind == "message" and DERIVED in step)))

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator, Iterable, Mapping
 from functools import partial
 from typing import Any
 
 from pydantic_core import from_json
 
-from kajitori.core.events import Event
+from kajitori.core.events import Event, new_event
 from kajitori.core.text import dump
 from kajitori.core.usage import Usage
 from kajitori.core.users import within
@@ -37,8 +37,9 @@ def keep(connection: Connection, n: int, events: Iterable[Event]) -> None:
     kept = []
     for event in events:
         if event.kind in KINDS and "usage" in event.data:
+            data: Mapping[str, Any] = event.data
             names = ("model", "usage", "reason") if event.kind == "charge" else ("model", "usage")
-            figures = dump({name: event.data[name] for name in names if name in event.data}).decode()
+            figures = dump({name: data[name] for name in names if name in data}).decode()
             kept.append((rows.span(n, event.seq)[0], event.time, event.kind, figures))
     if kept:
         connection.executemany("INSERT INTO spent VALUES (?, ?, ?, ?) ON CONFLICT DO NOTHING", kept)
@@ -48,14 +49,14 @@ def of_deleted(connection: Connection, row: rows.RunRow) -> list[Event]:
     """Returns a deleted run as a beginning and its spending, or nothing if it spent nothing."""
     query = "SELECT id, kind, time, data FROM spent WHERE id > ? AND id <= ? ORDER BY id"
     spent = [
-        Event(row.id, number & rows.LAST_SEQ, kind, "", time, from_json(data))
+        new_event(row.id, number & rows.LAST_SEQ, kind, "", time, from_json(data))
         for number, kind, time, data in connection.execute(query, rows.span(row.n)).fetchall()
     ]
     if not spent:
         return []
     agent = connection.execute("SELECT agent FROM remains WHERE run = ?", (row.n,)).fetchone()
-    created = {"name": agent[0] if agent else "", "parent": row.parent, "deleted": True}
-    return [Event(row.id, 1, "run.created", "", row.created, created), *spent]
+    created: Any = {"name": agent[0] if agent else "", "parent": row.parent, "deleted": True}
+    return [new_event(row.id, 1, "run.created", "", row.created, created), *spent]
 
 
 async def since(

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from pydantic_core import from_json
 
-from kajitori.core.events import Event
+from kajitori.core.events import Event, new_event
 from kajitori.core.users import holder_of
 from kajitori.journal import chain, folds, outbox, rows, spending
 from kajitori.journal.database import Connection
@@ -60,9 +60,9 @@ def read_on(
     for number, kind, step, time, digest, salt, payload in found:
         if kind in kinds and payload is not None:
             is_intact = isinstance(payload, bytes) and chain.digest(salt or b"", payload) == digest
-            data = from_json(payload) if is_intact else {}
+            data: Any = from_json(payload) if is_intact else {}
             events.append(
-                Event(row.id, number & rows.LAST_SEQ, kind if is_intact else "notice", step, time, data)
+                new_event(row.id, number & rows.LAST_SEQ, kind if is_intact else "notice", step, time, data)
             )
     return events, found[-1][0] & rows.LAST_SEQ if len(found) == limit else None
 

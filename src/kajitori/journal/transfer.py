@@ -11,7 +11,7 @@ from typing import Any, get_args
 from pydantic_core import from_json
 
 from kajitori.core.errors import KajitoriError, UsageError
-from kajitori.core.events import Event, EventKind
+from kajitori.core.events import Event, EventKind, creation, new_event
 from kajitori.core.secrets import disowned
 from kajitori.core.text import decode, dump
 from kajitori.journal import folds, rows
@@ -101,7 +101,7 @@ def _insert(connection: Connection, key: bytes, run: _Incoming, check: Callable[
         events = [*inherited, *run.events]
         if run.events[0].kind != "run.created" or [e.seq for e in events] != list(range(1, len(events) + 1)):
             raise ValueError("its events are not complete and in order")
-        created = run.events[0].data
+        created = creation(run.events)
         if not all(
             isinstance(created.get(name), str | None) for name in ("name", "user", "thread", "parent")
         ):
@@ -171,7 +171,7 @@ def _read_line(line: dict[str, Any], runs: dict[str, _Incoming]) -> None:
     ):
         data = disowned(line["data"])  # or the file could name a variable of ours, and be given its value
         run.events.append(
-            Event(run.id, int(line["seq"]), line["kind"], line["step"], float(line["time"]), data)
+            new_event(run.id, int(line["seq"]), line["kind"], line["step"], float(line["time"]), data)
         )
     else:
         raise ValueError("bad event")

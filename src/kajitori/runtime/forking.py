@@ -14,7 +14,7 @@ from kajitori.runtime.opening import check_run_id
 from kajitori.runtime.run import RunState, effects_of
 
 _INHERITED = ("name", "user", "seed", "entry", "cwd", "options")
-_KEPT_KINDS = (BEGINS | ENDS | {"value", "note", "message"}) - {"model.started", "model.finished"}
+_KEPT_KINDS = {*BEGINS, *ENDS, "value", "note", "message"} - {"model.started", "model.finished"}
 
 
 async def fork(
@@ -74,7 +74,7 @@ def _is_settled_by(started: Event | None, ended: Event | None, at: int) -> bool:
 
 def _beside(history: list[Event], recorded: StepIndex, at: int) -> set[str]:
     """The finished steps that ran beside the one that is forked at, and so cannot have used its result."""
-    later = [event for event in history[at:] if event.kind in BEGINS | ENDS]
+    later = [event for event in history[at:] if event.kind in BEGINS + ENDS]
     if not later or later[0].kind.startswith("model."):
         return set()
     target = later[0].step

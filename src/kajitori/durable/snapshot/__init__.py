@@ -7,13 +7,16 @@ chains may share and loop. The encoder and the decoder are loaded at the first f
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING
 
 from kajitori.core.error_kinds import RECORDED_FATE, fate_of
 from kajitori.core.errors import StepFailed
 
+if TYPE_CHECKING:
+    from kajitori.events import ErrorJson
 
-def record_failure(error: Exception) -> dict[str, Any]:
+
+def record_failure(error: Exception) -> ErrorJson:
     """Keeps what a handler may read of the error, within limits and without credentials."""
     from kajitori.durable.snapshot.classes import name_of
     from kajitori.durable.snapshot.encoder import Encoder
@@ -23,7 +26,7 @@ def record_failure(error: Exception) -> dict[str, Any]:
     return {"type": name_of(type(error)), "message": message, "fate": fate_of(error), "objects": table}
 
 
-def rebuild_failure(data: dict[str, Any]) -> Exception:
+def rebuild_failure(data: ErrorJson) -> Exception:
     """Rebuilds a recorded error. Only types that are already loaded are used: a journal never causes an import."""
     from kajitori.durable.snapshot.decoder import Decoder
 
@@ -35,11 +38,11 @@ def rebuild_failure(data: dict[str, Any]) -> Exception:
     return error
 
 
-def same_type(error: Exception, data: dict[str, Any]) -> bool:
-    return bool(f"{type(error).__module__}.{type(error).__qualname__}" == data["type"])
+def same_type(error: Exception, data: ErrorJson) -> bool:
+    return f"{type(error).__module__}.{type(error).__qualname__}" == data["type"]
 
 
-def _from_arguments(data: dict[str, Any]) -> Exception | None:
+def _from_arguments(data: ErrorJson) -> Exception | None:
     """Reads the first stored form, which has only plain arguments and attributes."""
     from kajitori.durable.snapshot.classes import loaded
 
