@@ -4,18 +4,21 @@ from __future__ import annotations
 
 import hmac
 import json
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import partial
 from hashlib import blake2b
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from kajitori.core.events import Event
 from kajitori.core.labels import kind_of
 from kajitori.journal import chain, tombstones
 from kajitori.journal.journal import Journal
 from kajitori.journal.rows import RunRow
+
+if TYPE_CHECKING:
+    from kajitori.events import LabelJson
 
 Entry = dict[str, Any]
 KINDS = (
@@ -67,7 +70,7 @@ async def audit(
     return AuditLog(list(_sealed(entries, await journal.key())), tampering)
 
 
-def impersonal(data: dict[str, Any]) -> dict[str, Any]:
+def impersonal(data: Mapping[str, Any]) -> dict[str, Any]:
     """Returns the part of an event's data that `to_keep` needs.
 
     It holds nothing that a user, a model or a tool said.
@@ -122,12 +125,12 @@ def _of_deleted(row: RunRow, remains: tombstones.Remains | None, user: str | Non
 
 def _entries(row: RunRow, events: Sequence[Event]) -> Iterator[Entry]:
     latest: dict[str, Entry] = {}  # by step
-    kinds: dict[tuple[str, ...], dict[str, Any]] = {}
-    sources: dict[tuple[str, ...], dict[str, Any]] = {}
-    created: dict[str, Any] = {}
+    kinds: dict[tuple[str, ...], LabelJson] = {}
+    sources: dict[tuple[str, ...], LabelJson] = {}
     for event in events:
         kind, data, entry = event.kind, event.data, latest.get(event.step)
-        created = data if kind == "run.created" else created
+        if event.kind == "run.created":
+            created = event.data
         is_asked_again = entry is not None and "pause" in data and entry.get("pause") == data["pause"]
         is_own_effect = (
             kind == "step.started" and "effect" in data and not (entry and entry["verdict"] == "ask")
@@ -164,19 +167,22 @@ def _entries(row: RunRow, events: Sequence[Event]) -> Iterator[Entry]:
 
 
 def _follow(entry: Entry, event: Event) -> None:
-    kind, data = event.kind, event.data
-    if kind == "pause.decided":
-        said = {name: data["decision"].get(name) for name in ("choice", "by", "at", "note", "arguments")}
+    if event.kind == "pause.decided":
+        said = {
+            name: event.data["decision"].get(name) for name in ("choice", "by", "at", "note", "arguments")
+        }
         entry["decisions"].append({name: value for name, value in said.items() if value})
         if not event.step:
             entry["outcome"] = "done" if said["choice"] == "approve" else "not run"
-    elif kind in ("tool.started", "step.started"):
-        effect = data.get("effect", "read")
+    elif event.kind in ("tool.started", "step.started"):
+        data, effect = event.data, event.data.get("effect", "read")
         entry.update(action=data["name"], arguments=data["arguments"], effect=effect, outcome="unknown")
-    elif kind in ("tool.finished", "step.finished", "step.failed"):
-        entry["action"] = entry["action"] or data.get("name")
+    elif event.kind in ("tool.finished", "step.finished", "step.failed"):
+        entry["action"] = entry["action"] or event.data.get("name")
         if entry["outcome"] == "unknown":
-            entry["outcome"] = "failed" if kind == "step.failed" or data.get("is_error") else "done"
+            entry["outcome"] = (
+                "failed" if event.kind == "step.failed" or event.data.get("is_error") else "done"
+            )
 
 
 def _sealed(entries: Sequence[Entry], key: bytes) -> Iterator[Entry]:

@@ -25,14 +25,13 @@ class _Counts:
     spending: deque[tuple[float, int, float]] = field(default_factory=deque)  # when, tokens, dollars
 
     def see(self, event: Event) -> None:
-        data = event.data
         if event.kind == "tool.finished":
-            self.errors = self.errors + 1 if data.get("is_error") else 0
+            self.errors = self.errors + 1 if event.data.get("is_error") else 0
         elif event.kind == "gate.decided":
-            self.denials += data["then"] == "deny"
+            self.denials += event.data["then"] == "deny"
         elif event.kind == "pause.decided" and not _answers_a_question(event):
-            self.denials += data["decision"]["choice"] == "reject"
-        elif usage := data.get("usage"):
+            self.denials += event.data["decision"]["choice"] == "reject"
+        elif usage := event.data.get("usage"):
             tokens = usage.get("input_tokens", 0) + usage.get("output_tokens", 0)
             self.spending.append((event.time, tokens, usage.get("usd") or 0.0))
 

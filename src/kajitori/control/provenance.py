@@ -9,7 +9,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from urllib.parse import unquote, urlsplit
 from zlib import crc32
 
@@ -17,6 +17,9 @@ from kajitori.core.events import Event, purpose_of
 from kajitori.core.text import dump
 from kajitori.durable.keys import is_top_level, outermost
 from kajitori.journal.folds import EarlierTurns
+
+if TYPE_CHECKING:
+    from kajitori.events import MessageJson
 
 # What may follow a URL in running text, in English, Japanese, Markdown, HTML and JSON.
 _END = re.compile(r"""[.,;:!?)\]}*_]*(?:$|[\s"'<>`\\]|[^\x00-\x7f])|\]\(|#""")
@@ -96,26 +99,28 @@ class _Reader:
         return None if is_lost else found
 
     def _text_of(self, event: Event) -> _OutsideText | None:
-        kind, data, step = event.kind, event.data, (event.run_id, event.step)
-        if kind == "run.created" and "parent" not in data:
-            return _OutsideText(
-                _message_text(data) if "message" in data else dump(data.get("arguments")).decode()
-            )
-        if kind == "message" and ("command" in data or purpose_of(data) == "packet"):
-            return _OutsideText(_message_text(data))
-        if kind == "gate.decided" and "destination" in data:
-            self._remote[step] = data["destination"]
-        elif kind == "child.started":
+        step = event.run_id, event.step
+        if event.kind == "run.created" and "parent" not in event.data:
+            if "message" in event.data:
+                return _words_in(event.data["message"])
+            return _OutsideText(dump(event.data.get("arguments")).decode())
+        if event.kind == "message" and ("command" in event.data or purpose_of(event.data) == "packet"):
+            return _words_in(event.data["message"])
+        if event.kind == "gate.decided" and "destination" in event.data:
+            self._remote[step] = event.data["destination"]
+        elif event.kind == "child.started":
             self._delegating.add((event.run_id, outermost(event.step)))
-        elif kind in ("tool.started", "step.started"):
-            self._calls.setdefault(step, []).append((data["arguments"], self._remote.get(step)))
+        elif event.kind in ("tool.started", "step.started"):
+            self._calls.setdefault(step, []).append((event.data["arguments"], self._remote.get(step)))
         elif step in self._delegating:
             return None
-        elif kind == "tool.finished" and "labels" in data and not data.get("is_error"):
-            if all(label["source"] != "memory" for label in data["labels"]):  # which a model has saved
-                return _OutsideText(data["text"], tuple(self._calls.get(step, ())), step not in self._remote)
-        elif kind == "step.finished" and is_top_level(event.step):
-            return _OutsideText(dump(data.get("result")).decode(), tuple(self._calls.get(step, ())), True)
+        elif event.kind == "tool.finished" and "labels" in event.data and not event.data.get("is_error"):
+            if all(label["source"] != "memory" for label in event.data["labels"]):  # which a model has saved
+                calls = tuple(self._calls.get(step, ()))
+                return _OutsideText(event.data["text"], calls, step not in self._remote)
+        elif event.kind == "step.finished" and is_top_level(event.step):
+            result = dump(event.data.get("result")).decode()
+            return _OutsideText(result, tuple(self._calls.get(step, ())), True)
         return None
 
 
@@ -124,9 +129,8 @@ class _ThreadLinks:
 
     def __init__(self) -> None:
         self.reader = _Reader()
-        self.turns: list[
-            list[Any]
-        ] = []  # the run, how far to read it, whether any before it wrote, the checksums
+        # Each is the run, how far to read it, whether any before it wrote, and the checksums.
+        self.turns: list[list[Any]] = []
         self._run, self._was_dirty = "", False
 
     def apply(self, event: Event) -> None:
@@ -195,5 +199,5 @@ def _checksum(stem: str) -> str:
     return f"{crc32(stem.encode()):x},"
 
 
-def _message_text(data: dict[str, Any]) -> str:
-    return "\n".join(part["text"] for part in data["message"]["parts"] if part["type"] == "text")
+def _words_in(message: MessageJson) -> _OutsideText:
+    return _OutsideText("\n".join(part["text"] for part in message["parts"] if part["type"] == "text"))

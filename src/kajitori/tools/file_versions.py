@@ -7,13 +7,16 @@ import hashlib
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NotRequired, TypedDict
+from typing import TYPE_CHECKING, NotRequired, TypedDict
 
 from kajitori.core import threads
 from kajitori.core.errors import JournalError
 from kajitori.core.events import EventKind
 from kajitori.durable.keys import sightings_key
 from kajitori.durable.scope import enclosing_scope
+
+if TYPE_CHECKING:
+    from kajitori.events import NoticeData, ValueData
 
 Span = tuple[int, int]
 
@@ -56,7 +59,7 @@ def warn(text: str) -> None:
     _append("notice", {"text": text, "warning": True})
 
 
-def _append(kind: EventKind, data: dict[str, Any]) -> None:
+def _append(kind: EventKind, data: NoticeData | ValueData) -> None:
     """Journals an event from a step, on its loop or in its thread.
     Outside a run there is no model, and nothing to record."""
     if not (scope := enclosing_scope()):

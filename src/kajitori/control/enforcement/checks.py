@@ -133,13 +133,16 @@ def _external_writes(ctx: RunContext) -> list[dict[str, str]]:
     writes: dict[str, dict[str, str]] = {}
     destinations: dict[str, str] = {}
     for event in ctx.events:
-        data = event.data
         if event.kind == "gate.decided":
-            destinations[event.step] = data.get("destination", "")
-        elif event.kind == "tool.started" and (data.get("effect") == "send" or data["name"] in _GIT_TOOLS):
-            writes[event.step] = {"tool": data["name"], "destination": destinations.get(event.step, "")}
+            destinations[event.step] = event.data.get("destination", "")
+        elif event.kind == "tool.started":
+            if event.data.get("effect") == "send" or event.data["name"] in _GIT_TOOLS:
+                writes[event.step] = {
+                    "tool": event.data["name"],
+                    "destination": destinations.get(event.step, ""),
+                }
         elif event.kind == "tool.finished" and event.step in writes:
-            writes[event.step]["result"] = shorten(data["text"], 300)
-            if data.get("is_error"):
+            writes[event.step]["result"] = shorten(event.data["text"], 300)
+            if event.data.get("is_error"):
                 del writes[event.step]
     return list(writes.values())

@@ -9,7 +9,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import takewhile
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 from weakref import WeakKeyDictionary
 
 from kajitori.control.packet.findings import findings
@@ -19,6 +19,9 @@ from kajitori.core.messages import ToolResult
 from kajitori.core.prompts import prompt
 from kajitori.core.text import dump, estimate_tokens, shorten
 from kajitori.durable.keys import is_before_finish
+
+if TYPE_CHECKING:
+    from kajitori.events import ToolStartedData
 
 Trigger = Literal["long research", "failed twice", "bulk output", "scope changed", "waiting for approval"]
 NOTE = "rebuild"
@@ -60,12 +63,7 @@ def before_model(ctx: RunContext) -> None:
     calls, compacted, noted = past.calls, past.compacted, past.noted
     if attempts := past.failed_twice():
         note(ctx, "failed twice", why := "the same fix failed twice", attempts=attempts)
-        every = [
-            line
-            for event in ctx.events
-            if _is_rebuild(event)
-            for line in event.data["value"].get("attempts", ())
-        ]
+        every = [line for event in ctx.events for line in _rebuild(event).get("attempts", ())]
         text = prompt(__file__, "failed hypotheses", attempts="\n".join(list(dict.fromkeys(every))[-10:]))
         _start_over(ctx, calls, why)
         ctx.add(text, reason="failed hypotheses", label=ctx.labels, pin="failed hypotheses")
@@ -74,7 +72,7 @@ def before_model(ctx: RunContext) -> None:
         for name in ("scope changed", "waiting for approval")
         if name in noted and noted[name].seq > compacted
     ]:
-        _start_over(ctx, calls, due[0].data["value"]["why"])
+        _start_over(ctx, calls, _rebuild(due[0])["why"])
     elif (reads := _reads_in_a_row(calls, compacted)) >= RESEARCH_CALLS:
         note(ctx, "long research", why := f"research has run long: {reads} reads and no change")
         ctx.summarise(why)
@@ -97,7 +95,7 @@ def before_approval(ctx: RunContext, pause: Pause) -> None:
         "alternatives": prompt(__file__, "alternatives", choices=choices),
         "deadline": pause.expires_at or "none",
     }
-    if not any(_is_rebuild(event) and event.data["value"].get("pause") == pause.id for event in ctx.events):
+    if not any(_rebuild(event).get("pause") == pause.id for event in ctx.events):
         note(ctx, "waiting for approval", f"{pause.name} waited for approval", pause=pause.id, **facts)
         text = prompt(__file__, "waiting", why=shorten(pause.reason, 300), **facts)
         ctx.add(text, reason="waiting for approval")
@@ -167,7 +165,7 @@ class _Past:
         self.calls: list[_Call] = []
         self.compacted = 0
         self.noted: dict[str, Event] = {}  # the latest note of each trigger
-        self._started: dict[str, dict[str, Any]] = {}
+        self._started: dict[str, ToolStartedData] = {}
         self._has_new_failure = False
 
     def read(self, event: Event) -> None:
@@ -176,9 +174,9 @@ class _Past:
             self._started[event.step] = event.data
         elif event.kind == "compaction":
             self.compacted = event.seq
-        elif _is_rebuild(event):
-            self.noted[event.data["value"]["trigger"]] = event
-        elif call := _call_ended_by(event, self._started.get(event.step, {})):
+        elif rebuild := _rebuild(event):
+            self.noted[rebuild["trigger"]] = event
+        elif call := _call_ended_by(event, self._started.get(event.step)):
             self.calls.append(call)
             self._has_new_failure |= call.failed
 
@@ -206,18 +204,19 @@ def _is_a_check(ended: Event) -> bool:
     return any(label["source"] in ("check", "public check") for label in ended.data.get("labels", ()))
 
 
-def _call_ended_by(event: Event, began: dict[str, Any]) -> _Call | None:
-    data = event.data
+def _call_ended_by(event: Event, began: ToolStartedData | None) -> _Call | None:
     if event.kind == "tool.finished":
+        data = event.data
         failed = data.get("is_error") or (data["name"] == "shell" and _PASSED not in data["text"][:500])
-        arguments, effect = began.get("arguments", {}), began.get("effect", "read")
+        arguments, effect = (began["arguments"], began.get("effect", "read")) if began else ({}, "read")
         return _Call(event.seq, data["name"], arguments, effect, data["text"], bool(failed))
     if event.kind == "step.finished" and is_before_finish(event.step) and _is_a_check(event):
-        ran = data["result"]
+        ran = event.data["result"]
         text = "\n".join(ran["findings"]) or "passed"
         return _Call(event.seq, "check", {"command": ran["command"]}, "write", text, not ran["passed"])
     return None
 
 
-def _is_rebuild(event: Event) -> bool:
-    return event.kind == "note" and event.data["name"] == NOTE
+def _rebuild(event: Event) -> dict[str, Any]:
+    """Returns what `note` recorded in the event, and nothing for any other event."""
+    return event.data["value"] if event.kind == "note" and event.data["name"] == NOTE else {}

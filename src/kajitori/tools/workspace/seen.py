@@ -9,7 +9,7 @@ from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain, dropwhile
 from pathlib import Path
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from kajitori.core.errors import RunNotFound
 from kajitori.core.events import Event, EventKind
@@ -22,6 +22,9 @@ from kajitori.journal.log import Log
 from kajitori.tools import file_versions
 from kajitori.tools.file_versions import FileAccess, Span
 from kajitori.tools.workspace.textfile import TextFile
+
+if TYPE_CHECKING:
+    from kajitori.events import ToolFinishedData
 
 Objection = Literal["changed", "deleted", "unread", "partly read"]
 
@@ -88,17 +91,17 @@ class Seen:
         self._began, self._children = data[2:]
 
     def apply(self, event: Event) -> None:
-        kind, data = event.kind, event.data
         self._began = self._began or event.time
-        if kind == "value" and is_sightings(event.step):
-            for access in data["value"]:
+        if event.kind == "value" and is_sightings(event.step):
+            for access in event.data["value"]:
                 if "spans" in access:
                     self._reads.setdefault(outermost(event.step), []).append(access)
                 else:
                     _change(self.views, access)
                     if access["file"] in self._coming:
                         _change(self._coming, access)
-        elif kind == "tool.finished":
+        elif event.kind == "tool.finished":
+            data = event.data
             for access in self._reads.pop(event.step, ()):
                 if not data.get("is_error"):
                     name = access["file"]
@@ -106,13 +109,13 @@ class Seen:
                         access = access.copy()  # the model was shown less than the command printed
                         access["spans"] = ()
                     self._coming[name] = _with_read(self._coming.get(name) or self.views.get(name), access)
-        elif kind == "model.finished":
+        elif event.kind == "model.finished":
             self.views |= self._coming
             self._coming = {}
-        elif kind == "run.created":
-            self._parent, self._reads = data.get("parent"), {}
-        elif kind == "child.started":
-            self._children.append((data["run"], event.run_id))
+        elif event.kind == "run.created":
+            self._parent, self._reads = event.data.get("parent"), {}
+        elif event.kind == "child.started":
+            self._children.append((event.data["run"], event.run_id))
 
     def view(self, path: str | Path) -> View | None:
         return self.views.get(file_versions.name_of(path))
@@ -173,8 +176,8 @@ class Seen:
         """
         if not (text := _text_of(content).strip()):
             return False
-        finished: dict[str, dict[str, Any]] = {}
-        backwards = chain(reversed(self._events), self._earlier.backwards())
+        finished: dict[str, ToolFinishedData] = {}
+        backwards: Iterator[Event] = chain(reversed(self._events), self._earlier.backwards())
         for event in dropwhile(lambda event: event.kind != "model.finished", backwards):
             if event.time < changed_at and not finished:
                 break
