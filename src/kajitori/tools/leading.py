@@ -12,7 +12,7 @@ from typing import Any
 
 from kajitori.core.capability import Capability, RunContext
 from kajitori.core.errors import ToolError
-from kajitori.core.events import harness_cause
+from kajitori.core.events import Event, harness_cause
 from kajitori.core.messages import Message, Text, ToolCall
 from kajitori.core.model import Reply
 from kajitori.core.prompts import prompt
@@ -23,6 +23,7 @@ from kajitori.search.words import is_japanese, key_terms
 
 _FIRST_QUERY_TOKENS = 100  # the model reads the query again, as part of the call
 _FIRST_FILES = 3
+_ASKED = "leading.asked to apply"  # a note, which marks the message after it
 _KEPT_CHARACTERS = 1_000  # of a reply that ran into the output limit
 
 
@@ -78,7 +79,7 @@ class Leading(Capability):
     async def before_model(self, ctx: RunContext) -> None:
         if not ctx.profile.small:
             return
-        if (self._call_first and not ctx.turn) or (self._edit and _asks_to_apply(ctx.messages[-1])):
+        if (self._call_first and not ctx.turn) or (self._edit and _was_just_asked(ctx)):
             ctx.require_call()
         if ctx.turn or ctx.messages[-1].role != "tool":
             return
@@ -92,7 +93,7 @@ class Leading(Capability):
     async def after_model(self, ctx: RunContext, reply: Reply) -> Reply | None:
         if not (self._edit and ctx.profile.small):
             return None
-        if len(reply.message.calls) > 1 and _asks_to_apply(ctx.messages[-1]):
+        if len(reply.message.calls) > 1 and _was_just_asked(ctx):
             # Told of two tools, it makes the change with one and then writes a stray file with the other.
             return replace(reply, message=Message("assistant", (reply.message.calls[0],)))
         # One that has begun to repeat itself has said its piece by then, and the job need not stop for it.
@@ -113,19 +114,25 @@ class Leading(Capability):
 
     async def before_finish(self, ctx: RunContext, output: Any) -> None:
         """Asks for the edit once between two rounds of checks, so that a job which needs no change can still end."""
-        if not (self._edit and ctx.profile.small):
-            return
-        told = [
-            e.data["message"]
-            for e in ctx.events
-            if e.kind == "message" and harness_cause(e.data) == "sent back"
-        ]
-        if not (told and _asks_to_apply(Message.from_data(told[-1]))) and self._edit.is_unchanged(ctx):
+        if self._edit and ctx.profile.small and not _request_to_apply(ctx) and self._edit.is_unchanged(ctx):
+            ctx.note(_ASKED, ctx.turn)
             raise ToolError(prompt(__file__, "only words"))
 
 
-def _asks_to_apply(message: Message) -> bool:
-    return message.text == prompt(__file__, "only words")
+def _request_to_apply(ctx: RunContext) -> Event | None:
+    """Returns the message that last sent the model back, if that was to apply its change."""
+    request, is_marked = None, False
+    for event in ctx.events:
+        if event.kind == "note" and event.data["name"] == _ASKED:
+            is_marked = True
+        elif event.kind == "message" and harness_cause(event.data) == "sent back":
+            request, is_marked = event if is_marked else None, False
+    return request
+
+
+def _was_just_asked(ctx: RunContext) -> bool:
+    said = (event for event in reversed(ctx.events) if event.kind in ("message", "model.finished"))
+    return (request := _request_to_apply(ctx)) is not None and request is next(said)
 
 
 def _first_query(text: str) -> str:

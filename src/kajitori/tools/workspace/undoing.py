@@ -26,8 +26,6 @@ from kajitori.sandbox.snapshot import State, is_same
 Action = Literal["restored", "merged", "removed", "skipped", "aside"]
 
 _TOOLS = ("write_file", "edit_file", "shell")
-_CONFLICT = "somebody else has changed it too"
-_NO_COPY = "no copy of it was kept"
 _ASIDE = "a version of it was set aside after a command; if that was yours, name the file with --path"
 
 
@@ -55,6 +53,7 @@ class _Plan:
     reverts: list[int] = field(default_factory=list)
     merged: bytes | None = None
     reason: str = ""
+    obstacle: Literal["no copy", "set aside"] | None = None
 
     @property
     def moves(self) -> bool:
@@ -79,9 +78,8 @@ async def undo(
     roots = sorted({root for owner in owners for root in copies.roots_of(owner)})
     for row in () if roots else family:
         results = await journal.events(row.id, only=["tool.finished"])
-        if any(
-            e.run_id == row.id and e.data["name"] in _TOOLS and not e.data.get("is_error") for e in results
-        ):
+        own = (each.data for each in results if each.kind == "tool.finished" and each.run_id == row.id)
+        if any(result["name"] in _TOOLS and not result.get("is_error") for result in own):
             raise UsageError(
                 f"There are no copies of what run {run_id} changed. They are kept for {retention.KEPT_DAYS} days, "
                 "in the KAJITORI_HOME of the machine on which it worked."
@@ -139,7 +137,13 @@ def _undo_in(
                     os.utime(copies.link_of(owner, root))
             _carry_out(kept, plans, kind="change" if redo else "undo")
     waiting = filter(is_wanted, sorted(aside.keys() - by_path.keys()))
-    return [*plans, *(_Plan(path, None, None, aside[path].owner, reason=_ASIDE) for path in waiting)]
+    return [
+        *plans,
+        *(
+            _Plan(path, None, None, aside[path].owner, reason=_ASIDE, obstacle="set aside")
+            for path in waiting
+        ),
+    ]
 
 
 def _plan(kept: Copies, changes: list[Logged], force: bool, own: OwnFiles) -> _Plan:
@@ -156,14 +160,15 @@ def _plan(kept: Copies, changes: list[Logged], force: bool, own: OwnFiles) -> _P
             plan.target, plan.merged = old, None
         elif not is_same(plan.target, old) and not _merge(kept, plan, old, new):
             if not force:
-                plan.reason = _CONFLICT
+                plan.reason = "somebody else has changed it too"
                 break
             plan.target, plan.merged = old, None
         plan.reverts.append(number)
     if plan.moves and (target := plan.target) and not target.is_folder and plan.merged is None:
         is_there = target.digest and plan.now and plan.now.digest == target.digest
         if not (is_there or kept.holds(target.digest)):
-            plan.give_up(_NO_COPY)
+            plan.give_up("no copy of it was kept")
+            plan.obstacle = "no copy"
     return plan
 
 
@@ -200,7 +205,7 @@ def _merge(kept: Copies, plan: _Plan, old: State | None, new: State | None) -> b
 def _spare_what_is_needed(root: Path, plans: list[_Plan], steps: list[Step]) -> None:
     """Keeps what the undo would lose.
     A folder that holds something else stays, and so does a file with no copy that was only renamed."""
-    stuck = {plan.path for plan in plans if plan.reason == _NO_COPY}
+    stuck = {plan.path for plan in plans if plan.obstacle == "no copy"}
     lost = {step.old.stamp.rpartition(" ")[0] for step in steps if step.old and step.path in stuck}
     going: set[str] = set()
     for plan in reversed(plans):
@@ -249,7 +254,7 @@ def _carry_out(kept: Copies, plans: list[_Plan], *, kind: Kind) -> None:
 
 def _action(plan: _Plan) -> Action:
     if plan.reason:
-        return "aside" if plan.reason == _ASIDE else "skipped"
+        return "aside" if plan.obstacle == "set aside" else "skipped"
     return "removed" if plan.target is None else "restored" if plan.merged is None else "merged"
 
 
