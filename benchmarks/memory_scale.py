@@ -26,7 +26,7 @@ from kajitori.core.labels import Label
 from kajitori.core.model import Listener
 from kajitori.journal.journal import current_journal
 from kajitori.memory.archive import Archive, Said
-from kajitori.search.chunk_cache import RECENT
+from kajitori.search import chunk_cache
 
 _DIMENSIONS = 384
 _QUERIES = 100
@@ -80,7 +80,7 @@ async def measure(data: Path, size: int) -> Figures:
         )
         taken.append(await _milliseconds(archive, text, exclude=[f"new {number}"]))
     figures["after_a_new_message_ms"] = statistics.median(taken)
-    RECENT.drop(current_journal().database, Archive.space(_USER))
+    chunk_cache.forget(current_journal().database, Archive.space(_USER))
     tracemalloc.start()
     await archive.search(_USER, asked["japanese"][0])
     figures["held_mb"], figures["peak_mb"] = (size / 1e6 for size in tracemalloc.get_traced_memory())

@@ -1,7 +1,7 @@
 import pytest
 
 from kajitori.core.errors import UsageError
-from kajitori.sandbox.addresses import Allowance, is_local_name, is_odd_number, why_private
+from kajitori.sandbox.fetch import Allowance, is_local_name, is_odd_number, why_private
 
 KINDS = {
     "loopback": "127.0.0.1 127.255.255.254 ::1 64:ff9b::7f00:1",

@@ -198,9 +198,7 @@ async def test_what_is_removed_or_forgotten_leaves_no_bytes(home, seed):
     await library.forget("zqxuser")
     raw = stored_bytes(home)
     assert not any(trace in raw for trace in (b"zqx", "鱈".encode(), "鰯".encode(), vector))
-    assert user not in [
-        key[1] for key in chunk_cache.RECENT._caches if key[0] == id(current_journal().database)
-    ]
+    assert user not in [key[1] for key in chunk_cache._recent if key[0] == id(current_journal().database)]
     assert await names(library, BOB, "kept")
 
 

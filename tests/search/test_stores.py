@@ -78,7 +78,7 @@ async def test_both_stores_give_the_same_hits_and_scores(request):
     await converse(archive)
     assert_alike(await answers(archive), expected)
     assert query(url, "SELECT DISTINCT pg_typeof(vector)::text FROM kajitori.search_vectors") == [("vector",)]
-    held = await chunk_cache.RECENT.load(current_journal().database, archive.space("ann"), "synonyms")
+    held = await chunk_cache.load(current_journal().database, archive.space("ann"), "synonyms")
     assert (len(held), held.pending, held.blocks) == (60, 0, ())
 
 
@@ -206,7 +206,7 @@ async def test_a_server_that_lost_its_last_writes_is_read_afresh(postgres):
         query(postgres, f"DELETE FROM kajitori.search_{table} WHERE {key} = 2")
     query(postgres, "ALTER TABLE kajitori.search_chunks ALTER id RESTART WITH 2")
     await fill(library, BOB, "bob's car")
-    assert len(await chunk_cache.RECENT.load(current_journal().database, ANN, None)) == 1
+    assert len(await chunk_cache.load(current_journal().database, ANN, None)) == 1
 
 
 async def test_without_pgvector_words_are_searched_until_an_administrator_creates_it(postgres, monkeypatch):

@@ -23,7 +23,7 @@ from kajitori.memory.transcripts import messages_in
 from kajitori.memory.working import notes as stored
 from kajitori.memory.working.changes import Change, changes_in, lookup
 from kajitori.memory.working.notes import DEFAULT_NAME, Key, Note
-from kajitori.search.dialects.postgres import NoVectors
+from kajitori.search.dialects import NoVectors
 
 EXPORT_VERSION = 1
 

@@ -79,6 +79,14 @@ def request_options(url: str) -> dict[str, Any]:
     return options
 
 
+async def read_up_to(stream: aiohttp.StreamReader, limit: int) -> bytes:
+    """Reads in small pieces: aiohttp decompresses only as far ahead as it is asked to read."""
+    body = bytearray()
+    while len(body) < limit and (piece := await stream.read(min(65_536, limit - len(body)))):
+        body += piece
+    return bytes(body)
+
+
 def is_loopback(host: str) -> bool:
     """Returns whether `host` is surely the loopback interface, both to listen on and to send a secret to."""
     try:

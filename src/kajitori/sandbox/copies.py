@@ -77,7 +77,7 @@ COMMIT;
 
 
 Kind = Literal["change", "undo", "other", "aside"]
-"""Of a logged step. `other` happened while a run's command was at work, where that command does not write.
+"""A logged step has a kind. `other` happened while a run's command was at work, where that command does not write.
 
 `aside` took away a file that appeared or changed out of scope meanwhile, and that may have been the user's."""
 
@@ -131,7 +131,7 @@ def roots_of(owner: Path) -> list[Path]:
 
 
 class Copies:
-    """`Copies` is the store of one folder's copies. Whatever changes it needs the folder's turn, but for `drop`."""
+    """`Copies` is the store of one folder's copies. Whatever changes it needs the folder's lock, but for `drop`."""
 
     def __init__(self, root: Path) -> None:
         self.root, self._own = root, OwnFiles()

@@ -20,8 +20,8 @@ T = TypeVar("T")
 
 
 @contextlib.asynccontextmanager
-async def turn(root: Path) -> AsyncIterator[Path]:
-    """Gives the path for a command's record."""
+async def locked(root: Path) -> AsyncIterator[Path]:
+    """Holds the folder's lock, after any recovery, and gives the path for a command's record."""
     with explained(root):
         while True:
             with if_free(root) as is_ours:
@@ -34,7 +34,7 @@ async def turn(root: Path) -> AsyncIterator[Path]:
 
 @contextlib.contextmanager
 def if_free(root: Path) -> Iterator[bool]:
-    """Takes the turn if nobody has it. Call `recover` before relying on the folder."""
+    """Takes the lock if nobody has it. Call `recover` before relying on the folder."""
     import filelock
 
     lock = filelock.FileLock(copies.folder_of(root) / "lock", thread_local=False)

@@ -70,7 +70,7 @@ def _expire() -> None:
 
 
 def _drop(owner: Path, root: Path, *, changes: bool = True, record: bool = True) -> bool:
-    """Returns whether it still has a record. It never waits for the turn, which the caller's own loop may have."""
+    """Returns whether it still has a record. It never waits for the lock, which the caller's own loop may have."""
     if not (file := copies.folder_of(root, create=False) / copies.FILE).exists():
         return False
     with locking.explained(root), locking.if_free(root) as is_ours:

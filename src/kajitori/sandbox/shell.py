@@ -52,9 +52,9 @@ exec "$@"
 
 @dataclass(frozen=True, slots=True)
 class Limits:
-    """`Limits` says how much a command may take.
+    """`Limits` says how much one command may take.
 
-    Of one command. Memory is for all its processes; `file_bytes` is for each file, and for all of /tmp.
+    Memory is for all its processes; `file_bytes` is for each file, and for all of /tmp.
     `copy_file_bytes` and `copy_bytes` bound what is copied so that a run can be undone: of one file, and of the folder.
     """
 
@@ -187,7 +187,7 @@ class Sandbox:
         _check_positive("A timeout", seconds)
         jail = await self._find_jail(unconfined)
         root = self.scope.root
-        async with locking.turn(root) as record:
+        async with locking.locked(root) as record:
             try:
                 owner = (
                     copies.NOBODY if run_id is None else await finish_in_thread(retention.enrol, run_id, root)

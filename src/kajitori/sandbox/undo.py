@@ -93,14 +93,16 @@ def prepare(scope: WriteScope, layout: Layout, owner: str, room: CopyLimits) -> 
         for _ in range(2):  # the user works on during a long first copy
             listing, known = watch.listing(), copies.latest()
             too_large, began = _too_large(scope, listing, room), time.monotonic()
-            states = copies.refresh(known, listing, lambda path: _keeper(scope, path, owner), too_large)
+            states = copies.refresh(
+                known, listing, lambda path: _owner_of_copy(scope, path, owner), too_large
+            )
             with copies.transaction():
                 for path in filter(watch.covers, known.keys() - listing.keys()):
                     copies.set_latest(path, None)
             if time.monotonic() - began < _LONG_COPY_SECONDS:
                 break
         bare = [path for path, state in states.items() if not state.digest and stat.S_ISREG(state.mode)]
-        return _precious(copies, scope, owner, {path: listing[path] for path in bare})
+        return _at_risk(copies, scope, owner, {path: listing[path] for path in bare})
 
 
 def past_limits(scope: WriteScope, owner: str, room: CopyLimits) -> list[str]:
@@ -109,7 +111,7 @@ def past_limits(scope: WriteScope, owner: str, room: CopyLimits) -> list[str]:
     if not (too_large := _too_large(scope, listing, room)):
         return []
     with Copies(scope.root) as copies:
-        return _precious(copies, scope, owner, {path: listing[path] for path in too_large})
+        return _at_risk(copies, scope, owner, {path: listing[path] for path in too_large})
 
 
 def arm(
@@ -241,7 +243,7 @@ def _log(
         steps.append(Step(path, old, new))
         copies.log(owner, steps[-1])
     for path, state in states.items():  # after the log, which holds on to the old contents
-        copies.set_latest(path, state, _keeper(scope, path, owner))
+        copies.set_latest(path, state, _owner_of_copy(scope, path, owner))
     return steps
 
 
@@ -285,7 +287,7 @@ def _is_way_to_scope(scope: WriteScope, path: str, old: State | None, new: os.st
     return len(modes) == 1 and stat.S_ISDIR(modes[0]) and scope.may_hold(path)
 
 
-def _keeper(scope: WriteScope, path: str, owner: str) -> str:
+def _owner_of_copy(scope: WriteScope, path: str, owner: str) -> str:
     """Returns who owns a file's copy.
     A secret or a protected file is copied anew for each unconfined command, and no longer than that."""
     if _GIT_OBJECTS.search(path):
@@ -311,7 +313,7 @@ def _too_large(scope: WriteScope, listing: tree.Listing, room: CopyLimits) -> se
     return found
 
 
-def _precious(copies: Copies, scope: WriteScope, owner: str, bare: tree.Listing) -> list[str]:
+def _at_risk(copies: Copies, scope: WriteScope, owner: str, bare: tree.Listing) -> list[str]:
     """Returns the files whose loss would matter.
     To undo a file that the run itself made, and nobody has touched since, takes no copy."""
     if not (paths := sorted(path for path in bare if not _is_disposable(scope, path))):

@@ -1,5 +1,4 @@
-"""This module keeps in memory the numbers that ranking needs about every chunk of a space, and extends them as it
-grows.
+"""This module keeps in memory, and up to date, the numbers that ranking needs about every chunk of a space.
 
 A cache holds no text but the speakers' names. It never changes, so any number of threads may rank on one.
 It holds the vectors of a SQLite index. Those in PostgreSQL stay there, and a cache only counts them.
@@ -45,8 +44,10 @@ _COLUMNS = {
     "speaker": np.int64,
 }
 
-
 _Vector = tuple[int, int, int, bytes]  # its number, its chunk, its dimensions and, in SQLite, its values
+_recent: dict[
+    tuple[int, Space, str | None], ChunkCache
+] = {}  # for all libraries, from the least recently used
 
 
 class _Block(NamedTuple):
@@ -55,8 +56,8 @@ class _Block(NamedTuple):
     scales: Floats
 
 
-class Page(NamedTuple):
-    """`Page` holds what a cache lacks, or as much of it as can be read without keeping the database for long."""
+class _Page(NamedTuple):
+    """`_Page` holds what a cache lacks, or as much of it as can be read without keeping the database for long."""
 
     base: ChunkCache
     chunks: list[tuple[Any, ...]]
@@ -120,7 +121,7 @@ class ChunkCache:
         found[rows[rows >= 0]] = np.nan_to_num(1 - pairs["distance"][rows >= 0])
 
 
-def next_page(index: Index, space: Space, cache: ChunkCache | None, model: str | None = None) -> Page:
+def _next_page(index: Index, space: Space, cache: ChunkCache | None, model: str | None = None) -> _Page:
     number, epoch = index.locate(space)
     if (
         cache is None
@@ -141,10 +142,10 @@ def next_page(index: Index, space: Space, cache: ChunkCache | None, model: str |
         f"WHERE {index.dialect.later('c.space', 'c.id')} LIMIT ?3",
         (number, int(cache.columns["id"][-1]) if len(cache) else 0, _PAGE),
     ).fetchall()
-    return Page(cache, chunks, read if len(chunks) < _PAGE else [])
+    return _Page(cache, chunks, read if len(chunks) < _PAGE else [])
 
 
-def extended(page: Page) -> ChunkCache:
+def _extended(page: _Page) -> ChunkCache:
     cache = page.base
     if page.chunks:
         *numbers, names = zip(*page.chunks, strict=True)
@@ -168,43 +169,37 @@ def extended(page: Page) -> ChunkCache:
     return cache
 
 
-class _RecentCaches:
-    """`_RecentCaches` holds the caches that this process used last, for all of its libraries."""
+async def load(database: Database, space: Space, model: str | None) -> ChunkCache:
+    """Returns the space's cache, up to date, and keeps it among the recent ones."""
 
-    def __init__(self) -> None:
-        self._caches: dict[tuple[int, Space, str | None], ChunkCache] = {}
+    def read(cache: ChunkCache | None, connection: Connection) -> _Page:
+        return _next_page(Index(connection), space, cache, model)
 
-    async def load(self, database: Database, space: Space, model: str | None) -> ChunkCache:
-        def read(cache: ChunkCache | None, connection: Connection) -> Page:
-            return next_page(Index(connection), space, cache, model)
-
-        key = (id(database), space, model)  # should an id be used again, the epochs differ
-        cache = self._caches.get(key)
-        while True:
-            page = await database.submit(partial(read, cache))
-            cache = await in_thread(extended, page) if page.chunks or page.vectors else page.base
-            if page.is_last:
-                break
-        # No lock: each operation on the dictionary is atomic, and a lost update costs only a reading.
-        self._caches.pop(key, None)
-        if cache.space:
-            self._caches[key] = cache
-        held = self._caches.copy()
-        size = sum(len(kept) + _OVERHEAD for kept in held.values())
-        for oldest, kept in held.items():
-            if size <= _CACHED_CHUNKS or oldest == key:
-                break
-            size -= len(kept) + _OVERHEAD
-            self._caches.pop(oldest, None)
-        return cache
-
-    def drop(self, database: Database, space: Space) -> None:
-        for key in self._caches.copy():
-            if key[:2] == (id(database), space):
-                self._caches.pop(key, None)
+    key = (id(database), space, model)  # should an id be used again, the epochs differ
+    cache = _recent.get(key)
+    while True:
+        page = await database.submit(partial(read, cache))
+        cache = await in_thread(_extended, page) if page.chunks or page.vectors else page.base
+        if page.is_last:
+            break
+    # No lock: each operation on the dictionary is atomic, and a lost update costs only a reading.
+    _recent.pop(key, None)
+    if cache.space:
+        _recent[key] = cache
+    held = _recent.copy()
+    size = sum(len(kept) + _OVERHEAD for kept in held.values())
+    for oldest, kept in held.items():
+        if size <= _CACHED_CHUNKS or oldest == key:
+            break
+        size -= len(kept) + _OVERHEAD
+        _recent.pop(oldest, None)
+    return cache
 
 
-RECENT = _RecentCaches()
+def forget(database: Database, space: Space) -> None:
+    for key in _recent.copy():
+        if key[:2] == (id(database), space):
+            _recent.pop(key, None)
 
 
 def passing(index: Index, cache: ChunkCache, where: Filter) -> Mask:
@@ -226,7 +221,7 @@ def passing(index: Index, cache: ChunkCache, where: Filter) -> Mask:
 def current(index: Index, space: Space, cache: ChunkCache | None) -> ChunkCache:
     """Returns the cache brought up to date, without vectors."""
     while True:
-        cache = extended(page := next_page(index, space, cache))
+        cache = _extended(page := _next_page(index, space, cache))
         if page.is_last:
             return cache
 

@@ -21,7 +21,6 @@ from kajitori.search.chunks import Chunk, chunks
 from kajitori.search.discovery import discover
 from kajitori.search.extract import MAX_FILE_BYTES, extract
 from kajitori.search.index import Index, Prepared
-from kajitori.search.query import Query
 from kajitori.search.records import Found, Source, check_query
 
 if TYPE_CHECKING:
@@ -115,23 +114,14 @@ class FolderIndex:
             _store(db, batch)
             if time.monotonic() > deadline:
                 break
+        from kajitori.search import chunk_cache, ranking  # they load numpy
+
         with index_files.transaction(db, "DEFERRED"):
-            found = self._find(Index(db), query, limit)
+            self._cache = chunk_cache.current(index := Index(db), index_files.SPACE, self._cache)
+            found = ranking.find_words(index, self._cache, query, limit)
             problems = dict(db.execute("SELECT path, problem FROM files WHERE problem NOT NULL").fetchall())
         searched = len(present.files) - len(problems) - len(changed)
         return FolderResult(found, searched, present.skipped | problems, len(changed))
-
-    def _find(self, index: Index, query: str, limit: int) -> Found:
-        from kajitori.search import (
-            chunk_cache,
-            ranking,  # they load numpy
-        )
-
-        self._cache = chunk_cache.current(index, index_files.SPACE, self._cache)
-        asked = Query.plain(query)
-        ranked = ranking.rank([self._cache], asked, index.postings([self._cache.space], asked.terms), limit)
-        hits = sorted(index.hits(ranked.scores), key=lambda hit: (-hit.score, hit.source, hit.id))
-        return Found(hits, ranked.weights)
 
     def _read(self, path: str, status: os.stat_result) -> _Extracted:
         stamp = "" if abs(time.time_ns() - status.st_mtime_ns) < _SETTLING_NS else index_files.stamp(status)

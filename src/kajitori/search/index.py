@@ -1,5 +1,4 @@
-"""This module reads and writes the search index: spaces, their sources, and each chunk with its terms and its
-vector."""
+"""This module reads and writes the search index: spaces, their sources, and chunks with their terms and vectors."""
 
 from __future__ import annotations
 
@@ -27,14 +26,13 @@ if TYPE_CHECKING:
     from kajitori.journal.database import Connection
 
 MAX_METADATA_CHARS = 64_000
-COLUMNS = {
+COLUMNS = {  # besides `id`
     "search_spaces": "user, collection, epoch",
     "search_sources": "space, name, stamp, label, metadata, time, sequence, speaker",
     "search_chunks": (
         "space, source, previous, length, asks, timed, seconds, day, title, headings, place, kinds, text"
     ),
 }
-"""Besides `id`."""
 
 # Ranking costs time for each place where a term occurs, and the commonest terms say the least.
 _POSTINGS = 25_000
@@ -95,14 +93,19 @@ class Postings:
     places: dict[int, str]
 
 
-def turn_of(space: Space) -> str:
+def lock_key(space: Space) -> str:
     """Returns what a write to the space is `about`. They take turns, so a space's ids are committed in order."""
     return f"search {_names(space)!r}"
 
 
+def passage(speaker: str, title: str, headings: Sequence[str], text: str) -> str:
+    """Returns a chunk as a model reads it."""
+    heading = " > ".join(filter(None, (title, *headings)))
+    return "\n".join(filter(None, (heading, f"{speaker}: {text}" if speaker else text))) or "."
+
+
 class Index:
-    """`Index` works on the tables of `schema.INDEX_TABLES`, in either store.
-    Transactions and threads are the caller's."""
+    """`Index` works on `schema.INDEX_TABLES`, in either store. Transactions and threads are the caller's."""
 
     def __init__(self, connection: Connection | sqlite3.Connection) -> None:
         self.db = connection
@@ -248,6 +251,38 @@ class Index:
             found[term].places[space] = places.get((term, space), "")
         return found
 
+    def count_pending(self, space: int, model: str) -> int:
+        query = (
+            "SELECT (SELECT count(*) FROM search_chunks WHERE space = ?1)"
+            " - (SELECT count(*) FROM search_vectors WHERE space = ?1 AND model = ?2)"
+        )
+        return int(self._column(query, space, model)[0])
+
+    def lacking_vectors(self, space: Space, model: str, below: int, count: int) -> list[tuple[int, str]]:
+        """Returns the id and the passage of the newest chunks below an id that have no vector of this model."""
+        rows = self.db.execute(
+            "SELECT c.id, speaker, title, headings, text FROM search_chunks c "
+            "JOIN search_sources s ON s.id = c.source WHERE c.space = ? "
+            "AND NOT EXISTS (SELECT 1 FROM search_vectors WHERE chunk = c.id AND model = ?) "
+            "AND c.id < ? ORDER BY c.id DESC LIMIT ?",
+            (self.locate(space)[0], model, below, count),
+        )
+        return [(n, passage(who, title, json.loads(above), text)) for n, who, title, above, text in rows]
+
+    def keep_only(self, space: int, model: str) -> None:
+        """Drops the vectors of other models. Two ranges of the index, where `!=` would go through all of it."""
+        self._drop_vectors(space, "model < ?2", model)
+        self._drop_vectors(space, "model > ?2", model)
+
+    def drop_misfits(self, space: int, model: str, size: int) -> None:
+        """Drops the vectors of another length. An endpoint may begin to serve another model under the old name."""
+        self._drop_vectors(space, f"model = ?2 AND {self.dialect.dimensions} != {size:d}", model)
+
+    def _drop_vectors(self, space: int, condition: str, model: str) -> None:
+        query = f"DELETE FROM search_vectors WHERE space = ?1 AND {condition}"
+        if self.db.execute(query, (space, model)).rowcount:
+            self._renew(space)
+
     def _last_chunk(self, space: int, sequence: str) -> int:
         latest = f"SELECT max(id) FROM search_sources s WHERE space = ?1 AND {_IN_SEQUENCE.format('?2')}"
         query = f"SELECT coalesce(max(id), 0) FROM search_chunks WHERE source = ({latest})"
@@ -263,10 +298,10 @@ class Index:
         self.db.execute(f"DELETE FROM search_chunks WHERE id {among}", self.dialect.among(chunks)[1:])
         if not (has_more := len(chunks) > self.dialect.at_once):
             self.db.execute(f"DELETE FROM search_sources WHERE id {among}", (ids,))
-        self.renew(space)
+        self._renew(space)
         return has_more
 
-    def renew(self, space: int) -> None:
+    def _renew(self, space: int) -> None:
         """Tells every process that its copy of the space holds something that is gone."""
         self.db.execute("UPDATE search_spaces SET epoch = ? WHERE id = ?", (secrets.randbits(62), space))
 

@@ -11,17 +11,17 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, TypeVar
 
-from kajitori.core.errors import KajitoriError, UsageError
+from kajitori.core.errors import KajitoriError, ModelError, UsageError
 from kajitori.core.secrets import mask
 from kajitori.core.text import mend
 from kajitori.core.threads import in_thread
 from kajitori.journal.journal import current_journal
 from kajitori.journal.pacing import for_each, in_slices
-from kajitori.search import vectors
 from kajitori.search.chunks import Chunk
-from kajitori.search.dialects.postgres import NoVectors
+from kajitori.search.dialects import NoVectors, dialect_of
 from kajitori.search.embedding import Embedder, Reranker, resolve, resolve_reranker
-from kajitori.search.index import Index, Prepared, turn_of
+from kajitori.search.embedding.protocols import normalised
+from kajitori.search.index import Index, Prepared, lock_key, passage
 from kajitori.search.query import Query
 from kajitori.search.records import Filter, Found, Hit, Listed, Mode, Source, Space, check_query
 
@@ -43,6 +43,7 @@ CATCH_UP_SECONDS = 0.5
 _PATIENCE_SECONDS = 30.0
 _REST_SECONDS = 30.0  # after a failure, so that not every search waits for an endpoint that is down
 _RERANKED = 30
+_EMBEDDED_CHUNKS = 16
 _WRITTEN_CHUNKS = 250
 _ALL = Filter()
 
@@ -104,7 +105,7 @@ class Library:
             return at if at < len(ids) else None
 
         if ids:
-            await in_slices(journal.database, discard, 0, "write", turn_of(space))
+            await in_slices(journal.database, discard, 0, "write", lock_key(space))
             _drop_caches(space)
         await journal.shrink()
         await journal.scrub()
@@ -133,7 +134,7 @@ class Library:
                 removed.update(sources)
             return bool(sources)
 
-        await for_each(current_journal().database, runs, some, "write", turn_of(space))
+        await for_each(current_journal().database, runs, some, "write", lock_key(space))
         if removed:
             _drop_caches(space)
         return len(removed)
@@ -154,7 +155,7 @@ class Library:
         spaces: Spaces | None = None,
         *,
         seconds: float | None = None,
-        on_progress: vectors.Progress | None = None,
+        on_progress: Callable[[int, int], None] | None = None,
     ) -> int:
         """Makes the vectors that these spaces lack, or that all do, and returns how many are still lacking.
 
@@ -165,13 +166,12 @@ class Library:
         if (embedder := self.embedder) is None:
             return 0
         deadline = time.monotonic() + (math.inf if seconds is None else seconds)
-        database = current_journal().database
         chosen = await self.spaces() if spaces is None else _several(spaces)
         numbers = await self.run(lambda index: [index.locate(space)[0] for space in chosen])
         done = 0
 
         def count(space: int) -> asyncio.Future[int]:
-            return database.submit(partial(vectors.count_pending, space=space, model=embedder.name))
+            return self.run(lambda index: index.count_pending(space, embedder.name))
 
         def advance(made: int) -> None:
             nonlocal done
@@ -184,14 +184,13 @@ class Library:
         if not embedder.is_ready():
             return total
         if total and time.monotonic() < deadline:
-            await vectors.check_store(database)
+            await self._check_store()
         for space, number in zip(chosen, numbers, strict=True):
             if pending[number]:
-                await vectors.fill(database, embedder, space, pending[number], deadline, advance)
+                await self._fill(embedder, space, pending[number], deadline, advance)
                 pending[number] = await count(number)
             if not pending[number]:
-                drop = partial(vectors.keep_only, space=number, model=embedder.name)
-                await database.submit(drop, "write", about=turn_of(space))
+                await self._write(space, partial(Index.keep_only, space=number, model=embedder.name))
         return sum(pending.values())
 
     async def search(
@@ -224,7 +223,7 @@ class Library:
         vector, note = (None, "") if mode == "words" else await self._meaning(asked.text, chosen, caches)
         ranker = partial(
             rank,
-            query=asked.meaning_only() if mode == "vectors" else asked,
+            query=Query(asked.text) if mode == "vectors" else asked,
             limit=max(limit, _RERANKED) if self.reranker else limit,
             threshold=self.embedder.threshold if self.embedder else 1.0,
             relevant_only=relevant_only,
@@ -254,7 +253,7 @@ class Library:
         return current_journal().database.submit(lambda connection: work(Index(connection)))
 
     def _write(self, space: Space, work: Callable[[Index], T]) -> asyncio.Future[T]:
-        return current_journal().database.submit(lambda db: work(Index(db)), "write", about=turn_of(space))
+        return current_journal().database.submit(lambda db: work(Index(db)), "write", about=lock_key(space))
 
     async def _find(
         self,
@@ -286,7 +285,7 @@ class Library:
 
         database = current_journal().database
         model = self.embedder.name if self.embedder else None
-        return [await chunk_cache.RECENT.load(database, space, model) for space in spaces]
+        return [await chunk_cache.load(database, space, model) for space in spaces]
 
     async def _meaning(
         self, query: str, spaces: list[Space], caches: list[ChunkCache]
@@ -298,31 +297,68 @@ class Library:
             return None, f"Searched by words alone: the embedding model {embedder.name} is not downloaded."
         if time.monotonic() < self._failure[0] + _REST_SECONDS:
             return None, self._failure[1]
-        database = current_journal().database
         try:
             async with asyncio.timeout(_PATIENCE_SECONDS):
-                await vectors.check_store(database)
-                [vector] = await vectors.embed(embedder, [query], query=True)
+                await self._check_store()
+                [vector] = await _embed(embedder, [query], query=True)
                 deadline = time.monotonic() + CATCH_UP_SECONDS
                 for space, cache in zip(spaces, caches, strict=True):
                     if misfit := not cache.fits(len(vector)):
-                        drop = partial(
-                            vectors.drop_misfits,
-                            space=cache.space,
-                            model=embedder.name,
-                            dimensions=len(vector),
+                        await self._write(
+                            space,
+                            partial(
+                                Index.drop_misfits, space=cache.space, model=embedder.name, size=len(vector)
+                            ),
                         )
-                        await database.submit(drop, "write", about=turn_of(space))
                     pending = len(cache) if misfit else cache.pending
-                    await vectors.fill(database, embedder, space, pending, deadline)
+                    await self._fill(embedder, space, pending, deadline)
         except NoVectors as error:
-            self._failure = (time.monotonic(), f"Searched by words alone. {error}")
-            return None, self._failure[1]
+            note = f"Searched by words alone. {error}"
         except (KajitoriError, TimeoutError) as error:
             cause = str(error) or f"It gave no answer in {_PATIENCE_SECONDS:.0f} seconds."
-            self._failure = (time.monotonic(), f"Searched by words alone: {embedder.name} failed. {cause}")
-            return None, self._failure[1]
-        return vector, ""
+            note = f"Searched by words alone: {embedder.name} failed. {cause}"
+        else:
+            return vector, ""
+        self._failure = (time.monotonic(), note)
+        return None, note
+
+    async def _check_store(self) -> None:
+        """Raises `NoVectors` if the database is a PostgreSQL that lacks pgvector."""
+        if not await self.run(lambda index: index.dialect.has_vectors()):
+            database = current_journal().database
+            await database.submit(lambda db: dialect_of(db).enable_vectors(), "write", about="pgvector")
+
+    async def _fill(
+        self,
+        embedder: Embedder,
+        space: Space,
+        pending: int,
+        deadline: float,
+        on_batch: Callable[[int], None] | None = None,
+    ) -> None:
+        """Embeds chunks, newest first, until `time.monotonic()` passes the deadline.
+
+        Knowing how many are `pending` saves going through the whole space in search of one more.
+        """
+        from kajitori.search.chunk_cache import packed
+
+        def lacking(below: int, count: int, index: Index) -> list[tuple[int, str]]:
+            return index.lacking_vectors(space, embedder.name, below, count)
+
+        def store(vectors: list[tuple[int, bytes]], index: Index) -> None:
+            index.dialect.add_vectors(embedder.name, vectors)
+
+        below = 2**62
+        while pending > 0 and time.monotonic() < deadline:
+            if not (batch := await self.run(partial(lacking, below, min(pending, _EMBEDDED_CHUNKS)))):
+                return
+            chunks, texts = zip(*batch, strict=True)
+            vectors = packed(await _embed(embedder, list(texts)))
+            await self._write(space, partial(store, list(zip(chunks, vectors, strict=True))))
+            below = chunks[-1]
+            pending -= len(batch)
+            if on_batch:
+                on_batch(len(batch))
 
     async def _reranked(self, query: str, hits: list[Hit]) -> tuple[list[Hit], str]:
         if self.reranker is None or len(hits) < 2:
@@ -330,9 +366,7 @@ class Library:
         if not self.reranker.is_ready():
             return hits, "Not reranked: the reranking model is not downloaded."
         head = hits[:_RERANKED]
-        texts = [
-            vectors.passage(h.origin.speaker, h.chunk.title, h.chunk.headings, h.chunk.text) for h in head
-        ]
+        texts = [passage(h.origin.speaker, h.chunk.title, h.chunk.headings, h.chunk.text) for h in head]
         try:
             judged = [float(score) for score in await self.reranker.scores(query, texts)]
         except KajitoriError as error:
@@ -349,28 +383,27 @@ class Library:
     async def _matching(self, space: Space, where: Filter) -> list[int]:
         return await self.run(lambda index: index.matching(index.locate(space)[0], where))
 
-    async def _read_each(
-        self, space: Space, where: Filter, read: Callable[[Index, Sequence[int]], list[T]]
-    ) -> list[T]:
+    async def _read_each(self, space: Space, where: Filter, read: Callable[..., list[T]]) -> list[T]:
         ids, found = await self._matching(space, where), []
         for at in range(0, len(ids), _WRITTEN_CHUNKS):
-            found += await current_journal().database.submit(
-                partial(_read, read, ids[at : at + _WRITTEN_CHUNKS])
-            )
+            found += await self.run(partial(read, sources=ids[at : at + _WRITTEN_CHUNKS]))
         return found
 
 
-def _read(
-    read: Callable[[Index, Sequence[int]], list[T]], ids: Sequence[int], connection: Connection
-) -> list[T]:
-    return read(Index(connection), ids)
+async def _embed(embedder: Embedder, texts: list[str], *, query: bool = False) -> Floats:
+    """Returns vectors of length 1."""
+    import numpy as np
+
+    vectors = np.asarray(await embedder.embed(texts, query=query), np.float32)
+    if vectors.ndim != 2 or len(vectors) != len(texts) or not vectors.size or not np.isfinite(vectors).all():
+        raise ModelError(f"{embedder.name} did not give one vector of numbers for each text.")
+    return normalised(vectors)
 
 
 def _drop_caches(space: Space) -> None:
-    if caches := sys.modules.get(
-        "kajitori.search.chunk_cache"
-    ):  # or there are none, and numpy need not be loaded
-        caches.RECENT.drop(current_journal().database, space)
+    # Without the module there are none, and numpy need not be loaded.
+    if caches := sys.modules.get("kajitori.search.chunk_cache"):
+        caches.forget(current_journal().database, space)
 
 
 def _prepared(source: Source, chunks: Iterable[Chunk], title: str = "") -> Prepared:

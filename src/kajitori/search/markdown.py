@@ -27,7 +27,8 @@ _CONTAINER = re.compile(r"\s*:{3,}\s*\w*")
 _WIDE_SPACE = re.compile("(?<=#)[\u00a0\u3000]")  # which a Japanese keyboard puts after a heading's marks
 _UNSHOWN = {"<!--": "-->", "<script": "</script>", "<style": "</style>"}
 
-_MARK = re.compile(r"[\[<&*`\\]")
+# Text with no markup but simple code spans reads as it is written, and needs no parser.
+_PLAIN = re.compile(r"(?:[^\]<&*`\\]++|\](?![(\[])|`[^`\s{][^`{]*+`(?!`))*+")
 _STRETCH = re.compile(r".{1,10000}\S{0,2000}", re.DOTALL)
 _EMBEDDED_FILE = re.compile(r"""(?<=[("'])data:[^\s()"']{2000,}+""")  # which would not fit in a stretch
 _ANCHOR = re.compile(r"\{#[^{}]{1,200}\}")
@@ -73,7 +74,7 @@ def without_fences(lines: list[str]) -> list[str]:
 
 
 def text_blocks(lines: list[str]) -> Iterator[Block]:
-    """Paragraphs, with headings where they are underlined, as in reStructuredText."""
+    """Yields paragraphs, with headings where they are underlined, as in reStructuredText."""
     paragraph = _Paragraph(lambda text: " ".join(text.split()))
     for number, line in enumerate(lines, 1):
         if _RULE.fullmatch(line):
@@ -89,8 +90,6 @@ def text_blocks(lines: list[str]) -> Iterator[Block]:
 
 
 class _Paragraph:
-    """`_Paragraph` gathers wrapped lines."""
-
     _MOST_LINES = 12  # so that a file with no blank lines still gets exact places
 
     def __init__(self, clean: Callable[[str], str]) -> None:
@@ -232,7 +231,9 @@ def _unshown(state: StateBlock, first: int, end: int, silent: bool) -> bool:
 def _inline_parser() -> MarkdownIt:
     from markdown_it import MarkdownIt
 
-    parser = MarkdownIt("commonmark").disable("autolink")
+    parser = MarkdownIt("commonmark", {"maxNesting": 5}).disable(
+        "autolink"
+    )  # each level reads brackets again
     # Targets are thrown away, so any will do.
     parser.validateLink, parser.normalizeLink = (lambda url: True), (lambda url: url)  # type: ignore[method-assign]
     parser.parseInline("*")
@@ -240,7 +241,7 @@ def _inline_parser() -> MarkdownIt:
 
 
 def _without_markup(text: str) -> str:
-    if not _MARK.search(text):
+    if _PLAIN.fullmatch(text):
         return " ".join(_ANCHOR.sub("", text).split())
     from markdown_it.common.utils import normalizeReference
 

@@ -6,8 +6,7 @@ import sqlite3
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
-from kajitori.search.dialects.postgres import Postgres, stored
-from kajitori.search.dialects.sqlite import repeated
+from kajitori.search.dialects import Postgres, repeated, stored
 from kajitori.search.index import COLUMNS
 
 if TYPE_CHECKING:

@@ -81,9 +81,6 @@ class Query:
     def is_small_talk(self) -> bool:
         return not (self.topic or self.dates or self.recent)
 
-    def meaning_only(self) -> Query:
-        return Query(self.text)
-
 
 @functools.cache
 def _irregular() -> dict[str, tuple[str, ...]]:

@@ -4,8 +4,7 @@ from typing import TYPE_CHECKING
 
 from kajitori.core.lazy import exports
 from kajitori.testing import faults
-from kajitori.testing.script import call
-from kajitori.testing.scripted import ScriptedModel
+from kajitori.testing.script import ScriptedModel, call
 
 if TYPE_CHECKING:
     from kajitori.testing.server import ModelServer

@@ -12,14 +12,13 @@ from pathlib import PurePosixPath
 from kajitori.core.errors import ToolError
 from kajitori.core.text import estimate_tokens, fitting, shorten
 from kajitori.sandbox.paths import Entry, Folder, Unreadable
-from kajitori.search import excerpts
 from kajitori.search.chunks import place
 from kajitori.search.discovery import discover, holds_dependencies
 from kajitori.search.documents import Document
 from kajitori.search.extract import PICTURE
 from kajitori.search.folder import FolderResult
 from kajitori.search.records import Hit
-from kajitori.search.selection import WHOLE_CHUNKS_FROM
+from kajitori.search.selection import WHOLE_CHUNKS_FROM, trimmed, whole
 from kajitori.tools.file_sources import caption, defused
 from kajitori.tools.file_versions import Span
 
@@ -39,7 +38,7 @@ def search_view(result: FolderResult, query: str, tokens: int) -> tuple[str, lis
             f"{caption(hit.source, hit.chunk.place)} {shorten(' > '.join(filter(None, trail)), 200)}".strip()
         )
 
-    choose = excerpts.whole if roomy else excerpts.trimmed
+    choose = whole if roomy else trimmed
     chosen = choose(result.found, query, tokens - estimate_tokens(gaps) - 2, heading)
     parts = [f"{heading(excerpt.hit)}\n{defused(excerpt.text)}" for excerpt in chosen]
     if not parts:

@@ -17,10 +17,9 @@ from kajitori.core.messages import Image, ToolCall, ToolResult, image_type
 from kajitori.core.prompts import prompt
 from kajitori.core.tools import Labelled, Reach, Tool, ToolContext
 from kajitori.sandbox.paths import Folder, Missing
-from kajitori.search.excerpts import CANDIDATES
 from kajitori.search.extract import MAX_FILE_BYTES, PICTURE, extract
 from kajitori.search.folder import FolderIndex, FolderResult
-from kajitori.search.selection import Selection, selected
+from kajitori.search.selection import CANDIDATES, Selection, selected
 from kajitori.tools import file_versions
 from kajitori.tools.define import tool
 from kajitori.tools.file_sources import with_source

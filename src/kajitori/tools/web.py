@@ -14,8 +14,7 @@ from kajitori.core.messages import Image, image_type
 from kajitori.core.prompts import prompt
 from kajitori.core.text import shorten
 from kajitori.core.tools import Labelled, Tool
-from kajitori.sandbox.addresses import Allowance
-from kajitori.sandbox.fetch import MAX_BYTES, TIMEOUT, Fetched, check_limits, fetch
+from kajitori.sandbox.fetch import MAX_BYTES, TIMEOUT, Allowance, Fetched, check_limits, fetch
 from kajitori.tools.crawler import Crawler
 from kajitori.tools.define import tool
 from kajitori.tools.web_text import text_of

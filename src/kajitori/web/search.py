@@ -22,7 +22,7 @@ from kajitori.core.prompts import prompt
 from kajitori.core.text import mend, shorten
 from kajitori.core.tools import Labelled, Tool
 from kajitori.models.failures import retry_after
-from kajitori.network.http import request_options, session
+from kajitori.network.http import read_up_to, request_options, session
 from kajitori.sandbox import fetch as fetching
 from kajitori.tools.define import tool
 
@@ -134,7 +134,7 @@ class WebSearch(Governing, abc.ABC):
                 asyncio.timeout(TIMEOUT),
                 client.request(url=self._url, allow_redirects=False, **options) as response,
             ):
-                body = await fetching.read_up_to(response.content, MAX_ANSWER_BYTES + 1)
+                body = await read_up_to(response.content, MAX_ANSWER_BYTES + 1)
         except TimeoutError:
             raise ToolError(f"{self.name} gave no answer within {TIMEOUT:g} s. Try later.") from None
         except (aiohttp.ClientError, OSError, ValueError) as error:

@@ -14,7 +14,7 @@ from kajitori.core.errors import ModelError, UsageError
 from kajitori.core.model import Listener
 from kajitori.models.local.download import File
 from kajitori.search.embedding import local, resolve, resolve_reranker
-from kajitori.search.embedding.weights import Encoder
+from kajitori.search.embedding.local import Encoder
 
 WORDS = ["[UNK]", "red", "green", "blue"]
 WIDTH, HEADS = 32, 4

@@ -34,12 +34,12 @@ from kajitori.memory.knowledge.records import (
     cited,
     own_metadata,
 )
-from kajitori.sandbox.addresses import Allowance
-from kajitori.search.dialects.postgres import NoVectors
+from kajitori.sandbox.fetch import Allowance
+from kajitori.search.dialects import NoVectors
 from kajitori.search.embedding import Embedder, Reranker
-from kajitori.search.excerpts import CANDIDATES
 from kajitori.search.library import Library
 from kajitori.search.records import Filter, Space
+from kajitori.search.selection import CANDIDATES
 from kajitori.tools.define import tool
 from kajitori.tools.file_sources import with_source
 from kajitori.tools.leading import Leading

@@ -8,8 +8,7 @@ import sys
 
 from kajitori.core.errors import KajitoriError
 from kajitori.models.local.__main__ import BuildLog
-from kajitori.search.embedding.local import LocalEmbedder, LocalReranker
-from kajitori.search.embedding.weights import EMBEDDER, RERANKER
+from kajitori.search.embedding.local import EMBEDDER, RERANKER, LocalEmbedder, LocalReranker
 
 
 async def _prepare(reranker: bool) -> None:

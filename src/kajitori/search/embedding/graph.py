@@ -16,32 +16,29 @@ import onnx
 from numpy.typing import NDArray
 from onnx import TensorProto, helper, numpy_helper
 
-from kajitori.search.embedding import tokens
-
 Head = Literal["vector", "score"]
 _CONTRIB = "com.microsoft"
 _ROWS_AT_ONCE = 16_384
 
 
-def convert(folder: Path, target: Path, head: Head, *, exact: bool = False) -> Iterator[tuple[int, int]]:
-    """Yields (steps done, steps in all). With `exact` the layers stay in floating point."""
+def convert(folder: Path, target: Path, head: Head, properties: dict[str, str]) -> Iterator[tuple[int, int]]:
+    """Yields (steps done, steps in all). The file gets the `properties`."""
     config = json.loads((folder / "config.json").read_bytes())
     layers = config["num_hidden_layers"]
-    graph = _Graph(folder / "model.safetensors", config, exact)
+    graph = _Graph(folder / "model.safetensors", config)
     state = graph.embeddings()
     for number in range(layers):
         yield number + 1, layers + 2
         state = graph.layer(state, f"encoder.layer.{number}")
     model = graph.model(graph.head(state, head))
-    # One file appears whole or not at all, which two would not.
-    helper.set_model_props(model, tokens.packed(folder))
+    helper.set_model_props(model, properties)
     target.write_bytes(model.SerializeToString())
     yield layers + 2, layers + 2
 
 
 class _Graph:
-    def __init__(self, weights: Path, config: dict[str, Any], exact: bool) -> None:
-        self._config, self._exact, self._file = config, exact, weights
+    def __init__(self, weights: Path, config: dict[str, Any]) -> None:
+        self._config, self._file = config, weights
         with weights.open("rb") as file:
             header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
             self._start = file.tell()
@@ -94,7 +91,7 @@ class _Graph:
 
     def _dense(self, state: str, name: str, *, exact: bool = False) -> str:
         weight, bias = self._read(f"{name}.weight"), self._read(f"{name}.bias")
-        if exact or self._exact:
+        if exact:
             return self._add("Add", self._add("MatMul", state, weight.T), bias)
         # Seven bits, because AVX2 adds pairs of products in 16 bits and eight would overflow them.
         rows, scales = _quantise(weight, 63)

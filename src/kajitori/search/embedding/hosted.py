@@ -105,7 +105,7 @@ class HostedEmbedder:
 
         endpoint, options = self._endpoint, http.request_options(self._url)
         timeout = aiohttp.ClientTimeout(total=endpoint.timeout or SECONDS, sock_connect=http.CONNECT_SECONDS)
-        client, raw = await http.session(), bytearray()
+        client = await http.session()
         try:
             async with client.post(
                 self._url,
@@ -115,13 +115,7 @@ class HostedEmbedder:
                 allow_redirects=False,
                 **options,
             ) as response:
-                async for chunk in response.content.iter_any():
-                    raw += chunk
-                    if len(raw) > MAX_REPLY_BYTES:
-                        raise ModelError(
-                            f"The reply from {endpoint.host} is over {MAX_REPLY_BYTES // 10**6} MB."
-                        )
-                return bytes(raw), response.status, failures.retry_after(response.headers)
+                raw = await http.read_up_to(response.content, MAX_REPLY_BYTES + 1)
         except aiohttp.ClientError as error:
             raise failures.unreachable(error, endpoint, "proxy" in options) from None
         except TimeoutError:
@@ -130,6 +124,9 @@ class HostedEmbedder:
                 f"For a slow model, raise {TIMEOUT_VARIABLE} (seconds).",
                 fault="transient",
             ) from None
+        if len(raw) > MAX_REPLY_BYTES:
+            raise ModelError(f"The reply from {endpoint.host} is over {MAX_REPLY_BYTES // 10**6} MB.")
+        return raw, response.status, failures.retry_after(response.headers)
 
     def _read(self, raw: bytes, status: int, wait: float | None, count: int) -> list[NDArray[np.float32]]:
         endpoint = self._endpoint

@@ -47,11 +47,6 @@ class Reranker(Protocol):
         """Returns a score for each text. Higher is better, on a scale of the model's own."""
 
 
-if TYPE_CHECKING:
-    import numpy as np
-    from numpy.typing import NDArray
-
-
 def listed(texts: Sequence[str]) -> list[str]:
     items = list(texts)
     if isinstance(texts, str) or not all(isinstance(text, str) for text in items):
@@ -59,10 +54,10 @@ def listed(texts: Sequence[str]) -> list[str]:
     return items
 
 
-def normalised(rows: Sequence[Any]) -> NDArray[np.float32]:
+def normalised(rows: Sequence[Any] | NDArray[np.float32]) -> NDArray[np.float32]:
     import numpy as np
 
-    if not rows:
+    if not len(rows):
         return np.zeros((0, 0), np.float32)
     matrix = np.array(rows, np.float32)
     matrix /= np.maximum(np.linalg.norm(matrix, axis=1, keepdims=True), 1e-12)

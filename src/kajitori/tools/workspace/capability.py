@@ -21,7 +21,7 @@ from kajitori.core.text import mend, shorten
 from kajitori.core.tools import Reach, Tool
 from kajitori.durable.scope import enclosing_scope
 from kajitori.sandbox import instruction_files
-from kajitori.sandbox.locking import finish_in_thread, turn
+from kajitori.sandbox.locking import finish_in_thread, locked
 from kajitori.sandbox.paths import Folder, is_secret_path, is_valid, printable
 from kajitori.sandbox.shell import CommandReport, CommandResult, Limits, Sandbox
 from kajitori.tools import file_versions
@@ -113,12 +113,12 @@ class Workspace(Capability):
 
     async def remember(self, key: str) -> None:
         """Records the folder as it is now, unless the key has a record already."""
-        async with turn(self.scope.root):
+        async with locked(self.scope.root):
             await finish_in_thread(record, self.scope, key)
 
     async def changes(self, key: str) -> Changes:
         """Returns what differs from the record, which another process may have made."""
-        async with turn(self.scope.root):
+        async with locked(self.scope.root):
             return await finish_in_thread(compare, self.scope, key)
 
     async def _reach(self, arguments: dict[str, Any]) -> Reach:
@@ -172,7 +172,7 @@ class Workspace(Capability):
 
     @contextlib.asynccontextmanager
     async def _opened(self, path: str) -> AsyncIterator[Target]:
-        async with turn(self.scope.root):
+        async with locked(self.scope.root):
             real = self._target(path)
             try:
                 yield await finish_in_thread(Target.read, self.scope.root, real)

@@ -94,7 +94,7 @@ async def undo(
     async def undo_all(force: bool) -> bool:
         has_moved = False
         for root in roots:
-            async with locking.turn(root):
+            async with locking.locked(root):
                 plans = await locking.finish_in_thread(_undo_in, root, owners, paths, dry_run, force, redo)
             has_moved |= any(plan.reverts for plan in plans)
             for plan in plans:
