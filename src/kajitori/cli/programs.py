@@ -114,7 +114,7 @@ async def program_of(
     if spec is None and recorded in apps.RESTORED:
         if is_imported:
             raise UsageError(f"Run {row.id} was imported, so it may not choose {apps.RESTORED[recorded]}.")
-        _enter(created["cwd"])
+        _enter(created.get("cwd") or ".")
         restored: Program[Any] = apps.command_of(recorded).recorded_agent(options, on_ask)
         return restored
     if spec is None and recorded != ASSISTANT:
@@ -143,7 +143,7 @@ async def program_of(
             f"Run {row.id} was imported, so it may not choose which MCP servers are started here."
         )
     if not is_imported:
-        _enter(created["cwd"])
+        _enter(created.get("cwd") or ".")
     packet = None
     if record := options.get("packet"):
         from kajitori.control.enforcement.packet import NOTE, Packet

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from kajitori.context.caching import reason_to_prune
 from kajitori.context.engine import ContextEngine
@@ -21,6 +21,9 @@ from kajitori.core.model import Model, Profile
 from kajitori.core.prompts import prompt
 from kajitori.core.text import estimate_tokens
 from kajitori.journal.log import Log
+
+if TYPE_CHECKING:
+    from kajitori.events import ClippingData, CompactionData
 
 DEFAULT_WINDOW = 128_000
 _ASK_WINDOW_ABOVE = 1_500  # no model's is smaller, and asking may load a price list
@@ -117,11 +120,12 @@ class ContextBudget:
             return False
         going = [part for part in parts if not part.pin]
         said = self.own_words(recorder, going)
-        data = {**await self.digest(recorder, parts, needs_model=needs_model), "said": said}
-        summary = markdown(Summary(**data["fields"]), data["said"], inside_tags=True)
+        digest: Any = await self.digest(recorder, parts, needs_model=needs_model)
+        summary = markdown(Summary(**digest["fields"]), said, inside_tags=True)
         summary += "\n\n" + prompt(__file__, "originals", tool=READ_RESULT)
-        facts = {"keep_last": keep_last, "reason": reason, "messages": len(going)}
-        await self.log.commit("compaction", recorder.key, {"summary": summary.strip(), **facts, **data})
+        data: CompactionData = {"summary": summary.strip(), "keep_last": keep_last, "reason": reason}
+        data.update(digest | {"messages": len(going), "said": said})
+        await self.log.commit("compaction", recorder.key, data)
         return True
 
     def own_words(self, recorder: Recorder, going: Sequence[Part]) -> list[str]:
@@ -229,7 +233,7 @@ async def window_of(model: Model) -> int:
     return int(model.profile.window or (served and await served()) or DEFAULT_WINDOW)
 
 
-def _clipping(projection: Projection, part: Part, tokens: int) -> dict[str, Any] | None:
+def _clipping(projection: Projection, part: Part, tokens: int) -> ClippingData | None:
     """Returns the event that brings a part down to `tokens` by cutting its middle out, or None if it cannot shrink."""
     rules = verbatim(part.said, max(0, tokens) // 4)[0]
     characters = max(part.tokens * 4, _LEAST_CHARACTERS)

@@ -77,11 +77,10 @@ def explain(history: Iterable[Event], events: Iterable[Event], detailed: int | N
     last: Call | None = None
     last_time, summaries = 0.0, Usage()
     for event in events:
-        data = event.data
         if change := change_made_by(event):
             changes.append(change)
-        if is_fitting(event.step) and "usage" in data:
-            summaries += Usage(**data["usage"])
+        if is_fitting(event.step) and "usage" in event.data:
+            summaries += Usage(**event.data["usage"])
         elif event.kind == "model.started":
             number, earlier = model_call_number(event.step), calls.get(event.step)
             if sums.epoch != projection.epoch_number:
@@ -90,7 +89,7 @@ def explain(history: Iterable[Event], events: Iterable[Event], detailed: int | N
             call.summary_usage, call.usage = summaries, earlier.usage if earlier else Usage()
         elif event.kind in ("model.failed", "model.finished") and event.step in calls:
             call = calls[event.step]
-            call.model, call.usage = data["model"], call.usage + Usage(**data.get("usage", {}))
+            call.model, call.usage = event.data["model"], call.usage + Usage(**event.data.get("usage") or {})
             if event.kind == "model.finished":
                 call.miss = _miss(last, call, event.time - last_time)
                 last, last_time, changes, summaries = call, event.time, [], Usage()
@@ -99,19 +98,24 @@ def explain(history: Iterable[Event], events: Iterable[Event], detailed: int | N
 
 
 def change_made_by(event: Event) -> str:
-    data = event.data
     match event.kind:
         case "pruning":
-            return f"pruned {data['tokens']:,} tokens of old results and arguments: {data['reason']}"
-        case "compaction" if "upto" in data:
-            return f"left out {data['messages']} earlier messages: {data['reason']}"
+            return (
+                f"pruned {event.data['tokens']:,} tokens of old results and arguments: {event.data['reason']}"
+            )
+        case "compaction" if "upto" in event.data:
+            return f"left out {event.data['messages']} earlier messages: {event.data['reason']}"
         case "compaction":
-            how = "summarised" if "model" in data or "fields" not in data else "dropped, with no summary,"
-            return f"{how} {data.get('messages', 'the')} earlier messages: {data['reason']}"
+            how = (
+                "summarised"
+                if "model" in event.data or "fields" not in event.data
+                else "dropped, with no summary,"
+            )
+            return f"{how} {event.data.get('messages', 'the')} earlier messages: {event.data['reason']}"
         case "clipping":
-            return f"cut {data['tokens']:,} tokens: {data['reason']}"
+            return f"cut {event.data['tokens']:,} tokens: {event.data['reason']}"
         case "epoch":
-            return str(data.get("change", ""))
+            return event.data.get("change", "")
     return ""
 
 

@@ -9,12 +9,15 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from kajitori.core.json_strings import strings_in
 from kajitori.core.messages import Image, Message, Reasoning, Text, ToolCall, ToolResult
 from kajitori.core.prompts import prompt
 from kajitori.core.text import dump, estimate_tokens
+
+if TYPE_CHECKING:
+    from kajitori.events import LabelJson
 
 Kind = Literal["input", "message", "reply", "results", "summary", "log"]
 READ_RESULT = "read_result"
@@ -31,7 +34,7 @@ class Part:
     message: Message
     kind: Kind
     reason: str
-    labels: list[dict[str, Any]]
+    labels: list[LabelJson]
     handle: str
     pin: str = ""
     said: Sequence[str] = ()  # the user's own words in it

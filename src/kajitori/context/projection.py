@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import partial
 from hashlib import blake2b
-from typing import Any, NamedTuple, cast
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 from kajitori.context.gauge import Gauge
 from kajitori.context.parts import READ_RESULT, Part, as_text, excerpt
@@ -35,6 +35,20 @@ from kajitori.core.secrets import mask_data
 from kajitori.core.text import dump, estimate_tokens
 from kajitori.durable.keys import outermost
 from kajitori.journal.folds import EarlierTurns
+
+if TYPE_CHECKING:
+    from kajitori.events import (
+        ClippingData,
+        CompactionData,
+        EpochData,
+        LabelJson,
+        MessageData,
+        ModelFinishedData,
+        ModelStartedData,
+        PruningData,
+        RunCreatedData,
+        ToolFinishedData,
+    )
 
 VERSION = 1
 OWN_PIN = "said "  # the pins of what this run's user has said, which end with the run
@@ -91,7 +105,7 @@ class Projection:
         self._cache_key = self._run = ""
         self._calls: list[ToolCall] = []  # of the last reply, until all have their results
         self._answers: dict[str, ToolResult] = {}
-        self._labels: list[dict[str, Any]] = []
+        self._labels: list[LabelJson] = []
         self._clipped_off = 0
         self._began: set[str] = set()
         self._held: list[Part] = []  # nothing may come between a call and its result
@@ -110,11 +124,11 @@ class Projection:
     def tokens(self) -> int:
         return self.gauge.corrected(self.estimate)
 
-    def request(self, started: dict[str, Any]) -> Request:
+    def request(self, started: ModelStartedData) -> Request:
         """Returns the request of the call whose `model.started` event has the data `started`."""
         cache = Cache(self._cache_key, tuple(started["cache"])) if "cache" in started else None
-        choice, stream = started.get("tool_choice", "auto"), started.get("stream", False)
-        return Request(self.epoch, Prefix(self.messages, self._encoded), choice, stream, cache)
+        messages, stream = Prefix(self.messages, self._encoded), started.get("stream", False)
+        return Request(self.epoch, messages, started.get("tool_choice") or "auto", stream, cache)
 
     def prunable(self) -> tuple[int, int]:
         """Returns how many parts at the end hold the latest results and their calls, and what pruning others frees."""
@@ -207,46 +221,46 @@ class Projection:
         return self.results.get(handle, self.texts.get(handle))
 
     def apply(self, event: Event) -> None:
-        kind, data = event.kind, event.data
-        if kind == "tool.finished":
-            self._answer(data)
-        elif kind == "model.started":
-            self.sent, self.sent_at, self._sent_estimate = len(self.parts), event.time, self.estimate
-        elif kind == "model.finished":
-            self.gauge.observe(self._sent_estimate, data.get("usage", {}).get("input_tokens", 0))
-            self.carried += self.prunable()[1]
-            self._add(data, "the model's reply")
-        elif kind == "tool.started":
-            if data.get("once"):
-                self._began.add(data["id"])
-            elif "effect" in data and self._holders is not None:
-                self._holders[event.step] = data["id"]
-        elif kind in ("step.started", "child.started"):
-            if "effect" in data and self._holders and (call_id := self._holders.get(outermost(event.step))):
-                self._began.add(call_id)
-        elif kind == "message":
-            pin = f"{OWN_PIN}{event.seq}" if "command" in data else data.get("pin", "")
-            self._add(data, data["reason"], f"pinned {self._handles}" if pin is True else pin)
-        elif kind == "run.created" and "fork" not in data:
-            self._next_turn(event.run_id, data)
-        elif kind == "epoch":
-            self._enter(epoch_from_data(data))
-        elif kind == "note":
-            self.notes[data["name"]] = data["value"]
-        elif kind == "window":
-            self.window = data["tokens"]
-        elif kind == "pruning":
-            self._prune(data)
-            self.has_hidden = True
-            self._next_epoch(keeps_settled=True)
-        elif kind in ("compaction", "clipping"):
-            (self._compact if kind == "compaction" else self._clip)(data)
-            self.has_hidden = True
-            self._next_epoch()
-        elif kind == "run.started" and data["overrides"].get("model"):
-            self.window = None
+        match event.kind:
+            case "tool.finished":
+                self._answer(event.data)
+            case "model.started":
+                self.sent, self.sent_at, self._sent_estimate = len(self.parts), event.time, self.estimate
+            case "model.finished":
+                usage = event.data.get("usage")
+                self.gauge.observe(self._sent_estimate, usage.get("input_tokens", 0) if usage else 0)
+                self.carried += self.prunable()[1]
+                self._add(event.data, "the model's reply")
+            case "tool.started" if event.data.get("once"):
+                self._began.add(event.data["id"])
+            case "tool.started" if "effect" in event.data and self._holders is not None:
+                self._holders[event.step] = event.data["id"]
+            case "step.started" | "child.started" if "effect" in event.data and self._holders:
+                if call_id := self._holders.get(outermost(event.step)):
+                    self._began.add(call_id)
+            case "message":
+                pin = f"{OWN_PIN}{event.seq}" if "command" in event.data else event.data.get("pin", "")
+                self._add(
+                    event.data, event.data["reason"], f"pinned {self._handles}" if pin is True else pin or ""
+                )
+            case "run.created" if "fork" not in event.data:
+                self._next_turn(event.run_id, event.data)
+            case "epoch":
+                self._enter(epoch_from_data(event.data))
+            case "note":
+                self.notes[event.data["name"]] = event.data["value"]
+            case "window":
+                self.window = event.data["tokens"]
+            case "pruning":
+                self._prune(event.data)
+            case "compaction":
+                self._compact(event.data)
+            case "clipping":
+                self._clip(event.data)
+            case "run.started" if event.data["overrides"].get("model"):
+                self.window = None
 
-    def _next_turn(self, run_id: str, data: dict[str, Any]) -> None:
+    def _next_turn(self, run_id: str, data: RunCreatedData) -> None:
         self.close_calls()
         self.window, self._run = None, run_id
         self.turns.append(run_id)
@@ -256,7 +270,9 @@ class Projection:
         if "message" in data:
             self._add(data, "the user's input", f"{OWN_PIN}first")
 
-    def _add(self, data: dict[str, Any], reason: str, pin: str = "") -> None:
+    def _add(
+        self, data: RunCreatedData | MessageData | ModelFinishedData, reason: str, pin: str = ""
+    ) -> None:
         message = Message.from_data(data["message"])
         pieces = tuple(
             [piece for piece in message.parts if not isinstance(piece, Text) or piece.text.strip()]
@@ -304,7 +320,7 @@ class Projection:
         self.pinned_tokens += part.tokens if part.pin else 0
         self._spare += part.spare
 
-    def _answer(self, data: dict[str, Any]) -> None:
+    def _answer(self, data: ToolFinishedData) -> None:
         result = result_from_data(data)
         if not any(call.id == result.call_id for call in self._calls):
             return
@@ -367,24 +383,27 @@ class Projection:
 
     # Places are counted from the end, so that they hold even if an early turn of the thread is deleted.
 
-    def _prune(self, data: dict[str, Any]) -> None:
+    def _prune(self, data: PruningData) -> None:
         for part in self.parts[self.settled : max(0, len(self.parts) - data["keep_last"])]:
             if part.spare:
                 part.prune(self.result_sizes)
-        self.carried = 0
+        self.carried, self.has_hidden = 0, True
+        self._next_epoch(keeps_settled=True)
 
-    def _clip(self, data: dict[str, Any]) -> None:
+    def _clip(self, data: ClippingData) -> None:
         if data["from_end"] <= len(self.parts):
             part = self.parts[-data["from_end"]]
             part.show(part.clipped(data["characters"], data.get("rules", ())))
             part.state = "clipped"
+        self.has_hidden = True
+        self._next_epoch()
 
     def cut_for(self, keep_last: int) -> int:
         """Returns where a compaction that keeps this many messages really cuts: a result stays with its call."""
         cut = max(0, len(self.parts) - max(keep_last, 1 if self._calls else 0))
         return cut - 1 if cut < len(self.parts) and self.parts[cut].kind == "results" else cut
 
-    def _compact(self, data: dict[str, Any]) -> None:
+    def _compact(self, data: CompactionData) -> None:
         cut = self.cut_for(data["keep_last"])
         gone = [part for part in self.parts[:cut] if not part.pin]
         labels = {kind_of(label): label for part in gone for label in part.labels}
@@ -399,9 +418,10 @@ class Projection:
             self.parts[:cut] = [*(part for part in self.parts[:cut] if part.pin), summary]
         if "log" in data:
             self._log(data)
-        self.summary, self.carried = {**self.summary, **data}, 0
+        self.summary, self.carried, self.has_hidden = {**self.summary, **data}, 0, True
+        self._next_epoch()
 
-    def _log(self, data: dict[str, Any]) -> None:
+    def _log(self, data: CompactionData) -> None:
         """Adds a log. Logs come first, so that adding one leaves those before it in the provider's cache."""
         handle = self._keep_text(data["log"])
         added = Part(
@@ -449,6 +469,6 @@ def epoch_to_data(epoch: Epoch) -> dict[str, Any]:
     return mask_data(data)  # as the journal will have it, so that the two compare equal
 
 
-def epoch_from_data(data: dict[str, Any]) -> Epoch:
+def epoch_from_data(data: EpochData) -> Epoch:
     tools = tuple(ToolSpec(**spec) for spec in data["tools"])
     return Epoch(data["instructions"], tools, ModelSettings(**data["settings"]))

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING, Literal, cast
 
 from kajitori.core.errors import ModelError
 from kajitori.core.model import Listener
 from kajitori.core.usage import Usage
 from kajitori.journal.log import Log
+
+if TYPE_CHECKING:
+    from kajitori.events import ModelFailedData, UsageJson
 
 
 class Recorder(Listener):
@@ -26,11 +29,11 @@ class Recorder(Listener):
             self.noticed.add(text)
             self.log.append("notice", self.key, {"text": text})
 
-    def progress(self, what: str, done: int, total: int, unit: str) -> None:
+    def progress(self, what: str, done: int, total: int, unit: Literal["bytes", "tokens", "items"]) -> None:
         self.log.announce("progress", self.key, {"what": what, "done": done, "total": total, "unit": unit})
 
     def failed(self, model: str, error: ModelError, then: str | None) -> None:
-        data: dict[str, Any] = {"model": model, "attempt": self.attempt, "error": str(error), "then": then}
+        data: ModelFailedData = {"model": model, "attempt": self.attempt, "error": str(error), "then": then}
         if error.usage:
             data["usage"] = billed(error.usage)
         if error.sent:
@@ -39,8 +42,8 @@ class Recorder(Listener):
         self.attempt, self.last_error = self.attempt + 1, str(error)
 
 
-def billed(usage: Usage) -> dict[str, Any]:
+def billed(usage: Usage) -> UsageJson:
     data = usage.to_data()
     for counted_by_the_run in ("steps", "tool_calls", "seconds"):
         data.pop(counted_by_the_run, None)
-    return data
+    return cast("UsageJson", data)

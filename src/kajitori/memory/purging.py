@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from importlib import import_module
-from typing import TypeVar
+from typing import Any, TypeVar, cast
 
 from kajitori.control import audit
 from kajitori.core.events import Event
@@ -45,7 +45,7 @@ async def keep_records(journal: Journal, doomed: Sequence[RunRow]) -> Records:
         spending.keep(db, row.n, events)
         for event in events:
             if event.kind not in spending.KINDS:
-                audited[row.n][event.seq] = replace(event, data=audit.impersonal(event.data))
+                audited[row.n][event.seq] = replace(event, data=cast(Any, audit.impersonal(event.data)))
         return further
 
     await each_in_slices(journal.database, doomed, read, 0)

@@ -22,28 +22,27 @@ def messages_in(events: Iterable[Event], *, results: bool = False) -> Iterator[S
     """Yields what the user and the model said and, on request, what tools returned, but not what the harness added."""
     thread, held = "", Label("assistant")
     for event in events:
-        kind, data = event.kind, event.data
         time = datetime.fromtimestamp(event.time, UTC)
-        own = [Label.from_data(label, time) for label in data.get("labels", ())]
-        if kind == "run.created":
-            thread = data.get("thread") or ""
+        own = [Label.from_data(label, time) for label in event.data.get("labels", ())]
+        if event.kind == "run.created":
+            thread = event.data.get("thread") or ""
         if own:
             held = joined([held, *own], "assistant")
         speaker, text, label = "assistant", "", held
-        if "message" in data and (kind == "run.created" or "command" in data):
-            speaker, text, label = "user", Message.from_data(data["message"]).text, joined(own, "user")
-            speaker = "task" if "parent" in data else speaker  # which a model may have written
-        elif kind == "model.finished":
-            message = Message.from_data(data["message"])
+        if (event.kind == "run.created" and "message" in event.data) or (
+            event.kind == "message" and "command" in event.data
+        ):
+            speaker, text, label = "user", Message.from_data(event.data["message"]).text, joined(own, "user")
+            speaker = "task" if "parent" in event.data else speaker  # which a model may have written
+        elif event.kind == "model.finished":
+            message = Message.from_data(event.data["message"])
             calls = [call for call in message.calls if results or call.name == "final_answer"]
             text = "\n".join(
                 [message.text, *(f"{call.name} {dump(call.arguments).decode()}" for call in calls)]
             )
-        elif kind == "tool.finished" and results:
-            speaker, text = (
-                f"result of {data['name']}",
-                data.get("condensed") or data["text"][: data.get("shown")],
-            )
+        elif event.kind == "tool.finished" and results:
+            speaker = f"result of {event.data['name']}"
+            text = event.data.get("condensed") or event.data["text"][: event.data.get("shown")]
         if text := text.strip():
             yield Said(f"{event.run_id}/{event.seq}", thread, speaker, text, time, label, event.run_id)
 

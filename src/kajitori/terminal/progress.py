@@ -10,7 +10,7 @@ from collections.abc import Awaitable
 from typing import TYPE_CHECKING, Any
 
 from kajitori.core.errors import JournalError, RunFailed
-from kajitori.core.events import FINAL, Event, purpose_of
+from kajitori.core.events import FINAL, Event, creation, purpose_of
 from kajitori.core.model import Listener
 from kajitori.core.text import shorten
 from kajitori.durable.keys import is_memory_step
@@ -50,20 +50,20 @@ class Progress(Listener):
 
     def __call__(self, event: Event) -> None:
         self.run_id = self.run_id or event.run_id
-        data, is_own = event.data, event.run_id == self.run_id
+        is_own = event.run_id == self.run_id
         indent = "" if is_own else "  "
         match event.kind:
             case "text.delta" if is_own and self._streams:
                 self.clear()
-                show(data["text"], end="")
-                self._streamed, self._is_mid_line = self._streamed + data["text"], True
+                show(event.data["text"], end="")
+                self._streamed, self._is_mid_line = self._streamed + event.data["text"], True
             case "reset" if is_own and self._streamed:
                 self._streamed = ""
                 self._line("(that reply was lost)")
             case "progress":
-                self.progress(**data)
+                self.progress(**event.data)
             case "notice":
-                self.notice(data["text"])
+                self.notice(event.data["text"])
             case "run.created" if is_own and self._is_queued:
                 self._line(f"run {event.run_id} is with the workers")
             case "run.started" if is_own:
@@ -71,19 +71,21 @@ class Progress(Listener):
             case "run.paused":  # a question to the user may come next
                 self._end_line()
             case "run.stopped" if is_own:
-                self._cause = data["cause"]
+                self._cause = event.data["cause"]
             case "model.started" if is_own:
                 self._streamed = ""
-            case "model.failed" if data["then"]:
-                self._line(f"{indent}! {shorten(data['error'], 200)} ({data['then']})")
-            case "gate.decided" if data["then"] == "deny":
-                self._line(f"{indent}x {wording.invocation(data['name'], data['arguments'])[:200]}")
+            case "model.failed" if event.data["then"]:
+                self._line(f"{indent}! {shorten(event.data['error'], 200)} ({event.data['then']})")
+            case "gate.decided" if event.data["then"] == "deny":
+                self._line(
+                    f"{indent}x {wording.invocation(event.data['name'], event.data['arguments'])[:200]}"
+                )
             case "pruning" | "compaction" | "clipping":
                 self._line(f"{indent}~ {wording.describe(event)}")
             case "step.started" if is_memory_step(event.step):
                 pass
-            case "message" if purpose_of(data) in ("recall", "working memory"):
-                self._line(f"{indent}~ given {data['reason']}")
+            case "message" if purpose_of(event.data) in ("recall", "working memory"):
+                self._line(f"{indent}~ given {event.data['reason']}")
             case "tool.started" | "step.started" | "child.started":
                 self._line(f"{indent}> {wording.describe(event)}")
             case "tool.finished" | "step.failed":
@@ -251,7 +253,7 @@ async def _packet_ending(run: Run[Any]) -> tuple[dict[str, Any], list[str], str]
 
     report = PacketReport.of(run)
     data = report.model_dump() if report else {}
-    created = (await current_journal().events(run.id, upto=1))[0].data
+    created = creation(await current_journal().events(run.id, upto=1))
     if run.status not in FINAL and (folder := (created.get("options") or {}).get("dir")):
         changes = await Packet.from_record(run.notes["packet"], folder).workspace.changes(run.id)
         data |= {"changed": [change.path for change in changes.files], "diff": changes.diff}

@@ -14,6 +14,7 @@ from kajitori.core.usage import LIMITS, Usage
 from kajitori.durable.keys import is_sightings, model_call_number
 
 if TYPE_CHECKING:
+    from kajitori.events import MessageJson
     from kajitori.runtime.run import Run
 
 
@@ -44,53 +45,55 @@ def invocation(name: str, arguments: dict[str, Any]) -> str:
 def describe(event: Event) -> str:
     from kajitori.context.explanation import change_made_by
 
-    data = event.data
     match event.kind:
-        case "run.created" if "fork" in data:
-            text = f"fork of {data['fork'][0]} at event {data['fork'][1]}"
-        case "run.created" if "arguments" in data:
-            text = invocation(data["name"], data["arguments"])
+        case "run.created" if "fork" in event.data:
+            text = f"fork of {event.data['fork'][0]} at event {event.data['fork'][1]}"
+        case "run.created" if "arguments" in event.data:
+            text = invocation(event.data["name"], event.data["arguments"])
         case "run.created" | "model.finished":
-            text = _message(data["message"])
+            text = _message(event.data["message"])
         case "message":
-            text = f"({data['reason']}) {_message(data['message'])}"
+            text = f"({event.data['reason']}) {_message(event.data['message'])}"
         case "run.started":
-            text = ", ".join(data["models"])
+            text = ", ".join(event.data["models"])
         case "value" if is_sightings(event.step):
-            text = f"versions of files that the model has seen: {len(data['value'])}"
+            text = f"versions of files that the model has seen: {len(event.data['value'])}"
         case "run.completed" | "step.finished" | "value":
-            text = json.dumps(data.get("output", data.get("result", data.get("value"))), ensure_ascii=False)
+            text = json.dumps(
+                event.data.get("output", event.data.get("result", event.data.get("value"))),
+                ensure_ascii=False,
+            )
         case "epoch":
-            text = f"tools: {', '.join(tool['name'] for tool in data['tools']) or 'none'}"
-            text = data.get("change") or text
+            text = f"tools: {', '.join(tool['name'] for tool in event.data['tools']) or 'none'}"
+            text = event.data.get("change") or text
         case "pruning" | "compaction" | "clipping":
             text = change_made_by(event)
-        case "note" if data["name"] == "rebuild":
-            text = "context rebuilt ({trigger}): {why}".format(**data["value"])
+        case "note" if event.data["name"] == "rebuild":
+            text = "context rebuilt ({trigger}): {why}".format(**event.data["value"])
         case "note":
-            text = data["name"]
+            text = event.data["name"]
         case "window":
-            text = f"{data['tokens']:,} tokens: {data['reason']}"
+            text = f"{event.data['tokens']:,} tokens: {event.data['reason']}"
         case "model.started":
             text = f"request {model_call_number(event.step)}"
         case "model.failed":
-            text = f"{data['model']}: {data['error']}"
+            text = f"{event.data['model']}: {event.data['error']}"
         case "gate.decided":
-            text = f"{data['then']} ({data['reason']})"
+            text = f"{event.data['then']} ({event.data['reason']})"
         case "pause.decided":
-            text = "{choice}, by {by}. {note}".format(**data["decision"])
+            text = "{choice}, by {by}. {note}".format(**event.data["decision"])
         case "tool.started" | "step.started":
-            text = invocation(data["name"], data["arguments"])
+            text = invocation(event.data["name"], event.data["arguments"])
         case "tool.finished":
-            text = f"error: {data['text']}" if data.get("is_error") else data["text"]
+            text = f"error: {event.data['text']}" if event.data.get("is_error") else event.data["text"]
         case "step.failed":
-            text = "{type}: {message}".format(**data["error"])
+            text = "{type}: {message}".format(**event.data["error"])
         case "reopen":
-            text = f"to be tried again: {', '.join(data['reopens'] or data['undone'])}"
+            text = f"to be tried again: {', '.join(event.data['reopens'])}"
         case "child.started" | "child.finished":
-            text = f"{data.get('name') or data['status']}, run {data['run']}"
+            text = f"{event.data.get('name') or event.data.get('status')}, run {event.data['run']}"
         case _:
-            text = data.get("reason") or data.get("text", "")
+            text = event.data.get("reason") or event.data.get("text", "")
     return shorten(text, _LINE)
 
 
@@ -149,7 +152,7 @@ def _laid_out(name: str, arguments: dict[str, Any]) -> list[str]:
     return lines
 
 
-def _message(data: dict[str, Any]) -> str:
+def _message(data: MessageJson) -> str:
     message = Message.from_data(data)
     return " ".join([message.text, *(invocation(call.name, call.arguments) for call in message.calls)])
 

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from kajitori.core import own_files
 from kajitori.core.errors import UsageError
-from kajitori.core.events import FINAL, Decision
+from kajitori.core.events import FINAL, Decision, creation
 from kajitori.core.text import shorten
 from kajitori.terminal import wording
 from kajitori.terminal.console import (
@@ -28,6 +28,7 @@ from kajitori.terminal.flags import Handler, Parser, add_code, add_command, add_
 from kajitori.terminal.progress import Progress, conclude, report, ways_to_attend
 
 if TYPE_CHECKING:
+    from kajitori.events import RunCreatedData
     from kajitori.journal.rows import RunRow
     from kajitori.runtime.program import Program
     from kajitori.runtime.rehearsal import Conflict
@@ -437,7 +438,7 @@ async def check(arguments: Namespace) -> int:
     journal, checked, others = current_journal(), 0, Counter[str]()
     conflicts: list[Conflict] = []
     for row in await unfinished(journal):
-        created = (await journal.events(row.id, only=["run.created"]))[-1].data
+        created = creation((await journal.events(row.id, only=["run.created"]))[-1:])
         if row.name in programs:
             conflicts += await _conflicts(row, programs[row.name], created)
         elif _module(str(created.get("entry")).rpartition(":")[0]) in whole:
@@ -460,7 +461,7 @@ async def check(arguments: Namespace) -> int:
     return 1 if conflicts else 0
 
 
-async def _conflicts(row: RunRow, program: Program[Any], created: dict[str, Any]) -> list[Conflict]:
+async def _conflicts(row: RunRow, program: Program[Any], created: RunCreatedData) -> list[Conflict]:
     from kajitori.cli.programs import program_of
     from kajitori.defaults import current_runtime
     from kajitori.runtime.rehearsal import Conflict

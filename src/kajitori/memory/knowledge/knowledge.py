@@ -11,6 +11,7 @@ from typing import Any
 
 from kajitori.core.capability import Capability, RunContext
 from kajitori.core.errors import ModelError, ToolError, UsageError
+from kajitori.core.events import creation
 from kajitori.core.messages import ToolCall, ToolResult
 from kajitori.core.model import Listener
 from kajitori.core.prompts import prompt
@@ -247,7 +248,7 @@ class Knowledge(Capability):
         """Returns the space that the methods act on: what one user's run adds must not be found by another's."""
         user = self.user
         if user is None and (scope := current.get()):
-            user = scope.execution.log.events[0].data["user"]
+            user = creation(scope.execution.log.events)["user"]
             user = None if user == DEFAULT_USER else user
         return self._space._replace(user=None if shared else user)
 
