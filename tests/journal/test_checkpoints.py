@@ -13,7 +13,7 @@ import pytest
 from kajitori import Agent, Guards, Recall, memory, runs
 from kajitori.control.guards import Guard
 from kajitori.core.errors import JournalError
-from kajitori.journal import pages, scanning, sqlite
+from kajitori.journal import checkpoints, scanning, sqlite
 from kajitori.journal.journal import current_journal
 from kajitori.testing import ScriptedModel
 from tests.helpers import sql
@@ -68,7 +68,7 @@ async def test_no_stale_copy_outlasts_its_run(home, seed, monkeypatch):
 
 async def test_sqlite_does_leave_copies_and_a_missed_checkpoint_is_made_up_for(home, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(pages.PageFile, "clear", lambda self, numbers: None)
+        patch.setattr(checkpoints.PageFile, "clear", lambda self, numbers: None)
         await interleave(1)
         await memory.forget("u1")
     assert any(n % 2 for n in marked(home))
@@ -124,7 +124,7 @@ def test_clearing_changes_no_row_even_of_data_that_looks_like_a_page(tmp_path, p
             db.execute("REPLACE INTO t VALUES (?, ?)", (str(seeded.randrange(2_500)), value))
         db.commit()
         rows = db.execute("SELECT * FROM t").fetchall()
-    before, file = path.read_bytes(), pages.PageFile(path)
+    before, file = path.read_bytes(), checkpoints.PageFile(path)
     file.clear(range(1, len(before) // page_bytes + 5))
     file.close()
     assert path.read_bytes() != before

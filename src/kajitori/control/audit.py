@@ -13,9 +13,9 @@ from typing import TYPE_CHECKING, Any
 
 from kajitori.core.events import Event
 from kajitori.core.labels import kind_of
-from kajitori.journal import chain, tombstones
+from kajitori.journal import tombstones
 from kajitori.journal.journal import Journal
-from kajitori.journal.rows import RunRow
+from kajitori.journal.rows import RunRow, user_tag
 
 if TYPE_CHECKING:
     from kajitori.events import LabelJson
@@ -49,7 +49,7 @@ async def audit(
         )
     else:
         rows = await journal.all_rows()
-    tag = None if user is None else chain.tag(await journal.key(), user)
+    tag = None if user is None else user_tag(await journal.key(), user)
     tampering: list[str] = []
     entries: list[Entry] = []
     # A deleted run leaves its row, so a gap is a run that was removed behind the journal's back.

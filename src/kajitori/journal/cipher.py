@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 
+KEY_SIZE = 32
 _NONCE_SIZE = 12
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import os
+import re
 import time
 import weakref
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
@@ -20,14 +21,13 @@ from kajitori.core.events import FINAL, Event, EventKind, new_event
 from kajitori.core.paths import active_journal
 from kajitori.core.secrets import mask_data
 from kajitori.core.text import dump, mend
-from kajitori.journal import chain, outbox, rows, tombstones
+from kajitori.journal import outbox, rows, tombstones
 from kajitori.journal.database import Connection, Database, Mode
 from kajitori.journal.folds import EarlierTurns
-from kajitori.journal.location import database_of, is_url, resolve
 from kajitori.journal.log import Command, RunWriter
 from kajitori.journal.pacing import in_slices
 from kajitori.journal.rows import LAST_SEQ, RunRow
-from kajitori.journal.sqlite import JOURNAL
+from kajitori.journal.sqlite import JOURNAL, database_in, opened
 
 if TYPE_CHECKING:
     from kajitori.events import EventData, RunCreatedData
@@ -37,6 +37,9 @@ _CLAIM_TRIES = 5
 _LOCKS_AT_ONCE = 100
 _Entry = tuple[EventKind, str, "EventData"]
 _Claim = tuple[list[Event], int, int, bytes]
+_FORMS = f"a folder, the {JOURNAL} in one, or a URL such as postgresql://user:password@host/database"
+# Another database's URL, a mistyped one, or libpq's `host=... password=...`. One letter and a colon is a drive.
+_NOT_A_PATH = re.compile(r"^\s*[\w+.-]{2,}:|://|(^|\s)(host|dbname|user|password)\s*=|^:memory:$|\0")
 
 
 def current_journal() -> Journal:
@@ -61,7 +64,7 @@ class Journal:
 
     def __init__(self, location: str | os.PathLike[str] | None = None) -> None:
         self.location, self.folder = resolve(location)
-        self._database, self._pid = database_of(self.location), os.getpid()
+        self._database, self._pid = _database_of(self.location), os.getpid()
         if location is not None and not is_url(self.location):  # no tool may read it, even while it is idle
             own_files.held_homes[id(self)] = self.folder
             weakref.finalize(self, own_files.held_homes.pop, id(self), None)
@@ -87,7 +90,7 @@ class Journal:
     @property
     def database(self) -> Database:
         if self._pid != os.getpid():  # a forked child has neither its parent's threads nor its locks
-            self._database, self._pid = database_of(self.location), os.getpid()
+            self._database, self._pid = _database_of(self.location), os.getpid()
         return self._database
 
     async def create(
@@ -312,7 +315,7 @@ class Journal:
         """Checks whether an erased run was this user's, or an end user's of theirs. None stands for anyone."""
         remains = await self._submit(partial(tombstones.remains_of, row=tombstone))
         return user is None or bool(
-            remains and chain.tag(self.database.key, user) in (remains.owner, remains.holder)
+            remains and rows.user_tag(self.database.key, user) in (remains.owner, remains.holder)
         )
 
     async def reach(
@@ -411,3 +414,58 @@ class Journal:
 def _about_new(run_id: str, data: RunCreatedData) -> str:
     """Returns what a new run's write is about, so that a thread's turns are numbered as they become visible."""
     return f"thread {data['user']} {data['thread']}" if data.get("thread") else run_id
+
+
+def is_url(location: str) -> bool:
+    return location.startswith(("postgresql://", "postgres://"))
+
+
+def resolve(given: object) -> tuple[str, Path]:
+    """Returns the URL or the real folder, and the folder for the files that go with the journal.
+
+    No error quotes what could be a URL, since that may hold a password.
+    """
+    if given is None:
+        if (url := paths.default_url()) and not is_url(url):
+            raise UsageError(
+                "KAJITORI_DB takes a URL such as postgresql://user:password@host/database. "
+                "For SQLite, unset it: KAJITORI_HOME says where that is kept."
+            )
+        return url or os.path.realpath(paths.default_home()), paths.default_home()
+    text = os.fspath(given) if isinstance(given, os.PathLike) else given
+    if not isinstance(text, str):
+        raise UsageError(f"A journal's location is {_FORMS}; got {type(text).__name__}.")
+    if not text.strip():
+        raise UsageError(f"A journal's location is {_FORMS}; got an empty string. Pass None for the default.")
+    if is_url(text.strip()):
+        return text.strip(), paths.default_home()
+    if _NOT_A_PATH.search(text):
+        raise UsageError(f"A journal's location is {_FORMS}. There is no other kind of URL or of database.")
+    folder = Path(os.path.realpath(_folder_of(Path(os.path.expanduser(text)).absolute())))
+    return str(folder), folder
+
+
+def _database_of(location: str) -> Database:
+    if not is_url(location):
+        return database_in(Path(location))
+    try:
+        from kajitori.journal.postgres.database import database_at
+    except ImportError as error:
+        source = "KAJITORI_DB" if location == paths.default_url() else "A journal in PostgreSQL"
+        raise UsageError(
+            f"{source} needs the postgres extra ({error}): pip install 'kajitori[postgres]'."
+        ) from None
+    return database_at(location)
+
+
+def _folder_of(path: Path) -> Path:
+    if os.path.isdir(path):
+        return path
+    if path.name == JOURNAL:
+        if os.path.exists(path) and os.path.getsize(path):
+            with opened(path, may_be_new=True):  # which refuses any other file
+                pass
+        return path.parent
+    if os.path.exists(path) or path.suffix.lower() in (".db", ".sqlite", ".sqlite3"):
+        raise UsageError(f"{path} is not a journal. A journal has several files, so name a folder for them.")
+    return path

@@ -1,21 +1,30 @@
-"""This module reads and writes runs and events as rows. Its functions are work for a `Database`."""
+"""This module reads and writes runs and events as rows. Its functions are work for a `Database`.
+
+A run's events form a keyed hash chain over their envelopes and salted digests, which outlives an erased payload.
+"""
 
 from __future__ import annotations
 
 import os
+import re
 import sqlite3
 from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass, fields
+from hashlib import blake2b
 from typing import Any
 
 from pydantic_core import from_json
 
 from kajitori.core.errors import JournalError, RunBusy, RunNotFound
 from kajitori.core.events import STATUS_AFTER, Event, Status, creation, new_event, purpose_of
+from kajitori.core.text import mend
 from kajitori.core.users import within
-from kajitori.journal import chain, mentions
 from kajitori.journal.database import Connection
 
+EVENT_VERSION = 1
+PLACEHOLDER = re.compile(r"<([A-Z][A-Z_]{0,30})_([1-9][0-9]{0,8})>")
+_MENTION = re.compile(PLACEHOLDER.pattern.encode())
+_HASH_SIZE = 16
 _SEQ_BITS = 32
 LAST_SEQ = (1 << _SEQ_BITS) - 1
 _ID_CHARACTERS = 200  # more than any run's
@@ -103,14 +112,13 @@ def insert_events(
     connection: Connection, key: bytes, n: int, head: bytes, events: Sequence[tuple[Event, bytes]]
 ) -> bytes:
     """Appends events with their encoded payloads, and returns the new head of the chain."""
-    version, size = chain.EVENT_VERSION, chain.SIZE
-    salts = os.urandom(size * len(events))
+    salts = os.urandom(_HASH_SIZE * len(events))
     rows: list[tuple[Any, ...]] = []
     for index, (event, payload) in enumerate(events):
-        salt = salts[index * size : (index + 1) * size]
-        digest = chain.digest(salt, payload)
-        head = chain.link(key, head, event, version, digest)
-        envelope = (n << _SEQ_BITS | event.seq, version, event.kind, event.step, event.time)
+        salt = salts[index * _HASH_SIZE : (index + 1) * _HASH_SIZE]
+        digest = payload_digest(salt, payload)
+        head = _link(key, head, event, EVENT_VERSION, digest)
+        envelope = (n << _SEQ_BITS | event.seq, EVENT_VERSION, event.kind, event.step, event.time)
         rows.append((*envelope, digest, head, salt, payload))
         if status := STATUS_AFTER.get(event.kind):
             connection.execute("UPDATE runs SET status = ?, head = ? WHERE n = ?", (status, head, n))
@@ -129,10 +137,21 @@ def insert_events(
             )
             if DERIVED in event.step and _is_too_late(connection, n, envelope[0]):
                 rows[-1] = (*rows[-1][:-2], None, None)
-        elif event.kind != "compaction":  # neither outlasts the run that it was made from
-            mentions.record(connection, n, payload)
+        # Neither such a message nor a compaction outlasts the run that it was made from.
+        elif event.kind != "compaction" and b"<" in payload and (found := set(_MENTION.findall(payload))):
+            _record_mentions(connection, n, found)
     connection.executemany("INSERT INTO events VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)", rows)
     return head
+
+
+def _record_mentions(connection: Connection, n: int, found: set[tuple[bytes, bytes]]) -> None:
+    """Notes a run's placeholders, so that a value leaves the vault with the last run that has it."""
+    owner = vault_owner(connection.execute("SELECT user FROM runs WHERE n = ?", (n,)).fetchone()[0])
+    connection.executemany(
+        "INSERT INTO mentions SELECT CAST(? AS BIGINT), owner, kind, number FROM vault "
+        "WHERE owner = ? AND kind = ? AND number = ? ON CONFLICT DO NOTHING",
+        [(n, owner, kind.decode(), int(number)) for kind, number in found],
+    )
 
 
 def _is_too_late(connection: Connection, n: int, event: int) -> bool:
@@ -167,7 +186,7 @@ def own_events(
         f"SELECT id, version, kind, step, time, payload FROM events WHERE id > ? AND id <= ? {kinds} ORDER BY id",
         (*span(row.n, after, upto), *only),
     ):
-        if version > chain.EVENT_VERSION:
+        if version > EVENT_VERSION:
             raise JournalError(f"Run {row.id} was written by a newer kajitori. Upgrade to read it.")
         if payload is None:  # made from a run that was deleted
             query = "SELECT data FROM spent WHERE id = ?"
@@ -216,7 +235,7 @@ def first_tampered(connection: Connection, key: bytes, row: RunRow) -> int | Non
     query = "SELECT agent, owner, holder, entries, anchor FROM remains WHERE run = ?"
     if row.erased and (remains := connection.execute(query, (row.n,)).fetchone()):
         is_sealed = (
-            all(isinstance(part, bytes) for part in remains[1:]) and chain.seal(key, *remains) == checkpoint
+            all(isinstance(part, bytes) for part in remains[1:]) and seal_remains(key, *remains) == checkpoint
         )
         checkpoint = remains[-1] if is_sealed else None
     head, reached = b"", False
@@ -225,13 +244,38 @@ def first_tampered(connection: Connection, key: bytes, row: RunRow) -> int | Non
         "SELECT * FROM events WHERE id > ? AND id <= ? ORDER BY id", span(row.n)
     ):
         seq = int(number & LAST_SEQ)
-        head = chain.link(key, head, new_event(row.id, seq, kind, step, time, payload), version, digest)
+        head = _link(key, head, new_event(row.id, seq, kind, step, time, payload), version, digest)
         intact = (
             row.erased
             or (payload is None and (kind == "compaction" or (kind == "message" and DERIVED in step)))
-            or (isinstance(payload, bytes) and chain.digest(salt, payload) == digest)
+            or (isinstance(payload, bytes) and payload_digest(salt, payload) == digest)
         )
         if head != linked or not intact:
             return seq
         reached = reached or head == checkpoint
     return None if reached else seq + 1
+
+
+def payload_digest(salt: bytes, payload: bytes) -> bytes:
+    return blake2b(payload, digest_size=_HASH_SIZE, salt=salt).digest()
+
+
+def _link(key: bytes, head: bytes, event: Event, version: int, digest: bytes) -> bytes:
+    envelope = f"{version}\0{event.run_id}\0{event.seq}\0{event.kind}\0{event.step}\0{event.time.hex()}"
+    return blake2b(head + digest + envelope.encode(), digest_size=_HASH_SIZE, key=key).digest()
+
+
+def user_tag(key: bytes, user: str) -> bytes:
+    """Returns what stands for a user in the records of their erased runs."""
+    return blake2b(mend(user).encode(), digest_size=_HASH_SIZE, key=key, person=b"user").digest()
+
+
+def seal_remains(key: bytes, agent: str, *parts: bytes) -> bytes:
+    """Returns the keyed digest of what is kept of an erased run."""
+    content = b"".join(len(part).to_bytes(8) + part for part in (agent.encode(), *parts))
+    return blake2b(content, digest_size=_HASH_SIZE, key=key, person=b"remains").digest()
+
+
+def vault_owner(user: str) -> bytes:
+    # Not keyed: after the loss of the key, numbers must go on from where they were.
+    return blake2b(mend(user).encode(), digest_size=16, person=b"kajitori.vault").digest()

@@ -12,8 +12,7 @@ from kajitori.core.errors import JournalError, UsageError
 from kajitori.core.events import Event
 from kajitori.journal import rows, schema, spending, sqlite, transfer
 from kajitori.journal.database import Connection
-from kajitori.journal.journal import Journal, has_journal
-from kajitori.journal.location import is_url, resolve
+from kajitori.journal.journal import Journal, has_journal, is_url, resolve
 
 _RUNS, _EVENTS = 200, 2_000  # read at a time
 

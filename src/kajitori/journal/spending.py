@@ -13,7 +13,7 @@ from kajitori.core.events import Event, new_event
 from kajitori.core.text import dump
 from kajitori.core.usage import Usage
 from kajitori.core.users import within
-from kajitori.journal import chain, rows
+from kajitori.journal import rows
 from kajitori.journal.database import Connection, Database
 
 KINDS = ("model.finished", "model.failed", "compaction", "summary", "charge", "erased")
@@ -80,7 +80,7 @@ def _page(
 ) -> tuple[list[Any], int | None]:
     """Reads some runs' usage in one statement, so that a run which is being deleted counts exactly once."""
     theirs, names = ("true", ()) if user is None else within(user)
-    tag = None if user is None else chain.tag(database.key, user)
+    tag = None if user is None else rows.user_tag(database.key, user)
     query = f"""
         SELECT time, name, kind, {_SPENT_ON_POSTGRES if connection.is_postgres else _SPENT}
         FROM runs CROSS JOIN events

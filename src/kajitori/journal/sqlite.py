@@ -18,8 +18,9 @@ from typing import Any, NamedTuple, TypeVar
 from kajitori.core import own_files, paths
 from kajitori.core.errors import JournalError, UsageError
 from kajitori.core.threads import in_thread, settle_all
-from kajitori.journal import chain, schema
+from kajitori.journal import schema
 from kajitori.journal.checkpoints import Checkpoints
+from kajitori.journal.cipher import KEY_SIZE
 from kajitori.journal.database import TICK, Connection, Mode, OnError, Watcher
 from kajitori.journal.locks import Locks
 from kajitori.journal.pacing import in_slices
@@ -200,7 +201,7 @@ class SqliteDatabase:
         """Returns the key from a file of its own, so that a copy of the database alone gives nothing away."""
         path = self.path.with_name("vault.key")
         try:
-            return chain.load_key(path) if make or path.exists() else None
+            return _load_key(path) if make or path.exists() else None
         except JournalError as error:
             raise JournalError(f"Cannot open the vault: {error}.") from None
 
@@ -367,7 +368,7 @@ class SqliteDatabase:
         return self._connection
 
     def _open(self) -> SqliteConnection:
-        self.key = chain.load_key(self.path.with_suffix(".key"))
+        self.key = _load_key(self.path.with_suffix(".key"))
         if not self.path.exists():
             os.close(os.open(self.path, os.O_CREAT | os.O_RDWR, 0o600))
         self._checkpoints.opening()
@@ -433,6 +434,21 @@ def opened(path: Path, *, may_be_new: bool = False) -> Iterator[SqliteConnection
             yield connection
     except sqlite3.Error as error:
         raise UsageError(f"Cannot read the journal {path}: {error}.") from None
+
+
+def _load_key(path: Path) -> bytes:
+    """Reads or makes a key. It lives beside the database, so that whoever has only that cannot rewrite it."""
+    if not path.exists():
+        draft = path.with_suffix(".new")
+        with open(draft, "wb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+            file.write(os.urandom(KEY_SIZE))
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    key = path.read_bytes()
+    if len(key) != KEY_SIZE:
+        raise JournalError(f"its key {path} is damaged. Restore that file, or remove it to start a new key")
+    return key
 
 
 async def _rest(began: float) -> None:

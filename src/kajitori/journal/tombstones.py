@@ -14,7 +14,7 @@ from pydantic_core import from_json
 
 from kajitori.core.events import Event, new_event
 from kajitori.core.users import holder_of
-from kajitori.journal import chain, folds, outbox, rows, spending
+from kajitori.journal import folds, outbox, rows, spending
 from kajitori.journal.database import Connection
 from kajitori.journal.rows import RunRow
 
@@ -59,7 +59,7 @@ def read_on(
     events = []
     for number, kind, step, time, digest, salt, payload in found:
         if kind in kinds and payload is not None:
-            is_intact = isinstance(payload, bytes) and chain.digest(salt or b"", payload) == digest
+            is_intact = isinstance(payload, bytes) and rows.payload_digest(salt or b"", payload) == digest
             data: Any = from_json(payload) if is_intact else {}
             events.append(
                 new_event(row.id, number & rows.LAST_SEQ, kind if is_intact else "notice", step, time, data)
@@ -74,14 +74,20 @@ def create(connection: Connection, key: bytes, row: RunRow, entries: bytes, job:
     if not (heads := connection.execute(query, (row.n, *rows.span(row.n))).fetchone()):
         return
     anchor = heads[job == PRUNING] or b""  # of a pruned run's envelopes only the first stays
-    remains = (row.name, chain.tag(key, row.user), chain.tag(key, holder_of(row.user)), entries, anchor)
+    remains = (
+        row.name,
+        rows.user_tag(key, row.user),
+        rows.user_tag(key, holder_of(row.user)),
+        entries,
+        anchor,
+    )
     connection.execute("INSERT INTO remains VALUES (?, ?, ?, ?, ?, ?)", (row.n, *remains))
     connection.execute("INSERT INTO erasures VALUES (?, ?, ?)", (row.n, job, row.user))
     unlinked = "previous = NULL, previous_seq = NULL, " if job == PRUNING else ""
     connection.execute(
         f"UPDATE runs SET name = NULL, user = NULL, thread = NULL, {unlinked}erased = true, fence = fence + 1, "
         "head = ? WHERE n = ?",
-        (chain.seal(key, *remains), row.n),
+        (rows.seal_remains(key, *remains), row.n),
     )
     connection.execute("DELETE FROM inbox WHERE run = ?", (row.n,))
     folds.drop(connection, row.user, row.thread)

@@ -10,13 +10,15 @@ from typing import Any, NamedTuple
 
 from kajitori.core.text import dump, mend
 from kajitori.core.users import holder_of
-from kajitori.journal import cipher, mentions
+from kajitori.journal import cipher
 from kajitori.journal.database import Connection, Database
 from kajitori.journal.journal import current_journal
-from kajitori.journal.mentions import PLACEHOLDER as PLACEHOLDER
-from kajitori.journal.mentions import owner_of
 from kajitori.journal.pacing import for_each
+from kajitori.journal.rows import PLACEHOLDER as PLACEHOLDER
+from kajitori.journal.rows import vault_owner
 
+_VALUE = "owner = ? AND kind = ? AND number = ?"
+_AT_ONCE = 25
 _on_trial: ContextVar[dict[str, dict[str, int]] | None] = ContextVar("kajitori_vault_trial", default=None)
 
 
@@ -62,11 +64,9 @@ class Vault:
             if not (key := _key(database, user, make=False)):
                 return {}
             found = {}
-            query = (
-                "SELECT sealed FROM vault WHERE owner = ? AND kind = ? AND number = ? AND sealed IS NOT NULL"
-            )
+            query = f"SELECT sealed FROM vault WHERE {_VALUE} AND sealed IS NOT NULL"
             for match in wanted:
-                for (sealed,) in connection.execute(query, (owner_of(user), match[1], int(match[2]))):
+                for (sealed,) in connection.execute(query, (vault_owner(user), match[1], int(match[2]))):
                     if (value := cipher.decrypt(key[:32], sealed, match[0].encode())) is not None:
                         found[match[0]] = value.decode()
             return found
@@ -98,9 +98,9 @@ class Vault:
             query = (
                 f"SELECT owner, kind, number FROM vault WHERE {column} = ? AND sealed IS NOT NULL LIMIT 50"
             )
-            found = connection.execute(query, (owner_of(user),)).fetchall()
+            found = connection.execute(query, (vault_owner(user),)).fetchall()
             for value in found:
-                mentions.blank(connection, value)
+                _blank(connection, value)
             blanked.update(found)
             return bool(found)
 
@@ -146,7 +146,7 @@ def _kept(connection: Connection, key: bytes, user: str, entry: Entry) -> str:
     fingerprint, kind = _fingerprint(key, entry), entry.kind.upper()
     if known := _placeholder_of(connection, fingerprint):
         return known
-    owner, holder = owner_of(user), None if holder_of(user) == user else owner_of(holder_of(user))
+    owner, holder = vault_owner(user), None if holder_of(user) == user else vault_owner(holder_of(user))
     query = "SELECT max(number) FROM vault WHERE owner = ? AND kind = ?"
     number = (connection.execute(query, (owner, kind)).fetchone()[0] or 0) + 1
     placeholder = f"<{kind}_{number}>"
@@ -155,3 +155,21 @@ def _kept(connection: Connection, key: bytes, user: str, entry: Entry) -> str:
         "INSERT INTO vault VALUES (?, ?, ?, ?, ?, ?)", (owner, kind, number, fingerprint, sealed, holder)
     )
     return placeholder
+
+
+def drop_mentions(connection: Connection, n: int) -> bool:
+    """Drops some of a run's mentions, and the values that no other run has. Returns True if there may be more."""
+    query = f"SELECT owner, kind, number FROM mentions WHERE run = ? LIMIT {_AT_ONCE}"
+    values = connection.execute(query, (n,)).fetchall()
+    for value in values:
+        connection.execute(f"DELETE FROM mentions WHERE run = ? AND {_VALUE}", (n, *value))
+        if not connection.execute(f"SELECT 1 FROM mentions WHERE {_VALUE} LIMIT 1", value).fetchone():
+            _blank(connection, value)
+    return len(values) == _AT_ONCE
+
+
+def _blank(connection: Connection, value: tuple[bytes, str, int]) -> None:
+    """Blanks a value. Its row stays, so that its number is never given again."""
+    connection.execute(
+        f"UPDATE vault SET fingerprint = NULL, sealed = NULL, holder = NULL WHERE {_VALUE}", value
+    )

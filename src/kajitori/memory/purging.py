@@ -16,7 +16,7 @@ from kajitori.core.events import Event
 from kajitori.core.labels import Label
 from kajitori.core.text import dump
 from kajitori.core.threads import in_thread
-from kajitori.journal import folds, ledgers, mentions, rows, spending, tombstones
+from kajitori.journal import folds, ledgers, rows, spending, tombstones, vault
 from kajitori.journal.database import Connection
 from kajitori.journal.journal import Journal
 from kajitori.journal.pacing import each_in_slices, for_each
@@ -94,7 +94,7 @@ async def empty(journal: Journal, job: str | None) -> None:
         # Notes outlast a prune, and need the vault.
         deleted = [erasure for erasure in batch if not erasure.is_pruning]
         await for_each(database, deleted, _unwrite_notes)
-        await for_each(database, deleted, lambda db, erasure: mentions.drop_some(db, erasure.n))
+        await for_each(database, deleted, lambda db, erasure: vault.drop_mentions(db, erasure.n))
         await for_each(database, batch, tombstones.blank_copies)
         await ledgers.forget(database, run_ids := [erasure.id for erasure in batch])
         await in_thread(_forget_files, run_ids)

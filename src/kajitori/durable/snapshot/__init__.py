@@ -18,8 +18,8 @@ if TYPE_CHECKING:
 
 def record_failure(error: Exception) -> ErrorJson:
     """Keeps what a handler may read of the error, within limits and without credentials."""
-    from kajitori.durable.snapshot.classes import name_of
     from kajitori.durable.snapshot.encoder import Encoder
+    from kajitori.durable.snapshot.proxies import name_of
 
     table = Encoder(error).table
     message = table[0].get("message", "")
@@ -28,9 +28,9 @@ def record_failure(error: Exception) -> ErrorJson:
 
 def rebuild_failure(data: ErrorJson) -> Exception:
     """Rebuilds a recorded error. Only types that are already loaded are used: a journal never causes an import."""
-    from kajitori.durable.snapshot.decoder import Decoder
+    from kajitori.durable.snapshot.decoder import Decoder, from_arguments
 
-    error = Decoder(data["objects"]).shared(0) if "objects" in data else _from_arguments(data)
+    error = Decoder(data["objects"]).shared(0) if "objects" in data else from_arguments(data)
     if not isinstance(error, Exception):
         error = StepFailed(f"{data['type']}: {data['message']}")
     if "fate" in data and fate_of(error) != data["fate"]:
@@ -40,26 +40,3 @@ def rebuild_failure(data: ErrorJson) -> Exception:
 
 def same_type(error: Exception, data: ErrorJson) -> bool:
     return f"{type(error).__module__}.{type(error).__qualname__}" == data["type"]
-
-
-def _from_arguments(data: ErrorJson) -> Exception | None:
-    """Reads the first stored form, which has only plain arguments and attributes."""
-    from kajitori.durable.snapshot.classes import loaded
-
-    kind: type[Exception] | None = loaded(data["type"], Exception)
-    if kind is None:
-        return None
-    args = list(data["args"])
-    try:
-        if kind is UnicodeDecodeError:
-            args[1] = args[1].encode("latin-1")
-        if kind.__module__ == "builtins":
-            error = kind(*args)
-        else:
-            error = kind.__new__(kind, *args)
-            error.args = tuple(args)
-        vars(error).update(data["attributes"])
-        str(error)
-    except Exception:
-        return None
-    return error

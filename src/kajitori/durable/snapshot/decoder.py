@@ -11,7 +11,7 @@ from decimal import Decimal
 from enum import Enum, Flag
 from fractions import Fraction
 from pathlib import PurePath
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from uuid import UUID
 from zoneinfo import ZoneInfo
 
@@ -20,9 +20,21 @@ from pydantic_core import PydanticCustomError
 
 from kajitori.core.error_kinds import message_of
 from kajitori.core.masking import MASK
-from kajitori.durable.snapshot.classes import imitation, loaded, name_of, slots_of
 from kajitori.durable.snapshot.encoder import Node, is_record
-from kajitori.durable.snapshot.proxies import Constant, Headers, Lost, Proxy, ProxyState
+from kajitori.durable.snapshot.proxies import (
+    Constant,
+    Headers,
+    Lost,
+    Proxy,
+    ProxyState,
+    imitation,
+    loaded,
+    name_of,
+    slots_of,
+)
+
+if TYPE_CHECKING:
+    from kajitori.events import ErrorJson
 
 _FROM_TEXT: dict[str, Callable[[str], Any]] = {
     "int": lambda text: int(text, 16),
@@ -220,3 +232,24 @@ def _validation_error(title: str, lines: list[dict[str, Any]]) -> ValidationErro
 
     is_hidden = all(type(line["input"]) is Lost for line in lines)
     return ValidationError.from_exception_data(title, [detail(line) for line in lines], hide_input=is_hidden)
+
+
+def from_arguments(data: ErrorJson) -> Exception | None:
+    """Reads the first stored form, which has only plain arguments and attributes."""
+    kind: type[Exception] | None = loaded(data["type"], Exception)
+    if kind is None:
+        return None
+    args = list(data["args"])
+    try:
+        if kind is UnicodeDecodeError:
+            args[1] = args[1].encode("latin-1")
+        if kind.__module__ == "builtins":
+            error = kind(*args)
+        else:
+            error = kind.__new__(kind, *args)
+            error.args = tuple(args)
+        vars(error).update(data["attributes"])
+        str(error)
+    except Exception:
+        return None
+    return error

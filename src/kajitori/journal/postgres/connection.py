@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import itertools
 import re
+import secrets
+import time
 from collections.abc import Iterable, Mapping
 from functools import lru_cache
 from hashlib import blake2b
-from typing import Any
+from typing import Any, NamedTuple
 
 import psycopg
 from psycopg.abc import Buffer
@@ -15,7 +17,7 @@ from psycopg.adapt import Dumper, Loader
 from psycopg.conninfo import conninfo_to_dict
 
 from kajitori.core.errors import UsageError
-from kajitori.journal.postgres.receipts import Receipt
+from kajitori.journal.database import Connection
 
 SCHEMA = "kajitori"
 # Without these, a machine that vanishes would be waited for until the system gives up, after a quarter of an hour.
@@ -34,6 +36,39 @@ _SESSION = f"""
 """
 _TOKEN = re.compile(r"""'[^']*'|"[^"]*"|--.*|::|\?\d*|:[a-z_]\w*|\buser\b""")
 _ESCAPE = "\uffff"  # not a character, so hardly any text has one
+_KEPT_SECONDS = 3_600
+_SWEEP = f"""
+    DELETE FROM receipts WHERE writer IN (
+        SELECT writer FROM receipts WHERE at < now() - interval '{_KEPT_SECONDS} s' FOR UPDATE SKIP LOCKED
+    );
+"""
+
+
+class Receipt(NamedTuple):
+    """A receipt is a row that is part of a commit, and shows whether that took place when its answer was lost.
+
+    `pg_xact_status` would not do: after a crash, the server may give a lost transaction's number to another.
+    """
+
+    writer: str
+    number: int
+    time: float
+
+    @property
+    def statements(self) -> str:
+        """Returns the SQL that records it. A connection's first also clears away those of long silent connections."""
+        return (
+            f"{_SWEEP if self.number == 1 else ''}"
+            f"INSERT INTO receipts VALUES ('{self.writer}', {self.number}, now()) "
+            "ON CONFLICT (writer) DO UPDATE SET number = excluded.number, at = excluded.at"
+        )
+
+    def was_committed(self, connection: Connection) -> bool | None:
+        """Checks once its transaction has ended. Returns None if it is so old that it may have been cleared away."""
+        query = "SELECT 1 FROM receipts WHERE writer = ? AND number = ?"
+        if connection.execute(query, (self.writer, self.number)).fetchone():
+            return True
+        return False if time.time() - self.time < _KEPT_SECONDS / 2 else None
 
 
 class PostgresConnection:
@@ -45,7 +80,7 @@ class PostgresConnection:
         self.raw.adapters.register_dumper(str, _TextDumper)
         self.raw.adapters.register_loader("text", _TextLoader)
         self.raw.execute(_SESSION)
-        self._receipt: Receipt | None = None
+        self._writer, self._writes = secrets.token_hex(12), 0
 
     def execute(self, sql: str, values: Any = (), /) -> psycopg.Cursor[Any]:
         query, names = _translated(sql)
@@ -68,8 +103,8 @@ class PostgresConnection:
         )
 
     def next_receipt(self) -> Receipt:
-        self._receipt = Receipt.after(self._receipt)
-        return self._receipt
+        self._writes += 1
+        return Receipt(self._writer, self._writes, time.time())
 
     def close(self) -> None:
         self.raw.close()

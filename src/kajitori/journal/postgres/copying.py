@@ -15,7 +15,8 @@ import psycopg
 
 from kajitori.core.errors import JournalError, RunBusy, UsageError
 from kajitori.core.events import FINAL
-from kajitori.journal import backup, chain, ledgers, schema
+from kajitori.journal import backup, ledgers, schema
+from kajitori.journal.cipher import KEY_SIZE
 from kajitori.journal.database import Connection
 from kajitori.journal.locks import Locks
 from kajitori.journal.postgres import keys
@@ -136,8 +137,8 @@ def _keys_beside(path: Path, journal: sqlite3.Connection) -> keys.Keys:
     def read(name: str, protected: str) -> bytes:
         file = path.with_name(name)
         if not file.exists() and not journal.execute(f"SELECT 1 FROM {protected} LIMIT 1").fetchone():
-            return os.urandom(chain.KEY_SIZE)
-        if not file.is_file() or file.stat().st_size != chain.KEY_SIZE:
+            return os.urandom(KEY_SIZE)
+        if not file.is_file() or file.stat().st_size != KEY_SIZE:
             raise UsageError(f"The store's key {file} is missing or damaged. Restore it, and copy then.")
         return file.read_bytes()
 

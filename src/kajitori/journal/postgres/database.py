@@ -1,11 +1,16 @@
-"""This module has the PostgreSQL database, and the thread that renews its leases and looks for commands."""
+"""This module has the PostgreSQL database, and the thread that renews its leases and looks for commands.
+
+Ownership is a lease by the database's clock, which others may take once it is not renewed.
+"""
 
 from __future__ import annotations
 
 import asyncio
 import atexit
 import contextlib
+import math
 import os
+import secrets
 import threading
 import time
 from collections.abc import Callable
@@ -16,11 +21,11 @@ from typing import Any, TypeVar
 import psycopg
 
 from kajitori.core import paths
-from kajitori.core.errors import JournalError, KajitoriError
+from kajitori.core.errors import JournalError, KajitoriError, UsageError
 from kajitori.core.threads import settle
 from kajitori.journal import outbox
 from kajitori.journal.database import TICK, Connection, Mode, OnError, Watcher
-from kajitori.journal.postgres import keys, leases, schema
+from kajitori.journal.postgres import keys, schema
 from kajitori.journal.postgres.connection import PostgresConnection, address_of
 from kajitori.journal.postgres.pool import Job, Pool
 
@@ -30,6 +35,70 @@ _RENEWALS = 4  # in the time that a lease lasts
 _LINGER_SECONDS = 5.0
 _EXIT_SECONDS = 2.0
 _SHARED_IDLE_SECONDS = 30.0  # that a write about no one run may keep its turn and say nothing
+_LEASE_SECONDS = 10.0
+_UNTIL = "clock_timestamp() + make_interval(secs => :seconds)"
+
+
+class _Leases:
+    """This class holds one process's leases. Each statement is a transaction of its own, and bears repeating."""
+
+    def __init__(self) -> None:
+        self.seconds = _seconds()
+        self._holder = secrets.token_hex(8)
+        self._held: set[str] = set()
+        self._mutex = threading.Lock()
+
+    @property
+    def held(self) -> list[str]:
+        with self._mutex:
+            return list(self._held)
+
+    def holds(self, name: str) -> bool:
+        return name in self._held
+
+    def reserve(self, name: str) -> bool:
+        """Holds a name against this process's other callers, whom the table cannot tell apart, and has it renewed."""
+        with self._mutex:
+            is_free = name not in self._held
+            self._held.add(name)
+            return is_free
+
+    def forget(self, name: str) -> None:
+        with self._mutex:
+            self._held.discard(name)
+
+    def take(self, name: str, connection: Connection) -> bool:
+        query = f"""
+            INSERT INTO leases VALUES (:name, :holder, {_UNTIL}) ON CONFLICT (name)
+            DO UPDATE SET holder = excluded.holder, until = excluded.until
+            WHERE leases.holder = excluded.holder OR leases.until < clock_timestamp()
+        """
+        values = {"name": name, "holder": self._holder, "seconds": self.seconds}
+        return bool(connection.execute(query, values).rowcount)
+
+    def confirm(self, name: str, connection: Connection) -> bool:
+        query = "SELECT 1 FROM leases WHERE name = ? AND holder = ?"
+        return bool(connection.execute(query, (name, self._holder)).fetchone())
+
+    def release(self, name: str, connection: Connection) -> None:
+        connection.execute("DELETE FROM leases WHERE name = ? AND holder = ?", (name, self._holder))
+
+    def renew(self, connection: Connection) -> None:
+        """Renews the leases, even those that ran out while the server was down, unless someone has taken them."""
+        if names := self.held:
+            query = f"UPDATE leases SET until = {_UNTIL} WHERE name = ANY(:names) AND holder = :holder"
+            connection.execute(query, {"names": names, "holder": self._holder, "seconds": self.seconds})
+
+
+def _seconds() -> float:
+    given = os.environ.get("KAJITORI_LEASE_SECONDS", "").strip()
+    try:
+        seconds = float(given or _LEASE_SECONDS)
+    except ValueError:
+        seconds = math.nan
+    if not 1 <= seconds <= 3_600:
+        raise UsageError(f"KAJITORI_LEASE_SECONDS is a number from 1 to 3600; got {given!r:.40}.")
+    return seconds
 
 
 class PostgresDatabase:
@@ -44,7 +113,7 @@ class PostgresDatabase:
         self.key = b""
         self.watchers: dict[str, Watcher] = {}
         self._url, self._vault_key = url, b""
-        self._leases = leases.Leases()
+        self._leases = _Leases()
         self.lease_seconds = self._leases.seconds
         self._pool = Pool(
             self.connect, self.address, lambda: "KAJITORI_DB" if url == paths.default_url() else "its URL"
@@ -119,18 +188,14 @@ class PostgresDatabase:
         return self._leases.confirm(name, connection)
 
     async def is_taken(self, name: str) -> bool:
-        return await self.submit(partial(leases.is_taken, name), about=name)
+        return await self._live_lease(name) is not None
 
     async def is_at_work(self, run_id: str) -> bool:
         return await self.submit(lambda connection: outbox.is_at_work(connection, run_id), about=run_id)
 
     async def outwait_dead_owner(self, run_id: str) -> None:
-        def lease(connection: Connection) -> Any:
-            query = "SELECT holder, until FROM leases WHERE name = ? AND until >= clock_timestamp()"
-            return connection.execute(query, (run_id,)).fetchone()
-
-        if run_id not in self.watchers and (first := await self.submit(lease, about=run_id)):
-            while await self.submit(lease, about=run_id) == first:
+        if run_id not in self.watchers and (first := await self._live_lease(run_id)):
+            while await self._live_lease(run_id) == first:
                 await asyncio.sleep(0.1)
 
     async def shrink(self) -> None:
@@ -155,6 +220,10 @@ class PostgresDatabase:
             for name in self._leases.held:
                 self.release(name)
         self._pool.finish(_EXIT_SECONDS)
+
+    async def _live_lease(self, name: str) -> Any:
+        query = "SELECT holder, until FROM leases WHERE name = ? AND until >= clock_timestamp()"
+        return await self.submit(lambda connection: connection.execute(query, (name,)).fetchone(), about=name)
 
     def _unattended(self, work: Callable[[Connection], object], about: str) -> None:
         self._pool.put(Job(work, "read", about, True, 0, lambda result, error: None))

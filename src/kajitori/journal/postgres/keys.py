@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from kajitori.core.errors import JournalError, UsageError
 from kajitori.journal import cipher
-from kajitori.journal.chain import KEY_SIZE
+from kajitori.journal.cipher import KEY_SIZE
 from kajitori.journal.database import Connection
 
 MIN_SECRET_CHARACTERS = 32

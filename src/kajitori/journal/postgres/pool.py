@@ -14,8 +14,7 @@ import psycopg
 
 from kajitori.core.errors import JournalError
 from kajitori.journal.database import Connection, Mode
-from kajitori.journal.postgres.connection import PostgresConnection, describe
-from kajitori.journal.postgres.receipts import Receipt
+from kajitori.journal.postgres.connection import PostgresConnection, Receipt, describe
 
 CONNECTIONS = 4
 PATIENCE_SECONDS = 60.0

@@ -9,7 +9,6 @@ from __future__ import annotations
 from kajitori.core.errors import JournalError
 from kajitori.journal import ledgers
 from kajitori.journal.backup import mark_unfinished
-from kajitori.journal.postgres import receipts
 from kajitori.journal.postgres.connection import SCHEMA, PostgresConnection
 from kajitori.journal.schema import FOLDS, MCP_TABLES, MENTIONS
 
@@ -309,6 +308,11 @@ _ERASURE = r"""
     ALTER TABLE erasures ALTER "user" SET STATISTICS 0;
 """
 
+_RECEIPTS = """
+    -- For each connection, the last of its writes that must not be done twice.
+    CREATE TABLE receipts (writer TEXT PRIMARY KEY, number BIGINT NOT NULL, at TIMESTAMPTZ NOT NULL);
+"""
+
 _OPEN_REQUESTS = """
     CREATE TABLE open_requests (
         request TEXT NOT NULL,
@@ -338,7 +342,7 @@ MIGRATIONS = (
     _OUTBOX,
     ledgers.TABLES,
     _SCHEDULES,
-    receipts.TABLES,
+    _RECEIPTS,
     _OPEN_REQUESTS,
     MCP_TABLES.replace("BLOB", "BYTEA"),
     _ERASURE,
