@@ -110,7 +110,7 @@ async def _measure_reads(size: int) -> Figures:
         held.append(time.thread_time() - began)
         return result
 
-    await queries.lookup("opens the journal")
+    await current_journal().lookup("opens the journal")
     reads: dict[str, Callable[[], Awaitable[Any]]] = {
         "usage": partial(get_usage, None),
         "sweep": partial(queries.unfinished, ""),

@@ -551,6 +551,8 @@ class RunFailedData(_Reopening, _Halted, closed=True):
 
     cause: Literal["", "mistaken"]
     """Is `mistaken` if the code only has to be run again."""
+    error_type: NotRequired[str]
+    """Names the class of the exception, and is empty for one of kajitori's own."""
 
 
 class RunCompletedData(_Secrets, closed=True):
@@ -784,6 +786,10 @@ class ModelFailedData(_Try, closed=True):
     """Says what went wrong."""
     then: str | None
     """Says in words what comes next, and is null if the call is given up."""
+    fallback: NotRequired[str]
+    """Names the model that is asked next, and is empty unless that is another."""
+    status: NotRequired[int | None]
+    """Gives the provider's HTTP status, if there was one."""
     usage: NotRequired[UsageJson]
     """Says what the try cost."""
     recipe: NotRequired[dict[str, Any] | None]

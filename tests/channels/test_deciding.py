@@ -4,7 +4,20 @@ import asyncio
 
 import pytest
 
-from kajitori import Agent, Decision, Gate, UsageError, ask_person, runs, sleep, step, tool, workflow
+from kajitori import (
+    Agent,
+    Decision,
+    Gate,
+    Journal,
+    Runtime,
+    UsageError,
+    ask_person,
+    runs,
+    sleep,
+    step,
+    tool,
+    workflow,
+)
 from kajitori.channels.slack import Slack, work
 from kajitori.control.guards import Guards, PersonalData
 from kajitori.testing import ScriptedModel, call
@@ -34,6 +47,21 @@ def test_an_approval_works_after_a_restart_once_and_says_who_gave_it(slack, star
     assert settled.pings == ["@U1"] and not settled.unfurls
     assert "Approved by <@U1>" in slack.ephemeral[0].text
     assert '"by": "slack:U1"' in str(bot.do(runs.audit_log())).replace("'", '"')
+
+
+def test_a_channel_and_its_sweeps_stay_in_the_runtime_that_it_was_given(slack, start, eager, home, tmp_path):
+    (agent, sent), runtime = mailer(), Runtime(Journal(tmp_path / "chosen"))
+    bot = start(agent, runtime=runtime)
+    slack.dm("Mail Sato")
+    slack.click(slack.wait_for("Edit"), "Reject")
+    bot.rest()
+    slack.mention("Mail Sato")
+    slack.wait_for("Edit", "C1")
+    (row,) = bot.do(runtime.journal.newest(1))
+    bot.do(runtime.decide(row.id, "approve"))  # which only a sweep finds
+    slack.wait_for("It went.")
+    bot.stop()
+    assert len(sent) == 1 and not [*home.iterdir()]
 
 
 def test_a_rejection_sends_nothing(slack, start):

@@ -8,6 +8,7 @@ import pytest
 from kajitori import (
     Agent,
     Budget,
+    Decision,
     Gate,
     Guards,
     Journal,
@@ -16,6 +17,7 @@ from kajitori import (
     UsageError,
     ask_person,
     current_runtime,
+    evals,
     runs,
     tool,
     using,
@@ -130,6 +132,51 @@ async def test_a_server_keeps_the_runtime_that_it_was_made_with(runtime, is_name
         run = (await client.post("/api/runs", json={"agent": "parrot", "input": "hi", "wait": True})).json()
         assert [each["id"] for each in (await client.get("/api/runs")).json()["runs"]] == [run["id"]]
     assert (await runtime.get(run["id"])).output == "hi"
+
+
+async def test_a_servers_sweeper_probes_and_other_routes_stay_in_its_runtime(runtime, monkeypatch):
+    @workflow
+    async def asks() -> str:
+        return await ask_person("Which?", str)
+
+    monkeypatch.setattr("kajitori.server.supervisor.SWEEP_SECONDS", 0.01)
+    app = create_app([asks, parrot(use=[Guards()])], tokens={"a" * 32: "aiko"}, runtime=runtime)
+    headers = {"Authorization": f"Bearer {'a' * 32}", "x-stainless-retry-count": "0"}
+    client = httpx2.AsyncClient(
+        transport=httpx2.ASGITransport(app), base_url="http://127.0.0.1", headers=headers
+    )
+    async with app.router.lifespan_context(app), client:
+        run = (await client.post("/api/runs", json={"agent": "asks", "wait": True})).json()
+        await runtime.decide(run["id"], Decision("answer", result="this"))
+        stream = await client.get(f"/api/runs/{run['id']}/stream?follow=true")  # only the sweeper resumes it
+        assert "run.completed" in stream.text
+        chat = {"model": "parrot", "messages": [{"role": "user", "content": "I am sato@example.jp"}]}
+        assert (await client.post("/v1/chat/completions", json=chat)).is_success
+        assert (await client.patch("/api/memory/notes/n", json={"changes": {"a": 1}})).is_success
+        for path in ("/readyz", "/api/usage", "/api/threads", "/api/approvals", "/api/memory/notes"):
+            assert (await client.get(path)).is_success
+        assert (await client.post("/api/memory/forget", json={"confirm": True})).json() == {"runs": 2}
+
+
+async def test_an_mcp_server_resumes_in_its_runtime(runtime):
+    @workflow
+    async def asks() -> str:
+        return await ask_person("Which?", str)
+
+    server = AgentServer(asks, runtime=runtime)
+    run_id = (await server.call_tool("asks", {})).meta["kajitori"]["run"]
+    assert not await runtime.can_go_on(await runtime.get(run_id))
+    await runtime.decide(run_id, Decision("answer", result="this"))
+    assert await runtime.can_go_on(await runtime.get(run_id))
+    assert (await server.call_tool("resume_run", {"run": run_id})).content[0].text == "this"
+
+
+async def test_an_eval_keeps_its_trials_verdicts_and_result_in_the_current_runtime(runtime):
+    judge = ScriptedModel(lambda request: call("final_answer", reason="It is.", choice="yes"))
+    with runtime.as_current():
+        result = await evals.evaluate([{"input": "hi", "rubric": "It greets."}], parrot(), judge=judge)
+        assert (await evals.load(result.id)).trials[0].scores[0].why == "It is."
+    assert (await runtime.get(result.trials[0].run_id)).output == "hi"
 
 
 async def test_an_mcp_server_keeps_its_runtime(runtime):

@@ -8,6 +8,7 @@ import pytest
 from kajitori import Agent
 from kajitori.core.threads import in_thread
 from kajitori.journal import sqlite
+from kajitori.journal.journal import current_journal
 from kajitori.server import queries
 from kajitori.server.routes.usage import get_usage
 from kajitori.testing import ScriptedModel
@@ -21,7 +22,7 @@ from kajitori.testing import ScriptedModel
         lambda: queries.page(20, name="other"),
         lambda: queries.unfinished(""),
         lambda: queries.open_pauses(None),
-        queries.decisions_waiting,
+        lambda: current_journal().decisions_waiting(),
     ],
 )
 async def test_a_run_ends_while_a_read_of_the_whole_journal_is_under_way(read, monkeypatch):

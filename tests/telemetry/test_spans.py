@@ -18,7 +18,7 @@ from kajitori.core.errors import KajitoriError, ModelError, UsageError
 from kajitori.core.messages import Message, Text
 from kajitori.core.model import ModelSettings, Profile, Reply
 from kajitori.core.usage import Usage
-from kajitori.telemetry import export, instrument
+from kajitori.telemetry import conventions, export, instrument
 from kajitori.testing import ScriptedModel, call, faults
 from tests.helpers import echo, events_of
 from tests.telemetry.receiver import CLIENT, INTERNAL
@@ -164,6 +164,28 @@ async def test_retries_are_events_and_a_fallback_is_a_span(receiver):
     assert (first.failed, first.attributes["error.type"], second.failed) == (True, "ModelError", False)
     assert first.attributes["gen_ai.usage.input_tokens"] == 21
     assert root.attributes["kajitori.usage.input_tokens"] == run.usage.input_tokens
+
+
+async def test_a_retry_and_an_error_are_not_judged_by_their_words(receiver):
+    class Rambling(ScriptedModel):
+        async def complete(self, request, listener):
+            listener.failed(self.name, ModelError("It answered 404 times."), "trying harder")
+            raise Oops
+
+    class Oops(Exception): ...
+
+    with instrument(), pytest.raises(RunFailed):
+        await Agent("a", model=Rambling(name="only")).run("Go.")
+    root, chat = receiver.spans
+    assert [said["error.type"] for _, said in chat.events] == ["ModelError"]
+    assert root.attributes["error.type"] == "Oops"
+
+
+def test_what_the_release_stored_of_a_failure_is_read_from_its_sentences():
+    assert conventions.model_error({"error": "api.example answered 429: Slow down."}) == "429"
+    assert conventions.run_error({"reason": "KeyError: 'x'"}) == "KeyError"
+    thens = ["trying openai/m", "trying again with a penalty on repetition", "try 2 of 3 in 1.0 s", None]
+    assert [conventions.fallback_of({"then": then}) for then in thens] == ["openai/m", "", "", ""]
 
 
 async def test_a_providers_status_is_the_type_of_its_error(receiver, serve):

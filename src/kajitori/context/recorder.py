@@ -34,6 +34,7 @@ class Recorder(Listener):
 
     def failed(self, model: str, error: ModelError, then: str | None) -> None:
         data: ModelFailedData = {"model": model, "attempt": self.attempt, "error": str(error), "then": then}
+        data["fallback"], data["status"] = error.fallback, error.status
         if error.usage:
             data["usage"] = billed(error.usage)
         if error.sent:

@@ -101,6 +101,7 @@ class ModelError(KajitoriError):
         self.retry_after = retry_after
         self.usage = usage  # a reply that was cut is still billed
         self.window: int | None = None  # what a provider that says `too_long` says would fit
+        self.fallback = ""  # the other model that is asked next
         self.sent: tuple[dict[str, Any], int] | None = (
             None  # the recipe and length of the body, as in `Reply`
         )

@@ -7,27 +7,25 @@ import itertools
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from functools import partial
 from typing import Any, Literal
 
 from pydantic import BaseModel, Field, create_model
 
 from kajitori.agent.agent import Agent
 from kajitori.core.capability import Capability, RunContext
-from kajitori.core.errors import KajitoriError, RunFailed, RunNotFound
+from kajitori.core.errors import KajitoriError, RunFailed
 from kajitori.core.labels import Label
 from kajitori.core.model import Listener, Model, ModelSettings
 from kajitori.core.prompts import prompt
 from kajitori.core.text import estimate_tokens, shorten
 from kajitori.core.usage import Budget
+from kajitori.defaults import current_runtime
 from kajitori.evals.answers import Answer, as_text
 from kajitori.evals.cases import digest
 from kajitori.evals.results import Score
-from kajitori.journal import rows
-from kajitori.journal.journal import current_journal
 from kajitori.models import resolve
 from kajitori.models.local import LocalModel
-from kajitori.runtime.run import Run, load
+from kajitori.runtime.run import Run
 
 _PIECE, _OVERLAP = 800, 100
 _TAG = re.compile(r"<(?=\s{0,9}/?\s{0,9}(?:task|answer|reference|sources|text)\b)", re.IGNORECASE)
@@ -161,17 +159,14 @@ class _Material(Capability):
 
 async def _earlier(key: str) -> tuple[str, Run[Any] | None]:
     """The id for this question, and its run if there is one. A try that failed or was deleted is passed over."""
-    journal = current_journal()
+    runtime = current_runtime()
+    run: Run[Any]
     for attempt in itertools.count(1):
         run_id = f"judge-{key}-{attempt}"
-        try:
-            run = await load(journal, run_id)
-        except RunNotFound:
-            if not await journal.database.submit(partial(rows.lookup, run_id=run_id)):
-                return run_id, None
-        else:
-            if run.status in ("completed", "queued", "running"):
-                return run_id, run
+        if (row := await runtime.journal.lookup(run_id)) is None:
+            return run_id, None
+        if not row.erased and (run := await runtime.get(run_id)).status in ("completed", "queued", "running"):
+            return run_id, run
     raise AssertionError
 
 

@@ -14,6 +14,7 @@ from typing import Any
 
 from kajitori.core import saving
 from kajitori.core.errors import UsageError
+from kajitori.core.events import creation
 from kajitori.core.text import decode
 from kajitori.core.yaml_reader import Problem
 from kajitori.evals.answers import answer_of, as_text
@@ -56,8 +57,8 @@ async def _fields(run_id: str, expected: str | None) -> dict[str, Any]:
     journal = current_journal()
     row = await journal.find(run_id)
     answer, events = await answer_of(row.id), await journal.events(row.id)
-    created = events[0].data
-    if any(part["type"] != "text" for part in created.get("message", {}).get("parts", ())):
+    created = creation(events)
+    if "message" in created and any(part["type"] != "text" for part in created["message"]["parts"]):
         raise UsageError(f"Run {row.id} was given an image, which a cases file cannot hold.")
     if any(event.kind == "run.started" and event.data.get("previous") for event in events):
         raise UsageError(

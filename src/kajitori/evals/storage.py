@@ -116,8 +116,16 @@ async def journalled(trial: Trial, *, whole: bool = False) -> Trial:
         user = (await journal.row(trial.run_id)).user
     except RunNotFound:
         return trial
-    created = {"name": "scores", "user": user, "parent": trial.run_id, "seed": secrets.token_hex(16)}
-    lease = await journal.create(secrets.token_hex(12), {**created, "arguments": {}})
+    lease = await journal.create(
+        secrets.token_hex(12),
+        {
+            "name": "scores",
+            "user": user,
+            "parent": trial.run_id,
+            "seed": secrets.token_hex(16),
+            "arguments": {},
+        },
+    )
     assert lease is not None
     try:
         await lease.commit("run.completed", "", {"output": words})
@@ -134,7 +142,7 @@ async def _with_words(trial: Trial, *, is_suite: bool) -> Trial:
             answer = await answer_of(trial.run_id)
             trial = replace(trial, input=answer.input, output=answer.output)
         if trial.record:
-            words = dict((await current_journal().events(trial.record))[-1].data["output"])
+            words = dict((await current_journal().events(trial.record))[-1].data.get("output", {}))
             scores = zip(trial.scores, words.pop("why"), strict=True)
             trial = replace(trial, scores=tuple(replace(score, why=why) for score, why in scores), **words)
     except RunNotFound:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import json
 import shutil
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, cast
@@ -15,7 +14,6 @@ from pydantic_core import to_json
 from kajitori.agent.agent import Agent
 from kajitori.agent.workflow import Workflow
 from kajitori.core.errors import Blocked, RunFailed, RunNotFound, UsageError
-from kajitori.core.events import Event
 from kajitori.core.threads import in_thread
 from kajitori.evals import storage
 from kajitori.evals.answers import answer_of
@@ -102,7 +100,9 @@ async def _work(variant: Variant, task: Task, run_id: str, copy: Path) -> None:
         events = await journal.events(run_id)
     except RunNotFound:
         events = []
-    if not events or _was_cut_short(events) or (await journal.row(run_id)).status in ("queued", "running"):
+    # Any other failure than that of a model which could not be reached is the trial's result.
+    is_outage = [event.kind for event in events[-2:]] == ["model.failed", "run.failed"]
+    if not events or is_outage or await runtime.was_cut_short(run_id):
         program, asked = await _equipped(variant.program, task, copy)
         # Each trial is a user of its own, so that it remembers nothing of another, or of a real user.
         options = cast(RunOptions, {**variant.options, "id": run_id, "user": run_id})
@@ -113,14 +113,6 @@ async def _work(variant: Variant, task: Task, run_id: str, copy: Path) -> None:
                 await runtime.run(program, _launch(program, asked), **options)
     if (await journal.row(run_id)).status == "paused":  # or it would wait among the real approvals
         await runtime.cancel(run_id, reason="It was a trial of an eval, which answers no pause.")
-
-
-def _was_cut_short(events: Sequence[Event]) -> bool:
-    """By Ctrl-C, or by a model that could not be reached. Any other failure is the trial's result."""
-    last = events[-1]
-    if last.kind == "run.failed":
-        return events[-2].kind == "model.failed"
-    return last.kind == "run.stopped" and last.data["cause"] == "interrupted"
 
 
 async def _equipped(program: Program[Any], task: Task, copy: Path) -> tuple[Program[Any], Any]:

@@ -17,7 +17,7 @@ from pydantic_core import from_json
 
 from kajitori.core import own_files, paths
 from kajitori.core.errors import JournalError, RunBusy, RunNotFound, UsageError
-from kajitori.core.events import FINAL, Event, EventKind, new_event
+from kajitori.core.events import FINAL, Event, EventKind, creation, new_event
 from kajitori.core.paths import active_journal
 from kajitori.core.secrets import mask_data
 from kajitori.core.text import dump, mend
@@ -177,6 +177,10 @@ class Journal:
         """Returns the run's row. With `deleted`, it may be a tombstone."""
         return await self._submit(lambda connection: rows.require(connection, mend(run_id), deleted=deleted))
 
+    async def lookup(self, run_id: str) -> RunRow | None:
+        """Returns the run's row or its tombstone, or None if no run has had this id."""
+        return await self._submit(lambda connection: rows.lookup(connection, mend(run_id)))
+
     async def find(self, prefix: str, *, deleted: bool = False) -> RunRow:
         """Returns the run with this id, or the only one whose id starts so. With `deleted`, it may be a tombstone."""
 
@@ -226,6 +230,11 @@ class Journal:
                 connection, rows.require(connection, run_id), after, upto, only
             )
         )
+
+    async def created(self, row: RunRow) -> RunCreatedData:
+        """Returns the data of the run's own `run.created`, which in a fork follows the events of its base."""
+        seq = row.base_seq or 0
+        return creation(await self.events(row.id, after=seq, upto=seq + 1))
 
     async def earlier_turns(self, previous: Sequence[Any] | None) -> list[Event]:
         """Returns the events of a thread, up to the `(run, seq)` that a turn names as its previous one."""
@@ -307,6 +316,19 @@ class Journal:
     async def answered(self, pause_id: str) -> bool:
         query = "SELECT 1 FROM inbox WHERE id = ? AND kind = 'decision'"
         return bool(await self._submit(lambda connection: connection.execute(query, (pause_id,)).fetchone()))
+
+    async def decisions_waiting(self) -> set[str]:
+        """Returns the pauses that have an answer which their run has not acted on."""
+        query = "SELECT id FROM inbox WHERE kind = 'decision' AND payload IS NOT NULL"
+        return await self.database.scan(
+            lambda connection: {id for (id,) in connection.execute(query).fetchall()}
+        )
+
+    async def last_seqs(self, where: str, *values: Any) -> dict[str, int]:
+        """Returns the last sequence number of each top-level run that meets an SQL condition, oldest first."""
+        last = "SELECT max(id) FROM events WHERE id > runs.n << 32 AND id < (runs.n + 1) << 32"
+        query = f"SELECT id, ({last}) & {LAST_SEQ} FROM runs WHERE parent IS NULL AND NOT erased AND {where} ORDER BY n"
+        return dict(await self.database.scan(lambda connection: connection.execute(query, values).fetchall()))
 
     async def first_tampered(self, row: RunRow) -> int | None:
         return await self._submit(lambda connection: rows.first_tampered(connection, self.database.key, row))

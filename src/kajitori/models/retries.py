@@ -38,10 +38,10 @@ async def ask(models: Sequence[Model], request: Request, listener: Listener) -> 
                 return _usable(await model.complete(request, listener), request)
             except ModelError as error:
                 wait = pause(error, attempt)
+                error.fallback = models[position].name if wait is None and position < len(models) else ""
                 if wait is None:
                     causes.append((model.name, error, attempt))
-                    then = f"trying {models[position].name}" if position < len(models) else None
-                    listener.failed(model.name, error, then)
+                    listener.failed(model.name, error, f"trying {error.fallback}" if error.fallback else None)
                     break
                 listener.failed(model.name, error, f"try {attempt + 1} of {TRIES} in {wait:.1f} s")
             await sleep(wait)

@@ -330,6 +330,9 @@ class Attempt:
                 "cause": ending.cause,
                 "pauses": [asdict(pause) for pause in pauses.values()],
             }
+        if ending.status == "failed":
+            raised = _sole(ending.error)
+            data["error_type"] = "" if isinstance(raised, KajitoriError | None) else type(raised).__name__
         if reopens:
             data["reopens"] = reopens  # nothing caught the error, so resuming enters that step again
         if ending.status == "cancelled" and "cancel" in self.log.inbox:
@@ -342,9 +345,7 @@ class Attempt:
 
     @staticmethod
     def _describe(ending: Ending) -> str:
-        errors = _leaves(ending.error)
-        error = errors[0] if len(errors) == 1 else ending.error
-        if error is None:
+        if (error := _sole(ending.error)) is None:
             return ending.reason
         return mask(shorten(str(error), 2_000)) if isinstance(error, KajitoriError) else summary(error, 2_000)
 
@@ -358,6 +359,12 @@ class Attempt:
         arguments = {**step.arguments, **{name: glimpse(name, value) for name, value in defaults.items()}}
         action = Action(step.name, arguments, step.effect, self.state.labels, chosen_by="code")
         return (await admit(self, step.key, action, values=partial(step.to_approve, defaults))).refusal
+
+
+def _sole(error: BaseException | None) -> BaseException | None:
+    """Returns the error itself, or the only one in its group."""
+    errors = _leaves(error)
+    return errors[0] if len(errors) == 1 else error
 
 
 def _leaves(error: BaseException | None) -> list[BaseException]:

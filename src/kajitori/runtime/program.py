@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import abc
 import copy
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Generic, Self, TypedDict
 
@@ -59,7 +59,7 @@ class RunInput:
     data: Callable[[str], Awaitable[dict[str, Any]]]
     """It gives the input's part of `run.created` for a user. It is async because hooks see the input first."""
 
-    def extended(self, labels: Sequence[dict[str, Any]] = (), **fields: Any) -> RunInput:
+    def extended(self, labels: Sequence[Mapping[str, Any]] = (), **fields: Any) -> RunInput:
         """Returns the same input with more labels, and more fields for `run.created`."""
 
         async def data(user: str) -> dict[str, Any]:

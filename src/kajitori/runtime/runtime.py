@@ -230,6 +230,12 @@ class Runtime:
         state = RunState(await self.journal.events(run_id, only=cast(Any, [*STATUS_AFTER])))
         return state.status in ("queued", "running") or state.is_interrupted
 
+    async def can_go_on(self, run: Run[Any]) -> bool:
+        """Says whether a run was cut short, or has a pause that has been answered or has expired."""
+        if run.status != "paused":
+            return await self.was_cut_short(run.id)
+        return any([pause.has_expired or await self.journal.answered(pause.id) for pause in run.pauses])
+
     async def waiting_decisions(self, run_id: str) -> list[Decision]:
         """Returns the answers that a run has not taken yet. No guard has seen their words: do not store those."""
         with self.as_current():

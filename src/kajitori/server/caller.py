@@ -13,11 +13,10 @@ from kajitori.core.users import DEFAULT_USER, END_USER, MAX_NAME_CHARACTERS, end
 from kajitori.journal.journal import current_journal
 from kajitori.journal.rows import RunRow
 from kajitori.network.auth import USER
-from kajitori.server import queries
 from kajitori.server.catalog import Catalog, Served
 from kajitori.server.errors import Refusal, missing
 from kajitori.server.limits import Slots
-from kajitori.server.supervisor import Supervisor, created_of
+from kajitori.server.supervisor import Supervisor
 
 # Only for the OpenAPI document: `AuthMiddleware` has checked the token.
 _BEARER = HTTPBearer(auto_error=False)
@@ -39,7 +38,7 @@ class Calling:
         line: list[RunRow] = []
         above: str | None = run_id
         while above is not None:
-            row = await queries.lookup(above)
+            row = await current_journal().lookup(above)
             if row is None or row.erased or not self.sees(row.user):
                 raise missing("run", run_id)
             line.append(row)
@@ -57,7 +56,7 @@ class Calling:
             named = self.catalog.served.get(row.name)
             if named and named.is_loadable:
                 return named
-        return self.catalog.program_of((await created_of(row)).data)
+        return self.catalog.program_of(await current_journal().created(row))
 
 
 async def _calling(request: Request, _: Annotated[object, Depends(_BEARER)]) -> Calling:

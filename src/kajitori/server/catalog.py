@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
-from typing import Any, cast
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, cast
 
 from kajitori.agent.agent import Agent
 from kajitori.agent.direct_calls import call_in_input, calling
@@ -18,6 +18,9 @@ from kajitori.memory.recall import Recall
 from kajitori.runtime.program import Models, Program, ResumeOptions, RunOptions, to_models
 from kajitori.server.errors import Refusal, missing
 from kajitori.tools.define import tool
+
+if TYPE_CHECKING:
+    from kajitori.events import RunCreatedData
 
 Served = Agent[Any] | Workflow[Any]
 
@@ -62,7 +65,7 @@ class Catalog:
             raise missing("agent", name)
         return self.agents[name]
 
-    def program_of(self, created: dict[str, Any]) -> Served | None:
+    def program_of(self, created: RunCreatedData) -> Served | None:
         """The one that made this run. Its recorded entry point is only compared, and never loaded."""
         if created.get("imported") or (created.get("deps") and self._deps is None):
             return None
@@ -126,7 +129,7 @@ def _signature(program: Workflow[Any]) -> Tool[..., Any]:
         ) from error
 
 
-def _origin(data: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+def _origin(data: Mapping[str, Any]) -> tuple[Any, dict[str, Any]]:
     """With `--dir` or `--packet`, the same code had other tools and other rules."""
     return data.get("entry"), {name: value for name, value in (data.get("options") or {}).items() if value}
 

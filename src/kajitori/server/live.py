@@ -5,9 +5,12 @@ from __future__ import annotations
 import asyncio
 import contextlib
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING
 
 from kajitori.core.events import STATUS_AFTER, Event
+
+if TYPE_CHECKING:
+    from kajitori.events import ProgressData
 
 
 @dataclass(slots=True, eq=False)
@@ -16,7 +19,7 @@ class Draft:
 
     step: str
     after: int
-    deltas: list[Event] = field(default_factory=list)
+    deltas: list[tuple[str, str]] = field(default_factory=list)  # each with its kind and text
 
 
 class Live:
@@ -28,20 +31,21 @@ class Live:
     def __init__(self) -> None:
         self.seqs: dict[str, int] = {}
         self.drafts: dict[str, Draft] = {}
-        self.progress: dict[str, Any] | None = None
+        self.progress: ProgressData | None = None
         self.news = asyncio.Event()  # set at the next change, and then replaced
 
     def hear(self, event: Event) -> None:
-        run, kind = event.run_id, event.kind
+        run = event.run_id
         if event.seq:
             self.seqs[run] = event.seq
-        if kind in ("model.started", "reset"):
+        if event.kind in ("model.started", "reset"):
             self.drafts[run] = Draft(event.step, self.seqs.get(run, 0))
-        elif kind in ("text.delta", "reasoning.delta"):
-            self.drafts.setdefault(run, Draft(event.step, self.seqs.get(run, 0))).deltas.append(event)
-        elif kind == "model.finished" or kind in STATUS_AFTER:
+        elif event.kind in ("text.delta", "reasoning.delta"):
+            draft = self.drafts.setdefault(run, Draft(event.step, self.seqs.get(run, 0)))
+            draft.deltas.append((event.kind, event.data["text"]))
+        elif event.kind == "model.finished" or event.kind in STATUS_AFTER:
             self.drafts.pop(run, None)
-        self.progress = event.data if kind == "progress" else None
+        self.progress = event.data if event.kind == "progress" else None
         self.wake()
 
     def wake(self) -> None:

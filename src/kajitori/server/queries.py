@@ -21,10 +21,6 @@ _OF_THE_RUN = "events.id > runs.n << 32 AND events.id < (runs.n + 1) << 32"
 _ROW = ", ".join(field.name for field in fields(RunRow))
 
 
-async def lookup(run_id: str) -> RunRow | None:
-    return await current_journal().database.submit(lambda db: rows.lookup(db, mend(run_id)))
-
-
 async def page(
     limit: int, before: RunRow | None = None, *, holder: str | None = None, **equal: str | None
 ) -> list[RunRow]:
@@ -54,18 +50,13 @@ async def unfinished(prefix: str) -> dict[str, int]:
 
     It leaves out those of the fleet, and a fork so new that the request which made it is about to set it to work.
     """
-    in_fleet = (
-        "EXISTS (SELECT 1 FROM outbox WHERE run = runs.id)"
-        if current_journal().database.has_fleet
-        else "false"
-    )
-    query = f"""
-        SELECT id, (SELECT max(events.id) FROM events WHERE {_OF_THE_RUN}) & {rows.LAST_SEQ} FROM runs
-        WHERE id >= ? AND id < ? AND status IN ('queued', 'running', 'paused', 'stopped')
-            AND parent IS NULL AND NOT erased AND NOT imported AND NOT {in_fleet}
-            AND (base IS NULL OR status != 'queued' OR created < ?) ORDER BY n
+    journal = current_journal()
+    in_fleet = "EXISTS (SELECT 1 FROM outbox WHERE run = runs.id)" if journal.database.has_fleet else "false"
+    where = f"""
+        id >= ? AND id < ? AND status IN ('queued', 'running', 'paused', 'stopped')
+        AND NOT imported AND NOT {in_fleet} AND (base IS NULL OR status != 'queued' OR created < ?)
     """
-    return dict(await _scan(query, (prefix, f"{prefix}~", time.time() - _NEW_FORK_SECONDS)))
+    return await journal.last_seqs(where, prefix, f"{prefix}~", time.time() - _NEW_FORK_SECONDS)
 
 
 async def due_in_fleet(prefix: str, user: str) -> set[str]:
@@ -78,13 +69,6 @@ async def due_in_fleet(prefix: str, user: str) -> set[str]:
             AND status NOT IN ('completed', 'cancelled') AND parent IS NULL AND {outbox.PENDING}
     """
     return {id for (id,) in await _scan(query, (prefix, f"{prefix}~", *names))}
-
-
-async def decisions_waiting() -> set[str]:
-    """Returns the pauses that have an answer which their run has not acted on."""
-    return {
-        id for (id,) in await _scan("SELECT id FROM inbox WHERE kind = 'decision' AND payload IS NOT NULL")
-    }
 
 
 async def decided_in(pause_id: str) -> str | None:

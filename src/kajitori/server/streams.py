@@ -17,7 +17,6 @@ from kajitori.core.errors import KajitoriError
 from kajitori.core.events import FINAL
 from kajitori.journal.journal import current_journal
 from kajitori.journal.rows import RunRow
-from kajitori.server import queries
 from kajitori.server.caller import Calling
 from kajitori.server.errors import as_refusal
 from kajitori.server.live import Draft, wait
@@ -39,9 +38,9 @@ class Item(NamedTuple):
 
 
 async def follow(
-    caller: Calling, line: list[RunRow], after: int, *, finish_in_thread: bool = False
+    caller: Calling, line: list[RunRow], after: int, *, until_final: bool = False
 ) -> AsyncGenerator[Item, None]:
-    """Until the run rests or, `finish_in_thread`, is final. A server that shuts down sends no `end`.
+    """Until the run rests or, `until_final`, is final. A server that shuts down sends no `end`.
 
     Only what is committed gets a number, so that a number means the same after a crash.
     """
@@ -55,7 +54,7 @@ async def follow(
             live is not None and row.id in live.seqs and (not row.parent or await journal.is_owned(row.id))
         )
         goes_on = is_live or await supervisor.is_at_work(row)
-        if finish_in_thread and not goes_on:
+        if until_final and not goes_on:
             goes_on = (await journal.row(row.id)).status not in FINAL
         is_current = live and is_live and live.seqs[row.id] <= after
         events = [] if is_current else await journal.events(row.id, after, after + _PAGE)
@@ -88,7 +87,7 @@ async def follow(
 async def _until_created(parent: str, child: str) -> None:
     """A sub-agent is announced just before it exists, and a client may ask for its stream at once."""
     for _ in range(100):
-        if await queries.lookup(child) or not await current_journal().is_owned(parent):
+        if await current_journal().lookup(child) or not await current_journal().is_owned(parent):
             return
         await asyncio.sleep(_COMMIT_SECONDS)
 
@@ -106,13 +105,13 @@ class _Reply:
             return
         if draft is not self._draft:
             text, reasoning = (
-                "".join(delta.data["text"] for delta in draft.deltas if delta.kind == kind)
+                "".join(text for its_kind, text in draft.deltas if its_kind == kind)
                 for kind in ("text.delta", "reasoning.delta")
             )
             yield Item("reply", {"step": draft.step, "text": text, "reasoning": reasoning})
         else:
-            for kind, deltas in itertools.groupby(draft.deltas[self._sent :], lambda delta: delta.kind):
-                yield Item(kind, {"step": draft.step, "text": "".join(each.data["text"] for each in deltas)})
+            for kind, deltas in itertools.groupby(draft.deltas[self._sent :], lambda delta: delta[0]):
+                yield Item(kind, {"step": draft.step, "text": "".join(text for _, text in deltas)})
         self._draft, self._sent = draft, len(draft.deltas)
 
 
@@ -129,7 +128,7 @@ class EventStream(StreamingResponse):
     media_type = "text/event-stream"
 
     def __init__(self, caller: Calling, frames: AsyncGenerator[bytes, None]) -> None:
-        super().__init__(instruction_files(frames), headers={"X-Accel-Buffering": "no"})
+        super().__init__(_ending_in_errors(frames), headers={"X-Accel-Buffering": "no"})
         self._caller, self._frames = caller, frames
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -143,7 +142,7 @@ class EventStream(StreamingResponse):
             streams.release(user)
 
 
-async def instruction_files(frames: AsyncGenerator[bytes, None]) -> AsyncGenerator[bytes, None]:
+async def _ending_in_errors(frames: AsyncGenerator[bytes, None]) -> AsyncGenerator[bytes, None]:
     yield frame(None)  # so that a proxy passes the headers on at once
     try:
         async for each in frames:

@@ -18,7 +18,7 @@ from typing import Any
 from weakref import WeakValueDictionary
 
 from kajitori.core.errors import KajitoriError, RunBusy
-from kajitori.core.events import Decision, Event, Pause
+from kajitori.core.events import Decision, Pause
 from kajitori.core.text import dump
 from kajitori.core.users import holder_of
 from kajitori.defaults import HostRuntime, current_runtime, in_own_runtime
@@ -124,7 +124,7 @@ class Supervisor:
             hear = None if current_runtime().goes_to_workers(program, options) else live.hear
             return await current_runtime().start(program, launch, **{**options, "on_event": hear})
 
-        await self._attend(user, run_id, begin, needs_room=await queries.lookup(run_id) is None)
+        await self._attend(user, run_id, begin, needs_room=await current_journal().lookup(run_id) is None)
 
     async def resume(
         self,
@@ -159,7 +159,7 @@ class Supervisor:
         if await journal.in_fleet(row.id):
             return False
         resting = await self._rest_of(row.id, await journal.last_seq(row))
-        return resting.is_due(await queries.decisions_waiting()) or await journal.is_owned(row.id)
+        return resting.is_due(await journal.decisions_waiting()) or await journal.is_owned(row.id)
 
     async def settled(self, row: RunRow) -> None:
         """Returns once the run has ended or paused, or the server is closing."""
@@ -227,7 +227,7 @@ class Supervisor:
     @in_own_runtime
     async def _sweep(self) -> None:
         journal, unfinished = current_journal(), await queries.unfinished(PREFIX)
-        answered = await queries.decisions_waiting() if unfinished else set()
+        answered = await journal.decisions_waiting() if unfinished else set()
         self._resting = {run: each for run, each in self._resting.items() if run in unfinished}
         for run_id, seq in unfinished.items():
             known = self._resting.get(run_id)
@@ -243,7 +243,7 @@ class Supervisor:
             except (RunBusy, Refusal):
                 continue  # someone else was quicker, or there is no room until a later sweep
             except KajitoriError as error:
-                await queries.lookup(run_id)  # an outage ends the sweep here, and is not held against the run
+                await journal.lookup(run_id)  # an outage ends the sweep here, and is not held against the run
                 self._resting[run_id] = _Resting(seq, "", None, None)
                 _log.warning("Run %s is not resumed: %s", run_id, error)
 
@@ -252,11 +252,13 @@ class Supervisor:
             return known
         journal = current_journal()
         row = await journal.row(run_id)
-        state = RunState(await journal.events(run_id, after=seq - 1, upto=seq))
-        is_cut_off = not state.ended or state.is_interrupted
-        is_cut_off = is_cut_off and run_id not in self._gave_up
-        pauses = [Pause(**pause) for pause in state.ended["pauses"]] if state.status == "paused" else None
-        program = self._catalog.program_of((await created_of(row)).data) if is_cut_off or pauses else None
+        last = await journal.events(run_id, after=seq - 1, upto=seq)
+        state = RunState(last)
+        is_cut_off = (not state.ended or state.is_interrupted) and run_id not in self._gave_up
+        pauses = (
+            [Pause(**each) for each in last[0].data.get("pauses", ())] if state.status == "paused" else None
+        )
+        program = self._catalog.program_of(await journal.created(row)) if is_cut_off or pauses else None
         resting = self._resting[run_id] = _Resting(seq, row.user, program, pauses)
         return resting
 
@@ -267,9 +269,3 @@ class Supervisor:
             await asyncio.wait([self._sweeper], timeout=POLL_SECONDS)
             self._sweeper.cancel()
         await asyncio.gather(*(handle.stop(_GRACE) for handle in self._handles))
-
-
-async def created_of(row: RunRow) -> Event:
-    """A fork's own first event comes after those of its base."""
-    seq = row.base_seq or 0
-    return (await current_journal().events(row.id, after=seq, upto=seq + 1))[0]

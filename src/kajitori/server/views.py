@@ -11,16 +11,17 @@ from pydantic import BaseModel, ConfigDict, Field
 from starlette.convertors import PathConvertor, register_url_convertor
 
 from kajitori.core.errors import UsageError
-from kajitori.core.events import Choice, Event, EventKind, PastEffect, Pause, PauseKind, Status
+from kajitori.core.events import Choice, Event, EventKind, PastEffect, Pause, PauseKind, Status, creation
 from kajitori.core.labels import Label
 from kajitori.core.messages import Image, Message
 from kajitori.core.text import dump, shorten
 from kajitori.core.usage import Usage
 from kajitori.core.users import MAX_NAME_CHARACTERS
+from kajitori.defaults import current_runtime
 from kajitori.journal.journal import current_journal
 from kajitori.journal.rows import RunRow
 from kajitori.journal.vault import Vault
-from kajitori.runtime.run import load
+from kajitori.runtime.run import Run
 from kajitori.server.caller import Calling
 
 Name = Annotated[str, Field(min_length=1, max_length=MAX_NAME_CHARACTERS)]
@@ -122,8 +123,8 @@ async def pause_view(pause: Pause, user: str) -> PauseView:
 
 
 async def run_view(caller: Calling, row: RunRow) -> RunView:
-    journal = current_journal()
-    run, first = await load(journal, row.id), (await journal.events(row.id, upto=1))[0].data
+    run: Run[Any] = await current_runtime().get(row.id)
+    first = creation(await current_journal().events(row.id, upto=1))
     said = (
         Message.from_data(first["message"]).text if "message" in first else dump(first["arguments"]).decode()
     )

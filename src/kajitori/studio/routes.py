@@ -19,7 +19,6 @@ from kajitori.runtime.run import shown_output
 from kajitori.server import queries
 from kajitori.server.caller import Caller, OwnRun
 from kajitori.server.errors import Refusal
-from kajitori.server.supervisor import created_of
 
 router = APIRouter(tags=["studio"])
 _MOST_USERS = 1_000
@@ -69,7 +68,7 @@ async def list_users() -> list[str]:
 async def get_report(caller: Caller, row: OwnRun) -> Report:
     """The output as Markdown, if its type is known here and has `to_markdown`."""
     program: Any = await caller.program_of(row)
-    entry = str((await created_of(row)).data.get("entry"))
+    entry = str((await current_journal().created(row)).get("entry"))
     if program is None and entry.startswith("kajitori."):
         from kajitori.studio.ready import defined_at  # slow to import
 

@@ -11,7 +11,7 @@ from kajitori.core.usage import Usage
 from kajitori.telemetry.spans import RUNS, Span
 
 if TYPE_CHECKING:
-    from kajitori.events import ModelFailedData, ModelFinishedData
+    from kajitori.events import ModelFailedData, ModelFinishedData, RunFailedData
 
 _PROVIDERS = {
     "openai-chat": "openai",
@@ -20,7 +20,10 @@ _PROVIDERS = {
     "azure": "azure.ai.openai",
 }
 _FINISH_REASONS = {"length": "length", "refusal": "content_filter"}
+# Events that the release stored have these facts only in their sentences.
 _STATUS = re.compile(r"\S{1,300} answered ([3-5][0-9][0-9])")
+_EXCEPTION = re.compile(r"([A-Z][A-Za-z]{0,60}(?:Error|Exception|Group|Exit)): ")
+_FALLBACK = re.compile(r"trying (?!again )(.+)")
 _PLAIN_FIELDS = {
     "gate.decided": ("then", "pause"),
     "model.failed": ("model", "attempt", "then"),
@@ -108,7 +111,20 @@ def facts(event: Event) -> dict[str, Any]:
 
 def model_error(failed: ModelFailedData) -> str:
     """The provider's HTTP status, where there was one."""
-    return status[1] if (status := _STATUS.match(failed["error"])) else "ModelError"
+    return str(failed.get("status", _stated(_STATUS, failed["error"])) or "ModelError")
+
+
+def run_error(failed: RunFailedData) -> str:
+    return failed.get("error_type", _stated(_EXCEPTION, failed["reason"])) or "RunFailed"
+
+
+def fallback_of(failed: ModelFailedData) -> str:
+    """Returns the other model that is asked next, or an empty string."""
+    return failed.get("fallback", _stated(_FALLBACK, failed["then"] or ""))
+
+
+def _stated(pattern: re.Pattern[str], sentence: str) -> str:
+    return found[1] if (found := pattern.match(sentence)) else ""
 
 
 def spending(usage: Usage) -> dict[str, Any]:

@@ -5,14 +5,13 @@ Each execution of a run is a span, because a span is sent when it ends, and a pa
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 from kajitori.core.events import STATUS_AFTER, Event
 from kajitori.core.usage import Usage
 from kajitori.durable.keys import parent_of
-from kajitori.telemetry.conventions import model_error
+from kajitori.telemetry.conventions import fallback_of, model_error, run_error
 from kajitori.telemetry.spans import Operation, Span, Thread, Trace, derived_id
 
 if TYPE_CHECKING:
@@ -25,8 +24,6 @@ _ENDS: dict[str, Operation] = {
     "step.finished": "step",
     "step.failed": "step",
 }
-_EXCEPTION = re.compile(r"([A-Z][A-Za-z]{0,60}(?:Error|Exception|Group|Exit)): ")
-_FALLBACK = "trying "
 
 
 class Reader:
@@ -142,7 +139,7 @@ class Reader:
             self._close(key, None, "paused" if status == "paused" else "unfinished", end=event.time)
         error = ""
         if event.kind == "run.failed":
-            error = named[1] if (named := _EXCEPTION.match(event.data["reason"])) else "RunFailed"
+            error = run_error(event.data)
         elif status == "paused":
             self.open[""].events.append(event)
         return self._close("", event, status, error)
@@ -153,14 +150,14 @@ class Reader:
         if "usage" in data:
             self._charge(span, data["usage"])
         span.events.append(event)
-        if then := data["then"]:
-            if not then.startswith(_FALLBACK):
-                return span
-            self._close(event.step, event, "failed", model_error(data))
-            fallback = self._begin(event, "chat", then.removeprefix(_FALLBACK))
-            fallback.inputs, fallback.epoch = span.inputs, span.epoch
+        fallback = fallback_of(data)
+        if data["then"] and not fallback:
             return span
-        return self._close(event.step, event, "failed", model_error(data))
+        self._close(event.step, event, "failed", model_error(data))
+        if fallback:
+            following = self._begin(event, "chat", fallback)
+            following.inputs, following.epoch = span.inputs, span.epoch
+        return span
 
     def _side_call(self, event: Event, usage: UsageJson, parent: Span) -> None:
         """A model call that is no step, such as a summary. Only its end is in the journal."""

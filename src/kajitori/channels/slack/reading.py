@@ -14,7 +14,6 @@ from kajitori.core.labels import Label
 from kajitori.core.prompts import prompt
 from kajitori.core.text import estimate_tokens, shorten
 from kajitori.core.tools import Labelled
-from kajitori.journal import rows
 from kajitori.journal.journal import current_journal
 
 MAX_EARLIER_POSTS = 200
@@ -32,9 +31,7 @@ class Reader:
 
     async def recovered(self, turn: Turn) -> Json | None:
         """The message that was acknowledged just before a crash, unless it or its run has been deleted."""
-        if turn.ts is None or await current_journal().database.submit(
-            lambda db: bool(rows.lookup(db, turn.run))
-        ):
+        if turn.ts is None or await current_journal().lookup(turn.run):
             return None
         span: Json = {"oldest": turn.ts, "latest": turn.ts, "inclusive": True}
         found = [each async for each in self.api.messages(turn.channel, turn.thread_ts, **span)]

@@ -7,11 +7,10 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from kajitori import runs
 from kajitori.agent.agent import Agent
 from kajitori.agent.workflow import Workflow
 from kajitori.channels.slack.api import Json, SlackError, log
@@ -22,22 +21,16 @@ from kajitori.channels.slack.progress import Progress
 from kajitori.channels.slack.reading import Reader
 from kajitori.channels.slack.replies import Replies, words_for
 from kajitori.core import errors
-from kajitori.core.events import Decision, Pause
+from kajitori.core.events import Decision
 from kajitori.core.prompts import prompt
 from kajitori.defaults import current_runtime
 from kajitori.journal import following
 from kajitori.journal.journal import current_journal
-from kajitori.journal.rows import LAST_SEQ
 from kajitori.runtime.program import Program, ResumeOptions, RunInput, to_models
 from kajitori.runtime.run import Run
 
 RUNS_AT_ONCE = 16
-_PAUSED = f"""
-    SELECT id, (SELECT max(id) FROM events WHERE id > runs.n << 32 AND id < (runs.n + 1) << 32) & {LAST_SEQ}
-    FROM runs WHERE status = 'paused' AND parent IS NULL AND NOT erased
-        AND NOT EXISTS (SELECT 1 FROM runs AS later WHERE later.previous = runs.id)
-"""
-_DECIDED = "SELECT id FROM inbox WHERE kind = 'decision' AND payload IS NOT NULL"
+_PAUSED = "status = 'paused' AND NOT EXISTS (SELECT 1 FROM runs AS later WHERE later.previous = runs.id)"
 
 
 @dataclass
@@ -52,8 +45,8 @@ class Turns:
     replies: Replies
     progress: Progress
     _slots: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(RUNS_AT_ONCE))
-    _asked: dict[str, tuple[int, Sequence[Pause]]] = field(default_factory=dict)
-    """Of each run whose cards are up, its last event and its pauses, which makes looking again cheap."""
+    _asked: dict[str, tuple[int, Run[Any]]] = field(default_factory=dict)
+    """Of each run whose cards are up, its last event and how it stood, which makes looking again cheap."""
 
     async def advance(self, turn: Turn, message: Json | None = None) -> None:
         """The turn stays open while it waits, and after a fault that time or a new token can mend."""
@@ -73,24 +66,23 @@ class Turns:
         """The runs whose cards are up and to which nothing has happened since, found without a query each."""
         if not self._asked:
             return set()
-        last, decided = await current_journal().database.submit(
-            lambda db: (dict(db.execute(_PAUSED).fetchall()), {id for (id,) in db.execute(_DECIDED)})
-        )
+        journal = current_journal()
+        decided, last = await journal.decisions_waiting(), await journal.last_seqs(_PAUSED)
         return {
-            run
-            for run, (seq, pauses) in self._asked.items()
-            if last.get(run) == seq and not any(pause.has_expired or pause.id in decided for pause in pauses)
+            run.id
+            for seq, run in self._asked.values()
+            if last.get(run.id) == seq
+            and not any(each.has_expired or each.id in decided for each in run.pauses)
         }
 
     async def _still_waits(self, turn: Turn) -> bool:
         if (asked := self._asked.pop(turn.run, None)) is None:
             return False
-        journal, (seq, pauses) = current_journal(), asked
-        try:
-            row = await journal.row(turn.run)
-        except errors.RunNotFound:
+        journal, (seq, run) = current_journal(), asked
+        row = await journal.lookup(turn.run)
+        if row is None or row.erased or await journal.last_seq(row) != seq:
             return False
-        if await journal.last_seq(row) != seq or await _has_news(pauses) or await journal.later_turns(row):
+        if await current_runtime().can_go_on(run) or await journal.later_turns(row):
             return False
         self._asked[turn.run] = asked
         return True
@@ -102,7 +94,7 @@ class Turns:
                 await self.replies.settle(turn, run)
                 if await current_journal().in_fleet(run.id):
                     await self._follow(turn)
-                elif await _can_go_on(run):
+                elif not await current_journal().is_owned(run.id) and await current_runtime().can_go_on(run):
                     await self._resume(turn, run)
             elif message := message or await self.reader.recovered(turn):
                 await self._start(turn, message)
@@ -138,18 +130,15 @@ class Turns:
         await self.replies.settle(turn, run)
         await self.replies.report(turn, run, events)
         if is_waiting := run.status == "paused" and bool(run.pauses):
-            self._asked[run.id] = events[-1].seq, run.pauses
+            self._asked[run.id] = events[-1].seq, run
         return not is_waiting
 
     async def _load(self, turn: Turn) -> Run[Any] | None:
         """A run that its thread has left behind cannot be resumed, so it comes without its pauses."""
         journal = current_journal()
-        try:
-            row = await journal.row(turn.run)
-        except errors.RunNotFound:
+        if (row := await journal.lookup(turn.run)) is None or row.erased:
             return None
-        program = self.programs.get(row.name)
-        run = await current_runtime().get(row.id, program)
+        run = await current_runtime().get(row.id, self.programs.get(row.name))
         return replace(run, pauses=()) if run.status == "paused" and await journal.later_turns(row) else run
 
     async def _start(self, turn: Turn, message: Json) -> None:
@@ -158,11 +147,8 @@ class Turns:
         # A workflow has no conversation, and a thread would only keep its earlier runs from going on.
         thread = turn.thread if isinstance(self.agent, Agent) else None
         place = await self.replies.place_for(turn)
-        slot = (
-            contextlib.nullcontext()
-            if current_runtime().goes_to_workers(self.agent, self.options)
-            else self._slots
-        )
+        is_remote = current_runtime().goes_to_workers(self.agent, self.options)
+        slot = contextlib.nullcontext() if is_remote else self._slots
         async with self.progress.shown(turn.run, place, words_for(turn)) as hear, slot:
             own = {"id": turn.run, "user": turn.user, "thread": thread, "on_event": hear}
             launch = await self._launch(turn, message)
@@ -187,16 +173,17 @@ class Turns:
         questions = [
             (other.run, pause)
             for other in await self.ledger.open_beside(turn)
-            for pause in self._asked.get(other.run, (0, ()))[1]
+            if other.run in self._asked
+            for pause in self._asked[other.run][1].pauses
             if pause.kind == "input" and not pause.has_expired and await self._was_asked_before(other, turn)
         ]
         if len(questions) != 1:
             return False
         ((run, pause),) = questions
-        await self.ledger.set_open(
-            turn.run, False
-        )  # first, or a crash could make a new request of it as well
-        return await runs.decide(run, Decision("answer", pause.id, result=text, by=f"slack:{turn.member}"))
+        # First, or a crash could make a new request of it as well.
+        await self.ledger.set_open(turn.run, False)
+        answer = Decision("answer", pause.id, result=text, by=f"slack:{turn.member}")
+        return await current_runtime().decide(run, answer)
 
     async def _was_asked_before(self, asking: Turn, reply: Turn) -> bool:
         cards = await self.ledger.cards(asking.run)
@@ -216,27 +203,11 @@ class Turns:
             raise errors.UsageError(f"It is a run of {run.name!r}, which is not in also=.")
         # A run keeps the model, budget and settings that it started with. Only objects must be given again.
         model = self.options.get("model")
-        is_named = all(isinstance(each, str) for each in (model if isinstance(model, list) else [model]))
+        if all(isinstance(each, str) for each in (model if isinstance(model, list) else [model])):
+            model = None
         place, deps = await self.replies.place_for(turn), self.options.get("deps")
         async with self.progress.shown(turn.run, place, words_for(turn)) as hear, self._slots:
-            _log(
-                await current_runtime().resume(
-                    program, run.id, model=None if is_named else model, deps=deps, on_event=hear
-                )
-            )
-
-
-async def _can_go_on(run: Run[Any]) -> bool:
-    journal = current_journal()
-    if await journal.is_owned(run.id):
-        return False
-    if run.status == "paused":
-        return await _has_news(run.pauses)
-    return await current_runtime().was_cut_short(run.id)
-
-
-async def _has_news(pauses: Sequence[Pause]) -> bool:
-    return any([pause.has_expired or await current_journal().answered(pause.id) for pause in pauses])
+            _log(await current_runtime().resume(program, run.id, model=model, deps=deps, on_event=hear))
 
 
 def _log(run: Run[Any]) -> None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
 import itertools
 from collections import deque
 from collections.abc import Awaitable, Callable, Coroutine
@@ -12,14 +11,14 @@ from typing import Any
 import anyio
 from mcp import types
 
-from kajitori.core.errors import RunFailed, RunNotFound
+from kajitori.core.errors import RunFailed
 from kajitori.core.events import APPROVALS, Event, Pause
 from kajitori.core.prompts import prompt
 from kajitori.core.text import mend, shorten
 from kajitori.defaults import current_runtime
 from kajitori.journal.journal import current_journal
 from kajitori.mcp.server.offers import Offer
-from kajitori.runtime.run import Run, RunState, load, shown_output
+from kajitori.runtime.run import Run, shown_output
 
 RESUME = "resume_run"
 HEARTBEAT = 10.0  # seconds; clients give up on a call that stays silent
@@ -59,7 +58,7 @@ class Call:
                 await self._abandon(task)
             raise
         if task.cancelled():
-            return await load(current_journal(), self._run_id)
+            return await current_runtime().get(self._run_id)
         try:
             return task.result()
         except RunFailed as failure:
@@ -83,33 +82,13 @@ class Call:
     async def _abandon(self, task: asyncio.Task[Any]) -> None:
         """A client's cancel ends the run for good. A server that shuts down leaves it to be resumed."""
         try:
-            is_ours = self._is_ours or await current_journal().in_fleet(
-                self._run_id
-            )  # it may be yet to start there
+            # In the fleet, it may be yet to start.
+            is_ours = self._is_ours or await current_journal().in_fleet(self._run_id)
             if is_ours and not self._is_closing() and not task.done():
                 await current_runtime().cancel(self._run_id, reason="The MCP client cancelled the call.")
         finally:
             task.cancel()
             await asyncio.gather(task, return_exceptions=True)
-
-
-async def recorded(run_id: str) -> RunState | None:
-    """None for a run that is unknown, deleted, imported or part of another."""
-    journal = current_journal()
-    with contextlib.suppress(RunNotFound):
-        row = await journal.row(run_id)
-        return None if row.imported or row.parent else RunState(await journal.events(run_id))
-    return None
-
-
-async def may_go_on(state: RunState) -> bool:
-    """A limit or a monitor is not the client's to lift, and asking after a pause must not grow the journal."""
-    if state.status == "stopped":
-        return state.is_interrupted
-    if state.status != "paused":
-        return True
-    journal, pauses = current_journal(), [Pause(**pause) for pause in state.ended["pauses"]]
-    return any([pause.has_expired or await journal.answered(pause.id) for pause in pauses])
 
 
 async def result_of(run: Run[Any], offer: Offer) -> types.CallToolResult:
@@ -134,8 +113,7 @@ def refusal(text: str, meta: dict[str, Any] | None = None) -> types.CallToolResu
 async def _account(run: Run[Any], waiting: list[Pause]) -> str:
     section: str = run.status
     if run.status in ("queued", "running", "stopped"):
-        state = await recorded(run.id)
-        section = "interrupted" if state and await may_go_on(state) else "stopped"
+        section = "interrupted" if await current_runtime().was_cut_short(run.id) else "stopped"
     questions = "\n".join(_question(run, pause) for pause in waiting)
     lines = [prompt(__file__, section, run=run.id, reason=run.reason, tool=RESUME, pauses=questions)]
     if section == "stopped" and run.partial:

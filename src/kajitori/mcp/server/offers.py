@@ -25,7 +25,7 @@ from kajitori.tools.define import tool
 from kajitori.tools.schemas import CompactSchema
 
 MAX_THREAD_CHARACTERS = 200
-MARK = "mcp"  # the key under which a run records the offer that started it
+
 _OPENING = 160
 _NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")  # narrower than MCP's rule: model providers refuse the rest
 _SENTENCE_END = re.compile(r"[.!?](?=\s)|[。！？\n]")
@@ -68,7 +68,7 @@ class Offer:
             thread = f"mcp:{self.mark}:{values['thread']}" if values["thread"] else None
         else:
             plain = self.program.input_from((), {name: values[name] for name in arguments})
-        return plain.extended([label.to_data()], **{MARK: self.mark}), thread
+        return plain.extended([label.to_data()], mcp=self.mark), thread
 
     def content(self, output: Any) -> tuple[str, dict[str, Any] | None]:
         """As text, and as structured content."""

@@ -22,8 +22,8 @@ from kajitori.core.prompts import prompt
 from kajitori.core.users import DEFAULT_USER, check_name
 from kajitori.defaults import HostRuntime, current_runtime, in_own_runtime
 from kajitori.mcp.server import http
-from kajitori.mcp.server.calls import RESUME, Call, may_go_on, recorded, refusal, result_of
-from kajitori.mcp.server.offers import MARK, Offer
+from kajitori.mcp.server.calls import RESUME, Call, refusal, result_of
+from kajitori.mcp.server.offers import Offer
 from kajitori.mcp.server.stdio import MAX_MESSAGE_BYTES, Stdio
 from kajitori.network.auth import AuthMiddleware
 from kajitori.network.listening import WebServer, listen
@@ -167,22 +167,25 @@ class AgentServer(MCPServer[Any]):
         options = RunOptions(
             id=run_id, user=self._user, thread=thread, model=self._model, deps=self._deps, on_event=call.hear
         )
-        return await result_of(
-            await call.attend(current_runtime().run(offer.program, launch, **options)), offer
-        )
+        run = await call.attend(current_runtime().run(offer.program, launch, **options))
+        return await result_of(run, offer)
 
     async def _resume(self, run_id: str, context: Context[Any, Any] | None) -> types.CallToolResult:
-        state = await recorded(run_id)
-        created = state.created.data if state else {}
-        offer = next((offer for offer in self._offers.values() if offer.mark == created.get(MARK)), None)
-        if state is None or offer is None or created["user"] != self._user:
-            # The same words whether or not it exists.
+        runtime, offer = current_runtime(), None
+        row = await runtime.journal.lookup(run_id)
+        if row and row.user == self._user and not (row.erased or row.imported or row.parent):
+            mark = (await runtime.journal.created(row)).get("mcp")
+            offer = next((each for each in self._offers.values() if each.mark == mark), None)
+        if offer is None:  # the same words whether or not it exists
             raise ToolError(prompt(__file__, "unknown run", run=run_id))
-        call, program, runtime = self._call(run_id, context), offer.program, current_runtime()
+        call, program = self._call(run_id, context), offer.program
 
         async def go_on() -> Run[Any]:
-            if not await runtime.journal.is_owned(run_id) and not await may_go_on(state):
-                return await runtime.get(run_id, program)
+            run = await runtime.get(run_id, program)
+            # A limit or a monitor is not the client's to lift, and asking after a pause must not grow the journal.
+            is_held = run.status in ("stopped", "paused") and not await runtime.can_go_on(run)
+            if is_held and not await runtime.journal.is_owned(run_id):
+                return await runtime.get(run_id, program)  # another process may just have ended it
             try:
                 return await runtime.resume(
                     program, run_id, model=self._model, deps=self._deps, on_event=call.hear

@@ -99,7 +99,7 @@ async def _run_for(
     else:
         run_id = await run_id_for(user)
     async with caller.supervisor.lock(run_id):
-        if await queries.lookup(run_id) is None:
+        if await current_journal().lookup(run_id) is None:
             launch = following(agent, agent.input_from(body.messages[-1].items()), body.history(), run_id)
             options = caller.catalog.options(agent)
             options["settings"] = body.settings(agent)

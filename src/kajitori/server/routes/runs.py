@@ -114,7 +114,7 @@ async def get_run(caller: Caller, row: OwnRun) -> RunView:
 @router.delete("/runs/{run_id}")
 async def delete_run(caller: Caller, run_id: str, forks: bool = False) -> Deleted:
     """Erases its text for good, with what memory has kept of it. Doing it again finishes one that was interrupted."""
-    row = await queries.lookup(run_id)
+    row = await current_journal().lookup(run_id)
     if not (row and row.erased and await current_journal().was_of(row, caller.token_user)):
         row = await caller.row(run_id)
     return Deleted(deleted=await runs.delete(row.id, forks=forks))
@@ -122,7 +122,7 @@ async def delete_run(caller: Caller, run_id: str, forks: bool = False) -> Delete
 
 @router.post("/runs/{run_id}/cancel")
 async def cancel_run(caller: Caller, row: OwnRun) -> RunView:
-    await runs.cancel(row.id)
+    await current_runtime().cancel(row.id)
     return await run_view(caller, row)
 
 
@@ -171,7 +171,7 @@ async def fork_run(caller: Caller, row: OwnRun, body: Fork = Fork()) -> RunView:
     options = await _changes(caller, program, row, body)
     fork_id = await run_id_for(row.user, body.idempotency_key and [row.id, body.at, body.idempotency_key])
     async with caller.supervisor.lock(fork_id):
-        if await queries.lookup(fork_id) is None:
+        if await current_journal().lookup(fork_id) is None:
             await caller.supervisor.check_room(row.user, fork_id)
             await current_runtime().check_fork(program, row.id, options)
             await runs.fork(row.id, body.at, id=fork_id, repeat_effects=body.repeat_effects)
@@ -195,7 +195,7 @@ async def stream_run(
         raise UsageError(f"Run {run_id} has events up to {last}, and none numbered {start}.")
 
     async def frames() -> AsyncGenerator[bytes, None]:
-        async for kind, data, seq in streams.follow(caller, line, start, finish_in_thread=follow):
+        async for kind, data, seq in streams.follow(caller, line, start, until_final=follow):
             yield streams.frame(await run_view(caller, line[0]) if kind == "end" else data, kind, seq)
 
     return streams.EventStream(caller, frames())

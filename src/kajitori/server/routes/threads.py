@@ -123,27 +123,24 @@ def _messages(events: list[Event]) -> list[ChatMessage]:
     calls: dict[str, CallShown] = {}
     replies = 0
     for event in events:
-        kind, data = event.kind, event.data
-        if kind == "notice":
-            messages.append(ChatMessage(role="notice", text=data["text"], **_place(event)))
-        elif kind in ("run.created", "model.finished", "message") and "message" in data:
-            message = Message.from_data(data["message"])
+        if event.kind == "notice":
+            messages.append(ChatMessage(role="notice", text=event.data["text"], **_place(event)))
+        elif event.kind in ("run.created", "model.finished", "message") and "message" in event.data:
+            message = Message.from_data(event.data["message"])
             replies += message.role == "assistant"
             # What the harness and its capabilities tell the model is in the context, and not in the chat.
-            if kind != "message" or message.role == "assistant" or "command" in data:
+            if event.kind != "message" or message.role == "assistant" or "command" in event.data:
                 messages.append(_shown(message, event, replies))
                 calls |= {call.step: call for call in messages[-1].calls}
         elif call := calls.get(event.step):
-            if kind == "tool.started":
+            if event.kind == "tool.started":
                 call.status = "running"
-            elif kind == "pause.decided":
-                call.decision = Decision(**data["decision"])
-            elif kind == "tool.finished":
-                call.status = "failed" if data.get("is_error") else "done"
-                call.result, call.is_cut = (
-                    data["text"][:_SHOWN_CHARACTERS],
-                    len(data["text"]) > _SHOWN_CHARACTERS,
-                )
+            elif event.kind == "pause.decided":
+                call.decision = Decision(**event.data["decision"])
+            elif event.kind == "tool.finished":
+                text = event.data["text"]
+                call.status = "failed" if event.data.get("is_error") else "done"
+                call.result, call.is_cut = text[:_SHOWN_CHARACTERS], len(text) > _SHOWN_CHARACTERS
     return messages
 
 
