@@ -10,7 +10,7 @@ import pytest
 
 from kajitori import UsageError
 from kajitori.apps.audit import Policy, Target, judging
-from kajitori.apps.audit.page import read_page
+from kajitori.apps.audit.observation import read_page
 from kajitori.apps.audit.rules import RULES, SERVERS, fix_for
 from kajitori.apps.audit.urls import listed
 from kajitori.language import Words

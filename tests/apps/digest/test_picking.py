@@ -5,7 +5,7 @@ import pytest
 
 from kajitori import Profile, UsageError, runs
 from kajitori.apps.digest import Archive, ArchiveError, run_digest
-from kajitori.apps.digest.headlines import Headline
+from kajitori.apps.digest.shortlist import Headline
 from kajitori.testing import ScriptedModel, call
 from kajitori.text import estimate_tokens
 from tests.apps.digest.stage import TITLES, config_of, editor, pick, rss

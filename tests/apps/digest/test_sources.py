@@ -8,7 +8,7 @@ import pytest
 from kajitori import RunFailed
 from kajitori.apps.digest import SourceError, read_source, run_digest
 from kajitori.apps.digest.archive import WritableArchive
-from kajitori.apps.digest.parsing import Parser
+from kajitori.apps.digest.feeds import Parser
 from kajitori.apps.digest.sources import read_all
 from tests.apps.digest.stage import TITLES, Site, config_of, editor, rss
 
@@ -97,7 +97,7 @@ async def test_a_document_that_stalls_the_parser_fails_alone(monkeypatch):
     odd = f"<html><a {' '.join(f'a{n}' for n in range(900_000))}>".encode()
     async with aclosing(Parser()) as parser:
         with monkeypatch.context() as patch, pytest.raises(SourceError, match="too complex"):
-            patch.setattr("kajitori.apps.digest.parsing.SECONDS", 1.0)
+            patch.setattr("kajitori.apps.digest.feeds.SECONDS", 1.0)
             await parser.read(odd, ZoneInfo("UTC"))
         assert len((await parser.read(rss(*map(str, range(200))).encode(), ZoneInfo("UTC"))).items) == 200
 

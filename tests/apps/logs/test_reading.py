@@ -8,7 +8,7 @@ import tracemalloc
 import pytest
 
 from kajitori import UsageError
-from kajitori.apps.logs import analyse, claude, workers
+from kajitori.apps.logs import analyse, claude, sources
 from tests.apps.logs.making import lines, reply, result, said, use, write
 
 
@@ -184,9 +184,9 @@ def test_worker_processes_give_the_same_figures_and_may_fail(tmp_path, monkeypat
             tmp_path / f"p{n}/s.jsonl", reply(f"m{n}", n, content=[use("t")]), result("t"), "x", reply("all")
         )
     alone = analyse(tmp_path).to_data()
-    monkeypatch.setattr(workers, "_WORTH_SHARING", 0)
-    monkeypatch.setattr(workers, "_BATCH", 900)
-    monkeypatch.setattr(workers, "_cores", lambda: 2)
+    monkeypatch.setattr(sources, "_WORTH_SHARING", 0)
+    monkeypatch.setattr(sources, "_BATCH", 900)
+    monkeypatch.setattr(sources, "_cores", lambda: 2)
     if workers_start:
         monkeypatch.setattr(claude, "read", None)  # so this process cannot do the work
     else:

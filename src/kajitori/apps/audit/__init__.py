@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from kajitori.apps.audit.auditing import audit, report_of
     from kajitori.apps.audit.policy import Policy
     from kajitori.apps.audit.report import AuditReport, Finding, Site
-    from kajitori.apps.audit.targets import Target
+    from kajitori.apps.audit.scanning import Target
     from kajitori.apps.audit.tools import check_security_headers, fetch_page_content
 
 __all__ = [

@@ -1,7 +1,4 @@
-"""This module answers follow-up questions on an audit.
-
-Code picks the findings and the documents, and a model explains them.
-"""
+"""This module answers questions on an audit. Code picks the findings and documents, and a model explains them."""
 
 from __future__ import annotations
 
@@ -21,6 +18,7 @@ MAX_QUESTION_CHARS = 1_500
 _ROOM = {True: (300, 300), False: (6_000, 3_000)}  # tokens of findings and of documents, by `profile.small`
 # Escaped list markers and citations, which read better as they were. `[1](...)` would be a link.
 _HARMLESS = re.compile(r"^\\- |^\d+\\\. |\\\[\d+\\\](?![(:])", re.MULTILINE)
+_COMMON_WORDS = {"the", "and", "not", "with", "for"}
 _CITATION = re.compile(r"(?<![A-Za-z_])\[(\d{1,2})\]")
 
 
@@ -57,15 +55,12 @@ async def ask_audit(
     findings = _by_relevance(report, question)
     topics = [f"{finding.id.replace('-', ' ')} {finding.cwe[-1]}" for _, finding in findings[:1]]
     sources = await step(search_knowledge, [question, *topics], collection, effect="read")
+    request = prompt(__file__, f"ask {language}", question=question)
     adviser = Agent(
         "adviser",
         instructions=prompt(__file__, "adviser"),
         tools=confined_tools([site.url for site in report.sites if site.source == "fetched"]),
-        use=[
-            _Briefing(
-                _describe(report, findings), sources, prompt(__file__, f"ask {language}", question=question)
-            )
-        ],
+        use=[_Briefing(_describe(report, findings), sources, request)],
         budget=Budget(steps=8),
     )
     text = (await adviser.run(question)).output
@@ -83,10 +78,8 @@ async def search_knowledge(queries: list[str], collection: str) -> list[Source]:
     if not (await knowledge.list(shared=True) or await knowledge.list()):
         return []
     found = [passage for query in queries for passage in await knowledge.search(query[:2_000], limit=2)]
-    unique = {
-        (each.name, each.place): Source(name=each.name, place=each.place, text=each.text) for each in found
-    }
-    return list(unique.values())[:3]
+    unique = {(each.name, each.place): each.text for each in found}
+    return [Source(name=name, place=place, text=text) for (name, place), text in unique.items()][:3]
 
 
 class _Briefing(Capability):
@@ -106,16 +99,8 @@ class _Briefing(Capability):
 
 
 def _by_relevance(report: AuditReport, question: str) -> list[tuple[str, Finding]]:
-    """Returns each finding with its site's URL: first those that share the most words with the question, then the
-    worst.
-    """
-    words = set(re.findall(r"[a-z0-9]{3,}|[ァ-ー]{3,}", question.lower())) - {
-        "the",
-        "and",
-        "not",
-        "with",
-        "for",
-    }
+    """Returns each finding with its site's URL: those sharing most words with the question first, then the worst."""
+    words = set(re.findall(r"[a-z0-9]{3,}|[ァ-ー]{3,}", question.lower())) - _COMMON_WORDS
 
     def order(pair: tuple[str, Finding]) -> tuple[int, int]:
         finding = pair[1]

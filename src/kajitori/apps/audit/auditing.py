@@ -1,6 +1,4 @@
-"""This module runs the audit: it looks at each site, judges it in code, compares with last time, and lets a model sum
-up.
-"""
+"""This module runs the audit: it visits and judges each site, compares with last time, and lets a model sum up."""
 
 from __future__ import annotations
 
@@ -15,8 +13,7 @@ from kajitori.apps.audit.observation import Observation
 from kajitori.apps.audit.policy import Policy
 from kajitori.apps.audit.report import AuditReport, Finding
 from kajitori.apps.audit.rules import rank
-from kajitori.apps.audit.scanning import scan, scan_sealed
-from kajitori.apps.audit.targets import Target
+from kajitori.apps.audit.scanning import Target, scan, scan_sealed
 from kajitori.apps.audit.urls import MAX_URLS
 from kajitori.language import Language
 from kajitori.text import prompt, shorten
@@ -79,10 +76,7 @@ async def _compare(report: AuditReport) -> None:
 
 
 async def _summarise(report: AuditReport) -> None:
-    """Adds a model's summary to the report.
-
-    The model reads our own titles and nothing that a site wrote, and can name only what was found.
-    """
+    """Adds a summary. The model reads our titles, nothing that a site wrote, and can name only what was found."""
     found = [finding for site in report.sites for finding in site.findings if finding.counts]
     worst: dict[str, Finding] = {}
     for finding in sorted(found, key=lambda each: rank(each.severity)):

@@ -5,18 +5,20 @@ from __future__ import annotations
 import contextlib
 import json
 from argparse import Namespace
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from kajitori.apps import audit as app
 from kajitori.core.errors import UsageError
 from kajitori.language import system_language
 from kajitori.terminal.console import ReportOutput, piped_input, say, show
 from kajitori.terminal.flags import Parser, add_language, add_report, add_running, set_handler
 from kajitori.terminal.progress import Progress, outcome
-from kajitori.text import decode, mend, read_bytes
+from kajitori.text import mend, read_bytes
 
 if TYPE_CHECKING:
-    from kajitori.apps.audit import Answer, AuditReport, Policy, Target
+    from kajitori.apps.audit import AuditReport, Policy, Target
     from kajitori.runtime.run import Run
 
 
@@ -58,7 +60,6 @@ def configure(command: Parser) -> None:
 
 def run(arguments: Namespace) -> Awaitable[int] | int:
     """Starts the command. It is not async, so that Ctrl-C works while it waits for stdin."""
-    from kajitori.apps.audit import Policy
     from kajitori.apps.audit.asking import check_question
 
     if arguments.forget:
@@ -79,30 +80,28 @@ def run(arguments: Namespace) -> Awaitable[int] | int:
         )
     if arguments.policy and not targets:
         raise UsageError("--policy applies to a new audit. Name the URLs.")
-    return _run(arguments, output, targets, Policy.read(arguments.policy) if arguments.policy else None)
+    return _run(arguments, output, targets, app.Policy.read(arguments.policy) if arguments.policy else None)
 
 
 async def _run(
     arguments: Namespace, output: ReportOutput, targets: list[Target], policy: Policy | None
 ) -> int:
-    from kajitori.apps.audit import audit, report_of
-    from kajitori.terminal.running import options_of
-
-    progress, code = Progress(quiet=arguments.quiet, as_json=True), 0
+    code = 0
     if targets:
-        language, options = arguments.lang or system_language(), options_of(arguments, progress)
-        done = await outcome(
-            progress, audit.run(targets, language, policy, not arguments.no_model, **options)
-        )
-        code = progress.account(done)
-        if (report := await report_of(done)) is None:
-            return _unfinished(done, output, code)
+        language = arguments.lang or system_language()
+        start = partial(app.audit.run, targets, language, policy, not arguments.no_model)
+        done, code = await _work(arguments, start)
+        if (report := await app.report_of(done)) is None:
+            if output.format == "json":
+                output.write(_json({**_about(done), "sites": []}))
+            return code
     else:
         done, report = await (_named(arguments.run) if arguments.run else _latest())
     data = {**_about(done), **report.model_dump(mode="json")}
     answer = None
     if arguments.ask and not code:
-        asked, code = await _ask(arguments, report)
+        ask = partial(app.ask_audit.run, report, arguments.ask, arguments.lang, arguments.collection)
+        asked, code = await _work(arguments, ask)
         answer = asked.output if asked.status == "completed" else None
         data["answer"] = {**_about(asked), **(answer.model_dump(mode="json") if answer else {})}
     if targets or not arguments.ask or output.path or output.format == "json":
@@ -114,19 +113,16 @@ async def _run(
     return _verdict(report, arguments.fail_on) or code
 
 
-async def _ask(arguments: Namespace, report: AuditReport) -> tuple[Run[Answer], int]:
-    from kajitori.apps.audit import ask_audit
+async def _work(arguments: Namespace, start: Callable[..., Awaitable[Run[Any]]]) -> tuple[Run[Any], int]:
+    """Runs a workflow with the command's options, and returns the run and its exit code."""
     from kajitori.terminal.running import options_of
 
     progress = Progress(quiet=arguments.quiet, as_json=True)
-    options = options_of(arguments, progress)
-    working = ask_audit.run(report, arguments.ask, arguments.lang, arguments.collection, **options)
-    asked = await outcome(progress, working)
-    return asked, progress.account(asked)
+    done = await outcome(progress, start(**options_of(arguments, progress)))
+    return done, progress.account(done)
 
 
 def _targets(arguments: Namespace) -> list[Target]:
-    from kajitori.apps.audit import Target
     from kajitori.apps.audit.pasted import MAX_PASTED_BYTES
     from kajitori.apps.audit.urls import MAX_URLS, listed, parse
 
@@ -136,41 +132,35 @@ def _targets(arguments: Namespace) -> list[Target]:
             raise UsageError("--headers goes with exactly one URL: the one that the headers came from.")
         url, text = str(parse(typed[0])), _read(arguments.headers, MAX_PASTED_BYTES)
         try:
-            return [Target.of(url, text)]
+            return [app.Target.of(url, text)]
         except UsageError as error:
-            raise UsageError(
-                f"{'stdin' if arguments.headers == '-' else arguments.headers}: {error}"
-            ) from None
+            source = "stdin" if arguments.headers == "-" else arguments.headers
+            raise UsageError(f"{source}: {error}") from None
     if arguments.file is not None:
         if not (entries := listed(_read(arguments.file, MAX_LIST_BYTES), arguments.file)):
             raise UsageError(f"{arguments.file} holds no URL. Write one a line.")
         typed += entries
-    targets = {(target.url, target.sealed): target for target in map(Target.of, typed)}
+    targets = {(target.url, target.sealed): target for target in map(app.Target.of, typed)}
     if len(targets) > MAX_URLS:
         raise UsageError(f"An audit takes {MAX_URLS} URLs at most; got {len(targets):,}. Split the list.")
     return list(targets.values())
 
 
 def _read(name: str, limit: int) -> str:
-    content = piped_input(limit, needed=True) if name == "-" else read_bytes(name, limit)
-    try:
-        return decode(content)
-    except UnicodeError:  # a page in another encoding may follow the headers
-        return content.decode("utf-8", "replace")
+    from kajitori.apps.audit.scanning import page_text  # a page in another encoding may follow the headers
+
+    return page_text(piped_input(limit, needed=True) if name == "-" else read_bytes(name, limit))
 
 
 async def _named(name: str) -> tuple[Run[Any], AuditReport]:
     from kajitori import runs
-    from kajitori.apps.audit import audit, report_of
     from kajitori.journal.journal import current_journal
 
     found = await runs.get((await current_journal().find(name)).id)
-    try:
-        if report := await report_of(found):
+    with contextlib.suppress(ValueError):  # its output is something else
+        if report := await app.report_of(found):
             return found, report
-    except ValueError:  # its output is something else
-        pass
-    if found.name == audit.name and found.status != "completed":
+    if found.name == app.audit.name and found.status != "completed":
         raise UsageError(
             f"Audit {found.id} is {found.status}. Finish it with: kajitori runs resume {found.id}"
         )
@@ -178,11 +168,10 @@ async def _named(name: str) -> tuple[Run[Any], AuditReport]:
 
 
 async def _latest() -> tuple[Run[Any], AuditReport]:
-    from kajitori.apps.audit import audit
     from kajitori.journal.journal import current_journal
 
     for row in await current_journal().newest(-1):
-        if row.name == audit.name:
+        if row.name == app.audit.name:
             with contextlib.suppress(UsageError):  # it ended before it had findings
                 return await _named(row.id)
     raise UsageError("There is no audit yet to ask about. Name a URL.")
@@ -206,12 +195,6 @@ def _forget(arguments: Namespace) -> int:
 def _about(done: Run[Any]) -> dict[str, Any]:
     data = done.to_data()
     return {key: data[key] for key in ("id", "name", "status", "usage", "reason")}
-
-
-def _unfinished(done: Run[Any], output: ReportOutput, code: int) -> int:
-    if output.format == "json":
-        output.write(_json({**_about(done), "sites": []}))
-    return code
 
 
 def _document(report: AuditReport, data: dict[str, Any], kind: str) -> str:

@@ -1,6 +1,4 @@
-"""This module keeps what earlier audits of a site found: a small file for each, of finding ids and nothing that the
-site said.
-"""
+"""This module keeps what earlier audits found: a file for each site, with finding ids and nothing that it said."""
 
 from __future__ import annotations
 

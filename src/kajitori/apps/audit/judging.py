@@ -5,8 +5,7 @@ from __future__ import annotations
 import re
 from datetime import date
 
-from kajitori.apps.audit.checks import CHECKS
-from kajitori.apps.audit.checks.hits import Hit, Seen, Unverified
+from kajitori.apps.audit.checks import CHECKS, Hit, Seen, Unverified
 from kajitori.apps.audit.observation import Observation, Response
 from kajitori.apps.audit.policy import Policy, requirements
 from kajitori.apps.audit.report import Finding, Site, Waived
@@ -64,10 +63,7 @@ def judge(observation: Observation, language: Language, policy: Policy, today: d
 
 
 def _not_the_page(observation: Observation, response: Response) -> str | None:
-    """Returns why the response is not the site's own page, or None.
-
-    A block page or an error page has headers of its own, which say nothing about the site's.
-    """
+    """Returns why the response is a block page or an error page, whose headers are not the site's, or else None."""
     title = observation.page.title if observation.page else ""
     if not response.is_success:
         return "redirect" if (response.status or 0) < 400 else "status"

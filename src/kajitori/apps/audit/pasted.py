@@ -10,8 +10,7 @@ from dataclasses import dataclass, field
 from urllib.parse import urljoin
 
 from kajitori import UsageError
-from kajitori.apps.audit.observation import Observation, Response
-from kajitori.apps.audit.page import read_page
+from kajitori.apps.audit.observation import Observation, Response, read_page
 from kajitori.text import mend
 
 MAX_PASTED_BYTES = 5_000_000
@@ -126,10 +125,7 @@ def _blocks(lines: list[str]) -> tuple[list[_Block], str]:
 
 
 def _starts_body(line: str, block: _Block) -> bool:
-    """Tells whether the body starts here.
-
-    A stray blank line among the headers does not end them, unless the body could look like one.
-    """
+    """Tells whether the body starts here. A stray blank line ends the headers only if the body could look like one."""
     is_text = any(key.lower() == "content-type" and "text/plain" in value for key, value in block.headers)
     return is_text or not re.match(r"[\w-]++[:：]|[a-z]++(-[a-z]++)++$", line)
 

@@ -9,11 +9,10 @@ from collections.abc import Iterator
 from datetime import date
 from typing import Annotated
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, model_validator
 
 from kajitori.apps.audit import urls
-from kajitori.apps.audit.checks.hits import Hit, Seen
-from kajitori.apps.audit.checks.transport import HSTS, max_age
+from kajitori.apps.audit.checks import HSTS, Hit, Seen, max_age
 from kajitori.apps.audit.observation import is_kept_whole
 from kajitori.apps.audit.rules import RULES, Severity, removing, setting
 from kajitori.text import expand, read_config
@@ -49,33 +48,25 @@ def _day(value: object) -> object:
     return date(*map(int, parts.groups()))
 
 
-def _site(url: str) -> str:
+def _site_now(written: str) -> str:
+    url = expand(written, "A waiver's url")
     return url and urls.public(url.rstrip("*")) + "*" * url.endswith("*")
 
 
-def _site_now(url: str) -> str:
-    return _site(expand(url, "A waiver's url"))
-
-
 def _site_as_written(url: str) -> str:
-    """Variables stay, since the policy is journalled."""
+    """Checks a waiver's URL. Variables stay, since the policy is journalled."""
     site = _site_now(url)
     return url if "${" in url else site
 
 
 _Name = Annotated[str, BeforeValidator(_half_width), AfterValidator(_header_name)]
+_Severity = Annotated[Severity, BeforeValidator(lambda text: str(_half_width(text)).capitalize())]
 
 
-class _Strict(BaseModel):
-    model_config = ConfigDict(extra="forbid")
-
-
-class RequiredHeader(_Strict):
+class RequiredHeader(BaseModel, extra="forbid"):
     name: _Name
     contains: Annotated[str, AfterValidator(_header_value)] = ""
-    severity: Annotated[Severity, BeforeValidator(lambda text: str(_half_width(text)).capitalize())] = (
-        "Medium"
-    )
+    severity: _Severity = "Medium"
 
     @model_validator(mode="after")
     def _can_be_checked(self) -> RequiredHeader:
@@ -84,13 +75,13 @@ class RequiredHeader(_Strict):
         return self
 
 
-class Requirements(_Strict):
+class Requirements(BaseModel, extra="forbid"):
     hsts_max_age: Annotated[int, BeforeValidator(_half_width), Field(ge=0)] = 0
     headers: list[RequiredHeader] = []
     forbidden_headers: list[_Name] = []
 
 
-class Waiver(_Strict):
+class Waiver(BaseModel, extra="forbid"):
     finding: Annotated[str, BeforeValidator(_half_width), AfterValidator(_finding_id)]
     url: Annotated[str, AfterValidator(_site_as_written)] = ""
     """One URL, or with `*` at its end all that start so. By default, every site."""
@@ -105,7 +96,7 @@ class Waiver(_Strict):
         return site in ("", url) or (site.endswith("*") and url.startswith(site[:-1]))
 
 
-class Policy(_Strict):
+class Policy(BaseModel, extra="forbid"):
     """A Policy holds an organisation's own requirements, and the findings that it waives."""
 
     require: Requirements = Requirements()
@@ -130,7 +121,5 @@ def requirements(wanted: Requirements, seen: Seen) -> Iterator[tuple[Hit, bool]]
         hit = Hit("policy-required", [name], lines, header.severity, name.lower(), fix)
         yield hit, any(part.lower() in value.lower() for value in response.all(name))
     for name in wanted.forbidden_headers:
-        yield (
-            Hit("policy-forbidden", [name], subject=name.lower(), fix=removing(name)),
-            not response.all(name),
-        )
+        hit = Hit("policy-forbidden", [name], subject=name.lower(), fix=removing(name))
+        yield hit, not response.all(name)

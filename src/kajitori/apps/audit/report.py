@@ -12,7 +12,7 @@ from urllib.parse import quote
 from pydantic import BaseModel
 
 from kajitori import UsageError
-from kajitori.apps.audit.page import Page
+from kajitori.apps.audit.observation import Page
 from kajitori.apps.audit.rules import SERVERS, SEVERITIES, Severity, rank
 from kajitori.apps.rendering import render
 from kajitori.language import Language, Words

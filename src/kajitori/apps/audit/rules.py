@@ -107,10 +107,7 @@ def fix_for(name: str) -> dict[str, str]:
 
 
 def setting(name: str, value: str) -> dict[str, str]:
-    """Returns the lines that set a header, by server.
-
-    A copy from the application behind the server is dropped, so that only this value is sent.
-    """
+    """Returns the lines that set a header, by server. They drop the application's copy, so only this value is sent."""
     return {
         "nginx": f'proxy_hide_header {name};\nadd_header {name} "{value}" always;',
         "apache": f'Header unset {name}\nHeader always set {name} "{value}"',

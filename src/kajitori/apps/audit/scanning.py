@@ -1,18 +1,21 @@
-"""This module makes the requests of an audit: three ordinary GETs for a URL at most, and their redirects."""
+"""This module defines an audit's targets, and visits each: three ordinary GETs at most, and their redirects."""
 
 from __future__ import annotations
 
 import asyncio
 import contextlib
 from pathlib import Path
+from typing import Self
 
+from pydantic import BaseModel, Field, model_validator
 from yarl import URL
 
-from kajitori.apps.audit.observation import Observation, Response
-from kajitori.apps.audit.page import read_page
-from kajitori.apps.audit.urls import shown
+from kajitori import home
+from kajitori.apps.audit import urls
+from kajitori.apps.audit.observation import Observation, Response, read_page
+from kajitori.apps.audit.pasted import read_pasted
 from kajitori.text import decode
-from kajitori.web import Fetched, FetchError, FetchRefused, fetch, redact_url, unseal_url
+from kajitori.web import Fetched, FetchError, FetchRefused, fetch, redact_url, seal_url, unseal_url
 
 MAX_REDIRECTS = 10
 MAX_PAGE_BYTES = 2_000_000
@@ -22,6 +25,37 @@ STRANGER = "https://kajitori-audit.invalid"
 
 sealed_urls: dict[tuple[Path, str], str] = {}
 """For the questions that follow an audit in this process: its targets' credentials, by home and public URL."""
+
+
+class Target(BaseModel, hide_input_in_errors=True):
+    """A Target is a URL to audit, with its headers if they were pasted.
+
+    It is journalled, so it holds no password, token or cookie's value in the clear. Make one with `Target.of`.
+    """
+
+    url: str
+    pasted: Observation | None = None
+    sealed: str = Field(default="", repr=False)
+    """The URL with its credentials, encrypted."""
+
+    @classmethod
+    def of(cls, url: str, headers: str | None = None) -> Target:
+        """Makes a target, or raises `UsageError`. With `headers` from curl or a browser, no request is made."""
+        if headers is None:
+            return cls(url=url)
+        whole = urls.parse(url)
+        pasted = read_pasted(str(whole.with_user(None)), headers)
+        return cls(url=url, pasted=pasted.without_credentials(str(whole)))
+
+    @model_validator(mode="after")
+    def _seal_credentials(self) -> Self:
+        whole = str(urls.parse(self.url))
+        self.url = urls.public(whole)
+        if self.url != whole and self.pasted is None:
+            self.sealed = seal_url(whole)
+        if self.sealed:
+            sealed_urls[home(), self.url] = self.sealed
+        return self
 
 
 async def scan_sealed(sealed: str, *, requests: int = 3) -> Observation:
@@ -48,7 +82,7 @@ async def scan(url: str, *, typed: bool = True, requests: int = 3) -> Observatio
         return seen
     seen.response = _response(last)
     if seen.response.is_html:
-        seen.page = read_page(_text(last.body), is_whole=not last.cut)
+        seen.page = read_page(page_text(last.body), is_whole=not last.cut)
     if not seen.response.is_success:
         return seen
     if requests > 1:
@@ -63,12 +97,8 @@ async def scan(url: str, *, typed: bool = True, requests: int = 3) -> Observatio
 
 
 def plain_url(url: URL) -> URL | None:
-    """Returns the site's plain HTTP address, or None.
-
-    On a port of its own, there is no telling where a site's plain HTTP is.
-    """
-    is_standard = url.scheme == "https" and url.port == 443
-    if not is_standard:
+    """Returns the site's plain HTTP address, or None for a site on a port of its own, where there is no telling."""
+    if (url.scheme, url.port) != ("https", 443):
         return None
     plain = url.with_user(None).with_port(None).with_scheme("http").with_query(None)
     # No token goes unencrypted.
@@ -89,7 +119,7 @@ class _Visit:
                 url = url.join(URL(got.location))
                 url = url.with_user(None) if url.absolute else url
             except (ValueError, IndexError):
-                raise FetchError(f"It redirects to {shown(got.location)}, which is no URL.") from None
+                raise FetchError(f"It redirects to {urls.shown(got.location)}, which is no URL.") from None
         raise FetchError(f"It redirects more than {MAX_REDIRECTS} times. The page may need cookies.")
 
     async def get(self, url: URL, *, origin: str = "", timeout: float = TIMEOUT) -> Fetched:
@@ -108,10 +138,7 @@ class _Visit:
         )
 
     def _is_own(self, url: URL) -> bool:
-        """Tells whether a URL has the typed host and port, or is its move to HTTPS.
-
-        Another port may be another service.
-        """
+        """Tells whether a URL is the typed host and port, or its move to HTTPS. Other ports may be other services."""
         start = self._start
         is_upgrade = (start.scheme, url.scheme) == ("http", "https")
         is_same = (url.scheme, url.port) == (start.scheme, start.port)
@@ -122,7 +149,7 @@ def _response(got: Fetched) -> Response:
     return Response.of(got.url, got.status, got.headers)
 
 
-def _text(body: bytes) -> str:
+def page_text(body: bytes) -> str:
     try:
         return decode(body)
     except UnicodeError:  # tags are ASCII in any other encoding

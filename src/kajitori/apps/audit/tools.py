@@ -1,12 +1,11 @@
-"""This module offers `check_security_headers` and `fetch_page_content`, to any agent or confined to
-an audit's sites.
-"""
+"""This module offers the audit's two tools, to any agent or confined to an audit's sites."""
 
 from __future__ import annotations
 
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
 from datetime import date
+from functools import partial
 from typing import Any
 
 from kajitori import Label, Tool, ToolError, UsageError, home, tool
@@ -22,10 +21,7 @@ FOLLOW_UP_REQUESTS = 2  # with the audit's three, five for a URL
 
 
 def confined_tools(allowed: Sequence[str]) -> list[Tool[..., Any]]:
-    """Returns both tools, for exactly these URLs, which may be local.
-
-    Each is visited once, however often they are called.
-    """
+    """Returns both tools for exactly these URLs, which may be local. Each is visited once, for all calls."""
     visits: dict[str, Observation] = {}
     one_at_a_time = asyncio.Lock()
 
@@ -78,8 +74,4 @@ def _tools(visit: Callable[[str], Awaitable[Observation]], destination: str | No
     ]
 
 
-async def _visit_public(url: str) -> Observation:
-    return await scan(url, typed=False)
-
-
-check_security_headers, fetch_page_content = _tools(_visit_public, destination="{url}")
+check_security_headers, fetch_page_content = _tools(partial(scan, typed=False), destination="{url}")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
 import unicodedata
 
@@ -21,29 +22,21 @@ _LOOPBACK = re.compile(r"(localhost|127(\.\d+){3}|\[::1\])([:/]|$)", re.IGNORECA
 
 
 def parse(typed: str) -> URL:
-    """Parses a typed URL.
-
-    A bare host means HTTPS, or HTTP if it is this machine. The error never repeats a password.
-    """
+    """Parses a typed URL. A bare host means HTTPS, or HTTP on this machine. The error never repeats a password."""
     text = typed.strip()
     if not _SCHEME.match(text):
         text = unicodedata.normalize("NFKC", text)
     if not _SCHEME.match(text):
         text = f"{'http' if _LOOPBACK.match(text) else 'https'}://{text}"
-    try:
-        if len(text) > MAX_URL_CHARS:
-            raise UsageError(f"A URL may have {MAX_URL_CHARS:,} characters at most.")
+    if len(text) > MAX_URL_CHARS:
+        raise UsageError(f"A URL may have {MAX_URL_CHARS:,} characters at most.")
+    with contextlib.suppress(ValueError, IndexError):
         url = URL(str(URL(text)))
         is_web = url.scheme in ("http", "https") and url.port and _HOST.fullmatch(url.raw_host or "")
         if is_web and text.isprintable() and " " not in text and not re.search(r"://https?:?/", text):
             return url.with_fragment(None) if url.raw_path != "/" or url.query else url.with_path("/")
-    except UsageError:
-        raise
-    except (ValueError, IndexError):
-        pass
-    raise UsageError(
-        f"{shorten(redact_url(typed[:MAX_URL_CHARS].rpartition('@')[2]), 80)!r} is not a URL like https://example.com/page."
-    )
+    quoted = shorten(redact_url(typed[:MAX_URL_CHARS].rpartition("@")[2]), 80)
+    raise UsageError(f"{quoted!r} is not a URL like https://example.com/page.")
 
 
 def public(typed: str) -> str:

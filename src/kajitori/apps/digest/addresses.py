@@ -1,6 +1,4 @@
-"""This module gives a source's address in its three forms: as it is recorded, as it is fetched, and
-as readers see it.
-"""
+"""This module gives a source's address in three forms: as it is recorded, as it is fetched, and as readers see it."""
 
 from __future__ import annotations
 
@@ -43,10 +41,7 @@ def expanded_place(location: str, field: str) -> str:
 
 
 def recorded(location: str) -> str:
-    """Returns the address as the journal may hold it.
-
-    Where it may have a credential, that is hidden and the whole is added sealed.
-    """
+    """Returns the address for the journal. If it may have a credential, that is hidden and the whole added sealed."""
     if SEALED in location or not (is_url(location) or location.startswith("${")):
         return location
     hidden = _hidden(location)
@@ -78,7 +73,7 @@ class Address:
 
     @classmethod
     def configured(cls, location: str) -> Address:
-        """Raises `UsageError`."""
+        """Makes an address from the config, unsealed and with its variables filled in. Raises `UsageError`."""
         if SEALED in location:
             location = unseal_url(location.rpartition(SEALED)[2])
         if not has_variable(location):
@@ -100,9 +95,7 @@ class Address:
         return self._credentials(visited).scrub(text.replace(self.location, self.shown))
 
     def scrubbed(self, listing: Listing, *visited: str) -> Listing:
-        """Returns the listing without what it repeats of the credentials here, or in the URLs that were `visited` on
-        the way.
-        """
+        """Returns the listing without what it repeats of this address's credentials, or of the `visited` URLs'."""
         credentials = self._credentials(visited)
         page, _, query = self.location.partition("#")[0].partition("?")
 
@@ -122,10 +115,7 @@ class Address:
 
 
 def may_be_stored(listing: Listing) -> bool:
-    """Tells whether a listing may be cached.
-
-    The feeds that a page or an OPML file names are yet to be fetched, so they keep their credentials.
-    """
+    """Tells whether a listing may be cached: the feeds that it names keep their credentials until they are fetched."""
     urls = [*listing.feeds, *(each.url for each in listing.items if listing.kind == "opml")]
     return all(redact_url(url, strict=True) == url for url in urls)
 
@@ -135,20 +125,14 @@ def _shown(location: str, is_web: bool) -> str:
 
 
 def _without_own_query(url: str, page: str, query: str) -> str:
-    """Removes the feed's own query from a link.
-
-    A link back to the feed itself has the feed's whole query, of which any value may be a credential.
-    """
+    """Removes the query from a link back to the feed itself, since any of its values may be a credential."""
     own = f"{_LOGIN.sub('', page)}?{query}"
     is_own = query and unquote(url.partition("#")[0]) == unquote(own)
     return re.sub(r"\?[^#]*", "", url, count=1) if is_own else url
 
 
 def _without_pairs(url: str) -> str:
-    """Removes the parameters that hold credentials from a link.
-
-    A reader who is logged in can open a link that has no token, but not one with a false token.
-    """
+    """Removes a link's redacted parameters: a logged-in reader can open it with no token, but not with a false one."""
     address, mark, fragment = url.partition("#")
     page, _, query = address.partition("?")
     if "REDACTED" not in query:

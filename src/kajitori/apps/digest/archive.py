@@ -1,7 +1,4 @@
-"""This module keeps the archive of digests, which also decides who may send one.
-
-Nothing in it but the cache is ever changed.
-"""
+"""This module keeps the archive of digests, which also decides who may send one. Only its cache is ever changed."""
 
 from __future__ import annotations
 
@@ -91,17 +88,14 @@ class WritableArchive(Archive):
         self._note(id, attempt, "result")
 
     def cached(self, name: str, kind: type[M]) -> M | None:
-        content = self._store.read(f"cache/{short_hash(name)}.v{VERSION}.json")
+        content = self._store.read(_cache_key(name))
         try:
             return kind.model_validate_json(content) if content else None
         except ValueError:  # the source is simply fetched in full
             return None
 
-    def cache(self, name: str, value: BaseModel) -> None:
-        self._store.write(f"cache/{short_hash(name)}.v{VERSION}.json", value.model_dump_json().encode())
-
-    def uncache(self, name: str) -> None:
-        self._store.write(f"cache/{short_hash(name)}.v{VERSION}.json", b"")
+    def cache(self, name: str, value: BaseModel | None) -> None:
+        self._store.write(_cache_key(name), value.model_dump_json().encode() if value else b"")
 
     def _note(self, id: str, attempt: Delivery, kind: str) -> bool:
         # The token makes each writer's content its own, by which the store knows a write that it repeated.
@@ -109,3 +103,7 @@ class WritableArchive(Archive):
         data |= attempt.model_dump(mode="json", exclude={"is_new"})
         key = f"deliveries/{id}/{short_hash(attempt.destination.lower())}.{attempt.attempt:06}.{kind}.json"
         return self._store.create(key, json.dumps(data, ensure_ascii=False).encode())
+
+
+def _cache_key(name: str) -> str:
+    return f"cache/{short_hash(name)}.v{VERSION}.json"

@@ -61,10 +61,7 @@ def _slot(event: Any) -> datetime | None:
 
 
 def _load_secrets(path: str) -> None:
-    """Loads secrets from SSM.
-
-    Each SSM parameter under the path sets the variable of its name, anew each time so that keys can rotate.
-    """
+    """Sets a variable from each SSM parameter under the path, anew each time so that keys can rotate."""
     if not path:
         return
     client = aws_client("ssm")

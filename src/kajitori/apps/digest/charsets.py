@@ -1,6 +1,4 @@
-"""This module decodes a feed's or a page's bytes to text, when the server and the document may disagree about the
-charset.
-"""
+"""This module decodes a feed or a page to text, when the server and the document may disagree about the charset."""
 
 from __future__ import annotations
 

@@ -94,10 +94,7 @@ def configure(parser: Parser) -> None:
 
 
 def _keep_earlier_flags(outer: Parser, *commands: Parser) -> None:
-    """Keeps the flags that come before a subcommand.
-
-    In `digest --config FILE send`, argparse would let the subcommand's default replace the file.
-    """
+    """Keeps a subcommand's defaults from replacing the flags before it, as in `digest --config FILE send`."""
     actions = (parser._actions for parser in (outer, *commands))  # noqa: SLF001 (argparse has no public list)
     shared, *inner = ({each.dest: each for each in listed} for listed in actions)
     for action in (action for actions in inner for action in actions.values()):
@@ -108,18 +105,17 @@ def _keep_earlier_flags(outer: Parser, *commands: Parser) -> None:
 def init(arguments: Namespace) -> int:
     language: Language = arguments.lang or system_language()
     path = Path(arguments.file or arguments.config).expanduser()
-    write_new(str(path), Path(app.__file__).with_name(f"starter.{language}.yaml").read_bytes())
+    write_new(str(path), Path(__file__).with_name(f"starter.{language}.yaml").read_bytes())
     if arguments.json:
         show_json({"path": str(path.absolute())})
     else:
-        _advise(_words(language)("written", path=path), str(path))
+        _advise(Words(__file__, language)("written", path=path), str(path))
     return 0
 
 
 async def fetch(arguments: Namespace) -> int:
-    from kajitori.apps.digest import read_source
 
-    items = await read_source(arguments.source, timezone=arguments.timezone)
+    items = await app.read_source(arguments.source, timezone=arguments.timezone)
     if arguments.json:
         show_json([item.model_dump(mode="json") for item in items])
         return 0
@@ -145,10 +141,9 @@ async def collect(arguments: Namespace) -> int:
 
 
 async def send(arguments: Namespace) -> int:
-    from kajitori.apps.digest import send_digest
     from kajitori.apps.digest.delivery import TERMINAL
 
-    result = await send_digest(_config(arguments), arguments.id, again=arguments.again, to=arguments.to)
+    result = await app.send_digest(_config(arguments), arguments.id, again=arguments.again, to=arguments.to)
     if arguments.json:
         show_json({"id": result.digest.id, **result.model_dump(mode="json")})
     elif any(each.is_new and each.destination == TERMINAL for each in result.deliveries):
@@ -157,9 +152,8 @@ async def send(arguments: Namespace) -> int:
 
 
 def show_(arguments: Namespace) -> int:
-    from kajitori.apps.digest import Archive
 
-    report, record = ReportOutput(arguments), Archive(str(_config(arguments).archive)).get(arguments.id)
+    report, record = ReportOutput(arguments), app.Archive(str(_config(arguments).archive)).get(arguments.id)
     report.write(
         record.model_dump_json(indent=2) if report.format == "json" else _text(record.digest, report)
     )
@@ -167,23 +161,16 @@ def show_(arguments: Namespace) -> int:
 
 
 def list_(arguments: Namespace) -> int:
-    from kajitori.apps.digest import Archive
 
-    archive = Archive(str(_config(arguments).archive))
+    archive = app.Archive(str(_config(arguments).archive))
     listed: list[dict[str, Any]] = []
     rows = [["ID", "SLOT", "PICKS", "COST", "DELIVERIES"]]
     for id in archive.ids()[::-1][: arguments.limit]:
         record, deliveries = archive.get(id), archive.deliveries(id)
-        slot, picks = record.digest.slot, len(record.digest.picks)
+        slot, picks, usage = record.digest.slot, len(record.digest.picks), asdict(record.usage)
         tries = [each.model_dump(mode="json", exclude={"is_new"}) for each in deliveries]
         listed.append(
-            {
-                "id": id,
-                "slot": slot.isoformat(),
-                "picks": picks,
-                "usage": asdict(record.usage),
-                "deliveries": tries,
-            }
+            {"id": id, "slot": slot.isoformat(), "picks": picks, "usage": usage, "deliveries": tries}
         )
         states = ", ".join(f"{each.destination} {each.status}" for each in deliveries) or "-"
         rows.append([id, f"{slot:%Y-%m-%d %H:%M}", str(picks), wording.cost(record.usage.usd), states])
@@ -197,12 +184,11 @@ def list_(arguments: Namespace) -> int:
 async def _make(
     arguments: Namespace, config: Config, slot: datetime | None, report: ReportOutput, *, send: bool
 ) -> int:
-    from kajitori.apps.digest import Outcome, run_digest
     from kajitori.terminal.running import options_of
 
     progress = Progress(quiet=arguments.quiet, as_json=True)  # the model's words are not the result
     options: dict[str, Any] = dict(options_of(arguments, progress))
-    done = await outcome(progress, run_digest(config, slot=slot, send=send, **options))
+    done = await outcome(progress, app.run_digest(config, slot=slot, send=send, **options))
     progress.clear()
     if report.format == "json":
         report.write(json.dumps(done.to_data(), ensure_ascii=False))
@@ -211,8 +197,8 @@ async def _make(
     result: Outcome = done.output
     if progress.run_id is None:  # another process did the work, and has shown it
         found = [each.model_copy(update={"is_new": False}) for each in result.deliveries]
-        result = Outcome(digest=result.digest, is_new=False, deliveries=found)
-    words = _words(result.digest.language)
+        result = app.Outcome(digest=result.digest, is_new=False, deliveries=found)
+    words = Words(__file__, result.digest.language)
     is_news = result.is_new or any(each.is_new for each in result.deliveries)
     if report.format != "json" and (is_news or report.path or not send):
         report.write(_text(result.digest, report))
@@ -227,16 +213,13 @@ async def _make(
 
 
 async def _watch(arguments: Namespace, config: Config, report: ReportOutput) -> int:
-    """Makes each slot's digest until it is stopped.
-
-    The config is read again for each slot, so that only a change of its times needs a restart.
-    """
+    """Makes each slot's digest until it is stopped, reading the config anew. Only a change of times needs a restart."""
     from kajitori.terminal.running import until_stopped
 
     schedule = config.schedule
 
     def announce() -> None:
-        say(_words(config.writes_in)("waiting", time=schedule.next().isoformat(" ", "minutes")))
+        say(Words(__file__, config.writes_in)("waiting", time=schedule.next().isoformat(" ", "minutes")))
 
     async def job(slot: datetime) -> None:
         try:
@@ -251,7 +234,7 @@ async def _watch(arguments: Namespace, config: Config, report: ReportOutput) -> 
 def _tell_deliveries(result: Outcome, config: str, *, quiet: bool) -> int:
     from kajitori.apps.digest.delivery import TERMINAL
 
-    words, made = _words(result.digest.language), [each for each in result.deliveries if each.is_new]
+    words, made = Words(__file__, result.digest.language), [each for each in result.deliveries if each.is_new]
     for each in made:
         if each.status == "sent" and each.destination != TERMINAL and not quiet:
             say(words("sent", destination=each.destination))
@@ -263,20 +246,16 @@ def _tell_deliveries(result: Outcome, config: str, *, quiet: bool) -> int:
 
 
 def _advise(line: str, config: str) -> None:
-    """Says a piece of advice, whose commands name the config.
-
-    Pasted without it, they would send another config's digest of that slot.
-    """
+    """Says advice with the config named in its commands, which would otherwise send another config's digest."""
     flag = "" if config == DEFAULT_CONFIG else f" -c {shlex.quote(config)}"
     say(line.replace("kajitori digest", f"kajitori digest{flag}"))
 
 
 def _config(arguments: Namespace) -> Config:
-    from kajitori.apps.digest import Config
 
     if not Path(arguments.config).expanduser().exists():
         raise UsageError(f"There is no {arguments.config}. Write one with: kajitori digest init")
-    config = Config.read(arguments.config)
+    config = app.Config.read(arguments.config)
     return config.model_copy(update={"language": arguments.lang}) if arguments.lang else config
 
 
@@ -297,10 +276,6 @@ def _text(digest: Digest, report: ReportOutput) -> str:
     return {"text": digest.to_text, "markdown": digest.to_markdown, "html": digest.to_html}[report.format]()
 
 
-def _words(language: Language) -> Words:
-    return Words(app.__file__, language)
-
-
 async def suite(arguments: Namespace, listener: Listener) -> Result:
     """Runs `kajitori eval --suite digest`."""
     from kajitori.apps.digest.suite import digest_suite
@@ -311,10 +286,9 @@ async def suite(arguments: Namespace, listener: Listener) -> Result:
 
 def _archive(given: str) -> str:
     """Returns the archive's location. A digest's configuration stands for its archive."""
-    from kajitori.apps.digest import Config
 
-    if "://" in given or Path(given).expanduser().is_dir():
-        return given if "://" in given else str(Path(given).expanduser())
-    if not Path(given).expanduser().exists():
+    if "://" in given:
+        return given
+    if not (path := Path(given).expanduser()).exists():
         raise UsageError(f"There is no {given}. Name a digest's YAML file, or its archive, with --archive.")
-    return str(Config.read(given).archive)
+    return str(path if path.is_dir() else app.Config.read(given).archive)

@@ -1,14 +1,10 @@
-"""This module defines what a digest is made from, when, and where it goes.
-
-A run records it with its variables unexpanded.
-"""
+"""This module defines a digest's sources, times and destinations. A run records them with variables unexpanded."""
 
 from __future__ import annotations
 
 import os
 import re
 import unicodedata
-from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 from zoneinfo import ZoneInfo
@@ -17,7 +13,6 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, model_va
 
 import kajitori
 from kajitori.apps.digest.addresses import SEALED, has_variable, is_url, recorded
-from kajitori.apps.digest.hackernews import is_hacker_news
 from kajitori.language import Language, language_of
 from kajitori.text import expand, read_config, time_zone
 
@@ -25,6 +20,8 @@ MAX_SOURCES = 500
 MAX_RECIPIENTS = 100
 MAX_LOCATION_CHARS = 2_000
 DEFAULT_ZONE = "Asia/Tokyo"
+HACKER_NEWS = "https://news.ycombinator.com"
+_HACKER_NEWS_NAMES = ("hackernews", "hacker news", "hn", HACKER_NEWS, f"{HACKER_NEWS}/news")
 _ADDRESS = re.compile(r"[\w.!#$%&'*+/=?^`{|}~-]+@[a-z0-9-]+(\.[a-z0-9-]+)*", re.ASCII | re.IGNORECASE)
 
 
@@ -37,24 +34,15 @@ def _lower_case(value: Any) -> Any:
     return _half_width(value).lower() if isinstance(value, str) else value
 
 
-def _listed(separator: str) -> Callable[[Any], Any]:
-    """Makes a validator of lists. One line may stand for a list."""
+def _listed(separator: str) -> BeforeValidator:
+    """Makes a validator that lets one line stand for a list."""
 
     def split(value: Any) -> Any:
         if not isinstance(value, str):
             return value
         return [part.strip() for part in re.split(separator, value) if part.strip()]
 
-    return split
-
-
-def _unique(values: list[Any]) -> list[Any]:
-    return list(dict.fromkeys(values))
-
-
-def zone_name(name: str) -> str:
-    """Raises `ValueError`."""
-    return time_zone(name).key
+    return BeforeValidator(split)
 
 
 def _time(text: str) -> str:
@@ -93,16 +81,16 @@ def _location(text: str) -> str:
         text = text.strip() if is_url(text.strip()) else plain
     elif "://" in text and not text.startswith("${"):
         raise ValueError("A source is an http(s) URL, the name of a file, or hackernews")
-    return "hackernews" if is_hacker_news(plain) else text
+    return "hackernews" if plain.lower().rstrip("/") in _HACKER_NEWS_NAMES else text
 
 
-_Zone = Annotated[str, AfterValidator(zone_name)]
+_Zone = Annotated[str, AfterValidator(lambda name: time_zone(name).key)]
 _Address = Annotated[str, AfterValidator(_address)]
 _Name = Annotated[str, Field(min_length=1, max_length=80)]
-_Commas = BeforeValidator(_listed("[,、，\n]"))
-_Lines = BeforeValidator(_listed("\n"))
-_Locations = BeforeValidator(_listed("\n|, |、(?= ?http)"))  # a bare comma may be part of a URL
-_Unique = AfterValidator(_unique)
+_Commas = _listed("[,、，\n]")
+_Lines = _listed("\n")
+_Locations = _listed("\n|, |、(?= ?http)")  # a bare comma may be part of a URL
+_Unique = AfterValidator(lambda values: list(dict.fromkeys(values)))
 
 
 class Source(BaseModel, frozen=True, extra="forbid", hide_input_in_errors=True):
@@ -159,17 +147,13 @@ class Config(BaseModel, frozen=True, extra="forbid", hide_input_in_errors=True):
 
         def absolute(location: str) -> str:
             # Only the variable's value can say whether a location that starts with one is relative.
-            now = (
-                os.path.expanduser(expand(location, None).strip()) if location.startswith("${") else location
-            )
-            is_unset = location.startswith("${") and not expand(location.partition("}")[0] + "}", None)
-            if is_unset or "://" in now or SEALED in location or location == "hackernews":
+            is_variable = location.startswith("${")
+            now = os.path.expanduser(expand(location, None).strip()) if is_variable else location
+            is_unset = is_variable and not expand(location.partition("}")[0] + "}", None)
+            is_absolute = now != location and os.path.isabs(now)
+            if is_unset or is_absolute or "://" in now or SEALED in location or location == "hackernews":
                 return location
-            return (
-                location
-                if now != location and os.path.isabs(now)
-                else str(folder / os.path.expanduser(location))
-            )
+            return str(folder / os.path.expanduser(location))
 
         changes = {
             "sources": [each.model_copy(update={"url": absolute(each.url)}) for each in self.sources],

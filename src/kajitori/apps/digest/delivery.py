@@ -14,11 +14,10 @@ from datetime import UTC, datetime, timedelta
 from functools import partial
 
 from kajitori import KajitoriError, UsageError
-from kajitori.apps.digest import slack
 from kajitori.apps.digest.addresses import expanded_place, has_variable
 from kajitori.apps.digest.archive import WritableArchive
 from kajitori.apps.digest.config import MAX_RECIPIENTS, Config, is_address
-from kajitori.apps.digest.destinations import send_mail, write_file
+from kajitori.apps.digest.destinations import post_to_slack, send_mail, was_posted, write_file
 from kajitori.apps.digest.records import Delivery, Digest
 from kajitori.text import expand
 
@@ -26,7 +25,6 @@ TERMINAL = "terminal"
 _PATIENCE_SECONDS = 5.0  # from its claim, for another process's attempt to be settled
 _CLOCK_SLACK = timedelta(minutes=1)  # by which our clock may be ahead of Slack's
 _UNSETTLED = "The process that was sending it died, or is still at work."
-_Sender = Callable[[Digest, int], Awaitable[None]]
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,7 +36,7 @@ class Destination:
 
     name: str
     label: str
-    send: _Sender
+    send: Callable[[Digest, int], Awaitable[None]]
     written: dict[str, str]
     """How the config writes the values that an error may quote."""
     channel: str = ""
@@ -66,9 +64,7 @@ async def deliver(
         return []
     ledger = await asyncio.to_thread(WritableArchive, str(config.archive))
     earlier = await _deliveries_so_far(ledger, digest)
-    made = [
-        await _attempt(ledger, digest, each.name, each.send, earlier.get(each.name), again) for each in chosen
-    ]
+    made = [await _attempt(ledger, digest, each, earlier.get(each.name), again) for each in chosen]
     return [
         each.labelled(await _reconciled(ledger, each.channel, digest, delivery))
         for each, delivery in zip(chosen, made, strict=True)
@@ -124,7 +120,7 @@ async def _to_mailbox(config: Config, sender: str, recipient: str, digest: Diges
 
 
 async def _to_slack(channel: str, digest: Digest, attempt: int) -> None:
-    await slack.post(channel, digest)
+    await post_to_slack(channel, digest)
 
 
 async def _to_terminal(digest: Digest, attempt: int) -> None:
@@ -132,15 +128,15 @@ async def _to_terminal(digest: Digest, attempt: int) -> None:
 
 
 async def _attempt(
-    ledger: WritableArchive, digest: Digest, name: str, send: _Sender, last: Delivery | None, again: bool
+    ledger: WritableArchive, digest: Digest, to: Destination, last: Delivery | None, again: bool
 ) -> Delivery:
-    is_harmless_twice = name in ("file", TERMINAL)
+    is_harmless_twice = to.name in ("file", TERMINAL)
     if last and not again and last.status == "sent":
         return last
     if last and not again and last.status == "unknown" and not is_harmless_twice:
         return await _awaited(ledger, digest, last)
     claim = Delivery(
-        destination=name,
+        destination=to.name,
         status="unknown",
         attempt=last.attempt + 1 if last else 1,
         time=datetime.now(UTC),
@@ -150,7 +146,7 @@ async def _attempt(
         return await _awaited(ledger, digest, claim)
     status, detail = "sent", ""
     try:
-        await send(digest, claim.attempt)
+        await to.send(digest, claim.attempt)
     except TimeoutError as error:
         status, detail = "unknown", str(error)
     except KajitoriError as error:
@@ -164,7 +160,7 @@ async def _reconciled(ledger: WritableArchive, channel: str, digest: Digest, del
     """Marks an unknown post as sent if Slack's history shows it. Results are never rewritten, so this adds one."""
     # A later attempt gets no allowance for the clocks, or it could find the post of an earlier one.
     since = delivery.time - _CLOCK_SLACK if delivery.attempt == 1 else delivery.time
-    if delivery.status != "unknown" or not channel or not await slack.was_posted(channel, digest, since):
+    if delivery.status != "unknown" or not channel or not await was_posted(channel, digest, since):
         return delivery
     claim = delivery.model_copy(update={"attempt": delivery.attempt + 1})
     found = claim.model_copy(update={"status": "sent", "detail": ""})

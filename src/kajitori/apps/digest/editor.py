@@ -1,7 +1,4 @@
-"""This module makes the one model call, which reads the shortlist and picks by id.
-
-Titles and links never pass through it.
-"""
+"""This module makes the one model call, which picks from the shortlist by id, so it writes no title and no link."""
 
 from __future__ import annotations
 
@@ -53,9 +50,8 @@ class Reader:
         return cls(models[0].name, room, any(each.small for each in profiles))
 
     def line(self, number: int, item: Item) -> str:
-        excerpt = (
-            "" if item.excerpt.startswith(item.title.rstrip("…")[:60]) and self.is_small else item.excerpt
-        )
+        is_repeat = self.is_small and item.excerpt.startswith(item.title.rstrip("…")[:60])
+        excerpt = "" if is_repeat else item.excerpt
         title, excerpt = _cut(item.title, 80), _cut(excerpt, 40 if self.is_small else 120)
         source = "" if self.is_small else f" ({item.source}{f', {item.date:%Y-%m-%d}' if item.date else ''})"
         # No text can close the element that marks it as data.
@@ -127,10 +123,7 @@ class Question:
         return picks[: self.count]
 
     def _answer_type(self) -> type[BaseModel]:
-        """Builds the type of the model's answer.
-
-        The sizes are stated and not validated: code can mend those without a second call.
-        """
+        """Builds the answer's type. It states sizes and does not validate them: code mends those with no new call."""
         literal: Any = Literal
         ids = tuple(str(number) for number in range(1, len(self.stories) + 1))
         names = tuple(self.config.categories)
@@ -154,10 +147,7 @@ class Question:
 
 
 def _usable(given: Any, validate: ValidatorFunctionWrapHandler) -> Any:
-    """Keeps the picks that can be used.
-
-    A pick with an invented id or category is dropped. Only an answer with nothing else goes back.
-    """
+    """Drops the picks with an invented id or category. Only an answer with no other pick goes back to the model."""
     kept = []
     for choice in given if isinstance(given, list) else []:
         with contextlib.suppress(ValidationError):
@@ -183,10 +173,8 @@ def _rounded(score: Any) -> Any:
 def _summary(written: str, title: str) -> str:
     """Returns the summary without links, and without the title, which a small model likes to copy first."""
     text = one_line(_LINK.sub("", one_line(written, 2_000)), 2_000)
-    return one_line(
-        "" if text.rstrip(".。") == title.rstrip(".。") else text.removeprefix(f"{title} —"),
-        MAX_SUMMARY_CHARS,
-    )
+    is_only_title = text.rstrip(".。") == title.rstrip(".。")
+    return "" if is_only_title else one_line(text.removeprefix(f"{title} —"), MAX_SUMMARY_CHARS)
 
 
 def _article(story: Story) -> Item:

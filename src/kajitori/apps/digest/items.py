@@ -38,10 +38,7 @@ class SourceError(KajitoriError):
 
 
 class Item(BaseModel, frozen=True):
-    """An Item is one article of a source.
-
-    `id` is the same for every spelling of the article's address, and `date` is in UTC.
-    """
+    """An Item is one article. `id` is the same for every spelling of its address, and `date` is in UTC."""
 
     id: str
     title: str

@@ -11,18 +11,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from kajitori import (
-    Budget,
-    Event,
-    Model,
-    ModelSettings,
-    Run,
-    RunNotFound,
-    UsageError,
-    runs,
-    step,
-    workflow,
-)
+from kajitori import Budget, Event, Model, ModelSettings, Run, RunNotFound, UsageError, runs, step, workflow
 from kajitori.apps.digest.addresses import Address, expanded_place
 from kajitori.apps.digest.archive import WritableArchive
 from kajitori.apps.digest.config import Config, for_journal
@@ -104,16 +93,13 @@ def look_up(archive: str, id: str) -> Digest | None:
 async def gather(config: Config, slot: datetime, reader: Reader) -> Gathered:
     ledger = await asyncio.to_thread(WritableArchive, str(config.archive))
     picks, has_forgotten = await asyncio.to_thread(_history, ledger, slot)
-    harvests = await read_all(config, ledger)
+    results = await read_all(config, ledger)
 
     def may_be_new(item: Item) -> bool:
-        """Tells whether an article may be new.
-
-        An article from before the days that we remember may have been sent, unless no digest is that old.
-        """
+        """Tells whether it may be new. One older than we remember may have been sent, if any digest is that old."""
         return not (has_forgotten and item.date and item.date < slot - MEMORY)
 
-    items = ranked([list(filter(may_be_new, each.items)) for each in harvests], config.interests, slot)
+    items = ranked([list(filter(may_be_new, each.items)) for each in results], config.interests, slot)
     previous = reader.previous(picks)
     stories, left_out = await asyncio.to_thread(
         shortlist,
@@ -123,7 +109,7 @@ async def gather(config: Config, slot: datetime, reader: Reader) -> Gathered:
         at_least=config.picks,
         cost=reader.cost,
     )
-    reports = [each.report for each in harvests]
+    reports = [each.report for each in results]
     return Gathered(sources=reports, stories=stories, left_out=left_out, previous=previous)
 
 
@@ -170,9 +156,7 @@ def _history(ledger: WritableArchive, slot: datetime) -> tuple[list[Pick], bool]
 
 
 async def _run_id(name: str) -> str:
-    """Returns the id of the same work if it is under way or its process died, so that its model
-    call is not repeated.
-    """
+    """Returns the id of the same work if it is under way or its process died, so that the model is not asked again."""
     for number in itertools.count(1):
         try:
             if (await runs.get(f"digest-{name}-{number}")).status in ("queued", "running"):

@@ -100,10 +100,7 @@ class Digest(BaseModel, frozen=True):
 
 
 class Record(BaseModel, frozen=True):
-    """A Record is a digest with all that the model was given and all that it said.
-
-    In `prompt`, `candidates` count from 1.
-    """
+    """A Record is a digest with all that the model was given and said. In `prompt`, `candidates` count from 1."""
 
     version: int = VERSION
     digest: Digest

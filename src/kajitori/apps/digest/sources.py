@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import asyncio
+import json
 import os
 from contextlib import aclosing
 from dataclasses import dataclass
+from datetime import UTC, datetime
 from pathlib import Path
+from typing import Any
 from urllib.parse import urlsplit
 from zoneinfo import ZoneInfo
 
@@ -15,10 +18,9 @@ from pydantic import BaseModel, ValidationError
 from kajitori import UsageError
 from kajitori.apps.digest.addresses import Address, is_url, may_be_stored
 from kajitori.apps.digest.archive import WritableArchive
-from kajitori.apps.digest.config import DEFAULT_ZONE, MAX_SOURCES, Config, Source
-from kajitori.apps.digest.hackernews import read_hacker_news
-from kajitori.apps.digest.items import Item, Listing, SourceError, one_line
-from kajitori.apps.digest.parsing import Parser
+from kajitori.apps.digest.config import DEFAULT_ZONE, HACKER_NEWS, MAX_SOURCES, Config, Source
+from kajitori.apps.digest.feeds import Parser
+from kajitori.apps.digest.items import Item, Listing, SourceError, distinct, item_of, one_line, without_markup
 from kajitori.apps.digest.records import SourceReport
 from kajitori.text import read_bytes
 from kajitori.web import FetchError, fetch
@@ -27,6 +29,8 @@ MAX_BYTES = 10_000_000
 AT_ONCE = 16
 _ACCEPT = "application/atom+xml, application/rss+xml, application/feed+json, text/html;q=0.8, */*;q=0.5"
 _FAILURES = (SourceError, FetchError, UsageError)
+_FRONT_PAGE_STORIES = 30
+_HACKER_NEWS_API = "https://hacker-news.firebaseio.com/v0"
 
 
 class _Copy(BaseModel):
@@ -62,10 +66,7 @@ async def read_source(location: str | os.PathLike[str], *, timezone: str = DEFAU
 
 
 async def read_all(config: Config, ledger: WritableArchive) -> list[SourceResult]:
-    """Reads every source in the config's order, with an OPML file's feeds in its place.
-
-    Raises `SourceError` if all fail.
-    """
+    """Reads the sources in order, with an OPML file's feeds in its place. Raises `SourceError` if all fail."""
     room, parser = asyncio.Semaphore(AT_ONCE), Parser()
 
     async def visit(
@@ -81,13 +82,10 @@ async def read_all(config: Config, ledger: WritableArchive) -> list[SourceResult
         except _FAILURES as error:
             return [_failed(source.name, address, str(error))]
         found = await asyncio.gather(*(follow(source, address, entry) for entry in listing.items))
-        return [harvest for each in found for harvest in each]
+        return [result for each in found for result in each]
 
     async def follow(opml: Source, at: Address, entry: Item) -> list[SourceResult]:
-        """Reads a feed that an OPML file names.
-
-        A list from the web is not the user's word, so it may not name files or other private hosts.
-        """
+        """Reads an OPML file's feed. A list from the web, unlike the user's, may name no file or other private host."""
         is_own, location = not is_url(at.location), entry.url
         if is_own and "://" not in location:
             location = str(Path(at.location).parent / location)
@@ -110,11 +108,11 @@ async def read_all(config: Config, ledger: WritableArchive) -> list[SourceResult
         found = await asyncio.gather(
             *(visit(source, at, _host_of(at.location)) for source, at in zip(zoned, addresses, strict=True))
         )
-    harvests = [harvest for each in found for harvest in each]
-    if all(harvest.report.error for harvest in harvests):
-        lines = [f"\n  {each.report.name}: {each.report.error}" for each in harvests[:20]]
+    results = [result for each in found for result in each]
+    if all(result.report.error for result in results):
+        lines = [f"\n  {each.report.name}: {each.report.error}" for each in results[:20]]
         raise SourceError(f"No source can be read, so there is no digest.{''.join(lines)}")
-    return harvests
+    return results
 
 
 async def _read(
@@ -122,7 +120,7 @@ async def _read(
 ) -> Listing:
     zone = ZoneInfo(source.timezone or DEFAULT_ZONE)
     if source.url == "hackernews":
-        return await read_hacker_news()
+        return await _read_hacker_news()
     if is_url(address.location):
         listing = await _download(address.location, address, allowed, zone, parser, ledger)
         for url in listing.feeds[:2]:
@@ -164,22 +162,16 @@ async def _download(
         answers = {"If-None-Match": got.header("ETag"), "If-Modified-Since": got.header("Last-Modified")}
         conditions = {header: value for header, value in answers.items() if value and value.isprintable()}
     listing = await asyncio.to_thread(address.scrubbed, listing, *visited)
-    new = _Copy(conditions=conditions, listing=listing)
     if ledger and (conditions or copy):
         named = " ".join([*conditions.values(), *listing.feeds])
-        if not may_be_stored(listing) or address.scrub(named, *visited) != named:
-            if copy:
-                await asyncio.to_thread(ledger.uncache, name)
-        elif new != copy:
+        is_harmless = may_be_stored(listing) and address.scrub(named, *visited) == named
+        if (new := _Copy(conditions=conditions, listing=listing) if is_harmless else None) != copy:
             await asyncio.to_thread(ledger.cache, name, new)
     return listing
 
 
 def _host_of(location: str) -> list[str]:
-    """Returns the host that a source may reach.
-
-    The user named this host and port, so it may be a private one. Where it leads may not.
-    """
+    """Returns the host and port that the user named, which may be private, unlike any host that it leads to."""
     try:
         parts = urlsplit(location)
         port = parts.port
@@ -200,3 +192,52 @@ def _succeeded(source: Source, address: Address, listing: Listing) -> SourceResu
 def _failed(name: str, address: Address, error: str) -> SourceResult:
     cause = one_line(address.scrub(error), 300)
     return SourceResult(SourceReport(name=name or address.shown, location=address.shown, error=cause), [])
+
+
+class _Story(BaseModel):
+    id: int
+    type: str = "story"
+    title: str
+    time: datetime | None = None
+    url: str = ""
+    text: str = ""
+    dead: bool = False
+
+
+async def _read_hacker_news() -> Listing:
+    """Reads the front page of Hacker News, by its API. A story that cannot be read is left out, unless none can."""
+    api = os.environ.get("HACKER_NEWS_API_URL", "").rstrip("/") or _HACKER_NEWS_API
+    numbers = await _ask_hacker_news(api, "topstories")
+    if not isinstance(numbers, list):
+        raise SourceError("The Hacker News API gave no list of stories.")
+    room = asyncio.Semaphore(10)
+
+    async def story(number: int) -> Item | None:
+        try:
+            async with room:
+                found = _Story.model_validate(await _ask_hacker_news(api, f"item/{number}"))
+        except (FetchError, SourceError, ValidationError):
+            return None
+        if found.dead or found.type == "job":
+            return None
+        date = found.time and found.time.astimezone(UTC)
+        link = found.url or f"{HACKER_NEWS}/item?id={found.id}"
+        return item_of(found.title, link, "", date, without_markup(found.text))
+
+    items = distinct(
+        await asyncio.gather(*(story(n) for n in numbers[:_FRONT_PAGE_STORIES] if isinstance(n, int)))
+    )
+    if numbers and not items:
+        raise SourceError("None of the stories of Hacker News can be read.")
+    return Listing(title="Hacker News", items=items)
+
+
+async def _ask_hacker_news(api: str, path: str) -> Any:
+    allowed = [urlsplit(api).hostname or ""]
+    got = await fetch(f"{api}/{path}.json", allow_private=allowed, max_bytes=1_000_000, timeout=15)
+    if got.status != 200:
+        raise SourceError(f"The Hacker News API answered {got.status}.")
+    try:
+        return json.loads(got.body)
+    except (ValueError, RecursionError):
+        raise SourceError("The Hacker News API gave something other than JSON.") from None

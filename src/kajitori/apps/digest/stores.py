@@ -30,10 +30,7 @@ class BlobStore(Protocol):
     def write(self, key: str, content: bytes) -> None: ...
 
     def create(self, key: str, content: bytes) -> bool:
-        """Creates a file, or returns False if the key holds something else.
-
-        Of any number of processes that try at once, one succeeds.
-        """
+        """Creates a file, or returns False if the key holds something else. Of racing processes, one succeeds."""
 
     def names(self, folder: str) -> list[str]:
         """Returns the sorted names of the files in a folder."""

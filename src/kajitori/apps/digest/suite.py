@@ -14,9 +14,9 @@ from datetime import timedelta
 
 from kajitori import Listener, Model, UsageError
 from kajitori.apps.digest.archive import Archive
-from kajitori.apps.digest.headlines import Headline
 from kajitori.apps.digest.items import Item, clean_url, id_of
 from kajitori.apps.digest.records import Pick, Record
+from kajitori.apps.digest.shortlist import Headline
 from kajitori.evals import Judge, Result, Score, Trial, keep
 from kajitori.text import read_text
 
@@ -55,33 +55,27 @@ async def digest_suite(
         while told and record.digest.slot - told[0][0].digest.slot > _WEEK:
             told.popleft()
         for number, pick in enumerate(record.digest.picks, 1):
-            scores = [
+            scores = (
                 _is_new(pick, told),
                 *await _category(pick, record, truth, grader),
                 replace(await _faithful(pick, record, grader), name="faithful"),
-            ]
+            )
             told += [(record, item, Headline.of(item.title)) for item in (pick, *pick.also)]
             trials.append(
-                Trial(
-                    "digest", record.digest.id, number, tuple(scores), input=pick.title, output=pick.summary
-                )
+                Trial("digest", record.digest.id, number, scores, input=pick.title, output=pick.summary)
             )
             listener.progress("picks", len(trials), total, "items")
     return await keep("digest suite", trials, judge=grader)
 
 
 def _is_new(pick: Pick, told: deque[_Told]) -> Score:
-    """Scores whether a pick is new.
-
-    Looser than the pipeline's own test, or it could find nothing that the pipeline had let through.
-    """
+    """Scores whether a pick is new, by a looser test than the pipeline's, which has let every pick through already."""
     own = Headline.of(pick.title)
     for record, item, its in told:
         either = own.bare | its.bare
         is_near = len(either) >= 4 and len(own.bare & its.bare) >= _ALIKE * len(either)
-        is_sequel = _figures(pick.title) - _figures(item.title) and _figures(item.title) - _figures(
-            pick.title
-        )
+        ours, theirs = _figures(pick.title), _figures(item.title)
+        is_sequel = ours - theirs and theirs - ours
         if pick.id == item.id or own.matches(its) or (is_near and not is_sequel):
             return Score(False, f"Digest {record.digest.id} has “{item.title}”.", "no duplicate")
     return Score(True, name="no duplicate")
@@ -98,10 +92,9 @@ async def _category(pick: Pick, record: Record, truth: dict[str, str], judge: Ju
         right = chosen
     else:
         return []
-    is_right = _folded(right) == _folded(pick.category)
-    return [
-        Score(is_right, "" if is_right else f"It is under {pick.category}, and belongs under {right}.", name)
-    ]
+    if _folded(right) == _folded(pick.category):
+        return [Score(True, name=name)]
+    return [Score(False, f"It is under {pick.category}, and belongs under {right}.", name)]
 
 
 async def _faithful(pick: Pick, record: Record, judge: Judge | None) -> Score:
@@ -128,10 +121,8 @@ def _folded(text: str) -> str:
 
 def _read_labels(path: str | os.PathLike[str], records: list[Record]) -> dict[str, str]:
     """Returns the category by article id. A row has a URL and then a category, and the first may be a header."""
-    text, known = (
-        read_text(path, MAX_LABELS_BYTES),
-        {name for record in records for name in record.categories},
-    )
+    text = read_text(path, MAX_LABELS_BYTES)
+    known = {name for record in records for name in record.categories}
     reader = csv.reader(io.StringIO(text), delimiter=max(",;\t", key=text.lstrip().partition("\n")[0].count))
     try:
         rows = [(reader.line_num, row) for row in reader if any(cell.strip() for cell in row)]

@@ -1,7 +1,4 @@
-"""This package shows where an agent's tokens went.
-
-It reads Claude Code's session logs and kajitori's journal, and calls no model.
-"""
+"""This package shows, with no model call, where tokens went in Claude Code's session logs or kajitori's journal."""
 
 from typing import TYPE_CHECKING
 
@@ -9,7 +6,7 @@ from kajitori.core.lazy import exports
 
 if TYPE_CHECKING:
     from kajitori.apps.logs.analysis import Analysis, analyse
-    from kajitori.apps.logs.spending import Spending
+    from kajitori.apps.logs.figures import Spending
 
 __all__ = ["Analysis", "Spending", "analyse"]
 

@@ -6,14 +6,12 @@ import math
 from dataclasses import dataclass, field
 from datetime import date, timedelta
 
-from kajitori.apps.logs.figures import Figures
-from kajitori.apps.logs.spending import FIELDS, total
-from kajitori.apps.logs.tables import brief, dollars, short_id
+from kajitori.apps.logs.figures import FIELDS, Figures, total
+from kajitori.apps.logs.tables import KINDS, brief, dollars, short_id
 from kajitori.language import Words
 from kajitori.text import shorten
 
 _LEFT, _RIGHT, _TOP, _BOTTOM = 70, 890, 12, 212
-_KINDS = ("input", "output", "cache_write", "cache_read")
 _MOST_COLUMNS = 92
 _MOST_POINTS = 400
 _ROW = 24
@@ -45,9 +43,7 @@ def charts(figures: Figures, say: Words) -> dict[str, Chart]:
         values = {name: each.known_cost_usd if is_priced else each.tokens for name, each in sums.items()}
         found[f"by_{what}"] = _bars(say("cost" if is_priced else "tokens"), values, is_priced)
     if figures.tools:
-        found["tools"] = _bars(
-            say("calls"), {name: tool.calls for name, tool in figures.tools.items()}, False
-        )
+        found["tools"] = _bars(say("calls"), {name: tool.calls for name, tool in figures.tools.items()})
     if figures.growth:
         found["growth"] = _growth(figures, say)
     return found
@@ -57,7 +53,7 @@ def _shares(figures: Figures, say: Words) -> Chart:
     whole = figures.total
     rows = {"tokens": [float(getattr(whole, name)) for name in FIELDS], "cost": figures.list_cost}
     rows = {name: values for name, values in rows.items() if any(values)}
-    chart = Chart(say("chart_shares"), 36 * len(rows), legend=[say(kind) for kind in _KINDS])
+    chart = Chart(say("chart_shares"), 36 * len(rows), legend=[say(kind) for kind in KINDS])
     for row, (name, values) in enumerate(rows.items()):
         x = float(_LEFT)
         chart.labels.append((_LEFT - 8, 36 * row + 22, "end", say(name)))
@@ -70,7 +66,7 @@ def _shares(figures: Figures, say: Words) -> Chart:
 
 
 def _days(figures: Figures, say: Words) -> Chart:
-    """Days with no calls keep their place. Over a long time, a column holds several days."""
+    """Draws a column for each day, even one with no calls. Over a long time, a column holds several days."""
     days = {date.fromisoformat(day): spent for day, spent in figures.by("day").items()}
     first, span = min(days), (max(days) - min(days)).days + 1
     each = math.ceil(span / _MOST_COLUMNS)
@@ -78,7 +74,7 @@ def _days(figures: Figures, say: Words) -> Chart:
     count = math.ceil(span / each)
     columns = [total(s for day, s in days.items() if (day - first).days // each == n) for n in range(count)]
     caption = say("chart_days") if each == 1 else say("chart_periods", days=each)
-    chart = Chart(caption, legend=[say(kind) for kind in _KINDS])
+    chart = Chart(caption, legend=[say(kind) for kind in KINDS])
     scale, step = _axis(chart, max(column.tokens for column in columns)), (_RIGHT - _LEFT) / count
     width = min(step * 0.8, 60)
     for number, column in enumerate(columns):
@@ -93,7 +89,7 @@ def _days(figures: Figures, say: Words) -> Chart:
     return chart
 
 
-def _bars(caption: str, values: dict[str, float], is_money: bool) -> Chart:
+def _bars(caption: str, values: dict[str, float], is_money: bool = False) -> Chart:
     top = sorted(values.items(), key=lambda item: -item[1])[:10]
     chart = Chart(caption, _ROW * len(top))
     for row, (name, value) in enumerate(top):
@@ -122,7 +118,7 @@ def _growth(figures: Figures, say: Words) -> Chart:
 
 
 def _axis(chart: Chart, highest: int) -> float:
-    """Rules at round numbers. Returns the height of one token."""
+    """Draws rules at round numbers, and returns the height of one token."""
     power = 10 ** math.floor(math.log10(max(1, highest / 4)))
     step = next(power * factor for factor in (1, 2, 5, 10) if power * factor * 4 >= highest)
     rules = max(1, math.ceil(highest / step))

@@ -1,27 +1,131 @@
-"""This module reads one Claude Code log.
+"""This module reads one Claude Code log, and decodes only the few fields of each line that are needed.
 
 A reply is spread over several rows, each with the usage as it stood by then.
 """
 
 from __future__ import annotations
 
+import codecs
 import io
+import json
 import os
 import re
 from collections.abc import Callable
 from datetime import UTC, datetime
+from typing import Annotated
 
 import msgspec
+from msgspec import Meta, Struct
 
-from kajitori.apps.logs import rows
 from kajitori.apps.logs.records import Boundary, Call, Chain, Fault, ParsedLog, Skipped, ToolUse
-from kajitori.apps.logs.rows import Block, Message, Row, Usage
-from kajitori.text import opener
+from kajitori.text import decode, opener
 
 _REMINDER, _REMINDER_END = "<system-reminder>", "</system-reminder>"
 _MAY_LEAK = re.compile("invoke |<function=|<tool_call>")
 _BUFFER = 1 << 18
 _LAST_TIME = 2**35  # about the year 3000
+MAX_LINE_BYTES = 32_000_000
+
+Tokens = Annotated[int, Meta(ge=0, le=10**12)] | None
+Name = Annotated[str, Meta(max_length=500)] | None
+
+
+class Writes(Struct, gc=False):
+    ephemeral_1h_input_tokens: Tokens = 0
+
+
+class Usage(Struct, gc=False):
+    input_tokens: Tokens = 0
+    output_tokens: Tokens = 0
+    cache_creation_input_tokens: Tokens = 0
+    cache_read_input_tokens: Tokens = 0
+    cache_creation: Writes | None = None
+    service_tier: Name = None
+    speed: Name = None
+
+
+class Block(Struct, gc=False):
+    type: str = ""
+    text: str = ""
+    id: Name = None
+    name: Name = None
+    tool_use_id: Name = None
+    is_error: bool | None = False
+    content: str | list[Block] | Block | None = None
+
+
+class Message(Struct, gc=False):
+    id: Name = None
+    model: Name = None
+    content: str | list[Block] | None = None
+    usage: Usage | None = None
+
+
+class CompactMetadata(Struct, gc=False, rename="camel"):
+    trigger: Name = None
+    pre_tokens: Tokens = None
+    post_tokens: Tokens = None
+
+
+class Attachment(Struct, gc=False):
+    type: str = ""
+
+
+class Row(Struct, gc=False, rename="camel"):
+    parent_uuid: Name = None
+    is_sidechain: bool | None = False
+    session_id: Name = None
+    agent_id: Name = None
+    type: str = ""
+    subtype: Name = None
+    message: Message | str | None = None
+    request_id: Name = None
+    uuid: Name = None
+    timestamp: Name = None
+    is_meta: bool | None = False
+    is_compact_summary: bool | None = False
+    compact_metadata: CompactMetadata | None = None
+    attachment: Attachment | None = None
+
+
+_decode_row = msgspec.json.Decoder(Row, strict=False).decode
+_UNDECODABLE = (ValueError, RecursionError, msgspec.DecodeError)
+
+
+def _line_reader(file: io.BufferedReader[io.FileIO]) -> Callable[[int], bytes]:
+    """Returns a `readline` that gives UTF-8. Only LF ends a line, since a JSON string may hold U+2028."""
+    if file.peek(2).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):  # as PowerShell's `>` writes it
+        text = io.TextIOWrapper(file, "utf-16", errors="replace", newline="\n")
+        return lambda limit: text.readline(limit).encode()
+    return file.readline
+
+
+def _salvaged(line: bytes) -> tuple[Row | None, bool]:
+    """Returns what can be had of a line that `_decode_row` refused, and whether that is all of it.
+
+    Claude Code writes half a surrogate pair where it cuts a result inside an emoji. That is no damage, and
+    neither is a byte-order mark. Content of an unknown shape is, but the usage beside it still counts.
+    """
+    try:
+        data = json.loads(_text(line))
+        try:
+            return _decode_row(_encoded(data)), True
+        except msgspec.ValidationError:
+            del data["message"]["content"]
+            return _decode_row(_encoded(data)), False
+    except (*_UNDECODABLE, TypeError, KeyError):
+        return None, False
+
+
+def _text(line: bytes) -> str:
+    try:
+        return decode(line)
+    except UnicodeError:
+        return line.decode(errors="replace")
+
+
+def _encoded(data: object) -> bytes:
+    return json.dumps(data, ensure_ascii=False).encode(errors="replace")
 
 
 def read(path: str) -> ParsedLog:
@@ -30,7 +134,7 @@ def read(path: str) -> ParsedLog:
         with io.BufferedReader(io.FileIO(path, opener=opener), _BUFFER) as file:
             if b'"kajitori-runs"' in file.peek(1)[:99].replace(b"\0", b""):
                 return ParsedLog(is_export=True)
-            log.take(rows.line_reader(file))
+            log.take(_line_reader(file))
     except OSError:
         log.skipped["unreadable"] = Skipped(log.path, "unreadable")
     return log.finish()
@@ -78,16 +182,16 @@ class _Log:
     def take(self, readline: Callable[[int], bytes]) -> None:
         row: Row | None
         number = 0
-        while line := readline(rows.MAX_LINE_BYTES):
+        while line := readline(MAX_LINE_BYTES):
             number += 1
-            if len(line) >= rows.MAX_LINE_BYTES:
+            if len(line) >= MAX_LINE_BYTES:
                 self._skip("too_long", number)
                 while line and not line.endswith(b"\n"):
                     line = readline(_BUFFER)
                 continue
             try:
-                row = rows.decode(line)
-            except rows.UNDECODABLE:
+                row = _decode_row(line)
+            except _UNDECODABLE:
                 if (row := self._salvage(line, number)) is None:
                     continue
             kind = row.type
@@ -172,7 +276,7 @@ class _Log:
     def _boundary(self, row: Row, number: int) -> None:
         if not self._set_time(row):
             return self._skip("damaged", number)
-        facts = row.compact_metadata or rows.CompactMetadata()
+        facts = row.compact_metadata or CompactMetadata()
         key, trigger = row.uuid or f"{self.path}:{number}", facts.trigger or "unknown"
         boundary = Boundary(key, self.time, trigger, facts.pre_tokens, facts.post_tokens)
         return self._speaker(row).chain.boundaries.append(boundary)
@@ -187,10 +291,7 @@ class _Log:
         return speaker
 
     def _sidechain(self, row: Row) -> str:
-        """Names the sub-agent that a row belongs to.
-
-        Older logs do not name their sub-agents, and mix the rows of those that run at once.
-        """
+        """Names a row's sub-agent. Older logs do not, and mix the rows of those that run at once."""
         if self.stem.startswith("agent-"):
             return self.stem.removeprefix("agent-")
         first = self.sidechains.get(row.parent_uuid or "") or row.uuid or "sidechain"
@@ -203,14 +304,11 @@ class _Log:
         try:
             with open(self.path.removesuffix(".jsonl") + ".meta.json", "rb", opener=opener) as file:
                 return str(msgspec.json.decode(file.read(20_000))["agentType"])[:100]
-        except (OSError, LookupError, TypeError, *rows.UNDECODABLE):
+        except (OSError, LookupError, TypeError, *_UNDECODABLE):
             return ""
 
     def _set_time(self, row: Row) -> bool:
-        """Sets the current time from a row.
-
-        A row with no time has that of the call before it. False if there is none that could be true.
-        """
+        """Takes a row's time, or keeps the last call's if it has none. Returns False if no time could be true."""
         if row.timestamp:
             try:
                 moment = datetime.fromisoformat(row.timestamp)
@@ -225,7 +323,7 @@ class _Log:
     def _salvage(self, line: bytes, number: int) -> Row | None:
         if not line.strip(b" \t\r\n\xef\xbb\xbf"):
             return None
-        row, is_whole = rows.salvage(line)
+        row, is_whole = _salvaged(line)
         if not is_whole:
             self.is_a_log |= line.startswith(b"{") and b'"sessionId"' in line
             is_cut = row is None and line.startswith(b"{") and not line.endswith(b"\n")

@@ -44,10 +44,7 @@ def configure(parser: Parser) -> None:
 
 
 def _joined(words: list[str]) -> list[str]:
-    """Joins a flag to a value that starts with a dash.
-
-    argparse takes `-05:00` and a project's name, such as `-home-me-app`, for flags unless `=` precedes them.
-    """
+    """Joins a value such as `-05:00` or `-home-me-app` to its flag with `=`, or argparse would take it for a flag."""
     joined: list[str] = []
     for word in words:
         is_dashed = word.startswith("-") and not word.startswith("--") and len(word) > 2
@@ -87,7 +84,7 @@ def logs(arguments: Namespace) -> int:
         )
     finally:
         bar.clear()
-    words = Words(analysis.__file__, language)
+    words = Words(__file__, language)
     if report.format == "json":
         report.write(msgspec.json.format(msgspec.json.encode(found.to_data(language))).decode())
     elif report.format == "csv":

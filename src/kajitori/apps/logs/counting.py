@@ -2,16 +2,22 @@
 
 from __future__ import annotations
 
+import contextlib
 import heapq
 import math
+import os
+import re
 import statistics
 import sys
+import time
+import unicodedata
+import zoneinfo
 from bisect import bisect_right
 from collections import Counter
-from collections.abc import Iterable
+from datetime import UTC, date, datetime, timedelta, timezone, tzinfo
 from itertools import pairwise
 
-from kajitori.apps.logs.days import Days
+from kajitori import UsageError
 from kajitori.apps.logs.figures import (
     LONG_CONTEXT,
     Cell,
@@ -19,24 +25,77 @@ from kajitori.apps.logs.figures import (
     Figures,
     Growth,
     Leak,
+    Prices,
     Result,
+    Spending,
     Spread,
     SubAgent,
     ToolFigures,
+    spending_of,
+    total,
+    weight,
 )
 from kajitori.apps.logs.records import Call, Chain
-from kajitori.apps.logs.spending import Prices, Spending, spending_of, total, weight
 from kajitori.models import Rates
+from kajitori.text import time_zone
 
 _LARGEST = 10
 _CACHE_SECONDS = 300
+_OFFSET = re.compile(r"(?:utc|gmt)?([+-])(1[0-4]|0?\d)(?::?(00|15|30|45))?")
+_DATE = re.compile(r"(\d{4})[-/.年](\d\d?)[-/.月](\d\d?)日?|(\d{4})(\d\d)(\d\d)")
+
+
+class Days:
+    """Days are the days from `since` to `until`, both included, in a time zone."""
+
+    def __init__(self, zone: str | None, since: date | str | None, until: date | str | None) -> None:
+        self._zone = _machine_zone() if zone is None else _named_zone(zone)
+        self.zone_name = str(self._zone or time.strftime("%Z"))
+        self.since, self.until = _day("--since", since), _day("--until", until)
+        if self.since and self.until and self.since > self.until:
+            raise UsageError(f"--since {self.since} is after --until {self.until}. Swap them.")
+        self._known: dict[float, str] = {}
+
+    def of(self, moment: float) -> str:
+        """Returns the day in ISO 8601, or an empty string if it is out of range."""
+        quarter = moment // 900  # every zone's midnight falls on a quarter of an hour
+        if (day := self._known.get(quarter)) is None:
+            day = datetime.fromtimestamp(moment, self._zone).date().isoformat()
+            is_wanted = (self.since or day) <= day <= (self.until or day)
+            day = self._known[quarter] = day if is_wanted else ""
+        return day
+
+    def stamp(self, moment: float) -> str:
+        return datetime.fromtimestamp(moment, UTC).astimezone(self._zone).isoformat(timespec="seconds")
+
+
+def _machine_zone() -> tzinfo | None:
+    """Returns this machine's zone, or None to leave it to the C library, which also reads a TZ such as `JST-9`."""
+    if name := os.environ.get("TZ"):
+        with contextlib.suppress(LookupError, ValueError, OSError):
+            return zoneinfo.ZoneInfo(name.removeprefix(":"))
+    return None
+
+
+def _named_zone(given: str) -> tzinfo:
+    name = unicodedata.normalize("NFKC", given).strip()
+    if offset := _OFFSET.fullmatch(name.lower()):
+        shift = timedelta(hours=int(offset[2]), minutes=int(offset[3] or 0))
+        return timezone(shift if offset[1] == "+" else -shift)
+    return time_zone(name)
+
+
+def _day(flag: str, given: date | str | None) -> str | None:
+    if not isinstance(given, str):
+        return None if given is None else given.isoformat()[:10]
+    with contextlib.suppress(ValueError):
+        if match := _DATE.fullmatch(unicodedata.normalize("NFKC", given).strip()):
+            return date(*(int(part) for part in match.groups() if part)).isoformat()
+    raise UsageError(f"{flag} takes a day with the year first, such as 2026-01-31, and got {given[:60]!r}.")
 
 
 class UniqueCalls:
-    """UniqueCalls holds every chain, with no call twice.
-
-    A resumed session's file starts with copies of earlier calls.
-    """
+    """UniqueCalls holds every chain with no call twice, though a resumed session's file starts with copies."""
 
     def __init__(self) -> None:
         self.chains: dict[tuple[str, str, str], Chain] = {}
@@ -67,14 +126,9 @@ def _complete(known: Call, copy: Call) -> None:
     known.tools = max(known.tools, copy.tools, key=lambda uses: (len(uses), sum(u.characters for u in uses)))
 
 
-def count(chains: Iterable[Chain], days: Days) -> Figures:
-    counting = _Counting(days)
-    for chain in chains:
-        counting.add(chain)
-    return counting.finish()
+class Tally:
+    """A Tally works out the figures from the chains that are added to it."""
 
-
-class _Counting:
     def __init__(self, days: Days) -> None:
         self.days, self.prices, self.figures = days, Prices(), Figures(days.zone_name)
         self.turns: list[list[int]] = []  # model calls and tool calls
@@ -175,11 +229,8 @@ class _Counting:
             if call.time - before.time <= _CACHE_SECONDS or call.model != before.model:
                 continue
             again = min(call.cache_write, before.prompt - call.cache_read)
-            if (
-                call.prompt >= before.prompt
-                and again > before.prompt / 2
-                and (listed := self.prices.of(call))
-            ):
+            has_expired = call.prompt >= before.prompt and again > before.prompt / 2
+            if has_expired and (listed := self.prices.of(call)):
                 rate = listed.cache_write_1h if call.cache_write_1h else listed.cache_write
                 self.figures.expired.calls += 1
                 self.figures.expired.tokens += again

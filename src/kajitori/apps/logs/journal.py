@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 
 def read(path: str | None) -> ParsedLog:
-    reading = ParsedLog()
+    log = ParsedLog()
     chains: dict[str, Chain] = {}
     for events in runs.scan(path, deleted=True):
         run_id, created = events[0].run_id, cast("RunCreatedData", events[0].data)
@@ -21,10 +21,10 @@ def read(path: str | None) -> ParsedLog:
             chain = chains[run_id] = _chain(run_id, created, chains)
             _fill(chain, events, trigger="manual" if created["name"] == "compact" else "auto")
         except (LookupError, TypeError, ValueError, AttributeError, OverflowError):
-            reading.skipped.append(Skipped(f"{path or 'journal.db'}, run {run_id}", "unreadable"))
+            log.skipped.append(Skipped(f"{path or 'journal.db'}, run {run_id}", "unreadable"))
         else:
-            reading.chains.append(chain)
-    return reading
+            log.chains.append(chain)
+    return log
 
 
 def _chain(run_id: str, created: RunCreatedData, chains: dict[str, Chain]) -> Chain:

@@ -1,7 +1,4 @@
-"""This module defines what a log is boiled down to, whichever program wrote it.
-
-None of the conversation's text is kept.
-"""
+"""This module defines what any program's log is boiled down to, which has none of the conversation's text."""
 
 from __future__ import annotations
 
@@ -19,10 +16,7 @@ class ToolUse(Struct, array_like=True, gc=False):
 
 
 class Call(Struct, array_like=True, gc=False):
-    """A Call is one reply of a model.
-
-    It carries what happened around it, so that a copy of it is dropped with all that.
-    """
+    """A Call is one reply of a model, with what happened around it, so that a copy is dropped with all that."""
 
     id: str
     time: float

@@ -1,16 +1,27 @@
-"""This module finds the logs that some paths stand for."""
+"""This module finds the logs that some paths stand for, and shares the reading of many among a few processes."""
 
 from __future__ import annotations
 
 import contextlib
+import gc
 import os
+import queue
 import stat
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
+import msgspec
+
 from kajitori import UsageError
-from kajitori.apps.logs.records import Skipped
+from kajitori.apps.logs import claude
+from kajitori.apps.logs.records import ParsedLog, Skipped
+from kajitori.sandbox import ParserProcess
 from kajitori.text import opener
+
+_WORTH_SHARING = 50_000_000  # bytes
+_BATCH = 8_000_000
+_MOST_WORKERS = 3  # each takes about 20 MB
 
 
 @dataclass(slots=True)
@@ -52,9 +63,8 @@ def find(paths: Sequence[str]) -> Sources:
 
 
 def usual_folders() -> list[str]:
-    if chosen := [
-        each.strip() for each in os.environ.get("CLAUDE_CONFIG_DIR", "").split(",") if each.strip()
-    ]:
+    named = os.environ.get("CLAUDE_CONFIG_DIR", "").split(",")
+    if chosen := [each.strip() for each in named if each.strip()]:
         return chosen
     config = os.environ.get("XDG_CONFIG_HOME") or os.path.join("~", ".config")
     usual = [os.path.join(config, "claude", "projects"), os.path.join("~", ".claude", "projects")]
@@ -107,3 +117,51 @@ def _sub_agents(path: str, found: Sources) -> Iterator[tuple[str, os.stat_result
                 with open(entry.path, "rb", opener=opener) as file:
                     if mark in file.read(1 << 16):
                         yield entry.path, entry.stat()
+
+
+def read_all(logs: dict[str, int]) -> Generator[ParsedLog, None, None]:
+    """Yields what each log holds, in the order of `logs`, which has the size of each."""
+    count = min(_cores(), len(logs), _MOST_WORKERS)
+    if count < 2 or sum(logs.values()) < _WORTH_SHARING:
+        yield from map(claude.read, logs)
+        return
+    idle: queue.SimpleQueue[ParserProcess] = queue.SimpleQueue()
+
+    def ask(batch: list[str]) -> bytes:
+        worker = idle.get()
+        try:
+            return worker.parse_sync(b"", *batch)
+        except ChildProcessError:
+            return b""
+        finally:
+            idle.put(worker)
+
+    batches = list(_batches(logs))
+    with contextlib.ExitStack() as stack:
+        threads = stack.enter_context(ThreadPoolExecutor(count))
+        for _ in range(count):
+            idle.put(stack.enter_context(contextlib.closing(ParserProcess(_read_batch))))
+        for batch, answer in zip(batches, threads.map(ask, batches), strict=True):
+            # What a worker could not do is done here, where a failure can be seen.
+            yield from (
+                msgspec.msgpack.decode(answer, type=list[ParsedLog]) if answer else map(claude.read, batch)
+            )
+
+
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def _batches(logs: dict[str, int]) -> Iterator[list[str]]:
+    batch, size = [], 0
+    for path, more in logs.items():
+        batch.append(path)
+        if (size := size + more) >= _BATCH:
+            yield batch
+            batch, size = [], 0
+    yield batch
+
+
+def _read_batch(_: bytes, *paths: str) -> bytes:
+    gc.disable()  # reading makes no cycles
+    return msgspec.msgpack.encode([claude.read(path) for path in paths])

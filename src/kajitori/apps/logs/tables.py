@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 
-from kajitori.apps.logs.figures import By, Figures
-from kajitori.apps.logs.spending import FIELDS, Spending, total
+from kajitori.apps.logs.figures import FIELDS, By, Compaction, Figures, Leak, Result, Spending, total
 from kajitori.language import Words
 
 _UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
-_SPENDING = "calls input output cache_write cache_read ratio cost saved"
+KINDS = ("input", "output", "cache_write", "cache_read")  # the phrases for the four counts
 _MOST_NOTES = 5
 
 
@@ -68,16 +67,10 @@ class Tables:
 
     def totals(self) -> Table:
         whole, costs = self.figures.total, self.figures.list_cost
-        counts = [getattr(whole, name) for name in FIELDS]
-        rows = [
-            [
-                self.say(kind),
-                f"{count:,}",
-                f"{count / max(1, whole.tokens):.1%}",
-                dollars(usd) if any(costs) else "-",
-            ]
-            for kind, count, usd in zip(_SPENDING.split()[1:5], counts, costs, strict=True)
-        ]
+        rows = []
+        for kind, name, usd in zip(KINDS, FIELDS, costs, strict=True):
+            count, cost = getattr(whole, name), dollars(usd) if any(costs) else "-"
+            rows.append([self.say(kind), f"{count:,}", f"{count / max(1, whole.tokens):.1%}", cost])
         return self._table("totals", "kind tokens share list_cost", rows)
 
     def breakdown(self, what: By) -> Table:
@@ -88,7 +81,7 @@ class Tables:
         shown = short_id if self.limit else str
         rows = [[shown(name), *self._spending(sums[name])] for name in names]
         note = self.say("more_by", shown=len(rows), count=len(sums), by=what) if len(rows) < len(sums) else ""
-        return self._table(f"by_{what}", f"{what} {_SPENDING}", rows, note=note)
+        return self._table(f"by_{what}", f"{what} calls {' '.join(KINDS)} ratio cost saved", rows, note=note)
 
     def details(self) -> Iterator[Table]:
         yield from (self._tools(), self._spreads(), self._sub_agents(), self._reminders())
@@ -152,7 +145,7 @@ class Tables:
         found = self.figures.compactions
         rows = [
             [
-                *(short_id(each.session), _minute(each.time)),
+                *_place(each),
                 self.say(each.trigger) if each.trigger in ("auto", "manual") else each.trigger,
                 f"{each.after_call:,}/{each.of_calls:,}",
                 *("-" if size is None else brief(size) for size in (each.tokens_before, each.tokens_after)),
@@ -164,18 +157,12 @@ class Tables:
         return self._table("compactions", "session time trigger position before after", rows, 3, note)
 
     def _leaks(self) -> Table:
-        rows = [[short_id(each.session), _minute(each.time), each.tool] for each in self.figures.leaks[::-1]]
+        rows = [[*_place(each), each.tool] for each in self.figures.leaks[::-1]]
         return self._table("leaks", "session time tool", rows, 3)
 
     def _results(self) -> Table:
         rows = [
-            [
-                each.tool,
-                short_id(each.session),
-                _minute(each.time),
-                brief(each.characters),
-                brief(each.later_calls),
-            ]
+            [each.tool, *_place(each), brief(each.characters), brief(each.later_calls)]
             for each in self.figures.largest_results
         ]
         return self._table("results", "tool session time characters later_calls", rows, 3)
@@ -192,22 +179,16 @@ class Tables:
         return self._table("growth", "session calls first peak last per_call", rows, count=len(found))
 
     def _table(
-        self,
-        name: str,
-        columns: str,
-        rows: Sequence[list[str]],
-        names: int = 1,
-        note: str = "",
-        count: int = 0,
+        self, name: str, columns: str, rows: list[list[str]], names: int = 1, note: str = "", count: int = 0
     ) -> Table:
-        shown, count = list(rows[: self.limit]), count or len(rows)
+        shown, count = rows[: self.limit], count or len(rows)
         if len(shown) < count:
             note = f"{note} {self.say('more', shown=len(shown), count=count)}".strip()
         header = [self.say(column) for column in columns.split()]
-        return Table(
-            name, self.say(f"title_{name}"), header, shown, names, note or ("" if rows else self.say("none"))
-        )
+        note = note or ("" if rows else self.say("none"))
+        return Table(name, self.say(f"title_{name}"), header, shown, names, note)
 
 
-def _minute(stamp: str) -> str:
-    return stamp[:16].replace("T", " ")
+def _place(found: Compaction | Leak | Result) -> tuple[str, str]:
+    """Returns the session and the minute."""
+    return short_id(found.session), found.time[:16].replace("T", " ")

@@ -1,6 +1,4 @@
-"""This package is an agent that finds mail, drafts replies from what it remembers, and sends them once a person
-approves.
-"""
+"""This package is an agent that finds mail, drafts replies from memory, and sends them once a person approves."""
 
 from __future__ import annotations
 

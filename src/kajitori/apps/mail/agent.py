@@ -32,9 +32,8 @@ def mail_agent(
     """
     words = Words(__file__, language or system_language())
     archive = Archive(os.fspath(mailbox), me or os.environ.get("KAJITORI_MAIL_FROM"), words)
-    outbox = Outbox(
-        archive, Smtp.from_env() if send and os.environ.get("KAJITORI_SMTP", "").strip() else None
-    )
+    sends = send and os.environ.get("KAJITORI_SMTP", "").strip()
+    outbox = Outbox(archive, Smtp.from_env() if sends else None)
     guards = Guards(
         Secrets(),
         PersonalData(kinds=HIDDEN, allow=archive.is_correspondent, restore_in="save_draft"),

@@ -1,4 +1,4 @@
-"""This module joins a mailbox, and what its owner's memory holds of it. Only what is new is read in."""
+"""This module joins a mailbox and its owner's memory: the mail that was read in, and notes on correspondents."""
 
 from __future__ import annotations
 
@@ -9,8 +9,10 @@ import os
 import unicodedata
 from collections.abc import Callable, Sequence
 from email.utils import parseaddr
+from functools import partial
+from typing import Any
 
-from kajitori import Listener, ModelError, ToolError, UsageError, memory
+from kajitori import Label, Listener, ModelError, ToolError, UsageError, memory
 from kajitori.apps.mail.entries import KIND, Entry, body_of, ref_of, to_said
 from kajitori.apps.mail.post import Address, Mail, MailError, message_id_for, open_mailbox
 from kajitori.language import Words
@@ -18,6 +20,7 @@ from kajitori.language import Words
 FIRST_IMPORT = 500
 """Of each of the inbox and the sent mail."""
 _BATCH = 50
+_CONTACTS = "contacts"  # a working memory with an entry for each address
 
 Tell = Callable[[str], None]
 
@@ -51,9 +54,7 @@ class Archive:
     @property
     def sender(self) -> Address:
         """Returns the owner, under the name that their latest mail has, if they gave none."""
-        used = (
-            each.head.sender for each in reversed(self.entries) if each.is_mine and each.sender == self.me
-        )
+        used = (e.head.sender for e in reversed(self.entries) if e.is_mine and e.sender == self.me)
         return self.owner if self.owner.name else next(used, None) or self.owner
 
     async def load(self) -> None:
@@ -93,23 +94,14 @@ class Archive:
                 await self.add(mails, revisions, is_sent=folder == "sent")
 
     async def add(self, mails: dict[str, Mail], revisions: dict[str, str], *, is_sent: bool) -> None:
-        said = [
-            await to_said(
-                mail,
-                mailbox=self.mailbox_id,
-                key=key,
-                revision=revisions.get(key),
-                is_sent=is_sent,
-                me=self.me,
-            )
-            for key, mail in mails.items()
-        ]
+        stored = partial(to_said, mailbox=self.mailbox_id, is_sent=is_sent, me=self.me)
+        said = [await stored(mail, key=key, revision=revisions.get(key)) for key, mail in mails.items()]
         with contextlib.suppress(ModelError):  # the text is in, and a later search makes the vectors
             await memory.add(said, user=self.user)
         await self.load()
 
     def get(self, handle: str) -> Entry:
-        """Raises `ToolError`."""
+        """Returns the entry of a handle, or of `latest`. Raises `ToolError`."""
         name = unicodedata.normalize("NFKC", handle).strip(" []").lower()
         if name == "latest":
             if latest := next((each for each in reversed(self.here) if each.wants_answer), None):
@@ -121,7 +113,7 @@ class Archive:
         return self._all[int(number) - 1]
 
     def answerable(self, handle: str) -> Entry:
-        """Raises `ToolError`. Bulk mail may be answered on request: it may be a post to a list."""
+        """Returns an entry that may be answered, or raises `ToolError`. Bulk mail may: it can be a post to a list."""
         entry = self.get(handle)
         if entry.head.automatic in ("bounce", "auto-reply"):
             raise ToolError(self.words("automatic", handle=entry.handle))
@@ -177,6 +169,18 @@ class Archive:
             for entry, text in zip(entries, await self.remembered(entries), strict=True)
         ]
 
+    async def note_fact(self, address: str, fact: str, labels: Sequence[Label]) -> None:
+        """Notes a fact about a correspondent, which is as untrusted as the `labels` of the run that says so."""
+        is_trusted = all(label.trust == "trusted" for label in labels)
+        label = Label(_CONTACTS, "trusted" if is_trusted else "untrusted", "private")
+        await memory.edit({address: {"facts": [fact]}}, user=self.user, name=_CONTACTS, label=label)
+
+    async def facts_about(self, address: str) -> list[str]:
+        """Returns the facts about a correspondent, newest first, whatever shape `kajitori memory edit` gave them."""
+        notes = [note.data for note in await memory.notes(self.user) if note.name == _CONTACTS]
+        entries = [entry for note in notes for name, entry in note.items() if name.lower() == address]
+        return _facts(entries)[::-1]
+
     async def _fetch(self, keys: Sequence[str]) -> dict[str, Mail]:
         return await asyncio.to_thread(lambda: dict(self.mailbox.read(keys))) if keys else {}
 
@@ -190,10 +194,7 @@ class _ProgressListener(Listener):
 
 
 def _unread(keys: list[str], is_known: list[bool]) -> list[str]:
-    """Returns the keys that are still to be read in.
-
-    Of a large folder, what lies before the first import stays out, even when later mail is deleted.
-    """
+    """Returns the keys to read in. What a large folder has before the first import stays out, even after deletions."""
     if not any(is_known):
         return keys[-FIRST_IMPORT:]
     start = is_known.index(True) if len(keys) > FIRST_IMPORT else 0
@@ -214,3 +215,13 @@ def _owner(given: str | None) -> Address:
 
 def _folded(text: str) -> str:
     return "".join(unicodedata.normalize("NFKC", text).casefold().split())
+
+
+def _facts(value: Any) -> list[str]:
+    if isinstance(value, dict):
+        return [
+            line if name == "facts" else f"{name}: {line}"
+            for name, inner in value.items()
+            for line in _facts(inner)
+        ]
+    return [line for item in value for line in _facts(item)] if isinstance(value, list) else [str(value)]

@@ -10,7 +10,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from kajitori import RunContext
-from kajitori.apps.mail import contacts
 from kajitori.apps.mail.archive import Archive
 from kajitori.apps.mail.entries import Entry
 from kajitori.apps.mail.phrases import Form, reminder_of
@@ -42,17 +41,12 @@ class Briefing:
 
 
 _SMALL = _Limits(mail=500, thread=2, related=2, each=160, notes=120)
-
-
 _LARGE = _Limits(mail=4_000, thread=8, related=12, each=600, notes=1_500)
 
 
 @dataclass(frozen=True)
 class _Material:
-    """This class holds what was gathered for one reply.
-
-    `sender`, `subject`, `notes` and `parts` have passed the guards.
-    """
+    """This class holds a reply's material. `sender`, `subject`, `notes` and `parts` have passed the guards."""
 
     sender: str
     subject: str
@@ -71,10 +65,7 @@ class _Material:
 async def brief(
     ctx: RunContext, archive: Archive, entry: Entry, audience: set[str], wish: str, last_draft: str
 ) -> Briefing:
-    """Gathers the briefing for a reply to `entry` that goes to `audience`.
-
-    `wish` is what the user wants it to say, if anything.
-    """
+    """Gathers the briefing for a reply to `entry` that goes to `audience`, and says what the user may `wish`."""
     material = await _gather(ctx, archive, entry, audience, wish)
     if ctx.profile.small and material.language == "ja" and not wish:
         return await _ask_for_gist(ctx, archive, material)
@@ -96,8 +87,8 @@ async def _gather(
     nearest = await archive.search(query, room.related, among=others)
     # The newest fill any room that is left.
     related = list(dict.fromkeys([*nearest, *reversed(others)]))[: room.related]
-    facts = await contacts.facts_about(archive.user, *audience) if len(audience) == 1 else []
-    opening, closing = await habits_of(archive, language)
+    facts = await archive.facts_about(*audience) if len(audience) == 1 else []
+    opening, closing = await _habits_of(archive, language)
     habits = [*opening, *closing]
     gathered = {
         "voice": "\n".join(habits),
@@ -120,10 +111,7 @@ async def _gather(
 
 
 async def _ask_for_gist(ctx: RunContext, archive: Archive, material: _Material) -> Briefing:
-    """Makes a small model's briefing.
-
-    A small model gives only the gist of a Japanese reply, and code puts that into set phrases.
-    """
+    """Asks a small model for only the gist of a Japanese reply, which code then puts into set phrases."""
     own = [each for each in material.meant if each.is_mine]
     reminder = await _reminder(ctx, archive, own[0], [*material.opening, *material.closing]) if own else ""
     theirs = await archive.mails([each for each in material.earlier if not each.is_mine])
@@ -148,12 +136,10 @@ async def _ask_for_reply(ctx: RunContext, material: _Material, wish: str, last_d
 
 
 def _seen_by(audience: set[str], archive: Archive, *, besides: Entry) -> list[Entry]:
-    """Returns the mail that an audience has seen: oldest first, without automatic mail and mail that tries to give the
-    agent orders.
-    """
+    """Returns what an audience has seen, oldest first, without automatic mail or mail with orders for the agent."""
     seen = [
         each
-        for each in without_forgeries(archive)
+        for each in _without_forgeries(archive)
         if each.identity != besides.identity
         and audience <= each.people
         and not (each.head.automatic or each.has_orders)
@@ -185,7 +171,7 @@ def cut(text: str, tokens: int) -> str:
     return text if estimate_tokens(text) <= tokens else f"{text[: fitting(text, tokens)]}…"
 
 
-def without_forgeries(archive: Archive) -> list[Entry]:
+def _without_forgeries(archive: Archive) -> list[Entry]:
     """Returns the entries without mail that only claims to be the owner's.
 
     Anybody can write the owner's address as From. Where there is a sent folder, only that speaks for the owner.
@@ -194,9 +180,9 @@ def without_forgeries(archive: Archive) -> list[Entry]:
     return [entry for entry in archive.entries if entry.is_sent or not (entry.is_mine and has_sent)]
 
 
-async def habits_of(archive: Archive, language: Language) -> tuple[list[str], list[str]]:
+async def _habits_of(archive: Archive, language: Language) -> tuple[list[str], list[str]]:
     """Returns the user's voice: opening and closing lines that went to unrelated people, and so tell nothing of any."""
-    sent = [entry for entry in without_forgeries(archive) if entry.is_mine][-_SAMPLED:]
+    sent = [entry for entry in _without_forgeries(archive) if entry.is_mine][-_SAMPLED:]
     readers: dict[str, list[frozenset[str]]] = defaultdict(list)
     places: dict[str, float] = {}  # how far down the latest mail that has it
     for entry, text in zip(sent, await archive.remembered(sent), strict=True):

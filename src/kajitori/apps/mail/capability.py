@@ -1,6 +1,4 @@
-"""This module holds the capability that leads a run: it reads new mail in, has a reply written, and puts it before the
-user.
-"""
+"""This module leads a run: its capability reads new mail in, has a reply written, and puts it before the user."""
 
 from __future__ import annotations
 
@@ -19,15 +17,17 @@ from kajitori import (
     RunContext,
     Tool,
     ToolCall,
+    ToolContext,
+    ToolError,
     step,
+    tool,
 )
 from kajitori.apps.mail.archive import Archive
-from kajitori.apps.mail.briefing import Briefing, brief
-from kajitori.apps.mail.entries import MAIL
+from kajitori.apps.mail.briefing import Briefing, brief, cut
+from kajitori.apps.mail.entries import MAIL, Entry
 from kajitori.apps.mail.outbox import Outbox
 from kajitori.apps.mail.phrases import Gist
 from kajitori.apps.mail.post import reply_recipients
-from kajitori.apps.mail.tools import MailTools
 from kajitori.text import prompt
 
 if TYPE_CHECKING:
@@ -43,9 +43,84 @@ _PLACEHOLDER = re.compile(r"<[A-Z_]{1,20}_\d{1,9}>")
 _FOR_SMALL: SettingsJson = {"temperature": 0.2, "max_output_tokens": 700}
 
 
+class _MailTools:
+    """These tools look into the mailbox and the notes. None of them sends anything."""
+
+    def __init__(self, archive: Archive) -> None:
+        self._archive = archive
+        reads = tool(effect="read", label=MAIL)
+        draft = reads(self.draft_reply)
+        self.validate_draft = draft.validate
+        remember = tool(idempotent=True)(self.remember)
+        self.tools = (reads(self.find_mail), reads(self.read_mail), draft, remember)
+
+    async def find_mail(self, context: ToolContext[Any], query: str = "", page: int = 1) -> str:
+        """Search received and sent mail. With no query, list it, newest first."""
+        archive, is_small = self._archive, context.profile.small
+        count, tokens = (3, 70) if is_small else (15, 150)
+        if not 1 <= page <= 50:
+            raise ToolError("page is from 1 to 50.")
+        newest = sorted(archive.entries, key=lambda entry: entry.date, reverse=True)
+        start = (page - 1) * count
+        if not query.strip():
+            listed = await self._lines(newest[start : start + count], tokens)
+            return listed or prompt(__file__, "nothing")
+        found = (await archive.search(query, start + count, relevant_only=True))[start:]
+        latest = [entry for entry in newest[:3] if entry not in found and page == 1]
+        text = prompt(
+            __file__,
+            "found",
+            found=await self._lines(found, tokens) or prompt(__file__, "nothing"),
+            newest=await self._lines(latest, tokens // 2) or "-",
+        )
+        return "\n\n".join([text, *await self._notes_on(found[:1] if is_small else found)])
+
+    async def read_mail(self, message: str) -> str:
+        """Read one mail whole, by its handle."""
+        entry = self._archive.get(message)
+        (mail,) = await self._archive.mails([entry])
+        return "\n\n".join([f"[{entry.handle}]\n{mail.to_text()}", *await self._notes_on([entry])])
+
+    async def draft_reply(self, message: str, say: str = "", everyone: bool = False) -> str:
+        """Have a reply written and put before the user.
+
+        Args:
+            message: The handle of the mail to answer.
+            say: What the user wants it to say, if anything.
+            everyone: Reply to all.
+        """
+        entry = self._archive.answerable(message)
+        return await self._lines([entry], 100)
+
+    async def remember(self, context: ToolContext[Any], person: str, fact: str) -> str:
+        """Note a lasting fact about a correspondent, given by name or address."""
+        if not (address := self._archive.address_of(person)):
+            raise ToolError(prompt(__file__, "no person", person=person))
+        if not 0 < len(fact.strip()) <= 1_000:
+            raise ToolError("A fact has from 1 to 1,000 characters.")
+        await self._archive.note_fact(address, fact.strip(), context.labels)
+        return prompt(__file__, "remembered", address=address)
+
+    async def _lines(self, entries: Sequence[Entry], tokens: int) -> str:
+        texts = await self._archive.remembered(entries)
+        return "\n\n".join(
+            f"{entry.heading}\n{cut(' '.join(text.split()), tokens)}"
+            for entry, text in zip(entries, texts, strict=True)
+        )
+
+    async def _notes_on(self, entries: Sequence[Entry]) -> list[str]:
+        people = sorted({address for entry in entries for address in entry.people})[:10]
+        known = {address: await self._archive.facts_about(address) for address in people}
+        return [
+            prompt(__file__, "contact", address=address, facts=cut("; ".join(facts), 200))
+            for address, facts in known.items()
+            if facts
+        ]
+
+
 class MailCapability(Capability):
     def __init__(self, archive: Archive, outbox: Outbox) -> None:
-        self.archive, self._outbox, self._tools = archive, outbox, MailTools(archive)
+        self.archive, self._outbox, self._tools = archive, outbox, _MailTools(archive)
 
     def instructions(self, ctx: RunContext) -> str:
         text = prompt(__file__, "instructions", me=self.archive.me)
@@ -85,10 +160,8 @@ class MailCapability(Capability):
         drafts = [await self._write(ctx, **self._tools.validate_draft(each)) for each in wanted[: made + 1]]
         if made < len(drafts):
             ctx.call(self._outbox.tools[0].name, drafts[made], reason="draft")
-        elif ((direct and not ctx.turn) or (ctx.profile.small and made)) and (
-            outcome := self._outcome(events)
-        ):
-            ctx.finish(outcome, reason="outcome")  # whether a mail went out is not for a model to say
+        elif ((direct and not ctx.turn) or (ctx.profile.small and made)) and (said := self._outcome(events)):
+            ctx.finish(said, reason="outcome")  # whether a mail went out is not for a model to say
 
     async def before_tool(self, ctx: RunContext, call: ToolCall) -> ToolCall | None:
         if call.name == "draft_reply" and isinstance(given := call.arguments.get("message"), str):
@@ -131,10 +204,7 @@ class MailCapability(Capability):
         return {**people, "subject": briefing.subject, "body": body, "answers": entry.handle}
 
     def _outcome(self, events: Sequence[Event]) -> str:
-        """Returns what became of the drafts.
-
-        Empty if the user gave a reason for a rejection: that is the model's to read.
-        """
+        """Returns what became of the drafts, or nothing if a rejection has a reason, which is for the model to read."""
         said, choices = [], []
         for event in events:
             if event.kind == "pause.decided":

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any
 from kajitori.core.errors import ToolError, UsageError
 from kajitori.core.model import Listener
 from kajitori.core.text import shorten
-from kajitori.language import Language, language_of, system_language
+from kajitori.language import Language, Words, language_of, system_language
 from kajitori.terminal import wording
 from kajitori.terminal.console import inert, piped_input, say, show, show_bytes, show_json, show_table
 from kajitori.terminal.flags import EXIT_CODES, Parser, add_language, add_running, count, set_handler
@@ -25,6 +25,7 @@ from kajitori.terminal.slack import add_slack_options, channel_for
 
 if TYPE_CHECKING:
     from kajitori import Agent, Pause, Run
+    from kajitori.apps.mail.archive import Archive
     from kajitori.apps.mail.post import Mail
     from kajitori.control.gate import OnAsk
     from kajitori.evals.results import Result
@@ -112,10 +113,10 @@ def mail(arguments: Namespace) -> int | Awaitable[int]:
     if archive.is_owner_guessed:
         say(archive.words("guessed", me=archive.me))
     if arguments.list:
-        return _list(agent, arguments)
+        return _list(archive, arguments)
     if arguments.watch or arguments.slack:
-        return _serve(agent, arguments)
-    return _once(agent, arguments) if request or arguments.reply else converse(agent, arguments)
+        return _serve(agent, archive.words, arguments)
+    return _once(agent, archive, arguments) if request or arguments.reply else converse(agent, arguments)
 
 
 def recorded_agent(options: dict[str, Any], on_ask: OnAsk | None) -> Agent[str]:
@@ -131,8 +132,7 @@ def recorded_agent(options: dict[str, Any], on_ask: OnAsk | None) -> Agent[str]:
 def recording_agent(
     mailbox: str, me: str | None, language: Language, sends: bool, model: list[str] | None
 ) -> Agent[str]:
-    from kajitori.apps.mail import mail_agent
-    from kajitori.apps.mail.agent import archive_of
+    from kajitori.apps.mail.agent import archive_of, mail_agent
 
     agent = mail_agent(mailbox, me=me, model=model, language=language, send=sends)
     archive = archive_of(agent)
@@ -159,50 +159,32 @@ def _check(arguments: Namespace) -> None:
         raise UsageError("--slack-user, --approver and --port go with --slack.")
 
 
-async def _list(agent: Agent[str], arguments: Namespace) -> int:
-    from kajitori.apps.mail.agent import archive_of
-
-    archive = archive_of(agent)
+async def _list(archive: Archive, arguments: Namespace) -> int:
     await archive.catch_up(say)
     newest = sorted(archive.here, key=lambda entry: entry.date, reverse=True)[:_LISTED]
-    rows = [
-        {
-            "id": entry.handle,
-            "date": entry.date.isoformat(),
-            "from": entry.sender,
-            "to": [each.address for each in entry.head.to],
-            "subject": entry.head.subject,
-            "kind": "sent" if entry.is_mine else entry.head.automatic or "received",
-        }
-        for entry in newest
-    ]
-    if arguments.json:
-        show_json(rows)
-    elif not rows:
-        say(archive.words("no_mail"))
-    else:
-        show_table(
-            [
-                [
-                    e.handle,
-                    f"{e.date:%Y-%m-%d}",
-                    str(row["kind"]),
-                    ", ".join(sorted(e.people)[:2]),
-                    shorten(e.head.subject, 60),
-                ]
-                for e, row in zip(newest, rows, strict=True)
-            ]
+    listed, rows = [], []
+    for entry in newest:
+        kind, subject = "sent" if entry.is_mine else entry.head.automatic or "received", entry.head.subject
+        envelope = {"id": entry.handle, "date": entry.date.isoformat(), "from": entry.sender}
+        listed.append(
+            {**envelope, "to": [to.address for to in entry.head.to], "subject": subject, "kind": kind}
         )
+        people = ", ".join(sorted(entry.people)[:2])
+        rows.append([entry.handle, f"{entry.date:%Y-%m-%d}", kind, people, shorten(subject, 60)])
+    if arguments.json:
+        show_json(listed)
+    elif rows:
+        show_table(rows)
+    else:
+        say(archive.words("no_mail"))
     return 0
 
 
-async def _once(agent: Agent[str], arguments: Namespace) -> int:
-    from kajitori.apps.mail.agent import archive_of
+async def _once(agent: Agent[str], archive: Archive, arguments: Namespace) -> int:
     from kajitori.terminal.asking import ask_inline
     from kajitori.terminal.running import starting_options
 
     progress, request = Progress(quiet=arguments.quiet, as_json=arguments.json), arguments.request or ""
-    archive = archive_of(agent)
     await archive.catch_up(say)  # so that a wrong password leaves no failed run behind
     if arguments.reply:
         try:
@@ -227,16 +209,14 @@ async def _asked(run: Run[Any], pause: Pause) -> list[str]:
     return await question(pause, run.user) if sys.stdout.isatty() else wording.question(pause)
 
 
-async def _serve(agent: Agent[str], arguments: Namespace) -> int:
+async def _serve(agent: Agent[str], words: Words, arguments: Namespace) -> int:
     from kajitori.apps.mail import watch
-    from kajitori.apps.mail.agent import archive_of
     from kajitori.terminal.running import options_of, until_stopped
 
     options = options_of(arguments, Progress(quiet=True, as_json=False))
     agent = agent.replace(
         budget=options["budget"] or agent.budget, settings=options["settings"] or agent.settings
     )
-    words = archive_of(agent).words
 
     async def print_draft(run: Run[str], intro: str) -> None:
         if arguments.json:
@@ -300,9 +280,8 @@ def _read(name: str) -> Mail:
     from kajitori.apps.mail.post.parsing import MAX_BYTES
 
     try:
-        mail = (
-            parse(piped_input(MAX_BYTES, needed=True)) if name == "-" else read_file(Path(name).expanduser())
-        )
+        path = Path(name).expanduser()
+        mail = parse(piped_input(MAX_BYTES, needed=True)) if name == "-" else read_file(path)
     except OSError as error:
         raise UsageError(f"Cannot read {name}: {error.strerror}.") from None
     if not (mail.sender or mail.to or mail.subject or mail.date):

@@ -1,6 +1,4 @@
-"""This module defines a message as memory keeps it: its headers, and its text with secrets and
-personal data taken out.
-"""
+"""This module defines a message as memory keeps it: its headers, and its text without secrets or personal data."""
 
 from __future__ import annotations
 
@@ -49,9 +47,8 @@ class Entry:
 
     @classmethod
     def of(cls, number: int, said: Said, me: str) -> Entry:
-        fields = {
-            name: said.metadata[name] for name in ("mailbox", "key", "identity", "is_mine", "has_orders")
-        }
+        names = ("mailbox", "key", "identity", "is_mine", "has_orders")
+        fields = {name: said.metadata[name] for name in names}
         fields["is_sent"] = said.metadata.get("is_sent", False)
         return cls(number, said.ref, said.time, **fields, stored_head=said.metadata["head"], me=me)
 

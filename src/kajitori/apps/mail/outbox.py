@@ -77,10 +77,7 @@ class Outbox:
     async def _find_sent(
         self, context: ToolContext[Any], to: str, subject: str, body: str, cc: str = "", answers: str = ""
     ) -> str:
-        """Looks for a mail in Sent.
-
-        A copy in Sent proves that the mail went. The lack of one proves nothing, so this never says no.
-        """
+        """Looks for a copy in Sent, which proves that the mail went. Its lack proves nothing, so this never says no."""
         mail = parse(self._compose(context.step_key, to, subject, body, cc, answers))
         if not await asyncio.to_thread(self._archive.mailbox.has_sent, mail.message_id):
             raise LookupError("The mail is not in the Sent folder, and may have gone all the same.")
@@ -125,10 +122,7 @@ class Outbox:
         )
 
     def _doubts(self, content: bytes, answers: str) -> list[str]:
-        """Lists what is odd about a mail.
-
-        The recipients are read back from the message, so they are those that the server would be given.
-        """
+        """Lists what is odd about a mail's recipients, read back from the message as the server would get them."""
         archive, mail = self._archive, parse(content)
         recipients = _others({each.address for each in (*mail.to, *mail.cc)}, [archive.me])
         sent = [entry for entry in archive.entries if entry.is_sent]
@@ -159,10 +153,7 @@ class Outbox:
 
 
 def _others(addresses: Iterable[str], *known: Iterable[str]) -> set[str]:
-    """Returns the addresses that are not among the known ones, however each is spelt.
-
-    A message that is sent has quotes or Punycode where the one received had none.
-    """
+    """Returns the unknown addresses, in any spelling: a sent message may add quotes or Punycode to a received one."""
     return set(map(comparable, addresses)) - set(map(comparable, set().union(*known)))
 
 

@@ -9,6 +9,7 @@ from datetime import UTC, datetime, timedelta
 
 from kajitori import Agent, KajitoriError, Run, RunNotFound, UsageError, memory, runs
 from kajitori.apps.mail.agent import archive_of
+from kajitori.apps.mail.archive import Tell
 from kajitori.apps.mail.entries import Entry
 from kajitori.apps.mail.post import Mailbox, open_mailbox
 from kajitori.text import shorten
@@ -45,9 +46,7 @@ async def watch(
 
 
 class _Watch:
-    def __init__(
-        self, agent: Agent[str], deliver: Deliver, per_hour: int, tell: Callable[[str], None]
-    ) -> None:
+    def __init__(self, agent: Agent[str], deliver: Deliver, per_hour: int, tell: Tell) -> None:
         self._agent, self._deliver, self._per_hour, self._tell = agent, deliver, per_hour, tell
         self._archive = archive_of(agent)
         self._words = self._archive.words
@@ -111,10 +110,9 @@ class _Watch:
             if run.status not in ("paused", "completed", "cancelled"):
                 raise KajitoriError(run.reason or run.status)
             if run.status != "cancelled":
-                sender, subject = entry.sender, shorten(entry.head.subject, 150)
-                await self._deliver(
-                    run, self._words("new_mail", handle=entry.handle, sender=sender, subject=subject)
-                )
+                subject = shorten(entry.head.subject, 150)
+                intro = self._words("new_mail", handle=entry.handle, sender=entry.sender, subject=subject)
+                await self._deliver(run, intro)
         except Exception as error:  # whatever one message does, the others are still answered
             wait = min(2 * wait or _FIRST_WAIT, _LONGEST_WAIT)
             self._retries[entry.identity] = (wait, time.monotonic() + wait)
@@ -126,10 +124,7 @@ class _Watch:
         return True
 
     async def _draft(self, entry: Entry) -> Run[str] | None:
-        """Drafts a reply, or returns None if it must wait for the cap.
-
-        The run's id comes from the message, so there is only ever one.
-        """
+        """Drafts a reply, or returns None at the cap. The run's id comes from the message, so there is only one."""
         run_id = _RUN + entry.identity
         try:
             known = await runs.get(run_id)
@@ -146,9 +141,8 @@ class _Watch:
     async def _has_reached_cap(self) -> bool:
         since = datetime.now(UTC) - timedelta(hours=1)
         recent = await runs.recent(self._per_hour + 200, user=self._archive.user)
-        is_capped = (
-            sum(run.id.startswith(_RUN) and run.created_at > since for run in recent) >= self._per_hour
-        )
+        drafts = sum(run.id.startswith(_RUN) and run.created_at > since for run in recent)
+        is_capped = drafts >= self._per_hour
         if is_capped and not self._is_capped:
             self._tell(self._words("capped", count=self._per_hour))
         self._is_capped = is_capped

@@ -8,7 +8,7 @@ if TYPE_CHECKING:
     from kajitori.apps.research.citations import Citation, check_citations
     from kajitori.apps.research.flow import research
     from kajitori.apps.research.report import Report
-    from kajitori.apps.research.sources import Sources
+    from kajitori.apps.research.retrieval import Sources
 
 __all__ = ["Citation", "Report", "Sources", "check_citations", "research"]
 

@@ -36,9 +36,7 @@ class Cited(BaseModel):
 
 
 def checked(cited: Cited, shown: list[Excerpt], readings: SourceTexts, asked: str, say: Words) -> Claim:
-    """Returns a claim that is verified or repaired only if its quote is in a source, with its numbers and URLs beside
-    it.
-    """
+    """Returns a claim, which is supported only if its quote is in a source, with its numbers and URLs beside it."""
     named = shown[cited.passage - 1] if 1 <= cited.passage <= len(shown) else None
     for location, passage, words, is_as_given in _candidates(cited, named, shown, readings):
         headings = [text for each in shown if each.passage == passage for text in each.headings]
@@ -87,9 +85,7 @@ def _without_end_punctuation(url: str) -> str:
 def _candidates(
     cited: Cited, named: Excerpt | None, shown: list[Excerpt], readings: SourceTexts
 ) -> Iterator[tuple[str, str, str, bool]]:
-    """Yields where the quote may be from, likeliest first: source, passage, real words, and whether
-    they are as quoted.
-    """
+    """Yields the quote's possible places, likeliest first: source, passage, real words, and if they are as quoted."""
     quote = cited.quote.strip()
     if len(quote) > quotes.MAX_QUOTE_CHARS:
         return

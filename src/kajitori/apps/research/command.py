@@ -86,6 +86,7 @@ class ResearchProgress(Progress):
 
 
 async def run(arguments: Namespace) -> int:
+    from kajitori import runs
     from kajitori.apps.research import past, research
     from kajitori.apps.research.flow import check_request
     from kajitori.apps.research.retrieval import Reader
@@ -96,7 +97,11 @@ async def run(arguments: Namespace) -> int:
 
     target = ReportOutput(arguments)
     if arguments.show:
-        return await _show(arguments, target)
+        if arguments.question:
+            raise UsageError("--show prints a past report. To ask about one, use --follow-up RUN.")
+        shown = await runs.get((await current_journal().find(arguments.show)).id)
+        _write(target, shown, past.report_of(shown))
+        return 0
     if arguments.question is None:
         raise UsageError('Say what to look into, as in: kajitori research "Which HSTS max-age?" --dir docs')
     check_request(arguments.question, arguments.depth)
@@ -132,18 +137,6 @@ async def run(arguments: Namespace) -> int:
     return code
 
 
-async def _show(arguments: Namespace, target: ReportOutput) -> int:
-    from kajitori import runs
-    from kajitori.apps.research import past
-    from kajitori.journal.journal import current_journal
-
-    if arguments.question:
-        raise UsageError("--show prints a past report. To ask about one, use --follow-up RUN.")
-    done = await runs.get((await current_journal().find(arguments.show)).id)
-    _write(target, done, past.report_of(done))
-    return 0
-
-
 def _write(target: ReportOutput, done: Run[Any], report: Report | None) -> None:
     """Writes the report. A run with no report leaves the file of an earlier one alone."""
     if target.format == "json" and (report or target.path is None):
@@ -153,10 +146,7 @@ def _write(target: ReportOutput, done: Run[Any], report: Report | None) -> None:
 
 
 async def _sources(arguments: Namespace, before: Run[Any] | None) -> Sources:
-    """Chooses the sources.
-
-    A key that happens to be set does not send a question about local documents to a search engine.
-    """
+    """Chooses the sources. A key that happens to be set sends no question about local documents to a search engine."""
     from kajitori import runs
     from kajitori.apps.research import Sources
     from kajitori.journal.journal import current_journal
@@ -186,9 +176,7 @@ async def _sources(arguments: Namespace, before: Run[Any] | None) -> Sources:
         chosen["searxng"] = chosen["searxng"] or (SearXNG().endpoint if has_searxng else None)
     elif is_named and (has_tavily or has_searxng) and not (arguments.searxng or arguments.quiet):
         say("Only the sources that you named are used. Add --web to search the web too.")
-    return Sources(
-        **{**chosen, "urls": tuple(chosen["urls"]), "allow_private": tuple(chosen["allow_private"])}
-    )
+    return Sources(**chosen)
 
 
 async def suite(arguments: Namespace, listener: Listener) -> Result:

@@ -1,7 +1,4 @@
-"""This module defines the research workflow.
-
-Code searches, fetches and checks; the models have no tools, and only read and write.
-"""
+"""This module defines the research workflow. Code searches, fetches and checks; models have no tools."""
 
 from __future__ import annotations
 
@@ -13,8 +10,7 @@ from kajitori.apps.research import lead, past
 from kajitori.apps.research.brief import Brief
 from kajitori.apps.research.report import Report, SubAnswer
 from kajitori.apps.research.researcher import Failure, combined, investigate
-from kajitori.apps.research.retrieval import Reader, Where
-from kajitori.apps.research.sources import Sources
+from kajitori.apps.research.retrieval import Reader, Sources, Where
 from kajitori.apps.research.writing import write
 from kajitori.language import Language, language_of
 

@@ -97,10 +97,7 @@ def _note(finding: SubAnswer) -> str:
 
 
 def _whole_question(brief: Brief) -> Task:
-    """Makes a task of the whole question.
-
-    A follow-up such as "and on Apache?" finds nothing without the question before it.
-    """
+    """Makes a task of the whole question, with the one before, without which "and on Apache?" finds nothing."""
     before = [f"{brief.question} {each.question}" for each in brief.earlier if each.is_meant]
     return Task(shorten(brief.question, 1_000), [_query(text) for text in before or [brief.question]])
 
@@ -121,8 +118,6 @@ def _key(question: str) -> str:
 
 
 def _query(text: str) -> str:
-    """Returns the query without addresses: a page could otherwise have the search engine hand back
-    a URL of its choice.
-    """
+    """Returns the query without addresses, by which a page could have the search engine return a URL of its choice."""
     line = shorten(text, _QUERY_CHARS)
     return " ".join(_ASCII_WORD.sub(lambda word: "" if _ADDRESS.search(word[0]) else word[0], line).split())

@@ -51,9 +51,9 @@ async def followed(user: str, thread: str | None, follows: str | None) -> Run[An
         if (run := await runs.get(follows)).user != user:
             raise UsageError(f"Run {follows} is another user's. Give the --user that it was run with.")
         return run
-    turns = (
-        await runs.recent(_TURNS_LOOKED_AT, status="completed", user=user, thread=thread) if thread else []
-    )
+    if not thread:
+        return None
+    turns = await runs.recent(_TURNS_LOOKED_AT, status="completed", user=user, thread=thread)
     return next((turn for turn in turns if turn.name == "research"), None)
 
 

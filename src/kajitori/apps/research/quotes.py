@@ -1,7 +1,4 @@
-"""This module finds quoted words in a passage.
-
-Spacing, line breaks, letter case and width may differ, and words may not.
-"""
+"""This module finds quoted words in a passage. Spacing, line breaks, case and width may differ, and words may not."""
 
 from __future__ import annotations
 
@@ -22,26 +19,10 @@ _DENIAL = re.compile(
     re.IGNORECASE,
 )
 _SENTENCE_END = re.compile(r"(?<=[。！？])|(?<=[.!?])\s+|\n")
+_IN_ENGLISH = "zero one two three four five six seven eight nine ten eleven twelve"
 _NUMERALS = {
     word: str(number)
-    for names in (
-        [
-            "zero",
-            "one",
-            "two",
-            "three",
-            "four",
-            "five",
-            "six",
-            "seven",
-            "eight",
-            "nine",
-            "ten",
-            "eleven",
-            "twelve",
-        ],
-        "〇一二三四五六七八九十",
-    )
+    for names in (_IN_ENGLISH.split(), "〇一二三四五六七八九十")
     for number, word in enumerate(names)
 }
 

@@ -158,10 +158,7 @@ def _numbered(brief: Brief, excerpts: list[Excerpt]) -> Labelled:
 
 
 def _summary(brief: Brief, written: str, claims: list[Claim], evidence: str) -> str:
-    """Returns the model's summary, if nothing in it or behind it failed a check.
-
-    A short one is filled up from the checked claims.
-    """
+    """Returns the model's summary if it and its claims passed every check, filled up from checked claims if short."""
     supported = [claim for claim in claims if claim.is_supported]
     if not supported:
         return brief.say("nothing verified" if claims else "nothing here")
@@ -183,10 +180,7 @@ def _cut(text: str) -> str:
 
 
 def _bounded(confidence: Confidence, claims: list[Claim]) -> Confidence:
-    """Limits a finding's confidence.
-
-    The model judges how good the sources are. High also takes two of them, and no claim that failed.
-    """
+    """Limits the model's confidence in its sources: high also takes two of them, and no claim that failed."""
     supported = [claim for claim in claims if claim.is_supported]
     if len(supported) * 2 < len(claims) or not supported:
         return "low"

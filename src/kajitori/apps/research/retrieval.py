@@ -1,27 +1,119 @@
-"""This module searches, fetches and chooses passages.
+"""This module defines where research may look, and searches, fetches and chooses passages there.
 
-Each is a step, so the journal holds all that the run has read.
+Each of those is a step, so the journal holds all that the run has read.
 """
 
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import itertools
+import os
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, Literal, TypeVar, cast
-from urllib.parse import urldefrag, urlsplit
+from urllib.parse import SplitResult, urldefrag, urlsplit
 
-from kajitori import Files, Label, Labelled, ToolError, UsageError, parallel, step
-from kajitori.apps.research.sources import Sources, host_of
+from kajitori import Files, Label, Labelled, ToolError, UsageError, Web, parallel, step
 from kajitori.text import estimate_tokens, prompt
-from kajitori.web import Crawler, Credentials, Excerpt, Page, page_of, redact_url, select
+from kajitori.web import (
+    Crawler,
+    Credentials,
+    Excerpt,
+    Page,
+    SearXNG,
+    Tavily,
+    page_of,
+    redact_url,
+    seal_url,
+    select,
+    unseal_url,
+)
 
 T = TypeVar("T")
 Where = Literal["everywhere", "web", "folder"]
 _AT_ONCE = 6
+MAX_URLS = 50
+
+
+@dataclass(frozen=True)
+class Sources:
+    """Sources says where a piece of research may look. A run records it, so it holds no credential in the clear.
+
+    Args:
+        folder: Local documents.
+        urls: Pages that every researcher may use. They may be on a private network.
+        tavily: Search with Tavily, by `TAVILY_API_KEY`.
+        searxng: The address of a SearXNG instance to search with.
+        allow_private: Private hosts that search results and redirects may lead to.
+        public: Anyone may know what the folder says, so its words may go into search queries.
+    """
+
+    folder: str | None = None
+    urls: tuple[str, ...] = ()
+    tavily: bool = False
+    searxng: str | None = None
+    allow_private: tuple[str, ...] = ()
+    public: bool = False
+    sealed: dict[str, str] = field(default_factory=dict, repr=False, hash=False)
+    """Each of those URLs that had a credential, whole and encrypted."""
+
+    def __post_init__(self) -> None:
+        if not (self.folder or self.urls or self.tavily or self.searxng):
+            raise UsageError(
+                "Research needs somewhere to look. Give --dir FOLDER, --url URL or --searxng URL "
+                "(also SEARXNG_URL), or set TAVILY_API_KEY."
+            )
+        if isinstance(self.urls, str) or len(self.urls) > MAX_URLS:
+            raise UsageError(f"Give a list of {MAX_URLS} URLs at most.")
+        if any("@" in _parts(url).netloc for url in self.urls):
+            raise UsageError("A URL with a password would be recorded. Save the page, and use --dir.")
+        if self.searxng and "@" in _parts(self.searxng).netloc:
+            raise UsageError("A URL with a password would be recorded. Put it in SEARXNG_URL.")
+        Web(self.allow_private)  # which refuses a bad entry
+        object.__setattr__(self, "allow_private", tuple(self.allow_private))
+        object.__setattr__(self, "sealed", dict(self.sealed))
+        object.__setattr__(self, "urls", tuple(map(self._seal, self.urls)))
+        object.__setattr__(self, "searxng", self.searxng and self._seal(self.searxng))
+        if self.folder:
+            object.__setattr__(self, "folder", os.fspath(self.folder))
+
+    def _seal(self, url: str) -> str:
+        if (shown := redact_url(url)) != url:
+            self.sealed[shown] = seal_url(url)
+        return shown
+
+    def whole(self, url: str) -> str:
+        """Returns a URL as it was given, with its credentials."""
+        return unseal_url(self.sealed[url]) if url in self.sealed else url
+
+    def engines(self) -> list[Tavily | SearXNG]:
+        """Returns the web search engines that are turned on."""
+        engines: list[Tavily | SearXNG] = [Tavily()] if self.tavily else []
+        if self.searxng:
+            configured = os.environ.get("SEARXNG_URL", "").strip()
+            named = self.whole(self.searxng)
+            has_password = "@" in configured and SearXNG(configured).endpoint == named
+            engines.append(SearXNG(configured if has_password else named))
+        return engines
+
+
+def _host_of(url: str) -> str:
+    """Returns a URL's host as an entry of `allow_private`: that host, at that port alone."""
+    parts = _parts(url)
+    host = f"[{parts.hostname}]" if ":" in (parts.hostname or "") else parts.hostname
+    return f"{host}:{parts.port or (443 if parts.scheme == 'https' else 80)}"
+
+
+def _parts(url: str) -> SplitResult:
+    with contextlib.suppress(ValueError):
+        parts = urlsplit(url.strip())
+        if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0:
+            return parts
+    shown = url.rpartition("@")[2][:100]
+    raise UsageError(f"{shown!r} is not a URL such as https://example.com/page. For files, use --dir.")
 
 
 @dataclass(frozen=True)
@@ -41,9 +133,7 @@ class Assignment:
 
 @dataclass(frozen=True)
 class SourceText:
-    """A SourceText is a source as far as it was read: all of a page, or the passages of a file that searches brought
-    up.
-    """
+    """A SourceText is a source as far as it was read: a whole page, or the passages of a file that searches found."""
 
     location: str
     title: str
@@ -73,10 +163,7 @@ class FolderSearched:
 
 
 class SourceTexts(dict[str, SourceText]):
-    """This mapping holds what was read, by location.
-
-    The run fills one as it goes, and `check_citations` fills another from the journal.
-    """
+    """This mapping holds what was read, by location. A run fills one as it goes, `check_citations` from the journal."""
 
     def add(self, result: PageRead | FolderSearched) -> None:
         if isinstance(result, PageRead):
@@ -95,9 +182,7 @@ class SourceTexts(dict[str, SourceText]):
 
 
 class Reader:  # this name is in the keys of its steps
-    """A Reader fetches only what the user named and what a search engine returned, never what a page or a model asks
-    for.
-    """
+    """A Reader fetches only what the user named or a search engine returned, never what a page or a model asks for."""
 
     def __init__(self, sources: Sources) -> None:
         self.readings = SourceTexts()
@@ -136,9 +221,8 @@ class Reader:  # this name is in the keys of its steps
 
     async def gather(self, tasks: list[Task], tokens: int) -> list[Assignment]:
         """Returns the passages for each task, within `tokens`. A page that several of them find is read once."""
-        queries = list(
-            dict.fromkeys(query for task in tasks if task.where != "folder" for query in task.queries)
-        )
+        for_the_web = [task for task in tasks if task.where != "folder"]
+        queries = list(dict.fromkeys(query for task in for_the_web for query in task.queries))
         found = dict(zip(queries, await parallel(self._search, queries, limit=_AT_ONCE), strict=True))
         urls = dict.fromkeys(itertools.chain(self._sources.urls, *found.values()))
         new = [url for url in urls if url not in self._pages]
@@ -209,7 +293,7 @@ class Reader:  # this name is in the keys of its steps
         return Labelled(WebSearched(query, urls), Label(engine, "untrusted", "public"))
 
     async def read_page(self, url: str) -> Labelled:
-        allowed = [*self._sources.allow_private, *([host_of(url)] if url in self._sources.urls else [])]
+        allowed = [*self._sources.allow_private, *([_host_of(url)] if url in self._sources.urls else [])]
         try:
             page = await page_of(await self._crawler.fetch(self._whole.get(url, url), allow_private=allowed))
         except (ToolError, UsageError) as error:
@@ -241,13 +325,9 @@ class Reader:  # this name is in the keys of its steps
         assert self._files
         found = self._files.select(query, tokens)
         result = FolderSearched(query, found.excerpts, found.skipped, datetime.now(UTC))
-        folder, is_public = self._sources.folder, self._sources.public
-        label = (
-            Label(f"public file:{folder}", "untrusted", "public")
-            if is_public
-            else Label(f"file:{folder}", "untrusted", "local")
-        )
-        return Labelled(result, label)
+        if self._sources.public:
+            return Labelled(result, Label(f"public file:{self._sources.folder}", "untrusted", "public"))
+        return Labelled(result, Label(f"file:{self._sources.folder}", "untrusted", "local"))
 
 
 def _interleaved(rankings: Iterable[list[Excerpt]]) -> list[Excerpt]:

@@ -1,7 +1,4 @@
-"""This module writes the report, from checked claims alone.
-
-Code numbers the sources, and checks each sentence against its claims.
-"""
+"""This module writes the report from checked claims alone, numbers its sources, and checks each of its sentences."""
 
 from __future__ import annotations
 
@@ -38,7 +35,7 @@ class ShortDraft(BaseModel):
 
 
 async def write(brief: Brief, findings: list[SubAnswer], reader: Reader) -> Report:
-    findings, sources = _numbered(findings, reader)
+    sources = _number_sources(findings, reader)
     claims = [claim for finding in findings for claim in finding.claims if claim.is_supported]
     problems = sorted(set(reader.problems))
     if len(problems) > _MOST_PROBLEMS:
@@ -83,22 +80,19 @@ async def write(brief: Brief, findings: list[SubAnswer], reader: Reader) -> Repo
     return report
 
 
-def _numbered(findings: list[SubAnswer], reader: Reader) -> tuple[list[SubAnswer], list[Source]]:
-    """Numbers the sources in the order in which they are first cited."""
+def _number_sources(findings: list[SubAnswer], reader: Reader) -> list[Source]:
+    """Numbers the sources in the order in which they are first cited, and writes the numbers into the findings."""
     sources: dict[str, Source] = {}
     for finding in findings:
         for claim in finding.claims:
             if claim.location and claim.location not in sources:
-                read = reader.readings[claim.location]
+                read, number = reader.readings[claim.location], len(sources) + 1
                 sources[read.location] = Source(
-                    number=len(sources) + 1,
-                    location=read.location,
-                    title=read.title,
-                    fetched_at=read.fetched_at,
+                    number=number, location=read.location, title=read.title, fetched_at=read.fetched_at
                 )
             claim.source = sources[claim.location].number if claim.location else None
         finding.sources = sorted({claim.source for claim in finding.claims if claim.source})
-    return findings, list(sources.values())
+    return list(sources.values())
 
 
 async def _draft(brief: Brief, findings: list[SubAnswer], claims: list[Claim]) -> Draft:
@@ -142,9 +136,8 @@ def _filled(brief: Brief, lines: list[Statement], claims: list[Claim], report: R
     if len(lines) >= _FEWEST_LINES:
         return lines[:_MOST_LINES]
     spare = [Statement(text=claim.text, sources=[claim.source or 0]) for claim in claims]
-    spare.append(
-        Statement(text=brief.say("quoted", words=shorten(claims[0].quote, 300)), sources=spare[0].sources)
-    )
+    quoted = brief.say("quoted", words=shorten(claims[0].quote, 300))
+    spare.append(Statement(text=quoted, sources=spare[0].sources))
     for statement in spare:
         if len(lines) < _FEWEST_LINES - 1 and all(statement.text not in line.text for line in lines):
             lines.append(statement)

@@ -1,7 +1,4 @@
-"""This package handles mail below the agent: reading a message, mailboxes, writing and sending.
-
-Every name is imported on first use, so that sending does not load IMAP.
-"""
+"""This package reads, writes and sends mail. Its names load on first use, so that sending does not load IMAP."""
 
 from typing import TYPE_CHECKING
 

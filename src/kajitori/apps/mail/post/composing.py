@@ -155,10 +155,7 @@ def _for_header(address: Address) -> str:
 
 
 def _encoded(text: str, header: str) -> str:
-    """Encodes a header's text.
-
-    Text that looks like an encoded word is encoded too, or the reader's program would decode it.
-    """
+    """Encodes a header's text, also where it looks like an encoded word, which the reader's program would decode."""
     charset = "us-ascii" if text.isascii() and "=?" not in text else "utf-8"
     return Header(text, charset, 76, header).encode(linesep="\r\n")
 

@@ -35,10 +35,6 @@ def open_mailbox(location: str) -> Mailbox:
         from kajitori.apps.mail.post.imap import Imap
 
         return Imap(location)
-    return open_folder(location)
-
-
-def open_folder(location: str) -> Mailbox:
     path = Path(os.path.expanduser(location)).absolute()
     if not location.strip() or not os.path.isdir(path):
         raise UsageError(
@@ -53,7 +49,7 @@ def open_folder(location: str) -> Mailbox:
 
 
 def read_file(path: Path) -> Mail:
-    """Raises `OSError`."""
+    """Parses a message's file. Raises `OSError`."""
     with open(path, "rb", opener=opener) as file:
         if os.fstat(file.fileno()).st_size > parsing.MAX_BYTES:
             return parsing.parse_beginning(file.read(parsing.BEGINNING_BYTES))
@@ -136,10 +132,7 @@ class _OnDisk(Mailbox):
         self._closed.set()
 
     def usual_recipient(self) -> str | None:
-        """Guesses the owner by the oldest mail, so that new mail soon stops changing it.
-
-        In a tie, the later mail decides.
-        """
+        """Guesses the owner by the oldest mail, so that new mail soon stops changing it. The later breaks a tie."""
         with _explained():
             keys, files = self.keys()[:_SAMPLED], self._files("inbox")
             heads = [_head(files[key]) for key in reversed(keys) if key in files]
@@ -178,23 +171,17 @@ class Maildir(_OnDisk):
         for part in ("tmp", "new", "cur"):
             (place / part).mkdir(mode=0o700, exist_ok=True)
         flags = (";" if os.name == "nt" else ":") + ("2,DS" if folder == "drafts" else "2,S")
-        save(
-            place / "cur" / f"{name}.kajitori{flags}", content.replace(b"\r\n", b"\n"), scratch=place / "tmp"
-        )
+        path = place / "cur" / f"{name}.kajitori{flags}"
+        save(path, content.replace(b"\r\n", b"\n"), scratch=place / "tmp")
 
     def _place(self, folder: str) -> Path:
-        return (
-            self._root
-            if folder == "inbox"
-            else _child(self._root, folder) or self._root / f".{folder.title()}"
-        )
+        if folder == "inbox":
+            return self._root
+        return _child(self._root, folder) or self._root / f".{folder.title()}"
 
 
 class EmlFolder(_OnDisk):
-    """An EmlFolder is a mailbox of .eml files.
-
-    Whatever is not under a folder for sent mail, drafts or rubbish is in the inbox.
-    """
+    """An EmlFolder holds .eml files. Its inbox is whatever is not under a folder for sent mail, drafts or rubbish."""
 
     def _files(self, folder: str) -> dict[str, Path]:
         if not self._root.is_dir():
@@ -216,10 +203,7 @@ class EmlFolder(_OnDisk):
         return files
 
     def revisions(self, folder: Readable) -> dict[str, str]:
-        """Returns a revision for each file.
-
-        People save another mail under the same name, and a file may be seen before it is whole.
-        """
+        """Returns each file's revision: people reuse a file's name, and a file may be seen before it is whole."""
         found = {}
         with _explained():
             for key, path in self._files(folder).items():

@@ -44,10 +44,7 @@ def from_base64(text: bytes) -> bytes:
 
 
 def text_of(value: str) -> str:
-    """Decodes a header's text.
-
-    Neighbouring encoded words are joined before they are decoded, as one may end inside a character.
-    """
+    """Decodes a header's text, first joining neighbouring encoded words, since one may end inside a character."""
     pieces: list[str] = []
     run, label, position = b"", "", 0
     for word in re.finditer(_WORD, value):
@@ -62,10 +59,7 @@ def text_of(value: str) -> str:
 
 
 def addresses_of(value: str) -> tuple[Address, ...]:
-    """Parses a list of addresses.
-
-    The list is split before its names are decoded, so that a name cannot add an address to it.
-    """
+    """Splits a list of addresses and only then decodes the names, so that a name cannot add an address to it."""
     found: list[Address] = []
     tokens: list[str] = []
     unclaimed = ""  # the first half of `Doe, Jane <jane@example.com>`
@@ -123,9 +117,7 @@ def date_of(value: str) -> datetime | None:
 
 
 def parameter(part: Message, name: str, header: str = "content-type") -> str:
-    """Reads a header's parameter in RFC 2231's notation, or as encoded words, which are not allowed here but are what
-    Outlook sends.
-    """
+    """Reads a parameter in RFC 2231's notation, or as encoded words, which Outlook sends against the rules."""
     try:
         value = part.get_param(name, "", header)
     except (TypeError, ValueError):  # numbered and unnumbered pieces of one name

@@ -46,10 +46,7 @@ class _Connection:
         self._secret = ""
 
     def do(self, work: Callable[[IMAPClient], T]) -> T:
-        """Does some work on the connection.
-
-        `work` must be safe to repeat: it gets a second try if an open connection turns out to be dead.
-        """
+        """Does `work`, which must be safe to repeat: it gets a second try if an open connection proves dead."""
         with self._lock:
             while True:
                 was_open = self._client is not None
@@ -85,11 +82,7 @@ class _Connection:
             )
         context = tls_context() if server.starts_with_tls else None
         client = IMAPClient(
-            server.host,
-            server.port,
-            ssl=server.starts_with_tls,
-            ssl_context=context,
-            timeout=servers.TIMEOUT_SECONDS,
+            server.host, server.port, ssl=bool(context), ssl_context=context, timeout=servers.TIMEOUT_SECONDS
         )
         client.normalise_times = False
         try:
@@ -123,10 +116,7 @@ class _Connection:
 
 
 class Imap(Mailbox):
-    """Imap is a mailbox on an IMAP server.
-
-    A key is `folder/UIDVALIDITY/UID`, so one from before a folder was rebuilt finds nothing.
-    """
+    """Imap is a mailbox on a server. A key is `folder/UIDVALIDITY/UID`, so it finds nothing in a rebuilt folder."""
 
     def __init__(self, url: str) -> None:
         server = Server.at(url, "imap")
@@ -142,11 +132,10 @@ class Imap(Mailbox):
 
     def keys(self, folder: Readable = "inbox") -> list[str]:
         def listing(client: IMAPClient) -> list[str]:
-            if (
-                validity := self._select(client, folder, is_looking=folder == "inbox" and not self._seen)
-            ) is None:
+            is_first_look = folder == "inbox" and not self._seen
+            if (validity := self._select(client, folder, is_looking=is_first_look)) is None:
                 return []
-            return [f"{folder}/{validity}/{uid}" for uid in _uids(client, "UNDELETED")]
+            return [f"{folder}/{validity}/{uid}" for uid in sorted(client.search("UNDELETED"))]
 
         return self._connection.do(listing)
 
@@ -155,9 +144,8 @@ class Imap(Mailbox):
         for (folder, validity), group in itertools.groupby(matches, lambda key: (key[1], int(key[2]))):
             uids = [int(key[3]) for key in group if int(key[3]) < 2**32]
             while uids:
-                count, messages = self._connection.do(
-                    partial(self._fetch, folder, validity, uids[:BATCH_MESSAGES])
-                )
+                fetching = partial(self._fetch, folder, validity, uids[:BATCH_MESSAGES])
+                count, messages = self._connection.do(fetching)
                 uids = uids[count:]
                 for uid, content, is_whole in messages:
                     mail = parsing.parse(content) if is_whole else parsing.parse_beginning(content)
@@ -188,9 +176,8 @@ class Imap(Mailbox):
                 self._names[folder] = name
             elif _uids_with(client, "HEADER Message-ID", message_id):
                 return
-            client.append(
-                self._names[folder], content, [r"\Seen", r"\Draft"] if folder == "drafts" else [r"\Seen"]
-            )
+            flags = [r"\Seen", r"\Draft"] if folder == "drafts" else [r"\Seen"]
+            client.append(self._names[folder], content, flags)
 
         message_id = parsing.parse(content).message_id
         if message_id.endswith("@kajitori.invalid>") and message_id.encode() not in content:
@@ -268,9 +255,7 @@ class Imap(Mailbox):
 
 
 def _special(client: IMAPClient, role: str) -> str | None:
-    """Finds a special folder by the server's own mark (RFC 6154), since the name depends on the user's language; else
-    by name.
-    """
+    """Finds a special folder by the server's mark (RFC 6154), or else by its name, which depends on the language."""
     by_name = None
     for flags, delimiter, name in client.list_folders():
         marks = {flag.lower() for flag in flags}
@@ -283,13 +268,9 @@ def _special(client: IMAPClient, role: str) -> str | None:
     return by_name
 
 
-def _uids(client: IMAPClient, criteria: str) -> list[int]:
-    return sorted(client.search(criteria))
-
-
 def _uids_with(client: IMAPClient, field: str, text: str) -> list[int]:
     if not text.isascii():
         return sorted(client.search(["UNDELETED", *field.split(), text], "UTF-8"))  # sent as a literal
     # The library quotes only what has a space in it, and would pass `(` or `{9}` on as syntax.
     escaped = re.sub(r'(["\\])', r"\\\1", text)
-    return _uids(client, f'UNDELETED {field} "{escaped}"')
+    return sorted(client.search(f'UNDELETED {field} "{escaped}"'))

@@ -63,7 +63,7 @@ class Mailbox(ABC):
 
     @abstractmethod
     def save(self, folder: Writable, content: bytes) -> None:
-        """Does nothing if the folder already has a message with this Message-ID."""
+        """Saves a message, unless the folder already has one with its Message-ID."""
 
     @abstractmethod
     def wait(self, seconds: float) -> None:

@@ -1,6 +1,4 @@
-"""This module reads an HTML body as the text that a reader would see, and apart from it the text
-that they would not.
-"""
+"""This module reads an HTML body as the text that a reader would see and, apart, the text that they would not."""
 
 from __future__ import annotations
 
@@ -229,9 +227,8 @@ def _length(value: str | None) -> float | None:
 
 
 def _background(style: Style) -> str:
-    colour = _colour(
-        style.get("background") or style.get("background-image") or style.get("background-color")
-    )
+    written = style.get("background") or style.get("background-image") or style.get("background-color")
+    colour = _colour(written)
     return "" if colour in ("transparent", "none") else colour
 
 
@@ -256,7 +253,7 @@ def _without_comments(css: str) -> str:
 
 
 def _rules(html: str) -> Rules:
-    """Rules made of tags, classes and ids. Those inside `@media` depend on the screen, and are passed over."""
+    """Reads the rules made of tags, classes and ids, but not those inside `@media`, which depend on the screen."""
     rules: Rules = {}
     for sheet in re.findall(r"<style\b[^<>]*+>(.*?)(?:</style|\Z)", html, re.IGNORECASE | re.DOTALL):
         depth, selectors = 0, ""

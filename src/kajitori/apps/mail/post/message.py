@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Literal
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel
 
 from kajitori import ToolError
 
@@ -32,10 +32,8 @@ class Address:
         return f"{name} <{self.address}>" if name else self.address
 
 
-class Mail(BaseModel):
+class Mail(BaseModel, frozen=True):
     """A Mail is one message, decoded. Ids keep their angle brackets."""
-
-    model_config = ConfigDict(frozen=True)
 
     message_id: str
     in_reply_to: str | None = None

@@ -94,10 +94,7 @@ def _is_private(url: str) -> bool:
 
 
 class _Listener(socketserver.ThreadingTCPServer):
-    """This server is where the browser comes back to.
-
-    It has threads because a browser opens connections that it never uses.
-    """
+    """This server is where the browser comes back to. It has threads, since a browser opens idle connections."""
 
     daemon_threads = True
 

@@ -1,7 +1,4 @@
-"""This module parses the bytes of a message into a `Mail`.
-
-Anyone can send those bytes, so nothing in them is an error.
-"""
+"""This module parses the bytes of a message into a `Mail`. Anyone can send them, so nothing in them is an error."""
 
 from __future__ import annotations
 
@@ -13,10 +10,9 @@ from email.message import Message
 from email.parser import BytesFeedParser
 
 from kajitori.apps.mail.post import headers
-from kajitori.apps.mail.post.automatic import automatic
 from kajitori.apps.mail.post.charsets import decode
 from kajitori.apps.mail.post.markup import read_html
-from kajitori.apps.mail.post.message import Mail
+from kajitori.apps.mail.post.message import Address, Automatic, Mail
 from kajitori.apps.mail.post.quoting import fresh
 
 MAX_BYTES = 40_000_000
@@ -32,7 +28,20 @@ MAX_TEXT_BYTES = 1_000_000
 
 _NEXT_IN_MBOX = re.compile(rb"\n\r?\nFrom \S{1,300} {1,3}\w{3} \w{3} [ \d]\d \d\d:\d\d")
 _FORWARD = re.compile(r"(fwd?|転送)\s?[:：]", re.I)
+_REPORTS = ("delivery-status", "-headers", "-notification", "-report")
 _SIGNATURES = ("application/pgp-signature", "application/pkcs7-signature", "application/x-pkcs7-signature")
+_DAEMON = re.compile(r"mailer[-_]?daemon|post_?master", re.I)
+_NO_REPLY = re.compile(r"(^|[-_.+])(no|do[-_.]?not)[-_.]?reply($|[-_.+])", re.I)
+_FAILURE = re.compile(
+    r"undeliver(able|ed)|returned mail|failure notice|delivery (status notification|failure)"
+    r"|mail (delivery (failed|failure)|system error)|配信不能|メールエラー通知|メッセージを配信できません",
+    re.I,
+)
+_AWAY = re.compile(
+    r"(auto(matic)?[- ]?(reply|response)|out of (the )?office( auto ?reply)?|自動(応答|返信)|不在通知)\s?([:：]|$)"
+    r"|[\[【](auto[- ]?reply|自動(応答|返信)(メール)?)[\]】]",
+    re.I,
+)
 
 
 def parse(content: bytes) -> Mail:
@@ -77,7 +86,7 @@ def _parse(content: bytes, is_cut: bool) -> Mail:
         fresh=fresh(text, is_forward=bool(_FORWARD.match(subject))),
         hidden=headers.one_line(" ".join(body.hidden)),
         attachments=tuple(body.attachments),
-        automatic=automatic(root, sender, subject),
+        automatic=_automatic(root, sender, subject),
         cut=is_cut or body.is_cut or not is_whole,
     )
 
@@ -165,10 +174,7 @@ def _tree(content: bytes) -> tuple[Message, bool]:
 
 
 def _with_sound_head(content: bytes) -> bytes:
-    """Repairs a message's headers.
-
-    The standard parser takes the first odd line for the start of the body. Mail programs read on.
-    """
+    """Repairs the headers. The standard parser starts the body at the first odd line, but mail programs read on."""
     end = re.search(rb"\n\r?\n|\r\r|\Z", content)
     assert end is not None
     if not re.match(rb"[!-9;-~]++[ \t]*+:", content) or end.start() > BEGINNING_BYTES:
@@ -194,9 +200,9 @@ class _Body:
         kind = part.get_content_type()
         name = headers.parameter(part, "filename", "content-disposition") or headers.parameter(part, "name")
         is_attached = part.get_content_disposition() == "attachment"
-        children = (
-            [each for each in part.get_payload() if isinstance(each, Message)] if part.is_multipart() else []
-        )
+        payload = part.get_payload() if part.is_multipart() else []
+        children = [each for each in payload if isinstance(each, Message)]
+        is_text = kind.startswith(("text/plain", "text/html", "multipart/"))
         if kind in ("message/rfc822", "message/global"):
             subject = headers.text_of(children[0].get("subject", "")) if children else ""
             self.attachments.append(name or f"{subject[:100] or 'message'}.eml")
@@ -205,15 +211,9 @@ class _Body:
         elif kind.startswith("multipart/") and children:
             for child in children:
                 self.read(child)
-        elif kind in _SIGNATURES or kind.endswith(
-            ("delivery-status", "-headers", "-notification", "-report")
-        ):
+        elif kind in _SIGNATURES or kind.endswith(_REPORTS):
             return
-        elif (
-            kind.startswith(("text/plain", "text/html", "multipart/"))
-            and not is_attached
-            and not (name and self.texts)
-        ):
+        elif is_text and not is_attached and not (name and self.texts):
             self._read_text(part)
         else:
             self.attachments.append(name or f"unnamed ({headers.one_line(kind)[:100]})")
@@ -239,9 +239,8 @@ class _Body:
         charset = self.charset or headers.parameter(part, "charset")
         if part.get_content_type() == "text/html":
             declared = re.search(rb"charset=[\"']?([\w-]{1,40})", content[:2_000], re.I)
-            text, hidden, is_cut = read_html(
-                decode(content, charset or (declared[1].decode() if declared else None))
-            )
+            label = charset or (declared[1].decode() if declared else None)
+            text, hidden, is_cut = read_html(decode(content, label))
             self.hidden.append(hidden)
             self.is_cut |= is_cut
         else:
@@ -273,3 +272,33 @@ def _unflowed(text: str, drops_space: bool) -> str:
         flowing_at = depth if line.endswith(" ") and line != "-- " else None
         pieces.append(line[:-1] if drops_space and flowing_at is not None else line)
     return "".join(pieces)[1:]
+
+
+def _automatic(root: Message, sender: Address | None, subject: str) -> Automatic | None:
+    """Classifies automatic mail by the outer message alone, since a person may forward a bounce, or ask about one."""
+
+    def header(name: str) -> str:
+        return str(root.get(name, "")).partition(";")[0].strip().lower()
+
+    local = sender.address.partition("@")[0] if sender else ""
+    is_report = root.get_content_type() == "multipart/report"
+    report = headers.parameter(root, "report-type").lower() if is_report else ""
+    has_no_return = header("return-path") == "<>"
+    is_submitted = header("auto-submitted") not in ("", "no")
+    is_no_reply = bool(_NO_REPLY.search(local))
+    if report.endswith("delivery-status") or "x-failed-recipients" in root or _DAEMON.fullmatch(local):
+        return "bounce"
+    if _FAILURE.match(subject) and (has_no_return or is_submitted or is_no_reply or not sender):
+        return "bounce"
+    if (
+        is_report
+        or header("auto-submitted").startswith("auto-replied")
+        or header("precedence") == "auto_reply"
+        or any(name in root for name in ("x-autoreply", "x-autorespond"))
+        or _AWAY.match(subject)
+    ):
+        return "auto-reply"
+    is_list = "list-id" in root or "list-unsubscribe" in root
+    is_bulk = is_list or header("precedence") in ("bulk", "junk", "list") or is_submitted or has_no_return
+    # A contact form writes from no-reply, and names the person in Reply-To.
+    return "bulk" if is_bulk or (is_no_reply and "reply-to" not in root) else None

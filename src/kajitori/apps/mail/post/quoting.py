@@ -27,7 +27,7 @@ _CONTACT = re.compile(r"\b(tel|fax|phone|mobile|e-?mail)\s?[:：.]|電話\s?[:�
 
 
 def fresh(body: str, is_forward: bool = False) -> str:
-    """Answers written between quoted lines stay. So does forwarded text, which the reader has not seen yet."""
+    """Returns what is new. That includes answers between quoted lines, and forwarded text."""
     lines = body.split("\n")
     if len(lines) > MAX_LINES:
         return body
@@ -75,7 +75,7 @@ def _is_attribution(line: str) -> bool:
 
 
 def _starts_history(lines: list[str], index: int) -> bool:
-    """Outlook's way: a divider, or a block of From, Sent, To and Subject."""
+    """Tells whether history starts here in Outlook's way: a divider, or a block of From, Sent, To and Subject."""
     line = _marker(lines[index])
     if _ORIGINAL.fullmatch(line):
         return True

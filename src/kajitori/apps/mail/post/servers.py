@@ -1,4 +1,4 @@
-"""What IMAP and SMTP share: a server's URL, its certificate, and the words for a failed connection."""
+"""This module holds what IMAP and SMTP share: a server's URL, its certificate, and the words for a failure."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ class Server:
 
     @classmethod
     def at(cls, url: str, protocol: str) -> Server:
-        """No error repeats the URL, which may hold a password."""
+        """Parses a server's URL. No error repeats the URL, which may hold a password."""
         url = unicodedata.normalize("NFKC", url).strip()
         example = f"{protocol}s://you@example.com@{protocol}.example.com"
         if ":" in url.partition("://")[2].rpartition("@")[0]:
@@ -64,13 +64,13 @@ class Server:
 
 
 def said(reply: str | bytes, secret: str = "") -> str:
-    """A server's words, fit to put in an error."""
+    """Returns a server's words, fit to put in an error."""
     text = reply.decode(errors="replace") if isinstance(reply, bytes) else reply
     return one_line(text.replace(secret, "***") if secret else text)[:300].rstrip(".")
 
 
 def tls_context() -> ssl.SSLContext:
-    """Not the HTTP client's context: that one announces HTTP, for which a mail server may hang up."""
+    """Makes a TLS context. The HTTP client's announces HTTP, for which a mail server may hang up."""
     import truststore
 
     context = truststore.SSLContext(ssl.PROTOCOL_TLS_CLIENT)

@@ -168,10 +168,7 @@ class Smtp:
 
 
 def _is_imap_user(user: str) -> bool:
-    """Tells whether the SMTP user is the mailbox's.
-
-    If not, the server may be another company's, which must not learn the mailbox's password.
-    """
+    """Tells whether the SMTP user is the mailbox's. Another may be at a company that must not learn its password."""
     mailbox = os.environ.get("KAJITORI_MAILBOX", "")
     named = [Server.at(mailbox, "imap").user] if re.match(r"\s*imaps?://", mailbox, re.I) else []
     return user.lower() in {each.lower() for each in [*named, *servers.imap_users]}

@@ -1,6 +1,4 @@
-"""This module stores and refreshes the OAuth tokens of `kajitori mail login`, and shows them only
-to their own servers.
-"""
+"""This module stores and refreshes the OAuth tokens of `kajitori mail login`, which go only to their own servers."""
 
 from __future__ import annotations
 
