@@ -20,9 +20,7 @@ def system_language() -> Language:
 
 
 class Words:
-    """Words reads the `words.toml` beside a module: a table for each phrase, with `en` and `ja` and
-    `{places}` to fill.
-    """
+    """`Words` reads the `words.toml` beside a module: a table for each phrase, with `en`, `ja` and `{places}`."""
 
     def __init__(self, beside: str, language: Language) -> None:
         self.language = language

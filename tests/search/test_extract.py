@@ -92,6 +92,13 @@ def test_text_that_only_looks_like_markup_is_kept():
     assert text_of("a.md", line) == line
 
 
+@pytest.mark.parametrize(
+    "line", ["`a*b` and [c]", "`a`` [b](c) `", "` a ` b", "`{#a}` b {#c}", "[![a](b)](c) `d`", "[a[b[c]]](d)"]
+)
+def test_a_line_reads_alike_with_and_without_other_markup_beside_it(line):
+    assert text_of("a.md", f"**Note** {line}") == f"Note {text_of('a.md', line)}"
+
+
 def test_an_embedded_picture_leaves_only_its_description():
     assert text_of("a.md", f"![A map](data:image/png;base64,{'A' * 50_000}) of Kobe") == "A map of Kobe"
 

@@ -1,5 +1,4 @@
-"""This module decides who is let in over HTTP.
-The API, Studio and the MCP server all stand behind this one middleware."""
+"""This module decides who is let in over HTTP. The API, Studio and the MCP server all use this one middleware."""
 
 from __future__ import annotations
 
@@ -182,8 +181,7 @@ def _is_reset(scope: Scope) -> bool:
 
 
 def _is_in_process(scope: Scope) -> bool:
-    """Returns whether a test client made the request: no web server has signed it, and no socket could have taken
-    it."""
+    """Returns whether a test client made the request: no web server signed it, and no socket could have taken it."""
     if "spec_version" in scope.get("asgi", {}) or not (scope.get("client") and scope.get("server")):
         return False
     port = scope["server"][1]

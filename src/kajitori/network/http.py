@@ -1,5 +1,4 @@
-"""This module makes the one HTTP client: a shared session per event loop, the system's trust store, and the proxy
-variables."""
+"""This module makes the one HTTP client, with a session per event loop, the system's trust store and proxies."""
 
 from __future__ import annotations
 
@@ -54,8 +53,7 @@ def new_session(resolver: AbstractResolver | None = None) -> aiohttp.ClientSessi
 async def _close_with(
     loop: asyncio.AbstractEventLoop, client: aiohttp.ClientSession
 ) -> AsyncGenerator[None, None]:
-    """Closes the client with its loop.
-    A loop has no shutdown hook, but it does finish every async generator that was left suspended."""
+    """Closes the client with its loop, which has no shutdown hook but does finish suspended async generators."""
     try:
         yield
     finally:
@@ -120,8 +118,7 @@ def _proxy(scheme: str, host: str, port: int | None) -> str | None:
 
 
 def _exempts(entry: str, host: str, port: int) -> bool:
-    """Returns whether the entry exempts the host.
-    An entry of NO_PROXY is `*`, a domain with its subdomains, an address or a network."""
+    """Matches an entry of NO_PROXY, which is `*`, a domain with its subdomains, an address or a network."""
     if entry == "*":
         return True
     name = entry.removesuffix(f":{port}").strip("[]")

@@ -32,8 +32,7 @@ class Endpoint(NamedTuple):
 
     @classmethod
     def of(cls, pair: Sequence[Any] | None) -> Endpoint | None:
-        """Returns the endpoint, or None unless it is an IP address and a port.
-        An IPv4 address that is mapped into IPv6 counts as IPv4."""
+        """Returns None unless it is an IP address and a port. IPv4 that is mapped into IPv6 counts as IPv4."""
         if not pair or not isinstance(pair[1], int):
             return None
         try:

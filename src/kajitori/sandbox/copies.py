@@ -216,8 +216,7 @@ class Copies:
         return None if size is None or size > limit else b"".join(self.pieces(digest))
 
     def begin(self) -> None:
-        """Marks the start of some work.
-        Until `end`, something relies on `latest`, so `drop` leaves its rows to `end`."""
+        """Marks the start of work that relies on `latest`. Until `end`, `drop` leaves those rows to it."""
         self._db.execute("INSERT INTO work VALUES (NULL)")
 
     def note(self, notes: dict[str, Any]) -> None:
@@ -339,8 +338,7 @@ class Copies:
         return bool(self._db.execute("SELECT 1 FROM records WHERE owner = ?", (owner,)).fetchone())
 
     def set_record(self, owner: str, states: States, copied: Collection[str]) -> None:
-        """Stores an owner's record, inside the caller's transaction.
-        The root has a row too, so that an empty folder has a record."""
+        """Stores a record in the caller's transaction. The root has a row, so that an empty folder has a record."""
         self._db.executemany(
             "INSERT INTO records VALUES (?, ?, ?, ?, ?, ?)",
             (
@@ -350,8 +348,7 @@ class Copies:
         )
 
     def adopt(self, file: Path) -> tuple[States, set[str], Any]:
-        """Takes in a snapshot's own file, inside the caller's transaction, and returns its states, copied paths and
-        notes."""
+        """Takes in a snapshot's own file, in the caller's transaction. Returns its states, copied paths and notes."""
         states, copied = {}, set()
         with contextlib.closing(sqlite3.connect(file)) as db:
             for name, *state, content in db.execute("SELECT path, mode, stamp, digest, content FROM files"):

@@ -1,5 +1,4 @@
-"""This module builds what a command sees of git: enough for `status` and `diff`, with no credential, secret or
-withheld file."""
+"""This module shows a command enough of git for `status` and `diff`, with no credential, secret or withheld file."""
 
 from __future__ import annotations
 
@@ -106,8 +105,7 @@ def _without_credentials(folder: Path, view: GitView, copies: Path) -> None:
 async def _tracked(
     root: Path, worktree: Path, own: Path, masked: list[str], *, whole: bool
 ) -> list[str] | None:
-    """Returns the tracked files.
-    In a repository with too many names to list, only the masked ones, unless the `whole` list is needed."""
+    """Returns the tracked files, or only the masked ones if there are too many and the `whole` list is not needed."""
     if not (git := toolchain.program("git", root)):
         return None
     inert = ("-c", "core.fsmonitor=false", "-c", f"core.hooksPath={os.devnull}", "--literal-pathspecs")

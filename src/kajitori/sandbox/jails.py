@@ -1,5 +1,4 @@
-"""This module drives the programs that confine a command: bubblewrap on Linux, and Seatbelt on macOS, which is
-untried."""
+"""This module confines a command with bubblewrap on Linux, or with Seatbelt, which is untried, on macOS."""
 
 from __future__ import annotations
 

@@ -115,8 +115,7 @@ def with_read_only(layout: Layout, root: Path, files: Collection[str]) -> tuple[
 
 
 def _pinned(layout: Layout, root: Path) -> Layout:
-    """Mounts the folders above the mounts.
-    A mount point cannot be renamed, but a plain folder above it can, and would take it along."""
+    """Mounts the folders above the mounts, since a plain folder could be renamed and would take its mounts along."""
     for path in list(layout.mounts):
         for folder in tree.ancestors(path):
             if layout.access(folder) == "write":

@@ -223,8 +223,7 @@ def is_windows_alias(name: str) -> bool:
 
 
 def _is_posix_name(path: Path) -> bool:
-    """Returns whether a path only looks like one with a drive.
-    `Q:A.md` looks like a drive, yet is an ordinary name on Linux and macOS."""
+    """Returns whether a path only looks as if it had a drive: `Q:A.md` is an ordinary name on Linux and macOS."""
     return sys.platform != "win32" and os.path.lexists(path)
 
 

@@ -42,8 +42,7 @@ class Patterns:
 
     @classmethod
     def forbidding(cls, entries: Sequence[str], name: str, root: Path) -> Patterns:
-        """Returns patterns for files and folders in any letter case, also under the names that links in the entries
-        lead to."""
+        """Returns patterns for files and folders in any letter case, and for where links in the entries lead."""
         found = list(cls(entries, name).entries)
         for entry in tuple(found):
             fixed, rest = split_at_glob(entry)

@@ -163,8 +163,7 @@ class _Child(asyncio.SubprocessProtocol):
 
 
 def _own_group() -> dict[str, Any]:
-    """Returns the options for a process group of its own.
-    Without our terminal, a password prompt fails at once instead of waiting."""
+    """Returns the options for a group of its own. Without our terminal, a password prompt fails and does not wait."""
     if sys.platform == "win32":
         return {"creationflags": subprocess.CREATE_NEW_PROCESS_GROUP | subprocess.CREATE_NO_WINDOW}
     return {"start_new_session": True}

@@ -1,5 +1,4 @@
-"""This module brings paths of a folder into states of which there are copies, and logs such steps so that a crash
-loses none."""
+"""This module restores paths of a folder from their copies, and logs such steps so that a crash loses none."""
 
 from __future__ import annotations
 

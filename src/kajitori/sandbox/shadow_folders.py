@@ -24,8 +24,7 @@ _MOUNTED = 0  # in place of an inode
 
 
 def prepare(record: Path, root: Path, layout: Layout) -> tuple[Layout, dict[str, Path]]:
-    """Returns the layout with the mounts that the shadows need, and each shadow by its folder's path from the
-    root."""
+    """Returns the layout with the mounts that the shadows need, and each shadow by its folder's path from the root."""
     own, mounts = OwnFiles(), dict(layout.mounts)
     shadows: dict[str, Path] = {}
     inodes: dict[str, dict[str, int]] = {}

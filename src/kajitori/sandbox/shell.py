@@ -1,5 +1,4 @@
-"""This module defines `Sandbox`, which runs shell commands in one folder, with no network, no secrets, and writes
-only in scope."""
+"""This module runs shell commands in one folder, with no network, no secrets, and writes only in scope."""
 
 from __future__ import annotations
 
@@ -87,8 +86,7 @@ class CommandResult:
 
 @dataclass(frozen=True, slots=True)
 class Prediction:
-    """A `Prediction` names more files to make read-only for one command, and where it can write, if that can be
-    told."""
+    """A `Prediction` names more files to make read-only for one command, and where it can write, if that is known."""
 
     held: Collection[str] = ()
     reach: list[str] | None = None
@@ -98,8 +96,7 @@ class Prediction:
 
 @dataclass(slots=True)
 class Restrictions:
-    """`Restrictions` holds what the jail kept a command from beyond its scope.
-    `in_git` are the files for which git is hidden."""
+    """`Restrictions` holds what the jail withheld beyond the scope. `in_git` are the files for which git is hidden."""
 
     uncopied: list[str] = field(default_factory=list)
     held: list[str] = field(default_factory=list)

@@ -34,8 +34,7 @@ States = dict[str, State]
 
 
 def stamp_of(status: os.stat_result) -> str:
-    """Returns a stamp that any write changes.
-    A program can set a file's modification time back, but not its change time."""
+    """Returns a stamp that any write changes: a program can set back a modification time, but not a change time."""
     return f"{status.st_ino} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
 
 

@@ -1,5 +1,4 @@
-"""This module finds what a command needs from outside its folder: programs to read, and an environment with no
-secret in it."""
+"""This module finds what a command needs from outside its folder: programs, and an environment with no secrets."""
 
 from __future__ import annotations
 

@@ -75,8 +75,7 @@ class _Watch:
         return {path: status for path, status in found.items() if self.covers(path)}
 
     def reopened(self) -> tuple[tree.Listing, list[str]]:
-        """Lists the folder, unlocking what is closed.
-        A command can take away the permission to list a folder that it has written in."""
+        """Lists the folder, unlocking any that a command has written in and then made unlistable."""
         while True:
             closed: list[str] = []
             now = self.listing(closed)
@@ -288,8 +287,7 @@ def _is_way_to_scope(scope: WriteScope, path: str, old: State | None, new: os.st
 
 
 def _owner_of_copy(scope: WriteScope, path: str, owner: str) -> str:
-    """Returns who owns a file's copy.
-    A secret or a protected file is copied anew for each unconfined command, and no longer than that."""
+    """Returns the owner. A secret or protected file has none: its copy lasts for one unconfined command."""
     if _GIT_OBJECTS.search(path):
         return owner
     return NOBODY if is_secret_path(path) or scope.forbids(path) else owner
@@ -314,8 +312,7 @@ def _too_large(scope: WriteScope, listing: tree.Listing, room: CopyLimits) -> se
 
 
 def _at_risk(copies: Copies, scope: WriteScope, owner: str, bare: tree.Listing) -> list[str]:
-    """Returns the files whose loss would matter.
-    To undo a file that the run itself made, and nobody has touched since, takes no copy."""
+    """Returns the files whose loss would matter. One that the run made, untouched since, is undone without a copy."""
     if not (paths := sorted(path for path in bare if not _is_disposable(scope, path))):
         return []
     made = {each.step.path: each.step.new for each in copies.standing([owner])}

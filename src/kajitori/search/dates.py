@@ -1,5 +1,4 @@
-"""This module reads dates as English and Japanese write them, so that `April 10` finds `4月10日` and what was said
-that day."""
+"""This module reads English and Japanese dates, so that `April 10` finds `4月10日` and what was said that day."""
 
 from __future__ import annotations
 
@@ -36,11 +35,11 @@ _RELATIVE = {
     "last week|先週": (13, 1),
     "last month|先月": (61, 1),
 }
-_ASKS_WHEN = re.compile(
+ASKS_WHEN = re.compile(
     r"(?:^|[.?!,] )when\b|\bhow long\b|\b(?:what|which) (?:day|date|month|year)\b|いつ(?!も)|何[日月年]|何曜",
     re.IGNORECASE,
 )
-_SAYS_WHEN = re.compile(
+SAYS_WHEN = re.compile(
     r"\b(?:yesterday|today|tonight|tomorrow|ago|recently|last|next|weekend|week|month|year"
     r"|(?:mon|tues|wednes|thurs|fri|satur|sun)day)s?\b|[昨今明]日|[先今来][週月]|[去昨今来]年|曜|週末|[日週月年間]前",
     re.IGNORECASE,
@@ -84,14 +83,6 @@ def find_dates(text: str) -> tuple[list[PartialDate], str]:
 def date_terms(text: str) -> list[str]:
     """Returns the terms under which the days and months that a normalised text mentions are found."""
     return [term for when in find_dates(text)[0] for term in {when.term, when._replace(day=0).term}]
-
-
-def asks_when(query: str) -> bool:
-    return bool(_ASKS_WHEN.search(query))
-
-
-def says_when(text: str) -> bool:
-    return bool(_SAYS_WHEN.search(text))
 
 
 def without_recent_days(query: str) -> str:

@@ -1,5 +1,4 @@
-"""This module finds which files of a folder are worth searching: not dependencies, and not what `.gitignore` leaves
-out."""
+"""This module finds the files of a folder that are worth searching: not dependencies, nor what git ignores."""
 
 from __future__ import annotations
 
@@ -29,8 +28,7 @@ _Rules = tuple[tuple[str, "GitIgnoreSpec"], ...]
 
 @dataclass(frozen=True, slots=True)
 class Discovered:
-    """`Discovered` holds the files to search, and the cause for each path that a user would expect among them and
-    is not."""
+    """`Discovered` holds the files to search, and why each path that a user would expect among them is not."""
 
     files: dict[str, os.stat_result] = field(default_factory=dict)
     skipped: dict[str, str] = field(default_factory=dict)

@@ -52,7 +52,7 @@ class _Extracted:
 
 
 class FolderIndex:
-    """Any number of threads and processes may search one folder at once."""
+    """A `FolderIndex` searches a folder by words. Any number of threads and processes may do so at once."""
 
     def __init__(self, folder: Folder) -> None:
         self._folder = folder
@@ -135,10 +135,10 @@ class FolderIndex:
             return _Extracted(path, stamp, [], error.cause)
 
 
-def _store(db: sqlite3.Connection, readings: Iterable[_Extracted]) -> None:
+def _store(db: sqlite3.Connection, files: Iterable[_Extracted]) -> None:
     index = Index(db)
     with index_files.transaction(db, "IMMEDIATE"):
-        for reading in readings:
-            name = reading.path.removesuffix(PurePosixPath(reading.path).suffix)
-            index.put(index_files.SPACE, Prepared.of(Source(reading.path, _LABEL), reading.chunks, name))
-            db.execute("REPLACE INTO files VALUES (?, ?, ?)", (reading.path, reading.stamp, reading.problem))
+        for file in files:
+            name = file.path.removesuffix(PurePosixPath(file.path).suffix)
+            index.put(index_files.SPACE, Prepared.of(Source(file.path, _LABEL), file.chunks, name))
+            db.execute("REPLACE INTO files VALUES (?, ?, ?)", (file.path, file.stamp, file.problem))

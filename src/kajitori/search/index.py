@@ -17,7 +17,7 @@ from kajitori.core.labels import Label
 from kajitori.core.text import mend
 from kajitori.journal.rows import users_within
 from kajitori.search.chunks import Chunk
-from kajitori.search.dates import date_terms, says_when
+from kajitori.search.dates import SAYS_WHEN, date_terms
 from kajitori.search.dialects import dialect_of
 from kajitori.search.records import Filter, Hit, Listed, Source, Space, as_json
 from kajitori.search.words import normalise, terms
@@ -73,7 +73,7 @@ class Prepared:
             asks = bool(_QUESTION.search(chunk.text.rstrip()[-_QUESTION_REACH:]))
             whole = "\n".join((chunk.title, *chunk.headings, chunk.text))
             mentioned = date_terms(normalise(whole)) if dates else []
-            timed = source.sequence is not None and bool(mentioned or says_when(chunk.text))
+            timed = source.sequence is not None and bool(mentioned or SAYS_WHEN.search(chunk.text))
             fields = (chunk.title, as_json(chunk.headings), chunk.place, chunk.kinds, chunk.text)
             row = (len(words), asks, timed, *when, *map(mend, fields))
             rows.append((row, " ".join([*words, *headings, *mentioned])))  # headings count twice

@@ -1,5 +1,4 @@
-"""This module manages the cached files that hold folders' indexes, and takes out the text that should not be in
-them."""
+"""This module manages the cached files that hold folders' indexes, and takes out text that should not be in them."""
 
 from __future__ import annotations
 
@@ -64,8 +63,7 @@ def connect(file: Path | str, root: Path) -> sqlite3.Connection:
 
 
 def is_damage(error: Exception) -> bool:
-    """Returns whether an error means that the index must be made again. An index of another version counts.
-    A busy or full disk does not."""
+    """Returns whether the index must be made again, as for another version. A busy or full disk is no damage."""
     code = getattr(error, "sqlite_errorcode", sqlite3.SQLITE_CORRUPT) & 0xFF
     damaged = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_ERROR)
     return not isinstance(error, OSError) and code in damaged
@@ -88,8 +86,7 @@ def transaction(db: sqlite3.Connection, mode: str) -> Iterator[None]:
 
 
 def remove(db: sqlite3.Connection, paths: Iterable[str]) -> None:
-    """Removes files from the index, and zeroes their rows.
-    SQLite may have left stale copies of some, which `drop_traces` takes."""
+    """Removes files from the index and zeroes their rows. `drop_traces` takes stale copies that SQLite may leave."""
     with transaction(db, "IMMEDIATE"):
         for path in paths:
             Index(db).remove(SPACE, path)
@@ -139,8 +136,7 @@ def _is_unchanged(path: str, was: str) -> bool:
 
 
 def _keep_only(is_kept: Callable[[sqlite3.Connection], bool]) -> None:
-    """Deletes the indexes that `is_kept` rejects.
-    Any that cannot be read is deleted too, since the next search makes it again."""
+    """Deletes the indexes that `is_kept` rejects, and unreadable ones, which the next search makes again."""
     for file in (paths.cache() / "search").glob("*.sqlite"):
         with contextlib.suppress(sqlite3.Error, ValueError):
             address = f"{file.absolute().as_uri()}?mode=rw"

@@ -301,15 +301,11 @@ class Library:
             async with asyncio.timeout(_PATIENCE_SECONDS):
                 await self._check_store()
                 [vector] = await _embed(embedder, [query], query=True)
+                drop_misfits = partial(Index.drop_misfits, model=embedder.name, size=len(vector))
                 deadline = time.monotonic() + CATCH_UP_SECONDS
                 for space, cache in zip(spaces, caches, strict=True):
                     if misfit := not cache.fits(len(vector)):
-                        await self._write(
-                            space,
-                            partial(
-                                Index.drop_misfits, space=cache.space, model=embedder.name, size=len(vector)
-                            ),
-                        )
+                        await self._write(space, partial(drop_misfits, space=cache.space))
                     pending = len(cache) if misfit else cache.pending
                     await self._fill(embedder, space, pending, deadline)
         except NoVectors as error:

@@ -7,7 +7,7 @@ import re
 from dataclasses import dataclass, field
 from datetime import date
 
-from kajitori.search.dates import PartialDate, asks_when, find_dates, recent_days, without_recent_days
+from kajitori.search.dates import ASKS_WHEN, PartialDate, find_dates, recent_days, without_recent_days
 from kajitori.search.words import key_terms, normalise, query_terms, terms, topic_terms
 
 _SMALL_TALK = re.compile(
@@ -71,7 +71,7 @@ class Query:
             term: _irregular().get(term, (term,)) for term in (*wanted, *topic, *(d.term for d in dates))
         }
         recent = recent_days(normal, date.today())
-        return cls(text, forms, topic, tuple(dates), of_dates, recent, asks_when(normal))
+        return cls(text, forms, topic, tuple(dates), of_dates, recent, bool(ASKS_WHEN.search(normal)))
 
     @property
     def terms(self) -> list[str]:

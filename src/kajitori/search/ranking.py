@@ -339,8 +339,7 @@ def _is_relevant(words: _Words, cosines: Floats, threshold: float) -> Mask:
 
 
 def _best_of_each(scores: Floats, sources: Ints) -> Floats:
-    """Keeps the best score of each source.
-    A source's chunks are adjacent, and most sources that are messages have only one."""
+    """Keeps the best score of each source. A source's chunks are adjacent, and most messages have only one."""
     same = sources[1:] == sources[:-1]
     rows = np.flatnonzero((np.r_[False, same] | np.r_[same, False]) & (scores > 0))
     rows = rows[np.argsort(-scores[rows], kind="stable")]

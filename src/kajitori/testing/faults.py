@@ -1,5 +1,4 @@
-"""This module provides script items that make a `ModelServer` misbehave as real providers do.
-`item` is any ordinary item."""
+"""This module has script items that make a `ModelServer` misbehave as providers do. `item` is any ordinary item."""
 
 from __future__ import annotations
 

@@ -83,7 +83,7 @@ class ModelServer:
 
     @property
     def env(self) -> dict[str, str]:
-        """Variables that send every hosted model here, with a dummy key in place of any real one."""
+        """Returns variables that send every hosted model here, with a dummy key in place of any real one."""
         env = {}
         for provider in PROVIDERS.values():
             env[provider.url_variable] = self.url + ("/v1" if provider.id in ("openai", "openrouter") else "")
@@ -281,8 +281,7 @@ class _Handler(BaseHTTPRequestHandler):
 
 
 def _too_long(wire: str, size: int, window: int) -> faults.Raw:
-    """Returns a refusal in the format's own words.
-    Those of Responses name no limit, so a client must cope without one."""
+    """Returns a refusal in the format's own words. Responses names no limit, so a client must cope without one."""
     if wire == "anthropic":
         said = f"prompt is too long: {size} tokens > {window} maximum"
         return faults.status(400, said, code="invalid_request_error")
@@ -296,7 +295,6 @@ def _too_long(wire: str, size: int, window: int) -> faults.Raw:
 
 
 def _ollama_ps(models: Iterable[str], window: int) -> faults.Raw:
-    """Returns Ollama's `/api/ps`."""
     names = [name if ":" in name else f"{name}:latest" for name in sorted(models)]
     return faults.raw(dump({"models": [{"name": x, "model": x, "context_length": window} for x in names]}))
 

@@ -1,5 +1,4 @@
-"""This module seals a URL's credentials with the journal's vault key, so that a run can record it and still fetch
-it."""
+"""This module seals a URL's credentials with the vault key, so that a run can record the URL and still fetch it."""
 
 from __future__ import annotations
 
@@ -36,8 +35,7 @@ def unseal_url(sealed: str) -> str:
 
 
 def _cipher() -> AESSIV:
-    """Returns AES-SIV, which needs no nonce, so a run's id and its steps' keys, which hash the sealed text, stay
-    alike."""
+    """Returns AES-SIV. It needs no nonce, so run ids and step keys, which hash the sealed text, stay alike."""
     from cryptography.hazmat.primitives.ciphers.aead import AESSIV
 
     database = current_journal().database

@@ -1,5 +1,4 @@
-"""This module searches the web through Tavily or SearXNG, as a capability for an agent or by `find` in your own
-code."""
+"""This module searches the web through Tavily or SearXNG, as an agent's capability or by `find` in your own code."""
 
 from __future__ import annotations
 
@@ -152,7 +151,7 @@ class WebSearch(Governing, abc.ABC):
 class Tavily(WebSearch):
     """`Tavily` gives an agent `web_search`, through Tavily.
 
-    By default from `TAVILY_API_KEY` and `TAVILY_BASE_URL`. A search is `advanced`.
+    The defaults come from `TAVILY_API_KEY` and `TAVILY_BASE_URL`. A search is `advanced`.
     """
 
     def __init__(self, api_key: str | None = None, *, base_url: str | None = None) -> None:
@@ -182,7 +181,7 @@ class Tavily(WebSearch):
 class SearXNG(WebSearch):
     """`SearXNG` gives an agent `web_search`, through a SearXNG instance.
 
-    By default the instance at `SEARXNG_URL`. A user name and password in the URL are sent as Basic.
+    The default is the instance at `SEARXNG_URL`. A user name and password in the URL are sent as Basic.
     """
 
     def __init__(self, url: str | None = None) -> None:

@@ -43,8 +43,7 @@ def resolve(spec: str | Embedder | None = None) -> Embedder | None:
 
 
 def resolve_reranker(spec: str | Reranker | None = None) -> Reranker | None:
-    """Returns the reranker that a string names. `local` is a model for English only.
-    None and `none` mean no reranking."""
+    """Returns the reranker that a string names. `local` is for English only. None and `none` mean no reranking."""
     if spec is None or spec == "none":
         return None
     if spec == "local":

@@ -78,8 +78,7 @@ class HostedEmbedder:
         return await in_thread(normalised, rows)
 
     async def _fit(self, texts: list[str]) -> list[NDArray[np.float32]]:
-        """Embeds texts within the server's limits.
-        A server's limits are not known in advance: what it calls too long is halved until it fits."""
+        """Embeds texts, halving what the server calls too long until it fits. Its limits are not known in advance."""
         try:
             return await self._ask(texts)
         except ModelError as error:

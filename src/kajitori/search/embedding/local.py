@@ -223,8 +223,7 @@ def _tokenizer(properties: Mapping[str, str], limit: int) -> _Encode:
 
 
 def _sentencepiece(model: bytes, limit: int) -> _Encode:
-    """Returns a SentencePiece tokenizer.
-    `tokenizers` gives the same ids, but takes 330 MB for this vocabulary where SentencePiece takes 80."""
+    """Returns a SentencePiece tokenizer, which takes 80 MB here. `tokenizers` gives the same ids, but takes 330."""
     from sentencepiece import SentencePieceProcessor
 
     processor = SentencePieceProcessor(model_proto=model)

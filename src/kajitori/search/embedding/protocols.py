@@ -1,5 +1,4 @@
-"""This module defines what search asks of an embedding model and of a reranker.
-Any loop and any thread may call either."""
+"""This module defines what search asks of an embedding model and of a reranker, from any loop and any thread."""
 
 from __future__ import annotations
 
