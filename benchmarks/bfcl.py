@@ -20,8 +20,8 @@ from kajitori.core.errors import KajitoriError, ModelError
 from kajitori.core.messages import Message, Text
 from kajitori.core.model import Epoch, Listener, ModelSettings, Request, ToolSpec
 from kajitori.models.local import LocalModel
+from kajitori.models.local.chatml import Transcript
 from kajitori.models.local.model import generate, render
-from kajitori.models.local.reply import Transcript
 
 CATEGORIES = ("simple_python", "multiple", "parallel", "irrelevance")
 MODES = ("constrained", "unconstrained")

@@ -38,7 +38,7 @@ PAGES = {
     "knowledge": "memory.knowledge search.embedding",
     "lint": "control.packet.lint",
     "local-model": "models.local",
-    "logs": "apps.logs models.leaks models.prices",
+    "logs": "apps.logs models.text_tool_calls models.prices",
     "mail": "apps.mail",
     "mailboxes": "apps.mail.post",
     "mcp": "mcp",

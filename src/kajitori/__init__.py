@@ -20,11 +20,9 @@ if TYPE_CHECKING:
     from kajitori.context.guidance.skills import Skills
     from kajitori.context.guidance.structured import Prompt
     from kajitori.context.handoff import Handoff
-    from kajitori.control.action import Action, Verdict
     from kajitori.control.enforcement.packet import LintFailed, Packet
     from kajitori.control.enforcement.report import PacketReport
-    from kajitori.control.exposure import ExposureWarning
-    from kajitori.control.gate import Gate, Governing
+    from kajitori.control.gate import Action, ExposureWarning, Gate, Governing, Verdict
     from kajitori.control.guards import Guard, Guards, Injection, PersonalData, Secrets
     from kajitori.control.monitor import Monitor
     from kajitori.control.rules import Rule

@@ -19,13 +19,16 @@ from kajitori import (
     Profile,
     Reply,
     Text,
+    ToolError,
     Usage,
     runs,
     step,
     tool,
 )
 from kajitori.control.enforcement.report import check_files
+from kajitori.core.prompts import prompt
 from kajitori.testing import ScriptedModel, call
+from kajitori.tools import leading
 from tests.context.kit import is_summary, notes, record
 from tests.helpers import cli, events_of, needs_model, results
 from tests.tools.git_kit import Clone
@@ -262,6 +265,17 @@ async def test_a_small_model_is_led_from_words_to_an_edit(folder):
     assert [request.tool_choice for request in model.requests] == ["auto", "required", "auto", "auto"]
     read, refused, _ = results(model.requests[-1])
     assert run.status == "completed" and "5000" in read.text and "drop most" in refused.text
+
+
+async def test_leading_knows_its_own_request_from_anothers_in_the_same_words(folder):
+    class SendsBackOnce(Capability):
+        async def before_finish(self, ctx, output):
+            if ctx.turn == 1:
+                raise ToolError(prompt(leading.__file__, "only words"))
+
+    model = ScriptedModel("Use 3000.", "Use 3000!", FIX, "Done.", profile=Profile(small=True))
+    await Agent(model=model, use=[SendsBackOnce(), Packet(fields(), folder)]).run("Fix it")
+    assert [request.tool_choice for request in model.requests] == ["auto", "auto", "required", "auto"]
 
 
 def test_lint_comes_first(folder):

@@ -11,8 +11,7 @@ from kajitori.core.events import Decision
 from kajitori.sandbox.scope import WriteScope
 from kajitori.testing import ScriptedModel, call
 from kajitori.tools.git import Git, is_repository, repository
-from kajitori.tools.git.pull_requests import project_of
-from kajitori.tools.git.pushes import Outgoing
+from kajitori.tools.git.sending import Outgoing, project_of
 from tests.helpers import events_of
 from tests.tools.git_kit import Clone
 from tests.tools.github import TOKEN, fake_github, needs_gh

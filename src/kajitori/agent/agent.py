@@ -17,8 +17,7 @@ from kajitori.agent.summaries import Compaction
 from kajitori.context.engine import ContextEngine
 from kajitori.context.guidance.structured import Prompt
 from kajitori.context.projection import project
-from kajitori.control.exposure import held_by, warn_of_exposure
-from kajitori.control.gate import Gate, Governing
+from kajitori.control.gate import Gate, Governing, held_by, warn_of_exposure
 from kajitori.core.capability import Capability, RunContext, Screened, foreign_parts
 from kajitori.core.errors import UsageError
 from kajitori.core.events import Event

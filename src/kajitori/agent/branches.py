@@ -8,8 +8,7 @@ from typing import Any, Generic, NoReturn, TypeVar
 
 from kajitori.agent.agent import Agent
 from kajitori.agent.context import AgentContext
-from kajitori.control.action import Action
-from kajitori.control.gate import Gate, Governing
+from kajitori.control.gate import Action, Gate, Governing
 from kajitori.core.capability import RunContext
 from kajitori.core.errors import UsageError
 from kajitori.core.events import Event, PastEffect

@@ -21,7 +21,7 @@ from kajitori.context.parts import READ_RESULT
 from kajitori.context.projection import Projection, epoch_from_data, epoch_to_data
 from kajitori.context.recorder import Recorder, billed
 from kajitori.context.summary import markdown
-from kajitori.control.action import Action
+from kajitori.control.gate import Action
 from kajitori.core import threads
 from kajitori.core.capability import Capability, Notice
 from kajitori.core.errors import UsageError

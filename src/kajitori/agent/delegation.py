@@ -15,8 +15,7 @@ from kajitori.core.text import estimate_tokens, fitting, shorten
 from kajitori.core.tools import Tool
 from kajitori.runtime.attempt import enclosing
 from kajitori.runtime.program import RunOptions
-from kajitori.tools.define import tool
-from kajitori.tools.results import to_result
+from kajitori.tools.define import to_result, tool
 
 if TYPE_CHECKING:
     from kajitori.agent.agent import Agent

@@ -21,7 +21,7 @@ from kajitori.core.prompts import prompt
 from kajitori.core.tools import Tool
 from kajitori.core.typed import Codec
 from kajitori.durable.execution import Execution
-from kajitori.tools.schemas import CompactSchema, validated
+from kajitori.tools.define import CompactSchema, validated
 
 if TYPE_CHECKING:
     from kajitori.events import MessageData, ModelFinishedData

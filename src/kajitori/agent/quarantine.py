@@ -24,7 +24,7 @@ from kajitori.core.usage import Budget
 from kajitori.durable.steps import step
 from kajitori.runtime.attempt import enclosing
 from kajitori.runtime.program import Models
-from kajitori.tools.results import to_result
+from kajitori.tools.define import to_result
 
 _DATES = ("date", "date-time", "time", "duration")
 _CLOSED = ("integer", "number", "boolean", "null")

@@ -16,7 +16,7 @@ from pydantic_core import from_json
 from kajitori.agent.context import AgentContext
 from kajitori.agent.output import FINAL_ANSWER
 from kajitori.context.parts import READ_RESULT, holds_a_stub
-from kajitori.control.action import NOWHERE, Action
+from kajitori.control.gate import NOWHERE, Action
 from kajitori.control.provenance import was_seen
 from kajitori.core.error_kinds import Fate, fate_of, is_network_error
 from kajitori.core.error_reports import log_error
@@ -34,7 +34,7 @@ from kajitori.durable.scope import Scope, current
 from kajitori.runtime.admission import admit, with_defaults
 from kajitori.runtime.children import labels_of_children
 from kajitori.runtime.run import effects_of
-from kajitori.tools.results import to_error, to_result
+from kajitori.tools.define import to_error, to_result
 
 RETRY_WAITS = (0.25, 1.0)
 _NUMBER = re.compile(r"-?[0-9]{1,20}\.[0-9]{1,8}|-?[0-9]{1,20}")

@@ -17,7 +17,7 @@ from kajitori.core.messages import Message, Text, ToolCall, ToolResult
 from kajitori.core.model import Epoch, Model, ModelSettings, Reply, Request, ToolSpec
 from kajitori.core.prompts import prompt
 from kajitori.core.text import dump, estimate_tokens, fitting
-from kajitori.tools.schemas import CompactSchema, validated
+from kajitori.tools.define import CompactSchema, validated
 
 TOOL = "write_notes"
 TRIES = 2

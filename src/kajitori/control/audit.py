@@ -25,7 +25,7 @@ KINDS = (
     *("run.created", "gate.decided", "pause.decided", "tool.started", "tool.finished"),
     *("step.started", "step.finished", "step.failed"),
 )
-"""Of the events that say what was done and who allowed it."""
+"""These are the events that say what was done and who allowed it."""
 
 _LATEST_SOURCES = 20
 _IMPERSONAL = ("name", "parent", "pause", "effect", "effect_asked", "then", "is_error")
@@ -35,9 +35,9 @@ _KEPT = ("time", "seq", "action", "effect", "verdict", "pause", "decisions", "ou
 @dataclass(frozen=True, slots=True)
 class AuditLog:
     entries: list[Entry]
-    """Oldest first. Each is sealed to those before it, and says how many there are."""
+    """They are oldest first. Each is sealed to those before it, and says how many there are."""
     tampering: list[str]
-    """What in the journal is not as it was written."""
+    """This says what in the journal is not as it was written."""
 
 
 async def audit(
@@ -71,10 +71,7 @@ async def audit(
 
 
 def impersonal(data: Mapping[str, Any]) -> dict[str, Any]:
-    """Returns the part of an event's data that `to_keep` needs.
-
-    It holds nothing that a user, a model or a tool said.
-    """
+    """Returns the part of an event's data that `to_keep` needs, with nothing that a user, model or tool said."""
     kept = {"user": None, "arguments": None, **{name: data[name] for name in _IMPERSONAL if name in data}}
     if "decision" in data:
         kept["decision"] = {name: data["decision"].get(name) for name in ("choice", "by", "at")}
@@ -82,11 +79,8 @@ def impersonal(data: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def to_keep(row: RunRow, events: Sequence[Event]) -> list[Entry]:
-    """Returns the entries that outlast a run: all but the reads that nobody was asked about.
-
-    A `notice` is a changed event.
-    """
-    if changed := next((event for event in events if event.kind == "notice"), None):
+    """Returns the entries that outlast a run: all but the reads that nobody was asked about."""
+    if changed := next((event for event in events if event.kind == "notice"), None):  # a changed event
         events = [event for event in events if event.seq < changed.seq]
     kept: list[Entry] = [
         {name: entry[name] for name in _KEPT}

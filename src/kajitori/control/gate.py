@@ -1,32 +1,92 @@
-"""This module defines the one gate that every tool call passes: allow, ask a person, or deny."""
+"""This module defines the one gate that every tool call passes: allow, ask a person, or deny.
+
+It also warns of rules that would let an agent with private data and untrusted input send that data out.
+"""
 
 from __future__ import annotations
 
 import copy
 import os
+import warnings
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
 from datetime import timedelta
-from typing import Literal, Self
+from typing import Any, Literal, Self, TypeVar
 
-from kajitori.control.action import STRICTNESS, Action, Then, Verdict
 from kajitori.control.rules import Rule, is_within
 from kajitori.core.capability import Capability
 from kajitori.core.errors import UsageError
+from kajitori.core.labels import Label
 from kajitori.core.text import shorten
+from kajitori.core.tools import Effect, Reach, Tool
 from kajitori.sandbox.scope import WriteScope
 
+T = TypeVar("T")
 Rules = str | Rule | Iterable[str | Rule]
-Veto = Callable[[Action], str | None]
 OnAsk = Literal["pause", "deny"]
+Then = Literal["allow", "ask", "deny"]
+STRICTNESS: dict[Then, int] = {"allow": 0, "ask": 1, "deny": 2}
+NOWHERE = Reach()
 MAX_EXPIRY = timedelta(days=3_650)
 
-_OWN_CODE = Verdict("allow", "own code")
-_DEFAULT = Verdict("allow", "default")
 _QUOTED = 120
 _IF_PUBLIC = (
     "; if those files are public, say so with public=True on Files, Workspace or Knowledge, "
     "or with --public-files"
 )
+
+
+@dataclass(frozen=True, slots=True)
+class Action:
+    """An action is what is about to be done: a tool call that a model chose, or a step that the user's code calls."""
+
+    name: str
+    arguments: dict[str, Any]
+    effect: Effect
+    labels: Sequence[Label]
+    """These label everything that has entered the run so far."""
+    reach: Reach = NOWHERE
+    chosen_by: Literal["model", "code"] = "model"
+    values: dict[str, Any] = field(default_factory=dict)
+    """A tool's arguments as its function gets them: converted, and with their defaults."""
+    tool: Tool[..., Any] | None = None
+    url_was_seen: bool = False
+    """Whether all that the call carries is a URL which came from outside the model, letter for letter."""
+
+    @property
+    def destination(self) -> str | None:
+        """Returns where the call's arguments travel, if anywhere."""
+        return self.reach.destination
+
+    @property
+    def carries_data_out(self) -> bool:
+        """Tells whether it sends, or has a destination as a fetch does."""
+        return self.effect == "send" or self.reach.destination is not None
+
+    @property
+    def writes_files(self) -> bool:
+        """Tells whether it may change the files or the folder that it names."""
+        return self.effect != "read" and bool(self.reach.files or self.reach.folder)
+
+    @property
+    def bare_url(self) -> str | None:
+        """Returns the destination, if it is a URL and the model has said nothing else in this call."""
+        url = self.reach.destination
+        is_bare = all(value in (url, None, "") for value in self.arguments.values())
+        return url if url and is_bare and url.startswith(("http://", "https://")) else None
+
+
+@dataclass(frozen=True, slots=True)
+class Verdict:
+    """A verdict is the gate's answer to an action (allow, ask or deny), and why."""
+
+    then: Then
+    reason: str
+
+
+Veto = Callable[[Action], str | None]
+_OWN_CODE = Verdict("allow", "own code")
+_DEFAULT = Verdict("allow", "default")
 
 
 class Gate(Capability):
@@ -80,10 +140,7 @@ class Gate(Capability):
         scope: WriteScope | None = None,
         veto: Veto | None = None,
     ) -> Self:
-        """Returns a copy with more rules.
-
-        Whatever they allow, a `scope` bounds every file write and a `veto` says why not.
-        """
+        """Returns a copy with more rules. Whatever they allow, `scope` bounds file writes and `veto` says why not."""
         gate = copy.copy(self)
         # `Gate.__init__` adds to the rules that there are. That of a subclass may take other arguments.
         Gate.__init__(
@@ -225,23 +282,69 @@ def flow(action: Action, allowing: Sequence[Rule], search: Sequence[str]) -> Ver
     if untrusted and (private or untrusted is not local):
         read.append(f"{shorten(untrusted.source, _QUOTED)} (untrusted)")
     hint = f"; the rule that allows {allowing[0]} names no destination" if allowing else ""
-    hint = (
-        f"; {action.name} declares no destination= that a rule could allow"
-        if allowing and not action.destination
-        else hint
-    )
+    if allowing and not action.destination:
+        hint = f"; {action.name} declares no destination= that a rule could allow"
     if local and not private and action.effect == "read":
         hint += _IF_PUBLIC
     return Verdict("ask", f"{_carries(action)}, and the run has read {' and '.join(read)}{hint}")
 
 
 def _carries(action: Action) -> str:
-    return (
-        f"it carries data to {shorten(action.destination, _QUOTED)}"
-        if action.destination
-        else "it sends data"
-    )
+    to = action.destination
+    return f"it carries data to {shorten(to, _QUOTED)}" if to else "it sends data"
 
 
 def _private(source: str) -> str:
     return f"{shorten(source, _QUOTED)} (private)"
+
+
+class ExposureWarning(UserWarning):
+    """Text that an outsider wrote could have this agent send private data to them."""
+
+
+def warn_of_exposure(
+    name: str, gate: Gate, tools: Sequence[Tool[..., Any]], use: Sequence[Capability]
+) -> None:
+    """Warns if an allow rule opens a way out. By default the flow rule guards them all."""
+    if not gate.allow_rules:
+        return
+    offered = [*tools, *held_by(use, Tool)]
+    labels = held_by(use, Label)
+    labels += [label for tool in offered for label in (tool.label, tool.origin) if label]
+    private = next((label for label in labels if label.is_private), None)
+    untrusted = next((label for label in labels if label.trust == "untrusted"), None)
+    if not (private and untrusted):
+        return
+    for tool in offered:
+        if any(_covers(rule, tool) for rule in (*gate.ask_rules, *gate.deny_rules)):
+            continue
+        for rule in gate.allow_rules:
+            if _lets_data_out(rule, tool):
+                message = (
+                    f"Agent {name} reads private data ({private.source}) and untrusted input "
+                    f"({untrusted.source}), and the rule 'allow {rule}' lets {tool.name} carry data out with no "
+                    "approval. Name the destinations, as in Rule(tool, destination='*@example.com'), or read the "
+                    "untrusted input through quarantined()."
+                )
+                warnings.warn(message, ExposureWarning, stacklevel=3)
+                return
+
+
+def _lets_data_out(rule: Rule, tool: Tool[..., Any]) -> bool:
+    if tool.destination is None or not _covers(rule, tool):
+        return False
+    return "{" not in tool.destination or bool(rule.destination or rule.args)
+
+
+def _covers(rule: Rule, tool: Tool[..., Any]) -> bool:
+    """Tells whether the rule is about all of the tool's calls, with no pattern that narrows it."""
+    patterns = [str(pattern) for pattern in (rule.destination, *rule.args.values()) if pattern is not None]
+    is_narrow = any(pattern.rpartition("://")[2].strip("*@./:") for pattern in patterns)
+    return rule.names(tool.name, tool.effect) and not is_narrow
+
+
+def held_by(use: Sequence[Capability], kind: type[T]) -> list[T]:
+    """Returns the objects of this type that the capabilities keep in attributes, since their `tools` needs a run."""
+    values = [value for capability in use for value in getattr(capability, "__dict__", {}).values()]
+    held = [each for value in values for each in (value if isinstance(value, list | tuple) else [value])]
+    return [each for each in held if isinstance(each, kind)]

@@ -12,15 +12,17 @@ from dataclasses import dataclass, field
 from enum import Enum
 from fnmatch import fnmatchcase
 from pathlib import Path, PureWindowsPath
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from unicodedata import normalize
 from urllib.parse import unquote, urlsplit
 
-from kajitori.control.action import Action
 from kajitori.core.errors import UsageError
 from kajitori.core.text import dump
 from kajitori.core.tools import Effect, check_effect
 from kajitori.sandbox.paths import MAX_PATH_CHARS, is_valid
+
+if TYPE_CHECKING:
+    from kajitori.control.gate import Action
 
 # Each of these can start another recipient or another command.
 _JOINERS = re.compile(r"[,;&|`$<>@()\n\r]")
@@ -153,12 +155,8 @@ def _matches_loosely(pattern: str, value: str) -> bool:
 
 def _as_path(value: str, folder: Path | None) -> list[str]:
     """Returns where a value would lead if it were a path: in full, and from the tool's folder."""
-    if (
-        not value
-        or len(value) > MAX_PATH_CHARS
-        or not is_valid(value)
-        or PureWindowsPath(value).drive[:1] == "\\" == os.sep
-    ):
+    is_path = 0 < len(value) <= MAX_PATH_CHARS and is_valid(value)
+    if not is_path or PureWindowsPath(value).drive[:1] == "\\" == os.sep:
         return []
     root = os.path.realpath(folder or ".")
     real = Path(os.path.realpath(os.path.join(root, value.replace("\\", "/"))))
@@ -173,11 +171,8 @@ def _places(destination: str | None) -> list[str]:
     if destination is None:
         return []
     # A comma is ordinary inside a URL, but with a space after it a second one begins.
-    return [
-        place
-        for place in re.split(r",\s+" if _URL.match(destination) else r"\s*[,;]\s*", destination)
-        if place
-    ]
+    between = r",\s+" if _URL.match(destination) else r"\s*[,;]\s*"
+    return [place for place in re.split(between, destination) if place]
 
 
 def _leaves(value: Any) -> Iterator[str]:

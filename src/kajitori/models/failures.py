@@ -93,11 +93,8 @@ def _fault(status: int | None, text: str) -> ModelFault:
         return "transient"
     if status is None:
         return "invalid" if re.search(_HOPELESS, text) else "transient"
-    return (
-        "transient"
-        if status in (408, 409, 425) or (status >= 500 and status not in (501, 505))
-        else "invalid"
-    )
+    is_passing = status in (408, 409, 425) or (status >= 500 and status not in (501, 505))
+    return "transient" if is_passing else "invalid"
 
 
 def _advice(fault: ModelFault, status: int | None, endpoint: Endpoint) -> str:
@@ -158,19 +155,14 @@ def unreachable(error: Exception, endpoint: Endpoint, proxied: bool) -> ModelErr
     if isinstance(error, aiohttp.InvalidURL):
         return ModelError(f"{endpoint.provider.url_variable} or the proxy's variable is not a valid address.")
     if isinstance(error, aiohttp.ClientConnectorError | aiohttp.ConnectionTimeoutError):
-        check = (
-            "the network"
-            if endpoint.is_providers_own
-            else f"that it is running, and {endpoint.provider.url_variable}"
-        )
+        check = f"that it is running, and {endpoint.provider.url_variable}"
+        check = "the network" if endpoint.is_providers_own else check
         reason = "no answer" if isinstance(error, TimeoutError) else _reason(error.os_error)
         return ModelError(f"Cannot connect to {host} ({reason}). Check {check}.", fault="transient")
     return ModelError(f"The connection to {host} broke before the reply was complete.", fault="transient")
 
 
 def _reason(error: OSError) -> str:
-    return (
-        "connection refused"
-        if isinstance(error, ConnectionRefusedError)
-        else error.strerror or type(error).__name__
-    )
+    if isinstance(error, ConnectionRefusedError):
+        return "connection refused"
+    return error.strerror or type(error).__name__

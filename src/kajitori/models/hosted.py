@@ -127,10 +127,7 @@ class HostedModel:
         return endpoint.dialect != "ollama" and prices.find(self._model, endpoint.url) is not None
 
     async def quote(self, input_tokens: int) -> tuple[float, float] | None:
-        """Returns the most that a prompt costs, and the price of each token of the reply.
-
-        None if they are not listed.
-        """
+        """Returns the most that a prompt costs and the price of each token of the reply, or None if not listed."""
         try:
             server = self._server()
         except ModelError:

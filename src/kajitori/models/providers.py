@@ -17,7 +17,7 @@ from kajitori.network.http import is_this_machine
 
 WireName = Literal["chat", "responses", "anthropic"]
 SMALL_BELOW = 5e9
-"""The number of parameters below which a model needs to be led."""
+"""A model with fewer parameters than this needs to be led."""
 FREE_CACHE: dict[str, Any] = {"cache_minimum": 0, "cache_read": 0.0, "cache_write": 1.0}
 TIMEOUT_VARIABLE = "KAJITORI_MODEL_TIMEOUT"
 _PATHS = {"chat": "/chat/completions", "responses": "/responses", "anthropic": "/v1/messages"}
@@ -31,9 +31,8 @@ _DIALECTS = {
     "mistral.ai": "mistral",
 }
 _OPENAI_HEADERS = {"OpenAI-Organization": "OPENAI_ORG_ID", "OpenAI-Project": "OPENAI_PROJECT_ID"}
-_KEY_SHAPES = (
-    r"(?<![\w-])(?:sk-|gsk_|AIza)[\w*.-]{8,}[\w*]"  # a provider may echo a key with its middle masked
-)
+# A provider may echo a key with its middle masked.
+_KEY_SHAPES = r"(?<![\w-])(?:sk-|gsk_|AIza)[\w*.-]{8,}[\w*]"
 
 
 @dataclass(frozen=True, slots=True)
@@ -117,8 +116,7 @@ def found_keys() -> list[tuple[str, str]]:
     """Returns the name of each provider's key variable that is set, with a model string that would use it."""
     found = []
     for prefix, provider in PROVIDERS.items():
-        name = next((name for name in provider.key_variables if os.environ.get(name, "").strip()), None)
-        if name and prefix == provider.id:
+        if prefix == provider.id and (name := next(filter(_read, provider.key_variables), None)):
             found.append((name, f"{prefix}/{provider.example}"))
     return found
 
@@ -162,7 +160,7 @@ def locate(provider: Provider) -> Endpoint:
     hostname = address.hostname or ""
     at = next((name for domain, name in _DIALECTS.items() if f".{hostname}".endswith(f".{domain}")), None)
     wire = provider.wire or ("responses" if at == "openai" else "chat")
-    variable = next((name for name in provider.key_variables if _read(name)), None)
+    variable = next(filter(_read, provider.key_variables), None)
     key = _read(variable) if variable else ""
     if not (key.isascii() and key.isprintable()):
         raise ModelError(f"{variable} holds characters that no key has. Copy the key again.", fault="auth")

@@ -81,10 +81,7 @@ async def profile_for_run(model: Model, started: Mapping[str, Any]) -> Profile:
 
 
 def render(recipe: dict[str, Any] | None, request: Request) -> bytes:
-    """Returns the body of a past request.
-
-    Exactly the bytes that were sent. With no recipe, as from a scripted model, a neutral JSON form.
-    """
+    """Returns the exact bytes of a past request, or neutral JSON if it has no recipe, as from a scripted model."""
     if recipe is None:
         return _neutral(request)
     if recipe.get("wire") == "local":

@@ -8,7 +8,6 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
 
 from kajitori.core.errors import ModelError, UsageError
-from kajitori.core.messages import ToolCall
 from kajitori.core.model import Listener, Model, Reply, Request
 from kajitori.models.text_tool_calls import recover
 
@@ -17,15 +16,14 @@ FIRST_WAIT_SECONDS = 1.0
 LONGEST_WAIT_SECONDS = 60.0
 
 _jitter = random.SystemRandom()  # a program that seeds `random` must not retry in step with its twins
-pace: Callable[[str], Awaitable[None]] | None = (
-    None  # a worker's --rate: awaited with the model before each try
-)
+# This is a worker's --rate, which is awaited with the model's name before each try.
+pace: Callable[[str], Awaitable[None]] | None = None
 
 
 async def ask(models: Sequence[Model], request: Request, listener: Listener) -> Reply:
-    """Calls models in turn, with retries.
+    """Calls models in turn, with retries, and returns the first usable reply.
 
-    The first usable reply. `listener.failed` hears of every failed try, with what that try was billed.
+    `listener.failed` hears of every failed try, with what that try was billed.
     """
     if not models:
         raise UsageError("The list of models is empty. Name at least one, such as 'local'.")
@@ -49,7 +47,8 @@ async def ask(models: Sequence[Model], request: Request, listener: Listener) -> 
 
 
 def _usable(reply: Reply, request: Request) -> Reply:
-    message = recover(reply.message, request)
+    text = reply.message.text
+    message = recover(reply.message, request) if "<" in text else reply.message
     if message is not reply.message:
         if reply.stop == "length":  # further calls may have been meant
             raise ModelError(
@@ -58,7 +57,7 @@ def _usable(reply: Reply, request: Request) -> Reply:
                 usage=reply.usage,
             )
         return replace(reply, message=message)
-    if any(isinstance(part, ToolCall) for part in message.parts) or message.text.strip():
+    if message.calls or text.strip():
         return reply
     if reply.stop == "length":
         raise ModelError(

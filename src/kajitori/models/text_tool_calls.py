@@ -40,10 +40,8 @@ def recover(message: Message, request: Request) -> Message:
     if not request.epoch.tools or request.tool_choice == "none" or message.calls:
         return message
     text = message.text
-    if "<" not in text:
-        return message
     tools = {tool.name: tool.parameters for tool in request.epoch.tools}
-    for _, start in zip(range(_MAX_STARTS), _START.finditer(text), strict=False):
+    for start in itertools.islice(_START.finditer(text), _MAX_STARTS):
         before = text[: start.start()]
         found = _calls(text, start.start(), tools)
         if not found or _is_quoted(before):
@@ -164,7 +162,7 @@ def _is_echo(calls: list[ToolCall], markups: list[str], request: Request, tools:
         plain = _squeeze(text)
         if any(markup in plain for markup in squeezed):
             return True
-        for _, start in zip(range(_MAX_STARTS), _START.finditer(text), strict=False):
+        for start in itertools.islice(_START.finditer(text), _MAX_STARTS):
             read = _call(text, _past_wrappers(text, start.start()), tools)
             if read and read[0] in calls:
                 return True

@@ -75,10 +75,7 @@ class Transport:
         return ModelError(message, fault="transient")
 
     async def _read(self, content: aiohttp.StreamReader, decoder: Decoder, listener: Listener) -> None:
-        """Reads a reply, whose first byte tells a stream from a plain body.
-
-        Servers send either, under either content type.
-        """
+        """Reads a reply. Servers send a stream or a plain body under either content type, so its first byte tells."""
         reader: sse.Reader | None = None
         held: list[bytes] = []
         size = events = 0

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from pydantic_core import to_jsonable_python
 
-from kajitori.control.action import STRICTNESS, Action, Verdict
+from kajitori.control.gate import STRICTNESS, Action, Verdict
 from kajitori.core.error_reports import log_error, summary
 from kajitori.core.errors import ToolError
 from kajitori.core.events import Decision, Event, Pause

@@ -10,8 +10,7 @@ from datetime import UTC, datetime
 from functools import partial
 from typing import TYPE_CHECKING, Any, cast
 
-from kajitori.control.action import Action
-from kajitori.control.gate import Gate
+from kajitori.control.gate import Action, Gate
 from kajitori.control.provenance import Provenance
 from kajitori.core.capability import RunContext
 from kajitori.core.error_reports import log_error, summary
@@ -109,7 +108,12 @@ class Attempt:
     def follow(self, previous: list[Any] | None) -> None:
         """Names the turn that this run comes after. Nothing of it is read until it is needed."""
         self.earlier = EarlierTurns(self.journal.database, previous)
-        self.provenance = Provenance(self.earlier, self.log.events)
+        self._provenance: Provenance | None = None
+
+    @property
+    def provenance(self) -> Provenance:
+        self._provenance = self._provenance or Provenance(self.earlier, self.log.events)
+        return self._provenance
 
     def _install(self, execution: Execution) -> None:
         self.execution = execution

@@ -1,5 +1,4 @@
-"""This module defines `Crawler`, which fetches as a well-behaved robot does, by robots.txt (RFC 9309) and at a pace
-for each host."""
+"""This module fetches as a well-behaved robot does: by robots.txt (RFC 9309), and at a pace for each host."""
 
 from __future__ import annotations
 
@@ -154,7 +153,7 @@ class Crawler:
             yield
 
     def _host(self, url: URL) -> _Host:
-        """Locks belong to an event loop, and one agent may be run on many."""
+        """Returns the host's state on this event loop: locks belong to one, and an agent may be run on many."""
         for loop in list(self._hosts):
             if loop.is_closed():
                 self._hosts.pop(loop, None)

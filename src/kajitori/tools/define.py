@@ -1,9 +1,9 @@
-"""This module defines `@tool`, which makes a tool's schema and validation from a function's type hints and
-docstring."""
+"""This module makes a function a tool: its schema, the validation of its arguments, and the text of its result."""
 
 from __future__ import annotations
 
 import asyncio
+import base64
 import functools
 import inspect
 import os
@@ -13,21 +13,34 @@ from collections.abc import Awaitable, Callable
 from pathlib import Path
 from typing import Annotated, Any, Concatenate, ParamSpec, Protocol, TypeVar, overload
 
-from pydantic import ConfigDict, Field, PydanticUserError, create_model
+from pydantic import ConfigDict, Field, PydanticUserError, ValidationError, create_model
+from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
+from pydantic_core import ErrorDetails, PydanticSerializationError, to_json
 
 from kajitori.core import threads
+from kajitori.core.error_reports import summary
 from kajitori.core.errors import ToolError, UsageError
 from kajitori.core.labels import Label
+from kajitori.core.messages import Image, ToolCall, ToolResult, image_type
 from kajitori.core.model import ToolSpec
+from kajitori.core.secrets import mask
+from kajitori.core.text import decode, dump, mend, shorten
 from kajitori.core.tools import Effect, Reach, Reconcile, Tool, ToolContext, check_effect, check_reconcile
 from kajitori.core.typed import type_hints
-from kajitori.tools.schemas import CompactSchema, validated
 
 P = ParamSpec("P")
 R = TypeVar("R")
 D = TypeVar("D")
+T = TypeVar("T")
 
 DEFAULT_TIMEOUT = 120.0
+_PROBLEMS_SHOWN = 5
+MAX_CHARACTERS = 50_000_000
+MAX_IMAGES = 8
+_BASE64_IMAGE = r"(?:data:image/\w+;base64,)?((?:iVBORw0KGgo|/9j/|R0lGOD|UklGR)[A-Za-z0-9+/]{20,}={0,2})"
+_WHOLE_IMAGE, _QUOTED_IMAGE = re.compile(_BASE64_IMAGE + r"\s*"), re.compile(f'"{_BASE64_IMAGE}"')
+# The last bytes of a whole image. A provider would refuse a cut one, in this request and in every later one.
+_ENDINGS = (b"IEND\xaeB`\x82", b"\xff\xd9", b"\x00;")
 
 
 class _Decorator(Protocol):
@@ -128,7 +141,7 @@ def tool(
             idempotent,
             timeout,
             destination,
-            declared_reach(called, function, destination, writes),
+            _declared_reach(called, function, destination, writes),
             origin,
             reconcile=Reconcile(reconcile, _invoker(reconcile, context_name)) if reconcile else None,
             keeps_placeholders=keeps_placeholders,
@@ -208,7 +221,7 @@ _RECIPIENTS = frozenset({"to", "cc", "bcc"})
 _FIELD = re.compile(r"\{(\w+)\}")
 
 
-def declared_reach(
+def _declared_reach(
     name: str, function: Callable[..., Any], destination: str | None, writes: str | None
 ) -> Callable[[dict[str, Any]], Awaitable[Reach]] | None:
     if not destination and not writes:
@@ -246,3 +259,107 @@ def declared_reach(
 
 def _as_list(value: Any) -> list[Any]:
     return [] if value is None else list(value) if isinstance(value, list | tuple | set) else [value]
+
+
+class CompactSchema(GenerateJsonSchema):
+    """This generator leaves out the titles that only repeat a name, so that a schema spends few tokens."""
+
+    def field_title_should_be_set(self, schema: Any) -> bool:
+        return False
+
+    def generate(self, schema: Any, mode: Any = "validation") -> JsonSchemaValue:
+        generated = super().generate(schema, mode)
+        for definition in (generated, *generated.get("$defs", {}).values()):
+            definition.pop("title", None)
+        return generated
+
+
+def validated(validate_json: Callable[[bytes], T], data: Any, heading: str) -> T:
+    """Validates in JSON mode, where a string may stand for a date or an enum even in a strict type."""
+    try:
+        return validate_json(dump(data))
+    except ValidationError as error:
+        problems = [_problem(details) for details in error.errors(include_url=False)]
+        if len(problems) > _PROBLEMS_SHOWN:
+            problems[_PROBLEMS_SHOWN:] = [f"and {len(problems) - _PROBLEMS_SHOWN} more"]
+        raise ToolError(f"{heading}: {'; '.join(problems)}.") from None
+
+
+def _problem(details: ErrorDetails) -> str:
+    place = shorten(".".join(map(str, details["loc"])), 80) or "the value"
+    if details["type"] == "missing":
+        return f"{place} is required"
+    if details["type"] == "extra_forbidden":
+        return f"there is no parameter {place}"
+    return f"{place}: {shorten(details['msg'], 200)} (got {shorten(repr(details['input']), 60)})"
+
+
+def to_result(call: ToolCall, value: Any) -> ToolResult:
+    """Turns whatever a tool returns into a result that can be stored and shown to a model."""
+    images: list[Image] = []
+    text = mask(mend(_text(value, images)))
+    if len(text) > MAX_CHARACTERS:
+        text = (
+            f"{text[:MAX_CHARACTERS]}\n[Cut here: a result may have {MAX_CHARACTERS:,} characters at most.]"
+        )
+    return ToolResult(call.id, call.name, text, tuple(images))
+
+
+def to_error(call: ToolCall, error: BaseException | str) -> ToolResult:
+    text = (str(error) or "The call was refused.") if isinstance(error, str | ToolError) else summary(error)
+    return ToolResult(call.id, call.name, mask(mend(text)), is_error=True)
+
+
+def _text(value: Any, images: list[Image]) -> str:
+    if isinstance(value, str):
+        match = _WHOLE_IMAGE.fullmatch(value)
+        return (match and _attach_base64(match[1], images)) or value
+    if value is None:
+        return ""
+    if isinstance(value, Image | bytes | bytearray):
+        return _leaf(value, images)
+    try:
+        plain = _without_binary(value, images)
+        try:
+            text = to_json(plain, bytes_mode="base64", fallback=str).decode()
+        except (PydanticSerializationError, UnicodeError):
+            text = dump(plain).decode()
+    except (TypeError, ValueError, RecursionError):
+        return repr(value)  # the tool has run, so the model must hear something
+    return _QUOTED_IMAGE.sub(lambda m: f'"{name}"' if (name := _attach_base64(m[1], images)) else m[0], text)
+
+
+def _without_binary(value: Any, images: list[Image]) -> Any:
+    if isinstance(value, dict):
+        return {key: _without_binary(item, images) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_without_binary(item, images) for item in value]
+    return _leaf(value, images) if isinstance(value, Image | bytes | bytearray) else value
+
+
+def _leaf(value: Image | bytes | bytearray, images: list[Image]) -> str:
+    if isinstance(value, Image):
+        return _attach(value, images)
+    content = bytes(value)
+    try:
+        return _attach(Image.from_bytes(content), images) if image_type(content) else decode(content)
+    except (UnicodeError, UsageError):
+        return f"[{len(content):,} bytes that are neither text nor an image that fits, in base64] " + (
+            base64.b64encode(content).decode()
+        )
+
+
+def _attach_base64(encoded: str, images: list[Image]) -> str | None:
+    try:
+        content = base64.b64decode(encoded, validate=True)
+        whole = content.endswith(_ENDINGS) or int.from_bytes(content[4:8], "little") + 8 == len(content)
+        return _attach(Image.from_bytes(content), images) if whole and len(images) < MAX_IMAGES else None
+    except ValueError:
+        return None
+
+
+def _attach(image: Image, images: list[Image]) -> str:
+    if len(images) == MAX_IMAGES:
+        return f"[an image, left out: a result may have {MAX_IMAGES} at most]"
+    images.append(image)
+    return f"[image {len(images)}]"

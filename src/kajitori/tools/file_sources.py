@@ -1,5 +1,4 @@
-"""This module writes the captions that say which file a result is from, and the line that gives an answer its
-source."""
+"""This module writes the captions that say which file a result is from, and the source line of an answer."""
 
 from __future__ import annotations
 

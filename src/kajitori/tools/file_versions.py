@@ -22,19 +22,18 @@ Span = tuple[int, int]
 
 
 class FileAccess(TypedDict):
-    """`FileAccess` is a file that was read, or that the run itself changed.
-    Names and contents appear only as hashes."""
+    """An access is a read of a file, or the run's own change to it. Names and contents appear only as hashes."""
 
     file: str
     version: str | None
-    """None if there is no such file."""
+    """It is None if there is no such file."""
     spans: NotRequired[Sequence[Span]]
-    """Of a read: the stretches that were shown, out of `length`."""
+    """A read showed these stretches, out of `length`."""
     length: NotRequired[int]
     was: NotRequired[str | None]
-    """Of a change: the version that it started from."""
+    """A change started from this version."""
     known: NotRequired[bool]
-    """Of a change: the model can tell what came of it. With no `was`, it wrote the whole."""
+    """The model can tell what came of the change. With no `was`, it wrote the whole."""
 
 
 def name_of(path: str | Path) -> str:
@@ -60,8 +59,7 @@ def warn(text: str) -> None:
 
 
 def _append(kind: EventKind, data: NoticeData | ValueData) -> None:
-    """Journals an event from a step, on its loop or in its thread.
-    Outside a run there is no model, and nothing to record."""
+    """Journals an event from a step, on its loop or in its thread. Outside a run there is nothing to record."""
     if not (scope := enclosing_scope()):
         return
 

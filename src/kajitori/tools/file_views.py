@@ -1,5 +1,4 @@
-"""This module renders what the file tools show a model: search results, a stretch of a file and a listing, each
-within a budget."""
+"""This module renders search results, a stretch of a file and a listing for a model, each within a budget."""
 
 from __future__ import annotations
 
@@ -48,7 +47,7 @@ def search_view(result: FolderResult, query: str, tokens: int) -> tuple[str, lis
 
 
 def _gaps(result: FolderResult, tokens: int) -> str:
-    """Documents come before pictures and binaries, which nobody expects a search to read."""
+    """Lists what was not searched: documents first, as nobody expects a search to read pictures and binaries."""
     gaps = [f"{_count(result.waiting, 'file')} still to be indexed; search again"] if result.waiting else []
     skipped = sorted(result.skipped.items(), key=lambda item: (item[1] == PICTURE, "binary" in item[1], item))
     left = len(skipped)

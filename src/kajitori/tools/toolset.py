@@ -44,8 +44,7 @@ class Toolset:
 
 
 class KeepsNames(Capability):
-    """`KeepsNames` is a capability that announces its tools, or knows their calls, by name, so that none may be
-    numbered."""
+    """This capability announces its tools, or knows their calls, by name, so that none may be numbered."""
 
     named_tools: Sequence[Tool[..., Any]] = ()
 

@@ -11,9 +11,8 @@ from kajitori.core.errors import ModelError, UsageError
 from kajitori.core.messages import Image, Message, Text, ToolCall, ToolResult
 from kajitori.core.model import Epoch, Listener, ModelSettings, Request, ToolSpec
 from kajitori.models.local import LocalModel, runtime, status
+from kajitori.models.local.chatml import Transcript, signature
 from kajitori.models.local.model import render
-from kajitori.models.local.reply import Transcript
-from kajitori.models.local.signatures import signature
 
 RECIPE = {"wire": "local", "version": 1, "opening": [7], "thinks": True}
 SEARCH = ToolSpec("search", "Find text.", {"type": "object", "properties": {"query": {"type": "string"}}})

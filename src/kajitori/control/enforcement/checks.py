@@ -26,11 +26,9 @@ _GIT_TOOLS = ("git_commit", "git_push", "open_pull_request")
 async def verify(ctx: RunContext, spec: PacketSpec, workspace: Workspace, timeout: float) -> None:
     """Raises `ToolError`, which sends the model back to work, unless every check passes."""
     commands = [each.check for each in spec.goal.done_when if each.check]
-    scratch = (
-        await step(list_scratch, ctx, workspace, commands, effect="read", key="")
-        if spec.scope.scratch_paths
-        else []
-    )
+    scratch = []
+    if spec.scope.scratch_paths:
+        scratch = await step(list_scratch, ctx, workspace, commands, effect="read", key="")
     outcomes = [await _outcome(ctx, each, workspace, timeout) for each in spec.goal.done_when]
     failed = [each for each in outcomes if each.status == "failed"]
     unrun = [each for each in outcomes if each.status == "not run"]

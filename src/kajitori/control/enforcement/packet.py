@@ -12,10 +12,9 @@ from hashlib import blake2b
 from pathlib import Path
 from typing import Any
 
-from kajitori.control.action import Action
 from kajitori.control.enforcement import checks, triggers
 from kajitori.control.enforcement.report import idle_rules
-from kajitori.control.gate import Gate, Governing
+from kajitori.control.gate import Action, Gate, Governing
 from kajitori.control.packet import constraints
 from kajitori.control.packet.lint import Finding, lint
 from kajitori.control.packet.paths import named_paths
@@ -79,8 +78,9 @@ class Packet(Governing):
         loaded, root = load(source), Folder(folder).root
         self.findings = lint(loaded, folder=root)
         if failures := [finding for finding in self.findings if finding.level == "fail"]:
-            lines = (f"{each.file}:{each.line}: {each.rule}: {each.message} {each.fix}" for each in failures)
-            error = LintFailed("The packet fails its lint, so nothing was run.\n" + "\n".join(lines))
+            error = LintFailed(
+                "\n".join(["The packet fails its lint, so nothing was run.", *map(_told, failures)])
+            )
             error.findings = self.findings
             raise error
         self._set_up(loaded.spec, root, loaded.path, confined, check_timeout, public)
@@ -91,15 +91,8 @@ class Packet(Governing):
         packet = cls.__new__(cls)
         packet.findings = []
         path = Path(record["path"]) if record["path"] else None
-        cls._set_up(
-            packet,
-            load(record["fields"]).spec,
-            Folder(folder).root,
-            path,
-            None,
-            record["check_timeout"],
-            record.get("public", False),
-        )
+        spec, root = load(record["fields"]).spec, Folder(folder).root
+        cls._set_up(packet, spec, root, path, None, record["check_timeout"], record.get("public", False))
         return packet
 
     def _set_up(
@@ -117,11 +110,9 @@ class Packet(Governing):
         self.record = {"fields": spec.to_data(), "path": own and str(own), "check_timeout": check_timeout}
         self.record |= {"public": True} if public else {}
         # The file itself may hold what `do_not_include` names.
-        inside = (
-            [re.sub(r"([*?\[])", r"[\1]", own.relative_to(root).as_posix())]
-            if own and own.is_relative_to(root)
-            else []
-        )
+        inside = []
+        if own and own.is_relative_to(root):
+            inside = [re.sub(r"([*?\[])", r"[\1]", own.relative_to(root).as_posix())]
         never = [path for entry in spec.memory.never for path in named_paths(entry, root)[0]]
         withheld = [*(inside if spec.do_not_include or spec.memory.never else ()), *never]
         self._withholds = bool(withheld)
@@ -154,25 +145,17 @@ class Packet(Governing):
         for rule in self._spec.constraints.rules:
             rules[rule.then].append(Rule(rule.tool, rule.args, rule.destination))
             if rule.then != "allow" and "path" in rule.args:
-                rules[rule.then] += [
-                    Rule(
-                        rule.tool,
-                        {**rule.args, "path": path.removeprefix("**/").rstrip("/") + below},
-                        rule.destination,
-                    )
-                    for path in named_paths(rule.args["path"], self.workspace.scope.root)[0]
-                    for below in ("", "/*")
-                ]
+                for path in named_paths(rule.args["path"], self.workspace.scope.root)[0]:
+                    bare = path.removeprefix("**/").rstrip("/")
+                    for pattern in (bare, f"{bare}/*"):
+                        rules[rule.then].append(
+                            Rule(rule.tool, {**rule.args, "path": pattern}, rule.destination)
+                        )
         rules["ask"] += map(Rule, constraints.asking_git_tools(self._spec))
         if constraints.asks_before_sending(self._spec):
             rules["ask"].append(Rule(effect="send"))
-        return gate.extended(
-            allow=rules["allow"],
-            ask=rules["ask"],
-            deny=rules["deny"],
-            scope=self.workspace.scope,
-            veto=self._veto,
-        )
+        allow, ask, deny = rules.values()
+        return gate.extended(allow=allow, ask=ask, deny=deny, scope=self.workspace.scope, veto=self._veto)
 
     def _veto(self, action: Action) -> str | None:
         """Refuses other file tools, a sub-agent's included, since they know nothing of what the packet withholds."""
@@ -204,7 +187,7 @@ class Packet(Governing):
                 )
                 text = f"{prompt(__file__, 'changed packet', revision=revision)}\n{text}"
             for each in [each for each in self.findings if each.rule in RUN_NOTICES][:MAX_NOTICES]:
-                ctx.notice(f"{each.file}:{each.line}: {each.rule}: {each.message} {each.fix}")
+                ctx.notice(_told(each))
             ctx.add(text, reason="packet", purpose="packet", label=self._labels, pin=NOTE)
         await self._leading.before_run(ctx)
 
@@ -237,6 +220,10 @@ class Packet(Governing):
     async def after_run(self, ctx: RunContext, run: Any) -> None:
         if run.status in ("completed", "cancelled"):
             await in_thread(drop_record, ctx.run_id)
+
+
+def _told(finding: Finding) -> str:
+    return f"{finding.file}:{finding.line}: {finding.rule}: {finding.message} {finding.fix}"
 
 
 def _leading(spec: PacketSpec, workspace: Workspace, git: Sequence[Tool[..., Any]]) -> Leading:

@@ -29,6 +29,7 @@ RESEARCH_CALLS = 15
 BULK_TOKENS = 2_000
 _LISTED = 40
 _PAGED = ("read_file", "search_files", "list_files", "fetch", "read_note")  # read for their whole text
+_STARTS_OVER = ("scope changed", "waiting for approval")
 _PASSED = "Exit code 0."
 
 
@@ -67,11 +68,7 @@ def before_model(ctx: RunContext) -> None:
         text = prompt(__file__, "failed hypotheses", attempts="\n".join(list(dict.fromkeys(every))[-10:]))
         _start_over(ctx, calls, why)
         ctx.add(text, reason="failed hypotheses", label=ctx.labels, pin="failed hypotheses")
-    elif due := [
-        noted[name]
-        for name in ("scope changed", "waiting for approval")
-        if name in noted and noted[name].seq > compacted
-    ]:
+    elif due := [noted[name] for name in _STARTS_OVER if name in noted and noted[name].seq > compacted]:
         _start_over(ctx, calls, _rebuild(due[0])["why"])
     elif (reads := _reads_in_a_row(calls, compacted)) >= RESEARCH_CALLS:
         note(ctx, "long research", why := f"research has run long: {reads} reads and no change")

@@ -10,7 +10,7 @@ from itertools import takewhile
 from typing import Any, cast
 from weakref import WeakKeyDictionary
 
-from kajitori.control.action import Action, Verdict
+from kajitori.control.gate import Action, Verdict
 from kajitori.control.guards import placeholders, replies
 from kajitori.control.guards.guard import (
     STAGES,
@@ -21,12 +21,13 @@ from kajitori.control.guards.guard import (
     Passage,
     Stage,
     chosen,
+    listed,
     scan,
+    tell,
     verdict_of,
 )
 from kajitori.control.guards.injection import Injection
 from kajitori.control.guards.redaction import DataGuard, PersonalData, Secrets, mark_of
-from kajitori.control.guards.wording import listed, tell
 from kajitori.core.capability import (
     FLAGGED,
     GuardedContext,
@@ -85,15 +86,13 @@ class Guards(Guarding):
     async def on_input(self, message: Message, user: str) -> Screened:
         screened = await self.screen_message(message, user, foreign_parts.get())
         if typed := placeholders.named_in(message.text, self.placeholder_kinds):
-            notice = tell(
-                "typed", Passage("", "input", user, _language(message.text)), names=_first_few(typed)
-            )
+            notice = tell("typed", _input(message.text, user), names=_first_few(typed))
             return replace(screened, notices=[*screened.notices, notice])
         return screened
 
     async def screen_message(self, message: Message, user: str, foreign: Collection[int] = ()) -> Screened:
         """Screens a message as input. `foreign` holds the places of the parts that a stranger wrote."""
-        passage = Passage("", "input", user, _language(message.text))
+        passage = _input(message.text, user)
         verdicts: list[GuardVerdict] = []
         parts: list[Part] = []
         for place, part in enumerate(message.parts):
@@ -113,7 +112,7 @@ class Guards(Guarding):
         self, words: dict[str, Any], user: str, choice: str | None = None
     ) -> tuple[dict[str, Any], list[Notice]]:
         """Screens each string and number in what a person has given, by name. Raises `Blocked`."""
-        passage = Passage("", "input", user, _language(dump(words).decode()))
+        passage = _input(dump(words).decode(), user)
         verdicts: list[GuardVerdict] = []
         # What a person says that a tool has returned is their input and its result at once.
         stages = {"input", "result"} if choice == "happened" else {"input"}
@@ -126,19 +125,15 @@ class Guards(Guarding):
     async def screen_addition(
         self, ctx: RunContext, added: Any, reason: str, *, is_trusted: bool
     ) -> tuple[Any, bool]:
-        """Screens text or data for the model, such as a memory, as a result, and says whether it is flagged.
-
-        Raises `Blocked`.
-        """
+        """Screens an addition, such as a memory, as a result, and says whether it is flagged. Raises `Blocked`."""
         guards, passage, verdicts = self._on["result"], _passage(ctx, "result", reason), list[GuardVerdict]()
         if is_trusted:  # such as a skill, which is there to give orders
             guards = [guard for guard in guards if not isinstance(guard, Injection)]
         screened = await self._each_value(guards, passage, added, verdicts)
         _record(ctx, verdicts)
         is_emptied = isinstance(screened, str) and not screened.strip()
-        return prompt(__file__, "emptied") if is_emptied else screened, any(
-            each.untrusted for each in verdicts
-        )
+        is_flagged = any(each.untrusted for each in verdicts)
+        return prompt(__file__, "emptied") if is_emptied else screened, is_flagged
 
     async def mask_text(self, text: str, user: str) -> str:
         """Masks the values in words of the harness that may quote them, such as why an edit was refused."""
@@ -227,10 +222,7 @@ class Guards(Guarding):
         return None
 
     def kinds_restored_in(self, tool: Tool[..., Any]) -> set[str]:
-        """Returns the kinds that a tool gets with no approval.
-
-        Even a read may pass its arguments to another company.
-        """
+        """Returns the kinds that a tool gets with no approval. Even a read may pass them to another company."""
         return {kind for guard in self._swappers if tool.name in guard.restore_in for kind in guard.kinds}
 
     def _withheld(self, ctx: GuardedContext, tool: Tool[..., Any], arguments: dict[str, Any]) -> list[str]:
@@ -388,6 +380,10 @@ def _is_for_a_model(tool: Tool[..., Any]) -> bool:
     return tool.width is not None or tool.keeps_placeholders
 
 
+def _input(text: str, user: str) -> Passage:
+    return Passage("", "input", user, _language(text))
+
+
 def _passage(ctx: RunContext, stage: Stage, tool: str = "") -> Passage:
     charge = partial(ctx.charge, reason="guard")
     return Passage("", stage, ctx.user, _language(ctx.input.text), tool, charge=charge)
@@ -423,10 +419,7 @@ def _language(text: str) -> Language:
 
 
 def _described(guards: Sequence[Guard]) -> list[dict[str, Any]]:
-    """Describes the guards up to the first that is code or asks a model, since that may change the text.
-
-    None, unless one blocks.
-    """
+    """Describes the guards before the first that is code or asks a model (it may change the text), if one blocks."""
     found: list[dict[str, Any]] = []
     for guard in guards:
         if type(guard) is Injection and not guard.judge:

@@ -8,9 +8,18 @@ from typing import Literal, get_args
 
 from kajitori.control.guards import judge
 from kajitori.control.guards.attacks import TYPES, AttackSpan, find_attacks, passage_at
-from kajitori.control.guards.guard import STAGES, Guard, GuardVerdict, Passage, Stage, chosen, scan
+from kajitori.control.guards.guard import (
+    STAGES,
+    Guard,
+    GuardVerdict,
+    Passage,
+    Stage,
+    chosen,
+    listed,
+    scan,
+    tell,
+)
 from kajitori.control.guards.spans import Span, merged, replaced
-from kajitori.control.guards.wording import listed, tell
 from kajitori.core.errors import UsageError
 from kajitori.core.model import Model
 from kajitori.core.prompts import prompt

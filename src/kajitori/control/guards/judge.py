@@ -15,7 +15,7 @@ from kajitori.core.messages import Message, Text
 from kajitori.core.model import Epoch, Listener, Model, ModelSettings, Request, ToolSpec
 from kajitori.core.prompts import prompt
 from kajitori.models import ask, resolve
-from kajitori.tools.schemas import CompactSchema
+from kajitori.tools.define import CompactSchema
 
 A = TypeVar("A", bound=BaseModel)
 TOOL = "report"
@@ -56,10 +56,7 @@ class Judge:
         self.models = [resolve(each) if isinstance(each, str) else each for each in given]
 
     def pieces(self, text: str) -> Iterator[tuple[int, str]]:
-        """Yields the pieces of a text, each with its offset.
-
-        They overlap, so that nothing short is seen only in halves.
-        """
+        """Yields the pieces of a text with their offsets. They overlap, so nothing short is seen only in halves."""
         size = min(_PIECE, self.models[0].profile.read_tokens)  # a character of Japanese is about a token
         if len(text) > size * MAX_PIECES:
             raise GuardError(f"its model reads {size * MAX_PIECES:,} characters at most")

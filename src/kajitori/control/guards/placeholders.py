@@ -48,10 +48,7 @@ def issue(ctx: RunContext, names: Iterable[str]) -> None:
 
 
 def note_of(names: Sequence[str]) -> dict[str, Any]:
-    """Returns the note that records them.
-
-    Its name is a digest of them all, since a later note of one name replaces it.
-    """
+    """Returns the note that records them, named by a digest of them all, since a later note of one name replaces it."""
     names = list(dict.fromkeys(names))
     return {"name": _NOTE + blake2b(dump(names), digest_size=8).hexdigest(), "value": names}
 

@@ -8,11 +8,20 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, Literal, get_args
 
 from kajitori.control.guards import judge
-from kajitori.control.guards.guard import STAGES, Guard, GuardVerdict, Passage, Stage, chosen, scan
+from kajitori.control.guards.guard import (
+    STAGES,
+    Guard,
+    GuardVerdict,
+    Passage,
+    Stage,
+    chosen,
+    listed,
+    scan,
+    tell,
+)
 from kajitori.control.guards.personal import PERSONAL_KINDS, candidates
 from kajitori.control.guards.secrets import SECRET_KINDS, find_secrets
 from kajitori.control.guards.spans import Folded, Span, merged, replaced, unescaped
-from kajitori.control.guards.wording import listed, tell
 from kajitori.core.errors import UsageError
 from kajitori.core.prompts import prompt
 from kajitori.core.tools import Tool

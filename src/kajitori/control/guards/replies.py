@@ -12,19 +12,16 @@ from kajitori.core.messages import Message, Part, Reasoning, Text, ToolCall
 from kajitori.core.prompts import prompt
 
 Words = Callable[[str], Awaitable[str]]
-Value = Callable[[str, str], Awaitable[str]]
-"""From an argument's value and the words that lead up to it to the value that is kept."""
+Screen = Callable[[str, str], Awaitable[str]]
+"""A screen takes a text and the words that lead up to it, and returns the text that goes on."""
 _LOOK = 160  # more than a value that crosses a line break can need to become recognisable
 _CONTEXT = 400
 _BREAK = re.compile(r"\n|[。！？]|(?<![A-Za-z])[a-z]++[.!?] ")
 _MAY_BREAK = re.compile(r"\n|[。！？]|[.!?] ")
 _MAY_GO_ON = re.compile(r"\d|-----")
 
-Screen = Callable[[str, str], Awaitable[str]]
-"""From a text and what came before it to the text that may be shown."""
 
-
-async def rewritten(message: Message, words: Words, value: Value) -> Message:
+async def rewritten(message: Message, words: Words, value: Screen) -> Message:
     """Screens a reply. Its text parts go as one, as a stream shows them, so that a value cannot hide between two."""
     text = await words(message.text) if message.text else ""
     is_changed = text != message.text
@@ -47,7 +44,7 @@ async def rewritten(message: Message, words: Words, value: Value) -> Message:
     return Message(message.role, tuple(parts))
 
 
-async def map_values(item: Any, lead: str, value: Value) -> Any:
+async def map_values(item: Any, lead: str, value: Screen) -> Any:
     if isinstance(item, dict):
         return {
             (key if key.isidentifier() and key.islower() and len(key) < 20 else await value(key, "")): (
@@ -65,10 +62,7 @@ async def map_values(item: Any, lead: str, value: Value) -> Any:
 
 
 class Whole:
-    """This filter holds a stream back for a guard that has to see all of a text.
-
-    Nothing is shown until the stream has ended.
-    """
+    """This filter holds a stream back until it has ended, for a guard that has to see all of a text."""
 
     def __init__(self, screen: Screen) -> None:
         self._screen = screen

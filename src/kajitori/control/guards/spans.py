@@ -90,10 +90,7 @@ class Folded:
 
 
 def merged(spans: Iterable[Span]) -> list[Span]:
-    """Returns the spans merged, in order.
-
-    Spans that overlap become one, of the kind of the first, so that no part is left out.
-    """
+    """Returns the spans in order. Those that overlap become one, of the first's kind, so that no part is left out."""
     kept: list[Span] = []
     for span in sorted(spans, key=lambda span: (span.start, -span.end)):
         if kept and span.start < kept[-1].end:

@@ -170,9 +170,8 @@ class Shaper:
         return record | {name: sentences(found.get(name)) for name in lists}
 
     def goal(self, value: Any) -> dict[str, Any]:
-        if isinstance(value, str) or (
-            isinstance(value, list) and not any(isinstance(v, dict) for v in value)
-        ):
+        is_text_list = isinstance(value, list) and not any(isinstance(each, dict) for each in value)
+        if isinstance(value, str) or is_text_list:
             value = {"outcome": value}
         found = self.fields(value, ("goal",), ("outcome", "done_when"))
         conditions = [

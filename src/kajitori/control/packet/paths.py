@@ -1,12 +1,18 @@
-"""This module reads the paths in an entry of a forbidding list, as people write them there and in `.gitignore`."""
+"""This module reads the paths that a packet forbids, as people write them, and the files that it may still show."""
 
 from __future__ import annotations
 
+import functools
 import os
+import posixpath
 import re
+from fnmatch import fnmatchcase
 from pathlib import Path
 
+from kajitori.control.packet.spec import PacketSpec
 from kajitori.core.errors import UsageError
+from kajitori.core.text import decode, mend
+from kajitori.sandbox.paths import Folder, Unreadable
 from kajitori.sandbox.patterns import MAX_PATTERN_CHARS, Patterns
 
 _PATH = re.compile(
@@ -22,6 +28,7 @@ _AROUND = re.compile(
     r"(?:フォルダー?|ディレクトリ)?(?:の?(?:配下|以下|下|中|内))?(?:の?(?:全?ファイル|すべて|全て|全体))?(?:の(?:変更|編集|修正))?",
     re.IGNORECASE,
 )
+MAX_FILE_BYTES = 1_000_000
 
 
 def is_path(entry: str) -> bool:
@@ -64,3 +71,37 @@ def _pattern(name: str, root: Path | None) -> str | None:
 
 def _exists(root: Path | None, name: str) -> bool:
     return bool(root and name and os.path.lexists(root / name.replace("\\", "/").lstrip("/")))
+
+
+def is_never(spec: PacketSpec, entry: str) -> bool:
+    """Tells whether `memory.never` names an entry or a path: itself, by a glob, or by a folder above it."""
+    name = _spelling(entry)
+    return any(
+        name == never or name.startswith(f"{never}/") or ("*" in never and fnmatchcase(name, never))
+        for each in spec.memory.never
+        for never in _spellings(each)
+    )
+
+
+def file_text(spec: PacketSpec, folder: Folder | None, entry: str) -> str | None:
+    """Returns the text of the file that an entry names. None if it names no text file that the run may read."""
+    if folder is None:
+        return None
+    try:
+        if is_never(spec, folder.locate(entry).path):
+            return None
+        text = mend(decode(folder.read(entry, MAX_FILE_BYTES)))
+    except (Unreadable, UnicodeError):
+        return None
+    return None if "\x00" in text else text
+
+
+@functools.lru_cache(maxsize=2_048)
+def _spellings(never: str) -> set[str]:
+    patterns = named_paths(never, None)[0]
+    return {*map(_spelling, [never, *patterns, *(each.removeprefix("**/") for each in patterns)])}
+
+
+@functools.lru_cache(maxsize=2_048)
+def _spelling(entry: str) -> str:
+    return posixpath.normpath(entry.replace("\\", "/")).casefold().lstrip("/")

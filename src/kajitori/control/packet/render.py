@@ -7,10 +7,9 @@ import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from kajitori.control.packet import memory
 from kajitori.control.packet.constraints import customer_label, label_of
 from kajitori.control.packet.normalize import sentence
-from kajitori.control.packet.paths import is_path
+from kajitori.control.packet.paths import file_text, is_never, is_path
 from kajitori.control.packet.spec import Evidence, PacketSpec
 from kajitori.control.packet.withholding import WITHHELD
 from kajitori.core.labels import Label
@@ -30,10 +29,7 @@ _Piece = tuple[str, list[str], Label]
 
 @dataclass(frozen=True, slots=True)
 class Section:
-    """A section is one labelled part of a packet's text.
-
-    Neighbours share a title where one heading covers text from several sources.
-    """
+    """A section is one labelled part of a packet's text. Neighbours from several sources may share a title."""
 
     title: str
     text: str
@@ -41,10 +37,7 @@ class Section:
 
 
 def render(spec: PacketSpec, folder: Folder | str | os.PathLike[str] | None = None) -> list[Section]:
-    """Returns the sections that a model is given.
-
-    Without a folder, a file under `memory.always` is named and not shown.
-    """
+    """Returns the sections that a model is given. With no folder, files under `memory.always` are only named."""
     writer = _Writer(spec, folder if isinstance(folder, Folder | None) else Folder(folder))
     return [
         Section(writer.words[title], _without_never(spec, text), label)
@@ -65,7 +58,7 @@ def as_text(sections: Iterable[Section]) -> str:
 
 def if_needed(spec: PacketSpec) -> dict[str, str]:
     """Returns the `if_needed` entries that are sentences and not paths, by the handle that the model is shown."""
-    notes = [e for e in spec.memory.if_needed if not (is_path(e) or memory.is_never(spec, e))]
+    notes = [e for e in spec.memory.if_needed if not (is_path(e) or is_never(spec, e))]
     return {f"note-{number}": _without_never(spec, note) for number, note in enumerate(notes, 1)}
 
 
@@ -94,7 +87,7 @@ class _Writer:
         return [_item(f"{self.words[name]}: {value}", indent) for name, value in values.items() if value]
 
     def names(self, names: Iterable[str]) -> str:
-        return ", ".join(name for name in names if name and not memory.is_never(self.spec, name))
+        return ", ".join(name for name in names if name and not is_never(self.spec, name))
 
     def goal(self) -> Iterator[str]:
         goal = self.spec.goal
@@ -126,7 +119,7 @@ class _Writer:
         sources = self.fields(sources=self.names(each.source for each in bare))
         yield "evidence", [*map(_item, spec.domain_facts), *sources], _AUTHOR
         for each in spec.evidence:
-            if each != Evidence(source=each.source) and not memory.is_never(spec, each.source):
+            if each != Evidence(source=each.source) and not is_never(spec, each.source):
                 details = self.fields(
                     "  ",
                     excerpt="".join(f"\n{line}" for line in each.relevant_lines),
@@ -134,11 +127,8 @@ class _Writer:
                     implication=each.implication,
                     allowed_use="; ".join(each.allowed_use),
                 )
-                yield (
-                    "evidence",
-                    [_item(_with_notes(each.source or "?", each.observed_at)), *details],
-                    label_of(each),
-                )
+                head = _with_notes(each.source or "?", each.observed_at)
+                yield "evidence", [_item(head), *details], label_of(each)
         for server in spec.mcp_context:
             name = " ".join(filter(None, ("MCP", server.server_id, server.resource)))
             head = _with_notes(name, server.owner, server.trust_level, server.sensitivity, server.freshness)
@@ -150,9 +140,9 @@ class _Writer:
     def memory(self) -> Iterator[_Piece]:
         spec = self.spec
         for entry in spec.memory.always:
-            if memory.is_never(spec, entry):
+            if is_never(spec, entry):
                 continue
-            text = memory.content(spec, self.folder, entry)
+            text = file_text(spec, self.folder, entry)
             if text is None:
                 yield "memory", [_item(entry)], _AUTHOR
                 continue

@@ -125,10 +125,7 @@ class ContextLint(_Part):
 
 
 class PacketSpec(_Part):
-    """A spec is a packet in its normal shape, and takes every form that a file may have.
-
-    `reading.load` also gives lines and warnings.
-    """
+    """A spec is a packet in its normal shape. It takes any form that a file may have; `reading.load` adds lines."""
 
     run_id: str | None = None
     goal: Goal
@@ -143,7 +140,7 @@ class PacketSpec(_Part):
     context_lint: ContextLint
     tool_results: list[str]
     do_not_include: list[str]
-    """Gathered from every list of that name in the packet."""
+    """These are gathered from every list of that name in the packet."""
 
     _withholding: Withholding = PrivateAttr()
 

@@ -21,8 +21,7 @@ from kajitori.core.prompts import prompt
 from kajitori.core.text import dump, shorten
 from kajitori.core.tools import Tool
 from kajitori.runtime.program import Program, RunInput
-from kajitori.tools.define import tool
-from kajitori.tools.schemas import CompactSchema
+from kajitori.tools.define import CompactSchema, tool
 
 MAX_THREAD_CHARACTERS = 200
 

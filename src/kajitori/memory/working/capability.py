@@ -22,8 +22,7 @@ from kajitori.memory.working.changes import as_text, sections
 from kajitori.memory.working.notes import DEFAULT_NAME, Contents, Key, Note
 from kajitori.memory.working.shapes import Template, Typed
 from kajitori.search.words import key_terms, rarity, terms
-from kajitori.tools.define import tool
-from kajitori.tools.schemas import CompactSchema, validated
+from kajitori.tools.define import CompactSchema, tool, validated
 
 _PROMPTS = showing.__file__
 _MOST_TOKENS = 4_000

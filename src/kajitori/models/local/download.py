@@ -7,6 +7,7 @@ import hashlib
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
+from io import BufferedRandom
 from pathlib import Path
 from typing import BinaryIO
 from urllib.parse import urljoin, urlsplit
@@ -60,14 +61,11 @@ async def download(url: str, file: File, folder: Path, progress: Callable[[int],
     progress(file.size)
 
 
-def _seal(output: BinaryIO) -> str:
+def _seal(output: BufferedRandom) -> str:
     output.flush()
     os.fsync(output.fileno())
     output.seek(0)
-    digest = hashlib.sha256()
-    while block := output.read(BLOCK_BYTES):
-        digest.update(block)
-    return digest.hexdigest()
+    return hashlib.file_digest(output, "sha256").hexdigest()
 
 
 async def _complete(url: str, size: int, output: BinaryIO, progress: Callable[[int], None]) -> None:

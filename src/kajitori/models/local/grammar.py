@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import json
 import re
 from collections.abc import Sequence
 from typing import Any
 
 from kajitori.core.model import ToolChoice, ToolSpec
-from kajitori.models.local.prompt import CLOSE_CALL, OPEN_CALL
-from kajitori.models.local.signatures import resolve
+from kajitori.models.local.chatml import CLOSE_CALL, OPEN_CALL, as_json, resolve
 
 # The spacing of `json.dumps`, so that a call is written back into the next prompt as it was generated.
 _STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": ", "lenient": True}
@@ -47,8 +45,8 @@ def grammar(tools: Sequence[ToolSpec], choice: ToolChoice, loose: bool = False) 
         if not loose and not tool.parameters.keys() & {"properties", "additionalProperties", "$ref", "anyOf"}:
             schema["additionalProperties"] = False
         schema |= {"type": "object", "x-guidance": _STYLE}
-        head = _json(_json(tool.name) + ', "arguments": ')
-        rules += [f"tool{index}: {head} arguments{index}", f"arguments{index}: %json {_json(schema)}"]
+        head = as_json(as_json(tool.name) + ', "arguments": ')
+        rules += [f"tool{index}: {head} arguments{index}", f"arguments{index}: %json {as_json(schema)}"]
     return "\n".join(rules)
 
 
@@ -76,7 +74,3 @@ def _enforceable(schema: Any, root: dict[str, Any]) -> dict[str, Any]:
     if extra is not True:
         kept["additionalProperties"] = extra is not False and _enforceable(extra, root)
     return kept
-
-
-def _json(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False)

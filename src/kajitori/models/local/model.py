@@ -1,11 +1,13 @@
-"""This module builds the local runtime's request, and turns its stream into a reply."""
+"""This module builds the local runtime's request, turns its stream into a reply, and tells whether it can run here."""
 
 from __future__ import annotations
 
 import contextlib
 import platform
+import subprocess
 import sys
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from importlib import metadata
 from pathlib import Path
 from typing import Any
 
@@ -14,10 +16,9 @@ from kajitori.core.messages import Message
 from kajitori.core.model import SLOW, Listener, Profile, Reply, Request
 from kajitori.core.text import dump
 from kajitori.core.usage import Usage
-from kajitori.models.local import prefixes, prompt, runtime, weights
-from kajitori.models.local.gguf_header import count_parameters
+from kajitori.models.local import chatml, runtime, weights
+from kajitori.models.local.chatml import Transcript
 from kajitori.models.local.grammar import grammar
-from kajitori.models.local.reply import Transcript
 from kajitori.models.local.serve import WINDOW
 from kajitori.models.providers import FREE_CACHE, SMALL_BELOW, UNTUNED, Tuning
 
@@ -32,6 +33,9 @@ _AGAINST_LOOPS = {
     "dry_penalty_last_n": 256,
     "dry_sequence_breakers": ["\0"],
 }
+_LIST_DEVICES = (
+    "import xllamacpp\nfor d in xllamacpp.get_device_info(): print(f\"{d['name']} ({d['description']})\")"
+)
 
 
 class LocalModel:
@@ -46,7 +50,7 @@ class LocalModel:
 
     @property
     def profile(self) -> Profile:
-        parameters = count_parameters(self._path) if self._path else self._checkpoint.parameters
+        parameters = weights.count_parameters(self._path) if self._path else self._checkpoint.parameters
         # Only on Apple silicon is a GPU certain without loading the runtime to ask.
         has_gpu = sys.platform == "darwin" and platform.machine() == "arm64"
         is_slow = (parameters or 0) < _NEEDS_A_GPU_FROM
@@ -62,7 +66,7 @@ class LocalModel:
         return True
 
     async def complete(self, request: Request, listener: Listener) -> Reply:
-        prompt.conversation(request, thinks=False)  # refuses an image before gigabytes are fetched
+        chatml.conversation(request, thinks=False)  # refuses an image before gigabytes are fetched
         epoch = request.epoch
         if epoch.settings.reasoning_effort not in (None, "none") and "local effort" not in epoch.encoded:
             epoch.encoded["local effort"] = True
@@ -102,8 +106,8 @@ class LocalModel:
         read_ahead = 0
         if server.is_fresh:
             server.is_fresh = False
-            prefix = [*recipe["opening"], *prompt.system(request.epoch, recipe["thinks"])]
-            read_ahead = await prefixes.recall(server, prefix, listener)
+            prefix = [*recipe["opening"], *chatml.system(request.epoch, recipe["thinks"])]
+            read_ahead = await runtime.recall(server, prefix, listener)
         usage, finished = await generate(server, body, transcript, listener)
         usage = replace(usage, cache_read_tokens=max(usage.cache_read_tokens - read_ahead, 0))
         try:
@@ -112,7 +116,12 @@ class LocalModel:
             if transcript.is_looping() and not recipe.get("penalised"):
                 error = ModelError("The local model kept repeating itself inside a tool call.", fault="cut")
                 listener.failed(self.name, error, "trying again with a penalty on repetition")
-                return await self._retry(server, recipe | {"penalised": True}, request, listener, usage)
+                try:
+                    reply = await self._reply(server, recipe | {"penalised": True}, request, listener)
+                except ModelError as again:
+                    again.usage = usage + (again.usage or Usage())
+                    raise
+                return replace(reply, usage=usage + reply.usage)
             cause = "kept repeating itself" if transcript.is_looping() else "reached its output limit"
             raise ModelError(
                 f"The local model {cause} inside a tool call, so the call was not run. "
@@ -125,21 +134,6 @@ class LocalModel:
             listener.notice("The local model kept repeating itself, so its reply was cut short.")
         return Reply(message, usage, self.name, "end" if finished else "length", recipe, len(body))
 
-    async def _retry(
-        self,
-        server: runtime.Runtime,
-        recipe: dict[str, Any],
-        request: Request,
-        listener: Listener,
-        spent: Usage,
-    ) -> Reply:
-        try:
-            reply = await self._reply(server, recipe, request, listener)
-        except ModelError as error:
-            error.usage = spent + (error.usage or Usage())
-            raise
-        return replace(reply, usage=spent + reply.usage)
-
 
 def render(recipe: dict[str, Any], request: Request) -> bytes:
     """Returns the body sent to the runtime. Its `prompt` is the opening token's number, then pieces of text."""
@@ -148,7 +142,7 @@ def render(recipe: dict[str, Any], request: Request) -> bytes:
     epoch, thinks = request.epoch, recipe["thinks"]
     settings = epoch.settings
     body = {
-        "prompt": [*recipe["opening"], *prompt.system(epoch, thinks), *prompt.conversation(request, thinks)],
+        "prompt": [*recipe["opening"], *chatml.system(epoch, thinks), *chatml.conversation(request, thinks)],
         "n_predict": settings.max_output_tokens or MAX_OUTPUT_TOKENS,
         "temperature": settings.temperature or 0,
         "cache_prompt": True,
@@ -213,9 +207,46 @@ async def _dialect(server: runtime.Runtime) -> dict[str, Any]:
     async def tokens(text: str, first: bool = False) -> list[int]:
         return list((await server.post("/tokenize", {"content": text, "add_special": first}))["tokens"])
 
-    if len(await tokens(prompt.START + prompt.END)) != 2:
+    if len(await tokens(chatml.START + chatml.END)) != 2:
         raise ModelError(
             f"{server.model} is not a ChatML model, as SmolLM and Qwen are, and `local` speaks only that. "
             "Serve it with Ollama and use --model ollama/<model>."
         )
-    return {"opening": await tokens(prompt.START, first=True), "thinks": len(await tokens("<think>")) == 1}
+    return {"opening": await tokens(chatml.START, first=True), "thinks": len(await tokens("<think>")) == 1}
+
+
+@dataclass(frozen=True, slots=True)
+class Status:
+    """This says whether the local model can run here.
+
+    `runtime` is its version, or None if it is not installed. With no `devices`, it does not start.
+    """
+
+    runtime: str | None
+    devices: tuple[str, ...]
+    model: str
+    prepared: bool
+    path: Path
+    download_bytes: int
+
+
+def is_ready() -> bool:
+    """Tells whether `local` can answer without a download."""
+    return runtime.is_installed() and weights.DEFAULT.path.exists()
+
+
+def status(name: str = "") -> Status:
+    """Looks at the runtime and the weights of the default model or a named one. It downloads and loads nothing."""
+    version, devices = (metadata.version("xllamacpp"), _devices()) if runtime.is_installed() else (None, ())
+    model = weights.NAMED.get(name, weights.DEFAULT)
+    return Status(version, devices, model.repository, model.path.exists(), model.path, model.download_bytes)
+
+
+def _devices() -> tuple[str, ...]:
+    """Asks for the devices in another process, because the runtime crashes on a processor that it does not suit."""
+    command = [sys.executable, "-P", "-X", "utf8", "-c", _LIST_DEVICES]
+    try:
+        listing = subprocess.run(command, capture_output=True, timeout=60, check=True)
+    except subprocess.SubprocessError:
+        return ()
+    return tuple(listing.stdout.decode(errors="replace").splitlines())

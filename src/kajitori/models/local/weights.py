@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 import asyncio
+import functools
+import math
+import mmap
 import os
 import shutil
+import struct
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import ClassVar
@@ -16,6 +20,9 @@ from kajitori.core.errors import ModelError
 from kajitori.core.model import Listener
 from kajitori.core.threads import in_thread
 from kajitori.models.local.download import File, Unreachable, download, held
+
+_NUMBERS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
+_STRING, _ARRAY = 8, 9
 
 
 @dataclass(frozen=True, slots=True)
@@ -100,10 +107,7 @@ NAMED = {"smollm2-360m": SMALL}
 
 
 async def prepare(listener: Listener, checkpoint: Checkpoint = DEFAULT) -> Path:
-    """Returns the model's converted file, which exists only once it is whole.
-
-    Any process may be stopped at any point.
-    """
+    """Returns the model's converted file, which exists only once it is whole, wherever a process is stopped."""
     target = checkpoint.path
     work = target.with_suffix(".download")
     if target.exists() and not work.exists():
@@ -155,7 +159,12 @@ async def _fetch(checkpoint: Checkpoint, work: Path, listener: Listener) -> None
         )
     hub = (os.environ.get("HF_ENDPOINT") or "https://huggingface.co").rstrip("/")
     if missing:
-        listener.notice(_announcement(checkpoint, missing))
+        text = (
+            f"First use of the {checkpoint.role}: downloading {_size(missing)} of {checkpoint.repository} to "
+            f"{checkpoint.path.parent}, of which {_size(checkpoint.size)} stays. "
+            "You can interrupt this; it continues where it stopped."
+        )
+        listener.notice("\n".join([text, *checkpoint.hints()]))
     done = 0
 
     def progress(count: int) -> None:
@@ -173,24 +182,21 @@ async def _fetch(checkpoint: Checkpoint, work: Path, listener: Listener) -> None
         done += file.size
 
 
-def _announcement(checkpoint: Checkpoint, missing: int) -> str:
-    text = (
-        f"First use of the {checkpoint.role}: downloading {_size(missing)} of {checkpoint.repository} to "
-        f"{checkpoint.path.parent}, of which {_size(checkpoint.size)} stays. "
-        "You can interrupt this; it continues where it stopped."
-    )
-    return "\n".join([text, *checkpoint.hints()])
-
-
 async def _convert(checkpoint: Checkpoint, work: Path, listener: Listener) -> None:
     loop = asyncio.get_running_loop()
     stop = threading.Event()
-
-    def progress(done: int, total: int) -> None:
-        loop.call_soon_threadsafe(listener.progress, f"Converting {checkpoint.name}", done, total, "items")
-
     partial = work / "model.converting"
-    writing = in_thread(_write, checkpoint, work, partial, progress, stop)
+
+    def write() -> None:
+        reported = None
+        for step in checkpoint.convert(work, partial):
+            if stop.is_set():
+                return
+            if step != reported:
+                loop.call_soon_threadsafe(listener.progress, f"Converting {checkpoint.name}", *step, "items")
+                reported = step
+
+    writing = in_thread(write)
     try:
         await asyncio.shield(writing)
     except asyncio.CancelledError:
@@ -200,21 +206,49 @@ async def _convert(checkpoint: Checkpoint, work: Path, listener: Listener) -> No
     os.replace(partial, checkpoint.path)
 
 
-def _write(
-    checkpoint: Checkpoint,
-    work: Path,
-    partial: Path,
-    progress: Callable[[int, int], None],
-    stop: threading.Event,
-) -> None:
-    reported = None
-    for step in checkpoint.convert(work, partial):
-        if stop.is_set():
-            return
-        if step != reported:
-            progress(*step)
-            reported = step
-
-
 def _size(count: int) -> str:
     return f"{count / 1e9:.1f} GB" if count >= 1e9 else f"{count / 1e6:.0f} MB"
+
+
+def count_parameters(path: Path) -> int | None:
+    """Counts a model's parameters from its GGUF header. None if that is unreadable, which loading it reports.
+
+    The `gguf` package can too, but it loads numpy and takes seconds over a vocabulary, and every run needs the count.
+    """
+    try:
+        return _count(path, path.stat().st_mtime_ns) or None
+    except (OSError, ValueError, KeyError, OverflowError, RecursionError, struct.error):
+        return None
+
+
+@functools.lru_cache(maxsize=16)
+def _count(path: Path, modified: int) -> int:
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+
+        def number(code: str) -> int:
+            return int(struct.unpack(f"<{code}", data.read(struct.calcsize(code)))[0])
+
+        def skip(kind: int, count: int = 1) -> None:
+            if kind not in (_STRING, _ARRAY):
+                data.seek(struct.calcsize(_NUMBERS[kind]) * count, 1)
+                return
+            for _ in range(count):
+                if kind == _STRING:
+                    data.seek(number("Q"), 1)
+                else:
+                    skip(number("I"), number("Q"))
+
+        if data.read(4) != b"GGUF" or number("I") < 2:
+            return 0
+        tensors, fields, files, total = number("Q"), number("Q"), 1, 0
+        for _ in range(fields):
+            name, kind = data.read(min(number("Q"), 0xFFFF)), number("I")
+            if name == b"split.count":  # this file holds only its share of the tensors
+                files = number(_NUMBERS[kind])
+            else:
+                skip(kind)
+        for _ in range(tensors):
+            skip(_STRING)
+            total += math.prod(number("Q") for _ in range(min(number("I"), 4)))
+            data.seek(12, 1)  # its type and offset
+        return total * files

@@ -207,10 +207,7 @@ class AnthropicDecoder(Decoder):
         self.stop = _STOPS.get(reason, "end")
 
     def _count(self, latest: dict[str, Any] | None) -> None:
-        """Notes the counts, which in a stream are running totals.
-
-        `input_tokens` leaves out what the cache had or took.
-        """
+        """Notes the counts, which in a stream are running totals. `input_tokens` leaves out the cache's share."""
         if not latest:
             return
         usage = self._usage = self._usage | {key: value for key, value in latest.items() if value}

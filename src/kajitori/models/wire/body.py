@@ -201,10 +201,7 @@ def _blocks(content: Any) -> list[Json]:
 
 
 def key_field(config: WireConfig, request: Request) -> bytes:
-    """Returns the cache key's field.
-
-    It follows the history, so that conversations which share an epoch also share its encoding.
-    """
+    """Returns the cache key's field. It follows the history, so conversations in one epoch share its encoding."""
     if (
         request.cache is None
         or not request.cache.key

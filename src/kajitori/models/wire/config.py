@@ -71,10 +71,7 @@ class WireConfig:
 
     @cached_property
     def key(self) -> str:
-        """Returns the key for the `encoded` caches.
-
-        A string remembers its hash, and this is looked up once per message.
-        """
+        """Returns the key for the `encoded` caches: a string, which remembers its hash, as each message needs it."""
         return repr(self.data)
 
     @classmethod
@@ -100,11 +97,8 @@ class WireConfig:
 
     def fit(self, settings: ModelSettings, notes: list[str]) -> ModelSettings:
         """Returns the nearest settings that the model accepts. Each change adds a line to `notes`."""
-        effort, temperature, limit = (
-            settings.reasoning_effort,
-            settings.temperature,
-            settings.max_output_tokens,
-        )
+        effort, temperature = settings.reasoning_effort, settings.temperature
+        limit = settings.max_output_tokens
         if effort and "no_effort" in self.quirks:
             notes.append("takes no reasoning_effort, so it was left out")
             effort = None

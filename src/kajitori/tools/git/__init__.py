@@ -1,5 +1,4 @@
-"""This package commits, pushes and opens pull requests, safely with a model that has written files in the
-repository."""
+"""This package commits, pushes and opens pull requests, safely after a model has written in the repository."""
 
 from kajitori.tools.git.capability import Git
 from kajitori.tools.git.repository import is_repository

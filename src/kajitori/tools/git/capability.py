@@ -16,10 +16,9 @@ from kajitori.core.text import mend
 from kajitori.core.tools import Effect, Labelled, Reach, Tool, ToolContext
 from kajitori.sandbox.scope import WriteScope
 from kajitori.tools.define import tool
-from kajitori.tools.git import commits, pull_requests, pushes
-from kajitori.tools.git.branches import Branches
-from kajitori.tools.git.pushes import Outgoing
-from kajitori.tools.git.repository import Repository, top_of
+from kajitori.tools.git import commits, sending
+from kajitori.tools.git.repository import Branches, Repository, top_of
+from kajitori.tools.git.sending import Outgoing
 
 MAX_TITLE_CHARS = 256  # GitHub's limits
 MAX_TEXT_CHARS = 65_536
@@ -79,55 +78,51 @@ class Git(Capability):
 
     async def _commit(self, message: str) -> str:
         message = _checked("message", message, MAX_TEXT_CHARS)
-        return await commits.commit(await self._open(), self._branches, message)
+        return await commits.commit(await self._open(), message)
 
     async def _push(self) -> Labelled:
-        repository = await self._open()
-        done = await pushes.push(repository, self._branches, await self._to_send(repository))
+        done = await sending.push(*await self._to_send())
         return Labelled(done, Label("tool:git_push"))  # no word of it is the remote's
 
     async def _pull_request(self, title: str, body: str) -> str:
         title, body = _proposal(title, body)
-        repository = await self._open()
-        what = await self._to_send(repository)
-        return await pull_requests.open_pull_request(repository, self._branches, what, title, body)
+        return await sending.open_pull_request(*await self._to_send(), title, body)
 
     async def _find_push(self) -> Labelled | None:
-        repository = await self._open()
-        found = await pushes.find_push(repository, self._branches, await self._to_send(repository))
+        found = await sending.find_push(*await self._to_send())
         return Labelled(found, Label("tool:git_push")) if found else None
 
     async def _find_pull_request(self, title: str, body: str) -> str | None:
-        repository = await self._open()
-        return await pull_requests.find_pull_request(repository, await self._to_send(repository))
+        return await sending.find_pull_request(*await self._to_send())
 
     async def _commit_reach(self, arguments: dict[str, Any]) -> Reach:
         return Reach(folder=self._scope.root)
 
     async def _push_reach(self, arguments: dict[str, Any]) -> Reach:
         repository = await self._open()
-        what = await pushes.outgoing(repository, self._branches)
-        contents = await pushes.contents(repository, self._branches.remote, what)
+        what = await sending.outgoing(repository)
+        contents = await sending.contents(repository, what)
         _judged.set(what)
         return Reach(what.destination, subject=f"Push {what.branch} at {what.commit}. {contents}")
 
     async def _pull_request_reach(self, arguments: dict[str, Any]) -> Reach:
         _proposal(arguments["title"], arguments["body"])  # nobody is asked about a call that must fail
         repository = await self._open()
-        what = await pushes.outgoing(repository, self._branches)
-        contents = await pushes.contents(repository, self._branches.remote, what, whole_branch=True)
-        into = f"{self._branches.base or 'the default branch'} of {pull_requests.project_of(what)}"
+        what = await sending.outgoing(repository)
+        contents = await sending.contents(repository, what, whole_branch=True)
+        into = f"{self._branches.base or 'the default branch'} of {sending.project_of(what)}"
         _judged.set(what)
         return Reach(
             what.destination, subject=f"Propose {what.branch} at {what.commit} for {into}. {contents}"
         )
 
     async def _open(self) -> Repository:
-        return await Repository.open(self._scope, self._top)
+        return await Repository.open(self._scope, self._top, self._branches)
 
-    async def _to_send(self, repository: Repository) -> Outgoing:
+    async def _to_send(self) -> tuple[Repository, Outgoing]:
         """Returns what was approved, wherever the branch is by now. Called as a plain function, the branch as it is."""
-        return _judged.get() or await pushes.outgoing(repository, self._branches)
+        repository = await self._open()
+        return repository, _judged.get() or await sending.outgoing(repository)
 
 
 def _define(

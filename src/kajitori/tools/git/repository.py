@@ -1,16 +1,18 @@
-"""This module runs `git` and `gh` so that nothing a model could have written runs with them."""
+"""This module runs `git` and `gh` so that nothing a model could have written runs too, and picks the branch."""
 
 from __future__ import annotations
 
 import codecs
+import fnmatch
 import os
 import re
 import shutil
 import sys
 from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 
-from kajitori.core.errors import ToolError
+from kajitori.core.errors import ToolError, UsageError
 from kajitori.core.text import shorten
 from kajitori.sandbox.process import MAX_OUTPUT_BYTES, ProcessResult, ProcessTimeout, run_process
 from kajitori.sandbox.scope import WriteScope
@@ -49,6 +51,11 @@ _DROPPED = re.compile(
 )
 _CREDENTIALS = re.compile(r"(?<=://)[^/\s]*@")
 _QUERY = re.compile(r"(://[^\s?]{0,2000})\?[^\s']*")
+# The rules of git-check-ref-format, and no name that could pass for an option, a force or another ref.
+_NOT_A_NAME = re.compile(
+    r"[\x00-\x20\x7f~^:?*\[\\]|\.\.|@\{|//|(^|/)\.|\.lock(/|$)|^[-+/]|[/.]$|^(@|HEAD|)$|^(refs|heads)/"
+)
+_MAX_NAME_CHARS = 250
 
 
 def is_repository(folder: str | os.PathLike[str]) -> bool:
@@ -57,8 +64,7 @@ def is_repository(folder: str | os.PathLike[str]) -> bool:
 
 
 def top_of(folder: Path) -> Path | None:
-    """Returns the top of the working tree.
-    Git's own search would also accept a bare repository, which a model can build from ordinary files."""
+    """Returns the working tree's top. Git would also accept a bare repository, which a model can build from files."""
     if not os.path.isdir(folder):
         return None
     places = (folder, *folder.parents)
@@ -86,8 +92,9 @@ def unquote(name: str) -> str:
 class Repository:
     """A `Repository` lasts for one call. Get it from `open`."""
 
-    def __init__(self, scope: WriteScope, top: Path) -> None:
-        self.scope, self.top = scope, top
+    def __init__(self, scope: WriteScope, top: Path, branches: Branches) -> None:
+        self.scope, self.top, self.branches = scope, top, branches
+        self.remote = branches.remote
         self.config: dict[str, str] = {}
         self.filters: set[str] = set()
         self._env = {name: value for name, value in os.environ.items() if not _DROPPED.fullmatch(name)}
@@ -97,8 +104,8 @@ class Repository:
         self.configure(_SETTINGS)
 
     @classmethod
-    async def open(cls, scope: WriteScope, top: Path) -> Repository:
-        self = cls(scope, top)
+    async def open(cls, scope: WriteScope, top: Path, branches: Branches) -> Repository:
+        self = cls(scope, top, branches)
         fields = (await self.git("config", "--list", "--show-origin", "-z")).split("\0")
         for origin, entry in zip(fields[::2], fields[1::2], strict=False):
             key, _, self.config[key] = entry.partition("\n")
@@ -174,6 +181,18 @@ class Repository:
         ref = await self.target_of("HEAD") or ""
         return ref.removeprefix("refs/heads/") if ref.startswith("refs/heads/") else None
 
+    async def working_branch(self) -> str:
+        """Returns the branch to commit to and to push, as far as can be told without asking the remote."""
+        name = self.branches.branch or await self.branch()
+        if name is None:
+            raise ToolError("HEAD is on no branch. The user must switch to one, or name one as `branch`.")
+        if await self.target_of(f"refs/heads/{name}"):
+            raise ToolError(f"Refused: {name} is an alias of another branch. The user must name a real one.")
+        tracking = f"refs/remotes/{self.remote}/"
+        default = await self.target_of(f"{tracking}HEAD")
+        self.branches.check(name, default and default.removeprefix(tracking))
+        return name
+
     def _find(self, program: str) -> str:
         name = f"{program}.exe" if sys.platform == "win32" else program
         # Folder by folder, because on Windows `which` would try the current one first.
@@ -181,3 +200,33 @@ class Repository:
             if found := shutil.which(os.path.join(folder, name)):
                 return found
         raise ToolError(f"{program} is not installed outside the working folder. The user must install it.")
+
+
+@dataclass(frozen=True, slots=True)
+class Branches:
+    branch: str | None
+    base: str | None
+    protected: tuple[str, ...]
+    remote: str
+
+    def __post_init__(self) -> None:
+        for what, name in (("branch", self.branch), ("base", self.base), ("remote", self.remote)):
+            if name is not None and (len(name) > _MAX_NAME_CHARS or _NOT_A_NAME.search(name)):
+                raise UsageError(f"{name!r} is not a valid {what} name. Use letters, digits, - and /.")
+        if self.branch and (why := self._barred(self.branch, None)):
+            raise UsageError(f"The branch {self.branch} is {why}. Name another one to work on.")
+
+    def check(self, name: str, default: str | None) -> None:
+        if why := self._barred(name, default):
+            raise ToolError(
+                f"Refused: {name} is {why}. The user must switch to another branch, or name one as `branch`."
+            )
+
+    def _barred(self, name: str, default: str | None) -> str | None:
+        # On macOS and Windows, `Main` is the same file as `main`.
+        folded = name.casefold()
+        if any(fnmatch.fnmatchcase(folded, pattern.casefold()) for pattern in self.protected):
+            return "protected"
+        if folded == (self.base or "").casefold():
+            return "the base of the pull request"
+        return f"the default branch of {self.remote}" if folded == (default or "").casefold() else None

@@ -29,10 +29,9 @@ from kajitori.tools.define import tool
 from kajitori.tools.file_views import near_names
 from kajitori.tools.workspace import commands
 from kajitori.tools.workspace.changes import Changes, compare, record
-from kajitori.tools.workspace.edits import edited
 from kajitori.tools.workspace.seen import Objection, Seen
 from kajitori.tools.workspace.textfile import TextFile
-from kajitori.tools.workspace.writes import MAX_FILE_BYTES, Target
+from kajitori.tools.workspace.writes import MAX_FILE_BYTES, Target, edited
 
 _PATHS_TOLD = 10
 _WORD = re.compile(r"[\w./-]+")
@@ -100,8 +99,7 @@ class Workspace(Capability):
         return prompt(__file__, "instructions", scope=self.scope) if self._is_narrowed else None
 
     async def doubt(self) -> str:
-        """Returns why a command would run unconfined, or could do what cannot be undone, and the fix.
-        Otherwise empty."""
+        """Returns why a command would run unconfined or could do what cannot be undone, and the fix, or nothing."""
         doubts = [await self._sandbox.doubt()]
         if at_risk := await self._sandbox.files_at_risk(_run_id() or ""):
             doubts.append(prompt(__file__, "at risk", paths=_listed(at_risk)))
@@ -152,16 +150,13 @@ class Workspace(Capability):
         old, new = _checked(old, new)
         async with self._opened(path) as target:
             if target.content is None:
-                names = (
-                    " or ".join(await finish_in_thread(near_names, self._folder, target.path)) if old else ""
-                )
-                advice = (
-                    prompt(__file__, "did you mean", names=names) if names else prompt(__file__, "create it")
-                )
+                advice = prompt(__file__, "create it")
+                if old and (names := await finish_in_thread(near_names, self._folder, target.path)):
+                    advice = prompt(__file__, "did you mean", names=" or ".join(names))
                 raise ToolError(prompt(__file__, "missing", path=target.path, advice=advice))
             if knows_a_part := await self._objection(target, whole=True):
                 await self._check(target, whole=False)
-            content, line = await finish_in_thread(_edited, target.path, target.content, old, new)
+            content, line = await finish_in_thread(edited, target.path, target.content, old, new)
             await finish_in_thread(target.replace, content, _run_id())
         if _is_models_call():
             edit = target.as_access(content)
@@ -247,12 +242,8 @@ class Workspace(Capability):
         ):
             if paths:
                 lines.append(prompt(__file__, section, paths=_listed(paths), scope=self.scope))
-        if any(
-            map(
-                instruction_files.named_part,
-                [*result.undone, *(_WORD.findall(command) if was_stopped else ())],
-            )
-        ):
+        touched = [*result.undone, *(_WORD.findall(command) if was_stopped else ())]
+        if any(map(instruction_files.named_part, touched)):
             lines.append(prompt(__file__, "guarded"))
         elif was_stopped and ".git/" in result.output:
             lines.append(prompt(__file__, "git read-only"))
@@ -270,8 +261,7 @@ def _run_id() -> str | None:
 
 
 def _is_models_call() -> bool:
-    """Returns whether a model made this call.
-    A step that the user's own code calls has no model whose view could be out of date."""
+    """Tells whether a model made this call. A step of the user's own code has no view that could be out of date."""
     scope = enclosing_scope()
     step = scope.execution.recorded.steps.get(scope.key) if scope else None
     return step is not None and step.first.kind == "tool.started"
@@ -294,14 +284,6 @@ def _written(before: bytes | None, text: str) -> bytes:
             file = TextFile(before)
             return file.spliced(0, len(file.text), text)
     return text.encode()
-
-
-def _edited(path: str, before: bytes, old: str, new: str) -> tuple[bytes, int]:
-    try:
-        file = TextFile(before)
-    except UnicodeError:
-        raise ToolError(prompt(__file__, "binary", path=path)) from None
-    return edited(file, old, new) if before or old else (new.encode(), 1)
 
 
 def _listed(paths: Sequence[str]) -> str:

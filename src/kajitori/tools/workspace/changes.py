@@ -90,8 +90,7 @@ def compare(scope: WriteScope, key: str) -> Changes:
 
 
 def _recorded(kept: Copies, key: str) -> snapshot.States | None:
-    """Returns the key's record.
-    A record in the earlier format, a file of its own, is moved in with the other copies."""
+    """Returns the key's record. One in the earlier format, a file of its own, is moved in with the other copies."""
     owner = owners_folder(key)
     if (file := link_of(owner, kept.root).with_suffix(".sqlite")).exists():
         if not kept.has_record(retention.enrol(key, kept.root)):

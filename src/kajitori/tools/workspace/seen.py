@@ -54,7 +54,10 @@ class View:
 
 
 class Seen:
-    """A read counts from the model's next reply: a call beside it in one reply was written without it."""
+    """This fold holds what a model has seen.
+
+    A read counts from the model's next reply: a call beside it in one reply was written without it.
+    """
 
     def __init__(self, earlier: EarlierTurns) -> None:
         self.views: dict[str, View] = {}
@@ -148,12 +151,9 @@ class Seen:
         return None if is_quoted else found
 
     async def _relatives(self) -> AsyncIterator[Seen]:
-        """Yields the runs above and below this one, and theirs, nearest and newest first.
-        They work from each other's word."""
-        journal, met = (
-            current_journal(),
-            {event.run_id for event in self._events if event.kind == "run.created"},
-        )
+        """Yields the runs above and below, and theirs, nearest and newest first. Each works from the others' word."""
+        journal = current_journal()
+        met = {event.run_id for event in self._events if event.kind == "run.created"}
         met.update(turn for _, turn in self._children)
         waiting, most = self.nearest_relatives(), len(met) + _MAX_RELATIVES
         for run_id in waiting:
@@ -164,10 +164,8 @@ class Seen:
                     waiting += relative.nearest_relatives()
 
     def nearest_relatives(self) -> list[str]:
-        return [
-            *filter(None, [self._parent]),
-            *(child for child, _ in reversed(self._children[-_MAX_RELATIVES:])),
-        ]
+        children = [child for child, _ in reversed(self._children[-_MAX_RELATIVES:])]
+        return [self._parent, *children] if self._parent else children
 
     def was_quoted(self, path: Path, content: bytes, changed_at: float) -> bool:
         """Returns whether some other tool, or the input, has given all of the file since it last changed.

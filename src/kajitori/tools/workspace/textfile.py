@@ -37,11 +37,8 @@ class TextFile:
         self.text = self.plain(self._raw)
 
     def plain(self, text: str) -> str:
-        return (
-            text.replace("\r\n", "\n").replace("\r", "\n")
-            if self._newline == "\r"
-            else text.replace("\r\n", "\n")
-        )
+        text = text.replace("\r\n", "\n")
+        return text.replace("\r", "\n") if self._newline == "\r" else text
 
     def as_read(self, text: str) -> str:
         """Returns what the text would read as from this file: Shift_JIS has one code for 〜 and ～."""

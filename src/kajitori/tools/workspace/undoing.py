@@ -203,8 +203,7 @@ def _merge(kept: Copies, plan: _Plan, old: State | None, new: State | None) -> b
 
 
 def _spare_what_is_needed(root: Path, plans: list[_Plan], steps: list[Step]) -> None:
-    """Keeps what the undo would lose.
-    A folder that holds something else stays, and so does a file with no copy that was only renamed."""
+    """Spares a folder that holds something else, and a file with no copy that was only renamed."""
     stuck = {plan.path for plan in plans if plan.obstacle == "no copy"}
     lost = {step.old.stamp.rpartition(" ")[0] for step in steps if step.old and step.path in stuck}
     going: set[str] = set()
@@ -223,8 +222,7 @@ def _spare_what_is_needed(root: Path, plans: list[_Plan], steps: list[Step]) -> 
 
 
 def _carry_out(kept: Copies, plans: list[_Plan], *, kind: Kind) -> None:
-    """Carries out the plans.
-    All that is about to be replaced is copied and logged first, so that this can be reverted in its turn."""
+    """Carries out the plans. All that they replace is copied and logged first, so that this can be reverted too."""
     steps = []
     with kept.transaction():
         for plan in plans:
@@ -268,8 +266,7 @@ _Hunk = tuple[int, int, list[bytes]]
 
 
 def without_change(now: bytes, old: bytes, new: bytes) -> bytes | None:
-    """Returns `now` with the change from `old` to `new` taken back.
-    None if `now` differs from `new` in or beside its lines."""
+    """Returns `now` with the change from `old` to `new` taken back, or None if it differs in or beside those lines."""
     if any(b"\0" in content for content in (now, old, new)):
         return None
     base = new.splitlines(keepends=True)
