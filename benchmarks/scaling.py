@@ -2,16 +2,18 @@
 
 Each figure is a ratio of the process's CPU. A `turn_` figure is the mean of 40 late turns to that of 40 early ones,
 in two threads of one journal that take turns, so that a machine which gets busier slows both alike. The others are
-the cost per step of a long run to that of a short one.
+the cost per step of a long run to that of a short one, each the least of three.
 """
 
 from __future__ import annotations
 
 import asyncio
+import contextlib
+import gc
 import os
 import tempfile
 import time
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -40,6 +42,7 @@ from kajitori.core.model import Listener, Reply
 from kajitori.core.usage import Usage
 
 _SAMPLE = 40
+_ROUNDS = 3
 _SUMMARY = {"goal": "Chat.", "facts": [], "decisions": [], "failed": [], "open_items": [], "files": []}
 _OBSERVED = {"observations": [{"text": "They chatted.", "priority": "low", "messages": [1]}]}
 Calls = Callable[[int], Sequence[tuple[str, dict[str, Any]]]]
@@ -134,6 +137,17 @@ class Chat:
                 await capability.wait()
 
 
+@contextlib.contextmanager
+def _without_collector() -> Iterator[None]:
+    """Holds off the garbage collector, one full pass of which costs as much as many turns."""
+    gc.collect()
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
+
+
 async def _cpu(work: Awaitable[Any]) -> float:
     began = time.process_time()
     await work
@@ -148,7 +162,8 @@ async def _turns(name: str, folder: Path, size: int) -> float:
     for chat, turns in ((early, size // 10), (late, size)):
         for _ in range(turns - _SAMPLE // 2):
             await chat.turn()
-    costs = [(await _cpu(early.turn()), await _cpu(late.turn())) for _ in range(_SAMPLE)]
+    with _without_collector():
+        costs = [(await _cpu(early.turn()), await _cpu(late.turn())) for _ in range(_SAMPLE)]
     return sum(cost for _, cost in costs) / sum(cost for cost, _ in costs)
 
 
@@ -195,8 +210,11 @@ async def measure(folder: Path, size: int, only: Sequence[str]) -> Figures:
             figures[f"turn_{name}"] = await _turns(name, folder, size)
     for name, run in long_runs(folder).items():
         if not only or name in only:
-            _, short, long = await run(10), await run(size // 5), await run(size * 2)
-            figures |= {f"step_{name}": long[0] / short[0], f"replay_{name}": long[1] / short[1]}
+            with _without_collector():
+                rounds = [(await run(size // 5), await run(size * 2)) for _ in range(_ROUNDS)]
+            for at, what in enumerate(("step", "replay")):
+                short, long = (min(costs[at] for costs in each) for each in zip(*rounds, strict=True))
+                figures[f"{what}_{name}"] = long / short
     return figures
 
 
