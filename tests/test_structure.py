@@ -43,3 +43,12 @@ def test_each_of_the_few_private_accesses_says_why():
     excused = [found for source in sources for found in re.findall(r"noqa:.*SLF001(.*)", source)]
     assert 0 < len(excused) <= MOST_PRIVATE_ACCESSES
     assert all(reason.strip() for reason in excused)
+
+
+def test_each_source_file_that_the_docs_name_exists():
+    source = Path(kajitori.__file__).parent
+    packages = "|".join(folder.name for folder in source.iterdir() if folder.is_dir())
+    root = Path(__file__).parents[1]
+    text = "".join(page.read_text(encoding="utf-8") for page in [*root.glob("*.md"), *root.glob("docs/*.md")])
+    named = set(re.findall(rf"`(?:src/kajitori/)?((?:{packages})/[a-z_/]+\.py)`", text))
+    assert named and [path for path in named if not (source / path).exists()] == []
