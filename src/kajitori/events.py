@@ -1006,6 +1006,8 @@ EndEvent = (
     | EventOf[Literal["step.failed"], StepFailedData]
     | EventOf[Literal["child.finished"], ChildFinishedData]
 )
+EndingData = RunCompletedData | RunPausedData | RunStoppedData | RunFailedData | RunCancelledData
+GateEvent = EventOf[Literal["gate.decided"], GateDecidedData]
 BeginData = ModelStartedData | ToolStartedData | StepStartedData | ChildStartedData
 EndData = ModelFinishedData | ToolFinishedData | StepFinishedData | StepFailedData | ChildFinishedData
 EventData = (

@@ -20,14 +20,15 @@ from kajitori.runtime.guarding import masked
 
 if TYPE_CHECKING:
     from kajitori.agent.context import AgentContext
+    from kajitori.events import MessageData
 
 
 class Additions:
     def __init__(self, run: AgentContext) -> None:
         self._run = run
-        self._held: list[tuple[str, dict[str, Any]]] = []
+        self._held: list[tuple[str, MessageData]] = []
 
-    def hold(self, key: str, data: dict[str, Any]) -> None:
+    def hold(self, key: str, data: MessageData) -> None:
         self._held.append((key, data))
 
     def after(self, hook: Callable[..., Any]) -> Callable[..., Any]:
@@ -68,7 +69,7 @@ class Additions:
         found: Any = await step(screen_data, effect="read", key=dump(plain).decode(), returns=dict[str, Any])
         return dict(found)
 
-    async def _screened(self, key: str, data: dict[str, Any]) -> dict[str, Any] | None:
+    async def _screened(self, key: str, data: MessageData) -> MessageData | None:
         text, labels = Message.from_data(data["message"]).text, list(data["labels"])
         is_trusted = all(label["trust"] == "trusted" for label in labels)
         for guards in self._run.guards:
@@ -82,7 +83,7 @@ class Additions:
             labels += [FLAGGED.to_data()] * is_flagged
         return {**data, "message": Message("user", (Text(text),)).to_data(), "labels": labels}
 
-    def _recorded(self, key: str, data: dict[str, Any]) -> dict[str, Any] | None:
+    def _recorded(self, key: str, data: MessageData) -> MessageData | None:
         """A guard may ask a model, which a replay must not do. Text that is new stays as it is, and so differs."""
         if (event := self._recording.get(key)) is None:
             return data

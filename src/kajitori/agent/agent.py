@@ -20,7 +20,7 @@ from kajitori.context.projection import project
 from kajitori.control.gate import Gate, Governing, held_by, warn_of_exposure
 from kajitori.core.capability import Capability, RunContext, Screened, foreign_parts
 from kajitori.core.errors import UsageError
-from kajitori.core.events import Event
+from kajitori.core.events import Event, creation
 from kajitori.core.messages import Message
 from kajitori.core.model import Model, ModelSettings
 from kajitori.core.prompts import prompt
@@ -281,7 +281,7 @@ class Agent(Definition[T, Deps]):
             attempt.log.listeners += [partial(hook, run) for hook in self.hooks.on_event]
             attempt.after += [partial(hook, run) for hook in self.hooks.after_run]
         if not any(event.kind == "epoch" for event in attempt.log.events):
-            for text in attempt.log.events[0].data.get("notices", ()):
+            for text in creation(attempt.log.events).get("notices", ()):
                 run.notice(text)
         return self.codec.encode(await self.loop(run))
 

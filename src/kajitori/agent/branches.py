@@ -11,7 +11,7 @@ from kajitori.agent.context import AgentContext
 from kajitori.control.gate import Action, Gate, Governing
 from kajitori.core.capability import RunContext
 from kajitori.core.errors import UsageError
-from kajitori.core.events import Event, PastEffect
+from kajitori.core.events import Event, PastEffect, StopCause
 from kajitori.core.messages import Message, ToolCall, ToolResult, result_from_data
 from kajitori.core.text import dump, shorten
 from kajitori.durable.execution import Ending
@@ -23,7 +23,8 @@ from kajitori.runtime.program import RunInput
 from kajitori.runtime.run import Run, RunState, effects_of
 
 T = TypeVar("T")
-_HELD, _HELD_AT_EFFECT = "branch", "branch effect"
+_HELD: StopCause = "branch"
+_HELD_AT_EFFECT: StopCause = "branch effect"
 _SHOWN_CHARACTERS = 1_000
 
 
@@ -166,7 +167,7 @@ class _Hold(Governing):
             await _hold(ctx, f"It is held before {call.name}, whose effect is {effect}.", _HELD_AT_EFFECT)
 
 
-async def _hold(run: AgentContext, reason: str, cause: str) -> NoReturn:
+async def _hold(run: AgentContext, reason: str, cause: StopCause) -> NoReturn:
     await run.execution.end(Ending("stopped", reason, cause, spares="steps"))
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import secrets
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from kajitori.agent.agent import Agent
 from kajitori.core.errors import Blocked
@@ -14,6 +14,9 @@ from kajitori.core.messages import Message
 from kajitori.journal.journal import current_journal
 from kajitori.runtime.guarding import guards_of, placeholders_in
 from kajitori.runtime.program import RunInput
+
+if TYPE_CHECKING:
+    from kajitori.events import MessageData, RunCreatedData
 
 
 class Earlier(NamedTuple):
@@ -35,7 +38,7 @@ def following(agent: Agent[Any], launch: RunInput, history: Sequence[Earlier], r
     return RunInput(launch.identity, data)
 
 
-async def _screened(agent: Agent[Any], earlier: Earlier, user: str) -> dict[str, Any] | None:
+async def _screened(agent: Agent[Any], earlier: Earlier, user: str) -> MessageData | None:
     try:
         foreign = range(len(earlier.message.parts)) if earlier.label.trust == "untrusted" else ()
         screened = await agent.screen(replace(earlier.message, role="user"), user, foreign)
@@ -49,10 +52,13 @@ async def _screened(agent: Agent[Any], earlier: Earlier, user: str) -> dict[str,
     }
 
 
-async def _record(
-    messages: list[dict[str, Any]], placeholders: list[str], user: str, parent: str
-) -> list[Any]:
-    created = {"name": "history", "user": user, "parent": parent, "seed": secrets.token_hex(16)}
+async def _record(messages: list[MessageData], placeholders: list[str], user: str, parent: str) -> list[Any]:
+    created: RunCreatedData = {
+        "name": "history",
+        "user": user,
+        "parent": parent,
+        "seed": secrets.token_hex(16),
+    }
     lease = await current_journal().create(secrets.token_hex(12), {**created, "arguments": {}})
     assert lease is not None
     try:

@@ -25,7 +25,7 @@ from kajitori.control.gate import Action
 from kajitori.core import threads
 from kajitori.core.capability import Capability, Notice
 from kajitori.core.errors import UsageError
-from kajitori.core.events import Event, EventKind, Purpose, implied_purpose
+from kajitori.core.events import Event, EventKind, Purpose, creation, implied_purpose
 from kajitori.core.labels import Label
 from kajitori.core.messages import Message, Text, ToolCall, ToolResult
 from kajitori.core.model import Epoch, ModelSettings, Profile
@@ -37,11 +37,12 @@ from kajitori.durable.keys import fitting_key, is_typed
 from kajitori.durable.scope import current
 from kajitori.runtime.admission import admit, typed_edit
 from kajitori.runtime.guarding import guards_of, inherited, issued_below
+from kajitori.runtime.steering import notice_data
 from kajitori.tools.toolset import Toolset
 
 if TYPE_CHECKING:
     from kajitori.agent.agent import Agent
-    from kajitori.events import MessageData
+    from kajitori.events import CompactionData, MessageData, NoteData
     from kajitori.runtime.attempt import Attempt
 
 
@@ -96,7 +97,7 @@ class AgentContext:
             Hooks([*agent.use, *self.inherited], self._additions.after) if self.guards else agent.hooks
         )
         self.models = attempt.models
-        self.input = Message.from_data(self.log.events[0].data["message"])
+        self.input = Message.from_data(creation(self.log.events)["message"])
         self.turns = Turns(self.log.events)
         self.replies_at_start = self.turns.replies
         self.projection = projection
@@ -168,8 +169,10 @@ class AgentContext:
 
     def note(self, name: str, value: Any, *, label: Label | None = None) -> None:
         encoded = dump([name, value])
-        data = {"name": name, "value": from_json(encoded)[1]}
-        self._write_once("note", encoded.decode(), data | ({"labels": [label.to_data()]} if label else {}))
+        data: NoteData = {"name": name, "value": from_json(encoded)[1]}
+        if label:
+            data["labels"] = [label.to_data()]
+        self._write_once("note", encoded.decode(), data)
 
     def add(
         self,
@@ -211,7 +214,7 @@ class AgentContext:
         going = [part for part in self.projection.parts[: self.projection.cut_for(keep_last)] if not part.pin]
         said = self.context_budget.own_words(Recorder(self.log, "", self.attempt.noticed), going)
         text = "\n\n".join(filter(None, [mend(summary), markdown(None, said)]))
-        data = {"summary": text, "said": said, "keep_last": keep_last, "reason": reason}
+        data: CompactionData = {"summary": text, "said": said, "keep_last": keep_last, "reason": reason}
         self._write_once("compaction", summary, data)
 
     def charge(self, usage: Usage, *, reason: str) -> None:
@@ -280,7 +283,7 @@ class AgentContext:
     def notice(self, text: str | Notice, *, warning: bool = False) -> None:
         """`text` may also be one of the notices of a `Screened`."""
         told = Notice(text=text, warning=warning) if isinstance(text, str) else text
-        self.log.append("notice", "", dict(told) if told["warning"] else {"text": told["text"]})
+        self.log.append("notice", "", notice_data(told))
 
     def stop(self, reason: str) -> None:
         self.execution.halt(Ending("stopped", reason, "capability", spares="steps"))
@@ -351,7 +354,8 @@ class AgentContext:
             self.notice(f"The prompt cache starts again, because {change}.")
         if origins := {tool.origin for tool in tools if tool.origin}:
             data["labels"] = [label.to_data() for label in sorted(origins, key=repr)]
-        self.log.append("epoch", "", {**data, "change": change})
+        data["change"] = change
+        self.log.append("epoch", "", data)
 
     async def fit(self, key: str) -> None:
         """Bring the context within its budget for the model call of this key."""
@@ -382,7 +386,9 @@ class AgentContext:
     def fit_recorder(self, key: str) -> Recorder:
         return Recorder(self.log, fitting_key(key), self.attempt.noticed)
 
-    def _write_once(self, kind: EventKind, identity: str, data: dict[str, Any], name: str = "") -> None:
+    def _write_once(
+        self, kind: EventKind, identity: str, data: MessageData | NoteData | CompactionData, name: str = ""
+    ) -> None:
         if (key := self._key(name or kind, mend(identity).encode())) not in self.turns.written:
             self.log.append(kind, key, data)
 

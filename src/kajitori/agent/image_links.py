@@ -81,10 +81,13 @@ class Defuser:
             return True
         host = address.partition("//")[2].partition("/")[0].lower()
         for event in (*run.earlier, *run.events):
-            data = event.data
-            if event.kind == "tool.started" and host in unquote(dump(data["arguments"]).decode()).lower():
+            if (
+                event.kind == "tool.started"
+                and host in unquote(dump(event.data["arguments"]).decode()).lower()
+            ):
                 return False
-            is_given = event.kind == "tool.finished" and address in data["text"] and not data.get("is_error")
-            if is_given and {label["trust"] for label in data.get("labels", ())} == {"trusted"}:
-                return True
+            if event.kind == "tool.finished" and address in event.data["text"]:
+                trusts = {label["trust"] for label in event.data.get("labels", ())}
+                if trusts == {"trusted"} and not event.data.get("is_error"):
+                    return True
         return False

@@ -178,8 +178,8 @@ async def _take_messages(run: AgentContext) -> None:
         steering.issue_placeholders(run.attempt, "", screened.message.text)
         labels = [Label("user").to_data(), *(label.to_data() for label in screened.labels)]
         labels += command.data.get("labels", ())
-        data = {"message": screened.message.to_data(), "reason": "sent", "labels": labels}
-        run.log.append("message", "", {**data, "reopens": True, "command": command.id})
+        data = message_data(screened.message, "sent")
+        run.log.append("message", "", {**data, "labels": labels, "reopens": True, "command": command.id})
 
 
 async def _screened_message(run: AgentContext, data: dict[str, Any]) -> Screened:

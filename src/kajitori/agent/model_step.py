@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextvars
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING
 
 from pydantic_core import from_json
 
@@ -22,6 +22,9 @@ from kajitori.core.text import dump, shorten
 from kajitori.core.tools import Effect
 from kajitori.durable.execution import Outcome, Plan
 from kajitori.durable.recovery import Reconciler
+
+if TYPE_CHECKING:
+    from kajitori.events import ModelFinishedData, ModelStartedData
 
 
 class ModelStep(Recorder):
@@ -48,10 +51,10 @@ class ModelStep(Recorder):
     def settle(self, decision: Decision) -> Outcome:
         raise AssertionError("a model call has no unknown outcome")
 
-    def _prepare(self) -> dict[str, Any]:
+    def _prepare(self) -> ModelStartedData:
         """The request is not copied: it is the projection of every event before this one."""
         run = self.run
-        data: dict[str, Any] = {"epoch": run.projection.epoch_number}
+        data: ModelStartedData = {"epoch": run.projection.epoch_number}
         if run.agent.typed_output or (run.must_call_in == run.turns.replies and run.toolset.specs):
             data["tool_choice"] = "required"
         if run.attempt.streams:
@@ -87,7 +90,7 @@ class ModelStep(Recorder):
             self.failed(reply.model, ModelError(why, usage=spent), None)
             raise
         message = self._defuser.message(reply.message) if self._defuser else reply.message
-        data: dict[str, Any] = {
+        data: ModelFinishedData = {
             "model": reply.model,
             # Through JSON, so that this execution goes on from exactly what a resumed one would read.
             "message": from_json(dump(run.with_unique_ids(message).to_data())),

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 from pydantic import PydanticUserError, TypeAdapter
 
@@ -71,10 +71,11 @@ def quarantined(
                 raise ToolError(f"{source.name} {problem}.") from None
             own, value = (value.label, value.value) if isinstance(value, Labelled) else (label, value)
             text = to_result(ToolCall("", source.name, {}), value).text
-            return await attempt.context.screen(source.name, text) if attempt.context else text, own.to_data()
+            text = await attempt.context.screen(source.name, text) if attempt.context else text
+            return text, dict(own.to_data())
 
         text, stored = await step(quarantined_text, effect="read", timeout=source.timeout)
-        label = Label.from_data(stored)
+        label = Label.from_data(cast(Any, stored))
         given = Labelled(
             text.strip() or prompt(__file__, "nothing to read"), replace(label, trust="untrusted")
         )

@@ -72,7 +72,7 @@ class _HandoffWriter(_Summary[Handoff]):
         context_budget, recorder = self._context_budget(attempt, self._events)
         parts = context_budget.projection.parts
         data = await context_budget.digest(recorder, parts, needs_model=True)
-        await attempt.log.commit("summary", recorder.key, {name: data[name] for name in ("model", "usage")})
+        await attempt.log.commit("summary", recorder.key, {"model": data["model"], "usage": data["usage"]})
         said = context_budget.own_words(recorder, [part for part in parts if not part.pin])
         for part in [part for part in parts if part.kind != "log"]:
             if part.pin and part.trust == "trusted" and part.state == "clipped":

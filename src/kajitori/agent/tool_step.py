@@ -9,7 +9,7 @@ import unicodedata
 from collections.abc import Sequence
 from dataclasses import replace
 from decimal import Decimal
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 from pydantic_core import from_json
 
@@ -35,6 +35,9 @@ from kajitori.runtime.admission import admit, with_defaults
 from kajitori.runtime.children import labels_of_children
 from kajitori.runtime.run import effects_of
 from kajitori.tools.define import to_error, to_result
+
+if TYPE_CHECKING:
+    from kajitori.events import LabelJson, ToolFinishedData, ToolStartedData
 
 RETRY_WAITS = (0.25, 1.0)
 _NUMBER = re.compile(r"-?[0-9]{1,20}\.[0-9]{1,8}|-?[0-9]{1,20}")
@@ -65,22 +68,20 @@ class ToolStep:
         except ToolError as error:
             if error.__cause__:
                 self._log(error.__cause__, "A check before the tool")
-            return self._outcome(to_error(self.call, error))
-        data = {"id": call.id, "name": call.name, "arguments": call.arguments}
+            return _finished(self._data(to_error(self.call, error)))
+        data: ToolStartedData = {"id": call.id, "name": call.name, "arguments": call.arguments}
         return Plan("tool.started", data, lambda: self._work(tool, call, arguments))
 
     def settle(self, decision: Decision) -> Outcome:
         text = prompt(__file__, decision.choice, note=decision.note).strip()
         if decision.result is not None:
             text += f"\n{to_result(self.call, decision.result).text}"
-        outcome = self._outcome(
-            ToolResult(self.call.id, self.call.name, text, (), decision.choice == "failed")
-        )
+        data = self._data(ToolResult(self.call.id, self.call.name, text, (), decision.choice == "failed"))
         if decision.choice == "happened":
             arguments = self.run.execution.recorded.steps[self.key].arguments
             why = "a person has said that the same call has happened already"
-            outcome.data["unsettled"] = [{"name": self.call.name, "arguments": arguments, "why": why}]
-        return outcome
+            data["unsettled"] = [{"name": self.call.name, "arguments": arguments, "why": why}]
+        return _finished(data)
 
     async def _admit(self) -> tuple[Tool[..., Any], ToolCall, dict[str, Any]]:
         run, call = self.run, self.call
@@ -196,25 +197,24 @@ class ToolStep:
         if done := await self._inner_effects():
             fate, told = "doubtful", prompt(__file__, "done already", effects=listed(done))
             result = replace(result, text=f"{result.text}\n{told}")
-        outcome = await self._shown(call, result, tool.label)
+        data = await self._shown(call, result, tool.label)
         if fate != "failed":
-            self._unsettle(outcome, call, fate)
-        return _unsettle_inside(outcome, done)
+            self._unsettle(data, call, fate)
+        _unsettle_inside(data, done)
+        return _finished(data)
 
     async def _inner_effects(self) -> list[PastEffect]:
         recorded = self.run.execution.recorded
         return await effects_of(self.run.attempt.journal, recorded, recorded.within(self.key))
 
-    def _unsettle(self, outcome: Outcome, call: ToolCall, fate: Fate) -> None:
+    def _unsettle(self, data: ToolFinishedData, call: ToolCall, fate: Fate) -> None:
         """Make the model's repeat of the call wait for a person. The error is quoted as the hooks have left it."""
-        error = outcome.data["text"].partition("\n")[2] if self._edited else outcome.data["text"]
+        error = data["text"].partition("\n")[2] if self._edited else data["text"]
         why = f"the same call may have happened already, before it failed with: {shorten(error, 500)}"
-        outcome.data.update(
-            fate=fate, unsettled=[{"name": call.name, "arguments": call.arguments, "why": why}]
-        )
+        data["fate"], data["unsettled"] = fate, [{"name": call.name, "arguments": call.arguments, "why": why}]
 
     async def _look_up(self, started: Event) -> Any:
-        assert self.tool is not None and self.tool.reconcile is not None
+        assert self.tool and self.tool.reconcile and started.kind == "tool.started"
         call, self._scope = replace(self.call, arguments=started.data["arguments"]), current.get()
         values = await self._restored(self.tool, call, _validated(self.tool, call))
         return await self.tool.reconcile.invoke(values, self._context)
@@ -232,17 +232,17 @@ class ToolStep:
             result = to_error(
                 call, f"The tool ran, and its result cannot be shown: {to_error(call, error).text}"
             )
-        outcome = await self._shown(call, result, label)
+        data = await self._shown(call, result, label)
         # The model is shown an error, though it has run.
-        if outcome.data.get("is_error") and not tool.repeatable:
-            self._unsettle(outcome, call, "doubtful")
+        if data.get("is_error") and not tool.repeatable:
+            self._unsettle(data, call, "doubtful")
         if tool.effect != "read" and self.key in self.run.execution.recorded.inside:
-            _unsettle_inside(outcome, [each for each in await self._inner_effects() if not each.certain])
-        return outcome
+            _unsettle_inside(data, [each for each in await self._inner_effects() if not each.certain])
+        return _finished(data)
 
-    async def _shown(self, call: ToolCall, result: ToolResult, label: Label) -> Outcome:
+    async def _shown(self, call: ToolCall, result: ToolResult, label: Label) -> ToolFinishedData:
         if self.is_own:
-            return self._outcome(result)
+            return self._data(result)
         # Before the hooks, whose own sub-agents have no part in the result.
         labels = [label.to_data()] if label else []
         labels += labels_of_children(self.run.execution.recorded, self.key)
@@ -258,14 +258,14 @@ class ToolStep:
         if self._edited:
             note = prompt(__file__, "edited", arguments=dump(self._edited.arguments).decode())
             result = replace(result, text=f"{note}\n{result.text}")
-        outcome = self._outcome(result, labels)
+        data = self._data(result, labels)
         for hook in self.run.hooks.condense:
             try:
                 if (condensed := hook(self.run, call, result)) is not None:
-                    outcome.data["condensed"] = mend(condensed)
+                    data["condensed"] = mend(condensed)
             except Exception as error:  # the tool has run, and its result is shown the usual way
                 self._log(error, "A hook after the tool")
-        return outcome
+        return data
 
     async def _execute(self, tool: Tool[..., Any], arguments: dict[str, Any]) -> Any:
         waits = list(RETRY_WAITS) if tool.repeatable else []
@@ -297,11 +297,10 @@ class ToolStep:
         deps, key = run.projection if self.is_own else run.deps, self._scope.idempotency_key()
         return ToolContext(run.run_id, run.user, run.thread, key, deps, run.profile, labels=run.labels)
 
-    def _outcome(self, result: ToolResult, labels: Sequence[dict[str, Any]] = ()) -> Outcome:
-        data = part_to_data(result)
-        del data["type"]
-        text = mend(result.text)
-        data.update(id=self.call.id, name=self.call.name, text=text)
+    def _data(self, result: ToolResult, labels: Sequence[LabelJson] = ()) -> ToolFinishedData:
+        text, part = mend(result.text), dict(part_to_data(result))
+        del part["type"]
+        data = cast("ToolFinishedData", part | {"id": self.call.id, "name": self.call.name, "text": text})
         if labels:
             data["labels"] = list(labels)
         if self.is_answer:
@@ -309,17 +308,18 @@ class ToolStep:
         # Recorded, so that the model is shown the same text whichever model or release resumes the run.
         if not self.is_own and (shown := fitting(text, self.run.profile.result_tokens)) < len(text):
             data["shown"] = shown
-        return Outcome("tool.finished", data)
+        return data
 
 
-def _unsettle_inside(outcome: Outcome, effects: Sequence[PastEffect]) -> Outcome:
+def _unsettle_inside(data: ToolFinishedData, effects: Sequence[PastEffect]) -> None:
     """A sub-agent's calls are guarded from its caller, and from the caller's next sub-agent."""
     for each in effects:
-        why = f"the same call {'has' if each.certain else 'may have'} happened already, in {outcome.data['name']}"
-        outcome.data.setdefault("unsettled", []).append(
-            {"name": each.name, "arguments": each.arguments, "why": why}
-        )
-    return outcome
+        why = f"the same call {'has' if each.certain else 'may have'} happened already, in {data['name']}"
+        data.setdefault("unsettled", []).append({"name": each.name, "arguments": each.arguments, "why": why})
+
+
+def _finished(data: ToolFinishedData) -> Outcome:
+    return Outcome("tool.finished", data)
 
 
 def _validated(tool: Tool[..., Any], call: ToolCall) -> dict[str, Any]:

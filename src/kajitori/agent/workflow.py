@@ -17,7 +17,7 @@ from kajitori.agent.definition import Definition, only
 from kajitori.control.gate import Gate
 from kajitori.core.capability import Guarding
 from kajitori.core.errors import NotStorable, UsageError
-from kajitori.core.events import Event
+from kajitori.core.events import Event, creation
 from kajitori.core.model import Model, ModelSettings
 from kajitori.core.secrets import Unavailable, mask_json, restored
 from kajitori.core.text import shorten
@@ -238,7 +238,7 @@ class Workflow(Definition[T, Any], Generic[T, P]):
 
     async def execute(self, attempt: Attempt) -> Any:
         await steering.attend(attempt)
-        created = attempt.log.events[0].data
+        created = creation(attempt.log.events)
         try:
             recorded, snapshots = restored([created["arguments"], created.get("snapshots", {})], created)
         except Unavailable as error:

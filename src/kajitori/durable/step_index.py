@@ -13,7 +13,7 @@ from kajitori.durable.keys import QUESTION, ancestors_of, parent_of
 from kajitori.durable.snapshot import rebuild_failure
 
 if TYPE_CHECKING:
-    from kajitori.events import BeginEvent, EndEvent, StepFailedData
+    from kajitori.events import BeginEvent, EndEvent, GateEvent, StepFailedData
 
 BEGINS: Final = ("model.started", "tool.started", "step.started", "child.started")
 ENDS: Final = ("model.finished", "tool.finished", "step.finished", "step.failed", "child.finished")
@@ -58,7 +58,7 @@ class StepIndex:
         self.values: dict[str, Any] = {}
         self.sites: dict[str, str] = {}  # the line that asked for each value, where that is known
         self.decisions: dict[str, Decision] = {}
-        self.approvals: dict[str, Event] = {}  # by step: where the latest was first asked for
+        self.approvals: dict[str, GateEvent] = {}  # by step: where the latest was first asked for
         self.aliases: dict[str, str] = {}  # by the key of a changed step: the recorded one that stands for it
         self.dismissed: dict[str, int] = {}  # the effects that the run goes on without, and since which event
         self.tentative: set[str] = set()  # failures that are set aside, and not yet so in the journal

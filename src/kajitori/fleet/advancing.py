@@ -12,7 +12,7 @@ from datetime import datetime
 from typing import Any
 
 from kajitori.core.errors import RunBusy, RunFailed, UsageError
-from kajitori.core.events import FINAL, STATUS_AFTER, Event, Pause
+from kajitori.core.events import FINAL, STATUS_AFTER, Event
 from kajitori.durable.execution import Execution
 from kajitori.fleet import remote_child, worker_context
 from kajitori.fleet.attempts import Lacking, attempt_for, check_loaded
@@ -104,7 +104,7 @@ class Advancer:
             return True
         if state.status != "paused":
             return False
-        for pause in (Pause(**each) for each in state.ended["pauses"]):
+        for pause in state.pauses:
             if pause.has_expired or await self._journal.answered(pause.id):
                 return True
             if pause.run_id != state.created.run_id and await self._is_cancelled(pause.run_id):
@@ -223,12 +223,12 @@ def _last_seq(events: list[Event], *kinds: str) -> int:
 def _next_deadline(state: RunState, after: float = 0.0) -> float | None:
     """In seconds from now. One that an execution has had its chance to act on would wake the run for ever."""
     now, waits = time.time(), []
-    for pause in state.ended["pauses"] if state.status == "paused" else ():
-        if not pause["expires_at"]:
+    for pause in state.pauses if state.status == "paused" else ():
+        if not pause.expires_at:
             continue
-        if (at := datetime.fromisoformat(pause["expires_at"]).timestamp()) > after:
+        if (at := datetime.fromisoformat(pause.expires_at).timestamp()) > after:
             waits.append(max(0.0, at - now))
-        elif pause["run_id"] != state.created.run_id:
+        elif pause.run_id != state.created.run_id:
             # The sub-agent's worker may have a slower clock. Each such wait is twice the last.
             waits.append(max(1.0, now - at))
     return min(waits, default=None)

@@ -114,7 +114,8 @@ class _RemoteChild:
             must_submit, heard = True, await following.heard_so_far(self._journal, self._run_id)
         run = await load(self._journal, self._run_id)
         await self._parent.meter.catch_up()
-        if (cause := state.ended.get("cause")) in LIMITS and not _is_spent(run.budget, run.usage, cause):
+        cause: Any = run.cause
+        if cause in LIMITS and not _is_spent(run.budget, run.usage, cause):
             for meter in self._parent.meter.line:
                 if _is_spent(meter.budget, meter.spent, cause):
                     await self._parent.meter.stop(meter, cause)

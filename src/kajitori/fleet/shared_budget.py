@@ -10,7 +10,7 @@ import weakref
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import asdict
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from kajitori.core.events import STATUS_AFTER, Event
 from kajitori.core.usage import Tally, Usage
@@ -61,8 +61,9 @@ class Ledger:
         """Wait while the calls that were reserved earlier, on any worker, may use up one of these budgets."""
         log = meter.execution.log
         # As in Lamport's bakery: whoever has an earlier time is at least seen to be taking one, and counts as first.
-        await log.commit("charge", key, {"reason": "reserving", "call": asdict(call)})
-        made = await log.commit("charge", key, {"reason": "reserved", "call": asdict(call)})
+        reserved: Any = asdict(call)
+        await log.commit("charge", key, {"reason": "reserving", "call": reserved})
+        made = await log.commit("charge", key, {"reason": "reserved", "call": reserved})
         await self.catch_up(meter.line)
         if self._first_in_the_way(limited, (made.time, log.run_id)) is None:
             return

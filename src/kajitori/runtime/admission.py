@@ -7,14 +7,14 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from datetime import UTC, datetime
 from hashlib import blake2b
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, cast
 
 from pydantic_core import to_jsonable_python
 
 from kajitori.control.gate import STRICTNESS, Action, Verdict
 from kajitori.core.error_reports import log_error, summary
 from kajitori.core.errors import ToolError
-from kajitori.core.events import Decision, Event, Pause
+from kajitori.core.events import Decision, Pause
 from kajitori.core.text import dump, shorten
 from kajitori.durable.arguments import fingerprint, glimpse, is_data, shown
 from kajitori.durable.divergence import change_since, skipped_results
@@ -27,6 +27,7 @@ from kajitori.journal.sealing import Unreadable
 from kajitori.runtime.guarding import guards_of, masked
 
 if TYPE_CHECKING:
+    from kajitori.events import GateDecidedData, GateEvent
     from kajitori.runtime.attempt import Attempt
 
 Values = Callable[[], dict[str, Any]]
@@ -45,7 +46,7 @@ class Admitted(NamedTuple):
 class _Question(NamedTuple):
     action: Action
     pause: Pause
-    data: dict[str, Any]
+    data: Mapping[str, Any]
     """For the event that records it."""
 
 
@@ -174,7 +175,7 @@ async def _question(
 
 
 async def _with_steady_defaults(
-    attempt: Attempt, action: Action, call: Editable, asked: Event | None
+    attempt: Attempt, action: Action, call: Editable, asked: GateEvent | None
 ) -> Action:
     """A default that differs each time, such as a new id, keeps the value that the person is shown."""
     now = with_defaults(action.arguments, action.values)
@@ -196,7 +197,7 @@ async def _ask(
     action, pause, data = question
     subject = f"\n{action.reach.subject}" if action.reach.subject else ""
     attempt.execution.recorded.apply(
-        attempt.log.append("gate.decided", key, {**_record(verdict, action), **data})
+        attempt.log.append("gate.decided", key, cast("GateDecidedData", {**_record(verdict, action), **data}))
     )
     if call:
         await call.before_approval(pause)
@@ -254,7 +255,7 @@ def _pause(
     return attempt.execution.pause("approval", key, action.name, "", exactly, arguments=arguments)
 
 
-def _answer_given(attempt: Attempt, asked: Event) -> Decision | None:
+def _answer_given(attempt: Attempt, asked: GateEvent) -> Decision | None:
     return attempt.execution.decided(Pause(asked.data["pause"], asked.run_id, "approval", asked.step, "", ""))
 
 
@@ -264,9 +265,9 @@ def _deadline(attempt: Attempt) -> str | None:
     return None
 
 
-def _record(verdict: Verdict, action: Action) -> dict[str, Any]:
+def _record(verdict: Verdict, action: Action) -> GateDecidedData:
     """The event that starts an allowed call has the rest."""
-    data: dict[str, Any] = {"then": verdict.then, "reason": verdict.reason}
+    data: GateDecidedData = {"then": verdict.then, "reason": verdict.reason}
     if action.destination:
         data["destination"] = action.destination
     if verdict.then != "allow":

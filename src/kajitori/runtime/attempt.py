@@ -39,6 +39,7 @@ from kajitori.runtime.program import OnEvent, Program
 from kajitori.runtime.run import CUT_SHORT, Run, RunState, ThreadLabels, effects_of, load, states_below
 
 if TYPE_CHECKING:
+    from kajitori.events import EndingData, RunStartedData
     from kajitori.runtime.runtime import Runtime
 
 _MOST_CUT_OFFS = 100
@@ -46,7 +47,7 @@ _EVENT_FOR = {status: cast(EventKind, kind) for kind, status in STATUS_AFTER.ite
 _attempts: weakref.WeakValueDictionary[int, Attempt] = weakref.WeakValueDictionary()
 # Each is shown every execution before it starts, with the data of its `run.started`, which it may add to.
 # With None, it only stands in for a run that is at work elsewhere.
-observers: list[Callable[[Attempt, dict[str, Any] | None], None]] = []
+observers: list[Callable[[Attempt, RunStartedData | None], None]] = []
 
 
 def enclosing() -> Attempt | None:
@@ -187,9 +188,10 @@ class Attempt:
         return run
 
     async def _execute(self) -> Ending:
-        started: dict[str, Any] = {
-            "budget": self.meter.budget.to_data(),
-            "profile": self.profile.to_data(),
+        started: RunStartedData = {
+            "overrides": cast(Any, self._overrides),
+            "budget": cast(Any, self.meter.budget.to_data()),
+            "profile": cast(Any, self.profile.to_data()),
             "models": [model.name for model in self.models],
         }
         for observe in () if self.is_replay else tuple(observers):
@@ -201,7 +203,7 @@ class Attempt:
         if self.execution.ending:
             return self.execution.ending
         has_failed = self.state.has_failed
-        self.log.append("run.started", "", {**started, "overrides": self._overrides})
+        self.log.append("run.started", "", started)
         timer = None
         if self.meter.budget.seconds is not None:
             out_of_time = self.meter.out_of("seconds")
@@ -268,10 +270,10 @@ class Attempt:
         """Runs the program from its top in the present execution."""
         return await self.execution.run(partial(self.program.execute, self))
 
-    async def _prepare(self, started: dict[str, Any]) -> None:
+    async def _prepare(self, started: RunStartedData) -> None:
         if self.models:
             self.profile = await profile_for_run(self.models[0], self.state.started)
-            started["profile"] = self.profile.to_data()
+            started["profile"] = cast(Any, self.profile.to_data())
         if self.state.started:
             for below in await states_below(self.journal, self.log.run_id):
                 self.meter.tally.add(below.usage.to_data())
@@ -342,7 +344,7 @@ class Attempt:
         if ending.status == "cancelled" and "cancel" in self.log.inbox:
             data["command"] = "cancel"
         try:
-            await self.log.commit(_EVENT_FOR[ending.status], "", data)
+            await self.log.commit(_EVENT_FOR[ending.status], "", cast("EndingData", data))
         except JournalError as error:
             raise (ending.error if isinstance(ending.error, JournalError) else error) from None
         return self.state.to_run(self.meter.spent, self.program.codec)

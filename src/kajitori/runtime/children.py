@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import asyncio
+from collections.abc import Mapping
 from dataclasses import replace
 from hashlib import blake2b
-from typing import Any, Literal, TypeVar, cast
+from typing import TYPE_CHECKING, Any, Literal, TypeVar, cast
 
 from kajitori.control.provenance import is_effect
 from kajitori.core.errors import RunFailed, RunNotFound, UsageError
@@ -22,16 +23,19 @@ from kajitori.runtime.attempt import Attempt
 from kajitori.runtime.program import Program, RunInput, RunOptions, overrides_in
 from kajitori.runtime.run import Run, RunState, load
 
+if TYPE_CHECKING:
+    from kajitori.events import ChildFinishedData, LabelJson
+
 T = TypeVar("T")
 MAX_DEPTH = 16
 _ORDINARY = kind_of(Label("").to_data())
 
 
-def labels_of_children(recorded: StepIndex, key: str) -> list[dict[str, Any]]:
+def labels_of_children(recorded: StepIndex, key: str) -> list[LabelJson]:
     """What the steps and sub-agents inside this step have read: a label of each kind that is not ordinary."""
     if key not in recorded.inside:
         return []
-    found = []
+    found: list[LabelJson] = []
     for inner, record in recorded.inside[key].items():
         if record.ended:
             found += record.ended.data.get("labels", ())
@@ -79,7 +83,7 @@ class ChildStep:
 
     async def result(self) -> Run[Any]:
         scope, key = current.get() or self.execution.root, self.key
-        ended = (await self.execution.call(self)).data
+        ended: Mapping[str, Any] = (await self.execution.call(self)).data  # a step's, if it was given up
         if "cancelled" in ended:
             self.execution.failures.add(self.key, timeout := TimeoutError(f"{self.name} was cancelled."))
             raise timeout
@@ -131,7 +135,7 @@ class ChildStep:
         labels = representatives(
             replace(each, trust="trusted") if self._program.clears_labels else each for each in run.labels
         )
-        data = {"run": run.id, "seq": seq, "status": run.status, "labels": labels}
+        data: ChildFinishedData = {"run": run.id, "seq": seq, "status": run.status, "labels": labels}
         if self.effect != "read":
             events = await parent.journal.events(run.id)
             if any(map(is_effect, events)):
@@ -185,7 +189,7 @@ class ChildStep:
     async def _with_more_budget(self, run_id: str) -> RunOptions:
         """Lets a limit that a resume has named also lift a sub-agent that had stopped at that limit of its own."""
         options = self._options
-        named: dict[str, Any] = self.parent.line[-1].state.started.get("overrides", {}).get("budget", {})
+        named: Mapping[str, Any] = self.parent.line[-1].state.started.get("overrides", {}).get("budget", {})
         if not named:
             return options
         try:

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 from pydantic_core import from_json
 
 from kajitori.core.errors import RunBusy, UsageError
-from kajitori.core.events import APPROVALS, FINAL, Choice, Decision, Pause
+from kajitori.core.events import APPROVALS, FINAL, Choice, Decision, Pause, creation
 from kajitori.core.secrets import of_environment
 from kajitori.core.text import dump
 from kajitori.durable.execution import Execution
@@ -29,6 +29,7 @@ from kajitori.runtime.run import RunState, load
 
 if TYPE_CHECKING:
     from kajitori.control.guards.capability import Guards
+    from kajitori.events import RunCreatedData
 
 CANCEL_WAIT = 15.0
 CANCELLED = "It was cancelled."
@@ -74,9 +75,9 @@ async def _cancel_unowned(journal: Journal, run_id: str, reason: str) -> None:
                 is_guarded = "guards" in lease.events[0].data  # and its guards are not here to read the words
                 data = steering.without_words(command.data) if is_guarded else await _readable(command.data)
                 lease.inbox[command.id] = replace(command, data=data)
-            for pause in state.ended.get("pauses", ()):
-                execution.decided(Pause(**pause))  # an answer that was given is part of the record
-            cause = lease.inbox["cancel"].data.get("cause", "") if "cancel" in lease.inbox else ""
+            for pause in state.pauses:
+                execution.decided(pause)  # an answer that was given is part of the record
+            cause: Any = lease.inbox["cancel"].data.get("cause", "") if "cancel" in lease.inbox else ""
             await execution.record_afterwards("run.cancelled", reason, cause, command="cancel")
     finally:
         lease.release()
@@ -187,8 +188,8 @@ async def _readable(data: dict[str, Any]) -> dict[str, Any]:
         return steering.without_words(data)
 
 
-async def _created(journal: Journal, run_id: str) -> dict[str, Any]:
-    return (await journal.events(run_id, upto=1))[0].data
+async def _created(journal: Journal, run_id: str) -> RunCreatedData:
+    return creation(await journal.events(run_id, upto=1))
 
 
 def _pause_for(run_id: str, pauses: Sequence[Pause], decision: Decision) -> Pause:

@@ -46,7 +46,7 @@ async def fork(
         ]
         if effects := await effects_of(journal, recorded, redone):
             raise WouldRepeat(run_id, at, effects)
-    data = {key: origin.created.data.get(key) for key in _INHERITED}
+    data: Any = {key: origin.created.data.get(key) for key in _INHERITED}
     data |= {"fork": [history[at - 1].run_id, at], "overrides": overrides}
     if row.imported or origin.created.data.get("imported"):
         data["imported"] = True
@@ -54,7 +54,7 @@ async def fork(
         data["repeats"] = True
     if origin.created.data.get("deps"):
         data["deps"] = True
-    copied = [
+    copied: list[Any] = [
         (event.kind, event.step, {**event.data, "kept": True})
         for event in history[at:]
         if event.kind in _KEPT_KINDS and _is_within(event.step, kept)

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, Protocol
 
 from kajitori.context.recorder import Recorder
 from kajitori.core.errors import JournalError, ModelError, UsageError
+from kajitori.core.events import StopCause
 from kajitori.core.model import Listener, Model, Reply, Request
 from kajitori.core.usage import Budget, Tally, Usage
 from kajitori.durable.execution import Ending, Execution
@@ -292,7 +293,7 @@ class Meter:
             for reserved in meter.reserved.values():
                 reserved -= {each for each in reserved if each[0] is self}
 
-    def out_of(self, limit: str) -> Ending:
+    def out_of(self, limit: StopCause) -> Ending:
         allowed = getattr(self.budget, limit)
         amount = f"${allowed:g}" if limit == "usd" else f"{allowed:,} {limit.replace('_', ' ')}"
         reason = f"It has used its budget of {amount}."
@@ -309,7 +310,7 @@ class Meter:
             else int(allowed - self.tally.counts[limit] - len(self.reserved[limit]))
         )
 
-    async def stop(self, owner: Meter, limit: str) -> None:
+    async def stop(self, owner: Meter, limit: StopCause) -> None:
         """The run that the budget belongs to stops, with all that are under it."""
         owner.execution.halt(ending := owner.out_of(limit))
         await self.execution.end(ending)

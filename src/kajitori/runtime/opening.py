@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import os
 import secrets
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from kajitori.core.errors import RunBusy, UsageError
 from kajitori.core.events import FINAL
@@ -24,6 +24,7 @@ from kajitori.runtime.program import Program, ResumeOptions, RunInput, RunOption
 from kajitori.runtime.run import RunState
 
 if TYPE_CHECKING:
+    from kajitori.events import RunCreatedData
     from kajitori.runtime.runtime import Runtime
 
 
@@ -70,7 +71,7 @@ async def check_is_last_turn(journal: Journal, row: RunRow) -> None:
 
 async def created_data(
     program: Program[Any], given: RunInput, options: RunOptions, parent: Attempt | None
-) -> dict[str, Any]:
+) -> RunCreatedData:
     """Returns the data of `run.created`, once hooks and guards have seen the input."""
     user = options.get("user") or DEFAULT_USER
     data: dict[str, Any] = {
@@ -94,7 +95,7 @@ async def created_data(
         data["labels"] = [*data.get("labels", ()), *representatives(parent.state.labels)]
     else:
         data |= {"cwd": os.getcwd(), **program.origin}
-    return data
+    return cast("RunCreatedData", data)
 
 
 async def create(

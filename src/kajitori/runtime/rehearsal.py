@@ -26,6 +26,7 @@ from kajitori.runtime.program import Program
 from kajitori.runtime.run import RunState
 
 if TYPE_CHECKING:
+    from kajitori.events import EndEvent, RunStartedData
     from kajitori.runtime.runtime import Runtime
 
 ConflictKind = Literal["diverges", "loses_answer", "fails"]
@@ -134,7 +135,7 @@ class _Rehearsal(Attempt):
         execution, run_id = self.execution, self.log.run_id
         steps = execution.recorded.steps
         children = {each.first.data.get("run"): key for key, each in steps.items() if not each.ended}
-        for pause in (Pause(**each) for each in self.state.ended.get("pauses", ())):
+        for pause in self.state.pauses:
             if pause.kind not in _ANSWERED_BY_A_PERSON:
                 continue
             below = pause.run_id
@@ -150,7 +151,7 @@ class _Rehearsal(Attempt):
         root = self.line[-1]
         self.conflicts.append(Conflict(root.log.run_id, root.program.name, kind, step, reason))
 
-    async def _prepare(self, started: dict[str, Any]) -> None: ...
+    async def _prepare(self, started: RunStartedData) -> None: ...
 
     async def _execute(self) -> Ending:
         ending, execution = await super()._execute(), self.execution
@@ -206,7 +207,7 @@ class _RehearsedExecution(Execution):
         self.assumed: dict[str, CodeStep] = {}
         self.blind_at = ""  # the new step whose result the code has tried to use
 
-    async def call(self, step: CodeStep) -> Event:
+    async def call(self, step: CodeStep) -> EndEvent:
         parent = current.get() or self.root
         step.key = self.recorded.aliases.get(step.key, step.key)
         record = self.recorded.steps.get(step.key)
@@ -220,7 +221,7 @@ class _RehearsedExecution(Execution):
             self.wanted |= dict.fromkeys(parent.unmatched)
         return await super().call(step)
 
-    async def perform(self, step: Step) -> Event:
+    async def perform(self, step: Step) -> EndEvent:
         record = self.recorded.steps.get(step.key)
         if self.ending or (record and record.ended):
             return await super().perform(step)
@@ -244,8 +245,11 @@ class _RehearsedExecution(Execution):
         self.assumed[step.key] = step
         is_nothing = isinstance(step, FunctionStep) and step.returns_nothing
         result = None if is_nothing else _Unknown(self, step.name)
-        return self.log.append(
-            "step.finished", step.key, {"name": step.name, "result": result, "unknown": True}
+        return cast(
+            "EndEvent",
+            self.log.append(
+                "step.finished", step.key, {"name": step.name, "result": result, "unknown": True}
+            ),
         )
 
     async def ask(self, pause: Pause) -> Decision:

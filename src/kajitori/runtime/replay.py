@@ -6,7 +6,7 @@ import contextlib
 import re
 from bisect import bisect_left, bisect_right
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from itertools import islice
 from typing import TYPE_CHECKING, Any, NoReturn, Protocol, runtime_checkable
@@ -31,6 +31,7 @@ from kajitori.runtime.requests import requests_in
 from kajitori.runtime.run import RunState
 
 if TYPE_CHECKING:
+    from kajitori.events import EndEvent, RunStartedData
     from kajitori.runtime.runtime import Runtime
 
 _END_OF_RECORDING = Ending("stopped", "The recording ends here.", "recording")
@@ -135,7 +136,7 @@ class ReplayAttempt(Attempt):
             attempt.difference = attempt.difference or found
             attempt.execution.halt(_END_OF_RECORDING)
 
-    async def _prepare(self, started: dict[str, Any]) -> None:
+    async def _prepare(self, started: RunStartedData) -> None:
         started["labels"] = self.original.started.get("labels", [])
 
     async def _execute(self) -> Ending:
@@ -178,9 +179,9 @@ class ReplayAttempt(Attempt):
             key, record = missed[0]
             self.differ(key, _NOT_REACHED, record.name, now)
         elif was.status == "completed" and ending.status != "completed":
-            self.differ("", "the run no longer completes", was.ended["output"], now)
-        elif was.status == "completed" and output != was.ended["output"]:
-            self.differ("", "the output differs", was.ended["output"], output)
+            self.differ("", "the run no longer completes", was.ended.get("output"), now)
+        elif was.status == "completed" and output != was.ended.get("output"):
+            self.differ("", "the output differs", was.ended.get("output"), output)
         elif (ending.status == "failed" and now != was.ended.get("reason")) or (
             ending.status == "completed" and was.status == "failed"
         ):
@@ -199,7 +200,7 @@ class _ReplayExecution(Execution):
         self._delivered = range(0)
         self._deliver_after(attempt.log.events[-1].seq if not attempt.matched else 0)
 
-    async def perform(self, step: Step) -> Event:
+    async def perform(self, step: Step) -> EndEvent:
         attempt, record = self._owner, self.recorded.steps.get(step.key)
         parent = current.get() or self.root
         if self.ending:
@@ -209,7 +210,7 @@ class _ReplayExecution(Execution):
         if "cancelled" in record.ended.data:
             attempt.matched.add(step.key)
             return await super().perform(step)
-        if isinstance(step, ChildStep):
+        if isinstance(step, ChildStep) and record.ended.kind == "child.finished":
             with Scope(self, parent, step.key):
                 await step.drive(record.ended.data["run"])
         elif record.started or not record.ended.kind.startswith("step."):
@@ -234,7 +235,7 @@ class _ReplayExecution(Execution):
             await self.end(_END_OF_RECORDING)
         return decision
 
-    async def call(self, step: CodeStep) -> Event:
+    async def call(self, step: CodeStep) -> EndEvent:
         if self.recorded.aliases.get(step.key, step.key) not in self.recorded.steps:
             await self.perform(step)  # which says how the code differs, and asks nobody
         return await super().call(step)
@@ -349,7 +350,7 @@ def _without_last_reopening(recording: list[Event]) -> list[Event]:
     return recording[:-1] if recording[-1].kind == "run.failed" else recording
 
 
-def _fits(recorded: dict[str, Any], now: dict[str, Any]) -> bool:
+def _fits(recorded: Mapping[str, Any], now: Mapping[str, Any]) -> bool:
     """Whether a step's call is the recorded one, in which an argument may show only its type."""
     before, after = recorded["arguments"], now["arguments"]
     hidden = {name for name, value in before.items() if re.search(r"<\w+>", str(value))}
@@ -357,11 +358,11 @@ def _fits(recorded: dict[str, Any], now: dict[str, Any]) -> bool:
     return is_step and all(before[name] == after[name] for name in before.keys() - hidden)
 
 
-def _refused(data: dict[str, Any]) -> str:
+def _refused(data: Mapping[str, Any]) -> str:
     return f"refused: {data['error']['message'] if 'error' in data else data['text']}"
 
 
-def _call(data: dict[str, Any]) -> str:
+def _call(data: Mapping[str, Any]) -> str:
     return f"{data['name']} {dump(data['arguments']).decode()}"
 
 

@@ -6,18 +6,28 @@ import contextlib
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from datetime import UTC, datetime
-from typing import Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, TypeVar, cast
 
 from kajitori.core.errors import NoOutput, NotStorable, RunNotFound
 from kajitori.core.events import STATUS_AFTER, Event, PastEffect, Pause, Status, overridden
 from kajitori.core.labels import Label, as_held, kind_of, representatives
-from kajitori.core.secrets import SECRETS, Unavailable, of_environment
+from kajitori.core.secrets import Unavailable, of_environment
 from kajitori.core.text import dump, shorten
 from kajitori.core.typed import Codec, from_event, shown
 from kajitori.core.usage import Budget, Tally, Usage
 from kajitori.durable.step_index import BEGINS, StepIndex, StepRecord
 from kajitori.journal.journal import Journal
 from kajitori.journal.rows import LAST_SEQ
+
+if TYPE_CHECKING:
+    from kajitori.events import (
+        BeginEvent,
+        CreatedEvent,
+        EndingData,
+        LabelJson,
+        RunStartedData,
+        ToolFinishedData,
+    )
 
 T = TypeVar("T", covariant=True)
 CUT_SHORT: tuple[Status, ...] = ("stopped", "failed", "cancelled")
@@ -108,19 +118,21 @@ class ThreadLabels:
         if "labels" in event.data:
             self._state.add_labels(event)
 
-    def to_data(self) -> list[dict[str, Any]]:
+    def to_data(self) -> list[LabelJson]:
         return representatives([*self._carried, *self._state.labels])
 
-    def restore(self, data: list[dict[str, Any]]) -> None:
+    def restore(self, data: list[LabelJson]) -> None:
         self._carried = [Label.from_data(label) for label in data]
 
 
 class RunState:
     def __init__(self, events: Iterable[Event]) -> None:
-        self.created: Event
+        self.created: CreatedEvent
         self.status: Status = "queued"
-        self.started: dict[str, Any] = {}  # what every `run.started` has said, the latest winning
-        self.ended: dict[str, Any] = {}
+        self.started = cast(
+            "RunStartedData", {}
+        )  # what they have all said, the latest winning; empty at first
+        self.ended = cast("EndingData", {})  # empty while it is queued or running
         self.has_failed = False  # and it has begun no step since
         self.overrides: dict[str, Any] = {}
         self._tally = Tally()
@@ -128,8 +140,8 @@ class RunState:
         self.labels: list[Label] = []
         self._sources: set[tuple[str, tuple[str, ...]]] = set()
         self.notes: dict[str, Any] = {}
-        self._said: list[dict[str, Any]] = []
-        self._result: dict[str, Any] | None = None
+        self._said = ""
+        self._result: ToolFinishedData | None = None
         self._time = 0.0
         for event in events:
             self.apply(event)
@@ -141,47 +153,48 @@ class RunState:
     @property
     def is_interrupted(self) -> bool:
         """Says whether it stopped for no reason of its own, such as Ctrl-C or a shutdown."""
-        return self.status == "stopped" and self.ended["cause"] == "interrupted"
+        return self.status == "stopped" and self.ended.get("cause") == "interrupted"
 
-    def apply(self, event: Event) -> dict[str, Any] | None:
+    @property
+    def pauses(self) -> list[Pause]:
+        return [Pause(**pause) for pause in self.ended.get("pauses", ())]
+
+    def apply(self, event: Event) -> Mapping[str, Any] | None:
         """Returns what the event cost."""
-        kind, data = event.kind, event.data
-        if self.status == "running" and kind != "run.started" and not data.get("afterwards"):
+        if self.status == "running" and event.kind != "run.started" and "afterwards" not in event.data:
             self.seconds += max(0.0, event.time - self._time)
         self._time = event.time
-        if "labels" in data:
+        if "labels" in event.data:
             self.add_labels(event)
-        spent = None
-        if self.has_failed and kind in BEGINS:
+        spent: Mapping[str, Any] | None = None
+        if self.has_failed and event.kind in BEGINS:
             self.has_failed = False
-        if kind == "tool.finished" and not data.get("answer"):
-            spent = None if "kept" in data else _TOOL_CALL
-            self._result = self._result if data.get("is_error") else data
-        elif kind == "model.finished":
-            spent = {**data["usage"], "steps": 1}
-            parts = data["message"]["parts"]
-            self._said = [
-                part for part in parts if part["type"] == "text" and part["text"].strip()
-            ] or self._said
-        elif kind in ("model.failed", "compaction", "summary", "charge", "erased") and "usage" in data:
-            spent = data["usage"]
-        elif kind == "note":
-            self.notes[data["name"]] = data["value"]
-        elif kind in STATUS_AFTER:
+        if event.kind == "tool.finished" and not event.data.get("answer"):
+            spent = None if "kept" in event.data else _TOOL_CALL
+            self._result = self._result if event.data.get("is_error") else event.data
+        elif event.kind == "model.finished":
+            spent = {**event.data["usage"], "steps": 1}
+            texts = [part["text"] for part in event.data["message"]["parts"] if part["type"] == "text"]
+            self._said = "".join(filter(str.strip, texts)) or self._said
+        elif event.kind == "note":
+            self.notes[event.data["name"]] = event.data["value"]
+        elif event.kind in STATUS_AFTER:
             self._change_status(event)
+        else:
+            spent = event.data.get("usage")
         if spent:
             self._tally.add(spent)
         return spent
 
     def add_labels(self, event: Event) -> None:
-        for label in event.data["labels"]:
+        for label in event.data.get("labels", ()):
             if (source := (label["source"], kind_of(label))) not in self._sources:
                 self._sources.add(source)
                 self.labels.append(as_held(Label.from_data(label, datetime.fromtimestamp(event.time, UTC))))
 
     def to_run(self, usage: Usage, codec: Codec | None = None) -> Run[Any]:
         created, budget = self.created.data, self.started.get("budget")
-        partial = "".join(part["text"] for part in self._said)
+        partial = self._said
         if not partial and self._result:
             partial = f"{self._result['name']}: {shorten(self._result['text'], _PARTIAL_CHARACTERS)}"
         return Run(
@@ -195,32 +208,27 @@ class RunState:
             reason=self.ended.get("reason", ""),
             cause=self.ended.get("cause", ""),
             partial=partial,
-            pauses=tuple(Pause(**pause) for pause in self.ended.get("pauses", ())),
+            pauses=tuple(self.pauses),
             labels=tuple(self.labels),
-            budget=budget and Budget(**budget),
+            budget=Budget(**budget) if budget else None,
             notes=dict(self.notes),
             _stored=from_event("output", self.ended),
             _codec=codec,
-            _secrets=self.ended.get(SECRETS),
+            _secrets=self.ended.get("$secrets"),
         )
 
-    def unknown_outcomes(self) -> list[Pause]:
-        return [
-            Pause(**pause) for pause in self.ended.get("pauses", ()) if pause["kind"] == "unknown_outcome"
-        ]
-
-    def override(self, changes: dict[str, Any]) -> None:
+    def override(self, changes: Mapping[str, Any]) -> None:
         self.overrides = overridden(self.overrides, changes)
 
     def _change_status(self, event: Event) -> None:
-        self.status, self.ended = STATUS_AFTER[event.kind], {}
+        self.status, self.ended = STATUS_AFTER[event.kind], cast("EndingData", {})
         self.override(event.data.get("overrides", {}))
         if event.kind == "run.created":
             self.created, self._tally, self.seconds = event, Tally(), 0.0
         elif event.kind == "run.started":
             self.started.update(event.data)
         else:
-            self.ended = event.data
+            self.ended = cast("EndingData", event.data)
             self.has_failed |= event.kind == "run.failed"
 
 
@@ -234,7 +242,7 @@ async def load(journal: Journal, run_id: str, codec: Codec | None = None, upto: 
     state, below = RunState(events), [RunState(each) for each in known.values()]
     run = state.to_run(sum((each.usage for each in below), state.usage), codec)
     if run.status in CUT_SHORT:
-        unknown = [pause for each in below for pause in each.unknown_outcomes()]
+        unknown = [pause for each in below for pause in each.pauses if pause.kind == "unknown_outcome"]
         pauses, recorded = {pause.id: pause for pause in (*run.pauses, *unknown)}, StepIndex(events)
         effects = await effects_of(journal, recorded, recorded.steps.values(), known)
         run = replace(run, pauses=tuple(pauses.values()), effects=tuple(effects))
@@ -268,7 +276,7 @@ def _only_holds_others(recorded: StepIndex, record: StepRecord) -> bool:
     return not record.started.data.get("once") and record.first.step in recorded.inside
 
 
-def _described(record: StepRecord, started: Event) -> PastEffect:
+def _described(record: StepRecord, started: BeginEvent) -> PastEffect:
     ended, result = record.ended, ""
     is_certain = ended is not None and ended.kind != "step.failed" and not ended.data.get("is_error")
     if ended and is_certain:

@@ -24,6 +24,7 @@ from kajitori.runtime.guarding import guards_of, hidden, masked, placeholders_in
 
 if TYPE_CHECKING:
     from kajitori.control.guards.capability import Guards
+    from kajitori.events import NoticeData, RunCreatedData
     from kajitori.runtime.attempt import Attempt
 
 _WORDS = ("text", "note", "result", "arguments")
@@ -35,6 +36,10 @@ _FOR_CODE = {
 _QUOTING = ("input", "unknown_outcome")  # the pauses whose reason may quote what a tool was given
 
 
+def notice_data(notice: Notice) -> NoticeData:
+    return {"text": notice["text"], "warning": True} if notice["warning"] else {"text": notice["text"]}
+
+
 def words_of(data: dict[str, Any]) -> dict[str, Any]:
     return {name: data[name] for name in _WORDS if data.get(name) not in (None, "")}
 
@@ -44,7 +49,7 @@ def without_words(data: dict[str, Any]) -> dict[str, Any]:
 
 
 async def sealed(
-    data: dict[str, Any], created: dict[str, Any], guards: Sequence[Guards] | None = None
+    data: dict[str, Any], created: RunCreatedData, guards: Sequence[Guards] | None = None
 ) -> dict[str, Any]:
     """A command's data as it may be stored. Raises `Blocked` if it is known already that the run would refuse it.
 
@@ -112,7 +117,7 @@ async def _take_decision(attempt: Attempt, command: Command) -> None:
         return
     step = _step_of(attempt, command.id) if guards else ""
     for notice in notices:
-        log.append("notice", "", dict(notice) if notice["warning"] else {"text": notice["text"]})
+        log.append("notice", "", notice_data(notice))
     issue_placeholders(attempt, f"{step}/{command.id}", words)
     name = _FOR_CODE.get(data["choice"], "")
     if words.get(name) != given.get(name):

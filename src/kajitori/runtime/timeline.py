@@ -93,7 +93,7 @@ def _fold(events: list[Event], spans: list[Span], under: int | None) -> None:
         span = spans[places[event.step]]
         if what == "model" and moment != "started":
             span.name = data.get("model", span.name)
-            span.charge(Usage(**data.get("usage", {})))
+            span.charge(Usage(**data["usage"]) if "usage" in data else Usage())
         if moment == "started":
             span.kind, span.status, span.child = _KINDS[what], "unfinished", data.get("run")
             span.start, span.has_begun = event.time, True
