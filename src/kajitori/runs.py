@@ -1,4 +1,4 @@
-"""Reading and steering the runs in the journal, with no need of the code that made them."""
+"""These functions read and steer the runs in the journal, with no need of the code that made them."""
 
 from __future__ import annotations
 
@@ -57,14 +57,14 @@ __all__ = [
 
 
 async def get(run_id: str) -> Run[Any]:
-    """A run as it stands now, with its output as plain JSON."""
+    """Returns a run as it stands now, with its output as plain JSON."""
     return await current_runtime().get(run_id)
 
 
 async def recent(
     limit: int = 20, *, status: Status | None = None, user: str | None = None, thread: str | None = None
 ) -> list[Run[Any]]:
-    """The latest runs. Newest first. Sub-agents' runs are found through their parent's events."""
+    """Returns the latest runs, newest first. Sub-agents' runs are found through their parent's events."""
     journal = current_journal()
     return [
         await load(journal, row.id)
@@ -73,12 +73,12 @@ async def recent(
 
 
 async def events(run_id: str, after: int = 0) -> list[Event]:
-    """A run's events, in order. A fork's events start with those of its base."""
+    """Returns a run's events, in order. A fork's events start with those of its base."""
     return await current_journal().events(run_id, max(0, after))
 
 
 def scan(path: str | os.PathLike[str] | None = None, *, deleted: bool = False) -> Iterator[list[Event]]:
-    """The events of every run, sub-agents' too, oldest first. A fork has only its own, so each comes once.
+    """Yields the events of every run, sub-agents' too, oldest first. A fork has only its own, so each comes once.
 
     `path` is another home folder, its `journal.db`, or an export. It is only read. This one is not async.
     With `deleted`, an erased run that spent anything comes too: its name, and events with only `model` and `usage`.
@@ -87,24 +87,24 @@ def scan(path: str | os.PathLike[str] | None = None, *, deleted: bool = False) -
 
 
 async def request(run_id: str, number: int) -> bytes:
-    """The body of the run's model call of that number, counted from 1, rebuilt with the same content."""
+    """Returns the body of the run's model call of that number, counted from 1, rebuilt with the same content."""
     return await sent_body(current_journal(), run_id, number)
 
 
 async def explain(run_id: str, call: int | None = None) -> list[Call]:
-    """What each model call was sent and what it cost. The one numbered `call` also lists its parts."""
+    """Returns what each model call was sent and what it cost. The one numbered `call` also lists its parts."""
     journal = current_journal()
     own = await journal.events(run_id)
     return explanation.explain(await journal.earlier_turns(RunState(own).started.get("previous")), own, call)
 
 
 async def handoff(run_id: str, *, model: Models | None = None, on_event: OnEvent | None = None) -> Handoff:
-    """Where a run's work stands, written by its own model unless another is named. It is input for a new run."""
+    """Has the run's own model, or the one named, write where its work stands. That is input for a new run."""
     return (await hand_off(current_runtime(), run_id, {"model": model, "on_event": on_event})).output
 
 
 async def verify(run_id: str) -> int | None:
-    """The number of the first event that is not as it was written, or None if all are."""
+    """Returns the number of the first event that is not as it was written, or None if all are."""
     journal = current_journal()
     return await journal.first_tampered(await journal.row(run_id))
 
@@ -115,12 +115,14 @@ async def send(run_id: str, text: str) -> None:
 
 
 async def decide(run_id: str, decision: commands.Decisions) -> bool:
-    """Answer a pause without resuming the run. False if someone had answered first."""
+    """Answers a pause without resuming the run. It returns False if someone had answered first."""
     return await current_runtime().decide(run_id, decision)
 
 
 async def approvals(*, user: str | None = None) -> list[tuple[Run[Any], Pause]]:
-    """What waits for an approval that nobody has given or refused, oldest first, each with the run to resume."""
+    """Returns what waits for an approval that nobody has given or refused, oldest first, each with the run to
+    resume.
+    """
     journal = current_journal()
     paused = [await load(journal, row.id) for row in await journal.newest(-1, status="paused", user=user)]
     return [
@@ -134,7 +136,7 @@ async def approvals(*, user: str | None = None) -> list[tuple[Run[Any], Pause]]:
 async def audit_log(
     run_id: str | None = None, *, user: str | None = None, since: datetime | None = None
 ) -> AuditLog:
-    """Every decision of the gate and every effect, of one run with its sub-agents or of the whole journal."""
+    """Returns every decision of the gate and every effect, of one run with its sub-agents or of the whole journal."""
     return await audit(current_journal(), run_id=run_id, user=user, since=since and since.astimezone())
 
 
@@ -146,7 +148,7 @@ async def cancel(run_id: str) -> Run[Any]:
 async def undo(
     run_id: str, *, paths: Sequence[str] = (), dry_run: bool = False, force: bool = False, redo: bool = False
 ) -> list[UndoneFile]:
-    """Take back what a run and its sub-agents changed in their workspaces. Raises `RunBusy` if it is at work.
+    """Takes back what a run and its sub-agents changed in their workspaces. Raises `RunBusy` if it is at work.
 
     Args:
         paths: Only these files and folders, from the workspace's folder.
@@ -167,7 +169,7 @@ async def fork(
     id: str | None = None,
     repeat_effects: bool = False,
 ) -> Run[Any]:
-    """A queued run that shares this one's events up to `at`. Resume it to set it to work.
+    """Makes a queued run that shares this one's events up to `at`. Resume it to set it to work.
 
     By default it branches just before the last model call, or a workflow's last step, and never
     before an effect. One that would do an effect again raises `WouldRepeat`, unless `repeat_effects` is set.
@@ -176,7 +178,7 @@ async def fork(
 
 
 async def check(*programs: Program[Any], deps: Any = None) -> list[Conflict]:
-    """What would go wrong if these agents and workflows resumed their unfinished runs. It has no effects."""
+    """Returns what would go wrong if these agents and workflows resumed their unfinished runs. It has no effects."""
     journal, by_name = current_journal(), {program.name: program for program in programs}
     return [
         conflict
@@ -187,7 +189,7 @@ async def check(*programs: Program[Any], deps: Any = None) -> list[Conflict]:
 
 
 async def export(run_id: str) -> bytes:
-    """JSON Lines of the run, its sub-agents, the base of a fork, and the earlier turns of its thread."""
+    """Returns JSON Lines of the run, its sub-agents, the base of a fork, and the earlier turns of its thread."""
     return await transfer.export_runs(current_journal(), run_id)
 
 
@@ -197,7 +199,7 @@ async def import_(content: bytes) -> Run[Any]:
 
 
 async def delete(run_id: str, *, forks: bool = False) -> list[str]:
-    """Erase all that a run and its sub-agents said, and the summaries and memories made from it, for good.
+    """Erases all that a run and its sub-agents said, and the summaries and memories made from it, for good.
 
     Returns the ids of the runs that were erased. Doing it again finishes one that was interrupted.
     """
@@ -220,7 +222,7 @@ async def delete(run_id: str, *, forks: bool = False) -> list[str]:
 
 
 def _check_readable(history: list[Event]) -> None:
-    """Run every fold, so that a damaged file fails now and not in a later `runs list`."""
+    """Runs every fold, so that a damaged file fails now and not in a later `runs list`."""
     RunState(history).to_run(Usage()).to_data()
     StepIndex(history)
     Turns(history)

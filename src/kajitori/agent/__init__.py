@@ -1,1 +1,1 @@
-"""Agents, workflows, and the one loop and one runner behind them."""
+"""This package defines agents and workflows, and holds the one loop that an agent runs."""

@@ -1,4 +1,4 @@
-"""What capabilities add to a guarded run. `RunContext.add` cannot wait for a guard, so its text is held till then."""
+"""This module holds what capabilities add to a guarded run, since `RunContext.add` cannot wait for a guard."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ class Additions:
         self._held.append((key, data))
 
     def after(self, hook: Callable[..., Any]) -> Callable[..., Any]:
-        """The hook, with what it has added journalled before the next one runs, and its refusal masked."""
+        """Returns the hook, with what it has added journalled before the next one runs, and its refusal masked."""
 
         @functools.wraps(hook)
         async def guarded(*arguments: Any) -> Any:
@@ -56,7 +56,7 @@ class Additions:
                 self._run.log.append("message", key, kept)
 
     async def screened_data(self, data: Mapping[str, Any]) -> dict[str, Any]:
-        """The data sections of a `Prompt`. In a step, since a guard may ask a model, which a replay must not do."""
+        """Screens a `Prompt`'s data in a step, since a guard may ask a model, which a replay must not do."""
         run, plain = self._run, to_jsonable_python(data)
 
         async def screen_data() -> Labelled:

@@ -189,7 +189,7 @@ class Agent(Definition[T, Deps]):
         width: int = 8,
         depth: int = 3,
     ) -> Tool[..., Any]:
-        """A tool that runs this agent as a sub-agent, on its own model or else its caller's.
+        """Returns a tool that runs this agent as a sub-agent, on its own model or else its caller's.
 
         Args:
             description: When to use it. By default, the start of its instructions.
@@ -204,7 +204,7 @@ class Agent(Definition[T, Deps]):
     async def compact(
         self, thread: str, *, user: str | None = None, **options: Unpack[ResumeOptions[Deps]]
     ) -> Run[str]:
-        """Summarise a thread now, as a turn of its own. Its output is the summary."""
+        """Summarises a thread now, as a turn of its own. Its output is the summary."""
         runtime = current_runtime()
         for last in await runtime.journal.newest(1, user=user or DEFAULT_USER, thread=thread):
             if last.status == "paused":

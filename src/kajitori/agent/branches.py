@@ -1,4 +1,4 @@
-"""`branch`: a sub-agent that is held part-way, and forks of its journal that go on from there."""
+"""`branch` holds a sub-agent part-way, and makes forks of its journal that go on from there."""
 
 from __future__ import annotations
 
@@ -30,14 +30,14 @@ _SHOWN_CHARACTERS = 1_000
 
 @dataclass(frozen=True, slots=True)
 class Turn:
-    """One reply of the model. `results` are by the id of their call; a call that has not run has none."""
+    """A turn is one reply of the model. `results` are by the id of their call; a call that has not run has none."""
 
     text: str
     calls: tuple[ToolCall, ...]
     results: dict[str, ToolResult]
 
     def __str__(self) -> str:
-        """The words, then `tool(arguments) -> result` for each call, each cut to 1,000 characters."""
+        """Returns the words, then `tool(arguments) -> result` for each call, each cut to 1,000 characters."""
         lines = [shorten(self.text.strip(), _SHOWN_CHARACTERS)] if self.text.strip() else []
         for call in self.calls:
             arguments = shorten(call.malformed or dump(call.arguments).decode(), _SHOWN_CHARACTERS)
@@ -52,7 +52,7 @@ Until = Callable[[Sequence[Turn]], str | None]
 
 @dataclass(frozen=True, slots=True)
 class Branch(Generic[T]):
-    """A sub-agent's run as `branch` left it."""
+    """A branch is a sub-agent's run as `branch` left it."""
 
     run: Run[T]
     turns: tuple[Turn, ...]
@@ -78,7 +78,7 @@ async def branch(
     read_only: bool = False,
     after: Sequence[Branch[Any]] = (),
 ) -> Branch[T]:
-    """Run an agent inside a workflow, from an input or as a fork of a held branch. Raises `RunFailed`.
+    """Runs an agent inside a workflow, from an input or as a fork of a held branch. Raises `RunFailed`.
 
     Args:
         say: A message that the model reads before its next reply. Forks of one branch differ by it.

@@ -1,4 +1,4 @@
-"""A conversation that the caller keeps, recorded as the turn before a run, so that it reads as a thread does."""
+"""A conversation that the caller keeps is recorded as the turn before a run, so that it reads as a thread does."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ class Earlier(NamedTuple):
 
 
 def following(agent: Agent[Any], launch: RunInput, history: Sequence[Earlier], run_id: str) -> RunInput:
-    """The launch of the new run `run_id`, after these messages. They are part of it, and are deleted with it."""
+    """Returns the input of the new run `run_id`, after these messages. They are part of it, and are deleted with it."""
 
     async def data(user: str) -> dict[str, Any]:
         own = await launch.data(user)  # first, so that an input that is blocked leaves nothing behind

@@ -1,4 +1,4 @@
-"""One execution of an agent: its folds of the journal, its hooks, and the `RunContext` that hooks are given."""
+"""An agent's context holds its folds of the journal and its hooks, and is the `RunContext` that hooks get."""
 
 from __future__ import annotations
 
@@ -57,7 +57,7 @@ Hook = Callable[..., Any]
 
 
 class Hooks:
-    """Each hook's implementations, in order. One that nobody overrides costs nothing."""
+    """This lists each hook's implementations, in order. One that nobody overrides costs nothing."""
 
     def __init__(
         self, capabilities: Sequence[Capability], around: Callable[[Hook], Hook] | None = None
@@ -293,7 +293,7 @@ class AgentContext:
         self.execution.halt(Ending("paused", reason, pauses=[pause], spares="steps"))
 
     def say(self, text: str, reason: str, *, reopens: bool = False) -> None:
-        """The harness's own word to the model. One that `reopens` sets aside the answer that it has given."""
+        """Adds the harness's own word to the model. One that `reopens` sets aside the answer that it has given."""
         message = Message("user", (Text(mend(text)),)).to_data()
         self.log.append("message", "", {"message": message, "reason": reason, "reopens": reopens})
 
@@ -312,7 +312,9 @@ class AgentContext:
         return Message(message.role, tuple(parts)) if renamed else message
 
     async def compute_instructions(self) -> None:
-        """Once for each execution: a text that changed from call to call would cost the cache every time."""
+        """Computes them once for each attempt: a text that changed from call to call would cost the cache every
+        time.
+        """
         given: Any = self.agent.instructions
         if (
             callable(given) and self.execution.is_rehearsal
@@ -329,7 +331,7 @@ class AgentContext:
         self.instructions = given if isinstance(given, str) else given.render()
 
     def refresh(self) -> None:
-        """Gather the instructions and tools, and start an epoch if they are not those of the last call."""
+        """Gathers the instructions and tools, and starts an epoch if they are not those of the last call."""
         agent = self.agent
         tools = [*agent.tools, *[tool for hook in self.hooks.tools for tool in hook(self)]]
         own = [*own_tools(self.projection, self.profile, bool(tools))]
@@ -358,7 +360,7 @@ class AgentContext:
         self.log.append("epoch", "", data)
 
     async def fit(self, key: str) -> None:
-        """Bring the context within its budget for the model call of this key."""
+        """Brings the context within its budget for the model call of this key."""
         if self.guards:
             await self._additions.flush()
         if self.attempt.is_replay:

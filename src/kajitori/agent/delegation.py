@@ -29,7 +29,7 @@ class ResultLimit(Capability):
         self._tokens = tokens
 
     async def before_finish(self, ctx: RunContext, output: Any) -> None:
-        """Once: the model that wrote it shortens it better than a cut would."""
+        """Sends a long result back once: the model that wrote it shortens it better than a cut would."""
         if _SENT_BACK not in ctx.notes and estimate_tokens(_text(output)) > self._tokens:
             ctx.note(_SENT_BACK, True)
             raise ToolError(prompt(__file__, "too long", words=self._tokens // 2))

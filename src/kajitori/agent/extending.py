@@ -1,4 +1,4 @@
-"""Ways to build on agents from outside: one more capability, a layer around the model, a workflow that directs them."""
+"""These build on agents from outside, with a capability, a layer around the model or a directing workflow."""
 
 from __future__ import annotations
 
@@ -18,14 +18,14 @@ T = TypeVar("T")
 
 
 def using(agent: Agent[T], capability: Capability) -> Agent[T]:
-    """A copy of the agent with one more capability."""
+    """Returns a copy of the agent with one more capability."""
     return agent.with_capability(capability)
 
 
 def directing(
     agents: Iterable[Agent[Any]], name: str, budget: Budget | None, use: Sequence[Capability] = ()
 ) -> Callable[[Callable[..., Awaitable[T]]], Workflow[T]]:
-    """`@workflow`, for code that only passes text between agents.
+    """Works as `@workflow` does, for code that only passes text between agents.
 
     It has the guards in `use`, or else those of the first agent that has any.
     """
@@ -40,7 +40,7 @@ def directing(
 
 
 class ModelWrapper(Capability, abc.ABC):
-    """Stands between a run and each of its models, however they were chosen: `--model` and fallbacks too."""
+    """A wrapper stands between a run and each of its models, however they were chosen: `--model` and fallbacks too."""
 
     @abc.abstractmethod
     def wrap(self, model: Model) -> Model:

@@ -1,4 +1,4 @@
-"""Keeps the images of a reply from carrying data out, once the run has read untrusted text."""
+"""This module keeps the images of a reply from carrying data out, once the run has read untrusted text."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from kajitori.journal.folds import wait_beside
 
 
 class Defuser:
-    """For one model call."""
+    """This screens the images of one model call's reply."""
 
     def __init__(self, run: AgentContext) -> None:
         self._run = run

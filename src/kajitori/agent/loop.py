@@ -1,4 +1,4 @@
-"""The loop: ask the model, run its tool calls, repeat. It learns where it stands from the journal alone."""
+"""The loop asks the model, runs its tool calls and repeats. It learns where it stands from the journal alone."""
 
 from __future__ import annotations
 
@@ -69,7 +69,7 @@ async def _reply_for_model(run: AgentContext) -> None:
 
 
 async def _after_model(run: AgentContext, text: str) -> str:
-    """In a step, as for a model's reply: a guard may ask a model, which a replay must not do."""
+    """Calls the hooks in a step, as for a model's reply: a guard may ask a model, which a replay must not do."""
 
     async def check_answer() -> str:
         reply = Reply(Message("assistant", (Text(text),)), Usage(), "")

@@ -1,4 +1,4 @@
-"""A bounded parallel map for workflows."""
+"""This module offers workflows a bounded parallel map."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ MAX_LIMIT = 1_000
 
 @dataclass(frozen=True, slots=True)
 class Mapped(Generic[T]):
-    """What `parallel_some` gives: the results, and the errors of the items that failed."""
+    """`parallel_some` gives the results, and the errors of the items that failed."""
 
     values: list[T]
     """Of the items that succeeded, in the items' order."""
@@ -26,7 +26,7 @@ class Mapped(Generic[T]):
 
 
 async def parallel(function: Callable[[A], Awaitable[T]], items: Iterable[A], *, limit: int = 8) -> list[T]:
-    """`function` of each item, `limit` at a time, in the items' order.
+    """Returns `function` of each item, `limit` at a time, in the items' order.
 
     After a failure no further item starts. Those under way are left to finish, since to cancel an effect makes its
     outcome unknown, and then the failure is raised.
@@ -40,7 +40,7 @@ async def parallel(function: Callable[[A], Awaitable[T]], items: Iterable[A], *,
 async def parallel_some(
     function: Callable[[A], Awaitable[T]], items: Iterable[A], *, limit: int = 8
 ) -> Mapped[T]:
-    """Like `parallel`, but goes on if some fail. If all do, it raises an `ExceptionGroup` of their errors."""
+    """Works like `parallel`, but goes on if some fail. If all do, it raises an `ExceptionGroup` of their errors."""
     mapped = await _map(function, list(items), limit, goes_on=True)
     if mapped.errors and not mapped.values:
         errors = list(mapped.errors.values())

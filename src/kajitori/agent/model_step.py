@@ -1,4 +1,4 @@
-"""A model call as a step. It has no effect, so one that did not finish is simply made again."""
+"""A model call is a step with no effect, so one that did not finish is simply made again."""
 
 from __future__ import annotations
 
@@ -165,7 +165,7 @@ class ModelStep(Recorder):
 
 
 class _Filtered:
-    """Takes the deltas of one try through the capabilities' filters, in order. A listener cannot await them."""
+    """This takes the deltas of one try through the capabilities' filters, in order. A listener cannot await them."""
 
     def __init__(
         self, run: AgentContext, announce: Callable[[EventKind, str], None], context: contextvars.Context

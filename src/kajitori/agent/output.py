@@ -1,4 +1,4 @@
-"""Typed output, asked for as a tool call.
+"""Typed output is asked for as a tool call.
 
 A response format would be the obvious way, but several servers stop calling tools once they are sent one.
 """
@@ -66,7 +66,7 @@ class TypedOutput:
 
 
 class Answers:
-    """The typed answers of one execution. Each is validated once, and is the same value from then on."""
+    """This holds the typed answers of one execution. Each is validated once, and is the same value from then on."""
 
     def __init__(self, typed: TypedOutput, codec: Codec, execution: Execution) -> None:
         self._typed, self._codec, self._execution = typed, codec, execution
@@ -74,7 +74,7 @@ class Answers:
         self._accepted: tuple[object, Any] = (None, None)  # the arguments of a call, and their value
 
     def value(self, final: ModelFinishedData | MessageData | ToolCall, key: str) -> Any:
-        """Of the reply or the call that may end the run. Raises `ToolError` if it is invalid."""
+        """Returns the value of the reply or the call that may end the run. Raises `ToolError` if it is invalid."""
         codec, recorded = self._codec, self._execution.recorded.values
         if key in recorded:
             with contextlib.suppress(ValueError):  # the type has changed, and has its own say

@@ -1,4 +1,4 @@
-"""The quarantined reader: a model with no tools turns untrusted text into enums, numbers and dates.
+"""The quarantined reader is a model with no tools, which turns untrusted text into enums, numbers and dates.
 
 Nothing that it can write holds a sentence, so its answer enters the run as trusted.
 """
@@ -35,7 +35,7 @@ _TRIES = 4
 def quarantined(
     source: Tool[..., Any], output: Any, *, instructions: str = "", model: Models | None = None
 ) -> Tool[..., Any]:
-    """The same tool, whose result the agent never sees: it gets an `output`, which a reader fills in from it.
+    """Returns the tool with its result hidden: the agent gets an `output`, which a reader fills in from it.
 
     Args:
         source: A tool that only reads.

@@ -1,4 +1,4 @@
-"""Summaries on request: a run's handoff document, and the compaction of a thread between its turns.
+"""This module writes a run's handoff document, and compacts a thread between its turns.
 
 Each is a small run of its own, so that its model call is journalled and its cost is known.
 """
@@ -49,7 +49,7 @@ class _Summary(Program[T]):
 
 
 class Compaction(_Summary[str]):
-    """A turn in which nothing is said. Its output is the summary, which is empty if there was nothing to do."""
+    """This is a turn in which nothing is said. Its output is the summary, which is empty if there was nothing to do."""
 
     def __init__(self, engine: ContextEngine, models: list[Model]) -> None:
         super().__init__("compact", str, engine, models)

@@ -1,4 +1,4 @@
-"""A tool call as a step, in its fixed order: hooks rewrite, validate, gate, restore placeholders, execute."""
+"""A tool call is a step with a fixed order: hooks rewrite, validate, gate, restore placeholders, execute."""
 
 from __future__ import annotations
 
@@ -208,7 +208,7 @@ class ToolStep:
         return await effects_of(self.run.attempt.journal, recorded, recorded.within(self.key))
 
     def _unsettle(self, data: ToolFinishedData, call: ToolCall, fate: Fate) -> None:
-        """Make the model's repeat of the call wait for a person. The error is quoted as the hooks have left it."""
+        """Makes the model's repeat of the call wait for a person. The error is quoted as the hooks have left it."""
         error = data["text"].partition("\n")[2] if self._edited else data["text"]
         why = f"the same call may have happened already, before it failed with: {shorten(error, 500)}"
         data["fate"], data["unsettled"] = fate, [{"name": call.name, "arguments": call.arguments, "why": why}]
@@ -348,7 +348,7 @@ def is_repeat(
 
 
 def is_part_of_a_try(tool: Tool[..., Any], reach: Reach) -> bool:
-    """A write that each new try at a task may make again: it is idempotent, or is a workspace's edit or command."""
+    """Says whether each new try may make this write again: it is idempotent, or a workspace's edit or command."""
     return tool.effect == "write" and (tool.idempotent or (reach.folder is not None and tool.origin is None))
 
 

@@ -1,4 +1,4 @@
-"""Where the loop stands, folded from the run's own events, so that resuming needs no other state."""
+"""This module folds where the loop stands from the run's own events, so that resuming needs no other state."""
 
 from __future__ import annotations
 

@@ -131,12 +131,12 @@ class Workflow(Definition[T, Any], Generic[T, P]):
             return self._codecs["return"]
 
     def with_options(self, **options: Unpack[RunOptions]) -> WorkflowCall[T, P]:
-        """Give the run's options apart. Every argument of the call that follows goes to the function."""
+        """Gives the run's options apart. Every argument of the call that follows goes to the function."""
         return WorkflowCall(self, options)
 
     @functools.cached_property
     def _codecs(self) -> dict[str, Codec]:
-        """Made at the first run, when the types that the annotations name have all been defined."""
+        """Makes them at the first run, when the types that the annotations name have all been defined."""
         hints = type_hints(self.function)
         codecs = {"return": Codec(hints.get("return", Any), f"The result of {self.name}")}
         for parameter in self._signature.parameters.values():
@@ -293,7 +293,7 @@ def _argument(codec: Codec, value: Any) -> Any:
 
 
 def _could_be_option(name: str, value: Any) -> bool:
-    """Whether the run would be another if this keyword were its option. `budget=500` can only be a parameter."""
+    """Says whether the run would be another if this keyword were its option. `budget=500` can only be a parameter."""
     parent = enclosing()
     match name:
         case "user":
@@ -329,7 +329,7 @@ def workflow(
     budget: Budget | None = None,
     use: Sequence[Gate | Guarding] = (),
 ) -> Any:
-    """Make an async function a workflow. Its `budget`, 2,000 steps by default, is shared by all its agents."""
+    """Makes an async function a workflow. Its `budget`, 2,000 steps by default, is shared by all its agents."""
     if function is None:
         return lambda function: Workflow(function, name, budget, use)
     return Workflow(function, name, budget, use)

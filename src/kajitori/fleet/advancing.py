@@ -1,4 +1,7 @@
-"""Advances one run until it rests. Temporal may ask for that at any time, and twice: the journal decides."""
+"""This module advances one run until it rests.
+
+Temporal may ask for that at any time, and twice: the journal decides.
+"""
 
 from __future__ import annotations
 
@@ -112,12 +115,12 @@ class Advancer:
         return False
 
     async def _is_cancelled(self, run_id: str) -> bool:
-        """Or about to be: the wake comes with the command, before the run has acted on it."""
+        """Says whether it is, or is about to be: the wake comes with the command, before the run has acted on it."""
         is_told = any(command.kind == "cancel" for command in await self._journal.waiting(run_id))
         return is_told or (await self._journal.row(run_id)).status == "cancelled"
 
     async def _attempt(self, row: RunRow, lease: RunWriter, ticket: Ticket) -> Attempt | None:
-        """None if it is to be tried again soon. Raises `UsageError` if it cannot go on."""
+        """Returns None if the run is to be tried again soon. Raises `UsageError` if it cannot go on."""
         if ticket.tries >= MAX_TRIES or ticket.all_tries >= MAX_ALL_TRIES:
             raise UsageError(
                 f"Its worker died or was interrupted {ticket.all_tries} times while executing it, so it is not "
@@ -190,7 +193,7 @@ class Advancer:
         return int(await self._journal.database.submit(lambda db: db.execute(query, values).fetchone()[0]))
 
     async def _claim(self, run_id: str) -> RunWriter | None:
-        """None if another's lease lasts. That is waited out in Temporal, where it holds no slot."""
+        """Returns None if another's lease lasts. That is waited out in Temporal, where it holds no slot."""
         deadline = time.monotonic() + _CLAIM_SECONDS
         while not self.is_draining and time.monotonic() < deadline:
             try:
@@ -221,7 +224,10 @@ def _last_seq(events: list[Event], *kinds: str) -> int:
 
 
 def _next_deadline(state: RunState, after: float = 0.0) -> float | None:
-    """In seconds from now. One that an execution has had its chance to act on would wake the run for ever."""
+    """Returns seconds from now.
+
+    A deadline that an execution has had its chance to act on would wake the run for ever.
+    """
     now, waits = time.time(), []
     for pause in state.pauses if state.status == "paused" else ():
         if not pause.expires_at:

@@ -1,4 +1,6 @@
-"""Makes the runner of a delivered run from the journal, and from the programs that the worker has loaded."""
+"""This module makes the attempt at a delivered run from the journal, and from the programs that the worker has
+loaded.
+"""
 
 from __future__ import annotations
 
@@ -52,7 +54,10 @@ async def attempt_for(
 
 
 async def _stand_in(runtime: Runtime, programs: Programs, row: RunRow, parent: Attempt | None) -> Attempt:
-    """For a run above, which is at work elsewhere. It lends its gate, budget and models, and is never driven."""
+    """Stands in for a run above that is at work elsewhere.
+
+    It lends its gate, budget and models, and is never driven.
+    """
     attempt = _attempt(runtime, programs, Log(row.id, await runtime.journal.events(row.id)), {}, parent)
     for observe in tuple(observers):
         observe(attempt, None)
@@ -76,7 +81,7 @@ def _attempt(
 
 
 async def _line(journal: Journal, row: RunRow) -> list[RunRow]:
-    """From the root down to this run."""
+    """Returns the runs from the root down to this run."""
     line = [row]
     while parent := line[0].parent:
         line.insert(0, await journal.row(parent))

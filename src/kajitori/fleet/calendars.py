@@ -1,4 +1,4 @@
-"""A schedule's cron lines as the calendars that Temporal takes.
+"""This module turns a schedule's cron lines into the calendars that Temporal takes.
 
 Temporal reads cron otherwise than we do: a day of the month and a weekday must both match, there is no `L` or
 `#`, and a time in the daylight-saving hour is skipped or comes twice. So it is given times that include every
@@ -48,7 +48,7 @@ def _calendars(cron: CronSim) -> Iterator[ScheduleCalendarSpec]:
 
 
 def _jumps(zone: ZoneInfo) -> Iterator[tuple[tuple[int, ...], tuple[int, int]]]:
-    """For each time that the clock is soon put forward: the hours that lose time, and the time it lands on."""
+    """Gives the hours that lose time, and the time that is landed on, whenever the clock is soon put forward."""
     today = datetime.now(UTC).replace(hour=0, minute=0, second=0, microsecond=0)
 
     def offset(moment: datetime) -> timedelta:

@@ -1,4 +1,4 @@
-"""The connection to Temporal, from Temporal's own environment variables."""
+"""This module connects to Temporal, by Temporal's own environment variables."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ def require_temporal() -> None:
 
 
 async def connect() -> Client:
-    """The process's client, which reconnects by itself once it has connected. Raises `TemporalDown`."""
+    """Returns the process's client, which reconnects by itself once it has connected. Raises `TemporalDown`."""
     require_temporal()
     if not address():
         raise UsageError(

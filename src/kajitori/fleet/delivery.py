@@ -1,4 +1,4 @@
-"""The Temporal workflow of a run: it has the run advanced whenever that is asked for, or a deadline has come.
+"""A run's Temporal workflow has the run advanced whenever that is asked for, or a deadline has come.
 
 Its history holds a run's id, statuses and waits, and nothing else of the run. Workflows that are under way
 replay this code, so a change to what it does needs `workflow.patched`.

@@ -92,7 +92,7 @@ class Fleet(LocalDispatcher):
         return await remote_child.run(parent, program, run_id, given, options) if parent.is_retried else None
 
     async def is_abandoned(self, journal: Journal, row: RunRow) -> bool:
-        """Also knows the run that a worker was executing beside the run that started it, and lost with that run.
+        """Knows too of the run that a worker was executing beside the run that started it, and lost with that run.
 
         Its lease may outlast that run's, and a worker that drained has left it stopped.
         """

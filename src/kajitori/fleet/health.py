@@ -1,4 +1,4 @@
-"""`/healthz` and `/readyz`, for whatever starts and watches a worker."""
+"""This module serves `/healthz` and `/readyz`, for whatever starts and watches a worker."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""PostgreSQL and Temporal on this machine, for trying the fleet and for tests.
+"""This module runs PostgreSQL and Temporal on this machine, for trying the fleet and for tests.
 
 `python -m kajitori.fleet.local` only fetches their programs, and prints the folder that holds them.
 """
@@ -26,19 +26,19 @@ _SPARE_IDS = range(65_531, 65_519, -1)  # neither Debian nor systemd hands these
 
 
 class Postgres(Server):
-    """PostgreSQL with pgvector, on the loopback address, behind a password that is made at the first start."""
+    """This runs PostgreSQL with pgvector on the loopback address, behind a password that is made at the first start."""
 
     title = "PostgreSQL"
     _crash_signal = "SIGQUIT"  # as `pg_ctl -m immediate`: no checkpoint, and recovery at the next start
 
     @property
     def url(self) -> str:
-        """The superuser's, with the password in it."""
+        """Returns the superuser's URL, with the password in it."""
         return f"postgresql://postgres:{self._password()}@{HOST}:{self.port}/postgres"
 
     @property
     def printable_url(self) -> str:
-        """The same, naming the file that holds the password."""
+        """Returns the same URL, naming the file that holds the password."""
         return f"postgresql://postgres@{HOST}:{self.port}/postgres?passfile={quote(bytes(self._passfile))}"
 
     @property
@@ -64,7 +64,7 @@ class Postgres(Server):
         return self._run(command, handle, **account)
 
     def _create(self, initdb: Path, place: str, handle: int, account: dict[str, Any]) -> None:
-        """Under another name first, so that an interrupted first start leaves nothing to repair."""
+        """Makes the data under another name first, so that an interrupted first start leaves nothing to repair."""
         shutil.rmtree(self._data / "unfinished", ignore_errors=True)
         _hand_over(self._data, account)
         password = secrets.token_urlsafe(24)
@@ -108,7 +108,7 @@ class Postgres(Server):
 
 
 class Temporal(Server):
-    """Temporal's development server, on the loopback address. It has no passwords."""
+    """This runs Temporal's development server on the loopback address. It has no passwords."""
 
     title = "Temporal"
     _crash_signal = "SIGKILL"
@@ -143,7 +143,7 @@ class Temporal(Server):
 
 
 def _unprivileged(*, named: bool = False) -> dict[str, Any]:
-    """What makes `Popen` run PostgreSQL in place of root, which it refuses, under ids that no account has.
+    """Returns what makes `Popen` run PostgreSQL in place of root, which it refuses, under ids that no account has.
 
     Any process with the same ids could read its files through /proc. With `named`, the user is `nobody`.
     """

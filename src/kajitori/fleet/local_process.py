@@ -1,4 +1,4 @@
-"""A server's process, which has its data folder to itself and never outlives the process that started it."""
+"""A server's process has its data folder to itself and never outlives the process that started it."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ class PortBusy(ServiceError):
 
 
 class Server(abc.ABC):
-    """Keeps its data in `folder/NAME` and its log in `folder/NAME.log`. Port 0 means any that is free."""
+    """A server keeps its data in `folder/NAME` and its log in `folder/NAME.log`. Port 0 means any that is free."""
 
     title: ClassVar[str]
     _crash_signal: ClassVar[str]
@@ -85,7 +85,7 @@ class Server(abc.ABC):
         self._process = self._watchdog = None
 
     def restart(self, crash: bool = True) -> None:
-        """On the same port, with the same data."""
+        """Starts it again on the same port, with the same data."""
         self.stop(crash=crash)
         self.start()
 
@@ -95,7 +95,7 @@ class Server(abc.ABC):
 
     @abc.abstractmethod
     def _spawn(self, handle: int) -> subprocess.Popen[bytes]:
-        """Start the server with `_run`. `handle` is the open, locked data folder."""
+        """Starts the server with `_run`. `handle` is the open, locked data folder."""
 
     @abc.abstractmethod
     def _is_ready(self, pid: int) -> bool: ...
@@ -137,7 +137,7 @@ class Server(abc.ABC):
                 time.sleep(_POLL_SECONDS)
 
     def _run(self, command: list[str], *handles: int, **options: Any) -> subprocess.Popen[bytes]:
-        """In a session of its own, so that Ctrl-C reaches us alone and the servers stop in order."""
+        """Runs it in a session of its own, so that Ctrl-C reaches us alone and the servers stop in order."""
         with self.log.open("ab") as log:
             return subprocess.Popen(
                 command,
@@ -152,7 +152,7 @@ class Server(abc.ABC):
             )
 
     def _environment(self) -> dict[str, str]:
-        """None of the caller's keys, nor its settings for some other server."""
+        """Leaves out the caller's keys, and its settings for some other server."""
         return {"PATH": os.defpath, "HOME": str(self._data), "LC_ALL": "C"}
 
     def _wait_until_ready(self) -> None:
@@ -177,7 +177,7 @@ def is_free(port: int) -> bool:
 
 
 def free_port() -> int:
-    """Chosen apart from `random`, whose seed two processes may share."""
+    """Chooses a port apart from `random`, whose seed two processes may share."""
     for _ in range(100):
         if is_free(port := secrets.choice(_FREE_PORTS)):
             return port

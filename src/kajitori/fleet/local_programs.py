@@ -1,4 +1,4 @@
-"""Finds the programs of PostgreSQL and Temporal, and fetches them from conda-forge where there are none."""
+"""This module finds the programs of PostgreSQL and Temporal, and fetches them from conda-forge where there are none."""
 
 from __future__ import annotations
 
@@ -40,7 +40,7 @@ def refuse_windows() -> None:
 
 
 def find(name: str) -> Path:
-    """`postgres` or `temporal`: in KAJITORI_SERVICES_BIN, or else on PATH, or else in the fetched copy."""
+    """Finds `postgres` or `temporal` in KAJITORI_SERVICES_BIN, or else on PATH, or else in the fetched copy."""
     if chosen := os.environ.get("KAJITORI_SERVICES_BIN"):
         program = Path(chosen).expanduser().absolute() / name
         if flaw := _flaw(program):
@@ -56,13 +56,13 @@ def find(name: str) -> Path:
 
 
 def every_copy(name: str) -> list[Path]:
-    """Of a client program, in the order in which `find` looks."""
+    """Returns every copy of a client program, in the order in which `find` looks."""
     folders = (os.environ.get("KAJITORI_SERVICES_BIN"), os.environ.get("PATH"), fetched())
     return [Path(found) for folder in folders if folder and (found := shutil.which(name, path=folder))]
 
 
 def fetched() -> Path | None:
-    """The folder of the fetched programs, if all of them have arrived."""
+    """Returns the folder of the fetched programs, if all of them have arrived."""
     prefix = _prefix()
     return prefix / "bin" if (prefix / _COMPLETE).exists() else None
 

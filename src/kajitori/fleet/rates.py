@@ -1,4 +1,4 @@
-"""Limits on how often the whole fleet calls a provider or a model. Calls are spaced evenly."""
+"""This module limits how often the whole fleet calls a provider or a model. Calls are spaced evenly."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ class Rates:
         """The seconds between two calls, by provider or model. Of two for one name, the longer holds."""
 
     async def pace(self, model: str) -> None:
-        """Wait for a turn under the model's own limit, and then under its provider's."""
+        """Waits for a turn under the model's own limit, and then under its provider's."""
         for name in sorted(self.gaps, key=len, reverse=True):
             if f"{model.lower()}/".startswith(f"{name}/"):
                 await asyncio.sleep(await _next_turn(name, self.gaps[name]))

@@ -1,4 +1,4 @@
-"""Carries what the outbox holds to Temporal. Doing so twice is harmless, so any process may."""
+"""This module carries what the outbox holds to Temporal. Doing so twice is harmless, so any process may."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ class _Row(NamedTuple):
 
 
 async def relay_now(journal: Journal, run_id: str) -> None:
-    """Never fails: what is in the outbox is safe, and a worker relays it once Temporal is back."""
+    """Relays at once, and never fails: what is in the outbox is safe, and a worker relays it once Temporal is back."""
 
     def unsent(connection: Connection) -> list[_Row]:
         query = f"SELECT {_COLUMNS} FROM outbox WHERE run IN (?, ?) AND asked > sent"
@@ -55,7 +55,7 @@ async def relay_now(journal: Journal, run_id: str) -> None:
 
 
 async def relay_leftovers(journal: Journal, temporal: Client, queue: str) -> int:
-    """What nobody has sent, and what has been due for so long that its workflow may be lost. Says how many."""
+    """Sends what nobody has, and what has been due so long that its workflow may be lost. It says how many."""
 
     def take(connection: Connection) -> list[_Row]:
         query = f"""

@@ -36,7 +36,7 @@ _UNFINISHED = (STOPPED_BY_PARENT.cause, worker_context.HANDOVER.cause)
 async def run(
     parent: Attempt, program: Program[Any], run_id: str, given: RunInput, options: RunOptions
 ) -> Run[Any] | None:
-    """The child once it has come to rest in the fleet. None if it is for its parent's process to execute."""
+    """Returns the child once it rests in the fleet, or None if its parent's process is to execute it."""
     worker, journal = worker_context.current.get(), parent.journal
     if worker is None:
         return None
@@ -56,7 +56,7 @@ async def run(
 def _can_leave(
     worker: worker_context.WorkerContext, program: Program[Any], options: RunOptions, parent: Attempt
 ) -> bool:
-    """Whether another worker can make the same child, with the same runs above it."""
+    """Says whether another worker can make the same child, with the same runs above it."""
     has_named_model = not has_model_object(overrides_in(options))
     return (
         options.get("deps") is None
@@ -73,7 +73,7 @@ def _can_stand_in(worker: worker_context.WorkerContext, attempt: Attempt) -> boo
 
 
 class _HaltWatcher(Execution):
-    """Stands among the parent's children, to learn when they are halted."""
+    """This stands among the parent's children, to learn when they are halted."""
 
     def __init__(self, run_id: str) -> None:
         super().__init__(Log(run_id, []))
@@ -98,7 +98,7 @@ class _RemoteChild:
         self._run_id, self._route, self._overrides = run_id, route, overrides
 
     async def drive(self, *, is_new: bool) -> Run[Any]:
-        """Until it rests, or its parent stops. One that an earlier execution left at work is just followed."""
+        """Waits until it rests or its parent stops. One that an earlier attempt left at work is just followed."""
         share_budget(self._parent)
         heard = {} if is_new else await following.heard_so_far(self._journal, self._run_id)
         must_submit = not (is_new or await self._journal.is_owned(self._run_id))
@@ -158,7 +158,7 @@ class _RemoteChild:
             self._listener(event)
 
     def _must_halt(self) -> bool:
-        """Not if the parent is only changing workers. A cancel reaches it as a command."""
+        """Says no if the parent is only changing workers. A cancel reaches it as a command."""
         endings = [above.execution.ending for above in self._parent.line if above.execution.ending]
         return not any(
             ending.status == "cancelled" or ending.is_handover or isinstance(ending.error, JournalError)
@@ -196,7 +196,7 @@ async def stop(journal: Journal, run_id: str, spares: str) -> None:
 
 
 async def stop_children(journal: Journal, run_id: str, events: Iterable[Event], spares: str) -> None:
-    """Those that the run began and has not seen end. A fork's inherited events name its base's, which are left."""
+    """Stops those that the run began and has not seen end. A fork's base keeps its own."""
     unfinished: set[str] = set()
     for event in events:
         if event.kind == "child.started" and event.run_id == run_id:
@@ -207,7 +207,7 @@ async def stop_children(journal: Journal, run_id: str, events: Iterable[Event], 
 
 
 async def _record_stop(journal: Journal, run_id: str) -> None:
-    """For a worker that has died. No other will take up a run that is halted."""
+    """Records the stop for a worker that has died. No other will take up a run that is halted."""
     lease = await journal.claim(run_id)
     try:
         if RunState(lease.events).status == "running":

@@ -1,4 +1,4 @@
-"""Schedules whose timer is Temporal's. It knows a schedule's name and times, and PostgreSQL what it runs."""
+"""Temporal times these schedules. It knows a schedule's name and times, and PostgreSQL what it runs."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ _log = logging.getLogger("kajitori.fleet")
 
 
 class Job(BaseModel):
-    """What a schedule runs, and when."""
+    """A job says what a schedule runs, and when."""
 
     version: Literal[1] = 1
     lines: tuple[str, ...]
@@ -64,7 +64,7 @@ class Kept:
 
 
 async def put(name: str, queue: str, job: Job) -> None:
-    """Create the schedule, or change it. With new times it waits for the next of them."""
+    """Creates the schedule, or changes it. With new times it waits for the next of them."""
     client, before = await connect(), next(iter(await _select(name)), None)
     is_retimed = before is None or (before.job.lines, before.job.timezone) != (job.lines, job.timezone)
     query = """
@@ -95,7 +95,7 @@ async def kept_in(queue: str) -> list[Kept]:
 
 
 async def listed() -> list[tuple[Kept, str]]:
-    """Each schedule, with the state of its timer: `active`, `paused` in Temporal, or `missing` there."""
+    """Returns each schedule, with the state of its timer: `active`, `paused` in Temporal, or `missing` there."""
     client, found = await connect(), []
     for kept in await _select(None):
         try:
@@ -143,7 +143,7 @@ def activities(runtime: Runtime, programs: Mapping[str, Program[Any]]) -> list[C
 async def start_due(
     runtime: Runtime, kept: Kept, programs: Mapping[str, Program[Any]], now: datetime
 ) -> None:
-    """Submit the run of the latest slot, unless it has one. To wait, this fails, and Temporal tries it again."""
+    """Submits the run of the latest slot, unless it has one. To wait, this fails, and Temporal tries it again."""
     job, slot = kept.job, kept.job.times.last(now)
     if slot.timestamp() <= kept.served:
         return

@@ -1,4 +1,4 @@
-"""Keeps meters up with what a tree of runs spends on other workers, by reading that from the journal.
+"""This module keeps meters up with what a tree of runs spends on other workers, by reading that from the journal.
 
 Workers share no memory, so a call's reservation is an event too. It ends with the event that bills the call.
 """
@@ -37,7 +37,7 @@ def share_budget(attempt: Attempt) -> None:
 
 
 class Ledger:
-    """One for each root in a process, which reads each event of the tree once."""
+    """A process has one ledger for each root, which reads each event of the tree once."""
 
     def __init__(self, journal: Journal, root: str) -> None:
         self._journal, self._root = journal, root
@@ -58,7 +58,7 @@ class Ledger:
                 counts[name] = None if amount is None or counts[name] is None else max(amount, counts[name])
 
     async def reserve(self, meter: Meter, limited: Sequence[Meter], key: str, call: Call) -> None:
-        """Wait while the calls that were reserved earlier, on any worker, may use up one of these budgets."""
+        """Waits while the calls that were reserved earlier, on any worker, may use up one of these budgets."""
         log = meter.execution.log
         # As in Lamport's bakery: whoever has an earlier time is at least seen to be taking one, and counts as first.
         reserved: Any = asdict(call)

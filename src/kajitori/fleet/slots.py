@@ -1,4 +1,4 @@
-"""How many runs a worker takes at once. A run that waits for another lends its slot meanwhile."""
+"""Slots bound how many runs a worker takes at once. A run that waits for another lends its slot meanwhile."""
 
 from __future__ import annotations
 
@@ -50,7 +50,7 @@ class Slots(CustomSlotSupplier):
 
 
 class Slot:
-    """That of one run, which is lent once however many others the run waits for."""
+    """One run's slot is lent once however many others the run waits for."""
 
     def __init__(self, slots: Slots) -> None:
         self._slots = slots

@@ -1,4 +1,4 @@
-"""A worker's side of the outbox: what is asked for a run, and what became of that."""
+"""A worker reads in the outbox what is asked for a run, and writes what became of that."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ class Tickets:
         self._database = journal.database
 
     async def read(self, run_id: str) -> Ticket | None:
-        """None if the run has left the fleet, or was deleted."""
+        """Returns None if the run has left the fleet, or was deleted."""
         query = f"""
             SELECT asked, {PENDING}, CASE WHEN wake_at IS NOT NULL THEN {_WAIT} END, resume_seq, overrides,
                 tries, all_tries
@@ -55,7 +55,7 @@ class Tickets:
         await self._rows("UPDATE outbox SET tries = 0 WHERE run = ? RETURNING run", run_id)
 
     async def lacked_for(self, run_id: str) -> float:
-        """Note that this worker lacks the run's code. Returns for how many seconds all have."""
+        """Notes that this worker lacks the run's code, and returns for how many seconds all have."""
         query = """
             UPDATE outbox SET lacked_at = coalesce(lacked_at, now()) WHERE run = ?
             RETURNING extract(epoch FROM now() - lacked_at)::float8
@@ -63,7 +63,7 @@ class Tickets:
         return float(next((seconds for (seconds,) in await self._rows(query, run_id)), 0))
 
     async def leased_for(self, run_id: str) -> float:
-        """The seconds until its owner's lease runs out, unless that is renewed."""
+        """Returns the seconds until its owner's lease runs out, unless that is renewed."""
         query = "SELECT extract(epoch FROM until - clock_timestamp())::float8 FROM leases WHERE name = ?"
         return float(max([0, *(seconds for (seconds,) in await self._rows(query, run_id))]))
 
@@ -90,12 +90,12 @@ class Tickets:
         await self._rows(query, row.user, row.thread, row.n)
 
     async def halted(self, run_ids: list[str]) -> dict[str, Any]:
-        """The sub-agents that their parents have stopped, with what is to be spared."""
+        """Returns the sub-agents that their parents have stopped, with what is to be spared."""
         query = "SELECT run, halt FROM outbox WHERE run = ANY(?) AND halt IS NOT NULL"
         return dict(await self._rows(query, run_ids))
 
     async def note_polling(self, queue: str) -> None:
-        """So that whoever waits for a run can tell that there is a worker."""
+        """Notes this, so that whoever waits for a run can tell that there is a worker."""
         query = """
             INSERT INTO fleet_queues (queue, polled_at) VALUES (?, now())
             ON CONFLICT (queue) DO UPDATE SET polled_at = now() RETURNING queue

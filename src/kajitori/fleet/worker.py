@@ -1,4 +1,4 @@
-"""A worker: takes runs from Temporal, outlives restarts of Temporal and PostgreSQL, and drains when told to."""
+"""A worker takes runs from Temporal, outlives restarts of Temporal and PostgreSQL, and drains when told to."""
 
 from __future__ import annotations
 
@@ -69,7 +69,7 @@ class Worker:
         self._stopping, self._hurrying = asyncio.Event(), asyncio.Event()
 
     def stop(self) -> None:
-        """Drain. Called again, cut short whatever is still at work."""
+        """Drains. Called again, it cuts short whatever is still at work."""
         self._advancer.is_draining = True
         (self._hurrying if self._stopping.is_set() else self._stopping).set()
 
@@ -135,7 +135,7 @@ class Worker:
         return bool(self._advancing or self._attempts())
 
     def _attempts(self) -> list[Attempt]:
-        """Those that were delivered, and those that their code has started beside them."""
+        """Returns the attempts that were delivered, and those that their code has started beside them."""
         return list({*self._advancer.attempts.values(), *(each for each in at_work() if each.parent is None)})
 
     async def _check_postgres(self) -> None:

@@ -1,4 +1,6 @@
-"""Takes an action through the gates of its run and of the runs above, and through a person if one asks for that."""
+"""This module takes an action through the gates of its run and of the runs above, and through a person if one asks
+for that.
+"""
 
 from __future__ import annotations
 
@@ -51,7 +53,7 @@ class _Question(NamedTuple):
 
 
 class Editable(Protocol):
-    """A call that a person may change before approving it."""
+    """A person may change such a call before approving it."""
 
     async def edited(self, arguments: dict[str, Any]) -> Action:
         """Raises `ToolError` if the tool does not take them."""
@@ -66,7 +68,7 @@ async def admit(
     call: Editable | None = None,
     values: Values | None = None,
 ) -> Admitted:
-    """`values` gives the arguments of a step, whole. A tool's are in its action."""
+    """Takes an action through the gates. `values` gives a step's arguments, whole; a tool's are in its action."""
     verdict, asked = await _verdict(attempt, action), attempt.execution.recorded.approvals.get(key)
     # A rejection or an edit stands even if the rules have been loosened since.
     is_answered = asked is not None and (_answer_given(attempt, asked) is not None or "round" in asked.data)
@@ -134,7 +136,7 @@ async def _question(
     call: Editable | None,
     values: Values | None,
 ) -> _Question:
-    """The one that was asked before, if it still says what would be done. Otherwise the next round of it."""
+    """Returns the earlier question if it still says what would be done, and else the next round of it."""
     execution, scope = attempt.execution, current.get() or attempt.execution.root
     asked, unseen, change = execution.recorded.approvals.get(key), "", ""
     data: dict[str, Any] = {}
@@ -233,7 +235,7 @@ async def _ask(
 
 
 async def typed_edit(execution: Execution, typed: Typed) -> dict[str, Any]:
-    """The arguments of an edit that a guard has changed, as the person gave them. Raises `ToolError`."""
+    """Returns the arguments of an edit that a guard has changed, as the person gave them. Raises `ToolError`."""
     try:
         return dict(await as_typed(execution, typed))
     except Unreadable as error:
@@ -276,7 +278,7 @@ def _record(verdict: Verdict, action: Action) -> GateDecidedData:
 
 
 def with_defaults(given: dict[str, Any], values: Mapping[str, Any]) -> dict[str, Any]:
-    """A model's arguments, and whatever the tool's defaults add to them at any depth."""
+    """Returns a model's arguments, and whatever the tool's defaults add to them at any depth."""
     plain = to_jsonable_python(
         values, by_alias=True, bytes_mode="base64", fallback=lambda v: f"<{type(v).__name__}>"
     )
@@ -285,7 +287,7 @@ def with_defaults(given: dict[str, Any], values: Mapping[str, Any]) -> dict[str,
 
 
 def of_a_step(values: Mapping[str, Any], deps: object, seed: bytes) -> tuple[dict[str, Any], str]:
-    """A step's arguments as they are shown, and a digest of the data among them that is not shown whole."""
+    """Returns a step's arguments as they are shown, and a digest of the data among them that is not shown whole."""
     visible = {name: shown(name, value, deps) for name, value in values.items()}
     visible |= {
         name: glimpse(name, values[name]) for name in visible if len(dump(visible[name])) > MAX_SHOWN_BYTES
@@ -302,7 +304,7 @@ def differing(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
 
 
 def describe_difference(before: Mapping[str, Any], now: Mapping[str, Any]) -> str:
-    """Why an earlier approval does not cover the call as it is now."""
+    """Says why an earlier approval does not cover the call as it is now."""
     changes = [
         f"{name} was {_brief(before, name)} and is now {_brief(now, name)}"
         if name in before

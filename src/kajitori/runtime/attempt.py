@@ -51,13 +51,13 @@ observers: list[Callable[[Attempt, RunStartedData | None], None]] = []
 
 
 def enclosing() -> Attempt | None:
-    """The runner of the run that the calling code is part of."""
+    """Returns the attempt at the run that the calling code is part of."""
     scope = enclosing_scope()
     return _attempts.get(id(scope.execution)) if scope else None
 
 
 def at_work() -> list[Attempt]:
-    """Those that own a run in this process."""
+    """Returns the attempts that own a run in this process."""
     return [
         attempt
         for attempt in list(_attempts.values())
@@ -66,7 +66,10 @@ def at_work() -> list[Attempt]:
 
 
 class Attempt:
-    """`overrides` is what this execution was asked to change: the model, the settings or the budget."""
+    """An attempt drives a program.
+
+    `overrides` is what it was asked to change: the model, the settings or the budget.
+    """
 
     is_replay = False
 
@@ -135,15 +138,18 @@ class Attempt:
 
     @property
     def settings(self) -> dict[str, Any]:
-        """Those that the run was given. A workflow, which has no context, was given its own for its agents."""
+        """Returns the settings that the run was given.
+
+        A workflow, which has no context, was given its own for its agents.
+        """
         own: dict[str, Any] = self.state.overrides.get("settings", {})
         return {**self.parent.settings, **own} if self.parent and not self.parent.program.is_agent else own
 
     def refit(self, key: str) -> None:
-        """For a replay to do to the context what was done to it before this model call."""
+        """Lets a replay do to the context what was done to it before this model call."""
 
     async def open_below(self, program: Program[Any], run_id: str, deps: Any) -> Attempt:
-        """For a replay or a rehearsal to make the same of a sub-agent."""
+        """Lets a replay or a rehearsal make the same of a sub-agent."""
         raise NotImplementedError
 
     def watch(self, listener: OnEvent) -> None:
@@ -222,7 +228,7 @@ class Attempt:
                 timer.cancel()
 
     def _can_go_on(self, ending: Ending, resumed_at: int | None, tried: set[str]) -> bool:
-        """Whether a workflow's code gets further if it is run again at once.
+        """Says whether a workflow's code gets further if it is run again at once.
 
         It does if it gave up on an effect that has just finished, or that its service can settle. So it does if it
         had failed and has only met that failure again, which is then set aside.
@@ -255,7 +261,7 @@ class Attempt:
         return is_new
 
     def _start_over(self, began: int) -> None:
-        """In an execution of its own: a task that the last one has left behind must start no step."""
+        """Starts a new execution: a task that the last one has left behind must start no step."""
         last = self.execution
         self._install(Execution(self.log, last.recorded, began))
         self.meter.execution = self.execution
@@ -284,7 +290,7 @@ class Attempt:
             started["labels"] = (await self.earlier.fold("labels", ThreadLabels)).to_data()
 
     async def _take_turn(self) -> list[Any] | None:
-        """Wait for the earlier turns of the thread that are at work, and name the last that took place."""
+        """Waits for the earlier turns of the thread that are at work, and names the last that took place."""
         earlier = await self.journal.turns_before(self.log.run_id)
         for row in earlier:
             if row.status not in FINAL and not await self._outwait(row.id):
@@ -297,7 +303,7 @@ class Attempt:
         return None
 
     async def _outwait(self, run_id: str) -> bool:
-        """False if this run was halted first."""
+        """Waits until a run rests, and returns False if this one was halted first."""
         if not await self.journal.is_owned(run_id):
             return True
         rested = asyncio.create_task(following.at_rest(self.journal, run_id))
@@ -381,7 +387,7 @@ def _leaves(error: BaseException | None) -> list[BaseException]:
 
 @dataclass(frozen=True, slots=True)
 class CurrentRun:
-    """Which run the calling code is part of, and whose it is."""
+    """This says which run the calling code is part of, and whose it is."""
 
     id: str
     user: str
@@ -392,7 +398,7 @@ class CurrentRun:
 
 
 def current_run() -> CurrentRun:
-    """The run that the calling code is part of.
+    """Returns the run that the calling code is part of.
 
     A fork has another id, and a resumed run may have another model: to branch on those, make this a step.
     """

@@ -1,4 +1,4 @@
-"""An agent or workflow that is run from inside another run: a run of its own, and a step of its parent."""
+"""An agent or workflow that is run from inside another run is a run of its own, and a step of its parent."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ _ORDINARY = kind_of(Label("").to_data())
 
 
 def labels_of_children(recorded: StepIndex, key: str) -> list[LabelJson]:
-    """What the steps and sub-agents inside this step have read: a label of each kind that is not ordinary."""
+    """Returns what the steps and sub-agents inside this step have read: a label of each kind that is not ordinary."""
     if key not in recorded.inside:
         return []
     found: list[LabelJson] = []
@@ -56,7 +56,7 @@ async def run_child(parent: Attempt, program: Program[T], given: RunInput, optio
 
 
 class ChildStep:
-    """A container: it is entered again freely, because the child's own journal guards its effects."""
+    """This step is entered again freely, because the child's own journal guards its effects."""
 
     kind: Literal["step", "child"] = "child"
     repeatable = True
@@ -115,7 +115,7 @@ class ChildStep:
         return Plan("child.started", {"name": self.name, "run": self.run_id}, self._work)
 
     def settle(self, decision: Decision) -> Outcome:
-        """Asked only about the look-alike of a dropped effect that cannot stand for it."""
+        """Refuses, since it is asked only about the look-alike of a dropped effect that cannot stand for it."""
         raise ValueError(
             f"{self.name} has no run to show. Say `retry` to run it, or take it out of the code."
         )

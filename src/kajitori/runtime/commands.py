@@ -1,4 +1,4 @@
-"""What any process can ask of a run without owning it: cancel, take a message, take a decision."""
+"""Any process can cancel a run, or send it a message or a decision, without owning it."""
 
 from __future__ import annotations
 
@@ -120,7 +120,7 @@ async def decide(
     still_open: Sequence[Pause] = (),
     guards: Sequence[Guards] | None = None,
 ) -> bool:
-    """False if someone else had answered first, in which case their answer stands.
+    """Posts decisions, and returns False if someone else had answered first, in which case their answer stands.
 
     `still_open` are the pauses of a run that has gone back to work on the answer to another. `guards` are the
     program's, if it is at hand. Raises `Blocked`, and then none of the decisions is given.
@@ -165,7 +165,10 @@ async def decide(
 
 
 async def waiting_decisions(journal: Journal, run_id: str) -> list[Decision]:
-    """Those that the run has not taken yet. No guard has seen their words, so those must not be stored."""
+    """Returns the decisions that the run has not taken yet.
+
+    No guard has seen their words, so those must not be stored.
+    """
     waiting = [command.data for command in await journal.waiting(run_id) if command.kind == "decision"]
     return [Decision(**await _readable(data)) for data in waiting]
 

@@ -1,4 +1,4 @@
-"""Entry points: where an agent is defined, so that another process can find it again and resume its run."""
+"""An entry point says where an agent is defined, so that another process can find it again and resume its run."""
 
 from __future__ import annotations
 
@@ -18,7 +18,9 @@ _loading: ContextVar[str | None] = ContextVar("kajitori_loading", default=None)
 
 
 def defining_module() -> list[dict[str, Any]]:
-    """The globals of the nearest caller outside this package and, if that is a factory, of those that called it."""
+    """Returns the globals of the nearest caller outside this package and, if that is a factory, of those that called
+    it.
+    """
     frame: FrameType | None = sys._getframe(1)  # noqa: SLF001 (it is documented)
     namespaces: dict[int, dict[str, Any]] = {}
     while frame:
@@ -33,7 +35,7 @@ def defining_module() -> list[dict[str, Any]]:
 
 
 def locate(program: object, namespaces: list[dict[str, Any]]) -> str | None:
-    """`file.py:name` or `package.module:name`, if the object is a global of a module that had it made."""
+    """Returns `file.py:name` or `package.module:name`, if the object is a global of a module that had it made."""
     for namespace in namespaces:
         name = next((name for name, value in list(namespace.items()) if value is program), None)
         spec, file = namespace.get("__spec__"), namespace.get("__file__")
@@ -51,7 +53,7 @@ def refuse_while_loading() -> None:
 
 
 def load_module(source: str) -> dict[str, Any]:
-    """The globals of a file or a module. Errors in the user's own code keep their traceback."""
+    """Returns the globals of a file or a module. Errors in the user's own code keep their traceback."""
     with _guarded(source):
         if source.endswith(".py"):
             return vars(_import_file(Path(source).expanduser().absolute()))

@@ -1,4 +1,4 @@
-"""Holds a run before its next effect if a copy or a fork of it may have had that effect already."""
+"""This module holds a run before its next effect if a copy or a fork of it may have had that effect already."""
 
 from __future__ import annotations
 
@@ -54,7 +54,10 @@ async def _hold(attempt: Attempt, why: str, about: str) -> None:
 
 
 async def _relatives(journal: Journal, own: RunRow) -> AsyncIterator[tuple[RunRow, float]]:
-    """Each with the time from which its effects count. A fork has been checked against its base's earlier ones."""
+    """Yields the related runs, each with the time from which its effects count.
+
+    A fork has been checked against its base's earlier ones.
+    """
     top, seen = own, {own.id}
     while top.base and (base := await journal.row(top.base)).id not in seen:
         yield base, top.created

@@ -1,4 +1,4 @@
-"""Plans a fork: where it branches, which later results it keeps, and which effects it would do again."""
+"""This module plans a fork: where it branches, which later results it keeps, and which effects it would do again."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ async def fork(
     overrides: dict[str, Any],
     repeat_effects: bool,
 ) -> str:
-    """The id of the new run. Whatever is refused is refused before that is recorded."""
+    """Makes a fork and returns its id. Whatever is refused is refused before that is recorded."""
     check_run_id(fork_id := fork_id or secrets.token_hex(6))
     row, history = await journal.row(run_id), await journal.events(run_id)
     if row.parent:
@@ -73,7 +73,7 @@ def _is_settled_by(started: Event | None, ended: Event | None, at: int) -> bool:
 
 
 def _beside(history: list[Event], recorded: StepIndex, at: int) -> set[str]:
-    """The finished steps that ran beside the one that is forked at, and so cannot have used its result."""
+    """Returns the finished steps that ran beside the one that is forked at, and so cannot have used its result."""
     later = [event for event in history[at:] if event.kind in BEGINS + ENDS]
     if not later or later[0].kind.startswith("model."):
         return set()

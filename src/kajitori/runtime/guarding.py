@@ -1,4 +1,6 @@
-"""Which guards bind a run, and how they reach across its edge: into its sub-agents, and to other processes."""
+"""This module says which guards bind a run, and how they reach across its edge: into its sub-agents, and to other
+processes.
+"""
 
 from __future__ import annotations
 
@@ -24,7 +26,7 @@ _ISSUING: tuple[EventKind, ...] = ("run.created", "note", "message")
 
 
 def guards_of(program: Program[Any], parent: Attempt | None = None) -> list[Guards]:
-    """Its own, and then those of the runs above it, each once. A stand-in on a worker lends them too."""
+    """Returns its own guards, and then those of the runs above it, each once. A stand-in on a worker lends them too."""
     programs = [program, *(above.program for above in (parent.line if parent else ()))]
     found = [each for above in programs for each in above.use if isinstance(each, Guarding)]
     return cast("list[Guards]", list(dict.fromkeys(found)))
@@ -35,14 +37,14 @@ def inherited(program: Program[Any], parent: Attempt | None) -> list[Guards]:
 
 
 async def masked(guards: Iterable[Guards], text: str, user: str) -> str:
-    """For words of ours that may quote a real value, such as why an edit was refused."""
+    """Masks words of ours that may quote a real value, such as why an edit was refused."""
     for each in guards:
         text = await each.mask_text(text, user)
     return text
 
 
 async def hidden(guards: Iterable[Guards], data: dict[str, Any]) -> dict[str, Any]:
-    """For what a step records. It has marks and no placeholders, since no model is shown it."""
+    """Masks what a step records. It has marks and no placeholders, since no model is shown it."""
     for each in guards:
         data = await each.mask_record(data)
     return data
@@ -51,7 +53,7 @@ async def hidden(guards: Iterable[Guards], data: dict[str, Any]) -> dict[str, An
 async def screen_input(
     guards: Sequence[Guards], created: dict[str, Any], given: Any, parent: Attempt
 ) -> dict[str, Any]:
-    """The data of a sub-agent's `run.created`, as the guards above leave it. `given` is what it was handed."""
+    """Returns the data of a sub-agent's `run.created`, as the guards above leave it. `given` is what it was handed."""
     from kajitori.control.guards import placeholders
 
     user = created["user"]
@@ -94,7 +96,7 @@ async def screen_input(
 async def screen_arguments(
     guards: Sequence[Guards], created: dict[str, Any], user: str, *, is_inside: bool
 ) -> dict[str, Any]:
-    """The data of a workflow's `run.created`, as these guards leave it."""
+    """Returns the data of a workflow's `run.created`, as these guards leave it."""
     arguments = created["arguments"]
     for each in guards:
         arguments, _ = await each.screen_values(arguments, user)
@@ -112,14 +114,14 @@ async def screen_arguments(
 
 
 def placeholders_in(guards: Sequence[Guards], value: Any) -> list[str]:
-    """Marks such as `[API_KEY]` too."""
+    """Returns them, with marks such as `[API_KEY]` too."""
     return list(dict.fromkeys(name for each in guards for name in each.stand_ins_in(value)))
 
 
 async def issued_below(
     journal: Journal, user: str, steps: Iterable[StepRecord], names: Collection[str]
 ) -> set[str]:
-    """Those of these placeholders that stand for a value which a sub-agent among the steps has met."""
+    """Returns those of these placeholders that stand for a value which a sub-agent among the steps has met."""
     from kajitori.control.guards import placeholders
 
     missing = set(names)
@@ -153,7 +155,7 @@ async def never_issued(names: Sequence[str], user: str, parent: Attempt) -> set[
 
 
 async def try_guards(chosen: Sequence[Guards], text: str, stage: Stage) -> list[GuardVerdict]:
-    """Each verdict up to the first that blocks. The last has the final text. Nothing is stored."""
+    """Returns each verdict up to the first that blocks. The last has the final text. Nothing is stored."""
     verdicts: list[GuardVerdict] = []
     with keeping_nothing():
         for guards in chosen:

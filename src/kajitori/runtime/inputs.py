@@ -1,4 +1,4 @@
-"""What a caller hands to a run, checked before anything is recorded."""
+"""This module checks what a caller hands to a run, before anything is recorded."""
 
 from __future__ import annotations
 
@@ -52,7 +52,7 @@ def labels_of(given: Input) -> list[Label]:
 
 
 def untrusted_parts(given: Input) -> list[int]:
-    """Their places among the parts of its message."""
+    """Returns the places of the untrusted parts in the input's message."""
     kept = [item for item in _items(given) if not _is_blank(item)]
     return [
         place for place, item in enumerate(kept) if any(each.trust == "untrusted" for each in labels_of(item))
@@ -65,7 +65,7 @@ def _is_blank(item: Item) -> bool:
 
 
 def own_words(given: Input) -> list[str] | None:
-    """What the user said, if the input also holds text that is someone else's."""
+    """Returns what the user said, if the input also holds text that is someone else's."""
     words: list[str] = []
     for item in _items(given):
         item = item.value if isinstance(item, Labelled) and item.label.trust == "trusted" else item

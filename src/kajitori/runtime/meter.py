@@ -1,4 +1,4 @@
-"""What a run has spent with its sub-agents, against its budget and the budgets of the runs above it."""
+"""A meter counts what a run has spent with its sub-agents, against its budget and the budgets of the runs above it."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ _MARGIN = 2  # times the most that has been seen
 
 @dataclass(frozen=True, slots=True)
 class Call:
-    """What is known of a model call beforehand. The prices are None if its model does not quote them."""
+    """This holds what is known of a model call beforehand. The prices are None if its model does not quote them."""
 
     model: str
     input_tokens: int
@@ -41,7 +41,10 @@ async def describe(models: Sequence[Model], request: Request, *, priced: bool) -
 
 
 class Cost(NamedTuple):
-    """Of one call or several. `unpriced` counts those of which nothing says yet what they cost in dollars."""
+    """This is the cost of one call or several.
+
+    `unpriced` counts those of which nothing says yet what they cost in dollars.
+    """
 
     tokens: int = 0
     usd: float = 0.0
@@ -55,7 +58,7 @@ class Cost(NamedTuple):
         )
 
     def fills(self, budget: Budget, spent: Usage) -> bool:
-        """Whether this much, on top of what is spent, may leave nothing of the budget."""
+        """Says whether this much, on top of what is spent, may leave nothing of the budget."""
         if budget.tokens is not None and spent.tokens + self.tokens >= budget.tokens:
             return True
         return budget.usd is not None and (
@@ -65,7 +68,7 @@ class Cost(NamedTuple):
 
 @dataclass(slots=True)
 class _Seen:
-    """The most that a call of one model has come to."""
+    """This holds the most that a call of one model has come to."""
 
     calls: int = 0
     input_tokens: int = 0  # by our own estimate
@@ -74,7 +77,7 @@ class _Seen:
 
 
 class Forecast:
-    """One for each tree of runs."""
+    """A tree of runs shares one forecast of what its model calls will cost."""
 
     def __init__(self) -> None:
         self._seen: dict[str, _Seen] = {}
@@ -92,7 +95,7 @@ class Forecast:
         return Cost(size, _MARGIN * seen.usd * max(1.0, call.input_tokens / seen.input_tokens))
 
     def cut_off(self, call: Call) -> Usage:
-        """What to count for a call that got no reply: its input, and as long a reply as has been seen."""
+        """Returns what to count for a call that got no reply: its input, and as long a reply as has been seen."""
         seen = self._seen.get(call.model) or _Seen()
         usd = (
             seen.usd
@@ -118,7 +121,9 @@ class SharedBudget(Protocol):
 
 
 class _Pool:
-    """The tokens and dollars that calls under one budget have reserved, and the queue of calls that wait."""
+    """A pool holds the tokens and dollars that calls under one budget have reserved, and the queue of calls that
+    wait.
+    """
 
     def __init__(self) -> None:
         self.reserved = Cost()
@@ -220,7 +225,7 @@ class Meter:
                     )
 
     async def ask(self, models: Sequence[Model], request: Request, listener: Listener) -> Reply:
-        """Make the call that was reserved. What it cost stays reserved until its event is recorded."""
+        """Makes the call that was reserved. What it cost stays reserved until its event is recorded."""
         try:
             reply = await ask(models, request, listener)
         except BaseException as error:
@@ -256,7 +261,7 @@ class Meter:
             yield
 
     def hold(self, call: Call | None, cost: Cost | None) -> None:
-        """Reserve `cost` in place of what this run had reserved, for a call in flight or for one that is over."""
+        """Reserves `cost` in place of what this run had reserved, for a call in flight or for one that is over."""
         if self._held:
             before, pools = self._held
             for pool in pools:
@@ -271,7 +276,7 @@ class Meter:
                 pool.in_flight += call is not None
 
     async def admit_tool_calls(self, wanted: int) -> int:
-        """How many may start now: at least one, or the run stops."""
+        """Returns how many may start now: at least one, or the run stops."""
         if self.line[-1].ledger:
             await self.catch_up()
         for meter in self.line:
@@ -287,7 +292,7 @@ class Meter:
             meter.reserved[limit].update([(self, key) for key in keys])
 
     def release(self) -> None:
-        """Give back what this run has reserved and not spent."""
+        """Gives back what this run has reserved and not spent."""
         self.hold(None, None)
         for meter in self.line:
             for reserved in meter.reserved.values():

@@ -26,7 +26,10 @@ class StepValues:
         self._read = 0
 
     async def __call__(self, step: FunctionStep, call: partial[Any]) -> tuple[partial[Any], dict[str, str]]:
-        """The call with real values, and those by placeholder. Raises `StepFailed` for an effect that lacks one."""
+        """Returns the call with real values, and those by placeholder.
+
+        Raises `StepFailed` for an effect that lacks one.
+        """
         is_effect, is_tool = step.effect != "read", step.label is not None
         if self._attempt.context or (
             placeholders.is_built_in(step.bound.func) and not (is_effect and is_tool)

@@ -1,11 +1,13 @@
-"""Resumes a run in memory, with no effects and no model, to learn whether today's code still fits its journal."""
+"""This module resumes a run in memory, with no effects and no model, to learn whether today's code still fits its
+journal.
+"""
 
 from __future__ import annotations
 
 import asyncio
 import contextlib
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, Literal, NoReturn, Protocol, runtime_checkable
+from typing import TYPE_CHECKING, Any, Literal, NoReturn, Protocol, cast, runtime_checkable
 
 from kajitori.core.errors import RunFailed, RunNotFound, UsageError
 from kajitori.core.events import STATUS_AFTER, Decision, Event, Pause
@@ -36,7 +38,7 @@ _OVER = Ending("stopped", "The rehearsal ends here.", "rehearsal")
 
 @dataclass(frozen=True, slots=True)
 class Conflict:
-    """A way in which new code does not fit an unfinished run. `step` may be in one of its sub-agents."""
+    """A conflict is a way in which new code does not fit an unfinished run. `step` may be in one of its sub-agents."""
 
     run_id: str
     name: str
@@ -51,7 +53,7 @@ class _ToolCall(Protocol):
 
 
 async def unfinished(journal: Journal) -> list[RunRow]:
-    """The top-level runs that can be resumed, oldest first."""
+    """Returns the top-level runs that can be resumed, oldest first."""
     statuses = ("queued", "running", "paused", "stopped", "failed")
     rows = [row for status in statuses for row in await journal.newest(-1, status=status)]
     return [
@@ -76,7 +78,7 @@ async def rehearse(runtime: Runtime, program: Program[Any], run_id: str, deps: A
 
 
 async def look_ahead(real: Attempt) -> tuple[bool, dict[str, CodeStep]]:
-    """Whether the code goes on to ask for every recorded effect, and the new steps that it meets meanwhile."""
+    """Says whether the code goes on to ask for every recorded effect, and the new steps that it meets meanwhile."""
     log = Log(real.log.run_id, list(real.log.events))
     log.append("reopen", "", {"reopens": list(real.execution.recorded.tentative)})
     attempt = _Rehearsal(real.runtime, real.program, log.events, real.deps, None)
@@ -131,7 +133,7 @@ class _Rehearsal(Attempt):
         return await _open(self.runtime, program, run_id, deps, self, self.learnt)
 
     async def note_questions(self) -> None:
-        """Those that wait, here or in a sub-agent, and the last that was answered."""
+        """Notes the questions that wait, here or in a sub-agent, and the last that was answered."""
         execution, run_id = self.execution, self.log.run_id
         steps = execution.recorded.steps
         children = {each.first.data.get("run"): key for key, each in steps.items() if not each.ended}
@@ -273,7 +275,10 @@ class _RehearsedExecution(Execution):
         return False  # what stays unmatched is reported at the end
 
     async def _examine(self, step: Step) -> bool:
-        """Look at what comes before a step's work. True if the questions inside it are as good as reached."""
+        """Looks at what comes before a step's work.
+
+        It returns True if the questions inside it are as good as reached.
+        """
         if isinstance(step, ChildStep):
             with contextlib.suppress(RunNotFound):  # it is new, or its parent died before it was recorded
                 await step.drive(step.run_id)
@@ -290,7 +295,7 @@ class _RehearsedExecution(Execution):
             await asyncio.sleep(0)
 
     def _is_added(self, record: StepRecord) -> bool:
-        """Whether it began after a step that the code has yet to come to, and so was put ahead of that one."""
+        """Says whether it began after a step that the code has yet to come to, and so was put ahead of that one."""
         steps = self.recorded.steps
         return any(key in steps and steps[key].first.seq < record.first.seq for key in self.wanted)
 
@@ -311,7 +316,7 @@ class _RehearsedExecution(Execution):
 
 
 class _Unknown:
-    """Stands for the result of a step that was not run. Code that uses it in any way ends the rehearsal."""
+    """This stands for the result of a step that was not run. Code that uses it in any way ends the rehearsal."""
 
     def __init__(self, execution: _RehearsedExecution, name: str) -> None:
         vars(self).update(_execution=execution, _name=name)

@@ -1,4 +1,4 @@
-"""Runs today's code on a run's recorded results, in memory, and names the first place where it differs."""
+"""This module runs today's code on a run's recorded results, in memory, and names the first place where it differs."""
 
 from __future__ import annotations
 
@@ -55,7 +55,7 @@ class Difference:
 
 @dataclass(frozen=True, slots=True)
 class Replay:
-    """The outcome of a replay: how far it matched, and the first difference."""
+    """A replay's outcome says how far it matched, and names the first difference."""
 
     steps: int
     """How many steps matched."""
@@ -159,7 +159,7 @@ class ReplayAttempt(Attempt):
         self._install(self._make_execution())
 
     def missed(self) -> list[tuple[str, StepRecord]]:
-        """The recorded steps that the code has not come to. Those inside another step are never entered."""
+        """Returns the recorded steps that the code has not come to. Those inside another step are never entered."""
         steps = self.execution.recorded.steps
         return [
             (key, record)
@@ -273,7 +273,9 @@ class _ReplayExecution(Execution):
         return None
 
     def _inside(self, record: StepRecord) -> list[Event]:
-        """The step's own events, and what hooks added to the context while it ran, since they do not run again."""
+        """Returns the step's own events, and what hooks added to the context while it ran, since they do not run
+        again.
+        """
         assert record.ended is not None
         added = self._owner.added.get(record.ended.step, [])
         self._written.update(event.step for event in self.log.events[self._counted :])
@@ -282,7 +284,7 @@ class _ReplayExecution(Execution):
         return [*began, *(event for event in added if event.step not in self._written), record.ended]
 
     def _deliver_after(self, seq: int) -> None:
-        """Bring about what came from outside before the run's next step: messages, and changed options."""
+        """Brings about what came from outside before the run's next step: messages, and changed options."""
         if not seq:
             return
         start = bisect_right(self._arrivals, seq, key=lambda event: event.seq)
@@ -303,7 +305,7 @@ class _ReplayExecution(Execution):
 
 
 class _Requests:
-    """The recorded requests, rebuilt one at a time as the replay comes to them."""
+    """This rebuilds the recorded requests one at a time as the replay comes to them."""
 
     def __init__(self, attempt: ReplayAttempt) -> None:
         self._owner = attempt
@@ -351,7 +353,7 @@ def _without_last_reopening(recording: list[Event]) -> list[Event]:
 
 
 def _fits(recorded: Mapping[str, Any], now: Mapping[str, Any]) -> bool:
-    """Whether a step's call is the recorded one, in which an argument may show only its type."""
+    """Says whether a step's call is the recorded one, in which an argument may show only its type."""
     before, after = recorded["arguments"], now["arguments"]
     hidden = {name for name, value in before.items() if re.search(r"<\w+>", str(value))}
     is_step = "id" not in recorded and recorded["name"] == now["name"] and before.keys() == after.keys()

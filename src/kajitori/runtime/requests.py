@@ -1,4 +1,4 @@
-"""The requests that a run sent, rebuilt from its journal: none is stored as a copy."""
+"""This module rebuilds the requests that a run sent from its journal: none is stored as a copy."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from kajitori.runtime.run import RunState
 
 
 def requests_in(history: Iterable[Event], events: Iterable[Event]) -> Iterator[tuple[str, Request]]:
-    """Each model call's key and request. A call that was made again appears again."""
+    """Yields each model call's key and request. A call that was made again appears again."""
     projection = Projection(history)
     for event in events:
         if event.kind == "model.started":

@@ -38,7 +38,7 @@ _RESULT_CHARACTERS = 200
 
 @dataclass(frozen=True, slots=True)
 class Run(Generic[T]):
-    """A run at one moment. `usage` includes its sub-agents' and not, for a fork, what came before the fork."""
+    """This is a run at one moment. `usage` includes its sub-agents' and not, for a fork, what came before the fork."""
 
     id: str
     name: str
@@ -67,7 +67,7 @@ class Run(Generic[T]):
 
     @property
     def output(self) -> T:
-        """Plain JSON data where the run was loaded without its agent or workflow."""
+        """Returns the result, which is plain JSON data where the run was loaded without its agent or workflow."""
         if self.status != "completed":
             error = NoOutput(
                 f"Run {self.id} is {self.status} and has no output. {self.reason} See `.partial`."
@@ -84,7 +84,7 @@ class Run(Generic[T]):
             raise NotStorable(f"The output of run {self.id} cannot be used: {error}.") from None
 
     def to_data(self) -> dict[str, Any]:
-        """The run as `--json` prints it."""
+        """Returns the run as `--json` prints it."""
         return {
             "id": self.id,
             "name": self.name,
@@ -103,7 +103,7 @@ class Run(Generic[T]):
 
 
 def shown_output(run: Run[T]) -> T:
-    """The output for a person or a client, in which the environment's secrets stay markers."""
+    """Returns the output for a person or a client, in which the environment's secrets stay markers."""
     return replace(run, _secrets=None).output
 
 
@@ -255,7 +255,10 @@ async def effects_of(
     records: Iterable[StepRecord],
     known: Mapping[str, Sequence[Event]] = {},
 ) -> list[PastEffect]:
-    """Of these steps, in order. `known` has the events of the sub-agents that have been read already."""
+    """Returns the effects of these steps, in order.
+
+    `known` has the events of the sub-agents that have been read already.
+    """
     found: list[PastEffect] = []
     for record in records:
         if not (record.is_effect and (started := record.started)):

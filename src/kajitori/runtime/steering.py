@@ -1,4 +1,4 @@
-"""What a person says to a run that has begun: a message, or the note, answer, result or edit in a decision.
+"""This module screens what a person says to a run that has begun, in a message or in a decision.
 
 Whoever posts it may not have the run's code, so its words wait in the inbox encrypted. The run's owner opens them and
 shows them to the guards, and only then are they journalled.
@@ -51,7 +51,8 @@ def without_words(data: dict[str, Any]) -> dict[str, Any]:
 async def sealed(
     data: dict[str, Any], created: RunCreatedData, guards: Sequence[Guards] | None = None
 ) -> dict[str, Any]:
-    """A command's data as it may be stored. Raises `Blocked` if it is known already that the run would refuse it.
+    """Returns a command's data as it may be stored. Raises `Blocked` if it is known already that the run would
+    refuse it.
 
     Without the program's own `guards`, those that the run has described in its `created` event are asked.
     """
@@ -74,7 +75,7 @@ async def opened(data: dict[str, Any]) -> dict[str, Any]:
 
 
 async def attend(attempt: Attempt) -> None:
-    """Before a program's first step: from now on, its guards see each decision and what each step records."""
+    """Has the guards see each decision and what each step records. A program calls it before its first step."""
     execution, inbox, guards = (
         attempt.execution,
         attempt.log.inbox,

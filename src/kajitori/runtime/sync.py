@@ -1,4 +1,4 @@
-"""Runs a coroutine for a caller that is not async, wherever that caller is."""
+"""This module runs a coroutine for a caller that is not async, wherever that caller is."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ _main: contextvars.ContextVar[asyncio.Task[Any] | None] = contextvars.ContextVar
 
 
 async def as_main(coroutine: Coroutine[Any, Any, T]) -> T:
-    """For the first task of a loop that we have started ourselves, which only Ctrl-C cancels."""
+    """Marks the first task of a loop that we have started ourselves, which only Ctrl-C cancels."""
     _main.set(asyncio.current_task())
     return await coroutine
 

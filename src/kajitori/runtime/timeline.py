@@ -1,4 +1,4 @@
-"""A run's steps and those of its sub-agents, with the time and the tokens that each took."""
+"""A timeline lists a run's steps and those of its sub-agents, with the time and the tokens that each took."""
 
 from __future__ import annotations
 
