@@ -9,7 +9,7 @@ from kajitori import Budget, RunFailed, current_runtime, runs
 from kajitori.core.errors import LeaseLost
 from kajitori.core.events import Pause
 from kajitori.fleet import advancing, worker_context
-from kajitori.fleet.tickets import Tickets
+from kajitori.fleet.advancing import Tickets
 from kajitori.fleet.worker_context import hand_over
 from kajitori.journal import outbox
 from kajitori.journal.journal import current_journal

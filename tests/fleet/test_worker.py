@@ -15,9 +15,9 @@ from kajitori import UsageError, runs
 from kajitori.cli.commands.worker import work
 from kajitori.cli.parser import parse
 from kajitori.fleet import advancing
+from kajitori.fleet.advancing import Tickets
 from kajitori.fleet.local import Postgres, Temporal
 from kajitori.fleet.rates import Rates
-from kajitori.fleet.tickets import Tickets
 from kajitori.journal.journal import current_journal
 from tests import fleet_servers
 from tests.fleet import programs as p

@@ -35,15 +35,19 @@ from kajitori.models import resolve
 from kajitori.runtime import steering, sync
 from kajitori.runtime.attempt import Attempt
 from kajitori.runtime.handle import RunHandle
-from kajitori.runtime.inputs import Input, labels_of, own_words, to_message, untrusted_parts
 from kajitori.runtime.program import (
     Deps,
+    Input,
     Models,
     ResumeOptions,
     RunInput,
     RunOptions,
+    labels_of,
+    own_words,
     recorded_models,
+    to_message,
     to_models,
+    untrusted_parts,
 )
 from kajitori.runtime.run import Run, RunState
 from kajitori.tools.define import tool

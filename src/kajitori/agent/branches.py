@@ -18,8 +18,7 @@ from kajitori.durable.execution import Ending
 from kajitori.durable.step_index import StepIndex
 from kajitori.journal.journal import Journal
 from kajitori.runtime.attempt import enclosing
-from kajitori.runtime.inputs import Input, to_message
-from kajitori.runtime.program import RunInput
+from kajitori.runtime.program import Input, RunInput, to_message
 from kajitori.runtime.run import Run, RunState, effects_of
 
 T = TypeVar("T")

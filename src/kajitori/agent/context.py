@@ -221,10 +221,10 @@ class AgentContext:
         self.log.append("charge", "", {"usage": billed(usage), "reason": reason})
 
     def trim(self, upto: str, *, reason: str, log: Labelled | None = None, replaces: bool = False) -> None:
-        data = trimming(self.projection, upto, self.context_budget.room(_RULES_SHARE))
+        data: Any = trimming(self.projection, upto, self.context_budget.room(_RULES_SHARE))
         if log:
             data |= {"log": mend(log.value), "labels": [log.label.to_data()], "replaces": replaces}
-        self._write_once("compaction", f"{upto} {log.value if log else ''}", {**data, "reason": reason})
+        self._write_once("compaction", f"{upto} {log.value if log else ''}", data | {"reason": reason})
 
     def require_call(self) -> None:
         self.must_call_in = self.turns.replies

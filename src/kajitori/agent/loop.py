@@ -22,7 +22,7 @@ from kajitori.durable.steps import step as recorded_step
 from kajitori.journal.sealing import Unreadable
 from kajitori.runtime import steering
 from kajitori.runtime.admission import lift_hold
-from kajitori.runtime.inputs import to_message
+from kajitori.runtime.program import to_message
 
 MAX_REJECTIONS = 3
 MAX_CONCURRENT_CALLS = 32

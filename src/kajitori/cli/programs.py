@@ -21,8 +21,7 @@ from kajitori.core.tools import Labelled
 from kajitori.journal.journal import current_journal
 from kajitori.journal.rows import RunRow
 from kajitori.runtime import entry
-from kajitori.runtime.inputs import Item, to_message
-from kajitori.runtime.program import Program, RunInput
+from kajitori.runtime.program import Item, Program, RunInput, to_message
 from kajitori.runtime.run import RunState
 from kajitori.terminal.console import say
 

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from datetime import datetime, timedelta
+from datetime import UTC, datetime, timedelta
 from typing import Any, Literal
+from zoneinfo import ZoneInfo
 
+from cronsim import CronSim
 from pydantic import BaseModel, ValidationError
 from temporalio import activity, workflow
 from temporalio import client as temporal
+from temporalio.client import ScheduleCalendarSpec, ScheduleRange, ScheduleSpec
 from temporalio.common import RetryPolicy
 from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
 from temporalio.service import RPCError, RPCStatusCode
@@ -19,7 +22,6 @@ from kajitori.core.errors import JournalError, KajitoriError, UsageError
 from kajitori.core.model import ModelSettings
 from kajitori.core.usage import Budget
 from kajitori.core.users import DEFAULT_USER
-from kajitori.fleet.calendars import spec_of
 from kajitori.fleet.client import connect
 from kajitori.journal.journal import current_journal
 from kajitori.runtime.program import Program, RunOptions
@@ -31,6 +33,10 @@ _AGAIN = RetryPolicy(maximum_interval=timedelta(seconds=10))
 # However many slots pass while one waits, a single firing follows it.
 _MERGING = temporal.SchedulePolicy(overlap=temporal.ScheduleOverlapPolicy.BUFFER_ONE)
 _log = logging.getLogger("kajitori.fleet")
+_EVERY_DAY, _EVERY_WEEKDAY = range(1, 32), range(7)
+_LAST_DAYS = range(26, 32)  # on which a month's last day, or its last weekday, can fall
+_DAYS_AHEAD = 2 * 366
+_QUARTER = timedelta(minutes=15)
 
 
 class Job(BaseModel):
@@ -206,3 +212,52 @@ async def _change(query: str, *values: object) -> None:
     await current_journal().database.submit(
         lambda db: db.execute(query, values).rowcount, "fsync", about="\0schedules"
     )
+
+
+def spec_of(schedule: Schedule) -> ScheduleSpec:
+    crons = [CronSim(line, datetime.now(UTC)) for line in schedule.lines]
+    calendars = [calendar for cron in crons for calendar in _calendars(cron)]
+    for skipped, landing in sorted(set(_jumps(schedule.zone))):
+        if any(cron.hours.intersection(skipped) for cron in crons):
+            hour, minute = landing
+            calendars.append(ScheduleCalendarSpec(hour=_ranges([hour]), minute=_ranges([minute])))
+    return ScheduleSpec(calendars=calendars, time_zone_name=schedule.zone.key)
+
+
+def _calendars(cron: CronSim) -> Iterator[ScheduleCalendarSpec]:
+    days = {day for each in cron.days for day in ([each] if each in _EVERY_DAY else _LAST_DAYS)}
+    weekdays = {(each if isinstance(each, int) else each[0]) % 7 for each in cron.weekdays}
+    either: list[tuple[Iterable[int], Iterable[int]]] = [(days, _EVERY_WEEKDAY), (_EVERY_DAY, weekdays)]
+    for of_month, of_week in [(days, weekdays)] if cron.day_and else either:
+        yield ScheduleCalendarSpec(
+            second=_ranges(cron.seconds),
+            minute=_ranges(cron.minutes),
+            hour=_ranges(cron.hours),
+            day_of_month=_ranges(of_month),
+            month=_ranges(cron.months),
+            day_of_week=_ranges(of_week),
+        )
+
+
+def _jumps(zone: ZoneInfo) -> Iterator[tuple[tuple[int, ...], tuple[int, int]]]:
+    """Gives the hours that lose time, and the time that is landed on, whenever the clock is soon put forward."""
+    today = datetime.now(UTC).replace(hour=0, minute=0, second=0, microsecond=0)
+
+    def offset(moment: datetime) -> timedelta:
+        return moment.astimezone(zone).utcoffset() or timedelta()
+
+    for day in (today + timedelta(days) for days in range(_DAYS_AHEAD)):
+        if (gain := offset(day + timedelta(1)) - offset(day)) > timedelta():
+            quarters = (day + _QUARTER * number for number in range(97))
+            jump = next(moment for moment in quarters if offset(moment) != offset(day))
+            landing = jump.astimezone(zone).replace(tzinfo=None)
+            skipped = {(landing - _QUARTER * back).hour for back in range(1, gain // _QUARTER + 1)}
+            yield tuple(sorted(skipped)), (landing.hour, landing.minute)
+
+
+def _ranges(values: Iterable[int]) -> list[ScheduleRange]:
+    ranges: list[ScheduleRange] = []
+    for value in sorted(values):
+        start = ranges.pop().start if ranges and ranges[-1].end == value - 1 else value
+        ranges.append(ScheduleRange(start, value))
+    return ranges

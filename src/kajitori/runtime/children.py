@@ -196,7 +196,7 @@ class ChildStep:
             state = RunState(await self.parent.journal.events(run_id))
         except RunNotFound:
             return options
-        limit, own = state.ended.get("cause"), overrides_in(options).get("budget", {})
+        limit, own = state.ended.get("cause", ""), overrides_in(options).get("budget", {})
         if state.status == "stopped" and limit in named:
             had = getattr(self._program.budget.changed(own), limit)
             own = {**own, limit: None if had is None or named[limit] is None else max(had, named[limit])}

@@ -23,8 +23,7 @@ from kajitori.journal.journal import Journal
 from kajitori.journal.log import Command
 from kajitori.journal.sealing import Unreadable
 from kajitori.runtime import steering
-from kajitori.runtime.inputs import to_message
-from kajitori.runtime.program import Program
+from kajitori.runtime.program import Program, to_message
 from kajitori.runtime.run import RunState, load
 
 if TYPE_CHECKING:

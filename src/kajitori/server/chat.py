@@ -15,7 +15,7 @@ from kajitori.core.messages import Image, Message, Text
 from kajitori.core.model import Effort, ModelSettings
 from kajitori.core.prompts import prompt
 from kajitori.core.text import dump
-from kajitori.runtime.inputs import to_message
+from kajitori.runtime.program import to_message
 from kajitori.server.errors import Refusal
 from kajitori.server.views import PauseView, RunView, image_from
 

@@ -123,7 +123,7 @@ class Instrumentation:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _observe(self, attempt: Attempt, started: dict[str, Any] | None) -> None:
+    def _observe(self, attempt: Attempt, started: Any) -> None:
         above = self._readers.get(attempt.parent) if attempt.parent else None
         if (
             started is None

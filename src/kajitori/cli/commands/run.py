@@ -14,8 +14,7 @@ if TYPE_CHECKING:
     from kajitori.control.enforcement.packet import Packet
     from kajitori.core.messages import Image
     from kajitori.core.tools import Labelled
-    from kajitori.runtime.inputs import Item
-    from kajitori.runtime.program import Program, RunOptions
+    from kajitori.runtime.program import Item, Program, RunOptions
     from kajitori.runtime.run import Run
 
 
@@ -93,7 +92,7 @@ def _inputs(arguments: Namespace, attach: Callable[[str | Image, str], Labelled]
     from kajitori.core.errors import UsageError
     from kajitori.core.messages import Image, image_type
     from kajitori.core.text import decode
-    from kajitori.runtime.inputs import MAX_INPUT_CHARACTERS
+    from kajitori.runtime.program import MAX_INPUT_CHARACTERS
     from kajitori.terminal.console import piped_input
 
     words = "" if arguments.input == "-" else arguments.input or ""

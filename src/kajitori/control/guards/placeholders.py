@@ -11,7 +11,7 @@ from dataclasses import fields, is_dataclass
 from functools import partial
 from hashlib import blake2b
 from html import escape
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from urllib.parse import quote, quote_plus
 
 from pydantic import BaseModel
@@ -23,6 +23,9 @@ from kajitori.core.events import Event
 from kajitori.core.messages import ToolCall
 from kajitori.core.text import dump
 from kajitori.journal.vault import PLACEHOLDER, Vault
+
+if TYPE_CHECKING:
+    from kajitori.events import NoteData
 
 _NOTE = "guards.issued."
 _MOST_ECHOES = 200
@@ -44,10 +47,10 @@ def issue(ctx: RunContext, names: Iterable[str]) -> None:
     """Records that a guard has put these in place of values that really were in the conversation."""
     noted = set(_noted(ctx))
     if new := [name for name in dict.fromkeys(names) if name not in noted]:
-        ctx.note(**note_of(new))
+        ctx.note((note := note_of(new))["name"], note["value"])
 
 
-def note_of(names: Sequence[str]) -> dict[str, Any]:
+def note_of(names: Sequence[str]) -> NoteData:
     """Returns the note that records them, named by a digest of them all, since a later note of one name replaces it."""
     names = list(dict.fromkeys(names))
     return {"name": _NOTE + blake2b(dump(names), digest_size=8).hexdigest(), "value": names}

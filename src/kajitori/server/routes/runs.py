@@ -17,8 +17,7 @@ from kajitori.core.events import Choice, Decision, Status
 from kajitori.defaults import current_runtime
 from kajitori.journal.journal import current_journal
 from kajitori.journal.rows import LAST_SEQ, RunRow
-from kajitori.runtime.inputs import MAX_INPUT_IMAGES
-from kajitori.runtime.program import ResumeOptions, RunInput
+from kajitori.runtime.program import MAX_INPUT_IMAGES, ResumeOptions, RunInput
 from kajitori.runtime.run import RunState
 from kajitori.server import queries, streams
 from kajitori.server.caller import Caller, Calling, OnlyUser, OwnRun, User
