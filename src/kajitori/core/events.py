@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from datetime import UTC, datetime
-from typing import TYPE_CHECKING, Any, Literal, TypeAlias, cast, get_args
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, TypeAlias, cast, get_args
 
 from kajitori.core.text import dump, shorten
 
@@ -149,6 +149,7 @@ CHOICES: dict[PauseKind, tuple[Choice, ...]] = {
 class Pause:
     """A pause is a question that only a person can answer. `run_id` asks it, and may be a sub-agent's."""
 
+    NOT_IN_STEP_KEYS: ClassVar = ("replacement", "reconcilable")
     id: str
     run_id: str
     kind: PauseKind

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
-from typing import Any, Literal, Protocol, get_args
+from typing import Any, ClassVar, Literal, Protocol, get_args
 
 from kajitori.core.errors import ModelError, UsageError
 from kajitori.core.messages import Message
@@ -128,6 +128,7 @@ class Profile:
     A `small` model is weak and needs to be led. Unless its speeds are given, they are those of the embedded model.
     """
 
+    NOT_IN_STEP_KEYS: ClassVar = ("read_speed", "write_speed")
     result_tokens: int = 8_000
     small: bool = False
     window: int | None = None

@@ -159,6 +159,8 @@ def _plain(value: Any, with_defaults: bool = True) -> Any:
     if value is None or isinstance(value, str | int | float):
         return value
     defaults: dict[str, Any] = {}
+    # Our own types name the fields that they have gained since the release, whose runs must find their steps.
+    gained = getattr(type(value), "NOT_IN_STEP_KEYS", ())
     if isinstance(value, BaseModel):
         defaults = {name: each.default for name, each in type(value).model_fields.items()}
         value = dict(value)
@@ -169,6 +171,7 @@ def _plain(value: Any, with_defaults: bool = True) -> Any:
         return {
             str(name): _plain(item, with_defaults)
             for name, item in value.items()
+            if name not in gained
             if with_defaults
             or not (name in defaults and type(item) is type(defaults[name]) and item == defaults[name])
         }

@@ -6,7 +6,7 @@ import contextlib
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from datetime import UTC, datetime
-from typing import TYPE_CHECKING, Any, Generic, TypeVar, cast
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar, cast
 
 from kajitori.core.errors import NoOutput, NotStorable, RunNotFound
 from kajitori.core.events import STATUS_AFTER, Event, PastEffect, Pause, Status, overridden
@@ -40,6 +40,7 @@ _RESULT_CHARACTERS = 200
 class Run(Generic[T]):
     """This is a run at one moment. `usage` includes its sub-agents' and not, for a fork, what came before the fork."""
 
+    NOT_IN_STEP_KEYS: ClassVar = ("effects",)
     id: str
     name: str
     status: Status

@@ -12,6 +12,7 @@ import sys
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import ClassVar
 
 from kajitori.core import threads
 from kajitori.core.errors import UsageError
@@ -57,6 +58,7 @@ class Limits:
     `copy_file_bytes` and `copy_bytes` bound what is copied so that a run can be undone: of one file, and of the folder.
     """
 
+    NOT_IN_STEP_KEYS: ClassVar = ("copy_file_bytes", "copy_bytes")
     seconds: float = 300.0
     memory_bytes: int = 4_000_000_000
     file_bytes: int = 1_000_000_000

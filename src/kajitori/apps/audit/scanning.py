@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 from pathlib import Path
-from typing import Self
+from typing import ClassVar, Self
 
 from pydantic import BaseModel, Field, model_validator
 from yarl import URL
@@ -33,6 +33,7 @@ class Target(BaseModel, hide_input_in_errors=True):
     It is journalled, so it holds no password, token or cookie's value in the clear. Make one with `Target.of`.
     """
 
+    NOT_IN_STEP_KEYS: ClassVar = ("sealed",)
     url: str
     pasted: Observation | None = None
     sealed: str = Field(default="", repr=False)

@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any, Literal, TypeVar, cast
+from typing import Any, ClassVar, Literal, TypeVar, cast
 from urllib.parse import SplitResult, urldefrag, urlsplit
 
 from kajitori import Files, Label, Labelled, ToolError, UsageError, Web, parallel, step
@@ -51,6 +51,7 @@ class Sources:
         public: Anyone may know what the folder says, so its words may go into search queries.
     """
 
+    NOT_IN_STEP_KEYS: ClassVar = ("public", "sealed")
     folder: str | None = None
     urls: tuple[str, ...] = ()
     tavily: bool = False

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from itertools import groupby
 from operator import itemgetter
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 from weakref import WeakValueDictionary
 
 from pydantic_core import from_json
@@ -66,6 +66,7 @@ class Update:
 class Note:
     """A note is what a working memory holds, with the updates that made it."""
 
+    NOT_IN_STEP_KEYS: ClassVar = ("sources",)
     name: str
     thread: str | None
     data: dict[str, Any]
