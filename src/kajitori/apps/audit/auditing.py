@@ -55,7 +55,7 @@ async def report_of(run: Run[Any]) -> AuditReport | None:
 
 
 def keep_findings(report: AuditReport) -> AuditReport:
-    """As a step, this puts the report in the journal before a budget or a crash can end the run."""
+    """Puts the report in the journal, as a step, before a budget or a crash can end the run."""
     return report
 
 

@@ -49,7 +49,7 @@ class Page(BaseModel):
     forms: int = 0
     password_fields: int = 0
     inline_scripts: int = 0
-    """With event handlers, such as `onclick`, and `javascript:` links."""
+    """The count includes event handlers, such as `onclick`, and `javascript:` links."""
     external_scripts: list[str] = []
     frames: list[str] = []
     mixed_active: list[str] = []
@@ -137,7 +137,7 @@ def _unescaped(value: str) -> str:
 class Response(BaseModel):
     url: str
     status: int | None
-    """None if pasted headers came without a status line."""
+    """It is None if pasted headers came without a status line."""
     headers: list[tuple[str, str]]
 
     @classmethod
@@ -184,7 +184,7 @@ class Observation(BaseModel):
     plain: Response | None = None
     """Where asking for the same page over plain HTTP ended."""
     requests: int = 0
-    """Besides redirects."""
+    """The count leaves out redirects."""
 
     def without_credentials(self, url: str) -> Observation:
         """Returns a copy without the credentials of the URL that was asked for, wherever the site has repeated them."""

@@ -64,7 +64,7 @@ class Changes(BaseModel):
     fixed: list[str]
     new: list[str]
     unverified: list[str]
-    """Found before, and not checked this time."""
+    """These were found before, and not checked this time."""
 
 
 class Site(BaseModel):
@@ -81,7 +81,7 @@ class Site(BaseModel):
     page: Page | None = None
     checks: dict[str, Outcome] = {}
     unverified: dict[str, str] = {}
-    """Why, for each check that could not be made on a site that was reached."""
+    """This says why each check could not be made, on a site that was reached."""
     requirements: list[str] = []
     """The ids of the policy's requirements that were checked."""
     findings: list[Finding] = []

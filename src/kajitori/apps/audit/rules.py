@@ -17,7 +17,7 @@ SERVERS = {"nginx": "nginx", "apache": "Apache", "express": "Express"}
 
 class Rule(NamedTuple):
     severity: Severity
-    """Unless the page makes it another."""
+    """The page may make it another."""
     cwe: int
     risk: str
     fix: str

@@ -24,7 +24,7 @@ PLAIN_TIMEOUT = 5.0  # a firewall often drops port 80 in silence
 STRANGER = "https://kajitori-audit.invalid"
 
 sealed_urls: dict[tuple[Path, str], str] = {}
-"""For the questions that follow an audit in this process: its targets' credentials, by home and public URL."""
+"""This holds the targets' credentials by home and public URL, for questions that follow in this process."""
 
 
 class Target(BaseModel, hide_input_in_errors=True):

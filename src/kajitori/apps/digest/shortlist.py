@@ -42,7 +42,7 @@ def _words_of(text: str) -> set[str]:
 class Headline:
     whole: set[str]
     bare: set[str]
-    """Without what may be the name of its site."""
+    """These words leave out what may be the name of its site."""
     is_negated: bool
 
     @classmethod

@@ -177,7 +177,7 @@ class Result:
     session: str
     time: str
     later_calls: int
-    """That came before the next compaction, and so had it in their prompts."""
+    """It counts the calls before the next compaction, which had the result in their prompts."""
 
 
 class Growth(NamedTuple):

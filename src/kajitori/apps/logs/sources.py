@@ -27,7 +27,7 @@ _MOST_WORKERS = 3  # each takes about 20 MB
 @dataclass(slots=True)
 class Sources:
     logs: dict[str, int] = field(default_factory=dict)
-    """Each with its size. An original comes before the files that may hold copies of its messages."""
+    """Each path has its size. An original comes before the files that may hold copies of its messages."""
     journals: list[str] = field(default_factory=list)
     skipped: list[Skipped] = field(default_factory=list)
 

@@ -18,7 +18,7 @@ from kajitori.apps.mail.post import Address, Mail, MailError, message_id_for, op
 from kajitori.language import Words
 
 FIRST_IMPORT = 500
-"""Of each of the inbox and the sent mail."""
+"""The first import takes this many messages from the inbox, and as many from the sent mail."""
 _BATCH = 50
 _CONTACTS = "contacts"  # a working memory with an entry for each address
 
@@ -36,7 +36,7 @@ class Archive:
         self.user = f"mail:{self.me}"
         """Whose memory it is, whoever is talking to the agent."""
         self.entries: list[Entry] = []
-        """One for each message, in the order they were read in."""
+        """There is one for each message, in the order they were read in."""
         self._all: list[Entry] = []
         self._correspondents = {self.me}
         self._has_tried_download = False

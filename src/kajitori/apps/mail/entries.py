@@ -37,7 +37,7 @@ class Entry:
     mailbox: str
     key: str
     identity: str
-    """The same for every copy of one message."""
+    """It is the same for every copy of one message."""
     is_mine: bool
     is_sent: bool
     """Whether it is from the sent mail. One that only says it is the owner's may be forged."""

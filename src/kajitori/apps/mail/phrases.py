@@ -37,7 +37,7 @@ class Form:
     opening: list[str]
     closing: list[str]
     reminder: str
-    """Of the user's own earlier mail, if the new one is about it."""
+    """It recalls the user's own earlier mail, if the new one is about it."""
     known: str
     """What the sender has said of themselves, and the user's notes on them."""
 

@@ -28,7 +28,7 @@ _PROPERTIES |= {"max-width", "left", "top", "right", "text-indent", "margin-left
 
 Style = dict[str, str]
 Rules = dict[str, deque[tuple[frozenset[str], Style]]]
-"""By the last name in their selector. A rule holds where an element or its ancestors have all its names."""
+"""A rule is filed under its selector's last name, and holds where an element or its ancestors have all its names."""
 
 
 class _TooComplex(Exception):
