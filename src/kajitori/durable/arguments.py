@@ -36,10 +36,10 @@ _USERINFO = re.compile(r"://[^/\s:@]{0,200}:[^/\s@]{1,200}@")
 _HOLDS_SECRET = re.compile("key|dsn|bearer|cookie|header|session|webhook|signature", re.IGNORECASE)
 _SHORTEST_SECRET = 16
 _GLIMPSE = 200
-_DEEPEST = 20
+_DEEPEST_SHOWN = 20
 _NO_PARAMETERS = inspect.Signature()
 _signature = functools.lru_cache(maxsize=1_024)(inspect.signature)
-_DEEPEST = 4
+_DEEPEST_CAPTURED = 4
 _MOST_ITEMS = 1_000
 
 
@@ -76,10 +76,7 @@ def _signature_of(function: Any) -> inspect.Signature:
 
 
 def glimpse(name: str, value: Any) -> Any:
-    """Returns a short form of an argument, for a person.
-
-    Other objects show only their type: the caller's dependencies may hold keys.
-    """
+    """Returns a short form for a person. Other objects show only their type, since dependencies may hold keys."""
     if _SECRET.search(name):
         return "<hidden>"
     if isinstance(value, str):
@@ -93,14 +90,11 @@ def glimpse(name: str, value: Any) -> Any:
 
 
 def shown(name: str, value: Any, hidden: object, depth: int = 0) -> Any:
-    """Returns data in full, for whoever approves it.
-
-    What is no data, or is the `hidden` object, shows only its type.
-    """
+    """Returns data in full, for whoever approves it. Anything else, and the `hidden` object, shows only its type."""
     if _SECRET.search(name) or value is None or type(value) in (bool, int, float):
         return glimpse(name, value)
     is_settings = any(kind.__name__ == "BaseSettings" for kind in type(value).__mro__)
-    if value is hidden or is_settings or depth > _DEEPEST or not is_data(value):
+    if value is hidden or is_settings or depth > _DEEPEST_SHOWN or not is_data(value):
         return glimpse(name, value)
     if isinstance(value, BaseModel):
         value = {each: item for each, item in value.__repr_args__() if each}
@@ -142,10 +136,7 @@ def is_data(value: Any) -> bool:
 
 
 def fingerprint(name: str, value: Any, *, with_defaults: bool = True) -> bytes:
-    """Returns the same bytes for equal values, in any process.
-
-    Without defaults, also once a model has gained a field.
-    """
+    """Returns the same bytes for equal values in any process and, without defaults, after a model gains a field."""
     try:
         return json.dumps(_plain(value, with_defaults), sort_keys=True).encode()
     except (PydanticSerializationError, ValueError, RecursionError) as error:
@@ -186,8 +177,7 @@ def _plain(value: Any, with_defaults: bool = True) -> Any:
 
 @dataclass(slots=True)
 class Captures:
-    data: dict[str, Any] = field(default_factory=dict)
-    """By the name of the variable. It is the same after a restart."""
+    data: dict[str, Any] = field(default_factory=dict)  # by variable; it is the same after a restart
     containers: dict[str, Any] = field(default_factory=dict)
     """Data that can be changed in place, and that the step or its neighbours may be filling."""
     code: list[str] = field(default_factory=list)
@@ -195,7 +185,7 @@ class Captures:
     objects: dict[str, object] = field(default_factory=dict)
     """What is no data, or may be a service whose attributes change as it works."""
     functions: list[FunctionType | CodeType] = field(default_factory=list)
-    """Those that were there before the run, and the code of the others."""
+    """This holds those that were there before the run, and the code of the others."""
 
     def identity(self) -> list[Any]:
         """Returns what must be the same for two calls to be the same step. Containers count where nothing else does."""
@@ -208,10 +198,7 @@ class Captures:
 
 
 def captures(function: Callable[..., Any], fixed: Callable[[], Collection[int]]) -> Captures:
-    """Collects what a function has captured.
-
-    What is `fixed` was there before the run, and counts no more than a global.
-    """
+    """Collects what a function has captured. What is `fixed` predates the run, and counts no more than a global."""
     found = Captures()
     _walk(function, found, fixed, 0)
     return found
@@ -227,10 +214,8 @@ def origin(found: Captures, seen: dict[int, tuple[object, str]], seed: bytes, *,
     marks = []
     for each in (*found.functions, *(found.containers.values() if found.data else ()), *objects):
         if id(each) not in seen:
-            seen[id(each)] = (
-                each,
-                blake2b(fingerprint("", _traits(each)), digest_size=4, key=seed).hexdigest(),
-            )
+            mark = blake2b(fingerprint("", _traits(each)), digest_size=4, key=seed).hexdigest()
+            seen[id(each)] = each, mark
         marks.append(seen[id(each)][1])
     return marks[0] if len(marks) == 1 else blake2b("".join(marks).encode(), digest_size=4).hexdigest()
 
@@ -305,21 +290,17 @@ def _walk(function: Any, found: Captures, fixed: Callable[[], Collection[int]], 
             found.data[_free(str(name), found)] = value
         elif inspect.isroutine(value) or inspect.isclass(value) or isinstance(value, functools.partial):
             found.code.append(getattr(value, "__name__", ""))
-            if depth < _DEEPEST:
+            if depth < _DEEPEST_CAPTURED:
                 _walk(value, found, fixed, depth + 1)
         elif _is_small(value) and is_data(value):
-            (found.containers if isinstance(value, dict | list | set) else found.data)[
-                _free(str(name), found)
-            ] = value
+            group = found.containers if isinstance(value, dict | list | set) else found.data
+            group[_free(str(name), found)] = value
         elif not isinstance(value, ModuleType):
             found.objects[_free(str(name), found)] = value
 
 
 def _variables(function: FunctionType, fixed: Collection[int]) -> Iterator[tuple[str, Any]]:
-    """Yields the variables that a closure has captured.
-
-    One that the function assigns to is left out: it would differ once the step is no longer run.
-    """
+    """Yields a closure's variables, but for those that it assigns to, which differ once the step is no longer run."""
     code, defaults = function.__code__, function.__defaults__ or ()
     for name, cell, value in _cells(function):
         if id(cell) not in fixed and name not in _assigned(code):
@@ -355,10 +336,7 @@ def _is_small(value: object) -> bool:
 
 
 def _is_value(owner: object) -> bool:
-    """Tells whether an object is a model or an immutable value.
-
-    Any other object may be a service, whose attributes change as it works.
-    """
+    """Tells whether an object is a model or immutable. Any other may be a service, which changes as it works."""
     if is_dataclass(owner):
         return bool(owner.__dataclass_params__.frozen and is_hashable(owner))  # type: ignore[union-attr]
     return isinstance(owner, BaseModel) or (type(owner).__hash__ not in (None, object.__hash__))
