@@ -1,2 +1,1 @@
-"""This package holds the vocabulary that every other package shares: messages, events, labels, usage, errors and
-protocols."""
+"""This package holds what every other package shares: messages, events, labels, usage, errors and protocols."""

@@ -17,7 +17,7 @@ from kajitori.core.usage import Usage
 
 FLAGGED = Label("guard", trust="untrusted")
 foreign_parts: ContextVar[Collection[int]] = ContextVar("kajitori_foreign_parts", default=())
-"""While `on_input` hooks run: the places of the message's parts that are labelled as not the user's own words."""
+"""While `on_input` hooks run, this holds the places of the message's parts that are labelled as not the user's own."""
 
 
 class Notice(TypedDict):
@@ -98,8 +98,7 @@ class RunContext(Protocol):
 
     @property
     def room(self) -> int:
-        """Returns the tokens that the window leaves beside the reply, the instructions, the tools and what is
-        pinned."""
+        """Returns the tokens that the window leaves beside the reply, the instructions, the tools and the pins."""
 
     @property
     def turn(self) -> int:
@@ -255,8 +254,7 @@ class Capability:
 
 
 class Guarding(Capability):
-    """`Guarding` marks `Guards`, which also bind the runs below, so that a run can find them without importing
-    their rules."""
+    """`Guarding` marks `Guards`, which also bind the runs below, so that a run finds them without importing them."""
 
 
 class GuardedContext(RunContext, Protocol):

@@ -9,7 +9,6 @@ from __future__ import annotations
 import errno
 import linecache
 import re
-import traceback
 from collections.abc import Container, Iterator, Mapping
 from concurrent.futures import Future
 from enum import Enum, auto
@@ -138,7 +137,7 @@ def message_of(error: BaseException) -> str:
         return type(error).__name__
 
 
-def package_of(frame: FrameType) -> str:
+def _package_of(frame: FrameType) -> str:
     return str(frame.f_globals.get("__name__")).partition(".")[0]
 
 
@@ -203,9 +202,7 @@ def _of_http(error: BaseException, names: set[str]) -> ErrorKind | None:
 
 def _was_redirected(error: BaseException) -> bool:
     """Returns whether urllib, which keeps no history, raised the error within its handler for a redirect."""
-    return any(
-        frame.f_code.co_name == "http_error_302" for frame, _ in traceback.walk_tb(error.__traceback__)
-    )
+    return any(frame.f_code.co_name == "http_error_302" for frame in _frames(error))
 
 
 def _status(error: BaseException, response: object, names: set[str]) -> int | None:
@@ -272,7 +269,7 @@ def _of_grpc(error: BaseException, names: set[str]) -> ErrorKind | None:
 
 def _is_from_connecting(error: BaseException) -> bool:
     return any(
-        frame.f_code.co_name in _CONNECTING_FUNCTIONS and package_of(frame) in _CONNECTING_PACKAGES
+        frame.f_code.co_name in _CONNECTING_FUNCTIONS and _package_of(frame) in _CONNECTING_PACKAGES
         for frame in _frames(error)
     )
 
@@ -285,14 +282,13 @@ def _is_from_transfer(error: BaseException) -> bool:
         return False
     frame, number = places[-1]
     line = linecache.getline(frame.f_code.co_filename, number)
-    if package_of(frame) in _CONNECTING_PACKAGES:
+    if _package_of(frame) in _CONNECTING_PACKAGES:
         line += f" {frame.f_code.co_name}"
     return bool(_TRANSFER.search(line))
 
 
 def _is_from_decoding_a_reply(error: BaseException) -> bool:
-    """Returns whether a reply could not be decoded.
-    Most clients let the standard library's own error out of `response.json()`."""
+    """Returns whether it is the standard library's own error, which most clients let out of `response.json()`."""
     return isinstance(error, ValueError) and any(
         _DECODING.search(frame.f_code.co_qualname) for frame in _frames(error)
     )
@@ -430,7 +426,7 @@ def _translates(error: BaseException, context: BaseException, shape: ErrorKind |
         return False
     handler = context.__traceback__.tb_frame
     *_, (raiser, _) = walk_tb(error.__traceback__)
-    is_from_helper = raiser.f_back is handler and package_of(handler) == kind.__module__.partition(".")[0]
+    is_from_helper = raiser.f_back is handler and _package_of(handler) == kind.__module__.partition(".")[0]
     return raiser is handler or is_from_helper
 
 

@@ -1,5 +1,4 @@
-"""This module reports an error of the user's code briefly to a model or a client, and in full to the developer's
-log."""
+"""This module reports an error of the user's code briefly to a model or a client, and in full to the log."""
 
 from __future__ import annotations
 

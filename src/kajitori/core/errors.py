@@ -102,6 +102,4 @@ class ModelError(KajitoriError):
         self.usage = usage  # a reply that was cut is still billed
         self.window: int | None = None  # what a provider that says `too_long` says would fit
         self.fallback = ""  # the other model that is asked next
-        self.sent: tuple[dict[str, Any], int] | None = (
-            None  # the recipe and length of the body, as in `Reply`
-        )
+        self.sent: tuple[dict[str, Any], int] | None = None  # the body's recipe and length, as in `Reply`

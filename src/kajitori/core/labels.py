@@ -63,14 +63,12 @@ class Label:
 
 
 def file_label(source: str, *, public: bool = False) -> Label:
-    """Returns the label of text from this machine's files.
-    Unless they are public, it may be worked on here but not carried out."""
+    """Returns the label of text from this machine's files, which may be carried out only if they are public."""
     return Label(f"public {source}", "untrusted", "public") if public else Label(source, "untrusted", "local")
 
 
 def as_held(label: Label) -> Label:
-    """Returns the label as a run holds it.
-    Journals, notes and indexes have files' labels from before there was `local`."""
+    """Returns the label as a run holds it. Stored labels of files may be from before there was `local`."""
     is_of_a_file = label.source.startswith("file:") or label.source in ("tool:shell", "tool:edit_file")
     return replace(label, sensitivity="local") if is_of_a_file and label.sensitivity == "internal" else label
 
@@ -89,8 +87,7 @@ def representatives(labels: Iterable[Label]) -> list[LabelJson]:
 
 
 def joined(labels: Iterable[Label], source: str = "") -> Label:
-    """Returns the label of what was made from all of these: the strictest in each respect, named for the least
-    trusted."""
+    """Returns the label of what was made from these: the strictest in each respect, named for the least trusted."""
     given = list(map(as_held, labels)) or [Label(source)]
     weakest = next((label for label in given if label.trust == "untrusted"), None)
     return Label(

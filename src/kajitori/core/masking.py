@@ -31,15 +31,11 @@ _HEADER = re.compile(
 _FIELD = re.compile(rf"""((?:{_SECRET})(["']) ?: ?\2)(?:(?!\2)[^\\]|\\.)+""", re.IGNORECASE)
 
 
-def is_secret_name(name: str) -> bool:
-    return bool(_SECRET_NAME.search(name))
-
-
 def holds_secrets(name: str, value: object) -> bool:
     """Returns whether a value, by its name or its class, is a credential or the kind of object that has one."""
     if value is None or isinstance(value, int | float | BaseException):
         return False
-    if is_secret_name(name):
+    if _SECRET_NAME.search(name):
         return True
     return not isinstance(value, str) and (
         bool(_HOLDER_NAME.search(name))

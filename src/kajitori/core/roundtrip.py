@@ -66,8 +66,7 @@ class Shape:
 
     @functools.cached_property
     def may_stray(self) -> bool:
-        """Returns whether a valid value can differ from the declared types, as when a validator makes an int a
-        float."""
+        """Returns whether a valid value can differ from its types, as when a validator makes an int a float."""
         return self.has_code and any(
             node["type"] in _RECORDS or _function(node) is _kept for node in self._all_nodes
         )

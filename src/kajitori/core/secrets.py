@@ -55,13 +55,13 @@ class Spelling(NamedTuple):
 
     variable: str
     form: str
-    """Which part of the variable it is, and how it is escaped. It is stored, so a form never changes its meaning."""
+    """This names the part of the variable, and how it is escaped. It is stored, so a form never changes its meaning."""
     text: str
     before: str = ""
     after: str = ""
 
 
-def spellings(variable: str, value: str) -> Iterator[Spelling]:
+def _spellings(variable: str, value: str) -> Iterator[Spelling]:
     for part, text, before, after in _parts(variable, value.strip()):
         escaped = {
             "": text,
@@ -80,7 +80,7 @@ def spellings(variable: str, value: str) -> Iterator[Spelling]:
             yield Spelling(variable, f"{part}/{how}", spelled, before, after)
 
 
-def in_base64(plain: Spelling) -> Iterator[Spelling]:
+def _in_base64(plain: Spelling) -> Iterator[Spelling]:
     """Yields the characters that come of it alone, at each of the three places where it can start.
 
     Those around them hold bits of it too, so the form has a check, and no other value can be put in its place.
@@ -167,7 +167,7 @@ class Secrets:
     """`Secrets` holds the secrets of one state of the environment."""
 
     def __init__(self, variables: Mapping[str, str], more: Iterable[Spelling] = ()) -> None:
-        found = [*(each for name in sorted(variables) for each in spellings(name, variables[name])), *more]
+        found = [*(each for name in sorted(variables) for each in _spellings(name, variables[name])), *more]
         self._found = found
         self.texts = {(each.variable, each.form): each.text for each in found}
         self._by_needle: dict[str, Spelling] = {}
@@ -182,7 +182,7 @@ class Secrets:
         """Returns the secrets for the values of the user's code, whose bytes are stored in base64.
         Other events are spared that search."""
         plain = [each for each in self._found if each.form.endswith("/") and not each.before]
-        return Secrets({}, [*self._found, *(encoded for each in plain for encoded in in_base64(each))])
+        return Secrets({}, [*self._found, *(encoded for each in plain for encoded in _in_base64(each))])
 
     def mask_ends(self, text: str) -> str:
         """Masks the start or the end of one, where a library has shortened a value with dots, as pydantic does."""
@@ -202,8 +202,7 @@ class Secrets:
         return text
 
     def are_in(self, payload: bytes) -> bool:
-        """Returns whether the JSON in `payload` holds one.
-        It is on the path of every event, and nearly always says no."""
+        """Returns whether the JSON holds one. It is on the path of every event, and nearly always says no."""
         return any(map(payload.__contains__, self._encoded))
 
     def marker_in(self, payload: bytes) -> str | None:
@@ -219,11 +218,8 @@ class Secrets:
             if each not in markers:
                 # Never one that the data has already: a page could plant that, to have the key put in its place.
                 numbered = (f"{_plain_marker(each)[:-1]}:{number}]" for number in itertools.count(2))
-                markers[each] = next(
-                    marker
-                    for marker in itertools.chain([_plain_marker(each)], numbered)
-                    if marker not in taken
-                )
+                candidates = itertools.chain([_plain_marker(each)], numbered)
+                markers[each] = next(marker for marker in candidates if marker not in taken)
                 taken.add(markers[each])
             return markers[each]
 
@@ -287,9 +283,8 @@ def restored(value: Any, data: Mapping[str, Any]) -> Any:
 
 def opened(data: Mapping[str, Any] | None) -> dict[str, Any]:
     """Returns the whole of what `mask_data` was given. Raises `Unavailable`."""
-    plain: dict[str, Any] = restored(
-        {name: each for name, each in (data or {}).items() if name != SECRETS}, data or {}
-    )
+    rest = {name: each for name, each in (data or {}).items() if name != SECRETS}
+    plain: dict[str, Any] = restored(rest, data or {})
     return plain
 
 

@@ -1,5 +1,4 @@
-"""This module writes a value as it is in memory, written as JSON, to be rebuilt without running a validator or a
-constructor.
+"""This module writes a value as JSON as it is in memory, to be rebuilt without running a validator or a constructor.
 
 A snapshot is a JSON scalar, or a list that starts with a tag. It can name only the classes of its annotation,
 their subclasses and the types listed here, so reading one imports nothing. Stored runs depend on the tags.
@@ -54,8 +53,7 @@ _in_the_journal: set[bytes] = set()  # digests of the secrets that a model or a 
 
 
 class Snapshots:
-    """`Snapshots` takes and restores the snapshot of one value.
-    `shown` is the JSON that its type dumps, which is stored beside the snapshot."""
+    """This class takes and restores one value's snapshot. `shown` is the JSON that is stored beside that."""
 
     def __init__(self, classes: Sequence[type], shown: Any) -> None:
         self._classes: dict[str, type] = {}

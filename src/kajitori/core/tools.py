@@ -54,7 +54,7 @@ class ToolContext(Generic[Deps]):
     cancelled: threading.Event = field(default_factory=threading.Event)
     """Set when nobody waits for the call. Python cannot stop a thread: a long sync tool checks it."""
     labels: Sequence[Label] = ()
-    """Of everything that has entered the run. What a tool stores for later should keep them."""
+    """These label everything that has entered the run. What a tool stores for later should keep them."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -96,7 +96,7 @@ class Tool(Generic[P, R, Needs]):
     spec: ToolSpec
     function: Callable[P, R]
     validate: Callable[[dict[str, Any]], dict[str, Any]]
-    """From the model's JSON arguments to the function's own. Raises `ToolError`."""
+    """Turns the model's JSON arguments into the function's own. Raises `ToolError`."""
     invoke: Invoke
     """Runs the function on validated arguments without blocking the event loop."""
     label: Label
@@ -105,9 +105,9 @@ class Tool(Generic[P, R, Needs]):
     timeout: float | None = None
     destination: str | None = None
     reach: Callable[[dict[str, Any]], Awaitable[Reach]] | None = None
-    """From the validated arguments, before the gate. It has no effect, and may refuse with `ToolError`."""
+    """Reads the validated arguments, before the gate. It has no effect, and may refuse with `ToolError`."""
     origin: Label | None = None
-    """Of the name, description and schema, if someone else wrote them. It enters each run that offers the tool."""
+    """This labels the name, description and schema, if someone else wrote them. It enters each run that offers it."""
     width: int | None = None
     """How many neighbouring calls run together, whatever their effect. For a tool that only runs a sub-agent."""
     reconcile: Reconcile | None = None

@@ -79,8 +79,7 @@ class Codec:
         return Codec(validated(self.annotation), self._owner)
 
     def encode(self, value: Any, source: Any = None) -> Any:
-        """Returns the stored form, or raises `NotStorable`.
-        `source` is what the value was parsed from, if that is in the journal."""
+        """Returns the stored form, or raises `NotStorable`. `source` is the journalled JSON that it was parsed from."""
         if self._is_scalar(value):
             return mend(value) if type(value) is str else value
         try:

@@ -56,8 +56,7 @@ def without_named_credentials(url: str) -> str:
 
 
 class Credentials:
-    """`Credentials` holds the credentials in some URLs, to be taken out of whatever their servers answer.
-    `values` are further ones."""
+    """This class takes the credentials in some URLs, and further `values`, out of whatever their servers answer."""
 
     def __init__(self, *urls: str, values: Iterable[str] = ()) -> None:
         found = {("=", value) for value in values if value}
@@ -111,8 +110,7 @@ def _parts(url: str) -> re.Match[str]:
 
 
 def _rewritten(url: str, change: Callable[[str, str, bool], str], strict: bool) -> str:
-    """Rewrites a URL's credentials.
-    `change` gets what stands before a credential, the credential, and whether a name says that it is one."""
+    """Has `change` rewrite each credential, given what stands before it and whether a name says that it is one."""
     parts = _parts(url)
 
     def judged(before: str, value: str, is_named: bool, is_suspect: bool) -> str:

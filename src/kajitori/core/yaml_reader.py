@@ -18,8 +18,7 @@ from typing import Any, Literal
 from kajitori.core.errors import KajitoriError
 from kajitori.core.text import mend
 
-Place = tuple[str | int, ...]
-"""The keys and list positions that lead to a value."""
+Place = tuple[str | int, ...]  # the keys and list positions that lead to a value
 
 Content = Literal["any", "prose", "command", "typed", "ignored"]
 """What a place holds. In `prose`, even one word before a `#` may start a sentence. In `typed`, an unquoted
@@ -49,8 +48,7 @@ _MAYBE_SECRET = re.compile(
 
 
 class Problem(KajitoriError):
-    """A `Problem` says that a file cannot be used.
-    Not a `ValueError`, which pydantic would wrap together with the input."""
+    """A file cannot be used. This is no `ValueError`, which pydantic would wrap together with the input."""
 
     def __init__(self, message: str, fix: str, *, place: Place = (), line: int | None = None) -> None:
         super().__init__(f"{message} {fix}")
@@ -59,8 +57,7 @@ class Problem(KajitoriError):
 
 @dataclass(frozen=True, slots=True)
 class Doubt:
-    """A `Doubt` is unquoted text that a `#` or a comma may have cut short.
-    `kept` is how it was read, fit to be shown."""
+    """A doubt is unquoted text that a `#` or a comma may have cut. `kept` is how it was read, fit to be shown."""
 
     line: int
     sign: str
@@ -93,8 +90,7 @@ class _Event:
     start: int = 0
     end: int = 0
     column: int = 0
-    is_bare: bool = False
-    """Text without quotes, or a collection without brackets."""
+    is_bare: bool = False  # text without quotes, or a collection without brackets
 
 
 def parse(
@@ -147,7 +143,7 @@ class _Cuts:
         if event.anchor:
             value = event.text or ""
         if value and (before := _COMMENT_BEFORE.fullmatch(lead)):
-            verdict = comment_replaces(before[1], bool(re.match(r"#\d", before[1])))
+            verdict = _comment_replaces(before[1], bool(re.match(r"#\d", before[1])))
             self.judge(verdict, "#", value, f"{before[1]} {value}", place, event.line - 1)
         if found := _COMMENT.match(self.text, event.end):
             self.check_comment(found, value, event, place, parent, content)
@@ -160,7 +156,7 @@ class _Cuts:
             )
         if parent.kind == "list":
             kept = previous.text or ""
-            verdict = comma_cuts(kept, lead, value, content == "prose")
+            verdict = _comma_cuts(kept, lead, value, content == "prose")
             self.judge(verdict, ",", kept, f"{kept}{lead}{value}", place, event.line)
 
     def check_comment(
@@ -169,19 +165,19 @@ class _Cuts:
         spaces, beside, indent, below, after_comma = found.groups()
         line = event.line + self.text.count("\n", event.start, found.end())
         if after_comma and content == "prose":
-            verdict = comment_replaces(after_comma, after_comma.rstrip()[-1] in ",]")
+            verdict = _comment_replaces(after_comma, after_comma.rstrip()[-1] in ",]")
             self.judge(verdict, "#", value, after_comma.rstrip(",] "), place, line)
         # A line that is indented below a value would have continued it.
         continues = below and parent.is_bare and len(indent) > parent.column and not _OWN_LINE.match(below)
         if not (comment := beside or (continues and (value or below[1:2].isdigit()) and below)):
             return
         if not value:
-            verdict = comment_replaces(comment, parent.kind == "list" or place[-1] in _CHANNELS)
+            verdict = _comment_replaces(comment, parent.kind == "list" or place[-1] in _CHANNELS)
         elif content == "command":
-            verdict = "cut" if closes(value.replace("'", '"'), comment.replace("'", '"')) else None
+            verdict = "cut" if _closes(value.replace("'", '"'), comment.replace("'", '"')) else None
         else:
             gap = len((spaces or " ").replace("\t", "  "))
-            verdict = comment_cuts(value, gap, comment, content == "prose")
+            verdict = _comment_cuts(value, gap, comment, content == "prose")
         rest = comment if parent.is_bare else comment.rstrip(",]} ")
         self.judge(verdict, "#", value, f"{value} {rest}", place, line)
 
@@ -396,8 +392,7 @@ def _explained(error: Any, text: str) -> Problem:
     return Problem(f"This is not valid YAML or JSON: {error.problem}.", fix, line=number)
 
 
-Verdict = Literal["cut", "doubt"] | None
-"""Nearly surely cut, perhaps cut, or surely whole."""
+Verdict = Literal["cut", "doubt"] | None  # nearly surely cut, perhaps cut, or surely whole
 
 # No sentence ends with one of the first, and few with one of the second.
 _UNFINISHED = re.compile(r"(?<![\w'./-])(the|(?-i:an?)|every|and|or|containing)$|[を、]$", re.IGNORECASE)
@@ -430,7 +425,7 @@ _BAN_OF_NAME = re.compile(r"[!-~]+ ?[にへはをで].*(ない|禁止)(こと)?"
 _SHORT = re.compile(r"\S+( (or|and) \S+)?")
 
 
-def comment_cuts(value: str, gap: int, comment: str, is_prose: bool) -> Verdict:
+def _comment_cuts(value: str, gap: int, comment: str, is_prose: bool) -> Verdict:
     """Returns whether `comment`, which stands `gap` spaces after an unquoted value, is the rest of it.
 
     Two spaces before the `#` and one after it always make a comment. In a field that `is_prose`, even one word
@@ -447,7 +442,7 @@ def comment_cuts(value: str, gap: int, comment: str, is_prose: bool) -> Verdict:
         return "doubt" if not is_spaced and words[:1].isdigit() else None
     is_number = re.match(r"\d+(?![\d./-]*[./-]\d)" + r"$" * is_spaced, words)
     if (
-        closes(value, comment)
+        _closes(value, comment)
         or _UNFINISHED.search(end)
         or _CONTINUES.match(comment)
         or (is_number and (_NUMBERED.search(end) or (_SUBORDINATE.match(value) and "," not in value)))
@@ -457,14 +452,14 @@ def comment_cuts(value: str, gap: int, comment: str, is_prose: bool) -> Verdict:
     return None if is_spaced and value[-1] in ".?!。？！" else "doubt"
 
 
-def comment_replaces(comment: str, needs_value: bool) -> Verdict:
+def _comment_replaces(comment: str, needs_value: bool) -> Verdict:
     """Returns whether a comment that stands where a value would was meant as the value."""
     if not comment.lstrip("#")[:1].strip() or _REMINDER.match(comment):
         return None
     return "cut" if needs_value or re.match(r"#\d+ ", comment) else "doubt"
 
 
-def closes(value: str, comment: str) -> bool:
+def _closes(value: str, comment: str) -> bool:
     """Returns whether the comment closes a quote or a bracket that the value has opened."""
     is_quoting = any(value.count(mark) % 2 and comment.count(mark) % 2 for mark in '"`')
     return is_quoting or any(
@@ -472,7 +467,7 @@ def closes(value: str, comment: str) -> bool:
     )
 
 
-def comma_cuts(before: str, between: str, after: str, is_prose: bool) -> Verdict:
+def _comma_cuts(before: str, between: str, after: str, is_prose: bool) -> Verdict:
     """Returns whether two unquoted neighbours in `[...]` are one number or one sentence."""
     if between == "," and re.search(r"(?<![\d.])\d{1,3}$", before[-4:]) and re.match(r"\d{3}(?!\d)", after):
         if after[0] == "0" or before[0] in "$¥￥€£" or (is_prose and " " in before):

@@ -46,10 +46,7 @@ class _Call:
         return set(map(_text, self.arguments.values()))
 
     def likeness(self, other: _Call) -> float:
-        """Scores how alike two calls are.
-
-        A name counts for 1, the kind of effect for a half, and the arguments for up to 1.
-        """
+        """Scores two calls: 1 for the same name, a half for the same effect, and up to 1 for the arguments."""
         before, now = (_text(list(each.arguments.values()))[1:-1] for each in (self, other))
         return (self.name == other.name) + (self.effect == other.effect) / 2 + _ratio(before, now)
 
@@ -66,10 +63,7 @@ class _Call:
 
 @dataclass(slots=True)
 class _Suspect:
-    """A suspect is a dismissed effect.
-
-    A new one is put to a person if it is like it in a way that none before it was.
-    """
+    """A suspect is a dismissed effect. A person is asked about a new one that is like it as none before was."""
 
     call: _Call
     bar: float = -1.0  # the first comes in its place, and may have it inside
@@ -184,9 +178,7 @@ class Matcher:
         return False
 
     def _better_twin(self, key: str, call: _Call) -> CodeStep | None:
-        """Returns a new effect further on that shares more with the recorded one, as when one is added and one
-        reworded.
-        """
+        """Returns a later new effect that shares more with the recorded one, as when one is added and one reworded."""
         recorded, aliases = self._calls[key], self._recorded.aliases
         later = [
             (len(recorded.clues(each)), -place, step)
@@ -197,10 +189,7 @@ class Matcher:
         return step if clues > len(recorded.clues(call)) else None
 
     async def _ask_if_alike(self, step: CodeStep, dismissed: Sequence[str]) -> Outcome | None:
-        """Asks a person about a new effect that resembles a dismissed one.
-
-        Going on without an effect is no leave to do it again in other words.
-        """
+        """Asks about an effect like a dismissed one: going on without one is no leave to redo it in other words."""
         execution, new = self._execution, _Call.asked_for(step)
         suspects = {key: self._suspect(key) for key in dismissed if self._could_repeat(key, step)}
         pauses = {key: self._look_alike(step, key) for key in suspects}
@@ -210,19 +199,13 @@ class Matcher:
             return None
         key = self._closest(alike, new)
         decision = await execution.ask(pauses[key])
-        is_given = decision.result is not None and step.kind == "step"
-        if decision.choice == "happened" and not is_given and self._could_be(key, step):
+        lacks_result = decision.choice == "happened" and (decision.result is None or step.kind != "step")
+        if lacks_result and self._could_be(key, step):
             self._alias(step, key)
             return None
         outcome = await execution.recovery.consult(step, pauses[key])
         ended = self._recorded.steps[key].ended
-        if (
-            outcome
-            and decision.choice == "happened"
-            and not is_given
-            and ended
-            and ended.kind == outcome.kind
-        ):
+        if outcome and lacks_result and ended and ended.kind == outcome.kind:
             # It has moved into another step, and keeps its result.
             return outcome._replace(data=ended.data.copy())
         for suspect in suspects.values() if outcome is None else ():

@@ -20,7 +20,7 @@ from kajitori.durable.failures import FailureTracker
 from kajitori.durable.keys import join_key, refusal_key
 from kajitori.durable.recovery import Reconciler, Recovery
 from kajitori.durable.scheduler import Scheduler
-from kajitori.durable.scope import Scope, current, linger
+from kajitori.durable.scope import Scope, current, here, linger
 from kajitori.durable.step_index import StepIndex, StepRecord
 from kajitori.journal.log import Log
 
@@ -101,20 +101,17 @@ STOPPED_BY_PARENT = Ending("stopped", "The run that started it has ended.", "par
 
 
 class Execution:
+    has_waits = _is_closed = False
     is_rehearsal = False
     is_looking_ahead = False  # a rehearsal that only asks whether the code comes to the recorded effects
 
     def __init__(self, log: Log, recorded: StepIndex | None = None, began: int | None = None) -> None:
-        """Takes up a run's log.
-
-        `began` is how many events there were when the run was taken up, if its code has started over since.
-        """
+        """Takes up a run's log. If its code has started over, `began` is how many events there were at first."""
         self.log = log
         self.recorded = recorded or StepIndex(log.events)
         if recorded is None:
             log.fold(self.recorded.apply, but=["gate.decided"])
         log.on_command = self._read_mail
-        self.waits = Scheduler(lambda pauses: self.halt(_paused(pauses)))
         self.root = Scope(self, None, "")
         self.ending: Ending | None = None
         self.is_stopped = False  # it was told to stop or cancel, even if it had ended otherwise by then
@@ -142,7 +139,12 @@ class Execution:
         self._over = asyncio.Event()
         self._read_mail()
 
-    # A run in which nothing fails, is lost or has changed needs none of these three.
+    # A run in which nothing waits, fails, is lost or has changed needs none of these four.
+    @cached_property
+    def waits(self) -> Scheduler:
+        self.has_waits = True
+        return Scheduler(lambda pauses: self.halt(_paused(pauses)), self._is_closed)
+
     @cached_property
     def failures(self) -> FailureTracker:
         return FailureTracker(self.recorded, self._began, lambda: self.root_calls)
@@ -164,7 +166,9 @@ class Execution:
                 await asyncio.sleep(0.01)
         except asyncio.CancelledError:
             self.halt(INTERRUPTED)
-        self.waits.close()
+        self._is_closed = True
+        if self.has_waits:
+            self.waits.close()
         tasks = {root, *(scope.task for scope in self.root.descendants() if scope.task)}
         if unfinished := [task for task in tasks if task.cancel()]:
             _, stuck = await asyncio.wait(unfinished, timeout=_GRACE)
@@ -192,10 +196,8 @@ class Execution:
     async def end(self, ending: Ending) -> NoReturn:
         """Halts from inside. It raises no exception, because user code on the way up could catch one."""
         self.halt(ending)
-        scope = current.get()
-        assert scope is not None
         while True:
-            await self.waits.for_person(scope, ())
+            await self.waits.for_person(here(), ())
 
     def start_over(self, reason: str) -> None:
         """Ends an execution that has gone wrong in a way that the next will not."""
@@ -383,7 +385,8 @@ class Execution:
             raise StepFailed(f"The answer given in {step.name} no longer holds. {decision.note}".strip())
 
     async def _conclude(self, step: Step, scope: Scope) -> Outcome:
-        await self.waits.for_start(scope)
+        if not scope.may_start():
+            await self.waits.for_start(scope)
         if step.key in self.recorded.tentative:
             self.reopen([step.key])
         tries = 0

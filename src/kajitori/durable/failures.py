@@ -32,10 +32,7 @@ class FailureTracker:
         self.without_result: list[str] = []  # effects for which the code was given None, for want of a result
 
     def add(self, key: str, error: BaseException | None, run_id: str = "") -> None:
-        """Notes a failure that the code is handed.
-
-        A sub-agent with no output, named by `run_id`, also fails the code that reads its output.
-        """
+        """Notes a failure that the code is handed. A sub-agent, `run_id`, also fails code that reads its output."""
         failure = self._by_key[key] = _Failure(key, error, asyncio.current_task(), self._root_calls())
         if error is not None:
             self.by_id[id(error)] = failure
@@ -43,9 +40,7 @@ class FailureTracker:
             self._by_run[run_id] = failure
 
     def behind(self, error: BaseException | None, under: str = "") -> list[str]:
-        """Returns the steps inside `under` whose failures led to this error, and those that failed beside them
-        unhandled.
-        """
+        """Returns the steps inside `under` that led to this error, and those that failed beside them unhandled."""
         if under and under not in self._recorded.inside:
             return []
         is_open = self._is_open_under(under)

@@ -28,7 +28,7 @@ from kajitori.durable.execution import Execution, Outcome, Plan
 from kajitori.durable.keys import separate_try_key
 from kajitori.durable.recovery import Reconciler, settled_at_once
 from kajitori.durable.redaction import concealed, marking, revealed
-from kajitori.durable.scope import Scope, current
+from kajitori.durable.scope import Scope, current, here
 from kajitori.durable.snapshot import rebuild_failure, record_failure, same_type
 from kajitori.durable.step_index import StepRecord, is_question
 
@@ -53,10 +53,8 @@ class FunctionStep:
     repeatable: bool = True
     timeout: float | None = None
     returns_nothing: bool = False
-    values: dict[str, Any] = field(default_factory=dict)
-    """Its arguments by name, with the data that its function has captured."""
-    unfilled: dict[str, Any] = field(default_factory=dict)
-    """The defaults of its other parameters."""
+    values: dict[str, Any] = field(default_factory=dict)  # its arguments by name, and its captured data
+    unfilled: dict[str, Any] = field(default_factory=dict)  # the defaults of its other parameters
     held: Captures | None = None
     origin: str = ""
     label: Label | None = None
@@ -65,8 +63,7 @@ class FunctionStep:
     reconcile: Callable[..., Any] | None = None
     error: Exception | None = None
     kind: Literal["step", "child"] = "step"
-    real: dict[str, str] = field(default_factory=dict)
-    """The values that it is given, by placeholder."""
+    real: dict[str, str] = field(default_factory=dict)  # the values that it is given, by placeholder
     arguments: dict[str, Any] = field(init=False)
 
     def __post_init__(self) -> None:
@@ -151,10 +148,7 @@ class FunctionStep:
         return record.ended is not None and any(map(is_question, self.execution.recorded.within(self.key)))
 
     async def _revealed(self, ended: EndEvent, key: str) -> EndEvent:
-        """Unseals a step's result.
-
-        Results still come in their recorded order, and code that gives up meanwhile gets this one next time.
-        """
+        """Unseals a result, which keeps its recorded order. Code that gives up meanwhile gets it next time."""
         parent = current.get() or self.execution.root
         with self.execution.waits.handing_over(Scope(self.execution, parent, self.key)):
             try:
@@ -172,8 +166,7 @@ class FunctionStep:
             return await self._concealed(outcome) if outcome and "concealed" not in outcome.data else outcome
 
     async def _try(self, call: functools.partial[Any]) -> Outcome | None:
-        scope, handling = current.get(), sys.exception()
-        assert scope is not None
+        scope, handling = here(), sys.exception()
         scope.timeout = self.timeout
         try:
             async with asyncio.timeout(self.timeout):
@@ -189,10 +182,7 @@ class FunctionStep:
             return self._labelled("step.failed", self._failed(error, "unknown"))
 
     async def _raised(self, error: Exception, handling: BaseException | None) -> Outcome | None:
-        """Returns the outcome of a try that raised, or None if that is unknown.
-
-        The errors of other steps are no evidence about this one's own request.
-        """
+        """Returns the outcome of a try that raised, or None if unknown. Other steps' errors are no evidence of it."""
         failures = self.execution.failures
         inner = failures.behind(error, self.key)
         fate = fate_of(error, {*failures.by_id, id(handling)})
@@ -240,10 +230,7 @@ class FunctionStep:
         return Outcome(kind, data)
 
     async def _follow_separate_tries(self, ended: EndEvent, sleep: Sleep) -> EndEvent:
-        """Follows the retries of an older journal.
-
-        A failure with no fate is of a journal that has each try, and each wait, as a step of its own.
-        """
+        """Follows the retries of an older journal, whose failures have no fate and whose tries and waits are steps."""
         first = self.key
         for used in range(self.retries):
             if ended.kind != "step.failed" or "fate" in ended.data:

@@ -13,10 +13,8 @@ import re
 from collections.abc import Iterator
 from hashlib import blake2b
 
-QUESTION = "ask_person"
-"""The name of the step that puts a question to a person."""
-BEFORE_RUN = "start"
-"""The key of an agent's `before_run` hooks."""
+QUESTION = "ask_person"  # the name of the step that puts a question to a person
+BEFORE_RUN = "start"  # the key of an agent's `before_run` hooks
 
 _LONGEST_NAME = 64
 _UNSAFE = re.compile(r"[^\w.-]")

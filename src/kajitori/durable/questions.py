@@ -20,9 +20,9 @@ from kajitori.durable.execution import Execution, Outcome
 from kajitori.durable.function_step import FunctionStep
 from kajitori.durable.keys import QUESTION, question_version, typed_key
 from kajitori.durable.redaction import Typed, as_typed, concealed
-from kajitori.durable.scope import Scope
+from kajitori.durable.scope import Scope, here
 from kajitori.durable.step_index import is_question
-from kajitori.durable.steps import here, now, scope_for, span_of
+from kajitori.durable.steps import now, scope_for, span_of
 
 T = TypeVar("T")
 MAX_QUESTION_CHARACTERS = 100_000

@@ -12,7 +12,7 @@ from kajitori.core import threads
 from kajitori.core.error_reports import log_error, summary
 from kajitori.core.errors import JournalError
 from kajitori.core.events import Event, Pause
-from kajitori.durable.scope import Scope, current
+from kajitori.durable.scope import Scope, current, here
 from kajitori.durable.snapshot import record_failure
 from kajitori.durable.step_index import StepRecord
 
@@ -40,7 +40,7 @@ class Reconciler:
     ask: Callable[[Event], Awaitable[Any]]
     """Calls the user's function about the try that this event began."""
     accept: Callable[[Any], Awaitable[Outcome]]
-    """The step's outcome, given what that function has found."""
+    """Returns the step's outcome, given what that function has found."""
     timeout: float | None
 
 
@@ -66,8 +66,7 @@ async def look_up(reconciler: Reconciler, started: Event, scope: Scope) -> Outco
 
 async def settled_at_once(reconciler: Reconciler) -> Outcome | None:
     """Returns the running step's outcome if it happened, after its function has raised an error that says nothing."""
-    scope = current.get()
-    assert scope is not None
+    scope = here()
     started = scope.execution.recorded.steps[scope.key].started
     assert started is not None
     try:
@@ -141,10 +140,7 @@ class Recovery:
         return [self._execution.standing(pause) for pause in pauses if self._execution.decided(pause) is None]
 
     async def settle(self, step: Step, record: StepRecord, scope: Scope, tries: int) -> Outcome | None:
-        """Learns what became of an effect, from its service or else from a person.
-
-        Returns None if it is to be done again.
-        """
+        """Learns what became of an effect, from its service or else a person. None says to do it again."""
         assert record.started is not None
         pause = self.about(record)
         if step.reconciler and not scope.is_cut_off and self._execution.decided(pause) is None:
@@ -199,10 +195,7 @@ class Recovery:
             self._execution.cut_off(scope, doubts)
 
     def abandon(self, step: CodeStep, cause: BaseException) -> None:
-        """Records that the code has cancelled a read, or an effect between its tries.
-
-        Going on with that step might lead the code another way.
-        """
+        """Records a cancelled read, or an effect between tries, since going on with it might lead the code astray."""
         if (record := self._recorded.steps.get(step.key)) is None:
             return
         is_harmless = step.effect == "read" or (record.retry_at and not record.effects)

@@ -21,10 +21,7 @@ _given: ContextVar[tuple[tuple[str, str], ...]] = ContextVar("kajitori_stand_ins
 
 
 async def concealed(execution: Execution, outcome: Outcome, shown: Any = None) -> Outcome:
-    """Returns a step's end as it is journalled.
-
-    `shown` stands for its result, where the guards have seen that already.
-    """
+    """Returns a step's end as it is journalled. `shown` stands for a result that the guards have seen already."""
     data: Mapping[str, Any] = outcome.data
     whole = {name: data[name] for name in _FOR_CODE if name in data}
     if shown is not None:
@@ -37,10 +34,7 @@ async def concealed(execution: Execution, outcome: Outcome, shown: Any = None) -
 
 
 async def revealed(execution: Execution, ended: EndEvent) -> EndEvent:
-    """Returns a step's end with its sealed values.
-
-    Raises `Unreadable`, unless it is an error, whose handler can do without the values.
-    """
+    """Returns a step's end unsealed. Raises `Unreadable` only for a result: an error's handler can do without."""
     if "concealed" not in ended.data:
         return ended
     try:
@@ -62,8 +56,7 @@ class Typed(TypedDict):
     step: str
     screened: Any
     sealed: str
-    in_tool: bool
-    """Otherwise it is for a workflow, whose steps and output would journal the real value."""
+    in_tool: bool  # or else for a workflow, whose steps and output would journal the real value
 
 
 async def as_typed(execution: Execution, typed: Typed) -> Any:
@@ -71,10 +64,7 @@ async def as_typed(execution: Execution, typed: Typed) -> Any:
 
 
 def remember_placeholders(real: Any, screened: Any) -> None:
-    """Remembers what stands for real values, in this task and those made from it.
-
-    The two have one shape, and each string stands for its counterpart.
-    """
+    """Remembers, in this task and those made from it, that each `screened` string stands for its `real` counterpart."""
     if isinstance(real, str) and isinstance(screened, str) and real and real != screened:
         pairs = {**dict(_given.get()), real: screened}
         _given.set(tuple(sorted(pairs.items(), key=lambda pair: -len(pair[0]))))

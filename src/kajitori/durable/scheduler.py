@@ -36,13 +36,13 @@ class _Wait:
 
 
 class Scheduler:
-    def __init__(self, on_pause: Callable[[list[Pause]], None]) -> None:
+    def __init__(self, on_pause: Callable[[list[Pause]], None], is_closed: bool) -> None:
         self._on_pause = on_pause
         self._waits: list[_Wait] = []
         self._watcher: asyncio.Task[None] | None = None
         self._handing_over: set[Scope] = set()
         self._moves = 0
-        self._closed = False
+        self._closed = is_closed
 
     async def for_result(self, scope: Scope) -> None:
         """Waits until every step that finished before this one has had its result."""
@@ -61,10 +61,7 @@ class Scheduler:
 
     @contextmanager
     def handing_over(self, scope: Scope) -> Iterator[None]:
-        """Holds later results back.
-
-        While a step that has had its turn prepares its result, the run is at work and no later one gets its own.
-        """
+        """Holds later results back, and counts the run as at work, while a step prepares its own."""
         with scope:
             self._handing_over.add(scope)
             try:
@@ -73,9 +70,7 @@ class Scheduler:
                 self._handing_over.discard(scope)
 
     async def for_turn(self, scope: Scope, seq: int | None) -> None:
-        """Waits until every step that finished before this event, or before now, has had its result, or is not asked
-        for.
-        """
+        """Waits until each step that finished before this event, or now, has had its result or is not asked for."""
         assert scope.parent is not None
         seq = seq or len(scope.execution.log.events) + 1
         if next(iter(scope.parent.order.values()), seq) < seq:
@@ -83,7 +78,7 @@ class Scheduler:
 
     async def for_start(self, scope: Scope) -> None:
         """Waits until the run has caught up with its journal, or can get no further."""
-        if not _may_start(scope):
+        if not scope.may_start():
             await self._park(scope, "start")
 
     async def for_person(self, scope: Scope, pauses: Sequence[Pause]) -> None:
@@ -167,7 +162,7 @@ class Scheduler:
             if due[parent] >= wait.seq:
                 self._release(wait)
                 return True
-        return self._release_all([w for w in self._waits if w.reason == "start" and _may_start(w.scope)])
+        return self._release_all([w for w in self._waits if w.reason == "start" and w.scope.may_start()])
 
     def _give_way(self) -> bool:
         """Frees the most harmless wait that may get the code further, once it no longer follows its journal."""
@@ -185,15 +180,6 @@ class Scheduler:
         for wait in waits:
             self._release(wait)
         return bool(waits)
-
-
-def _may_start(scope: Scope) -> bool:
-    above = scope.parent
-    while above:
-        if above.order or (scope.is_effect and above.unmatched):
-            return False
-        above = above.parent
-    return True
 
 
 def _has_busy_task(execution: object) -> bool:

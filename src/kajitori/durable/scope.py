@@ -37,6 +37,13 @@ def enclosing_scope() -> Scope | None:
     return None if ending and ending.status == "completed" else scope
 
 
+def here() -> Scope:
+    """Returns the scope of code that can only be running inside one."""
+    scope = current.get()
+    assert scope is not None
+    return scope
+
+
 async def linger() -> None:
     """Waits a moment, but not with `sleep`, which would count as the run being busy."""
     loop = asyncio.get_running_loop()
@@ -61,20 +68,13 @@ class Scope:
 
     # Most scopes hold no steps, so these are shared and empty until `rewind` gives one its own.
     _is_ready = False
-    order: dict[str, int] = _EMPTY
-    """Finished steps that have not had their result, by when they finished."""
-    skips_before = 0
-    """Results no longer wait for those before this event, which the code has dropped."""
-    unmatched: dict[str, None] = _EMPTY
-    """Effects that the code has not asked for again."""
-    dismissed: dict[str, None] = _EMPTY
-    """Those that a person has let it go on without."""
-    passed: list[StepRecord] = cast(Any, ())
-    """The steps that have had their result."""
-    newest = 0
-    """Where the latest of those ended."""
-    arrivals: dict[str, int] = _EMPTY
-    """For steps that were held up: how many had passed when each was called."""
+    order: dict[str, int] = _EMPTY  # finished steps that have not had their result, by when they finished
+    skips_before = 0  # results no longer wait for those before this event, which the code has dropped
+    unmatched: dict[str, None] = _EMPTY  # effects that the code has not asked for again
+    dismissed: dict[str, None] = _EMPTY  # those that a person has let it go on without
+    passed: list[StepRecord] = cast(Any, ())  # the steps that have had their result
+    newest = 0  # where the latest of those ended
+    arrivals: dict[str, int] = _EMPTY  # for steps that were held up: how many had passed when each was called
     arrival = 0
 
     def __init__(self, execution: Execution, parent: Scope | None, key: str, is_effect: bool = False) -> None:
@@ -109,10 +109,7 @@ class Scope:
             self.unmatched = {key: None for key, record in wanted if record.effects}
 
     async def end_try(self) -> None:
-        """Ends the running try.
-
-        Tasks that a failed try has left behind, as `gather` does, finish their effects and start no more.
-        """
+        """Ends the try. Tasks that it has left behind, as `gather` does, finish their effects and start no more."""
         self._try = object()
         token = _try.set(self._try)
         self._first_try = self._first_try or token
@@ -138,7 +135,8 @@ class Scope:
             _try.reset(self._first_try)
         if self.parent:
             self.parent.children.discard(self)
-        self.execution.waits.poke()
+        if self.execution.has_waits:
+            self.execution.waits.poke()
 
     def key_for(
         self,
@@ -201,9 +199,7 @@ class Scope:
         return with_origin(part, origin)
 
     def give_back(self, key: str) -> None:
-        """Frees the key of a step that was cancelled with its outcome unknown, so that the same call again is that
-        step.
-        """
+        """Frees the key of a step cancelled with its outcome unknown, so that the same call again is that step."""
         part, count = part_and_count(key)
         if count and self._counts.get(part) == count:
             self._counts[part] -= 1
@@ -234,6 +230,15 @@ class Scope:
         for child in self.children:
             yield child
             yield from child.descendants()
+
+    def may_start(self) -> bool:
+        """Tells whether the code around it has caught up with the journal."""
+        above = self.parent
+        while above:
+            if above.order or (self.is_effect and above.unmatched):
+                return False
+            above = above.parent
+        return True
 
     def is_blocked(self) -> bool:
         return self.waiting or (bool(self.children) and all(child.is_blocked() for child in self.children))

@@ -14,7 +14,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 from hashlib import blake2b
-from types import CodeType, FrameType
+from types import CodeType
 from typing import (
     Any,
     Concatenate,
@@ -45,7 +45,7 @@ from kajitori.durable.arguments import (
 )
 from kajitori.durable.function_step import LONGEST_WAIT, FunctionStep
 from kajitori.durable.recovery import DEFAULT_TIMEOUT
-from kajitori.durable.scope import Scope, current, enclosing_scope
+from kajitori.durable.scope import Scope, enclosing_scope, here
 
 T = TypeVar("T")
 A = TypeVar("A")
@@ -56,9 +56,12 @@ Ts = TypeVarTuple("Ts")
 # mypy infers `T` from such a union only if it is recursive.
 _Result: TypeAlias = Union[Awaitable[T], T, Callable[["_Result[T]"], Never]]  # noqa: UP007
 _Function: TypeAlias = Callable[P, _Result[T]]
+_Unchecked: TypeAlias = Callable[..., _Result[T]]
+_Positional: TypeAlias = Callable[[*Ts], _Result[T]]
 _Takes: TypeAlias = Callable[Concatenate[A, ...], _Result[T]]
 # A checker would give `[1]` or `{"a": 1}` a type before it sees the parameter's, and then refuse it.
 _Given: TypeAlias = A | list[Any] | dict[Any, Any]
+_Key: TypeAlias = str | int | None
 MYPY = False  # which mypy takes for true
 MAX_RETRIES = 100
 MAX_WAIT = timedelta(days=3_650)
@@ -69,7 +72,7 @@ _MOST_REMOVED = 100
 class _Options(TypedDict, total=False):
     effect: None
     idempotent: bool
-    key: str | int | None
+    key: _Key
     timeout: float | None
     retries: int
     retry_wait: float
@@ -86,7 +89,7 @@ if MYPY:
     @overload
     async def step(function: _Function[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T: ...
     @overload
-    async def step(function: Callable[[*Ts], _Result[T]], /, *args: *Ts) -> T: ...
+    async def step(function: _Positional[*Ts, T], /, *args: *Ts) -> T: ...
     @overload
     async def step(
         function: Callable[[*Ts], Awaitable[Never]], /, *args: *Ts, **options: Unpack[_Options]
@@ -101,9 +104,7 @@ if MYPY:
         **kwargs: Any,
     ) -> Any: ...
     @overload
-    async def step(
-        function: Callable[[*Ts], _Result[T]], /, *args: *Ts, **options: Unpack[_Options]
-    ) -> T: ...
+    async def step(function: _Positional[*Ts, T], /, *args: *Ts, **options: Unpack[_Options]) -> T: ...
 else:
 
     async def step(*args: Any, **kwargs: Any) -> Any: ...  # pyright: ignore[reportRedeclaration]
@@ -118,7 +119,7 @@ async def step(function: _Function[P, T], /, *args: P.args, **kwargs: P.kwargs) 
 # overload demands one option and checks the leading arguments, or it would accept what the one above refuses.
 @overload
 async def step(
-    function: Callable[..., _Result[T]], /, *, effect: Effect, timeout: float | None = None, **kwargs: Any
+    function: _Unchecked[T], /, *, effect: Effect, timeout: float | None = None, **kwargs: Any
 ) -> T: ...
 @overload
 async def step(
@@ -148,30 +149,20 @@ async def step(
     **kwargs: Any,
 ) -> T: ...
 @overload
-async def step(
-    function: Callable[..., _Result[T]], /, *, idempotent: bool, effect: None = None, **kwargs: Any
-) -> T: ...
+async def step(function: _Unchecked[T], /, *, idempotent: bool, effect: None = None, **kwargs: Any) -> T: ...
 @overload
 async def step(
     function: _Takes[A, T], a: _Given[A], /, *args: Any, idempotent: bool, effect: None = None, **kwargs: Any
 ) -> T: ...
 @overload
+async def step(function: _Unchecked[T], /, *, key: _Key, effect: None = None, **kwargs: Any) -> T: ...
+@overload
 async def step(
-    function: Callable[..., _Result[T]], /, *, key: str | int | None, effect: None = None, **kwargs: Any
+    function: _Takes[A, T], a: _Given[A], /, *args: Any, key: _Key, effect: None = None, **kwargs: Any
 ) -> T: ...
 @overload
 async def step(
-    function: _Takes[A, T],
-    a: _Given[A],
-    /,
-    *args: Any,
-    key: str | int | None,
-    effect: None = None,
-    **kwargs: Any,
-) -> T: ...
-@overload
-async def step(
-    function: Callable[..., _Result[T]], /, *, timeout: float | None, effect: None = None, **kwargs: Any
+    function: _Unchecked[T], /, *, timeout: float | None, effect: None = None, **kwargs: Any
 ) -> T: ...
 @overload
 async def step(
@@ -184,25 +175,19 @@ async def step(
     **kwargs: Any,
 ) -> T: ...
 @overload
-async def step(
-    function: Callable[..., _Result[T]], /, *, retries: int, effect: None = None, **kwargs: Any
-) -> T: ...
+async def step(function: _Unchecked[T], /, *, retries: int, effect: None = None, **kwargs: Any) -> T: ...
 @overload
 async def step(
     function: _Takes[A, T], a: _Given[A], /, *args: Any, retries: int, effect: None = None, **kwargs: Any
 ) -> T: ...
 @overload
-async def step(
-    function: Callable[..., _Result[T]], /, *, returns: Any, effect: None = None, **kwargs: Any
-) -> T: ...
+async def step(function: _Unchecked[T], /, *, returns: Any, effect: None = None, **kwargs: Any) -> T: ...
 @overload
 async def step(
     function: _Takes[A, T], a: _Given[A], /, *args: Any, returns: Any, effect: None = None, **kwargs: Any
 ) -> T: ...
 @overload
-async def step(
-    function: Callable[..., _Result[T]], /, *, reconcile: object, effect: None = None, **kwargs: Any
-) -> T: ...
+async def step(function: _Unchecked[T], /, *, reconcile: object, effect: None = None, **kwargs: Any) -> T: ...
 @overload
 async def step(
     function: _Takes[A, T], a: _Given[A], /, *args: Any, reconcile: object, effect: None = None, **kwargs: Any
@@ -212,7 +197,7 @@ async def step(
 # Only in this form does mypy match a string to a `Literal`, or an argument to a lambda.
 @overload
 async def step(
-    function: Callable[[*Ts], _Result[T]],
+    function: _Positional[*Ts, T],
     /,
     *args: *Ts,
     effect: Effect | None,
@@ -368,7 +353,8 @@ def random() -> float:
 def _recorded(name: str, make: Callable[[], Any]) -> Any:
     scope = scope_for(f"{name}()")
     execution, caller = scope.execution, sys._getframe(2)  # noqa: SLF001 (documented, and fast)
-    site, code = _site_of(caller, name), caller.f_code
+    code = caller.f_code
+    site = _sites(code, name).get(caller.f_lineno, "")
 
     def record() -> Any:
         key = _key_of_value(scope, name, site, code)
@@ -429,17 +415,6 @@ def span_of(given: float | timedelta, what: str) -> timedelta:
     return timedelta(seconds=seconds)
 
 
-def here() -> Scope:
-    scope = current.get()
-    assert scope is not None
-    return scope
-
-
-def _site_of(caller: FrameType, name: str) -> str:
-    """Returns a hash of the calling line. It is empty if there is no source, or the source is not what is running."""
-    return _sites(caller.f_code, name).get(caller.f_lineno, "")
-
-
 def _key_of_value(scope: Scope, name: str, site: str, code: CodeType) -> str:
     """Returns the key of a `now()`, `uuid()` or `random()`, which survives a deploy that adds or removes another.
 
@@ -462,6 +437,7 @@ def _key_of_value(scope: Scope, name: str, site: str, code: CodeType) -> str:
 
 @functools.lru_cache(maxsize=1_024)
 def _sites(code: CodeType, name: str) -> dict[int, str]:
+    """Returns a hash of each line that calls `name`. There is none if the source is missing or is not what runs."""
     numbers = {number for _, _, number in code.co_lines() if number}
     lines = {number: "".join(linecache.getline(code.co_filename, number).split()) for number in numbers}
     return {

@@ -47,15 +47,13 @@ class _Note(NamedTuple):
     missed: int
     state: int
     salt: int = 0
-    frames: int = 0
-    """How many the log had when it was cleared."""
+    frames: int = 0  # how many the log had when it was cleared
 
 
 class _Log(NamedTuple):
     page_bytes: int
     restarts: int
-    salt: int
-    """One more each time that the log starts again from its beginning."""
+    salt: int  # one more each time that the log starts again from its beginning
 
     def offset(self, frames: int) -> int:
         return _LOG_HEADER.size + frames * (_FRAME_HEADER.size + self.page_bytes)
@@ -79,7 +77,7 @@ class Checkpoints:
         note = self._note
         if (size := self._path.stat().st_size) > _LARGE_BYTES:
             # If it has just been copied or restored, the first checkpoint would wait for all of it to reach the disk.
-            threading.Thread(target=self._pages.flush, name="kajitori-flush", daemon=True).start()
+            threading.Thread(target=self.pages.flush, name="kajitori-flush", daemon=True).start()
         if not size:
             self._note = _Note(0, _State.NEW)
         elif note.state == _State.CLOSED or not self._log.exists():
@@ -157,9 +155,6 @@ class Checkpoints:
     def missed(self) -> int:
         return self._note.missed
 
-    def suspects(self, first: int, count: int) -> list[int] | None:
-        return self._pages.suspects(first, count)
-
     def made_up_for(self, missed: int) -> bool:
         """Records that every page has been cleared since `missed` was read."""
         with self._alone() as gate:
@@ -182,7 +177,7 @@ class Checkpoints:
                 size = log.offset(min(frames, done + _READ_FRAMES)) - log.offset(done)
                 stale.update(_stale_pages(file.read(size), log.page_bytes))
         if stale:
-            self._pages.clear(sorted(stale))
+            self.pages.clear(sorted(stale))
         if log:
             self._note = self._note._replace(state=_State.CLEARED, frames=frames)
         return log or _Log(0, 0, -1), frames
@@ -217,7 +212,7 @@ class Checkpoints:
             self._gate.rollback()
 
     @property
-    def _pages(self) -> PageFile:
+    def pages(self) -> PageFile:
         self._file = self._file or PageFile(self._path)
         return self._file
 

@@ -41,20 +41,14 @@ Watcher = Callable[[Connection | None], None]
 
 class Database(Protocol):
     is_postgres: bool
-    has_fleet: bool
-    """Whether it has the outbox and the schedules, so that workers can execute its runs."""
-    folder: Path | None
-    """Where its files are, unless a server keeps them."""
-    slice_seconds: float
-    """How long one slice of long work may last."""
-    address: str
-    """For messages. It holds no password."""
-    key: bytes
-    """Of the hash chain. It is read when a connection opens."""
-    lease_seconds: float
-    """How long a dead process may keep what it has taken."""
+    has_fleet: bool  # it has the outbox and the schedules, so that workers can execute its runs
+    folder: Path | None  # where its files are, unless a server keeps them
+    slice_seconds: float  # how long one slice of long work may last
+    address: str  # for messages, so it holds no password
+    key: bytes  # of the hash chain, read when a connection opens
+    lease_seconds: float  # how long a dead process may keep what it has taken
     watchers: dict[str, Watcher]
-    """By run. Each is called on another thread every `TICK`, with a connection if a command may have come."""
+    """Each run's watcher is called on another thread every `TICK`, with a connection if a command may have come."""
 
     def submit(
         self,

@@ -18,8 +18,7 @@ from kajitori.journal import outbox, rows
 from kajitori.journal.database import Connection, Database
 from kajitori.journal.journal import Journal
 
-Heard = dict[str, int]
-"""The last event that a follower has had of each run in a tree."""
+Heard = dict[str, int]  # the last event that a follower has had of each run in a tree
 
 _QUICKEST, _SLOWEST = 0.05, 1.0
 _REST_PER_POLL = 5  # times as long as the poll took
@@ -118,7 +117,7 @@ async def unheard(journal: Journal, run_id: str, heard: Heard) -> list[Event]:
 
 
 class _Poll:
-    """Lasts while it has followers."""
+    """A poll lasts while it has followers."""
 
     def __init__(self, loop: asyncio.AbstractEventLoop, database: Database) -> None:
         self.followers: set[_Follower] = set()

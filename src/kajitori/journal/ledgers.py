@@ -17,8 +17,7 @@ from kajitori.core.threads import in_thread
 from kajitori.journal.database import Connection, Database
 
 _NAMES = ("slack_turns", "slack_posts")
-VERSION = 2
-"""Of the file."""
+VERSION = 2  # of the file
 TABLES = """
     CREATE TABLE IF NOT EXISTS slack_turns (
         app TEXT NOT NULL,                       -- the workspace and the bot

@@ -44,10 +44,8 @@ class Locks:
     """A process needs one of these per file: except on Linux, closing any descriptor of a file drops its locks."""
 
     def __init__(self, path: Path) -> None:
-        self._path, self._file = (
-            path,
-            os.open(path, os.O_RDWR | os.O_CREAT | getattr(os, "O_BINARY", 0), 0o600),
-        )
+        self._path = path
+        self._file = os.open(path, os.O_RDWR | os.O_CREAT | getattr(os, "O_BINARY", 0), 0o600)
         self._held: set[int] = set()  # the OS does not keep a process from its own locks
         self._mutex = threading.Lock()
         _opened.add(self)

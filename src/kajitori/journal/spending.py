@@ -17,7 +17,7 @@ from kajitori.journal import rows
 from kajitori.journal.database import Connection, Database
 
 KINDS = ("model.finished", "model.failed", "compaction", "summary", "charge", "erased")
-"""Of the events that may have a `usage`."""
+"""These kinds of event may have a `usage`."""
 
 _RUNS = 500  # read at a time
 _ROWS = 25  # decoded before the loop's other tasks have a turn

@@ -125,10 +125,7 @@ class SqliteDatabase:
         return await in_thread(read)
 
     def commit_here(self, work: Callable[[Connection], None], mode: Mode, on_error: OnError) -> bool:
-        """Commits only if there is nothing to group it with.
-
-        Waking the writer and being woken by it costs a lone run more CPU than the commit does.
-        """
+        """Commits if there is nothing to group it with: waking the writer costs a lone run more CPU than that."""
         alone = len(self.watchers) == 1 and not self._unfinished and self._connection is not None
         if not (alone and self._took.get(mode == "fsync", 1) < _QUICK_SECONDS and self.mutex.acquire(False)):
             return False
@@ -226,7 +223,7 @@ class SqliteDatabase:
 
     async def _clear_every_page(self) -> None:
         def scan(first: int, connection: SqliteConnection) -> list[int] | None:
-            return self._checkpoints.suspects(first, _SCANNED_PAGES)
+            return self._checkpoints.pages.suspects(first, _SCANNED_PAGES)
 
         first, suspects = 1, []
         while (found := await self.submit(partial(scan, first))) is not None:
@@ -280,9 +277,8 @@ class SqliteDatabase:
 
     def _tick(self) -> None:
         try:
-            (version,) = (
-                self._connect(bool(self._waits), bool(self._fsyncs)).execute("PRAGMA data_version").fetchone()
-            )
+            connection = self._connect(bool(self._waits), bool(self._fsyncs))
+            (version,) = connection.execute("PRAGMA data_version").fetchone()
         except (sqlite3.Error, OSError, JournalError):
             return  # each owner meets the error at its next commit
         changed, self._data_version = version != self._data_version, version
@@ -424,10 +420,8 @@ def opened(path: Path, *, may_be_new: bool = False) -> Iterator[SqliteConnection
     try:
         with contextlib.closing(read_only(path)) as connection:
             is_new = may_be_new and not connection.execute("SELECT 1 FROM sqlite_master").fetchall()
-            if (
-                not is_new
-                and connection.execute("PRAGMA application_id").fetchone()[0] != schema.APPLICATION_ID
-            ):
+            (application,) = connection.execute("PRAGMA application_id").fetchone()
+            if not is_new and application != schema.APPLICATION_ID:
                 raise UsageError(f"{path} is not a kajitori journal.")
             if connection.execute("PRAGMA user_version").fetchone()[0] > len(schema.MIGRATIONS):
                 raise JournalError(f"{path} was written by a newer kajitori. Upgrade to read it.")

@@ -18,8 +18,7 @@ from kajitori.journal import folds, outbox, rows, spending
 from kajitori.journal.database import Connection
 from kajitori.journal.rows import RunRow
 
-PRUNING, FORGETTING = "(pruning)", "(forgetting)"
-"""Jobs. Any other is the id of a run that is being deleted."""
+PRUNING, FORGETTING = "(pruning)", "(forgetting)"  # jobs; any other is the id of a run being deleted
 
 _ROWS = 16  # changed in one statement
 _SERVER_ROWS = 2_000
@@ -43,8 +42,7 @@ class Remains(NamedTuple):
     agent: str
     owner: bytes
     holder: bytes
-    entries: list[dict[str, Any]]
-    """For the audit log."""
+    entries: list[dict[str, Any]]  # for the audit log
 
 
 def read_on(
@@ -61,9 +59,8 @@ def read_on(
         if kind in kinds and payload is not None:
             is_intact = isinstance(payload, bytes) and rows.payload_digest(salt or b"", payload) == digest
             data: Any = from_json(payload) if is_intact else {}
-            events.append(
-                new_event(row.id, number & rows.LAST_SEQ, kind if is_intact else "notice", step, time, data)
-            )
+            seq = number & rows.LAST_SEQ
+            events.append(new_event(row.id, seq, kind if is_intact else "notice", step, time, data))
     return events, found[-1][0] & rows.LAST_SEQ if len(found) == limit else None
 
 

@@ -72,7 +72,10 @@ async def import_runs(journal: Journal, content: bytes, check: Callable[[list[Ev
             if (existing := rows.lookup(connection, run.id)) is None:
                 _insert(connection, journal.database.key, run, check)
             elif existing.erased and run.events:
-                _restore(connection, journal.database.key, existing, run, check)
+                # The tombstone stays, as the record that a deletion took place, and gives up its id.
+                query = "UPDATE runs SET id = id || ' ' || n, parent = NULL WHERE n = ?"
+                connection.execute(query, (existing.n,))
+                _insert(connection, journal.database.key, run, check)
             elif run.events and _as_imported(connection, existing)[: len(run.events)] != run.events:
                 raise UsageError(
                     f"This journal already has a different run {run.id}. Nothing was imported. "
@@ -96,12 +99,12 @@ def _insert(connection: Connection, key: bytes, run: _Incoming, check: Callable[
         )
         return
     try:
-        base, seq = run.events[0].data.get("fork", (None, 0))
+        created = creation(run.events)
+        base, seq = created.get("fork", (None, 0))
         inherited = rows.inherited(connection, base, seq)
         events = [*inherited, *run.events]
         if run.events[0].kind != "run.created" or [e.seq for e in events] != list(range(1, len(events) + 1)):
             raise ValueError("its events are not complete and in order")
-        created = creation(run.events)
         if not all(
             isinstance(created.get(name), str | None) for name in ("name", "user", "thread", "parent")
         ):
@@ -112,18 +115,6 @@ def _insert(connection: Connection, key: bytes, run: _Incoming, check: Callable[
         rows.insert_events(connection, key, n, b"", [(event, dump(event.data)) for event in run.events])
     except (KajitoriError, LookupError, TypeError, ValueError, AttributeError) as error:
         raise UsageError(f"Run {run.id} in the file is damaged ({error!r}). Nothing was imported.") from None
-
-
-def _restore(
-    connection: Connection,
-    key: bytes,
-    tombstone: RunRow,
-    run: _Incoming,
-    check: Callable[[list[Event]], None],
-) -> None:
-    # The tombstone stays, as the record that a deletion took place, and gives up its id.
-    connection.execute("UPDATE runs SET id = id || ' ' || n, parent = NULL WHERE n = ?", (tombstone.n,))
-    _insert(connection, key, run, check)
 
 
 def parse_export(content: bytes) -> tuple[str, list[_Incoming]]:

@@ -45,9 +45,7 @@ class Vault:
             return [_placeholder_of(connection, _fingerprint(key, entry)) for entry in entries]
 
         def insert(connection: Connection) -> list[str | None]:
-            key = _key(
-                database, user, make=True
-            )  # under the write lock, so two processes cannot each make one
+            key = _key(database, user, make=True)  # under the write lock, so that only one is made
             return [_kept(connection, key, user, entry) for entry in entries]
 
         found = await database.submit(look_up)
@@ -104,9 +102,8 @@ class Vault:
             blanked.update(found)
             return bool(found)
 
-        await for_each(
-            current_journal().database, ("owner", "holder"), blank, "fsync", about=""
-        )  # in turn with `keep`
+        # It takes turns with `keep`.
+        await for_each(current_journal().database, ("owner", "holder"), blank, "fsync", about="")
         return len(blanked)
 
 
@@ -136,9 +133,8 @@ def _fingerprint(key: bytes, entry: Entry) -> bytes:
 
 
 def _placeholder_of(connection: Connection, fingerprint: bytes) -> str | None:
-    row = connection.execute(
-        "SELECT kind, number FROM vault WHERE fingerprint = ?", (fingerprint,)
-    ).fetchone()
+    query = "SELECT kind, number FROM vault WHERE fingerprint = ?"
+    row = connection.execute(query, (fingerprint,)).fetchone()
     return f"<{row[0]}_{row[1]}>" if row else None
 
 

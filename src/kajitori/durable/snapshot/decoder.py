@@ -98,10 +98,7 @@ class Decoder:
         return self._instance(node, loaded(node["type"]))
 
     def _instance(self, node: Node, kind: Any) -> Any:
-        """Rebuilds an instance of a recorded class.
-
-        Each kind of node makes only classes of its own family, so a journal cannot choose what runs.
-        """
+        """Rebuilds an instance. A node makes only classes of its own family, so a journal cannot choose what runs."""
         made: Any
         match node["is"]:
             case "url":
@@ -213,9 +210,7 @@ def _candidates(node: Node, fields: dict[str, Any]) -> Iterator[type]:
 
 
 def _blank(kind: type[BaseException]) -> BaseException:
-    """Makes an empty error by the nearest built-in class that fits its layout, since its own `__new__` may want
-    arguments.
-    """
+    """Makes an empty error by the nearest built-in class that fits, since its own `__new__` may want arguments."""
     for base in kind.__mro__:
         if base.__module__ == "builtins" and issubclass(base, BaseException):
             with contextlib.suppress(TypeError):

@@ -216,10 +216,7 @@ class Encoder:
         return {"is": "error", "types": types, "message": message}
 
     def _group(self, group: BaseExceptionGroup[Any], depth: int) -> Node:
-        """Encodes an exception group.
-
-        Past the limits, one member of each type is kept, so that `except*` still matches.
-        """
+        """Encodes a group. Past the limits, one member of each type is kept, so that `except*` still matches."""
         members, kinds = [], set()
         for number, member in enumerate(group.exceptions):
             has_room = number < _MAX_MEMBERS and self._left > 0 and depth < _MAX_DEPTH
@@ -316,9 +313,8 @@ def _proxy_state(value: Any) -> ProxyState | None:
         isinstance(attribute(value, name), int) for name in ("status_code", "status")
     )
     if is_response and attribute(value, "headers") is not None:
-        kept = _read(value, (*_RESPONSE, *(name for name in dir(value) if name.startswith("is_")))) | _body(
-            value
-        )
+        flags = [name for name in dir(value) if name.startswith("is_")]
+        kept = _read(value, (*_RESPONSE, *flags)) | _body(value)
     elif "Request" in short and attribute(value, "method") and attribute(value, "url"):
         kept = _read(value, _REQUEST)  # its headers and its body are where credentials travel
     elif short == "ErrorObject" and callable(attribute(value, "to_dict")):  # Stripe's
@@ -340,7 +336,7 @@ def _unread_body(error: Any) -> bytes | Lost:
         return lost
     if error.fp is None:
         return b""
-    ahead = _ReadAhead(error.fp, MAX_CHARACTERS)
+    ahead = _ReadAhead(error.fp)
     for name, value in list(vars(error).items()):
         if hasattr(value, "__wrapped__"):  # the error caches the methods of its old file
             delattr(error, name)
@@ -381,16 +377,16 @@ def _body(response: object) -> dict[str, Any]:
 class _ReadAhead(io.RawIOBase):
     """This stream reads the start of a file in a thread, since a timeout on the socket would spoil it for its owner."""
 
-    def __init__(self, source: Any, limit: int) -> None:
+    def __init__(self, source: Any) -> None:
         self.source, self.head, self.is_whole = source, bytearray(), False
         self._error: Exception | None = None
-        self.reader = threading.Thread(target=self._fill, args=(limit,), daemon=True)
+        self.reader = threading.Thread(target=self._fill, daemon=True)
         self.reader.start()
 
-    def _fill(self, limit: int) -> None:
+    def _fill(self) -> None:
         try:
-            self.head += self.source.read(limit + 1)
-            self.is_whole = len(self.head) <= limit
+            self.head += self.source.read(MAX_CHARACTERS + 1)
+            self.is_whole = len(self.head) <= MAX_CHARACTERS
         except Exception as error:
             self._error = error
 

@@ -84,10 +84,7 @@ def _subclasses(kind: type, seen: set[int]) -> Iterator[type]:
 
 
 class Lost:
-    """This stands for a value that was not recorded.
-
-    Any use of it raises, so that no handler takes another branch unnoticed.
-    """
+    """This stands for an unrecorded value. Any use raises, so that no handler takes another branch unnoticed."""
 
     def __init__(self, what: str) -> None:
         self.not_recorded = what
@@ -104,11 +101,8 @@ class Lost:
         _refuse(self.not_recorded)
 
     __bool__ = __eq__ = __ne__ = __lt__ = __le__ = __gt__ = __ge__ = __hash__ = _refuse
-    __str__ = __bytes__ = __int__ = __float__ = __index__ = __call__ = _refuse
+    __str__ = __bytes__ = __int__ = __float__ = __index__ = __call__ = __format__ = _refuse
     __len__ = __iter__ = __contains__ = __getitem__ = __add__ = __radd__ = __sub__ = __mul__ = _refuse
-
-    def __format__(self, spec: str) -> NoReturn:
-        self._refuse()
 
 
 def _refuse(what: str) -> NoReturn:

@@ -39,8 +39,7 @@ class Copied(NamedTuple):
     source: str
     target: str
     rows: dict[str, int]
-    unfinished: int
-    """Runs that could be resumed, which must happen in one of the two stores only."""
+    unfinished: int  # runs that could be resumed, which must happen in one of the two stores only
 
 
 def copy_store(source: Path, url: str, copy_index: CopyIndex) -> Copied:
@@ -78,9 +77,8 @@ def copy_store(source: Path, url: str, copy_index: CopyIndex) -> Copied:
             f"Cannot copy to {database.address}: {describe(error)}. It is safe to try again."
         ) from None
     try:
-        if (
-            unfinished and os.access(path, os.W_OK) and os.access(path.parent, os.W_OK)
-        ):  # or none can be resumed
+        # Nothing in a read-only store can be resumed.
+        if unfinished and os.access(path, os.W_OK) and os.access(path.parent, os.W_OK):
             backup.mark_copy(path, "copied")
     except sqlite3.Error as error:
         raise JournalError(

@@ -54,9 +54,7 @@ class Pool:
     ) -> None:
         self._connect, self._address, self._source = connect, address, source
         self._ready: queue.SimpleQueue[Job] = queue.SimpleQueue()
-        self._behind: dict[
-            str, deque[Job]
-        ] = {}  # by what they are about, behind one that is ready or running
+        self._behind: dict[str, deque[Job]] = {}  # by what they are about, behind one ready or running
         self._mutex = threading.Lock()
         self._threads = 0
         self._busy = 0  # jobs that are ready or running
