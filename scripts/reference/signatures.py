@@ -55,7 +55,7 @@ def _constructor(cls: type) -> str:
         ast.unparse(node.target): _field(node)
         for body in reversed(bodies)
         for node in body
-        if isinstance(node, ast.AnnAssign)
+        if isinstance(node, ast.AnnAssign) and "ClassVar" not in ast.unparse(node.annotation)
     }
     return ", ".join(text for name, text in fields.items() if name in names and not name.startswith("_"))
 
