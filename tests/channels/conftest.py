@@ -37,7 +37,7 @@ class Bot:
         await self._loop.shutdown_asyncgens()
 
     async def _rest(self):
-        while len(self.channel._open.listener.work._tasks) > 1:  # the one that sweeps
+        while len(self.channel._open.listener.scheduler._tasks) > 1:  # the one that sweeps
             await asyncio.sleep(0.005)
 
     def do(self, work):

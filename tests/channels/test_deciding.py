@@ -18,7 +18,7 @@ from kajitori import (
     tool,
     workflow,
 )
-from kajitori.channels.slack import Slack, work
+from kajitori.channels.slack import Slack, scheduler
 from kajitori.control.guards import Guards, PersonalData
 from kajitori.testing import ScriptedModel, call
 from tests.channels.agents import mailer, parrot, shown
@@ -26,7 +26,7 @@ from tests.channels.agents import mailer, parrot, shown
 
 @pytest.fixture
 def eager(monkeypatch):
-    monkeypatch.setattr(work, "SECONDS_BETWEEN_SWEEPS", 0.05)
+    monkeypatch.setattr(scheduler, "SECONDS_BETWEEN_SWEEPS", 0.05)
 
 
 def test_an_approval_works_after_a_restart_once_and_says_who_gave_it(slack, start):

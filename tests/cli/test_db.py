@@ -22,7 +22,7 @@ from kajitori.journal.vault import Entry, Vault
 from kajitori.memory.archive import Archive
 from kajitori.memory.observing import log
 from kajitori.search.migration import copy_index
-from kajitori.server import open_requests
+from kajitori.server.retries import OpenRequest, add_open_request
 from kajitori.testing import ScriptedModel, call
 from tests import fleet_servers
 from tests.helpers import cli, sql
@@ -65,7 +65,7 @@ async def fill():
     sql("INSERT INTO erasures SELECT n, id, NULL FROM runs WHERE erased")
     await sender(call("send", to="sato")).run("Send it", id="paused")
     await runs.send("paused", "Politely.")
-    await open_requests.add(open_requests.OpenRequest("web-1", "ab", 0, True, time.time()))
+    await add_open_request(OpenRequest("web-1", "ab", 0, True, time.time()))
     await Vault().keep("ann", [Entry("email", "a@example.com", "a@example.com")])
     sql("INSERT INTO mcp_pins VALUES ('id', 'shape', 'origin', 'docs', '{}', 1.0)")
     sql("INSERT INTO mcp_logins VALUES ('ann', 'docs', 'sealed', NULL)")

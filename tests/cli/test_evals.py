@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from kajitori.cli import main
-from kajitori.evals.reading import read_cases
+from kajitori.evals.case_files import read_cases
 from kajitori.testing import call
 from tests.helpers import cli
 

@@ -6,7 +6,7 @@ from kajitori import Agent, UsageError, evals
 from kajitori.context.guidance.skill_files import find_skills
 from kajitori.control.packet.reading import content_at
 from kajitori.core.yaml_reader import Problem, parse
-from kajitori.evals.reading import parse_cases
+from kajitori.evals.case_files import parse_cases
 from kajitori.testing import ScriptedModel
 from kajitori.text import read_config
 

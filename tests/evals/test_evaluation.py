@@ -9,7 +9,7 @@ from datetime import UTC, datetime
 import pytest
 
 from kajitori import Agent, ModelError, Recall, UsageError, evals, memory, runs, workflow
-from kajitori.evals.reading import read_cases
+from kajitori.evals.case_files import read_cases
 from kajitori.evals.tables import remarks, tables, to_csv
 from kajitori.models.local import LocalModel
 from kajitori.testing import ScriptedModel, call

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from kajitori import Agent, UsageError, evals
-from kajitori.evals.reading import read_cases
+from kajitori.evals.case_files import read_cases
 from tests.evals.kit import parrot
 
 PAIRS = [("首都は？", "東京"), ("a, b; c", "1.10")]

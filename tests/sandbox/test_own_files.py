@@ -13,7 +13,7 @@ from kajitori.apps.logs import claude
 from kajitori.apps.mail.post import open_mailbox
 from kajitori.control.packet.reading import load
 from kajitori.core.saving import save_shared
-from kajitori.evals.packets import PacketCase
+from kajitori.evals.trials import PacketCase
 from kajitori.journal.journal import current_journal
 from kajitori.sandbox import Sandbox
 from kajitori.sandbox.paths import Folder, Unreadable

@@ -5,7 +5,7 @@ from starlette.routing import Mount
 
 from kajitori import UsageError, runs
 from kajitori.server import Limits, create_app
-from kajitori.server.tokens import tokens_from
+from kajitori.server.caller import tokens_from
 from tests.server.parts import ALICE, BOB, TOKENS, bearer, frames, mailer, ok, parrot, reaches, refusal, start
 
 JSON = {"Content-Type": "application/json"}

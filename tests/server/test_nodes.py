@@ -26,7 +26,7 @@ async def test_health_needs_no_token_and_no_known_host(api):
 
 
 async def test_a_server_whose_store_is_silent_is_alive_and_not_ready(monkeypatch):
-    monkeypatch.setattr("kajitori.server.health.WAIT_SECONDS", 0.1)
+    monkeypatch.setattr("kajitori.server.app.PROBE_SECONDS", 0.1)
     transport = httpx2.ASGITransport(create_app(mailer([])))
     with socket.create_server(("127.0.0.1", 0)) as silent:
         monkeypatch.setenv("KAJITORI_DB", f"postgresql://ann:sesame@127.0.0.1:{silent.getsockname()[1]}/db")

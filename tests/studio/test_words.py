@@ -7,7 +7,7 @@ from kajitori.control.guards.guard import Stage, Then
 from kajitori.core.events import Choice, PauseKind, Status
 from kajitori.core.labels import Sensitivity, Trust
 from kajitori.core.tools import Effect
-from kajitori.studio.assets import PAGE
+from kajitori.studio.app import PAGE
 
 EN, JA = (json.loads((PAGE / "words" / f"{name}.json").read_bytes()) for name in ("en", "ja"))
 SOURCE = "".join(path.read_text(encoding="utf-8") for path in PAGE.rglob("*.js"))

@@ -1,1 +1,1 @@
-"""Places other than the terminal where people talk to an agent."""
+"""This package holds the places other than the terminal where people talk to an agent."""

@@ -1,11 +1,10 @@
-"""Evals: run cases on variants of an agent, score the runs, and compare the variants."""
+"""Evals run cases on variants of an agent, score the runs, and compare the variants."""
 
 from kajitori.evals.answers import Answer
-from kajitori.evals.asserting import assert_passes
-from kajitori.evals.baseline import regressions, save_baseline
+from kajitori.evals.baseline import assert_passes, regressions, save_baseline
+from kajitori.evals.case_files import add_case
 from kajitori.evals.evaluation import evaluate, evaluate_sync, rescore
 from kajitori.evals.judging import Judge
-from kajitori.evals.recording import add_case
 from kajitori.evals.results import Result, Score, Trial
 from kajitori.evals.storage import history, keep, load
 

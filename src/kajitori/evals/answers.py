@@ -1,4 +1,4 @@
-"""What a run was asked, did, read and said, as the journal has it. Scorers see nothing else."""
+"""This module reads from the journal what a run was asked, did, read and said. Scorers see nothing else."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ _GIVEN = ("packet", "recall", "working memory", "skill")
 
 @dataclass(frozen=True, slots=True)
 class Answer:
-    """What a scoring function is given. `output` is plain JSON data, or the partial answer of an unfinished run."""
+    """A scoring function is given this. `output` is plain JSON data, or an unfinished run's partial answer."""
 
     input: Any
     output: Any

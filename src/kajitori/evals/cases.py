@@ -1,4 +1,4 @@
-"""A case: what an agent is asked, and what is checked. Anything wrong with one is found before a run starts."""
+"""A case says what an agent is asked, and what is checked. Anything wrong with one is found before a run starts."""
 
 from __future__ import annotations
 
@@ -46,14 +46,14 @@ def _text(value: Any) -> Any:
 
 
 def _typed(value: Any) -> Any:
-    """As it would be typed with the IME off."""
+    """Returns a text as it would be typed with the IME off."""
     return (
         unicodedata.normalize("NFKC", value).strip().lstrip("$").lower() if isinstance(value, str) else value
     )
 
 
 def _call(value: Any) -> Any:
-    """`search`, `{search: {query: tea}}` or `{name: search, arguments: {query: tea}}`."""
+    """Accepts `search`, `{search: {query: tea}}` or `{name: search, arguments: {query: tea}}`."""
     if isinstance(value, str):
         return {"name": value}
     if isinstance(value, Mapping) and len(value) == 1 and "name" not in value:
@@ -113,7 +113,7 @@ _Limit = Annotated[float, Field(ge=0, allow_inf_nan=False), BeforeValidator(_typ
 
 
 class Call(BaseModel, frozen=True, extra="forbid"):
-    """`name` is a glob. A call matches if it has these arguments, whatever others it has."""
+    """A tool call matches this if it fits the glob `name` and has these arguments, whatever others it has."""
 
     name: Annotated[_Text, AfterValidator(_tool_name)]
     arguments: dict[str, Any] = {}
@@ -123,7 +123,7 @@ _Calls = Annotated[list[Annotated[Call, BeforeValidator(_call)]], BeforeValidato
 
 
 class Case(BaseModel):
-    """`place` is where it was written, for messages."""
+    """A case is an input with its checks. `place` is where it was written, for messages."""
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
@@ -174,7 +174,7 @@ def field_named(name: str) -> str:
 
 
 def spelled(fields: Any) -> dict[str, Any]:
-    """The fields that are not empty, under their own names. Raises `Problem`."""
+    """Returns the fields that are not empty, under their own names. Raises `Problem`."""
     if not isinstance(fields, Mapping):
         raise Problem("A case is a set of fields.", "Write one as {input: What is 2+2?, expected: 4}.")
     found: dict[str, Any] = {}

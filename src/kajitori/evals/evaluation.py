@@ -1,31 +1,35 @@
-"""Runs an eval, takes an interrupted one over, or scores the runs of an earlier one again."""
+"""This module runs an eval, takes an interrupted one over, or scores the runs of an earlier one again."""
 
 from __future__ import annotations
 
 import asyncio
 import contextlib
 import os
+import sys
 import time
 import warnings
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from dataclasses import replace
 from datetime import UTC, datetime
+from fnmatch import filter as matching
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any, TypedDict, Unpack, cast
 
 from filelock import FileLock, Timeout
 
+from kajitori.control.packet.problems import nearest
 from kajitori.core.errors import KajitoriError, RunNotFound, UsageError
 from kajitori.core.model import Listener, Model, ModelSettings
+from kajitori.core.own_files import OwnFiles
 from kajitori.core.threads import in_thread
 from kajitori.core.usage import Budget
 from kajitori.defaults import current_runtime
-from kajitori.evals import cautions, storage
-from kajitori.evals.cases import digest
-from kajitori.evals.changes import changed_file
+from kajitori.evals import storage, tables
+from kajitori.evals.case_files import CaseFile, Cases, read_cases
+from kajitori.evals.cases import Case, digest
 from kajitori.evals.judging import Judge
-from kajitori.evals.reading import CaseFile, Cases, read_cases
 from kajitori.evals.results import Result, Trial
 from kajitori.evals.scorers import unanswered
 from kajitori.evals.trials import Task, run_trial, scored, task_of
@@ -68,7 +72,7 @@ class _Warner(Listener):
 
 
 async def evaluate(cases: Cases, agents: Agents | None = None, **options: Unpack[Options]) -> Result:
-    """Run each case on each variant, and score the runs. Tools run for real, and no approval is given.
+    """Runs each case on each variant, and scores the runs. Tools run for real, and no approval is given.
 
     Raises `UsageError` for a mistake in the cases, before any model is called.
     """
@@ -79,37 +83,30 @@ async def evaluate(cases: Cases, agents: Agents | None = None, **options: Unpack
             "An eval cannot run inside a run: its trials would share that run's memory and budget."
         )
     file, judge = read_cases(cases), Judge(options.get("judge"))
-    repeats, jobs = (
-        _bounded_option(options, "repeats", MAX_REPEATS),
-        _bounded_option(options, "jobs", MAX_JOBS),
-    )
+    repeats = _bounded_option(options, "repeats", MAX_REPEATS)
+    jobs = _bounded_option(options, "jobs", MAX_JOBS)
     listener, folder = options.get("listener") or _Warner(), _folder(options.get("folder"))
     for notice in file.notices:
         listener.notice(notice)
-    if any(case.run for case in file.cases):
-        if (
-            agents is not None
-            or options.get("models")
-            or repeats > 1
-            or not all(case.run for case in file.cases)
-        ):
+    if past := sum(bool(case.run) for case in file.cases):
+        if agents is not None or options.get("models") or repeats > 1 or past < len(file.cases):
             raise UsageError(
                 "A case with `run` scores a past run as it is. Keep such cases in a file of their own, "
                 "and give no agent, model or repeats."
             )
         work = [await _recorded(Task(case, None, None), judge) for case in file.cases]
-        return await _carry_out(_empty_result(file, [RECORDED], 1, judge), "", work, judge, jobs, listener)
+        return await _run_trials(_empty_result(file, [RECORDED], 1, judge), "", work, judge, jobs, listener)
 
     shared = cast(ResumeOptions, {name: options.get(name) for name in ("budget", "settings", "deps")})
     variants = variants_of(agents, options.get("models") or (), file.instructions, shared)
     if (count := len(file.cases) * len(variants) * repeats) > MAX_TRIALS:
         raise UsageError(f"An eval has {MAX_TRIALS:,} trials at most; this one would have {count:,}.")
     if options.get("judge") is None:
-        cautions.refuse_weak_judge(judge, file.cases, variants)
+        _refuse_weak_judge(judge, file.cases, variants)
     for variant in variants:
         current_runtime().check_start(variant.program, variant.options)
     tasks = [task_of(case, folder, file.folder, variants) for case in file.cases]
-    for caution in cautions.of_tools(file.cases, variants):
+    for caution in _misspelt_tools(file.cases, variants):
         listener.notice(caution)
     plan = digest(file.name, file.folder, folder, [await variant.fingerprint() for variant in variants])
     earlier = None if options.get("fresh") else await _interrupted(plan, variants, tasks, listener)
@@ -123,18 +120,18 @@ async def evaluate(cases: Cases, agents: Agents | None = None, **options: Unpack
             for task in tasks
             for variant in variants
         ]
-        return await _carry_out(result, plan, work, judge, jobs, listener)
+        return await _run_trials(result, plan, work, judge, jobs, listener)
 
 
 def evaluate_sync(cases: Cases, agents: Agents | None = None, **options: Unpack[Options]) -> Result:
-    """`evaluate`, for code that is not async."""
+    """Does what `evaluate` does, for code that is not async."""
     return sync.wait_for(evaluate(cases, agents, **options))
 
 
 async def rescore(
     cases: Cases, id: str | None = None, *, judge: str | Model | None = None, listener: Listener | None = None
 ) -> Result:
-    """Score the runs of an earlier eval, by default the latest of these cases, with the checks as they are now.
+    """Scores the runs of an earlier eval, by default the latest of these cases, with today's checks.
 
     No model is called, unless a `judge` is given for the verdicts that nobody has given yet.
     """
@@ -157,11 +154,11 @@ async def rescore(
         began = f"{earlier.created_at.astimezone():%Y-%m-%d %H:%M}"
         listener.notice(f"Scoring the runs of eval {earlier.id} ({began}) again. No agent runs.")
     result = _empty_result(file, earlier.variants, earlier.repeats, judging)
-    return await _carry_out(result, "", work, judging, 1, listener or _Warner())
+    return await _run_trials(result, "", work, judging, 1, listener or _Warner())
 
 
 def _is_of(task: Task, trial: Trial) -> bool:
-    """Whether its run was asked what the case asks now."""
+    """Says whether the trial's run was asked what the case asks now."""
     if trial.run_id is None:
         return True
     if task.case.run:
@@ -186,7 +183,7 @@ async def _recorded(task: Task, judge: Judge) -> _Work:
     return partial(scored, task.blank(RECORDED, 1), task.case, row.id, judge)
 
 
-async def _carry_out(
+async def _run_trials(
     result: Result, plan: str, work: Sequence[_Work], judge: Judge, jobs: int, listener: Listener
 ) -> Result:
     done: dict[int, Trial] = {}
@@ -204,7 +201,7 @@ async def _carry_out(
                 storage.save(so_far(), plan)
                 saved = time.monotonic()
 
-    if caution := cautions.of_judge(result):
+    if caution := tables.judge_caution(result):
         listener.notice(caution)
     if result.judge:
         await judge.load_model(listener)
@@ -231,11 +228,11 @@ def _empty_result(file: CaseFile, variants: Sequence[str], repeats: int, judge: 
 async def _interrupted(
     plan: str, variants: Sequence[Variant], tasks: Sequence[Task], listener: Listener
 ) -> Result | None:
-    """The latest eval of this plan, if it is unfinished and its trials still say what they would say now."""
+    """Returns the latest eval of this plan, if it is unfinished and its trials still say what they would say now."""
     latest = next((result for result, its in storage.stored() if its == plan), None)
     if latest is None or latest.status != "unfinished":
         return None
-    if path := await in_thread(changed_file, latest.created_at, variants, tasks):
+    if path := await in_thread(_changed_file, latest.created_at, variants, tasks):
         listener.notice(f"Starting anew: {path} has changed since the unfinished eval {latest.id} began.")
         return None
     return latest
@@ -243,7 +240,7 @@ async def _interrupted(
 
 @contextlib.contextmanager
 def _claimed(new: Result, interrupted: Result | None, listener: Listener) -> Iterator[Result]:
-    """The interrupted eval if no live process has it, and else the new one."""
+    """Yields the interrupted eval if no live process has it, and else the new one."""
     earlier = [replace(new, id=interrupted.id)] if interrupted else []
     for result in (*earlier, new):
         lock = FileLock(storage.folder() / f"{result.id}.lock", thread_local=False)
@@ -268,7 +265,7 @@ def _claimed(new: Result, interrupted: Result | None, listener: Listener) -> Ite
 
 
 async def _load_models(variants: Sequence[Variant], listener: Listener) -> None:
-    """Or the first trial's latency would include a download."""
+    """Loads local models, or the first trial's latency would include a download."""
     for variant in variants:
         for model in variant.models[:1]:
             if isinstance(model, LocalModel):
@@ -293,3 +290,61 @@ def _folder(given: str | os.PathLike[str] | None) -> Path | None:
     if given is not None and not Path(given).expanduser().is_dir():
         raise UsageError(f"There is no folder {given}.")
     return None if given is None else Path(given).expanduser().absolute()
+
+
+def _refuse_weak_judge(judge: Judge, cases: Sequence[Case], variants: Sequence[Variant]) -> None:
+    """Raises if a judge that nobody has named is the local model only for want of another."""
+    if judge.name.partition("/")[0] != "local" or os.environ.get("KAJITORI_MODEL", "").strip():
+        return
+    models = [model for variant in variants for model in variant.models[:1]]
+    is_hosted = models and not any(isinstance(each, LocalModel) for each in models)
+    if is_hosted and any(case.needs_judge for case in cases):
+        raise UsageError(
+            "These cases need a judge, and the small local model's verdicts are often wrong. "
+            "Name one with --judge, or judge= in Python. To use the local model all the same: --judge local"
+        )
+
+
+def _misspelt_tools(cases: Sequence[Case], variants: Sequence[Variant]) -> list[str]:
+    """A misspelt forbidden tool is never called. It is no error, since a capability may bring that tool."""
+    known = [tool.name for variant in variants for tool in getattr(variant.program, "tools", ())]
+    places = {call.name: case.place for case in reversed(cases) for call in case.forbidden_tools}
+    return [
+        f"{place}: forbidden_tools has {name}, which is none of the agent's own tools. Did you mean {close}?"
+        for name, place in places.items()
+        if not matching(known, name) and (close := nearest(name, known, 0.8))
+    ]
+
+
+def _changed_file(since: datetime, variants: Sequence[Variant], tasks: Sequence[Task]) -> Path | None:
+    """Returns some code, or a document that the cases give, which was written, moved or deleted after that time."""
+    folders = {task.packet.folder if task.packet else task.folder for task in tasks}
+    documents = (path for folder in folders if folder for path in _files_under(folder))
+    for path in chain(_code_files(variants), documents):
+        with contextlib.suppress(OSError):  # a file that has gone shows in its folder's time
+            status = path.stat()
+            if max(status.st_mtime, status.st_ctime) > since.timestamp():
+                return path
+    return None
+
+
+def _code_files(variants: Sequence[Variant]) -> Iterator[Path]:
+    """Yields every loaded module, and those beside an agent's file, which a tool may import only when it is called."""
+    for module in list(sys.modules.values()):
+        if isinstance(file := getattr(module, "__dict__", {}).get("__file__"), str):
+            yield Path(file)
+    for variant in variants:
+        if variant.source:
+            yield from variant.source.parent.glob("*.py")
+
+
+def _files_under(root: Path) -> Iterator[Path]:
+    own = OwnFiles()
+    for folder, inner, names in os.walk(root.resolve()):
+        inner[:] = [
+            name
+            for name in inner
+            if name not in (".git", "__pycache__") and Path(folder, name) not in own.homes
+        ]
+        yield from (Path(folder, name) for name in names if not own.names(Path(folder, name)))
+        yield Path(folder)

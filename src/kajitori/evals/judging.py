@@ -1,4 +1,4 @@
-"""A model as a judge. Each verdict is a journalled run, so it is paid for once and deleted with what it judged."""
+"""This module lets a model judge. Each verdict is a run, so it is paid for once and deleted with what it judged."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ class NoVerdict(KajitoriError):
 
 
 class Judge:
-    """`usd` is what the verdicts that it had to ask for have cost."""
+    """A judge has a model score answers. `usd` is what the verdicts that it had to ask for have cost."""
 
     def __init__(self, model: str | Model | None = None) -> None:
         self._model, self._may_ask = resolve(model), True
@@ -48,25 +48,25 @@ class Judge:
 
     @classmethod
     def remembering(cls, name: str | None) -> Judge:
-        """One that finds the verdicts which the judge of that name has given, and asks for none."""
+        """Returns a judge that finds the verdicts which the one of that name has given, and asks for none."""
         judge = cls("local")
         judge.name, judge._may_ask = name or judge.name, False
         return judge
 
     async def load_model(self, listener: Listener) -> None:
-        """Or a local model would be downloaded with nothing to show for it."""
+        """Loads a local model now, or it would be downloaded with nothing to show for it."""
         if self._may_ask and isinstance(self._model, LocalModel):
             await self._model.load(listener)
 
     async def meets(self, rubric: str, answer: Answer) -> Score:
-        """Score an answer against a rubric."""
+        """Scores an answer against a rubric."""
         material = {"task": as_text(answer.input), "answer": answer.text}
         if answer.expected is not None:
             material["reference"] = as_text(answer.expected)
         return await self._score(prompt(__file__, "rubric", rubric=rubric), material, answer.run)
 
     async def supports(self, sources: Sequence[str], text: str, *, about: Run[Any] | None = None) -> Score:
-        """Whether the sources say all that the text does. `about` is the run that they come from, if any."""
+        """Scores whether the sources say all that the text does. `about` is the run that they come from, if any."""
         read = "\n\n".join(sources)
         if not text.strip():
             return Score(False, "The answer is empty.")
@@ -76,7 +76,7 @@ class Judge:
         return await self._score(prompt(__file__, "faithful"), {"sources": read, "answer": text}, about)
 
     async def classify(self, text: str, categories: Sequence[str]) -> str | None:
-        """The category that suits the text best. None if the judge failed."""
+        """Returns the category that suits the text best. None if the judge failed."""
         try:
             return (await self._verdict(prompt(__file__, "category"), {"text": text}, categories, None))[0]
         except NoVerdict:
@@ -158,7 +158,7 @@ class _Material(Capability):
 
 
 async def _earlier(key: str) -> tuple[str, Run[Any] | None]:
-    """The id for this question, and its run if there is one. A try that failed or was deleted is passed over."""
+    """Returns this question's id, and its run if there is one. A try that failed or was deleted is passed over."""
     runtime = current_runtime()
     run: Run[Any]
     for attempt in itertools.count(1):
@@ -171,7 +171,7 @@ async def _earlier(key: str) -> tuple[str, Run[Any] | None]:
 
 
 def _nearest(read: str, text: str, tokens: int) -> str:
-    """All that was read if it fits, and else the pieces that have most of the text's rarer words, in order."""
+    """Returns all that was read if it fits, or else the pieces with most of the text's rarer words, in order."""
     if estimate_tokens(read) <= tokens:
         return read
     pieces = [read[start : start + _PIECE] for start in range(0, len(read), _PIECE - _OVERLAP)]
@@ -190,5 +190,5 @@ def _nearest(read: str, text: str, tokens: int) -> str:
 
 
 def _terms(text: str) -> set[str]:
-    """Words, and for Japanese every pair of letters."""
+    """Returns words, and for Japanese every pair of letters."""
     return {word or pair for word, pair in _TERM.findall(text.casefold())}

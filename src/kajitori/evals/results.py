@@ -1,4 +1,4 @@
-"""What an eval found: its trials, and the figures that follow from them."""
+"""This module holds what an eval found: its trials, and the figures that follow from them."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from kajitori.evals.statistics import Interval
 
 @dataclass(frozen=True, slots=True)
 class Score:
-    """One check of one trial. `passed` is None if the check could not be made, and `why` then says why not."""
+    """A score is one check of one trial. `passed` is None if it could not be made, and `why` then says why not."""
 
     passed: bool | None
     why: str = ""
@@ -23,7 +23,7 @@ class Score:
 
 @dataclass(frozen=True, slots=True)
 class Lint:
-    """A finding in a case's packet, without its words, which may quote the packet."""
+    """This is a finding in a case's packet, without its words, which may quote the packet."""
 
     rule: str
     level: str
@@ -32,7 +32,7 @@ class Lint:
 
 @dataclass(frozen=True, slots=True)
 class Trial:
-    """One variant on one case, once.
+    """A trial is one variant on one case, once.
 
     `status` is the run's, or else `refused` (by the packet's lint or an input guard) or `deleted`.
     `usd` is None if it is unknown, and `lint` is None if the case is no packet.
@@ -56,7 +56,7 @@ class Trial:
 
     @property
     def passed(self) -> bool | None:
-        """None if nothing failed and a check could not be made."""
+        """Is None if nothing failed and a check could not be made."""
         verdicts = [score.passed for score in self.scores]
         return False if False in verdicts else None if None in verdicts or not verdicts else True
 
@@ -68,7 +68,7 @@ class Trial:
 
 @dataclass(frozen=True, slots=True)
 class Figures:
-    """Of one variant. `usd` and `seconds` are for a trial, and `clean` and `faulty` split packets by their lint."""
+    """These describe a variant. `usd` and `seconds` are for a trial; `clean` and `faulty` split packets by lint."""
 
     name: str
     trials: int
@@ -85,7 +85,7 @@ class Figures:
 
 @dataclass(frozen=True, slots=True)
 class Comparison:
-    """`variant` minus `against`, case by case. `better` and `worse` count cases."""
+    """A comparison is `variant` minus `against`, case by case. `better` and `worse` count cases."""
 
     variant: str
     against: str
@@ -103,7 +103,7 @@ class Comparison:
 
 @dataclass(frozen=True, slots=True)
 class Result:
-    """An eval. One that is `unfinished` is at work or was interrupted, and has only some of its trials."""
+    """A result holds an eval's trials. An `unfinished` one is at work or was interrupted, and has only some."""
 
     id: str
     name: str
@@ -118,7 +118,7 @@ class Result:
     judge_usd: float | None = 0.0
 
     def figures(self, variant: str | None = None) -> Figures:
-        """By default, of the first variant."""
+        """Returns a variant's figures, by default the first one's."""
         variant = variant or self.variants[0]
         own = self._of(variant)
         names = dict.fromkeys(score.name for trial in own for score in trial.scores)
@@ -137,16 +137,16 @@ class Result:
         )
 
     def rates(self, variant: str) -> dict[str, float]:
-        """Each case's share of repeats that passed, of those that could be scored."""
+        """Returns each case's share of repeats that passed, of those that could be scored."""
         return _means(self._of(variant), lambda trial: trial.passed)
 
     @property
     def comparisons(self) -> list[Comparison]:
-        """Each variant against the first."""
+        """Compares each variant with the first."""
         return [self._compare(variant, self.variants[0]) for variant in self.variants[1:]]
 
     def summary(self) -> dict[str, Any]:
-        """As `history` lists it."""
+        """Returns the eval as `history` lists it."""
         return {
             "id": self.id,
             "name": self.name,
@@ -161,7 +161,7 @@ class Result:
         }
 
     def to_data(self) -> dict[str, Any]:
-        """As `--json` prints it."""
+        """Returns the eval as `--json` prints it."""
         trials = [trial.to_data() for trial in self.trials]
         told = {trial["case"]: trial for trial in reversed(trials) if trial["input"] is not None}
         linted = {trial["case"]: trial["lint"] for trial in trials}
@@ -196,7 +196,7 @@ class Result:
 
 
 def differences(own: dict[str, float], other: dict[str, float]) -> list[float]:
-    """For the cases that both have."""
+    """Subtracts the rates of the cases that both have."""
     return [value - other[case] for case, value in own.items() if case in other]
 
 
@@ -213,7 +213,7 @@ def _means(trials: Iterable[Trial], measure: Callable[[Trial], float | None]) ->
 
 
 def _costs(trials: list[Trial]) -> dict[str, float]:
-    """Nothing if any run's cost is unknown: the mean of the rest would pass for the whole."""
+    """Returns nothing if any run's cost is unknown: the mean of the rest would pass for the whole."""
     is_unknown = any(trial.usd is None and trial.seconds is not None for trial in trials)
     return {} if is_unknown else _means(trials, lambda trial: trial.usd)
 

@@ -1,4 +1,4 @@
-"""The checks that code makes of an answer. Each gives a `Score`, and says why if it did not pass."""
+"""This module has the checks that code makes of an answer. Each gives a `Score`, and says why if it did not pass."""
 
 from __future__ import annotations
 
@@ -64,7 +64,7 @@ def _checks(case: Case) -> dict[str, Callable[[Case, Answer], Score]]:
 
 
 def _functions(case: Case) -> dict[str, Callable[..., Any]]:
-    """By names that no other score has."""
+    """Returns the case's functions, by names that no other score has."""
     named: dict[str, Callable[..., Any]] = {}
     for function in case.function:
         name = getattr(function, "__name__", "function").strip("<>")
@@ -116,7 +116,7 @@ def _normalised(text: str) -> str:
 
 
 def _as_json(text: str) -> Any:
-    """The text itself if it is not JSON."""
+    """Returns the parsed value, or the text itself if it is not JSON."""
     fenced = _FENCED.fullmatch(text.strip())
     try:
         return json.loads(fenced[1] if fenced else text)
@@ -184,7 +184,7 @@ def _follows(wanted: list[Call], calls: tuple[ToolCall, ...], order: str) -> boo
     owners: dict[int, Call] = {}
 
     def place(each: Call, seen: set[int]) -> bool:
-        """Give it a call of its own, moving an earlier one aside if another call suits that too."""
+        """Gives it a call of its own, moving an earlier one aside if another call suits that too."""
         for index, call in enumerate(calls):
             if index not in seen and _matches(each, call):
                 seen.add(index)

@@ -1,4 +1,4 @@
-"""95% intervals. The case is the unit: its repeats are alike, so they are averaged before anything else."""
+"""This module computes 95% intervals. The case is the unit: its repeats are alike, so they are averaged first."""
 
 from __future__ import annotations
 
@@ -22,14 +22,14 @@ class Interval:
 
     @property
     def sign(self) -> int:
-        """1 if all of it is above zero, -1 if all of it is below, and 0 otherwise."""
+        """Is 1 if all of it is above zero, -1 if all of it is below, and 0 otherwise."""
         if self.low is None or self.high is None:
             return 0
         return 1 if self.low > 0 else -1 if self.high < 0 else 0
 
 
 def share(cases: Sequence[Sequence[float]]) -> Interval | None:
-    """The mean of each case's pass rate, with Wilson's interval at an effective sample size.
+    """Returns the mean of each case's pass rate, with Wilson's interval at an effective sample size.
 
     That size is the number of cases if a case's repeats always agree, and nears the number of trials as
     they become independent.
@@ -48,7 +48,7 @@ def share(cases: Sequence[Sequence[float]]) -> Interval | None:
 
 
 def share_difference(differences: Sequence[float]) -> Interval | None:
-    """Of pass rates, case by case, with Agresti and Min's two made-up pairs: half a win, half a loss and a tie.
+    """Returns the mean difference, with Agresti and Min's two made-up pairs: half a win, half a loss and a tie.
 
     Without them, two variants that agree on every case would seem to be known to be equal.
     """
@@ -63,7 +63,7 @@ def share_difference(differences: Sequence[float]) -> Interval | None:
 
 
 def mean(values: Sequence[float], *, least: float = -math.inf) -> Interval | None:
-    """Student's interval, for cost and latency and their paired differences."""
+    """Returns Student's interval, for cost and latency and their paired differences."""
     if not values:
         return None
     value, count = fmean(values), len(values)
@@ -74,7 +74,7 @@ def mean(values: Sequence[float], *, least: float = -math.inf) -> Interval | Non
 
 
 def _t(freedom: int) -> float:
-    """Student's 97.5th percentile. From 5 degrees of freedom, this series is within 0.002 of it."""
+    """Returns Student's 97.5th percentile. From 5 degrees of freedom, this series is within 0.002 of it."""
     terms = (_Z, 2.372272, 2.822499, 2.555849, 1.589534)
     return _T_BY_FREEDOM.get(freedom) or sum(term / freedom**power for power, term in enumerate(terms))
 
@@ -86,7 +86,7 @@ class Tally:
 
 
 def chance_of_drop(before: Tally, now: Tally) -> float:
-    """Fisher's exact test: how often chance alone would leave this few of one case's passes to `now`."""
+    """Returns, by Fisher's exact test, how often chance alone would leave this few of a case's passes to `now`."""
     passed, trials = before.passed + now.passed, before.trials + now.trials
     ways = sum(
         math.comb(passed, few) * math.comb(trials - passed, now.trials - few) for few in range(now.passed + 1)
@@ -95,7 +95,7 @@ def chance_of_drop(before: Tally, now: Tally) -> float:
 
 
 def has_dropped(cases: Sequence[tuple[Tally, Tally]]) -> bool:
-    """Cochran, Mantel and Haenszel's test, for these very cases: here each repeat is evidence."""
+    """Applies Cochran, Mantel and Haenszel's test to these very cases: here each repeat is evidence."""
     shortfall = spread = 0.0
     for before, now in cases:
         trials = before.trials + now.trials

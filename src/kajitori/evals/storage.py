@@ -1,4 +1,4 @@
-"""Keeps evals. A file in `evals/` has the ids and figures, and every word stays in the journal.
+"""This module keeps evals. A file in `evals/` has the ids and figures, and every word stays in the journal.
 
 So whatever erases a run also erases what an eval said about it.
 """
@@ -38,7 +38,7 @@ def new_id() -> str:
 
 
 async def history(limit: int = 100) -> list[dict[str, Any]]:
-    """A summary of each eval, newest first. A file that cannot be read is left out."""
+    """Returns a summary of each eval, newest first. A file that cannot be read is left out."""
 
     def summaries() -> list[dict[str, Any]]:
         return [result.summary() for result, _ in stored()[:limit]]
@@ -47,14 +47,14 @@ async def history(limit: int = 100) -> list[dict[str, Any]]:
 
 
 async def load(id: str) -> Result:
-    """A past eval. By any unique start of its id. Raises `UsageError` if there is none."""
+    """Returns a past eval, by any unique start of its id. Raises `UsageError` if there is none."""
     result = await in_thread(find, id)
     trials = [await _with_words(trial, is_suite=result.kind == "suite") for trial in result.trials]
     return replace(result, trials=tuple(trials))
 
 
 async def keep(name: str, trials: Sequence[Trial], *, judge: Judge | None = None) -> Result:
-    """Store trials that your own code has scored, as a suite does. Those of one `case` count as one unit."""
+    """Stores trials that your own code has scored, as a suite does. Those of one `case` count as one unit."""
     if not trials:
         raise UsageError(f"{name} has no trial to keep.")
     kept = tuple([trial if trial.passed else await journalled(trial, whole=True) for trial in trials])
@@ -68,7 +68,7 @@ async def keep(name: str, trials: Sequence[Trial], *, judge: Judge | None = None
 
 
 def find(id: str) -> Result:
-    """Without its words."""
+    """Returns an eval without its words."""
     files = sorted(folder().glob(f"{id}*.json")) if _ID.fullmatch(id) else []
     if len(files) != 1:
         problem = "Several evals start" if files else "No eval starts"
@@ -77,7 +77,7 @@ def find(id: str) -> Result:
 
 
 def stored() -> list[tuple[Result, str]]:
-    """Newest first, each with the key of its plan."""
+    """Returns the evals, newest first, each with the key of its plan."""
 
     def readable() -> Iterator[tuple[Result, str]]:
         for path in folder().glob("*.json"):
@@ -105,7 +105,7 @@ def save(result: Result, plan: str = "") -> None:
 
 
 async def journalled(trial: Trial, *, whole: bool = False) -> Trial:
-    """Record the words of its scores as a part of its run, which is deleted with it."""
+    """Records the words of its scores as a part of its run, which is deleted with it."""
     if trial.run_id is None:
         return trial
     words = {"why": [score.why for score in trial.scores], "expected": trial.expected}

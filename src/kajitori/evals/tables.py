@@ -1,4 +1,4 @@
-"""An eval as rows of text: for a terminal, a failed assertion, or a spreadsheet."""
+"""This module writes an eval as rows of text: for a terminal, a failed assertion, or a spreadsheet."""
 
 from __future__ import annotations
 
@@ -8,7 +8,6 @@ from collections import Counter
 from collections.abc import Callable
 
 from kajitori.core.text import shorten
-from kajitori.evals import cautions
 from kajitori.evals.answers import as_text
 from kajitori.evals.results import Lint, Result, Trial
 from kajitori.evals.statistics import Interval
@@ -19,7 +18,7 @@ _MOST_FAILURES = 20
 
 
 def tables(result: Result) -> list[Table]:
-    """The variants, their rates by scorer and by lint where those say more, and the comparisons."""
+    """Returns the variants, their rates by scorer and by lint where those say more, and the comparisons."""
     figures = [result.figures(variant) for variant in result.variants]
     main = [["variant", "passed", "rate (95% interval)", "cost a trial", "seconds a trial"]]
     for each in figures:
@@ -48,7 +47,7 @@ def tables(result: Result) -> list[Table]:
 
 
 def failures(result: Result) -> list[str]:
-    """Lines on the trials that did not pass, those that could not be scored first."""
+    """Returns lines on the trials that did not pass, those that could not be scored first."""
     bad = [trial for trial in result.trials if not trial.passed or _has_error(trial)]
     bad.sort(key=lambda trial: not _has_error(trial))
     lines = [line for trial in bad[:_MOST_FAILURES] for line in _described(trial, result)]
@@ -57,8 +56,8 @@ def failures(result: Result) -> list[str]:
 
 
 def remarks(result: Result) -> list[str]:
-    """What a table of rates would hide."""
-    lines = [caution] if (caution := cautions.of_judge(result)) else []
+    """Returns what a table of rates would hide."""
+    lines = [caution] if (caution := judge_caution(result)) else []
     for variant in result.variants:
         own = [trial for trial in result.trials if trial.variant == variant]
         if ended := Counter(trial.status for trial in own if trial.status != "completed"):
@@ -74,8 +73,17 @@ def remarks(result: Result) -> list[str]:
     return lines
 
 
+def judge_caution(result: Result) -> str | None:
+    if (result.judge or "").partition("?")[0].partition("/")[0] != "local":
+        return None
+    return (
+        f"The judge is {result.judge}, and a small local model's verdicts are often wrong. "
+        "For scores that matter, name a stronger one with --judge, or judge= in Python."
+    )
+
+
 def to_csv(result: Result) -> str:
-    """A row for each trial, with a byte-order mark so that Excel reads it as UTF-8."""
+    """Returns a row for each trial, with a byte-order mark so that Excel reads it as UTF-8."""
     scorers = list(dict.fromkeys(score.name for trial in result.trials for score in trial.scores))
     file = io.StringIO()
     writer = csv.writer(file)

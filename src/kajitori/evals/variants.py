@@ -1,4 +1,4 @@
-"""The variants of an eval: each agent on each model."""
+"""This module makes the variants of an eval: each agent on each model."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ class Variant:
         return file if file.is_file() else None
 
     async def fingerprint(self) -> str:
-        """What can be seen of it from here. An interrupted eval goes on only while this stays the same."""
+        """Digests what can be seen of it from here. An interrupted eval goes on only while this stays the same."""
         program = self.program
         instructions = getattr(program, "instructions", "")
         return digest(
@@ -50,7 +50,7 @@ class Variant:
         )
 
     async def _documents(self) -> list[tuple[str, str]]:
-        """The name and version of each shared document in its knowledge."""
+        """Returns the name and version of each shared document in its knowledge."""
         from kajitori.memory.knowledge.knowledge import Knowledge
 
         used = [each for each in self.program.use if isinstance(each, Knowledge)]
@@ -69,10 +69,8 @@ def variants_of(
     if isinstance(given, Mapping):
         named = list(given.items())
     else:
-        named = [
-            (getattr(each, "name", ""), each)
-            for each in (given if isinstance(given, list | tuple) else [given])
-        ]
+        listed = given if isinstance(given, list | tuple) else [given]
+        named = [(getattr(each, "name", ""), each) for each in listed]
     if not named or not all(isinstance(program, Program) for _, program in named):
         raise UsageError(
             f"Give an agent or a workflow, a list of those, or a dict by name; got {agents!r:.80}."

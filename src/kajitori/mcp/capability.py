@@ -1,5 +1,4 @@
-"""This module defines `Mcp`, which offers the tools of MCP servers to an agent, as far as their definitions have
-been accepted."""
+"""This module defines `Mcp`, which offers an agent the tools of MCP servers whose definitions have been accepted."""
 
 from __future__ import annotations
 
@@ -21,11 +20,11 @@ from kajitori.mcp.config import Server
 from kajitori.mcp.connection import Connection
 from kajitori.mcp.errors import McpError
 from kajitori.mcp.scanning import Finding, scan
-from kajitori.mcp.tools import LIST_RESOURCES, as_tool, conduct, introduction, resource_definitions
+from kajitori.mcp.tools import LIST_RESOURCES, as_tool, classify, introduction, resource_definitions
 from kajitori.runtime.replay import ReplayAttempt
 
 
-class Offer(TypedDict):
+class Offered(TypedDict):
     definitions: dict[str, Definition]
     withheld: dict[str, str]
     """Why, by name."""
@@ -35,13 +34,15 @@ class Offer(TypedDict):
     revision: int
 
 
-def decide(ctx: RunContext, catalog: Catalog, withheld: dict[str, str], before: Offer | None) -> Offer:
+def _next_offer(
+    ctx: RunContext, catalog: Catalog, withheld: dict[str, str], before: Offered | None
+) -> Offered:
     """Returns the same object as `before` if nothing has changed."""
     is_ours = before is not None and before["run"] == ctx.run_id
     definitions = {name: each for name, each in catalog.definitions.items() if name not in withheld}
     if before and is_ours and (before["definitions"], before["withheld"]) == (definitions, withheld):
         return before
-    return Offer(
+    return Offered(
         definitions=definitions,
         withheld=withheld,
         resources=catalog.has_resources,
@@ -51,7 +52,7 @@ def decide(ctx: RunContext, catalog: Catalog, withheld: dict[str, str], before: 
     )
 
 
-def recorded(ctx: RunContext, note: str) -> Any:
+def _recorded_offer(ctx: RunContext, note: str) -> Any:
     """Returns the last offer that the replayed run had itself noted by this turn."""
     assert isinstance(ctx, AgentContext) and isinstance(ctx.attempt, ReplayAttempt)
     notes = (event.data for event in ctx.attempt.recording if event.kind == "note")
@@ -114,7 +115,7 @@ class Mcp(Servers, Capability):
         connections = list(self._connections.values())
         if ctx.is_replay:
             for server in (connection.server for connection in connections):
-                if (offer := recorded(ctx, _note_name(server))) and offer != _offer(ctx, server):
+                if (offer := _recorded_offer(ctx, _note_name(server))) and offer != _offer(ctx, server):
                     ctx.note(_note_name(server), offer)
             return
         catalogs = await self._of_each(functools.partial(self._catalog, ctx))
@@ -131,13 +132,12 @@ class Mcp(Servers, Capability):
             findings = await self._findings(catalogs) if locked is None else []
             withheld = await self._pinning.withheld(name, catalog, findings, ours and ours["definitions"])
             judged[name] = catalog, locked
-            if (offer := decide(ctx, catalog, withheld, before)) is not before:
+            if (offer := _next_offer(ctx, catalog, withheld, before)) is not before:
                 ctx.note(_note_name(server), offer)
                 self._report(ctx, server, offer, ours)
 
     async def _catalog(self, ctx: RunContext, connection: Connection) -> Catalog:
-        """Returns the catalog, which is asked for when the run comes to this process and when the server tells of a
-        change."""
+        """Returns the catalog, asking for it when the run comes to this process or the server tells of a change."""
         server = connection.server
         if server.name in _executions[ctx].judged and (known := connection.known(ctx.user)):
             return known
@@ -156,7 +156,7 @@ class Mcp(Servers, Capability):
             self._scanned = scanned = servers, await asyncio.to_thread(scan, servers)
         return scanned[1]
 
-    def _report(self, ctx: RunContext, server: Server, offer: Offer, before: Offer | None) -> None:
+    def _report(self, ctx: RunContext, server: Server, offer: Offered, before: Offered | None) -> None:
         told = before["withheld"] if before else {}
         by_reason: dict[str, list[str]] = {}
         for name, why in offer["withheld"].items():
@@ -166,14 +166,10 @@ class Mcp(Servers, Capability):
             ctx.notice(self._pinning.report(server.name, why, names))
         if before is None:
             named = [*(server.entry.tools or ()), *server.entry.effects]
-            known = {
-                *offer["definitions"],
-                *offer["withheld"],
-                *(t["name"] for t in resource_definitions(server)),
-            }
-            if missing := [
-                n for n in named if n not in known and server.allows(n) and not set(n) & set("*?[")
-            ]:
+            known = {*offer["definitions"], *offer["withheld"]}
+            known.update(each["name"] for each in resource_definitions(server))
+            plain = [name for name in named if server.allows(name) and not set(name) & set("*?[")]
+            if missing := [name for name in plain if name not in known]:
                 ctx.notice(f"The MCP server {server.name} has no tool {', '.join(dict.fromkeys(missing))}.")
 
     def _tools_of(self, ctx: RunContext, server: Server) -> list[Tool[..., Any]]:
@@ -185,7 +181,7 @@ class Mcp(Servers, Capability):
         return made[server.name][1]
 
     def _make_tools(
-        self, server: Server, offer: Offer, user: str, run: weakref.ref[RunContext]
+        self, server: Server, offer: Offered, user: str, run: weakref.ref[RunContext]
     ) -> list[Tool[..., Any]]:
         def tell(text: str) -> None:
             if ctx := run():
@@ -195,7 +191,7 @@ class Mcp(Servers, Capability):
         for name, definition in offer["definitions"].items():
             if name != INSTRUCTIONS and server.allows(name):
                 work = functools.partial(self._call, user, server.name, name, offered=definition)
-                tools.append(as_tool(server, definition, *conduct(server, definition), work, tell))
+                tools.append(as_tool(server, definition, *classify(server, definition), work, tell))
         for definition in resource_definitions(server) if offer["resources"] else ():
             if (name := definition["name"]) not in (*offer["definitions"], *offer["withheld"]):
                 # A URI can carry data to wherever the server then looks it up.
@@ -223,6 +219,6 @@ def _note_name(server: Server) -> str:
     return f"mcp:{server.name}"
 
 
-def _offer(ctx: RunContext, server: Server) -> Offer | None:
-    offer: Offer | None = ctx.notes.get(_note_name(server))
+def _offer(ctx: RunContext, server: Server) -> Offered | None:
+    offer: Offered | None = ctx.notes.get(_note_name(server))
     return offer

@@ -29,6 +29,16 @@ class Catalog:
     """If it was listed under a login, a mark of its user, too short to name them. Others may be shown other tools."""
 
 
+def own_version() -> str:
+    """Returns the version that kajitori says of itself to a server or a client."""
+    from importlib import metadata
+
+    try:
+        return metadata.version("kajitori")
+    except metadata.PackageNotFoundError:  # run from a checkout that was never installed
+        return "0"
+
+
 def catalog_of(
     server: str, tools: Iterable[Definition], instructions: str | None, has_resources: bool = False
 ) -> Catalog:

@@ -1,37 +1,42 @@
-"""This module offers MCP servers for code to use: their tools, resources and prompts, and the checks on their
-definitions."""
+"""This module lets code use MCP servers' tools, resources and prompts, and check their definitions."""
 
 from __future__ import annotations
 
 import asyncio
+import base64
+import contextlib
+import itertools
+import json
 import os
 import weakref
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, Self
 
 from kajitori.core.errors import ToolError, UsageError
-from kajitori.core.messages import Image, Message, Text
+from kajitori.core.messages import Image, Message, Text, image_type
 from kajitori.core.prompts import prompt
+from kajitori.core.text import decode, dump
 from kajitori.core.tools import Labelled
 from kajitori.core.users import DEFAULT_USER, check_name
 from kajitori.durable.scope import current
-from kajitori.mcp import content
-from kajitori.mcp.arguments import check_arguments
 from kajitori.mcp.catalog import INSTRUCTIONS, Catalog, Definition
-from kajitori.mcp.config import Server, servers_in
+from kajitori.mcp.config import Server, read_json, servers_in
 from kajitori.mcp.connection import Connection
 from kajitori.mcp.errors import McpError
-from kajitori.mcp.jsonfile import read_json
 from kajitori.mcp.loop_thread import loop_thread
 from kajitori.mcp.pinning import Pinning
 from kajitori.mcp.pins import Change, Lock
 from kajitori.mcp.scanning import Finding, scan
+from kajitori.mcp.tools import check_arguments
 from kajitori.runtime.attempt import enclosing
 
 StrPath = str | os.PathLike[str]
+_Content = str | list[str | Image]
+"""Text, or where there are images, the parts in their order."""
+_SAMPLED = 50
 
 
 class Servers:
@@ -105,19 +110,18 @@ class Servers:
     async def call(
         self, server: str, tool: str, arguments: Mapping[str, Any] | None = None, *, user: str | None = None
     ) -> Labelled:
-        """Calls a tool.
-        Raises `McpError` if the tool is withheld, the arguments are wrong or the tool reports an error."""
+        """Calls a tool. Raises `McpError` if it is withheld, the arguments are wrong or it reports an error."""
         return await self._call(_acting(user), server, tool, dict(arguments or {}), None)
 
     async def list_resources(self, server: str, *, user: str | None = None) -> list[dict[str, Any]]:
-        """Resources, which have a `uri`, and then templates, which have a `uriTemplate`."""
+        """Returns resources, which have a `uri`, and then templates, which have a `uriTemplate`."""
         connection, user = self._connection(server), _acting(user)
         resources = await connection.listing(user, "resources")
         return [*resources, *await connection.listing(user, "resource_templates")]
 
     async def read_resource(self, server: str, uri: str, *, user: str | None = None) -> Labelled:
         result = await self._connection(server).fetch(_acting(user), "read_resource", uri)
-        return self._labelled(server, content.joined(list(map(content.of_resource, result["contents"]))))
+        return self._labelled(server, _joined(list(map(_content_of_resource, result["contents"]))))
 
     async def list_prompts(self, server: str, *, user: str | None = None) -> list[dict[str, Any]]:
         return await self._connection(server).listing(_acting(user), "prompts")
@@ -128,7 +132,7 @@ class Servers:
         """Returns a prompt, whose value is a list of `Message`."""
         texts = {key: str(value) for key, value in (arguments or {}).items()}
         result = await self._connection(server).fetch(_acting(user), "get_prompt", name, texts)
-        parts = [(each["role"], content.of_block(each["content"])) for each in result["messages"]]
+        parts = [(each["role"], _content_of_block(each["content"])) for each in result["messages"]]
         messages = [Message(role, (part if isinstance(part, Image) else Text(part),)) for role, part in parts]
         return self._labelled(server, messages)
 
@@ -169,8 +173,7 @@ class Servers:
         return await oauth.start_login(self._connection(server).server, user)
 
     async def finish_login(self, server: str, callback_url: str, *, user: str) -> None:
-        """Completes a login.
-        `user` is who is signed in to your service in the browser that asked for `callback_url`."""
+        """Completes a login. `user` is signed in to your service in the browser that asked for `callback_url`."""
         from kajitori.mcp import oauth
 
         check_name("user=", user)
@@ -234,7 +237,7 @@ class Servers:
                     raise McpError(str(error)) from None
 
         result = await self._connection(server).call(user, tool, arguments, check)
-        value = content.of_result(result)
+        value = _content_of_result(result)
         if result.get("isError"):
             said = value if isinstance(value, str) else "\n".join(p for p in value if isinstance(p, str))
             raise McpError(said or f"{tool} failed, and the server did not say why.")
@@ -251,3 +254,65 @@ def _acting(user: str | None) -> str:
         created = (each for each in reversed(scope.execution.log.events) if each.kind == "run.created")
         return str(next(created).data["user"])
     return DEFAULT_USER
+
+
+def _content_of_result(result: dict[str, Any]) -> _Content:
+    parts = [_content_of_block(block) for block in result.get("content", ())]
+    text = "\n".join(part for part in parts if isinstance(part, str))
+    if (structured := result.get("structuredContent")) is not None and not _repeats(text, structured, parts):
+        parts.append(dump(structured).decode())
+    return _joined(parts)
+
+
+def _joined(parts: list[str | Image]) -> _Content:
+    texts = [part for part in parts if isinstance(part, str)]
+    return "\n".join(texts) if len(texts) == len(parts) else parts
+
+
+def _content_of_block(block: dict[str, Any]) -> str | Image:
+    match block.get("type"):
+        case "text":
+            return str(block["text"])
+        case "resource":
+            return _content_of_resource(block["resource"])
+        case "resource_link":
+            about = " ".join(filter(None, (block.get("name"), block.get("description"))))
+            return prompt(__file__, "link", uri=block["uri"], about=about)
+        case _:
+            return _binary(block.get("data", ""), block.get("mimeType", "data"))
+
+
+def _content_of_resource(resource: dict[str, Any]) -> str | Image:
+    if "text" in resource:
+        return str(resource["text"])
+    return _binary(resource.get("blob", ""), resource.get("mimeType", "data"))
+
+
+def _binary(encoded: str, media_type: str) -> str | Image:
+    content = b""
+    with contextlib.suppress(ValueError):  # bad base64, an image that is too large, or bytes that are no text
+        content = base64.b64decode(encoded)
+        if image_type(content):
+            return Image.from_bytes(content)
+        if media_type.startswith("text/") or media_type.endswith(("json", "xml")):
+            return decode(content)
+    return prompt(__file__, "left out", size=len(content), media_type=media_type[:80])
+
+
+def _repeats(text: str, structured: Any, parts: list[str | Image]) -> bool:
+    """Returns whether the text repeats the data. Most servers send a result twice, as text and as data.
+    Some keep the facts for the data alone."""
+    if not text:
+        return bool(parts)  # the data beside an image is the image again
+    with contextlib.suppress(ValueError, RecursionError):
+        if structured in ((parsed := json.loads(text)), {"result": parsed}):
+            return True
+    return all(leaf in text for leaf in itertools.islice(_leaves(structured), _SAMPLED))
+
+
+def _leaves(data: Any) -> Iterator[str]:
+    if isinstance(data, dict | list):
+        for item in data.values() if isinstance(data, dict) else data:
+            yield from _leaves(item)
+    elif data is not None:
+        yield data if isinstance(data, str) else json.dumps(data)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import json
 import os
 import re
 from collections.abc import Mapping, Sequence
@@ -17,9 +18,10 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 
 from kajitori.control.packet.constraints import label_of
 from kajitori.control.packet.spec import McpContext
-from kajitori.core import config_values
+from kajitori.core import config_values, own_files
 from kajitori.core.errors import UsageError
 from kajitori.core.labels import Label
+from kajitori.core.text import decode
 from kajitori.core.tools import Effect
 from kajitori.network.http import is_this_machine
 
@@ -40,6 +42,10 @@ _ALIASES = {
     "scope": "scopes",
 }
 _OF_OTHER_CLIENTS = {"trust", "autoapprove", "alwaysallow", "auth", "headershelper", "description", "name"}
+MAX_FILE_BYTES = 20_000_000
+_STRING = r'"(?:[^"\\\n]|\\.)*+"?'
+_COMMENTS = re.compile(rf"{_STRING}|//[^\n]*|/\*(?s:.*?)(?:\*/|\Z)")
+_LAST_COMMAS = re.compile(rf"{_STRING}|,(?=\s*+[\]}}])")
 
 
 def _text(value: Any) -> Any:
@@ -266,3 +272,40 @@ def _matches(tool: str, globs: Sequence[str]) -> bool:
 
 def _short_hash(name: str) -> str:
     return blake2b(name.encode(errors="replace"), digest_size=3).hexdigest()
+
+
+def read_json(path: Path) -> Any:
+    """Reads JSON as editors leave it: with a byte-order mark, comments and trailing commas."""
+    try:
+        with open(path, "rb", opener=own_files.opener) as file:
+            content = file.read(MAX_FILE_BYTES + 1)
+        if len(content) > MAX_FILE_BYTES:
+            raise ValueError(f"it is over {MAX_FILE_BYTES // 10**6} MB")
+        text = decode(content).replace("\r\n", "\n").replace("\r", "\n")
+        return json.loads(_LAST_COMMAS.sub(_blank, _COMMENTS.sub(_blank, text)), object_pairs_hook=_once_each)
+    except OSError as error:
+        why = str(error.strerror)
+    except UnicodeError:
+        why = "it is not UTF-8, UTF-16 or cp932 text"
+    except json.JSONDecodeError as error:
+        why = f"it is not JSON at line {error.lineno}, column {error.colno} ({error.msg})"
+        why += r". Write each backslash of a path twice: C:\\Users" if "escape" in error.msg else ""
+    except RecursionError:
+        why = "it is nested too deeply"
+    except ValueError as error:
+        why = str(error)
+    raise UsageError(f"Cannot read {path}: {why}.")
+
+
+def _blank(match: re.Match[str]) -> str:
+    """Returns blanks of the same shape, so that an error names the right line and column."""
+    return match[0] if match[0].startswith('"') else re.sub(".", " ", match[0])
+
+
+def _once_each(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in found and not key.startswith(("//", "_")):  # which people use for comments
+            raise ValueError(f"the key {key!r:.80} appears twice in one object. Remove one")
+        found[key] = value
+    return found

@@ -1,5 +1,4 @@
-"""This module sends requests to one server, from any event loop.
-It is started when first needed, and again after it has died."""
+"""This module sends requests from any event loop to one server, started when first needed and again if it dies."""
 
 from __future__ import annotations
 
@@ -38,7 +37,7 @@ class Connection:
         self._known: dict[_Holder, Catalog] = {}
         self._changes = 0
         self._sessions: dict[_Holder, Session] = {}  # the one that was used last is last
-        self._links: list[Session] = []  # those, and the retired ones that are still at work
+        self._open: list[Session] = []  # those, and the retired ones that are still at work
         self._pid = os.getpid()
 
     def known(self, user: str) -> Catalog | None:
@@ -55,14 +54,14 @@ class Connection:
     async def listing(self, user: str, what: str) -> list[dict[str, Any]]:
         """Returns every page of `resources`, `resource_templates` or `prompts`."""
         return await loop_thread().run(
-            self._request(user, lambda link, client: self._pages(link, client, what))
+            self._request(user, lambda session, client: self._pages(session, client, what))
         )
 
     async def fetch(self, user: str, method: str, *arguments: Any) -> dict[str, Any]:
         """Sends a request that changes nothing, by the name of the SDK's method."""
 
-        async def send(link: Session, client: Client) -> dict[str, Any]:
-            return _data_without_keys(link, await getattr(client, method)(*arguments))
+        async def send(session: Session, client: Client) -> dict[str, Any]:
+            return _data_without_keys(session, await getattr(client, method)(*arguments))
 
         return await loop_thread().run(self._request(user, send))
 
@@ -72,44 +71,44 @@ class Connection:
 
     async def close(self, user: str | None = None) -> None:
         """Closes that user's session, or else all."""
-        if self._links:
+        if self._open:
             await loop_thread().run(self._close(user))
 
     def abandon(self) -> None:
         """Closes the sessions without waiting."""
-        if self._links and self._pid == os.getpid():
+        if self._open and self._pid == os.getpid():
             loop_thread().submit(self._close(None))
 
     async def _close(self, user: str | None) -> None:
-        links = [link for link in self._links if user in (None, link.user)]
-        for link in links:
-            self._links.remove(link)
-            link.stop()
-        for holder in [each for each, link in self._sessions.items() if link in links]:
+        sessions = [session for session in self._open if user in (None, session.user)]
+        for session in sessions:
+            self._open.remove(session)
+            session.stop()
+        for holder in [each for each, session in self._sessions.items() if session in sessions]:
             del self._sessions[holder]
             self._known.pop(holder, None)
-        if links:
-            await asyncio.wait([link.task for link in links])
+        if sessions:
+            await asyncio.wait([session.task for session in sessions])
 
     def _holder(self, user: str | None) -> _Holder:
         return None if user is None or self.server.why_no_login else (journal_location(), user)
 
-    def _link(self, user: str) -> Session:
+    def _session(self, user: str) -> Session:
         from kajitori.mcp.session import Session  # the SDK takes a second to import
 
         if self._pid != os.getpid():
-            self._links, self._sessions, self._pid = [], {}, os.getpid()
-        link = self._sessions.pop(holder := self._holder(user), None)
-        if link is None or link.is_retired:
+            self._open, self._sessions, self._pid = [], {}, os.getpid()
+        session = self._sessions.pop(holder := self._holder(user), None)
+        if session is None or session.is_retired:
             if len(self._sessions) >= MAX_SESSIONS:
                 self._sessions.pop(oldest := next(iter(self._sessions))).retire()
                 self._known.pop(oldest, None)
-            link = Session(
+            session = Session(
                 self.server, holder[1] if holder else None, functools.partial(self._changed, holder)
             )
-            self._links = [*(each for each in self._links if not each.task.done()), link]
-        self._sessions[holder] = link
-        return link
+            self._open = [*(each for each in self._open if not each.task.done()), session]
+        self._sessions[holder] = session
+        return session
 
     def _changed(self, holder: _Holder) -> None:
         self._known.pop(holder, None)
@@ -121,28 +120,27 @@ class Connection:
         request: Callable[[Session, Client], Awaitable[T]],
         may_repeat: Callable[[], bool] = lambda: True,
     ) -> T:
-        """Sends a request.
-        A server that died or forgot its session while idle is found out here, and gets one more try."""
-        link = self._link(user)
-        was_idle = link.client is not None
+        """Sends a request. A server that died or forgot its session while idle gets one more try."""
+        session = self._session(user)
+        was_idle = session.client is not None
         try:
-            async with link.use() as client:
-                return await request(link, client)
+            async with session.use() as client:
+                return await request(session, client)
         except McpNoAnswer:
-            if not (was_idle and link.is_lost and may_repeat()):
+            if not (was_idle and session.is_lost and may_repeat()):
                 raise
-        link = self._link(user)
-        async with link.use() as client:
-            return await request(link, client)
+        session = self._session(user)
+        async with session.use() as client:
+            return await request(session, client)
 
     async def _call(self, user: str, tool: str, arguments: dict[str, Any], check: Check) -> dict[str, Any]:
         is_sent = False
 
-        async def checked_call(link: Session, client: Client) -> dict[str, Any]:
+        async def checked_call(session: Session, client: Client) -> dict[str, Any]:
             nonlocal is_sent
-            await check(await self._catalog(link, client))
+            await check(await self._catalog(session, client))
             is_sent = True
-            return _data_without_keys(link, await client.call_tool(tool, arguments))
+            return _data_without_keys(session, await client.call_tool(tool, arguments))
 
         try:
             return await self._request(user, checked_call, lambda: not is_sent)
@@ -152,22 +150,22 @@ class Connection:
             preface = f"{tool} was not called. " if isinstance(error, McpNoAnswer) else ""
             raise McpRefused(f"{preface}{error}") from None
 
-    async def _catalog(self, link: Session, client: Client) -> Catalog:
+    async def _catalog(self, session: Session, client: Client) -> Catalog:
         changes = self._changes
-        listed = await self._pages(link, client, "tools")
+        listed = await self._pages(session, client, "tools")
         tools = [tool for tool in listed if self.server.allows(tool["name"])]
         has_resources = client.server_capabilities.resources is not None
-        catalog = catalog_of(self.server.name, tools, link.keys.hide(client.instructions), has_resources)
+        catalog = catalog_of(self.server.name, tools, session.keys.hide(client.instructions), has_resources)
         left_out = frozenset(tool["name"] for tool in listed).difference(catalog.definitions)
-        viewer = blake2b(str(link.user).encode(), digest_size=2).hexdigest() if link.has_login else ""
+        viewer = blake2b(str(session.user).encode(), digest_size=2).hexdigest() if session.has_login else ""
         catalog = replace(catalog, left_out=left_out, viewer=viewer)
         if changes == self._changes:
-            self._known[self._holder(link.user)] = catalog
+            self._known[self._holder(session.user)] = catalog
         else:
-            self._known.pop(self._holder(link.user), None)
+            self._known.pop(self._holder(session.user), None)
         return catalog
 
-    async def _pages(self, link: Session, client: Client, what: str) -> list[dict[str, Any]]:
+    async def _pages(self, session: Session, client: Client, what: str) -> list[dict[str, Any]]:
         from mcp import MCPError, types
 
         items: list[dict[str, Any]] = []
@@ -179,7 +177,7 @@ class Connection:
                 if error.code == types.METHOD_NOT_FOUND and not items:
                     return []
                 raise
-            items += [_data_without_keys(link, item) for item in getattr(page, what)]
+            items += [_data_without_keys(session, item) for item in getattr(page, what)]
             if not page.next_cursor:
                 return items
             if page.next_cursor in cursors:
@@ -191,6 +189,6 @@ class Connection:
         )
 
 
-def _data_without_keys(link: Session, model: Any) -> dict[str, Any]:
-    data: dict[str, Any] = link.keys.hide(model.model_dump(mode="json", by_alias=True, exclude_none=True))
+def _data_without_keys(session: Session, model: Any) -> dict[str, Any]:
+    data: dict[str, Any] = session.keys.hide(model.model_dump(mode="json", by_alias=True, exclude_none=True))
     return data

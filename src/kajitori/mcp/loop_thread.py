@@ -1,5 +1,4 @@
-"""This module holds the event loop that owns every connection.
-It has a thread of its own, since a run's loop ends with the run."""
+"""This module runs the loop that owns every connection in a thread of its own, since a run's loop ends with it."""
 
 from __future__ import annotations
 

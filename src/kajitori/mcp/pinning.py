@@ -1,5 +1,4 @@
-"""This module judges what servers list by their pins: those of a lock file if there is one, and else those in the
-journal."""
+"""This module judges what servers list by their pins: a lock file's if there is one, and else the journal's."""
 
 from __future__ import annotations
 
@@ -14,8 +13,7 @@ from kajitori.journal.journal import has_journal
 from kajitori.mcp import first_use
 from kajitori.mcp.catalog import INSTRUCTIONS, Catalog, Definition
 from kajitori.mcp.config import Server
-from kajitori.mcp.first_use import Withheld
-from kajitori.mcp.identity import Identity, identity_of
+from kajitori.mcp.first_use import Identity, Withheld, identity_of
 from kajitori.mcp.pins import Change, Lock, Pinned, unpinned
 from kajitori.mcp.scanning import Finding, scan, visible
 

@@ -1,5 +1,4 @@
-"""This module keeps the lock file: the definitions that a person has accepted, in full, so that a change can be
-shown."""
+"""This module keeps the lock file: the accepted definitions, in full, so that a change can be shown."""
 
 from __future__ import annotations
 
@@ -13,7 +12,7 @@ from typing import Literal
 from kajitori.core.errors import UsageError
 from kajitori.core.saving import save_shared
 from kajitori.mcp.catalog import Definition
-from kajitori.mcp.jsonfile import read_json
+from kajitori.mcp.config import read_json
 from kajitori.mcp.scanning import Finding, visible
 
 Pinned = dict[str, dict[str, Definition]]

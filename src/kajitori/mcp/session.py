@@ -1,11 +1,9 @@
-"""This module runs one process or session of a server, from its start to its end.
-All of this runs on the shared loop."""
+"""This module runs one process or session of a server, from its start to its end, all on the shared loop."""
 
 from __future__ import annotations
 
 import asyncio
 import contextlib
-import importlib.metadata
 import logging
 import shlex
 from collections.abc import AsyncIterator, Callable
@@ -20,6 +18,7 @@ from mcp.shared.exceptions import ConnectionClosedError, RequestTimeoutError, Se
 from kajitori.core.errors import KajitoriError, UsageError
 from kajitori.core.text import shorten
 from kajitori.core.users import DEFAULT_USER
+from kajitori.mcp.catalog import own_version
 from kajitori.mcp.config import Server
 from kajitori.mcp.errors import McpError, McpNoAnswer, McpRefused
 from kajitori.mcp.loop_thread import loop_thread
@@ -52,12 +51,8 @@ class Session:
         self.is_lost = False
         self.client: Client | None = None
         self._failure: BaseException | None = None
-        self._diagnostics, self._settled, self._scope = (
-            Diagnostics(self.keys),
-            asyncio.Event(),
-            anyio.CancelScope(),
-        )
-        self._stopping = asyncio.Event()
+        self._diagnostics, self._scope = Diagnostics(self.keys), anyio.CancelScope()
+        self._settled, self._stopping = asyncio.Event(), asyncio.Event()
         self._users = 0
         self.task = loop_thread().hold(self._live(), self.stop)
 
@@ -120,7 +115,7 @@ class Session:
                 self.has_login = auth is not None
                 async with Client(
                     transport(self.server, self._diagnostics, auth),
-                    client_info=types.Implementation(name="kajitori", version=_version()),
+                    client_info=types.Implementation(name="kajitori", version=own_version()),
                     message_handler=self._heard,
                     mode="legacy" if self.server.entry.type == "sse" else "auto",
                     cache=None,
@@ -210,13 +205,6 @@ class Session:
 
 def _is_http_error(error: BaseException) -> bool:
     return isinstance(error, MCPError) and error.message in (_HTTP_ERROR, "Not Found")
-
-
-def _version() -> str:
-    try:
-        return importlib.metadata.version("kajitori")
-    except importlib.metadata.PackageNotFoundError:  # run from a checkout that was never installed
-        return "0"
 
 
 def _innermost(error: BaseException) -> BaseException:

@@ -1,5 +1,4 @@
-"""This module wraps the SDK's transports, to keep a server's stderr, watch its processes and apply our network
-rules."""
+"""This module wraps the SDK's transports, to keep a server's stderr, watch it and apply our network rules."""
 
 from __future__ import annotations
 

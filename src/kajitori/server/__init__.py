@@ -1,4 +1,4 @@
-"""The HTTP API: agents and workflows as an ASGI app."""
+"""This package serves agents and workflows over HTTP, as an ASGI app."""
 
 from kajitori.server.app import create_app
 from kajitori.server.limits import Limits

@@ -1,7 +1,10 @@
-"""Puts the routes, the middleware and the supervisor together."""
+"""This module puts the routes, the middleware and the supervisor together, and answers health probes."""
 
 from __future__ import annotations
 
+import asyncio
+import math
+import time
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,27 +13,30 @@ from fastapi import FastAPI
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
+from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from kajitori.core.errors import KajitoriError
 from kajitori.core.usage import Budget
 from kajitori.defaults import HostRuntime, in_own_runtime
+from kajitori.journal.journal import current_journal
 from kajitori.network.auth import AuthMiddleware, host_names, origin_names
 from kajitori.runtime.program import Program
 from kajitori.runtime.runtime import Runtime
 from kajitori.server import errors
-from kajitori.server.bodies import LimitMiddleware
+from kajitori.server.caller import TOKENS_VARIABLE, checked_tokens, tokens_from
 from kajitori.server.catalog import Catalog
-from kajitori.server.health import Health
-from kajitori.server.limits import Limits, Slots
+from kajitori.server.limits import ConcurrencyLimiter, LimitMiddleware, Limits
 from kajitori.server.retries import RetryMiddleware
 from kajitori.server.routes import agents, approvals, completions, inspection, memory, runs, threads, usage
 from kajitori.server.supervisor import Supervisor
-from kajitori.server.tokens import VARIABLE, checked, tokens_from
 
 API_VERSION = "1"
 _ERRORS: dict[int | str, dict[str, Any]] = {"default": {"model": errors.Error, "description": "An error"}}
 _HINTS = {"host_not_allowed": " See --allow-host.", "origin_not_allowed": " See --allow-origin."}
+_LIVE, _READY = "/healthz", "/readyz"
+PROBE_SECONDS = 2.0
+_FRESH_SECONDS = 1.0
 
 
 def create_app(
@@ -46,7 +52,7 @@ def create_app(
     deps: Any = None,
     runtime: Runtime | None = None,
 ) -> FastAPI:
-    """An ASGI app, to run or to mount. It runs only these agents and workflows.
+    """Returns an ASGI app, to run or to mount. It runs only these agents and workflows.
 
     Args:
         tokens: The user of each bearer token. By default `KAJITORI_TOKENS`; with none, only your account may call.
@@ -74,7 +80,7 @@ def assemble(
     origins: Sequence[str] = (),
     key: str | None = None,
     runtime: Runtime | None = None,
-    way_in: str = f"Give the server tokens, with --tokens or {VARIABLE}, and send one.",
+    way_in: str = f"Give the server tokens, with --tokens or {TOKENS_VARIABLE}, and send one.",
 ) -> FastAPI:
     """With no `users` by token, the app answers only the account that runs it, and whoever has the `key`."""
     supervisor = Supervisor(catalog, limits.runs, HostRuntime(runtime))
@@ -89,7 +95,7 @@ def assemble(
         generate_unique_id_function=lambda route: route.name,
     )
     app.state.catalog, app.state.supervisor = catalog, supervisor
-    app.state.streams = Slots(limits.streams, "streams")
+    app.state.streams = ConcurrencyLimiter(limits.streams, "streams")
     for part in (agents, runs, inspection, threads, approvals, memory, usage):
         app.include_router(part.router, prefix="/api", responses=_ERRORS)
     app.include_router(completions.router, prefix="/v1", responses=_ERRORS)
@@ -103,7 +109,7 @@ def assemble(
         AuthMiddleware,
         refuse=_refuse,
         way_in=way_in,
-        tokens=None if users is None else checked(users),
+        tokens=None if users is None else checked_tokens(users),
         key=key,
         hosts=host_names(hosts),
         origins=sites,
@@ -116,7 +122,7 @@ def assemble(
             allow_headers=["*"],
             expose_headers=["Retry-After", "x-should-retry"],
         )
-    app.add_middleware(Health, supervisor=supervisor)
+    app.add_middleware(HealthMiddleware, supervisor=supervisor)
     app.add_middleware(_RuntimeMiddleware, runtime=supervisor.runtime)
     return app
 
@@ -132,4 +138,40 @@ class _RuntimeMiddleware:
 
 
 def _refuse(status: int, code: str, message: str, headers: Mapping[str, str]) -> ASGIApp:
-    return errors.Refusal(status, code, message + _HINTS.get(code, ""), headers).response()
+    return errors.ApiError(status, code, message + _HINTS.get(code, ""), headers).response()
+
+
+class HealthMiddleware:
+    """This middleware answers in one word, outside `AuthMiddleware`: a probe has no token and calls by address."""
+
+    def __init__(self, app: ASGIApp, *, supervisor: Supervisor) -> None:
+        self._app, self._supervisor = app, supervisor
+        self._asking: asyncio.Task[bool] | None = None
+        self._asked = -math.inf
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        path = scope.get("path", "").removeprefix(scope.get("root_path", ""))
+        if path not in (_LIVE, _READY) or scope.get("method") not in ("GET", "HEAD"):
+            return await self._app(scope, receive, send)
+        status = "ok" if path == _LIVE else await self._readiness()
+        response = JSONResponse(
+            {"status": status}, 200 if status == "ok" else 503, {"Cache-Control": "no-store"}
+        )
+        return await response(scope, receive, send)
+
+    async def _readiness(self) -> str:
+        """Probes share one query, so that no number of them can load the store."""
+        if self._supervisor.is_closing:
+            return "closing"
+        if self._asking is None or (self._asking.done() and time.monotonic() - self._asked > _FRESH_SECONDS):
+            self._asking, self._asked = asyncio.create_task(_store_answers()), time.monotonic()
+        answered, _ = await asyncio.wait([self._asking], timeout=PROBE_SECONDS)
+        return "ok" if answered and answered.pop().result() else "no_store"
+
+
+async def _store_answers() -> bool:
+    try:
+        await current_journal().lookup("")
+    except KajitoriError:  # the sweeper meets the same error, and logs it
+        return False
+    return True

@@ -1,7 +1,11 @@
-"""Who is calling, and the one place that decides which runs are theirs."""
+"""This module knows who is calling, by their bearer token, and alone decides which runs are theirs."""
 
 from __future__ import annotations
 
+import os
+import re
+import unicodedata
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Annotated
 
@@ -9,44 +13,55 @@ from fastapi import Depends, Query, Request
 from fastapi.security import HTTPBearer
 
 from kajitori.core.errors import UsageError
-from kajitori.core.users import DEFAULT_USER, END_USER, MAX_NAME_CHARACTERS, end_user_of, is_within
+from kajitori.core.users import (
+    DEFAULT_USER,
+    END_USER,
+    MAX_NAME_CHARACTERS,
+    check_name,
+    end_user_of,
+    is_within,
+)
 from kajitori.journal.journal import current_journal
 from kajitori.journal.rows import RunRow
-from kajitori.network.auth import USER
+from kajitori.network.auth import HOW_TO_MAKE, TOKEN, USER
 from kajitori.server.catalog import Catalog, Served
-from kajitori.server.errors import Refusal, missing
-from kajitori.server.limits import Slots
+from kajitori.server.errors import ApiError, missing
+from kajitori.server.limits import ConcurrencyLimiter
 from kajitori.server.supervisor import Supervisor
+from kajitori.text import read_text
 
 # Only for the OpenAPI document: `AuthMiddleware` has checked the token.
 _BEARER = HTTPBearer(auto_error=False)
+TOKENS_VARIABLE = "KAJITORI_TOKENS"
+MAX_FILE_BYTES = 1_000_000
+_RULE = f"A token is 16 to 1,000 ASCII characters with no space. {HOW_TO_MAKE}"
 
 
 @dataclass(frozen=True, slots=True)
-class Calling:
+class Caller:
     token_user: str | None
     """None on a server without tokens, whose caller owns the process and sees every user."""
     catalog: Catalog
     supervisor: Supervisor
-    streams: Slots
+    streams: ConcurrencyLimiter
 
     def sees(self, user: str) -> bool:
         return self.token_user is None or is_within(user, self.token_user)
 
-    async def line(self, run_id: str) -> list[RunRow]:
-        """The run and those above it, if all are the caller's."""
-        line: list[RunRow] = []
+    async def ancestry(self, run_id: str) -> list[RunRow]:
+        """Returns the run and those above it, if all are the caller's."""
+        ancestry: list[RunRow] = []
         above: str | None = run_id
         while above is not None:
             row = await current_journal().lookup(above)
             if row is None or row.erased or not self.sees(row.user):
                 raise missing("run", run_id)
-            line.append(row)
+            ancestry.append(row)
             above = row.parent
-        return line
+        return ancestry
 
     async def row(self, run_id: str) -> RunRow:
-        return (await self.line(run_id))[0]
+        return (await self.ancestry(run_id))[0]
 
     async def program_of(self, row: RunRow) -> Served | None:
         if row.parent or row.imported:
@@ -59,12 +74,12 @@ class Calling:
         return self.catalog.program_of(await current_journal().created(row))
 
 
-async def _calling(request: Request, _: Annotated[object, Depends(_BEARER)]) -> Calling:
+async def _caller(request: Request, _: Annotated[object, Depends(_BEARER)]) -> Caller:
     state = request.app.state
-    return Calling(request.scope[USER], state.catalog, state.supervisor, state.streams)
+    return Caller(request.scope[USER], state.catalog, state.supervisor, state.streams)
 
 
-Caller = Annotated[Calling, Depends(_calling)]
+CurrentCaller = Annotated[Caller, Depends(_caller)]
 _Named = Annotated[
     str | None,
     Query(
@@ -87,10 +102,10 @@ def end_user_for(holder: str, name: str) -> str:
     return end_user_of(holder, name)
 
 
-async def _only(caller: Caller, user: _Named = None, end_user: _EndUser = None) -> str | None:
+async def _only(caller: CurrentCaller, user: _Named = None, end_user: _EndUser = None) -> str | None:
     if user is not None and not caller.sees(user):
         message = "A token acts for its own user only. Leave `user` out, or name an `end_user`."
-        raise Refusal(403, "other_user", message, param="user")
+        raise ApiError(403, "other_user", message, param="user")
     user = user or caller.token_user
     return end_user_for(user or DEFAULT_USER, end_user) if end_user else user
 
@@ -107,8 +122,45 @@ User = Annotated[str, Depends(_user)]
 """For whom to act."""
 
 
-async def _row(caller: Caller, run_id: str) -> RunRow:
+async def _row(caller: CurrentCaller, run_id: str) -> RunRow:
     return await caller.row(run_id)
 
 
 OwnRun = Annotated[RunRow, Depends(_row)]
+
+
+def tokens_from(file: str | None) -> dict[str, str] | None:
+    """Returns each token's user, from the file or else the variable, if any. No error here repeats a token."""
+    if file is not None:
+        return _parsed(read_text(file, MAX_FILE_BYTES).splitlines(), f"{file}, line")
+    given = os.environ.get(TOKENS_VARIABLE, "").strip()
+    return _parsed(re.split("[,\n]", given), f"{TOKENS_VARIABLE}, entry") if given else None
+
+
+def _parsed(lines: list[str], where: str) -> dict[str, str]:
+    users: dict[str, str] = {}
+    for number, line in enumerate(lines, 1):
+        words = line.split(None, 1)
+        if not words or words[0].startswith("#"):
+            continue
+        token = unicodedata.normalize("NFKC", words[0])
+        if len(words) != 2 or not TOKEN.fullmatch(token):
+            raise UsageError(f"{where} {number}: write a token, a space and its user. {_RULE}")
+        user = re.split(r"\s#", words[1])[0].strip()
+        if users.setdefault(token, user) != user:
+            raise UsageError(f"{where} {number}: that token is already another user's. {HOW_TO_MAKE}")
+    return users
+
+
+def checked_tokens(users: Mapping[str, str]) -> dict[str, str]:
+    if not isinstance(users, Mapping) or not users:  # an empty file must not leave the server open
+        raise UsageError(f"The tokens are empty. Give at least one, with its user. {HOW_TO_MAKE}")
+    for token, user in users.items():
+        if not (isinstance(token, str) and TOKEN.fullmatch(token)):
+            raise UsageError(f"tokens= maps each token to its user. {_RULE}")
+        check_name("A token's user", user)
+        if END_USER in user:
+            raise UsageError(
+                f"A token's user may not have {END_USER} in its name: it marks another's end user."
+            )
+    return dict(users)

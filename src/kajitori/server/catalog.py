@@ -1,4 +1,4 @@
-"""The agents and workflows that a server was given, and what a client may choose for their runs."""
+"""This module holds the programs that a server was given, and what a client may choose for their runs."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from kajitori.defaults import current_runtime
 from kajitori.memory.observing.capability import Observations
 from kajitori.memory.recall import Recall
 from kajitori.runtime.program import Models, Program, ResumeOptions, RunOptions, to_models
-from kajitori.server.errors import Refusal, missing
+from kajitori.server.errors import ApiError, missing
 from kajitori.tools.define import tool
 
 if TYPE_CHECKING:
@@ -66,7 +66,7 @@ class Catalog:
         return self.agents[name]
 
     def program_of(self, created: RunCreatedData) -> Served | None:
-        """The one that made this run. Its recorded entry point is only compared, and never loaded."""
+        """Returns the program that made this run. Its recorded entry point is only compared, and never loaded."""
         if created.get("imported") or (created.get("deps") and self._deps is None):
             return None
         for program in (*self.served.values(), *self.trials.values()):
@@ -87,7 +87,7 @@ class Catalog:
     def options(
         self, program: Served, model: str | None = None, budget: dict[str, Any] | None = None
     ) -> RunOptions:
-        """For a new run. Where the server allows less than the program's own budget, that is what it gets."""
+        """Returns a new run's options, with the server's budget where that is less than the program's own."""
         own = program.budget.to_data()
         lower = {
             name: most for name, most in self._most.items() if most is not None and _is_over(own[name], most)
@@ -99,12 +99,12 @@ class Catalog:
     def changes(
         self, program: Served, model: str | None = None, budget: dict[str, Any] | None = None
     ) -> ResumeOptions:
-        """For a run that goes on, which keeps whatever is not named."""
+        """Returns the options of a run that goes on, which keeps whatever is not named."""
         ceiling = self.ceiling(program).to_data()
         for name, asked in (budget or {}).items():
             if ceiling[name] is not None and _is_over(asked, ceiling[name]):
                 message = f"This server allows a run of {program.name} {ceiling[name]:,} {name} at most."
-                raise Refusal(403, "budget_not_allowed", message, param=f"budget.{name}")
+                raise ApiError(403, "budget_not_allowed", message, param=f"budget.{name}")
         options: ResumeOptions = {"deps": self._deps, "budget": Budget(**budget) if budget else None}
         return options if model is None else {**options, "model": self._chosen(program, model)}
 
@@ -114,7 +114,7 @@ class Catalog:
         if name not in self._others:
             offered = ", ".join(self.models(program)) or "no choice"
             message = f"The model {shorten(name, 100)!r} is not on offer. This server has: {offered}."
-            raise Refusal(403, "model_not_allowed", message, param="model")
+            raise ApiError(403, "model_not_allowed", message, param="model")
         return self._others[name]
 
 

@@ -1,4 +1,4 @@
-"""OpenAI's Chat Completions format: a request as an agent's input, and a run as the reply."""
+"""This module reads a Chat Completions request as an agent's input, and writes a run as the reply."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from kajitori.core.model import Effort, ModelSettings
 from kajitori.core.prompts import prompt
 from kajitori.core.text import dump
 from kajitori.runtime.program import to_message
-from kajitori.server.errors import Refusal
+from kajitori.server.errors import ApiError
 from kajitori.server.views import PauseView, RunView, image_from
 
 MAX_MESSAGES = 5_000
@@ -85,22 +85,22 @@ class CompletionRequest(BaseModel):
     def check(self) -> None:
         for name, (harmless, why) in _REFUSED.items():
             if (self.model_extra or {}).get(name) not in (None, *harmless):
-                raise Refusal(400, "unsupported_parameter", f"Leave `{name}` out. {why}", param=name)
+                raise ApiError(400, "unsupported_parameter", f"Leave `{name}` out. {why}", param=name)
         if self.messages[-1].role != "user":
             raise UsageError("The last message must be the user's.")
 
     def end_user(self) -> str | None:
-        """The person whom the client says that it asks for. OpenAI is replacing `user` with the other field."""
+        """Returns the person whom the client says that it asks for. OpenAI is replacing `user` with the other field."""
         for field in ("safety_identifier", "user"):
             name = (self.model_extra or {}).get(field)
             if name is not None and type(name) not in (str, int):
-                raise Refusal(400, "invalid_request", f"`{field}` is a string.", param=field)
+                raise ApiError(400, "invalid_request", f"`{field}` is a string.", param=field)
             if name not in (None, ""):
                 return str(name)
         return None
 
     def history(self) -> list[Earlier]:
-        """All but the last message. The calls and results of another model's tools are left out."""
+        """Returns all but the last message. The calls and results of another model's tools are left out."""
         found = []
         for each in self.messages[:-1]:
             if each.role in ("tool", "function") or not (items := each.items()):
@@ -161,7 +161,7 @@ class Completion(BaseModel):
 
 def completion_of(run: RunView) -> Completion:
     if run.status == "failed":
-        raise Refusal(502, "run_failed", f"Run {run.id} failed: {run.reason}")
+        raise ApiError(502, "run_failed", f"Run {run.id} failed: {run.reason}")
     usage, reply = run.usage, Reply(content=_text(run))
     return Completion(
         id=f"chatcmpl-{run.id}",
@@ -195,8 +195,8 @@ def _text(run: RunView) -> str:
     return "\n\n".join(filter(None, lines))
 
 
-class Shown:
-    """What a stream has sent of the latest reply. The format cannot take text back, only go on."""
+class StreamedText:
+    """This class tracks what a stream has sent of the latest reply. The format cannot take text back, only go on."""
 
     def __init__(self, run_id: str) -> None:
         self._run_id = run_id
@@ -208,7 +208,7 @@ class Shown:
         self._is_from_a_lost_try |= step == self._step and bool(self._sent)
 
     def replace(self, text: str, step: str | None = None, *, is_whole: bool = False) -> str:
-        """What to send so that the stream ends with this text. A new try that repeats the last is not doubled."""
+        """Returns what to send for the stream to end with this text. A try that repeats the last is not doubled."""
         if step not in (None, self._step):
             self._step, self._sent, self._is_from_a_lost_try = str(step), "", False
         if self._is_from_a_lost_try:
@@ -219,7 +219,7 @@ class Shown:
                     "The model broke off, and its next try says something else. Discard this reply. "
                     f"Run {self._run_id} goes on, and its answer will be at /api/runs/{self._run_id}."
                 )
-                raise Refusal(502, "reply_withdrawn", message)
+                raise ApiError(502, "reply_withdrawn", message)
         self._draft = text
         if self._sent.startswith(text):
             return ""

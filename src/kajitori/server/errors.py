@@ -1,4 +1,4 @@
-"""Every error as JSON of one shape, which is also the one that OpenAI's clients read."""
+"""This module gives every error as JSON of one shape, which is also the one that OpenAI's clients read."""
 
 from __future__ import annotations
 
@@ -44,7 +44,7 @@ class Error(BaseModel):
     error: Problem
 
 
-class Refusal(KajitoriError):
+class ApiError(KajitoriError):
     def __init__(
         self, status: int, code: str, message: str, headers: Mapping[str, str] = {}, param: str | None = None
     ) -> None:
@@ -61,27 +61,27 @@ class Refusal(KajitoriError):
         return JSONResponse(self.body().model_dump(), self.status, {**retry, **self.headers})
 
 
-def missing(what: str, name: str, code: str = "not_found") -> Refusal:
-    """Said in the same words of what does not exist and of what is someone else's."""
-    return Refusal(404, code, f"There is no {what} {shorten(name, 140)!r}.")
+def missing(what: str, name: str, code: str = "not_found") -> ApiError:
+    """Returns the same error for what does not exist and for what is someone else's."""
+    return ApiError(404, code, f"There is no {what} {shorten(name, 140)!r}.")
 
 
-def as_refusal(error: Exception) -> Refusal:
-    if isinstance(error, Refusal):
+def as_api_error(error: Exception) -> ApiError:
+    if isinstance(error, ApiError):
         return error
     if isinstance(error, RequestValidationError):  # whose own text would repeat the input
         found = [(".".join(map(str, each["loc"][1:])) or "body", each["msg"]) for each in error.errors()[:5]]
         message = "; ".join(f"{shorten(place, 100)}: {problem}" for place, problem in found)
-        return Refusal(400, "invalid_request", f"{message}.", param=shorten(found[0][0], 100))
+        return ApiError(400, "invalid_request", f"{message}.", param=shorten(found[0][0], 100))
     if isinstance(error, HTTPException):
         code = "not_found" if error.status_code == 404 else "invalid_request"
         message = f"{error.detail}. /api/openapi.json lists the routes."
-        return Refusal(error.status_code, code, message, error.headers or {})
+        return ApiError(error.status_code, code, message, error.headers or {})
     for kind, status, code in _OURS:
         if isinstance(error, kind):
-            return Refusal(status, code, str(error))
-    return Refusal(500, "failed", f"The server met a {type(error).__name__}. Its log has the details.")
+            return ApiError(status, code, str(error))
+    return ApiError(500, "failed", f"The server met a {type(error).__name__}. Its log has the details.")
 
 
 async def answer(request: Request, error: Exception) -> JSONResponse:
-    return as_refusal(error).response()
+    return as_api_error(error).response()

@@ -1,4 +1,4 @@
-"""Tells which earlier request a retry by one of OpenAI's clients belongs to.
+"""This module tells which earlier request a retry by one of OpenAI's clients belongs to.
 
 Those clients send no key, only the same bytes again with a count of their retries. So each try that ends without an
 answer is recorded, with the time when the next one is due, and a retry goes on from such a record or from none.
@@ -14,18 +14,18 @@ import math
 import secrets
 import time
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import astuple, dataclass, replace
 
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from kajitori.core.errors import KajitoriError
+from kajitori.journal.database import Connection
+from kajitori.journal.journal import current_journal
 from kajitori.network.auth import USER
-from kajitori.server import open_requests
 from kajitori.server.chat import END_USER_HEADER
-from kajitori.server.errors import Refusal
-from kajitori.server.limits import Rate
-from kajitori.server.open_requests import OpenRequest
+from kajitori.server.errors import ApiError
+from kajitori.server.limits import RateLimiter
 from kajitori.server.supervisor import POLL_SECONDS, Supervisor, run_id_for
 
 TRY = "kajitori.try"  # in the scope of a request that counts its retries and has no key
@@ -35,10 +35,53 @@ _MISSED_HEARTBEATS = 3
 _PATH = "/v1/chat/completions"
 _REFUSALS_PER_MINUTE = 1_200  # that are recorded for a user, so that a flood does not reach the journal
 _log = logging.getLogger("kajitori.server")
+_KEPT_SECONDS = 3_600
 
 
-class Try:
-    """One HTTP request, and what became of it."""
+@dataclass(frozen=True, slots=True)
+class OpenRequest:
+    """An open request has had no answer. All servers on a journal share them, and `journal.schema` has the fields."""
+
+    request: str
+    suffix: str
+    retries: int
+    waiting: bool
+    time: float
+
+
+async def _open_requests(request: str, retries: int) -> list[OpenRequest]:
+    """Returns the requests with that user and body that have been tried fewer times."""
+    query = "SELECT suffix, retries, waiting, time FROM open_requests WHERE request = ? AND retries < ?"
+    found = await current_journal().database.submit(
+        lambda db: db.execute(query, (request, retries)).fetchall()
+    )
+    return [OpenRequest(request, suffix, count, bool(waiting), at) for suffix, count, waiting, at in found]
+
+
+async def add_open_request(new: OpenRequest) -> None:
+    def insert(connection: Connection) -> None:
+        connection.execute("INSERT INTO open_requests VALUES (?, ?, ?, ?, ?)", astuple(new))
+        connection.execute("DELETE FROM open_requests WHERE time < ?", (time.time() - _KEPT_SECONDS,))
+
+    await current_journal().database.submit(insert, "write", about=new.request)
+
+
+async def _change_open_request(old: OpenRequest, new: OpenRequest | None) -> bool:
+    """Replaces the record, or with None removes it. False if a later try has taken it over."""
+    where, values = "WHERE request = ? AND suffix = ? AND retries = ?", astuple(old)[:3]
+    if new:
+        query = f"UPDATE open_requests SET retries = ?, waiting = ?, time = ? {where}"
+        values = (new.retries, new.waiting, new.time, *values)
+    else:
+        query = f"DELETE FROM open_requests {where}"
+    database = current_journal().database
+    return await database.submit(
+        lambda db: db.execute(query, values).rowcount > 0, "write", about=old.request
+    )
+
+
+class RequestTry:
+    """This class follows one HTTP request, and records what became of it."""
 
     def __init__(
         self, scope: Scope, receive: Receive, retries: int, lock: Callable[[str], asyncio.Lock]
@@ -65,7 +108,7 @@ class Try:
         return message
 
     async def recognise(self) -> bool:
-        """Whether it is a first try, or the next of a recorded one, whose place it then takes."""
+        """Says whether it is a first try, or the next of a recorded one, whose place it then takes."""
         async with self._lock(self._body.hexdigest()):  # a server that has stalled gets several tries at once
             if self._retries == 0:
                 await self._add()
@@ -77,7 +120,7 @@ class Try:
             if ended := [each for each in earlier if not each.waiting or each.time < silent_since]:
                 old = min(ended, key=lambda each: (-each.retries, abs(each.time - self._arrived)))
                 new = replace(old, retries=self._retries, waiting=True, time=time.time())
-                if await open_requests.change(old, new):
+                if await _change_open_request(old, new):
                     self._record = new
                     return True
             # A try that seems to be waiting may have died with its server. Only a heartbeat shows that it has not.
@@ -110,7 +153,7 @@ class Try:
         if (left := self._left()) is not None:
             due = left + self._backoff
         new = None if due is None else replace(self._record, waiting=False, time=due)
-        await open_requests.change(self._record, new)
+        await _change_open_request(self._record, new)
 
     def close(self) -> None:
         for task in (self._hung_up, self._beating):
@@ -129,12 +172,12 @@ class Try:
         """A retry that comes much later than one was due is another request's: that client has given up."""
         return [
             each
-            for each in await open_requests.before(request, self._retries)
+            for each in await _open_requests(request, self._retries)
             if self._arrived - each.time < LATE_SECONDS * (self._retries - each.retries)
         ]
 
     def _left(self) -> float | None:
-        """When the client gave up. A proxy may keep the connection open after that."""
+        """Returns when the client gave up. A proxy may keep the connection open after that."""
         if self._hung_up and self._hung_up.done():
             return self._hung_up.result()
         deadline = (self._read or math.inf) + self._patience
@@ -147,7 +190,7 @@ class Try:
 
     async def _add(self) -> OpenRequest:
         record = OpenRequest(await self._request(), secrets.token_hex(4), self._retries, True, time.time())
-        await open_requests.add(record)
+        await add_open_request(record)
         self._record = record
         return record
 
@@ -165,20 +208,20 @@ class Try:
                 if self._left() is not None:
                     await self.settle()
                 elif not self._is_settled:
-                    await open_requests.change(record, replace(record, time=time.time()))
+                    await _change_open_request(record, replace(record, time=time.time()))
 
 
 class RetryMiddleware:
-    """Records how each try ends before its client can learn of it."""
+    """This middleware records how each try ends before its client can learn of it."""
 
     def __init__(self, app: ASGIApp, *, supervisor: Supervisor, body_bytes: int) -> None:
         self._app, self._supervisor, self._most_bytes = app, supervisor, body_bytes
-        self._refusals = Rate(_REFUSALS_PER_MINUTE)
+        self._refusals = RateLimiter(_REFUSALS_PER_MINUTE)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if (retries := _retries_of(scope)) is None:
             return await self._app(scope, receive, send)
-        this = scope[TRY] = Try(scope, receive, retries, self._supervisor.lock)
+        this = scope[TRY] = RequestTry(scope, receive, retries, self._supervisor.lock)
 
         async def record_and_send(message: Message) -> None:
             if message["type"] == "http.response.start":
@@ -193,21 +236,21 @@ class RetryMiddleware:
         finally:
             this.close()
 
-    async def _record(self, this: Try, scope: Scope, reply: Headers) -> None:
+    async def _record(self, this: RequestTry, scope: Scope, reply: Headers) -> None:
         try:
             if reply.get("x-should-retry") != "true":
                 return await this.settle()
             if not this.is_recorded:
                 self._refusals.take(scope[USER])
             return await this.refused(_seconds(reply.get("retry-after"), 0), self._most_bytes)
-        except Refusal:
+        except ApiError:
             return None
         except KajitoriError as error:
             return _log.warning("Cannot record how a request to %s ended: %s", _PATH, error)
 
 
 def _retries_of(scope: Scope) -> int | None:
-    """None unless it asks for a completion, counts its retries and has no key."""
+    """Returns the count of retries of a request for a completion that has one, and no key."""
     if scope["type"] != "http" or scope["method"] != "POST" or not scope["path"].endswith(_PATH):
         return None
     headers = Headers(scope=scope)

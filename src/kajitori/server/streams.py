@@ -1,4 +1,4 @@
-"""Following a run: its events from the journal, the reply that is being written, and both as SSE."""
+"""This module follows a run, and sends its events and the reply that is being written as SSE."""
 
 from __future__ import annotations
 
@@ -17,10 +17,9 @@ from kajitori.core.errors import KajitoriError
 from kajitori.core.events import FINAL
 from kajitori.journal.journal import current_journal
 from kajitori.journal.rows import RunRow
-from kajitori.server.caller import Calling
-from kajitori.server.errors import as_refusal
-from kajitori.server.live import Draft, wait
-from kajitori.server.supervisor import POLL_SECONDS
+from kajitori.server.caller import Caller
+from kajitori.server.errors import as_api_error
+from kajitori.server.supervisor import POLL_SECONDS, Draft
 from kajitori.server.views import event_data
 
 KEEP_ALIVE = 15.0
@@ -30,7 +29,7 @@ _COMMIT_SECONDS = 0.02  # how soon to look again for an event that was heard and
 
 
 class Item(NamedTuple):
-    """With no `kind`, only a sign of life."""
+    """An item with no `kind` is only a sign of life."""
 
     kind: str = ""
     data: Any = None
@@ -38,17 +37,17 @@ class Item(NamedTuple):
 
 
 async def follow(
-    caller: Calling, line: list[RunRow], after: int, *, until_final: bool = False
+    caller: Caller, ancestry: list[RunRow], after: int, *, until_final: bool = False
 ) -> AsyncGenerator[Item, None]:
-    """Until the run rests or, `until_final`, is final. A server that shuts down sends no `end`.
+    """Yields a run's news until it rests or, with `until_final`, is final. A server that shuts down sends no `end`.
 
     Only what is committed gets a number, so that a number means the same after a crash.
     """
-    journal, supervisor, row = current_journal(), caller.supervisor, line[0]
-    reply, progress = _Reply(), None
+    journal, supervisor, row = current_journal(), caller.supervisor, ancestry[0]
+    reply, progress = _ReplyCursor(), None
     spoke = changed = time.monotonic()
     while not supervisor.is_closing:
-        live = supervisor.live.get(line[-1].id)
+        live = supervisor.live.get(ancestry[-1].id)
         news = live.news if live else asyncio.Event()
         is_live = (
             live is not None and row.id in live.seqs and (not row.parent or await journal.is_owned(row.id))
@@ -81,7 +80,9 @@ async def follow(
         changed = time.monotonic() if events else changed
         # The longer a run has been quiet, the less often it is asked after.
         rest = min(_SLOWEST_POLL, max(POLL_SECONDS, (time.monotonic() - changed) / 20))
-        await wait(news, _COMMIT_SECONDS if is_behind else rest)
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_COMMIT_SECONDS if is_behind else rest):
+                await news.wait()
 
 
 async def _until_created(parent: str, child: str) -> None:
@@ -92,8 +93,8 @@ async def _until_created(parent: str, child: str) -> None:
         await asyncio.sleep(_COMMIT_SECONDS)
 
 
-class _Reply:
-    """How much of the reply one stream has sent."""
+class _ReplyCursor:
+    """This class tracks how much of the reply one stream has sent."""
 
     def __init__(self) -> None:
         self.finished = 0
@@ -123,11 +124,11 @@ def frame(data: Any, kind: str = "", seq: int | None = None) -> bytes:
 
 
 class EventStream(StreamingResponse):
-    """Holds one of the caller's streams for as long as it is open."""
+    """This response holds one of the caller's streams for as long as it is open."""
 
     media_type = "text/event-stream"
 
-    def __init__(self, caller: Calling, frames: AsyncGenerator[bytes, None]) -> None:
+    def __init__(self, caller: Caller, frames: AsyncGenerator[bytes, None]) -> None:
         super().__init__(_ending_in_errors(frames), headers={"X-Accel-Buffering": "no"})
         self._caller, self._frames = caller, frames
 
@@ -148,4 +149,4 @@ async def _ending_in_errors(frames: AsyncGenerator[bytes, None]) -> AsyncGenerat
         async for each in frames:
             yield each
     except KajitoriError as error:  # as when the run is deleted meanwhile
-        yield frame(as_refusal(error).body(), "error")
+        yield frame(as_api_error(error).body(), "error")

@@ -1,4 +1,4 @@
-"""Holds the server's runs apart from any request, and takes up those that can go on.
+"""This module holds the server's runs apart from any request, and takes up those that can go on.
 
 A run that goes to the fleet is only submitted here: holding it and taking it up are the workers' job.
 """
@@ -12,13 +12,13 @@ import logging
 import re
 import secrets
 from collections.abc import AsyncIterator, Awaitable, Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from hashlib import blake2b
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from weakref import WeakValueDictionary
 
 from kajitori.core.errors import KajitoriError, RunBusy
-from kajitori.core.events import Decision, Pause
+from kajitori.core.events import STATUS_AFTER, Decision, Event, Pause
 from kajitori.core.text import dump
 from kajitori.core.users import holder_of
 from kajitori.defaults import HostRuntime, current_runtime, in_own_runtime
@@ -29,9 +29,8 @@ from kajitori.runtime.program import ResumeOptions, RunInput, RunOptions
 from kajitori.runtime.run import RunState
 from kajitori.server import queries
 from kajitori.server.catalog import Catalog, Served
-from kajitori.server.errors import Refusal
+from kajitori.server.errors import ApiError
 from kajitori.server.limits import too_many
-from kajitori.server.live import Live
 
 PREFIX = "web-"  # how a server knows the runs that are its to resume, forks included
 SWEEP_SECONDS = 1.0
@@ -39,10 +38,52 @@ POLL_SECONDS = 0.1
 _GRACE = 5.0  # seconds that a shutdown gives an effect to finish
 _OURS = re.compile(rf"{PREFIX}[0-9a-f]{{16,}}")
 _log = logging.getLogger("kajitori.server")
+if TYPE_CHECKING:
+    from kajitori.events import ProgressData
+
+
+@dataclass(slots=True, eq=False)
+class Draft:
+    """A draft is one try of a model call, as far as it has come. It follows the event `after`."""
+
+    step: str
+    after: int
+    deltas: list[tuple[str, str]] = field(default_factory=list)  # each with its kind and text
+
+
+class LiveRun:
+    """This class keeps what the journal lacks of a run, once for all streams, so a slow one makes nothing pile up.
+
+    Each mapping is by the id of the run or of one of its sub-agents.
+    """
+
+    def __init__(self) -> None:
+        self.seqs: dict[str, int] = {}
+        self.drafts: dict[str, Draft] = {}
+        self.progress: ProgressData | None = None
+        self.news = asyncio.Event()  # set at the next change, and then replaced
+
+    def hear(self, event: Event) -> None:
+        run = event.run_id
+        if event.seq:
+            self.seqs[run] = event.seq
+        if event.kind in ("model.started", "reset"):
+            self.drafts[run] = Draft(event.step, self.seqs.get(run, 0))
+        elif event.kind in ("text.delta", "reasoning.delta"):
+            draft = self.drafts.setdefault(run, Draft(event.step, self.seqs.get(run, 0)))
+            draft.deltas.append((event.kind, event.data["text"]))
+        elif event.kind == "model.finished" or event.kind in STATUS_AFTER:
+            self.drafts.pop(run, None)
+        self.progress = event.data if event.kind == "progress" else None
+        self.wake()
+
+    def wake(self) -> None:
+        news, self.news = self.news, asyncio.Event()
+        news.set()
 
 
 async def run_id_for(user: str, key: object = None) -> str:
-    """The same for the same user and key. No client picks an id, so none can learn which ids are taken."""
+    """Returns the same id for the same user and key. No client picks an id, so none can learn which are taken."""
     if key is None:
         return PREFIX + secrets.token_hex(8)
     secret = await current_journal().key()
@@ -50,8 +91,8 @@ async def run_id_for(user: str, key: object = None) -> str:
 
 
 @dataclass(slots=True)
-class _Resting:
-    """A run as its event `seq` left it. `program` is None if it is not for this server to resume."""
+class _IdleRun:
+    """An idle run is as its event `seq` left it. `program` is None if it is not for this server to resume."""
 
     seq: int
     user: str
@@ -67,12 +108,12 @@ class _Resting:
 class Supervisor:
     def __init__(self, catalog: Catalog, most_runs: int, runtime: HostRuntime) -> None:
         self.runtime = runtime
-        self.live: dict[str, Live] = {}
+        self.live: dict[str, LiveRun] = {}
         self.is_closing = False
         self._catalog, self._most_runs = catalog, most_runs
         self._held: list[tuple[str, str]] = []  # the user and id of each run at work here, or being submitted
         self._handles: set[RunHandle[Any]] = set()
-        self._resting: dict[str, _Resting] = {}
+        self._idle: dict[str, _IdleRun] = {}
         # Interrupted by their own code while this server was up. Resuming them would go round for ever.
         self._gave_up: set[str] = set()
         self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
@@ -89,14 +130,14 @@ class Supervisor:
             await self._close()
 
     async def open(self) -> None:
-        """Also called at each request, since a mounted app is told of no start."""
+        """Starts sweeping. Each request calls this too, since a mounted app is told of no start."""
         if not self.is_closing and (self._sweeper is None or self._sweeper.done()):
             self._swept = asyncio.Event()
             self._sweeper = asyncio.create_task(self._keep_sweeping(), context=contextvars.Context())
         await self._swept.wait()  # or a new turn could overtake the one that was interrupted
 
     def interrupt(self) -> None:
-        """Start nothing more, and stop each run once its effects under way have finished."""
+        """Starts nothing more, and stops each run once its effects under way have finished."""
         self.is_closing = True
         for handle in self._handles:
             handle.interrupt()
@@ -108,7 +149,7 @@ class Supervisor:
 
     async def check_room(self, user: str, run_id: str) -> None:
         if self.is_closing:
-            raise Refusal(503, "closing", "The server is shutting down. Try again once it is back.")
+            raise ApiError(503, "closing", "The server is shutting down. Try again once it is back.")
         # Ours first: a run that is submitted during the query is then in one of the two.
         holder = holder_of(user)
         busy = {run for whose, run in self._held if holder_of(whose) == holder}
@@ -116,13 +157,13 @@ class Supervisor:
         if len(busy - {run_id}) >= self._most_runs:
             raise too_many(self._most_runs, "runs")
 
-    async def start(self, program: Served, launch: RunInput, options: RunOptions) -> None:
+    async def start(self, program: Served, given: RunInput, options: RunOptions) -> None:
         """With the id of a run that exists, this only checks that the input is the same."""
         user, run_id = str(options["user"]), str(options["id"])
 
-        async def begin(live: Live) -> RunHandle[Any]:
+        async def begin(live: LiveRun) -> RunHandle[Any]:
             hear = None if current_runtime().goes_to_workers(program, options) else live.hear
-            return await current_runtime().start(program, launch, **{**options, "on_event": hear})
+            return await current_runtime().start(program, given, **{**options, "on_event": hear})
 
         await self._attend(user, run_id, begin, needs_room=await current_journal().lookup(run_id) is None)
 
@@ -138,7 +179,7 @@ class Supervisor:
     ) -> None:
         """Raises `RunBusy` if it is at work here or in another server, or its last event is no longer `at`."""
 
-        async def begin(live: Live) -> RunHandle[Any]:
+        async def begin(live: LiveRun) -> RunHandle[Any]:
             runtime = current_runtime()
             if runtime.goes_to_workers(program, options):
                 return await runtime.start_resume(program, run_id, decision, **options)
@@ -150,7 +191,7 @@ class Supervisor:
         await self._attend(user, run_id, begin, needs_room=True)
 
     async def is_at_work(self, row: RunRow) -> bool:
-        """In any process, or about to be in this one."""
+        """Says whether the run is at work in any process, or about to be in this one."""
         journal = current_journal()
         if row.id in self.live or await journal.is_owned(row.id):
             return True
@@ -158,8 +199,8 @@ class Supervisor:
             return False
         if await journal.in_fleet(row.id):
             return False
-        resting = await self._rest_of(row.id, await journal.last_seq(row))
-        return resting.is_due(await journal.decisions_waiting()) or await journal.is_owned(row.id)
+        idle = await self._idle_run(row.id, await journal.last_seq(row))
+        return idle.is_due(await journal.decisions_waiting()) or await journal.is_owned(row.id)
 
     async def settled(self, row: RunRow) -> None:
         """Returns once the run has ended or paused, or the server is closing."""
@@ -181,12 +222,15 @@ class Supervisor:
             rested.result()
 
     async def _attend(
-        self, user: str, run_id: str, begin: Callable[[Live], Awaitable[RunHandle[Any]]], *, needs_room: bool
+        self,
+        user: str,
+        run_id: str,
+        begin: Callable[[LiveRun], Awaitable[RunHandle[Any]]],
+        *,
+        needs_room: bool,
     ) -> None:
-        live, handle = Live(), None
-        self._held.append(
-            (user, run_id)
-        )  # before any wait, so that requests which come together see each other
+        live, handle = LiveRun(), None
+        self._held.append((user, run_id))  # before any wait, so that requests at once see each other
         try:
             if needs_room:
                 await self.check_room(user, run_id)
@@ -213,13 +257,13 @@ class Supervisor:
             handle.interrupt()
 
     async def _keep_sweeping(self) -> None:
-        complaint = ""
+        last_error = ""
         while not self.is_closing:
             try:
                 await self._sweep()
             except KajitoriError as error:
-                if str(error) != complaint:
-                    _log.warning("Cannot look for runs to resume: %s", complaint := str(error))
+                if str(error) != last_error:
+                    _log.warning("Cannot look for runs to resume: %s", last_error := str(error))
             finally:
                 self._swept.set()
             await asyncio.sleep(SWEEP_SECONDS)
@@ -228,27 +272,27 @@ class Supervisor:
     async def _sweep(self) -> None:
         journal, unfinished = current_journal(), await queries.unfinished(PREFIX)
         answered = await journal.decisions_waiting() if unfinished else set()
-        self._resting = {run: each for run, each in self._resting.items() if run in unfinished}
+        self._idle = {run: each for run, each in self._idle.items() if run in unfinished}
         for run_id, seq in unfinished.items():
-            known = self._resting.get(run_id)
+            known = self._idle.get(run_id)
             if not _OURS.fullmatch(run_id) or (known and known.seq == seq and not known.is_due(answered)):
                 continue
             try:
                 if run_id in self.live or await journal.is_owned(run_id):
                     continue
-                resting = await self._rest_of(run_id, seq)
-                if resting.program and resting.is_due(answered):
-                    options = self._catalog.changes(resting.program)
-                    await self.resume(resting.program, run_id, resting.user, options, at=seq)
-            except (RunBusy, Refusal):
+                idle = await self._idle_run(run_id, seq)
+                if idle.program and idle.is_due(answered):
+                    options = self._catalog.changes(idle.program)
+                    await self.resume(idle.program, run_id, idle.user, options, at=seq)
+            except (RunBusy, ApiError):
                 continue  # someone else was quicker, or there is no room until a later sweep
             except KajitoriError as error:
                 await journal.lookup(run_id)  # an outage ends the sweep here, and is not held against the run
-                self._resting[run_id] = _Resting(seq, "", None, None)
+                self._idle[run_id] = _IdleRun(seq, "", None, None)
                 _log.warning("Run %s is not resumed: %s", run_id, error)
 
-    async def _rest_of(self, run_id: str, seq: int) -> _Resting:
-        if (known := self._resting.get(run_id)) and known.seq == seq:
+    async def _idle_run(self, run_id: str, seq: int) -> _IdleRun:
+        if (known := self._idle.get(run_id)) and known.seq == seq:
             return known
         journal = current_journal()
         row = await journal.row(run_id)
@@ -259,8 +303,8 @@ class Supervisor:
             [Pause(**each) for each in last[0].data.get("pauses", ())] if state.status == "paused" else None
         )
         program = self._catalog.program_of(await journal.created(row)) if is_cut_off or pauses else None
-        resting = self._resting[run_id] = _Resting(seq, row.user, program, pauses)
-        return resting
+        idle = self._idle[run_id] = _IdleRun(seq, row.user, program, pauses)
+        return idle
 
     @in_own_runtime
     async def _close(self) -> None:

@@ -1,4 +1,4 @@
-"""Runs, pauses and events as several routes show them, and what the bodies of requests share."""
+"""This module shapes runs, pauses and events for several routes, and holds what request bodies share."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ from kajitori.journal.journal import current_journal
 from kajitori.journal.rows import RunRow
 from kajitori.journal.vault import Vault
 from kajitori.runtime.run import Run
-from kajitori.server.caller import Calling
+from kajitori.server.caller import Caller
 
 Name = Annotated[str, Field(min_length=1, max_length=MAX_NAME_CHARACTERS)]
 _SERVERS_OWN = ("seed", "entry", "cwd", "options", "recipe")
@@ -31,7 +31,7 @@ _Amount = Annotated[float, Field(ge=0, le=10**9)]
 
 
 class _AnyText(PathConvertor):
-    """The end of an address. Starlette's own `path` stops at a line break, which a name may have."""
+    """This matches the end of an address. Starlette's `path` stops at a line break, which a name may have."""
 
     regex = "(?s:.*)"
 
@@ -55,11 +55,11 @@ class Budget(Body):
     seconds: _Amount | None = None
 
 
-class Working(Body):
+class WaitOption(Body):
     wait: bool = Field(default=False, description="Answer only once the run has ended or paused.")
 
 
-class Choosing(Working):
+class RunChoices(WaitOption):
     model: Name | None = Field(default=None, description="One of the agent's `models`.")
     budget: Budget = Budget()
 
@@ -122,7 +122,7 @@ async def pause_view(pause: Pause, user: str) -> PauseView:
     return PauseView(**asdict(pause), placeholders=values, choices=list(pause.choices))
 
 
-async def run_view(caller: Calling, row: RunRow) -> RunView:
+async def run_view(caller: Caller, row: RunRow) -> RunView:
     run: Run[Any] = await current_runtime().get(row.id)
     first = creation(await current_journal().events(row.id, upto=1))
     said = (
@@ -140,7 +140,7 @@ async def run_view(caller: Calling, row: RunRow) -> RunView:
     )
 
 
-async def run_after(caller: Calling, run_id: str, body: Working) -> RunView:
+async def run_after(caller: Caller, run_id: str, body: WaitOption) -> RunView:
     row = await caller.row(run_id)
     if body.wait:
         await caller.supervisor.settled(row)
@@ -148,7 +148,7 @@ async def run_after(caller: Calling, run_id: str, body: Working) -> RunView:
 
 
 def event_data(event: Event) -> dict[str, Any]:
-    """The fields of an `EventView`, without the server's paths and the run's secret seed."""
+    """Returns the fields of an `EventView`, without the server's paths and the run's secret seed."""
     data = {name: value for name, value in event.data.items() if name not in _SERVERS_OWN}
     envelope = {"run_id": event.run_id, "seq": event.seq, "kind": event.kind}
     return {**envelope, "step": event.step, "time": event.time, "data": data}

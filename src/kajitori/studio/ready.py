@@ -1,4 +1,4 @@
-"""The ready workflows that Studio offers. They take paths and local URLs, so `kajitori serve` has none of them."""
+"""This module has Studio's ready workflows. They take paths and local URLs, so `kajitori serve` has none of them."""
 
 from __future__ import annotations
 
@@ -64,11 +64,11 @@ def agents(owners: dict[str, str]) -> list[Agent[str]]:
 
 
 def workflows() -> list[Workflow[Any]]:
-    """Those that can work in this folder."""
+    """Returns those that can work in this folder."""
     return [research, audit, *([digest] if Path(DIGEST_CONFIG).is_file() else [])]
 
 
 def defined_at(entry: str) -> Workflow[Any] | None:
-    """The one that a run's entry point names, which is only compared and never loaded."""
+    """Returns the workflow that a run's entry point names, which is only compared and never loaded."""
     known: list[Workflow[Any]] = [research, audit, ask_audit, digest, pipeline.digest]
     return next((each for each in known if entry == f"{each.function.__module__}:{each.name}"), None)

@@ -1,4 +1,4 @@
-"""What the page needs beyond the HTTP API: the state of the project, its users, reports and evals."""
+"""These routes serve what only the page needs: the state of the project, its users, reports and evals."""
 
 from __future__ import annotations
 
@@ -17,8 +17,8 @@ from kajitori.defaults import current_runtime
 from kajitori.journal.journal import current_journal
 from kajitori.runtime.run import shown_output
 from kajitori.server import queries
-from kajitori.server.caller import Caller, OwnRun
-from kajitori.server.errors import Refusal
+from kajitori.server.caller import CurrentCaller, OwnRun
+from kajitori.server.errors import ApiError
 
 router = APIRouter(tags=["studio"])
 _MOST_USERS = 1_000
@@ -54,7 +54,7 @@ async def get_state(request: Request) -> State:
 
 @router.get("/users")
 async def list_users() -> list[str]:
-    """The default user, and then those with the latest runs. Not the made-up user of each trial of an eval."""
+    """Returns the default user, and then those with the latest runs. Not the made-up user of each trial of an eval."""
     query = """
         SELECT user FROM runs WHERE NOT erased GROUP BY user
         HAVING count(*) FILTER (WHERE user = id AND substr(id, 1, 5) = 'eval-') = 0
@@ -65,8 +65,8 @@ async def list_users() -> list[str]:
 
 
 @router.get("/runs/{run_id}/report")
-async def get_report(caller: Caller, row: OwnRun) -> Report:
-    """The output as Markdown, if its type is known here and has `to_markdown`."""
+async def get_report(caller: CurrentCaller, row: OwnRun) -> Report:
+    """Returns the output as Markdown, if its type is known here and has `to_markdown`."""
     program: Any = await caller.program_of(row)
     entry = str((await current_journal().created(row)).get("entry"))
     if program is None and entry.startswith("kajitori."):
@@ -94,4 +94,4 @@ async def get_eval(eval_id: str) -> dict[str, Any]:
     try:
         return (await evals.load(eval_id)).to_data()
     except UsageError as error:
-        raise Refusal(404, "not_found", str(error)) from None
+        raise ApiError(404, "not_found", str(error)) from None

@@ -1,4 +1,4 @@
-"""Which files are the user's own code, and whether any has changed."""
+"""This module tells which files are the user's own code, and whether any has changed."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ _Stamp = tuple[int, int] | None
 
 
 def own_files(names: Iterable[object]) -> set[Path]:
-    """Without Python's library, installed packages and kajitori."""
+    """Returns the files that are not of Python's library, an installed package or kajitori."""
     libraries = [sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()]
     installed = [_PACKAGE, *map(Path, libraries)]
     paths = {Path(name).absolute() for name in names if isinstance(name, str) and name.endswith(".py")}

@@ -1,4 +1,4 @@
-"""Messages, arguments, results and error texts, for those who ask: cut to size, and with keys taken out.
+"""This module gives messages, arguments, results and errors to those who ask, cut to size and without keys.
 
 They are as the journal has them, so a guard's placeholders stay placeholders.
 """
@@ -69,7 +69,7 @@ class Content:
         return {name: self.text(value) for name, value in found.items() if value}
 
     def text(self, value: Any) -> str:
-        """A text as it is, and anything else as JSON."""
+        """Returns a text as it is, and anything else as JSON."""
         # Strings are searched one by one, where no escape hides a key, and then with the names beside them.
         whole = value if isinstance(value, str) else dump(self._inside(value, [_MAX_ITEMS], 0)).decode()
         text = mend(whole[: MAX_TEXT * 2])  # more than is kept, so that the cut leaves no half of a key
@@ -94,7 +94,7 @@ class Content:
         return {"role": role, "parts": [{"type": "text", "text": value}]}
 
     def _messages(self, messages: list[MessageJson], finish: str | None = None) -> str:
-        """Always whole JSON. Parts past the limit are left out."""
+        """Returns whole JSON. Parts past the limit are left out."""
         shown, room = [], MAX_MESSAGES_BYTES
         for message in messages:
             parts = []

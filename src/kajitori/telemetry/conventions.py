@@ -1,4 +1,4 @@
-"""What is said of spans and events, in the terms of OpenTelemetry's GenAI conventions. None of it is content."""
+"""This module describes spans and events in the terms of OpenTelemetry's GenAI conventions. None of it is content."""
 
 from __future__ import annotations
 
@@ -47,7 +47,7 @@ def title(span: Span) -> str:
 
 
 def dimensions(span: Span) -> dict[str, Any]:
-    """The attributes that have few values, which are all that a metric gets."""
+    """Returns the attributes that have few values, which are all that a metric gets."""
     found: dict[str, Any] = {"gen_ai.operation.name": span.operation}
     if span.operation == "step":
         found = {"kajitori.step.name": span.name}
@@ -94,7 +94,7 @@ def attributes(span: Span) -> dict[str, Any]:
 
 
 def facts(event: Event) -> dict[str, Any]:
-    """The fields of an event that cannot quote anybody."""
+    """Returns the fields of an event that cannot quote anybody."""
     data: Mapping[str, Any] = event.data  # whose keys come from a table
     found = {name: data[name] for name in _PLAIN_FIELDS.get(event.kind, ()) if data.get(name) is not None}
     if event.kind == "model.failed":
@@ -110,7 +110,7 @@ def facts(event: Event) -> dict[str, Any]:
 
 
 def model_error(failed: ModelFailedData) -> str:
-    """The provider's HTTP status, where there was one."""
+    """Returns the provider's HTTP status, where there was one."""
     return str(failed.get("status", _stated(_STATUS, failed["error"])) or "ModelError")
 
 

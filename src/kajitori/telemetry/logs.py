@@ -1,4 +1,4 @@
-"""One JSON line for each notable event, on the logger `kajitori`."""
+"""This module writes one JSON line for each notable event, on the logger `kajitori`."""
 
 from __future__ import annotations
 
@@ -61,7 +61,7 @@ def write(event: Event, span: Span, content: Content | None) -> None:
 
 
 def destination() -> str | None:
-    """What KAJITORI_LOG asks for: `json`, which is stderr, or a file."""
+    """Returns what KAJITORI_LOG asks for: `json`, which is stderr, or a file."""
     value = os.environ.get("KAJITORI_LOG", "").strip()
     if value.lower() in ("", "json"):
         return value.lower() or None
@@ -72,7 +72,9 @@ def destination() -> str | None:
     return os.path.expanduser(value)
 
 
-def handler_for(where: str) -> logging.Handler:
+def handler_for(where: str | None) -> logging.Handler | None:
+    if where is None:
+        return None
     handler: logging.Handler
     try:
         handler = logging.StreamHandler() if where == "json" else _File(where, encoding="utf-8")

@@ -1,4 +1,4 @@
-"""Tokens, durations and cost as OpenTelemetry metrics, with the buckets that the conventions advise."""
+"""This module counts tokens, durations and cost as OpenTelemetry metrics, in the conventions' buckets."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Providers of our own that send OTLP over HTTP, and never keep a program waiting for long."""
+"""This module has providers that send OTLP over HTTP, and never keep a program waiting for long."""
 
 from __future__ import annotations
 
@@ -26,8 +26,8 @@ BATCH = 128  # spans with content must still fit in one request
 _DELAY_MILLISECONDS = 1_000  # what ended this long before a `kill -9` may not have been sent
 
 
-class _Refusals(logging.Handler):
-    """Takes the exporters' complaints, one for every try, off stderr. Only they tell the HTTP status."""
+class _ExporterLog(logging.Handler):
+    """This handler takes the exporters' complaints, one for every try, off stderr. Only they tell the HTTP status."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -39,11 +39,11 @@ class _Refusals(logging.Handler):
                 self.by_thread[record.thread] = value
 
 
-_refusals = _Refusals()
-logging.getLogger("opentelemetry.exporter.otlp").addHandler(_refusals)
+_exporter_log = _ExporterLog()
+logging.getLogger("opentelemetry.exporter.otlp").addHandler(_exporter_log)
 
 
-class Sender:
+class OtlpSender:
     def __init__(self, traces: str | None, metrics: str | None, sampler: Sampler | None = None) -> None:
         self.tracers: TracerProvider | None = None
         self.meters: MeterProvider | None = None
@@ -84,7 +84,7 @@ class Sender:
 
     def report(self, signal: str, was_sent: bool) -> None:
         """An outage is told of once."""
-        status = _refusals.by_thread.pop(threading.get_ident(), None)
+        status = _exporter_log.by_thread.pop(threading.get_ident(), None)
         if was_sent:
             self.failing.discard(signal)
         elif signal not in self.failing:
@@ -120,7 +120,7 @@ class Sender:
 
 
 class _Spans(OTLPSpanExporter):
-    def __init__(self, sender: Sender, url: str) -> None:
+    def __init__(self, sender: OtlpSender, url: str) -> None:
         super().__init__(url)
         self._sender = sender
 
@@ -131,7 +131,7 @@ class _Spans(OTLPSpanExporter):
 
 
 class _Metrics(OTLPMetricExporter):
-    def __init__(self, sender: Sender, url: str) -> None:
+    def __init__(self, sender: OtlpSender, url: str) -> None:
         super().__init__(url)
         self._sender = sender
 

@@ -1,4 +1,4 @@
-"""The standard OTEL_ variables, read without importing OpenTelemetry."""
+"""This module reads the standard OTEL_ variables without importing OpenTelemetry."""
 
 from __future__ import annotations
 
@@ -16,35 +16,30 @@ _HEADER = re.compile(r"[\w!#$%&'*+.^`|~-]+ *=[ !#-:<-\[\]-~]*", re.A)
 
 
 def is_disabled() -> bool:
-    return _lower_case_setting("OTEL_SDK_DISABLED") == "true"
+    return _setting("OTEL_SDK_DISABLED") == "true"
 
 
 def wants_content() -> bool:
-    return _lower_case_setting("OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT") in (
-        "true",
-        "span_only",
-        "span_and_event",
-    )
+    capture = _setting("OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT")
+    return capture in ("true", "span_only", "span_and_event")
 
 
 def is_wanted(signal: Signal) -> bool:
-    return not is_disabled() and _lower_case_setting(f"OTEL_{signal.upper()}_EXPORTER") != "none"
+    return not is_disabled() and _setting(f"OTEL_{signal.upper()}_EXPORTER") != "none"
 
 
 def endpoint(signal: Signal) -> str | None:
-    """Where a signal is sent. There is no default: with no address given, nothing is."""
+    """Returns where a signal is sent. There is no default: with no address given, nothing is."""
     variable = _variable(signal, "ENDPOINT")
     if not (url := os.environ.get(variable, "").strip()) or not is_wanted(signal):
         return None
     chooser = f"OTEL_{signal.upper()}_EXPORTER"
-    if "otlp" not in re.split(r"[ ,]", _lower_case_setting(chooser) or "otlp"):
-        raise UsageError(
-            f"{chooser} is {_lower_case_setting(chooser)!r}, and kajitori has only otlp and none."
-        )
+    if "otlp" not in re.split(r"[ ,]", _setting(chooser) or "otlp"):
+        raise UsageError(f"{chooser} is {_setting(chooser)!r}, and kajitori has only otlp and none.")
     protocol = _variable(signal, "PROTOCOL")
-    if _lower_case_setting(protocol) not in ("", "http/protobuf"):
+    if _setting(protocol) not in ("", "http/protobuf"):
         raise UsageError(
-            f"{protocol} is {_lower_case_setting(protocol)!r}, and kajitori sends only http/protobuf. Set it to that, "
+            f"{protocol} is {_setting(protocol)!r}, and kajitori sends only http/protobuf. Set it to that, "
             f"and {variable} to the receiver's HTTP port, which is usually 4318."
         )
     if not _is_http(url):  # it is not quoted, since it may hold a password
@@ -56,7 +51,7 @@ def endpoint(signal: Signal) -> str | None:
 
 
 def origin(url: str) -> str:
-    """The part of an address that is safe to show."""
+    """Returns the part of an address that is safe to show."""
     parts = urlsplit(url)
     return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}"
 
@@ -67,7 +62,7 @@ def _variable(signal: Signal, what: str) -> str:
     return own if os.environ.get(own, "").strip() else f"OTEL_EXPORTER_OTLP_{what}"
 
 
-def _lower_case_setting(variable: str) -> str:
+def _setting(variable: str) -> str:
     return os.environ.get(variable, "").strip().lower()
 
 

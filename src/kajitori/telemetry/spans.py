@@ -1,4 +1,4 @@
-"""A span as plain data, with ids that any process derives from the journal alike."""
+"""This module holds a span as plain data, with ids that any process derives from the journal alike."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ _UUID = re.compile(r"[0-9a-f]{8}(?:-?[0-9a-f]{4}){3}-?[0-9a-f]{12}", re.IGNORECA
 
 @dataclass(frozen=True, slots=True)
 class Trace:
-    """The trace that a run is in. It is recorded in `run.started`, since a caller's cannot be derived."""
+    """This is the trace that a run is in. It is recorded in `run.started`, since a caller's cannot be derived."""
 
     id: str
     caller: str | None = None
@@ -50,7 +50,7 @@ class Thread:
 
 @dataclass(slots=True)
 class Span:
-    """`name` is that of the agent, workflow, model, tool or step."""
+    """A span's `name` is that of the agent, workflow, model, tool or step."""
 
     operation: Operation
     name: str
@@ -86,6 +86,6 @@ class Span:
 
 
 def derived_id(created: CreatedEvent, what: str, size: int) -> str:
-    """Keyed by the run's seed, so that two journals with a run of the same id do not share a trace."""
+    """Returns an id keyed by the run's seed, so that runs of the same id in two journals do not share a trace."""
     seed = bytes.fromhex(created.data["seed"])
     return blake2b(f"telemetry {created.run_id} {what}".encode(), digest_size=size, key=seed).hexdigest()

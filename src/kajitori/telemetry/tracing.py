@@ -1,4 +1,4 @@
-"""Hands our spans to an OpenTelemetry tracer, under the ids that they already have."""
+"""This module hands our spans to an OpenTelemetry tracer, under the ids that they already have."""
 
 from __future__ import annotations
 
@@ -41,7 +41,7 @@ class Tracing:
             self._tracer.id_generator = _chosen  # of this tracer alone, and not of its provider
 
     def place(self, own: Trace, name: str) -> Trace:
-        """The trace of a new run: the caller's, if there is one. The sampler decides once for all of it."""
+        """Returns the trace of a new run: the caller's, if there is one. The sampler decides once for all of it."""
         if (caller := trace.get_current_span().get_span_context()).is_valid:
             own = Trace(f"{caller.trace_id:032x}", f"{caller.span_id:016x}")
         if not isinstance(self._tracer, Tracer):
@@ -54,7 +54,7 @@ class Tracing:
         return [Link(current)] if current.is_valid else []
 
     def enter(self, span: Span) -> Any:
-        """Make it current, so that what a tool or a library traces goes under it."""
+        """Makes the span current, so that what a tool or a library traces goes under it."""
         return context.attach(trace.set_span_in_context(_stand_in(span.trace, span.id, span.trace.sampled)))
 
     def leave(self, token: Any) -> None:

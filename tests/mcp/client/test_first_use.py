@@ -11,7 +11,7 @@ import pytest
 from kajitori import Decision, KajitoriError
 from kajitori.cli.commands import doctor
 from kajitori.mcp import Mcp, McpError, first_use
-from kajitori.mcp.identity import identity_of
+from kajitori.mcp.first_use import identity_of
 from kajitori.testing import call
 from tests.helpers import cli, sql
 from tests.mcp.client.kit import KEY, Puppet, agent_with, definition, notices, offered
@@ -170,7 +170,7 @@ FIRST_USE = """
 import asyncio, json, sys
 from kajitori.mcp import first_use
 from kajitori.mcp.catalog import Catalog
-from kajitori.mcp.identity import Identity
+from kajitori.mcp.first_use import Identity
 
 async def main():
     print(flush=True), input()

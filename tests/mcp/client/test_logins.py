@@ -142,7 +142,7 @@ async def test_the_session_that_was_used_longest_ago_ends_after_its_calls(crm, g
     hanging = asyncio.create_task(crm.call("crm", "hang", user="sato"))
     await until(lambda: remote.happened)
     await crm.call("crm", "header", {"name": "x"}, user="suzuki")
-    first, _ = crm._connection("crm")._links
+    first, _ = crm._connection("crm")._open
     assert remote.callers == tokens and not hanging.done()
     hanging.cancel()
     await until(first.task.done)

@@ -11,7 +11,7 @@ import pytest
 from kajitori import Agent, Decision, RunFailed, runs, step, tool, workflow
 from kajitori.core.errors import ToolError
 from kajitori.mcp import McpError
-from kajitori.mcp.arguments import check_arguments
+from kajitori.mcp.tools import check_arguments
 from kajitori.testing import ScriptedModel, call
 from tests.helpers import PNG, cli, events_of, results
 from tests.mcp.client.kit import KEY, Puppet, agent_with, definition, notices, offered

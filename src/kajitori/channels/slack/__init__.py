@@ -1,4 +1,4 @@
-"""Talk to any agent in Slack. Importing this needs no extra; entering `Slack` needs `kajitori[slack]`."""
+"""This package puts any agent in Slack. Importing it needs no extra; entering `Slack` needs `kajitori[slack]`."""
 
 from kajitori.channels.slack.channel import Slack
 from kajitori.channels.slack.setup import manifest

@@ -1,4 +1,4 @@
-"""Calls to Slack's Web API, which wait out a rate limit and fail with our own error."""
+"""This module calls Slack's Web API, waits out a rate limit, and fails with our own error."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ _ABOUT_TOKEN = ("invalid_auth", "token_revoked", "token_expired", "account_inact
 
 
 class SlackError(KajitoriError):
-    """One that `is_passing` can be tried later. Unless it `is_refusal`, the call may have taken effect."""
+    """An error that `is_passing` can be tried later. Unless it `is_refusal`, the call may have taken effect."""
 
     def __init__(self, method: str, code: str, *, is_passing: bool, is_refusal: bool) -> None:
         super().__init__(f"Slack's {method} failed: {code}.")
@@ -85,7 +85,7 @@ class Api:
             raise SlackError(method, code or f"HTTP {status}", is_passing=is_passing, is_refusal=is_refusal)
 
     async def messages(self, channel: str, thread_ts: str | None, **span: Any) -> AsyncIterator[Json]:
-        """A thread's messages, oldest first, or with no thread those at the top level, newest first."""
+        """Yields a thread's messages, oldest first, or with no thread those at the top level, newest first."""
         method = "conversations.replies" if thread_ts else "conversations.history"
         arguments = {"channel": channel, "limit": _PAGE, **span, **({"ts": thread_ts} if thread_ts else {})}
         seen, cursor = set(), None

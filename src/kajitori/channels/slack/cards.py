@@ -1,4 +1,4 @@
-"""A pause as a card: all that is being asked, with a button for each answer or with who has answered."""
+"""This module shows a pause as a card: all that is asked, with a button for each answer or with who answered."""
 
 from __future__ import annotations
 
@@ -39,13 +39,11 @@ class Card:
 
     @classmethod
     async def of(cls, run: str, user: str, pause: Pause, words: Words) -> Card:
-        text = pause.reason + json.dumps(pause.arguments, ensure_ascii=False)
-        values = await Vault().values(user, {match[0] for match in PLACEHOLDER.finditer(text)})
-        return cls(run, pause, values, words)
+        return cls(run, pause, await Vault().values_in(user, [pause.reason, pause.arguments]), words)
 
     @property
     def reference(self) -> str:
-        """What a button and a form carry. All else is read from the journal, so they outlive the process."""
+        """Returns what a button and a form carry. All else is read from the journal, so they outlive the process."""
         return f"{self.run} {self.pause.id}"
 
     @property
@@ -67,7 +65,7 @@ class Card:
         return [*leading, Message(last.text, (*last.blocks, *footer))]
 
     def settled(self, decision: Decision | None) -> Message:
-        """What takes the place of the message that had the buttons."""
+        """Returns what takes the place of the message that had the buttons."""
         verdict = verdict_of(decision, self.words)
         return Message(verdict, (*self._shown()[-1].blocks, _context(verdict)))
 

@@ -1,4 +1,4 @@
-"""`Slack`: puts the channel's parts together, and is all that a program touches."""
+"""This module defines `Slack`, which puts the channel's parts together and is all that a program touches."""
 
 from __future__ import annotations
 
@@ -10,18 +10,17 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Self
 
 from kajitori.channels.slack.api import Api, SlackError, log
+from kajitori.channels.slack.inputs import InputReader
 from kajitori.channels.slack.ledger import Ledger, Turn
 from kajitori.channels.slack.listener import Listener
 from kajitori.channels.slack.markdown import paragraphs_of
 from kajitori.channels.slack.messages import MESSAGE_SIZE, pack
 from kajitori.channels.slack.outbox import Outbox
-from kajitori.channels.slack.people import People
 from kajitori.channels.slack.progress import Progress
-from kajitori.channels.slack.reading import Reader
 from kajitori.channels.slack.replies import Replies
-from kajitori.channels.slack.setup import member_id, member_ids, secret
-from kajitori.channels.slack.turns import Turns
-from kajitori.channels.slack.work import Work, exclusively
+from kajitori.channels.slack.scheduler import Scheduler, exclusively
+from kajitori.channels.slack.setup import AccessList, member_id, member_ids, secret
+from kajitori.channels.slack.turns import TurnRunner
 from kajitori.core.errors import UsageError
 from kajitori.core.model import ModelSettings
 from kajitori.core.usage import Budget
@@ -46,7 +45,9 @@ class _Connection:
 
 
 class Slack:
-    """An agent or a workflow in Slack. Enter it with `async with`, and then `serve` it or mount it as an ASGI app.
+    """This channel serves an agent or a workflow in Slack.
+
+    Enter it with `async with`, and then `serve` it or mount it as an ASGI app.
 
     Args:
         users: The member IDs that may talk to it. By default, everyone in the workspace.
@@ -85,7 +86,7 @@ class Slack:
         if language not in (None, "en", "ja"):
             raise UsageError(f"language= is 'en' or 'ja'; got {language!r:.80}.")
         self._agent, self._programs = agent, {program.name: program for program in programs}
-        self._people = People(member_ids("users", users), member_ids("approvers", approvers))
+        self._access = AccessList(member_ids("users", users), member_ids("approvers", approvers))
         self._private, self._language = private, language
         self._options: ResumeOptions = {"model": model, "budget": budget, "settings": settings, "deps": deps}
         self._connection: _Connection | None = None
@@ -102,13 +103,13 @@ class Slack:
             ledger = Ledger(f"{team}-{bot}")
             stack.callback(ledger.close)
             outbox = Outbox(api, ledger)
-            replies = Replies(outbox, ledger, self._people, self._private)
-            reader, progress = Reader(api, ledger, bot), Progress(outbox)
-            turns = Turns(
-                self._agent, self._programs, self._options, self._people, ledger, reader, replies, progress
+            replies = Replies(outbox, ledger, self._access, self._private)
+            reader, progress = InputReader(api, ledger, bot), Progress(outbox)
+            turns = TurnRunner(
+                self._agent, self._programs, self._options, self._access, ledger, reader, replies, progress
             )
-            work = Work(turns, ledger)
-            listener = Listener(api, ledger, outbox, work, self._people, team, bot, self._language)
+            scheduler = Scheduler(turns, ledger)
+            listener = Listener(api, ledger, outbox, scheduler, self._access, team, bot, self._language)
 
             from kajitori.channels.slack.transport import bolt_app
 
@@ -118,12 +119,12 @@ class Slack:
     @in_own_runtime
     async def __aexit__(self, *exception: object) -> None:
         connection, self._connection = self._open, None
-        await connection.listener.work.stop()  # before the lock is let go
+        await connection.listener.scheduler.stop()  # before the lock is let go
         await connection.stack.aclose()
 
     @in_own_runtime
     async def serve(self, port: int | None = None, host: str = "127.0.0.1") -> None:
-        """Answer until cancelled: over Socket Mode or, given a port, to signed requests at /slack/events."""
+        """Answers until cancelled: over Socket Mode or, given a port, to signed requests at /slack/events."""
         connection = self._open
 
         from kajitori.channels.slack import transport
@@ -137,7 +138,7 @@ class Slack:
 
     @in_own_runtime
     async def recover(self) -> None:
-        """Take up, in the background, what an earlier process left unfinished. `serve` does this itself."""
+        """Takes up, in the background, what an earlier process left unfinished. `serve` does this itself."""
         connection = self._open
         if connection.has_recovered:
             return
@@ -152,20 +153,20 @@ class Slack:
                 )
             await asyncio.sleep(0.1)
         connection.stack.callback(database.release, name)
-        connection.has_recovered, work = True, connection.listener.work
-        work.spawn(work.keep_sweeping())
-        await work.sweep()
+        connection.has_recovered, scheduler = True, connection.listener.scheduler
+        scheduler.spawn(scheduler.keep_sweeping())
+        await scheduler.sweep()
 
     @in_own_runtime
     async def bring(self, run: Run[Any], *, user: str | None = None, intro: str = "") -> None:
-        """Post a run's outcome or its pauses to a DM, once. Replies there continue the run's thread.
+        """Posts a run's outcome or its pauses to a DM, once. Replies there continue the run's thread.
 
         Args:
             user: Whose DM. By default the run's own user, if that is `slack:<id>`.
             intro: A few lines of Markdown, which head the Slack thread.
         """
         listener, member = self._open.listener, member_id(user or run.user)
-        if self._people.users is not None and member not in self._people.users:
+        if self._access.users is not None and member not in self._access.users:
             raise UsageError(f"{member} is not among the users of this Slack channel. Add them to users=.")
         if run.status != "completed" and run.name not in self._programs:
             raise UsageError(
@@ -183,7 +184,7 @@ class Slack:
                 await listener.ledger.add(turn)
             elif turn.member != member:
                 raise UsageError(f"Run {run.id} is with {turn.member} already, and goes to one person only.")
-        async with listener.work.before_advancing(turn):
+        async with listener.scheduler.before_advancing(turn):
             log.info("run %s is brought to %s", run.id, member)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:

@@ -1,4 +1,4 @@
-"""The dialogs behind Edit and Answer, and the decisions that they come back as."""
+"""This module builds the dialogs behind Edit and Answer, and reads them back as decisions."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _ANSWER = "answer"
 
 
 class Invalid(Exception):
-    """What is wrong, by field. The dialog stays open and shows it."""
+    """This error says what is wrong, by field. The dialog stays open and shows it."""
 
     def __init__(self, problems: dict[str, str]) -> None:
         self.problems = problems
@@ -107,7 +107,7 @@ def _kind(value: Any) -> str:
 
 
 def _parts(card: Card, value: Any) -> list[str]:
-    """The value as text, in as many fields as it needs."""
+    """Returns the value as text, in as many fields as it needs."""
     match _kind(value):
         case "text":
             text = value or ""
@@ -136,7 +136,7 @@ def _concealed(text: str, values: Mapping[str, str]) -> str:
 
 
 def _parsed(text: str, before: Any) -> Any:
-    """Of the type that it had. The tool checks the rest, and the run asks again if that fails."""
+    """Returns a value of the type that it had. The tool checks the rest, and the run asks again if that fails."""
     kind = _kind(before)
     if kind == "text":
         if before is None and text.startswith(("[", "{")):

@@ -1,4 +1,4 @@
-"""A model's Markdown as paragraphs of Slack's rich text."""
+"""This module turns a model's Markdown into paragraphs of Slack's rich text."""
 
 from __future__ import annotations
 
@@ -51,7 +51,7 @@ def _blocks(nodes: Sequence[Node], depth: int = 0) -> Iterator[Paragraph]:
 
 
 def _list(node: Node, depth: int) -> Iterator[Paragraph]:
-    """Lines with their own markers, so that the numbers go on across a code block or a second message."""
+    """Yields lines with their own markers, so that the numbers go on across a code block or a second message."""
     lines: list[Span] = []
     for number, item in enumerate(node.children, int(node.attrs.get("start", 1))):
         marker = f"{number}. " if node.type == "ordered_list" else "• "
@@ -81,7 +81,7 @@ def _spans(parent: Node, styles: tuple[str, ...] = ()) -> Iterator[Span]:
 
 
 def _link(node: Node, styles: tuple[str, ...]) -> Iterator[Span]:
-    """The label as mere text, and then where it leads. A picture is never loaded."""
+    """Yields the label as mere text, and then where it leads. A picture is never loaded."""
     address = str(node.attrs.get("href") or node.attrs.get("src") or "")
     label = [replace(span, is_link=False) for span in _spans(node, styles)]
     if not address or address == "mailto:" + "".join(span.text for span in label):

@@ -1,4 +1,4 @@
-"""Messages as Slack's rich text, cut to its sizes.
+"""This module writes messages as Slack's rich text, cut to its sizes.
 
 Rich text is data and not markup: a mention or a link exists only where this code makes an element for it, so
 no text can ping anyone. Unlike mrkdwn, it also shows bold between Japanese letters.
@@ -67,7 +67,7 @@ def code(text: str) -> Paragraph:
 
 
 def own_words(mrkdwn: str) -> Message:
-    """For our own phrases, which may name a member or a channel. Whatever else goes in must be `escaped`."""
+    """Wraps our own phrases, which may name a member or a channel. Whatever else goes in must be `escaped`."""
     return Message(
         mrkdwn, ({"type": "section", "text": {"type": "mrkdwn", "text": mrkdwn, "verbatim": True}},)
     )
@@ -78,7 +78,7 @@ def escaped(text: str) -> str:
 
 
 def pack(paragraphs: Iterable[Paragraph]) -> list[Message]:
-    """As few messages as hold them. A code block that is cut is a code block on both sides.
+    """Packs paragraphs into as few messages as hold them. A code block that is cut is a code block on both sides.
 
     It stops at one more than `MAX_MESSAGES`, which tells the caller that they do not all fit.
     """
@@ -97,7 +97,7 @@ def pack(paragraphs: Iterable[Paragraph]) -> list[Message]:
 
 
 def cut(text: str, size: int) -> Iterator[str]:
-    """Parts that join to the text again, each ending at a line, a sentence or a word where it can."""
+    """Yields parts that join to the text again, each ending at a line, a sentence or a word where it can."""
     start = 0
     while len(text) - start > size:
         ends = (text.rfind(mark, start + size // 2, start + size) + 1 for mark in ("\n", "。", " "))

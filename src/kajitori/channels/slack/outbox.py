@@ -1,4 +1,4 @@
-"""Posts each message once, also when the process or the connection died while it was being sent."""
+"""This module posts each message once, also when the process or the connection died while it was being sent."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ class Outbox:
         return Place(self._direct[member])
 
     async def post(self, key: str, run: str, place: Place, message: Message, pause: str | None = None) -> str:
-        """The `ts` of the one message that has this key."""
+        """Returns the `ts` of the one message that has this key."""
         for wait in _WAITS:
             try:
                 return await self.try_post(key, run, place, message, pause)
@@ -44,7 +44,7 @@ class Outbox:
     async def post_all(
         self, key: str, run: str, place: Place, messages: Sequence[Message], pause: str | None = None
     ) -> None:
-        """The last is the one with the buttons of `pause`."""
+        """Posts each message. The last has the buttons of `pause`."""
         for number, message in enumerate(messages, 1):
             await self.post(
                 f"{key} {number}", run, place, message, pause if number == len(messages) else None
@@ -66,14 +66,14 @@ class Outbox:
                 log.info("A progress message was not deleted. %s", error)
             await self._ledger.forget(key)
 
-    async def whisper(self, place: Place, member: str, text: str) -> None:
-        """A note that only this member sees."""
+    async def post_ephemeral(self, place: Place, member: str, text: str) -> None:
+        """Posts a note that only this member sees."""
         await self._api.call(
             "chat.postEphemeral", channel=place.channel, thread_ts=place.thread_ts, user=member, text=text
         )
 
     async def ts_of(self, post: Post) -> str | None:
-        """None if the post was not found, or could not be looked for."""
+        """Returns None if the post was not found, or could not be looked for."""
         try:
             return await self._find(post)
         except SlackError as error:
@@ -85,7 +85,7 @@ class Outbox:
     async def try_post(
         self, key: str, run: str, place: Place, message: Message, pause: str | None = None
     ) -> str:
-        """As `post`, with one try. If an earlier try cannot be looked for, this raises and posts nothing."""
+        """Posts as `post` does, with one try. If an earlier try cannot be looked for, this raises and posts nothing."""
         if post := await self._ledger.post(key):
             if ts := await self._await_arrival(post):
                 return ts

@@ -1,4 +1,4 @@
-"""One message that says what a run is doing, edited as it goes."""
+"""This module posts one message that says what a run is doing, and edits it as the run goes."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ SECONDS_BETWEEN_EDITS = 1.5  # Slack allows an app about 50 edits a minute
 
 
 class Progress:
-    """It names tools and steps, and never shows arguments or words that the guards have yet to see."""
+    """Progress names tools and steps, and never shows arguments or words that the guards have yet to see."""
 
     def __init__(self, outbox: Outbox) -> None:
         self._outbox = outbox
@@ -33,9 +33,9 @@ class Progress:
             nonlocal doing, steps
             if event.kind == "notice":  # most are for whoever runs the agent, and some name files
                 log.info("run %s: %s", run, event.data["text"])
-            if event.kind in ("tool.started", "step.started", "child.started") and not is_memory_step(
-                event.step
-            ):
+            if is_memory_step(event.step):
+                return
+            if event.kind in ("tool.started", "step.started", "child.started"):
                 doing, steps = shorten(event.data["name"], 80), steps + 1
                 changed.set()
 

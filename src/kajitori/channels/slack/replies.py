@@ -1,4 +1,4 @@
-"""Says in Slack how a run stands: its answer, its cards, or why it has neither. Saying it again posts nothing."""
+"""This module says in Slack how a run stands, to those who may hear it. Saying it again posts nothing."""
 
 from __future__ import annotations
 
@@ -8,7 +8,6 @@ from collections.abc import Sequence
 from typing import Any
 
 from kajitori.channels.slack.api import SlackError, log
-from kajitori.channels.slack.audience import is_for_the_channel, opening_key
 from kajitori.channels.slack.cards import Card
 from kajitori.channels.slack.ledger import Ledger, Place, Turn
 from kajitori.channels.slack.markdown import paragraphs_of
@@ -22,8 +21,9 @@ from kajitori.channels.slack.messages import (
     plain,
 )
 from kajitori.channels.slack.outbox import Outbox
-from kajitori.channels.slack.people import People
-from kajitori.core.events import Decision, Event, Pause
+from kajitori.channels.slack.setup import AccessList
+from kajitori.core.errors import RunNotFound
+from kajitori.core.events import Decision, Event, Pause, purpose_of
 from kajitori.core.text import shorten
 from kajitori.core.usage import LIMITS
 from kajitori.defaults import current_runtime
@@ -32,19 +32,20 @@ from kajitori.language import Words
 from kajitori.runtime.run import Run, shown_output
 
 _MAX_WARNINGS = 5
+_MEMORIES = ("recall", "working memory")
 
 
 class Replies:
-    def __init__(self, outbox: Outbox, ledger: Ledger, people: People, private: bool) -> None:
-        self._outbox, self._ledger, self._people, self._private = outbox, ledger, people, private
+    def __init__(self, outbox: Outbox, ledger: Ledger, access: AccessList, private: bool) -> None:
+        self._outbox, self._ledger, self._access, self._private = outbox, ledger, access, private
 
     async def place_for(self, turn: Turn) -> Place:
-        """Where it was asked or, to keep the answer from the channel, in a thread of the asker's DM."""
-        if turn.place.is_direct or (not self._private and await is_for_the_channel(self._ledger, turn)):
+        """Returns where it was asked or, to keep the answer from the channel, a thread of the asker's DM."""
+        if turn.place.is_direct or (not self._private and await _is_for_the_channel(self._ledger, turn)):
             return turn.place
         words, direct = words_for(turn), await self._outbox.direct(turn.member)
         opening = own_words(words("asked_in", channel=f"<#{turn.channel}>"))
-        root = await self._outbox.post(opening_key(turn), turn.run, direct, opening)
+        root = await self._outbox.post(_opening_key(turn), turn.run, direct, opening)
         try:
             await self._outbox.post(f"{turn.run} pointer", turn.run, turn.place, own_words(words("see_dm")))
         except SlackError as error:  # the answer itself can still go to the DM
@@ -69,10 +70,10 @@ class Replies:
         elif run.status == "completed":
             await self.say(turn, "answer", await asyncio.to_thread(_answer, run, words))
         elif run.cause != "superseded":  # its card says so
-            await self.say(turn, run.status, _ending(run, run.cause, words))
+            await self.say(turn, run.status, _ending(run, words))
 
     async def settle(self, turn: Turn, run: Run[Any]) -> None:
-        """Take the buttons off each card that no longer waits, wherever it was answered."""
+        """Takes the buttons off each card that no longer waits, wherever it was answered."""
         for post in await self._ledger.cards(turn.run):
             assert post.pause is not None
             card = await card_of(turn, post.pause)
@@ -95,7 +96,7 @@ class Replies:
             await self._ledger.settle(post.key)
 
     async def _ask(self, turn: Turn, card: Card) -> None:
-        here, deciders = await self.place_for(turn), self._people.deciders(turn.member)
+        here, deciders = await self.place_for(turn), self._access.deciders(turn.member)
         # A channel is not shown the personal values behind placeholders.
         is_shown_here = turn.member in deciders if here.is_direct else not card.values
         key, messages = f"{turn.run} {card.pause.id}", card.asking()
@@ -122,7 +123,7 @@ def words_for(turn: Turn) -> Words:
 
 
 async def card_of(turn: Turn, pause_id: str) -> Card | None:
-    """Also of a pause that is over."""
+    """Returns a pause's card, also if the pause is over."""
     for event in reversed(await current_journal().events(turn.run)):
         for pause in event.data.get("pauses", ()):
             if pause["id"] == pause_id:
@@ -150,10 +151,50 @@ def _answer(run: Run[Any], words: Words) -> list[Paragraph]:
     return [*paragraphs_of(output[:MAX_CHARACTERS]), *cut]
 
 
-def _ending(run: Run[Any], cause: str, words: Words) -> list[Paragraph]:
-    """Never the run's own reason: an error can quote a key, a path or someone's data."""
-    phrase = f"limit_{cause}" if run.status == "stopped" and cause in LIMITS else run.status
+def _ending(run: Run[Any], words: Words) -> list[Paragraph]:
+    """Leaves out the run's own reason: an error can quote a key, a path or someone's data."""
+    phrase = f"limit_{run.cause}" if run.status == "stopped" and run.cause in LIMITS else run.status
     unknown = [
         plain(words("unknown", name=each.name)) for each in run.pauses if each.kind == "unknown_outcome"
     ]
     return [plain(words(phrase)), *unknown, plain(words("details", run=run.id), "italic")]
+
+
+def _opening_key(turn: Turn) -> str:
+    """Returns the key of the post with which the turn's thread moved from a channel to a DM."""
+    return f"{turn.user} {turn.thread} opening"
+
+
+async def _is_for_the_channel(ledger: Ledger, turn: Turn) -> bool:
+    """Returns False if the run knows of what the asker said in a DM, in another channel or outside Slack."""
+    if not await _is_public(ledger, turn):
+        return False
+    for run in await _remembered(turn.run):
+        source = await ledger.turn(run) if run else None
+        if source is None or source.channel != turn.channel:
+            return False
+        # A turn that is still open may yet be answered in a DM.
+        is_undecided = source.thread != turn.thread and await ledger.is_open(source.run)
+        if is_undecided or not await _is_public(ledger, source):
+            return False
+    return True
+
+
+async def _is_public(ledger: Ledger, turn: Turn) -> bool:
+    """Says whether all of its thread has been said in the channel."""
+    turns = await ledger.turns_of(turn.user, turn.thread)
+    return not (any(each.place.is_direct for each in turns) or await ledger.post(_opening_key(turn)))
+
+
+async def _remembered(run_id: str) -> set[str | None]:
+    """Returns the other runs whose words memory showed to this one or its sub-agents. None stands for no run's."""
+    journal, found = current_journal(), set[str | None]()
+    try:
+        runs = [run_id, *(row.id for row in await journal.descendants(run_id))]
+    except RunNotFound:  # it has yet to start
+        return found
+    for run in runs:
+        for event in await journal.events(run):
+            if event.kind == "message" and purpose_of(event.data) in _MEMORIES:
+                found.update(event.data.get("derived_from") or [None])
+    return found.difference(runs)

@@ -1,4 +1,4 @@
-"""What an operator supplies: the app's manifest, its tokens, and the ids of people."""
+"""This module has what an operator supplies: the app's manifest, its tokens, and who may talk and decide."""
 
 from __future__ import annotations
 
@@ -6,8 +6,10 @@ import os
 import re
 import unicodedata
 from collections.abc import Iterable
+from dataclasses import dataclass
 from typing import Any
 
+from kajitori.channels.slack.api import Json
 from kajitori.core.errors import UsageError
 
 EVENTS_PATH = "/slack/events"
@@ -21,7 +23,7 @@ _SECRETS = {
 
 
 def manifest(name: str = "kajitori", url: str | None = None) -> dict[str, Any]:
-    """The Slack app to create: for Socket Mode, or for HTTP events if it has a public `url`."""
+    """Returns the Slack app to create: for Socket Mode, or for HTTP events if it has a public `url`."""
     if not 0 < len(name.strip()) <= _MAX_NAME:
         raise UsageError(f"A Slack app's name has 1 to {_MAX_NAME} characters; got {name!r:.80}.")
     address = {}
@@ -61,7 +63,7 @@ def secret(name: str) -> str:
 
 
 def member_id(given: str) -> str:
-    """`U012AB3CD`, from that or from `slack:U012AB3CD`."""
+    """Returns `U012AB3CD`, from that or from `slack:U012AB3CD`."""
     member = unicodedata.normalize("NFKC", str(given)).strip().upper().removeprefix("SLACK:")
     if not _MEMBER_ID.fullmatch(member) or (member.isalpha() and member not in str(given)):
         raise UsageError(
@@ -77,3 +79,22 @@ def member_ids(what: str, given: Iterable[str] | None) -> frozenset[str] | None:
     if not (members := frozenset(map(member_id, [given] if isinstance(given, str) else given))):
         raise UsageError(f"{what}= is empty, which would allow nobody. List member IDs, or pass None.")
     return members
+
+
+@dataclass(frozen=True, slots=True)
+class AccessList:
+    users: frozenset[str] | None
+    approvers: frozenset[str] | None
+
+    def may_talk(self, event: Json, team: str, is_shared: bool) -> bool:
+        if self.users is not None:
+            return event["user"] in self.users
+        # In a channel shared with another organisation, only `user_team` is sure to be the writer's own.
+        theirs = event.get("user_team") or (None if is_shared else event.get("team") or team)
+        return theirs == team
+
+    def deciders(self, owner: str) -> frozenset[str]:
+        """An owner who has since been taken off the list decides nothing."""
+        if self.approvers is not None:
+            return self.approvers
+        return frozenset([owner] if self.users is None or owner in self.users else [])

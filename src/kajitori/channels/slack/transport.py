@@ -1,11 +1,10 @@
-"""The two ways in which Slack reaches Bolt: a socket that we open, or signed requests to a port of ours."""
+"""This module lets Slack reach Bolt over a socket that we open, or by signed requests to a port of ours."""
 
 from __future__ import annotations
 
 import asyncio
 import contextlib
 import re
-import socket
 from collections.abc import Iterator
 from typing import Any
 
@@ -25,14 +24,14 @@ from kajitori.channels.slack.listener import Listener
 from kajitori.channels.slack.setup import EVENTS_PATH
 from kajitori.core.errors import UsageError
 from kajitori.network import http
+from kajitori.network.listening import listen
 
 MAX_REQUEST_BYTES = 2_000_000
 
 
 def bolt_app(listener: Listener) -> AsyncApp:
-    async def authorize() -> (
-        AuthorizeResult
-    ):  # Bolt would ask Slack again, inside the first event's 3 seconds
+    # Bolt's own would ask Slack again, inside the first event's 3 seconds.
+    async def authorize() -> AuthorizeResult:
         return AuthorizeResult(enterprise_id=None, team_id=listener.team, bot_user_id=listener.bot)
 
     async def on_message(body: Json) -> None:
@@ -82,16 +81,11 @@ async def serve_socket(app: AsyncApp, api: Api, token: str) -> None:
 
 
 async def serve_http(app: ASGIApp, host: str, port: int) -> None:
-    try:
-        listening = socket.create_server(
-            (host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET
-        )
-    except (OSError, OverflowError) as error:
-        raise UsageError(f"Cannot listen on {host}:{port}: {error}. Choose another port or host.") from None
+    listening, address = listen(host, port)
     server = _Server(
         uvicorn.Config(app, lifespan="off", log_config=None, access_log=False, interface="asgi3")
     )
-    log.info("Listening for Slack at http://%s:%d%s", host, listening.getsockname()[1], EVENTS_PATH)
+    log.info("Listening for Slack at %s%s", address, EVENTS_PATH)
     serving = asyncio.create_task(server.serve([listening]))
     try:
         await asyncio.shield(serving)

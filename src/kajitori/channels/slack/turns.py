@@ -1,4 +1,4 @@
-"""Takes a turn as far as it can go, from wherever the journal says that it stands.
+"""This module takes a turn as far as it can go, from wherever the journal says that it stands.
 
 A new message, a click and a restart all end in `advance`, which is safe to call again at any moment.
 """
@@ -14,12 +14,12 @@ from typing import Any
 from kajitori.agent.agent import Agent
 from kajitori.agent.workflow import Workflow
 from kajitori.channels.slack.api import Json, SlackError, log
+from kajitori.channels.slack.inputs import InputReader
 from kajitori.channels.slack.ledger import Ledger, Turn
 from kajitori.channels.slack.messages import plain
-from kajitori.channels.slack.people import People
 from kajitori.channels.slack.progress import Progress
-from kajitori.channels.slack.reading import Reader
 from kajitori.channels.slack.replies import Replies, words_for
+from kajitori.channels.slack.setup import AccessList
 from kajitori.core import errors
 from kajitori.core.events import Decision
 from kajitori.core.prompts import prompt
@@ -34,14 +34,14 @@ _PAUSED = "status = 'paused' AND NOT EXISTS (SELECT 1 FROM runs AS later WHERE l
 
 
 @dataclass
-class Turns:
+class TurnRunner:
     agent: Program[Any]
     programs: Mapping[str, Program[Any]]
     """Whatever may be resumed, by name."""
     options: ResumeOptions
-    people: People
+    access: AccessList
     ledger: Ledger
-    reader: Reader
+    reader: InputReader
     replies: Replies
     progress: Progress
     _slots: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(RUNS_AT_ONCE))
@@ -62,8 +62,8 @@ class Turns:
         if is_over:
             await self.ledger.set_open(turn.run, False)
 
-    async def resting(self) -> set[str]:
-        """The runs whose cards are up and to which nothing has happened since, found without a query each."""
+    async def idle_runs(self) -> set[str]:
+        """Returns the runs whose cards are up and to which nothing has happened since, found without a query each."""
         if not self._asked:
             return set()
         journal = current_journal()
@@ -88,7 +88,7 @@ class Turns:
         return True
 
     async def _work(self, turn: Turn, message: Json | None) -> bool:
-        """Start or resume the run, if it needs that. False if that was refused, which the asker is told."""
+        """Starts or resumes the run, if it needs that. False if that was refused, which the asker is told."""
         try:
             if run := await self._load(turn):
                 await self.replies.settle(turn, run)
@@ -115,7 +115,7 @@ class Turns:
         return True
 
     async def _report(self, turn: Turn) -> bool:
-        """Whether the turn is over."""
+        """Posts how the run stands, and says whether the turn is over."""
         journal = current_journal()
         try:
             events = await journal.events(turn.run)  # first, so that whatever comes later counts as news
@@ -151,10 +151,10 @@ class Turns:
         slot = contextlib.nullcontext() if is_remote else self._slots
         async with self.progress.shown(turn.run, place, words_for(turn)) as hear, slot:
             own = {"id": turn.run, "user": turn.user, "thread": thread, "on_event": hear}
-            launch = await self._launch(turn, message)
-            _log(await current_runtime().run(self.agent, launch, **{**self.options, **own}))
+            run_input = await self._run_input(turn, message)
+            _log(await current_runtime().run(self.agent, run_input, **{**self.options, **own}))
 
-    async def _launch(self, turn: Turn, message: Json) -> RunInput:
+    async def _run_input(self, turn: Turn, message: Json) -> RunInput:
         agent, text, given = self.agent, self.reader.text_of(message), self.options.get("model")
         if isinstance(agent, Workflow):
             try:
@@ -168,7 +168,7 @@ class Turns:
 
     async def _answers_a_question(self, turn: Turn, text: str) -> bool:
         """People type their answer under a question, button or no button."""
-        if not text or turn.member not in self.people.deciders(turn.member):
+        if not text or turn.member not in self.access.deciders(turn.member):
             return False
         questions = [
             (other.run, pause)

@@ -104,8 +104,7 @@ async def eval_(arguments: Namespace) -> int:
     import asyncio
 
     from kajitori import evals
-    from kajitori.evals.asserting import check_share, shortfalls
-    from kajitori.evals.baseline import read_baseline, worse_than
+    from kajitori.evals.baseline import check_share, read_baseline, shortfalls, worse_than
 
     mode = _mode(arguments)
     if mode == "list":

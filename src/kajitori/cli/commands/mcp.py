@@ -216,7 +216,7 @@ def _usual_file() -> str:
 
 async def _definitions(named: str | None, arguments: Namespace) -> dict[str, dict[str, Definition]]:
     from kajitori.mcp.catalog import saved_definitions
-    from kajitori.mcp.jsonfile import read_json
+    from kajitori.mcp.config import read_json
 
     path, only = Path(named or _usual_file()), arguments.server
     if (saved := saved_definitions(read_json(path), path.stem)) is None:

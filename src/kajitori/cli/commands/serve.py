@@ -68,13 +68,13 @@ def app_for(arguments: Namespace) -> FastAPI:
     from kajitori.network.auth import HOW_TO_MAKE
     from kajitori.network.http import is_loopback
     from kajitori.server import create_app
-    from kajitori.server.tokens import VARIABLE, tokens_from
+    from kajitori.server.caller import TOKENS_VARIABLE, tokens_from
 
     tokens = tokens_from(arguments.tokens)
     if tokens is None and not is_loopback(arguments.host):
         raise UsageError(
             f"Other machines could reach {arguments.host or 'every address'} and run your agents. "
-            f"Give --tokens FILE or set {VARIABLE}, with a line of TOKEN USER for each user. {HOW_TO_MAKE}"
+            f"Give --tokens FILE or set {TOKENS_VARIABLE}, with a line of TOKEN USER for each user. {HOW_TO_MAKE}"
         )
     limits = {name: most for name in LIMITS if (most := getattr(arguments, f"max_{name}")) is not None}
     return create_app(

@@ -1,4 +1,4 @@
-"""Agents and workflows as the tools of an MCP server."""
+"""This package offers agents and workflows as the tools of an MCP server."""
 
 from kajitori.mcp.server.server import AgentServer
 

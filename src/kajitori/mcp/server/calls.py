@@ -1,4 +1,4 @@
-"""One call of a tool: the run that it starts or resumes, its progress, and how it ended."""
+"""This module attends one call of a tool: the run that it starts or resumes, its progress, and how it ended."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ Report = Callable[[float, float | None, str], Awaitable[None]]
 
 
 class Call:
-    """Give `hear` to the run as its `on_event`, and the run to `attend`."""
+    """A call relays one run's progress: give `hear` to the run as its `on_event`, and the run to `attend`."""
 
     def __init__(self, run_id: str, report: Report | None, is_closing: Callable[[], bool]) -> None:
         self._run_id, self._report, self._is_closing = run_id, report, is_closing
@@ -43,7 +43,7 @@ class Call:
             self._news.set()
 
     def interrupt(self) -> None:
-        """Leave the run stopped, and let the call say so."""
+        """Leaves the run stopped, and lets the call say so."""
         if self._task:
             self._task.cancel()
 
@@ -97,7 +97,7 @@ async def result_of(run: Run[Any], offer: Offer) -> types.CallToolResult:
     pauses = [{key: getattr(pause, key) for key in ("id", "kind", "name", "reason")} for pause in waiting]
     meta = {"kajitori": {"run": run.id, "status": run.status, "pauses": pauses}}
     if run.status != "completed":
-        return refusal(await _account(run, waiting), meta)
+        return error_result(await _status_text(run, waiting), meta)
     text, structured = offer.content(shown_output(run))
     result = types.CallToolResult(content=[types.TextContent(type="text", text=text)], _meta=meta)
     if structured is not None:
@@ -105,12 +105,12 @@ async def result_of(run: Run[Any], offer: Offer) -> types.CallToolResult:
     return result
 
 
-def refusal(text: str, meta: dict[str, Any] | None = None) -> types.CallToolResult:
+def error_result(text: str, meta: dict[str, Any] | None = None) -> types.CallToolResult:
     content = types.TextContent(type="text", text=mend(text))
     return types.CallToolResult(content=[content], is_error=True, _meta=meta)
 
 
-async def _account(run: Run[Any], waiting: list[Pause]) -> str:
+async def _status_text(run: Run[Any], waiting: list[Pause]) -> str:
     section: str = run.status
     if run.status in ("queued", "running", "stopped"):
         section = "interrupted" if await current_runtime().was_cut_short(run.id) else "stopped"
@@ -134,7 +134,7 @@ def _question(run: Run[Any], pause: Pause) -> str:
 
 
 def _progress(event: Event, run_id: str) -> str | None:
-    """Names only. What the steps are given and find stays in the journal."""
+    """Returns names only. What the steps are given and find stays in the journal."""
     match event.kind:
         case "run.started" if event.run_id == run_id:
             return f"run {run_id}"

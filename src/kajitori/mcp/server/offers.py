@@ -1,4 +1,4 @@
-"""An agent or a workflow as an MCP tool: its name, its description, its schemas and its result."""
+"""This module describes an agent or a workflow as an MCP tool: its name, description, schemas and result."""
 
 from __future__ import annotations
 
@@ -58,8 +58,8 @@ class Offer:
             annotations=types.ToolAnnotations(read_only_hint=program.effect == "read"),
         )
 
-    def launch(self, arguments: dict[str, Any], label: Label) -> tuple[RunInput, str | None]:
-        """What starts a run on a client's arguments, and its thread. Raises `ToolError` if they do not fit."""
+    def run_input(self, arguments: dict[str, Any], label: Label) -> tuple[RunInput, str | None]:
+        """Returns what starts a run on a client's arguments, and its thread. Raises `ToolError` if they do not fit."""
         values, thread = self._parameters.validate(arguments), None
         if isinstance(self.program, Agent):
             plain = self.program.input_from(values["input"])
@@ -70,7 +70,7 @@ class Offer:
         return plain.extended([label.to_data()], mcp=self.mark), thread
 
     def content(self, output: Any) -> tuple[str, dict[str, Any] | None]:
-        """As text, and as structured content."""
+        """Returns the output as text, and as structured content."""
         adapter = self.program.codec.adapter
         (data,) = json.loads(adapter.dump_json([output], by_alias=True), parse_constant=lambda _: None)
         text = data if isinstance(data, str) else dump(data).decode()
@@ -117,7 +117,7 @@ def _opening(instructions: object) -> str:
 
 
 def _output_schema(program: Program[Any]) -> tuple[dict[str, Any] | None, bool]:
-    """Also whether the value goes under `result`: before 2026, structured content had to be an object."""
+    """Returns the schema, and whether the value goes under `result`: before 2026, it had to be an object."""
     listed = program.codec.adapter.json_schema(mode="serialization", schema_generator=CompactSchema)
     schema, definitions = listed.get("items", {}), listed.get("$defs", {})
     if schema in ({}, {"type": "string"}, {"type": "null"}):

@@ -1,12 +1,12 @@
-"""`AgentServer`: the SDK's server, with agents and workflows among its tools."""
+"""This module defines `AgentServer`: the SDK's server, with agents and workflows among its tools."""
 
 from __future__ import annotations
 
+import os
 import secrets
 import sys
 import weakref
-from collections.abc import Callable
-from importlib.metadata import PackageNotFoundError, version
+from collections.abc import Callable, Mapping
 from typing import Annotated, Any, NoReturn
 
 from mcp import types
@@ -15,17 +15,20 @@ from mcp.server.mcpserver import Context
 from mcp.server.transport_security import TransportSecuritySettings
 from pydantic import Field
 from starlette.applications import Starlette
+from starlette.responses import PlainTextResponse
+from starlette.types import ASGIApp
 
 from kajitori.core.errors import KajitoriError, RunBusy, ToolError, UsageError
 from kajitori.core.labels import Label, Trust
 from kajitori.core.prompts import prompt
 from kajitori.core.users import DEFAULT_USER, check_name
 from kajitori.defaults import HostRuntime, current_runtime, in_own_runtime
-from kajitori.mcp.server import http
-from kajitori.mcp.server.calls import RESUME, Call, refusal, result_of
+from kajitori.mcp.catalog import own_version
+from kajitori.mcp.server.calls import RESUME, Call, error_result, result_of
 from kajitori.mcp.server.offers import Offer
 from kajitori.mcp.server.stdio import MAX_MESSAGE_BYTES, Stdio
-from kajitori.network.auth import AuthMiddleware
+from kajitori.network.auth import HOW_TO_MAKE, TOKEN, AuthMiddleware
+from kajitori.network.http import is_loopback
 from kajitori.network.listening import WebServer, listen
 from kajitori.runtime.program import Models, Program, RunOptions, to_models
 from kajitori.runtime.run import Run
@@ -34,6 +37,8 @@ from kajitori.tools.define import tool
 
 MAX_CALLS = 64
 _RunId = Annotated[str, Field(description=prompt(__file__, "run"), max_length=128)]
+_VARIABLE = "KAJITORI_MCP_TOKEN"
+_WAY_IN = f"Set {_VARIABLE} for the server, and send it as a bearer token."
 
 
 @tool(name=RESUME, description=prompt(__file__, "resume"))
@@ -42,7 +47,7 @@ def _resuming(run: _RunId) -> None:
 
 
 class AgentServer(MCPServer[Any]):
-    """An MCP server whose tools are agents and workflows.
+    """This MCP server has agents and workflows as its tools.
 
     Add tools, resources and prompts, and `run` it, as with any server of the SDK.
 
@@ -70,7 +75,7 @@ class AgentServer(MCPServer[Any]):
     ) -> None:
         self.runtime = HostRuntime(runtime)
         self._offers: dict[str, Offer] = {}
-        super().__init__(name, instructions=instructions, version=_version(), log_level=None)
+        super().__init__(name, instructions=instructions, version=own_version(), log_level=None)
         self._user = DEFAULT_USER if user is None else user
         check_name("user=", self._user)
         if model is not None:
@@ -86,7 +91,7 @@ class AgentServer(MCPServer[Any]):
     def offer(
         self, program: Program[Any], *, name: str | None = None, description: str | None = None
     ) -> None:
-        """Add an agent or a workflow, if need be under a name or description of your choice."""
+        """Adds an agent or a workflow, if need be under a name or description of your choice."""
         offer = Offer(program, self.name, name, description)
         self._check_is_free(offer.name, self._tool_manager.get_tool(offer.name) is not None)
         self._offers[offer.name] = offer
@@ -107,14 +112,14 @@ class AgentServer(MCPServer[Any]):
         if name != RESUME and name not in self._offers:
             return await super().call_tool(name, arguments, context)
         if self._calls >= MAX_CALLS:
-            return refusal(prompt(__file__, "busy", limit=MAX_CALLS))
+            return error_result(prompt(__file__, "busy", limit=MAX_CALLS))
         self._calls += 1
         try:
             if name == RESUME:
                 return await self._resume(_resuming.validate(arguments)["run"].strip(), context)
             return await self._start(self._offers[name], arguments, context)
         except KajitoriError as error:
-            return refusal(str(error))
+            return error_result(str(error))
         finally:
             self._calls -= 1
 
@@ -141,7 +146,7 @@ class AgentServer(MCPServer[Any]):
             await server.serve([listener])
 
     def streamable_http_app(self, *, host: str = "127.0.0.1", **options: Any) -> Starlette:
-        token = http.token_for(host, self._token)
+        token = _token_for(host, self._token)
         own_rules = options.get("transport_security")
         unchecked = TransportSecuritySettings(enable_dns_rebinding_protection=False)
         options["transport_security"] = own_rules or unchecked  # or the SDK would check Host and Origin again
@@ -149,8 +154,8 @@ class AgentServer(MCPServer[Any]):
         app = super().streamable_http_app(host=host, **options)
         app.add_middleware(
             AuthMiddleware,
-            refuse=http.refuse,
-            way_in=http.WAY_IN,
+            refuse=_refuse,
+            way_in=_WAY_IN,
             tokens={token: self._user} if token else None,
             hosts=None if own_rules else (),
         )
@@ -162,12 +167,12 @@ class AgentServer(MCPServer[Any]):
     async def _start(
         self, offer: Offer, arguments: dict[str, Any], context: Context[Any, Any] | None
     ) -> types.CallToolResult:
-        launch, thread = offer.launch(arguments, self._label)
+        run_input, thread = offer.run_input(arguments, self._label)
         call = self._call(run_id := secrets.token_hex(6), context)
         options = RunOptions(
             id=run_id, user=self._user, thread=thread, model=self._model, deps=self._deps, on_event=call.hear
         )
-        run = await call.attend(current_runtime().run(offer.program, launch, **options))
+        run = await call.attend(current_runtime().run(offer.program, run_input, **options))
         return await result_of(run, offer)
 
     async def _resume(self, run_id: str, context: Context[Any, Any] | None) -> types.CallToolResult:
@@ -210,12 +215,21 @@ class AgentServer(MCPServer[Any]):
             )
 
 
-def _version() -> str:
-    try:
-        return version("kajitori")
-    except PackageNotFoundError:  # run from a checkout that was never installed
-        return "0"
-
-
 def _announce(url: str) -> None:
     print(f"Serving MCP at {url}", file=sys.stderr, flush=True)
+
+
+def _token_for(host: str, given: str | None) -> str | None:
+    token = (given or os.environ.get(_VARIABLE, "")).strip()
+    if token and not TOKEN.fullmatch(token):
+        raise UsageError(f"{_VARIABLE} is 16 to 1,000 ASCII characters with no space. {HOW_TO_MAKE}")
+    if not token and not is_loopback(host):
+        raise UsageError(
+            f"Other machines could reach {host or 'every address'} and run your agents. "
+            f"Set {_VARIABLE} to the bearer token that clients must send. {HOW_TO_MAKE}"
+        )
+    return token or None
+
+
+def _refuse(status: int, code: str, message: str, headers: Mapping[str, str]) -> ASGIApp:
+    return PlainTextResponse(message, 421 if code == "host_not_allowed" else status, headers)  # as the SDK

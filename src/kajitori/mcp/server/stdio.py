@@ -1,4 +1,4 @@
-"""Standard input and output, kept for the protocol alone."""
+"""This module keeps standard input and output for the protocol alone."""
 
 from __future__ import annotations
 
@@ -87,7 +87,7 @@ class Stdio:
 
 
 def _read_message(source: BinaryIO) -> tuple[bytes, bytes | None]:
-    """A line and None or, of one that is too long, its two ends. It is empty at the end of the input."""
+    """Returns a line and None or, of one that is too long, its two ends. It is empty at the end of the input."""
     try:
         line = piece = source.readline(MAX_MESSAGE_BYTES + 1)
         if len(line) <= MAX_MESSAGE_BYTES:

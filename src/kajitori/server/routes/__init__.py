@@ -1,1 +1,1 @@
-"""The routes, one module for each kind of thing."""
+"""This package has the routes, one module for each kind of thing."""

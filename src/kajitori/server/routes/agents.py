@@ -1,4 +1,4 @@
-"""What is served, and trials of an agent's tools and guards."""
+"""These routes show what is served, and try an agent's tools and guards."""
 
 from __future__ import annotations
 
@@ -19,10 +19,10 @@ from kajitori.control.guards.guard import Stage, Then
 from kajitori.core.tools import Effect
 from kajitori.core.users import DEFAULT_USER
 from kajitori.runtime.guarding import guards_of, try_guards
-from kajitori.server.caller import Caller, User
+from kajitori.server.caller import CurrentCaller, User
 from kajitori.server.catalog import Catalog, Served
 from kajitori.server.supervisor import run_id_for
-from kajitori.server.views import Body, Budget, Name, RunView, Working, run_after
+from kajitori.server.views import Body, Budget, Name, RunView, WaitOption, run_after
 from kajitori.tools.toolset import Toolset
 
 router = APIRouter(tags=["agents"])
@@ -61,7 +61,7 @@ class AgentView(BaseModel):
     capabilities: list[str]
 
 
-class ToolTrial(Working):
+class ToolTrial(WaitOption):
     agent: Name
     tool: Name
     arguments: dict[str, Any] = Field(default={})
@@ -92,37 +92,35 @@ class Verdicts(BaseModel):
 
 
 @router.get("/me")
-async def get_me(caller: Caller) -> Me:
-    """Who the caller is."""
+async def get_me(caller: CurrentCaller) -> Me:
+    """Says who the caller is."""
     return Me(user=caller.token_user or DEFAULT_USER, tokens=bool(caller.token_user), version=__version__)
 
 
 @router.get("/agents")
-async def list_agents(caller: Caller) -> list[AgentView]:
-    """The agents and the workflows."""
+async def list_agents(caller: CurrentCaller) -> list[AgentView]:
+    """Lists the agents and the workflows."""
     return [_view(caller.catalog, program) for program in caller.catalog.served.values()]
 
 
 @router.get("/agents/{name:path}")
-async def get_agent(caller: Caller, name: str) -> AgentView:
+async def get_agent(caller: CurrentCaller, name: str) -> AgentView:
     return _view(caller.catalog, caller.catalog.named(name))
 
 
 @router.post("/tools/try")
-async def try_tool(caller: Caller, user: User, body: ToolTrial) -> RunView:
-    """A run of one call, judged as if the model had made it. Its output has `text` and `is_error`."""
+async def try_tool(caller: CurrentCaller, user: User, body: ToolTrial) -> RunView:
+    """Starts a run of one call, judged as if the model had made it. Its output has `text` and `is_error`."""
     trial = caller.catalog.trials[caller.catalog.agent(body.agent).name]
-    launch = trial.input_from(call_as_input(body.tool, body.arguments))
+    given = trial.input_from(call_as_input(body.tool, body.arguments))
     run_id = await run_id_for(user, body.idempotency_key and ["tool", body.idempotency_key])
-    await caller.supervisor.start(
-        trial, launch, {**caller.catalog.options(trial), "id": run_id, "user": user}
-    )
+    await caller.supervisor.start(trial, given, {**caller.catalog.options(trial), "id": run_id, "user": user})
     return await run_after(caller, run_id, body)
 
 
 @router.post("/guards/check")
-async def check_guards(caller: Caller, body: GuardTrial) -> Verdicts:
-    """Each guard's verdict, up to the first that blocks. Nothing is stored."""
+async def check_guards(caller: CurrentCaller, body: GuardTrial) -> Verdicts:
+    """Returns each guard's verdict, up to the first that blocks. Nothing is stored."""
     chosen = guards_of(caller.catalog.named(body.agent)) if body.agent else [Guards()]
     found = await try_guards(chosen, body.text, body.stage)
     return Verdicts(

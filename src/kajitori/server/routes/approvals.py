@@ -1,4 +1,4 @@
-"""The calls that wait for a person."""
+"""These routes list and answer the calls that wait for a person."""
 
 from __future__ import annotations
 
@@ -13,9 +13,9 @@ from kajitori.core.events import APPROVALS, Decision
 from kajitori.defaults import current_runtime
 from kajitori.journal.journal import current_journal
 from kajitori.server import queries
-from kajitori.server.caller import Caller, Calling, OnlyUser
-from kajitori.server.errors import Refusal, missing
-from kajitori.server.views import PauseView, RunView, Working, pause_view, run_after
+from kajitori.server.caller import Caller, CurrentCaller, OnlyUser
+from kajitori.server.errors import ApiError, missing
+from kajitori.server.views import PauseView, RunView, WaitOption, pause_view, run_after
 
 router = APIRouter(tags=["approvals"])
 MAX_NOTE_CHARACTERS = 10_000
@@ -29,7 +29,7 @@ class Approval(PauseView):
     thread: str | None
 
 
-class ApprovalAnswer(Working):
+class ApprovalAnswer(WaitOption):
     choice: Literal["approve", "edit", "reject"]
     arguments: dict[str, Any] | None = Field(default=None, description="For `edit`: those that change.")
     note: str = Field(
@@ -38,8 +38,8 @@ class ApprovalAnswer(Working):
 
 
 @router.get("/approvals")
-async def list_approvals(caller: Caller, user: OnlyUser) -> list[Approval]:
-    """Oldest first."""
+async def list_approvals(caller: CurrentCaller, user: OnlyUser) -> list[Approval]:
+    """Lists the calls that wait, oldest first."""
     found = []
     for row, pause in await queries.open_pauses(user):
         if pause.kind in APPROVALS and not pause.has_expired:
@@ -49,8 +49,8 @@ async def list_approvals(caller: Caller, user: OnlyUser) -> list[Approval]:
 
 
 @router.post("/approvals/{approval_id}")
-async def decide_approval(caller: Caller, approval_id: str, body: ApprovalAnswer) -> RunView:
-    """Answer, and resume the run if this server has its code. The answer itself wakes a run in the fleet."""
+async def decide_approval(caller: CurrentCaller, approval_id: str, body: ApprovalAnswer) -> RunView:
+    """Answers, and resumes the run if this server has its code. The answer itself wakes a run in the fleet."""
     found = await queries.open_pauses(caller.token_user, containing=approval_id)
     waiting = {pause.id: (row, pause) for row, pause in found}
     if approval_id not in waiting or waiting[approval_id][1].kind not in APPROVALS:
@@ -61,16 +61,16 @@ async def decide_approval(caller: Caller, approval_id: str, body: ApprovalAnswer
         body.choice, pause.id, body.note, by=caller.token_user or "", arguments=body.arguments
     )
     if not await current_runtime().decide(row.id, decision, still_open=[pause]):
-        raise Refusal(409, "already_decided", ALREADY_DECIDED)
+        raise ApiError(409, "already_decided", ALREADY_DECIDED)
     if not await current_journal().in_fleet(row.id) and (program := await caller.program_of(row)):
-        with contextlib.suppress(RunBusy, Refusal):  # the answer stands, for its owner or a later sweep
+        with contextlib.suppress(RunBusy, ApiError):  # the answer stands, for its owner or a later sweep
             await caller.supervisor.resume(program, row.id, row.user, caller.catalog.changes(program), at=seq)
     return await run_after(caller, row.id, body)
 
 
-async def _why_not(caller: Calling, approval_id: str) -> Refusal:
+async def _why_not(caller: Caller, approval_id: str) -> ApiError:
     if run_id := await queries.decided_in(approval_id):
-        with contextlib.suppress(Refusal):  # it is someone else's
+        with contextlib.suppress(ApiError):  # it is someone else's
             await caller.row(run_id)
-            return Refusal(409, "already_decided", ALREADY_DECIDED)
+            return ApiError(409, "already_decided", ALREADY_DECIDED)
     return missing("approval", approval_id)

@@ -1,4 +1,4 @@
-"""Any agent as a model, for clients that speak OpenAI's Chat Completions."""
+"""These routes offer any agent as a model, for clients that speak OpenAI's Chat Completions."""
 
 from __future__ import annotations
 
@@ -16,10 +16,10 @@ from kajitori.core.messages import Message
 from kajitori.journal.journal import Journal, current_journal
 from kajitori.journal.rows import RunRow
 from kajitori.server import queries, streams
-from kajitori.server.caller import Caller, Calling, User, end_user_for
-from kajitori.server.chat import END_USER_HEADER, Completion, CompletionRequest, Shown, completion_of
-from kajitori.server.errors import Refusal, missing
-from kajitori.server.retries import TRY, Try
+from kajitori.server.caller import Caller, CurrentCaller, User, end_user_for
+from kajitori.server.chat import END_USER_HEADER, Completion, CompletionRequest, StreamedText, completion_of
+from kajitori.server.errors import ApiError, missing
+from kajitori.server.retries import TRY, RequestTry
 from kajitori.server.supervisor import run_id_for
 from kajitori.server.views import run_view
 
@@ -40,19 +40,19 @@ class ModelList(BaseModel):
 
 
 @router.get("/models")
-async def list_models(caller: Caller) -> ModelList:
+async def list_models(caller: CurrentCaller) -> ModelList:
     return ModelList(data=[ModelView(id=name) for name in caller.catalog.agents])
 
 
 @router.get("/models/{name:path}")
-async def get_model(caller: Caller, name: str) -> ModelView:
+async def get_model(caller: CurrentCaller, name: str) -> ModelView:
     return ModelView(id=_agent(caller, name).name)
 
 
 @router.post("/chat/completions", response_model=Completion)
 async def create_completion(
     request: Request,
-    caller: Caller,
+    caller: CurrentCaller,
     user: User,
     body: CompletionRequest,
     idempotency_key: Annotated[str | None, Header()] = None,
@@ -70,20 +70,20 @@ async def create_completion(
     return await _ending(caller, row)
 
 
-def _agent(caller: Calling, name: str) -> Agent[Any]:
+def _agent(caller: Caller, name: str) -> Agent[Any]:
     if name not in caller.catalog.agents:
         raise missing("model", name, "model_not_found")
     return caller.catalog.agents[name]
 
 
 async def _run_for(
-    caller: Calling,
+    caller: Caller,
     holder: str,
     named: str | None,
     agent: Agent[Any],
     body: CompletionRequest,
     key: str | None,
-    this: Try | None,
+    this: RequestTry | None,
 ) -> RunRow:
     """A request is a new run unless its key, or its client's count of tries, shows it to be an earlier one's."""
     name = named or body.end_user()
@@ -100,14 +100,14 @@ async def _run_for(
         run_id = await run_id_for(user)
     async with caller.supervisor.lock(run_id):
         if await current_journal().lookup(run_id) is None:
-            launch = following(agent, agent.input_from(body.messages[-1].items()), body.history(), run_id)
+            given = following(agent, agent.input_from(body.messages[-1].items()), body.history(), run_id)
             options = caller.catalog.options(agent)
             options["settings"] = body.settings(agent)
-            await caller.supervisor.start(agent, launch, {**options, "id": run_id, "user": user})
+            await caller.supervisor.start(agent, given, {**options, "id": run_id, "user": user})
     return await caller.row(run_id)
 
 
-async def _check_harmless_twice(caller: Calling, stem: str) -> None:
+async def _check_harmless_twice(caller: Caller, stem: str) -> None:
     """Either the earlier tries of this retry never arrived, or one did and its answer was lost on the way back.
 
     To join a run with the same body could give another request's answer, and a new run could repeat an effect.
@@ -125,7 +125,7 @@ async def _check_harmless_twice(caller: Calling, stem: str) -> None:
                 f"earlier try of it or another request. Nothing was started. See /api/runs/{row.id}, and send the "
                 "request again if it is still wanted. An Idempotency-Key header leaves no such doubt."
             )
-            raise Refusal(409, "ambiguous_retry", message)
+            raise ApiError(409, "ambiguous_retry", message)
 
 
 async def _has_acted(journal: Journal, row: RunRow) -> bool:
@@ -136,16 +136,16 @@ async def _has_acted(journal: Journal, row: RunRow) -> bool:
     return False
 
 
-async def _ending(caller: Calling, row: RunRow) -> Completion:
+async def _ending(caller: Caller, row: RunRow) -> Completion:
     run = await run_view(caller, row)
     if caller.supervisor.is_closing and run.status != "completed":
         when = "in the fleet" if await current_journal().in_fleet(run.id) else "once it is back"
-        raise Refusal(503, "closing", f"The server is shutting down. Run {run.id} goes on {when}.")
+        raise ApiError(503, "closing", f"The server is shutting down. Run {run.id} goes on {when}.")
     return completion_of(run)
 
 
 async def _chunks(
-    caller: Calling, agent: Agent[Any], row: RunRow, body: CompletionRequest
+    caller: Caller, agent: Agent[Any], row: RunRow, body: CompletionRequest
 ) -> AsyncGenerator[bytes, None]:
     head = {"id": f"chatcmpl-{row.id}", "object": "chat.completion.chunk", "created": int(row.created)}
     head["model"] = row.name
@@ -158,7 +158,7 @@ async def _chunks(
     # Where the words of the model are not yet the answer, the client would keep what a hook meant to replace.
     hooks = agent.hooks
     is_held = agent.typed_output or hooks.before_finish or len(hooks.after_model) > len(hooks.text_filter)
-    shown, spoke = Shown(row.id), time.monotonic()
+    shown, spoke = StreamedText(row.id), time.monotonic()
     yield chunk({"role": "assistant", "content": ""})
     async for item in streams.follow(caller, [row], 0):
         if text := "" if is_held else _words(shown, item):
@@ -178,7 +178,7 @@ async def _chunks(
     yield b"data: [DONE]\n\n"
 
 
-def _words(shown: Shown, item: streams.Item) -> str:
+def _words(shown: StreamedText, item: streams.Item) -> str:
     match item.kind:
         case "model.failed":
             shown.try_again(item.data["step"])

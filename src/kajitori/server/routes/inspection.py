@@ -1,4 +1,4 @@
-"""What a run did: its events, its timeline, its requests and its context."""
+"""These routes show what a run did: its events, its timeline, its requests and its context."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from kajitori.journal.journal import current_journal
 from kajitori.journal.rows import LAST_SEQ
 from kajitori.runtime.run import RunState
 from kajitori.runtime.timeline import timeline_of
-from kajitori.server.caller import Caller, OwnRun
+from kajitori.server.caller import CurrentCaller, OwnRun
 from kajitori.server.errors import missing
 from kajitori.server.views import EventView, event_data
 
@@ -68,8 +68,8 @@ async def list_events(
 
 
 @router.get("/runs/{run_id}/timeline", response_model=list[SpanView])
-async def get_timeline(caller: Caller, row: OwnRun) -> Any:
-    """Its steps and its sub-agents'. A span's tokens and cost include those of the spans under it."""
+async def get_timeline(caller: CurrentCaller, row: OwnRun) -> Any:
+    """Returns its steps and its sub-agents'. A span's tokens and cost include those of the spans under it."""
     spans = await timeline_of(current_journal(), row.id, user=caller.token_user)
     for span in spans:
         span.start = round(span.start - row.created, 3)
@@ -78,29 +78,28 @@ async def get_timeline(caller: Caller, row: OwnRun) -> Any:
 
 @router.get("/runs/{run_id}/step", response_model=list[EventView])
 async def get_step(row: OwnRun, key: Annotated[str, Query(description="A span's `step`.")]) -> Any:
-    """The events of one step: its arguments, the gate's decision, failed tries and its result."""
-    if not (
-        found := [event_data(event) for event in await current_journal().events(row.id) if event.step == key]
-    ):
+    """Returns the events of one step: its arguments, the gate's decision, failed tries and its result."""
+    found = [event_data(event) for event in await current_journal().events(row.id) if event.step == key]
+    if not found:
         raise missing("step", key)
     return found
 
 
 @router.get("/runs/{run_id}/requests/{number}")
 async def get_request(row: OwnRun, number: _Number) -> Response:
-    """The body that the model was sent, rebuilt with the same content."""
+    """Returns the body that the model was sent, rebuilt with the same content."""
     return Response(await runs.request(row.id, number), media_type="application/json")
 
 
 @router.get("/runs/{run_id}/context")
 async def list_calls(row: OwnRun) -> list[CallView]:
-    """For each model call: what was in the context, what was left out and why, and what it cost."""
+    """Lists each model call with what was in its context, what was left out and why, and what it cost."""
     return await _calls(row.id, None)
 
 
 @router.get("/runs/{run_id}/context/{number}")
 async def get_call(row: OwnRun, number: _Number) -> CallView:
-    """One call, with every part of its context."""
+    """Returns one call, with every part of its context."""
     for call in await _calls(row.id, number):
         if call.id == number:
             return call

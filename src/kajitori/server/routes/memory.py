@@ -1,4 +1,4 @@
-"""A user's working memory, observations and recall."""
+"""These routes serve a user's working memory, observations and recall."""
 
 from __future__ import annotations
 
@@ -15,8 +15,8 @@ from kajitori.memory.observing.log import Observation
 from kajitori.memory.recall import MAX_LIMIT, Recall, catch_up
 from kajitori.memory.working import notes
 from kajitori.memory.working.notes import Key, Note, Update
-from kajitori.server.caller import Caller, User
-from kajitori.server.errors import Refusal
+from kajitori.server.caller import CurrentCaller, User
+from kajitori.server.errors import ApiError
 from kajitori.server.views import Body, Name
 
 router = APIRouter(prefix="/memory", tags=["memory"])
@@ -68,16 +68,18 @@ async def list_notes(user: User) -> list[NoteView]:
 
 @router.get("/notes/{name:any_text}")
 async def get_note(user: User, name: Name, thread: _Thread = None, version: int | None = None) -> NoteView:
-    """As it is, or as it was. One that was never written is empty, at version 0."""
+    """Returns a note as it is, or as it was. One that was never written is empty, at version 0."""
     return _view(await notes.read(Key(user, name, thread or ""), version))
 
 
 @router.patch("/notes/{name:any_text}")
-async def edit_note(caller: Caller, user: User, name: Name, body: Edit, thread: _Thread = None) -> NoteView:
+async def edit_note(
+    caller: CurrentCaller, user: User, name: Name, body: Edit, thread: _Thread = None
+) -> NoteView:
     key = Key(user, name, thread or "")
     async with caller.supervisor.lock(repr(key)):
         if body.version not in (None, now := (await notes.read(key)).version):
-            raise Refusal(409, "stale", f"The note is at version {now}, not {body.version}. Read it again.")
+            raise ApiError(409, "stale", f"The note is at version {now}, not {body.version}. Read it again.")
         if body.data is not None:
             if body.changes or body.remove:
                 raise UsageError("Give either data, or changes and remove.")
@@ -87,14 +89,14 @@ async def edit_note(caller: Caller, user: User, name: Name, body: Edit, thread: 
 
 @router.get("/observations")
 async def list_observations(user: User, thread: Name | None = None) -> dict[str, list[Observation]]:
-    """By thread."""
+    """Lists the observations by thread."""
     threads = [thread] if thread else [each.id for each in await memory.threads(user)]
     return {each: found for each in threads if (found := await memory.observations(each, user=user))}
 
 
 @router.post("/recall")
-async def try_recall(caller: Caller, user: User, body: Search) -> Recalled:
-    """The past messages that this query would bring back."""
+async def try_recall(caller: CurrentCaller, user: User, body: Search) -> Recalled:
+    """Returns the past messages that this query would bring back."""
     used = caller.catalog.agent(body.agent).use if body.agent else ()
     archive = next((each for each in used if isinstance(each, Recall)), Recall()).archive
     await catch_up(archive, user)

@@ -1,4 +1,4 @@
-"""Starting, listing, steering and following runs."""
+"""These routes start, list, steer and follow runs."""
 
 from __future__ import annotations
 
@@ -20,12 +20,12 @@ from kajitori.journal.rows import LAST_SEQ, RunRow
 from kajitori.runtime.program import MAX_INPUT_IMAGES, ResumeOptions, RunInput
 from kajitori.runtime.run import RunState
 from kajitori.server import queries, streams
-from kajitori.server.caller import Caller, Calling, OnlyUser, OwnRun, User
+from kajitori.server.caller import Caller, CurrentCaller, OnlyUser, OwnRun, User
 from kajitori.server.catalog import Catalog, Served
-from kajitori.server.errors import Refusal
+from kajitori.server.errors import ApiError
 from kajitori.server.routes.approvals import ALREADY_DECIDED, MAX_NOTE_CHARACTERS
 from kajitori.server.supervisor import run_id_for
-from kajitori.server.views import Body, Choosing, Name, RunView, image_from, run_after, run_view
+from kajitori.server.views import Body, Name, RunChoices, RunView, image_from, run_after, run_view
 
 router = APIRouter(tags=["runs"])
 _Key = Annotated[Name | None, Field(description="The same key again gives the same run, and starts nothing.")]
@@ -34,7 +34,7 @@ _SSE: dict[int | str, dict[str, Any]] = {
 }
 
 
-class Start(Choosing):
+class Start(RunChoices):
     agent: Name = Field(description="The name of an agent or a workflow.")
     input: str | dict[str, Any] = Field(
         default="", description="Text for an agent, and arguments by name for a workflow."
@@ -52,11 +52,11 @@ class Answer(Body):
     arguments: dict[str, Any] | None = Field(default=None, description="For `edit`: those that change.")
 
 
-class Resume(Choosing):
+class Resume(RunChoices):
     decision: Answer | None = None
 
 
-class Fork(Choosing):
+class Fork(RunChoices):
     at: int | None = Field(
         default=None, description="The last event kept. By default, just before the last call."
     )
@@ -78,19 +78,19 @@ class Deleted(BaseModel):
 
 
 @router.post("/runs")
-async def start_run(caller: Caller, user: User, body: Start) -> RunView:
+async def start_run(caller: CurrentCaller, user: User, body: Start) -> RunView:
     program = caller.catalog.named(body.agent)
-    launch, options = _launch(caller.catalog, program, body), caller.catalog.options(program, *body.chosen)
+    given, options = _run_input(caller.catalog, program, body), caller.catalog.options(program, *body.chosen)
     run_id = await run_id_for(user, body.idempotency_key)
     await caller.supervisor.start(
-        program, launch, {**options, "id": run_id, "user": user, "thread": body.thread}
+        program, given, {**options, "id": run_id, "user": user, "thread": body.thread}
     )
     return await run_after(caller, run_id, body)
 
 
 @router.get("/runs")
 async def list_runs(
-    caller: Caller,
+    caller: CurrentCaller,
     user: OnlyUser,
     agent: str | None = None,
     status: Status | None = None,
@@ -98,7 +98,7 @@ async def list_runs(
     before: str | None = None,
     limit: Annotated[int, Query(ge=1, le=200)] = 20,
 ) -> RunPage:
-    """Newest first, without sub-agents."""
+    """Lists runs, newest first, without sub-agents."""
     start = await caller.row(before) if before else None
     rows = await queries.page(limit + 1, start, holder=user, name=agent, status=status, thread=thread)
     views = [await run_view(caller, row) for row in rows[:limit]]
@@ -106,12 +106,12 @@ async def list_runs(
 
 
 @router.get("/runs/{run_id}")
-async def get_run(caller: Caller, row: OwnRun) -> RunView:
+async def get_run(caller: CurrentCaller, row: OwnRun) -> RunView:
     return await run_view(caller, row)
 
 
 @router.delete("/runs/{run_id}")
-async def delete_run(caller: Caller, run_id: str, forks: bool = False) -> Deleted:
+async def delete_run(caller: CurrentCaller, run_id: str, forks: bool = False) -> Deleted:
     """Erases its text for good, with what memory has kept of it. Doing it again finishes one that was interrupted."""
     row = await current_journal().lookup(run_id)
     if not (row and row.erased and await current_journal().was_of(row, caller.token_user)):
@@ -120,40 +120,42 @@ async def delete_run(caller: Caller, run_id: str, forks: bool = False) -> Delete
 
 
 @router.post("/runs/{run_id}/cancel")
-async def cancel_run(caller: Caller, row: OwnRun) -> RunView:
+async def cancel_run(caller: CurrentCaller, row: OwnRun) -> RunView:
     await current_runtime().cancel(row.id)
     return await run_view(caller, row)
 
 
 @router.post("/runs/{run_id}/send")
-async def send_to_run(caller: Caller, row: OwnRun, body: Say) -> RunView:
+async def send_to_run(caller: CurrentCaller, row: OwnRun, body: Say) -> RunView:
     """The model reads the text before its next call."""
     program = await caller.program_of(row)
-    await (program.send if isinstance(program, Agent) else runs.send)(row.id, body.text)
+    await current_runtime().send(row.id, body.text, program=program if isinstance(program, Agent) else None)
     return await run_view(caller, row)
 
 
 @router.post("/runs/{run_id}/resume")
-async def resume_run(caller: Caller, row: OwnRun, body: Resume = Resume()) -> RunView:  # noqa: B008
-    """Go on after a pause, a failure or a limit."""
+async def resume_run(caller: CurrentCaller, row: OwnRun, body: Resume = Resume()) -> RunView:  # noqa: B008
+    """Goes on after a pause, a failure or a limit."""
     program = await _served(caller, row)
     options = await _changes(caller, program, row, body)
     await caller.supervisor.check_room(row.user, row.id)
-    await current_runtime().check_resume(program, row.id, options)
-    journal, decision = (
-        current_journal(),
-        body.decision and Decision(**dict(body.decision), by=caller.token_user or ""),
-    )
+    runtime, journal = current_runtime(), current_journal()
+    await runtime.check_resume(program, row.id, options)
+    decision = body.decision and Decision(**dict(body.decision), by=caller.token_user or "")
     wakes = decision is not None and await journal.in_fleet(row.id)
     if decision and wakes and any(body.chosen):  # the workers must get the changes with the decision
-        meant = [pause.id for pause in (await runs.get(row.id)).pauses if decision.pause in (None, pause.id)]
+        meant = [
+            pause.id
+            for pause in (await runtime.get(row.id, program)).pauses
+            if decision.pause in (None, pause.id)
+        ]
         if len(meant) == 1 and await journal.answered(meant[0]):
-            raise Refusal(409, "already_decided", ALREADY_DECIDED)
+            raise ApiError(409, "already_decided", ALREADY_DECIDED)
         await caller.supervisor.resume(program, row.id, row.user, options, decision=decision)
         return await run_after(caller, row.id, body)
     at = await journal.last_seq(row) if decision else None
-    if decision and not await runs.decide(row.id, decision):
-        raise Refusal(409, "already_decided", ALREADY_DECIDED)
+    if decision and not await runtime.decide(row.id, decision):
+        raise ApiError(409, "already_decided", ALREADY_DECIDED)
     try:
         if not (wakes and row.status == "paused"):
             await caller.supervisor.resume(program, row.id, row.user, options, at=None if wakes else at)
@@ -164,8 +166,8 @@ async def resume_run(caller: Caller, row: OwnRun, body: Resume = Resume()) -> Ru
 
 
 @router.post("/runs/{run_id}/fork")
-async def fork_run(caller: Caller, row: OwnRun, body: Fork = Fork()) -> RunView:  # noqa: B008
-    """A new run that shares this one's events up to `at`. It does an effect again only with `repeat_effects`."""
+async def fork_run(caller: CurrentCaller, row: OwnRun, body: Fork = Fork()) -> RunView:  # noqa: B008
+    """Starts a new run that shares this one's events up to `at`. It does an effect again only with `repeat_effects`."""
     program = await _served(caller, row)
     options = await _changes(caller, program, row, body)
     fork_id = await run_id_for(row.user, body.idempotency_key and [row.id, body.at, body.idempotency_key])
@@ -173,7 +175,7 @@ async def fork_run(caller: Caller, row: OwnRun, body: Fork = Fork()) -> RunView:
         if await current_journal().lookup(fork_id) is None:
             await caller.supervisor.check_room(row.user, fork_id)
             await current_runtime().check_fork(program, row.id, options)
-            await runs.fork(row.id, body.at, id=fork_id, repeat_effects=body.repeat_effects)
+            await current_runtime().fork(row.id, body.at, id=fork_id, repeat_effects=body.repeat_effects)
             with contextlib.suppress(RunBusy):
                 await caller.supervisor.resume(program, fork_id, row.user, options)
     return await run_after(caller, fork_id, body)
@@ -181,26 +183,26 @@ async def fork_run(caller: Caller, row: OwnRun, body: Fork = Fork()) -> RunView:
 
 @router.get("/runs/{run_id}/stream", response_class=Response, responses=_SSE)
 async def stream_run(
-    caller: Caller,
+    caller: CurrentCaller,
     run_id: str,
     after: Annotated[int, Query(ge=0, le=LAST_SEQ)] = 0,
     last_event_id: Annotated[int | None, Header(ge=0, le=LAST_SEQ)] = None,
     follow: Annotated[bool, Query(description="Stay open through pauses, until the run is final.")] = False,
 ) -> Response:
-    """Server-sent events. An id is a sequence number in this run's journal."""
-    line = await caller.line(run_id)
+    """Sends the run's events as server-sent events. An id is a sequence number in this run's journal."""
+    ancestry = await caller.ancestry(run_id)
     start = after if last_event_id is None else last_event_id
-    if start > (last := await current_journal().last_seq(line[0])):
+    if start > (last := await current_journal().last_seq(ancestry[0])):
         raise UsageError(f"Run {run_id} has events up to {last}, and none numbered {start}.")
 
     async def frames() -> AsyncGenerator[bytes, None]:
-        async for kind, data, seq in streams.follow(caller, line, start, until_final=follow):
-            yield streams.frame(await run_view(caller, line[0]) if kind == "end" else data, kind, seq)
+        async for kind, data, seq in streams.follow(caller, ancestry, start, until_final=follow):
+            yield streams.frame(await run_view(caller, ancestry[0]) if kind == "end" else data, kind, seq)
 
     return streams.EventStream(caller, frames())
 
 
-def _launch(catalog: Catalog, program: Served, body: Start) -> RunInput:
+def _run_input(catalog: Catalog, program: Served, body: Start) -> RunInput:
     if isinstance(program, Agent):
         if not isinstance(body.input, str):
             raise UsageError(f"{program.name} is an agent, so its input is a string.")
@@ -215,7 +217,7 @@ def _launch(catalog: Catalog, program: Served, body: Start) -> RunInput:
     return program.input_from((), {name: values[name] for name in body.input})
 
 
-async def _changes(caller: Calling, program: Served, row: RunRow, body: Choosing) -> ResumeOptions:
+async def _changes(caller: Caller, program: Served, row: RunRow, body: RunChoices) -> ResumeOptions:
     """To name the model that a run has anyway changes nothing, and so must not take it out of the fleet."""
     model, budget = body.chosen
     if model and model == caller.catalog.default_model(program):
@@ -224,10 +226,10 @@ async def _changes(caller: Calling, program: Served, row: RunRow, body: Choosing
     return caller.catalog.changes(program, model, budget)
 
 
-async def _served(caller: Calling, row: RunRow) -> Served:
+async def _served(caller: Caller, row: RunRow) -> Served:
     if row.parent:
         raise UsageError(f"Run {row.id} is part of run {row.parent}. Use that one.")
     if (program := await caller.program_of(row)) is None:
         message = f"This server does not have the code of run {row.id}. Use `kajitori runs` on its machine."
-        raise Refusal(409, "not_served", message)
+        raise ApiError(409, "not_served", message)
     return program

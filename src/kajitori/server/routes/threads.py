@@ -1,4 +1,4 @@
-"""Conversations, as a chat shows them."""
+"""These routes serve conversations, as a chat shows them."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from kajitori.durable.keys import tool_call_key
 from kajitori.journal.journal import current_journal
 from kajitori.journal.rows import RunRow
 from kajitori.server import queries
-from kajitori.server.caller import Caller, Calling, OwnRun, User
+from kajitori.server.caller import Caller, CurrentCaller, OwnRun, User
 from kajitori.server.errors import missing
 from kajitori.server.views import Body, Name, RunView, run_view
 
@@ -73,7 +73,7 @@ class Title(Body):
 
 @router.get("/threads")
 async def list_threads(user: User, limit: Annotated[int, Query(ge=1, le=1_000)] = 100) -> list[ThreadView]:
-    """The most recently used first."""
+    """Lists threads, the most recently used first."""
     found = []
     for thread in await memory.threads(user, limit=limit):
         latest = await queries.page(1, user=user, thread=thread.id)
@@ -83,13 +83,13 @@ async def list_threads(user: User, limit: Annotated[int, Query(ge=1, le=1_000)] 
 
 @router.get("/threads/{thread:any_text}")
 async def get_thread(
-    caller: Caller,
+    caller: CurrentCaller,
     user: User,
     thread: str,
     before: str | None = None,
     limit: Annotated[int, Query(ge=1, le=200)] = 50,
 ) -> TurnPage:
-    """Its latest turns."""
+    """Returns a thread's latest turns."""
     rows = await queries.page(
         limit + 1, await caller.row(before) if before else None, user=user, thread=thread
     )
@@ -107,12 +107,12 @@ async def rename_thread(user: User, thread: str, body: Title) -> None:
 
 
 @router.get("/runs/{run_id}/messages")
-async def get_messages(caller: Caller, row: OwnRun) -> Turn:
-    """One run as a turn of a chat, whether or not it has a thread."""
+async def get_messages(caller: CurrentCaller, row: OwnRun) -> Turn:
+    """Returns one run as a turn of a chat, whether or not it has a thread."""
     return await _turn(caller, row)
 
 
-async def _turn(caller: Calling, row: RunRow) -> Turn:
+async def _turn(caller: Caller, row: RunRow) -> Turn:
     run = await run_view(caller, row)  # first, so that a run that has ended comes with all of its messages
     events = await current_journal().events(row.id)
     return Turn(run=run, messages=_messages(events), seq=events[-1].seq)

@@ -1,4 +1,4 @@
-"""When turns are worked on: in the background, one at a time in each thread, and again until they are over."""
+"""This module works on turns in the background, one at a time in each thread, and again until they are over."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from weakref import WeakValueDictionary
 
 from kajitori.channels.slack.api import Json, log
 from kajitori.channels.slack.ledger import Ledger, Turn
-from kajitori.channels.slack.turns import Turns
+from kajitori.channels.slack.turns import TurnRunner
 from kajitori.core.errors import JournalError, KajitoriError
 from kajitori.journal.journal import current_journal
 
@@ -19,8 +19,8 @@ SECONDS_BETWEEN_SWEEPS = 10.0
 _SWEEPS_BETWEEN_PRUNINGS = 360
 
 
-class Work:
-    def __init__(self, turns: Turns, ledger: Ledger) -> None:
+class Scheduler:
+    def __init__(self, turns: TurnRunner, ledger: Ledger) -> None:
         self._turns, self._ledger = turns, ledger
         self._locks: WeakValueDictionary[tuple[str, str], asyncio.Lock] = WeakValueDictionary()
         # Held while turns are queued, so that those of a thread keep the order in which they came.
@@ -48,14 +48,14 @@ class Work:
         return sum(each == member for each in self._under_way.values())
 
     async def sweep(self) -> None:
-        resting = await self._turns.resting()
+        idle_runs = await self._turns.idle_runs()
         async with self.intake:
             for turn in await self._ledger.open_turns():
-                if turn.run not in resting:
+                if turn.run not in idle_runs:
                     self._take_up(turn)
 
     async def keep_sweeping(self) -> None:
-        """For a decision made at a terminal, an approval that expires, a sleep that ends, and an outage."""
+        """Looks for a decision made at a terminal, an approval that expires, a sleep that ends, and an outage."""
         for number in itertools.count():
             try:
                 if number % _SWEEPS_BETWEEN_PRUNINGS == 0:
@@ -107,7 +107,7 @@ class Work:
 
 @contextlib.asynccontextmanager
 async def exclusively(name: str) -> AsyncIterator[None]:
-    """Across processes, since one may bring a run while another serves."""
+    """Locks across processes, since one may bring a run while another serves."""
     database = current_journal().database
     while not await database.take(name):
         await asyncio.sleep(0.05)

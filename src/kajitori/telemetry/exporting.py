@@ -1,4 +1,4 @@
-"""Sends the trace of a run that is in the journal."""
+"""This module sends the trace of a run that is in the journal."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from kajitori.core.errors import KajitoriError, UsageError
 from kajitori.journal.journal import current_journal
 from kajitori.telemetry import settings
 from kajitori.telemetry.instrumenting import content_if
-from kajitori.telemetry.reader import Reader
+from kajitori.telemetry.span_builder import SpanBuilder
 from kajitori.telemetry.spans import Span
 
 if TYPE_CHECKING:
@@ -20,14 +20,14 @@ _SECONDS_A_BATCH = 15.0
 
 
 class Exported(NamedTuple):
-    """The trace that a past run was sent as."""
+    """This names the trace that a past run was sent as."""
 
     trace_id: str
     spans: int
 
 
 async def export(run_id: str, *, content: bool | None = None) -> Exported:
-    """Send a run and its sub-agents by OTLP, under the ids that they had or would have had live.
+    """Sends a run and its sub-agents by OTLP, under the ids that they had or would have had live.
 
     The sampler is not asked, and no metric is counted.
     """
@@ -42,30 +42,30 @@ async def export(run_id: str, *, content: bool | None = None) -> Exported:
     if await journal.is_owned(run_id):
         raise UsageError(f"Run {run_id} is at work. Send it once it has paused or ended.")
     spans: list[Span] = []
-    readers: dict[str, Reader] = {}
-    waiting: list[tuple[str, Reader | None]] = [(run_id, None)]
+    builders: dict[str, SpanBuilder] = {}
+    waiting: list[tuple[str, SpanBuilder | None]] = [(run_id, None)]
     below = await journal.descendants(run_id)
     for each, above in waiting:  # which grows
         events = await journal.events(each)
-        reader = readers[each] = Reader(each, events, above, journal.database.key)
-        reader.send = spans.append
+        builder = builders[each] = SpanBuilder(each, events, above, journal.database.key)
+        builder.send = spans.append
         for event in events:
-            reader.read(event)
-        reader.lose()
-        waiting += [(row.id, reader) for row in below if row.parent == each and not row.erased]
+            builder.read(event)
+        builder.close_lost()
+        waiting += [(row.id, builder) for row in below if row.parent == each and not row.erased]
     if not spans:
         raise UsageError(f"Run {run_id} has not started, so it has no trace.")
     await asyncio.to_thread(_send, url, spans, content_if(content))
-    return Exported(readers[run_id].trace.id, len(spans))
+    return Exported(builders[run_id].trace.id, len(spans))
 
 
 def _send(url: str, spans: Sequence[Span], content: Content | None) -> None:
     from opentelemetry.sdk.trace.sampling import ALWAYS_ON
 
-    from kajitori.telemetry.otlp import BATCH, Sender
+    from kajitori.telemetry.otlp import BATCH, OtlpSender
     from kajitori.telemetry.tracing import Tracing
 
-    sender = Sender(url, None, ALWAYS_ON)
+    sender = OtlpSender(url, None, ALWAYS_ON)
     assert sender.tracers is not None
     tracing = Tracing(sender.tracers, content)
     try:

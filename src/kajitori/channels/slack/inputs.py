@@ -1,4 +1,4 @@
-"""What people have written in Slack, as input for a run."""
+"""This module turns what people have written in Slack into input for a run."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _MARKUP = re.compile(r"<([^<>|]*)(?:\|([^<>]*))?>")
 
 
 @dataclass(frozen=True, slots=True)
-class Reader:
+class InputReader:
     api: Api
     ledger: Ledger
     bot: str
@@ -30,7 +30,7 @@ class Reader:
         return text_of(message, self.bot)
 
     async def recovered(self, turn: Turn) -> Json | None:
-        """The message that was acknowledged just before a crash, unless it or its run has been deleted."""
+        """Returns the message that was acknowledged just before a crash, unless it or its run has been deleted."""
         if turn.ts is None or await current_journal().lookup(turn.run):
             return None
         span: Json = {"oldest": turn.ts, "latest": turn.ts, "inclusive": True}
@@ -38,7 +38,7 @@ class Reader:
         return next((each for each in found if each["ts"] == turn.ts), None)
 
     async def context_for(self, turn: Turn, message: Json, tokens: int) -> list[Labelled]:
-        """What the run's thread has not heard yet. Anyone may have written it, so it is untrusted."""
+        """Returns what the run's thread has not heard yet. Anyone may have written it, so it is untrusted."""
         notes = []
         if turn.thread_ts and turn.thread_ts != turn.ts:
             notes.append(await self._earlier(turn, tokens))
@@ -69,7 +69,7 @@ class Reader:
         return prompt(__file__, "earlier", posts="\n".join(lines))
 
     async def _unheard(self, turn: Turn) -> AsyncIterator[Json]:
-        """The posts since this person's last turn here, but for those that the thread's history has."""
+        """Yields the posts since this person's last turn here, but for those that the thread's history has."""
         assert turn.ts is not None
         own = [each for each in await self.ledger.turns_of(turn.user, turn.thread) if each.run != turn.run]
         asked = {each.ts for each in own}
@@ -87,7 +87,7 @@ class Reader:
 
 
 async def _is_talk(turn: Turn) -> bool:
-    """Whether it is part of its thread's history. A workflow's run is not, nor one that never started."""
+    """Says whether the turn is part of its thread's history. A workflow's run is not, nor one that never started."""
     try:
         return "message" in (await current_journal().events(turn.run, upto=1))[0].data
     except RunNotFound:
@@ -95,7 +95,7 @@ async def _is_talk(turn: Turn) -> bool:
 
 
 def text_of(message: Json, bot: str) -> str:
-    """Without Slack's markup, and without the mention that calls the bot."""
+    """Returns the text without Slack's markup, and without the mention that calls the bot."""
     text = _MARKUP.sub(_unmarked, re.sub(rf"<@{bot}(\|[^<>]*)?>", "", message.get("text") or ""))
     return text.replace("&lt;", "<").replace("&gt;", ">").replace("&amp;", "&").strip()
 
@@ -112,7 +112,7 @@ def _unmarked(match: re.Match[str]) -> str:
 
 
 def attached(message: Json) -> str:
-    """Forwarded messages, and what integrations put in attachments."""
+    """Returns forwarded messages, and what integrations put in attachments."""
     fields = ("pretext", "title", "text")
     return "\n".join(
         "\n".join(filter(None, map(each.get, fields))) or each.get("fallback", "")

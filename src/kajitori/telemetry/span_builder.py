@@ -1,4 +1,4 @@
-"""Folds one run's events into spans, the same way as they happen and long afterwards.
+"""This module folds one run's events into spans, the same way as they happen and long afterwards.
 
 Each execution of a run is a span, because a span is sent when it ends, and a paused run may never go on.
 """
@@ -26,10 +26,10 @@ _ENDS: dict[str, Operation] = {
 }
 
 
-class Reader:
-    """`send` is given each span as it ends. While it is None, the events are only caught up with."""
+class SpanBuilder:
+    """This class gives `send` each span as it ends. While it is None, the events are only caught up with."""
 
-    def __init__(self, run_id: str, events: Sequence[Event], above: Reader | None, key: bytes) -> None:
+    def __init__(self, run_id: str, events: Sequence[Event], above: SpanBuilder | None, key: bytes) -> None:
         """`events` are looked through for the run's identity. They must still be given to `read`."""
         own = [event for event in events if event.run_id == run_id]
         assert own[0].kind == "run.created"
@@ -67,8 +67,8 @@ class Reader:
         self._previous = event
         return span
 
-    def lose(self) -> None:
-        """End what is open: its process died, some time after the latest event."""
+    def close_lost(self) -> None:
+        """Ends what is open: its process died, some time after the latest event."""
         for key in reversed(list(self.open)):
             self._close(key, None, "lost", "ProcessLost")
 
@@ -112,7 +112,7 @@ class Reader:
         return span
 
     def _begin_execution(self, event: Event) -> Span:
-        self.lose()
+        self.close_lost()
         self._models = event.data.get("models", [])
         span = self.open[""] = self._span(event, self._operation, self.created.data["name"], None)
         span.totals = [span]
@@ -126,7 +126,7 @@ class Reader:
         return span
 
     def starting_span(self, started: Event) -> Span | None:
-        """The span that this execution of a sub-agent was started from."""
+        """Returns the span that this execution of a sub-agent was started from."""
         starts = self._children.get(started.run_id, [])
         earlier = [span for time, span in starts if time <= started.time]
         return earlier[-1] if earlier else starts[0][1] if starts else None
@@ -160,7 +160,7 @@ class Reader:
         return span
 
     def _side_call(self, event: Event, usage: UsageJson, parent: Span) -> None:
-        """A model call that is no step, such as a summary. Only its end is in the journal."""
+        """Sends a span for a model call that is no step, such as a summary. Only its end is in the journal."""
         span = self._span(event, "chat", event.data.get("model", ""), parent)
         if event.kind == "compaction":
             span.start = min(self._previous.time, event.time)

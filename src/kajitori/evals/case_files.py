@@ -1,12 +1,14 @@
-"""Reads cases from YAML, JSON, JSON Lines or CSV, as people save those. A mistake names its line."""
+"""This module reads and extends files of cases in YAML, JSON, JSON Lines or CSV. A mistake names its line."""
 
 from __future__ import annotations
 
+import codecs
 import csv
 import io
 import json
 import os
 import re
+import textwrap
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -14,10 +16,15 @@ from typing import Any
 
 from kajitori.control.packet.problems import quotable
 from kajitori.control.packet.reading import content_at
+from kajitori.core import saving
 from kajitori.core.errors import UsageError
+from kajitori.core.events import creation
+from kajitori.core.text import decode
 from kajitori.core.yaml_reader import Content, Doubt, Place, Problem, bare, notices, parse
+from kajitori.evals.answers import answer_of, as_text
 from kajitori.evals.cases import SPELLINGS, Case, case_of, field_named, spelled
-from kajitori.text import read_text
+from kajitori.journal.journal import current_journal
+from kajitori.text import read_bytes, read_text
 
 MAX_BYTES = 20_000_000
 MAX_CASES = 10_000
@@ -42,7 +49,7 @@ class CaseFile:
 
 @dataclass(frozen=True, slots=True)
 class _Row:
-    """A case as it was written. `lines` has the line of each field, where those differ."""
+    """A row is a case as it was written. `lines` has the line of each field, where those differ."""
 
     line: int
     fields: Any
@@ -64,7 +71,7 @@ def parse_cases(text: str, source: str | os.PathLike[str]) -> CaseFile:
     top: dict[str, Any] = {}
     doubts: list[Doubt] = []
     try:
-        match format_of(path):
+        match _format_of(path):
             case "csv":
                 rows = list(_table(text))
             case "jsonl":
@@ -81,7 +88,7 @@ def parse_cases(text: str, source: str | os.PathLike[str]) -> CaseFile:
     )
 
 
-def format_of(path: Path) -> str:
+def _format_of(path: Path) -> str:
     if path.suffix.lower() not in _FORMATS:
         raise UsageError(
             f"Cases are in a .yaml, .json, .jsonl or .csv file. Save {path.name} as one of those."
@@ -189,7 +196,7 @@ def _json_lines(text: str) -> Iterator[_Row]:
 def _table(text: str) -> Iterator[_Row]:
     named = re.match(r"sep=(.)\n", text, re.IGNORECASE)  # a line that Excel reads, and some programs write
     body = "\n" + text[named.end() :] if named else text
-    reader = csv.reader(io.StringIO(body), delimiter=named[1] if named else delimiter_of(body), strict=True)
+    reader = csv.reader(io.StringIO(body), delimiter=named[1] if named else _delimiter_of(body), strict=True)
     header: list[str] = []
     line = 1
     try:
@@ -208,7 +215,7 @@ def _table(text: str) -> Iterator[_Row]:
         raise
 
 
-def delimiter_of(text: str) -> str:
+def _delimiter_of(text: str) -> str:
     first = next((line for line in text.split("\n") if line.strip()), "")
     return max(",;\t", key=first.count)
 
@@ -248,3 +255,119 @@ def _cell(name: str, cell: str) -> Any:
     return (
         cell.replace(",", ".") if name.startswith("max_") and re.fullmatch(r"0,\d+|\d+,\d\d?", cell) else cell
     )
+
+
+async def add_case(
+    run_id: str, path: str | os.PathLike[str], *, expected: str | None = None
+) -> dict[str, Any]:
+    """Appends the run's input, with its output and tool calls as the checks, and returns those fields.
+
+    `expected` is the right answer, for a run that gave a wrong one or none. Its tool calls are then left out.
+    """
+    fields = await _fields_of_run(run_id, expected)
+    file = Path(path).expanduser().resolve()
+    kind = _format_of(file)
+    content, text = (read_bytes(path, MAX_BYTES), read_text(path, MAX_BYTES)) if file.exists() else (b"", "")
+    if fields["id"] in re.findall(r"[\w.:-]+", text):
+        raise UsageError(f"{path} has run {fields['id']} already.")
+    text += "\n" if text and not text.endswith("\n") else ""
+    longer = {"yaml": _with_yaml, "json": _with_json, "jsonl": _with_json_line, "csv": _with_csv}[kind](
+        text, fields
+    )
+    try:
+        if parse_cases(longer, path).cases[-1].id != fields["id"]:
+            raise UsageError("Its list of cases does not come last.")
+        encoded = _encoded_like(content, longer)
+    except (UsageError, UnicodeError) as error:
+        cause = "Save it as UTF-8." if isinstance(error, UnicodeError) else error
+        raise UsageError(f"Cannot add a case to {path}, which is unchanged. {cause}") from None
+    try:
+        saving.save_shared(file, encoded)
+    except OSError as error:
+        raise UsageError(f"Cannot write {path}: {error.strerror}.") from None
+    return fields
+
+
+async def _fields_of_run(run_id: str, expected: str | None) -> dict[str, Any]:
+    journal = current_journal()
+    row = await journal.find(run_id)
+    answer, events = await answer_of(row.id), await journal.events(row.id)
+    created = creation(events)
+    if "message" in created and any(part["type"] != "text" for part in created["message"]["parts"]):
+        raise UsageError(f"Run {row.id} was given an image, which a cases file cannot hold.")
+    if any(event.kind == "run.started" and event.data.get("previous") for event in events):
+        raise UsageError(
+            f"Run {row.id} follows earlier turns of its thread, and a case is a single turn. "
+            f"To score it as it is, write a case with `run: {row.id}`."
+        )
+    fields: dict[str, Any] = {"id": row.id, "input": answer.input}
+    if packet := answer.run.notes.get("packet"):
+        fields = {"id": row.id, "packet": packet["path"] or packet["fields"]}
+    if folder := (created.get("options") or {}).get("dir"):
+        fields["dir"] = folder
+    if expected is not None:
+        return {**fields, "expected": expected}
+    if answer.status != "completed":
+        raise UsageError(
+            f"Run {row.id} is {answer.status}, and has no output. Give the right one as --expected."
+        )
+    tools = [{"name": call.name, "arguments": call.arguments} for call in answer.calls]
+    return fields if packet else {**fields, "expected": answer.output, **({"tools": tools} if tools else {})}
+
+
+def _with_yaml(text: str, fields: dict[str, Any]) -> str:
+    import yaml
+
+    after = (
+        text[found.end() :] if (found := re.search("^cases:", text, re.MULTILINE | re.IGNORECASE)) else text
+    )
+    first = re.search("^( *)-[ \n]", after, re.MULTILINE)
+    item: str = yaml.safe_dump([fields], allow_unicode=True, sort_keys=False, width=10_000)
+    return text + textwrap.indent(item, first[1] if first else "")
+
+
+def _with_json(text: str, fields: dict[str, Any]) -> str:
+    item = json.dumps(fields, ensure_ascii=False)
+    before, bracket, after = (text if text.strip() else "[]\n").rpartition("]")
+    comma = "" if before.rstrip().endswith("[") else ","
+    return f"{before.rstrip()}{comma}\n  {item}\n{bracket}{after}"
+
+
+def _with_json_line(text: str, fields: dict[str, Any]) -> str:
+    return text + json.dumps(fields, ensure_ascii=False) + "\n"
+
+
+def _with_csv(text: str, fields: dict[str, Any]) -> str:
+    """The columns that it lacks are added at the end of its first row."""
+    lines = (text if text.strip() else "id\n").split("\n")
+    at = next(
+        n for n, line in enumerate(lines) if line.strip(",;\t ") and not line.lower().startswith("sep=")
+    )
+    delimiter = _delimiter_of(lines[at])
+    header = [cell.strip() and _column(cell) for cell in next(csv.reader([lines[at]], delimiter=delimiter))]
+    lacking = [name for name in fields if name not in header]
+    lines[at] = delimiter.join([lines[at], *lacking])
+    row = io.StringIO()
+    cells = [as_text(fields[name]) if name in fields else "" for name in (*header, *lacking)]
+    # The space keeps a spreadsheet from running the cell as a formula, and is dropped when cases are read.
+    cells = [f" {cell}" if cell.startswith(tuple("=+-@")) else cell for cell in cells]
+    csv.writer(row, delimiter=delimiter, lineterminator="\n").writerow(cells)
+    return "\n".join(lines) + row.getvalue()
+
+
+def _column(cell: str) -> str:
+    try:
+        return field_named(cell)
+    except Problem:  # reading the longer file will say so, with the line
+        return cell
+
+
+def _encoded_like(content: bytes, text: str) -> bytes:
+    """Returns the text in the encoding, and with the line endings, that the file had."""
+    old = decode(content)
+    text = text.replace("\n", "\r\n") if "\r\n" in old else text
+    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return text.encode("utf-16")
+    if content.startswith(codecs.BOM_UTF8):
+        return text.encode("utf-8-sig")
+    return text.encode("utf-8" if old.encode() == content else "cp932")
