@@ -67,7 +67,7 @@ async def fill():
     await runs.send("paused", "Politely.")
     await add_open_request(OpenRequest("web-1", "ab", 0, True, time.time()))
     await Vault().keep("ann", [Entry("email", "a@example.com", "a@example.com")])
-    sql("INSERT INTO folds VALUES ('ann', 'thread', 'labels', 'token', 1, 1, '0.1.0', CAST('[]' AS BLOB))")
+    sql("INSERT INTO folds VALUES ('ann', 'thread', 'labels', 'token', 1, 1, '0.1.0', NULL)")
     sql("INSERT INTO mcp_pins VALUES ('id', 'shape', 'origin', 'docs', '{}', 1.0)")
     sql("INSERT INTO mcp_logins VALUES ('ann', 'docs', 'sealed', NULL)")
     await sender("Noted.").run("I am <EMAIL_1>", user="ann")
