@@ -48,10 +48,10 @@ class Action:
     reach: Reach = NOWHERE
     chosen_by: Literal["model", "code"] = "model"
     values: dict[str, Any] = field(default_factory=dict)
-    """A tool's arguments as its function gets them: converted, and with their defaults."""
+    """These are a tool's arguments as its function gets them: converted, and with their defaults."""
     tool: Tool[..., Any] | None = None
     url_was_seen: bool = False
-    """Whether all that the call carries is a URL which came from outside the model, letter for letter."""
+    """All that the call carries is a URL which came from outside the model, letter for letter."""
 
     @property
     def destination(self) -> str | None:

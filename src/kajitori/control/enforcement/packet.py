@@ -42,7 +42,7 @@ from kajitori.tools.workspace import Limits, Workspace
 
 NOTE = "packet"
 RUN_NOTICES = ("maybe-cut", "unread-path")
-"""The lint's findings that a run gives as notices too."""
+"""A run gives these findings of the lint as notices too."""
 _GIT_WORK = re.compile(r"commit|push|pull.request|\bPR\b|コミット|プッシュ|プルリク|PR", re.IGNORECASE)
 _OUTPUT_CHARACTERS = 1_000_000  # of which the model is shown the findings
 

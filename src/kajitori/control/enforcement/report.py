@@ -38,16 +38,16 @@ class PacketReport(BaseModel, frozen=True):
     conditions: list[Outcome]
     changed: list[str]
     changed_check_files: list[str]
-    """Changed files that a check names or may run. A check that passes says less if the run has rewritten it."""
+    """A check names or may run these changed files, and its passing says less if the run has rewritten it."""
     changed_outside: list[str]
-    """Changed outside the scope while the run lasted, by a person or by a tool that does not declare its writes."""
+    """A person, or a tool that does not declare its writes, changed these outside the scope during the run."""
     external_writes: list[dict[str, str]]
     enforced: list[str]
     advice: list[str]
-    """The constraints that the model was told, and that no code holds it to."""
+    """The model was told these constraints, and no code holds it to them."""
     diff: str
     not_in_diff: list[str]
-    """Changed files that the diff cannot show: secret, very large, or outside the scope when the run began."""
+    """The diff cannot show these changed files: secret, very large, or outside the scope when the run began."""
     since_fork: bool
     """The run is a fork, so what its base had changed is not counted."""
 

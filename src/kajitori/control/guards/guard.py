@@ -97,15 +97,15 @@ class Passage:
     stage: Stage
     user: str
     language: Language = "en"
-    """The user's, for notices."""
+    """Notices are in this language, which is the user's."""
     tool: str = ""
-    """The tool whose result or argument this is."""
+    """The text is a result or an argument of this tool."""
     before: str = ""
-    """What leads up to the text: the stream so far, or an argument's name."""
+    """This leads up to the text: the stream so far, or an argument's name."""
     charge: Callable[[Usage], None] = lambda usage: None
-    """Counts a model call of the guard's own against the run's budget."""
+    """This counts a model call of the guard's own against the run's budget."""
     is_quoted: bool = False
-    """Whether a part of an input is labelled as untrusted, and so is not the user's own words."""
+    """The text is a part of an input that is labelled as untrusted, and so is not the user's own words."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -121,11 +121,11 @@ class GuardVerdict:
     found: tuple[str, ...] = ()
     score: float | None = None
     untrusted: bool = False
-    """Whether the run gets an untrusted label."""
+    """The run gets an untrusted label."""
     placeholders: tuple[str, ...] = ()
     guard: str = ""
     failed: bool = False
-    """Whether this is a block because the guard raised or timed out."""
+    """This is a block because the guard raised or timed out."""
 
 
 Answer = GuardVerdict | str | None
@@ -139,7 +139,7 @@ class Guard:
 
     stages: tuple[Stage, ...] = STAGES
     covers_arguments = False
-    """Whether, on the output stage, it is also shown each value in the model's tool calls."""
+    """If true, on the output stage it is also shown each value in the model's tool calls."""
     timeout = 30.0
 
     @property

@@ -42,7 +42,7 @@ RULES: dict[str, tuple[Level, str]] = {
     "unrelated-memory": ("warn", "unrelated memory files included"),
     "weak-constraints": ("warn", "constraints contain should/maybe only"),
 }
-"""Each rule's default level, and the phrase that names it as well as its id does."""
+"""This gives each rule's default level, and the phrase that names it as well as its id does."""
 
 _NUMBER = re.compile(r"\d[\d,]{0,11}")
 _NAMES = {name: rule for rule, (_, phrase) in RULES.items() for name in (rule, phrase)}

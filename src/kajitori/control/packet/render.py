@@ -20,7 +20,7 @@ from kajitori.sandbox.paths import Folder
 __all__ = ["Section", "as_text", "if_needed", "render"]
 
 MAX_MEMORY_TOKENS = 4_000
-"""Of one file under `memory.always`."""
+"""This limits each file under `memory.always`."""
 
 _AUTHOR = Label("packet")
 _CONTROLS = re.compile("[\x00-\x08\x0e-\x1b\x7f]")

@@ -22,7 +22,7 @@ class Condition(_Part):
 
     text: str
     check: str | None = None
-    """A command line that succeeds when the condition holds."""
+    """This command line succeeds when the condition holds."""
 
 
 class Goal(_Part):
@@ -60,7 +60,7 @@ class Constraints(_Part):
     approval: list[str] = []
     content: list[str] = []
     other: dict[str, list[str]] = {}
-    """Lists under names of the author's own, such as `security`."""
+    """These are lists under names of the author's own, such as `security`."""
     rules: list[RuleSpec] = []
 
     @property

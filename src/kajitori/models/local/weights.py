@@ -34,7 +34,7 @@ class Checkpoint:
     files: tuple[File, ...]
     size: int
     window: int | None = field(default=None, kw_only=True)
-    """What it was trained for, if that is less than the runtime's."""
+    """This is what it was trained for, if that is less than the runtime's."""
     parameters: float | None = field(default=None, kw_only=True)
 
     role: ClassVar[str] = "local model"
@@ -103,7 +103,7 @@ SMALL = Checkpoint(
     parameters=360e6,
 )
 NAMED = {"smollm2-360m": SMALL}
-"""What `local/<name>` fetches. Any other text there is the path of a file."""
+"""`local/<name>` fetches one of these. Any other text there is the path of a file."""
 
 
 async def prepare(listener: Listener, checkpoint: Checkpoint = DEFAULT) -> Path:
