@@ -69,6 +69,7 @@ async def fill():
     await Vault().keep("ann", [Entry("email", "a@example.com", "a@example.com")])
     sql("INSERT INTO folds VALUES ('ann', 'thread', 'labels', 'token', 1, 1, '0.1.0', NULL)")
     sql("INSERT INTO mcp_pins VALUES ('id', 'shape', 'origin', 'docs', '{}', 1.0)")
+    sql("INSERT INTO folds VALUES ('ann', 'digest', 'history', 'token', NULL, NULL, NULL, NULL)")
     sql("INSERT INTO mcp_logins VALUES ('ann', 'docs', 'sealed', NULL)")
     await sender("Noted.").run("I am <EMAIL_1>", user="ann")
     with contextlib.closing(Ledger("T1-B1")) as ledger:

@@ -173,6 +173,7 @@ def test_doctor_names_what_is_missing_and_never_shows_a_key(tmp_path):
             "from kajitori.cli.parser import parse; parse(['run'])",
             {"dataclasses", "kajitori.cli.commands.runs"},
         ),
+        ("import kajitori.cli.starting", {"kajitori.control.packet", "kajitori.runs", "kajitori.memory"}),
         ("from kajitori import *; Agent()", {"aiohttp", "numpy", "xllamacpp", "genai_prices", "pypdfium2"}),
     ],
 )

@@ -7,7 +7,10 @@ import contextlib
 import inspect
 import logging
 import os
+import signal
+import threading
 from argparse import Namespace
+from collections.abc import Callable, Iterator
 
 from kajitori.cli.dotenv import read_dotenv
 from kajitori.core.errors import KajitoriError, UsageError
@@ -34,13 +37,43 @@ def dispatch(arguments: Namespace) -> int:
         return 2 if isinstance(error, UsageError) else 1
 
 
-def telemetry_if_set() -> contextlib.AbstractContextManager[object]:
-    """Turns telemetry on if a variable asks for it. Otherwise nothing of it is imported."""
-    if not any(map(os.environ.get, TELEMETRY_VARIABLES)):
-        return contextlib.nullcontext()
-    from kajitori.cli.telemetry import turn_on
+@contextlib.contextmanager
+def telemetry_if_set() -> Iterator[None]:
+    """Turns telemetry on if a variable asks for it. Otherwise nothing of it is imported.
 
-    return turn_on()
+    OTEL_ variables are often set for a whole machine, so one that is no use here stops no command.
+    """
+    if not any(map(os.environ.get, TELEMETRY_VARIABLES)):
+        yield
+        return
+    from kajitori.telemetry import instrument
+    from kajitori.telemetry.instrumenting import close_active, logs_only
+
+    try:
+        turned_on = instrument()
+    except UsageError as error:
+        turned_on = logs_only()  # raises, if it was KAJITORI_LOG that was wrong
+        say(f"kajitori: No telemetry is sent. {error}")
+    _flush_on_termination(close_active)
+    with contextlib.closing(turned_on):
+        yield
+
+
+def _flush_on_termination(flush: Callable[[], None]) -> None:
+    """Flushes on SIGTERM, which is how a server is stopped, and would lose the last minute's metrics."""
+    process = os.getpid()
+
+    def flush_and_end(*_: object) -> None:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        if os.getpid() == process:  # not in a forked worker
+            flush()
+        signal.raise_signal(signal.SIGTERM)
+
+    if (
+        threading.current_thread() is threading.main_thread()
+        and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
+    ):
+        signal.signal(signal.SIGTERM, flush_and_end)
 
 
 class _Terminal(logging.Handler):

@@ -5,27 +5,33 @@ from __future__ import annotations
 import os
 from argparse import Namespace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+import kajitori
 from kajitori import apps
 from kajitori.agent.agent import Agent
 from kajitori.agent.workflow import Workflow
 from kajitori.cli.dotenv import read_dotenv
-from kajitori.control.enforcement.packet import Packet
-from kajitori.control.gate import OnAsk
 from kajitori.core import paths
 from kajitori.core.errors import UsageError
 from kajitori.core.messages import Image, Text
 from kajitori.core.prompts import prompt
 from kajitori.core.tools import Labelled
+from kajitori.defaults import current_runtime
 from kajitori.journal.journal import current_journal
+from kajitori.journal.outbox import fleet_queue
 from kajitori.journal.rows import RunRow
 from kajitori.runtime import entry
 from kajitori.runtime.program import Item, Program, RunInput, to_message
 from kajitori.runtime.run import RunState
 from kajitori.terminal.console import say
 
+if TYPE_CHECKING:
+    from kajitori.control.enforcement.packet import Packet
+    from kajitori.control.gate import OnAsk
+
 ASSISTANT = "assistant"
+_LOCAL_FLAGS = ("dir", "packet", "on_ask", "mcp", "memory", "knowledge", "collection")
 
 
 def program_for(
@@ -49,14 +55,12 @@ def program_for(
         program, spec = _load(spec)
     options: dict[str, Any] = {"dir": None}
     if packet or folder is not None:
-        from kajitori.tools.files import Files
-
         if not isinstance(program, Agent):
             raise UsageError(
                 "--dir and --packet give tools to an agent, and this is a workflow. "
                 "Give its agents Files(...) or Packet(...)."
             )
-        program = program.with_capability(packet or Files(folder or "", public=public))
+        program = program.with_capability(packet or kajitori.Files(folder or "", public=public))
         options["dir"] = str(
             packet.workspace.scope.root if packet else Path(folder or "").expanduser().absolute()
         )
@@ -68,14 +72,12 @@ def program_for(
         options |= {"memory": memory, "knowledge": knowledge}
         program = _remembering(program, memory, knowledge, public)
     if mcp:
-        from kajitori import Mcp
-
         if not isinstance(program, Agent):
             raise UsageError(
                 "--mcp gives tools to an agent, and this is a workflow. Give its agents Mcp(...)."
             )
         options["mcp"] = str(Path(mcp).expanduser().absolute())
-        program = program.with_capability(Mcp(options["mcp"]))
+        program = program.with_capability(kajitori.Mcp(options["mcp"]))
     if on_ask:
         options["on_ask"] = on_ask
         program = program.with_on_ask(on_ask)
@@ -101,9 +103,7 @@ def programs_in(spec: str) -> list[Program[Any]]:
 async def program_of(
     row: RunRow, spec: str | None, chosen_folder: str | None, on_ask: OnAsk | None = None
 ) -> Program[Any]:
-    """Rebuilds a run's program, and moves to the folder that the run worked in, since its tools may
-    use relative paths.
-    """
+    """Rebuilds a run's program, and moves to the run's folder, since its tools may use relative paths."""
     if row.parent:
         raise UsageError(f"Run {row.id} is part of run {row.parent}. Use that one.")
     state = RunState(await current_journal().events(row.id))
@@ -184,17 +184,34 @@ def chosen_by(arguments: Namespace, packet: Packet | None = None) -> Program[Any
     )
 
 
+def why_here(arguments: Namespace) -> str | None:
+    """Returns which flags make an agent that the workers do not have."""
+    if flags := [f"--{name.replace('_', '-')}" for name in _LOCAL_FLAGS if getattr(arguments, name, None)]:
+        return f"the workers' agents cannot be changed by {' or '.join(flags)}"
+    return None
+
+
+def note_if_here(program: Program[Any], arguments: Namespace) -> None:
+    """Says that a run stays in this process, so that nobody who has set up a fleet takes it for one of the fleet's."""
+    if (
+        fleet_queue()
+        and not current_runtime().goes_to_workers(program)
+        and (why := why_here(arguments))
+        and not arguments.quiet
+    ):
+        say(f"This runs here and not in the fleet: {why}.")
+
+
 def _remembering(program: Program[Any], memory: bool, knowledge: str | None, public: bool) -> Agent[Any]:
-    from kajitori import Knowledge, Observations, Recall, WorkingMemory
 
     if not isinstance(program, Agent):
         raise UsageError(
             "--memory and --knowledge are for an agent, and this is a workflow. Give its agents those."
         )
-    for kind in (Observations, WorkingMemory, Recall) if memory else ():
+    for kind in (kajitori.Observations, kajitori.WorkingMemory, kajitori.Recall) if memory else ():
         if not any(isinstance(capability, kind) for capability in program.use):
             program = program.with_capability(kind())
-    return program.with_capability(Knowledge(knowledge, public=public)) if knowledge else program
+    return program.with_capability(kajitori.Knowledge(knowledge, public=public)) if knowledge else program
 
 
 def _enter(folder: str) -> None:

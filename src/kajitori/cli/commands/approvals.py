@@ -6,15 +6,15 @@ from argparse import Namespace
 from dataclasses import asdict, replace
 from typing import TYPE_CHECKING, Any
 
+import kajitori
 from kajitori.core.errors import KajitoriError, UsageError
-from kajitori.core.events import APPROVALS, Decision, Pause
+from kajitori.core.events import APPROVALS, Decision, Pause, creation
 from kajitori.core.text import mend
 from kajitori.terminal.console import inert, say, show, show_json
 from kajitori.terminal.flags import Parser, add_command
 from kajitori.terminal.progress import Progress, report, ways_to_attend
 
 if TYPE_CHECKING:
-    from kajitori.journal import following
     from kajitori.journal.journal import Journal
     from kajitori.runtime.run import Run
 
@@ -40,11 +40,10 @@ def configure(parser: Parser) -> None:
 
 
 async def list_(arguments: Namespace) -> int:
-    from kajitori import runs
     from kajitori.journal.vault import Vault
     from kajitori.terminal.asking import question
 
-    waiting = await runs.approvals(user=arguments.user)
+    waiting = await kajitori.runs.approvals(user=arguments.user)
     if arguments.json:
         values = [await Vault().values_in(run.user, [each.reason, each.arguments]) for run, each in waiting]
         show_json(
@@ -69,15 +68,12 @@ async def reject(arguments: Namespace) -> int:
 
 
 async def _answer(arguments: Namespace, decision: Decision) -> int:
-    from kajitori import runs
     from kajitori.cli.programs import program_of
-    from kajitori.defaults import current_runtime
     from kajitori.journal import following
-    from kajitori.journal.journal import current_journal
-    from kajitori.runtime.run import RunState
     from kajitori.terminal.asking import json_or_text
 
-    journal = current_journal()
+    runtime = kajitori.current_runtime()
+    journal = runtime.journal
     run, pause = await _find(journal, arguments.approval)
     if changes := decision.arguments:
         changes = {
@@ -87,58 +83,38 @@ async def _answer(arguments: Namespace, decision: Decision) -> int:
     signed = replace(decision, pause=pause.id, note=arguments.reason, by=arguments.by, arguments=changes)
     is_in_fleet = await journal.in_fleet(run.id)
     heard = await following.heard_so_far(journal, run.id) if is_in_fleet else {}
-    if not await runs.decide(run.id, signed):
+    if not await kajitori.runs.decide(run.id, signed):
         raise KajitoriError(f"Someone has just answered {pause.id}, and the first answer stands.")
+    row, created = await journal.row(run.id), creation(await journal.events(run.id, upto=1))
     if is_in_fleet:  # the answer has woken it
-        if arguments.no_resume:
-            if arguments.json:
-                show_json({**_data(run, pause), "decision": signed.choice})
-            say(f"Recorded. The workers go on with the run. {ways_to_attend(run.id)}")
-            return 0
-        say("Recorded. The run goes on.")
-        return await _follow(journal, run.id, heard, arguments)
-    created = RunState(await journal.events(run.id, upto=1)).created.data
-    row = await journal.row(run.id)
-    is_resumable = created.get("entry") and not (
-        created.get("deps") or row.imported or created.get("imported")
-    )
+        is_resumable, advice = True, f"The workers go on with the run. {ways_to_attend(run.id)}"
+    elif created.get("entry") and not (created.get("deps") or row.imported or created.get("imported")):
+        is_resumable, advice = True, f"To go on: kajitori runs resume {run.id}"
+    else:
+        is_resumable, advice = False, f'To go on: agent.resume("{run.id}") in its own program'
     if arguments.no_resume or not is_resumable:
         if arguments.json:
             show_json({**_data(run, pause), "decision": signed.choice})
-        how = (
-            f"kajitori runs resume {run.id}"
-            if is_resumable
-            else f'agent.resume("{run.id}") in its own program'
-        )
-        say(f"Recorded. To go on: {how}")
+        say(f"Recorded. {advice}")
         return 0
     say("Recorded. The run goes on.")
     progress = Progress(quiet=False, as_json=arguments.json)
-    return await report(
-        progress, current_runtime().resume(await program_of(row, None, None), run.id, on_event=progress)
-    )
-
-
-async def _follow(journal: Journal, run_id: str, heard: following.Heard, arguments: Namespace) -> int:
-    from kajitori import runs
-    from kajitori.journal import following
-
-    progress = Progress(quiet=False, as_json=arguments.json)
-    progress.run_id = run_id
 
     async def at_rest() -> Run[Any]:
-        await following.follow(journal, run_id, progress, heard)
-        return await runs.get(run_id)
+        if not is_in_fleet:
+            return await runtime.resume(await program_of(row, None, None), run.id, on_event=progress)
+        progress.run_id = run.id
+        await following.follow(journal, run.id, progress, heard)
+        return await kajitori.runs.get(run.id)
 
     return await report(progress, at_rest())
 
 
 async def _find(journal: Journal, given: str) -> tuple[Run[Any], Pause]:
-    from kajitori import runs
 
     waiting = [
         (run, pause)
-        for run in [await runs.get(run_id) for run_id in await _paused_near(journal, given)]
+        for run in [await kajitori.runs.get(run_id) for run_id in await _paused_near(journal, given)]
         for pause in run.pauses
         if pause.kind in APPROVALS and not await journal.answered(pause.id)
     ]

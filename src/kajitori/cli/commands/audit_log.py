@@ -6,6 +6,7 @@ from argparse import Namespace
 from datetime import datetime
 from pathlib import Path
 
+import kajitori
 from kajitori.core import own_files
 from kajitori.core.errors import UsageError
 from kajitori.core.text import decode
@@ -24,19 +25,17 @@ def configure(command: Parser) -> None:
 
 
 async def audit_log(arguments: Namespace) -> int:
-    from kajitori import runs
-    from kajitori.journal.journal import current_journal
-
+    journal = kajitori.current_runtime().journal
     if arguments.verify:
-        return _verify(arguments.verify, await current_journal().key(), arguments.json)
+        return _verify(arguments.verify, await journal.key(), arguments.json)
     try:
         since = datetime.fromisoformat(arguments.since).astimezone() if arguments.since else None
     except (ValueError, OverflowError):
         raise UsageError(
             f"--since takes a date or a time, such as 2026-12-01; got {arguments.since!r}."
         ) from None
-    run_id = (await current_journal().find(arguments.run, deleted=True)).id if arguments.run else None
-    log = await runs.audit_log(run_id, user=arguments.user, since=since)
+    run_id = (await journal.find(arguments.run, deleted=True)).id if arguments.run else None
+    log = await kajitori.runs.audit_log(run_id, user=arguments.user, since=since)
     for entry in log.entries:
         show_json(entry, indent=None)
     for problem in log.tampering:

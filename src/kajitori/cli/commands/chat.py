@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from argparse import Namespace
 
+import kajitori
 from kajitori.core.errors import UsageError
 from kajitori.terminal.flags import Parser, add_starting, set_handler
 
@@ -14,13 +15,11 @@ def configure(command: Parser) -> None:
 
 
 def chat(arguments: Namespace) -> int:
-    from kajitori.agent.agent import Agent
-    from kajitori.cli.programs import chosen_by
-    from kajitori.cli.submitting import note_if_here
+    from kajitori.cli.programs import chosen_by, note_if_here
     from kajitori.terminal.running import converse
 
     agent = chosen_by(arguments)
-    if not isinstance(agent, Agent):
+    if not isinstance(agent, kajitori.Agent):
         raise UsageError("A workflow has no conversation. Use `kajitori run`.")
     note_if_here(agent, arguments)
     return converse(agent, arguments)

@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from datetime import UTC, datetime, timedelta
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
+from kajitori import __version__
 from kajitori.core import paths
 from kajitori.core.errors import KajitoriError
 from kajitori.terminal.console import show_json, show_table
@@ -44,7 +45,6 @@ class Check(NamedTuple):
 
 
 async def doctor(arguments: Namespace) -> int:
-    from kajitori import __version__
 
     system = f"kajitori {__version__}, Python {platform.python_version()}, {platform.system()} {platform.machine()}"
     checks = [
@@ -52,7 +52,8 @@ async def doctor(arguments: Namespace) -> int:
         _search(),
         await _journal(),
         *await _mcp(),
-        *await _fleet(),
+        *(await _postgres_checks() if os.environ.get("KAJITORI_DB", "").strip() else ()),
+        *(await _temporal_checks() if os.environ.get("TEMPORAL_ADDRESS", "").strip() else ()),
         await _sandbox(),
         *_model(arguments.model),
         *_network(),
@@ -105,18 +106,8 @@ async def _mcp() -> list[Check]:
         names = ", ".join(dict.fromkeys(server.name for server, _ in await first_use.waiting()))
     except KajitoriError:  # which the check of the journal reports
         return []
-    return (
-        [Check("mcp", "note", f"Tools of {names} are withheld. See why: kajitori mcp accept")]
-        if names
-        else []
-    )
-
-
-async def _fleet() -> list[Check]:
-    return [
-        *(await _postgres_checks() if os.environ.get("KAJITORI_DB", "").strip() else ()),
-        *(await _temporal_checks() if os.environ.get("TEMPORAL_ADDRESS", "").strip() else ()),
-    ]
+    advice = f"Tools of {names} are withheld. See why: kajitori mcp accept"
+    return [Check("mcp", "note", advice)] if names else []
 
 
 async def _sandbox() -> Check:

@@ -10,6 +10,7 @@ from importlib import metadata
 from pathlib import Path
 from string import Template
 
+from kajitori import __version__
 from kajitori.core.errors import UsageError
 from kajitori.terminal.console import say, show, show_json
 from kajitori.terminal.flags import Parser, set_handler
@@ -52,8 +53,6 @@ def init(arguments: Namespace) -> int:
 
 def _source() -> str:
     """Returns the requirement that installs this same kajitori: a bare name might find someone else's package."""
-    from kajitori import __version__
-
     recorded = metadata.distribution("kajitori").read_text("direct_url.json")
     if recorded is None:
         return f"kajitori>={__version__}"

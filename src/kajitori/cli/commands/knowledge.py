@@ -10,6 +10,7 @@ from argparse import Namespace
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
+import kajitori
 from kajitori.core.errors import ModelError, UsageError
 from kajitori.terminal.console import say, show, show_json, show_table
 from kajitori.terminal.flags import Parser, add_command, count
@@ -91,9 +92,9 @@ def _pair(text: str) -> tuple[str, str]:
 async def add(arguments: Namespace) -> int:
     import asyncio
 
-    from kajitori.memory.knowledge import Knowledge, NotAdded
+    from kajitori.memory.knowledge import NotAdded
 
-    knowledge = Knowledge(arguments.collection, user=arguments.user, embeddings=arguments.embeddings)
+    knowledge = kajitori.Knowledge(arguments.collection, user=arguments.user, embeddings=arguments.embeddings)
     if arguments.meta and len(dict(arguments.meta)) < len(arguments.meta):
         raise UsageError("A name of --meta can have one value only.")
     bar = Progress(quiet=arguments.quiet, as_json=arguments.json)
@@ -122,19 +123,18 @@ async def add(arguments: Namespace) -> int:
 
 
 async def search(arguments: Namespace) -> int:
-    from kajitori.memory.knowledge import Knowledge
 
     if not (query := " ".join(arguments.query)).strip():
         raise UsageError("The query is empty. Give a question or a few key words.")
     if arguments.rerank:
         bar = Progress(quiet=False, as_json=arguments.json)
         try:
-            reranking = Knowledge(embeddings="none", rerank="local")
+            reranking = kajitori.Knowledge(embeddings="none", rerank="local")
             await reranking.prepare(on_progress=bar.progress, on_notice=bar.notice)
         except ModelError as error:
             bar.notice(str(error))
         bar.clear()
-    knowledge = Knowledge(
+    knowledge = kajitori.Knowledge(
         arguments.collection,
         user=arguments.user,
         embeddings=arguments.embeddings,
@@ -152,7 +152,7 @@ async def search(arguments: Namespace) -> int:
         show_json([{**asdict(passage), "label": passage.label.to_data()} for passage in passages])
     elif passages:
         show("\n\n".join(map(_passage, passages)))
-    elif await knowledge.list() or await Knowledge(arguments.collection, embeddings="none").list():
+    elif await knowledge.list() or await kajitori.Knowledge(arguments.collection, embeddings="none").list():
         say("Nothing relevant." + ("" if arguments.nearest else " --nearest shows what comes closest."))
     else:
         say(_empty(arguments))
@@ -160,9 +160,8 @@ async def search(arguments: Namespace) -> int:
 
 
 async def list_(arguments: Namespace) -> int:
-    from kajitori.memory.knowledge import Knowledge
 
-    documents = await Knowledge(arguments.collection, user=arguments.user, embeddings="none").list()
+    documents = await kajitori.Knowledge(arguments.collection, user=arguments.user, embeddings="none").list()
     if arguments.json:
         show_json([{"id": document.source, **asdict(document)} for document in documents])
     elif documents:
@@ -177,9 +176,8 @@ async def list_(arguments: Namespace) -> int:
 
 
 async def remove(arguments: Namespace) -> int:
-    from kajitori.memory.knowledge import Knowledge
 
-    knowledge = Knowledge(arguments.collection, user=arguments.user, embeddings="none")
+    knowledge = kajitori.Knowledge(arguments.collection, user=arguments.user, embeddings="none")
     removed = await knowledge.remove(*arguments.locations)
     if arguments.json:
         show_json({"removed": removed})

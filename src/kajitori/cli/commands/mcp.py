@@ -12,6 +12,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import kajitori
 from kajitori.core.errors import UsageError
 from kajitori.core.labels import Trust
 from kajitori.core.text import shorten
@@ -174,9 +175,7 @@ async def pin(arguments: Namespace) -> int:
 
 
 async def login(arguments: Namespace) -> int:
-    from kajitori.mcp.client import Servers
-
-    async with Servers(arguments.config or _usual_file(), servers=[arguments.server]) as mcp:
+    async with _servers("login", arguments.config or _usual_file(), [arguments.server]) as mcp:
         await mcp.login(arguments.server, user=arguments.user)
         count = len(await mcp.list_tools(arguments.server, user=arguments.user))
     if arguments.json:
@@ -186,9 +185,7 @@ async def login(arguments: Namespace) -> int:
 
 
 async def logout(arguments: Namespace) -> int:
-    from kajitori.mcp.client import Servers
-
-    mcp = Servers(arguments.config or _usual_file(), servers=[arguments.server])
+    mcp = _servers("logout", arguments.config or _usual_file(), [arguments.server])
     await mcp.logout(arguments.server, user=arguments.user)
     if arguments.json:
         show_json({"server": arguments.server, "logged_in": False})
@@ -329,7 +326,6 @@ def _word(text: str) -> str:
 
 async def serve(arguments: Namespace) -> int:
     from kajitori.cli.programs import program_for
-    from kajitori.defaults import current_runtime
     from kajitori.mcp.server import AgentServer, stdio
     from kajitori.network.http import is_loopback
 
@@ -343,7 +339,7 @@ async def serve(arguments: Namespace) -> int:
     trust: Trust = "trusted" if arguments.trust_input else "untrusted"
     server = AgentServer(*programs, user=arguments.user, model=arguments.model, trust=trust)
     for program in programs:
-        current_runtime().check_start(program, {"model": arguments.model})
+        kajitori.current_runtime().check_start(program, {"model": arguments.model})
     if arguments.port is None:
         await server.run_stdio_async()
     else:

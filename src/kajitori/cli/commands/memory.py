@@ -10,16 +10,14 @@ import tempfile
 from argparse import Namespace
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from kajitori import memory
 from kajitori.core.errors import UsageError
 from kajitori.core.text import decode, shorten
 from kajitori.terminal.console import inert, say, says_yes, show, show_json, show_table, write_new
 from kajitori.terminal.flags import Handler, Parser, add_command, count
 from kajitori.terminal.progress import Progress
-
-if TYPE_CHECKING:
-    from kajitori.memory import Note, Said
 
 
 def configure(parser: Parser) -> None:
@@ -71,16 +69,13 @@ def configure(parser: Parser) -> None:
 
 
 async def show_memory(arguments: Namespace) -> int:
-    from pydantic_core import to_jsonable_python
-
-    from kajitori import memory
 
     user, thread = arguments.user, arguments.thread
     found = [note for note in await memory.notes(user) if not thread or note.thread in (None, thread)]
     ids = [thread] if thread else [each.id for each in await memory.threads(user)]
     logs = {each: log for each in ids if (log := await memory.observations(each, user=user))}
     if arguments.json:
-        show_json(to_jsonable_python({"notes": [*map(_note_data, found)], "observations": logs}))
+        show_json(_plain({"notes": [*map(_note_data, found)], "observations": logs}))
         return 0
     lines = [line for note in found for line in _note_lines(note, arguments.history)]
     said = (
@@ -96,15 +91,12 @@ async def show_memory(arguments: Namespace) -> int:
 
 
 async def threads(arguments: Namespace) -> int:
-    from pydantic_core import to_jsonable_python
-
-    from kajitori import memory
 
     if arguments.rename:
         await memory.rename(*arguments.rename, user=arguments.user)
     found = await memory.threads(arguments.user)
     if arguments.json:
-        show_json(to_jsonable_python(found))
+        show_json(_plain(found))
     elif found:
         rows = [
             (each.id, f"{each.updated_at.astimezone():%Y-%m-%d %H:%M}", str(each.turns), each.title)
@@ -117,9 +109,6 @@ async def threads(arguments: Namespace) -> int:
 
 
 async def search(arguments: Namespace) -> int:
-    from pydantic_core import to_jsonable_python
-
-    from kajitori import memory
 
     if not arguments.query.strip():
         raise UsageError("The query is empty. Say what to look for.")
@@ -133,7 +122,7 @@ async def search(arguments: Namespace) -> int:
     if found.note:
         say(found.note)
     if arguments.json:
-        show_json([{"id": hit.said.ref, **to_jsonable_python(hit)} for hit in found.hits])
+        show_json([{"id": hit.said.ref, **_plain(hit)} for hit in found.hits])
     elif not found.hits:
         say("Nothing relevant is remembered.")
     else:
@@ -146,9 +135,6 @@ async def search(arguments: Namespace) -> int:
 
 
 async def edit(arguments: Namespace) -> int:
-    from pydantic_core import to_jsonable_python
-
-    from kajitori import memory
     from kajitori.memory.working import notes
     from kajitori.memory.working.changes import lookup, retyped
 
@@ -176,21 +162,18 @@ async def edit(arguments: Namespace) -> int:
     if not (arguments.set or remove or arguments.trust):
         await notes.replace(key, retyped(_in_editor(note), [note.data]), base=note.data)
     note = await memory.edit(changes, remove=remove, **where)
-    show_json(to_jsonable_python(_note_data(note))) if arguments.json else show(inert(note.text))
+    show_json(_plain(_note_data(note))) if arguments.json else show(inert(note.text))
     return 0
 
 
 async def export(arguments: Namespace) -> int:
     from pydantic_core import to_json
 
-    from kajitori import memory
-
     write_new(arguments.output, to_json(await memory.export(arguments.user), indent=2) + b"\n")
     return 0
 
 
 async def prepare(arguments: Namespace) -> int:
-    from kajitori import memory
 
     bar = Progress(quiet=False, as_json=True)
     await memory.prepare(listener=bar)
@@ -200,7 +183,6 @@ async def prepare(arguments: Namespace) -> int:
 
 
 async def forget(arguments: Namespace) -> int:
-    from kajitori import memory
 
     if not arguments.yes:
         if not sys.stdin.isatty():
@@ -217,20 +199,24 @@ async def forget(arguments: Namespace) -> int:
     return 0
 
 
-def _line(said: Said, limit: int) -> str:
+def _plain(value: Any) -> Any:
+    from pydantic_core import to_jsonable_python
+
+    return to_jsonable_python(value)
+
+
+def _line(said: memory.Said, limit: int) -> str:
     from kajitori.memory.transcripts import day
 
     doubt = " (untrusted)" * (said.label.trust == "untrusted")
     return f"{day(said.time)} {said.speaker}{doubt}: {shorten(said.text, limit)}"
 
 
-def _note_data(note: Note) -> dict[str, Any]:
-    from pydantic_core import to_jsonable_python
-
-    return {"version": note.version, "text": note.text, "label": note.label, **to_jsonable_python(note)}
+def _note_data(note: memory.Note) -> dict[str, Any]:
+    return {"version": note.version, "text": note.text, "label": note.label, **_plain(note)}
 
 
-def _note_lines(note: Note, history: bool) -> Iterator[str]:
+def _note_lines(note: memory.Note, history: bool) -> Iterator[str]:
     from kajitori.memory.working.changes import as_text
 
     whose = f" of thread {note.thread}" if note.thread else ""
@@ -243,7 +229,7 @@ def _note_lines(note: Note, history: bool) -> Iterator[str]:
             yield f"  {update.version} {update.time.astimezone():%Y-%m-%d %H:%M} {who}: {shorten(what, 100)}"
 
 
-def _path(note: Note, text: str) -> list[str]:
+def _path(note: memory.Note, text: str) -> list[str]:
     """Parses a path in a note.
 
     A field's name alone is enough where only one section has it. A dot after a section's name is a slash.
@@ -264,7 +250,7 @@ def _path(note: Note, text: str) -> list[str]:
     return [*holders[0], *path] if holders else path
 
 
-def _in_editor(note: Note) -> dict[str, Any]:
+def _in_editor(note: memory.Note) -> dict[str, Any]:
     import yaml
 
     from kajitori.core.yaml_reader import Problem, parse

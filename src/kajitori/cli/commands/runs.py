@@ -7,11 +7,12 @@ from collections import Counter
 from dataclasses import asdict
 from itertools import groupby
 from pathlib import Path, PurePath
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, get_args
 
+import kajitori
 from kajitori.core import own_files
 from kajitori.core.errors import UsageError
-from kajitori.core.events import FINAL, Decision, creation
+from kajitori.core.events import FINAL, Decision, Status, creation
 from kajitori.core.text import shorten
 from kajitori.terminal import wording
 from kajitori.terminal.console import (
@@ -35,7 +36,6 @@ if TYPE_CHECKING:
     from kajitori.runtime.run import Run
 
 
-_STATUSES = ("queued", "running", "paused", "stopped", "failed", "completed", "cancelled")
 _VERBS = {"diverges": "would diverge", "loses_answer": "would lose an answer", "fails": "would fail"}
 
 
@@ -49,7 +49,7 @@ def configure(parser: Parser) -> None:
 
     listing = add_command(commands, "list", list_runs, "list runs, newest first")
     listing.add_argument("--limit", type=count, default=20, metavar="N", help="how many (default: 20)")
-    listing.add_argument("--status", choices=_STATUSES, help="only those with this status")
+    listing.add_argument("--status", choices=get_args(Status), help="only those with this status")
     listing.add_argument("--user", help="only this user's")
     listing.add_argument("--thread", help="only this thread's")
 
@@ -127,10 +127,8 @@ def configure(parser: Parser) -> None:
 
 
 async def list_runs(arguments: Namespace) -> int:
-    from kajitori import runs
-    from kajitori.journal.journal import current_journal
 
-    found = await runs.recent(
+    found = await kajitori.runs.recent(
         arguments.limit, status=arguments.status, user=arguments.user, thread=arguments.thread
     )
     if arguments.json:
@@ -140,7 +138,7 @@ async def list_runs(arguments: Namespace) -> int:
     else:
         rows = [("ID", "STARTED", "NAME", "STATUS", "STEPS", "COST", "INPUT")]
         for run in found:
-            asked = wording.describe((await current_journal().events(run.id, upto=1))[0])
+            asked = wording.describe((await _journal().events(run.id, upto=1))[0])
             started = f"{run.created_at.astimezone():%Y-%m-%d %H:%M}"
             spent = str(run.usage.steps), wording.cost(run.usage.usd)
             rows.append(
@@ -151,25 +149,22 @@ async def list_runs(arguments: Namespace) -> int:
 
 
 async def show_run(arguments: Namespace) -> int:
-    from kajitori import runs
     from kajitori.cli.inspection import drawn, tree_of
-    from kajitori.journal.journal import current_journal
     from kajitori.journal.vault import Vault
 
     run_id = await _find(arguments)
     if arguments.request is not None:
-        show_bytes(await runs.request(run_id, arguments.request))
+        show_bytes(await kajitori.runs.request(run_id, arguments.request))
         return 0
-    run, events, tampered = await runs.get(run_id), await runs.events(run_id), await runs.verify(run_id)
-    tree = await tree_of(current_journal(), run_id)
+    run, events, tampered = (
+        await kajitori.runs.get(run_id),
+        await kajitori.runs.events(run_id),
+        await kajitori.runs.verify(run_id),
+    )
+    tree = await tree_of(_journal(), run_id)
     if arguments.json:
-        show_json(
-            {
-                **await _data(run),
-                "steps": [asdict(node) for node in tree],
-                "events": [asdict(event) for event in events],
-            }
-        )
+        details = {"steps": [asdict(node) for node in tree], "events": [asdict(event) for event in events]}
+        show_json(await _data(run) | details)
     else:
         show(inert(f"run {run.id} of {run.name}, {await _status(run)}: {wording.spending(run.usage)}\n"))
         if tree:
@@ -181,7 +176,7 @@ async def show_run(arguments: Namespace) -> int:
             ending = [await Vault().reveal(run.user, line) for line in ending]
         if await _is_orphaned(run):
             ending = [f"Its process has gone. To go on: kajitori runs resume {run.id}"]
-        elif await current_journal().in_fleet(run.id) and await current_journal().is_owned(run.id):
+        elif await _journal().in_fleet(run.id) and await _journal().is_owned(run.id):
             ending = [f"It is with the workers. {ways_to_attend(run.id)}"]
         elif run.status == "completed" and isinstance(run.output, str):
             ending = [run.output]
@@ -195,9 +190,8 @@ async def show_run(arguments: Namespace) -> int:
 
 
 async def cancel(arguments: Namespace) -> int:
-    from kajitori import runs
 
-    run = await runs.cancel(await _find(arguments))
+    run = await kajitori.runs.cancel(await _find(arguments))
     if arguments.json:
         show_json(run.to_data())
     else:
@@ -208,29 +202,23 @@ async def cancel(arguments: Namespace) -> int:
 
 
 async def send(arguments: Namespace) -> int:
-    from kajitori import runs
-    from kajitori.journal.journal import current_journal
 
     run_id = await _find(arguments)
-    await runs.send(run_id, arguments.text)
+    await kajitori.runs.send(run_id, arguments.text)
     if arguments.json:
-        show_json(await _data(await runs.get(run_id)))
-    say(
-        "The model reads it before its next call."
-        + ("" if await current_journal().is_owned(run_id) else " Resume the run.")
-    )
+        show_json(await _data(await kajitori.runs.get(run_id)))
+    advice = "" if await _journal().is_owned(run_id) else " Resume the run."
+    say(f"The model reads it before its next call.{advice}")
     return 0
 
 
 async def export(arguments: Namespace) -> int:
-    from kajitori import runs
 
-    write_new(arguments.output, await runs.export(await _find(arguments)))
+    write_new(arguments.output, await kajitori.runs.export(await _find(arguments)))
     return 0
 
 
 async def import_(arguments: Namespace) -> int:
-    from kajitori import runs
     from kajitori.journal.transfer import MAX_BYTES
 
     try:
@@ -242,32 +230,30 @@ async def import_(arguments: Namespace) -> int:
             content = own_files.read_bytes(arguments.file)
     except OSError as error:
         raise UsageError(f"Cannot read {arguments.file}: {error.strerror}.") from None
-    run = await runs.import_(content)
+    run = await kajitori.runs.import_(content)
     show_json(run.to_data()) if arguments.json else show(run.id)
     return 0
 
 
 async def delete(arguments: Namespace) -> int:
-    from kajitori import runs
-    from kajitori.journal.journal import current_journal
 
-    erased = await runs.delete(
-        (await current_journal().find(arguments.run, deleted=True)).id, forks=arguments.forks
-    )
+    row = await _journal().find(arguments.run, deleted=True)
+    erased = await kajitori.runs.delete(row.id, forks=arguments.forks)
     show_json([{"id": run_id} for run_id in erased]) if arguments.json else show("\n".join(erased))
     return 0
 
 
-async def _find(arguments: Namespace) -> str:
-    from kajitori.journal.journal import current_journal
+def _journal() -> kajitori.Journal:
+    return kajitori.current_runtime().journal
 
-    return (await current_journal().find(arguments.run)).id
+
+async def _find(arguments: Namespace) -> str:
+    return (await _journal().find(arguments.run)).id
 
 
 async def _is_orphaned(run: Run[Any]) -> bool:
-    from kajitori.journal.journal import current_journal
 
-    return run.status == "running" and not await current_journal().is_owned(run.id)
+    return run.status == "running" and not await _journal().is_owned(run.id)
 
 
 async def _status(run: Run[Any]) -> str:
@@ -279,13 +265,11 @@ async def _data(run: Run[Any]) -> dict[str, Any]:
 
 
 async def resume(arguments: Namespace) -> int:
-    from kajitori import runs
     from kajitori.cli.programs import program_of
-    from kajitori.defaults import current_runtime
-    from kajitori.journal.journal import current_journal
     from kajitori.terminal.running import attend, json_flag, options_of
 
-    row = await current_journal().find(arguments.run)
+    runtime = kajitori.current_runtime()
+    row = await runtime.journal.find(arguments.run)
     progress = Progress(quiet=arguments.quiet, as_json=arguments.json)
     decision = None
     if arguments.answer is not None:
@@ -299,31 +283,29 @@ async def resume(arguments: Namespace) -> int:
         raise UsageError("--pause, --note and --result go with a decision, such as: resume ID approve.")
     if row.status in FINAL:
         say(f"Run {row.id} is {row.status} already, so nothing was run.")
-        (created,) = await current_journal().events(row.id, upto=1)
+        (created,) = await runtime.journal.events(row.id, upto=1)
         if str(created.data.get("entry")).startswith("kajitori.apps.") and not (row.imported or row.parent):
             # Our own code is safe to load, and knows how its report is shown.
-            return await report(progress, current_runtime().resume(await program_of(row, None, None), row.id))
-        return await report(progress, runs.get(row.id))
-    is_in_fleet = await current_journal().in_fleet(row.id)
+            return await report(progress, runtime.resume(await program_of(row, None, None), row.id))
+        return await report(progress, kajitori.runs.get(row.id))
+    is_in_fleet = await runtime.journal.in_fleet(row.id)
     program, options = await _program_to_go_on(row, arguments, is_in_fleet), options_of(arguments, progress)
-    await current_runtime().check_resume(program, row.id, options)
+    await runtime.check_resume(program, row.id, options)
     if is_in_fleet:  # a decision alone would wake the run, before the rest of this command had reached it
         progress.run_id, is_first = row.id, not (decision and await _is_answered(row.id, decision))
     else:
-        is_first, decision = not decision or await runs.decide(row.id, decision), None
+        is_first, decision = not decision or await kajitori.runs.decide(row.id, decision), None
     if not is_first:
         say("That pause had been answered already, and the first answer stands.")
-    return await attend(
-        arguments, progress, program, current_runtime().resume(program, row.id, decision, **options)
-    )
+    return await attend(arguments, progress, program, runtime.resume(program, row.id, decision, **options))
 
 
 async def _is_answered(run_id: str, decision: Decision) -> bool:
-    from kajitori import runs
-    from kajitori.journal.journal import current_journal
 
-    meant = [pause for pause in (await runs.get(run_id)).pauses if decision.pause in (None, pause.id)]
-    return len(meant) == 1 and await current_journal().answered(meant[0].id)
+    meant = [
+        pause for pause in (await kajitori.runs.get(run_id)).pauses if decision.pause in (None, pause.id)
+    ]
+    return len(meant) == 1 and await _journal().answered(meant[0].id)
 
 
 async def _program_to_go_on(row: RunRow, arguments: Namespace, is_for_workers: bool) -> Program[Any]:
@@ -331,8 +313,7 @@ async def _program_to_go_on(row: RunRow, arguments: Namespace, is_for_workers: b
 
     The code of a fleet run is loaded here only if a flag names it or changes it.
     """
-    from kajitori.cli.programs import program_of
-    from kajitori.cli.submitting import note_if_here, why_here
+    from kajitori.cli.programs import note_if_here, program_of, why_here
     from kajitori.fleet.dispatcher import RemoteProgram
 
     if is_for_workers and not (row.parent or arguments.agent or why_here(arguments)):
@@ -343,40 +324,33 @@ async def _program_to_go_on(row: RunRow, arguments: Namespace, is_for_workers: b
 
 
 async def fork(arguments: Namespace) -> int:
-    from kajitori import runs
-    from kajitori.defaults import current_runtime
-    from kajitori.journal.journal import current_journal
     from kajitori.journal.outbox import fleet_queue
     from kajitori.terminal.running import attend, options_of
 
-    row = await current_journal().find(arguments.run)
+    row = await _journal().find(arguments.run)
+    how = {"model": arguments.model, "repeat_effects": arguments.repeat_effects}
     if arguments.no_run:
-        branch = await runs.fork(
-            row.id, arguments.at, model=arguments.model, repeat_effects=arguments.repeat_effects
-        )
+        branch = await kajitori.runs.fork(row.id, arguments.at, **how)
         show_json(branch.to_data()) if arguments.json else show(branch.id)
         return 0
-    program = await _program_to_go_on(
-        row, arguments, bool(fleet_queue()) and await current_journal().in_fleet(row.id)
-    )
+    is_for_workers = bool(fleet_queue()) and await _journal().in_fleet(row.id)
+    program, runtime = await _program_to_go_on(row, arguments, is_for_workers), kajitori.current_runtime()
     progress = Progress(quiet=arguments.quiet, as_json=arguments.json)
     options = options_of(arguments, progress)
-    current_runtime().check_start(program, options)
-    await current_runtime().check_fork(program, row.id, options)
-    branch = await runs.fork(
-        row.id, arguments.at, model=arguments.model, repeat_effects=arguments.repeat_effects
-    )
+    runtime.check_start(program, options)
+    await runtime.check_fork(program, row.id, options)
+    branch = await kajitori.runs.fork(row.id, arguments.at, **how)
     progress.run_id = branch.id
-    return await attend(arguments, progress, program, current_runtime().resume(program, branch.id, **options))
+    return await attend(arguments, progress, program, runtime.resume(program, branch.id, **options))
 
 
 async def replay(arguments: Namespace) -> int:
     from kajitori.cli.programs import program_of
-    from kajitori.defaults import current_runtime
-    from kajitori.journal.journal import current_journal
 
-    row = await current_journal().find(arguments.run)
-    result = await current_runtime().replay(await program_of(row, arguments.agent, arguments.dir), row.id)
+    row = await _journal().find(arguments.run)
+    result = await kajitori.current_runtime().replay(
+        await program_of(row, arguments.agent, arguments.dir), row.id
+    )
     if arguments.json:
         show_json({"id": row.id, "same": result.same, **asdict(result)})
     else:
@@ -385,20 +359,17 @@ async def replay(arguments: Namespace) -> int:
 
 
 async def handoff(arguments: Namespace) -> int:
-    from kajitori import runs
-    from kajitori.defaults import current_runtime
-    from kajitori.journal.journal import current_journal
 
-    row = await current_journal().find(arguments.run)
+    row = await _journal().find(arguments.run)
     progress = Progress(quiet=False, as_json=True)
-    document = await runs.handoff(row.id, model=arguments.model, on_event=progress)
+    document = await kajitori.runs.handoff(row.id, model=arguments.model, on_event=progress)
     progress.clear()
     if arguments.json:
         show_json({"id": row.id, **document.model_dump(mode="json")})
     else:
         show_bytes(document.to_markdown().encode() + b"\n")
     if arguments.end:
-        await current_runtime().cancel(row.id, reason="It was handed off.")
+        await kajitori.current_runtime().cancel(row.id, reason="It was handed off.")
     return 0
 
 
@@ -406,19 +377,15 @@ async def follow(arguments: Namespace) -> int:
     """Shows a run's progress. It only reads, and so works on a run in any process."""
     import asyncio
 
-    from kajitori import runs
-    from kajitori.defaults import current_runtime
-    from kajitori.journal.journal import current_journal
-
-    journal, progress = current_journal(), Progress(quiet=arguments.quiet, as_json=arguments.json)
+    journal, progress = _journal(), Progress(quiet=arguments.quiet, as_json=arguments.json)
     progress.run_id = run_id = (await journal.find(arguments.run)).id
     try:
-        async for event in current_runtime().handle(run_id).events():
+        async for event in kajitori.current_runtime().handle(run_id).events():
             progress(event)
     except asyncio.CancelledError:
         say(f"Run {run_id} is left as it is. {ways_to_attend(run_id)}")
         raise
-    run = await runs.get(run_id)
+    run = await kajitori.runs.get(run_id)
     if run.status == "running" and not await journal.is_owned(run_id):
         say(f"Its process has gone. To go on: kajitori runs resume {run_id}")
     return await conclude(progress, run)
@@ -426,7 +393,6 @@ async def follow(arguments: Namespace) -> int:
 
 async def check(arguments: Namespace) -> int:
     from kajitori.cli.programs import programs_in
-    from kajitori.journal.journal import current_journal
     from kajitori.runtime.rehearsal import Conflict, unfinished
 
     programs = {program.name: program for spec in arguments.agent for program in programs_in(spec)}
@@ -435,7 +401,7 @@ async def check(arguments: Namespace) -> int:
         for spec in arguments.agent
         if not spec.rpartition(":")[2].isidentifier() or ":" not in spec
     }
-    journal, checked, others = current_journal(), 0, Counter[str]()
+    journal, checked, others = _journal(), 0, Counter[str]()
     conflicts: list[Conflict] = []
     for row in await unfinished(journal):
         created = creation((await journal.events(row.id, only=["run.created"]))[-1:])
@@ -463,7 +429,6 @@ async def check(arguments: Namespace) -> int:
 
 async def _conflicts(row: RunRow, program: Program[Any], created: RunCreatedData) -> list[Conflict]:
     from kajitori.cli.programs import program_of
-    from kajitori.defaults import current_runtime
     from kajitori.runtime.rehearsal import Conflict
 
     if any((created.get("options") or {}).values()):  # flags such as --dir gave it more tools
@@ -471,7 +436,7 @@ async def _conflicts(row: RunRow, program: Program[Any], created: RunCreatedData
             program = await program_of(row, program.origin["entry"], None)
         except UsageError as error:
             return [Conflict(row.id, row.name, "fails", "", str(error))]
-    return await current_runtime().rehearse(program, row.id)
+    return await kajitori.current_runtime().rehearse(program, row.id)
 
 
 def _module(source: str) -> str:
@@ -480,11 +445,9 @@ def _module(source: str) -> str:
 
 
 async def undo(arguments: Namespace) -> int:
-    from kajitori import runs
-    from kajitori.journal.journal import current_journal
 
-    run_id, is_preview = (await current_journal().find(arguments.run)).id, arguments.dry_run
-    files = await runs.undo(
+    run_id, is_preview = await _find(arguments), arguments.dry_run
+    files = await kajitori.runs.undo(
         run_id, paths=arguments.path, dry_run=is_preview, force=arguments.force, redo=arguments.redo
     )
     skipped = sum(file.action == "skipped" for file in files)
@@ -507,9 +470,8 @@ async def undo(arguments: Namespace) -> int:
 
 async def trace(arguments: Namespace) -> int:
     from kajitori import telemetry
-    from kajitori.journal.journal import current_journal
 
-    run_id = (await current_journal().find(arguments.run)).id
+    run_id = await _find(arguments)
     sent = await telemetry.export(run_id, content=arguments.content or None)
     if arguments.json:
         show_json({"id": run_id, **sent._asdict()})
@@ -519,23 +481,21 @@ async def trace(arguments: Namespace) -> int:
 
 
 async def explain(arguments: Namespace) -> int:
-    from kajitori import runs
     from kajitori.cli.inspection import chart, overview, parts_of_call
-    from kajitori.journal.journal import current_journal
 
-    row = await current_journal().find(arguments.run)
-    calls = await runs.explain(row.id, arguments.call)
+    run_id = await _find(arguments)
+    calls = await kajitori.runs.explain(run_id, arguments.call)
     if arguments.call is not None:
         if not 1 <= arguments.call <= len(calls):
             raise UsageError(
-                f"Run {row.id} has no call {arguments.call}. It has {len(calls)}, counted from 1."
+                f"Run {run_id} has no call {arguments.call}. It has {len(calls)}, counted from 1."
             )
         calls = [calls[arguments.call - 1]]
     if arguments.json:
         show_json([asdict(call) for call in calls])
     elif not calls:
         say(
-            f"Run {row.id} has no conversation of its own. `kajitori runs show` has its cost and its sub-agents."
+            f"Run {run_id} has no conversation of its own. `kajitori runs show` has its cost and its sub-agents."
         )
     else:
         overview(calls)

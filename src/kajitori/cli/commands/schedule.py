@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from datetime import datetime
 from typing import TYPE_CHECKING, Any
 
+import kajitori
 from kajitori.core.errors import KajitoriError, RunBusy, RunNotFound, UsageError
 from kajitori.core.events import FINAL
 from kajitori.core.text import dump, mend, shorten
@@ -19,7 +20,7 @@ from kajitori.terminal.wording import EXIT_CODES
 
 if TYPE_CHECKING:
     from kajitori.fleet.schedules import Job, Kept
-    from kajitori.runtime.program import Program, RunOptions
+    from kajitori.runtime.program import Program, ResumeOptions, RunOptions
     from kajitori.runtime.run import Run
     from kajitori.schedule import Schedule
 
@@ -48,10 +49,7 @@ def configure(parser: Parser) -> None:
 
 
 async def schedule(arguments: Namespace) -> int:
-    from kajitori.cli.submitting import note_if_here
-    from kajitori.defaults import current_runtime
-    from kajitori.schedule import Schedule
-    from kajitori.terminal.running import starting_options, until_stopped
+    from kajitori.terminal.running import until_stopped
 
     if arguments.list or arguments.remove is not None:
         if arguments.cron is not None:
@@ -59,16 +57,14 @@ async def schedule(arguments: Namespace) -> int:
         return await (list_schedules if arguments.list else remove)(arguments)
     if arguments.cron is None:
         raise UsageError('Say when, as in: kajitori schedule "30 6 * * 1-5" "What is due today?"')
-    times = Schedule(arguments.cron, arguments.timezone)
+    times = kajitori.Schedule(arguments.cron, arguments.timezone)
     if arguments.next is not None:
         return _list_slots(times, arguments)
     job = _Job(arguments, times)
-    note_if_here(job.program, arguments)
     if arguments.once:
         return await job.run(times.last())
-    if current_runtime().goes_to_workers(job.program):
-        options = starting_options(arguments, Progress(quiet=True, as_json=False))
-        return await hand_over(job.name, times, job.program, options, arguments)
+    if kajitori.current_runtime().goes_to_workers(job.program):
+        return await _hand_over(job.name, times, job.program, job.options, arguments)
 
     async def run_and_announce(slot: datetime) -> None:
         await job.run(slot)
@@ -100,19 +96,20 @@ class _Job:
     """
 
     def __init__(self, arguments: Namespace, times: Schedule) -> None:
-        from kajitori.cli.programs import chosen_by, launch_of
-        from kajitori.defaults import current_runtime
-        from kajitori.terminal.running import starting_options
+        from kajitori.cli.programs import chosen_by, launch_of, note_if_here
+        from kajitori.terminal.running import options_of, starting_options
 
         self._arguments = arguments
         self.program = chosen_by(arguments)
         self._launch = launch_of(self.program, [arguments.input] if arguments.input else [])
-        current_runtime().check_start(self.program, starting_options(arguments, self._progress()))
+        self.options, runtime = options_of(arguments, self._progress()), kajitori.current_runtime()
+        self._starting = starting_options(arguments, self._progress())
+        runtime.check_start(self.program, self._starting)
         if arguments.name is not None and not re.fullmatch(r"[\w.-]{1,64}", arguments.name, re.ASCII):
             raise UsageError("--name is 1 to 64 ASCII letters, digits and . _ -.")
         what = [
             # The fleet knows an agent by its name, wherever each machine keeps its file.
-            self.program.name if current_runtime().goes_to_workers(self.program) else self.program.origin,
+            self.program.name if runtime.goes_to_workers(self.program) else self.program.origin,
             arguments.input,
             arguments.user,
             arguments.thread,
@@ -121,21 +118,19 @@ class _Job:
         ]
         readable = re.sub(r"[^\w.-]", "", self.program.name, flags=re.ASCII)[:40] or "schedule"
         self.name: str = arguments.name or f"{readable}-{hashlib.sha256(dump(what)).hexdigest()[:8]}"
+        note_if_here(self.program, arguments)
 
     async def run(self, slot: datetime) -> int:
         """Starts the slot's run, or goes on with the one that it has. The exit code is 0 only if that completed."""
-        from kajitori import runs
-        from kajitori.defaults import current_runtime
         from kajitori.schedule import stamp
-        from kajitori.terminal.running import run_and_follow, starting_options
+        from kajitori.terminal.running import run_and_follow
 
         run_id, progress = f"{self.name}:{stamp(slot)}", self._progress()
         try:
-            run = await runs.get(run_id)
+            run = await kajitori.runs.get(run_id)
         except RunNotFound:
-            options: RunOptions = {**starting_options(self._arguments, progress), "id": run_id}
-            working = run_and_follow(self.program, self._launch, options, progress)
-            run = await outcome(progress, working)
+            options: RunOptions = {**self._starting, "on_event": progress, "id": run_id}
+            run = await outcome(progress, run_and_follow(self.program, self._launch, options, progress))
         else:
             if run.status in FINAL:
                 say(f"The slot {slot.isoformat(' ')} has its run already: {run_id}, {run.status}.")
@@ -144,7 +139,7 @@ class _Job:
                 return EXIT_CODES.get(run.status, 1)
             run = await self._go_on(run_id, progress)
         # It may have been cut short in the process that this one waited for.
-        while progress.run_id is None and await current_runtime().was_cut_short(run.id):
+        while progress.run_id is None and await kajitori.current_runtime().was_cut_short(run.id):
             run = await self._go_on(run_id, progress)
         return await conclude(progress, run)
 
@@ -152,15 +147,14 @@ class _Job:
         """Resumes this schedule's runs when their `sleep(pause=True)` is over."""
         import asyncio
 
-        from kajitori import runs
-        from kajitori.journal.journal import current_journal
-
         while True:
             await asyncio.sleep(_WAKE_SECONDS)
-            for row in await current_journal().newest(-1, status="paused", name=self.program.name):
+            for row in await kajitori.current_runtime().journal.newest(
+                -1, status="paused", name=self.program.name
+            ):
                 if row.id.startswith(f"{self.name}:") and not row.parent:
                     try:
-                        run = await runs.get(row.id)
+                        run = await kajitori.runs.get(row.id)
                         if any(pause.kind == "sleep" and pause.has_expired for pause in run.pauses):
                             progress = self._progress()
                             progress.finish(await self._resume(run.id, progress))
@@ -169,29 +163,23 @@ class _Job:
 
     async def _go_on(self, run_id: str, progress: Progress) -> Run[Any]:
         """Resumes the run or, if another process is at work on it, waits to see how it ends there."""
-
-        from kajitori.defaults import current_runtime
-
         try:
             return await self._resume(run_id, progress)
         except RunBusy:
             say(f"Run {run_id} is at work in another process. Waiting for it.")
-            return await outcome(progress, current_runtime().handle(run_id, self.program).wait())
+            return await outcome(progress, kajitori.current_runtime().handle(run_id, self.program).wait())
 
     async def _resume(self, run_id: str, progress: Progress) -> Run[Any]:
-        from kajitori.defaults import current_runtime
-        from kajitori.terminal.running import options_of
 
-        return await outcome(
-            progress, current_runtime().resume(self.program, run_id, **options_of(self._arguments, progress))
-        )
+        options: ResumeOptions = {**self.options, "on_event": progress}
+        return await outcome(progress, kajitori.current_runtime().resume(self.program, run_id, **options))
 
     def _progress(self) -> Progress:
         return Progress(quiet=self._arguments.quiet, as_json=self._arguments.json)
 
 
-async def hand_over(
-    name: str, times: Schedule, program: Program[Any], options: RunOptions, arguments: Namespace
+async def _hand_over(
+    name: str, times: Schedule, program: Program[Any], options: ResumeOptions, arguments: Namespace
 ) -> int:
     from kajitori.runtime.program import overrides_in
 

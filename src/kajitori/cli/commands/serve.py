@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from argparse import Namespace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from kajitori.core.errors import UsageError
 from kajitori.core.usage import LIMITS, Budget
@@ -12,8 +12,6 @@ from kajitori.terminal.flags import Parser, count, set_handler
 
 if TYPE_CHECKING:
     from fastapi import FastAPI
-
-    from kajitori.runtime.program import Program
 
 
 def configure(command: Parser) -> None:
@@ -41,13 +39,6 @@ def configure(command: Parser) -> None:
     budget.add_argument("--max-seconds", type=float, metavar="S", help="the most seconds for a run")
 
 
-def built_in() -> list[Program[Any]]:
-    """Returns what is served when no file is named. A ready agent is offered by adding it here."""
-    from kajitori.cli.programs import program_for
-
-    return [program_for(None, None)]
-
-
 async def serve(arguments: Namespace) -> int:
     from kajitori.network.listening import WebServer, listen
 
@@ -64,7 +55,7 @@ async def serve(arguments: Namespace) -> int:
 
 
 def app_for(arguments: Namespace) -> FastAPI:
-    from kajitori.cli.programs import programs_in
+    from kajitori.cli.programs import program_for, programs_in
     from kajitori.network.auth import HOW_TO_MAKE
     from kajitori.network.http import is_loopback
     from kajitori.server import create_app
@@ -78,7 +69,7 @@ def app_for(arguments: Namespace) -> FastAPI:
         )
     limits = {name: most for name in LIMITS if (most := getattr(arguments, f"max_{name}")) is not None}
     return create_app(
-        [program for spec in arguments.files for program in programs_in(spec)] or built_in(),
+        [program for spec in arguments.files for program in programs_in(spec)] or [program_for(None, None)],
         tokens=tokens,
         hosts=arguments.allow_host,
         origins=arguments.allow_origin,

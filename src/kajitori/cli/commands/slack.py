@@ -6,15 +6,14 @@ from argparse import Namespace
 
 from kajitori.core.errors import UsageError
 from kajitori.terminal.console import say, show_json
-from kajitori.terminal.flags import Parser, add_language, add_public_files, add_running, set_handler
+from kajitori.terminal.flags import Parser, add_code, add_language, add_public_files, add_running, set_handler
 from kajitori.terminal.slack import add_slack_options, channel_for
 
 
 def configure(command: Parser) -> None:
     set_handler(command, slack)
     command.description = "Serve an agent in Slack, until Ctrl-C. Start with --manifest."
-    command.add_argument("--agent", metavar="FILE.py:NAME", help="your own agent or workflow")
-    command.add_argument("--dir", metavar="FOLDER", help="files that the agent may list, search and read")
+    add_code(command)
     add_public_files(command)
     command.add_argument("--memory", action="store_true", help="remember each person across threads")
     command.add_argument("--private", action="store_true", help="answer only in DMs; needs --slack-user")

@@ -10,6 +10,7 @@ from argparse import Namespace
 from collections.abc import AsyncIterator, Callable
 from typing import TYPE_CHECKING, Any
 
+import kajitori
 from kajitori.core.errors import UsageError
 from kajitori.terminal.console import say, show_json
 from kajitori.terminal.flags import Parser, count, set_handler
@@ -52,7 +53,6 @@ def configure(command: Parser) -> None:
 
 
 async def work(arguments: Namespace) -> int:
-    from kajitori.defaults import current_runtime
     from kajitori.fleet import client
     from kajitori.fleet.rates import Rates
     from kajitori.models import retries
@@ -62,7 +62,11 @@ async def work(arguments: Namespace) -> int:
 
     programs = _load(arguments.files)
     worker = Worker(
-        current_runtime().journal, programs, queue, concurrency=arguments.concurrency, spread=arguments.spread
+        kajitori.current_runtime().journal,
+        programs,
+        queue,
+        concurrency=arguments.concurrency,
+        spread=arguments.spread,
     )
     with contextlib.suppress(client.TemporalDown):  # only a wrong setting is a reason not to start
         await client.connect()
@@ -103,15 +107,12 @@ def _checked(arguments: Namespace) -> str:
 
 def _load(specs: list[str]) -> dict[str, Program[Any]]:
     from kajitori.cli.programs import programs_in
-    from kajitori.defaults import current_runtime
 
     programs: dict[str, Program[Any]] = {}
     for program in (program for spec in specs for program in programs_in(spec)):
         if programs.setdefault(program.name, program) is not program:
             raise UsageError(f"Two agents or workflows are named {program.name!r}. Give each its own name.")
-        current_runtime().check_start(
-            program, {}
-        )  # so that a misspelt model fails now, and not at the first run
+        kajitori.current_runtime().check_start(program, {})  # a misspelt model fails now, not at a run
     return programs
 
 
