@@ -13,8 +13,7 @@ if TYPE_CHECKING:
     from kajitori.agent.quarantine import quarantined
     from kajitori.agent.workflow import Workflow, workflow
     from kajitori.context.engine import ContextEngine
-    from kajitori.context.focus.plan import Plan
-    from kajitori.context.focus.reminders import Reminders
+    from kajitori.context.focus.plan import Plan, Reminders
     from kajitori.context.focus.toolgroups import ToolGroup
     from kajitori.context.guidance.rules import ProjectRules
     from kajitori.context.guidance.skills import Skills

@@ -38,9 +38,7 @@ _log = logging.getLogger(__name__)
 
 
 class Schedule:
-    """A Schedule is one cron line or several, read in `timezone`: a name such as `Asia/Tokyo`, or
-    else this machine's.
-    """
+    """A Schedule is one cron line or several, read in `timezone`, such as `Asia/Tokyo`, or else this machine's."""
 
     def __init__(self, cron: str | Sequence[str], timezone: str | None = None) -> None:
         lines = [cron] if isinstance(cron, str) else list(cron)

@@ -3,7 +3,7 @@ import yaml
 from pydantic import create_model
 
 from kajitori import Agent, UsageError, evals
-from kajitori.context.guidance.skill_files import find_skills
+from kajitori.context.guidance.skills import find_skills
 from kajitori.control.packet.reading import content_at
 from kajitori.core.yaml_reader import Problem, parse
 from kajitori.evals.case_files import parse_cases

@@ -9,8 +9,7 @@ import pytest
 from pydantic import BaseModel, Field, RootModel, field_validator
 
 from kajitori import Agent, UsageError, WorkingMemory, memory, runs, tool
-from kajitori.memory.working.changes import changes_in
-from kajitori.memory.working.merging import Draft
+from kajitori.memory.working.changes import Draft, changes_in
 from kajitori.testing import ScriptedModel, call
 from tests.helpers import browse, needs_model, results
 from tests.memory.kit import extends, seen, turn

@@ -13,8 +13,7 @@ from pydantic_core import from_json
 from kajitori.agent.additions import Additions
 from kajitori.agent.output import Answers
 from kajitori.agent.turns import Turns
-from kajitori.context.budget import ContextBudget, trimming
-from kajitori.context.caching import describe_change
+from kajitori.context.budget import ContextBudget, describe_change, trimming
 from kajitori.context.engine import own_tools
 from kajitori.context.guidance.structured import Prompt
 from kajitori.context.parts import READ_RESULT

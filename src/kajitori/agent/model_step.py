@@ -13,7 +13,7 @@ from pydantic_core import from_json
 
 from kajitori.agent.context import AgentContext
 from kajitori.agent.output import FINAL_ANSWER
-from kajitori.context.caching import cache_points
+from kajitori.context.budget import cache_points
 from kajitori.context.recorder import Recorder, billed
 from kajitori.control.gate import Permissive
 from kajitori.control.images import ImageFilter

@@ -32,9 +32,7 @@ _IN_THE_CLEAR = r"http://(?!(?:localhost|127\.0\.0\.1|\[::1\])(?::\d+)?(?:/|$)).
 
 
 class _Service(NamedTuple):
-    """A service has patterns: of the variables that give its address, of its keys, and of addresses that take no key
-    away.
-    """
+    """A service has patterns for its address's variables, its keys, and the addresses that take no key away."""
 
     addresses: str
     keys: str
@@ -91,9 +89,7 @@ def read_dotenv() -> None:
 
 
 def _values(path: Path) -> tuple[dict[str, str], set[str]]:
-    """Returns the file's values, and the names of those into which `${NAME}` has brought a secret
-    of the environment.
-    """
+    """Returns the file's values, and the names of those into which `${NAME}` brought a secret of the environment."""
     from dotenv import dotenv_values
     from dotenv.variables import Variable, parse_variables
 

@@ -41,11 +41,8 @@ def overview(calls: list[Call]) -> None:
     show_table(rows)
     if left_out := ", ".join(f"{count:,} {cause}" for cause, count in calls[-1].left_out.items()):
         notes.append(f"tokens left out of call {calls[-1].id}: {left_out}")
-    show(
-        inert(
-            "\n".join(["", "Tokens before the bar are estimates, and those after it the provider's.", *notes])
-        )
-    )
+    caveat = "Tokens before the bar are estimates, and those after it the provider's."
+    show(inert("\n".join(["", caveat, *notes])))
 
 
 def parts_of_call(call: Call) -> None:
@@ -84,8 +81,7 @@ class Node:
     name: str
     status: str = "unfinished"
     seconds: float | None = None
-    run: str | None = None
-    """Of a sub-agent."""
+    run: str | None = None  # of a sub-agent
     steps: list[Node] = field(default_factory=list)
 
 

@@ -83,9 +83,7 @@ def _with_files(program: Program[Any], folder: str | None) -> Program[Any]:
 
 
 def _models(arguments: Namespace) -> list[str]:
-    """Returns the models that were named, one for each provider that has a key, and the local one
-    if it is downloaded.
-    """
+    """Returns the named models, one for each provider that has a key, and the local one if it is downloaded."""
     keyed = [model for _, model in found_keys() if "<" not in model]  # not azure/<deployment>
     default = os.environ.get("KAJITORI_MODEL", "").split()
     return [*arguments.allow_model, *default, *keyed, *(["local"] if local.is_ready() else [])]

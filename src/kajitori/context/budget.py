@@ -1,15 +1,17 @@
 """This module keeps one run's context within its budget, by the mildest means that will do: prune, compact, clip.
 
 Each decision is an event. The projection carries it out, now and whenever the journal is read again.
+Since each breaks a provider's prompt cache, the module also finds where that cache can pay, and says what broke it.
 """
 
 from __future__ import annotations
 
+import itertools
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from kajitori.context.caching import reason_to_prune
 from kajitori.context.engine import ContextEngine
 from kajitori.context.parts import READ_RESULT, Part
 from kajitori.context.projection import OWN_PIN, Projection
@@ -17,9 +19,9 @@ from kajitori.context.recorder import Recorder, billed
 from kajitori.context.summariser import Ask, summarise, without_a_model
 from kajitori.context.summary import Summary, markdown, verbatim
 from kajitori.core.errors import KajitoriError, ModelError, UsageError
-from kajitori.core.model import Model, Profile
+from kajitori.core.model import Epoch, Model, Profile
 from kajitori.core.prompts import prompt
-from kajitori.core.text import estimate_tokens
+from kajitori.core.text import estimate_tokens, first_difference, shorten
 from kajitori.journal.log import Log
 
 if TYPE_CHECKING:
@@ -36,6 +38,9 @@ _TAIL = 0.3
 _SUMMARY = 0.15
 _LARGEST_INPUT, _CLIPPED_INPUT = 0.75, 0.6  # of the room that there would be without it
 _LEAST_CHARACTERS = 100
+_LOOKBACK_BLOCKS = 16  # Anthropic looks for an earlier entry only within 20 blocks of a breakpoint
+_LEAST_PRUNED = 500
+_COLD_SECONDS = 3_600
 
 
 class ContextBudget:
@@ -45,12 +50,7 @@ class ContextBudget:
     """
 
     def __init__(
-        self,
-        engine: ContextEngine,
-        projection: Projection,
-        log: Log,
-        models: Sequence[Model],
-        ask: Ask,
+        self, engine: ContextEngine, projection: Projection, log: Log, models: Sequence[Model], ask: Ask
     ) -> None:
         self.engine, self.projection, self.log, self.models = engine, projection, log, models
         self.profile = models[0].profile if models else Profile()
@@ -78,7 +78,7 @@ class ContextBudget:
             self._meet_truncation(recorder, *projection.gauge.shortfall)
         kept, spare = projection.prunable()
         if projection.tokens <= self.budget:
-            if reason := reason_to_prune(projection, self.profile, spare, steps_left):
+            if reason := _reason_to_prune(projection, self.profile, spare, steps_left):
                 self._prune(recorder, kept, spare, reason)
             return
         reason = "the context was over its budget"
@@ -153,8 +153,8 @@ class ContextBudget:
             projection, parts, models, recorder, window=window, tokens=tokens, ask=self._ask
         )
         if made:
-            cost = {"model": made.reply.model, "usage": billed(made.reply.usage)}
-            return {"fields": made.summary.model_dump(), **cost}
+            summary, reply = made
+            return {"fields": summary.model_dump(), "model": reply.model, "usage": billed(reply.usage)}
         if needs_model:
             raise KajitoriError(
                 f"No usable summary could be had, so nothing was changed. {recorder.last_error}"
@@ -275,3 +275,65 @@ def trimming(projection: Projection, upto: str, room: int) -> dict[str, Any]:
     text = "\n\n".join(filter(None, [markdown(None, rules), prompt(__file__, "originals", tool=READ_RESULT)]))
     data = {"summary": text, "keep_last": len(parts) - cut, "messages": len(going), "upto": upto}
     return {**data, "said": rules} if going else data
+
+
+def cache_points(projection: Projection, profile: Profile) -> list[int]:
+    """Returns the prefixes that outlast this request: the instructions, what pruning is done with, and the whole."""
+    fixed = projection.instruction_tokens + projection.tool_tokens
+    sizes = {
+        0: fixed,
+        projection.settled: fixed + projection.settled_tokens,
+        len(projection.parts): projection.estimate,
+    }
+    # A log outlasts every epoch, and has the instructions before it.
+    if projection.parts and projection.parts[0].kind == "log":
+        logs = list(itertools.takewhile(lambda part: part.kind == "log", projection.parts))
+        del sizes[0]
+        sizes[len(logs)] = fixed + sum(part.tokens for part in logs)
+    new = projection.parts[projection.sent :] if projection.sent else ()
+    if sum([len(part.message.parts) for part in new]) > _LOOKBACK_BLOCKS:
+        sizes[projection.sent] = projection.estimate - sum(part.tokens for part in new)
+    return sorted([point for point, size in sizes.items() if size >= profile.cache_minimum])
+
+
+def _reason_to_prune(
+    projection: Projection, profile: Profile, spare: int, steps_left: Callable[[], int] | None
+) -> str | None:
+    """Returns why to prune now, if it is time.
+
+    Nobody knows how long a run will last, so this is rent or buy: pay once the rent has come to the price.
+    """
+    if spare < _LEAST_PRUNED:
+        return None
+    if not projection.sent:
+        return "the cache was lost anyway"
+    if time.time() - projection.sent_at > _COLD_SECONDS:
+        return "the cache had expired" if profile.cache_read else None
+    rewritten = projection.part_tokens - projection.settled_tokens - spare
+    price = rewritten * (profile.cache_write - profile.cache_read)
+    is_due = projection.carried * profile.cache_read >= price and profile.cache_read > 0
+    if is_due and (steps_left is None or spare * profile.cache_read * steps_left() > price):
+        return "carrying them had cost as much as writing the cache again"
+    return None
+
+
+def describe_change(before: Epoch, after: Epoch) -> str:
+    changes = []
+    if before.instructions != after.instructions:
+        lines = itertools.zip_longest(
+            before.instructions.split("\n"), after.instructions.split("\n"), fillvalue=""
+        )
+        old, new = next((pair for pair in lines if pair[0] != pair[1]), ("", ""))
+        start = max(0, first_difference(old, new) - 30)
+        changes.append(
+            f"the instructions changed from {shorten(old[start:], 60)!r} to {shorten(new[start:], 60)!r}"
+        )
+    old_tools, new_tools = ({tool.name: tool for tool in epoch.tools} for epoch in (before, after))
+    for verb, names in (
+        ("added", [name for name in new_tools if name not in old_tools]),
+        ("removed", [name for name in old_tools if name not in new_tools]),
+        ("changed", [name for name, tool in new_tools.items() if old_tools.get(name, tool) != tool]),
+    ):
+        if names:
+            changes.append(f"tools were {verb}: {shorten(', '.join(names), 120)}")
+    return "; ".join(changes)

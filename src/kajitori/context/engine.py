@@ -48,12 +48,8 @@ class ContextEngine(Capability):
         ):
             if value is not None and not (isinstance(value, int) and value >= least):
                 raise UsageError(f"{name} must be a whole number, {least:,} or more; got {value!r}.")
-        self.window, self.result_tokens, self.prune, self.keep_results = (
-            window,
-            result_tokens,
-            prune,
-            keep_results,
-        )
+        self.window, self.result_tokens = window, result_tokens
+        self.prune, self.keep_results = prune, keep_results
         self.models = [] if model is None else [resolve(model)]
 
 

@@ -128,12 +128,10 @@ def _snapshot(projection: Projection, sums: _Sums, number: int, changes: list[st
 
 
 def _view(part: Part) -> PartView:
-    sources = list(dict.fromkeys(label["source"] for label in part.labels)) or [
-        "model" if part.kind == "reply" else "harness"
-    ]
-    start = shorten(
-        " ".join([part.message.text[:400], *(f"{call.name}(…)" for call in part.message.calls)]), 60
-    )
+    author = "model" if part.kind == "reply" else "harness"
+    sources = list(dict.fromkeys(label["source"] for label in part.labels)) or [author]
+    calls = [f"{call.name}(…)" for call in part.message.calls]
+    start = shorten(" ".join([part.message.text[:400], *calls]), 60)
     return PartView(
         *(part.kind, part.handle, part.tokens, part.trust, sources),
         *(part.reason, part.state, bool(part.pin), part.left_out, start),

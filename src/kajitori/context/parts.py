@@ -7,7 +7,7 @@ estimate still rebuilds an old request exactly.
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -87,13 +87,7 @@ class Part:
                 stub = _stub(result_sizes.get(piece.call_id, len(piece.text)), piece.call_id)
                 pieces[index] = ToolResult(piece.call_id, piece.name, stub, (), piece.is_error)
             elif isinstance(piece, ToolCall):
-                arguments = {
-                    name: _stub(len(text), f"{piece.id}.{name}")
-                    if _is_bulky(text := as_text(value))
-                    else value
-                    for name, value in piece.arguments.items()
-                }
-                pieces[index] = replace(piece, arguments=arguments)
+                pieces[index] = _with_stubs(piece, _is_bulky)
         self.state = "pruned"
         self.show(Message(self.message.role, tuple(pieces)))
 
@@ -108,13 +102,7 @@ class Part:
                 text = _ends(piece.text, characters, piece.call_id)
                 pieces.append(replace(piece, text=text, images=piece.images if sees else ()))
             elif isinstance(piece, ToolCall):
-                arguments = {
-                    name: _stub(len(text), f"{piece.id}.{name}")
-                    if len(text := as_text(value)) > characters
-                    else value
-                    for name, value in piece.arguments.items()
-                }
-                pieces.append(replace(piece, arguments=arguments))
+                pieces.append(_with_stubs(piece, lambda text: len(text) > characters))
             elif isinstance(piece, Image):
                 pieces.append(piece if sees else Text(prompt(__file__, "image left out")))
         if rules:
@@ -148,6 +136,12 @@ def _is_bulky(text: str) -> bool:
 
 def _stub(size: int, handle: str) -> str:
     return f"[pruned: {size:,} chars, id {handle}]"
+
+
+def _with_stubs(call: ToolCall, is_large: Callable[[str], bool]) -> ToolCall:
+    texts = {name: as_text(value) for name, value in call.arguments.items()}
+    stubs = {name: _stub(len(text), f"{call.id}.{name}") for name, text in texts.items() if is_large(text)}
+    return replace(call, arguments={**call.arguments, **stubs})
 
 
 def _ends(text: str, characters: int, handle: str) -> str:

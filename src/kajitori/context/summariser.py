@@ -5,7 +5,6 @@ from __future__ import annotations
 import re
 from collections import Counter
 from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass
 from html import escape
 
 from kajitori.context.parts import Part
@@ -28,12 +27,6 @@ _ECHO_WORDS = 5
 Ask = Callable[[Sequence[Model], Request, Recorder], Awaitable[Reply]]
 
 
-@dataclass(frozen=True, slots=True)
-class Summarised:
-    summary: Summary
-    reply: Reply
-
-
 async def summarise(
     projection: Projection,
     parts: Sequence[Part],
@@ -43,8 +36,8 @@ async def summarise(
     window: int,
     tokens: int,
     ask: Ask,
-) -> Summarised | None:
-    """Returns a summary of `tokens`, or None if no acceptable one could be had.
+) -> tuple[Summary, Reply] | None:
+    """Returns a summary of `tokens` with the reply that held it, or None if no acceptable one could be had.
 
     Every try that fails goes to the listener.
     """
@@ -67,7 +60,7 @@ async def summarise(
             room = min(room, estimate_tokens(text), error.window or room) // 2
             continue
         try:
-            return Summarised(_accepted(reply.message, instructions, tokens), reply)
+            return _accepted(reply.message, instructions, tokens), reply
         except ToolError as problem:
             listener.failed(
                 reply.model, ModelError(f"The summary was refused: {problem}", usage=reply.usage), None

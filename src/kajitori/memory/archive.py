@@ -42,9 +42,8 @@ class Said:
 class Recollection:
     """A recollection is one hit of a search, with its neighbours.
 
-    Of a long message, `said` has the part that matched, and a neighbour the part nearest to it.
-
-    `…` stands where text is left out.
+    Of a long message, `said` has the part that matched, and a neighbour the part nearest to it. `…` stands where
+    text is left out.
     """
 
     said: Said

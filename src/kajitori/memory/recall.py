@@ -113,13 +113,8 @@ class Recall(Capability):
             return None
         label = joined([said.label for said in shown], "memory")
         text = tagged("recalled", prompt(__file__, "recalled", messages=text))
-        ctx.add(
-            text,
-            reason="recall",
-            purpose="recall",
-            label=label,
-            derived_from=[said.run for said in shown if said.run],
-        )
+        runs = [said.run for said in shown if said.run]
+        ctx.add(text, reason="recall", purpose="recall", label=label, derived_from=runs)
         return label
 
 

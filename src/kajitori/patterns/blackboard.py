@@ -89,9 +89,8 @@ def blackboard(
 ) -> Workflow[Posted]:
     """Returns a workflow in which all members read the same board in each round.
 
-    Of two posts to one key, the earlier member's is taken.
-
-    The other is told in the next round. The board has settled when a round changes nothing.
+    Of two posts to one key, the earlier member's is taken, and the other is told in the next round. The board has
+    settled when a round changes nothing.
 
     Args:
         until: Ends the work when it is true of the board after a round. It runs again on resume.

@@ -8,8 +8,8 @@ from pydantic import BaseModel, Field, create_model
 
 from kajitori import Agent, Budget, Handoff, ModelSettings, Workflow, parallel_some
 from kajitori.agent.extending import directing
-from kajitori.core.text import fitting, shorten
-from kajitori.patterns.parts import Answer, Members, Models, Team, as_text, check_bound, report, say
+from kajitori.core.text import shorten
+from kajitori.patterns.parts import Answer, Members, Models, Team, as_text, check_bound, cut, report, say
 
 
 class Assignment(BaseModel):
@@ -76,9 +76,7 @@ def orchestrator(
         return as_text((await team.agents[each.worker].run([report("lead", each.goal), say("do it")])).output)
 
     def shown(each: Work) -> Handoff:
-        size = fitting(each.text, report_tokens)
-        text = each.text if size == len(each.text) else f"{each.text[:size]}\n{say('cut')}"
-        return report(each.worker, f"{each.goal}\n{each.status}: {text}")
+        return report(each.worker, f"{each.goal}\n{each.status}: {cut(each.text, report_tokens)}")
 
     @directing(team.agents.values(), name, budget)
     async def run(task: str) -> Orchestrated:
@@ -90,7 +88,7 @@ def orchestrator(
             values = iter(mapped.values)
             for index, each in enumerate(assignments):
                 if error := mapped.errors.get(index):
-                    work.append(Work(**dict(each), status="failed", text=_why(error)))
+                    work.append(Work(**dict(each), status="failed", text=shorten(str(error), 500)))
                 else:
                     work.append(Work(**dict(each), status="done", text=next(values)))
             solved = (await solver.run([task, *map(shown, work)])).output
@@ -100,7 +98,3 @@ def orchestrator(
         return Orchestrated(answer=solved.answer, ended="round limit", rounds=max_rounds, work=work)
 
     return run
-
-
-def _why(error: Exception) -> str:
-    return shorten(str(error), 500)

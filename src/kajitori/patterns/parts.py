@@ -12,7 +12,7 @@ from pydantic_core import to_json
 
 from kajitori import Agent, Handoff, Label, Model, UsageError
 from kajitori.core.prompts import prompt
-from kajitori.core.text import shorten
+from kajitori.core.text import fitting, shorten
 
 Models = str | Model | Sequence[str | Model]
 Members = Sequence[Agent[Any]] | Mapping[Agent[Any], str]
@@ -44,6 +44,12 @@ def report(author: str, value: Any) -> Handoff:
 
 def as_text(value: Any) -> str:
     return value if isinstance(value, str) else to_json(value).decode()
+
+
+def cut(text: str, tokens: int) -> str:
+    """Returns as much of the text as fits, and says so if that is not all."""
+    size = fitting(text, tokens)
+    return text if size == len(text) else f"{text[:size]}\n{say('cut')}"
 
 
 def say(section: str, /, **values: object) -> str:

@@ -3,27 +3,29 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, Literal
 
 from pydantic import BaseModel
 
 from kajitori import (
     Agent,
+    Blocked,
     Budget,
     Capability,
     Handoff,
     ModelSettings,
     RunFailed,
     Tool,
+    ToolCall,
     UsageError,
     Workflow,
     parallel,
 )
+from kajitori.agent.direct_calls import calling
 from kajitori.agent.extending import directing
-from kajitori.core.text import fitting
-from kajitori.patterns.parts import Answer, Models, as_text, check_bound, report, say
+from kajitori.patterns.parts import Answer, Models, as_text, check_bound, cut, report, say
 from kajitori.patterns.plans import PlanStep, TypedPlan, fill, problems
-from kajitori.patterns.tool_calls import Toolbox
 
 EXECUTOR = "executor"
 _TASK = {"type": "object", "properties": {"task": {"type": "string"}}, "required": ["task"]}
@@ -77,7 +79,7 @@ def plan_and_execute(
     check_bound("width", width, 64)
     if not (tools or use or executor):
         raise UsageError("A plan needs something to carry it out. Give tools=, use= or executor=.")
-    toolbox = Toolbox(tools, use, model)
+    toolbox = _Toolbox(tools, use, model)
 
     def role(name: str, text: str, output: Any) -> Agent[Any]:
         text = f"{instructions}\n\n{text}"
@@ -130,14 +132,11 @@ def plan_and_execute(
         for plans in range(1, max_plans + 1):
             plan = (await planner.run([task, *_shown(results), *feedback])).output
             done = {name: result.step for name, result in results.items() if result.status == "done"}
-            steps = [
-                step for step in plan.steps if done.get(step.id) != step
-            ]  # what is restated is not redone
+            # What is restated is not redone.
+            steps = [step for step in plan.steps if done.get(step.id) != step]
             if wrong := problems(steps, specs, done, max_steps):
-                feedback = [
-                    report("planner", plan),
-                    report("checker", say("plan again", why=" ".join(wrong))),
-                ]
+                why = say("plan again", why=" ".join(wrong))
+                feedback = [report("planner", plan), report("checker", why)]
                 continue
             feedback = [report("checker", say("replan"))]
             if await execute(steps, results, specs):
@@ -164,12 +163,13 @@ async def _delegate(executor: Agent[Any], step: str, arguments: dict[str, Any]) 
 
 
 def _shown(results: dict[str, StepResult]) -> list[Handoff]:
-    shown = []
-    for name, each in results.items():
-        size = fitting(each.text, _SHOWN_TOKENS)
-        text = each.text if size == len(each.text) else f"{each.text[:size]}\n{say('cut')}"
-        shown.append(report(name, f"{each.step.tool} {as_text(each.step.arguments)}\n{each.status}: {text}"))
-    return shown
+    return [
+        report(
+            name,
+            f"{each.step.tool} {as_text(each.step.arguments)}\n{each.status}: {cut(each.text, _SHOWN_TOKENS)}",
+        )
+        for name, each in results.items()
+    ]
 
 
 def _signature(schema: dict[str, Any]) -> str:
@@ -180,3 +180,35 @@ def _signature(schema: dict[str, Any]) -> str:
         for name, each in schema.get("properties", {}).items()
     ]
     return ", ".join(parts) + (f"; $defs: {as_text(schema['$defs'])}" if "$defs" in schema else "")
+
+
+@dataclass(frozen=True)
+class _Toolbox:
+    """A toolbox makes, from a workflow, a tool call that a model chose earlier. Each call is a small run of its own.
+
+    `use` holds the gate, guards, and capabilities that bring tools. `model` only sizes the results.
+    """
+
+    tools: Sequence[Tool[..., Any] | Callable[..., Any]]
+    use: Sequence[Capability]
+    model: Models | None
+
+    def __post_init__(self) -> None:
+        self._agent("tools", None)  # so that a mistake shows when the pattern is made
+
+    async def specs(self) -> dict[str, dict[str, Any]]:
+        """Returns the description and parameters of each tool, by name."""
+        found = (await self._agent("tools", None).run("?")).output
+        return {spec["name"]: spec for spec in found["tools"]}
+
+    async def call(self, name: str, tool: str, arguments: dict[str, Any]) -> tuple[str, bool]:
+        """Returns the result, and whether it is an error. A refusal by a guard, the gate or a person is one."""
+        agent = self._agent(name, ToolCall("", tool, arguments))
+        try:
+            found = (await agent.run(report("planner", f"{tool} {as_text(arguments)}"))).output
+        except Blocked as refusal:
+            return str(refusal), True
+        return found["text"], found["is_error"]
+
+    def _agent(self, name: str, call: ToolCall | None) -> Agent[dict[str, Any]]:
+        return calling(Agent(name, model=self.model, tools=self.tools, use=self.use), lambda _: call)

@@ -123,12 +123,8 @@ class SelfReview(Capability):
     ) -> None:
         check_bound("max_rounds", max_rounds, 50)
         _check_rubric(rubric, least=1)
-        self._rubric, self._max_rounds, self._model, self._settings = (
-            list(rubric),
-            max_rounds,
-            model,
-            settings,
-        )
+        self._rubric, self._max_rounds = list(rubric), max_rounds
+        self._model, self._settings = model, settings
 
     def instructions(self, ctx: RunContext) -> str:
         return say("rubric", criteria=_numbered(self._rubric))

@@ -35,9 +35,7 @@ def add_slack_options(command: Parser) -> None:
 def channel_for(
     agent: Program[Any], arguments: Namespace, private: bool = False, *, also: Iterable[Program[Any]] = ()
 ) -> Slack:
-    """Makes the channel from the flags of `add_slack_options` and, where the command has them, `add_running` and
-    `add_language`.
-    """
+    """Makes the channel from the flags of `add_slack_options`, and those of `add_running` and `add_language` if any."""
     from kajitori.channels.slack import Slack
     from kajitori.channels.slack.api import log
     from kajitori.terminal.running import options_of

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from kajitori import ModelError, UsageError
-from kajitori.memory.knowledge import Knowledge, NotAdded, locations
+from kajitori.memory.knowledge import Knowledge, NotAdded, ingestion
 from kajitori.sandbox.paths import Folder, Unreadable
 from tests.helpers import PNG
 from tests.memory.kit import stored_bytes
@@ -241,7 +241,7 @@ async def test_a_token_in_a_pages_url_is_sent_and_never_stored(site, home, monke
     site.pages["/wiki"] = ("text/plain", b"The rota. You came with zqx-token-one.")
     url, allowed = f"{site.url}/wiki?page=2&access_token=zqx-token-one", [site.host]
     with monkeypatch.context() as earlier:  # as a store may have it
-        earlier.setattr(locations, "without_named_credentials", str)
+        earlier.setattr(ingestion, "without_named_credentials", str)
         await Knowledge().add(url, allow_private=allowed)
     [source] = (await Knowledge().add(url, allow_private=allowed)).added
     assert (

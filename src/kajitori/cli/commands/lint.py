@@ -7,7 +7,6 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from kajitori.cli.commands.packet import folder_of
 from kajitori.core.errors import UsageError
 from kajitori.core.text import shorten
 from kajitori.terminal.console import inert, say, show, show_json
@@ -51,7 +50,7 @@ def lint(arguments: Namespace) -> int:
     }
     held: list[tuple[Loaded, Enforcement]] = []
     for loaded in files:
-        folder = folder_of(Path(loaded.name)).resolve()
+        folder = _folder_of(Path(loaded.name)).resolve()
         found = linting.lint(loaded, config, folder)
         findings += found
         # A sentence might repeat the secret without the context by which it was recognised.
@@ -69,3 +68,9 @@ def lint(arguments: Namespace) -> int:
             show(inert(str(finding)))
         say(f"Failures: {failures}. Warnings: {len(findings) - failures}.")
     return 1 if failures else 0
+
+
+def _folder_of(packet: Path) -> Path:
+    """Returns where memory files are looked for: here, unless the packet is somewhere else altogether."""
+    folder = packet.expanduser().absolute().parent
+    return Path.cwd() if folder.resolve().is_relative_to(Path.cwd()) or not folder.is_dir() else folder

@@ -118,12 +118,6 @@ def show_packet(arguments: Namespace) -> int:
     return 0
 
 
-def folder_of(packet: Path) -> Path:
-    """Returns where memory files are looked for: here, unless the packet is somewhere else altogether."""
-    folder = packet.expanduser().absolute().parent
-    return Path.cwd() if folder.resolve().is_relative_to(Path.cwd()) or not folder.is_dir() else folder
-
-
 def _log(name: str) -> tuple[bytes, datetime]:
     if name == "-":
         return piped_input(MAX_LOG_BYTES, needed=True), datetime.now()

@@ -1,22 +1,26 @@
-"""With `Plan`, the model numbers its steps before it acts, marks them as it goes, and always has them in view."""
+"""This module keeps a long run's task in the model's view.
+
+With `Plan`, the model numbers its steps before it acts, and marks them as it goes. `Reminders` says the goal again
+at the end of the context, where a model attends most.
+"""
 
 from __future__ import annotations
 
 import os
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
-from typing import Any
+from typing import Any, get_args
 
 from kajitori.context.focus import checklist
 from kajitori.context.focus.checklist import Checklist, Step
 from kajitori.context.focus.plan_file import Edit, read_plan_file, write_plan_file
-from kajitori.context.focus.restating import bounded, derived_label
 from kajitori.context.guidance.markup import escape
-from kajitori.core.capability import RunContext
-from kajitori.core.errors import StepFailed, ToolError
-from kajitori.core.labels import Label
+from kajitori.core.capability import Capability, RunContext
+from kajitori.core.errors import StepFailed, ToolError, UsageError
+from kajitori.core.labels import Label, Sensitivity
 from kajitori.core.messages import ToolCall, ToolResult
 from kajitori.core.prompts import prompt
+from kajitori.core.text import fitting
 from kajitori.core.tools import Tool
 from kajitori.durable.steps import step
 from kajitori.tools.define import tool
@@ -26,6 +30,8 @@ _TITLES_SHOWN = 30
 _DONE_SHOWN = 5  # of a plan that is too long to show whole
 _DETAILS_TOKENS = 1_500
 _STATE, _SENT_BACK, _STOPS = "plan", "plan.sent_back", "plan.stops"
+_GOAL_TOKENS = 200
+_LAST_REMINDER = "reminders.last"
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,11 +46,6 @@ class _State:
             return cls()
         steps = tuple(Step(**each) for each in data["plan"]["steps"])
         return cls(Checklist(steps, data["plan"]["details"]), data["digest"], data["edited"])
-
-
-def current_plan(ctx: RunContext) -> Checklist:
-    """Returns the run's checklist, which has no steps if the run has no plan."""
-    return _state(ctx).plan
 
 
 class Plan(KeepsNames):
@@ -85,7 +86,7 @@ class Plan(KeepsNames):
 
     async def before_tool(self, ctx: RunContext, call: ToolCall) -> None:
         # A call before the first reply is not the model's: a capability made it.
-        if ctx.turn and call.name != self._set.name and not current_plan(ctx).steps:
+        if ctx.turn and call.name != self._set.name and not _state(ctx).plan.steps:
             raise ToolError(prompt(__file__, "plan first", name=call.name))
 
     async def after_tool(self, ctx: RunContext, call: ToolCall, result: ToolResult) -> ToolResult | None:
@@ -105,7 +106,7 @@ class Plan(KeepsNames):
         return replace(result, text=f"{result.text} Steps left: {len(after.plan.open)}.")
 
     async def before_finish(self, ctx: RunContext, output: Any) -> None:
-        numbers = current_plan(ctx).open
+        numbers = _state(ctx).plan.open
         if numbers and ctx.notes.get(_SENT_BACK) in (None, ctx.turn):
             ctx.note(_SENT_BACK, ctx.turn)
             raise ToolError(prompt(__file__, "steps open", numbers=", ".join(map(str, numbers))))
@@ -147,11 +148,36 @@ class Plan(KeepsNames):
         if after.plan == before.plan:
             return
         file = [Label(f"plan:{self._file}", trust="untrusted")] if after.edited else []
-        label = derived_label(file[0].source if file else "plan", [*ctx.labels, *file])
+        label = _derived_label(file[0].source if file else "plan", [*ctx.labels, *file])
         tokens = min(_DETAILS_TOKENS, ctx.profile.result_tokens)
         ctx.add(_view(after.plan, tokens), reason="plan", label=label, pin="plan")
         if (progress := _progress(after.plan)) and progress != _progress(before.plan):
             ctx.notice(progress)
+
+
+class Reminders(Capability):
+    """Restates the run's input, and the current step of its `Plan`, after each `every` replies of the model."""
+
+    def __init__(self, every: int = 15) -> None:
+        if not isinstance(every, int) or every < 1:
+            raise UsageError(f"every= is a number of model replies, 1 or more; got {every!r}.")
+        self._every = every
+
+    async def before_model(self, ctx: RunContext) -> None:
+        # `add` alone would not do: by the time that a run resumes, its plan may be at another step.
+        place = [ctx.run_id, ctx.turn]
+        if not ctx.turn or ctx.turn % self._every or ctx.notes.get(_LAST_REMINDER) == place:
+            return
+        goal, plan = ctx.input.text.strip(), _state(ctx).plan
+        parts = [prompt(__file__, "reminder", goal=escape(_bounded(goal, _GOAL_TOKENS)))] if goal else []
+        if plan.open:
+            number = plan.open[0]
+            title = escape(plan.steps[number - 1].title)
+            parts.append(prompt(__file__, "reminder step", number=number, total=len(plan.steps), title=title))
+        if parts:
+            label = _derived_label("reminder", ctx.labels)
+            ctx.add("\n".join(parts), reason="reminder", purpose="reminder", label=label)
+            ctx.note(_LAST_REMINDER, place)
 
 
 async def _set_plan(steps: list[str]) -> str:
@@ -188,6 +214,22 @@ def _view(plan: Checklist, details_tokens: int) -> str:
         lines.append("…")
     now = prompt(__file__, "now", number=number, total=total) if plan.open else prompt(__file__, "all done")
     if plan.details:
-        details = escape(bounded(plan.details, details_tokens))
+        details = escape(_bounded(plan.details, details_tokens))
         now = f"{prompt(__file__, 'details', number=number, details=details)}\n{now}"
     return prompt(__file__, "plan", steps=escape("\n".join(lines)), now=now)
+
+
+def _bounded(text: str, tokens: int) -> str:
+    """Returns the start and the end of a long text, where the request tends to be."""
+    if fitting(text, tokens) == len(text):
+        return text
+    half = tokens // 2
+    end = len(text) - fitting(text[: -half * 4 : -1], half)
+    return f"{text[: fitting(text, half)]}\n[…]\n{text[end:]}"
+
+
+def _derived_label(source: str, read: Sequence[Label]) -> Label:
+    """Returns the worst of the labels that a model has read, since its words may repeat any of it."""
+    untrusted = any(label.trust == "untrusted" for label in read)
+    sensitivity = max({label.sensitivity for label in read}, key=get_args(Sensitivity).index)
+    return Label(source, "untrusted" if untrusted else "trusted", sensitivity)

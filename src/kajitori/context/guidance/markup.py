@@ -1,4 +1,4 @@
-"""This module writes xML sections whose content cannot close them or open another."""
+"""This module writes XML sections whose content cannot close them or open another."""
 
 from __future__ import annotations
 

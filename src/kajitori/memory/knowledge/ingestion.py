@@ -1,12 +1,15 @@
 """This module brings one space of the index up to date with files, folders and URLs.
 
 Each document is written in one transaction, so whenever this is stopped, each is whole: old or new.
+Each file and URL has one spelling, so that a document is known again however it is named.
 """
 
 from __future__ import annotations
 
 import hashlib
 import os
+import re
+import unicodedata
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
@@ -19,11 +22,10 @@ from kajitori.core.labels import Label, Sensitivity
 from kajitori.core.model import Listener
 from kajitori.core.text import shorten
 from kajitori.core.threads import in_thread
-from kajitori.core.url_credentials import REDACTED, Credentials
-from kajitori.memory.knowledge.locations import as_named_today, canonical, is_under, is_url
+from kajitori.core.url_credentials import REDACTED, Credentials, without_named_credentials
 from kajitori.memory.knowledge.records import NAME, ROOT, Added, cited, own_metadata
 from kajitori.sandbox.fetch import FetchError, fetch
-from kajitori.sandbox.paths import Folder, Unreadable, is_secret_name
+from kajitori.sandbox.paths import Folder, Unreadable, is_secret_name, is_valid, printable
 from kajitori.search.chunks import Chunk, chunks
 from kajitori.search.discovery import discover
 from kajitori.search.extract import MAX_FILE_BYTES, extract
@@ -33,6 +35,9 @@ from kajitori.search.records import Source, Space
 
 FETCH_SECONDS = 120.0
 _FOR_NOW = "cannot be read"  # locked by another program, say: what the index has of it is still wanted
+Location = str | os.PathLike[str]
+
+_SCHEME = re.compile(r"[a-z][a-z0-9+.-]{1,20}://", re.IGNORECASE)
 
 
 @dataclass(frozen=True, slots=True)
@@ -208,3 +213,49 @@ class Ingestion:
             await self._library.remove(self._space, sources)
             self._report.removed += sources
             self._names -= {cited(self._known[source]) for source in sources}
+
+
+def is_url(location: str) -> bool:
+    return bool(_SCHEME.match(location))
+
+
+def spelt(location: Location) -> str:
+    if not isinstance(location, str | os.PathLike) or not (text := os.fspath(location)).strip():
+        raise UsageError(
+            f'Name a file, a folder or a URL, or "." for the current folder; got {location!r:.80}.'
+        )
+    return text
+
+
+def canonical(location: Location) -> str:
+    """Returns a real path with forward slashes, or a URL without its fragment and credentials."""
+    text = spelt(location)
+    if is_url(text):
+        return _url(text)
+    if not is_valid(text):
+        raise UsageError(f"{shorten(printable(text), 200)} is not a valid path.")
+    return Path(os.path.realpath(os.path.expanduser(text))).as_posix()
+
+
+def as_named_today(source: str) -> str:
+    """Drops the credential that a URL was stored with, so that it is known again."""
+    return without_named_credentials(source) if is_url(source) else source
+
+
+def is_under(source: str, top: str) -> bool:
+    """Compares by whole names: `docs` does not hold `docs-old`. A name made on macOS may spell が as two characters."""
+    source, top = unicodedata.normalize("NFC", source), unicodedata.normalize("NFC", top)
+    return source == top or source.startswith(top.rstrip("/") + "/")
+
+
+def _url(text: str) -> str:
+    from yarl import URL
+
+    try:
+        url = URL(text.strip())
+        if url.scheme in ("http", "https") and url.host:
+            bare = url.with_user(None).with_path(url.raw_path, encoded=True, keep_query=True)
+            return without_named_credentials(str(bare))
+    except ValueError:
+        pass
+    raise UsageError("A URL starts with http:// or https://, and looks like https://example.com/page.")

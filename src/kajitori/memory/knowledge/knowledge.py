@@ -22,8 +22,15 @@ from kajitori.core.users import DEFAULT_USER, check_name, holder_of, is_within
 from kajitori.durable.scope import current
 from kajitori.journal.journal import current_journal
 from kajitori.memory.knowledge import retrieval
-from kajitori.memory.knowledge.ingestion import Ingestion
-from kajitori.memory.knowledge.locations import Location, as_named_today, canonical, is_under, is_url, spelt
+from kajitori.memory.knowledge.ingestion import (
+    Ingestion,
+    Location,
+    as_named_today,
+    canonical,
+    is_under,
+    is_url,
+    spelt,
+)
 from kajitori.memory.knowledge.records import (
     NAME,
     ROOT,

@@ -32,7 +32,7 @@ _SUFFIXES = {
 
 
 async def page_chunks(url: str, content_type: str, body: bytes) -> list[Chunk]:
-    """Raises `Unreadable`."""
+    """Returns the chunks of a page, or raises `Unreadable`."""
     parser = ParserProcess(_chunks_json, refusal=ToolError, memory_bytes=web_text.MAX_MEMORY_BYTES)
     try:
         answer = await in_thread(json.loads, await parser.parse(body, url, content_type, timeout=SECONDS))

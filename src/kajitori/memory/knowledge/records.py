@@ -61,9 +61,9 @@ class Passage:
 
 
 class Passages(list[Passage]):
-    """This holds the hits of a search.
+    """This holds the hits of a search, best first.
 
-    Best first. `note` says why the search was less than it could be, as when it ran on words alone.
+    `note` says why the search was less than it could be, as when it ran on words alone.
     """
 
     def __init__(self, passages: Iterable[Passage] = (), note: str = "") -> None:

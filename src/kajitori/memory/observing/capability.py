@@ -68,10 +68,8 @@ class Observations(Capability):
             ctx.notice(
                 f"The thread could not be observed. See why: kajitori runs show {log.unadopted[-2].run}"
             )
-        turns, given = (
-            cast(AgentContext, ctx).projection.earlier_turns,
-            {message.text for message in ctx.messages},
-        )
+        turns = cast(AgentContext, ctx).projection.earlier_turns
+        given = {message.text for message in ctx.messages}
         room, is_new = _room(ctx) * _MOST_SHARE, False
         for number, batch in enumerate(log.active):
             observations = batch.observations or []

@@ -126,14 +126,10 @@ async def read(user: str, thread: str) -> Log:
         f"SELECT n, run, kind, upto, observations {batches} AND n >= coalesce(({reflection}), 0) ORDER BY n"
     )
     rows = await current_journal().database.submit(lambda db: db.execute(query, (user, thread)).fetchall())
-    return Log(
-        user,
-        thread,
-        [
-            Batch(n, run, kind, upto, made and _STORED.validate_json(made))
-            for n, run, kind, upto, made in rows
-        ],
-    )
+    found = [
+        Batch(n, run, kind, upto, made and _STORED.validate_json(made)) for n, run, kind, upto, made in rows
+    ]
+    return Log(user, thread, found)
 
 
 def tokens_of(observations: Sequence[Observation]) -> int:

@@ -183,9 +183,8 @@ class Observer:
         )
         run_id = await log.begin(kind, upto)
         try:
-            await current_journal().row(
-                upto
-            )  # deleted since it was read, its words must not be written down again
+            # If it has been deleted since it was read, its words must not be written down again.
+            await current_journal().row(upto)
             return run_id, (await agent.run(Labelled(text, label), id=run_id, user=self.user)).output
         except (RunFailed, NoOutput, RunNotFound):  # the journal has the cause, under the run's own id
             return run_id, None

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, Literal
 
@@ -68,7 +68,9 @@ class WorkingMemory(Capability):
             spec=ToolSpec(
                 f"update_{name}", description, arguments.model_json_schema(schema_generator=CompactSchema)
             ),
-            validate=self._validator(arguments),
+            validate=lambda given: {
+                "given": validated(arguments.model_validate_json, given, "Nothing was saved")
+            },
         )
         read = tool(
             name=f"read_{name}",
@@ -96,10 +98,9 @@ class WorkingMemory(Capability):
             view = _view(note, ctx.input.text, tokens)
             name = "" if self._name == DEFAULT_NAME else self._name
             text = showing.tagged(_TAG, prompt(_PROMPTS, "working memory", note=view or "(nothing)"), name)
+            opening = showing.opening(_TAG, name)
             given = [
-                m.text
-                for m in ctx.messages
-                if m.role == "user" and m.text.startswith(showing.opening(_TAG, name))
+                each.text for each in ctx.messages if each.role == "user" and each.text.startswith(opening)
             ]
             if given[-1:] == [text] or not (given or view):
                 return None
@@ -121,14 +122,9 @@ class WorkingMemory(Capability):
             raise UsageError("This working memory belongs to a thread. Pass thread=.")
         return Key(user, self._name, thread or "" if self._scope == "thread" else "")
 
-    def _validator(self, arguments: type[BaseModel]) -> Callable[[dict[str, Any]], dict[str, Any]]:
-        return lambda given: {"given": validated(arguments.model_validate_json, given, "Nothing was saved")}
-
     async def _update(self, context: ToolContext[Any], given: Any) -> Labelled:
-        key, label = (
-            self._key(context.user, context.thread or context.run_id),
-            joined(context.labels, "memory"),
-        )
+        key = self._key(context.user, context.thread or context.run_id)
+        label = joined(context.labels, "memory")
         try:
             changes = self._shape.changes(given)
             saved = await notes.write(
@@ -170,9 +166,8 @@ def _view(note: Contents, query: str, tokens: int) -> str:
     matched = {path: asked.intersection(terms(text)) for path, text in entries.items()}
     weights = {term: rarity(sum(term in each for each in matched.values()), len(entries)) for term in asked}
     scores = {path: sum(map(weights.__getitem__, found)) for path, found in matched.items()}
-    ranked = sorted(entries, key=lambda path: (len(path) < 3, scores[path]))[
-        ::-1
-    ]  # of equals, the newest first
+    # Of equals, the newest comes first.
+    ranked = sorted(entries, key=lambda path: (len(path) < 3, scores[path]))[::-1]
     shown, room = {}, tokens * 4 // 5
     for path in ranked:
         text = entries[path][: fitting(entries[path], tokens // 2)]

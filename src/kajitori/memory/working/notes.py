@@ -28,9 +28,8 @@ from kajitori.journal.database import Connection
 from kajitori.journal.folds import SavedFold
 from kajitori.journal.journal import current_journal
 from kajitori.memory.working import tree
-from kajitori.memory.working.changes import Change, as_data, as_text, exactly, sections
+from kajitori.memory.working.changes import Change, Draft, as_data, as_text, exactly, rebased, sections
 from kajitori.memory.working.diffing import Diff
-from kajitori.memory.working.merging import Draft, rebased
 from kajitori.memory.working.tree import Node, Operation, Source
 
 MAX_NOTE_BYTES = 1_000_000
@@ -233,11 +232,8 @@ async def _latest(key: Key, step: str | None = None) -> _Latest:
     def load(db: Connection) -> tuple[SavedFold, list[tuple[Any, ...]], bool]:
         saved = folds.read(db, key.of_fold)
         rows = _rows(db, key, saved.n)
-        return (
-            saved,
-            rows,
-            bool(step and db.execute("SELECT 1 FROM memory_updates WHERE step = ?", (step,)).fetchone()),
-        )
+        has_step = step and db.execute("SELECT 1 FROM memory_updates WHERE step = ?", (step,)).fetchone()
+        return saved, rows, bool(has_step)
 
     database = current_journal().database
     saved, rows, has_step = await database.submit(load)
