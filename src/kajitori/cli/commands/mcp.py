@@ -90,14 +90,14 @@ def _add_checks(commands: Commands[Parser]) -> None:
 async def tools(arguments: Namespace) -> int:
     from kajitori.mcp.catalog import INSTRUCTIONS
     from kajitori.mcp.scanning import visible
-    from kajitori.mcp.tools import conduct
+    from kajitori.mcp.tools import classify
 
     async with _servers("tools", arguments.config, arguments.server) as mcp:
         rows = []
         for name, definitions in (await mcp.definitions(user=arguments.user)).items():
             server = mcp.config_of(name)
             rows += [
-                {"id": server.name_of(tool), "server": name, "effect": conduct(server, each)[0], **each}
+                {"id": server.name_of(tool), "server": name, "effect": classify(server, each)[0], **each}
                 for tool, each in definitions.items()
                 if tool != INSTRUCTIONS
             ]
