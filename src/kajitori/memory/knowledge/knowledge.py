@@ -3,25 +3,29 @@
 from __future__ import annotations
 
 import builtins
+import itertools
 import json
 import logging
 import os
+import re
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from kajitori.core.capability import Capability, RunContext
 from kajitori.core.errors import ModelError, ToolError, UsageError
 from kajitori.core.events import creation
+from kajitori.core.labels import Label, as_held, file_label, joined
 from kajitori.core.messages import ToolCall, ToolResult
 from kajitori.core.model import Listener
 from kajitori.core.prompts import prompt
 from kajitori.core.secrets import mask_data
+from kajitori.core.text import estimate_tokens, shorten
 from kajitori.core.threads import in_thread
 from kajitori.core.tools import Labelled, Tool, ToolContext
 from kajitori.core.users import DEFAULT_USER, check_name, holder_of, is_within
 from kajitori.durable.scope import current
 from kajitori.journal.journal import current_journal
-from kajitori.memory.knowledge import retrieval
 from kajitori.memory.knowledge.ingestion import (
     Ingestion,
     Location,
@@ -45,11 +49,14 @@ from kajitori.memory.knowledge.records import (
 from kajitori.sandbox.fetch import Allowance
 from kajitori.search.dialects import NoVectors
 from kajitori.search.embedding import Embedder, Reranker
+from kajitori.search.folder import FolderResult
 from kajitori.search.library import Library
-from kajitori.search.records import Filter, Space
-from kajitori.search.selection import CANDIDATES
+from kajitori.search.records import Filter, Found, Hit, Space
+from kajitori.search.selection import CANDIDATES, WHOLE_CHUNKS_FROM
+from kajitori.search.words import UNSPACED, key_terms, terms
 from kajitori.tools.define import tool
 from kajitori.tools.file_sources import with_source
+from kajitori.tools.file_views import search_view
 from kajitori.tools.leading import Leading
 
 MAX_METADATA_CHARS = 16_000
@@ -57,6 +64,14 @@ _TIMEOUT = 120.0
 
 OnProgress = Callable[[str, int, int, str], None]
 """What is being done, how much of it is done, of how much, and the unit: `items` or `bytes`."""
+_LABEL = Label("knowledge", "untrusted")
+
+_NOTE = "\n\n(About this search: "
+_NOTE_CHARS = 240
+# Excerpts are ordered by the weighted words that they hold, and then by score. No text holds this word.
+_BY_SCORE = {"": 1.0}
+_WIDE = re.compile(f"[{UNSPACED}]")
+_MOST_FOREIGN = 3
 
 
 class Knowledge(Capability):
@@ -95,7 +110,7 @@ class Knowledge(Capability):
             description=prompt(__file__, "tool"),
             effect="read",
             timeout=_TIMEOUT,
-            label=retrieval.LABEL,
+            label=_LABEL,
         )(self._search_tool)
 
     async def add(
@@ -153,7 +168,7 @@ class Knowledge(Capability):
         spaces = self._spaces(self._acted_on().user)
         sources = None if under is None else [name for s in spaces for name in await self._under(s, under)]
         which = Filter(sources, metadata=where or {})
-        found = await retrieval.search(
+        found = await _search(
             self._library, spaces, query, limit=limit, where=which, relevant_only=relevant_only
         )
         return Passages(map(Passage.of, found.hits), found.note)
@@ -207,7 +222,7 @@ class Knowledge(Capability):
 
     async def after_tool(self, ctx: RunContext, call: ToolCall, result: ToolResult) -> None:
         """Tells the user too, once, what a search lacked."""
-        note = retrieval.note_in(result.text) if call.name == self._tool.name else ""
+        note = _note_in(result.text) if call.name == self._tool.name else ""
         if note and not any(message.role == "tool" and note in message.text for message in ctx.messages):
             ctx.notice(note)
 
@@ -219,7 +234,7 @@ class Knowledge(Capability):
             raise ToolError(prompt(__file__, "empty query"))
         spaces = self._spaces(ctx.user)
         try:
-            found = await retrieval.search(
+            found = await _search(
                 self._library, spaces, query, limit=CANDIDATES, where=Filter(), relevant_only=True
             )
         except UsageError as error:
@@ -228,7 +243,7 @@ class Knowledge(Capability):
         note = found.note if self._library.embedder else ""
         if not found.hits and not set(spaces) & set(await self._library.spaces()):
             note = f"The collection {self.collection!r} is empty. Fill it with `kajitori knowledge add`."
-        return await in_thread(retrieval.shown, found, query, ctx.profile.result_tokens, note, self._public)
+        return await in_thread(_shown, found, query, ctx.profile.result_tokens, note, self._public)
 
     async def _embed(self, space: Space, report: Added, listener: _Callbacks) -> None:
         """Embeds what is new. The words are in the index by now, so nothing that fails here loses a document."""
@@ -307,3 +322,75 @@ def _plain(metadata: Mapping[str, Any] | None) -> dict[str, Any] | None:
             f"Metadata has {MAX_METADATA_CHARS:,} characters at most, and no key {NAME} or {ROOT}."
         )
     return dict(mask_data(json.loads(text)))
+
+
+def _shown(found: Found, query: str, tokens: int, note: str, public: bool) -> Labelled:
+    """Writes what `search_knowledge` shows a model."""
+    ending = f"{_NOTE}{shorten(note, _NOTE_CHARS)})" if note else ""
+    tokens -= estimate_tokens(ending)
+    if not found.hits:
+        return Labelled(prompt(__file__, "no match") + ending, _LABEL)
+    hits = [replace(hit, origin=replace(hit.origin, name=cited(hit.origin))) for hit in found.hits]
+    # Words are needed to choose among a passage's sentences. Where passages fit whole, they would only push
+    # out those that were found by meaning.
+    weights = _BY_SCORE if tokens >= WHOLE_CHUNKS_FROM or not found.weights else found.weights
+    text, names = search_view(
+        FolderResult(replace(found, hits=hits, weights=weights), 0, {}, 0), query, tokens
+    )
+    labels = [_label(hit.label, public) for hit in hits if hit.source in names] or [_LABEL]
+    label = Label(
+        ", ".join(dict.fromkeys(label.source for label in labels)),
+        "untrusted",
+        joined(labels).sensitivity,
+        min((label.observed_at for label in labels if label.observed_at), default=None),
+    )
+    # A document must not be able to end a result with a note of its own.
+    return Labelled(text.replace(_NOTE[1:], f"\n {_NOTE[2:]}") + ending, label)
+
+
+def _label(stored: Label, public: bool) -> Label:
+    """Labels a hit. A user's own documents are private, whatever is said of the shared ones."""
+    label = as_held(stored)
+    if public and label.sensitivity == "local":
+        return replace(file_label(label.source, public=True), observed_at=label.observed_at)
+    return label
+
+
+def _note_in(result: str) -> str:
+    _, found, note = result.rpartition(_NOTE)
+    return note.removesuffix(")") if found else ""
+
+
+async def _search(
+    library: Library, spaces: Sequence[Space], query: str, *, limit: int, where: Filter, relevant_only: bool
+) -> Found:
+    """Searches so that a question can find its answer in another language.
+
+    Such a passage shares no word with the question, so in the fused ranking it loses to any that shares one by chance.
+    Models favour the query's own language, so a passage in another script that is still the nearest leads.
+    """
+    found = await library.search(spaces, query, limit=limit, where=where, relevant_only=relevant_only)
+    if found.mode != "hybrid" or not found.hits or library.embedder is None:
+        return found
+    best = found.hits[0]
+    if set(key_terms(query)) <= set(
+        terms(" ".join((best.chunk.title, *best.chunk.headings, best.chunk.text)))
+    ):
+        return found  # no match by chance
+
+    def is_foreign(hit: Hit) -> bool:
+        return bool(_WIDE.search(hit.chunk.text)) != bool(_WIDE.search(query))
+
+    leading = {}
+    if not is_foreign(best):
+        near = await library.search(
+            spaces, query, limit=_MOST_FOREIGN, where=where, relevant_only=relevant_only, mode="vectors"
+        )
+        leading = {
+            hit.id: replace(hit, score=best.score) for hit in itertools.takewhile(is_foreign, near.hits)
+        }
+        if near.mode != "vectors" or not leading:
+            return found
+    hits = [*leading.values(), *(hit for hit in found.hits if hit.id not in leading)]
+    # Without weights, no excerpt is chosen for the words that it shares by chance.
+    return replace(found, hits=hits[:limit], weights={})
