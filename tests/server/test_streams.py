@@ -159,11 +159,14 @@ async def test_streams_and_runs_are_limited_and_given_back(api, monkeypatch):
     assert (await start(client, "a"))["output"] == "Two."
 
 
-@pytest.fixture
 @tiers.server
+def nginx_program():
+    return shutil.which("nginx") or shutil.which("nginx", path="/usr/sbin") or pytest.skip("needs nginx")
+
+
+@pytest.fixture
 def nginx(tmp_path):
-    program = shutil.which("nginx") or shutil.which("nginx", path="/usr/sbin") or pytest.skip("needs nginx")
-    started = []
+    program, started = nginx_program(), []
 
     async def proxy(url):
         with socket.create_server(("127.0.0.1", 0)) as free:
