@@ -49,7 +49,7 @@ def as_text(value: Any) -> str:
 
 async def answer_of(run_id: str) -> Answer:
     journal = current_journal()
-    run: Run[Any] = await current_runtime().get(run_id)
+    run = await current_runtime().get(run_id)
     own = await journal.events(run_id)
     journals = [own, *[await journal.events(row.id) for row in await journal.descendants(run_id)]]
     events = sorted((event for journal in journals for event in journal), key=lambda event: event.time)

@@ -8,7 +8,9 @@ import secrets
 from collections import deque
 from collections.abc import AsyncIterator, Iterator, Sequence
 from contextvars import Context, ContextVar
-from typing import TYPE_CHECKING, Any, TypeVar, Unpack, cast
+from typing import TYPE_CHECKING, Any, Unpack, cast
+
+from typing_extensions import TypeVar
 
 from kajitori.core.errors import RunBusy, RunNotFound, UsageError
 from kajitori.core.events import FINAL, STATUS_AFTER, Decision, Event, Pause
@@ -33,7 +35,7 @@ if TYPE_CHECKING:
     from kajitori.runtime.rehearsal import Conflict
     from kajitori.runtime.replay import Replay
 
-T = TypeVar("T")
+T = TypeVar("T", default=Any)
 active_runtime: ContextVar[Runtime | None] = ContextVar("kajitori_runtime", default=None)
 
 

@@ -21,7 +21,6 @@ from kajitori.defaults import current_runtime
 from kajitori.journal.journal import current_journal
 from kajitori.journal.rows import RunRow
 from kajitori.journal.vault import Vault
-from kajitori.runtime.run import Run
 from kajitori.server.caller import Caller
 
 Name = Annotated[str, Field(min_length=1, max_length=MAX_NAME_CHARACTERS)]
@@ -123,7 +122,7 @@ async def pause_view(pause: Pause, user: str) -> PauseView:
 
 
 async def run_view(caller: Caller, row: RunRow) -> RunView:
-    run: Run[Any] = await current_runtime().get(row.id)
+    run = await current_runtime().get(row.id)
     first = creation(await current_journal().events(row.id, upto=1))
     said = (
         Message.from_data(first["message"]).text if "message" in first else dump(first["arguments"]).decode()
