@@ -65,7 +65,7 @@ def test_a_model_string_sets_the_numbers_of_any_model(name):
 
 
 @pytest.mark.parametrize(
-    "suffix", ["smal=true", "small=1", "window=0", "read_speed=0", "read_speed=fast", "window="]
+    "suffix", ["smal=true", "small=1", "window=0", "read_speed=0", "read_speed=fast", "window=", "small"]
 )
 def test_a_wrong_field_in_a_model_string_is_refused(suffix):
     with pytest.raises(UsageError, match=suffix.partition("=")[0]):

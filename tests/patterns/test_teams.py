@@ -10,11 +10,17 @@ from tests.helpers import browse, events_of
 ANSWER = call("final_answer", answer="ok", is_complete=True)
 
 
+class Member(Agent):
+    @property
+    def requests(self):
+        return self.model[0].requests
+
+    def heard(self, number):
+        return self.requests[number].messages[0].text
+
+
 def member(name, *script, **options):
-    agent = Agent(name, model=(model := ScriptedModel(*script)), **options)
-    agent.heard = lambda number: model.requests[number].messages[0].text
-    agent.requests = model.requests
-    return agent
+    return Member(name, model=ScriptedModel(*script), **options)
 
 
 def split(*workers):

@@ -1,6 +1,8 @@
 """A program chooses its runtime, and everything that the run touches follows that choice."""
 
 import asyncio
+import copy
+from unittest import mock
 
 import httpx2
 import pytest
@@ -202,6 +204,16 @@ async def test_mistakes_in_using_a_runtime_are_named(runtime):
         await runtime.run(parrot())
     with pytest.raises(UsageError, match="no option 'thred'"):
         await runtime.run(parrot(), "hi", thred="t")
+    with pytest.raises(UsageError, match="takes a Fleet"):
+        Runtime(runtime.journal, "queue")
+    for swapped in (
+        runtime.get(parrot(), "id"),
+        runtime.cancel(parrot(), "id"),
+        runtime.resume("id", parrot()),
+    ):
+        with pytest.raises(UsageError, match="arguments' order"):
+            await swapped
+    assert (await runtime.run(parrot(), input="hi")).output == "hi"
 
 
 def test_an_agent_and_a_workflow_cannot_be_changed_but_for_their_description():
@@ -212,6 +224,13 @@ def test_an_agent_and_a_workflow_cannot_be_changed_but_for_their_description():
     for program in (agent, flow):
         with pytest.raises(AttributeError, match="immutable"):
             program.budget = Budget(steps=1)
+        with pytest.raises(AttributeError, match="immutable"):
+            program.output = int
+        with pytest.raises(AttributeError, match="immutable"):
+            del program.budget
         program.__doc__ = "It helps."
+        with mock.patch.object(program, "run_sync", return_value="patched"):
+            assert program.run_sync("hi") == "patched"
+        assert copy.deepcopy(program) is program
     extended = using(agent, added := Capability())
     assert (extended.use, agent.use) == ((added,), ())

@@ -164,6 +164,7 @@ class Agent(Definition[T, Deps]):
         self.loop: Callable[[AgentContext], Awaitable[Any]] = loop
         check_names(name, [*self.tools, *held_by(use, Tool)], self.use)
         warn_of_exposure(name, gate, self.tools, self.use)
+        self._is_complete = True
 
     async def run(self, input: Input, **options: Unpack[RunOptions[Deps]]) -> Run[T]:
         """Runs until the end, a pause or a limit, and raises `RunFailed`. Inside another run, it is a sub-agent."""
@@ -233,6 +234,7 @@ class Agent(Definition[T, Deps]):
         return [*self.tools, self.instructions, *hooks]
 
     def bind(self, args: tuple[Any, ...], kwargs: Any) -> tuple[RunInput, RunOptions]:
+        args = (*args, kwargs.pop("input")) if "input" in kwargs else args
         if len(args) != 1:
             raise UsageError(f"{self.name} takes one input, which may be a list; got {len(args)} arguments.")
         return self.input_from(args[0]), kwargs

@@ -33,8 +33,7 @@ def directing(
     def made(function: Callable[..., Awaitable[T]]) -> Workflow[T]:
         guards = [each for each in use if isinstance(each, Guarding)]
         workflow = Workflow(function, name, budget, guards or next(filter(None, map(guards_of, agents)), []))
-        workflow.takes_words = True
-        return workflow
+        return workflow.replace(takes_words=True)
 
     return made
 

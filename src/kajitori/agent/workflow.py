@@ -101,6 +101,7 @@ class Workflow(Definition[T, Any], Generic[T, P]):
         has_gate = any(isinstance(capability, Gate) for capability in use)
         self.gate = only(Gate, use) if has_gate else None  # with none, its agents answer to their own
         self._signature = inspect.signature(function)
+        self._is_complete = True
 
     if TYPE_CHECKING:
         __call__: _Starter[Coroutine[Any, Any, T], P]

@@ -19,7 +19,7 @@ _FORMS = (
     "openrouter/<vendor>/<model>, google/<model>, azure/<deployment>, ollama/<model>, "
     "openai-chat/<model> or openai-responses/<model>"
 )
-_SUFFIX = re.compile(r"\?\w+=[^?/]*$")
+_SUFFIX = re.compile(r"\?\w[^?/]*$")
 
 
 def resolve(spec: str | Model | None = None) -> Model:

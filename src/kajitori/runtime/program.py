@@ -86,6 +86,7 @@ class Program(abc.ABC, Generic[T]):
     """It stores the output and reads it back."""
     use: tuple[Capability, ...] = ()
     gate: Gate | None = None
+    _is_complete = False
     is_agent = False
     """Its run is a conversation with a model."""
     takes_words = True
@@ -107,12 +108,25 @@ class Program(abc.ABC, Generic[T]):
     if not TYPE_CHECKING:  # or a type checker would let any attribute be set
 
         def __setattr__(self, name: str, value: object) -> None:
-            if name in vars(self) and name != "__doc__":
-                raise AttributeError(
-                    f"{self.name} is immutable, so its {name} cannot be changed. Make another, or give the "
-                    "run a model=, budget= or settings= of its own."
-                )
+            # A subclass may add attributes of its own.
+            is_closed = self._is_complete and type(self).__module__.startswith("kajitori.")
+            self._check_may_change(name, name in vars(self) or is_closed)
             super().__setattr__(name, value)
+
+        def __delattr__(self, name: str) -> None:
+            self._check_may_change(name, True)
+            super().__delattr__(name)
+
+    def _check_may_change(self, name: str, is_fixed: bool) -> None:
+        """Lets `__doc__` be set, and a test patch a method."""
+        if is_fixed and not (name.startswith("__") or callable(getattr(type(self), name, None))):
+            raise AttributeError(
+                f"{self.name} is immutable, so its {name} cannot be changed. Make another, or give the "
+                "run a model=, budget= or settings= of its own."
+            )
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
 
     @abc.abstractmethod
     async def execute(self, attempt: Attempt) -> Any:

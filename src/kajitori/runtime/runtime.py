@@ -54,6 +54,8 @@ class Runtime:
             raise UsageError(
                 f"A Runtime takes a Journal, as in Runtime(Journal(folder)); got a {type(journal).__name__}."
             )
+        if dispatcher is not None and not hasattr(dispatcher, "route"):
+            raise UsageError(f'dispatcher= takes a Fleet, as in Fleet("queue"); got {dispatcher!r:.80}.')
         self.journal, self.dispatcher = journal, dispatcher or LocalDispatcher()
 
     @contextlib.contextmanager
@@ -119,6 +121,7 @@ class Runtime:
         **options: Unpack[ResumeOptions],
     ) -> RunHandle[T]:
         """Resumes a run as `start` starts one, without waiting for it."""
+        _check_arguments(program, run_id)
         entry.refuse_while_loading()
 
         async def decide() -> None:
@@ -151,16 +154,19 @@ class Runtime:
 
     def handle(self, run_id: str, program: Program[T] | None = None) -> RunHandle[T]:
         """Returns a handle on a run that is at work anywhere. Without its program, the output is plain JSON."""
+        _check_arguments(program, run_id, is_optional=True)
         return RunHandle(self, run_id, program)
 
     async def get(self, run_id: str, program: Program[T] | None = None) -> Run[T]:
         """Returns a run as it stands now. Without its program, the output is plain JSON."""
+        _check_arguments(program, run_id, is_optional=True)
         return await load(self.journal, run_id, program.codec if program else None)
 
     async def cancel(
         self, run_id: str, program: Program[T] | None = None, *, reason: str = commands.CANCELLED
     ) -> Run[T]:
         """Ends a run for good, with its sub-agents, whichever process it is in."""
+        _check_arguments(program, run_id, is_optional=True)
         with self.as_current():
             await commands.cancel(self.journal, run_id, reason)
         return await self.get(run_id, program)
@@ -170,6 +176,7 @@ class Runtime:
 
         With its `program`, the agent's own hooks see the text now. Otherwise they do when the run takes it.
         """
+        _check_arguments(program, run_id, is_optional=True)
         with self.as_current():
             await commands.send(self.journal, run_id, text, program)
 
@@ -185,6 +192,7 @@ class Runtime:
 
         `still_open` are the pauses of a run that has gone back to work on the answer to another.
         """
+        _check_arguments(program, run_id, is_optional=True)
         with self.as_current():
             guards = guards_of(program) if program else None
             is_first = await commands.decide(self.journal, run_id, decision, still_open, guards)
@@ -210,6 +218,7 @@ class Runtime:
         """Runs today's code on a run's recorded results, with no network and no effects."""
         from kajitori.runtime.replay import replay
 
+        _check_arguments(program, run_id)
         program.check_is_mine(run_id, (await self.journal.row(run_id)).name)
         with self.as_current():
             return await replay(self, program, run_id, deps)
@@ -347,10 +356,19 @@ class Runtime:
                 await asyncio.wait([task])
 
 
+def _check_arguments(program: object, run_id: object = "", *, is_optional: bool = False) -> None:
+    """Refuses the two in each other's place, which is easy: a program that is optional comes last."""
+    if not isinstance(run_id, str):
+        raise UsageError(
+            f"A run's id is a string; got a {type(run_id).__name__}. Check the arguments' order."
+        )
+    if not (isinstance(program, Program) or (is_optional and program is None)):
+        raise UsageError(f"A runtime runs an agent or a workflow; got {program!r:.80}.")
+
+
 def _bound(program: Program[Any], args: tuple[Any, ...], kwargs: Any) -> tuple[RunInput, RunOptions]:
     """Returns a run's input and its options. A host passes a `RunInput` that it has had the program make."""
-    if not isinstance(program, Program):
-        raise UsageError(f"A runtime runs an agent or a workflow; got {program!r:.80}.")
+    _check_arguments(program)
     is_made = len(args) == 1 and isinstance(args[0], RunInput)
     given, options = (args[0], kwargs) if is_made else program.bind(args, kwargs)
     check_options(options, RunOptions)
