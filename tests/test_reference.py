@@ -18,7 +18,7 @@ VARIABLE = re.compile(r"[A-Z][A-Z0-9]*(_[A-Z0-9]+)+")
 # These spell out the variables that they set for other programs, so only what they read by name counts.
 SETTERS = ("sandbox/", "tools/git/")
 NOT_READ = {"CREATE_NEW_PROCESS_GROUP", "TEMPORAL_VERSION_CHECK_DISABLED"} | {
-    *("DATA_TYPES", "TYPE_CHECKING"),  # names in the code
+    *("DATA_TYPES", "NOT_IN_STEP_KEYS", "TYPE_CHECKING"),  # names in the code
     *("LOAD_CONST", "LOAD_SMALL_INT", "RETURN_CONST", "STORE_DEREF", "RAISE_VARARGS"),  # opcodes
     *("FIN_WAIT1", "FIN_WAIT2", "O_BINARY"),
     "OPENAI_API_BASE",  # only kept from taking a key elsewhere

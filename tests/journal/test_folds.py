@@ -38,7 +38,7 @@ from kajitori.memory.working.changes import Change
 from kajitori.testing import ScriptedModel, call
 from tests.memory.kit import seen, stored_bytes, turn
 
-SECRET = "zqxprivate"
+SECRET = "zqxjvkprivate"
 NEVER = 10**9
 
 

@@ -55,7 +55,7 @@ async def in_each(journals, work):
         with journal.as_current():
             return await work(name)
 
-    return await asyncio.gather(*map(one, journals, ("zqxann", "zqxbob")))
+    return await asyncio.gather(*map(one, journals, ("zqxjvkann", "zqxjvkbob")))
 
 
 async def test_a_journal_is_equal_to_any_other_name_for_its_place(tmp_path, home, monkeypatch):
@@ -125,7 +125,7 @@ async def test_runs_and_threads_of_the_same_name_stay_apart(pair):
         return seen(request), runs.scan()
 
     (ann, scanned), (bob, _) = await in_each(pair, talk)
-    assert "zqxann" in ann and "zqxbob" not in ann and "zqxbob" in bob and "zqxann" not in bob
+    assert "zqxjvkann" in ann and "zqxjvkbob" not in ann and "zqxjvkbob" in bob and "zqxjvkann" not in bob
     assert [events[0].run_id for events in scanned] == ["first", "second"]
 
 
@@ -137,7 +137,7 @@ async def test_each_has_its_own_vault(pair):
         return await vault.reveal("default", seen(request)), seen(request)
 
     (ann, sent), (bob, _) = await in_each(pair, mention)
-    assert "<EMAIL_1>" in sent and "zqxann@example.com" in ann and "zqxbob@example.com" in bob
+    assert "<EMAIL_1>" in sent and "zqxjvkann@example.com" in ann and "zqxjvkbob@example.com" in bob
 
 
 async def test_memory_recalls_and_forgets_within_one_journal(pair):
@@ -152,24 +152,24 @@ async def test_memory_recalls_and_forgets_within_one_journal(pair):
 
     await in_each(pair, tell)
     ann, bob = await in_each(pair, ask)
-    assert "Name: zqxann" in ann and "zqxannpolly" in ann and "zqxbob" not in ann
-    assert "Name: zqxbob" in bob and "zqxbobpolly" in bob and "zqxann" not in bob
+    assert "Name: zqxjvkann" in ann and "zqxjvkannpolly" in ann and "zqxjvkbob" not in ann
+    assert "Name: zqxjvkbob" in bob and "zqxjvkbobpolly" in bob and "zqxjvkann" not in bob
 
     with pair[0].as_current():
         await memory.forget("u")
         with pytest.raises(RunNotFound):
             await runs.get("told")
-    assert b"zqxann" not in stored_bytes(pair[0].folder)
+    assert b"zqxjvkann" not in stored_bytes(pair[0].folder)
     with pair[1].as_current():
-        assert "Name: zqxbob" in await ask("again") and await runs.delete("told")
+        assert "Name: zqxjvkbob" in await ask("again") and await runs.delete("told")
 
 
 async def test_a_workspace_keeps_its_copies_and_slack_its_ledger_with_the_journal(tmp_path, home):
-    kit.fill(root := tmp_path / "project", {"a.txt": b"zqxbefore"})
+    kit.fill(root := tmp_path / "project", {"a.txt": b"zqxjvkbefore"})
     with Journal(folder := tmp_path / "chosen").as_current():
         run = await kit.agent(root, kit.read("a.txt"), kit.write("a.txt", "after")).run("Go.")
         await runs.undo(run.id)
-        assert (root / "a.txt").read_bytes() == b"zqxbefore"
+        assert (root / "a.txt").read_bytes() == b"zqxjvkbefore"
         ledger = Ledger("app")
         await ledger.add(Turn(run.id, "U1", "u", "t", "en", "C1", None, None))
         await runs.delete(run.id)

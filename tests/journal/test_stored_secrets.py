@@ -17,7 +17,7 @@ from tests.memory.kit import stored_bytes
 
 @pytest.fixture
 def key(monkeypatch):
-    monkeypatch.setenv("SHOP_API_KEY", made := f"zqx{secrets.token_hex(16)}")
+    monkeypatch.setenv("SHOP_API_KEY", made := f"zqxjvk{secrets.token_hex(16)}")
     return made
 
 
@@ -33,7 +33,7 @@ async def test_a_key_is_in_no_inbox_index_or_note(home, tmp_path, key, monkeypat
     await memory.edit({"shop": key})
     fork = await runs.fork((await Agent(model=ScriptedModel("Hi")).run("Hi")).id)
     await current_journal().post(fork.id, Command("c", "message", {"text": key}))
-    assert b"zqx" not in stored_bytes(home) and b"[secret:SHOP_API_KEY]" in stored_bytes(home)
+    assert b"zqxjvk" not in stored_bytes(home) and b"[secret:SHOP_API_KEY]" in stored_bytes(home)
 
 
 async def test_an_import_names_none_of_our_variables(key):

@@ -58,10 +58,10 @@ def refund(account: str) -> str:
 
 
 async def refunded(run_id, user):
-    model = ScriptedModel(call("refund", account="zqx-4471"), "Done, zqx.", usd_per_call=0.25)
+    model = ScriptedModel(call("refund", account="zqxjvk-4471"), "Done, zqxjvk.", usd_per_call=0.25)
     agent = Agent("cashier", model=model, tools=[refund], use=[Recall(embeddings="none")])
-    await agent.run("Refund zqx-4471", id=run_id, user=user, thread="zqx-thread")
-    await agent.resume(run_id, Decision("approve", by="kimura", note="zqx asked twice"))
+    await agent.run("Refund zqxjvk-4471", id=run_id, user=user, thread="zqxjvk-thread")
+    await agent.resume(run_id, Decision("approve", by="kimura", note="zqxjvk asked twice"))
 
 
 async def spent(user=None):
@@ -77,14 +77,14 @@ def since(user):
 @both_stores
 @every_way
 async def test_an_effect_its_approver_and_the_spending_outlast_the_text(home, erase):
-    await refunded("paid", "zqx@example.com")
+    await refunded("paid", "zqxjvk@example.com")
     before, logs = await spent(), analyse(journal=True).total
-    await erase("paid", "zqx@example.com")
-    assert b"zqx" not in stored_bytes(home)
+    await erase("paid", "zqxjvk@example.com")
+    assert b"zqxjvk" not in stored_bytes(home)
 
     log = await runs.audit_log()
     (entry,) = [entry for entry in log.entries if entry.get("action")]
-    assert log.tampering == [] and "zqx" not in json.dumps(log.entries)
+    assert log.tampering == [] and "zqxjvk" not in json.dumps(log.entries)
     assert [entry[name] for name in ("agent", "action", "effect", "outcome")] == [
         "cashier",
         "refund",
@@ -94,12 +94,12 @@ async def test_an_effect_its_approver_and_the_spending_outlast_the_text(home, er
     assert [(each["choice"], each["by"]) for each in entry["decisions"]] == [("approve", "kimura")]
     assert (
         len((await runs.audit_log("paid")).entries)
-        == len((await runs.audit_log(user="zqx@example.com")).entries)
+        == len((await runs.audit_log(user="zqxjvk@example.com")).entries)
         == 2
     )
     assert (await runs.audit_log(user="another")).entries == []
 
-    assert await spent() == await spent("zqx@example.com") == before and not await spent("another")
+    assert await spent() == await spent("zqxjvk@example.com") == before and not await spent("another")
     assert analyse(journal=True).total == logs and logs.cost_usd == 0.5
 
 
@@ -143,7 +143,7 @@ async def test_a_later_turns_summary_goes_and_still_counts_as_spent():
 @pytest.mark.sqlite_only
 @every_way
 async def test_it_can_be_repeated_from_wherever_it_was_cut_short(home, erase, monkeypatch):
-    helper = Agent("helper", model=ScriptedModel(lambda request: "zqx found", usd_per_call=1.0))
+    helper = Agent("helper", model=ScriptedModel(lambda request: "zqxjvk found", usd_per_call=1.0))
     database = current_journal().database
     submit = database.submit
     for allowed in itertools.count():
@@ -155,15 +155,15 @@ async def test_it_can_be_repeated_from_wherever_it_was_cut_short(home, erase, mo
                 raise JournalError("The disk is full.")
             return submit(work, mode, *rest, **options)
 
-        script = (call("helper", goal="zqx"), "zqx it is")
-        await turn(REMEMBERING[:1], "My zqx", *script, tools=[helper.as_tool()], id=run_id, user=user)
+        script = (call("helper", goal="zqxjvk"), "zqxjvk it is")
+        await turn(REMEMBERING[:1], "My zqxjvk", *script, tools=[helper.as_tool()], id=run_id, user=user)
         before = await spent()
         with monkeypatch.context() as patch, contextlib.suppress(JournalError):
             patch.setattr(database, "submit", failing)
             await erase(run_id, user)
         assert await spent() == before
         await erase(run_id, user)
-        assert b"zqx" not in stored_bytes(home) and await spent() == before, allowed
+        assert b"zqxjvk" not in stored_bytes(home) and await spent() == before, allowed
         if left >= 0:
             break
     assert allowed > 4 and (await runs.audit_log()).tampering == [] and sql("SELECT * FROM erasures") == []
@@ -180,14 +180,14 @@ async def test_a_run_of_many_events_and_a_thread_of_many_turns_go_whole(home, er
     @workflow
     async def long() -> None:
         for n in range(150):
-            await step(str, f"zqx {n}", effect="write")
+            await step(str, f"zqxjvk {n}", effect="write")
 
     await long.run(id="long", user="ann")
     if erase is not WAYS["delete"]:
         for n in range(30):
-            await turn([], f"zqx {n}", user="ann", thread="t")
+            await turn([], f"zqxjvk {n}", user="ann", thread="t")
     await erase("long", "ann")
-    assert b"zqx" not in stored_bytes(home)
+    assert b"zqxjvk" not in stored_bytes(home)
     log = await runs.audit_log()
     assert log.tampering == [] and sum(entry["outcome"] == "done" for entry in log.entries) == 150
 
@@ -230,12 +230,12 @@ async def test_the_copies_of_workspaces_and_slacks_ledger_go(home, erase, monkey
         [], "Go", call("helper", goal="Look"), "Done.", tools=[helper.as_tool()], id="asked", user="ann"
     )
     with contextlib.closing(Ledger("T1-B1")) as ledger:
-        for run_id, member in (("asked", "UZQX"), ("other", "U2")):
+        for run_id, member in (("asked", "UZQXJVK"), ("other", "U2")):
             await ledger.add(Turn(run_id, member, "ann", "t", "ja", f"D{member}", None, "1.0"))
             await ledger.begin(run_id, run_id, Place(f"D{member}"), "pause")
         await erase("asked", "ann")
         assert [each.run for each in await ledger.open_turns()] == ["other"]
-    assert b"ZQX" not in stored_bytes(home)
+    assert b"ZQXJVK" not in stored_bytes(home)
     assert sorted(forgotten) == sorted(row.id for row in await current_journal().all_rows())
 
 
@@ -255,24 +255,24 @@ async def searched(folder: Path, files, **options):
 
 @every_way
 async def test_a_folders_index_goes_with_the_last_run_that_searched_it(cache, tmp_path, erase):
-    await searched(tmp_path / "hers", {"chart.md": "zqxdiagnosis 鱈鰯"}, id="asked", user="ann")
-    assert b"zqxdiagnosis" in stored_bytes(cache)
+    await searched(tmp_path / "hers", {"chart.md": "zqxjvkdiagnosis 鱈鰯"}, id="asked", user="ann")
+    assert b"zqxjvkdiagnosis" in stored_bytes(cache)
     await erase("asked", "ann")
     assert not list(cache.rglob("*.sqlite*"))
 
 
 async def test_an_index_that_others_use_loses_only_what_has_gone(cache, tmp_path):
-    files = {"kept.md": "keptword", "gone.md": "zqxgone 鱈鰯", "edited.md": "zqxbefore"}
+    files = {"kept.md": "keptword", "gone.md": "zqxjvkgone 鱈鰯", "edited.md": "zqxjvkbefore"}
     await searched(tmp_path / "shared", files, id="hers")
     await searched(tmp_path / "shared", {}, id="his")
-    await searched(tmp_path / "removed", {"a.md": "zqxfolder"})
-    (cache / "search" / "of-the-release.sqlite").write_bytes(b"zqxold" * 100)
+    await searched(tmp_path / "removed", {"a.md": "zqxjvkfolder"})
+    (cache / "search" / "of-the-release.sqlite").write_bytes(b"zqxjvkold" * 100)
     (tmp_path / "shared" / "gone.md").unlink()
     (tmp_path / "shared" / "edited.md").write_text("after", encoding="utf-8")
     shutil.rmtree(tmp_path / "removed")
     await runs.delete("hers")
     left = stored_bytes(cache)
-    assert b"keptword" in left and b"zqx" not in left and "鱈".encode() not in left
+    assert b"keptword" in left and b"zqxjvk" not in left and "鱈".encode() not in left
 
 
 def test_a_search_whose_index_is_erased_under_it_makes_another(cache, tmp_path, monkeypatch):
@@ -290,18 +290,18 @@ def test_a_search_whose_index_is_erased_under_it_makes_another(cache, tmp_path, 
 
 
 async def test_a_search_drops_the_text_of_a_file_that_has_gone(cache, tmp_path):
-    await searched(tmp_path / "docs", {f"{n}.md": f"{'zqx' * (n % 2)}word{n} " * n for n in range(1, 80)})
+    await searched(tmp_path / "docs", {f"{n}.md": f"{'zqxjvk' * (n % 2)}word{n} " * n for n in range(1, 80)})
     for n in range(1, 80, 2):
         (tmp_path / "docs" / f"{n}.md").unlink()
     await searched(tmp_path / "docs", {})
-    assert b"word78" in stored_bytes(cache) and b"zqx" not in stored_bytes(cache)
+    assert b"word78" in stored_bytes(cache) and b"zqxjvk" not in stored_bytes(cache)
 
 
 @both_stores
 async def test_forgetting_a_user_reaches_their_end_users_and_nobody_else(home, store_kind):
     users = {
-        end_user_of("acme", "a"): "zqx",
-        end_user_of("acme", "b"): "zqx",
+        end_user_of("acme", "a"): "zqxjvk",
+        end_user_of("acme", "b"): "zqxjvk",
         "acme2": "kept",
         "acme/x": "kept",
     }
@@ -315,7 +315,7 @@ async def test_forgetting_a_user_reaches_their_end_users_and_nobody_else(home, s
             await turn(REMEMBERING, f"I am {word}", user=user)
     before = await spent("acme")
     assert await memory.forget("acme") == 1
-    assert b"zqx" not in stored_bytes(home) and await spent("acme") == before != []
+    assert b"zqxjvk" not in stored_bytes(home) and await spent("acme") == before != []
     assert [await Vault().reveal(user, "<NAME_1>") for user in users] == [
         "<NAME_1>",
         "<NAME_1>",

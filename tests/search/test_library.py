@@ -180,11 +180,11 @@ async def test_what_is_removed_or_forgotten_leaves_no_bytes(home, seed):
     seeded = random.Random(seed)
     library = Library(Synonyms())
     words = [f"w{n}" for n in range(5_000)]
-    user = Space("zqxuser", "notes")
+    user = Space("zqxjvkuser", "notes")
     for n in range(seeded.choice([1, 40, 150])):
         await fill(library, BOB, " ".join(seeded.sample(words, 1_500)) + " kept")
-        secret = [Chunk(f"zqxjv{seeded.randrange(10**9)} 鱈鰯 " * 5, "zqxtitle")]
-        await library.put(user, Source(f"zqxname{n}", LABEL, metadata={"k": "zqxmeta"}), secret)
+        secret = [Chunk(f"zqxjvk{seeded.randrange(10**9)} 鱈鰯 " * 5, "zqxjvktitle")]
+        await library.put(user, Source(f"zqxjvkname{n}", LABEL, metadata={"k": "zqxjvkmeta"}), secret)
         await library.put(BOB, Source("replaced", LABEL), [Chunk(f"qqvold{n}")])
     await library.embed_pending(user)
     await library.search(user, "鱈鰯")
@@ -192,12 +192,12 @@ async def test_what_is_removed_or_forgotten_leaves_no_bytes(home, seed):
         lambda ix: ix.db.execute("SELECT vector FROM search_vectors LIMIT 1").fetchall()
     )
     raw = stored_bytes(home)
-    assert all(trace in raw for trace in (b"zqxjv", b"qqvold", "鱈".encode(), vector))
+    assert all(trace in raw for trace in (b"zqxjvk", b"qqvold", "鱈".encode(), vector))
     await library.remove(BOB, "replaced")
     assert b"qqvold" not in stored_bytes(home)
-    await library.forget("zqxuser")
+    await library.forget("zqxjvkuser")
     raw = stored_bytes(home)
-    assert not any(trace in raw for trace in (b"zqx", "鱈".encode(), "鰯".encode(), vector))
+    assert not any(trace in raw for trace in (b"zqxjvk", "鱈".encode(), "鰯".encode(), vector))
     assert user not in [key[1] for key in chunk_cache._recent if key[0] == id(current_journal().database)]
     assert await names(library, BOB, "kept")
 

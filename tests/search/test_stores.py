@@ -165,16 +165,18 @@ async def test_names_and_words_of_any_length_are_stored_and_told_apart():
 
 
 async def test_a_forgotten_user_is_in_no_table_and_no_statistics(postgres, home):
-    library, space = Library(Synonyms()), Space("zqxuser", "zqxnotes")
+    library, space = Library(Synonyms()), Space("zqxjvkuser", "zqxjvknotes")
     for n in range(3):
-        source = Source(f"zqx{n}", Label("file:zqx"), "zqx", {"k": "zqx"}, None, "zqx", "zqx")
-        await library.put(space, source, [Chunk("zqxtext 鱈鰯", "zqx", ("zqx",), "zqx")])
+        source = Source(
+            f"zqxjvk{n}", Label("file:zqxjvk"), "zqxjvk", {"k": "zqxjvk"}, None, "zqxjvk", "zqxjvk"
+        )
+        await library.put(space, source, [Chunk("zqxjvktext 鱈鰯", "zqxjvk", ("zqxjvk",), "zqxjvk")])
     await fill(library, BOB, "kept")
     await library.embed_pending()
     query(postgres, "ANALYZE")
-    assert b"zqxtext" in stored_bytes(home)
-    await library.forget("zqxuser")
-    assert not any(trace in stored_bytes(home) for trace in (b"zqx", "鱈".encode()))
+    assert b"zqxjvktext" in stored_bytes(home)
+    await library.forget("zqxjvkuser")
+    assert not any(trace in stored_bytes(home) for trace in (b"zqxjvk", "鱈".encode()))
     assert query(postgres, "SELECT count(*) FROM kajitori.search_vectors") == [(1,)]
 
 

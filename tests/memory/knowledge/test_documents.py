@@ -238,17 +238,19 @@ async def test_a_page_is_read_in_its_charset_and_known_again_without_its_passwor
 
 
 async def test_a_token_in_a_pages_url_is_sent_and_never_stored(site, home, monkeypatch):
-    site.pages["/wiki"] = ("text/plain", b"The rota. You came with zqx-token-one.")
-    url, allowed = f"{site.url}/wiki?page=2&access_token=zqx-token-one", [site.host]
+    site.pages["/wiki"] = ("text/plain", b"The rota. You came with zqxjvk-token-one.")
+    url, allowed = f"{site.url}/wiki?page=2&access_token=zqxjvk-token-one", [site.host]
     with monkeypatch.context() as earlier:  # as a store may have it
         earlier.setattr(ingestion, "without_named_credentials", str)
         await Knowledge().add(url, allow_private=allowed)
     [source] = (await Knowledge().add(url, allow_private=allowed)).added
     assert (
         "?page=2&access_token=REDACTED" in source
-        and site.requests[-1].query["access_token"] == "zqx-token-one"
+        and site.requests[-1].query["access_token"] == "zqxjvk-token-one"
     )
-    assert [each.source for each in await Knowledge().list()] == [source] and b"zqx" not in stored_bytes(home)
+    assert [each.source for each in await Knowledge().list()] == [source] and b"zqxjvk" not in stored_bytes(
+        home
+    )
     await Knowledge().add(other := url.replace("one", "two"), allow_private=allowed)
     assert await Knowledge().remove(source) == [source] and await Knowledge().remove(other)
 
