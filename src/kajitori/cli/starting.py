@@ -19,7 +19,14 @@ from kajitori.core.tools import Labelled
 from kajitori.defaults import current_runtime
 from kajitori.journal.journal import current_journal
 from kajitori.journal.outbox import fleet_queue
-from kajitori.runtime.program import MAX_INPUT_CHARACTERS, Item, Program, ResumeOptions, RunInput, RunOptions
+from kajitori.runtime.program import (
+    MAX_INPUT_CHARACTERS,
+    Item,
+    Program,
+    RunInput,
+    RunOptions,
+    resume_options_in,
+)
 from kajitori.runtime.run import Run
 from kajitori.terminal.console import piped_input, say, show, show_json
 from kajitori.terminal.progress import Progress, ways_to_attend
@@ -133,10 +140,7 @@ async def _start_or_continue(agent: Agent[Any], packet: Packet, options: RunOpti
         raise UsageError(f"Run {row.id} works in {was['dir']}. Pass that as --dir, or choose another run_id.")
     if row.status in FINAL:
         say(f"Run {row.id} is {row.status} already, so nothing was run. For another run, change the run_id.")
-    resuming: Any = {
-        name: value for name, value in options.items() if name in ResumeOptions.__optional_keys__
-    }
-    return await agent.resume(row.id, **resuming)
+    return await agent.resume(row.id, **resume_options_in(options))
 
 
 async def _detach(program: Program[Any], launch: RunInput, options: RunOptions, arguments: Namespace) -> int:

@@ -198,7 +198,7 @@ class Advancer:
     async def _may_go_on(self, state: RunState, events: list[Event], ticket: Ticket) -> bool:
         if state.status in FINAL:
             return False
-        if state.status in ("queued", "running") or state.is_interrupted:
+        if state.was_cut_short:
             return True
         if ticket.resume_seq is not None and _last_seq(events, *STATUS_AFTER) <= ticket.resume_seq:
             return True

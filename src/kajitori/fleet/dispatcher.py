@@ -18,6 +18,7 @@ from kajitori.fleet import client, remote_child, worker_context
 from kajitori.journal import following, outbox
 from kajitori.journal.journal import Journal
 from kajitori.journal.rows import RunRow
+from kajitori.runtime import opening
 from kajitori.runtime.attempt import Attempt
 from kajitori.runtime.dispatcher import Decide, LocalDispatcher
 from kajitori.runtime.program import (
@@ -66,7 +67,7 @@ class Fleet(LocalDispatcher):
     ) -> following.Heard | None:
         if row.status in FINAL:
             return await super().resume(journal, program, row, options, decide)
-        own_queue, state = await journal.queue_of(row.id), RunState(await journal.events(row.id))
+        own_queue, state = await journal.queue_of(row.id), await opening.given_so_far(journal, row.id)
         queue, overrides = own_queue or self.queue, overrides_in(options)
         is_recorded = not (
             has_model_object({**state.overrides, **overrides}) or state.created.data.get("deps")
@@ -103,8 +104,7 @@ class Fleet(LocalDispatcher):
             if time.monotonic() >= deadline or row.id in journal.database.watchers:
                 return False
             await asyncio.sleep(0.1)
-        state = RunState(await journal.events(row.id))
-        return state.status in ("queued", "running") or state.is_interrupted
+        return RunState(await journal.events(row.id)).was_cut_short
 
     async def notify(self, journal: Journal, run_id: str) -> None:
         """Tells Temporal now what the outbox holds for a run and its root. Workers relay whatever is left."""

@@ -46,10 +46,15 @@ def check_new(program: Program[Any], options: RunOptions, parent: Attempt | None
     check_priced([*models, *program.helper_models()], budgets)
 
 
+async def given_so_far(journal: Journal, run_id: str) -> RunState:
+    """Returns a state that knows how a run was created and its overrides, without reading its steps."""
+    return RunState(await journal.events(run_id, only=("run.created", "run.started")))
+
+
 async def check_is_equipped(
     journal: Journal, program: Program[Any], run_id: str, options: ResumeOptions
 ) -> None:
-    state = RunState(await journal.events(run_id, only=("run.created", "run.started")))
+    state = await given_so_far(journal, run_id)
     program.check_is_mine(run_id, state.created.data["name"])
     if state.created.data.get("deps") and options.get("deps") is None:
         raise UsageError(

@@ -6,7 +6,7 @@ import abc
 import copy
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Generic, Self, TypedDict
+from typing import TYPE_CHECKING, Any, Generic, Self, TypedDict, cast
 
 from typing_extensions import TypeVar
 
@@ -228,6 +228,12 @@ def recorded_models(state: RunState | None, own: Sequence[Model]) -> list[Model]
     if [model.name for model in own] != state.started.get("models"):
         raise UsageError(f"Run {state.created.run_id} was given its model as an object. Pass a model again.")
     return list(own)
+
+
+def resume_options_in(options: RunOptions) -> ResumeOptions:
+    """Returns those options of a start that a resume takes too."""
+    kept = {name: value for name, value in options.items() if name in ResumeOptions.__optional_keys__}
+    return cast(ResumeOptions, kept)
 
 
 def given_models(options: ResumeOptions) -> list[Model] | None:

@@ -157,6 +157,11 @@ class RunState:
         return self.status == "stopped" and self.ended.get("cause") == "interrupted"
 
     @property
+    def was_cut_short(self) -> bool:
+        """Says whether it has not come to an end or a pause of its own."""
+        return self.status in ("queued", "running") or self.is_interrupted
+
+    @property
     def pauses(self) -> list[Pause]:
         return [Pause(**pause) for pause in self.ended.get("pauses", ())]
 

@@ -27,7 +27,15 @@ from kajitori.runtime.children import run_child
 from kajitori.runtime.dispatcher import Dispatcher, LocalDispatcher
 from kajitori.runtime.guarding import guards_of
 from kajitori.runtime.handle import RunHandle
-from kajitori.runtime.program import Program, ResumeOptions, RunInput, RunOptions, check_options, to_models
+from kajitori.runtime.program import (
+    Program,
+    ResumeOptions,
+    RunInput,
+    RunOptions,
+    check_options,
+    resume_options_in,
+    to_models,
+)
 from kajitori.runtime.run import Run, RunState, load
 
 if TYPE_CHECKING:
@@ -239,7 +247,7 @@ class Runtime:
     async def was_cut_short(self, run_id: str) -> bool:
         """Says whether a run has not come to an end or a pause of its own, so that a host may go on with it."""
         state = RunState(await self.journal.events(run_id, only=cast(Any, [*STATUS_AFTER])))
-        return state.status in ("queued", "running") or state.is_interrupted
+        return state.was_cut_short
 
     async def can_go_on(self, run: Run[Any]) -> bool:
         """Says whether a run was cut short, or has a pause that has been answered or has expired."""
@@ -315,11 +323,8 @@ class Runtime:
         if any(first.get(name) != now.get(name) for name in ("message", "arguments", "said")):
             raise UsageError(f"The id {run_id} belongs to a run with another input. Choose another.")
         if await self.dispatcher.is_abandoned(self.journal, row):
-            kept: Any = {
-                name: value for name, value in options.items() if name in ResumeOptions.__optional_keys__
-            }
             with contextlib.suppress(RunBusy):
-                return await self.start_resume(program, run_id, **kept)
+                return await self.start_resume(program, run_id, **resume_options_in(options))
         return self.handle(run_id, program)
 
     async def _user_inside(self, inside: Attempt, run_id: str) -> str:

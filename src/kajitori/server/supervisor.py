@@ -298,10 +298,8 @@ class Supervisor:
         row = await journal.row(run_id)
         last = await journal.events(run_id, after=seq - 1, upto=seq)
         state = RunState(last)
-        is_cut_off = (not state.ended or state.is_interrupted) and run_id not in self._gave_up
-        pauses = (
-            [Pause(**each) for each in last[0].data.get("pauses", ())] if state.status == "paused" else None
-        )
+        is_cut_off = state.was_cut_short and run_id not in self._gave_up
+        pauses = state.pauses if state.status == "paused" else None
         program = self._catalog.program_of(await journal.created(row)) if is_cut_off or pauses else None
         idle = self._idle[run_id] = _IdleRun(seq, row.user, program, pauses)
         return idle
